@@ -1,0 +1,3 @@
+from hwexport.cli import main
+
+main()

@@ -1,0 +1,236 @@
+"""The commands as functions. Each returns what its command prints with `--json`."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hwexport import engines, exporting, folder, verification
+from hwexport.data import Samples, load_samples, npz_bytes
+from hwexport.errors import InputError, ToolError
+from hwexport.inspection import describe, list_nodes
+from hwexport.ir import hwx, interpreter
+from hwexport.ir.graph import Array
+from hwexport.ir.model import Model
+from hwexport.ir.names import identifier
+from hwexport.ir.text import format_graph
+from hwexport.options import (
+    SPIRV_OPTIONS,
+    VERILOG_OPTIONS,
+    ModelOptions,
+    Options,
+    flag,
+    gather,
+    recorded,
+)
+from hwexport.targets.spirv.devices import choose_device
+
+AnyPath = str | os.PathLike[str]
+Report = dict[str, Any]
+
+_WIDTHS = "widths.toml"
+_log = logging.getLogger("hwexport")
+
+
+def _load(path: Path, options: Options, given: Mapping[str, Any]) -> tuple[Model, Report, str]:
+    """The integer model, its description, and the config that `--min-sqnr` chose."""
+    if path.suffix.lower() == ".hwx":
+        _refuse_model_options(path, given)
+        model, config, found = folder.read_hwx(path), "", {}
+    else:
+        from hwexport.compiler import compile_onnx  # it brings in onnx, which is slow to load
+
+        compiled = compile_onnx(path, options)
+        model, config = compiled.model, compiled.config
+        found = {"cross_validated_sqnr_db": compiled.choice.sqnr_db} if compiled.choice else {}
+    for warning in model.warnings:
+        _log.warning(warning)
+    return model, describe(model) | found, config
+
+
+def _refuse_model_options(path: Path, given: Mapping[str, Any]) -> None:
+    for name in ModelOptions.model_fields:
+        if given.get(name) is not None:
+            raise InputError(
+                f"{path} is quantized already, so {flag(name)} cannot apply. Start from the ONNX file."
+            )
+
+
+def quantize(model: AnyPath, output: AnyPath, **options: Any) -> Report:
+    """Save a model's integer graph as an `.hwx` file, which either target can export."""
+    path = Path(output)
+    if path.suffix.lower() != ".hwx":
+        raise InputError(f"-o {path} must end in .hwx, which is how the other commands know it.")
+    quantized, report, config = _load(Path(model), gather(options), options)
+    if config:
+        report["config"] = str(path.with_suffix(f".{_WIDTHS}"))
+        folder.write_file(Path(report["config"]), config.encode())
+    folder.write_file(path, hwx.dumps(quantized))
+    return {"output": str(path), **report}
+
+
+def _export(
+    target: str,
+    source: Path,
+    output: AnyPath | None,
+    options: Options,
+    given: Mapping[str, Any],
+    make: Any,
+) -> Report:
+    path = Path(f"{source.stem}_{target}" if output is None else output)
+    folder.earlier_files(path)  # refuse before the work, not after it
+    model, report, config = _load(source, options, given)
+    manifest, files = make(model, recorded(options), {_WIDTHS: config.encode()} if config else {})
+    folder.write_folder(path, files)
+    report = {"output": str(path), "target": target, **report, **manifest.design}
+    if config:
+        report["config"] = str(path / _WIDTHS)
+    if options.verify:
+        report["verify"] = verify(path, device=options.device)
+    return report
+
+
+def _local_profile(device: str | None) -> str:
+    try:
+        best = choose_device(device)
+    except ToolError:
+        if device is not None:
+            raise
+        return "portable"
+    return "cpu" if best.kind == "cpu" and best.addresses else "portable"
+
+
+def spirv(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Report:
+    """Export SPIR-V kernels, their weights and a dispatch plan to a folder."""
+    chosen = gather(options, SPIRV_OPTIONS)
+    profile = _local_profile(chosen.device) if chosen.profile == "auto" else chosen.profile
+
+    def make(quantized: Model, given: Report, extra: exporting.Files) -> Any:
+        return exporting.spirv_files(quantized, profile, given, extra)
+
+    return _export("spirv", Path(model), output, chosen, options, make)
+
+
+def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Report:
+    """Export a Verilog pipeline to a folder."""
+    from hwexport.targets.hdl.verilog import check_top, is_module_name
+
+    chosen, stem = gather(options, VERILOG_OPTIONS), identifier(Path(model).stem)
+    top = (
+        chosen.top if chosen.top is not None else stem if is_module_name(stem) else f"model_{stem}"
+    )
+    check_top(top)
+
+    def make(quantized: Model, given: Report, extra: exporting.Files) -> Any:
+        return exporting.verilog_files(quantized, chosen.ii, top, given, extra)
+
+    return {"top": top, **_export("verilog", Path(model), output, chosen, options, make)}
+
+
+def inspect(path: AnyPath, *, ir: bool = False, **options: Any) -> Report:
+    """Describe a model or an export. Nodes that cannot be compiled are listed under `unsupported`."""
+    from hwexport.frontend.importer import Refusal
+
+    source, design = Path(path), {}
+    if source.is_dir():
+        _refuse_model_options(source, options)
+        manifest = folder.read_manifest(source)
+        source, design = (
+            source / folder.MODEL,
+            {"target": manifest.target, "top": manifest.top, **manifest.design},
+        )
+    try:
+        model, report, _ = _load(source, gather(options), options)
+    except Refusal as refusal:
+        return {
+            "unsupported": [vars(p) for p in refusal.problems],
+            "cut": refusal.cut,
+            "error": str(refusal),
+        }
+    text = {"ir": format_graph(model.graph)} if ir else {}
+    return {**report, **design, "nodes": list_nodes(model), "unsupported": [], **text}
+
+
+def _codes(model: Model, data: Any, raw: bool) -> tuple[Samples, list[Array]]:
+    ports = list(zip(model.inputs, model.graph.inputs))
+    limits = {
+        port.name: (x.bounds.min, x.bounds.max)
+        for port, x in ports
+        if raw or (not port.dtype.startswith("float") and port.scale == 1 and not port.zero_point)
+    }
+    samples = load_samples(data, model.inputs, limits)
+    if raw:
+        return samples, [codes.astype(np.int64) for codes in model.arrange(samples.arrays)]
+    for name, (lo, hi) in model.account.input_ranges.items():
+        array = samples.arrays[name]
+        if max(lo - float(array.min()), float(array.max()) - hi) > (hi - lo) / 2:
+            _log.warning(
+                f"Input {name!r} runs from {array.min():.4g} to {array.max():.4g}, well outside "
+                f"the calibrated range of {lo:.4g} to {hi:.4g}. Values will saturate. Check its "
+                "scaling, or export again with --calib on data like it."
+            )
+    return samples, model.encode(samples.arrays)
+
+
+def run(
+    path: AnyPath,
+    input: Any,
+    output: AnyPath | None = None,
+    *,
+    on: str | None = None,
+    raw: bool = False,
+    device: str | None = None,
+) -> dict[str, Array]:
+    """Run an export or an `.hwx` file, and return the outputs by name.
+
+    `input` is a path, a mapping of arrays, or one array. With `raw`, both sides are integer codes.
+    """
+    source = Path(path)
+    if source.suffix.lower() == ".hwx" and not source.is_dir():
+        engines.choose_engine("hwx", on, device)
+        model = folder.read_hwx(source)
+        samples, codes = _codes(model, input, raw)
+        results = interpreter.run(model.graph, codes)
+    else:
+        export = folder.Export.open(source)
+        engine, model = engines.choose_engine(export.manifest.target, on, device), export.model
+        samples, codes = _codes(model, input, raw)
+        results = engines.run_export(export, engine, codes, device)
+    named = model.restore(results) if raw else model.decode(results)
+    arrays = {name: np.ascontiguousarray(samples.like(array)) for name, array in named.items()}
+    if output is not None:
+        folder.write_file(Path(output), npz_bytes(arrays))
+    return arrays
+
+
+def verify(
+    path: AnyPath,
+    input: Any = None,
+    *,
+    samples: int | None = None,
+    on: str | None = None,
+    device: str | None = None,
+) -> Report:
+    """Compare an export's files with the reference, bit for bit. The verdict is under `passed`."""
+    if samples is not None and samples < 1:
+        raise InputError(f"--samples cannot be {samples}: it must be at least 1.")
+    export = folder.Export.open(Path(path))
+    engine = engines.choose_engine(export.manifest.target, on, device)
+    if engine == "reference":
+        raise InputError("The reference cannot be verified against itself. Leave --on out.")
+    if input is None:
+        codes = verification.stimuli(export.model, samples or verification.DEFAULT_SAMPLES[engine])
+    else:
+        codes = [array[:samples] for array in _codes(export.model, input, raw=False)[1]]
+    return verification.verify(export, engine, codes, device)
+
+
+def bench(path: AnyPath, *, device: str | None = None) -> Report:
+    """Time a SPIR-V export from host array to host array, and kernel by kernel."""
+    export = folder.Export.open(Path(path))
+    if export.manifest.target != "spirv":
+        raise InputError(f"{path} is a Verilog export. `hwexport verify` measures its cycles.")
+    return engines.bench(export, device)

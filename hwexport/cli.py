@@ -1,0 +1,294 @@
+"""The command line."""
+
+import functools
+import inspect as signatures
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from enum import StrEnum
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import hwexport
+from hwexport import summary
+from hwexport.errors import Error, InputError, ToolError
+from hwexport.tools import libraries, locate
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx or .hwx file.", readable=False)]
+Folder = Annotated[Path, Argument(metavar="DIR", help="An export folder.", readable=False)]
+Destination = Annotated[
+    Path | None,
+    Option(
+        "-o",
+        "--output",
+        metavar="DIR",
+        help="The export folder. By default it is named after the model.",
+    ),
+]
+Device = Annotated[str | None, Option(metavar="NAME|INDEX", help="The Vulkan device.")]
+Verify = Annotated[bool, Option("--verify", help="Verify the export once it is written.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def _model_option(kind: Any, name: str, metavar: str | None, text: str) -> signatures.Parameter:
+    flag = "--" + name.replace("_", "-")
+    option = Option(flag, metavar=metavar, help=text, rich_help_panel="For an ONNX model")
+    return signatures.Parameter(
+        name,
+        signatures.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, option],
+    )
+
+
+_MODEL_OPTIONS = [
+    _model_option(
+        Path, "calib", "DATA", "Calibration samples: .npz, .npy, .csv or ONNX test data."
+    ),
+    _model_option(
+        list[str],
+        "input_range",
+        "[INPUT=]LO:HI",
+        "Without --calib, the range of the random samples (default -1:1).",
+    ),
+    _model_option(
+        list[str],
+        "input_format",
+        "[INPUT=]FORMAT",
+        "Fix a port: uintN or intN (with *SCALE), Qm.n or bipolar.",
+    ),
+    _model_option(int, "bits", "N", "Activation width, 2 to 16 (default 8)."),
+    _model_option(int, "weight_bits", "N", "Weight width, 2 to 16 (default --bits)."),
+    _model_option(
+        float, "min_sqnr", "DB", "Choose the cheapest widths that reach this output quality."
+    ),
+    _model_option(bool, "power_of_two", None, "Use plain Qm.n formats only."),
+    _model_option(Path, "config", "FILE.toml", "Any option, and widths and formats per layer."),
+    _model_option(list[str], "dim", "NAME=N", "Pin a symbolic dimension."),
+    _model_option(list[str], "shape", "INPUT=1x3x64x64", "Replace an input's shape."),
+    _model_option(str, "outputs", "A,B", "Cut the graph at these tensors."),
+]
+
+
+def _takes_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the options that all commands on a model share, in place of `**options`."""
+    *own, _ = signatures.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        command(**arguments)
+
+    parameters = [*own, *_MODEL_OPTIONS]
+    wrapper.__signature__ = signatures.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def _show(report: dict[str, Any], lines: Callable[[Any], Iterator[str]], as_json: bool) -> None:
+    print(json.dumps(report, indent=1) if as_json else "\n".join(lines(report)).rstrip())
+    if not report.get("verify", report).get("passed", True):
+        raise typer.Exit(1)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"hwexport {version('hwexport')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    _: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile ONNX models to bit-exact SPIR-V kernels and Verilog pipelines."""
+
+
+@app.command()
+@_takes_model_options
+def spirv(
+    model: Model,
+    output: Destination = None,
+    profile: Annotated[
+        str | None,
+        Option(
+            metavar="auto|portable|cpu",
+            help="What to schedule for (default: the best local device).",
+        ),
+    ] = None,
+    device: Device = None,
+    verify: Verify = False,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Export SPIR-V kernels, weights and a dispatch plan."""
+    report = hwexport.spirv(
+        model, output, profile=profile, device=device, verify=verify or None, **options
+    )
+    _show(report, summary.model, as_json)
+
+
+@app.command()
+@_takes_model_options
+def verilog(
+    model: Model,
+    output: Destination = None,
+    ii: Annotated[
+        int | None,
+        Option(
+            metavar="CYCLES",
+            help="At most this many cycles between samples (default: about 64 multipliers).",
+        ),
+    ] = None,
+    top: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The top module's name, and the prefix of all others."),
+    ] = None,
+    verify: Verify = False,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Export a Verilog pipeline with AXI4-Stream ports."""
+    _show(
+        hwexport.verilog(model, output, ii=ii, top=top, verify=verify or None, **options),
+        summary.model,
+        as_json,
+    )
+
+
+@app.command()
+@_takes_model_options
+def quantize(
+    model: Model,
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="FILE.hwx", help="The file to write.")
+    ],
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Save the integer graph, to export one model to both targets."""
+    _show(hwexport.quantize(model, output, **options), summary.model, as_json)
+
+
+@app.command()
+@_takes_model_options
+def inspect(
+    path: Annotated[Path, Argument(metavar="MODEL|DIR", help="A model or an export folder.")],
+    ir: Annotated[bool, Option("--ir", help="Print the integer graph too.")] = False,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Show ports, layers, formats, costs, and every node that is unsupported."""
+    report = hwexport.inspect(path, ir=ir, **options)
+    if report["unsupported"]:
+        print(json.dumps(report, indent=1) if as_json else report["error"])
+        print(f"error: {path} cannot be exported as it is.", file=sys.stderr)
+        raise typer.Exit(InputError.exit_code)
+    _show(report, summary.model, as_json)
+
+
+@app.command()
+def run(
+    path: Annotated[Path, Argument(metavar="DIR|FILE.hwx", help="What to run.")],
+    data: Annotated[Path, Option("--input", metavar="DATA", help="The samples.")],
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="FILE.npz", help="The file to write.")
+    ],
+    on: Annotated[
+        str | None, Option(metavar="ENGINE", help="reference, vulkan, verilator, cocotb or icarus.")
+    ] = None,
+    raw: Annotated[bool, Option("--raw", help="Take and give integer codes.")] = False,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Run on your data."""
+    arrays = hwexport.run(path, data, output, on=on, raw=raw, device=device)
+    outputs = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()}
+    count = len(next(iter(arrays.values())))
+    _show({"output": str(output), "samples": count, "outputs": outputs}, summary.results, as_json)
+
+
+@app.command()
+def verify(
+    path: Folder,
+    data: Annotated[
+        Path | None,
+        Option("--input", metavar="DATA", help="Samples (default: random and extreme ones)."),
+    ] = None,
+    samples: Annotated[int | None, Option(metavar="N", help="How many samples to run.")] = None,
+    on: Annotated[
+        str | None, Option(metavar="ENGINE", help="vulkan, verilator, cocotb or icarus.")
+    ] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Compare the exported files' output with the reference, bit for bit."""
+    _show(
+        hwexport.verify(path, data, samples=samples, on=on, device=device), summary.verdict, as_json
+    )
+
+
+@app.command()
+def bench(path: Folder, device: Device = None, as_json: Json = False) -> None:
+    """Time a SPIR-V export, in total and per kernel."""
+    _show(hwexport.bench(path, device=device), summary.timing, as_json)
+
+
+class _Action(StrEnum):
+    install = "install"
+
+
+@app.command()
+def tools(
+    action: Annotated[
+        _Action | None, Argument(metavar="[install]", help="Install them first.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the tools and Vulkan devices found, or install the tools."""
+    if action:
+        from hwexport.tools.install import install
+
+        install()
+        libraries.load_cxx_runtime()
+    from hwexport.targets.spirv.devices import devices
+
+    report: dict[str, Any] = {"tools": dict.fromkeys(locate.PROGRAMS), "devices": []}
+    for name in locate.PROGRAMS:
+        with suppress(ToolError):
+            report["tools"][name] = dict(zip(("path", "version"), locate.find(name)))
+    with suppress(ToolError):
+        report["devices"] = [{"index": d.index, "kind": d.kind, "name": d.name} for d in devices()]
+    _show(report, summary.tools, as_json)
+
+
+def _fail(message: str, code: int) -> None:
+    print(f"error: {message}", file=sys.stderr)
+    if "--json" in sys.argv:
+        print(json.dumps({"error": message}))
+    sys.exit(code)
+
+
+def main() -> None:
+    libraries.load_cxx_runtime()
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("WARNING: %(message)s"))
+    logging.getLogger("hwexport").addHandler(handler)
+    try:
+        app(prog_name="hwexport")
+    except Error as error:
+        _fail(str(error), error.exit_code)
+    except MemoryError:
+        _fail(
+            "There is not enough memory. Use fewer samples, or a smaller --shape.",
+            InputError.exit_code,
+        )

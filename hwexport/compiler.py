@@ -1,0 +1,179 @@
+"""From an ONNX file to the integer graph: import, passes, calibration, quantization."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from hwexport.data import load_samples
+from hwexport.errors import InputError
+from hwexport.frontend.importer import import_model
+from hwexport.frontend.reader import read_onnx
+from hwexport.ir.account import Account
+from hwexport.ir.graph import Array
+from hwexport.ir.model import Model
+from hwexport.ir.real import Rounding
+from hwexport.options import EVERY_INPUT, LayerOptions, Options, as_toml, flag
+from hwexport.passes import optimize
+from hwexport.quantizer import accounting, samples
+from hwexport.quantizer.calibration import Calibration
+from hwexport.quantizer.context import Context
+from hwexport.quantizer.ports import type_format
+from hwexport.quantizer.quantize import quantize
+from hwexport.quantizer.search import Choice, search, with_rules
+from hwexport.quantizer.settings import WIDE, Rule, Settings, parse_format
+
+_T = TypeVar("_T")
+_ROUNDINGS: dict[str | None, Rounding] = {
+    "half-up": "up",
+    "half-even": "even",
+    "floor": "floor",
+    "ceil": "ceil",
+}
+
+UNCALIBRATED = (
+    "This float model was calibrated on random numbers, so its ACCURACY ON REAL DATA IS UNKNOWN. "
+    "Give some real samples with --calib DATA."
+)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    model: Model
+    choice: Choice | None = None
+    config: str = ""
+    """The widths that `--min-sqnr` chose, as TOML."""
+
+
+def _per_input(table: Mapping[str, _T], real: Model, option: str) -> dict[str, _T]:
+    names = [port.name for port in real.inputs]
+    for name in table.keys() - {*names, EVERY_INPUT}:
+        raise InputError(f"{flag(option)} names {name!r}, but the inputs are {names}.")
+    return {
+        n: table[n if n in table else EVERY_INPUT] for n in names if {n, EVERY_INPUT} & table.keys()
+    }
+
+
+def _settings(real: Model, options: Options) -> Settings:
+    rules = tuple(
+        Rule(
+            name,
+            x.bits,
+            x.weight_bits,
+            parse_format(x.format) if x.format else None,
+            _ROUNDINGS.get(x.rounding),
+        )
+        for name, x in options.layers.items()
+    )
+    names = [port.name for port in real.inputs] + [
+        n for node in real.graph.nodes for n in node.origin
+    ]
+    for rule in rules:
+        if not any(map(rule.matches, names)):
+            near = get_close_matches(rule.pattern, set(names), cutoff=0.3) or names[:3]
+            raise InputError(
+                f"The layer pattern {rule.pattern!r} matches no node or input. Names like it are "
+                f"{near}; `hwexport inspect` lists them all."
+            )
+    formats = {
+        n: parse_format(text)
+        for n, text in _per_input(options.input_format, real, "input_format").items()
+    }
+    return Settings(options.bits, options.weight_bits, options.power_of_two, formats, rules)
+
+
+def _user_samples(real: Model, options: Options, warnings: list[str]) -> list[Array]:
+    integers = {p.name: (to.lo, to.hi) for p in real.inputs if (to := type_format(p.dtype))}
+    arrays = real.arrange(load_samples(options.calib, real.inputs, integers).arrays)
+    kept = samples.ordinary(arrays)
+    if wild := sorted(set(range(len(arrays[0]))) - set(kept.tolist())):
+        warnings.append(
+            f"Calibration left out {len(wild)} sample(s), from number {wild[0]} on, whose values "
+            "dwarf those of the others. Inputs like them will saturate."
+        )
+        return samples.pick(arrays, kept)
+    return arrays
+
+
+def _doubts(context: Context, count: int) -> list[str]:
+    """What is wrong with the calibration data, short of being unusable."""
+    doubts = []
+    if count < samples.FEW:
+        doubts.append(
+            f"Calibration had only {count} sample(s), so ranges may be too narrow, and none was "
+            "left to measure the accuracy on. Give 100 or more."
+        )
+    statistics = ((x.name, context.calibration[x.tensor]) for x in accounting.layers_of(context))
+    steady = [name for name, s in statistics if np.array_equal(s.lo.min(0), s.hi.max(0))]
+    if steady and count > 1:
+        doubts.append(
+            f"{len(steady)} tensor(s) never varied during calibration, the first at {steady[0]!r}. "
+            "Their ranges are guesses; check that the samples are real and scaled as in training."
+        )
+    return doubts
+
+
+def _account(
+    real: Model, model: Model, context: Context, held: Sequence[Array], ranges: Sequence[Array]
+) -> Account:
+    measured, calibration = len(held[0]), context.calibration
+    errors = (
+        accounting.layer_errors(real, model, context, held)
+        if measured and context.rounded
+        else None
+    )
+    spans = {port.name: (float(x.min()), float(x.max())) for port, x in zip(real.inputs, ranges)}
+    return Account(
+        accounting.layer_accounts(context, errors),
+        accounting.output_accounts(real, model, held) if measured else (),
+        len(calibration.samples[0]) if calibration.genuine else 0,
+        measured,
+        spans if calibration.consulted else {},
+    )
+
+
+def compile_onnx(path: Path, options: Options) -> Compiled:
+    real = optimize(import_model(read_onnx(path), options.dim, options.shape, options.outputs))
+    settings, genuine, choice = _settings(real, options), options.calib is not None, None
+    ranges, warnings = _per_input(options.input_range, real, "input_range"), list[str]()
+    if genuine:
+        arrays = _user_samples(real, options, warnings)
+        used, held = samples.split(np.arange(len(arrays[0])))
+    else:
+        arrays = samples.noise(real, settings, ranges)
+        used, held = np.arange(len(arrays[0])), np.arange(0)
+    if options.min_sqnr is not None:
+        if not genuine or not len(held):
+            raise InputError(
+                f"--min-sqnr needs --calib with at least {samples.FEW} samples to measure on."
+            )
+        for name in options.model_fields_set & {"bits", "weight_bits"}:
+            raise InputError(
+                f"--min-sqnr chooses the widths itself, so it cannot go with {flag(name)}."
+            )
+        choice = search(real, arrays, settings, options.min_sqnr)
+        settings = with_rules(settings, choice.rules)
+
+    calibration = Calibration(real.graph, samples.pick(arrays, used), genuine)
+    model, context = quantize(real, calibration, settings)
+    if calibration.consulted:
+        warnings += _doubts(context, len(arrays[0])) if genuine else [UNCALIBRATED]
+    account = _account(real, model, context, samples.pick(arrays, held), arrays)
+    model = replace(model, warnings=tuple(warnings), account=account)
+    return Compiled(model, choice, _config(options, choice)) if choice else Compiled(model)
+
+
+def _config(options: Options, choice: Choice) -> str:
+    layers = {r.pattern: LayerOptions(bits=r.bits, weight_bits=r.weight_bits) for r in choice.rules}
+    for pattern, own in options.layers.items():
+        chosen = layers.pop(pattern, LayerOptions())
+        layers[pattern] = chosen.model_copy(update=own.model_dump(exclude_none=True))
+    fixed = options.model_copy(update={"min_sqnr": None, "bits": WIDE, "layers": layers})
+    heading = (
+        f"Widths chosen for --min-sqnr {options.min_sqnr:g}; they reached {choice.sqnr_db:.1f} dB.\n"
+        "Edit them as you like, and export with --config and the same --calib."
+    )
+    return as_toml(fixed, heading)

@@ -1,0 +1,65 @@
+"""Constants: initializers, and nodes whose operands are all known."""
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from hwexport.frontend.tensor import Tensor, Unsupported
+from hwexport.ir.graph import Array, Builder
+
+_RANDOM = "Random", "Multinomial", "Bernoulli"
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> Array:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    array = np.zeros(tuple(sparse.dims), values.dtype)
+    array[np.unravel_index(indices, array.shape) if indices.ndim == 1 else tuple(indices.T)] = (
+        values
+    )
+    return array
+
+
+def initializers(graph: onnx.GraphProto, builder: Builder) -> dict[str, Tensor]:
+    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    arrays.update({sparse.values.name: _dense(sparse) for sparse in graph.sparse_initializer})
+    return {name: Tensor(builder, array, array.dtype) for name, array in arrays.items()}
+
+
+def fold(
+    node: onnx.NodeProto, known: Mapping[str, Tensor], opsets: dict[str, int], builder: Builder
+) -> list[Tensor]:
+    """The results of a node whose operands are the constants in `known`."""
+    if node.op_type.startswith(_RANDOM):
+        raise Unsupported("its result is random")
+    if node.op_type == "Constant" and node.attribute[0].name in ("value", "sparse_value"):
+        (item,) = node.attribute  # by far the commonest case, and it needs no evaluator
+        results = [
+            numpy_helper.to_array(item.t) if item.HasField("t") else _dense(item.sparse_tensor)
+        ]
+    else:
+        results = _evaluate(node, known, opsets)
+    if not all(isinstance(result, np.ndarray | np.generic) for result in results):
+        raise Unsupported("its result is not a tensor")
+    quantized = any(tensor.quantized for tensor in known.values())
+    return [Tensor(builder, np.asarray(result), result.dtype, quantized) for result in results]
+
+
+def _evaluate(
+    node: onnx.NodeProto, known: Mapping[str, Tensor], opsets: dict[str, int]
+) -> list[Array]:
+    from onnx.reference import ReferenceEvaluator
+
+    def untyped(names: list[str]) -> list[onnx.ValueInfoProto]:
+        return [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
+
+    graph = onnx.helper.make_graph([node], "fold", untyped(list(known)), untyped(list(node.output)))
+    feeds = {name: tensor.array.astype(tensor.dtype) for name, tensor in known.items()}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            results = iter(ReferenceEvaluator(graph, opsets=opsets).run(None, feeds))
+    except Exception as error:  # the evaluator raises whatever NumPy does
+        raise Unsupported(f"it is constant, but cannot be computed: {error}") from None
+    return [next(results) if name else np.zeros(()) for name in node.output]

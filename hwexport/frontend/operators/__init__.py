@@ -1,0 +1,14 @@
+"""The lowerings of ONNX operators. Importing a module registers its operators."""
+
+from hwexport.frontend.operators import (  # noqa: F401
+    activations,
+    arithmetic,
+    classical,
+    matrices,
+    normalization,
+    quantized,
+    reductions,
+    resize,
+    shapes,
+    windows,
+)

@@ -1,0 +1,145 @@
+"""Arithmetic, comparisons, logic and casts, with broadcasting."""
+
+import functools
+import operator
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from hwexport.frontend.call import Call, lowers, numpy_type
+from hwexport.frontend.operators.activations import sign_of
+from hwexport.frontend.tensor import Tensor, Unsupported, floats
+
+_MAX_INTEGER_POWER = 8
+
+
+def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+    if dtype.kind == "b":
+        return 0, 1
+    info = ml_dtypes.iinfo(dtype)
+    return int(info.min), int(info.max)
+
+
+def _wrapped(x: Tensor) -> Tensor:
+    """ONNX's narrow integers wrap around, and a model may count on it."""
+    if not x.is_integer or x.dtype.itemsize >= 4:
+        return x
+    lo, hi = integer_range(x.dtype)
+    period = hi - lo + 1
+    return (x - (x - lo).round("floor", period) * period).clip(lo, hi)
+
+
+def _floor_divide(x: Tensor, divisor: Any) -> Tensor:
+    """Exact over 32 bits: the second step repairs what a finite multiplier gets wrong."""
+    size = np.abs(floats(divisor))
+    x = x * np.sign(floats(divisor))
+    guess = x.round("floor", size)
+    return guess + (x - guess * size).clip(-size, 2 * size).round("floor", size)
+
+
+@lowers("Add", "Sub", "Mul")
+def binary(call: Call) -> Tensor:
+    """Integers of 32 and 64 bits do not wrap: they saturate at an output."""
+    combine = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}[call.type]
+    return _wrapped(combine(call[0], call[1]))
+
+
+@lowers("Div")
+def divide(call: Call) -> Tensor:
+    """An integer divisor must be constant."""
+    x = call[0]
+    if call[1].is_constant and not np.all(call[1].array):
+        raise Unsupported("it divides by a constant zero")
+    if not x.is_integer:
+        return x / call[1]
+    divisor = floats(call.constant(1, "B"))
+    size = np.abs(divisor)
+    quotient = _floor_divide(x.clip(lo=0), size) - _floor_divide((-x).clip(lo=0), size)
+    return _wrapped(quotient * np.sign(divisor))
+
+
+@lowers("Neg", "Abs")
+def unary(call: Call) -> Tensor:
+    return _wrapped(-call[0] if call.type == "Neg" else abs(call[0]))
+
+
+@lowers("Pow")
+def power(call: Call) -> Tensor:
+    """The base or the exponent must be one constant number."""
+    x, y = call[0], call[1]
+    fixed, free = (x, y) if x.is_constant else (y, x)
+    if not fixed.is_constant or np.unique(fixed.array).size != 1:
+        raise Unsupported("neither its base nor its exponent is one constant number")
+    number, free = float(fixed.array.flat[0]), free.expand(fixed.shape).typed(x.dtype)
+    whole = y.is_constant and number.is_integer() and 1 <= number <= _MAX_INTEGER_POWER
+    if whole and (x.is_integer or number <= 2):
+        return functools.reduce(operator.mul, [free] * int(number))
+    if x.is_integer:
+        raise Unsupported(f"an integer takes constant powers from 1 to {_MAX_INTEGER_POWER} only")
+    return free.map("Pow", (lambda v: v**number) if y.is_constant else (lambda v: number**v))
+
+
+@lowers("Sum", "Mean", "Min", "Max")
+def variadic(call: Call) -> Tensor:
+    combine = {"Min": Tensor.minimum, "Max": Tensor.maximum}.get(call.type, Tensor.__add__)
+    result = functools.reduce(combine, call.inputs)
+    return result / len(call.inputs) if call.type == "Mean" else result
+
+
+def _nonzero(x: Tensor) -> Tensor:
+    return (x.positive() + (-x).positive()).clip(hi=1)
+
+
+@lowers("Greater", "Less", "GreaterOrEqual", "LessOrEqual", "Equal")
+def compare(call: Call) -> Tensor:
+    a, b = (call[1], call[0]) if call.type in ("Less", "GreaterOrEqual") else (call[0], call[1])
+    differs = _nonzero(a - b) if call.type == "Equal" else (a - b).positive()
+    return (1 - differs if call.type.endswith("Equal") else differs).typed(bool)
+
+
+@lowers("And", "Or", "Xor", "Not")
+def logic(call: Call) -> Tensor:
+    if call.type == "Not":
+        return 1 - call[0]
+    if call.type == "Xor":
+        return abs(call[0] - call[1]).clip(0, 1)
+    return call[0].minimum(call[1]) if call.type == "And" else call[0].maximum(call[1])
+
+
+@lowers("Where")
+def where(call: Call) -> Tensor:
+    return call[0].select(call[1], call[2])
+
+
+@lowers("Mod")
+def modulo(call: Call) -> Tensor:
+    """The divisor must be constant."""
+    x, divisor = call[0], floats(call.constant(1, "B"))
+    if call.attribute("fmod", 0):
+        size = np.abs(divisor)
+        return sign_of(x) * (abs(x) - _floor_divide(abs(x), size) * size).clip(0, size)
+    remainder = x - _floor_divide(x, divisor) * divisor
+    return remainder.clip(np.minimum(divisor, 0), np.maximum(divisor, 0))
+
+
+@lowers("Cast", "CastLike", folds=True)
+def cast(call: Call) -> Tensor:
+    """Not to floats narrower than float16. Between floats, the value is kept as it is."""
+    x = call[0]
+    target = call[1].dtype if call.type == "CastLike" else numpy_type(call.attribute("to"))
+    call.without_effect("saturate", "round_mode")  # they concern 8-bit floats alone
+    floating = "float" in target.name
+    if target.kind == "O" or (floating and target.itemsize < 2):
+        raise Unsupported(f"it casts to {'strings' if target.kind == 'O' else target.name}")
+    if x.is_constant:
+        return Tensor(x.builder, x.array.astype(target), target, x.quantized or x.is_integer)
+    if floating or x.dtype == target:
+        return x.typed(target)
+    if target.kind == "b":
+        return _nonzero(x).typed(bool)
+    lo, hi = integer_range(target)
+    if not x.is_integer:
+        return x.truncate().clip(lo, hi).typed(target)
+    least, greatest = integer_range(x.dtype)
+    return x.typed(target) if lo <= least and greatest <= hi else _wrapped(x.typed(target))

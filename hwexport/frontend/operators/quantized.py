@@ -1,0 +1,244 @@
+"""Operators of models that are quantized already: QDQ, QOperator and QONNX."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hwexport.frontend.call import Call, lowers, numpy_type
+from hwexport.frontend.operators.activations import apply_function
+from hwexport.frontend.operators.arithmetic import integer_range
+from hwexport.frontend.operators.matrices import general_product, product
+from hwexport.frontend.operators.normalization import softmax_of
+from hwexport.frontend.operators.windows import average, convolve
+from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
+from hwexport.ir.graph import Array
+
+MICROSOFT = ("com.microsoft",)
+QONNX = "qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas"
+
+
+def _spread(parameter: Any, x: Tensor, axis: int, block: int = 0) -> Array:
+    """A scale or zero point, shaped to broadcast against `x`."""
+    array = floats(parameter)
+    if array.size == 1:
+        return array.reshape(())
+    axis = x.axis(axis)
+    if block:
+        return np.take(array, np.arange(x.shape[axis]) // block, axis)
+    return array.reshape(-1, *(1,) * (x.rank - axis - 1)) if array.ndim == 1 else array
+
+
+def _format(call: Call, x: Tensor, at: int, axis: int, block: int) -> tuple[Array, Array]:
+    scale, zero = call.constant(at, "scale"), call.constant(at + 1, "zero_point", 0)
+    return _spread(scale, x, axis, block), _spread(zero, x, axis, block)
+
+
+def _on_grid(x: Tensor, scale: Array, zero: Array) -> Tensor:
+    return replace((x - zero) * scale, quantized=x.is_constant)
+
+
+def _dequantized(call: Call, at: int, axis: int = 1, block: int = 0) -> Tensor:
+    """Input `at`, which its scale and zero point follow."""
+    x = call[at]
+    if not x.is_integer and not x.is_constant:
+        raise Unsupported(f"it reads {x.dtype.name} at run time, and only integers are supported")
+    return _on_grid(x, *_format(call, x, at + 1, axis, block)).typed(call[at + 1].dtype)
+
+
+def _quantized(
+    call: Call, x: Tensor, at: int, dtype: np.dtype[Any], axis: int = 1, block: int = 0
+) -> Tensor:
+    """`x` in the format of inputs `at` and `at + 1`, or of `dtype` if there is no zero point."""
+    zero_point = call.optional(at + 1)
+    dtype = dtype if zero_point is None else zero_point.dtype
+    if "float" in dtype.name:
+        raise Unsupported(f"it quantizes to {dtype.name}, and only integers are supported")
+    scale, zero = _format(call, x, at, axis, block)
+    return _rounded(x, "even", scale, zero, *integer_range(dtype)).typed(dtype)
+
+
+def _rounded(x: Tensor, mode: Any, scale: Array, zero: Any, lo: float, hi: float) -> Tensor:
+    if x.is_constant and np.all(scale) and x.dtype == np.float32:
+        # A tie falls where the single-precision quotient puts it.
+        x, scale = x.like(x.array.astype(np.float32) / scale.astype(np.float32)), floats(1)
+    return x.round(mode, scale, zero, lo, hi)
+
+
+@lowers("QuantizeLinear", domains=("", *MICROSOFT), folds=True)
+def quantize_linear(call: Call) -> Tensor:
+    """To integers, with a constant format."""
+    call.without_effect("saturate", "precision")  # for 8-bit floats, and for a float division
+    dtype = numpy_type(call.attribute("output_dtype", 0) or 2)
+    axis, block = call.attribute("axis", 1), call.attribute("block_size", 0)
+    return _quantized(call, call[0], 1, dtype, axis, block)
+
+
+@lowers("DequantizeLinear", domains=("", *MICROSOFT), folds=True)
+def dequantize_linear(call: Call) -> Tensor:
+    """With a constant format."""
+    y = _dequantized(call, 0, call.attribute("axis", 1), call.attribute("block_size", 0))
+    code = call.attribute("output_dtype", 0)
+    return y.typed(numpy_type(code)) if code else y
+
+
+@lowers("DynamicQuantizeLinear")
+def dynamic_quantize(call: Call) -> Tensor:
+    """Refused: its format changes with every sample."""
+    raise Unsupported("its scale changes with every sample; use the float model or a static one")
+
+
+def _centered(call: Call, at: int, zero_at: int, axis: int) -> Tensor:
+    return call[at] - _spread(call.constant(zero_at, "zero_point", 0), call[at], axis)
+
+
+@lowers("ConvInteger")
+def conv_integer(call: Call) -> Tensor:
+    return convolve(call, _centered(call, 0, 2, 1), _centered(call, 1, 3, 0), None).typed(np.int32)
+
+
+@lowers("MatMulInteger")
+def matmul_integer(call: Call) -> Tensor:
+    return product(_centered(call, 0, 2, -2), _centered(call, 1, 3, -1)).typed(np.int32)
+
+
+def _bias(call: Call, at: int) -> Tensor | None:
+    """An int32 bias, whose scale is the product of the scales of inputs 0 and 3."""
+    bias = call.optional(at)
+    scale = floats(call.constant(1, "scale")) * floats(call.constant(4, "scale")).ravel()
+    return None if bias is None else bias * scale
+
+
+@lowers("QLinearConv")
+def qlinear_conv(call: Call) -> Tensor:
+    y = convolve(call, _dequantized(call, 0), _dequantized(call, 3, 0), _bias(call, 8))
+    return _quantized(call, y, 6, call[0].dtype)
+
+
+@lowers("QLinearMatMul")
+def qlinear_matmul(call: Call) -> Tensor:
+    y = product(_dequantized(call, 0, -2), _dequantized(call, 3, -1))
+    return _quantized(call, y, 6, call[0].dtype, -2)
+
+
+@lowers("QGemm", domains=MICROSOFT)
+def qgemm(call: Call) -> Tensor:
+    weights = _dequantized(call, 3, 0 if call.attribute("transB", 0) else 1)
+    y = general_product(call, _dequantized(call, 0), weights)
+    if (bias := _bias(call, 6)) is not None:
+        y = y + bias * call.attribute("alpha", 1.0)
+    return y if call.optional(7) is None else _quantized(call, y, 7, call[0].dtype)
+
+
+@lowers("QLinearAdd", "QLinearMul", domains=MICROSOFT)
+def qlinear_binary(call: Call) -> Tensor:
+    a, b = _dequantized(call, 0), _dequantized(call, 3)
+    return _quantized(call, a + b if call.type == "QLinearAdd" else a * b, 6, call[0].dtype)
+
+
+def _channels_first(call: Call, x: Tensor, pool: Callable[[Tensor], Tensor]) -> Tensor:
+    if call.attribute("channels_last", 0):
+        return pool(x.move_axis(-1, 1)).move_axis(1, -1)
+    return pool(x)
+
+
+_QLINEAR_UNARY: dict[str, Callable[[Call, Tensor], Tensor]] = {
+    "QLinearSigmoid": lambda call, x: apply_function(call, "Sigmoid", x),
+    "QLinearLeakyRelu": lambda call, x: apply_function(call, "LeakyRelu", x),
+    "QLinearSoftmax": lambda call, x: softmax_of(
+        x, call.attribute("axis", -1), call.attribute("opset")
+    ),
+    "QLinearAveragePool": lambda call, x: _channels_first(call, x, lambda v: average(call, v)),
+    "QLinearGlobalAveragePool": lambda call, x: _channels_first(
+        call, x, lambda v: v.mean(range(2, v.rank))
+    ),
+}
+
+
+@lowers(*_QLINEAR_UNARY, domains=MICROSOFT)
+def qlinear_unary(call: Call) -> Tensor:
+    y = _QLINEAR_UNARY[call.type](call, _dequantized(call, 0))
+    return _quantized(call, y, 3, call[0].dtype)
+
+
+@lowers("QLinearConcat", domains=MICROSOFT)
+def qlinear_concat(call: Call) -> Tensor:
+    parts = (_dequantized(call, at) for at in range(2, len(call.operands), 3))
+    return concat([_quantized(call, x, 0, call[2].dtype) for x in parts], call.attribute("axis"))
+
+
+@lowers("QLinearWhere", domains=MICROSOFT)
+def qlinear_where(call: Call) -> Tensor:
+    a, b = (_quantized(call, _dequantized(call, at), 7, call[1].dtype) for at in (1, 4))
+    return call[0].select(a, b)
+
+
+def _qonnx_round(call: Call, default: str, x: Tensor, scale: Array, lo: float, hi: float) -> Tensor:
+    mode = call.attribute("rounding_mode", default).upper()
+    direct = {"ROUND": "even", "HALF_EVEN": "even", "FLOOR": "floor", "CEIL": "ceil"}
+    if mode in direct:
+        return _rounded(x, direct[mode], scale, 0, lo, hi)
+    # The other modes treat both signs alike: this is what each does to a magnitude.
+    symmetric = {
+        "DOWN": ("floor", 0),
+        "ROUND_TO_ZERO": ("floor", 0),
+        "UP": ("ceil", 0),
+        "HALF_UP": ("floor", 0.5),
+        "HALF_DOWN": ("ceil", -0.5),
+    }
+    if mode not in symmetric:
+        raise Unsupported(f"rounding_mode={mode} is not supported")
+    direction, nudge = symmetric[mode]
+    above, below = (
+        _rounded(side + nudge * scale, direction, scale, 0, 0, limit)
+        for side, limit in ((x, hi), (-x, -lo))
+    )
+    return (above - below).clip(lo, hi)
+
+
+def _bit_width(call: Call, at: int) -> int:
+    widths = np.unique(call.constant(at, "bit width"))
+    if len(widths) != 1 or widths[0] != int(widths[0]) or widths[0] < 1:
+        raise Unsupported("its bit width is not one positive whole number")
+    return int(widths[0])
+
+
+def _code_range(call: Call, bits: int) -> tuple[int, int]:
+    narrow = call.attribute("narrow", 0)
+    if call.attribute("signed", 1):
+        return -(1 << bits - 1) + narrow, (1 << bits - 1) - 1
+    return 0, (1 << bits) - 1 - narrow
+
+
+def _bipolar(x: Tensor) -> Tensor:
+    return x.round("floor", zero=1, lo=0, hi=1) * 2 - 1
+
+
+@lowers("Quant", "IntQuant", domains=QONNX, folds=True)
+def quant(call: Call) -> Tensor:
+    scale, zero = floats(call.constant(1, "scale")), floats(call.constant(2, "zeropoint"))
+    x, bits = call[0] + zero * scale, _bit_width(call, 3)
+    lo, hi = _code_range(call, bits)
+    if bits == 1 and call.attribute("signed", 1):
+        call.without_effect("rounding_mode")  # one signed bit is the sign
+        return _on_grid(_bipolar(x), scale, zero)
+    return _on_grid(_qonnx_round(call, "ROUND", x, scale, lo, hi), scale, zero)
+
+
+@lowers("BipolarQuant", domains=QONNX, folds=True)
+def bipolar_quant(call: Call) -> Tensor:
+    return _on_grid(_bipolar(call[0]), floats(call.constant(1, "scale")), floats(0))
+
+
+@lowers("Trunc", domains=QONNX, folds=True)
+def trunc(call: Call) -> Tensor:
+    scale, zero = floats(call.constant(1, "scale")), floats(call.constant(2, "zeropoint"))
+    codes, bits = (call[0] + zero * scale).round("even", scale), _bit_width(call, 3)
+    if len(call.operands) == 5:  # the first version drops low bits and keeps the scale
+        step = floats(2.0 ** (bits - _bit_width(call, 4)))
+        return _on_grid(_qonnx_round(call, "FLOOR", codes, step, -np.inf, np.inf), scale, zero)
+    out_scale = floats(call.constant(4, "out_scale"))
+    step = floats(2 ** np.round(np.log2(out_scale / scale)))
+    lo, hi = _code_range(call, _bit_width(call, 5))
+    return _on_grid(_qonnx_round(call, "FLOOR", codes, step, lo, hi), out_scale, zero / step)

@@ -1,0 +1,121 @@
+"""Resize and Upsample. Each axis in turn becomes a weighted sum of a few picks."""
+
+import functools
+import math
+import operator
+from dataclasses import dataclass
+
+import numpy as np
+
+from hwexport.frontend.call import Call, lowers
+from hwexport.frontend.tensor import Tensor, Unsupported, floats
+from hwexport.ir.graph import Array
+
+_NEAREST = {
+    "round_prefer_floor": lambda p: np.ceil(p - 0.5),
+    "round_prefer_ceil": lambda p: np.floor(p + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@dataclass(frozen=True)
+class _Axis:
+    index: int
+    length: int
+    size: int
+    scale: float
+    start: float = 0
+    end: float = 1
+
+    def sources(self, transform: str) -> Array:
+        """Where in the input each output position lies."""
+        out, last = np.arange(self.size, dtype=np.float64), self.length - 1
+        centered = (out + 0.5) / self.scale - 0.5
+        spread = out / max(self.size - 1, 1)
+        crop = spread if self.size > 1 else out + 0.5
+        positions = {
+            "half_pixel": centered,
+            "half_pixel_symmetric": centered + (self.length - self.size / self.scale) / 2,
+            "pytorch_half_pixel": centered if self.size > 1 else out,
+            "tf_half_pixel_for_nn": centered + 0.5,
+            "align_corners": spread * last,
+            "asymmetric": out / self.scale,
+            "tf_crop_and_resize": (self.start + crop * (self.end - self.start)) * last,
+        }
+        if transform not in positions:
+            raise Unsupported(f"coordinate_transformation_mode={transform} is not supported")
+        return np.asarray(np.round(positions[transform], 9))  # a tie must stay one
+
+
+def _axes(call: Call, x: Tensor, cropping: bool) -> list[_Axis]:
+    indices = [x.axis(axis) for axis in call.attribute("axes", range(x.rank))]
+    lengths = np.array([x.shape[index] for index in indices])
+    policy = call.choice(
+        "keep_aspect_ratio_policy", "stretch", ("stretch", "not_larger", "not_smaller")
+    )
+    if call.version < 11 or call.type == "Upsample":
+        scales, sizes = floats(call.setting("scales", 1, 9)), floats([])
+    else:
+        scales, sizes = (floats(call.constant(i, n, [])) for i, n in ((2, "scales"), (3, "sizes")))
+    if sizes.size:
+        scales = sizes / lengths
+        if policy != "stretch":
+            scales[:] = scales.min() if policy == "not_larger" else scales.max()
+            sizes = np.floor(scales * lengths + 0.5)
+    else:  # runtimes take this product in single precision
+        sizes = np.floor(scales.astype(np.float32) * lengths.astype(np.float32))
+    whole = [0] * len(indices) + [1] * len(indices)
+    starts, ends = floats(call.constant(1, "roi", whole) if cropping else whole).reshape(2, -1)
+    rows = zip(indices, lengths.tolist(), map(int, sizes), scales, starts, ends, strict=True)
+    return [_Axis(*row) for row in rows]
+
+
+def _kernel(distance: Array, cubic: float | None) -> Array:
+    d = np.abs(distance)
+    if cubic is None:
+        return np.asarray(np.maximum(1 - d, 0))
+    near, far = ((cubic + 2) * d - cubic - 3) * d * d + 1, cubic * (((d - 5) * d + 8) * d - 4)
+    return np.where(d <= 1, near, np.where(d < 2, far, 0))
+
+
+def _along(vector: Array, axis: _Axis, x: Tensor) -> Array:
+    return vector.reshape(-1, *(1,) * (x.rank - axis.index - 1))
+
+
+@lowers("Resize", "Upsample")
+def resize(call: Call) -> Tensor:
+    x, old = call[0], call.version < 11 or call.type == "Upsample"
+    mode = call.choice("mode", "nearest", ("nearest", "linear", "bilinear", "cubic"))
+    default = "asymmetric" if old else "half_pixel"
+    transform = call.attribute("coordinate_transformation_mode", default)
+    nearest = call.choice("nearest_mode", "round_prefer_floor", _NEAREST)
+    cubic, antialias = call.attribute("cubic_coeff_a", -0.75), call.attribute("antialias", 0)
+    exclude, beyond = call.attribute("exclude_outside", 0), call.attribute("extrapolation_value", 0)
+    cropping, inside = transform == "tf_crop_and_resize", floats(1)
+    if x.is_integer and mode != "nearest":
+        raise Unsupported("it interpolates integers, which runtimes round in different ways")
+    for axis in _axes(call, x, cropping):
+        if axis.scale == 1 and not cropping:
+            continue
+        sources, last = axis.sources(transform), axis.length - 1
+        if cropping:
+            inside = inside * _along((sources >= 0) & (sources <= last), axis, x)
+        if mode == "nearest":
+            rounding = ("floor" if axis.scale > 1 else "ceil") if old else nearest
+            x = x.take(axis.index, np.clip(_NEAREST[rounding](sources), 0, last))
+            continue
+        squeeze = min(axis.scale, 1) if antialias else 1
+        reach = math.ceil((2 if mode == "cubic" else 1) / squeeze)
+        picks = np.floor(sources)[:, None] + np.arange(1 - reach, reach + 1)
+        weights = _kernel((picks - sources[:, None]) * squeeze, cubic if mode == "cubic" else None)
+        if exclude:
+            weights *= (picks >= 0) & (picks <= last)
+        weights /= np.maximum(weights.sum(1, keepdims=True), 1e-30)
+        terms = [
+            x.take(axis.index, np.clip(column, 0, last)) * _along(weight, axis, x)
+            for column, weight in zip(picks.T, weights.T)
+            if weight.any()
+        ]
+        x = functools.reduce(operator.add, terms)
+    return x.affine(inside, (1 - inside) * beyond)

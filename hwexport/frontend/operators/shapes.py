@@ -1,0 +1,200 @@
+"""Shapes and data movement."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from hwexport.frontend.call import Call, lowers
+from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
+from hwexport.ir.graph import Array
+from hwexport.ir.real import Lookup
+
+
+@lowers("Shape", folds=True)
+def shape_of(call: Call) -> Tensor:
+    dims = call[0].shape[call.attribute("start", 0) : call.attribute("end", None)]
+    return call.tensor(dims, np.int64)
+
+
+@lowers("Size", folds=True)
+def size_of(call: Call) -> Tensor:
+    return call.tensor(math.prod(call[0].shape), np.int64)
+
+
+@lowers("Identity", folds=True)
+def identity(call: Call) -> Tensor:
+    return call[0]
+
+
+@lowers("Dropout", folds=True)
+def dropout(call: Call) -> list[Tensor]:
+    """Not in training mode."""
+    call.without_effect("ratio", "seed")
+    if call.constant(2, "training_mode", False) and call.constant(1, "ratio", 0.5):
+        raise Unsupported("it is in training mode; export the model for inference")
+    mask = call.tensor(np.ones(call[0].shape), bool if call.version >= 10 else call[0].dtype)
+    return [call[0], mask]
+
+
+@lowers("Reshape", folds=True)
+def reshape(call: Call) -> Tensor:
+    x, dims = call[0], [int(n) for n in call.constant(1, "shape")]
+    if not call.attribute("allowzero", 0):
+        dims = [n or x.shape[i] for i, n in enumerate(dims)]
+    if dims.count(-1) == 1:
+        dims[dims.index(-1)] = math.prod(x.shape) // max(-math.prod(dims), 1)
+    return x.reshape(dims)
+
+
+@lowers("Flatten", folds=True)
+def flatten(call: Call) -> Tensor:
+    x, axis = call[0], call.attribute("axis", 1)
+    axis = axis if axis == x.rank else x.axis(axis)
+    return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@lowers("Squeeze", folds=True)
+def squeeze(call: Call) -> Tensor:
+    x, axes = call[0], call.setting("axes", 1, 13, None)
+    units = [i for i, n in enumerate(x.shape) if n == 1]
+    gone = units if axes is None else [x.axis(axis) for axis in np.ravel(axes)]
+    return x.reshape(n for i, n in enumerate(x.shape) if i not in gone)
+
+
+@lowers("Unsqueeze", folds=True)
+def unsqueeze(call: Call) -> Tensor:
+    axes = tuple(int(axis) for axis in np.ravel(call.setting("axes", 1, 13)))
+    return call[0].reshape(np.expand_dims(np.broadcast_to(0, call[0].shape), axes).shape)
+
+
+@lowers("Transpose")
+def transpose(call: Call) -> Tensor:
+    return call[0].transpose(call.attribute("perm", reversed(range(call[0].rank))))
+
+
+@lowers("Concat")
+def concatenate(call: Call) -> Tensor:
+    return concat(call.inputs, call.attribute("axis"))
+
+
+@lowers("Split")
+def split(call: Call) -> list[Tensor]:
+    x = call[0]
+    axis = x.axis(call.attribute("axis", 0))
+    length, count = x.shape[axis], call.attribute("num_outputs", len(call.outputs))
+    sizes = call.setting("split", 1, 13, None)
+    if not sizes:
+        share = -(-length // count)
+        sizes = [share] * (count - 1) + [length - share * (count - 1)]
+    if sum(sizes) != length:
+        raise Unsupported(f"parts of {sizes} do not add up to an axis of {length}")
+    return [_take(x, axis, np.arange(end - n, end)) for n, end in zip(sizes, np.cumsum(sizes))]
+
+
+def _take(x: Tensor, axis: int, indices: Array) -> Tensor:
+    """An empty result is a constant, which a later Concat can drop."""
+    if len(indices):
+        return x.take(axis, indices)
+    return x.like(np.empty((*x.shape[:axis], 0, *x.shape[axis + 1 :])))
+
+
+@lowers("Slice")
+def slice_(call: Call) -> Tensor:
+    x, starts, ends = call[0], call.setting("starts", 1, 10), call.setting("ends", 2, 10)
+    axes = call.setting("axes", 3, 10, range(len(starts)))
+    steps = call.constant(4, "steps", [1] * len(starts))
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        length = x.shape[x.axis(axis)]
+        first = max(start, -length)  # ONNX clamps a backward start to 0, where Python stops
+        x = _take(x, x.axis(axis), np.arange(length)[first : end : int(step)])
+    return x
+
+
+def pad_constant(x: Tensor, axis: int, before: int, after: int, fill: Tensor) -> Tensor:
+    def border(length: int) -> Tensor:
+        return fill.reshape(()).expand((*x.shape[:axis], length, *x.shape[axis + 1 :]))
+
+    parts = [border(before)] * (before > 0) + [x] + [border(after)] * (after > 0)
+    return concat(parts, axis).typed(x.dtype)
+
+
+@lowers("Pad")
+def pad(call: Call) -> Tensor:
+    x, pads = call[0], call.setting("pads", 1, 11)
+    mode = call.choice("mode", "constant", ("constant", "reflect", "edge", "wrap"))
+    fill = call.optional(2) or x.like(call.attribute("value", 0.0))
+    axes = [x.axis(axis) for axis in call.constant(3, "axes", range(x.rank))]
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
+        before, after = max(before, 0), max(after, 0)
+        if mode == "constant":
+            x = pad_constant(x.take(axis, kept), axis, before, after, fill)
+        else:
+            x = x.take(axis, np.pad(kept, (before, after), mode))
+    return x
+
+
+def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    length = x.shape[axis]
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if indices.is_constant:
+        picks = indices.array.astype(np.int64).ravel()
+        picked = x.take(axis, np.where(picks < 0, picks + length, picks))
+        return picked.reshape((*before, *indices.shape, *after))
+    position = (
+        (indices + (-indices).positive() * length)
+        .clip(0, length - 1)
+        .reshape((math.prod(indices.shape), 1))
+    )
+    if x.is_constant:
+        rows = floats(np.moveaxis(x.array, axis, 0)).reshape(length, -1)
+        found = position.apply(Lookup(rows)).typed(x.dtype)
+    else:
+        chosen = 1 - abs(position - np.arange(length)).clip(0, 1)
+        terms = x.move_axis(axis, 0).merged(1, x.rank) * chosen.reshape((*chosen.shape, 1))
+        found = terms.reduce("sum", [1])
+    found = found.reshape((position.shape[0], math.prod(before), math.prod(after)))
+    return found.transpose((1, 0, 2)).reshape((*before, *indices.shape, *after))
+
+
+@lowers("Gather")
+def gather(call: Call) -> Tensor:
+    """A run-time index that is out of range clamps."""
+    return gather_along(call[0], call[1], call[0].axis(call.attribute("axis", 0)))
+
+
+@lowers("Expand")
+def expand(call: Call) -> Tensor:
+    return call[0].expand(tuple(int(n) for n in call.constant(1, "shape")))
+
+
+@lowers("Tile")
+def tile(call: Call) -> Tensor:
+    x = call[0]
+    for axis, count in zip(range(x.rank), call.constant(1, "repeats"), strict=True):
+        x = x.take(axis, np.tile(np.arange(x.shape[axis]), int(count)))
+    return x
+
+
+def _regroup(x: Tensor, dims: Sequence[int], axes: Sequence[int], result: Sequence[int]) -> Tensor:
+    """Rearrange an image with its channels last, which is how the targets hold it."""
+    moved = x.move_axis(1, -1).reshape(dims).transpose(axes)
+    return moved.reshape(result).move_axis(-1, 1)
+
+
+@lowers("DepthToSpace")
+def depth_to_space(call: Call) -> Tensor:
+    (n, c, h, w), b = call[0].shape, call.attribute("blocksize")
+    result = n, h * b, w * b, c // b**2
+    if call.choice("mode", "DCR", ("DCR", "CRD")) == "DCR":
+        return _regroup(call[0], (n, h, w, b, b, c // b**2), (0, 1, 3, 2, 4, 5), result)
+    return _regroup(call[0], (n, h, w, c // b**2, b, b), (0, 1, 4, 2, 5, 3), result)
+
+
+@lowers("SpaceToDepth")
+def space_to_depth(call: Call) -> Tensor:
+    (n, c, h, w), b = call[0].shape, call.attribute("blocksize")
+    blocks_first = call.choice("mode", "DCR", ("DCR", "CRD")) == "DCR"
+    axes = (0, 1, 3, 2, 4, 5) if blocks_first else (0, 1, 3, 5, 2, 4)
+    return _regroup(call[0], (n, h // b, b, w // b, b, c), axes, (n, h // b, w // b, c * b**2))

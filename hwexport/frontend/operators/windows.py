@@ -1,0 +1,167 @@
+"""Convolutions and pools. ONNX has the channels first, and the IR has them last."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hwexport.frontend.call import Call, lowers
+from hwexport.frontend.operators.matrices import weighted_sum
+from hwexport.frontend.tensor import Tensor, Unsupported
+from hwexport.ir.graph import Array, Shape
+from hwexport.ir.sums import Pool
+from hwexport.ir.window import Slide, Window
+
+_AUTO_PADS = "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"
+
+
+def _written_window(call: Call, x: Tensor, kernel: Sequence[int]) -> Window:
+    rank = x.rank - 2
+    if rank not in (1, 2):
+        raise Unsupported(f"its window has {rank} axes, and only 1 or 2 are supported")
+    if list(call.attribute("kernel_shape", kernel)) != list(kernel):
+        raise Unsupported("its kernel_shape is not that of its weights")
+    strides, dilations = (call.attribute(name, [1] * rank) for name in ("strides", "dilations"))
+    pads = call.attribute("pads", [0] * 2 * rank)
+    columns = kernel, strides, dilations, pads[:rank], pads[rank:]
+    if any(len(column) != rank for column in columns):
+        raise Unsupported(f"its attributes do not describe a window of {rank} axes")
+    return tuple(Slide(*row) for row in zip(*columns))
+
+
+def _split_padding(slide: Slide, total: int, extra_after: bool) -> Slide:
+    before = total // 2 if extra_after else total - total // 2
+    return replace(slide, before=before, after=total - before)
+
+
+def _window(call: Call, x: Tensor, kernel: Sequence[int]) -> Window:
+    window, mode = _written_window(call, x, kernel), call.choice("auto_pad", "NOTSET", _AUTO_PADS)
+    if mode == "VALID":
+        return tuple(replace(slide, before=0, after=0) for slide in window)
+    if not mode.startswith("SAME"):
+        return window
+    totals = ((n - 1) // s.stride * s.stride + s.span - n for s, n in zip(window, x.shape[2:]))
+    return tuple(_split_padding(s, max(t, 0), mode == "SAME_UPPER") for s, t in zip(window, totals))
+
+
+def _constant_weights(w: Tensor) -> Array:
+    if not w.is_constant:
+        raise Unsupported("its weights are computed at run time, and must be constant")
+    return w.array
+
+
+def convolve(call: Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    weights = np.moveaxis(_constant_weights(w), 1, -1).reshape(w.shape[0], -1, w.shape[1])
+    window = _window(call, x, w.shape[2:])
+    y = weighted_sum(x.move_axis(1, -1), w, weights, window, call.attribute("group", 1))
+    return (y if bias is None else y + bias).move_axis(-1, 1)
+
+
+@lowers("Conv")
+def conv(call: Call) -> Tensor:
+    """1-D and 2-D, with constant weights."""
+    return convolve(call, call[0], call[1], call.optional(2))
+
+
+def _cropping(call: Call, x: Tensor, window: Window) -> list[range]:
+    """The part of a transposed convolution's full result that is its output, on each axis."""
+    mode = call.choice("auto_pad", "NOTSET", _AUTO_PADS)
+    extras = call.attribute("output_padding", [0] * len(window))
+    wanted = call.attribute("output_shape", [])[-len(window) :]
+    if not wanted and mode.startswith("SAME"):
+        wanted = [n * slide.stride for n, slide in zip(x.shape[2:], window)]
+    ranges = []
+    for axis, (slide, length) in enumerate(zip(window, x.shape[2:])):
+        full = (length - 1) * slide.stride + slide.span + extras[axis]
+        if wanted:
+            cut = _split_padding(slide, max(full - wanted[axis], 0), mode == "SAME_UPPER")
+            ranges.append(range(cut.before, cut.before + wanted[axis]))
+        else:
+            ranges.append(
+                range(full) if mode == "VALID" else range(slide.before, full - slide.after)
+            )
+    return ranges
+
+
+@lowers("ConvTranspose")
+def conv_transpose(call: Call) -> Tensor:
+    """1-D and 2-D, with constant weights."""
+    # Each phase of the stride is an ordinary convolution, so no product is spent on a zero.
+    x, w, groups = call[0], call[1], call.attribute("group", 1)
+    written = _written_window(call, x, w.shape[2:])
+    crops, rank = _cropping(call, x, written), len(written)
+    strides = [slide.stride for slide in written]
+    taps = [-(-slide.span // slide.stride) for slide in written]
+    spread = np.zeros((*w.shape[:2], *(t * s for t, s in zip(taps, strides))))
+    spread[(..., *(slice(0, s.span, s.dilation) for s in written))] = _constant_weights(w)
+    inputs, outputs = w.shape[0] // groups, w.shape[1]
+    split = spread.reshape(groups, inputs, outputs, *np.ravel(list(zip(taps, strides))))
+    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
+    weights = np.flip(split, tuple(tap_axes)).transpose(0, *phase_axes, 2, *tap_axes, 1)
+    window = tuple(
+        Slide(t, before=t - 1, after=max(crop[-1] // s - n + 1, 0))
+        for t, s, n, crop in zip(taps, strides, x.shape[2:], crops)
+    )
+    matrix = weights.reshape(-1, int(np.prod(taps)), inputs)
+    y = weighted_sum(x.move_axis(1, -1), w, matrix, window, groups)
+    if (bias := call.optional(2)) is not None:
+        channel = np.arange(groups * outputs).reshape(groups, 1, outputs)
+        y = y + bias.take(0, np.repeat(channel, np.prod(strides), 1).ravel())
+    batch, *lengths, _ = y.shape
+    woven = [axis for i in range(rank) for axis in (1 + i, rank + 2 + i)]
+    y = y.reshape((batch, *lengths, groups, *strides, outputs))
+    y = y.transpose((0, *woven, rank + 1, 2 * rank + 2))
+    y = y.reshape((batch, *(n * s for n, s in zip(lengths, strides)), groups * outputs))
+    for axis, crop in enumerate(crops, 1):
+        y = y.take(axis, crop)
+    return y.move_axis(-1, 1)
+
+
+def _pool_windows(call: Call, x: Tensor) -> tuple[Window, Window]:
+    """The window with the model's padding, and with what `ceil_mode` adds to that."""
+    window = _window(call, x, call.attribute("kernel_shape"))
+    if not call.attribute("ceil_mode", 0):
+        return window, window
+    extended = []
+    for slide, length in zip(window, x.shape[2:]):
+        last = -(-(length + slide.before + slide.after - slide.span) // slide.stride) * slide.stride
+        if last >= length + slide.before:  # a window may not start in the padding
+            last -= slide.stride
+        extended.append(replace(slide, after=max(last + slide.span - slide.before - length, 0)))
+    return window, tuple(extended)
+
+
+@lowers("MaxPool")
+def max_pool(call: Call) -> Tensor:
+    """1-D and 2-D, without the output `Indices`."""
+    call.without_effect("storage_order")  # it orders the indices
+    _, window = _pool_windows(call, call[0])
+    return call[0].move_axis(1, -1).apply(Pool("max", window, -np.inf)).move_axis(-1, 1)
+
+
+def _divisors(padded: Window, window: Window, lengths: Shape, count_padding: bool) -> Array:
+    counts = []
+    for written, slide, length in zip(padded, window, lengths):
+        lo, hi = (-written.before, length + written.after) if count_padding else (0, length)
+        counts.append(((slide.taps(length) >= lo) & (slide.taps(length) < hi)).sum(1))
+    return np.asarray(np.maximum(functools.reduce(np.multiply.outer, counts), 1)[..., None])
+
+
+def average(call: Call, x: Tensor) -> Tensor:
+    padded, window = _pool_windows(call, x)
+    total = x.move_axis(1, -1).apply(Pool("sum", window))
+    count_padding = call.attribute("count_include_pad", 0)
+    return (total / _divisors(padded, window, x.shape[2:], count_padding)).move_axis(-1, 1)
+
+
+@lowers("AveragePool")
+def average_pool(call: Call) -> Tensor:
+    """1-D and 2-D."""
+    return average(call, call[0])
+
+
+@lowers("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(call: Call) -> Tensor:
+    axes = range(2, call[0].rank)
+    return call[0].reduce("max", axes) if "Max" in call.type else call[0].mean(axes)

@@ -1,0 +1,1 @@
+"""The real and the integer graph: structure, operators, meaning and file format."""

@@ -1,0 +1,36 @@
+"""What the quantizer did to a model and what that cost. It travels with the model."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class LayerAccount:
+    """A place where we round. The figures are missing without held-out samples."""
+
+    name: str
+    format: str
+    bits: int
+    weight_bits: int | None = None
+    macs: int = 0
+    sqnr_db: float | None = None
+    clipped: float | None = None
+    """The share of values outside the format's range."""
+    error_share: float | None = None
+    """The share of the outputs' error that arises here."""
+
+
+@dataclass(frozen=True)
+class OutputAccount:
+    name: str
+    sqnr_db: float
+    top1_agreement: float | None
+
+
+@dataclass(frozen=True)
+class Account:
+    layers: tuple[LayerAccount, ...] = ()
+    outputs: tuple[OutputAccount, ...] = ()
+    calibration_samples: int = 0
+    held_out_samples: int = 0
+    input_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The least and the greatest value that calibration saw at each input."""

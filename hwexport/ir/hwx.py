@@ -1,0 +1,185 @@
+"""The `.hwx` file: a ZIP of `model.json` and `.npy` arrays. See docs/formats.md."""
+
+import io
+import json
+import zipfile
+import zlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from hwexport.ir.account import Account
+from hwexport.ir.bounds import Bounds, IRError
+from hwexport.ir.graph import Builder, Graph, Op, Value, checked_shape
+from hwexport.ir.model import Model, Port
+from hwexport.ir.movement import Concat, Reshape, Take, Transpose
+from hwexport.ir.pointwise import Binary, BitLength, Constant, Rescale, Select, Table
+from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.ir.verifier import verify
+from hwexport.ir.window import Slide
+
+VERSION = 1
+
+# These names, and the operators' field names, are part of the format.
+PRIMITIVES: dict[str, type[Op]] = {
+    "binary": Binary,
+    "bitlength": BitLength,
+    "concat": Concat,
+    "constant": Constant,
+    "conv": Conv,
+    "pool": Pool,
+    "reduce": Reduce,
+    "rescale": Rescale,
+    "reshape": Reshape,
+    "select": Select,
+    "table": Table,
+    "take": Take,
+    "transpose": Transpose,
+}
+
+_MAX_BYTES = 1 << 32
+
+
+def dumps(model: Model) -> bytes:
+    """The file's bytes, which depend on the model alone."""
+    members: dict[str, bytes] = {}
+    document = {
+        "format": "hwx",
+        "version": VERSION,
+        "inputs": [asdict(port) for port in model.inputs],
+        "outputs": [asdict(port) for port in model.outputs],
+        "warnings": model.warnings,
+        "account": asdict(model.account),
+        "graph": _encode_graph(model.graph, members),
+    }
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in {"model.json": json.dumps(document).encode(), **members}.items():
+            entry = zipfile.ZipInfo(name)  # no date, no compression: both vary between machines
+            entry.create_system = 3
+            archive.writestr(entry, data)
+    return buffer.getvalue()
+
+
+def load(path: Path) -> Model:
+    """Read a model. Shapes and ranges are proved afresh, never taken from the file."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > _MAX_BYTES:
+                raise IRError("it unpacks to more than 4 GiB")
+            document = json.loads(archive.read("model.json"))
+            if document["format"] != "hwx":
+                raise IRError("it is not an .hwx file")
+            if document["version"] > VERSION:
+                raise IRError(
+                    f"it has format version {document['version']} and this hwexport reads up to "
+                    f"{VERSION}; upgrade hwexport"
+                )
+            model = Model(
+                _decode_graph(document["graph"], archive),
+                tuple(map(_decode_port, document["inputs"])),
+                tuple(map(_decode_port, document["outputs"])),
+                tuple(map(str, document["warnings"])),
+                TypeAdapter(Account).validate_python(document["account"]),
+            )
+        verify(model, integer=True)
+    except IRError:
+        raise
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        ArithmeticError,
+        AttributeError,
+        EOFError,
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise IRError(f"it is damaged, or not an .hwx file ({error})") from None
+    return model
+
+
+def _encode_graph(graph: Graph, members: dict[str, bytes]) -> dict[str, Any]:
+    number = {value: i for i, value in enumerate((*graph.inputs, *graph.producers))}
+    return {
+        "inputs": [
+            {"shape": v.shape, "lo": v.bounds.min, "hi": v.bounds.max} for v in graph.inputs
+        ],
+        "nodes": [
+            {
+                "op": node.op.name,
+                "inputs": [number[value] for value in node.inputs],
+                "attributes": {k: _encode(v, members) for k, v in node.op.attributes.items()},
+                "origin": node.origin,
+            }
+            for node in graph.nodes
+        ],
+        "outputs": [number[value] for value in graph.outputs],
+    }
+
+
+def _encode(item: Any, members: dict[str, bytes]) -> Any:
+    if isinstance(item, np.ndarray):
+        magnitude = max(int(item.max()), ~int(item.min()))
+        size = next(n for n in (1, 2, 4, 8) if magnitude < 1 << (8 * n - 1))
+        buffer = io.BytesIO()
+        np.save(buffer, item.astype(f"<i{size}", order="C"), allow_pickle=False)
+        name = f"arrays/{len(members)}.npy"
+        members[name] = buffer.getvalue()
+        return {"array": name}
+    if isinstance(item, Graph):
+        return {"graph": _encode_graph(item, members)}
+    if isinstance(item, Slide):
+        return {"slide": asdict(item)}
+    if isinstance(item, tuple):
+        return [_encode(part, members) for part in item]
+    return item
+
+
+def _decode_port(entry: dict[str, Any]) -> Port:
+    shape, axes = checked_shape(entry["shape"]), tuple(map(int, entry["axes"]))
+    return Port(**{**entry, "name": str(entry["name"]), "shape": shape, "axes": axes})
+
+
+def _decode_graph(entry: dict[str, Any], archive: zipfile.ZipFile) -> Graph:
+    inputs = []
+    for item in entry["inputs"]:
+        shape = checked_shape(item["shape"])
+        if not -(1 << 31) <= item["lo"] <= item["hi"] < 1 << 32:
+            raise IRError("an input's range is empty or wider than 32 bits")
+        inputs.append(Value(shape, Bounds.of(item["lo"], item["hi"]).per_channel(shape)))
+    builder, values = Builder(integer=True), dict(enumerate(inputs))
+    for node in entry["nodes"]:
+        op = _decode_op(node["op"], node["attributes"], archive)
+        operands = (values[number] for number in node["inputs"])
+        values[len(values)] = builder.add(op, *operands, origin=tuple(map(str, node["origin"])))
+    return builder.finish(inputs, (values[number] for number in entry["outputs"]))
+
+
+def _decode_op(name: str, attributes: dict[str, Any], archive: zipfile.ZipFile) -> Op:
+    kind = PRIMITIVES[name]
+    hints = get_type_hints(kind)
+    for key, item in attributes.items():
+        if get_origin(hints[key]) is Literal and item not in get_args(hints[key]):
+            raise IRError(f"{name} has an unknown {key}, {item!r}")
+    return kind(**{key: _decode(item, archive) for key, item in attributes.items()})
+
+
+def _decode(item: Any, archive: zipfile.ZipFile) -> Any:
+    match item:
+        case {"array": name}:
+            array = np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
+            return array.astype(np.int64, casting="safe")
+        case {"graph": graph}:
+            return _decode_graph(graph, archive)
+        case {"slide": slide}:
+            return Slide(**{key: int(number) for key, number in slide.items()})
+        case list():
+            return tuple(_decode(part, archive) for part in item)
+        case int() | str():
+            return item
+    raise IRError(f"an attribute holds {item!r}")

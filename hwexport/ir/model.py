@@ -1,0 +1,96 @@
+"""A graph with the ports that tie it to the ONNX model's inputs and outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from hwexport.ir.account import Account
+from hwexport.ir.graph import Array, Graph, Shape, Value
+
+
+@dataclass(frozen=True)
+class Port:
+    """An ONNX input or output: real = scale * (code - zero_point).
+
+    The graph holds the tensor with its axes in the order `axes`, and possibly reshaped.
+    """
+
+    name: str
+    dtype: str
+    shape: Shape
+    axes: tuple[int, ...]
+    scale: float = 1.0
+    zero_point: float = 0
+    rounding: Literal["even", "sticky"] = "even"
+    """`sticky` gives an inexact value the odd code, so that a later rounding is still exact."""
+
+    def arrange(self, samples: Array, value: Value) -> Array:
+        """Samples in the ONNX shape, as the graph holds them."""
+        moved = samples.reshape(-1, *self.shape).transpose(0, *(axis + 1 for axis in self.axes))
+        return moved.reshape(-1, *value.shape)
+
+    def restore(self, samples: Array) -> Array:
+        """The inverse of `arrange`."""
+        moved = samples.reshape(-1, *(self.shape[axis] for axis in self.axes))
+        return moved.transpose(0, *(self.axes.index(i) + 1 for i in range(len(self.axes))))
+
+    def encode(self, real: Array, value: Value) -> Array:
+        """The codes, saturated. They come as whole floats, for the caller to narrow."""
+        # Dividing in single precision is what ONNX's QuantizeLinear does with a float tensor.
+        single = self.dtype in ("float16", "float32") and value.bounds.bits <= 16
+        dtype = np.float32 if single and self.rounding == "even" else np.float64
+        codes = np.divide(real, self.scale, dtype=dtype)
+        whole = math.floor(self.zero_point)
+        if self.rounding == "sticky":
+            half = (codes + self.zero_point) / 2
+            codes = np.floor(half) + np.ceil(half)
+        else:
+            if whole != self.zero_point:
+                codes += self.zero_point - whole
+            np.rint(codes, out=codes)
+            if whole:
+                codes += whole
+        np.maximum(codes, value.bounds.min, out=codes)
+        return np.asarray(np.minimum(codes, value.bounds.max, out=codes))
+
+    def decode(self, codes: Array) -> Array:
+        """Real values in the ONNX type. One that an integer type cannot hold saturates."""
+        if self.dtype.startswith("float"):
+            return np.asarray((codes - float(self.zero_point)) * self.scale, self.dtype)
+        whole = codes.astype(np.int64)
+        if self.scale != 1 or self.zero_point:
+            whole = np.rint((whole - self.zero_point) * self.scale).astype(np.int64)
+        if self.dtype not in ("bool", "int64"):
+            limits = np.iinfo(self.dtype)
+            whole = np.clip(whole, limits.min, min(limits.max, np.iinfo(np.int64).max))
+        return whole.astype(self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    graph: Graph
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    warnings: tuple[str, ...] = ()
+    """What everyone who exports this model should know about how it was made."""
+    account: Account = field(default_factory=Account)
+
+    def arrange(self, samples: Mapping[str, Array]) -> list[Array]:
+        """The graph's inputs, from arrays keyed by ONNX name."""
+        return [p.arrange(samples[p.name], v) for p, v in zip(self.inputs, self.graph.inputs)]
+
+    def encode(self, samples: Mapping[str, Array]) -> list[Array]:
+        arranged = zip(self.inputs, self.arrange(samples), self.graph.inputs)
+        return [port.encode(real, value).astype(np.int64) for port, real, value in arranged]
+
+    def restore(self, outputs: Sequence[Array]) -> dict[str, Array]:
+        """The graph's outputs, keyed by ONNX name and in the ONNX shapes."""
+        return {port.name: port.restore(array) for port, array in zip(self.outputs, outputs)}
+
+    def decode(self, outputs: Sequence[Array]) -> dict[str, Array]:
+        return self.restore([port.decode(codes) for port, codes in zip(self.outputs, outputs)])

@@ -1,0 +1,24 @@
+"""ONNX names as identifiers that suit files and Verilog."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+_LONGEST = 40
+
+
+def identifier(name: str) -> str:
+    """Letters, digits and single underscores. A long name keeps its end, which tells most."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9]+", "_", plain)[-_LONGEST:].strip("_") or "unnamed"
+
+
+def distinct_identifiers(names: Iterable[str]) -> list[str]:
+    taken: dict[str, str] = {}
+    for name in map(identifier, names):
+        choice, count = name, 1
+        while choice.lower() in taken:
+            count += 1
+            choice = f"{name}_{count}"
+        taken[choice.lower()] = choice
+    return list(taken.values())

@@ -1,0 +1,213 @@
+"""The integer graph's element-by-element operators.
+
+Operands have the result's shape, or that shape with a last axis of one. Constants held in an
+operator's fields may broadcast along any axis.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from hwexport.ir.bounds import Bounds, IRError, check_magnitude
+from hwexport.ir.graph import Array, Op, Shape, Value, broadcast
+
+MAX_SHIFT = 62
+
+
+def _require_integers(*arrays: Array) -> None:
+    if any(array.dtype != np.int64 for array in arrays):
+        raise IRError("constants must be 64-bit integers")
+
+
+def _common_shape(operands: tuple[Shape, ...], *constants: Array) -> Shape:
+    result = broadcast(*operands, *(array.shape for array in constants))
+    if any(len(shape) != len(result) or shape[:-1] != result[:-1] for shape in operands):
+        raise IRError("operands may differ only in a last axis of length one")
+    return result
+
+
+class Pointwise(Op):
+    """Each element of the result depends on the same position of the operands."""
+
+    real: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Pointwise):
+    """`data`, broadcast to `shape`. The real graph uses it too."""
+
+    real: ClassVar[bool] = True
+    data: Array
+    shape: Shape
+
+    def infer(self, *shapes: Shape) -> Shape:
+        if shapes or broadcast(self.data.shape, self.shape) != self.shape:
+            raise IRError(f"a constant of shape {list(self.data.shape)} is not {list(self.shape)}")
+        return self.shape
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return np.broadcast_to(self.data, (1, *self.shape))
+
+    def prove(self, *operands: Value) -> Bounds:
+        _require_integers(self.data)
+        return Bounds.of(self.data, self.data)
+
+
+@dataclass(frozen=True, eq=False)
+class Rescale(Pointwise):
+    """clamp((sum of operand * multiplier + bias) / 2^shift, lo, hi), rounded once.
+
+    `floor` rounds down; half-up is `floor` with half a step in the bias. `even` rounds to the
+    nearest, a tie to the even neighbour.
+    """
+
+    multipliers: tuple[Array, ...]
+    bias: Array
+    shift: Array
+    lo: Array
+    hi: Array
+    rounding: Literal["floor", "even"] = "floor"
+
+    @property
+    def _constants(self) -> tuple[Array, ...]:
+        return (*self.multipliers, self.bias, self.shift, self.lo, self.hi)
+
+    def infer(self, *shapes: Shape) -> Shape:
+        if not shapes or len(shapes) != len(self.multipliers):
+            raise IRError("a rescale needs one multiplier for each operand")
+        return _common_shape(shapes, *self._constants)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        total = sum((x * m for x, m in zip(arrays, self.multipliers)), self.bias)
+        return np.asarray(np.clip(self._divide(total), self.lo, self.hi))
+
+    def _divide(self, total: Array) -> Array:
+        if self.rounding == "even":
+            odd = (total >> self.shift) & 1
+            total = total + (((1 << self.shift) - 1 + odd) >> 1) * (self.shift > 0)
+        return total >> self.shift
+
+    def total(self, *operands: Value) -> Bounds:
+        """The range of the sum, before it is divided."""
+        _require_integers(*self._constants)
+        if self.shift.min() < 0 or self.shift.max() > MAX_SHIFT or np.any(self.lo > self.hi):
+            raise IRError("a rescale's shift or clamp is out of range")
+        pairs = [(x.bounds, m) for x, m in zip(operands, self.multipliers)]
+        slack = np.abs(self.bias * 1.0) + 2.0 ** (self.shift - 1)
+        check_magnitude(sum((x.magnitude * np.abs(m * 1.0) for x, m in pairs), slack))
+        terms = [Bounds.around(x.lo * m, x.hi * m) for x, m in pairs]
+        return Bounds.of(
+            sum((t.lo for t in terms), self.bias), sum((t.hi for t in terms), self.bias)
+        )
+
+    def unclamped(self, *operands: Value) -> Bounds:
+        """The range of the quotient, before it is clamped."""
+        total = self.total(*operands)
+        return Bounds.of(self._divide(total.lo), self._divide(total.hi))
+
+    def prove(self, *operands: Value) -> Bounds:
+        free = self.unclamped(*operands)
+        return Bounds.of(np.clip(free.lo, self.lo, self.hi), np.clip(free.hi, self.lo, self.hi))
+
+
+@dataclass(frozen=True, eq=False)
+class Binary(Pointwise):
+    """`shift` divides by 2^b and rounds down; b must be proved to lie in 0..62."""
+
+    kind: Literal["multiply", "min", "max", "shift"]
+
+    def infer(self, *shapes: Shape) -> Shape:
+        a, b = shapes
+        return _common_shape((a, b))
+
+    def evaluate(self, *arrays: Array) -> Array:
+        functions: dict[str, np.ufunc] = {
+            "multiply": np.multiply,
+            "min": np.minimum,
+            "max": np.maximum,
+            "shift": np.right_shift,
+        }
+        return np.asarray(functions[self.kind](*arrays))
+
+    def prove(self, *operands: Value) -> Bounds:
+        a, b = (x.bounds for x in operands)
+        if self.kind == "multiply":
+            check_magnitude(a.magnitude * b.magnitude)
+        if self.kind == "shift" and (b.min < 0 or b.max > MAX_SHIFT):
+            raise IRError("a shift's amount could leave 0..62")
+        return Bounds.around(*(self.evaluate(x, y) for x in (a.lo, a.hi) for y in (b.lo, b.hi)))
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Pointwise):
+    """The second operand where the first is not zero, else the third. Both graphs use it."""
+
+    real: ClassVar[bool] = True
+
+    def infer(self, *shapes: Shape) -> Shape:
+        condition, a, b = shapes
+        return _common_shape((condition, a, b))
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return np.where(arrays[0] != 0, arrays[1], arrays[2])
+
+    def prove(self, *operands: Value) -> Bounds:
+        _, a, b = (x.bounds for x in operands)
+        return Bounds.around(a.lo, a.hi, b.lo, b.hi)
+
+
+@dataclass(frozen=True, eq=False)
+class BitLength(Pointwise):
+    """The number of binary digits in the operand: 0 for zero and for a negative one."""
+
+    def infer(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        return x
+
+    def evaluate(self, *arrays: Array) -> Array:
+        powers = 1 << np.arange(63, dtype=np.int64)
+        return np.asarray(np.searchsorted(powers, arrays[0], side="right"), np.int64)
+
+    def prove(self, *operands: Value) -> Bounds:
+        x = operands[0].bounds
+        return Bounds.of(self.evaluate(x.lo), self.evaluate(x.hi))
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Pointwise):
+    """Entry i is the result for `start + i * 2^shift`.
+
+    Between entries the result is interpolated, rounding half up. Outside them it is the nearest.
+    """
+
+    entries: Array
+    start: int = 0
+    shift: int = 0
+
+    @property
+    def end(self) -> int:
+        """The operand that the last entry stands for."""
+        return self.start + ((len(self.entries) - 1) << self.shift)
+
+    @property
+    def slopes(self) -> Array:
+        return np.diff(self.entries, append=self.entries[-1])
+
+    def infer(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        if self.entries.ndim != 1 or not len(self.entries) or not 0 <= self.shift <= 30:
+            raise IRError("a table needs a list of entries and a shift of 0 to 30")
+        return x
+
+    def evaluate(self, *arrays: Array) -> Array:
+        offset = np.clip(arrays[0], self.start, self.end) - self.start
+        index, fraction = offset >> self.shift, offset & ((1 << self.shift) - 1)
+        rise = (self.slopes[index] * fraction + (1 << self.shift >> 1)) >> self.shift
+        return np.asarray(self.entries[index] + rise)
+
+    def prove(self, *operands: Value) -> Bounds:
+        _require_integers(self.entries)
+        check_magnitude(np.abs(self.entries * 1.0).max() * 2.0 ** (self.shift + 1))
+        check_magnitude(float(abs(self.start) + abs(self.end)))
+        return Bounds.of(self.entries.min(), self.entries.max())

@@ -1,0 +1,179 @@
+"""Operators that only the real graph has. The quantizer turns each into integer primitives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from hwexport.ir.bounds import IRError
+from hwexport.ir.graph import Array, Graph, Op, Shape, broadcast
+from hwexport.ir.interpreter import run
+from hwexport.ir.movement import check_axis, resized
+from hwexport.ir.sums import Conv
+
+Rounding = Literal["even", "up", "floor", "ceil"]
+
+ROUND: dict[str, Callable[[Array], Array]] = {
+    "even": np.rint,
+    "up": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+class RealOp(Op):
+    integer: ClassVar[bool] = False
+
+
+class Elementwise(RealOp):
+    """One operand, whose shape the result keeps. Array fields broadcast to it."""
+
+    def infer(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        if broadcast(x, *(array.shape for array in self.arrays.values())) != x:
+            raise IRError(f"a constant is larger than its operand of shape {list(x)}")
+        return x
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {k: v for k, v in self.attributes.items() if isinstance(v, np.ndarray)}
+
+
+@dataclass(frozen=True, eq=False)
+class ExactConv(Conv):
+    """A convolution whose weights the model has quantized already, and which keep their values."""
+
+    integer: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Elementwise):
+    scale: Array
+    offset: Array
+
+    def evaluate(self, *arrays: Array) -> Array:
+        (x,) = arrays
+        return np.asarray((x if np.all(self.scale == 1) else x * self.scale) + self.offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Clip(Elementwise):
+    lo: Array
+    hi: Array
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return np.asarray(np.clip(arrays[0], self.lo, self.hi))
+
+
+@dataclass(frozen=True, eq=False)
+class Round(Elementwise):
+    """The integer clamp(round(x / step) + zero, lo, hi): a rounding that the model asks for."""
+
+    step: Array
+    zero: Array
+    lo: float = -np.inf
+    hi: float = np.inf
+    mode: Rounding = "even"
+
+    def evaluate(self, *arrays: Array) -> Array:
+        rounded = ROUND[self.mode](arrays[0] / self.step)
+        return np.asarray(np.clip(rounded + self.zero, self.lo, self.hi))
+
+
+@dataclass(frozen=True, eq=False)
+class Function(Elementwise):
+    """Any function of one number."""
+
+    title: str
+    apply: Callable[[Array], Array]
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return self.apply(arrays[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Elementwise):
+    """A function of one number, given as a body graph on scalars."""
+
+    body: Graph
+
+    def evaluate(self, *arrays: Array) -> Array:
+        (x,) = arrays
+        return run(self.body, [x.ravel()])[0].reshape(x.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(RealOp):
+    """Row x of a constant matrix, for an operand whose last axis is one. Indices clamp."""
+
+    rows: Array
+
+    def infer(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        return (*x[:-1], self.rows.shape[1])
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return np.take(self.rows, arrays[0][..., 0].astype(np.int64), 0, mode="clip")
+
+
+@dataclass(frozen=True, eq=False)
+class Arithmetic(RealOp):
+    """Two operands of one rank, which broadcast."""
+
+    kind: Literal["add", "multiply", "divide", "min", "max"]
+
+    def infer(self, *shapes: Shape) -> Shape:
+        a, b = shapes
+        if len(a) != len(b):
+            raise IRError("operands must have one rank")
+        return broadcast(a, b)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        name = {"min": "minimum", "max": "maximum"}.get(self.kind, self.kind)
+        return np.asarray(getattr(np, name)(*arrays))
+
+
+@dataclass(frozen=True, eq=False)
+class AlongAxis(RealOp):
+    axis: int
+
+    def infer(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        check_axis(self.axis, x)
+        return x
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax(AlongAxis):
+    log: bool = False
+
+    def evaluate(self, *arrays: Array) -> Array:
+        x = arrays[0] - arrays[0].max(self.axis + 1, keepdims=True)
+        total = np.exp(x).sum(self.axis + 1, keepdims=True)
+        return np.asarray(x - np.log(total) if self.log else np.exp(x) / total)
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize(AlongAxis):
+    """x / sqrt(mean(x^2) + epsilon), after taking off the mean if `center` is set."""
+
+    epsilon: float
+    center: bool = True
+
+    def evaluate(self, *arrays: Array) -> Array:
+        (x,) = arrays
+        if self.center:
+            x = x - x.mean(self.axis + 1, keepdims=True)
+        return np.asarray(x / np.sqrt((x * x).mean(self.axis + 1, keepdims=True) + self.epsilon))
+
+
+@dataclass(frozen=True, eq=False)
+class ArgMax(AlongAxis):
+    """The position of the first greatest element. The axis keeps a length of one."""
+
+    def infer(self, *shapes: Shape) -> Shape:
+        return resized(super().infer(*shapes), self.axis, 1)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return np.asarray(arrays[0].argmax(self.axis + 1, keepdims=True), np.float64)

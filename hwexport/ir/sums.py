@@ -1,0 +1,155 @@
+"""Operators that combine many elements into one. Both graphs use them."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from hwexport.ir.bounds import Bounds, IRError, check_magnitude, width
+from hwexport.ir.graph import Array, Graph, Node, Op, Shape, Value
+from hwexport.ir.movement import check_axis, resized
+from hwexport.ir.window import Geometry, Window, is_padded, slid_shape
+
+Combine = Literal["sum", "max"]
+COMBINE: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum}
+
+
+def _with_padding(x: Value, window: Window, fill: float) -> Bounds:
+    if fill != int(fill):
+        raise IRError("padding must be an integer")
+    return Bounds.around(x.bounds.lo, x.bounds.hi, int(fill)) if is_padded(window) else x.bounds
+
+
+def _combined(bounds: Bounds, kind: Combine, count: int) -> Bounds:
+    if kind == "max":
+        return bounds
+    check_magnitude(bounds.magnitude * count)
+    return Bounds.of(bounds.lo * count, bounds.hi * count)
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Op):
+    """Products with constant weights [output, tap, input of the group], channels last.
+
+    With an empty window it is a dense layer on the last axis.
+    """
+
+    weights: Array
+    window: Window = ()
+    groups: int = 1
+    fill: float = 0
+
+    def infer(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        positions = slid_shape(self.window, x)
+        outputs, taps, inputs = self.weights.shape
+        if taps != math.prod(slide.kernel for slide in self.window):
+            raise IRError("the weights do not have the kernel's shape")
+        if self.groups < 1 or outputs % self.groups or inputs * self.groups != x[-1]:
+            raise IRError(
+                f"weights for {inputs} inputs and {outputs} outputs in {self.groups} group(s) "
+                f"do not suit {x[-1]} input channels"
+            )
+        return (*positions, outputs)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        (x,) = arrays
+        outputs, taps, inputs = self.weights.shape
+        dtype = x.dtype
+        if dtype.kind == "i":
+            # BLAS is exact while every partial sum stays under 2^53, and far faster.
+            peak = max(float(np.abs(x).max()), abs(self.fill))
+            if peak * float(np.abs(self.weights).sum((1, 2), np.float64).max()) < 2.0**53:
+                dtype = np.dtype(np.float64)
+        weights = self.weights.astype(dtype, copy=False).reshape(self.groups, -1, taps, inputs)
+        views = Geometry.of(self.window, x.shape[1:]).views(x.astype(dtype, copy=False), self.fill)
+        if inputs == 1 and self.groups > 1:
+            parts = (view[..., None] * weights[:, :, tap, 0] for tap, view in enumerate(views))
+            total = functools.reduce(np.add, parts)
+        else:
+            grouped = [v.reshape(*v.shape[:3], self.groups, inputs) for v in views]
+            patches = np.stack(grouped, -2).reshape(-1, self.groups, taps * inputs)
+            matrices = weights.reshape(self.groups, -1, taps * inputs).transpose(0, 2, 1)
+            total = (patches.transpose(1, 0, 2) @ matrices).transpose(1, 0, 2)
+        shape = (len(x), *slid_shape(self.window, x.shape[1:]), outputs)
+        return np.asarray(total, x.dtype).reshape(shape)
+
+    def prove(self, *operands: Value) -> Bounds:
+        if self.weights.dtype.kind != "i":
+            raise IRError("weights must be integers")
+        x = _with_padding(operands[0], self.window, self.fill)
+        shape = self.groups, -1, self.weights.shape[2]
+        positive = np.maximum(self.weights, 0).sum(1, np.int64).reshape(shape)
+        negative = np.minimum(self.weights, 0).sum(1, np.int64).reshape(shape)
+        lo, hi, magnitude = (a.reshape(self.groups, 1, -1) for a in (x.lo, x.hi, x.magnitude))
+        check_magnitude(((positive - negative) * magnitude).sum(2))
+        return Bounds.of(
+            (positive * lo + negative * hi).sum(2).ravel(),
+            (positive * hi + negative * lo).sum(2).ravel(),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Pool(Op):
+    """The sum or the maximum of each channel over a window. Padding holds `fill`."""
+
+    kind: Combine
+    window: Window
+    fill: float = 0
+
+    def infer(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        return (*slid_shape(self.window, x), x[-1])
+
+    def evaluate(self, *arrays: Array) -> Array:
+        (x,) = arrays
+        views = Geometry.of(self.window, x.shape[1:]).views(x, self.fill)
+        return functools.reduce(COMBINE[self.kind], views).reshape(-1, *self.infer(x.shape[1:]))
+
+    def prove(self, *operands: Value) -> Bounds:
+        taps = math.prod(slide.kernel for slide in self.window)
+        return _combined(_with_padding(operands[0], self.window, self.fill), self.kind, taps)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Op):
+    """The sum or the maximum along one axis, which keeps a length of one."""
+
+    kind: Combine
+    axis: int
+
+    def infer(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        check_axis(self.axis, x)
+        return resized(x, self.axis, 1)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return np.asarray(COMBINE[self.kind].reduce(arrays[0], self.axis + 1, keepdims=True))
+
+    def prove(self, *operands: Value) -> Bounds:
+        (x,) = operands
+        if self.axis < len(x.shape) - 1:
+            return _combined(x.bounds, self.kind, x.shape[self.axis])
+        if self.kind == "sum":
+            check_magnitude(x.bounds.magnitude.sum())
+        combine = COMBINE[self.kind].reduce
+        return Bounds.of(combine(x.bounds.lo), combine(x.bounds.hi))
+
+
+def macs(node: Node) -> int:
+    """The products with weights that a node takes for one sample."""
+    return node.output.rows * node.op.weights.size if isinstance(node.op, Conv) else 0
+
+
+def weight_width(node: Node) -> int:
+    """The bits of a node's widest weight, or zero if it has none."""
+    op = node.op
+    return width(int(op.weights.min()), int(op.weights.max())) if isinstance(op, Conv) else 0
+
+
+def bit_operations(graph: Graph) -> int:
+    """MACs times weight bits times activation bits, over all layers."""
+    layers = (node for node in graph.nodes if isinstance(node.op, Conv))
+    return sum(macs(node) * weight_width(node) * node.inputs[0].bounds.bits for node in layers)

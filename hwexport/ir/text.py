@@ -1,0 +1,56 @@
+"""A graph as text for people to read: one node a line."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+
+import numpy as np
+
+from hwexport.ir.graph import Graph, Shape, Value
+from hwexport.ir.window import Slide
+
+
+def format_shape(shape: Shape) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def format_graph(graph: Graph) -> str:
+    return "\n".join(_lines(graph))
+
+
+def _lines(graph: Graph) -> Iterator[str]:
+    names = {value: f"%{i}" for i, value in enumerate((*graph.inputs, *graph.producers))}
+    for value in graph.inputs:
+        yield f"{names[value]}: {_type(value)} = input"
+    for node in graph.nodes:
+        bodies = {k: v for k, v in node.op.attributes.items() if isinstance(v, Graph)}
+        arguments = [names[value] for value in node.inputs] + [
+            f"{key}={_attribute(item)}"
+            for key, item in node.op.attributes.items()
+            if key not in bodies and not callable(item)
+        ]
+        call = f"{node.op.name}({', '.join(arguments)})"
+        origin = f"  # {', '.join(map(repr, node.origin))}" if node.origin else ""
+        yield f"{names[node.output]}: {_type(node.output)} = {call}{origin}"
+        for key, body in bodies.items():
+            yield f"  {key}:"
+            yield from (f"    {line}" for line in _lines(body))
+    yield f"return {', '.join(names[value] for value in graph.outputs)}"
+
+
+def _type(value: Value) -> str:
+    if value.proved is None:
+        return f"real[{format_shape(value.shape)}]"
+    return f"{value.bounds}[{format_shape(value.shape)}] in {value.bounds.min}..{value.bounds.max}"
+
+
+def _attribute(item: object) -> str:
+    if isinstance(item, np.ndarray):
+        if item.size == 1:
+            return str(item.item())
+        return f"<{format_shape(item.shape)} in {item.min():g}..{item.max():g}>"
+    if isinstance(item, Slide):
+        changed = (f for f in fields(item) if getattr(item, f.name) != f.default)
+        return "{" + " ".join(f"{f.name}={getattr(item, f.name)}" for f in changed) + "}"
+    if isinstance(item, tuple):
+        return f"[{', '.join(map(_attribute, item))}]"
+    return str(item)

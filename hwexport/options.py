@@ -1,0 +1,181 @@
+"""The options of an export, from flags, keyword arguments or a TOML file."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from hwexport.data import read_text
+from hwexport.errors import InputError
+
+EVERY_INPUT = ""
+
+Bits = Annotated[int, Field(ge=2, le=16, strict=True)]
+Size = Annotated[int, Field(gt=0)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+
+
+def _named(parse: Callable[[Any], Any], form: str, unnamed: bool = False) -> BeforeValidator:
+    """A table by name, from `NAME=VALUE` strings or a mapping."""
+
+    def convert(given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return {name: parse(item) for name, item in given.items()}
+        several = isinstance(given, list | tuple) and all(isinstance(item, str) for item in given)
+        table = {}
+        for item in given if several else [given]:
+            name, _, rest = item.rpartition("=") if isinstance(item, str) else ("", "", item)
+            if not (name or unnamed):
+                raise ValueError(f"write it as {form}")
+            table[name] = parse(rest)
+        return table
+
+    return BeforeValidator(convert)
+
+
+def _range(given: Any) -> tuple[float, float]:
+    try:
+        lo, hi = map(float, given.split(":") if isinstance(given, str) else given)
+    except (TypeError, ValueError):
+        raise ValueError("write it as LO:HI, such as 0:255") from None
+    if not -1e30 < lo < hi < 1e30:
+        raise ValueError("LO must be less than HI, and both finite")
+    return lo, hi
+
+
+def _shape(given: Any) -> Any:
+    return re.split("[x,]", given) if isinstance(given, str) else given
+
+
+def _names(given: Any) -> Any:
+    return [name for name in given.split(",") if name] if isinstance(given, str) else given
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class LayerOptions(_Strict):
+    bits: Bits | None = None
+    weight_bits: Bits | None = None
+    format: str | None = None
+    rounding: Literal["half-up", "half-even", "floor", "ceil"] | None = None
+
+
+class ModelOptions(_Strict):
+    """Those that concern an ONNX model, and that an `.hwx` file has settled."""
+
+    calib: Any = None
+    input_range: Annotated[dict[str, tuple[float, float]], _named(_range, "", unnamed=True)] = {}
+    input_format: Annotated[dict[str, str], _named(str, "", unnamed=True)] = {}
+    bits: Bits = 8
+    weight_bits: Bits | None = None
+    power_of_two: bool = False
+    min_sqnr: Finite | None = None
+    dim: Annotated[dict[str, Size], _named(lambda n: n, "NAME=N")] = {}
+    shape: Annotated[dict[str, tuple[Size, ...]], _named(_shape, "INPUT=1x3x64x64")] = {}
+    outputs: Annotated[list[str], BeforeValidator(_names)] = []
+    layers: dict[str, LayerOptions] = {}
+
+
+class Options(ModelOptions):
+    profile: Literal["auto", "portable", "cpu"] = "auto"
+    device: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    ii: Annotated[int, Field(gt=0, strict=True)] | None = None
+    top: str | None = None
+    verify: bool = False
+
+
+SPIRV_OPTIONS = "profile", "device", "verify"
+VERILOG_OPTIONS = "ii", "top", "verify"
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _validated(values: Mapping[str, Any], source: Path | None) -> Options:
+    try:
+        return Options(**values)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    path = [str(part) for part in error["loc"]]
+    place = f"{source}: {'.'.join(path)}" if source else " ".join([flag(path[0]), *path[1:]])
+    if error["type"] == "extra_forbidden":
+        known = list((LayerOptions if len(path) > 1 else Options).model_fields)
+        raise InputError(
+            f"{place} is not an option. Try {', '.join(get_close_matches(path[-1], known) or known)}."
+        )
+    cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    given = error["input"]
+    shown = " ".join(map(str, given)) if isinstance(given, list) else given
+    raise InputError(f"{place} cannot be {shown!r}: {cause}.")
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    def underscored(table: Any) -> Any:
+        return (
+            {k.replace("-", "_"): v for k, v in table.items()} if isinstance(table, dict) else table
+        )
+
+    try:
+        values: dict[str, Any] = underscored(tomllib.loads(read_text(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    if isinstance(values.get("layers"), dict):
+        values["layers"] = {name: underscored(table) for name, table in values["layers"].items()}
+    if "calib" in values:
+        if not isinstance(values["calib"], str):
+            raise InputError(f"{path}: calib must be the path of a data file.")
+        values["calib"] = path.parent / values["calib"]
+    _validated(values, path)
+    return values
+
+
+def gather(given: Mapping[str, Any], extra: Iterable[str] = ()) -> Options:
+    """The options of one command. What is given directly wins over the config file.
+
+    A config may serve both targets, so it can hold options that this command has no use for.
+    """
+    values = {name: item for name, item in given.items() if item is not None}
+    config, allowed = values.pop("config", None), {*ModelOptions.model_fields, *extra}
+    for name in values.keys() & Options.model_fields.keys() - allowed:
+        raise InputError(f"{flag(name)} is not an option of this command.")
+    stored = _read_config(Path(config)) if config is not None else {}
+    return _validated({**{k: v for k, v in stored.items() if k in allowed}, **values}, None)
+
+
+def recorded(options: Options) -> dict[str, Any]:
+    """The options that were given, for a manifest. It holds no path."""
+    values = options.model_dump(
+        mode="json", exclude_unset=True, exclude_none=True, exclude={"calib", "device", "verify"}
+    )
+    if options.calib is not None:
+        values["calib"] = (
+            Path(options.calib).name if isinstance(options.calib, str | os.PathLike) else "arrays"
+        )
+    return dict(sorted(values.items()))
+
+
+def as_toml(options: Options, heading: str) -> str:
+    """A config that repeats a quantization."""
+
+    def text(item: Any) -> str:
+        if isinstance(item, dict):
+            return "{ " + ", ".join(f"{text(k)} = {text(v)}" for k, v in item.items()) + " }"
+        return json.dumps(item, ensure_ascii=False)
+
+    values = {k: v for k, v in recorded(options).items() if k in ModelOptions.model_fields}
+    layers = values.pop("layers", {})
+    values.pop("calib", None)  # an export folder can be moved, so it names no file outside
+    lines = [f"# {line}" for line in heading.splitlines()]
+    lines += [f"{name} = {text(item)}" for name, item in values.items()]
+    for pattern, table in layers.items():
+        lines += ["", f"[layers.{text(pattern)}]", *(f"{k} = {text(v)}" for k, v in table.items())]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,123 @@
+"""Local simplifications: merged constants, folded batch norms and pads, shared results."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from hwexport.ir.arrays import compact, is_per_channel
+from hwexport.ir.graph import Builder, Graph, Node, Value, rewrite
+from hwexport.ir.movement import Concat, Movement, Reshape, Transpose
+from hwexport.ir.pointwise import Constant
+from hwexport.ir.real import Affine, Clip, Elementwise
+from hwexport.ir.sums import Conv, Pool
+
+_SMALL = 1 << 12
+
+
+def share_duplicates(graph: Graph) -> Graph:
+    """Compute once what the model computes twice, as exporters do for each user of a tensor."""
+    seen: dict[Hashable, Value] = {}
+
+    def key(item: object) -> Hashable:
+        if isinstance(item, np.ndarray):
+            return (item.shape, item.dtype, item.tobytes()) if item.size <= _SMALL else id(item)
+        return item
+
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
+        identity = type(node.op), operands, tuple(map(key, node.op.attributes.values()))
+        if identity not in seen:
+            seen[identity] = builder.add(node.op, *operands)
+        return seen[identity]
+
+    return rewrite(graph, rule)
+
+
+def fold_affine(graph: Graph) -> Graph:
+    """Merge runs of scales and offsets, and put a scale into the float weights before it."""
+    shared: set[Value] = set()
+
+    def private(builder: Builder, x: Value) -> Node | None:
+        return None if x in shared else builder.producers.get(x)
+
+    def affine(builder: Builder, op: Affine, x: Value) -> Value:
+        scale, offset, origin = op.scale, op.offset, builder.origin
+        if (source := private(builder, x)) and isinstance(source.op, Affine):
+            scale, offset = source.op.scale * scale, source.op.offset * scale + offset
+            x, origin = source.inputs[0], source.origin + origin
+        source = private(builder, x)
+        if source and type(source.op) is Conv and is_per_channel(scale) and np.any(scale != 1):
+            conv = replace(source.op, weights=source.op.weights * compact(scale).reshape(-1, 1, 1))
+            x, scale = builder.add(conv, *source.inputs, origin=source.origin + origin), np.ones(())
+        if np.all(scale == 1) and not np.any(offset):
+            return x
+        return builder.add(Affine(compact(scale), compact(offset)), x, origin=origin)
+
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
+        op = node.op
+        x = affine(builder, op, *operands) if isinstance(op, Affine) else builder.add(op, *operands)
+        if graph.uses(node.output) > 1:
+            shared.add(x)
+        return x
+
+    return rewrite(graph, rule)
+
+
+def fold_padding(graph: Graph) -> Graph:
+    """Let a window make its own border, where the model pads with the same value first."""
+
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
+        op = node.op
+        if not isinstance(op, Conv | Pool):
+            return None
+        (x,), window, fill = operands, list(op.window), op.fill
+        while (source := builder.producers.get(x)) and isinstance(source.op, Concat):
+            index = source.op.axis - (len(x.shape) - 1 - len(window))
+            borders = [builder.producers.get(part) for part in source.inputs]
+            filled = [
+                bool(b and isinstance(b.op, Constant) and np.all(b.op.data == fill))
+                for b in borders
+            ]
+            if not 0 <= index < len(window) or filled.count(False) != 1:
+                break
+            lengths = [part.shape[source.op.axis] for part in source.inputs]
+            at, slide = filled.index(False), window[index]
+            before, after = slide.before + sum(lengths[:at]), slide.after + sum(lengths[at + 1 :])
+            x, window[index] = source.inputs[at], replace(slide, before=before, after=after)
+        return builder.add(replace(op, window=tuple(window)), x)
+
+    return rewrite(graph, rule)
+
+
+def _commutes(op: Elementwise, source: Node) -> bool:
+    rank = max((array.ndim for array in op.arrays.values()), default=0)
+    if isinstance(source.op, Reshape):
+        return rank <= (source.output.channels == source.inputs[0].channels)
+    if isinstance(source.op, Pool):
+        return isinstance(op, Clip) and source.op.kind == "max" and rank <= 1
+    return rank == 0 and isinstance(source.op, Transpose if type(op) is not Clip else Movement)
+
+
+def hoist_elementwise(graph: Graph) -> Graph:
+    """Bring scales, clamps and roundings up to the layer whose rescale can absorb them."""
+    shared: set[Value] = set()
+
+    def hoisted(builder: Builder, op: Elementwise, x: Value) -> Value:
+        source = None if x in shared else builder.producers.get(x)
+        if source is None or not _commutes(op, source):
+            return builder.add(op, x)
+        operands = [hoisted(builder, op, operand) for operand in source.inputs]
+        return builder.add(source.op, *operands, origin=source.origin)
+
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
+        op = node.op
+        x = (
+            hoisted(builder, op, *operands)
+            if isinstance(op, Elementwise)
+            else builder.add(op, *operands)
+        )
+        if graph.uses(node.output) > 1:
+            shared.add(x)
+        return x
+
+    return rewrite(graph, rule)

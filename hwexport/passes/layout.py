@@ -1,0 +1,169 @@
+"""Removes transposes, by holding each tensor in the order that its users want.
+
+A transpose is put off for as long as the operators after it can work on the permuted tensor.
+Most meet their inverse that way, and the rest end at a port or where they are needed.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from hwexport.ir.arrays import aligned, compact
+from hwexport.ir.graph import Builder, Graph, Node, Shape, Value, rewrite
+from hwexport.ir.model import Model
+from hwexport.ir.movement import Concat, Reshape, Take, Transpose, reshape
+from hwexport.ir.pointwise import Constant, Select
+from hwexport.ir.real import AlongAxis, Arithmetic, Elementwise
+from hwexport.ir.sums import Reduce
+
+Order = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Held:
+    """`value` is the original tensor with its axes in the order `order`."""
+
+    value: Value
+    order: Order
+
+
+def _plain(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The runs of axes that a reshape turns into each other. Unit axes belong to none."""
+    sources = [axis for axis, n in enumerate(old) if n > 1]
+    targets = [axis for axis, n in enumerate(new) if n > 1]
+    while sources:
+        a, b = [sources.pop(0)], [targets.pop(0)]
+        have, want = old[a[0]], new[b[0]]
+        while have != want:
+            if have < want:
+                a.append(sources.pop(0))
+                have *= old[a[-1]]
+            else:
+                b.append(targets.pop(0))
+                want *= new[b[-1]]
+        yield a, b
+
+
+class _Layout:
+    def __init__(self, graph: Graph, orders: Sequence[Order]) -> None:
+        self.builder = Builder()
+        self.copies: dict[tuple[Value, Order], Value] = {}
+        self.held = {
+            x: _Held(Value(tuple(x.shape[axis] for axis in order)), order)
+            for x, order in zip(graph.inputs, orders)
+        }
+        for node in graph.nodes:
+            self.builder.origin = node.origin
+            self.held[node.output] = self._place(node)
+        self.outputs = [self.held[x] for x in graph.outputs]
+        inputs = (self.held[x].value for x in graph.inputs)
+        self.graph = self.builder.finish(inputs, (x.value for x in self.outputs))
+
+    @property
+    def cost(self) -> int:
+        return sum(n.output.size for n in self.graph.nodes if isinstance(n.op, Transpose))
+
+    def _in_order(self, original: Value, order: Order) -> Value:
+        held = self.held[original]
+        x, axes = held.value, tuple(held.order.index(axis) for axis in order)
+        if (x, axes) not in self.copies:
+            shape, source = tuple(x.shape[axis] for axis in axes), self.builder.producers.get(x)
+            moved = [axis for axis in axes if x.shape[axis] > 1]
+            if source and isinstance(source.op, Constant):
+                data = aligned(compact(source.op.data), len(axes)).transpose(axes)
+                self.copies[x, axes] = self.builder.add(Constant(data, shape))
+            elif moved == sorted(moved):
+                self.copies[x, axes] = reshape(self.builder, x, shape)
+            else:
+                self.copies[x, axes] = self.builder.add(Transpose(axes), x)
+        return self.copies[x, axes]
+
+    def _place(self, node: Node) -> _Held:
+        op = node.op
+        if isinstance(op, Transpose):
+            held = self.held[node.inputs[0]]
+            return _Held(held.value, tuple(op.axes.index(axis) for axis in held.order))
+        if isinstance(op, Reshape):
+            return self._reshape(node.inputs[0], op.shape)
+        if not isinstance(
+            op, Elementwise | Arithmetic | Select | Take | Concat | Reduce | AlongAxis
+        ):
+            operands = (self._in_order(x, _plain(len(x.shape))) for x in node.inputs)
+            return _Held(self.builder.add(op, *operands), _plain(len(node.output.shape)))
+        order = self.held[max(node.inputs, key=self._weight)].order
+        if isinstance(op, Elementwise):
+            arrays = {
+                k: compact(aligned(a, len(order)).transpose(order)) for k, a in op.arrays.items()
+            }
+            op = replace(op, **arrays)
+        elif isinstance(op, Take | Concat | Reduce | AlongAxis):
+            op = replace(op, axis=order.index(op.axis))
+        return _Held(self.builder.add(op, *(self._in_order(x, order) for x in node.inputs)), order)
+
+    def _weight(self, original: Value) -> int:
+        """What it costs to transpose an operand."""
+        source = self.builder.producers.get(self.held[original].value)
+        return 0 if source and isinstance(source.op, Constant) else original.size
+
+    def _reshape(self, original: Value, shape: Shape) -> _Held:
+        held = self.held[original]
+        stored = [axis for axis in held.order if original.shape[axis] > 1]
+        groups = sorted(_groups(original.shape, shape), key=lambda g: stored.index(g[0][0]))
+        if stored == sorted(stored):
+            x, order = held.value, _plain(len(shape))
+            if stored and shape[-1] == 1 and original.shape[stored[-1]] == x.channels:
+                order = self._units_first(shape, [axis for _, b in groups for axis in b])
+        elif stored == [axis for a, _ in groups for axis in a]:
+            x, order = held.value, self._units_first(shape, [axis for _, b in groups for axis in b])
+        else:
+            x, order = self._in_order(original, _plain(len(original.shape))), _plain(len(shape))
+        return _Held(reshape(self.builder, x, [shape[axis] for axis in order]), order)
+
+    @staticmethod
+    def _units_first(shape: Shape, others: list[int]) -> Order:
+        """An order that keeps the channels last."""
+        return (*(axis for axis, n in enumerate(shape) if n == 1), *others)
+
+
+def choose_layout(model: Model) -> Model:
+    """An input is held with its second axis last, if that saves transposes."""
+    orders = [port.axes for port in model.inputs]
+    best = _Layout(model.graph, orders)
+    for index, order in enumerate(orders):
+        if len(order) > 2 and best.cost:
+            trial = [*orders[:index], (0, *order[2:], 1), *orders[index + 1 :]]
+            if (layout := _Layout(model.graph, trial)).cost < best.cost:
+                best, orders[:] = layout, trial
+    return replace(
+        model,
+        graph=best.graph,
+        inputs=tuple(replace(port, axes=order) for port, order in zip(model.inputs, orders)),
+        outputs=tuple(replace(port, axes=x.order) for port, x in zip(model.outputs, best.outputs)),
+    )
+
+
+def absorb_port_reshapes(model: Model) -> Model:
+    """A port may have any shape, so a reshape next to one is free."""
+    graph = model.graph
+    inputs = []
+    for x in graph.inputs:
+        while (node := graph.sole_consumer(x)) and isinstance(node.op, Reshape):
+            x = node.output
+        inputs.append(x)
+    outputs = []
+    for x in graph.outputs:
+        while x not in inputs and (node := graph.producers.get(x)) and isinstance(node.op, Reshape):
+            x = node.inputs[0]
+        outputs.append(x)
+    gone = {*graph.inputs} - {*inputs}
+    nodes = []
+    for node in graph.nodes:
+        if gone.isdisjoint(node.inputs):
+            nodes.append(node)
+        elif node.output not in inputs:
+            gone.add(node.output)
+    trimmed = Graph(tuple(inputs), tuple(nodes), tuple(outputs))
+    return replace(model, graph=rewrite(trimmed, lambda builder, node, operands: None))

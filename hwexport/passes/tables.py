@@ -1,0 +1,87 @@
+"""Fuses each subgraph that is a function of one number into a single `Map`, and so one table."""
+
+from dataclasses import dataclass
+
+from hwexport.ir.graph import Builder, Graph, Node, Value, rewrite
+from hwexport.ir.pointwise import Constant, Select
+from hwexport.ir.real import Arithmetic, Elementwise, Function, Map, Round
+
+
+@dataclass(frozen=True)
+class _Region:
+    """The nodes that compute a value from `source` alone, element by element."""
+
+    source: Value
+    nodes: frozenset[Node] = frozenset()
+
+    @property
+    def is_curved(self) -> bool:
+        return any(isinstance(node.op, Function) for node in self.nodes)
+
+
+def _is_scalar(node: Node) -> bool:
+    if isinstance(node.op, Elementwise):
+        return not any(array.ndim for array in node.op.arrays.values())
+    return isinstance(node.op, Arithmetic | Select)
+
+
+def _regions(graph: Graph) -> dict[Value, _Region]:
+    constants = {
+        n.output: n for n in graph.nodes if isinstance(n.op, Constant) and not n.op.data.ndim
+    }
+    regions: dict[Value, _Region] = {}
+    for node in filter(_is_scalar, graph.nodes):
+        parts = []
+        for x in node.inputs:
+            if x not in constants:
+                # A rounding's result is exact and narrow, which makes it the best source.
+                starts = x not in regions or isinstance(graph.producers[x].op, Round)
+                parts.append(_Region(x) if starts else regions[x])
+        if len({part.source for part in parts}) == 1 and parts[0].source.shape == node.output.shape:
+            own = {node, *(constants[x] for x in node.inputs if x in constants)}
+            regions[node.output] = _Region(
+                parts[0].source, frozenset(own).union(*(p.nodes for p in parts))
+            )
+    return regions
+
+
+def _trimmed(region: _Region) -> _Region:
+    """Leave a leading scale or clamp outside, where it is free and narrows the table's input."""
+    while True:
+        readers = {node for node in region.nodes if region.source in node.inputs}
+        first = next(iter(readers))
+        if (
+            len(readers) > 1
+            or not isinstance(first.op, Elementwise)
+            or isinstance(first.op, Function)
+        ):
+            return region
+        region = _Region(first.output, region.nodes - readers)
+
+
+def _body(graph: Graph, region: _Region, result: Value) -> Graph:
+    builder, scalars = Builder(), {region.source: Value(())}
+    for node in (node for node in graph.nodes if node in region.nodes):
+        op = Constant(node.op.data, ()) if isinstance(node.op, Constant) else node.op
+        operands = (scalars[x] for x in node.inputs)
+        scalars[node.output] = builder.add(op, *operands, origin=node.origin)
+    return builder.finish([scalars[region.source]], [scalars[result]])
+
+
+def fuse_functions(graph: Graph) -> Graph:
+    regions = _regions(graph)
+    new = {x: x for x in graph.inputs}
+
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
+        region = regions.get(node.output)
+        if region and region.is_curved:  # the tables of inner nodes end up unused
+            region = _trimmed(region)
+            body = _body(graph, region, node.output)
+            inner = sorted(body.nodes, key=lambda n: not isinstance(n.op, Function))
+            origin = tuple(name for n in inner for name in n.origin)
+            new[node.output] = builder.add(Map(body), new[region.source], origin=origin)
+        else:
+            new[node.output] = builder.add(node.op, *operands)
+        return new[node.output]
+
+    return rewrite(graph, rule)

@@ -1,0 +1,1 @@
+"""From the real graph to the integer graph."""

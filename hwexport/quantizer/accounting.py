@@ -1,0 +1,172 @@
+"""Measures what a quantization cost, layer by layer, on samples that it has not seen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hwexport.ir.account import LayerAccount, OutputAccount
+from hwexport.ir.graph import Array, Node, Value, between
+from hwexport.ir.interpreter import chunks, run
+from hwexport.ir.model import Model
+from hwexport.ir.sums import macs
+from hwexport.progress import working
+from hwexport.quantizer.context import Context
+from hwexport.quantizer.linear import Format, Term
+
+_BLAME_WORK = 6e10
+_BEST_DB = 300.0
+
+
+def decibels(signal: float, noise: float) -> float:
+    """An exact result counts as 300 dB, since JSON has no infinity."""
+    level = 10 * (np.log10(max(signal, 1e-300)) - np.log10(noise)) if noise else _BEST_DB
+    return round(float(np.clip(np.nan_to_num(level), -_BEST_DB, _BEST_DB)), 2)
+
+
+def _energy(array: Array) -> float:
+    return float(np.square(array[np.isfinite(array)]).sum())
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A real tensor that we round, with the convolutions that end in it."""
+
+    name: str
+    tensor: Value
+    term: Term
+    format: Format
+    convolutions: tuple[Node, ...]
+
+
+def layers_of(context: Context) -> list[Layer]:
+    layers, graph = [], context.graph
+    for x in (*graph.inputs, *graph.producers):
+        own = tuple(node for node, (_, end) in context.layers.items() if end is x)
+        if x in context.rounded:
+            term, to = context.rounded[x]
+            term = term or context.forms[x].as_term()
+            names = context.demands.names[x]
+            if term:
+                layers.append(Layer(own[0].label if own else names[-1], x, term, to, own))
+    return layers
+
+
+@dataclass(frozen=True)
+class OutputErrors:
+    """Sums over samples, for each output. Those of several runs can be added."""
+
+    signal: Array
+    noise: Array
+    agreeing: Array
+
+
+def _ports(model: Model, samples: Sequence[Array]) -> list[Array]:
+    return [
+        p.encode(real, x).astype(np.int64)
+        for p, real, x in zip(model.inputs, samples, model.graph.inputs)
+    ]
+
+
+def output_errors(real: Model, integer: Model, samples: Sequence[Array]) -> OutputErrors:
+    sums = np.zeros((3, len(real.outputs)))
+    for part in chunks(real.graph, len(samples[0])):
+        some = [array[part] for array in samples]
+        results = zip(
+            integer.outputs, run(real.graph, some), run(integer.graph, _ports(integer, some))
+        )
+        for index, (port, truth, codes) in enumerate(results):
+            ours = (codes - port.zero_point) * port.scale
+            winners = [port.restore(y).reshape(len(y), -1).argmax(1) for y in (truth, ours)]
+            sums[:, index] += (
+                _energy(truth),
+                _energy(ours - truth),
+                np.sum(winners[0] == winners[1]),
+            )
+    return OutputErrors(*sums)
+
+
+def output_accounts(
+    real: Model, integer: Model, samples: Sequence[Array]
+) -> tuple[OutputAccount, ...]:
+    errors, accounts = output_errors(real, integer, samples), []
+    for port, signal, noise, agreeing in zip(
+        real.outputs, errors.signal, errors.noise, errors.agreeing
+    ):
+        scores = sum(n > 1 for n in port.shape) == 1  # only a vector has a top class
+        agreement = round(float(agreeing) / len(samples[0]), 4) if scores else None
+        accounts.append(OutputAccount(port.name, decibels(signal, noise), agreement))
+    return tuple(accounts)
+
+
+@dataclass(frozen=True)
+class LayerErrors:
+    """For each layer, over all samples."""
+
+    signal: Array
+    noise: Array
+    clipped: Array
+    blame: Array
+    """The power of the outputs' error that it adds, relative to their signal, as [layer, output]."""
+
+
+def layer_errors(
+    real: Model, integer: Model, context: Context, samples: Sequence[Array]
+) -> LayerErrors:
+    """The integer graph takes over from the real one a layer at a time.
+
+    What each step changes at the outputs is that layer's doing.
+    """
+    layers, graph = layers_of(context), real.graph
+    work = len(layers) * sum(macs(node) + 100 * node.output.size for node in graph.nodes) / 2
+    count = min(len(samples[0]), max(int(_BLAME_WORK / max(work, 1)), 2))
+    tensors = [layer.tensor for layer in layers]
+    exact = between(graph.producers, graph.inputs, [*tensors, *graph.outputs])
+    rounded = between(
+        context.builder.producers, integer.graph.inputs, [x.term.value for x in layers]
+    )
+    sums, power = np.zeros((3, len(layers))), np.full(len(graph.outputs), 1e-300)
+    blame = np.zeros((len(layers), len(graph.outputs)))
+    with working("Measuring the error", count) as advance:
+        for part in chunks(graph, count):
+            known = dict(zip(graph.inputs, (array[part] for array in samples)))
+            codes = dict(zip(integer.graph.inputs, _ports(integer, list(known.values()))))
+            truths = run(exact, [known[x] for x in exact.inputs])
+            before = truths[len(layers) :]
+            power += list(map(_energy, before))
+            for index, ours in enumerate(run(rounded, [codes[x] for x in rounded.inputs])):
+                layer, truth, to = layers[index], truths[index], layers[index].format
+                known[layer.tensor] = ours = layer.term.scale * (ours - layer.term.zero)
+                outside = (truth < to.real(to.lo - 0.5)) | (truth > to.real(to.hi + 0.5))
+                sums[:, index] += (
+                    _energy(truth),
+                    _energy(ours - truth),
+                    outside.mean() * len(truth) / count,
+                )
+                rest = between(graph.producers, known, graph.outputs)
+                after = run(rest, [known[x] for x in rest.inputs])
+                blame[index] += [_energy(a - b) for a, b in zip(after, before)]
+                before = after
+            advance(part.stop - part.start)
+    return LayerErrors(sums[0], sums[1], sums[2], blame / power)
+
+
+def layer_accounts(context: Context, errors: LayerErrors | None) -> tuple[LayerAccount, ...]:
+    accounts = []
+    for index, layer in enumerate(layers_of(context)):
+        figures = {}
+        if errors:
+            share = errors.blame[index].sum() / (errors.blame.sum() or 1)
+            figures = {
+                "sqnr_db": decibels(errors.signal[index], errors.noise[index]),
+                "clipped": round(float(errors.clipped[index]), 6),
+                "error_share": round(float(share), 4),
+            }
+        weight_bits = max((context.layers[node][0] for node in layer.convolutions), default=None)
+        count = sum(map(macs, layer.convolutions))
+        accounts.append(
+            LayerAccount(
+                layer.name, str(layer.format), layer.format.bits, weight_bits, count, **figures
+            )
+        )
+    return tuple(accounts)

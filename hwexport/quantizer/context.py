@@ -1,0 +1,160 @@
+"""The state of one quantization: the integer graph so far, and each real tensor's form in it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from hwexport.ir.arrays import is_per_channel, is_uniform
+from hwexport.ir.graph import Array, Builder, Node, Value, between
+from hwexport.ir.interpreter import chunks, run
+from hwexport.ir.model import Model
+from hwexport.ir.real import Clip, Softmax
+from hwexport.quantizer.calibration import Calibration
+from hwexport.quantizer.demands import Demands, Need
+from hwexport.quantizer.grids import common_grid
+from hwexport.quantizer.linear import Format, Linear, Term, is_whole
+from hwexport.quantizer.ranges import choose_format
+from hwexport.quantizer.rescale import rescale
+from hwexport.quantizer.sensitivity import sensitivities
+from hwexport.quantizer.settings import WIDE, Settings
+
+EXACT_PRECISION = 24
+"""Multipliers for the model's own scales are as true as a float32."""
+_MAX_EXACT_BITS = 32
+
+
+class Context:
+    def __init__(self, model: Model, calibration: Calibration, settings: Settings) -> None:
+        self.graph, self.calibration, self.settings = model.graph, calibration, settings
+        self.demands = Demands(model, settings)
+        self.builder = Builder(integer=True)
+        self.forms: dict[Value, Linear] = {}
+        self.rounded: dict[Value, tuple[Term | None, Format]] = {}
+        """The tensors that we rounded to a calibrated or chosen format, at their narrowest."""
+        self.layers: dict[Node, tuple[int, Value]] = {}
+        """The width of each float layer's weights, and the tensor at which its sums end."""
+        self.traces: dict[Value, Array] = {}
+        """The codes of integer tensors on the samples that the weights are fitted to."""
+        self._terms: dict[tuple[Value, Need], Term] = {}
+        self._formats: dict[tuple[Value, Need, int], Format] = {}
+
+    @cached_property
+    def _sensitivities(self) -> dict[Value, Array]:
+        return sensitivities(self.calibration)
+
+    def forced_format(self, x: Value) -> Format | None:
+        chosen: Format | None = self.settings.chosen(self.demands.names[x], "format")
+        return chosen
+
+    def format(self, x: Value, need: Need, bits: int | None = None) -> Format:
+        """The format of a tensor that has no grid of its own."""
+        key = x, need, bits or self.demands.bits(x, need)
+        if key not in self._formats:
+            self._formats[key] = self.forced_format(x) or choose_format(
+                self.calibration[x],
+                key[2],
+                need,
+                self._sensitivities[x],
+                self._limits(x),
+                self.settings.power_of_two,
+            )
+        return self._formats[key]
+
+    def _limits(self, x: Value) -> tuple[float, float]:
+        op = self.graph.producers[x].op if x in self.graph.producers else None
+        if isinstance(op, Softmax):
+            return (-np.inf, 0.0) if op.log else (0.0, 1.0)
+        return (op.lo.min(), op.hi.max()) if isinstance(op, Clip) else (-np.inf, np.inf)
+
+    def operand(self, node: Node, index: int = 0) -> Term:
+        x = node.inputs[index]
+        return self.term(x, self.demands.of(node, x))
+
+    def term(self, x: Value, need: Need) -> Term:
+        """A real tensor as one integer tensor, rounded here if it has to be."""
+        if (x, need) not in self._terms:
+            outer, self.builder.origin = self.builder.origin, self.demands.names[x]
+            term = self.forms[x].as_term()
+            if term is None or not self._suits(term, x, need):
+                (term,) = self.in_one_format([self.forms[x]], x, need)
+            self._terms[x, need], self.builder.origin = term, outer
+        return self._terms[x, need]
+
+    def _suits(self, term: Term, x: Value, need: Need) -> bool:
+        if forced := self.forced_format(x):
+            return bool(
+                np.all(term.scale == forced.scale) and np.all(term.zero == forced.zero)
+            ) and (forced.lo <= term.value.bounds.min and term.value.bounds.max <= forced.hi)
+        varies = is_per_channel if need.per_channel else is_uniform
+        pads = is_uniform(term.zero) and (term.exact or is_whole(term.zero).all())
+        if self.settings.power_of_two and not term.exact and not _is_plain(term.scale, term.zero):
+            return False
+        return (
+            term.value.bounds.bits <= self._widest(x, need, term.exact, term.scale)
+            and varies(term.scale, term.zero)
+            and bool(pads or not need.padded)
+        )
+
+    def _widest(self, x: Value, need: Need, exact: bool, scale: Array) -> int:
+        if exact:
+            return 64 if is_whole(scale).all() and scale.min() > 0.5 else _MAX_EXACT_BITS
+        return self.demands.bits(x, need)
+
+    def in_one_format(self, parts: Sequence[Linear], x: Value, need: Need) -> list[Term]:
+        """Put `parts` in a format that suits `x`, which takes all its values from them."""
+        exact = all(part.exact for part in parts)
+        grid = None if self.forced_format(x) else common_grid(parts)
+        if grid and grid.bits <= self._widest(x, need, exact, grid.scale):
+            plain = _is_plain(grid.scale, grid.zero) or not self.settings.power_of_two
+            if exact or (plain and (is_whole(grid.zero) or not need.padded)):
+                values = (rescale(self.builder, part, grid, precision=40) for part in parts)
+                return [Term(value, grid.scale, grid.zero, exact) for value in values]
+        if exact and not self.forced_format(x) and (proved := self._proved_format(parts, x, need)):
+            values = (rescale(self.builder, part, proved) for part in parts)
+            return [Term(value, proved.scale, proved.zero) for value in values]
+        to = self.format(x, need)
+        mode = self.settings.chosen(self.demands.names[x], "rounding") or "up"
+        terms = [Term(rescale(self.builder, part, to, mode), to.scale, to.zero) for part in parts]
+        self.note_rounding(x, terms[0] if len(parts) == 1 else None, to)
+        return terms
+
+    def note_rounding(self, x: Value, term: Term | None, to: Format) -> None:
+        """Without a term, it is the form that `x` is about to get."""
+        if x not in self.rounded or to.bits < self.rounded[x][1].bits:
+            self.rounded[x] = term, to
+
+    def _proved_format(self, parts: Sequence[Linear], x: Value, need: Need) -> Format | None:
+        """Room for all that exact parts can reach, so that a quantized model needs no samples."""
+        size = max(abs(end) for part in parts for end in part.range())
+        widest = max((t.value.bounds.bits for part in parts for t in part.terms), default=0)
+        if self.demands.bits(x, need) < WIDE or not 0 < size < np.inf or widest > 28:
+            return None
+        top = (1 << min(max(widest + 4, EXACT_PRECISION), _MAX_EXACT_BITS) - 1) - 1
+        return Format.of(2.0 ** np.ceil(np.log2(size / top)), 0, -top - 1, top)
+
+    def centered(self, node: Node, index: int, need: Need | None = None) -> Term:
+        """An operand with no zero point, as a product needs it."""
+        term = self.operand(node, index) if need is None else self.term(node.inputs[index], need)
+        grid = common_grid([term.linear()], through_zero=True)
+        if grid is None or grid.bits > term.value.bounds.bits + 8:
+            grid = Format.of(term.scale / 16, 0, -(1 << 62), 1 << 62)
+            term = replace(term, exact=False)
+        value = rescale(self.builder, term.linear(), grid, precision=40)
+        return Term(value, grid.scale, grid.zero, term.exact)
+
+    def trace(self, value: Value) -> Array:
+        """Run the integer graph from the tensors traced before up to `value`."""
+        if value not in self.traces:
+            part = between(self.builder.producers, self.traces, [value])
+            codes = np.empty((self.calibration.kept, *value.shape), value.bounds.dtype)
+            for some in chunks(part, len(codes)):
+                codes[some] = run(part, [self.traces[x][some] for x in part.inputs])[0]
+            self.traces[value] = codes
+        return self.traces[value]
+
+
+def _is_plain(scale: Array, zero: Array) -> bool:
+    """A Qm.n format."""
+    return bool(np.all(np.frexp(scale)[0] == 0.5) and not zero.any())

@@ -1,0 +1,116 @@
+"""Convolutions and dense layers: float weights are rounded, and quantized ones are kept."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hwexport.ir.arrays import compact, is_per_channel
+from hwexport.ir.graph import Array, Node, Value
+from hwexport.ir.real import Affine, Clip, ExactConv
+from hwexport.ir.sums import Conv
+from hwexport.ir.window import is_padded
+from hwexport.quantizer.context import Context
+from hwexport.quantizer.demands import is_add
+from hwexport.quantizer.grids import common_step
+from hwexport.quantizer.linear import Linear, Term
+from hwexport.quantizer.weights import Examples, choose_steps, patches, round_weights
+
+_FLOAT32_NOISE = 3e-7
+_MAX_CODE = 1 << 17
+
+
+def _columns(op: Conv, per_channel: Array) -> Array:
+    """A number for each input channel, as [group, 1, tap and input]."""
+    _, taps, inputs = op.weights.shape
+    spread = np.broadcast_to(per_channel, op.groups * inputs).reshape(op.groups, 1, inputs)
+    return np.tile(spread, taps)
+
+
+def _destination(context: Context, node: Node) -> tuple[Value, Array | None]:
+    """The tensor at which a layer's sums are rounded, and their gain on the way, if it is known."""
+    x, gain = node.output, np.ones(())
+    while user := context.graph.sole_consumer(x):
+        if isinstance(user.op, Affine):
+            gain = gain * user.op.scale
+        elif not (isinstance(user.op, Clip) or (is_add(user) and x in context.demands.summed)):
+            break
+        x = user.output
+    known = is_per_channel(gain) and x.channels == node.output.channels and np.all(gain)
+    return x, np.abs(compact(gain)) if known else None
+
+
+def _float_weights(
+    context: Context, node: Node, x: Term, w: Array
+) -> tuple[Array, Array, Array, bool]:
+    """Codes, steps and biases for `w`, the weights on the input's codes, and if they are exact."""
+    op, calibration = node.op, context.calibration
+    assert isinstance(op, Conv)
+    end, gain = _destination(context, node)
+    bits, rows = context.demands.weight_bits(context.demands.names[end]), w.reshape(-1, w.shape[2])
+    top = (1 << bits - 1) - 1
+    if x.exact and np.all(w == np.rint(w)) and np.abs(w).max() <= top:  # small integers already
+        return w, np.ones(len(rows)), np.zeros(len(rows)), True
+
+    examples, energy, unit = None, np.ones(w.shape), None
+    if calibration.genuine:
+        codes = patches(op, context.trace(x.value), float(np.rint(x.zero.flat[0])))
+        reals = patches(op, calibration.activations(node.inputs[0]), 0)
+        targets = reals @ op.weights.reshape(w.shape).swapaxes(1, 2)
+        if np.isfinite(targets).all():
+            examples = Examples(codes - _columns(op, x.zero), targets)
+            power = np.square(examples.inputs).mean(1, keepdims=True)
+            energy *= power + 0.01 * power.mean(2, keepdims=True) + 1e-9
+    reach = (np.abs(w) * _columns(op, x.reach)).sum(2).ravel()
+    if gain is not None:
+        unit = np.broadcast_to(
+            context.format(end, context.demands.finest(end)).scale / gain, len(rows)
+        )
+        rows = rows * (reach >= unit / 4)[:, None]  # such a channel is a constant
+    if context.settings.power_of_two:
+        scale = float(x.scale.max())
+        steps = choose_steps(rows, bits, energy.reshape(rows.shape), np.full(len(rows), scale), 1)
+    else:
+        steps = choose_steps(rows, bits, energy.reshape(rows.shape), unit, max(8 - bits, 1))
+    alive = rows.any(1)
+    steps = np.where(alive, steps, 1 if unit is None else unit)
+    by_group = steps.reshape(op.groups, 1, -1)
+    examples = examples and replace(examples, targets=examples.targets / by_group)
+    codes, bias = round_weights((rows / steps[:, None]).reshape(w.shape), bits, examples)
+    context.layers[node] = bits, end
+    return codes, steps, bias.ravel() * steps, False
+
+
+def _own_weights(w: Array) -> tuple[Array, Array, Array, bool]:
+    """The integers behind weights that the model has quantized."""
+    rows = w.reshape(-1, w.shape[2])
+    shared = common_step(rows, _FLOAT32_NOISE, 1 << 8)
+    steps = np.array(
+        [
+            shared or common_step(row, _FLOAT32_NOISE, _MAX_CODE) or np.abs(row).max() / _MAX_CODE
+            for row in rows
+        ]
+    )
+    return np.rint(rows / steps[:, None]), steps, np.zeros(len(rows)), True
+
+
+def lower_conv(context: Context, node: Node) -> Linear:
+    op, x = node.op, context.operand(node)
+    assert isinstance(op, Conv)
+    w = op.weights.reshape(op.groups, len(op.weights) // op.groups, -1)
+    if isinstance(op, ExactConv):
+        codes, steps, bias, exact = _own_weights(w)
+        steps = steps * x.scale
+    else:
+        codes, steps, bias, exact = _float_weights(context, node, x, w * _columns(op, x.scale))
+    codes, bounds, fill = codes.reshape(op.weights.shape), x.value.bounds, 0
+    if is_padded(op.window):
+        fill = int(np.rint(x.zero))
+        if fill != x.zero:
+            fill = min(max(fill, bounds.min), bounds.max)
+    conv = Conv(codes.astype(np.int64), op.window, op.groups, fill)
+    if is_padded(op.window) and fill != x.zero:  # no code means zero, so the border is corrected
+        zero = conv.evaluate(np.broadcast_to(x.zero, (1, *x.value.shape)))[0]
+    else:
+        zero = (codes.reshape(w.shape) * _columns(op, x.zero)).sum(2).ravel()
+    sums = context.builder.add(conv, x.value)
+    return Term.of(sums, steps, zero, exact and x.exact).linear().affine(1, bias)

@@ -1,0 +1,131 @@
+"""What the users of each real tensor ask of its integer form."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from hwexport.ir.graph import Node, Value
+from hwexport.ir.model import Model
+from hwexport.ir.movement import Concat, Movement, Reshape, Take, Transpose
+from hwexport.ir.pointwise import Select
+from hwexport.ir.real import Affine, Arithmetic, Clip, ExactConv, Map, Normalize
+from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.ir.window import is_padded
+from hwexport.quantizer.settings import WIDE, Settings
+
+
+@dataclass(frozen=True)
+class Need:
+    wide: bool = False
+    per_channel: bool = True
+    """Each channel may have a scale of its own."""
+    padded: bool = False
+    """One code must stand for zero in all channels."""
+    extra: int = 0
+    """Bits beyond the layer's own."""
+
+    def __or__(self, other: "Need") -> "Need":
+        return Need(
+            self.wide or other.wide,
+            self.per_channel and other.per_channel,
+            self.padded or other.padded,
+            max(self.extra, other.extra),
+        )
+
+
+OUTPUT = Need(wide=True, per_channel=False)
+
+
+def is_add(node: Node) -> bool:
+    return isinstance(node.op, Arithmetic) and node.op.kind == "add"
+
+
+def keeps_channels(node: Node) -> bool:
+    """Whether a move or a reduction leaves each channel where it is."""
+    op, last = node.op, len(node.inputs[0].shape) - 1
+    if isinstance(op, Transpose):
+        return op.axes[-1] == last
+    if isinstance(op, Reshape):
+        return node.output.channels == node.inputs[0].channels
+    return isinstance(op, Pool) or (isinstance(op, Take | Reduce) and op.axis != last)
+
+
+class Demands:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.graph = graph = model.graph
+        self.settings = settings
+        self.depth: dict[Value, int] = defaultdict(int)
+        self.names = {x: (port.name,) for port, x in zip(model.inputs, graph.inputs)}
+        """The ONNX names by which a rule can reach a tensor: those of its whole layer."""
+        self.summed: set[Value] = set()
+        """Tensors that go into an addition as they are, with no rounding on the way."""
+        self._name_layers()
+        self._needs: dict[Value, dict[bool, Need]] = defaultdict(dict)
+        for x in graph.outputs:
+            self._ask(x, OUTPUT)
+        for node in reversed(graph.nodes):
+            for x in node.inputs:
+                self._ask(x, self._asked_by(node))
+
+    def _name_layers(self) -> None:
+        open_sums: set[Value] = set()  # what comes from a convolution and is not yet rounded
+        clamped: set[Value] = set()
+        for node in self.graph.nodes:
+            op, y, sources = node.op, node.output, []
+            self.depth[y] = max((self.depth[x] for x in node.inputs), default=0)
+            if isinstance(op, Conv):
+                self.depth[y] += 1
+                open_sums.add(y)
+            elif is_add(node):
+                # Two accumulators would both have to be stored; the earlier one is narrowed.
+                private = [x for x in node.inputs if self.graph.uses(x) == 1 and x not in clamped]
+                sums = sorted((x for x in private if x in open_sums), key=self.depth.__getitem__)
+                sources = [x for x in private if x not in sums[:-1]]
+                self.summed.update(sources)
+                open_sums.update([y] if sums else [])
+            elif isinstance(op, Affine | Clip):
+                sources = list(node.inputs)
+                open_sums.update([y] if sources[0] in open_sums else [])
+                clamped.update([y] if isinstance(op, Clip) or sources[0] in clamped else [])
+            elif isinstance(op, Movement | Pool | Reduce) and not isinstance(op, Concat):
+                sources = list(node.inputs) if getattr(op, "kind", "max") == "max" else []
+            inherited = (name for x in sources for name in self.names[x])
+            self.names[y] = tuple(dict.fromkeys((*inherited, *node.origin)))
+
+    def _ask(self, x: Value, need: Need) -> None:
+        known = self._needs[x].get(need.wide, need)
+        self._needs[x][need.wide] = known | need
+
+    def _asked_by(self, node: Node) -> Need:
+        op, result = node.op, self.finest(node.output)
+        if isinstance(op, Conv):
+            return Need(per_channel=not isinstance(op, ExactConv), padded=is_padded(op.window))
+        if isinstance(op, Affine | Clip) or is_add(node):
+            return Need(result.wide, extra=result.extra)
+        if isinstance(op, Movement | Pool | Reduce):
+            summing = isinstance(op, Pool) and op.kind == "sum" and is_padded(op.window)
+            per_channel = result.per_channel and keeps_channels(node)
+            return replace(result, per_channel=per_channel, padded=result.padded or summing)
+        if isinstance(op, Map):
+            return Need(result.wide, per_channel=False, extra=2)
+        if isinstance(op, Normalize):
+            return Need(result.wide, per_channel=False, extra=4)
+        if isinstance(op, Arithmetic) and op.kind != "divide":
+            return Need(result.wide, per_channel=False, extra=result.extra)
+        return Need(result.wide, per_channel=False) if isinstance(op, Select) else OUTPUT
+
+    def finest(self, x: Value) -> Need:
+        return self._needs[x].get(True) or self._needs[x][False]
+
+    def of(self, node: Node, x: Value) -> Need:
+        """The form in which `node` reads `x`. Readers of one width share one form."""
+        return self._needs[x][self._asked_by(node).wide]
+
+    def bits(self, x: Value, need: Need) -> int:
+        chosen: int | None = self.settings.chosen(self.names[x], "bits")
+        if need.wide:
+            return WIDE
+        return min((chosen or self.settings.bits) + need.extra, WIDE)
+
+    def weight_bits(self, names: tuple[str, ...]) -> int:
+        settings = self.settings
+        return int(settings.chosen(names, "weight_bits") or settings.weight_bits or settings.bits)

@@ -1,0 +1,61 @@
+"""Finds the grid that numbers lie on already, so that they can be kept without error."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from hwexport.ir.graph import Array
+from hwexport.quantizer.linear import Format, Linear, is_whole
+
+_MAX_FACTOR = 1 << 20
+
+
+def common_step(numbers: Array, tolerance: float, limit: int) -> float | None:
+    """The greatest step of which all numbers are multiples, none more than `limit` times it."""
+    sizes = np.unique(np.abs(numbers))
+    sizes = sizes[sizes > 0]
+    if not sizes.size:
+        return 1.0
+    if np.all(sizes == np.rint(sizes)) and sizes[-1] < 2**53:
+        return float(np.gcd.reduce(sizes.astype(np.int64)))
+    count = 1
+    while (ratios := sizes / sizes[0] * count)[-1] <= limit + 0.5:
+        codes = np.rint(ratios)
+        off = np.abs(ratios - codes) > tolerance * ratios
+        if not off.any():
+            return float(sizes[-1] / codes[-1])
+        count *= _denominator(float(ratios[off][0]), tolerance)
+    return None
+
+
+def _denominator(ratio: float, tolerance: float) -> int:
+    limit = 2
+    while abs((guess := Fraction(ratio).limit_denominator(limit)) - ratio) > tolerance * ratio:
+        limit *= 2
+    return max(guess.denominator, 2)
+
+
+def common_grid(parts: Sequence[Linear], through_zero: bool = False) -> Format | None:
+    """A format that holds every value of every part exactly."""
+    steps, points = [], []
+    for part in parts:
+        steps += [term.scale.ravel() for term in part.terms]
+        origin = part.offset + sum(t.scale * (np.rint(t.zero) - t.zero) for t in part.terms)
+        points += [np.ravel(origin), *(end[np.isfinite(end)] for end in (part.lo, part.hi))]
+    scales, anchors = np.concatenate([[0.0], *steps]), np.concatenate(points)
+    if not np.isfinite(anchors).all():
+        return None
+    lo, hi = min(p.range()[0] for p in parts), max(p.range()[1] for p in parts)
+    if np.all(is_whole(scales)) and np.all(is_whole(anchors)) and np.abs(scales).max() >= 0.5:
+        scales, anchors = np.rint(scales), np.rint(anchors)
+    base = 0.0 if through_zero else float(anchors[0])
+    gaps = anchors - base
+    gaps = gaps[np.abs(gaps) > 1e-9 * np.abs(scales).max()]
+    step = common_step(scales, 1e-13, _MAX_FACTOR) if scales.any() else None
+    if step is None or not np.all(is_whole(gaps / step)):
+        step = common_step(np.concatenate([scales, gaps]), 1e-13, _MAX_FACTOR)
+    if step is None or max(abs(lo), abs(hi), abs(base)) / step >= 2**62:
+        return None
+    zero = 0.0 if is_whole(base / step) else -base / step % 1
+    return Format.of(step, zero, round(lo / step + zero), round(hi / step + zero))

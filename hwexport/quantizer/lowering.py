@@ -1,0 +1,165 @@
+"""From each real operator to integer primitives."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from hwexport.ir.graph import Node, Op
+from hwexport.ir.movement import Concat, Reshape, Take, Transpose
+from hwexport.ir.pointwise import Binary, Constant, Select
+from hwexport.ir.real import (
+    Affine,
+    ArgMax,
+    Arithmetic,
+    Clip,
+    ExactConv,
+    Lookup,
+    Map,
+    Normalize,
+    Round,
+    Softmax,
+)
+from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.ir.window import is_padded
+from hwexport.quantizer.context import EXACT_PRECISION, Context
+from hwexport.quantizer.convolution import lower_conv
+from hwexport.quantizer.demands import keeps_channels
+from hwexport.quantizer.linear import Format, Linear, Term, reals
+from hwexport.quantizer.quotients import lower_divide, lower_normalize, lower_softmax, spread
+from hwexport.quantizer.rescale import UNBOUNDED, combine, rescale
+from hwexport.quantizer.tables import lower_lookup, lower_map
+
+
+def _constant(context: Context, node: Node) -> Linear:
+    assert isinstance(node.op, Constant)
+    return Linear(node.output.shape, (), reals(node.op.data))
+
+
+def _affine(context: Context, node: Node) -> Linear:
+    assert isinstance(node.op, Affine)
+    return context.forms[node.inputs[0]].affine(node.op.scale, node.op.offset)
+
+
+def _clip(context: Context, node: Node) -> Linear:
+    assert isinstance(node.op, Clip)
+    return context.forms[node.inputs[0]].clip(node.op.lo, node.op.hi)
+
+
+def _round(context: Context, node: Node) -> Linear:
+    op = node.op
+    assert isinstance(op, Round)
+    x = context.forms[node.inputs[0]].affine(np.sign(op.step))
+    to = Format.of(
+        np.abs(op.step), op.zero, int(max(op.lo, -UNBOUNDED)), int(min(op.hi, UNBOUNDED))
+    )
+    size = min(max(map(abs, x.range())) / to.scale.min(), max(-to.lo, to.hi))
+    precision = max(EXACT_PRECISION if x.exact else 16, int(size).bit_length() + 8)
+    return Term.of(rescale(context.builder, x, to, op.mode, precision), exact=True).linear()
+
+
+def _move(context: Context, node: Node) -> Linear:
+    x = context.operand(node)
+    return x.holding(context.builder.add(node.op, x.value)).linear()
+
+
+def _joined(context: Context, node: Node, first: int = 0) -> list[Term]:
+    """The operands from `first` on, in one format that suits the result."""
+    y, forms = node.output, [context.forms[x] for x in node.inputs[first:]]
+    return context.in_one_format(forms, y, replace(context.demands.finest(y), per_channel=False))
+
+
+def _concat(context: Context, node: Node) -> Linear:
+    parts = _joined(context, node)
+    return parts[0].holding(context.builder.add(node.op, *(x.value for x in parts))).linear()
+
+
+def _select(context: Context, node: Node) -> Linear:
+    condition = rescale(context.builder, context.forms[node.inputs[0]], Format.of(1, 0, 0, 1))
+    a, b = _joined(context, node, 1)
+    return a.holding(context.builder.add(Select(), condition, a.value, b.value)).linear()
+
+
+def _pool(context: Context, node: Node) -> Linear:
+    op, x = node.op, context.operand(node)
+    assert isinstance(op, Pool)
+    if op.kind == "max":
+        pool = replace(op, fill=x.value.bounds.min)
+        return x.holding(context.builder.add(pool, x.value)).linear()
+    pool = replace(op, fill=int(np.rint(x.zero)) if is_padded(op.window) else 0)
+    zero = pool.evaluate(np.broadcast_to(x.zero, (1, *x.value.shape)))[0]
+    return Term.of(context.builder.add(pool, x.value), x.scale, zero, x.exact).linear()
+
+
+def _reduce(context: Context, node: Node) -> Linear:
+    op, source = node.op, node.inputs[0]
+    assert isinstance(op, Reduce)
+    # A sum takes products as they come: nothing is stored between the two.
+    x = context.forms[source].as_term()
+    producer = context.graph.producers.get(source)
+    fresh = producer and isinstance(producer.op, Arithmetic | Reduce) and op.kind == "sum"
+    if not (fresh and x and max(x.scale.ndim, x.zero.ndim) <= keeps_channels(node)):
+        x = context.operand(node)
+    count = source.shape[op.axis] if op.kind == "sum" else 1
+    return Term.of(context.builder.add(op, x.value), x.scale, x.zero * count, x.exact).linear()
+
+
+def _addend(context: Context, node: Node, index: int) -> Linear:
+    x, shape = node.inputs[index], node.output.shape
+    form = context.forms[x]
+    if form.is_clamped or not (x in context.demands.summed or form.exact):
+        form = context.operand(node, index).linear()
+    terms = tuple(t.holding(spread(context.builder, t.value, shape)) for t in form.terms)
+    return replace(form, shape=shape, terms=terms)
+
+
+def _arithmetic(context: Context, node: Node) -> Linear:
+    op, builder, shape = node.op, context.builder, node.output.shape
+    assert isinstance(op, Arithmetic)
+    if op.kind == "add":
+        return _addend(context, node, 0) + _addend(context, node, 1)
+    if op.kind == "divide":
+        return lower_divide(context, node)
+    if op.kind == "multiply":
+        a, b = context.centered(node, 0), context.centered(node, 1)
+        result = Term.of(a.value, a.scale * b.scale, 0, a.exact and b.exact)
+    else:
+        result, b = a, b = _joined(context, node)
+    operands = (spread(builder, x.value, shape) for x in (a, b))
+    return result.holding(builder.add(Binary(op.kind), *operands)).linear()
+
+
+def _argmax(context: Context, node: Node) -> Linear:
+    """Each element carries its position in its low bits, where the first one is greatest."""
+    op, builder, x = node.op, context.builder, context.operand(node).value
+    assert isinstance(op, ArgMax)
+    last = x.shape[op.axis] - 1
+    bits = last.bit_length()
+    ranks = np.arange(last, -1, -1).reshape(-1, *(1,) * (len(x.shape) - op.axis - 1))
+    best = builder.add(Reduce("max", op.axis), combine(builder, [(x, 1 << bits)], ranks))
+    high = combine(builder, [(best, 1)], shift=bits)
+    index = combine(builder, [(high, 1 << bits), (best, -1)], last, lo=0, hi=last)
+    return Term.of(index, exact=True).linear()
+
+
+LOWERINGS: dict[type[Op], Callable[[Context, Node], Linear]] = {
+    Affine: _affine,
+    ArgMax: _argmax,
+    Arithmetic: _arithmetic,
+    Clip: _clip,
+    Concat: _concat,
+    Constant: _constant,
+    Conv: lower_conv,
+    ExactConv: lower_conv,
+    Lookup: lower_lookup,
+    Map: lower_map,
+    Normalize: lower_normalize,
+    Pool: _pool,
+    Reduce: _reduce,
+    Reshape: _move,
+    Round: _round,
+    Select: _select,
+    Softmax: lower_softmax,
+    Take: _move,
+    Transpose: _move,
+}

@@ -1,0 +1,121 @@
+"""The formats of the model's inputs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from hwexport.ir.bounds import Bounds
+from hwexport.ir.graph import Graph, Value
+from hwexport.ir.model import Port
+from hwexport.ir.movement import Movement
+from hwexport.ir.real import Affine, Arithmetic, Clip, Round
+from hwexport.quantizer.context import Context
+from hwexport.quantizer.demands import OUTPUT
+from hwexport.quantizer.linear import Format, Term, is_whole
+
+
+def type_format(dtype: str) -> Format | None:
+    """The format that an integer or boolean input has by its type. Ports have 32 bits at most."""
+    if dtype.startswith("float"):
+        return None
+    if dtype == "bool":
+        return Format.of(1, 0, 0, 1)
+    limits = np.iinfo(dtype.replace("64", "32"))
+    return Format.of(1, 0, limits.min, limits.max)
+
+
+def _roundings(
+    graph: Graph, x: Value, gain: float = 1, offset: float = 0
+) -> Iterator[tuple[float, float, Round] | None]:
+    """For each use of `x`: the Round that it leads to, on gain * x + offset, or else None."""
+    if x in graph.outputs:
+        yield None
+    for node in graph.consumers[x]:
+        op = node.op
+        if isinstance(op, Movement) and len(node.inputs) == 1:
+            yield from _roundings(graph, node.output, gain, offset)
+        elif isinstance(op, Affine) and not (op.scale.ndim or op.offset.ndim) and op.scale > 0:
+            a, b = float(op.scale), float(op.offset)
+            yield from _roundings(graph, node.output, gain * a, offset * a + b)
+        elif isinstance(op, Round) and not (op.step.ndim or op.zero.ndim) and op.step > 0:
+            yield gain / float(op.step), offset / float(op.step), op
+        else:
+            yield None
+
+
+def _own_format(graph: Graph, x: Value) -> tuple[Format, bool] | None:
+    """The format that the model's quantizer on an input implies, and whether it is sticky."""
+    uses = list(_roundings(graph, x))
+    found = [use for use in uses if use]
+    if not uses or len(found) < len(uses) or len({use[:2] for use in found}) > 1:
+        return None
+    gain, offset, first = found[0]
+    lo, hi = min(op.lo - op.zero for *_, op in found), max(op.hi - op.zero for *_, op in found)
+    if not hi - lo < 1 << 24:
+        return None
+    if all(op.mode == "even" for *_, op in found) and (0 <= offset < 1 or is_whole(offset / 2)):
+        step = float(first.step) if gain == 1 / float(first.step) else 1 / gain
+        return Format.of(step, offset + first.zero, lo + first.zero, hi + first.zero), False
+    finer = 1 << max(2, 8 - int(hi - lo + 2).bit_length())
+    return Format.of(1 / gain / finer, offset * finer, (lo - 1) * finer, (hi + 1) * finer), True
+
+
+def _is_rounded(graph: Graph, x: Value) -> bool:
+    """Whether the model rounds or compares `x` before any weights have touched it."""
+    pending, seen = [x], {x}
+    while pending:
+        for node in graph.consumers[pending.pop()]:
+            if isinstance(node.op, Round):
+                return True
+            if (
+                isinstance(node.op, Movement | Affine | Clip | Arithmetic)
+                and node.output not in seen
+            ):
+                seen.add(node.output)
+                pending.append(node.output)
+    return False
+
+
+def _calibrated_format(context: Context, x: Value) -> tuple[Format, bool]:
+    need = replace(context.demands.finest(x), per_channel=False)
+    if _is_rounded(context.graph, x):  # on a binary grid, integers and halves stay what they are
+        to = context.format(x, OUTPUT)
+        scale = 2.0 ** math.ceil(math.log2(float(np.abs(to.real([to.lo, to.hi])).max()) / 2**23))
+        return Format.of(scale, 0, -(1 << 23), (1 << 23) - 1), True
+    to = context.format(x, need)
+    user = context.graph.sole_consumer(x)
+    if (
+        user
+        and isinstance(user.op, Affine)
+        and user.op.scale.ndim
+        and not context.settings.power_of_two
+    ):
+        # Features in unlike units: each must keep the resolution that it has once it is scaled.
+        after = context.format(user.output, context.demands.finest(user.output))
+        step = float(np.min(after.scale / np.maximum(np.abs(user.op.scale), 1e-300)))
+        if to.scale > 2 * step:
+            bits = to.bits + math.ceil(math.log2(to.scale / step)) + 4
+            to = context.format(x, need, min(bits, 32))
+    return to, False
+
+
+def lower_input(context: Context, port: Port, x: Value) -> tuple[Port, Term]:
+    given = context.settings.input_formats.get(port.name) or context.forced_format(x)
+    given = given or type_format(port.dtype)
+    own = (given, False) if given else _own_format(context.graph, x)
+    to, sticky = own or _calibrated_format(context, x)
+    value = Value(x.shape, Bounds.of(to.lo, to.hi).per_channel(x.shape))
+    term = Term(value, to.scale, to.zero, exact=own is not None)
+    if not own:
+        context.note_rounding(x, term, to)
+    port = with_format(port, term)
+    return replace(port, rounding="sticky" if sticky else "even"), term
+
+
+def with_format(port: Port, term: Term) -> Port:
+    zero = float(term.zero)
+    return replace(
+        port, scale=float(term.scale), zero_point=int(zero) if zero.is_integer() else zero
+    )

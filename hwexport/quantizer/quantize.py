@@ -1,0 +1,45 @@
+"""One quantization, from the inputs' formats to the outputs'."""
+
+import numpy as np
+
+from hwexport.errors import InputError
+from hwexport.ir.bounds import IRError
+from hwexport.ir.model import Model
+from hwexport.ir.verifier import verify
+from hwexport.progress import working
+from hwexport.quantizer.calibration import Calibration
+from hwexport.quantizer.context import Context
+from hwexport.quantizer.demands import OUTPUT
+from hwexport.quantizer.lowering import LOWERINGS
+from hwexport.quantizer.ports import lower_input, with_format
+from hwexport.quantizer.settings import Settings
+
+
+def quantize(real: Model, calibration: Calibration, settings: Settings) -> tuple[Model, Context]:
+    """The integer model, and the record of how it was made."""
+    context, graph = Context(real, calibration, settings), real.graph
+    inputs = [lower_input(context, port, x) for port, x in zip(real.inputs, graph.inputs)]
+    for (port, term), x, samples in zip(inputs, graph.inputs, calibration.samples):
+        context.forms[x] = term.linear()
+        codes = port.encode(samples[: calibration.kept], term.value)
+        context.traces[term.value] = codes.astype(term.value.bounds.dtype)
+    label = "the outputs"
+    try:
+        with working("Quantizing", len(graph.nodes)) as advance, np.errstate(over="ignore"):
+            for node in graph.nodes:
+                label, context.builder.origin = f"node {node.label!r}", node.origin
+                context.forms[node.output] = LOWERINGS[type(node.op)](context, node)
+                advance(1)
+            outputs = [context.term(y, OUTPUT) for y in graph.outputs]
+    except IRError as error:
+        raise InputError(
+            f"At {label}, {error}. If an input is a wide integer, give its true width with "
+            "--input-format; otherwise try fewer --bits."
+        ) from None
+    model = Model(
+        context.builder.finish((x.value for _, x in inputs), (y.value for y in outputs)),
+        tuple(port for port, _ in inputs),
+        tuple(map(with_format, real.outputs, outputs)),
+    )
+    verify(model, integer=True)
+    return model, context

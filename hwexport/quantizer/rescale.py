@@ -1,0 +1,140 @@
+"""Turns a `Linear` into codes of a format, with one `Rescale` and the narrowest multipliers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hwexport.ir.arrays import compact
+from hwexport.ir.bounds import RangeError
+from hwexport.ir.graph import Array, Builder, Value
+from hwexport.ir.pointwise import MAX_SHIFT, Constant, Rescale
+from hwexport.ir.real import ROUND, Rounding
+from hwexport.quantizer.linear import Format, Linear, Term, is_whole
+
+UNBOUNDED = 1 << 62
+
+
+def integers(data: ArrayLike) -> Array:
+    return compact(np.asarray(data).astype(np.int64))
+
+
+def combine(
+    builder: Builder,
+    terms: Sequence[tuple[Value, ArrayLike]],
+    bias: ArrayLike = 0,
+    shift: int = 0,
+    lo: ArrayLike = -UNBOUNDED,
+    hi: ArrayLike = UNBOUNDED,
+) -> Value:
+    """Plain integer arithmetic: clamp((sum of value * factor + bias) >> shift)."""
+    factors = tuple(integers(factor) for _, factor in terms)
+    op = Rescale(factors, integers(bias), integers(shift), integers(lo), integers(hi))
+    return _emit(builder, op, [value for value, _ in terms])
+
+
+def _emit(builder: Builder, op: Rescale, operands: Sequence[Value]) -> Value:
+    """Add a rescale, unless it changes nothing. A clamp that cannot act becomes the proved range."""
+    free = op.unclamped(*operands)
+    keeps_lo, keeps_hi = np.any(free.lo < op.lo), np.any(free.hi > op.hi)
+    trivial = len(operands) == 1 and np.all(op.multipliers[0] == 1)
+    if trivial and not (keeps_lo or keeps_hi or op.bias.any() or op.shift.any()):
+        return operands[0]
+    lo = op.lo if keeps_lo else integers(min(free.min, op.hi.min()))
+    hi = op.hi if keeps_hi else integers(max(free.max, lo.max()))
+    return builder.add(Rescale(op.multipliers, op.bias, op.shift, lo, hi, op.rounding), *operands)
+
+
+def _rounded(numbers: Array, mode: Rounding) -> Array:
+    with np.errstate(invalid="ignore"):
+        return ROUND[mode](np.where(is_whole(numbers), np.rint(numbers), numbers))
+
+
+def _shifts(terms: Sequence[Term], ratios: list[Array], offset: Array, precision: int) -> Array:
+    """The least shifts at which every multiplier is true to `precision` bits."""
+    sizes = [t.value.bounds.magnitude * np.abs(r) for t, r in zip(terms, ratios)]
+    size = sum(sizes, np.abs(offset) + sum(np.abs(t.zero * r) for t, r in zip(terms, ratios)) + 1)
+    room = np.floor(np.log2(1.45 * 2.0**62 / size))
+    if room.min() < 0:
+        raise RangeError("a value could need more than 64 bits")
+    shape = np.broadcast_shapes(*(ratio.shape for ratio in ratios))
+    shift = np.full(shape, MAX_SHIFT)
+    for trial in reversed(range(MAX_SHIFT)):
+        good = np.ones(shape, bool)
+        for term, ratio in zip(terms, ratios):
+            error = np.abs(np.rint(np.ldexp(ratio, trial)) / 2.0**trial - ratio)
+            harmless = error * term.reach.max() <= 2.0 ** -max(precision - 8, 6)
+            good &= harmless | (error <= np.abs(ratio) * 2.0**-precision)
+        shift[good] = trial
+    shift = np.minimum(shift, room).astype(np.int64)
+    only_shifts = len(terms) == 1 and np.abs(np.rint(np.ldexp(ratios[0], shift))).max() <= 1
+    if only_shifts or shift.max() > room.min():
+        return compact(shift)
+    # One shift for all saves the shifter, unless it pushes the numbers past a machine word.
+    top = int(shift.max())
+    wider = (size * 2.0**shift).max() < 2**31 <= size.max() * 2.0**top
+    too_long = max(np.abs(ratio).max() for ratio in ratios) * 2.0**top >= 2**31
+    return compact(shift if wider or too_long else top)
+
+
+def rescale(
+    builder: Builder, x: Linear, to: Format, mode: Rounding = "up", precision: int | None = None
+) -> Value:
+    """clamp(round(x / scale) + zero). Multipliers are true to `precision` bits."""
+    lift = to.zero if mode == "even" else np.zeros(())  # a tie looks at x / scale alone
+    inner = to.zero - lift
+    ends = (_rounded(end / to.scale + inner, mode) + lift for end in (x.lo, x.hi))
+    lo, hi = (np.clip(end, to.lo, to.hi) for end in ends)
+    lo, hi, offset = np.minimum(lo, hi), np.maximum(lo, hi), x.offset / to.scale + inner
+    terms = [term for term in x.terms if term.scale.any()]
+    if not terms:
+        codes = np.clip(_rounded(offset, mode) + lift, lo, hi)
+        return builder.add(Constant(integers(codes), x.shape))
+    ratios = [term.scale / to.scale for term in terms]
+    swing = sum(term.reach * np.abs(ratio) for term, ratio in zip(terms, ratios))
+    if np.any(np.abs(offset) > swing + max(-to.lo, to.hi) + np.abs(lift) + 2):  # it saturates
+        offset = np.clip(offset, to.lo - lift - swing - 2, to.hi - lift + swing + 2)
+    shift = _shifts(terms, ratios, offset + lift, precision or to.bits + 3)
+    if mode == "even" and np.any((shift == 0) & is_whole(2 * offset) & ~is_whole(offset)):
+        shift = np.maximum(shift, 1)
+
+    wanted = [np.ldexp(ratio, shift) for ratio in ratios]
+    factors = [np.rint(ratio) for ratio in wanted]
+    # The offset is added where the terms are zero, so an error in a factor is not multiplied
+    # by a zero point. Whole parts stay integers: their products can pass 2^53.
+    centres = [np.rint(term.zero) for term in terms]
+    whole = -sum(integers(m) * integers(c) for m, c in zip(factors, centres))
+    bias = np.ldexp(offset, shift) - sum(
+        m * (t.zero - c) for m, t, c in zip(factors, terms, centres)
+    )
+    error = sum(np.abs(m - w) * t.reach for m, w, t in zip(factors, wanted, terms))
+    error = np.where(error < 1e-3, 0, error)
+    slack = error if x.exact else 0  # so that an exact multiple never falls on the wrong side
+    ties = (error == 0) & is_whole(bias) & (shift > 0)
+
+    rounding, operands, late = "floor", [term.value for term in terms], np.zeros((), np.int64)
+    if mode == "even" and ties.any():
+        rounding, late = "even", integers(lift % 2)
+        sticky = not is_whole(bias).all()  # one more bit tells a near tie from a true one
+        total = integers(_rounded(bias, "floor")) + whole
+        if sticky:
+            total, shift, factors = 2 * total + ~is_whole(bias), shift + 1, [2 * m for m in factors]
+    elif mode == "ceil":
+        total = integers(_rounded(bias - slack, "ceil")) + whole + (1 << shift) - 1
+    else:
+        nudge = slack if mode == "floor" else np.ldexp(0.5, shift)
+        total = integers(_rounded(bias + nudge, "floor")) + whole
+    total = total + ((integers(lift) - late) << shift)
+    multipliers = tuple(map(integers, factors))
+    limits = integers(integers(lo) - late), integers(integers(hi) - late)
+    op = Rescale(multipliers, integers(total), shift, *limits, rounding)  # type: ignore[arg-type]
+    if op.infer(*(value.shape for value in operands)) != x.shape:  # one channel feeds them all
+        op = Rescale(
+            multipliers,
+            np.broadcast_to(op.bias, np.broadcast_shapes(op.bias.shape, x.shape[-1:])).copy(),
+            shift,
+            *limits,
+            op.rounding,
+        )
+        return combine(builder, [(builder.add(op, *operands), 1)], late)
+    return combine(builder, [(_emit(builder, op, operands), 1)], late)

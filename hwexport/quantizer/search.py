@@ -1,0 +1,169 @@
+"""Finds the cheapest widths that reach a given output quality.
+
+Two probes tell how much each layer's activations and weights add to the outputs' error. A bit
+more quarters that, so widths can be chosen on paper. Each choice is then tried for real, with
+every sample held out in turn, and the next one aims off by what it missed.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hwexport.errors import TargetError
+from hwexport.ir.graph import Array, Value
+from hwexport.ir.model import Model
+from hwexport.ir.sums import Conv, bit_operations, macs
+from hwexport.progress import working
+from hwexport.quantizer.accounting import decibels, layer_errors, layers_of, output_errors
+from hwexport.quantizer.calibration import Calibration
+from hwexport.quantizer.context import Context
+from hwexport.quantizer.quantize import quantize
+from hwexport.quantizer.samples import pick
+from hwexport.quantizer.settings import WIDE, Rule, Settings
+
+_PROBE_BITS = 7
+_ROUNDS = 6
+_FOLDS = 2
+_NARROWEST = 2
+
+Widths = dict[tuple[str, str], int]
+"""By layer name, and `bits` or `weight_bits`."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    rules: tuple[Rule, ...]
+    sqnr_db: float
+    """Of the worst output, cross-validated."""
+    cost: int
+
+
+def _rules(widths: Widths) -> tuple[Rule, ...]:
+    names = dict.fromkeys(name for name, _ in widths)
+    return tuple(Rule(n, widths.get((n, "bits")), widths.get((n, "weight_bits"))) for n in names)
+
+
+def _cost_model(context: Context) -> Callable[[Widths], float]:
+    """Products cost their two widths. A stored bit costs a little, which settles the rest."""
+    layers, graph = layers_of(context), context.graph
+    names = {layer.tensor: layer.name for layer in layers}
+    owners = {node: layer.name for layer in layers for node in layer.convolutions}
+
+    def source(x: Value) -> str:
+        while x not in names and x in graph.producers and graph.producers[x].inputs:
+            x = graph.producers[x].inputs[0]
+        return names.get(x, "")
+
+    convolutions = (node for node in graph.nodes if isinstance(node.op, Conv))
+    products = [(macs(node), owners.get(node, ""), source(node.inputs[0])) for node in convolutions]
+
+    def cost(widths: Widths) -> float:
+        stored = sum(x.size * widths.get((name, "bits"), 0) for x, name in names.items())
+        return stored + sum(
+            count * widths.get((own, "weight_bits"), 8) * widths.get((fed, "bits"), 8)
+            for count, own, fed in products
+        )
+
+    return cost
+
+
+def _allocate(
+    blame: dict[tuple[str, str], float], cost: Callable[[Widths], float], budget: float
+) -> Widths:
+    """Take bits away, always where that saves most for the error it adds."""
+    widths = dict.fromkeys(blame, WIDE)
+
+    def error(key: tuple[str, str], bits: int) -> float:
+        return (
+            blame[key] * 4.0 ** (_PROBE_BITS - bits) * (1 + 4.0 ** (3 - bits))
+        )  # few bits do worse
+
+    while True:
+        room, now = budget - sum(error(*item) for item in widths.items()), cost(widths)
+        added = {k: error(k, n - 1) - error(k, n) for k, n in widths.items() if n > _NARROWEST}
+        gains = {
+            k: (now - cost({**widths, k: widths[k] - 1})) / e for k, e in added.items() if e <= room
+        }
+        if not gains:
+            return widths
+        widths[max(gains, key=gains.__getitem__)] -= 1
+
+
+class _Search:
+    def __init__(self, real: Model, samples: Sequence[Array], settings: Settings) -> None:
+        self.real, self.settings, self.folds = real, settings, []
+        order = np.random.default_rng(1).permutation(len(samples[0]))
+        for held in np.array_split(order, _FOLDS):
+            rest = pick(samples, order[~np.isin(order, held)])
+            self.folds.append((Calibration(real.graph, rest, genuine=True), pick(samples, held)))
+
+    def attempt(self, widths: Widths) -> Choice:
+        rules = _rules(widths)
+        settings = with_rules(self.settings, rules)
+        models = [quantize(self.real, calibration, settings)[0] for calibration, _ in self.folds]
+        errors = [
+            output_errors(self.real, model, held) for model, (_, held) in zip(models, self.folds)
+        ]
+        signal, noise = (
+            np.sum([getattr(e, part) for e in errors], 0) for part in ("signal", "noise")
+        )
+        return Choice(rules, min(map(decibels, signal, noise)), bit_operations(models[0].graph))
+
+    def probe(self, bits: int, weight_bits: int) -> tuple[dict[str, float], Context]:
+        blame: dict[str, float] = {}
+        for calibration, held in self.folds:
+            settings = replace(self.settings, bits=bits, weight_bits=weight_bits)
+            model, context = quantize(self.real, calibration, settings)
+            shares = layer_errors(self.real, model, context, held).blame.max(1) / len(self.folds)
+            for layer, share in zip(layers_of(context), shares):
+                blame[layer.name] = blame.get(layer.name, 1e-30) + share
+        return blame, context
+
+
+def with_rules(settings: Settings, rules: tuple[Rule, ...]) -> Settings:
+    """The user's own rules come last, so they win."""
+    return replace(settings, bits=WIDE, weight_bits=WIDE, rules=rules + settings.rules)
+
+
+def search(real: Model, samples: Sequence[Array], settings: Settings, target: float) -> Choice:
+    state = _Search(real, samples, settings)
+    with working("Choosing widths", _ROUNDS + 3) as advance:
+        best = state.attempt({})
+        if best.sqnr_db < target:
+            shares = state.probe(WIDE, WIDE)[0]
+            worst = sorted(shares, key=shares.__getitem__, reverse=True)[:3]
+            culprits = ", ".join(
+                f"{name!r} ({shares[name] / sum(shares.values()):.0%})" for name in worst
+            )
+            raise TargetError(
+                f"--min-sqnr {target:g} cannot be met: 16 bits reach {best.sqnr_db:.1f} dB. Most of "
+                f"the error arises in {culprits or 'the formats that the model fixes'}. Ask for "
+                "less, or calibrate on more samples."
+            )
+        activations, context = state.probe(_PROBE_BITS, WIDE)
+        weights, _ = state.probe(WIDE, _PROBE_BITS)
+        advance(3)
+        blame = {}
+        for layer in layers_of(context):
+            if layer.format.bits < WIDE and not settings.chosen(
+                context.demands.names[layer.tensor], "bits"
+            ):
+                blame[layer.name, "bits"] = activations[layer.name]
+            if layer.convolutions and not settings.chosen(
+                context.demands.names[layer.tensor], "weight_bits"
+            ):
+                blame[layer.name, "weight_bits"] = weights.get(layer.name, 1e-30)
+        best = replace(best, rules=_rules(dict.fromkeys(blame, WIDE)))
+        cost, aim, tried = _cost_model(context), target, set()
+        for turn in range(3 * _ROUNDS):
+            choice = state.attempt(_allocate(blame, cost, 10 ** (-aim / 10)))
+            advance(1)
+            reached, excess = choice.sqnr_db >= target, choice.sqnr_db - target
+            if reached and choice.cost <= best.cost:
+                best = choice
+            tried.add(reached)
+            if 0 <= excess < 0.4 or (turn + 1 >= _ROUNDS and True in tried):
+                break
+            aim -= float(np.clip(excess - 0.2, -6, 6)) * (0.6 if len(tried) == 2 else 1)
+    return best

@@ -1,0 +1,46 @@
+"""How much an error in each channel of each tensor matters to the outputs.
+
+Errors are taken as independent, so one backward sweep over the graph gives all the figures.
+They are only ever compared within one tensor.
+"""
+
+import numpy as np
+
+from hwexport.ir.arrays import aligned
+from hwexport.ir.graph import Array, Node, Value
+from hwexport.ir.movement import Movement
+from hwexport.ir.real import Affine, Clip
+from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.quantizer.calibration import Calibration
+from hwexport.quantizer.demands import keeps_channels
+
+
+def _per_channel(array: Array, x: Value) -> Array:
+    full = aligned(array, max(len(x.shape), 1))
+    return np.asarray(full.mean(tuple(range(full.ndim - 1))))
+
+
+def _through(node: Node, x: Value, after: Array, calibration: Calibration) -> Array:
+    op = node.op
+    if isinstance(op, Conv):
+        energy = np.square(op.weights).sum(1) * after[:, None]
+        return np.asarray(energy.reshape(op.groups, -1, energy.shape[1]).sum(1).ravel())
+    if isinstance(op, Affine):
+        return after * _per_channel(np.square(op.scale), x)
+    if isinstance(op, Clip):
+        rows = calibration[x].rows
+        passing = (rows > op.lo.min()) & (rows < op.hi.max())
+        return np.asarray(after * (passing.sum(0) + 1) / (len(rows) + 1))
+    mixes = isinstance(op, Movement | Pool | Reduce) and not keeps_channels(node)
+    return np.full(x.channels, after.mean()) if mixes or len(after) != x.channels else after
+
+
+def sensitivities(calibration: Calibration) -> dict[Value, Array]:
+    graph = calibration.graph
+    found = {x: np.zeros(x.channels) for x in (*graph.inputs, *graph.producers)}
+    for x in graph.outputs:
+        found[x] += 1
+    for node in reversed(graph.nodes):
+        for x in node.inputs:
+            found[x] += _through(node, x, found[node.output], calibration)
+    return {x: s / s.max() if 0 < s.max() < np.inf else np.ones(len(s)) for x, s in found.items()}

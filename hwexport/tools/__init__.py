@@ -1,0 +1,1 @@
+"""External programs and libraries: where they are, and how they get there."""

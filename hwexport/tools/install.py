@@ -1,0 +1,63 @@
+"""Installs pinned conda-forge builds into the user's cache folder, with no root and no conda."""
+
+import asyncio
+import platform
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import rattler
+from filelock import FileLock
+
+from hwexport.errors import ToolError
+from hwexport.progress import working
+from hwexport.tools.locate import cache_folder, receipt, tool_folder
+
+PACKAGES = (
+    "verilator 5.052.*",
+    "yosys 0.69.*",
+    "iverilog 13.*",
+    "spirv-tools 2026.4.*",
+    "mesa-lavapipe 26.2.*",
+    "libvulkan-loader 1.4.*",
+    "vulkan-validation-layers 1.4.*",
+)
+
+
+def install() -> None:
+    """Install the tools, unless they are there already."""
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with FileLock(cache_folder() / "install.lock"):
+            if receipt().exists():
+                return
+            print(f"Installing the tools (400 MB to fetch) in {tool_folder()}", file=sys.stderr)
+            shutil.rmtree(tool_folder(), ignore_errors=True)  # what an interrupted try left
+            with tempfile.TemporaryDirectory(dir=cache_folder()) as downloads:
+                asyncio.run(_fetch(Path(downloads)))
+            receipt().write_text("\n".join(PACKAGES) + "\n")
+    except Exception as error:  # rattler's exceptions share no base class
+        raise ToolError(
+            f"The tools could not be installed on {platform.system()} {platform.machine()}: "
+            f"{error}\nCheck the network and the disk and run `hwexport tools install` again, or "
+            "put Verilator, Yosys, Icarus Verilog and SPIRV-Tools on PATH and install a Vulkan "
+            "driver."
+        ) from None
+
+
+async def _fetch(downloads: Path) -> None:
+    with working("Resolving packages"):
+        records = await rattler.solve(
+            ["conda-forge"],
+            PACKAGES,
+            gateway=rattler.Gateway(cache_dir=downloads / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+    with working("Installing", len(records)) as advance:
+
+        class Reporter(rattler.InstallerReporter):
+            def on_transaction_operation_complete(self, operation: int) -> None:
+                advance(1)
+
+        await rattler.install(records, tool_folder(), downloads / "packages", reporter=Reporter())

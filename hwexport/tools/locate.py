@@ -1,0 +1,97 @@
+"""Finds and runs external programs, in the tool folder first and then on PATH."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+from hwexport.errors import ToolError
+
+INSTALL_HINT = "Run `hwexport tools install`."
+
+# Raise this with every change to the installed packages, so that folders never mix.
+_GENERATION = 1
+
+
+@dataclass(frozen=True)
+class Program:
+    version_flag: str
+    oldest: tuple[int, ...]
+
+
+PROGRAMS = {
+    "verilator": Program("--version", (5, 36)),
+    "yosys": Program("-V", (0, 40)),
+    "iverilog": Program("-V", (12, 0)),
+    "spirv-val": Program("--version", (2022, 1)),
+}
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("hwexport")
+
+
+def tool_folder() -> Path:
+    return cache_folder() / f"tools-{_GENERATION}"
+
+
+def receipt() -> Path:
+    """The file whose presence says that an installation ran to its end."""
+    return tool_folder() / "installed"
+
+
+def environment() -> dict[str, str]:
+    """The environment for a tool. The tool folder has a Python, which must not hide ours."""
+    folders = [str(Path(sys.executable).parent)]
+    if receipt().exists():
+        folders.append(str(tool_folder() / "bin"))
+    return {**os.environ, "PATH": os.pathsep.join([*folders, os.environ.get("PATH", os.defpath)])}
+
+
+@cache
+def _version_of(path: str, flag: str) -> str:
+    try:
+        done = subprocess.run([path, flag], capture_output=True, text=True, env=environment())
+    except OSError:
+        return "0.0"
+    found = re.search(r"\d+\.\d+", done.stdout + done.stderr)
+    return found.group() if found else "0.0"
+
+
+def find(name: str) -> tuple[str, str]:
+    """A program's path and version."""
+    path = shutil.which(name, path=environment()["PATH"])
+    if path is None:
+        raise ToolError(f"{name} is not installed. {INSTALL_HINT}")
+    program = PROGRAMS[name]
+    version = _version_of(path, program.version_flag)
+    if tuple(map(int, version.split("."))) < program.oldest:
+        raise ToolError(f"{path} has version {version}, which is too old. {INSTALL_HINT}")
+    return path, version
+
+
+def run(
+    command: Sequence[str | Path], cwd: Path | None = None, env: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Run a program to its end. Its stdout holds both of its output streams."""
+    program = find(str(command[0]))[0] if command[0] in PROGRAMS else command[0]
+    try:
+        return subprocess.run(
+            [program, *command[1:]],
+            cwd=cwd,
+            env={**environment(), **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        raise ToolError(f"{program} cannot run: {error.strerror}. {INSTALL_HINT}") from None

@@ -1,0 +1,1 @@
+"""Runs exported Verilog, as it is on disk, in a simulator."""

@@ -1,0 +1,88 @@
+"""Runs the cocotb bench on Verilator or Icarus."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from hwexport.errors import TargetError, ToolError
+from hwexport.ir.graph import Array
+from hwexport.sim.builds import verilate
+from hwexport.sim.job import Core, Outcome, read_outcome, tail, write_inputs
+from hwexport.targets.hdl.ports import StreamPort
+from hwexport.tools.locate import find, run
+
+
+def _on_verilator(core: Core) -> list[str | Path]:
+    from cocotb_tools import config
+
+    def sources(work: Path) -> list[Path]:
+        # Only the ports are public, which leaves Verilator free to optimise the rest.
+        rules = (
+            f'public_flat_rw -module "{core.top}" -var "{name}"' for name in ("a*", "?_axis_*")
+        )
+        (work / "ports.vlt").write_text("\n".join(["`verilator_config", *rules, ""]))
+        main = Path(shutil.copy(config.share_dir / "lib" / "verilator" / "verilator.cpp", work))
+        return [work / "ports.vlt", main]
+
+    link = f"-Wl,-rpath,{config.libs_dir} -L{config.libs_dir} -lcocotbvpi_verilator"
+    options = (
+        "--vpi",
+        "--prefix",
+        "Vtop",
+        "-LDFLAGS",
+        link,
+        "-MAKEFLAGS",
+        "OPT_FAST=-O1 OPT_GLOBAL=-O0",
+    )
+    return [verilate(core, options, sources)]
+
+
+def _on_icarus(core: Core, work: Path) -> list[str | Path]:
+    from cocotb_tools import config
+
+    done = run(["iverilog", "-g2005", "-s", core.top, "-o", work / "core.vvp", *core.sources])
+    if done.returncode:
+        raise TargetError(f"Icarus rejects the Verilog in {core.folder}:\n{tail(done.stdout)}")
+    library = config.lib_name_path("vpi", "icarus")
+    return [Path(find("iverilog")[0]).with_name("vvp"), "-m", library, work / "core.vvp"]
+
+
+def _environment(core: Core, work: Path) -> dict[str, str]:
+    import find_libpython
+    from cocotb_tools import config
+
+    if (python := find_libpython.find_libpython()) is None:
+        raise ToolError(
+            "cocotb needs a Python with a shared libpython. Use --on verilator instead."
+        )
+    return {
+        "COCOTB_TEST_MODULES": "hwexport.sim.bench",
+        "COCOTB_TOPLEVEL": core.top,
+        "COCOTB_RESULTS_FILE": str(work / "results.xml"),
+        "GPI_USERS": f"{python};{config.pygpi_entry_point()}",
+        "HWEXPORT_JOB": str(work),
+        "PYGPI_PYTHON_BIN": sys.executable,
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "TOPLEVEL_LANG": "verilog",
+    }
+
+
+def simulate(core: Core, inputs: Sequence[Array], seed: int, icarus: bool) -> Outcome:
+    """With a seed other than zero, every port stalls at random."""
+
+    def described(ports: Sequence[StreamPort]) -> list[dict[str, object]]:
+        return [{"prefix": port.prefix, "bytes": port.beats * port.beat_bytes} for port in ports]
+
+    with tempfile.TemporaryDirectory(prefix="hwexport-") as scratch:
+        work = Path(scratch)
+        command = _on_icarus(core, work) if icarus else _on_verilator(core)
+        write_inputs(work, core, inputs)
+        job = {"inputs": described(core.inputs), "outputs": described(core.outputs)}
+        settings = {"samples": len(inputs[0]), "seed": seed, "patience": core.patience}
+        (work / "job.json").write_text(json.dumps({**job, **settings}))
+        done = run(command, cwd=core.folder, env=_environment(core, work))
+        return read_outcome(work, core, done.stdout)

@@ -1,0 +1,37 @@
+"""The compiled harness, for volume."""
+
+import tempfile
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+
+from hwexport.ir.graph import Array
+from hwexport.sim.builds import verilate
+from hwexport.sim.job import Core, Outcome, read_outcome, write_inputs
+from hwexport.tools.locate import run
+
+_OPTIONS = "--prefix", "Vcore", "-MAKEFLAGS", "OPT_FAST=-O1 OPT_GLOBAL=-O0", "--x-initial", "unique"
+
+
+def simulate(core: Core, inputs: Sequence[Array], seed: int) -> Outcome:
+    """With a seed other than zero, every port stalls at random."""
+
+    def sources(work: Path) -> list[Path]:
+        lists = (
+            f"#define {name} "
+            + " ".join(f"PORT({p.prefix}, {p.beats}, {p.beat_bytes})" for p in ports)
+            for name, ports in (("INPUTS", core.inputs), ("OUTPUTS", core.outputs))
+        )
+        (work / "ports.h").write_text("\n".join(lists) + "\n")
+        (work / "harness.cpp").write_bytes(
+            (resources.files(__package__) / "harness.cpp").read_bytes()
+        )
+        return [work / "harness.cpp"]
+
+    program = verilate(core, _OPTIONS, sources)
+    with tempfile.TemporaryDirectory(prefix="hwexport-") as work:
+        write_inputs(Path(work), core, inputs)
+        done = run(
+            [program, work, *map(str, (len(inputs[0]), seed, core.patience))], cwd=core.folder
+        )
+        return read_outcome(Path(work), core, done.stdout)

@@ -1,0 +1,1 @@
+"""A streaming pipeline for an integer graph: its plan, its timing and its Verilog."""

@@ -1,0 +1,124 @@
+"""Joins the stages under an AXI4-Stream top level."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from amaranth import hdl
+from amaranth.lib import stream
+
+from hwexport.ir.names import distinct_identifiers
+from hwexport.targets.hdl.logic import Logic, Wire, fit, shape_of, split
+from hwexport.targets.hdl.network import Network
+from hwexport.targets.hdl.ports import StreamPort
+from hwexport.targets.hdl.stage import Link
+
+
+def stream_ports(side: str, names: Sequence[str], links: Sequence[Link]) -> list[StreamPort]:
+    return [
+        StreamPort(
+            f"{side}_axis_{name}",
+            x.beats,
+            x.lanes,
+            1 << (x.bounds.bits - 1).bit_length(),
+            x.bounds.signed,
+        )
+        for name, x in zip(distinct_identifiers(names), links)
+    ]
+
+
+def stage_names(network: Network) -> list[str]:
+    return distinct_identifiers(f"{stage.kind}_{stage.label[-32:]}" for stage in network.stages)
+
+
+class Top(hdl.Elaboratable):
+    """Elaborating it fills `files` with the contents of the ROMs."""
+
+    def __init__(
+        self,
+        network: Network,
+        name: str,
+        inputs: Sequence[StreamPort],
+        outputs: Sequence[StreamPort],
+    ) -> None:
+        self.files: dict[str, bytes] = {}
+        self._m = m = hdl.Module()
+        self.ports = [clock := hdl.Signal(name="aclk"), running := hdl.Signal(name="aresetn")]
+        m.domains.sync = domain = hdl.ClockDomain()
+        m.d.comb += [domain.clk.eq(clock), domain.rst.eq(~running)]
+        sources = {
+            link: self._input(port, link, running) for port, link in zip(inputs, network.inputs)
+        }
+        sinks = defaultdict(list)
+        for stage, label in zip(network.stages, stage_names(network)):
+            logic = Logic(
+                [x.width for x in stage.inputs], stage.output.width, name, label, self.files
+            )
+            stage.build(logic)
+            m.submodules[label] = logic
+            sources[stage.output] = logic.o
+            for link, i in zip(stage.inputs, logic.i):
+                sinks[network.wires(link)].append(i)
+        for port, link in zip(outputs, network.outputs):
+            sinks[network.wires(link)].append(self._output(port, link, running))
+        for link, source in sources.items():
+            self._fork(source, sinks[link])
+
+    def elaborate(self, platform: Any) -> Any:
+        return self._m
+
+    def _pins(self, port: StreamPort) -> list[Wire]:
+        widths = {"tdata": 8 * port.beat_bytes, "tvalid": 1, "tready": 1, "tlast": 1}
+        self.ports += (
+            pins := [hdl.Signal(bits, name=f"{port.prefix}_{pin}") for pin, bits in widths.items()]
+        )
+        return pins
+
+    def _input(self, port: StreamPort, link: Link, running: Wire) -> Any:
+        """Samples are told apart by counting, so a host need not drive `tlast`."""
+        data, valid, ready, _ = self._pins(port)
+        inner = stream.Signature(link.width).create(path=(f"from_{port.prefix}",))
+        fields = split(
+            data[: port.lanes * port.element_bits], hdl.Shape(port.element_bits, port.signed)
+        )
+        lo, hi, lanes = link.bounds.min, link.bounds.max, []
+        for x in fields:  # every width inside counts on the range, so stray codes saturate
+            whole = (
+                range(-(1 << len(x) - 1), 1 << len(x) - 1) if port.signed else range(1 << len(x))
+            )
+            capped = hdl.Mux(x > hi, hi, x) if whole[-1] > hi else x
+            lanes.append(
+                fit(hdl.Mux(x < lo, lo, capped) if whole[0] < lo else capped, shape_of(link.bounds))
+            )
+        self._m.d.comb += [
+            inner.payload.eq(hdl.Cat(lanes)),
+            inner.valid.eq(valid),
+            ready.eq(inner.ready & running),
+        ]
+        return inner
+
+    def _output(self, port: StreamPort, link: Link, running: Wire) -> Any:
+        data, valid, ready, last = self._pins(port)
+        m, inner = self._m, stream.Signature(link.width).create(path=(f"to_{port.prefix}",))
+        lanes = split(inner.payload, shape_of(link.bounds))
+        beat = hdl.Signal(range(max(port.beats, 2)))
+        m.d.comb += [
+            data.eq(hdl.Cat(fit(lane, hdl.unsigned(port.element_bits)) for lane in lanes)),
+            valid.eq(inner.valid & running),
+            inner.ready.eq(ready),
+            last.eq(beat == port.beats - 1),
+        ]
+        with m.If(valid & ready):
+            m.d.sync += beat.eq(hdl.Mux(last, 0, beat + 1))
+        return inner
+
+    def _fork(self, source: Any, sinks: Sequence[Any]) -> None:
+        """Each reader takes a beat when it can, and the beat goes once all have."""
+        m, settled = self._m, []
+        for sink in sinks:
+            served = hdl.Signal() if len(sinks) > 1 else hdl.C(0)
+            m.d.comb += [sink.payload.eq(source.payload), sink.valid.eq(source.valid & ~served)]
+            settled.append(served | sink.ready)
+            if len(sinks) > 1:
+                m.d.sync += served.eq(source.valid & ~source.ready & settled[-1])
+        m.d.comb += source.ready.eq(hdl.Cat(settled).all() if settled else 1)

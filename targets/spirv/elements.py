@@ -1,0 +1,213 @@
+"""Emits the code for one element of a tensor: a load if it is stored, or else its computation."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from hwexport.ir.arrays import aligned, compact
+from hwexport.ir.bounds import Bounds
+from hwexport.ir.graph import Array, Node, Value
+from hwexport.ir.movement import Concat, Reshape, Take, Transpose
+from hwexport.ir.pointwise import Binary, BitLength, Constant, Rescale, Select, Table
+from hwexport.ir.sums import Reduce
+from hwexport.targets.spirv.fusion import Step
+from hwexport.targets.spirv.index import Index, ravel, repeat
+from hwexport.targets.spirv.integers import Accumulator, Int, select
+from hwexport.targets.spirv.module import Module, Op
+from hwexport.targets.spirv.profiles import Profile
+from hwexport.targets.spirv.storage import ARENA, CONSTANTS, ConstantPool, Packing, element_bits
+
+Position = tuple[Index, Index]
+"""A row and a channel."""
+
+
+class Elements:
+    def __init__(
+        self, step: Step, offsets: Mapping[Value, int], pool: ConstantPool, profile: Profile
+    ) -> None:
+        self.module = Module()
+        self.step, self.offsets, self.pool, self.profile = step, offsets, pool, profile
+        self.zero = Index(self.module)
+        self._producers = {node.output: node for node in step.nodes}
+
+    # Memory
+
+    def _field(self, word: int, bits: int, lane: Index, signed: bool) -> Int:
+        m, at = self.module, lane * bits
+        if signed:
+            top = m.compute(Op.ShiftLeftLogical, word, (at * -1 + (32 - bits)).value().low)
+            word = m.compute(Op.ShiftRightArithmetic, top, m.constant(32 - bits))
+            return Int(m, (word,), -(1 << bits - 1), (1 << bits - 1) - 1)
+        shifted = m.compute(Op.ShiftRightLogical, word, at.value().low)
+        return Int(m, (shifted,), 0, (1 << 32) - 1).low_bits(bits)
+
+    def _unpack(self, words: Sequence[int], bits: int, lane: Index, bounds: Bounds) -> Int:
+        if bits >= 32:
+            return Int(self.module, tuple(words), bounds.min, bounds.max)
+        return self._field(words[0], bits, lane, bounds.signed)
+
+    def cell(self, x: Value, row: Index, plane: Index) -> list[int]:
+        packing = Packing.of(x)
+        first = (plane * packing.rows + row) * packing.cell_words + self.offsets[x]
+        indices = ((first + i).value().low for i in range(packing.cell_words))
+        return [self.module.load(ARENA, index, writable=True) for index in indices]
+
+    def from_cell(self, x: Value, words: Sequence[int], lane: Index) -> Int:
+        return self._unpack(words, element_bits(x.bounds), lane, x.bounds)
+
+    def to_cell(self, x: Value, lanes: Sequence[Int]) -> list[int]:
+        m, bits = self.module, element_bits(x.bounds)
+        if bits >= 32:
+            return [lanes[0].low, lanes[0].high] if bits == 64 else [lanes[0].low]
+        word = m.constant(0)
+        for lane, element in enumerate(lanes):
+            field = m.compute(
+                Op.ShiftLeftLogical, element.low_bits(bits).low, m.constant(lane * bits)
+            )
+            word = m.compute(Op.BitwiseOr, word, field)
+        return [word]
+
+    def result_cell(self, row: Index, plane: Index) -> list[int]:
+        """Lanes past the last channel repeat it, so that they too stay in range."""
+        y, packing = self.step.result, Packing.of(self.step.result)
+        lanes = range(min(packing.lanes, y.channels))
+        channels = ((plane * packing.lanes + lane).clamped(0, y.channels - 1) for lane in lanes)
+        return self.to_cell(y, [self.at(y, row, channel) for channel in channels])
+
+    def store(self, row: Index, plane: Index, words: Sequence[int]) -> None:
+        y, packing = self.step.result, Packing.of(self.step.result)
+        first = (plane * packing.rows + row) * packing.cell_words + self.offsets[y]
+        for i, word in enumerate(words):
+            self.module.store(ARENA, (first + i).value().low, word)
+
+    def constant_word(self, index: Index) -> int:
+        if self.profile.addresses:
+            base = Index(self.module, index.terms)
+            return self.module.load_by_address((base + -base.lo).value().low, index.lo)
+        return self.module.load(CONSTANTS, index.value().low, writable=False)
+
+    def entry(self, start: int, bits: int, index: Index, bounds: Bounds) -> Int:
+        """An element of an array in the constant pool."""
+        cell, lane = divmod(index, max(32 // bits, 1))
+        count = max(bits // 32, 1)
+        words = [self.constant_word(cell * count + (start + i)) for i in range(count)]
+        return self._unpack(words, bits, lane, bounds)
+
+    def lookup(self, array: Array, index: Index) -> Int:
+        bounds = Bounds.of(array.min(), array.max())
+        if not index.terms or bounds.min == bounds.max:
+            return Int.of(self.module, int(array.flat[0 if index.terms else index.offset]))
+        bits = max(element_bits(bounds), 32)
+        return self.entry(self.pool.add(array, bits), bits, index, bounds)
+
+    # Computation
+
+    def coordinates(self, x: Value, at: Position) -> list[Index]:
+        return [*at[0].unravel(x.shape[:-1]), at[1]]
+
+    def at_coordinates(self, x: Value, parts: Sequence[Index]) -> Int:
+        return self.at(x, ravel(self.module, parts[:-1], x.shape[:-1]), parts[-1])
+
+    def provide(self, x: Value, row: Index, channel: Index, element: Int) -> None:
+        self.module.known[x, row, channel] = element
+
+    def at(self, x: Value, row: Index, channel: Index) -> Int:
+        channel = channel if x.channels > 1 else self.zero
+        found: Int | None = self.module.known.get((x, row, channel))
+        if found is None:
+            if x in self._producers:
+                found = self._compute(self._producers[x], (row, channel))
+            else:
+                plane, lane = divmod(channel, Packing.of(x).lanes)
+                found = self.from_cell(x, self.cell(x, row, plane), lane)
+            self.provide(x, row, channel, found := found.within(x.bounds.min, x.bounds.max))
+        return found
+
+    def _constant(self, array: Array, y: Value, at: Position) -> Int:
+        array = compact(array)
+        if array.ndim <= 1:
+            return self.lookup(array, at[1] if array.ndim else self.zero)
+        shape = aligned(array, len(y.shape)).shape
+        parts = [part * (n > 1) for part, n in zip(self.coordinates(y, at), shape)]
+        return self.lookup(array, ravel(self.module, parts, shape))
+
+    def _compute(self, node: Node, at: Position) -> Int:
+        op, y = node.op, node.output
+        if isinstance(op, Reshape | Transpose | Take | Concat | Reduce):
+            return self._gather(node, at)
+        operands = [self.at(x, *at) for x in node.inputs]
+        match op:
+            case Constant():
+                return self._constant(op.data, y, at)
+            case Rescale():
+                return self._rescale(node, op, operands, at)
+            case Binary():
+                methods = {"multiply": Int.__mul__, "min": Int.min, "max": Int.max}
+                return methods.get(op.kind, Int.__rshift__)(*operands)
+            case Select():
+                return select(operands[0].is_nonzero(), operands[1], operands[2])
+            case BitLength():
+                return operands[0].bit_length()
+            case Table():
+                offset = operands[0].max(op.start).min(op.end) - op.start
+                index = Index.of(offset >> op.shift)
+                entry = self.lookup(op.entries, index)
+                if not op.shift:
+                    return entry
+                rise = self.lookup(op.slopes, index) * offset.low_bits(op.shift)
+                return entry + (rise + (1 << op.shift - 1) >> op.shift)
+        raise NotImplementedError(op.name)
+
+    def _rescale(self, node: Node, op: Rescale, operands: Sequence[Int], at: Position) -> Int:
+        total, shift, lo, hi = (
+            self._constant(array, node.output, at) for array in (op.bias, op.shift, op.lo, op.hi)
+        )
+        for x, value, factor in zip(operands, node.inputs, op.multipliers):
+            product = Bounds.around(value.bounds.lo * factor, value.bounds.hi * factor)
+            term = x * self._constant(factor, node.output, at)
+            total = total + term.within(product.min, product.max)
+        proved = op.total(*node.inputs)
+        total = total.within(proved.min, proved.max)
+        if op.rounding == "even":
+            odd = (total >> shift).low_bits(1) * shift.min(1)
+            total = total + self._constant(((1 << op.shift) - 1) >> 1, node.output, at) + odd
+        free = op.unclamped(*node.inputs)
+        return (total >> shift).within(free.min, free.max).max(lo).min(hi)
+
+    def _gather(self, node: Node, at: Position) -> Int:
+        op, x, y = node.op, node.inputs[0], node.output
+        if isinstance(op, Reshape):
+            same = x.channels == y.channels
+            return self.at(x, *(at if same else divmod(at[0] * y.channels + at[1], x.channels)))
+        parts = self.coordinates(y, at)
+        if isinstance(op, Transpose):
+            return self.at_coordinates(x, [parts[op.axes.index(i)] for i in range(len(parts))])
+        assert isinstance(op, Take | Concat | Reduce)
+        axis = op.axis
+
+        def element(source: Value, position: Index) -> Int:
+            return self.at_coordinates(source, [*parts[:axis], position, *parts[axis + 1 :]])
+
+        if isinstance(op, Take):
+            steps = np.unique(np.diff(op.indices))
+            if len(steps) > 1:
+                return element(x, Index.of(self.lookup(op.indices, parts[axis])))
+            return element(x, parts[axis] * int(steps.sum()) + int(op.indices[0]))
+        if isinstance(op, Reduce):
+            total = Accumulator(self.module, op.kind, y.bounds.min, y.bounds.max)
+            together = Packing.of(x).lanes if axis == len(parts) - 1 else 1
+            together = together if x.shape[axis] % together == 0 else 1
+            with repeat(self.module, x.shape[axis] // together) as i:
+                for lane in range(together):
+                    total.take(element(x, i * together + lane))
+                total.commit()
+            return total.result()
+        result, start = None, 0
+        for source in node.inputs:
+            local, length = parts[axis] + -start, source.shape[axis]
+            if local.hi >= 0 and local.lo < length:
+                found = element(source, local.clamped(0, length - 1))
+                result = select(local.value().less(0), result, found) if result else found
+            start += length
+        assert result
+        return result

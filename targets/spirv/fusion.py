@@ -1,0 +1,106 @@
+"""Decides which tensors are stored. Each of those gets a kernel, which computes the rest inline."""
+
+from dataclasses import dataclass
+
+from hwexport.ir.graph import Graph, Node, Value
+from hwexport.ir.movement import Movement, Reshape
+from hwexport.ir.pointwise import Pointwise
+from hwexport.ir.sums import Conv, Pool, Reduce
+
+_MAX_INLINE_COST = 64
+_MAX_EPILOGUE = 8
+_SHORT_ROW = 256
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel."""
+
+    result: Value
+    nodes: tuple[Node, ...]
+    reads: tuple[Value, ...]
+
+    @property
+    def window(self) -> Node | None:
+        return next((node for node in self.nodes if isinstance(node.op, Conv | Pool)), None)
+
+
+def is_view(node: Node) -> bool:
+    """A reshape that keeps rows and channels leaves the stored form as it is."""
+    return isinstance(node.op, Reshape) and node.output.channels == node.inputs[0].channels
+
+
+def is_row_reduction(node: Node) -> bool:
+    return isinstance(node.op, Reduce) and node.op.axis == len(node.output.shape) - 1
+
+
+def underlying(graph: Graph, x: Value) -> Value:
+    while (node := graph.producers.get(x)) and is_view(node):
+        x = node.inputs[0]
+    return x
+
+
+def _epilogue_ends(graph: Graph, stored: set[Value]) -> tuple[set[Value], set[Node]]:
+    """Follow each sum through the pointwise nodes that only it feeds."""
+    ends, claimed = set(), set()
+    for node in reversed(graph.nodes):
+        if not isinstance(node.op, Conv | Pool | Reduce) or _stays_in_row(node):
+            continue
+        x = node.output
+        for _ in range(_MAX_EPILOGUE):
+            user = None if x in stored else graph.sole_consumer(x)
+            if not user or user in claimed or user.output.size != x.size:
+                break
+            if not (isinstance(user.op, Pointwise) or is_view(user)):
+                break
+            claimed.add(user)
+            x = user.output
+        ends.add(underlying(graph, x))
+    return ends, claimed
+
+
+def _stays_in_row(node: Node) -> bool:
+    """A reduction that one invocation does for itself, as in a softmax."""
+    return is_row_reduction(node) and (
+        node.inputs[0].channels <= _SHORT_ROW or node.output.rows >= 64
+    )
+
+
+def _stored_values(graph: Graph) -> set[Value]:
+    windowed = (n.inputs[0] for n in graph.nodes if isinstance(n.op, Conv | Pool))
+    stored = {underlying(graph, x) for x in (*graph.inputs, *graph.outputs, *windowed)}
+    ends, epilogues = _epilogue_ends(graph, stored)
+    stored |= ends
+    cost: dict[Value, int] = {}
+    reduced: set[Value] = set()  # what is cheap only while the row stays the same
+    for node in graph.nodes:
+        moves = isinstance(node.op, Movement | Reduce) and not (
+            is_view(node) or _stays_in_row(node)
+        )
+        inline = [x for x in node.inputs if underlying(graph, x) not in stored]
+        too_costly = sum(cost[x] for x in inline) > _MAX_INLINE_COST and node not in epilogues
+        for x in inline:
+            if too_costly or (x in reduced and (moves or node in epilogues)):
+                stored.add(underlying(graph, x))
+        inline = [x for x in inline if underlying(graph, x) not in stored]
+        cost[node.output] = 1 + sum(cost[x] for x in inline)
+        if _stays_in_row(node) or reduced.intersection(inline):
+            reduced.add(node.output)
+    return stored
+
+
+def partition(graph: Graph) -> list[Step]:
+    stored, steps = _stored_values(graph), []
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    for last in (node for node in graph.nodes if node.output in stored):
+        nodes, reads, pending = {last}, {}, list(last.inputs)
+        while pending:
+            if (x := pending.pop()) in stored:
+                reads[x] = None
+            elif (node := graph.producers[x]) not in nodes:
+                nodes.add(node)
+                pending += node.inputs
+        steps.append(
+            Step(last.output, tuple(sorted(nodes, key=position.__getitem__)), tuple(reads))
+        )
+    return steps

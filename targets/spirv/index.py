@@ -1,0 +1,95 @@
+"""Positions in tensors, as sums of multiples of run-time numbers.
+
+They stay symbolic so that most divisions and remainders are done while compiling.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from hwexport.targets.spirv.integers import Int
+from hwexport.targets.spirv.module import Module, Op
+
+
+@dataclass(frozen=True)
+class Index:
+    module: Module
+    terms: tuple[tuple[Int, int], ...] = ()
+    offset: int = 0
+
+    @staticmethod
+    def of(x: Int) -> Index:
+        return Index(x.module, offset=x.lo) if x.lo == x.hi else Index(x.module, ((x, 1),))
+
+    @property
+    def lo(self) -> int:
+        return self.offset + sum(min(x.lo * k, x.hi * k) for x, k in self.terms)
+
+    @property
+    def hi(self) -> int:
+        return self.offset + sum(max(x.lo * k, x.hi * k) for x, k in self.terms)
+
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.module, self.terms, self.offset + other)
+        factors = dict(self.terms)
+        for x, k in other.terms:
+            factors[x] = factors.get(x, 0) + k
+        terms = sorted(((x, k) for x, k in factors.items() if k), key=lambda term: term[0].low)
+        return Index(self.module, tuple(terms), self.offset + other.offset)
+
+    def __mul__(self, factor: int) -> Index:
+        terms = tuple((x, k * factor) for x, k in self.terms if factor)
+        return Index(self.module, terms, self.offset * factor)
+
+    def __divmod__(self, n: int) -> tuple[Index, Index]:
+        """For an index that is not negative."""
+        m = self.module
+        whole = Index(m, tuple((x, k // n) for x, k in self.terms if k % n == 0))
+        rest = Index(m, tuple((x, k) for x, k in self.terms if k % n), self.offset)
+        carried = rest.lo // n
+        whole, rest = whole + carried, rest + -carried * n
+        if rest.hi >= n:
+            shared = math.gcd(n, *(k for _, k in rest.terms))
+            small = Index(m, tuple((x, k // shared) for x, k in rest.terms), rest.offset // shared)
+            word = m.compute(Op.UDiv, small.value().low, m.constant(n // shared))
+            quotient = Int(m, (word,), 0, rest.hi // n)
+            left = (small.value() - quotient * (n // shared)).within(0, n // shared - 1)
+            whole, rest = whole + Index.of(quotient), Index.of(left) * shared + rest.offset % shared
+        return whole, rest
+
+    def value(self) -> Int:
+        total = Int.of(self.module, 0)
+        for x, k in self.terms:
+            total = total + x * k
+        return total + self.offset
+
+    def clamped(self, lo: int, hi: int) -> Index:
+        inside = lo <= self.lo and self.hi <= hi
+        return self if inside else Index.of(self.value().max(lo).min(hi))
+
+    def unravel(self, shape: Sequence[int]) -> list[Index]:
+        rest, parts = self, []
+        for length in reversed(shape[1:]):
+            rest, part = divmod(rest, length)
+            parts.append(part)
+        return [rest, *reversed(parts)] if shape else []
+
+
+def ravel(module: Module, parts: Sequence[Index], shape: Sequence[int]) -> Index:
+    flat = Index(module)
+    for part, length in zip(parts, shape):
+        flat = flat * length + part
+    return flat
+
+
+@contextmanager
+def repeat(module: Module, count: int) -> Iterator[Index]:
+    if count == 1:
+        yield Index(module)
+    else:
+        with module.loop(count) as counter:
+            yield Index.of(Int(module, (counter,), 0, count - 1))
