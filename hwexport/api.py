@@ -55,7 +55,7 @@ def _refuse_model_options(path: Path, given: Mapping[str, Any]) -> None:
     for name in ModelOptions.model_fields:
         if given.get(name) is not None:
             raise InputError(
-                f"{path} is quantized already, so {flag(name)} cannot apply. Start from the ONNX file."
+                f"{path} is quantized already, so {flag(name)} cannot apply. Use the ONNX file."
             )
 
 
@@ -131,7 +131,7 @@ def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Re
 
 
 def inspect(path: AnyPath, *, ir: bool = False, **options: Any) -> Report:
-    """Describe a model or an export. Nodes that cannot be compiled are listed under `unsupported`."""
+    """Describe a model or an export. `unsupported` lists the nodes that cannot be compiled."""
     from hwexport.frontend.importer import Refusal
 
     source, design = Path(path), {}

@@ -173,7 +173,7 @@ def _config(options: Options, choice: Choice) -> str:
         layers[pattern] = chosen.model_copy(update=own.model_dump(exclude_none=True))
     fixed = options.model_copy(update={"min_sqnr": None, "bits": WIDE, "layers": layers})
     heading = (
-        f"Widths chosen for --min-sqnr {options.min_sqnr:g}; they reached {choice.sqnr_db:.1f} dB.\n"
+        f"Widths chosen for --min-sqnr {options.min_sqnr:g}; they gave {choice.sqnr_db:.1f} dB.\n"
         "Edit them as you like, and export with --config and the same --calib."
     )
     return as_toml(fixed, heading)

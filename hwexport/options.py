@@ -109,9 +109,8 @@ def _validated(values: Mapping[str, Any], source: Path | None) -> Options:
     place = f"{source}: {'.'.join(path)}" if source else " ".join([flag(path[0]), *path[1:]])
     if error["type"] == "extra_forbidden":
         known = list((LayerOptions if len(path) > 1 else Options).model_fields)
-        raise InputError(
-            f"{place} is not an option. Try {', '.join(get_close_matches(path[-1], known) or known)}."
-        )
+        near = get_close_matches(path[-1], known) or known
+        raise InputError(f"{place} is not an option. Try {', '.join(near)}.")
     cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     given = error["input"]
     shown = " ".join(map(str, given)) if isinstance(given, list) else given

@@ -62,15 +62,16 @@ def _accuracy(report: Report) -> Iterator[str]:
         top = "" if x["top1_agreement"] is None else f", top-1 agreement {x['top1_agreement']:.1%}"
         yield f"{x['name']}: {x['sqnr_db']:.1f} dB SQNR{top}, on {count} held-out samples"
     if "cross_validated_sqnr_db" in report:
-        yield f"The chosen widths reach {report['cross_validated_sqnr_db']:.1f} dB, cross-validated on all samples"
+        level = report["cross_validated_sqnr_db"]
+        yield f"The chosen widths reach {level:.1f} dB, cross-validated on all samples"
     yield f"{report['macs']:,} MACs a sample, {report['weights']:,} weights"
 
 
 def _design(report: Report) -> Iterator[str]:
     if report.get("target") == "spirv":
         yield (
-            f"Profile {report['profile']}: {report['kernels']} kernels, {report['weights_bytes']:,} "
-            f"bytes of weights, {report['arena_bytes']:,} of activations"
+            f"Profile {report['profile']}: {report['kernels']} kernels, "
+            f"{report['weights_bytes']:,} bytes of weights, {report['arena_bytes']:,} of activations"
         )
     if report.get("target") == "verilog":
         slowest, size = (
@@ -79,7 +80,9 @@ def _design(report: Report) -> Iterator[str]:
         )
         pace = f" (set by {slowest['name']})" if slowest else ""
         yield f"Module {report['top']}: a sample every {report['ii_cycles']:,} cycles{pace}"
-        yield f"Latency about {report['latency_cycles']:,} cycles, {report['multipliers']:,} multipliers"
+        yield "Latency about {latency_cycles:,} cycles, {multipliers:,} multipliers".format(
+            **report
+        )
         yield (
             f"Roughly {size['lut']:,} LUT, {size['ff']:,} FF, {size['dsp']:,} DSP and "
             f"{size['bram_kbit']:,} kbit of block RAM"
@@ -110,11 +113,11 @@ def model(report: Report) -> Iterator[str]:
 def verdict(report: Report) -> Iterator[str]:
     count, where = report["samples"], report.get("device", report["engine"])
     if first := report["first_difference"]:
-        yield f"MISMATCH: {report['mismatches']} of {count} samples differ from the reference on {where}"
+        yield f"MISMATCH: {report['mismatches']} of {count} samples are wrong on {where}"
         yield (
-            f"First difference: sample {first['sample']}, output {first['output']!r} at "
-            f"{first['index']}: expected code {first['expected']}, found {first['found']} ({first['run']})"
-        )
+            "First difference: sample {sample}, output {output!r} at {index}: "
+            "expected code {expected}, found {found} ({run})"
+        ).format(**first)
     elif report["altered"]:
         yield f"MISMATCH: the data files were changed, though {count} samples did not show it"
     else:
@@ -122,7 +125,7 @@ def verdict(report: Report) -> Iterator[str]:
         yield f"Bit-exact: {count} samples equal the reference on {where}{stalls}"
     yield from (f"First difference in {note}" for note in report["altered"])
     if "ii_cycles" in report:
-        yield f"Measured: a sample every {report['ii_cycles']:,} cycles, latency {report['latency_cycles']:,}"
+        yield "Measured: interval {ii_cycles:,} cycles, latency {latency_cycles:,}".format(**report)
     if report.get("checks"):
         yield f"No complaint from: {', '.join(report['checks'])}"
 
@@ -145,7 +148,7 @@ def timing(report: Report) -> Iterator[str]:
     ]
     yield from _table(["kernel", "ms", "GMAC/s"], rows, 1)
     yield f"{report['device']}, profile {report['profile']}"
-    yield f"Median {report['latency_ms']:.3f} ms, minimum {report['min_ms']:.3f} ms over {report['runs']} runs"
+    yield "Median {latency_ms:.3f} ms, minimum {min_ms:.3f} ms over {runs} runs".format(**report)
 
 
 def tools(report: Report) -> Iterator[str]:

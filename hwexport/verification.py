@@ -20,7 +20,7 @@ _DATA_SUFFIXES = ".bin", ".hex", ".hwx"
 
 
 def stimuli(model: Model, count: int) -> list[Array]:
-    """Random codes of several amplitudes, since full-range noise saturates most layers, and extremes."""
+    """Extremes, and random codes of several amplitudes: full-range noise saturates most layers."""
     generator, inputs = np.random.default_rng(0), []
     for port, x in zip(model.inputs, model.graph.inputs):
         lo, hi = x.bounds.min, x.bounds.max
@@ -30,14 +30,14 @@ def stimuli(model: Model, count: int) -> list[Array]:
         )
         for index in range(count):
             reach = (
-                max((hi - lo) >> generator.integers(1, max(x.bounds.bits, 2)), 1)
+                max((hi - lo) >> int(generator.integers(1, max(x.bounds.bits, 2))), 1)
                 if index
                 else hi - lo
             )
             codes[index] = generator.integers(
                 max(centre - reach, lo), min(centre + reach, hi) + 1, x.shape
             )
-        extremes = generator.choice([lo, hi], x.shape), hi, lo
+        extremes = generator.choice([lo, hi], x.shape), np.array(hi), np.array(lo)
         for index, extreme in zip(range(2, count, 2), extremes):
             codes[index] = extreme
         inputs.append(codes)

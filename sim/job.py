@@ -45,7 +45,7 @@ def write_inputs(work: Path, core: Core, inputs: Sequence[Array]) -> None:
 
 
 def read_outcome(work: Path, core: Core, log: str) -> Outcome:
-    """A bench writes `cycles.txt` when all went well, and `fault.txt` when the design misbehaved."""
+    """A bench writes `cycles.txt` if all went well, and `fault.txt` if the design misbehaved."""
     if (work / "fault.txt").exists():
         raise TargetError(
             f"The Verilog in {core.folder} is faulty: {(work / 'fault.txt').read_text()}"

@@ -222,8 +222,8 @@ def import_model(
 ) -> Model:
     """The real graph. Only the inputs' shapes are trusted, and unused inputs are left out."""
     graph, importer, opsets = model.graph, _Importer(model), nodes.opsets_of(model.opset_import)
-    if any(not nodes.domain_of(node.domain) for node in graph.node):
-        check_opset(opsets.get("", 1))
+    if standard := {node.op_type for node in graph.node if not nodes.domain_of(node.domain)}:
+        check_opset(opsets.get("", 1), standard)
     builder, wanted = importer.builder, _output_names(graph, outputs)
     try:
         scope = initializers(graph, builder)

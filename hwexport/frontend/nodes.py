@@ -92,7 +92,7 @@ def standard_function(
         )
     else:
         data = schema.get_function_with_opset_version(schema.function_opset_versions[-1])  # type: ignore[attr-defined]
-    function = onnx.FunctionProto.FromString(data)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     function.attribute_proto.extend(default for default in defaults if default.name)
     return function

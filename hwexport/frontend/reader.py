@@ -33,9 +33,11 @@ def read_onnx(path: Path) -> onnx.ModelProto:
     return model
 
 
-def check_opset(version: int) -> None:
+def check_opset(version: int, operators: set[str]) -> None:
+    """An older opset will do, if none of the model's operators has changed since."""
     newest = onnx.defs.onnx_opset_version()
-    if version < OLDEST_OPSET:
+    known = (name for name in operators if onnx.defs.has(name, OLDEST_OPSET))
+    if any(version < onnx.defs.get_schema(name, OLDEST_OPSET).since_version for name in known):
         raise InputError(
             f"The model has opset {version}, and the oldest supported is {OLDEST_OPSET}. "
             "Export it again, or raise it with onnx.version_converter."

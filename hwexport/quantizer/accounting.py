@@ -107,7 +107,7 @@ class LayerErrors:
     noise: Array
     clipped: Array
     blame: Array
-    """The power of the outputs' error that it adds, relative to their signal, as [layer, output]."""
+    """The error power that it adds to each output, over that output's signal power."""
 
 
 def layer_errors(

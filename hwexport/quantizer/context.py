@@ -10,7 +10,7 @@ from hwexport.ir.arrays import is_per_channel, is_uniform
 from hwexport.ir.graph import Array, Builder, Node, Value, between
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.model import Model
-from hwexport.ir.real import Clip, Softmax
+from hwexport.ir.real import Clip, Rounding, Softmax
 from hwexport.quantizer.calibration import Calibration
 from hwexport.quantizer.demands import Demands, Need
 from hwexport.quantizer.grids import common_grid
@@ -23,6 +23,7 @@ from hwexport.quantizer.settings import WIDE, Settings
 EXACT_PRECISION = 24
 """Multipliers for the model's own scales are as true as a float32."""
 _MAX_EXACT_BITS = 32
+_MAX_LOGIT_BITS = 44
 
 
 class Context:
@@ -50,7 +51,7 @@ class Context:
 
     def format(self, x: Value, need: Need, bits: int | None = None) -> Format:
         """The format of a tensor that has no grid of its own."""
-        key = x, need, bits or self.demands.bits(x, need)
+        key = x, need, bits or self._bits(x, need)
         if key not in self._formats:
             self._formats[key] = self.forced_format(x) or choose_format(
                 self.calibration[x],
@@ -61,6 +62,15 @@ class Context:
                 self.settings.power_of_two,
             )
         return self._formats[key]
+
+    def _bits(self, x: Value, need: Need) -> int:
+        bits = self.demands.bits(x, need)
+        if need.step < np.inf:
+            stats = self.calibration[x]
+            steps = 8 * max(-stats.lo.min(), stats.hi.max()) / need.step  # with sign and headroom
+            widest = _MAX_EXACT_BITS if x in self.graph.inputs else _MAX_LOGIT_BITS
+            bits = max(bits, min(int(steps).bit_length(), widest))
+        return bits
 
     def _limits(self, x: Value) -> tuple[float, float]:
         op = self.graph.producers[x].op if x in self.graph.producers else None
@@ -100,7 +110,7 @@ class Context:
     def _widest(self, x: Value, need: Need, exact: bool, scale: Array) -> int:
         if exact:
             return 64 if is_whole(scale).all() and scale.min() > 0.5 else _MAX_EXACT_BITS
-        return self.demands.bits(x, need)
+        return self._bits(x, need)
 
     def in_one_format(self, parts: Sequence[Linear], x: Value, need: Need) -> list[Term]:
         """Put `parts` in a format that suits `x`, which takes all its values from them."""
@@ -115,7 +125,7 @@ class Context:
             values = (rescale(self.builder, part, proved) for part in parts)
             return [Term(value, proved.scale, proved.zero) for value in values]
         to = self.format(x, need)
-        mode = self.settings.chosen(self.demands.names[x], "rounding") or "up"
+        mode: Rounding = self.settings.chosen(self.demands.names[x], "rounding") or "up"
         terms = [Term(rescale(self.builder, part, to, mode), to.scale, to.zero) for part in parts]
         self.note_rounding(x, terms[0] if len(parts) == 1 else None, to)
         return terms
@@ -131,7 +141,8 @@ class Context:
         widest = max((t.value.bounds.bits for part in parts for t in part.terms), default=0)
         if self.demands.bits(x, need) < WIDE or not 0 < size < np.inf or widest > 28:
             return None
-        top = (1 << min(max(widest + 4, EXACT_PRECISION), _MAX_EXACT_BITS) - 1) - 1
+        bits = max(widest + 4, EXACT_PRECISION, int(4 * size / need.step).bit_length())
+        top = (1 << min(bits, _MAX_LOGIT_BITS) - 1) - 1
         return Format.of(2.0 ** np.ceil(np.log2(size / top)), 0, -top - 1, top)
 
     def centered(self, node: Node, index: int, need: Need | None = None) -> Term:

@@ -1,5 +1,6 @@
 """What the users of each real tensor ask of its integer form."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ from hwexport.ir.graph import Node, Value
 from hwexport.ir.model import Model
 from hwexport.ir.movement import Concat, Movement, Reshape, Take, Transpose
 from hwexport.ir.pointwise import Select
-from hwexport.ir.real import Affine, Arithmetic, Clip, ExactConv, Map, Normalize
+from hwexport.ir.real import Affine, Arithmetic, Clip, ExactConv, Map, Normalize, Softmax
 from hwexport.ir.sums import Conv, Pool, Reduce
 from hwexport.ir.window import is_padded
 from hwexport.quantizer.settings import WIDE, Settings
@@ -22,6 +23,8 @@ class Need:
     """One code must stand for zero in all channels."""
     extra: int = 0
     """Bits beyond the layer's own."""
+    step: float = math.inf
+    """The coarsest step that will do. A softmax sees differences, however large its inputs."""
 
     def __or__(self, other: "Need") -> "Need":
         return Need(
@@ -29,6 +32,7 @@ class Need:
             self.per_channel and other.per_channel,
             self.padded or other.padded,
             max(self.extra, other.extra),
+            min(self.step, other.step),
         )
 
 
@@ -54,7 +58,9 @@ class Demands:
         self.graph = graph = model.graph
         self.settings = settings
         self.depth: dict[Value, int] = defaultdict(int)
-        self.names = {x: (port.name,) for port, x in zip(model.inputs, graph.inputs)}
+        self.names: dict[Value, tuple[str, ...]] = {
+            x: (port.name,) for port, x in zip(model.inputs, graph.inputs)
+        }
         """The ONNX names by which a rule can reach a tensor: those of its whole layer."""
         self.summed: set[Value] = set()
         """Tensors that go into an addition as they are, with no rounding on the way."""
@@ -100,7 +106,10 @@ class Demands:
         if isinstance(op, Conv):
             return Need(per_channel=not isinstance(op, ExactConv), padded=is_padded(op.window))
         if isinstance(op, Affine | Clip) or is_add(node):
-            return Need(result.wide, extra=result.extra)
+            gain = float(abs(op.scale).max()) if isinstance(op, Affine) else 1
+            return Need(result.wide, extra=result.extra, step=result.step / (gain or 1))
+        if isinstance(op, Softmax):
+            return replace(OUTPUT, step=2.0 ** -(3 + self.settings.bits // 2))
         if isinstance(op, Movement | Pool | Reduce):
             summing = isinstance(op, Pool) and op.kind == "sum" and is_padded(op.window)
             per_channel = result.per_channel and keeps_channels(node)
@@ -111,7 +120,7 @@ class Demands:
             return Need(result.wide, per_channel=False, extra=4)
         if isinstance(op, Arithmetic) and op.kind != "divide":
             return Need(result.wide, per_channel=False, extra=result.extra)
-        return Need(result.wide, per_channel=False) if isinstance(op, Select) else OUTPUT
+        return Need(result.wide, False, step=result.step) if isinstance(op, Select) else OUTPUT
 
     def finest(self, x: Value) -> Need:
         return self._needs[x].get(True) or self._needs[x][False]

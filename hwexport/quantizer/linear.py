@@ -4,12 +4,13 @@ that a run of them costs one rescale and one rounding."""
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import SupportsInt
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hwexport.ir.arrays import compact
-from hwexport.ir.bounds import width
+from hwexport.ir.bounds import IRError, width
 from hwexport.ir.graph import Array, Shape, Value
 
 
@@ -27,7 +28,7 @@ class Format:
     hi: int
 
     @staticmethod
-    def of(scale: ArrayLike, zero: ArrayLike, lo: int, hi: int) -> Format:
+    def of(scale: ArrayLike, zero: ArrayLike, lo: SupportsInt, hi: SupportsInt) -> Format:
         return Format(reals(scale), reals(zero), int(lo), int(hi))
 
     @property
@@ -90,6 +91,10 @@ class Linear:
     @property
     def exact(self) -> bool:
         return all(term.exact for term in self.terms)
+
+    def __post_init__(self) -> None:
+        if not all(np.isfinite(a).all() for a in (self.offset, *(t.scale for t in self.terms))):
+            raise IRError("a constant is infinite or NaN; for a mask, use one like -10000")
 
     def affine(self, scale: ArrayLike, offset: ArrayLike = 0) -> Linear:
         a, b = reals(scale), reals(offset)

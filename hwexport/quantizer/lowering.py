@@ -25,6 +25,8 @@ from hwexport.ir.window import is_padded
 from hwexport.quantizer.context import EXACT_PRECISION, Context
 from hwexport.quantizer.convolution import lower_conv
 from hwexport.quantizer.demands import keeps_channels
+from hwexport.quantizer.grids import common_grid
+from hwexport.quantizer.settings import WIDE
 from hwexport.quantizer.linear import Format, Linear, Term, reals
 from hwexport.quantizer.quotients import lower_divide, lower_normalize, lower_softmax, spread
 from hwexport.quantizer.rescale import UNBOUNDED, combine, rescale
@@ -50,10 +52,16 @@ def _round(context: Context, node: Node) -> Linear:
     op = node.op
     assert isinstance(op, Round)
     x = context.forms[node.inputs[0]].affine(np.sign(op.step))
-    to = Format.of(
-        np.abs(op.step), op.zero, int(max(op.lo, -UNBOUNDED)), int(min(op.hi, UNBOUNDED))
+    widths = [term.value.bounds.bits for term in x.terms]
+    if x.exact and len(widths) > 1 and max(widths) > WIDE and (grid := common_grid([x])):
+        # Wide terms can cancel, and leave nothing but the errors of their multipliers.
+        value = rescale(context.builder, x, grid, precision=40)
+        x = Term(value, grid.scale, grid.zero, exact=True).linear()
+    to = Format.of(np.abs(op.step), op.zero, int(max(op.lo, -UNBOUNDED)), int(min(op.hi, UNBOUNDED))
     )
-    size = min(max(map(abs, x.range())) / to.scale.min(), max(-to.lo, to.hi))
+    size = max(np.abs(end / to.scale).max() for end in x.unclamped_range())
+    if op.mode == "even" or not x.exact:  # the others lean to one side by the worst error
+        size = min(size, max(-to.lo, to.hi))
     precision = max(EXACT_PRECISION if x.exact else 16, int(size).bit_length() + 8)
     return Term.of(rescale(context.builder, x, to, op.mode, precision), exact=True).linear()
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hwexport.errors import InputError
-from hwexport.ir.bounds import IRError
+from hwexport.ir.bounds import IRError, RangeError
 from hwexport.ir.model import Model
 from hwexport.ir.verifier import verify
 from hwexport.progress import working
@@ -31,11 +31,13 @@ def quantize(real: Model, calibration: Calibration, settings: Settings) -> tuple
                 context.forms[node.output] = LOWERINGS[type(node.op)](context, node)
                 advance(1)
             outputs = [context.term(y, OUTPUT) for y in graph.outputs]
-    except IRError as error:
+    except RangeError as error:
         raise InputError(
             f"At {label}, {error}. If an input is a wide integer, give its true width with "
             "--input-format; otherwise try fewer --bits."
         ) from None
+    except IRError as error:
+        raise InputError(f"At {label}, {error}.") from None
     model = Model(
         context.builder.finish((x.value for _, x in inputs), (y.value for y in outputs)),
         tuple(port for port, _ in inputs),

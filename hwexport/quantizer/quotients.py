@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Array, Builder, Node, Value
 from hwexport.ir.movement import expand
 from hwexport.ir.pointwise import Binary, BitLength, Select, Table
@@ -21,6 +22,7 @@ from hwexport.quantizer.tables import tabulate
 
 _MANTISSA = 18
 _WORD = 61
+_COARSEST_LOGIT = 1 / 16
 
 
 def spread(builder: Builder, x: Value, shape: tuple[int, ...]) -> Value:
@@ -85,6 +87,8 @@ def lower_softmax(context: Context, node: Node) -> Linear:
     op, builder, y, x = node.op, context.builder, node.output, context.operand(node)
     assert isinstance(op, Softmax)
     scale, bits = float(x.scale), _MANTISSA
+    if scale > _COARSEST_LOGIT and not x.exact and not context.forced_format(node.inputs[0]):
+        raise IRError("the inputs span too wide a range; for a mask, use a constant like -10000")
     peak = spread(builder, builder.add(Reduce("max", op.axis), x.value), y.shape)
     gap = combine(builder, [(peak, 1), (x.value, -1)], lo=0)
     reach = min(math.ceil((bits + 1) * math.log(2) / scale), gap.bounds.max)

@@ -19,13 +19,13 @@ _CLIPPING_WEIGHT = 4.0
 
 def _headroom(bits: int) -> float:
     """Past 10 bits, a value that calibration did not see costs more than a coarser step."""
-    return float(2 ** ((bits - 10) / 3)) if bits > 10 else 0.0
+    return float(2 ** ((min(bits, 16) - 10) / 3)) if bits > 10 else 0.0
 
 
 def _without_each(peaks: Array) -> Array:
     """For each group, the peak of all the other groups."""
     ordered = np.sort(peaks, 0)
-    return np.where(peaks == ordered[-1], ordered[max(len(peaks) - 2, 0)], ordered[-1])
+    return np.asarray(np.where(peaks == ordered[-1], ordered[-min(len(peaks), 2)], ordered[-1]))
 
 
 def _shares(extents: Array, power: float) -> Array:

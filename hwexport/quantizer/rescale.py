@@ -34,7 +34,7 @@ def combine(
 
 
 def _emit(builder: Builder, op: Rescale, operands: Sequence[Value]) -> Value:
-    """Add a rescale, unless it changes nothing. A clamp that cannot act becomes the proved range."""
+    """Add a rescale, unless it changes nothing. An idle clamp becomes the proved range."""
     free = op.unclamped(*operands)
     keeps_lo, keeps_hi = np.any(free.lo < op.lo), np.any(free.hi > op.hi)
     trivial = len(operands) == 1 and np.all(op.multipliers[0] == 1)
@@ -107,7 +107,8 @@ def rescale(
     bias = np.ldexp(offset, shift) - sum(
         m * (t.zero - c) for m, t, c in zip(factors, terms, centres)
     )
-    error = sum(np.abs(m - w) * t.reach for m, w, t in zip(factors, wanted, terms))
+    reaches = [np.minimum(term.reach, 1 << 24) for term in terms]  # where float32 is exact
+    error = sum(np.abs(m - w) * reach for m, w, reach in zip(factors, wanted, reaches))
     error = np.where(error < 1e-3, 0, error)
     slack = error if x.exact else 0  # so that an exact multiple never falls on the wrong side
     ties = (error == 0) & is_whole(bias) & (shift > 0)

@@ -138,7 +138,7 @@ def search(real: Model, samples: Sequence[Array], settings: Settings, target: fl
             )
             raise TargetError(
                 f"--min-sqnr {target:g} cannot be met: 16 bits reach {best.sqnr_db:.1f} dB. Most of "
-                f"the error arises in {culprits or 'the formats that the model fixes'}. Ask for "
+                f"the error arises in {culprits or 'the formats of the model'}. Ask for "
                 "less, or calibrate on more samples."
             )
         activations, context = state.probe(_PROBE_BITS, WIDE)

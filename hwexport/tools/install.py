@@ -60,4 +60,5 @@ async def _fetch(downloads: Path) -> None:
             def on_transaction_operation_complete(self, operation: int) -> None:
                 advance(1)
 
-        await rattler.install(records, tool_folder(), downloads / "packages", reporter=Reporter())
+        reporter = Reporter()  # type: ignore[abstract]  # the other callbacks do nothing
+        await rattler.install(records, tool_folder(), downloads / "packages", reporter=reporter)

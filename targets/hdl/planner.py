@@ -56,7 +56,7 @@ def plan(graph: Graph, interval: int | None) -> Design:
     ):
         cause = f"it would take more than {_MAX_MULTIPLIERS:,} multipliers"
         if interval < tallest.rows:
-            cause = f"{values[tallest]} has {tallest.rows:,} positions, and a stream carries one a cycle"
+            cause = f"{values[tallest]} has {tallest.rows:,} positions, which take a cycle each"
         raise TargetError(
             f"--ii {interval} cannot be met: {cause}. The least that works is --ii {fastest}."
         )

@@ -34,7 +34,7 @@ def _ready(stage: Stage, arrivals: list[Array | None]) -> Array:
     for times, needs in zip(arrivals, stage.jobs.needs):
         if times is not None:
             ready = np.maximum(ready, np.where(needs >= 0, times[needs], _ALWAYS))
-    return ready + WRITE_DELAY * isinstance(stage, Buffered)
+    return np.asarray(ready + WRITE_DELAY * isinstance(stage, Buffered))
 
 
 def _earliest(ready: Array, duration: int) -> Array:

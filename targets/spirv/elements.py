@@ -103,10 +103,11 @@ class Elements:
     # Computation
 
     def coordinates(self, x: Value, at: Position) -> list[Index]:
-        return [*at[0].unravel(x.shape[:-1]), at[1]]
+        return [*at[0].unravel(x.shape[:-1]), at[1]][: len(x.shape)]
 
     def at_coordinates(self, x: Value, parts: Sequence[Index]) -> Int:
-        return self.at(x, ravel(self.module, parts[:-1], x.shape[:-1]), parts[-1])
+        row = ravel(self.module, parts[:-1], x.shape[:-1])
+        return self.at(x, row, parts[-1] if parts else self.zero)
 
     def provide(self, x: Value, row: Index, channel: Index, element: Int) -> None:
         self.module.known[x, row, channel] = element

@@ -93,7 +93,7 @@ def partition(graph: Graph) -> list[Step]:
     stored, steps = _stored_values(graph), []
     position = {node: index for index, node in enumerate(graph.nodes)}
     for last in (node for node in graph.nodes if node.output in stored):
-        nodes, reads, pending = {last}, {}, list(last.inputs)
+        nodes, reads, pending = {last}, dict[Value, None](), list(last.inputs)
         while pending:
             if (x := pending.pop()) in stored:
                 reads[x] = None

@@ -1,4 +1,4 @@
-"""Integers of up to 64 bits in a kernel. Each knows its range, and takes one word if that allows."""
+"""Integers of up to 64 bits in a kernel. Each knows its range, and takes one word if it can."""
 
 from __future__ import annotations
 

@@ -178,7 +178,7 @@ class WindowKernel:
             corner = [at * u for at, u in zip(turn.unravel(self.passes), self.schedule.unroll)]
             weight = (tile * math.prod(self.passes) + turn) * self.block
             for dy, dx, cell in itertools.product(*map(range, self.schedule.unroll)):
-                taps = [self._tap(*place, corner[0] + dy, corner[1] + dx) for place in places]
+                taps = [self._tap(place, corner[0] + dy, corner[1] + dx) for place in places]
                 for i in range(work.cell_inputs):
                     offset = (corner[2] + cell) * work.cell_inputs + i
                     if offset.lo < inputs:
@@ -200,11 +200,9 @@ class WindowKernel:
             return None
         return self.code.entry(self.weight_start, self.weight_bits, index, self.weight_bounds)
 
-    def _tap(
-        self, image: Index, y: Index, x: Index, ky: Index, kx: Index
-    ) -> tuple[Index, int | None]:
+    def _tap(self, place: Sequence[Index], ky: Index, kx: Index) -> tuple[Index, int | None]:
         """The input row under a tap, and the test for being in the image, where it can fail."""
-        g, m, inside, row = self.geometry, self.code.module, None, image
+        g, m, inside, (row, y, x) = self.geometry, self.code.module, None, place
         for at, k, slide, length in (y, ky, g.y, g.height), (x, kx, g.x, g.width):
             position = at * slide.stride + k * slide.dilation + -slide.before
             if position.lo < 0 or position.hi >= length:

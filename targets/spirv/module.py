@@ -1,4 +1,4 @@
-"""Writes one SPIR-V 1.3 compute module: ids, sections, shared types, and structured control flow."""
+"""Writes one SPIR-V 1.3 compute module: ids, sections, shared types and control flow."""
 
 import struct
 from collections import ChainMap

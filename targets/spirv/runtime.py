@@ -35,10 +35,8 @@ class Runtime:
                 f"Profile {plan.profile} needs shaderInt64 and bufferDeviceAddress, which "
                 f"{device.name} lacks. Export again with --profile portable."
             )
-        if (
-            max(plan.arena_bytes, plan.weights_bytes) > device.largest_buffer
-            and not plan.device_addresses
-        ) or plan.arena_bytes > device.largest_buffer:
+        bound = max(plan.arena_bytes, 0 if plan.device_addresses else plan.weights_bytes)
+        if bound > device.largest_buffer:
             raise ToolError(
                 f"The export needs a larger buffer than the {device.largest_buffer >> 20} MiB that "
                 f"{device.name} can bind. Use another --device, or a smaller input --shape."

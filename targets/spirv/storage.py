@@ -27,7 +27,7 @@ def element_bits(bounds: Bounds) -> int:
 class Packing:
     """A cell holds `lanes` neighbouring channels of one row, in one word (two at 64 bits).
 
-    The cells of one set of channels form a plane, so that neighbouring rows are neighbours in memory.
+    The cells of one set of channels form a plane, in which rows follow each other.
     """
 
     rows: int

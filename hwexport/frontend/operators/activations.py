@@ -2,8 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +26,7 @@ def _gelu(x: Array, approximate: str) -> Array:
 
 
 # To add an operator, add a line. A parameter with a default is an ONNX attribute.
-FUNCTIONS: dict[str, Callable[..., Array]] = {
+FUNCTIONS: dict[str, Any] = {
     "Acos": lambda x: np.arccos(x),
     "Acosh": lambda x: np.arccosh(x),
     "Asin": lambda x: np.arcsin(x),

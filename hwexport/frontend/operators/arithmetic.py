@@ -12,6 +12,7 @@ from hwexport.frontend.operators.activations import sign_of
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
 
 _MAX_INTEGER_POWER = 8
+_MAX_POWERS = 16
 
 
 def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
@@ -64,20 +65,33 @@ def unary(call: Call) -> Tensor:
     return _wrapped(-call[0] if call.type == "Neg" else abs(call[0]))
 
 
+def _raised(x: Tensor, exponent: float) -> Tensor:
+    if exponent == 0:
+        return x.affine(0, 1)
+    if exponent.is_integer() and 1 <= exponent <= (_MAX_INTEGER_POWER if x.is_integer else 2):
+        return functools.reduce(operator.mul, [x] * int(exponent))
+    if x.is_integer:
+        raise Unsupported(f"an integer takes whole powers from 0 to {_MAX_INTEGER_POWER} only")
+    return x.map("Pow", lambda v: v**exponent)
+
+
 @lowers("Pow")
 def power(call: Call) -> Tensor:
-    """The base or the exponent must be one constant number."""
+    """The exponent, or else a float base, must be constant."""
     x, y = call[0], call[1]
-    fixed, free = (x, y) if x.is_constant else (y, x)
-    if not fixed.is_constant or np.unique(fixed.array).size != 1:
-        raise Unsupported("neither its base nor its exponent is one constant number")
-    number, free = float(fixed.array.flat[0]), free.expand(fixed.shape).typed(x.dtype)
-    whole = y.is_constant and number.is_integer() and 1 <= number <= _MAX_INTEGER_POWER
-    if whole and (x.is_integer or number <= 2):
-        return functools.reduce(operator.mul, [free] * int(number))
-    if x.is_integer:
-        raise Unsupported(f"an integer takes constant powers from 1 to {_MAX_INTEGER_POWER} only")
-    return free.map("Pow", (lambda v: v**number) if y.is_constant else (lambda v: number**v))
+    if not (y.is_constant or (x.is_constant and not x.is_integer)):
+        raise Unsupported("its exponent is computed at run time, and must be constant")
+    fixed, free = (y, x) if y.is_constant else (x, y.typed(x.dtype))
+    numbers, results = np.unique(floats(fixed.array)).tolist(), []
+    if len(numbers) > _MAX_POWERS:
+        raise Unsupported(f"it would need a table for each of more than {_MAX_POWERS} constants")
+    for number in numbers:
+        base = functools.partial(np.power, number)
+        results.append(_raised(free, number) if y.is_constant else free.map("Pow", base))
+    result = results[0].expand(fixed.shape)
+    for number, other in zip(numbers[1:], results[1:]):
+        result = x.like(fixed.array == number).select(other, result)
+    return result
 
 
 @lowers("Sum", "Mean", "Min", "Max")

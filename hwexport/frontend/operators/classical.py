@@ -33,7 +33,7 @@ def normalizer(call: Call) -> Tensor:
 
 @lowers("Binarizer", domains=ML)
 def binarizer(call: Call) -> Tensor:
-    return (call[0] - call.attribute("threshold", 0.0)).positive()
+    return (call[0] - float(call.attribute("threshold", 0.0))).positive()
 
 
 def _scores(call: Call) -> Tensor:

@@ -47,8 +47,8 @@ def matmul(call: Call) -> Tensor:
 
 def general_product(call: Call, a: Tensor, b: Tensor) -> Tensor:
     """Gemm without its addend."""
-    a = a.transpose((1, 0)) if call.attribute("transA", 0) else a
-    b = b.transpose((1, 0)) if call.attribute("transB", 0) else b
+    a = a.move_axis(-1, -2) if call.attribute("transA", 0) else a
+    b = b.move_axis(-1, -2) if call.attribute("transB", 0) else b
     return product(a, b) * float(call.attribute("alpha", 1.0))
 
 

@@ -111,7 +111,7 @@ def slice_(call: Call) -> Tensor:
     return x
 
 
-def pad_constant(x: Tensor, axis: int, before: int, after: int, fill: Tensor) -> Tensor:
+def _pad_constant(x: Tensor, axis: int, before: int, after: int, fill: Tensor) -> Tensor:
     def border(length: int) -> Tensor:
         return fill.reshape(()).expand((*x.shape[:axis], length, *x.shape[axis + 1 :]))
 
@@ -129,7 +129,7 @@ def pad(call: Call) -> Tensor:
         kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
         before, after = max(before, 0), max(after, 0)
         if mode == "constant":
-            x = pad_constant(x.take(axis, kept), axis, before, after, fill)
+            x = _pad_constant(_take(x, axis, kept), axis, before, after, fill)
         else:
             x = x.take(axis, np.pad(kept, (before, after), mode))
     return x

@@ -17,9 +17,9 @@ _AUTO_PADS = "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"
 
 
 def _written_window(call: Call, x: Tensor, kernel: Sequence[int]) -> Window:
-    rank = x.rank - 2
-    if rank not in (1, 2):
-        raise Unsupported(f"its window has {rank} axes, and only 1 or 2 are supported")
+    rank, most = x.rank - 2, 2 if "Conv" in call.type else 3
+    if not 1 <= rank <= most:
+        raise Unsupported(f"its window has {rank} axes, and 1 to {most} are supported")
     if list(call.attribute("kernel_shape", kernel)) != list(kernel):
         raise Unsupported("its kernel_shape is not that of its weights")
     strides, dilations = (call.attribute(name, [1] * rank) for name in ("strides", "dilations"))
@@ -94,7 +94,9 @@ def conv_transpose(call: Call) -> Tensor:
     strides = [slide.stride for slide in written]
     taps = [-(-slide.span // slide.stride) for slide in written]
     spread = np.zeros((*w.shape[:2], *(t * s for t, s in zip(taps, strides))))
-    spread[(..., *(slice(0, s.span, s.dilation) for s in written))] = _constant_weights(w)
+    spread[slice(None), slice(None), *(slice(0, s.span, s.dilation) for s in written)] = (
+        _constant_weights(w)
+    )
     inputs, outputs = w.shape[0] // groups, w.shape[1]
     split = spread.reshape(groups, inputs, outputs, *np.ravel(list(zip(taps, strides))))
     tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
@@ -132,12 +134,21 @@ def _pool_windows(call: Call, x: Tensor) -> tuple[Window, Window]:
     return window, tuple(extended)
 
 
+def _pooled(x: Tensor, op: Pool) -> Tensor:
+    """The result has its channels last. A third axis is pooled after the other two."""
+    y = x.move_axis(1, -1).apply(replace(op, window=op.window[-2:]))
+    if len(op.window) == 3:
+        deep = y.merged(2, 4).apply(replace(op, window=(op.window[0], Slide())))
+        return deep.reshape((*deep.shape[:2], *y.shape[2:]))
+    return y
+
+
 @lowers("MaxPool")
 def max_pool(call: Call) -> Tensor:
-    """1-D and 2-D, without the output `Indices`."""
+    """Up to 3-D, without the output `Indices`."""
     call.without_effect("storage_order")  # it orders the indices
     _, window = _pool_windows(call, call[0])
-    return call[0].move_axis(1, -1).apply(Pool("max", window, -np.inf)).move_axis(-1, 1)
+    return _pooled(call[0], Pool("max", window, -np.inf)).move_axis(-1, 1)
 
 
 def _divisors(padded: Window, window: Window, lengths: Shape, count_padding: bool) -> Array:
@@ -150,14 +161,16 @@ def _divisors(padded: Window, window: Window, lengths: Shape, count_padding: boo
 
 def average(call: Call, x: Tensor) -> Tensor:
     padded, window = _pool_windows(call, x)
-    total = x.move_axis(1, -1).apply(Pool("sum", window))
+    total = _pooled(x, Pool("sum", window))
     count_padding = call.attribute("count_include_pad", 0)
+    if count_padding and any(b.dilation > 1 and b.after > a.after for a, b in zip(padded, window)):
+        raise Unsupported("runtimes disagree on its divisor where a dilated window overhangs")
     return (total / _divisors(padded, window, x.shape[2:], count_padding)).move_axis(-1, 1)
 
 
 @lowers("AveragePool")
 def average_pool(call: Call) -> Tensor:
-    """1-D and 2-D."""
+    """Up to 3-D."""
     return average(call, call[0])
 
 

@@ -1,0 +1,47 @@
+"""Checks an integer model on each target."""
+
+import numpy as np
+
+import hwexport
+from hwexport import engines, verification
+from hwexport.folder import Export, read_hwx
+from hwexport.ir import hwx
+from hwexport.ir.interpreter import run
+from hwexport.ir.model import Model, Port
+
+
+def save_graph(graph, folder):
+    """An `.hwx` file whose ports carry plain integers."""
+
+    def ports(side, values):
+        return tuple(
+            Port(f"{side}{i}", "int64", x.shape, tuple(range(len(x.shape))))
+            for i, x in enumerate(values)
+        )
+
+    path = folder / "graph.hwx"
+    path.write_bytes(hwx.dumps(Model(graph, ports("x", graph.inputs), ports("y", graph.outputs))))
+    return path
+
+
+def check_spirv(path, profiles=("cpu", "portable")):
+    for profile in profiles:
+        hwexport.spirv(path, path.parent / profile, profile=profile)
+        report = hwexport.verify(path.parent / profile, samples=12)
+        assert report["passed"], report
+        assert report["checks"] == ["spirv-val", "validation layer"]
+
+
+def check_verilog(path, ii=None):
+    """One short run in Icarus under stalls, which is the cheapest way to see the bits."""
+    hwexport.verilog(path, path.parent / "verilog", ii=ii)
+    model = read_hwx(path)
+    codes = verification.stimuli(model, 3)
+    outcome = engines.simulate(Export.open(path.parent / "verilog"), "icarus", codes, seed=1)
+    for found, expected in zip(outcome.outputs, run(model.graph, codes), strict=True):
+        np.testing.assert_array_equal(found.reshape(expected.shape), expected)
+
+
+def check_both(path):
+    check_spirv(path)
+    check_verilog(path)
