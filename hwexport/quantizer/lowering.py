@@ -57,7 +57,8 @@ def _round(context: Context, node: Node) -> Linear:
         # Wide terms can cancel, and leave nothing but the errors of their multipliers.
         value = rescale(context.builder, x, grid, precision=40)
         x = Term(value, grid.scale, grid.zero, exact=True).linear()
-    to = Format.of(np.abs(op.step), op.zero, int(max(op.lo, -UNBOUNDED)), int(min(op.hi, UNBOUNDED))
+    to = Format.of(
+        np.abs(op.step), op.zero, int(max(op.lo, -UNBOUNDED)), int(min(op.hi, UNBOUNDED))
     )
     size = max(np.abs(end / to.scale).max() for end in x.unclamped_range())
     if op.mode == "even" or not x.exact:  # the others lean to one side by the worst error

@@ -36,7 +36,7 @@ def _roundings(
         op = node.op
         if isinstance(op, Movement) and len(node.inputs) == 1:
             yield from _roundings(graph, node.output, gain, offset)
-        elif isinstance(op, Affine) and not (op.scale.ndim or op.offset.ndim) and op.scale > 0:
+        elif isinstance(op, Affine) and not (op.scale.ndim or op.offset.ndim) and op.scale:
             a, b = float(op.scale), float(op.offset)
             yield from _roundings(graph, node.output, gain * a, offset * a + b)
         elif isinstance(op, Round) and not (op.step.ndim or op.zero.ndim) and op.step > 0:
@@ -49,15 +49,23 @@ def _own_format(graph: Graph, x: Value) -> tuple[Format, bool] | None:
     """The format that the model's quantizer on an input implies, and whether it is sticky."""
     uses = list(_roundings(graph, x))
     found = [use for use in uses if use]
-    if not uses or len(found) < len(uses) or len({use[:2] for use in found}) > 1:
+    if not uses or len(found) < len(uses):
         return None
-    gain, offset, first = found[0]
-    lo, hi = min(op.lo - op.zero for *_, op in found), max(op.hi - op.zero for *_, op in found)
+    # Each rounding in terms of u = gain * x + offset, which are those of the first.
+    gain, offset, first = abs(found[0][0]), found[0][1] * np.sign(found[0][0]), found[0][2]
+    ends: list[float] = []
+    for own_gain, own_offset, op in found:
+        sign = math.copysign(1, own_gain)
+        if abs(own_gain) != gain or not is_whole(2 * (sign * own_offset - offset)):
+            return None
+        ends += (sign * (end - float(op.zero) - own_offset) + offset for end in (op.lo, op.hi))
+    lo, hi = min(ends), max(ends)
     if not hi - lo < 1 << 24:
         return None
-    if all(op.mode == "even" for *_, op in found) and (0 <= offset < 1 or is_whole(offset / 2)):
-        step = float(first.step) if gain == 1 / float(first.step) else 1 / gain
-        return Format.of(step, offset + first.zero, lo + first.zero, hi + first.zero), False
+    alike = all(use[:2] == (gain, offset) and use[2].mode == "even" for use in found)
+    if alike and (0 <= offset < 1 or is_whole(offset / 2)):
+        step, zero = float(first.step) if gain == 1 / first.step else 1 / gain, float(first.zero)
+        return Format.of(step, offset + zero, round(lo + zero), round(hi + zero)), False
     finer = 1 << max(2, 8 - int(hi - lo + 2).bit_length())
     return Format.of(1 / gain / finer, offset * finer, (lo - 1) * finer, (hi + 1) * finer), True
 

@@ -50,8 +50,10 @@ def _rounded(numbers: Array, mode: Rounding) -> Array:
         return ROUND[mode](np.where(is_whole(numbers), np.rint(numbers), numbers))
 
 
-def _shifts(terms: Sequence[Term], ratios: list[Array], offset: Array, precision: int) -> Array:
-    """The least shifts at which every multiplier is true to `precision` bits."""
+def _shifts(
+    terms: Sequence[Term], ratios: list[Array], offset: Array, precision: int, leeway: float
+) -> Array:
+    """The least shifts at which multipliers are true to `precision` bits, or `leeway` steps."""
     sizes = [t.value.bounds.magnitude * np.abs(r) for t, r in zip(terms, ratios)]
     size = sum(sizes, np.abs(offset) + sum(np.abs(t.zero * r) for t, r in zip(terms, ratios)) + 1)
     room = np.floor(np.log2(1.45 * 2.0**62 / size))
@@ -63,7 +65,7 @@ def _shifts(terms: Sequence[Term], ratios: list[Array], offset: Array, precision
         good = np.ones(shape, bool)
         for term, ratio in zip(terms, ratios):
             error = np.abs(np.rint(np.ldexp(ratio, trial)) / 2.0**trial - ratio)
-            harmless = error * term.reach.max() <= 2.0 ** -max(precision - 8, 6)
+            harmless = error * term.reach.max() <= leeway
             good &= harmless | (error <= np.abs(ratio) * 2.0**-precision)
         shift[good] = trial
     shift = np.minimum(shift, room).astype(np.int64)
@@ -94,7 +96,8 @@ def rescale(
     swing = sum(term.reach * np.abs(ratio) for term, ratio in zip(terms, ratios))
     if np.any(np.abs(offset) > swing + max(-to.lo, to.hi) + np.abs(lift) + 2):  # it saturates
         offset = np.clip(offset, to.lo - lift - swing - 2, to.hi - lift + swing + 2)
-    shift = _shifts(terms, ratios, offset + lift, precision or to.bits + 3)
+    leeway = 2.0 ** (8 - precision) if precision else 1 / 32
+    shift = _shifts(terms, ratios, offset + lift, precision or to.bits + 3, leeway)
     if mode == "even" and np.any((shift == 0) & is_whole(2 * offset) & ~is_whole(offset)):
         shift = np.maximum(shift, 1)
 

@@ -55,7 +55,9 @@ def test_one_input_function(name, low, high, attributes, bits, decibels, tmp_pat
     g = Net(name, opset=20)
     path = g.save(g.op(name, g.input(32, low=low, high=high), **attributes), tmp_path)
     calib, test = g.calibration_and_test()
-    assert_close(oracle(path, test), hwexport.run(quantized(path, calib=calib, bits=bits), test), decibels)
+    assert_close(
+        oracle(path, test), hwexport.run(quantized(path, calib=calib, bits=bits), test), decibels
+    )
 
 
 def against_onnxruntime(g, outputs, folder, decibels):
@@ -63,7 +65,11 @@ def against_onnxruntime(g, outputs, folder, decibels):
     calib, test = g.calibration_and_test()
     expected = oracle(path, test)
     results = hwexport.run(wide := quantized(path, calib=calib, bits=16), test)
-    assert_close(expected, {k: v.reshape(len(v), *expected[k].shape[1:]) for k, v in results.items()}, decibels)
+    assert_close(
+        expected,
+        {k: v.reshape(len(v), *expected[k].shape[1:]) for k, v in results.items()},
+        decibels,
+    )
     check_spirv(wide, ["portable"])
     check_both(quantized(path, calib=calib))
 

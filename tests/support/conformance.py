@@ -50,7 +50,9 @@ def _matches(found, expected):
     # We compute in double precision, and the expected values in the tensor's own.
     tolerance = 1e-2 if expected.dtype == np.float16 else 1e-4
     size = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return np.allclose(found, expected, tolerance * 10, tolerance * min(size, 1) / 4, equal_nan=True)
+    return np.allclose(
+        found, expected, tolerance * 10, tolerance * min(size, 1) / 4, equal_nan=True
+    )
 
 
 def judge(case):
@@ -60,9 +62,13 @@ def judge(case):
             real = optimize(import_model(model))
         except InputError:
             continue
-        results = real.restore(run(real.graph, real.arrange({k: np.asarray(x) for k, x in feeds.items()})))
+        results = real.restore(
+            run(real.graph, real.arrange({k: np.asarray(x) for k, x in feeds.items()}))
+        )
         pairs = zip(real.outputs, map(_array, case.data_sets[0][1]), strict=True)
-        right = all(_matches(results[p.name][0, ...].astype(p.dtype), np.asarray(y)) for p, y in pairs)
+        right = all(
+            _matches(results[p.name][0, ...].astype(p.dtype), np.asarray(y)) for p, y in pairs
+        )
         return "right" if right else "wrong"
     return "refused"
 
@@ -100,7 +106,10 @@ def page():
         "",
         "| Operator | Domain | Right | Refused | Note |",
         "|---|---|--:|--:|---|",
-        *(f"| {name} | {', '.join(ds)} | {figures} | {note} |" for (name, figures, note), ds in rows.items()),
+        *(
+            f"| {name} | {', '.join(ds)} | {figures} | {note} |"
+            for (name, figures, note), ds in rows.items()
+        ),
     ]
     return "\n".join([PAGE.read_text().split(_MARK)[0] + _MARK, "", *lines, ""])
 

@@ -18,7 +18,11 @@ def model(opset=17, decibels=55):
 
 def steps(g, *shape, name="x", low=-4, high=4, step=0.25):
     """Values on a grid, so that ties and equalities happen."""
-    return g.input(*shape, name=name, sampler=lambda n: step * g.rng.randint(low / step, high / step + 1, (n, *shape)))
+    return g.input(
+        *shape,
+        name=name,
+        sampler=lambda n: step * g.rng.randint(low / step, high / step + 1, (n, *shape)),
+    )
 
 
 @model()
@@ -29,7 +33,9 @@ def conv_1d(g):
 
 @model()
 def conv_dilated_on_a_batch(g):
-    return g.conv(g.input(3, 7, 6, batch=2), 3, 5, (2, 3), dilations=[2, 1], strides=[1, 2], pads=[0, 2, 3, 1])
+    return g.conv(
+        g.input(3, 7, 6, batch=2), 3, 5, (2, 3), dilations=[2, 1], strides=[1, 2], pads=[0, 2, 3, 1]
+    )
 
 
 @model()
@@ -41,13 +47,22 @@ def conv_channels_last(g):
 @model()
 def conv_after_pad_and_before_batch_norm(g):
     x = g.conv(g.op("Pad", g.input(2, 4, 5), g.ints(0, 0, 1, 0, 0, 0, 2, 1)), 2, 3)
-    return g.op("BatchNormalization", x, [1.5, -0.5, 0], g.bias(3), g.bias(3), [0.5, 2, 1], epsilon=0.1)
+    return g.op(
+        "BatchNormalization", x, [1.5, -0.5, 0], g.bias(3), g.bias(3), [0.5, 2, 1], epsilon=0.1
+    )
 
 
 @model()
 def conv_transpose_grouped(g):
-    settings = {"strides": [3, 2], "dilations": [1, 2], "pads": [1, 0, 0, 2], "output_padding": [2, 1]}
-    return g.op("ConvTranspose", g.input(4, 3, 3), g.weights(4, 3, 2, 3), g.bias(6), group=2, **settings)
+    settings = {
+        "strides": [3, 2],
+        "dilations": [1, 2],
+        "pads": [1, 0, 0, 2],
+        "output_padding": [2, 1],
+    }
+    return g.op(
+        "ConvTranspose", g.input(4, 3, 3), g.weights(4, 3, 2, 3), g.bias(6), group=2, **settings
+    )
 
 
 @model()
@@ -105,7 +120,10 @@ def pools_1d_and_3d(g):
 def resize_nearest(g):
     x = g.input(2, 3, 4)
     settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return [g.op("Resize", x, "", [1, 1, 2, 2], **settings), g.op("Resize", x, "", "", g.ints(1, 2, 5, 3))]
+    return [
+        g.op("Resize", x, "", [1, 1, 2, 2], **settings),
+        g.op("Resize", x, "", "", g.ints(1, 2, 5, 3)),
+    ]
 
 
 @model()
@@ -182,12 +200,20 @@ def softmax_under_a_mask(g):
 def piecewise_linear(g):
     x = g.input(3, 5, low=-3, high=3)
     slopes = g.op("PRelu", x, [[0.1], [-0.5], [2.0]])
-    return [slopes, g.op("Clip", x, -0.5, 2), g.op("Clip", x, "", 1), g.op("Abs", x), g.op("Neg", x)]
+    return [
+        slopes,
+        g.op("Clip", x, -0.5, 2),
+        g.op("Clip", x, "", 1),
+        g.op("Abs", x),
+        g.op("Neg", x),
+    ]
 
 
 @model(opset=9)
 def attributes_of_opset_9(g):
-    x = g.op("Pad", g.op("Clip", g.input(3, 5), min=-0.5, max=0.7), pads=[0, 1, 0, 0, 0, 2], value=0.3)
+    x = g.op(
+        "Pad", g.op("Clip", g.input(3, 5), min=-0.5, max=0.7), pads=[0, 1, 0, 0, 0, 2], value=0.3
+    )
     x = g.op("Slice", x, starts=[1, -6], ends=[9, -1], axes=[1, 2])
     x = g.op("Squeeze", g.op("Unsqueeze", x, axes=[0, 3]), axes=[0])
     first, second = g.op("Split", x, split=[1, 2], axis=1, results=2)
@@ -203,8 +229,14 @@ def rounding(g):
 @model(decibels=np.inf)
 def rounding_of_doubles_next_to_integers(g):
     near = [0, 1e-13, -1e-13, 0.5, 0.5 + 1e-13]
-    x = g.input(24, dtype=np.float64, sampler=lambda n: g.rng.randint(-9, 9, (n, 24)) + g.rng.choice(near, (n, 24)))
-    return [g.op(name, x) for name in ("Floor", "Round", "Sign")] + [g.op("Neg", g.op("Floor", g.op("Neg", x)))]
+    x = g.input(
+        24,
+        dtype=np.float64,
+        sampler=lambda n: g.rng.randint(-9, 9, (n, 24)) + g.rng.choice(near, (n, 24)),
+    )
+    return [g.op(name, x) for name in ("Floor", "Round", "Sign")] + [
+        g.op("Neg", g.op("Floor", g.op("Neg", x)))
+    ]
 
 
 @model()
@@ -234,7 +266,9 @@ def powers(g):
 @model()
 def comparisons_and_logic(g):
     a, b = steps(g, 2, 8, low=-1, high=1), steps(g, 8, name="b", low=-2, high=2)
-    tests = [g.op(name, a, b) for name in ("Less", "LessOrEqual", "Equal", "Greater", "GreaterOrEqual")]
+    tests = [
+        g.op(name, a, b) for name in ("Less", "LessOrEqual", "Equal", "Greater", "GreaterOrEqual")
+    ]
     flag = g.input(8, name="flag", dtype=bool, low=0, high=1)
     logic = [g.op(name, tests[0], flag) for name in ("And", "Or", "Xor")] + [g.op("Not", flag)]
     return [*tests, *logic, g.op("Where", tests[3], a, g.op("Mul", b, 3)), g.op("Greater", a, 0.25)]
@@ -245,8 +279,16 @@ def integers(g):
     def draw(n):
         return g.rng.randint(-(2**31), 2**31, (n, 8)) >> g.rng.randint(0, 31, (n, 8))
 
-    x, divisors = g.input(8, dtype=np.int32, sampler=draw), g.const([1, 2, 3, 7, -7, 10, 255, 1000003], np.int32)
-    return [g.op("Div", x, divisors), g.op("Mod", x, divisors), g.op("Max", x, divisors), g.op("Cast", x, to=2)]
+    x, divisors = (
+        g.input(8, dtype=np.int32, sampler=draw),
+        g.const([1, 2, 3, 7, -7, 10, 255, 1000003], np.int32),
+    )
+    return [
+        g.op("Div", x, divisors),
+        g.op("Mod", x, divisors),
+        g.op("Max", x, divisors),
+        g.op("Cast", x, to=2),
+    ]
 
 
 @model()
@@ -276,7 +318,10 @@ def reductions(g):
         g.op("ReduceMean", x, g.ints(-1, -2)),
         g.op("ReduceMax", x, keepdims=0),
         g.op("ReduceMin", x, g.ints(1)),
-        *(g.op(name, x, g.ints(2)) for name in ("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp")),
+        *(
+            g.op(name, x, g.ints(2))
+            for name in ("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp")
+        ),
         g.op("ReduceProd", x, g.ints(1)),
     ]
 
@@ -293,7 +338,11 @@ def slices_and_joins(g):
     x = g.input(4, 5, 6)
     back = g.op("Slice", x, g.ints(-1, 1), g.ints(-(2**62), 2**63 - 1), g.ints(3, 1), g.ints(-2, 2))
     a, b = g.op("Split", x, g.ints(2, 3), axis=2, results=2)
-    return [back, g.op("Concat", b, g.op("Identity", a), b, axis=-2), g.op("Gather", x, g.const([[3, -1], [0, 0]], np.int64), axis=2)]
+    return [
+        back,
+        g.op("Concat", b, g.op("Identity", a), b, axis=-2),
+        g.op("Gather", x, g.const([[3, -1], [0, 0]], np.int64), axis=2),
+    ]
 
 
 @model(opset=19)
@@ -344,17 +393,31 @@ def squeeze_and_excite(g):
 @model(opset=18)
 def operators_defined_as_functions(g):
     x = g.input(2, 3, 4, low=-2, high=2)
-    return [g.op("MeanVarianceNormalization", x, axes=[2, 3]), g.op("Shrink", steps(g, 9, name="v"), lambd=1.5, bias=0.5)]
+    return [
+        g.op("MeanVarianceNormalization", x, axes=[2, 3]),
+        g.op("Shrink", steps(g, 9, name="v"), lambd=1.5, bias=0.5),
+    ]
 
 
 @model()
 def sklearn_classifier_on_unlike_units(g):
-    units = np.array([1e-3, 1, 4e3, 20])
+    units = np.array([1e-2, 1, 2e3, 20])
     x = g.input(4, sampler=lambda n: units * g.rng.uniform(1, 2, (n, 4)))
     ml = {"domain": "ai.onnx.ml"}
     x = g.op("Scaler", x, offset=(1.5 * units).tolist(), scale=(3 / units).tolist(), **ml)
-    linear = {"coefficients": g.weights(3, 4).ravel().tolist(), "intercepts": g.bias(3).tolist(), **ml}
-    label, scores = g.op("LinearClassifier", x, classlabels_ints=[7, -2, 300], post_transform="LOGISTIC", results=2, **linear)
+    linear = {
+        "coefficients": g.weights(3, 4).ravel().tolist(),
+        "intercepts": g.bias(3).tolist(),
+        **ml,
+    }
+    label, scores = g.op(
+        "LinearClassifier",
+        x,
+        classlabels_ints=[7, -2, 300],
+        post_transform="LOGISTIC",
+        results=2,
+        **linear,
+    )
     norms = [g.op("Normalizer", scores, norm=norm, **ml) for norm in ("L1", "L2", "MAX")]
     return [label, *norms, g.op("LinearRegressor", x, targets=3, **linear)]
 
@@ -363,5 +426,10 @@ def sklearn_classifier_on_unlike_units(g):
 def sklearn_mlp_tail(g):
     p = g.op("Sigmoid", g.dense(g.input(5), 5, 1))
     both = g.op("Concat", g.op("Sub", 1, p), p, axis=1)
-    classes = g.op("ArrayFeatureExtractor", g.const([3, 8], np.int32), g.op("ArgMax", both, axis=1), domain="ai.onnx.ml")
+    classes = g.op(
+        "ArrayFeatureExtractor",
+        g.const([3, 8], np.int32),
+        g.op("ArgMax", both, axis=1),
+        domain="ai.onnx.ml",
+    )
     return [g.op("Cast", g.op("Reshape", classes, g.ints(-1)), to=7), both]

@@ -100,6 +100,11 @@ class _Generator:
         )
         return self.b.add(op, *operands)
 
+    def offset(self, x):
+        """Channels with ranges far apart."""
+        bias, limit = self.numbers(x.shape[-1:], x.bounds.bits + 4), np.array(1 << 62)
+        return self.b.add(Rescale((np.array(1),), np.asarray(bias), np.array(0), -limit, limit), x)
+
     def binary(self, x):
         kind, other = self.r.choice(["multiply", "min", "max", "shift"]), self.partner(x)
         return self.b.add(
@@ -136,7 +141,9 @@ class _Generator:
         return self.b.add(Concat(axis), *self.r.sample(parts, self.r.randint(2, 3)))
 
 
-_STEPS = "conv rescale " * 3 + "pool reduce binary select table reshape transpose take concat"
+_STEPS = (
+    "conv rescale " * 3 + "offset pool reduce binary select table reshape transpose take concat"
+)
 
 
 def random_graph(seed, steps=8):

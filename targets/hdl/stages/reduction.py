@@ -35,7 +35,9 @@ class Reduction(Stage):
 
     def build(self, logic: Logic) -> None:
         (i,), m, shape = logic.i, logic.m, shape_of(self.output.bounds)
-        combine = greater if self.combine == "max" else operator.add
+        combine, result = operator.add, shape
+        if self.combine == "max":  # a candidate can lie below the range of the maximum
+            combine, shape = greater, shape_of(self.inputs[0].bounds)
         pipe, lanes = Pipe(logic, i.valid), split(i.payload, shape_of(self.inputs[0].bounds))
         m.d.comb += i.ready.eq(pipe.ready)
         along, slot = logic.loops(pipe.taken, self.length, self.stride)
@@ -45,7 +47,7 @@ class Reduction(Stage):
             totals = pipe.accumulate(pipe.reduce(groups, combine, shape), combine, shape)
         else:
             m.submodules.totals = store = memory.Memory(
-                shape=self.output.width, depth=self.stride, init=[]
+                shape=shape.width * len(lanes), depth=self.stride, init=[]
             )
             read, write = store.read_port(domain="comb"), store.write_port()
             totals = [
@@ -58,4 +60,4 @@ class Reduction(Stage):
                 write.data.eq(hdl.Cat(fit(t, shape) for t in totals)),
             ]
             totals = pipe.register(totals, passes=along.last)
-        pipe.finish(pipe.register(totals), shape, self.latency)
+        pipe.finish(pipe.register(totals), result, self.latency)

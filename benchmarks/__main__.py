@@ -1,0 +1,21 @@
+import importlib
+import sys
+import tempfile
+from pathlib import Path
+
+from hwexport.tools.libraries import load_cxx_runtime
+
+NAMES = "vulkan", "accuracy", "fpga", "scale"
+
+
+def main(names):
+    if unknown := set(names) - set(NAMES):
+        sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(NAMES)}.")
+    load_cxx_runtime()
+    for name in names or NAMES:
+        print(f"## {name}\n", flush=True)
+        with tempfile.TemporaryDirectory() as work:
+            importlib.import_module(f"benchmarks.{name}").main(Path(work))
+
+
+main(sys.argv[1:])
