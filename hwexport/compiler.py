@@ -22,6 +22,7 @@ from hwexport.quantizer import accounting, samples
 from hwexport.quantizer.calibration import Calibration
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.ports import type_format
+from hwexport.quantizer.pruning import remove_dead_channels
 from hwexport.quantizer.quantize import quantize
 from hwexport.quantizer.search import Choice, search, with_rules
 from hwexport.quantizer.settings import WIDE, Rule, Settings, parse_format
@@ -145,6 +146,7 @@ def compile_onnx(path: Path, options: Options) -> Compiled:
     else:
         arrays = samples.noise(real, settings, ranges)
         used, held = np.arange(len(arrays[0])), np.arange(0)
+    real = replace(real, graph=remove_dead_channels(real.graph, samples.pick(arrays, used[:8])))
     if options.min_sqnr is not None:
         if not genuine or not len(held):
             raise InputError(

@@ -24,6 +24,7 @@ EXACT_PRECISION = 24
 """Multipliers for the model's own scales are as true as a float32."""
 _MAX_EXACT_BITS = 32
 _MAX_LOGIT_BITS = 44
+_MAX_EQUALIZED_BITS = 12
 
 
 class Context:
@@ -42,7 +43,7 @@ class Context:
         self._formats: dict[tuple[Value, Need, int], Format] = {}
 
     @cached_property
-    def _sensitivities(self) -> dict[Value, Array]:
+    def sensitivities(self) -> dict[Value, Array]:
         return sensitivities(self.calibration)
 
     def forced_format(self, x: Value) -> Format | None:
@@ -53,11 +54,13 @@ class Context:
         """The format of a tensor that has no grid of its own."""
         key = x, need, bits or self._bits(x, need)
         if key not in self._formats:
+            if key[2] > _MAX_EQUALIZED_BITS and x not in self.graph.inputs:
+                need = replace(need, per_channel=False)  # there is more to lose than to win
             self._formats[key] = self.forced_format(x) or choose_format(
                 self.calibration[x],
                 key[2],
                 need,
-                self._sensitivities[x],
+                self.sensitivities[x],
                 self._limits(x),
                 self.settings.power_of_two,
             )
@@ -89,6 +92,9 @@ class Context:
             term = self.forms[x].as_term()
             if term is None or not self._suits(term, x, need):
                 (term,) = self.in_one_format([self.forms[x]], x, need)
+            if x not in self.rounded and any(end is x for _, end in self.layers.values()):
+                bounds = term.value.bounds  # the sums fit as they are, but it is still a layer
+                self.note_rounding(x, term, Format(term.scale, term.zero, bounds.min, bounds.max))
             self._terms[x, need], self.builder.origin = term, outer
         return self._terms[x, need]
 

@@ -38,11 +38,16 @@ class Format:
     def __str__(self) -> str:
         """As `--input-format` takes it, with the zero point if there is one."""
         name = f"{'int' if self.lo < 0 else 'uint'}{self.bits}"
+        mantissa, exponent = np.frexp(self.scale.max())
+        if mantissa == 0.5 and exponent < 1 and not (self.scale.ndim or self.zero.any()):
+            return f"{'Q' if self.lo < 0 else 'UQ'}{self.bits + exponent - 1}.{1 - exponent}"
         if self.scale.ndim:
             name += f"*({self.scale.min():.3g}..{self.scale.max():.3g})"
         elif self.scale != 1:
             name += f"*{self.scale:.4g}"
-        return f"{name} zero {self.zero.flat[0]:g}" if self.zero.any() else name
+        if self.zero.ndim:
+            return f"{name} zero ({self.zero.min():g}..{self.zero.max():g})"
+        return f"{name} zero {self.zero:g}" if self.zero else name
 
     def real(self, codes: ArrayLike) -> Array:
         return np.asarray(self.scale * (np.asarray(codes) - self.zero))

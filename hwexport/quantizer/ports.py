@@ -15,6 +15,8 @@ from hwexport.quantizer.context import Context
 from hwexport.quantizer.demands import OUTPUT
 from hwexport.quantizer.linear import Format, Term, is_whole
 
+_UNLIKE = 4
+
 
 def type_format(dtype: str) -> Format | None:
     """The format that an integer or boolean input has by its type. Ports have 32 bits at most."""
@@ -92,20 +94,14 @@ def _calibrated_format(context: Context, x: Value) -> tuple[Format, bool]:
         to = context.format(x, OUTPUT)
         scale = 2.0 ** math.ceil(math.log2(float(np.abs(to.real([to.lo, to.hi])).max()) / 2**23))
         return Format.of(scale, 0, -(1 << 23), (1 << 23) - 1), True
-    to = context.format(x, need)
-    user = context.graph.sole_consumer(x)
-    if (
-        user
-        and isinstance(user.op, Affine)
-        and user.op.scale.ndim
-        and not context.settings.power_of_two
-    ):
-        # Features in unlike units: each must keep the resolution that it has once it is scaled.
-        after = context.format(user.output, context.demands.finest(user.output))
-        step = float(np.min(after.scale / np.maximum(np.abs(user.op.scale), 1e-300)))
-        if to.scale > 2 * step:
-            bits = to.bits + math.ceil(math.log2(to.scale / step)) + 4
-            to = context.format(x, need, min(bits, 32))
+    to, stats = context.format(x, need), context.calibration[x]
+    if context.demands.finest(x).per_channel and not context.settings.power_of_two:
+        # A port has one scale. Features in unlike units need more bits there, until each is scaled.
+        weights, spans = context.sensitivities[x], stats.hi.max(0) - stats.lo.min(0)
+        fair = math.sqrt(weights @ np.square(spans) / weights.sum())
+        whole = float(stats.hi.max() - stats.lo.min())
+        if len(stats.lo) > 3 and whole > _UNLIKE * fair > 0:
+            to = context.format(x, need, min(to.bits + math.ceil(math.log2(whole / fair)) + 5, 32))
     return to, False
 
 

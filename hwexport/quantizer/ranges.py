@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,15 +13,28 @@ from hwexport.quantizer.demands import Need
 from hwexport.quantizer.linear import Format
 
 _STRETCHES = 2.0 ** (np.arange(-20, 9) / 8)
-_EQUALIZATIONS = 0.0, 0.25, 0.5, 0.75, 1.0
-_FAINTEST = 2.0**-10
+_EQUALIZATIONS = 0.0, 0.25, 0.5, 0.75, 0.9, 1.0
+_FAINTEST = 2.0**-26
 # A clipped value has clipped neighbours, and their errors add up in the next layer.
 _CLIPPING_WEIGHT = 4.0
 
 
-def _headroom(bits: int) -> float:
+@dataclass(frozen=True)
+class _Range:
+    """Channel c runs from anchor - down * factor[c] to anchor + up * factor[c]."""
+
+    anchor: Array
+    down: float
+    up: float
+    factors: Array
+    error: float
+
+
+def _stretches(bits: int) -> Array:
     """Past 10 bits, a value that calibration did not see costs more than a coarser step."""
-    return float(2 ** ((min(bits, 16) - 10) / 3)) if bits > 10 else 0.0
+    if bits <= 10:
+        return np.asarray(_STRETCHES)
+    return np.unique(np.maximum(2 * _STRETCHES, 2 ** ((min(bits, 16) - 10) / 3)))
 
 
 def _without_each(peaks: Array) -> Array:
@@ -28,46 +43,57 @@ def _without_each(peaks: Array) -> Array:
     return np.asarray(np.where(peaks == ordered[-1], ordered[-min(len(peaks), 2)], ordered[-1]))
 
 
+def _tail(peaks: Array) -> Callable[[Array], Array]:
+    """The squared excess over a limit that as much data again is expected to have.
+
+    It takes the highest peaks as the start of an exponential tail.
+    """
+    ordered = np.sort(peaks, 0)[::-1][: max(len(peaks) // 6, 1) + 1]
+    excess = ordered - ordered[-1]
+    count = np.count_nonzero(excess, 0)
+    decay = np.maximum(excess.sum(0) / np.maximum(count, 1), 1e-100)
+    return lambda limit: 2 * count * decay**2 * np.exp(-np.maximum(limit - ordered[-1], 0) / decay)
+
+
 def _shares(extents: Array, power: float) -> Array:
-    """Each channel's part of the widest range, pulled towards the whole by a power under one."""
+    """Each channel's part of the widest range, pulled towards the whole by a power under one.
+
+    A channel that never moved is taken to be a typical one.
+    """
     peak = np.maximum(extents.max(-1, keepdims=True), 1e-300)
-    return np.asarray(peak * np.maximum(extents / peak, _FAINTEST) ** power)
+    known = np.where(extents > 0, extents, np.median(extents[extents > 0]) if extents.any() else 0)
+    return np.asarray(peak * np.clip(known / peak, _FAINTEST, 1) ** power)
 
 
 def _search(
-    stats: Statistics, anchor: float, bits: int, powers: tuple[float, ...], weights: Array
-) -> tuple[Array, float, float]:
-    """Factors per channel, and the reach below and above the anchor that they multiply."""
-    up, down = max(stats.hi.max() - anchor, 0.0), max(anchor - stats.lo.min(), 0.0)
+    stats: Statistics, anchor: Array, bits: int, powers: tuple[float, ...], weights: Array
+) -> _Range:
+    up, down = max((stats.hi - anchor).max(), 0.0), max((anchor - stats.lo).max(), 0.0)
 
-    def relative(x: Array) -> Array:
-        above, below = (x - anchor) / (up or np.inf), (anchor - x) / (down or np.inf)
-        return np.asarray(np.maximum(np.maximum(above, below), 0))
+    def measured(x: Array) -> tuple[Array, Array]:
+        """The distance from the anchor as a share of the reach on that side, and that reach."""
+        reach = np.where(x > anchor, up, down)
+        return np.abs(x - anchor) / np.where(reach > 0, reach, 1), reach
 
-    def reach(x: Array) -> Array:
-        return np.where(x > anchor, up, down)
-
-    sides = [(relative(x), reach(x)) for x in (stats.lo, stats.hi)]
+    sides, (rows, row_reach) = [measured(stats.lo), measured(stats.hi)], measured(stats.rows)
     peaks = np.maximum(sides[0][0], sides[1][0])
-    rows, row_reach = relative(stats.rows), reach(stats.rows)
-    others, active = _without_each(peaks), (np.count_nonzero(rows, 0) + 1) / (len(rows) + 1)
-    step = (up + down) / (2**bits - 1)
+    active = (np.count_nonzero(rows, 0) + 1) / (len(rows) + 1)  # the anchor itself has a code
+    signal, step = np.square(rows * row_reach).mean(0), (up + down) / (2**bits - 1)
+    beyond = _tail(peaks)
+    shares = {p: (_shares(peaks.max(0), p), _shares(_without_each(peaks), p)) for p in powers}
 
-    def error(choice: tuple[float, float]) -> float:
-        power, stretch = choice
-        limit, unseen = _shares(peaks.max(0), power) * stretch, _shares(others, power) * stretch
-        rounding = np.minimum(
-            np.square(limit * step) / 12 * active,
-            np.square(rows * row_reach).mean(0) + np.square(limit * step) / 12 / (len(rows) + 1),
-        )
+    def attempt(power: float, stretch: float) -> _Range:
+        limit, unseen = (share * stretch for share in shares[power])
+        noise = np.square(limit * step) / 12
+        rounding = np.minimum(noise * active, signal + noise / (len(rows) + 1))
         bulk = np.square(np.maximum(rows - limit, 0) * row_reach).mean(0) if stretch < 1 else 0
-        tails = sum(np.square(np.maximum(x - unseen, 0) * r).sum(0) for x, r in sides) / stats.count
-        return float(weights @ (rounding + bulk + _CLIPPING_WEIGHT * tails))
+        tails = sum(np.square(np.maximum(x - unseen, 0) * r).sum(0) for x, r in sides)
+        tails = (tails + beyond(limit) * max(up, down) ** 2) / 2
+        error = weights @ (rounding + bulk + _CLIPPING_WEIGHT * tails / stats.count)
+        return _Range(anchor, down, up, limit, float(error))
 
-    floor = _headroom(bits)
-    stretches = np.unique(np.maximum(_STRETCHES * (1 + (floor > 1)), floor))
-    power, stretch = min(itertools.product(powers, stretches), key=error)
-    return _shares(peaks.max(0), power) * stretch, down, up
+    attempts = itertools.starmap(attempt, itertools.product(powers, _stretches(bits)))
+    return min(attempts, key=lambda found: found.error)
 
 
 def choose_format(
@@ -79,39 +105,47 @@ def choose_format(
     power_of_two: bool = False,
 ) -> Format:
     """`weights` says how much each channel matters. The tensor cannot leave `limits`."""
+
+    def covering(lo: float, hi: float) -> Format:
+        return _covering(max(lo, limits[0]), min(hi, limits[1]), bits, need.wide, power_of_two)
+
     lo, hi = float(stats.lo.min()), float(stats.hi.max())
-    if hi - lo <= 1e-12 * max(-lo, hi) or max(-lo, hi) < 1e-30:  # it never varied
-        size = max(-lo, hi) if max(-lo, hi) >= 1e-30 else 0.5
-        return _covering(
-            max(-2 * size, limits[0]), min(2 * size, limits[1]), bits, need, power_of_two
+    swing = (stats.hi.max(0) - stats.lo.min(0)).max()
+    if swing <= 1e-12 * max(-lo, hi) or max(-lo, hi) < 1e-30:  # it never varied
+        size = 2 * max(-lo, hi) if max(-lo, hi) >= 1e-30 else 1
+        return covering(-size, size)
+    movable = not (need.padded or power_of_two)  # the range need not hold zero
+    equalize = need.per_channel and not power_of_two and len(stats.lo) > 3
+    anchors = [np.array((lo + hi) / 2 if movable and (lo > hi / 4 or hi < lo / 4) else 0.0)]
+    if movable and equalize:
+        anchors.append((stats.lo.min(0) + stats.hi.max(0)) / 2)
+    searches = (
+        _search(stats, a, bits, _EQUALIZATIONS if equalize else (0,), weights) for a in anchors
+    )
+    best = min(searches, key=lambda found: found.error * (1 + found.anchor.ndim / 4))
+    if best.anchor.ndim:
+        scale = (best.up + best.down) * best.factors / (2**bits - 1)
+        return Format.of(
+            scale, np.rint((best.down * best.factors - best.anchor) / scale), 0, 2**bits - 1
         )
-    far = not (need.padded or power_of_two) and (lo > hi / 4 or hi < lo / 4)
-    anchor = (lo + hi) / 2 if far else 0.0
-    equalize = need.per_channel and not (far or power_of_two) and bits <= 12 and len(stats.lo) > 3
-    factors, down, up = _search(
-        stats, anchor, bits, _EQUALIZATIONS if equalize else (0.0,), weights
+    top, anchor = float(best.factors.max()), float(best.anchor)
+    whole = covering(anchor - best.down * top, anchor + best.up * top)
+    scale = whole.scale * best.factors / top
+    return Format.of(
+        scale, np.rint(whole.zero + anchor / whole.scale - anchor / scale), whole.lo, whole.hi
     )
-    top = float(factors.max())
-    whole = _covering(
-        max(anchor - down * top, limits[0]),
-        min(anchor + up * top, limits[1]),
-        bits,
-        need,
-        power_of_two,
-    )
-    return Format.of(whole.scale * factors / top, whole.zero, whole.lo, whole.hi)
 
 
-def _covering(lo: float, hi: float, bits: int, need: Need, power_of_two: bool) -> Format:
+def _covering(lo: float, hi: float, bits: int, wide: bool, power_of_two: bool) -> Format:
     """Narrow tensors are unsigned with a zero point. Wide ones have none, if they hold zero."""
     if hi <= lo:
         lo, hi = min(lo, 0.0) - 1, max(hi, 0.0) + 1
     top = (1 << bits) - 1
-    if power_of_two or (need.wide and lo <= 0 <= hi):
+    if power_of_two or (wide and lo <= 0 <= hi):
         bottom, top = (0, top) if lo >= 0 else (-(top + 1) // 2, top // 2)
         scale = max(-lo, hi) / top
-        return Format.of(
-            2.0 ** math.ceil(math.log2(scale) - 1e-9) if power_of_two else scale, 0, bottom, top
-        )
+        if power_of_two:  # a step that clips a little beats one that is twice as coarse
+            scale = 2.0 ** math.ceil(math.log2(scale) - 0.1)
+        return Format.of(scale, 0, bottom, top)
     scale = (hi - lo) / top
     return Format.of(scale, round(-lo / scale), 0, top)

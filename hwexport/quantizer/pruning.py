@@ -1,0 +1,111 @@
+"""Removes dead channels: those whose weights, before or after them, are as good as zero.
+
+A channel that merely stayed quiet during calibration is kept. Samples only give the sizes of whole
+tensors; what a channel can do is bounded from the weights.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hwexport.ir.arrays import compact, is_per_channel
+from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, rewrite
+from hwexport.ir.interpreter import run
+from hwexport.ir.movement import Reshape
+from hwexport.ir.real import Affine, Clip
+from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.ir.window import is_padded
+from hwexport.quantizer.demands import keeps_channels
+
+_NEGLIGIBLE = 2.0**-24
+_MULTIPLE = 4  # awkward channel counts would cost the targets more than they save
+
+
+def _is_mixing(node: Node) -> bool:
+    return type(node.op) is Conv and node.op.groups == 1
+
+
+def _gain(node: Node) -> Array | float | None:
+    """How much a node can amplify a change in a channel, if it keeps channels apart."""
+    op, (x, *_) = node.op, node.inputs
+    if isinstance(op, Affine | Clip) and is_per_channel(*op.arrays.values()):
+        return np.abs(compact(op.scale)) if isinstance(op, Affine) else 1
+    if type(op) is Conv and op.groups == x.channels == node.output.channels > 1:
+        return np.asarray(np.abs(op.weights).sum((1, 2)))
+    return x.rows if isinstance(op, Pool | Reduce | Reshape) and keeps_channels(node) else None
+
+
+def _chains(graph: Graph) -> list[list[Node]]:
+    """Runs of nodes from one mixing layer to the next, that nothing else reads from."""
+    chains = []
+    for first in filter(_is_mixing, graph.nodes):
+        chain = [first]
+        while (node := graph.sole_consumer(chain[-1].output)) and _gain(node) is not None:
+            chain.append(node)
+        if node and _is_mixing(node):
+            chains.append([*chain, node])
+    return chains
+
+
+def _sizes(node: Node, axes: tuple[int, int]) -> Array:
+    assert isinstance(node.op, Conv)
+    return np.asarray(np.abs(node.op.weights).sum(axes))
+
+
+def _looks_dead(chain: Sequence[Node]) -> bool:
+    sides = _sizes(chain[0], (1, 2)), _sizes(chain[-1], (0, 1))
+    return any(side.min() <= _NEGLIGIBLE * side.max() for side in sides)
+
+
+def _sliced(op: Op, keep: Array) -> Op:
+    if isinstance(op, Conv):
+        return replace(op, weights=op.weights[keep], groups=1 if op.groups == 1 else len(keep))
+    if isinstance(op, Affine | Clip):
+        return replace(op, **{k: a[..., keep] if a.size > 1 else a for k, a in op.arrays.items()})
+    return Reshape((*op.shape[:-1], len(keep))) if isinstance(op, Reshape) else op
+
+
+def remove_dead_channels(graph: Graph, samples: Sequence[Array]) -> Graph:
+    """A few samples will do."""
+    chains = list(filter(_looks_dead, _chains(graph)))
+    watched = {
+        x for chain in chains for x in (*chain[0].inputs, *chain[-1].inputs, chain[-1].output)
+    }
+    extremes: dict[Value, list[Array]] = {x: [] for x in watched}
+
+    def observe(x: Value, array: Array) -> None:
+        if x in watched:
+            rows = array.reshape(-1, x.channels)
+            extremes[x] += rows.min(0), rows.max(0)
+
+    if chains:
+        run(graph, samples, observe)
+    kept: dict[Node, Array] = {}  # the output channels that remain
+    fed: dict[Node, tuple[Array, Array]] = {}  # the inputs that remain, and the others' values
+    for first, *middle, last in reversed(chains):
+        assert isinstance(last.op, Conv)
+        swing = _sizes(first, (1, 2)) * 2 * np.abs(extremes[first.inputs[0]]).max()
+        for node in middle:
+            swing = swing * _gain(node)
+        seen, rows = np.array(extremes[last.inputs[0]]), kept.get(last, slice(None))
+        swing += np.abs(seen).max(0) if is_padded(last.op.window) else np.ptp(seen, axis=0)
+        effect = np.abs(last.op.weights[rows]).sum(1) * swing
+        scale = np.abs(extremes[last.output]).max(0)[rows]
+        importance = np.nan_to_num(effect / np.maximum(scale, 1e-300)[:, None], nan=1).max(0)
+        count = -(-max(np.count_nonzero(importance > _NEGLIGIBLE), 1) // _MULTIPLE) * _MULTIPLE
+        if count < len(importance):
+            keep = np.sort(np.argsort(-importance, kind="stable")[:count])
+            kept.update(dict.fromkeys((first, *middle), keep))
+            fed[last] = keep, np.where(np.isin(np.arange(len(swing)), keep), 0, seen.mean(0))
+
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
+        op = _sliced(node.op, kept[node]) if node in kept else node.op
+        if node not in fed:
+            return builder.add(op, *operands)
+        assert isinstance(op, Conv)
+        keep, constants = fed[node]
+        sums = builder.add(replace(op, weights=op.weights[:, :, keep]), *operands)
+        return builder.add(Affine(np.ones(()), op.weights.sum(1) @ constants), sums)
+
+    return rewrite(graph, rule) if kept else graph

@@ -1,0 +1,97 @@
+import re
+
+import numpy as np
+import pytest
+
+import hwexport
+from hwexport import TargetError, engines
+from hwexport.folder import Export
+from hwexport.ir.bounds import Bounds
+from hwexport.ir.graph import Builder, Value
+from hwexport.ir.pointwise import Rescale
+from hwexport.ir.sums import Reduce
+from hwexport.targets.hdl.ports import StreamPort
+from hwexport.tools import locate
+from tests.support.builder import Net
+from tests.support.cases import CASES
+from tests.support.commands import small_cnn
+from tests.support.targets import check_both, save_graph
+from tests.support.yosys import xilinx_cells
+
+
+def test_yosys_infers_dsps_and_block_ram(tmp_path):
+    g = Net()
+    path = g.save(g.conv(g.input(32, 6, 40), 32, 32), tmp_path)
+    design = hwexport.verilog(path, tmp_path / "out", ii=400000)
+    cells = xilinx_cells(tmp_path / "out" / "rtl", "model")
+    assert cells["dsp"] == design["multipliers"] == 4
+    assert cells["bram_kbit"] >= (32 * 32 * 9 + 32 * 40 * 2) * 8 / 1024, "weights and two lines"
+    assert cells["lut"] < 1000
+
+
+def test_two_cores_pass_lint_side_by_side(tmp_path):
+    for top in "left", "right":
+        hwexport.verilog(small_cnn(tmp_path), tmp_path / top, top=top)
+    sources = sorted(tmp_path.glob("*/rtl/*.v"))
+    modules = re.findall(r"^module (\w+)", "".join(path.read_text() for path in sources), re.M)
+    assert all(re.match("(left|right)(_|$)", name) for name in modules)
+    assert "left_conv_Conv_0" in modules
+    for line in (
+        ["verilator", "--lint-only", "--top-module", "left"],
+        ["iverilog", "-g2005", "-t", "null"],
+    ):
+        done = locate.run([*line, *sources])
+        assert done.returncode == 0
+        assert "warning" not in done.stdout.lower()
+
+
+@pytest.mark.parametrize("ii", [192, 700, 20000])
+def test_a_long_skip_keeps_the_pace(ii, tmp_path):
+    g = Net()
+    report = hwexport.verilog(
+        g.save(CASES["long_skip"](g), tmp_path), tmp_path / "out", ii=ii, verify=True
+    )
+    assert report["verify"]["passed"]
+    assert report["verify"]["ii_cycles"] == report["ii_cycles"] <= ii
+
+
+def test_a_maximum_sees_candidates_below_its_own_range(tmp_path):
+    builder, x = Builder(integer=True), Value((3, 4), Bounds.of(0, 7).per_channel((4,)))
+    constants = np.array([0, -1000, -993, -70000]), np.array(0), np.array(-(10**6)), np.array(10**6)
+    peak = builder.add(Reduce("max", 1), builder.add(Rescale((np.array(1),), *constants), x))
+    assert peak.bounds.bits == 3
+    check_both(save_graph(builder.finish([x], [peak]), tmp_path))
+
+
+def test_a_code_outside_a_ports_range_saturates(tmp_path):
+    g = Net()
+    hwexport.verilog(
+        g.save(g.op("Neg", g.input(4)), tmp_path), tmp_path / "out", input_format="int3"
+    )
+    export = Export.open(tmp_path / "out")
+    (codes,) = engines.simulate(export, "icarus", [np.array([[-8, -4, 3, 7]])]).outputs
+    assert export.model.outputs[0].decode(codes).tolist() == [[4, 4, -3, -3]]
+
+
+@pytest.mark.parametrize("engine", ["verilator", "icarus"])
+@pytest.mark.parametrize(("pin", "cause"), [("tlast", "tlast wrong"), ("tvalid", "stopped")])
+def test_benches_catch_a_faulty_handshake(pin, cause, engine, tmp_path):
+    g = Net()
+    hwexport.verilog(g.save(g.relu(g.input(4), out="y"), tmp_path), tmp_path / "out", ii=4)
+    source, level = tmp_path / "out" / "rtl" / "model.v", int(pin == "tlast")
+    text, count = re.subn(
+        rf"assign m_axis_y_{pin} = [^;]*;",
+        f"assign m_axis_y_{pin} = 1'b{level};",
+        source.read_text(),
+    )
+    assert count == 1
+    source.write_text(text)
+    with pytest.raises(TargetError, match=cause):
+        hwexport.verify(tmp_path / "out", on=engine)
+
+
+def test_elements_lie_lowest_first_in_whole_bytes():
+    port = StreamPort("s_axis_x", beats=2, lanes=3, element_bits=4, signed=True)
+    data = port.pack(np.array([[1, -2, 3, -8, 7, 0]]))
+    assert data.tolist() == [[0xE1, 0x03], [0x78, 0x00]]
+    assert port.unpack(data).tolist() == [[1, -2, 3, -8, 7, 0]]
