@@ -128,7 +128,7 @@ def test_power_of_two_gives_plain_fixed_point(tmp_path):
     assert all(layer["format"].startswith(("Q", "UQ")) for layer in found["layers"])
     graph = read_hwx(saved).graph
     for node in (node for node in graph.nodes if node.op.name == "conv"):
-        assert np.unique(graph.sole_consumer(node.output).op.multipliers[0]).tolist() == [1]
+        assert np.all(np.frexp(graph.sole_consumer(node.output).op.multipliers[0])[0] == 0.5)
     assert found["accuracy"]["outputs"][0]["sqnr_db"] > 30
 
 

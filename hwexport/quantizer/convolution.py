@@ -1,6 +1,5 @@
 """Convolutions and dense layers: float weights are rounded, and quantized ones are kept."""
 
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from hwexport.quantizer.context import Context
 from hwexport.quantizer.demands import is_add
 from hwexport.quantizer.grids import common_step
 from hwexport.quantizer.linear import Linear, Term
-from hwexport.quantizer.weights import Examples, choose_steps, patches, round_weights
+from hwexport.quantizer.weights import Examples, candidate_steps, patches, round_weights
 
 _FLOAT32_NOISE = 3e-7
 _MAX_CODE = 1 << 17
@@ -66,18 +65,14 @@ def _float_weights(
             context.format(end, context.demands.finest(end)).scale / gain, len(rows)
         )
         rows = rows * (reach >= unit / 4)[:, None]  # such a channel is a constant
+    fallback, digits = np.ones(len(rows)) if unit is None else unit, 9 - bits if bits < 8 else 1
     if context.settings.power_of_two:
-        scale = float(x.scale.max())
-        steps = choose_steps(rows, bits, energy.reshape(rows.shape), np.full(len(rows), scale), 1)
-    else:
-        steps = choose_steps(rows, bits, energy.reshape(rows.shape), unit, max(8 - bits, 1))
-    alive = rows.any(1)
-    steps = np.where(alive, steps, 1 if unit is None else unit)
-    by_group = steps.reshape(op.groups, 1, -1)
-    examples = examples and replace(examples, targets=examples.targets / by_group)
-    codes, bias = round_weights((rows / steps[:, None]).reshape(w.shape), bits, examples)
+        unit, digits = np.full(len(rows), x.scale.max()), 1
+    candidates = candidate_steps(rows, bits, energy.reshape(rows.shape), unit, digits)
+    candidates = np.where(np.abs(rows).max(1) > 1e-100, candidates, fallback)
+    codes, steps, bias = round_weights(rows.reshape(w.shape), candidates, bits, examples)
     context.layers[node] = bits, end
-    return codes, steps, bias.ravel() * steps, False
+    return codes, steps.ravel(), bias.ravel(), False
 
 
 def _own_weights(w: Array) -> tuple[Array, Array, Array, bool]:

@@ -109,7 +109,7 @@ class Demands:
             gain = float(abs(op.scale).max()) if isinstance(op, Affine) else 1
             return Need(result.wide, extra=result.extra, step=result.step / (gain or 1))
         if isinstance(op, Softmax):
-            return replace(OUTPUT, step=2.0 ** -(3 + self.settings.bits // 2))
+            return replace(OUTPUT, step=2.0 ** -max(3 + self.settings.bits // 2, 6))
         if isinstance(op, Movement | Pool | Reduce):
             summing = isinstance(op, Pool) and op.kind == "sum" and is_padded(op.window)
             per_channel = result.per_channel and keeps_channels(node)

@@ -26,10 +26,10 @@ from hwexport.quantizer.context import EXACT_PRECISION, Context
 from hwexport.quantizer.convolution import lower_conv
 from hwexport.quantizer.demands import keeps_channels
 from hwexport.quantizer.grids import common_grid
-from hwexport.quantizer.settings import WIDE
 from hwexport.quantizer.linear import Format, Linear, Term, reals
 from hwexport.quantizer.quotients import lower_divide, lower_normalize, lower_softmax, spread
 from hwexport.quantizer.rescale import UNBOUNDED, combine, rescale
+from hwexport.quantizer.settings import WIDE
 from hwexport.quantizer.tables import lower_lookup, lower_map
 
 

@@ -13,7 +13,7 @@ from hwexport.ir.arrays import compact, is_per_channel
 from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, rewrite
 from hwexport.ir.interpreter import run
 from hwexport.ir.movement import Reshape
-from hwexport.ir.real import Affine, Clip
+from hwexport.ir.real import Affine, Clip, Elementwise
 from hwexport.ir.sums import Conv, Pool, Reduce
 from hwexport.ir.window import is_padded
 from hwexport.quantizer.demands import keeps_channels
@@ -61,7 +61,7 @@ def _looks_dead(chain: Sequence[Node]) -> bool:
 def _sliced(op: Op, keep: Array) -> Op:
     if isinstance(op, Conv):
         return replace(op, weights=op.weights[keep], groups=1 if op.groups == 1 else len(keep))
-    if isinstance(op, Affine | Clip):
+    if isinstance(op, Elementwise):
         return replace(op, **{k: a[..., keep] if a.size > 1 else a for k, a in op.arrays.items()})
     return Reshape((*op.shape[:-1], len(keep))) if isinstance(op, Reshape) else op
 
@@ -93,7 +93,7 @@ def remove_dead_channels(graph: Graph, samples: Sequence[Array]) -> Graph:
         effect = np.abs(last.op.weights[rows]).sum(1) * swing
         scale = np.abs(extremes[last.output]).max(0)[rows]
         importance = np.nan_to_num(effect / np.maximum(scale, 1e-300)[:, None], nan=1).max(0)
-        count = -(-max(np.count_nonzero(importance > _NEGLIGIBLE), 1) // _MULTIPLE) * _MULTIPLE
+        count = -(-int(np.sum(importance > _NEGLIGIBLE) or 1) // _MULTIPLE) * _MULTIPLE
         if count < len(importance):
             keep = np.sort(np.argsort(-importance, kind="stable")[:count])
             kept.update(dict.fromkeys((first, *middle), keep))

@@ -46,23 +46,26 @@ def _without_each(peaks: Array) -> Array:
 def _tail(peaks: Array) -> Callable[[Array], Array]:
     """The squared excess over a limit that as much data again is expected to have.
 
-    It takes the highest peaks as the start of an exponential tail.
+    About one value will pass the highest so far. How far shows in the gaps between the highest
+    peaks. One channel's gaps are too few to trust, so all channels share the tail's shape.
     """
     ordered = np.sort(peaks, 0)[::-1][: max(len(peaks) // 6, 1) + 1]
     excess = ordered - ordered[-1]
-    count = np.count_nonzero(excess, 0)
-    decay = np.maximum(excess.sum(0) / np.maximum(count, 1), 1e-100)
-    return lambda limit: 2 * count * decay**2 * np.exp(-np.maximum(limit - ordered[-1], 0) / decay)
+    spread = excess.sum(0) / np.maximum(np.count_nonzero(excess, 0), 1)
+    gaps = (ordered[:2].mean(0) - ordered[:3][-1])[spread > 0] / spread[spread > 0]
+    decay = np.maximum(spread * (gaps.sum() + 1) / (len(gaps) + 1), 1e-100)
+    return lambda limit: 2 * decay**2 * np.exp(-np.maximum(limit - ordered[0], 0) / decay)
 
 
-def _shares(extents: Array, power: float) -> Array:
+def _shares(extents: Array, seen: Array, power: float) -> Array:
     """Each channel's part of the widest range, pulled towards the whole by a power under one.
 
-    A channel that never moved is taken to be a typical one.
+    The less often a channel was `seen` to move, the more it is taken to be a typical one.
     """
     peak = np.maximum(extents.max(-1, keepdims=True), 1e-300)
-    known = np.where(extents > 0, extents, np.median(extents[extents > 0]) if extents.any() else 0)
-    return np.asarray(peak * np.clip(known / peak, _FAINTEST, 1) ** power)
+    typical = np.median(extents[extents > 0]) if extents.any() else 0
+    likely = extents + np.maximum(typical - extents, 0) * np.where(extents > 0, (1 - seen) ** 2, 1)
+    return np.asarray(peak * np.clip(likely / peak, _FAINTEST, 1) ** power)
 
 
 def _search(
@@ -75,12 +78,16 @@ def _search(
         reach = np.where(x > anchor, up, down)
         return np.abs(x - anchor) / np.where(reach > 0, reach, 1), reach
 
-    sides, (rows, row_reach) = [measured(stats.lo), measured(stats.hi)], measured(stats.rows)
+    sides = [measured(np.minimum(stats.lo, anchor)), measured(np.maximum(stats.hi, anchor))]
+    rows, row_reach = measured(stats.rows)
     peaks = np.maximum(sides[0][0], sides[1][0])
     active = (np.count_nonzero(rows, 0) + 1) / (len(rows) + 1)  # the anchor itself has a code
     signal, step = np.square(rows * row_reach).mean(0), (up + down) / (2**bits - 1)
-    beyond = _tail(peaks)
-    shares = {p: (_shares(peaks.max(0), p), _shares(_without_each(peaks), p)) for p in powers}
+    beyond = [(_tail(x), reach) for (x, _), reach in zip(sides, (down, up))]
+    seen = np.mean(peaks > 0, 0)
+    shares = {
+        p: [_shares(x, seen, p) for x in (peaks.max(0), _without_each(peaks))] for p in powers
+    }
 
     def attempt(power: float, stretch: float) -> _Range:
         limit, unseen = (share * stretch for share in shares[power])
@@ -88,7 +95,7 @@ def _search(
         rounding = np.minimum(noise * active, signal + noise / (len(rows) + 1))
         bulk = np.square(np.maximum(rows - limit, 0) * row_reach).mean(0) if stretch < 1 else 0
         tails = sum(np.square(np.maximum(x - unseen, 0) * r).sum(0) for x, r in sides)
-        tails = (tails + beyond(limit) * max(up, down) ** 2) / 2
+        tails = (tails + sum(tail(limit) * r**2 for tail, r in beyond)) / 2
         error = weights @ (rounding + bulk + _CLIPPING_WEIGHT * tails / stats.count)
         return _Range(anchor, down, up, limit, float(error))
 
@@ -117,7 +124,7 @@ def choose_format(
     movable = not (need.padded or power_of_two)  # the range need not hold zero
     equalize = need.per_channel and not power_of_two and len(stats.lo) > 3
     anchors = [np.array((lo + hi) / 2 if movable and (lo > hi / 4 or hi < lo / 4) else 0.0)]
-    if movable and equalize:
+    if movable and equalize and lo and hi:  # after a ReLU, zero is the natural anchor
         anchors.append((stats.lo.min(0) + stats.hi.max(0)) / 2)
     searches = (
         _search(stats, a, bits, _EQUALIZATIONS if equalize else (0,), weights) for a in anchors

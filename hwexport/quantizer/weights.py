@@ -13,33 +13,43 @@ from hwexport.ir.graph import Array
 from hwexport.ir.sums import Conv
 from hwexport.ir.window import Geometry
 
+NARROW = 6
+"""Up to this width, weights repay a wider search."""
+
 _PATCH_ELEMENTS = 1 << 23
 _MAX_PATCHES = 1 << 15
 _BLOCK = 1152
 _BATCH = 64
 _RIDGES = 10.0 ** np.arange(-5, 3.1, 0.5)
+_SEARCH_WORK = 2e9
+_MAX_TRIALS = 24
+_SWEEPS = 3
 
 
-def choose_steps(
+def _code_range(bits: int) -> tuple[int, int]:
+    return -(1 << bits - 1), (1 << bits - 1) - 1
+
+
+def candidate_steps(
     weights: Array, bits: int, energy: Array, unit: Array | None, digits: int
 ) -> Array:
-    """A step for each row of `weights`, with the least error. `energy` weighs the columns.
+    """Steps for the rows of `weights`, as [rank, row], best first. `energy` weighs the columns.
 
     With a `unit`, a step is that times a power of two and an integer of `digits` bits.
     The rescale after the layer then needs no multiplier, or a very short one.
     """
-    top = (1 << bits - 1) - 1
-    full = np.maximum(np.maximum(weights.max(1) / top, -weights.min(1) / (top + 1)), 1e-300)
-    shrinks = 2.0 ** (-np.arange(17) / 8) if bits < 7 else np.array([1.0, 0.9])
-    candidates = full * shrinks[:, None]
+    lo, hi = _code_range(bits)
+    full = np.maximum(np.maximum(weights.max(1) / hi, weights.min(1) / lo), 1e-300)
+    shrinks = 2.0 ** (-np.arange(-4, 32) / 16) if bits <= NARROW else np.array([1.0, 0.9])
+    steps = full * shrinks[:, None]
     if unit is not None:
-        fraction, exponent = np.frexp(candidates / unit)
-        candidates = unit * np.ldexp(np.ceil(np.ldexp(fraction, digits)), exponent - digits)
+        fraction, exponent = np.frexp(steps / unit)
+        steps = unit * np.ldexp(np.ceil(np.ldexp(fraction, digits)), exponent - digits)
     errors = [
-        (np.square(weights - s * np.clip(np.rint(weights / s), -top - 1, top)) * energy).sum(1)
-        for s in candidates[:, :, None]
+        (np.square(weights - s * np.clip(np.rint(weights / s), lo, hi)) * energy).sum(1)
+        for s in steps[:, :, None]
     ]
-    return np.asarray(candidates[np.argmin(errors, 0), np.arange(len(weights))])
+    return np.take_along_axis(steps, np.argsort(errors, 0, kind="stable"), 0)
 
 
 def patches(op: Conv, samples: Array, fill: float) -> Array:
@@ -72,60 +82,93 @@ def _t(matrices: Array) -> Array:
     return matrices.swapaxes(-1, -2)
 
 
-def _correction(x: Array, miss: Array) -> Array:
+def _surprise(x: Array) -> Array:
+    """The energy of one full-scale value. A column that was quiet may yet get one."""
+    return np.asarray(np.maximum(x.max((1, 2)), -x.min((1, 2))) ** 2 + 1e-9)
+
+
+def _correction(x: Array, gram: Array, miss: Array, weights: Array) -> Array:
     """The change of weights that best explains `miss`, damped as far as held-out rows advise."""
     cut = x.shape[1] * 3 // 4
     if cut < 8:
         return np.zeros((len(x), miss.shape[2], x.shape[2]))
-    gram = _t(x[:, :cut]) @ x[:, :cut]
-    levels, basis = np.linalg.eigh(gram)
-    levels, typical = np.maximum(levels, 0), levels.mean(1)[:, None] + 1e-9
+    levels, basis = np.linalg.eigh(gram - _t(x[:, cut:]) @ x[:, cut:])
+    levels, typical = np.maximum(levels, 0), np.abs(levels).mean(1)[:, None] + 1e-9
     pull, held = _t(basis) @ (_t(x[:, :cut]) @ miss[:, :cut]), x[:, cut:] @ basis
     left = [
-        np.square(miss[:, cut:] - held @ (pull / (levels + r * typical)[..., None])).sum((1, 2))
+        (
+            np.square(miss[:, cut:] - held @ (pull / (levels + r * typical)[..., None])) * weights
+        ).sum((1, 2))
         for r in _RIDGES
     ]
-    ridge = _RIDGES[np.argmin(left, 0)] * typical[:, 0]
-    gram += _t(x[:, cut:]) @ x[:, cut:] + 2 * ridge[:, None, None] * np.eye(x.shape[2])
-    return _t(np.linalg.solve(gram, _t(x) @ miss))
+    ridge = 2 * _RIDGES[np.argmin(left, 0)] * typical[:, 0] + _surprise(x) / 2
+    return _t(np.linalg.solve(gram + ridge[:, None, None] * np.eye(x.shape[2]), _t(x) @ miss))
 
 
-def _round_with_feedback(w: Array, x: Array, lo: int, hi: int) -> Array:
-    """Round `w` [group, output, column] so that its products with `x` change least."""
-    gram, columns = _t(x) @ x, w.shape[2]
-    energy = np.einsum("gii->gi", gram)
-    order = np.argsort(-energy.sum(0), kind="stable")  # those that matter most have most helpers
-    # The fewer the examples, the less their correlations can be trusted.
-    trust = min(0.003 + 0.1 * columns / x.shape[1], 1)
-    damping = trust * energy + (0.001 * energy.mean(1, keepdims=True) + 1e-9)
-    gram = (gram + damping[:, None] * np.eye(columns))[:, order][:, :, order]
+def _damped(x: Array, gram: Array) -> Array:
+    """The fewer the examples, the less their correlations can be trusted."""
+    energy, columns = np.einsum("gii->gi", gram), x.shape[2]
+    doubt = min(0.001 + 0.1 * columns / x.shape[1], 1)
+    return np.asarray(
+        gram + (doubt * energy + _surprise(x)[:, None] / 20)[:, None] * np.eye(columns)
+    )
+
+
+def _round_with_feedback(wanted: Array, gram: Array, bits: int) -> Array:
+    """Round [group, output, column] so that the error is least in the metric `gram`."""
+    (lo, hi), columns = _code_range(bits), wanted.shape[2]
+    # The columns that matter most go first, and so have the most helpers.
+    order = np.argsort(-np.einsum("gii->gi", gram), 1, kind="stable")
+    gram = np.take_along_axis(np.take_along_axis(gram, order[:, None], 2), order[:, :, None], 1)
+    wanted = np.take_along_axis(_t(wanted), order[:, :, None], 1)
     spread = _t(np.linalg.cholesky(np.linalg.inv(gram)))
-    spread = spread / np.einsum("gii->gi", spread)[:, :, None]
-    w = _t(w[:, :, order]).copy()
+    spread, w = spread / np.einsum("gii->gi", spread)[:, :, None], wanted.copy()
     for start in range(0, columns, _BATCH):
         stop = min(start + _BATCH, columns)
         errors = np.zeros_like(w[:, start:stop])
         for i, column in enumerate(range(start, stop)):
-            wanted = w[:, column] - (spread[:, None, start:column, column] @ errors[:, :i])[:, 0]
-            w[:, column] = np.clip(np.rint(wanted), lo, hi)
-            errors[:, i] = wanted - w[:, column]
+            best = w[:, column] - (spread[:, None, start:column, column] @ errors[:, :i])[:, 0]
+            w[:, column] = np.clip(np.rint(best), lo, hi)
+            errors[:, i] = best - w[:, column]
         w[:, stop:] -= _t(spread[:, start:stop, stop:]) @ errors
-    return _t(w)[:, :, np.argsort(order)]
+    left = wanted - w
+    for column in list(range(columns)) * _SWEEPS * (bits <= NARROW):  # second thoughts
+        pull = (gram[:, None, column] @ left)[:, 0] / gram[:, column, column, None]
+        w[:, column] = np.clip(np.rint(w[:, column] + pull), lo, hi)
+        left[:, column] = wanted[:, column] - w[:, column]
+    return _t(np.take_along_axis(w, np.argsort(order, 1)[:, :, None], 1))
 
 
-def round_weights(w: Array, bits: int, examples: Examples | None) -> tuple[Array, Array]:
-    """Codes for `w` [group, output, column], given in steps, and a bias for each output."""
-    lo, hi = -(1 << bits - 1), (1 << bits - 1) - 1
+def _best_of(wanted: Array, steps: Array, gram: Array, bits: int) -> tuple[Array, Array]:
+    """Round with each of `steps` [trial, group, output], and keep each output's best."""
+    groups, outputs, _ = wanted.shape
+    scaled = np.concatenate(wanted / steps[..., None], 1)
+    codes = _round_with_feedback(scaled, gram, bits)
+    losses = ((scaled - codes) @ gram * (scaled - codes)).sum(2).reshape(groups, -1, outputs)
+    winner = np.argmin(losses * np.square(steps.swapaxes(0, 1)), 1)
+    rows = winner * outputs + np.arange(outputs)
+    return np.take_along_axis(codes, rows[..., None], 1), np.take_along_axis(steps, winner[None], 0)
+
+
+def round_weights(
+    w: Array, candidates: Array, bits: int, examples: Examples | None
+) -> tuple[Array, Array, Array]:
+    """Codes for `w` [group, output, column], and a step and a bias for each output."""
+    groups, outputs, columns = w.shape
+    steps = candidates.reshape(-1, groups, outputs)
     if examples is None:
-        return np.clip(np.rint(w), lo, hi), np.zeros(w.shape[:2])
-    means = examples.inputs.mean(1, keepdims=True)
-    x, w = examples.inputs - means, w.copy()
+        codes = np.clip(np.rint(w / steps[0, ..., None]), *_code_range(bits))
+        return codes, steps[0], np.zeros((groups, outputs))
+    trials = min(int(_SEARCH_WORK / (w.size * columns)), _MAX_TRIALS) if columns <= _BLOCK else 1
+    steps, means = steps[: max(trials, 1)], examples.inputs.mean(1, keepdims=True)
+    x, codes = examples.inputs - means, np.zeros_like(w)
     miss = examples.targets - examples.targets.mean(1, keepdims=True) - x @ _t(w)
-    alive = w.any(2, keepdims=True)
-    for block in np.array_split(np.arange(w.shape[2]), -(-w.shape[2] // _BLOCK)):
-        part = x[:, :, block]
-        fitted = w[:, :, block] + _correction(part, miss) * alive
-        codes = _round_with_feedback(fitted, part, lo, hi)
-        miss -= part @ _t(codes - w[:, :, block])
-        w[:, :, block] = codes
-    return w, examples.targets.mean(1) - (means @ _t(w))[:, 0]
+    for start in range(0, columns, size := -(-columns // -(-columns // _BLOCK))):
+        block = slice(start, start + size)
+        gram = _t(part := x[:, :, block]) @ part
+        change = _correction(part, gram, miss, steps[0, :, None] ** -2.0) * w.any(2, keepdims=True)
+        codes[..., block], steps = _best_of(
+            w[..., block] + change, steps, _damped(part, gram), bits
+        )
+        miss -= part @ _t(codes[..., block] * steps[0, ..., None] - w[..., block])
+    return codes, steps[0], examples.targets.mean(1) - (means @ _t(codes))[:, 0] * steps[0]

@@ -101,8 +101,8 @@ def page():
         rows[name, figures, note].append(f"`{domain}`" if domain else "ONNX")
     total = Counter(verdicts().values())
     lines = [
-        f"Of the {total.total():,} node cases of onnx {onnx.__version__}, {total['right']:,} are right, "
-        f"{total['refused']:,} are refused and {total['wrong']} are wrong.",
+        f"Of the {total.total():,} node cases of onnx {onnx.__version__}, "
+        f"{total['right']:,} are right, {total['refused']:,} are refused and {total['wrong']} are wrong.",
         "",
         "| Operator | Domain | Right | Refused | Note |",
         "|---|---|--:|--:|---|",

@@ -353,6 +353,11 @@ def pads(g):
 
 
 @model()
+def gather_nd(g):
+    return g.op("GatherND", g.input(3, 4, 2), g.const([[[0, 2, -1]], [[0, 0, 1]]], np.int64))
+
+
+@model()
 def expand_and_tile(g):
     x = g.input(3, 1)
     return [g.op("Expand", x, g.ints(2, 1, 1, 4)), g.op("Tile", x, g.ints(2, 2, 3))]

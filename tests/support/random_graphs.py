@@ -103,7 +103,9 @@ class _Generator:
     def offset(self, x):
         """Channels with ranges far apart."""
         bias, limit = self.numbers(x.shape[-1:], x.bounds.bits + 4), np.array(1 << 62)
-        return self.b.add(Rescale((np.array(1),), np.asarray(bias), np.array(0), np.array(-limit), limit), x)
+        return self.b.add(
+            Rescale((np.array(1),), np.asarray(bias), np.array(0), np.array(-limit), limit), x
+        )
 
     def binary(self, x):
         kind, other = self.r.choice(["multiply", "min", "max", "shift"]), self.partner(x)

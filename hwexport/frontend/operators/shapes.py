@@ -164,6 +164,15 @@ def gather(call: Call) -> Tensor:
     return gather_along(call[0], call[1], call[0].axis(call.attribute("axis", 0)))
 
 
+@lowers("GatherND")
+def gather_nd(call: Call) -> Tensor:
+    """With constant indices and no batch axes."""
+    call.choice("batch_dims", 0, (0,))
+    x, indices = call[0], np.moveaxis(call.constant(1, "indices").astype(np.int64), -1, 0)
+    places = np.arange(math.prod(x.shape[: len(indices)])).reshape(x.shape[: len(indices)])
+    return gather_along(x.merged(0, len(indices)), call.tensor(places[tuple(indices)]), 0)
+
+
 @lowers("Expand")
 def expand(call: Call) -> Tensor:
     return call[0].expand(tuple(int(n) for n in call.constant(1, "shape")))
