@@ -21,6 +21,7 @@ from hwexport.ir.graph import Array
 from hwexport.ir.model import Port
 
 _TEXT_SUFFIXES = ".csv", ".tsv", ".txt"
+_REMARK = re.compile(r"\s*(sep=|#(?!N/A|[A-Z/0]+[!?]))")  # a spreadsheet's #DIV/0! is no comment
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,10 @@ def _read_table(path: Path, port: Port) -> Array:
     lines = [
         (n, line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip(" \t,;")
     ]
-    lines = [(n, line) for n, line in lines if not line.lstrip().startswith(("#", "sep="))]
+    lines = [(n, line) for n, line in lines if not _REMARK.match(line)]
     size, last = math.prod(port.shape), lines[-1][1].strip() if lines else ""
     delimiter = next((mark for mark in ";\t," if mark in last), " ")
+    decimal_comma = delimiter in ";\t" and not any("." in line for _, line in lines[1:])
     rows = []
     for index, (n, line) in enumerate(lines):
         try:
@@ -74,7 +76,7 @@ def _read_table(path: Path, port: Port) -> Array:
             raise InputError(f"{path}, line {n}: {error}. Save it as plain CSV.") from None
         while len(cells) > size and not cells[-1].strip():
             cells.pop()
-        numbers = [_number(cell, delimiter in ";\t") for cell in cells]
+        numbers = [_number(cell, decimal_comma) for cell in cells]
         counting = len(lines) > 1 and size > 3 and cells == list(map(str, range(size)))
         if index == 0 and all(number is None for number in numbers):
             continue  # a header

@@ -71,7 +71,7 @@ def _design(report: Report) -> Iterator[str]:
     if report.get("target") == "spirv":
         yield (
             f"Profile {report['profile']}: {report['kernels']} kernels, "
-            f"{report['weights_bytes']:,} bytes of weights, {report['arena_bytes']:,} of activations"
+            f"{report['weights_bytes']:,} bytes of constants, {report['arena_bytes']:,} of arena"
         )
     if report.get("target") == "verilog":
         slowest, size = (

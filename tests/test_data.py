@@ -38,6 +38,8 @@ def test_csv_as_people_save_it(content, tmp_path):
         ("0,1,2,3\n1,4,5,6\n", "no label or index column"),
         ("1,x,3\n4,5,6\n", "line 1, column 2: 'x' is not a number"),
         ("1,2,3\n4,,6\n", "line 2, column 2"),
+        ("a,b,c\n#DIV/0!,2,3\n4,5,6\n", "line 2, column 1"),
+        ("1\t2\t3\n4.5\t1,300\t6\n", "line 2, column 2"),
         (",2,3\n", "line 1, column 1"),
         ("1,2,3\n4,nan,6\n", "sample 1 has NaN"),
         ("a,b,c\n", "at least one sample"),

@@ -137,8 +137,8 @@ def search(real: Model, samples: Sequence[Array], settings: Settings, target: fl
                 f"{name!r} ({shares[name] / sum(shares.values()):.0%})" for name in worst
             )
             raise TargetError(
-                f"--min-sqnr {target:g} cannot be met: 16 bits reach {best.sqnr_db:.1f} dB. Most of "
-                f"the error arises in {culprits or 'the formats of the model'}. Ask for "
+                f"--min-sqnr {target:g} cannot be met: 16 bits reach {best.sqnr_db:.1f} dB. "
+                f"Most of the error arises in {culprits or 'the formats of the model'}. Ask for "
                 "less, or calibrate on more samples."
             )
         activations, context = state.probe(_PROBE_BITS, WIDE)
