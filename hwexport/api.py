@@ -10,7 +10,7 @@ import numpy as np
 
 from hwexport import engines, exporting, folder, verification
 from hwexport.data import Samples, load_samples, npz_bytes
-from hwexport.errors import InputError, ToolError
+from hwexport.errors import InputError, Refusal, ToolError
 from hwexport.inspection import describe, list_nodes
 from hwexport.ir import hwx, interpreter
 from hwexport.ir.graph import Array
@@ -132,8 +132,6 @@ def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Re
 
 def inspect(path: AnyPath, *, ir: bool = False, **options: Any) -> Report:
     """Describe a model or an export. `unsupported` lists the nodes that cannot be compiled."""
-    from hwexport.frontend.importer import Refusal
-
     source, design = Path(path), {}
     if source.is_dir():
         _refuse_model_options(source, options)
@@ -169,8 +167,8 @@ def _codes(model: Model, data: Any, raw: bool) -> tuple[Samples, list[Array]]:
         if max(lo - float(array.min()), float(array.max()) - hi) > (hi - lo) / 2:
             _log.warning(
                 f"Input {name!r} runs from {array.min():.4g} to {array.max():.4g}, well outside "
-                f"the calibrated range of {lo:.4g} to {hi:.4g}. Values will saturate. Check its "
-                "scaling, or export again with --calib on data like it."
+                f"the range that it was exported for, {lo:.4g} to {hi:.4g}. Values will saturate. "
+                "Check its scaling, or export again for data like it."
             )
     return samples, model.encode(samples.arrays)
 
@@ -189,6 +187,8 @@ def run(
     `input` is a path, a mapping of arrays, or one array. With `raw`, both sides are integer codes.
     """
     source = Path(path)
+    if output is not None and Path(output).suffix.lower() not in (".npz", ""):
+        raise InputError(f"-o {output} must end in .npz, which is the form that results have.")
     if source.suffix.lower() == ".hwx" and not source.is_dir():
         engines.choose_engine("hwx", on, device)
         model = folder.read_hwx(source)

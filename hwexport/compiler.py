@@ -1,6 +1,6 @@
 """From an ONNX file to the integer graph: import, passes, calibration, quantization."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -34,6 +34,8 @@ _ROUNDINGS: dict[str | None, Rounding] = {
     "floor": "floor",
     "ceil": "ceil",
 }
+_RUINED_DB = 12
+_TOLERATED_CLIPPING = 0.01
 
 UNCALIBRATED = (
     "This float model was calibrated on random numbers, so its ACCURACY ON REAL DATA IS UNKNOWN. "
@@ -74,7 +76,7 @@ def _settings(real: Model, options: Options) -> Settings:
     ]
     for rule in rules:
         if not any(map(rule.matches, names)):
-            near = get_close_matches(rule.pattern, set(names), cutoff=0.3) or names[:3]
+            near = get_close_matches(rule.pattern, set(names), cutoff=0.3) or sorted(set(names))[:3]
             raise InputError(
                 f"The layer pattern {rule.pattern!r} matches no node or input. Names like it are "
                 f"{near}; `hwexport inspect` lists them all."
@@ -127,13 +129,34 @@ def _account(
         else None
     )
     spans = {port.name: (float(x.min()), float(x.max())) for port, x in zip(real.inputs, ranges)}
+    formats = context.settings.input_formats.items()
+    fixed = {name: (float(to.real(to.lo)), float(to.real(to.hi))) for name, to in formats}
     return Account(
         accounting.layer_accounts(context, errors),
         accounting.output_accounts(real, model, held) if measured else (),
         len(calibration.samples[0]) if calibration.genuine else 0,
         measured,
-        spans if calibration.consulted else {},
+        (spans if calibration.consulted else {}) | fixed,
     )
+
+
+def _failures(
+    real: Model, settings: Settings, account: Account, given: Sequence[Array]
+) -> Iterator[str]:
+    """What the calibration samples show to be badly wrong."""
+    for port, array in zip(real.inputs, given):
+        if to := settings.input_formats.get(port.name):
+            lo, hi = to.real([to.lo - 1, to.hi + 1])
+            if (share := np.mean((array < lo) | (array > hi))) > _TOLERATED_CLIPPING:
+                yield f"The format of input {port.name!r} cannot hold {share:.0%} of its values."
+    for output in account.outputs:
+        if output.sqnr_db < _RUINED_DB:
+            worst = max(account.layers, key=lambda layer: layer.error_share or 0, default=None)
+            blame = f" Most of the error arises at {worst.name!r}." if worst else ""
+            yield (
+                f"Output {output.name!r} is FAR FROM THE FLOAT MODEL'S, at {output.sqnr_db:.1f} dB "
+                f"SQNR.{blame} Try more --bits, or --min-sqnr."
+            )
 
 
 def compile_onnx(path: Path, options: Options) -> Compiled:
@@ -164,6 +187,9 @@ def compile_onnx(path: Path, options: Options) -> Compiled:
     if calibration.consulted:
         warnings += _doubts(context, len(arrays[0])) if genuine else [UNCALIBRATED]
     account = _account(real, model, context, samples.pick(arrays, held), arrays)
+    if genuine and ranges:
+        warnings.append("--input-range has no effect, because --calib gives the ranges.")
+    warnings += _failures(real, settings, account, arrays if genuine else [])
     model = replace(model, warnings=tuple(warnings), account=account)
     return Compiled(model, choice, _config(options, choice)) if choice else Compiled(model)
 

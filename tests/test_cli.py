@@ -128,6 +128,7 @@ def test_broken_files_give_messages(model, here):
         ("verilog model.onnx --ii 35", 1, "--ii 36"),
         ("verilog model.onnx --top wire", 2, "keywords"),
         ("quantize model.onnx -o model.onnx", 2, "must end in .hwx"),
+        ("run model.hwx --input test.npz -o y.csv", 2, "must end in .npz"),
         ("verify .", 2, "not an export folder"),
         ("run model.onnx --input test.npz -o y.npz", 2, "not an export folder"),
     ],

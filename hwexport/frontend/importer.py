@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from difflib import get_close_matches
 
 import numpy as np
 import onnx
 
-from hwexport.errors import InputError
+from hwexport.errors import InputError, Problem, Refusal
 from hwexport.frontend import nodes, operators  # noqa: F401 (importing registers the operators)
 from hwexport.frontend.call import LOWERINGS, Call, numpy_type
 from hwexport.frontend.folding import fold, initializers
@@ -22,27 +21,6 @@ _MAX_NESTING = 64
 _DYNAMIC = "NonZero", "Unique", "NonMaxSuppression", "Compress"
 
 Scope = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Problem:
-    node: str
-    operator: str
-    cause: str
-
-
-class Refusal(InputError):
-    """A model with nodes that cannot be compiled."""
-
-    def __init__(self, problems: list[Problem], cut: list[str]) -> None:
-        self.problems, self.cut = problems, cut
-        lines = [f"{len(problems)} part(s) of the model cannot be compiled:"]
-        lines += [f"  {p.node!r} ({p.operator}): {p.cause}" for p in problems]
-        if cut:
-            lines.append(f"To export what comes before, add: --outputs {','.join(cut)}")
-        else:
-            lines.append("Replace them in the model; docs/operators.md lists what is supported.")
-        super().__init__("\n".join(lines))
 
 
 def _is_port_type(tensor: Tensor) -> bool:

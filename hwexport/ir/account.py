@@ -33,4 +33,4 @@ class Account:
     calibration_samples: int = 0
     held_out_samples: int = 0
     input_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """The least and the greatest value that calibration saw at each input."""
+    """The range that calibration saw at each input, or that the user fixed for it."""

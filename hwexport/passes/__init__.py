@@ -9,6 +9,7 @@ from hwexport.ir.model import Model
 from hwexport.ir.verifier import verify
 from hwexport.passes.dense import absorb_flatten
 from hwexport.passes.folding import fold_affine, fold_padding, hoist_elementwise, share_duplicates
+from hwexport.passes.idioms import rewrite_idioms
 from hwexport.passes.layout import absorb_port_reshapes, choose_layout
 from hwexport.passes.tables import fuse_functions
 
@@ -23,11 +24,12 @@ def _on_graph(rewrite: Callable[[Graph], Graph]) -> Callable[[Model], Model]:
 
 PASSES = (
     _on_graph(share_duplicates),
-    choose_layout,
     _on_graph(fold_padding),
+    choose_layout,
     _on_graph(absorb_flatten),
     _on_graph(hoist_elementwise),
     _on_graph(fold_affine),
+    _on_graph(rewrite_idioms),
     _on_graph(fuse_functions),
     absorb_port_reshapes,
 )

@@ -63,6 +63,13 @@ def fold_affine(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+def _is_border(node: Node | None, fill: float) -> bool:
+    """Under a maximum, models write the least float32 for minus infinity."""
+    if node is None or not isinstance(node.op, Constant):
+        return False
+    return bool(np.all(node.op.data <= -1e38 if fill == -np.inf else node.op.data == fill))
+
+
 def fold_padding(graph: Graph) -> Graph:
     """Let a window make its own border, where the model pads with the same value first."""
 
@@ -70,21 +77,23 @@ def fold_padding(graph: Graph) -> Graph:
         op = node.op
         if not isinstance(op, Conv | Pool):
             return None
-        (x,), window, fill = operands, list(op.window), op.fill
-        while (source := builder.producers.get(x)) and isinstance(source.op, Concat):
-            index = source.op.axis - (len(x.shape) - 1 - len(window))
-            borders = [builder.producers.get(part) for part in source.inputs]
-            filled = [
-                bool(b and isinstance(b.op, Constant) and np.all(b.op.data == fill))
-                for b in borders
-            ]
+        (x,), window = operands, list(op.window)
+        axes = tuple(range(len(x.shape)))  # the window reads `x` with its axes in this order
+        while source := builder.producers.get(x):
+            if isinstance(source.op, Transpose):
+                x, axes = source.inputs[0], tuple(source.op.axes[axis] for axis in axes)
+                continue
+            if not isinstance(source.op, Concat):
+                break
+            index = axes.index(source.op.axis) - (len(axes) - 1 - len(window))
+            filled = [_is_border(builder.producers.get(part), op.fill) for part in source.inputs]
             if not 0 <= index < len(window) or filled.count(False) != 1:
                 break
             lengths = [part.shape[source.op.axis] for part in source.inputs]
             at, slide = filled.index(False), window[index]
             before, after = slide.before + sum(lengths[:at]), slide.after + sum(lengths[at + 1 :])
             x, window[index] = source.inputs[at], replace(slide, before=before, after=after)
-        return builder.add(replace(op, window=tuple(window)), x)
+        return builder.add(replace(op, window=tuple(window)), builder.add(Transpose(axes), x))
 
     return rewrite(graph, rule)
 

@@ -7,15 +7,18 @@ from functools import cached_property
 import numpy as np
 
 from hwexport.ir.arrays import is_per_channel, is_uniform
+from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Array, Builder, Node, Value, between
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.model import Model
+from hwexport.ir.movement import Movement
+from hwexport.ir.pointwise import Rescale
 from hwexport.ir.real import Clip, Rounding, Softmax
 from hwexport.quantizer.calibration import Calibration
 from hwexport.quantizer.demands import Demands, Need
 from hwexport.quantizer.grids import common_grid
 from hwexport.quantizer.linear import Format, Linear, Term, is_whole
-from hwexport.quantizer.ranges import choose_format
+from hwexport.quantizer.ranges import bits_under_mask, choose_format
 from hwexport.quantizer.rescale import rescale
 from hwexport.quantizer.sensitivity import sensitivities
 from hwexport.quantizer.settings import WIDE, Settings
@@ -23,8 +26,8 @@ from hwexport.quantizer.settings import WIDE, Settings
 EXACT_PRECISION = 24
 """Multipliers for the model's own scales are as true as a float32."""
 _MAX_EXACT_BITS = 32
-_MAX_LOGIT_BITS = 44
-_MAX_EQUALIZED_BITS = 12
+_MAX_FINE_BITS = 44
+_MAX_MASKED_BITS = 52
 
 
 class Context:
@@ -54,8 +57,6 @@ class Context:
         """The format of a tensor that has no grid of its own."""
         key = x, need, bits or self._bits(x, need)
         if key not in self._formats:
-            if key[2] > _MAX_EQUALIZED_BITS and x not in self.graph.inputs:
-                need = replace(need, per_channel=False)  # there is more to lose than to win
             self._formats[key] = self.forced_format(x) or choose_format(
                 self.calibration[x],
                 key[2],
@@ -68,10 +69,15 @@ class Context:
 
     def _bits(self, x: Value, need: Need) -> int:
         bits = self.demands.bits(x, need)
+        bits += bits_under_mask(self.calibration[x]) if x in self.demands.masked else 0
+        if bits > _MAX_MASKED_BITS:
+            raise IRError(
+                "the values span too wide a range; for a mask, use a constant like -10000"
+            )
         if need.step < np.inf:
             stats = self.calibration[x]
             steps = 8 * max(-stats.lo.min(), stats.hi.max()) / need.step  # with sign and headroom
-            widest = _MAX_EXACT_BITS if x in self.graph.inputs else _MAX_LOGIT_BITS
+            widest = _MAX_EXACT_BITS if x in self.graph.inputs else _MAX_FINE_BITS
             bits = max(bits, min(int(steps).bit_length(), widest))
         return bits
 
@@ -116,10 +122,26 @@ class Context:
     def _widest(self, x: Value, need: Need, exact: bool, scale: Array) -> int:
         if exact:
             return 64 if is_whole(scale).all() and scale.min() > 0.5 else _MAX_EXACT_BITS
+        if need.wide and self.is_from_ports(self.forms.get(x)):  # a comparison may follow
+            return _MAX_EXACT_BITS
         return self._bits(x, need)
 
+    def is_from_ports(self, form: Linear | None) -> bool:
+        """Whether nothing has rounded a tensor since the ports."""
+
+        def untouched(value: Value) -> bool:
+            node = self.builder.producers.get(value)
+            if node is None or (isinstance(node.op, Rescale) and node.op.shift.any()):
+                return node is None
+            return isinstance(node.op, Movement | Rescale) and all(map(untouched, node.inputs))
+
+        return form is not None and all(untouched(term.value) for term in form.terms)
+
     def in_one_format(self, parts: Sequence[Linear], x: Value, need: Need) -> list[Term]:
-        """Put `parts` in a format that suits `x`, which takes all its values from them."""
+        """Put `parts` in a format that suits `x`, which takes all its values from them.
+
+        If each channel may have its own scale, narrower parts are runs of the channels of `x`.
+        """
         exact = all(part.exact for part in parts)
         grid = None if self.forced_format(x) else common_grid(parts)
         if grid and grid.bits <= self._widest(x, need, exact, grid.scale):
@@ -132,7 +154,12 @@ class Context:
             return [Term(value, proved.scale, proved.zero) for value in values]
         to = self.format(x, need)
         mode: Rounding = self.settings.chosen(self.demands.names[x], "rounding") or "up"
-        terms = [Term(rescale(self.builder, part, to, mode), to.scale, to.zero) for part in parts]
+        terms, start = [], 0
+        for part in parts:
+            width = part.shape[-1] if part.shape else 1
+            own = to.channels(slice(start, start + width)) if width < x.channels else to
+            terms.append(Term(rescale(self.builder, part, own, mode), to.scale, to.zero))
+            start += width
         self.note_rounding(x, terms[0] if len(parts) == 1 else None, to)
         return terms
 
@@ -148,12 +175,11 @@ class Context:
         if self.demands.bits(x, need) < WIDE or not 0 < size < np.inf or widest > 28:
             return None
         bits = max(widest + 4, EXACT_PRECISION, int(4 * size / need.step).bit_length())
-        top = (1 << min(bits, _MAX_LOGIT_BITS) - 1) - 1
+        top = (1 << min(bits, _MAX_FINE_BITS) - 1) - 1
         return Format.of(2.0 ** np.ceil(np.log2(size / top)), 0, -top - 1, top)
 
-    def centered(self, node: Node, index: int, need: Need | None = None) -> Term:
-        """An operand with no zero point, as a product needs it."""
-        term = self.operand(node, index) if need is None else self.term(node.inputs[index], need)
+    def centered(self, term: Term) -> Term:
+        """The same tensor with no zero point, as a product needs it."""
         grid = common_grid([term.linear()], through_zero=True)
         if grid is None or grid.bits > term.value.bounds.bits + 8:
             grid = Format.of(term.scale / 16, 0, -(1 << 62), 1 << 62)

@@ -1,6 +1,5 @@
 """Convolutions and dense layers: float weights are rounded, and quantized ones are kept."""
 
-
 import numpy as np
 
 from hwexport.ir.arrays import compact, is_per_channel

@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from hwexport.ir.graph import Node, Value
+from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.model import Model
 from hwexport.ir.movement import Concat, Movement, Reshape, Take, Transpose
-from hwexport.ir.pointwise import Select
+from hwexport.ir.pointwise import Constant, Select
 from hwexport.ir.real import Affine, Arithmetic, Clip, ExactConv, Map, Normalize, Softmax
 from hwexport.ir.sums import Conv, Pool, Reduce
 from hwexport.ir.window import is_padded
@@ -36,6 +37,8 @@ class Need:
         )
 
 
+_MASK = 1000
+
 OUTPUT = Need(wide=True, per_channel=False)
 
 
@@ -53,6 +56,26 @@ def keeps_channels(node: Node) -> bool:
     return isinstance(op, Pool) or (isinstance(op, Take | Reduce) and op.axis != last)
 
 
+def _masked(graph: Graph) -> set[Value]:
+    """The tensors that may hold a mask's huge constant beside their own values."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        op = node.op
+        own = (
+            [op.data]
+            if isinstance(op, Constant)
+            else op.arrays.values()
+            if isinstance(op, Affine)
+            else []
+        )
+        passes = isinstance(op, Movement | Select | Affine | Clip | Pool) or is_add(node)
+        if any(array.min() <= -_MASK or array.max() >= _MASK for array in own) or (
+            passes and found.intersection(node.inputs)
+        ):
+            found.add(node.output)
+    return found
+
+
 class Demands:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.graph = graph = model.graph
@@ -64,11 +87,18 @@ class Demands:
         """The ONNX names by which a rule can reach a tensor: those of its whole layer."""
         self.summed: set[Value] = set()
         """Tensors that go into an addition as they are, with no rounding on the way."""
+        self.masked = _masked(graph)
         self._name_layers()
         self._needs: dict[Value, dict[bool, Need]] = defaultdict(dict)
-        for x in graph.outputs:
+        self._steps: dict[Node, float] = {}
+
+    def collect(self, resolution: Callable[[Node], float]) -> None:
+        """`resolution` gives the step that a table's input needs, once its result's is known."""
+        for x in self.graph.outputs:
             self._ask(x, OUTPUT)
-        for node in reversed(graph.nodes):
+        for node in reversed(self.graph.nodes):
+            if isinstance(node.op, Map):
+                self._steps[node] = resolution(node)
             for x in node.inputs:
                 self._ask(x, self._asked_by(node))
 
@@ -113,11 +143,16 @@ class Demands:
         if isinstance(op, Movement | Pool | Reduce):
             summing = isinstance(op, Pool) and op.kind == "sum" and is_padded(op.window)
             per_channel = result.per_channel and keeps_channels(node)
+            if isinstance(op, Take | Concat):  # a channel takes its scale along
+                per_channel = (
+                    result.per_channel or isinstance(op, Concat) or node.output.channels == 1
+                )
             return replace(result, per_channel=per_channel, padded=result.padded or summing)
         if isinstance(op, Map):
-            return Need(result.wide, per_channel=False, extra=2)
+            return Need(result.wide, per_channel=False, extra=2, step=self._steps[node])
         if isinstance(op, Normalize):
-            return Need(result.wide, per_channel=False, extra=4)
+            apart = op.center and op.axis < len(node.output.shape) - 1
+            return Need(result.wide, per_channel=apart, extra=4)
         if isinstance(op, Arithmetic) and op.kind != "divide":
             return Need(result.wide, per_channel=False, extra=result.extra)
         return Need(result.wide, False, step=result.step) if isinstance(op, Select) else OUTPUT

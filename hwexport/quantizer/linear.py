@@ -18,6 +18,10 @@ def reals(data: ArrayLike) -> Array:
     return compact(np.asarray(data, np.float64))
 
 
+def picked(per_channel: Array, picks: slice | Array) -> Array:
+    return reals(per_channel[picks]) if per_channel.ndim else per_channel
+
+
 @dataclass(frozen=True, eq=False)
 class Format:
     """real = scale * (code - zero), for codes from `lo` to `hi`."""
@@ -48,6 +52,9 @@ class Format:
         if self.zero.ndim:
             return f"{name} zero ({self.zero.min():g}..{self.zero.max():g})"
         return f"{name} zero {self.zero:g}" if self.zero else name
+
+    def channels(self, picks: slice) -> Format:
+        return Format.of(picked(self.scale, picks), picked(self.zero, picks), self.lo, self.hi)
 
     def real(self, codes: ArrayLike) -> Array:
         return np.asarray(self.scale * (np.asarray(codes) - self.zero))

@@ -25,12 +25,12 @@ from hwexport.ir.window import is_padded
 from hwexport.quantizer.context import EXACT_PRECISION, Context
 from hwexport.quantizer.convolution import lower_conv
 from hwexport.quantizer.demands import keeps_channels
+from hwexport.quantizer.functions import lower_lookup, lower_map
 from hwexport.quantizer.grids import common_grid
-from hwexport.quantizer.linear import Format, Linear, Term, reals
+from hwexport.quantizer.linear import Format, Linear, Term, picked, reals
 from hwexport.quantizer.quotients import lower_divide, lower_normalize, lower_softmax, spread
 from hwexport.quantizer.rescale import UNBOUNDED, combine, rescale
 from hwexport.quantizer.settings import WIDE
-from hwexport.quantizer.tables import lower_lookup, lower_map
 
 
 def _constant(context: Context, node: Node) -> Linear:
@@ -69,13 +69,17 @@ def _round(context: Context, node: Node) -> Linear:
 
 def _move(context: Context, node: Node) -> Linear:
     x = context.operand(node)
+    if isinstance(node.op, Take) and not keeps_channels(node):
+        x = replace(x, scale=picked(x.scale, node.op.indices), zero=picked(x.zero, node.op.indices))
     return x.holding(context.builder.add(node.op, x.value)).linear()
 
 
 def _joined(context: Context, node: Node, first: int = 0) -> list[Term]:
     """The operands from `first` on, in one format that suits the result."""
     y, forms = node.output, [context.forms[x] for x in node.inputs[first:]]
-    return context.in_one_format(forms, y, replace(context.demands.finest(y), per_channel=False))
+    need = context.demands.finest(y)
+    per_channel = need.per_channel and isinstance(node.op, Concat)
+    return context.in_one_format(forms, y, replace(need, per_channel=per_channel))
 
 
 def _concat(context: Context, node: Node) -> Linear:
@@ -116,7 +120,9 @@ def _reduce(context: Context, node: Node) -> Linear:
 def _addend(context: Context, node: Node, index: int) -> Linear:
     x, shape = node.inputs[index], node.output.shape
     form = context.forms[x]
-    if form.is_clamped or not (x in context.demands.summed or form.exact):
+    if form.is_clamped or not (
+        x in context.demands.summed or form.exact or context.is_from_ports(form)
+    ):
         form = context.operand(node, index).linear()
     terms = tuple(t.holding(spread(context.builder, t.value, shape)) for t in form.terms)
     return replace(form, shape=shape, terms=terms)
@@ -130,12 +136,17 @@ def _arithmetic(context: Context, node: Node) -> Linear:
     if op.kind == "divide":
         return lower_divide(context, node)
     if op.kind == "multiply":
-        a, b = context.centered(node, 0), context.centered(node, 1)
+        a, b = (context.centered(context.operand(node, index)) for index in (0, 1))
         result = Term.of(a.value, a.scale * b.scale, 0, a.exact and b.exact)
     else:
         result, b = a, b = _joined(context, node)
     operands = (spread(builder, x.value, shape) for x in (a, b))
-    return result.holding(builder.add(Binary(op.kind), *operands)).linear()
+    value = builder.add(Binary(op.kind), *operands)
+    if op.kind == "multiply" and node.inputs[0] is node.inputs[1]:
+        value = combine(
+            builder, [(value, 1)], lo=0
+        )  # intervals cannot see that a square is positive
+    return result.holding(value).linear()
 
 
 def _argmax(context: Context, node: Node) -> Linear:

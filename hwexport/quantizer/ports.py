@@ -92,8 +92,8 @@ def _calibrated_format(context: Context, x: Value) -> tuple[Format, bool]:
     need = replace(context.demands.finest(x), per_channel=False)
     if _is_rounded(context.graph, x):  # on a binary grid, integers and halves stay what they are
         to = context.format(x, OUTPUT)
-        scale = 2.0 ** math.ceil(math.log2(float(np.abs(to.real([to.lo, to.hi])).max()) / 2**23))
-        return Format.of(scale, 0, -(1 << 23), (1 << 23) - 1), True
+        scale = 2.0 ** math.ceil(math.log2(float(np.abs(to.real([to.lo, to.hi])).max()) / 2**30))
+        return Format.of(scale, 0, -(1 << 30), (1 << 30) - 1), True
     to, stats = context.format(x, need), context.calibration[x]
     if context.demands.finest(x).per_channel and not context.settings.power_of_two:
         # A port has one scale. Features in unlike units need more bits there, until each is scaled.

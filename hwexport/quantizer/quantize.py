@@ -1,8 +1,10 @@
 """One quantization, from the inputs' formats to the outputs'."""
 
+from functools import partial
+
 import numpy as np
 
-from hwexport.errors import InputError
+from hwexport.errors import Problem, Refusal
 from hwexport.ir.bounds import IRError, RangeError
 from hwexport.ir.model import Model
 from hwexport.ir.verifier import verify
@@ -10,6 +12,7 @@ from hwexport.progress import working
 from hwexport.quantizer.calibration import Calibration
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.demands import OUTPUT
+from hwexport.quantizer.functions import resolution
 from hwexport.quantizer.lowering import LOWERINGS
 from hwexport.quantizer.ports import lower_input, with_format
 from hwexport.quantizer.settings import Settings
@@ -18,26 +21,25 @@ from hwexport.quantizer.settings import Settings
 def quantize(real: Model, calibration: Calibration, settings: Settings) -> tuple[Model, Context]:
     """The integer model, and the record of how it was made."""
     context, graph = Context(real, calibration, settings), real.graph
+    with np.errstate(all="ignore"):
+        context.demands.collect(partial(resolution, context))
     inputs = [lower_input(context, port, x) for port, x in zip(real.inputs, graph.inputs)]
     for (port, term), x, samples in zip(inputs, graph.inputs, calibration.samples):
         context.forms[x] = term.linear()
         codes = port.encode(samples[: calibration.kept], term.value)
         context.traces[term.value] = codes.astype(term.value.bounds.dtype)
-    label = "the outputs"
+    node = None
     try:
-        with working("Quantizing", len(graph.nodes)) as advance, np.errstate(over="ignore"):
+        with working("Quantizing", len(graph.nodes)) as advance, np.errstate(all="ignore"):
             for node in graph.nodes:
-                label, context.builder.origin = f"node {node.label!r}", node.origin
+                context.builder.origin = node.origin
                 context.forms[node.output] = LOWERINGS[type(node.op)](context, node)
                 advance(1)
             outputs = [context.term(y, OUTPUT) for y in graph.outputs]
-    except RangeError as error:
-        raise InputError(
-            f"At {label}, {error}. If an input is a wide integer, give its true width with "
-            "--input-format; otherwise try fewer --bits."
-        ) from None
     except IRError as error:
-        raise InputError(f"At {label}, {error}.") from None
+        hint = "; give a wide integer input's true width with --input-format, or try fewer --bits"
+        cause = f"{error}{hint if isinstance(error, RangeError) else ''}"
+        raise Refusal([Problem(node.label if node else "", "arithmetic", cause)], []) from None
     model = Model(
         context.builder.finish((x.value for _, x in inputs), (y.value for y in outputs)),
         tuple(port for port, _ in inputs),

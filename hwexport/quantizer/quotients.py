@@ -4,24 +4,22 @@ A divisor is first shifted into one octave, so that one small table serves any r
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from hwexport.ir.bounds import IRError
-from hwexport.ir.graph import Array, Builder, Node, Value
+from hwexport.ir.graph import Builder, Node, Value
 from hwexport.ir.movement import expand
-from hwexport.ir.pointwise import Binary, BitLength, Select, Table
+from hwexport.ir.pointwise import Binary, Select, Table
 from hwexport.ir.real import Normalize, Round, Softmax
 from hwexport.ir.sums import Reduce
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.linear import Linear, Term
-from hwexport.quantizer.rescale import combine
-from hwexport.quantizer.tables import tabulate
+from hwexport.quantizer.rescale import combine, rescale
+from hwexport.quantizer.tables import MANTISSA, Curve, split_octaves, tabulate
 
-_MANTISSA = 18
 _WORD = 61
+_MAX_NORMALIZED_BITS = 18
 _COARSEST_LOGIT = 1 / 16
 
 
@@ -36,16 +34,10 @@ def _narrowed(builder: Builder, x: Value, bits: int, multiple: int = 1) -> tuple
     return combine(builder, [(x, 1)], 1 << dropped >> 1, dropped), dropped
 
 
-def _of_mantissa(
-    builder: Builder, x: Value, octaves: int, function: Callable[[Array], Array]
-) -> tuple[Value, Value]:
+def _of_mantissa(builder: Builder, x: Value, octaves: int, function: Curve) -> tuple[Value, Value]:
     """Split x into m * 2^(octaves * n), with m under one. Gives function(m), rounded, and n."""
-    exponent = combine(builder, [(builder.add(BitLength(), x), 1)], octaves - 1, octaves - 1)
-    lifted = combine(builder, [(x, 1 << _MANTISSA)])
-    shifted = builder.add(Binary("shift"), lifted, combine(builder, [(exponent, octaves)]))
-    lo, hi = 1 << _MANTISSA - octaves, (1 << _MANTISSA) - 1
-    mantissa = combine(builder, [(shifted, 1)], lo=lo, hi=hi)
-    return tabulate(builder, mantissa, lambda m: function(m / 2**_MANTISSA), lo, hi), exponent
+    mantissa, exponent = split_octaves(builder, x, octaves)
+    return tabulate(builder, mantissa, lambda m: function(m / 2**MANTISSA)), exponent
 
 
 def _quotient(builder: Builder, a: Value, b: Value, octaves: int, step: float, bits: int) -> Term:
@@ -53,7 +45,7 @@ def _quotient(builder: Builder, a: Value, b: Value, octaves: int, step: float, b
 
     `b` is not negative, and zero counts as a half or less.
     """
-    b, dropped = _narrowed(builder, b, _WORD - _MANTISSA, octaves)
+    b, dropped = _narrowed(builder, b, _WORD - MANTISSA, octaves)
     a, lost = _narrowed(builder, a, _WORD - bits - 4)
     inverse, exponent = _of_mantissa(builder, b, octaves, lambda m: 2.0**bits * m ** (-1 / octaves))
     scale = 2.0 ** (lost - bits - dropped // octaves)
@@ -66,12 +58,12 @@ def _quotient(builder: Builder, a: Value, b: Value, octaves: int, step: float, b
 
 
 def _precision(context: Context, y: Value) -> int:
-    return min(context.demands.bits(y, context.demands.finest(y)) + 4, _MANTISSA - 1)
+    return min(context.demands.bits(y, context.demands.finest(y)) + 4, MANTISSA - 1)
 
 
 def lower_divide(context: Context, node: Node) -> Linear:
     builder, y = context.builder, node.output
-    a, b = context.centered(node, 0), context.centered(node, 1)
+    a, b = (context.centered(context.operand(node, index)) for index in (0, 1))
     top, bottom = spread(builder, a.value, y.shape), b.value
     if bottom.bounds.signed:
         negative = spread(builder, combine(builder, [(bottom, -1)], lo=0, hi=1), y.shape)
@@ -86,15 +78,12 @@ def lower_divide(context: Context, node: Node) -> Linear:
 def lower_softmax(context: Context, node: Node) -> Linear:
     op, builder, y, x = node.op, context.builder, node.output, context.operand(node)
     assert isinstance(op, Softmax)
-    scale, bits = float(x.scale), _MANTISSA
+    scale, bits = float(x.scale), MANTISSA
     if scale > _COARSEST_LOGIT and not x.exact and not context.forced_format(node.inputs[0]):
         raise IRError("the inputs span too wide a range; for a mask, use a constant like -10000")
     peak = spread(builder, builder.add(Reduce("max", op.axis), x.value), y.shape)
     gap = combine(builder, [(peak, 1), (x.value, -1)], lo=0)
-    reach = min(math.ceil((bits + 1) * math.log(2) / scale), gap.bounds.max)
-    powers = tabulate(
-        builder, gap, lambda d: 2.0**bits * np.exp(-scale * np.maximum(d, 0)), 0, reach
-    )
+    powers = tabulate(builder, gap, lambda d: 2.0**bits * np.exp(-scale * np.maximum(d, 0)))
     total = builder.add(Reduce("sum", op.axis), powers)
     total = combine(builder, [(total, 1)], lo=1 << bits)  # the peak alone gives that much
     if op.log:
@@ -103,7 +92,7 @@ def lower_softmax(context: Context, node: Node) -> Linear:
         whole = builder.add(Table(octaves.astype(np.int64)), exponent)
         lift = spread(builder, combine(builder, [(logarithm, 1), (whole, 1)]), y.shape)
         return Linear(y.shape, (Term.of(gap, -scale), Term.of(lift, -(2.0**-16)))).clip(-np.inf, 0)
-    share = _quotient(builder, powers, total, 1, 2.0**-20, _MANTISSA - 1)
+    share = _quotient(builder, powers, total, 1, 2.0**-20, MANTISSA - 1)
     if (
         all(isinstance(user.op, Round) for user in context.graph.consumers[y])
         and context.graph.consumers[y]
@@ -117,24 +106,26 @@ def lower_softmax(context: Context, node: Node) -> Linear:
 def lower_normalize(context: Context, node: Node) -> Linear:
     op, builder, y = node.op, context.builder, node.output
     assert isinstance(op, Normalize)
-    x = context.operand(node) if op.center else context.centered(node, 0)
-    count = y.shape[op.axis]
-    value, dropped = _narrowed(builder, x.value, 22)
-    scale = float(x.scale) * 2**dropped
-    if op.center:  # with two more bits, so that the mean's rounding does not show
-        total = builder.add(Reduce("sum", op.axis), value)
-        shift = value.bounds.bits + count.bit_length() + 2
-        mean = combine(builder, [(total, round(4 * 2**shift / count))], 1 << shift - 1, shift)
-        value, scale = (
-            combine(builder, [(value, 4), (spread(builder, mean, y.shape), -1)]),
-            scale / 4,
+    x, count = context.operand(node), y.shape[op.axis]
+    if x.value.bounds.bits > _MAX_NORMALIZED_BITS:  # a wide integer seldom uses its whole range
+        to = context.format(
+            node.inputs[0], context.demands.of(node, node.inputs[0]), _MAX_NORMALIZED_BITS
         )
-    squares = builder.add(Binary("multiply"), value, value)
-    squares, dropped = _narrowed(
-        builder, combine(builder, [(squares, 1)], lo=0), _WORD - 1 - count.bit_length(), 2
-    )
-    floor = min(round(op.epsilon * count / scale**2 / 2**dropped), 1 << _WORD - 1)
+        x = Term(rescale(builder, x.linear(), to), to.scale, to.zero)
+    if op.center:  # with more bits, so that the mean's rounding does not show
+        extra = _MAX_NORMALIZED_BITS + 2 - x.value.bounds.bits if x.exact else 2
+        total = builder.add(Reduce("sum", op.axis), x.value)
+        shift = x.value.bounds.bits + count.bit_length() + 2
+        mean = combine(
+            builder, [(total, round(2 ** (shift + extra) / count))], 1 << shift - 1, shift
+        )
+        value = combine(builder, [(x.value, 1 << extra), (spread(builder, mean, y.shape), -1)])
+        x = Term.of(value, x.scale / 2**extra)
+    else:
+        x = context.centered(x)
+    squares = combine(builder, [(builder.add(Binary("multiply"), x.value, x.value), 1)], lo=0)
+    squares, dropped = _narrowed(builder, squares, _WORD - 1 - count.bit_length(), 2)
+    floor = np.minimum(np.rint(op.epsilon * count / x.scale**2 / 2**dropped), 2.0 ** (_WORD - 1))
     energy = combine(builder, [(builder.add(Reduce("sum", op.axis), squares), 1)], floor)
     bits, gain = _precision(context, y), math.sqrt(count / 2**dropped)
-    result = _quotient(builder, value, energy, 2, 2.0**-bits / gain, bits)
-    return replace(result, scale=result.scale * gain).linear()
+    return _quotient(builder, x.value, energy, 2, 2.0**-bits / gain, bits).linear().affine(gain)

@@ -97,10 +97,20 @@ def _search(
         tails = sum(np.square(np.maximum(x - unseen, 0) * r).sum(0) for x, r in sides)
         tails = (tails + sum(tail(limit) * r**2 for tail, r in beyond)) / 2
         error = weights @ (rounding + bulk + _CLIPPING_WEIGHT * tails / stats.count)
-        return _Range(anchor, down, up, limit, float(error))
+        # With bits to spare, a channel that surprises costs more than a range of its own saves.
+        return _Range(anchor, down, up, limit, float(error) * (64 if power and bits > 12 else 1))
 
     attempts = itertools.starmap(attempt, itertools.product(powers, _stretches(bits)))
     return min(attempts, key=lambda found: found.error)
+
+
+def bits_under_mask(stats: Statistics) -> int:
+    """The further bits that it takes to resolve the values that a huge constant leaves alone."""
+    sizes = np.abs(stats.rows)
+    small = sizes[sizes < sizes.max() / 64]
+    if not small.any() or np.any((sizes >= sizes.max() / 64) & (sizes < sizes.max() / 4)):
+        return 0
+    return math.ceil(math.log2(sizes.max() / small.max()))
 
 
 def choose_format(

@@ -8,8 +8,8 @@ import numpy as np
 
 from hwexport.ir.arrays import aligned
 from hwexport.ir.graph import Array, Node, Value
-from hwexport.ir.movement import Movement
-from hwexport.ir.real import Affine, Clip
+from hwexport.ir.movement import Concat, Movement, Take
+from hwexport.ir.real import Affine, Arithmetic, Clip, Normalize
 from hwexport.ir.sums import Conv, Pool, Reduce
 from hwexport.quantizer.calibration import Calibration
 from hwexport.quantizer.demands import keeps_channels
@@ -31,6 +31,19 @@ def _through(node: Node, x: Value, after: Array, calibration: Calibration) -> Ar
         rows = calibration[x].rows
         passing = (rows > op.lo.min()) & (rows < op.hi.max())
         return np.asarray(after * (passing.sum(0) + 1) / (len(rows) + 1))
+    last = len(x.shape) - 1
+    if isinstance(op, Take) and op.axis == last:
+        return np.bincount(op.indices, after, x.channels)
+    if isinstance(op, Concat) and op.axis == last:
+        start = sum(part.channels for part in node.inputs[: node.inputs.index(x)])
+        return after[start : start + x.channels]
+    if isinstance(op, Concat):
+        return after
+    if isinstance(op, Normalize) and op.axis < last:
+        return np.asarray(after / (calibration[x].rows.var(0) + op.epsilon + 1e-60))
+    if isinstance(op, Arithmetic) and op.kind == "multiply":
+        other = node.inputs[node.inputs[0] is x]
+        after = after * np.square(calibration[other].rows).mean(0)
     mixes = isinstance(op, Movement | Pool | Reduce) and not keeps_channels(node)
     return np.full(x.channels, after.mean()) if mixes or len(after) != x.channels else after
 

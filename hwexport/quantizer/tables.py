@@ -1,138 +1,103 @@
-"""Functions of one number, as tables that are no larger than their error allows."""
+"""Functions of an integer, as tables that are no larger than their error allows."""
 
-import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
-from hwexport.ir.arrays import is_uniform
-from hwexport.ir.graph import Array, Builder, Node, Value
-from hwexport.ir.pointwise import Table
-from hwexport.ir.real import Lookup, Map, Round
-from hwexport.quantizer.context import Context
-from hwexport.quantizer.grids import common_grid
-from hwexport.quantizer.linear import Format, Linear, Term, reals
-from hwexport.quantizer.rescale import combine, rescale
+from hwexport.ir.graph import Array, Builder, Value
+from hwexport.ir.pointwise import Binary, BitLength, Table
+from hwexport.quantizer.rescale import combine
 
-_DIRECT_BITS = 10
+DIRECT_BITS = 10
+"""Up to this width, every code gets an entry."""
+MANTISSA = 18
+
 _MAX_INDEX_BITS = 13
-_MAX_INPUT_BITS = 22
-_PROBES = 1 << 15
+_PROBES = 1 << 16
+
+Curve = Callable[[Array], Array]
+"""From codes, in rising order, to results that are not yet rounded."""
 
 
-def tabulate(
-    builder: Builder,
-    x: Value,
-    function: Callable[[Array], Array],
-    lo: int,
-    hi: int,
-    judged: tuple[float, float] = (-np.inf, np.inf),
-) -> Value:
-    """Look `x` up. `function` maps codes from `lo` to `hi` to results, not yet rounded.
+def probes(lo: int, hi: int) -> Array:
+    """Codes from `lo` to `hi`: evenly spread, and ever closer towards zero."""
+    near = np.geomspace(1, max(-lo, hi, 2), _PROBES // 8)
+    points = np.rint(np.concatenate([np.linspace(lo, hi, min(hi - lo + 1, _PROBES)), near, -near]))
+    return np.unique(np.clip(points, lo, hi).astype(np.int64))
 
-    Entries are added until interpolation is within a step, for the codes in `judged`.
-    """
 
-    def table(shift: int) -> Table:
+def live_span(curve: Curve, lo: int, hi: int) -> tuple[int, int]:
+    """The ends of a function that levels off need no entries."""
+    points = probes(lo, hi)
+    changes = np.flatnonzero(np.diff(np.floor(curve(points) + 0.5)))
+    return (int(points[changes[0]]), int(points[changes[-1] + 1])) if changes.size else (lo, lo)
+
+
+def _fit(curve: Curve, lo: int, hi: int, judged: Array) -> tuple[Table, float]:
+    """The smallest table that is within a step at the codes `judged`, or else the largest."""
+    span, truth = (hi - lo).bit_length(), curve(judged)
+    finest = min(max(span - _MAX_INDEX_BITS, 0), 30)
+    for shift in range(min(span - 4, 30) if span > DIRECT_BITS else 0, finest - 1, -1):
         start = lo >> shift << shift  # then the index is a slice of the operand's bits
         knots = np.arange(start, hi + (1 << shift), 1 << shift)
-        return Table(np.floor(function(knots) + 0.5).astype(np.int64), start, shift)
-
-    probes = np.unique(
-        np.linspace(max(lo, judged[0]), min(hi, judged[1]), _PROBES).astype(np.int64)
-    )
-    probes = np.clip(probes, lo, hi)
-    span, truth = (hi - lo).bit_length(), function(probes)
-    coarsest = span - 4 if span > _DIRECT_BITS else 0
-    for shift in range(coarsest, max(span - _MAX_INDEX_BITS, 0) - 1, -1):
-        if np.abs((found := table(shift)).evaluate(probes) - truth).max() <= 1:
+        table = Table(np.floor(curve(knots) + 0.5).astype(np.int64), start, shift)
+        if (errors := np.abs(table.evaluate(judged) - truth)).max() <= 1:
             break
-    # The ends of a function that levels off need no entries.
-    changes = np.flatnonzero(np.diff(found.entries))
-    first, last = (changes[0], changes[-1] + 1) if changes.size else (0, 0)
-    start = found.start + (int(first) << found.shift)
-    return builder.add(Table(found.entries[first : last + 1], start, found.shift), x)
+    return table, float(np.square(errors).mean()) if errors.max() > 1 else 0
 
 
-def _defined(values: Array) -> Array:
-    """Outside its domain, a function takes the value at the nearest point inside."""
-    known = np.flatnonzero(~np.isnan(values))
-    if not known.size:
-        return np.zeros_like(values)
+def split_octaves(builder: Builder, x: Value, octaves: int = 1) -> tuple[Value, Value]:
+    """m and n, where x = m * 2^(octaves * n - MANTISSA) and m has its top `octaves` bits in use."""
+    exponent = combine(builder, [(builder.add(BitLength(), x), 1)], octaves - 1, octaves - 1)
+    lifted = combine(builder, [(x, 1 << MANTISSA)])
+    shifted = builder.add(Binary("shift"), lifted, combine(builder, [(exponent, octaves)]))
+    lo, hi = 1 << MANTISSA - octaves, (1 << MANTISSA) - 1
+    return combine(builder, [(shifted, 1)], lo=lo, hi=hi), exponent
+
+
+def _to_float(codes: Array) -> Array:
+    """Positive codes as an exponent, followed by a mantissa without its leading one."""
+    mantissa, exponent = np.frexp(np.maximum(codes, 0.5))
+    return np.asarray((exponent + 2 * mantissa - 1) * 2 ** (MANTISSA - 1), np.int64)
+
+
+def _from_float(codes: Array) -> Array:
+    exponent, fraction = np.divmod(codes / 2 ** (MANTISSA - 1), 1)
     return np.asarray(
-        values[known[np.minimum(np.searchsorted(known, range(len(values))), len(known) - 1)]]
+        np.where(exponent < 1, fraction, np.ldexp(1 + fraction, exponent.astype(int) - 1))
     )
 
 
-def _seen(context: Context, x: Value) -> tuple[float, float]:
-    stats = context.calibration[x]
-    return float(stats.lo.min()), float(stats.hi.max())
+def tabulate(builder: Builder, x: Value, curve: Curve, judged: Array | None = None) -> Value:
+    """Look `x` up, to within a step at the codes `judged`, or at all codes.
+
+    A curve that is too steep near zero for even knots, as a logarithm is, gets some in each octave.
+    """
+    lo, hi = live_span(curve, x.bounds.min, x.bounds.max)
+    judged = probes(lo, hi) if judged is None else np.unique(np.clip(judged, lo, hi))
+    table, error = _fit(curve, lo, hi, judged)
+    if (
+        (error or len(table.entries) > 1 << DIRECT_BITS + 1)
+        and lo >= 0
+        and x.bounds.bits <= 61 - MANTISSA
+    ):
+        ends = map(int, _to_float(np.array([lo, hi])))
+        floating, its_error = _fit(
+            lambda c: curve(_from_float(c)), next(ends), next(ends), _to_float(judged)
+        )
+        if (its_error, 2 * len(floating.entries)) < (error, len(table.entries)):
+            mantissa, exponent = split_octaves(builder, x)
+            half = 1 << MANTISSA - 1
+            table, x = floating, combine(builder, [(exponent, half), (mantissa, 1)], -half)
+    return builder.add(table, x)
 
 
-def _table_input(context: Context, node: Node, step: float) -> tuple[Term, bool]:
-    """The operand, fine enough for the function's slope, and whether each code gets an entry."""
-    x, op = node.inputs[0], node.op
-    need, form = context.demands.of(node, x), context.forms[x]
-    term = form.as_term()
-    if term and is_uniform(term.scale, term.zero) and term.value.bounds.bits <= _DIRECT_BITS:
-        return term, True
-    if form.exact and (grid := common_grid([form])) and grid.bits <= _DIRECT_BITS:
-        return context.operand(node), True
-    points = np.linspace(*_seen(context, x), 1025)
-    with np.errstate(all="ignore"):
-        rises = np.abs(np.diff(op.evaluate(points[None])[0]))
-    steep = np.quantile(rises[np.isfinite(rises)], 0.998) if np.isfinite(rises).any() else 0
-    bits = context.demands.bits(x, need)
-    wanted = min(
-        math.ceil(math.log2(max(1024 * steep / step, 1))) + (bits > 12) * 2, _MAX_INPUT_BITS
-    )
-    if wanted <= bits and not form.exact:
-        return context.operand(node), False
-    if term and is_uniform(term.scale, term.zero) and term.value.bounds.bits <= max(wanted, bits):
-        return term, False
-    to = context.format(x, replace(need, per_channel=False), max(wanted, bits))
-    term = Term(rescale(context.builder, form, to), to.scale, to.zero)
-    context.note_rounding(x, term, to)
-    return term, False
-
-
-def lower_map(context: Context, node: Node) -> Linear:
-    op, y = node.op, node.output
-    assert isinstance(op, Map)
-    last = op.body.nodes[-1].op
-    if isinstance(last, Round):
-        to = Format.of(1, 0, int(max(last.lo, -(2.0**31))), int(min(last.hi, 2.0**31 - 1)))
-    else:
-        to = context.format(y, replace(context.demands.finest(y), per_channel=False))
-    x, direct = _table_input(context, node, float(to.scale))
-
-    def function(codes: Array) -> Array:
-        results = _defined(op.evaluate((x.scale * (codes - x.zero))[None])[0])
-        return np.asarray(np.clip(results / to.scale + to.zero, to.lo, to.hi))
-
-    bounds = x.value.bounds
-    lo, hi = (-np.inf, np.inf) if direct else _seen(context, node.inputs[0]) / x.scale + x.zero
-    value = tabulate(context.builder, x.value, function, bounds.min, bounds.max, (lo, hi))
-    result = Term(value, to.scale, to.zero, isinstance(last, Round))
-    if not result.exact:
-        context.note_rounding(y, result, to)
-    return result.linear()
-
-
-def lower_lookup(context: Context, node: Node) -> Linear:
-    op, builder = node.op, context.builder
-    assert isinstance(op, Lookup)
-    count, width = op.rows.shape
-    row = rescale(builder, context.forms[node.inputs[0]], Format.of(1, 0, 0, count - 1))
-    index = combine(builder, [(row, width)], np.arange(width))
-    to = common_grid([Linear(op.rows.shape, (), reals(op.rows))])
-    need = context.demands.finest(node.output)
-    bits, whole = context.demands.bits(node.output, need), np.all(op.rows == np.rint(op.rows))
-    exact = to is not None and bool(to.bits <= bits or whole)
-    if to is None or not exact:  # every row can be asked for, whatever calibration saw
-        finite = np.append(op.rows[np.isfinite(op.rows)], 0)
-        scale = np.ptp(finite) / (2**bits - 1) or 1
-        to = Format.of(scale, round(-finite.min() / scale), 0, 2**bits - 1)
-    value = builder.add(Table(to.codes(np.nan_to_num(op.rows)).astype(np.int64).ravel()), index)
-    return Term(value, to.scale, to.zero, exact).linear()
+def jumps(curve: Curve, lo: int, hi: int, most: int) -> Array | None:
+    """The codes at which a staircase takes a new value, unless there are more than `most`."""
+    points = probes(lo, hi)
+    while len(at := np.flatnonzero(np.diff(curve(points)))) <= most:
+        left, right = points[at], points[at + 1]
+        if np.all(right - left == 1):
+            return np.asarray(right)
+        points = np.unique([*left, *(left + right) // 2, *right])
+    return None

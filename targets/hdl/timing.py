@@ -25,7 +25,7 @@ Times = dict[Link, Array]
 class Timing:
     interval: int
     latency: int
-    """Of a lone sample, if no full buffer holds a stage up: a close lower bound."""
+    """Of a lone sample, if no full buffer holds a stage up: a lower bound."""
 
 
 def _ready(stage: Stage, arrivals: list[Array | None]) -> Array:

@@ -140,6 +140,14 @@ def test_the_account_blames_the_narrow_layer_and_foretells_the_error(tmp_path):
     assert 0.7 < accuracy["outputs"][0]["top1_agreement"] <= 1
 
 
+def test_a_ruined_output_and_a_format_that_is_too_small_are_warned_of(tmp_path):
+    g = Net()
+    path = g.save(mlp(g, g.input(16, low=-90, high=90), 16), tmp_path)
+    first, second = hwexport.inspect(path, calib=g.draw(64), input_format="Q4.4")["warnings"]
+    assert "input 'x' cannot hold 9" in first
+    assert "'y' is FAR FROM" in second
+
+
 def test_the_account_counts_clipped_values(tmp_path):
     g = Net()
     path = g.save(g.op("Mul", g.input(64, low=-2, high=2), 1.1), tmp_path)
@@ -154,4 +162,4 @@ def test_run_warns_of_data_far_outside_the_calibrated_range(tmp_path, caplog):
         hwexport.run(saved, 1.2 * g.draw(8)["x"])
         assert caplog.text == ""
         hwexport.run(saved, 255 * g.draw(8)["x"])
-    assert "outside the calibrated range" in caplog.text
+    assert "outside the range that it was exported for" in caplog.text

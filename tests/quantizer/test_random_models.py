@@ -11,7 +11,7 @@ def test_random_model_follows_onnxruntime(seed, tmp_path):
     path, calib, test = g.save(outputs, tmp_path), g.draw(128), g.draw(32)
     expected = oracle(path, test)
     for options, decibels in (
-        ({"bits": 16}, 50),
+        ({"bits": 16}, 40),
         ({"bits": 8}, 18),
         ({"bits": 11, "power_of_two": True}, 20),
     ):

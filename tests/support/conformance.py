@@ -102,7 +102,8 @@ def page():
     total = Counter(verdicts().values())
     lines = [
         f"Of the {total.total():,} node cases of onnx {onnx.__version__}, "
-        f"{total['right']:,} are right, {total['refused']:,} are refused and {total['wrong']} are wrong.",
+        f"{total['right']:,} are right, {total['refused']:,} are refused "
+        f"and {total['wrong']} are wrong.",
         "",
         "| Operator | Domain | Right | Refused | Note |",
         "|---|---|--:|--:|---|",

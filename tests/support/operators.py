@@ -135,6 +135,17 @@ def resize_linear(g):
     ]
 
 
+@model()
+def resize_by_scales_that_float32_cannot_hold(g):
+    x, settings = (
+        g.input(1, 15, 12),
+        {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
+    )
+    return [
+        g.op("Resize", x, "", [1, 1, a, b], **settings) for a, b in ((0.4, 1 / 3), (1.2, 2 / 3))
+    ]
+
+
 @model(opset=9)
 def upsample(g):
     x = g.input(2, 3, 2)
@@ -194,6 +205,76 @@ def softmax_under_a_mask(g):
     x, mask = g.input(4, 4, low=-5, high=5), np.tri(4)
     chosen = g.op("Where", g.const(mask, bool), x, -1e9)
     return [g.op("Softmax", g.op("Add", x, -1e4 * (1 - mask))), g.op("Softmax", chosen)]
+
+
+@model()
+def softmax_spelled_out(g):
+    x = g.input(6, low=-15, high=15)
+    powers = g.op("Exp", x)
+    return [
+        g.op("Div", powers, g.op("ReduceSum", powers, g.ints(1))),
+        g.op("Log", g.op("Softmax", x)),
+    ]
+
+
+@model()
+def arg_max_of_a_saturated_function(g):
+    return g.op("ArgMax", g.op("Sigmoid", steps(g, 8, low=6, high=14)), axis=1)
+
+
+@model()
+def masks_before_other_operators(g):
+    x, mask = g.input(4, 4, low=-3, high=3), np.tri(4)
+    padded = g.op("Pad", g.op("Unsqueeze", x, g.ints(0)), g.ints(0, 0, 1, 0, 0, 0, 0, 1), -3.4e38)
+    return [
+        g.op("ReduceMax", g.op("Where", g.const(mask, bool), x, -1e9), axes=[2]),
+        g.op("Sigmoid", g.op("Add", x, -1e4 * (1 - mask))),
+        g.pool("MaxPool", padded, 2, 1),
+    ]
+
+
+@model(decibels=np.inf)
+def functions_that_the_model_rounds(g):
+    g.input(64, dtype=np.int16, low=-30000, high=30000, name="n")
+    x = g.op("Mul", g.op("Cast", "n", to=1), 2.0**-13)
+    return [
+        g.op("Greater", g.op("Sigmoid", x), 0.7),
+        g.op("Sign", g.op("Tanh", x)),
+        g.op("Floor", g.op("Mul", g.op("Sin", x), 2.5)),
+        g.op("Floor", g.op("LeakyRelu", g.op("Mul", x, 8), alpha=0.25)),
+    ]
+
+
+@model()
+def comparisons_with_decimal_constants(g):
+    x = steps(g, 16, low=0, high=1, step=0.1)
+    return [g.op("Equal", x, 0.1), g.op("Greater", x, 0.2)]
+
+
+@model(decibels=50)
+def logarithms_over_many_decades(g):
+    x = g.input(8, sampler=lambda n: 10 ** g.rng.uniform(-3, 2, (n, 8)))
+    return g.dense(g.op("Log", g.op("Add", x, 1e-4)), 8, 4)
+
+
+@model()
+def normalized_integers(g):
+    wide, narrow = (
+        g.input(8, dtype=np.int64, low=-40, high=40),
+        g.input(8, name="v", dtype=np.uint8, low=99, high=104),
+    )
+    return [g.op("LayerNormalization", g.op("Cast", x, to=1), np.ones(8)) for x in (wide, narrow)]
+
+
+@model()
+def features_in_unlike_units_are_picked_and_joined(g):
+    units = np.array([1e-2, 1, 2e3, 20])
+    x = g.input(4, sampler=lambda n: units * g.rng.uniform(-1, 1, (n, 4)))
+    picked = g.op("Gather", x, g.ints(2, 0, 3), axis=1)
+    joined = g.op("Concat", picked, g.input(2, name="v", low=0, high=1e-3), axis=1)
+    return g.op(
+        "MatMul", joined, g.weights(3, 5).T / np.array([2e3, 1e-2, 20, 1e-3, 1e-3])[:, None]
+    )
 
 
 @model()

@@ -46,7 +46,9 @@ class _Axis:
         }
         if transform not in positions:
             raise Unsupported(f"coordinate_transformation_mode={transform} is not supported")
-        return np.asarray(np.round(positions[transform], 9))  # a tie must stay one
+        # A scale like 1/3 is stored with an error, which must not tip a tie or a whole position.
+        found, halves = positions[transform], np.rint(2 * positions[transform]) / 2
+        return np.where(np.abs(found - halves) <= 1.2e-7 * (np.abs(halves) + 1), halves, found)
 
 
 def _axes(call: Call, x: Tensor, cropping: bool) -> list[_Axis]:
