@@ -64,6 +64,7 @@ class Context:
                 self.sensitivities[x],
                 self._limits(x),
                 self.settings.power_of_two,
+                may_change_sign=x in self.demands.sums,
             )
         return self._formats[key]
 

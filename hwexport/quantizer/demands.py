@@ -88,7 +88,8 @@ class Demands:
         self.summed: set[Value] = set()
         """Tensors that go into an addition as they are, with no rounding on the way."""
         self.masked = _masked(graph)
-        self._name_layers()
+        self.sums = self._name_layers()
+        """A layer's results before any clamp. They can have either sign, whatever was seen."""
         self._needs: dict[Value, dict[bool, Need]] = defaultdict(dict)
         self._steps: dict[Node, float] = {}
 
@@ -102,7 +103,7 @@ class Demands:
             for x in node.inputs:
                 self._ask(x, self._asked_by(node))
 
-    def _name_layers(self) -> None:
+    def _name_layers(self) -> set[Value]:
         open_sums: set[Value] = set()  # what comes from a convolution and is not yet rounded
         clamped: set[Value] = set()
         for node in self.graph.nodes:
@@ -126,6 +127,7 @@ class Demands:
                 sources = list(node.inputs) if getattr(op, "kind", "max") == "max" else []
             inherited = (name for x in sources for name in self.names[x])
             self.names[y] = tuple(dict.fromkeys((*inherited, *node.origin)))
+        return open_sums - clamped
 
     def _ask(self, x: Value, need: Need) -> None:
         known = self._needs[x].get(need.wide, need)

@@ -79,7 +79,7 @@ def lower_softmax(context: Context, node: Node) -> Linear:
     op, builder, y, x = node.op, context.builder, node.output, context.operand(node)
     assert isinstance(op, Softmax)
     scale, bits = float(x.scale), MANTISSA
-    if scale > _COARSEST_LOGIT and not x.exact and not context.forced_format(node.inputs[0]):
+    if scale > _COARSEST_LOGIT and not x.exact and x.value.bounds.bits > 30:
         raise IRError("the inputs span too wide a range; for a mask, use a constant like -10000")
     peak = spread(builder, builder.add(Reduce("max", op.axis), x.value), y.shape)
     gap = combine(builder, [(peak, 1), (x.value, -1)], lo=0)

@@ -120,6 +120,7 @@ def choose_format(
     weights: Array,
     limits: tuple[float, float] = (-np.inf, np.inf),
     power_of_two: bool = False,
+    may_change_sign: bool = False,
 ) -> Format:
     """`weights` says how much each channel matters. The tensor cannot leave `limits`."""
 
@@ -146,7 +147,8 @@ def choose_format(
             scale, np.rint((best.down * best.factors - best.anchor) / scale), 0, 2**bits - 1
         )
     top, anchor = float(best.factors.max()), float(best.anchor)
-    whole = covering(anchor - best.down * top, anchor + best.up * top)
+    least = max(best.down, best.up) / 4 if bits > 10 and may_change_sign else 0
+    whole = covering(anchor - max(best.down, least) * top, anchor + max(best.up, least) * top)
     scale = whole.scale * best.factors / top
     return Format.of(
         scale, np.rint(whole.zero + anchor / whole.scale - anchor / scale), whole.lo, whole.hi
