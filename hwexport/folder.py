@@ -149,9 +149,20 @@ def earlier_files(path: Path) -> list[str]:
         ) from None
 
 
+def _is_users_now(folder: Path, name: str, files: Mapping[str, bytes]) -> bool:
+    """A config is there to be used and edited. Only an untouched one gives way, to a new one."""
+    if not name.endswith(".toml") or not (folder / name).is_file():
+        return False
+    return (
+        name not in files
+        or digest((folder / name).read_bytes()) != read_manifest(folder).files[name]
+    )
+
+
 def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
     """Everything is written aside first. If a rename then fails, those before it are undone."""
-    old, target = earlier_files(path), path.resolve()
+    target = path.resolve()
+    old = [name for name in earlier_files(path) if not _is_users_now(target, name, files)]
     for name in files.keys() - old:
         if os.path.lexists(target / name):
             raise InputError(

@@ -34,6 +34,17 @@ def test_a_new_export_replaces_the_old_and_keeps_the_users_files(export):
     assert (export / "rtl" / "wrapper.v").read_text() == "mine too"
 
 
+def test_edited_widths_are_used_and_never_lost(here):
+    settings = {"model": small_cnn(here), "output": "out", "calib": "calib.npz"}
+    hwexport.spirv(**settings, min_sqnr=25)
+    config = here / hwexport.spirv(**settings, min_sqnr=30)["config"]
+    config.write_text(edited := config.read_text() + '[layers."*"]\nweight_bits = 11\n')
+    with pytest.raises(InputError, match="your own file"):
+        hwexport.spirv(**settings, min_sqnr=30)
+    assert hwexport.spirv(**settings, config=config)["layers"][-1]["weight_bits"] == 11
+    assert config.read_text() == edited
+
+
 def test_a_users_file_is_never_overwritten(export):
     (export / "rtl").mkdir()
     (export / "rtl" / "model.v").write_text("mine")

@@ -153,3 +153,8 @@ def bit_operations(graph: Graph) -> int:
     """MACs times weight bits times activation bits, over all layers."""
     layers = (node for node in graph.nodes if isinstance(node.op, Conv))
     return sum(macs(node) * weight_width(node) * node.inputs[0].bounds.bits for node in layers)
+
+
+def run_cost(graph: Graph) -> int:
+    """Roughly what a sample costs the interpreter, in MACs."""
+    return 1 + sum(macs(node) + 100 * node.output.size for node in graph.nodes)

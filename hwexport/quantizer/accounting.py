@@ -9,7 +9,7 @@ from hwexport.ir.account import LayerAccount, OutputAccount
 from hwexport.ir.graph import Array, Node, Value, between
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.model import Model
-from hwexport.ir.sums import macs
+from hwexport.ir.sums import macs, run_cost
 from hwexport.progress import working
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.linear import Format, Term
@@ -59,6 +59,8 @@ class OutputErrors:
     signal: Array
     noise: Array
     agreeing: Array
+    variance: Array
+    """Of `noise`, which a few samples can dominate."""
 
 
 def _ports(model: Model, samples: Sequence[Array]) -> list[Array]:
@@ -69,7 +71,7 @@ def _ports(model: Model, samples: Sequence[Array]) -> list[Array]:
 
 
 def output_errors(real: Model, integer: Model, samples: Sequence[Array]) -> OutputErrors:
-    sums = np.zeros((3, len(real.outputs)))
+    sums = np.zeros((4, len(real.outputs)))
     for part in chunks(real.graph, len(samples[0])):
         some = [array[part] for array in samples]
         results = zip(
@@ -82,6 +84,7 @@ def output_errors(real: Model, integer: Model, samples: Sequence[Array]) -> Outp
                 _energy(truth),
                 _energy(ours - truth),
                 np.sum(winners[0] == winners[1]),
+                sum(_energy(sample) ** 2 for sample in ours - truth),
             )
     return OutputErrors(*sums)
 
@@ -118,7 +121,7 @@ def layer_errors(
     What each step changes at the outputs is that layer's doing.
     """
     layers, graph = layers_of(context), real.graph
-    work = len(layers) * sum(macs(node) + 100 * node.output.size for node in graph.nodes) / 2
+    work = len(layers) * run_cost(graph) / 2
     count = min(len(samples[0]), max(int(_BLAME_WORK / max(work, 1)), 2))
     tensors = [layer.tensor for layer in layers]
     exact = between(graph.producers, graph.inputs, [*tensors, *graph.outputs])

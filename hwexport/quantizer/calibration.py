@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.sums import Conv
 from hwexport.progress import working
+from hwexport.quantizer.probes import Probe
 
 _GROUPS = 64
 _SAMPLED_ELEMENTS = 1 << 16
@@ -67,6 +68,7 @@ class Calibration:
         self.genuine = genuine
         """The samples are the user's, not noise, so weights may be fitted to them."""
         self.consulted = False
+        self.probe = cache(partial(Probe, graph, samples))
         self._sources = {node.inputs[0] for node in graph.nodes if type(node.op) is Conv}
         size = sum(x.size for x in self._sources)
         self.kept = min(len(samples[0]), max(_KEPT_ELEMENTS // max(size, 1), 1), 2048)

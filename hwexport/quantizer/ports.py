@@ -16,6 +16,7 @@ from hwexport.quantizer.demands import OUTPUT
 from hwexport.quantizer.linear import Format, Term, is_whole
 
 _UNLIKE = 4
+_MAX_CLIPPED_BITS = 10
 
 
 def type_format(dtype: str) -> Format | None:
@@ -102,6 +103,13 @@ def _calibrated_format(context: Context, x: Value) -> tuple[Format, bool]:
         whole = float(stats.hi.max() - stats.lo.min())
         if len(stats.lo) > 3 and whole > _UNLIKE * fair > 0:
             to = context.format(x, need, min(to.bits + math.ceil(math.log2(whole / fair)) + 5, 32))
+    if (
+        context.calibration.genuine
+        and to.bits <= _MAX_CLIPPED_BITS
+        and not context.settings.power_of_two
+    ):
+        with np.errstate(all="ignore"):
+            to = context.calibration.probe(x).tightened(to)
     return to, False
 
 

@@ -1,5 +1,6 @@
 """Turns a `Linear` into codes of a format, with one `Rescale` and the narrowest multipliers."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,7 +38,11 @@ def _emit(builder: Builder, op: Rescale, operands: Sequence[Value]) -> Value:
     """Add a rescale, unless it changes nothing. An idle clamp becomes the proved range."""
     free = op.unclamped(*operands)
     keeps_lo, keeps_hi = np.any(free.lo < op.lo), np.any(free.hi > op.hi)
-    trivial = len(operands) == 1 and np.all(op.multipliers[0] == 1)
+    trivial = (
+        len(operands) == 1
+        and np.all(op.multipliers[0] == 1)
+        and op.infer(operands[0].shape) == operands[0].shape
+    )
     if trivial and not (keeps_lo or keeps_hi or op.bias.any() or op.shift.any()):
         return operands[0]
     lo = op.lo if keeps_lo else integers(min(free.min, op.hi.min()))
@@ -116,9 +121,9 @@ def rescale(
     slack = error if x.exact else 0  # so that an exact multiple never falls on the wrong side
     ties = (error == 0) & is_whole(bias) & (shift > 0)
 
-    rounding, operands, late = "floor", [term.value for term in terms], np.zeros((), np.int64)
-    if mode == "even" and ties.any():
-        rounding, late = "even", integers(lift % 2)
+    operands, late = [term.value for term in terms], np.zeros((), np.int64)
+    if to_even := mode == "even" and ties.any():
+        late = integers(lift % 2)  # an odd zero point is added afterwards, or it would tip the ties
         sticky = not is_whole(bias).all()  # one more bit tells a near tie from a true one
         total = integers(_rounded(bias, "floor")) + whole
         if sticky:
@@ -131,14 +136,8 @@ def rescale(
     total = total + ((integers(lift) - late) << shift)
     multipliers = tuple(map(integers, factors))
     limits = integers(integers(lo) - late), integers(integers(hi) - late)
-    op = Rescale(multipliers, integers(total), shift, *limits, rounding)  # type: ignore[arg-type]
-    if op.infer(*(value.shape for value in operands)) != x.shape:  # one channel feeds them all
-        op = Rescale(
-            multipliers,
-            np.broadcast_to(op.bias, np.broadcast_shapes(op.bias.shape, x.shape[-1:])).copy(),
-            shift,
-            *limits,
-            op.rounding,
-        )
-        return combine(builder, [(builder.add(op, *operands), 1)], late)
+    total = integers(total)
+    if max(value.channels for value in operands) < math.prod(x.shape[-1:]):  # one feeds them all
+        total = total + np.zeros(x.shape[-1:], np.int64)
+    op = Rescale(multipliers, total, shift, *limits, "even" if to_even else "floor")
     return combine(builder, [(_emit(builder, op, operands), 1)], late)

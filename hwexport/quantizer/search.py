@@ -6,7 +6,7 @@ every sample held out in turn, and the next one aims off by what it missed.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -35,7 +35,7 @@ Widths = dict[tuple[str, str], int]
 class Choice:
     rules: tuple[Rule, ...]
     sqnr_db: float
-    """Of the worst output, cross-validated."""
+    """Of the worst output, cross-validated, less one standard error."""
     cost: int
 
 
@@ -105,9 +105,8 @@ class _Search:
         errors = [
             output_errors(self.real, model, held) for model, (_, held) in zip(models, self.folds)
         ]
-        signal, noise = (
-            np.sum([getattr(e, part) for e in errors], 0) for part in ("signal", "noise")
-        )
+        signal, noise, _, variance = np.sum([astuple(e) for e in errors], 0)
+        noise = noise + np.sqrt(variance)
         return Choice(rules, min(map(decibels, signal, noise)), bit_operations(models[0].graph))
 
     def probe(self, bits: int, weight_bits: int) -> tuple[dict[str, float], Context]:

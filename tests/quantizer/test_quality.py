@@ -88,6 +88,16 @@ def test_raw_features_in_unlike_units(bits, decibels, tmp_path):
     assert quality(path, g.draw(200), calib=g.draw(256), bits=bits) > decibels
 
 
+def test_a_port_gives_up_values_that_the_model_does_not_tell_apart(tmp_path):
+    g = Net()
+    x = g.input(
+        32, sampler=lambda n: np.where(g.rng.rand(n, 32) < 0.2, -9, g.rng.uniform(-1, 1, (n, 32)))
+    )
+    path = g.save(g.dense(g.op("Sigmoid", g.op("MatMul", x, 3 * np.eye(32))), 32, 4), tmp_path)
+    (port,) = hwexport.inspect(path, calib=g.draw(128))["inputs"]
+    assert -5 < -port["scale"] * port["zero_point"] < -2
+
+
 def test_one_wild_sample_does_not_ruin_the_ranges(tmp_path, caplog):
     g = Net()
     path, calib = g.save(mlp(g, g.input(16), 16), tmp_path), g.draw(128)
