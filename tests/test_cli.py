@@ -176,5 +176,6 @@ def test_export_is_reproducible_and_can_be_moved(target, model, here):
         {p.relative_to(d): p.read_bytes() for p in d.rglob("*.*")} for d in here.glob("out?")
     )
     assert first == second
-    assert not any(bytes(here) in data or b"site-packages" in data for data in first.values())
+    paths = bytes(here), b"site-packages", b"/home/"
+    assert not any(path in data for path in paths for data in first.values())
     command("verify", shutil.move("out0", "a folder's new name"))

@@ -1,6 +1,5 @@
 import json
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,12 +44,3 @@ def test_a_bad_file_is_refused(change, cause, tmp_path):
             archive.writestr(name, data)
     with pytest.raises(InputError, match=cause):
         hwexport.inspect(path)
-
-
-def test_a_file_of_version_1_still_gives_its_results():
-    """The file uses every primitive. It and its results must never be written again."""
-    path = Path(__file__).with_name("version1.hwx")
-    assert {node.op.name for node in hwx.load(path).graph.nodes} == set(hwx.PRIMITIVES)
-    stored = np.load(path.with_suffix(".npz"))
-    for name, found in hwexport.run(path, path.with_suffix(".npz")).items():
-        np.testing.assert_array_equal(found, stored[name], strict=True)

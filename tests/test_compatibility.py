@@ -1,0 +1,40 @@
+"""What users stored with format version 1 keeps working. These files are never written again."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hwexport
+from hwexport.ir import hwx
+
+STORED = Path(__file__).with_name("version1")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "engine"),
+    [
+        ("model.hwx", "model.npz", None),
+        ("spirv", "dense.npz", None),
+        ("verilog", "dense.npz", "icarus"),
+    ],
+)
+def test_it_still_gives_its_results(name, data, engine):
+    results, stored = hwexport.run(STORED / name, STORED / data, on=engine), np.load(STORED / data)
+    assert "y" in results
+    for output, found in results.items():
+        np.testing.assert_array_equal(found, stored[output], strict=True)
+    assert hwexport.inspect(STORED / name)["accuracy"]["held_out_samples"] == 4
+    if (STORED / name).is_dir():
+        assert hwexport.verify(STORED / name, on=engine)["passed"]
+
+
+def test_the_stored_graph_uses_every_primitive():
+    used = {node.op.name for node in hwx.load(STORED / "model.hwx").graph.nodes}
+    assert used == set(hwx.PRIMITIVES)
+
+
+def test_its_config_still_means_the_same():
+    report = hwexport.inspect(STORED / "dense.onnx", config=STORED / "config.toml")
+    assert [(x["format"], x["weight_bits"]) for x in report["layers"]] == [("UQ2.5", 4)]
+    assert report["inputs"][0]["scale"] == 2**-6
