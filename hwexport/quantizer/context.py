@@ -11,14 +11,15 @@ from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Array, Builder, Node, Value, between
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.model import Model
-from hwexport.ir.movement import Movement
+from hwexport.ir.movement import Movement, Reshape
 from hwexport.ir.pointwise import Rescale
 from hwexport.ir.real import Clip, Rounding, Softmax
+from hwexport.ir.sums import Conv, Pool
 from hwexport.quantizer.calibration import Calibration
-from hwexport.quantizer.demands import Demands, Need
+from hwexport.quantizer.demands import Demands, Need, keeps_channels
 from hwexport.quantizer.grids import common_grid
 from hwexport.quantizer.linear import Format, Linear, Term, is_whole
-from hwexport.quantizer.ranges import bits_under_mask, choose_format
+from hwexport.quantizer.ranges import bits_under_mask, choose_format, eased
 from hwexport.quantizer.rescale import rescale
 from hwexport.quantizer.sensitivity import sensitivities
 from hwexport.quantizer.settings import WIDE, Settings
@@ -66,7 +67,24 @@ class Context:
                 self.settings.power_of_two,
                 may_change_sign=x in self.demands.sums,
             )
+            if need.per_channel and not (self.forced_format(x) or self.settings.power_of_two):
+                self._formats[key] = self._for_narrow_weights(x, self._formats[key])
         return self._formats[key]
+
+    def _for_narrow_weights(self, x: Value, to: Format) -> Format:
+        reader = self.graph.sole_consumer(x)
+        while reader and isinstance(reader.op, Reshape | Pool) and keeps_channels(reader):
+            if isinstance(reader.op, Pool) and reader.op.kind == "sum":  # its sums are rounded anew
+                return to
+            reader = self.graph.sole_consumer(reader.output)
+        if not reader or type(reader.op) is not Conv or reader.op.groups > 1 or to.zero.ndim:
+            return to
+        spare = to.bits - self.demands.weight_bits(self.demands.names[reader.output])
+        return (
+            eased(to, self.calibration[x], reader.op.weights, 2.0 ** (spare - 2))
+            if spare > 2
+            else to
+        )
 
     def _bits(self, x: Value, need: Need) -> int:
         bits = self.demands.bits(x, need)

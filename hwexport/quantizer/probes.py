@@ -5,12 +5,14 @@ nearer ones. No statistic of the input alone can tell that.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.interpreter import run
+from hwexport.ir.real import Softmax
 from hwexport.ir.sums import run_cost
 from hwexport.quantizer.linear import Format
 
@@ -21,10 +23,17 @@ _CAUTION = 3.0
 """Clipping harms few samples, so it is weighed more than they show."""
 
 
+def _before_softmax(graph: Graph, y: Value) -> Value:
+    """A softmax hides the errors of confident samples, and leaves too few to judge by."""
+    node = graph.producers.get(y)
+    return node.inputs[0] if node and isinstance(node.op, Softmax) else y
+
+
 class Probe:
     def __init__(self, graph: Graph, samples: Sequence[Array], x: Value) -> None:
         count = min(int(_WORK / run_cost(graph)), _MOST)
-        self.graph, self.index = graph, graph.inputs.index(x)
+        self.graph = replace(graph, outputs=tuple(_before_softmax(graph, y) for y in graph.outputs))
+        self.index = graph.inputs.index(x)
         self.samples = [array[:count].astype(np.float64) for array in samples]
         self.values = self.samples[self.index]
         self._clipping: dict[tuple[float, float], float] = {}

@@ -132,6 +132,11 @@ def choose_format(
     if swing <= 1e-12 * max(-lo, hi) or max(-lo, hi) < 1e-30:  # it never varied
         size = 2 * max(-lo, hi) if max(-lo, hi) >= 1e-30 else 1
         return covering(-size, size)
+    if bits <= 10:  # an extreme that comes again and again is a limit of the data
+        floor, ceiling = (
+            np.sum(x == end) >= 3 for x, end in ((stats.lo.min(1), lo), (stats.hi.max(1), hi))
+        )
+        limits = min(lo, 0) if floor else limits[0], max(hi, 0) if ceiling else limits[1]
     movable = not (need.padded or power_of_two)  # the range need not hold zero
     equalize = need.per_channel and not power_of_two and len(stats.lo) > 3
     anchors = [np.array((lo + hi) / 2 if movable and (lo > hi / 4 or hi < lo / 4) else 0.0)]
@@ -152,6 +157,20 @@ def choose_format(
     scale = whole.scale * best.factors / top
     return Format.of(
         scale, np.rint(whole.zero + anchor / whole.scale - anchor / scale), whole.lo, whole.hi
+    )
+
+
+def eased(to: Format, stats: Statistics, weights: Array, room: float) -> Format:
+    """Scales up to `room` times coarser, which suit the narrow `weights` that they fold into.
+
+    An error in a weight matters by its input's spread, and a large weight widens its row's step.
+    The two balance where a channel's scale is the root of their ratio.
+    """
+    shares = np.square(weights).sum(1)
+    sizes = np.sqrt((shares / (shares.sum(1, keepdims=True) + 1e-300)).mean(0)) + 1e-30
+    ideal = np.sqrt((stats.rows.std(0) + to.scale) / sizes) / to.scale
+    return Format.of(
+        to.scale * np.clip(ideal / np.quantile(ideal, 0.05), 1, room), to.zero, to.lo, to.hi
     )
 
 

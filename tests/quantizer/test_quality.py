@@ -70,6 +70,18 @@ def test_error_feedback_makes_up_for_narrow_weights_on_correlated_inputs(tmp_pat
     assert quality(path, test, weight_bits=3, calib=calib) > nearest + 12
 
 
+def test_spare_activation_bits_even_out_narrow_weights(tmp_path):
+    g = Net()
+    hidden = g.op("MatMul", g.input(24), np.eye(24))
+    w = g.weights(8, 24) * np.where(np.arange(24) < 2, 12, 1)  # two columns set every row's step
+    path = g.save(g.op("Gemm", hidden, w, transB=1), tmp_path)
+    calib, test = g.draw(256), g.draw(200)
+    layers = {"Gemm_1": {"weight_bits": 3}}
+    uniform = {**layers, "MatMul_0": {"format": "Q2.10"}}
+    levels = [quality(path, test, calib=calib, bits=12, layers=x) for x in (layers, uniform)]
+    assert levels[0] > levels[1] + 2
+
+
 def test_channels_of_unlike_size_get_ranges_of_their_own(tmp_path):
     g = Net()
     gains = np.logspace(-3, 0, 12)
