@@ -39,7 +39,6 @@ class Op(IntEnum):
     UConvert = 113
     ConvertUToPtr = 120
     IAdd = 128
-    ISub = 130
     IMul = 132
     UDiv = 134
     UMulExtended = 151
