@@ -12,6 +12,8 @@ from hwexport.sim.job import Core, tail
 from hwexport.tools.locate import INSTALL_HINT, cache_folder, find, run
 
 _KEPT = 64
+# Compiling takes longer than most runs. One file parses the headers once, which saves a third.
+_MAKE_FLAGS = "OPT_FAST=-O1 OPT_GLOBAL=-O0 VM_PARALLEL_BUILDS=0"
 
 
 def _store() -> Path:
@@ -39,6 +41,7 @@ def verilate(core: Core, options: Iterable[str], sources: Callable[[Path], Itera
         core.top,
         *options,
     ]
+    flags += "-MAKEFLAGS", _MAKE_FLAGS
     with tempfile.TemporaryDirectory(prefix="hwexport-") as scratch:
         work = Path(scratch)
         for path in core.sources:  # make cannot cope with every folder name

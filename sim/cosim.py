@@ -35,8 +35,6 @@ def _on_verilator(core: Core) -> list[str | Path]:
         "Vtop",
         "-LDFLAGS",
         link,
-        "-MAKEFLAGS",
-        "OPT_FAST=-O1 OPT_GLOBAL=-O0",
     )
     return [verilate(core, options, sources)]
 

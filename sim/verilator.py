@@ -10,7 +10,7 @@ from hwexport.sim.builds import verilate
 from hwexport.sim.job import Core, Outcome, read_outcome, write_inputs
 from hwexport.tools.locate import run
 
-_OPTIONS = "--prefix", "Vcore", "-MAKEFLAGS", "OPT_FAST=-O1 OPT_GLOBAL=-O0", "--x-initial", "unique"
+_OPTIONS = "--prefix", "Vcore", "--x-initial", "unique"
 
 
 def simulate(core: Core, inputs: Sequence[Array], seed: int) -> Outcome:

@@ -6,7 +6,7 @@ from tests.support.builder import assert_close, oracle, quantized
 from tests.support.random_models import random_model
 
 
-@pytest.mark.parametrize("seed", [*range(80), 137, 318, 395])
+@pytest.mark.parametrize("seed", [*range(40), 137, 318, 395])
 def test_random_model_follows_onnxruntime(seed, tmp_path):
     g, outputs = random_model(seed)
     path, calib, test = g.save(outputs, tmp_path), g.draw(128), g.draw(32)

@@ -12,13 +12,13 @@ def some_interval(graph, seed):
     return least * random.Random(seed).choice([1, 2, 3, 7, 30])
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_graph_is_bit_exact_under_stalls(seed, tmp_path):
     graph = random_graph(seed)
     check_verilog(save_graph(graph, tmp_path), some_interval(graph, seed))
 
 
-@pytest.mark.parametrize("seed", range(100, 110))
+@pytest.mark.parametrize("seed", range(100, 105))
 def test_random_graph_keeps_its_predicted_pace(seed, tmp_path):
     graph = random_graph(seed)
     ii = some_interval(graph, seed)

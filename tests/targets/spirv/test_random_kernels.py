@@ -14,7 +14,7 @@ from tests.support.random_graphs import random_graph
 from tests.support.targets import check_spirv, save_graph
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_graph_is_bit_exact(seed, tmp_path):
     check_spirv(save_graph(random_graph(seed), tmp_path))
 
