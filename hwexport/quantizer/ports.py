@@ -108,8 +108,7 @@ def _calibrated_format(context: Context, x: Value) -> tuple[Format, bool]:
         and to.bits <= _MAX_CLIPPED_BITS
         and not context.settings.power_of_two
     ):
-        with np.errstate(all="ignore"):
-            to = context.calibration.probe(x).tightened(to)
+        to = context.calibration.probe(x).tightened(to)
     return to, False
 
 

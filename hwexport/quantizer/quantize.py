@@ -1,11 +1,13 @@
 """One quantization, from the inputs' formats to the outputs'."""
 
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from hwexport.errors import Problem, Refusal
 from hwexport.ir.bounds import IRError, RangeError
+from hwexport.ir.graph import Node
 from hwexport.ir.model import Model
 from hwexport.ir.verifier import verify
 from hwexport.progress import working
@@ -18,28 +20,39 @@ from hwexport.quantizer.ports import lower_input, with_format
 from hwexport.quantizer.settings import Settings
 
 
-def quantize(real: Model, calibration: Calibration, settings: Settings) -> tuple[Model, Context]:
-    """The integer model, and the record of how it was made."""
-    context, graph = Context(real, calibration, settings), real.graph
-    with np.errstate(all="ignore"):
-        context.demands.collect(partial(resolution, context))
-    inputs = [lower_input(context, port, x) for port, x in zip(real.inputs, graph.inputs)]
-    for (port, term), x, samples in zip(inputs, graph.inputs, calibration.samples):
-        context.forms[x] = term.linear()
-        codes = port.encode(samples[: calibration.kept], term.value)
-        context.traces[term.value] = codes.astype(term.value.bounds.dtype)
-    node = None
+@contextmanager
+def _refusing(context: Context) -> Iterator[None]:
+    """Numbers that no format can hold are reported like any unsupported node."""
     try:
-        with working("Quantizing", len(graph.nodes)) as advance, np.errstate(all="ignore"):
-            for node in graph.nodes:
-                context.builder.origin = node.origin
-                context.forms[node.output] = LOWERINGS[type(node.op)](context, node)
-                advance(1)
-            outputs = [context.term(y, OUTPUT) for y in graph.outputs]
+        with np.errstate(all="ignore"):
+            yield
     except IRError as error:
         hint = "; give a wide integer input's true width with --input-format, or try fewer --bits"
         cause = f"{error}{hint if isinstance(error, RangeError) else ''}"
-        raise Refusal([Problem(node.label if node else "", "arithmetic", cause)], []) from None
+        names = context.builder.origin
+        raise Refusal([Problem(names[0] if names else "", "arithmetic", cause)], []) from None
+
+
+def quantize(real: Model, calibration: Calibration, settings: Settings) -> tuple[Model, Context]:
+    """The integer model, and the record of how it was made."""
+    context, graph = Context(real, calibration, settings), real.graph
+
+    def step_for(node: Node) -> float:
+        context.builder.origin = node.origin
+        return resolution(context, node)
+
+    with _refusing(context), working("Quantizing", len(graph.nodes)) as advance:
+        context.demands.collect(step_for)
+        inputs = [lower_input(context, port, x) for port, x in zip(real.inputs, graph.inputs)]
+        for (port, term), x, samples in zip(inputs, graph.inputs, calibration.samples):
+            context.forms[x] = term.linear()
+            codes = port.encode(samples[: calibration.kept], term.value)
+            context.traces[term.value] = codes.astype(term.value.bounds.dtype)
+        for node in graph.nodes:
+            context.builder.origin = node.origin
+            context.forms[node.output] = LOWERINGS[type(node.op)](context, node)
+            advance(1)
+        outputs = [context.term(y, OUTPUT) for y in graph.outputs]
     model = Model(
         context.builder.finish((x.value for _, x in inputs), (y.value for y in outputs)),
         tuple(port for port, _ in inputs),

@@ -134,6 +134,7 @@ def test_string_labels_are_refused_with_the_scores_as_the_way_out(tmp_path):
         (lambda g, x: g.op("MatMul", x, np.full((4, 2), np.nan)), "NaN"),
         (lambda g, x: g.op("Add", x, [0, 0, 0, -np.inf]), "infinite"),
         (lambda g, x: g.op("Softmax", g.op("Add", x, [0, 0, 0, -3e38])), "too wide a range"),
+        (lambda g, x: g.op("Sigmoid", g.op("Add", x, [0, 0, 0, -3e38])), "too wide a range"),
         (lambda g, x: g.op("Add", x, "missing"), "nothing produces"),
         (lambda g, x: g.op("Add", x, "loop", out="loop"), "depends on itself"),
         (lambda g, x: g.op("Shape", x), "do not depend on any input"),
