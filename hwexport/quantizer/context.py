@@ -166,11 +166,9 @@ class Context:
         if grid and grid.bits <= self._widest(x, need, exact, grid.scale):
             plain = _is_plain(grid.scale, grid.zero) or not self.settings.power_of_two
             if exact or (plain and (is_whole(grid.zero) or not need.padded)):
-                values = (rescale(self.builder, part, grid, precision=40) for part in parts)
-                return [Term(value, grid.scale, grid.zero, exact) for value in values]
+                return [replace(self.on_grid(part, grid), exact=exact) for part in parts]
         if exact and not self.forced_format(x) and (proved := self._proved_format(parts, x, need)):
-            values = (rescale(self.builder, part, proved) for part in parts)
-            return [Term(value, proved.scale, proved.zero) for value in values]
+            return [self.in_format(part, proved) for part in parts]
         to = self.format(x, need)
         mode: Rounding = self.settings.chosen(self.demands.names[x], "rounding") or "up"
         terms, start = [], 0
@@ -181,6 +179,13 @@ class Context:
             start += width
         self.note_rounding(x, terms[0] if len(parts) == 1 else None, to)
         return terms
+
+    def in_format(self, x: Linear, to: Format) -> Term:
+        return Term(rescale(self.builder, x, to), to.scale, to.zero)
+
+    def on_grid(self, x: Linear, grid: Format) -> Term:
+        """`x` in a format that holds all its values, so that no error is added."""
+        return Term(rescale(self.builder, x, grid, precision=40), grid.scale, grid.zero, x.exact)
 
     def note_rounding(self, x: Value, term: Term | None, to: Format) -> None:
         """Without a term, it is the form that `x` is about to get."""
@@ -203,8 +208,7 @@ class Context:
         if grid is None or grid.bits > term.value.bounds.bits + 8:
             grid = Format.of(term.scale / 16, 0, -(1 << 62), 1 << 62)
             term = replace(term, exact=False)
-        value = rescale(self.builder, term.linear(), grid, precision=40)
-        return Term(value, grid.scale, grid.zero, term.exact)
+        return self.on_grid(term.linear(), grid)
 
     def trace(self, value: Value) -> Array:
         """Run the integer graph from the tensors traced before up to `value`."""

@@ -97,7 +97,7 @@ def _fine_operand(context: Context, node: Node) -> Term:
     if term := _narrow_operand(context, node, bits):
         return term
     to = context.format(x, replace(context.demands.of(node, x), per_channel=False), bits)
-    term = Term(rescale(context.builder, context.forms[x], to), to.scale, to.zero)
+    term = context.in_format(context.forms[x], to)
     context.note_rounding(x, term, to)
     return term
 

@@ -55,8 +55,7 @@ def _round(context: Context, node: Node) -> Linear:
     widths = [term.value.bounds.bits for term in x.terms]
     if x.exact and len(widths) > 1 and max(widths) > WIDE and (grid := common_grid([x])):
         # Wide terms can cancel, and leave nothing but the errors of their multipliers.
-        value = rescale(context.builder, x, grid, precision=40)
-        x = Term(value, grid.scale, grid.zero, exact=True).linear()
+        x = context.on_grid(x, grid).linear()
     to = Format.of(
         np.abs(op.step), op.zero, int(max(op.lo, -UNBOUNDED)), int(min(op.hi, UNBOUNDED))
     )

@@ -15,7 +15,7 @@ from hwexport.ir.real import Normalize, Round, Softmax
 from hwexport.ir.sums import Reduce
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.linear import Linear, Term
-from hwexport.quantizer.rescale import combine, rescale
+from hwexport.quantizer.rescale import combine
 from hwexport.quantizer.tables import MANTISSA, Curve, split_octaves, tabulate
 
 _WORD = 61
@@ -111,7 +111,7 @@ def lower_normalize(context: Context, node: Node) -> Linear:
         to = context.format(
             node.inputs[0], context.demands.of(node, node.inputs[0]), _MAX_NORMALIZED_BITS
         )
-        x = Term(rescale(builder, x.linear(), to), to.scale, to.zero)
+        x = context.in_format(x.linear(), to)
     if op.center:  # with more bits, so that the mean's rounding does not show
         extra = _MAX_NORMALIZED_BITS + 2 - x.value.bounds.bits if x.exact else 2
         total = builder.add(Reduce("sum", op.axis), x.value)
