@@ -6,11 +6,13 @@ from pathlib import Path
 from hwexport.tools.libraries import load_cxx_runtime
 
 NAMES = "vulkan", "accuracy", "fpga", "scale"
+ON_REQUEST = ("calibration",)
 
 
 def main(names):
-    if unknown := set(names) - set(NAMES):
-        sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(NAMES)}.")
+    if unknown := set(names) - {*NAMES, *ON_REQUEST}:
+        choices = ", ".join(NAMES + ON_REQUEST)
+        sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {choices}.")
     load_cxx_runtime()
     for name in names or NAMES:
         print(f"## {name}\n", flush=True)

@@ -1,33 +1,74 @@
-"""Cycles measured in Verilator, and cells from Yosys."""
+"""Designs for named parts: cycles from Verilator, cells from Yosys, and Fmax from nextpnr."""
+
+import sys
+import time
 
 import hwexport
 from benchmarks.common import model_folder, table
-from tests.support.yosys import xilinx_cells
+from hwexport.tools import locate
 
-ROWS = ("mnist8_float", 10000), ("dscnn_float", 25000), ("resnet8_float", 100000)
+# The model, its options, and the most that it may use.
+ROWS = (
+    ("resnet8_float", {"part": "xc7z020", "ii": 33000}, {}),
+    ("vww_mobilenet_float", {"part": "xc7z020", "ii": 50000}, {}),
+    ("autoencoder_float", {"part": "xc7z020", "ii": 2000}, {}),
+    ("dscnn_float", {"part": "lfe5u-85f-8", "ii": 25000, "clock": 100}, {}),
+    ("mnist8_float", {"part": "ice40up5k", "ii": 150000, "clock": 24}, {}),
+    (
+        "unsw_nb15_mlp_qonnx",
+        {"part": "xc7z020", "ii": 64, "latency": 200, "input_format": "bipolar"},
+        {"lut": 6000, "bram_kbit": 22 * 36, "dsp": 0},
+    ),
+)
+TOLERANCES = {"lut": 0.2, "dsp": 0.1, "bram_kbit": 0.1}
 
 
-def measure(name, ii, work):
-    folder = model_folder(name)
-    design = hwexport.verilog(folder / "model.onnx", work / name, calib=folder / "calib.npz", ii=ii)
-    verdict = hwexport.verify(work / name, folder / "test.npz", samples=8)
-    assert verdict["passed"], verdict
-    cells, estimate = xilinx_cells(work / name / "rtl", design["top"]), design["estimate"]
-    cycles = ii, verdict["ii_cycles"], verdict["latency_cycles"], design["multipliers"]
-    return name, *(f"{n:,}" for n in cycles), *(f"{cells[k]:,} ({estimate[k]:,})" for k in estimate)
+def lints_clean(folder, top):
+    sources = sorted(folder.glob("rtl/*.v"))
+    lines = ["verilator", "--lint-only", "--top-module", top], ["iverilog", "-t", "null"]
+    runs = (locate.run([*line, *sources]) for line in lines)
+    return not any(done.returncode or "warning" in done.stdout.lower() for done in runs)
+
+
+def measure(name, options, limits, work):
+    """A row of each table, and the targets that were missed."""
+    folder, out, start = model_folder(name), work / name, time.perf_counter()
+    calib = folder / "calib.npz" if name.endswith("float") else None
+    design = hwexport.verilog(folder / "model.onnx", out, calib=calib, **options)
+    seconds, estimate = time.perf_counter() - start, design["estimate"]
+    verdict = hwexport.verify(out, folder / "test.npz", samples=8)
+    cells = hwexport.synth(out, route="clock" in options)
+    interval, latency = verdict["ii_cycles"], verdict["latency_cycles"]
+    busy = design["macs"] / (design["multipliers"] * interval)
+    targets = {
+        "bit-exact": verdict["passed"],
+        "interval": design["ii_cycles"] == interval <= options["ii"],
+        "predicted latency": abs(design["latency_cycles"] - latency) <= 0.02 * latency,
+        "latency": latency <= options.get("latency", latency),
+        "busy multipliers": busy >= 0.75 or calib is None,
+        "export time": seconds < 60,
+        "lint": lints_clean(out, design["top"]),
+        "fit and clock": cells["passed"],
+        **{
+            f"{k} estimate": abs(estimate[k] - cells[k]) <= t * cells[k]
+            for k, t in TOLERANCES.items()
+        },
+        **{key: cells[key] <= limit for key, limit in limits.items()},
+    }
+    cycles = (f"{verdict[key]:,} ({design[key]:,})" for key in ("ii_cycles", "latency_cycles"))
+    speed = f"{options['ii']:,}", *cycles, design["multipliers"], f"{busy:.3f}", f"{seconds:.0f}"
+    size = *(f"{cells[key]:,} ({estimate[key]:,})" for key in estimate), cells.get("fmax_mhz", "")
+    missed = [f"{name}: {target}" for target, met in targets.items() if not met]
+    return (name, options["part"], *speed), (name, *size), missed
 
 
 def main(work):
-    print("Yosys `synth_xilinx` (our estimate)\n")
-    header = (
-        "Model",
-        "`--ii`",
-        "Interval",
-        "Latency",
-        "Multipliers",
-        "LUT",
-        "FF",
-        "DSP",
-        "BRAM kbit",
+    speeds, sizes, missed = zip(*(measure(*row, work) for row in ROWS))
+    print("Measured (predicted)\n")
+    table(
+        ("Model", "Part", "`--ii`", "Interval", "Latency", "Multipliers", "Busy", "Export, s"),
+        speeds,
     )
-    table(header, (measure(name, ii, work) for name, ii in ROWS))
+    table(("Model", "LUT", "FF", "DSP", "BRAM kbit", "Routed MHz"), sizes)
+    if any(missed):
+        sys.exit("Missed: " + "; ".join(target for row in missed for target in row))

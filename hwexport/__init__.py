@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hwexport.errors import Error, InputError, TargetError, ToolError
 
 if TYPE_CHECKING:
-    from hwexport.api import bench, inspect, quantize, run, spirv, verify, verilog
+    from hwexport.api import bench, inspect, quantize, run, spirv, synth, verify, verilog
 
 __all__ = [
     "Error",
@@ -21,6 +21,7 @@ __all__ = [
     "quantize",
     "run",
     "spirv",
+    "synth",
     "verify",
     "verilog",
 ]

@@ -20,11 +20,13 @@ from hwexport.ir.text import format_graph
 from hwexport.options import (
     SPIRV_OPTIONS,
     VERILOG_OPTIONS,
+    HardwareOptions,
     ModelOptions,
     Options,
     flag,
     gather,
     recorded,
+    restored,
 )
 from hwexport.targets.spirv.devices import choose_device
 
@@ -52,8 +54,10 @@ def _load(path: Path, options: Options, given: Mapping[str, Any]) -> tuple[Model
 
 
 def _refuse_model_options(path: Path, given: Mapping[str, Any]) -> None:
+    tables = gather({"layers": given.get("layers")}).layers.values()
+    only_hardware = all(x.model_fields_set <= HardwareOptions.model_fields.keys() for x in tables)
     for name in ModelOptions.model_fields:
-        if given.get(name) is not None:
+        if given.get(name) is not None and not (name == "layers" and only_hardware):
             raise InputError(
                 f"{path} is quantized already, so {flag(name)} cannot apply. Use the ONNX file."
             )
@@ -116,6 +120,7 @@ def spirv(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Repo
 
 def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Report:
     """Export a Verilog pipeline to a folder."""
+    from hwexport import fpga
     from hwexport.targets.hdl.verilog import check_top, is_module_name
 
     chosen, stem = gather(options, VERILOG_OPTIONS), identifier(Path(model).stem)
@@ -123,9 +128,12 @@ def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Re
         chosen.top if chosen.top is not None else stem if is_module_name(stem) else f"model_{stem}"
     )
     check_top(top)
+    fpga.request(chosen)  # refuse a part before the work, not after it
 
     def make(quantized: Model, given: Report, extra: exporting.Files) -> Any:
-        return exporting.verilog_files(quantized, chosen.ii, top, given, extra)
+        manifest, files = exporting.verilog_files(quantized, chosen, top, given, extra)
+        fpga.warn_of_clock(manifest.design)
+        return manifest, files
 
     return {"top": top, **_export("verilog", Path(model), output, chosen, options, make)}
 
@@ -226,6 +234,20 @@ def verify(
     else:
         codes = [array[:samples] for array in _codes(export.model, input, raw=False)[1]]
     return verification.verify(export, engine, codes, device)
+
+
+def synth(path: AnyPath, *, part: str | None = None, route: bool = False) -> Report:
+    """Synthesise a Verilog export with Yosys. With `route`, place and time it with nextpnr too.
+
+    `passed` is false if it does not fit, or misses a clock that the export was asked for.
+    """
+    from hwexport import fpga
+
+    export = folder.Export.open(Path(path))
+    if export.manifest.target != "verilog":
+        raise InputError(f"{path} is a SPIR-V export. Make a core with `hwexport verilog`.")
+    given = export.manifest.options | ({} if part is None else {"part": part})
+    return fpga.synth(export, engines.core_of(export), restored(given, export.path), route)
 
 
 def bench(path: AnyPath, *, device: str | None = None) -> Report:

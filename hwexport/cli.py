@@ -34,6 +34,10 @@ Destination = Annotated[
     ),
 ]
 Device = Annotated[str | None, Option(metavar="NAME|INDEX", help="The Vulkan device.")]
+Part = Annotated[
+    str | None,
+    Option("--part", metavar="PART", help="The FPGA, such as xc7z020, lfe5u-85f-8 or ice40up5k."),
+]
 Verify = Annotated[bool, Option("--verify", help="Verify the export once it is written.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
@@ -146,8 +150,19 @@ def verilog(
         int | None,
         Option(
             metavar="CYCLES",
-            help="At most this many cycles between samples (default: about 64 multipliers).",
+            help="At most this many cycles between samples (default: the fastest that fits "
+            "--part, or about 64 multipliers).",
         ),
+    ] = None,
+    fps: Annotated[
+        float | None, Option(metavar="N", help="At least this many samples a second at --clock.")
+    ] = None,
+    part: Part = None,
+    clock: Annotated[
+        float | None, Option(metavar="MHZ", help="Pipeline for this clock (default 100).")
+    ] = None,
+    latency: Annotated[
+        int | None, Option(metavar="CYCLES", help="At most this many cycles for a lone sample.")
     ] = None,
     top: Annotated[
         str | None,
@@ -158,11 +173,21 @@ def verilog(
     **options: Any,
 ) -> None:
     """Export a Verilog pipeline with AXI4-Stream ports."""
-    _show(
-        hwexport.verilog(model, output, ii=ii, top=top, verify=verify or None, **options),
-        summary.model,
-        as_json,
-    )
+    options |= {"ii": ii, "fps": fps, "part": part, "clock": clock, "latency": latency, "top": top}
+    _show(hwexport.verilog(model, output, verify=verify or None, **options), summary.model, as_json)
+
+
+@app.command()
+def synth(
+    path: Folder,
+    part: Part = None,
+    route: Annotated[
+        bool, Option("--route", help="Place, route and time it too (ECP5 and iCE40).")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Synthesise a Verilog export with Yosys, and see whether it fits."""
+    _show(hwexport.synth(path, part=part, route=route), summary.synthesis, as_json)
 
 
 @app.command()

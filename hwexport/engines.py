@@ -84,16 +84,20 @@ def run_vulkan(runtime: Runtime, inputs: Sequence[Array]) -> list[Array]:
     return [np.stack(column) for column in zip(*results)]
 
 
-def simulate(export: Export, engine: str, inputs: Sequence[Array], seed: int = 0) -> Outcome:
+def core_of(export: Export) -> Core:
     manifest = export.manifest
     try:
         ports = (
             [StreamPort(**p.packing) for p in side] for side in (manifest.inputs, manifest.outputs)
         )
         patience = 4 * (manifest.design["ii_cycles"] + manifest.design["latency_cycles"]) + 1000
-        core = Core(export.path / "rtl", str(manifest.top), next(ports), next(ports), patience)
+        return Core(export.path / "rtl", str(manifest.top), next(ports), next(ports), patience)
     except (KeyError, TypeError):
         raise InputError(f"The manifest of {export.path} is damaged. Export again.") from None
+
+
+def simulate(export: Export, engine: str, inputs: Sequence[Array], seed: int = 0) -> Outcome:
+    core = core_of(export)
     with working("Simulating with stalls" if seed else "Simulating"):
         if engine == "verilator":
             return verilator.simulate(core, inputs, seed)

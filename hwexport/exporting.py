@@ -9,6 +9,7 @@ from hwexport.ir import hwx
 from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
 from hwexport.ir.sums import macs
+from hwexport.options import Options
 
 Files = dict[str, bytes]
 
@@ -25,6 +26,7 @@ def _finish(
     model: Model,
     files: Files,
     packings: Sequence[dict[str, Any]],
+    usage: str = "",
     **fields: Any,
 ) -> tuple[folder.Manifest, Files]:
     ports = zip(
@@ -43,7 +45,7 @@ def _finish(
     files = {
         **files,
         folder.MODEL: hwx.dumps(model),
-        "README.md": guides.readme(manifest, model.warnings).encode(),
+        "README.md": guides.readme(manifest, model.warnings, usage).encode(),
     }
     manifest.files = {name: folder.digest(files[name]) for name in sorted(files)}
     text = manifest.model_dump_json(indent=1, exclude_none=True)
@@ -71,31 +73,12 @@ def spirv_files(
 
 
 def verilog_files(
-    model: Model, interval: int | None, top: str, options: dict[str, Any], extra: Files
+    model: Model, chosen: Options, top: str, options: dict[str, Any], extra: Files
 ) -> tuple[folder.Manifest, Files]:
-    from hwexport.targets.hdl.planner import plan
-    from hwexport.targets.hdl.top import stage_names, stream_ports
-    from hwexport.targets.hdl.verilog import write_verilog
+    from hwexport.fpga import request
+    from hwexport.targets.hdl.export import export
 
-    planned = plan(model.graph, interval)
-    network = planned.network
-    inputs = stream_ports("s", [port.name for port in model.inputs], network.inputs)
-    outputs = stream_ports("m", [port.name for port in model.outputs], network.outputs)
-    design = {
-        "macs": sum(map(macs, model.graph.nodes)),
-        "multipliers": planned.multipliers,
-        "ii_cycles": planned.timing.interval,
-        "latency_cycles": planned.timing.latency,
-        "estimate": {name: round(amount) for name, amount in asdict(planned.cost).items()},
-        "stages": [
-            {"name": name, "cycles": stage.cycles, "multipliers": stage.multipliers}
-            for name, stage in zip(stage_names(network), network.stages)
-        ],
-    }
-    files, packings = (
-        write_verilog(network, top, inputs, outputs),
-        list(map(asdict, inputs + outputs)),
-    )
-    return _finish(
-        "verilog", model, files | extra, packings, options=options, design=design, top=top
-    )
+    made = export(model, request(chosen), top)
+    files, packings = made.files | extra, list(map(asdict, made.inputs + made.outputs))
+    fields = {"options": options, "design": made.figures, "top": top}
+    return _finish("verilog", model, files, packings, usage=made.guide, **fields)

@@ -100,7 +100,8 @@ class Export:
     def open(path: Path) -> "Export":
         manifest = read_manifest(path)
         for name in manifest.files:
-            if not name.endswith((".md", ".toml")) and not (path / name).is_file():
+            spare = name.endswith((".md", ".toml")) or name.startswith(("tb/", "syn/", "host/"))
+            if not spare and not (path / name).is_file():
                 raise InputError(f"{path / name} is missing. Export again.")
         return Export(path, manifest, read_hwx(path / MODEL))
 

@@ -34,25 +34,9 @@ A port is a matrix of `rows` by `channels` codes of `bits` each, little-endian. 
 word `offset_words`. Input codes must lie in their range.
 """
 
-_VERILOG = """\
-## Using the core
 
-Add `rtl/*.v` to your project, and instantiate `{top}`. The ROMs load `rtl/*.hex` by file name, so
-those files must be where your tools look: simulators use their working directory.
-
-- `aclk` is the one clock. `aresetn` is synchronous and active low; hold it for a cycle or more.
-- Each port is an AXI4-Stream with `_tdata`, `_tvalid`, `_tready` and `_tlast` after its `prefix`.
-- A sample takes `beats` beats. A beat has `lanes` codes of `element_bits`, the first one lowest,
-  and is padded to whole bytes. An input code outside its range saturates.
-- `tlast` marks an output's last beat. Inputs are counted, and their `tlast` is not read.
-- Any port may stall for any time, but serve them all concurrently: the core need not take a whole
-  input before it wants another, or before an output has to be read.
-
-It takes a sample every {ii_cycles:,} cycles. A lone sample takes about {latency_cycles:,} cycles.
-"""
-
-
-def readme(manifest: Manifest, warnings: Sequence[str]) -> str:
+def readme(manifest: Manifest, warnings: Sequence[str], usage: str) -> str:
+    """`usage` is the section on a Verilog core."""
     title = "SPIR-V kernels" if manifest.target == "spirv" else f"Verilog core `{manifest.top}`"
     lines = [f"# {title}", "", "Made by hwexport. In this folder:", "", "```sh"]
     lines += ["hwexport verify .", "hwexport run . --input samples.npz -o results.npz", "```", ""]
@@ -70,8 +54,8 @@ def readme(manifest: Manifest, warnings: Sequence[str]) -> str:
             cells = side, f"`{name}`", format_shape(tuple(p.shape)), p.layout, p.scale, p.zero_point
             lines.append(f"| {' | '.join(map(str, cells))} | {p.min}..{p.max} | {packing} |")
     if manifest.target == "verilog":
-        usage = _VERILOG.format(top=manifest.top, **manifest.design)
-    elif manifest.design["profile"] == "cpu":
+        return "\n".join([*lines, "", _CODES, usage])
+    if manifest.design["profile"] == "cpu":
         usage = _SPIRV.format(
             profile="cpu",
             needs="Vulkan 1.2, `shaderInt64` and `bufferDeviceAddress`",

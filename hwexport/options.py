@@ -7,9 +7,9 @@ import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from hwexport.data import read_text
 from hwexport.errors import InputError
@@ -18,6 +18,8 @@ EVERY_INPUT = ""
 
 Bits = Annotated[int, Field(ge=2, le=16, strict=True)]
 Size = Annotated[int, Field(gt=0)]
+Count = Annotated[int, Field(gt=0, strict=True)]
+Rate = Annotated[float, Field(ge=1e-6, le=1e12, strict=True)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
@@ -61,7 +63,34 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class LayerOptions(_Strict):
+class HardwareOptions(_Strict):
+    """What a layer's table can say to the Verilog target."""
+
+    ii: Count | None = None
+    output_lanes: Count | None = None
+    input_lanes: Count | None = None
+    multipliers: Literal["dsp", "fabric"] | None = None
+    weight_memory: Literal["block", "lut"] | None = None
+    buffer_memory: Literal["block", "lut"] | None = None
+
+
+class PartOptions(_Strict):
+    like: str | None = None
+    family: Literal["xc7", "xcup", "ecp5", "ice40"] | None = None
+    lut: Count | None = None
+    ff: Count | None = None
+    dsp: Annotated[int, Field(ge=0, strict=True)] | None = None
+    bram: Annotated[int, Field(ge=0, strict=True)] | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        counted = None not in (self.family, self.lut, self.dsp, self.bram)
+        if (self.like is None and not counted) or (self.like is not None and self.family):
+            raise ValueError("give either like, or family with lut, dsp and bram")
+        return self
+
+
+class LayerOptions(HardwareOptions):
     bits: Bits | None = None
     weight_bits: Bits | None = None
     format: str | None = None
@@ -87,13 +116,18 @@ class ModelOptions(_Strict):
 class Options(ModelOptions):
     profile: Literal["auto", "portable", "cpu"] = "auto"
     device: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
-    ii: Annotated[int, Field(gt=0, strict=True)] | None = None
+    ii: Count | None = None
+    fps: Rate | None = None
+    part: str | None = None
+    parts: dict[str, PartOptions] = {}
+    clock: Rate | None = None
+    latency: Count | None = None
     top: str | None = None
     verify: bool = False
 
 
 SPIRV_OPTIONS = "profile", "device", "verify"
-VERILOG_OPTIONS = "ii", "top", "verify"
+VERILOG_OPTIONS = "ii", "fps", "part", "parts", "clock", "latency", "top", "verify"
 
 
 def flag(name: str) -> str:
@@ -108,7 +142,8 @@ def _validated(values: Mapping[str, Any], source: Path | None) -> Options:
     path = [str(part) for part in error["loc"]]
     place = f"{source}: {'.'.join(path)}" if source else " ".join([flag(path[0]), *path[1:]])
     if error["type"] == "extra_forbidden":
-        known = list((LayerOptions if len(path) > 1 else Options).model_fields)
+        table = PartOptions if path[0] == "parts" else LayerOptions
+        known = list((table if len(path) > 1 else Options).model_fields)
         near = get_close_matches(path[-1], known) or known
         raise InputError(f"{place} is not an option. Try {', '.join(near)}.")
     cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
@@ -147,6 +182,8 @@ def gather(given: Mapping[str, Any], extra: Iterable[str] = ()) -> Options:
     for name in values.keys() & Options.model_fields.keys() - allowed:
         raise InputError(f"{flag(name)} is not an option of this command.")
     stored = _read_config(Path(config)) if config is not None else {}
+    if values.keys() & {"ii", "fps"}:  # they are two ways to say one thing
+        allowed -= {"ii", "fps"}
     return _validated({**{k: v for k, v in stored.items() if k in allowed}, **values}, None)
 
 
@@ -160,6 +197,13 @@ def recorded(options: Options) -> dict[str, Any]:
             Path(options.calib).name if isinstance(options.calib, str | os.PathLike) else "arrays"
         )
     return dict(sorted(values.items()))
+
+
+def restored(values: Mapping[str, Any], source: Path) -> Options:
+    """The options that `recorded` gave, as far as the Verilog target reads them."""
+    return _validated(
+        {k: v for k, v in values.items() if k in (*VERILOG_OPTIONS, "layers")}, source
+    )
 
 
 def as_toml(options: Options, heading: str) -> str:

@@ -1,6 +1,7 @@
-"""Progress on stderr. It shows on a terminal only, and leaves nothing behind."""
+"""Progress on stderr. Bars show on a terminal only, and leave nothing behind."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -24,3 +25,15 @@ def working(label: str, total: int | None = None) -> Iterator[Callable[[int], No
     with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=total)
         yield lambda steps: bar.advance(task, steps)
+
+
+@contextmanager
+def phases(tool: str) -> Iterator[Callable[[str], None]]:
+    """For work that takes minutes. Each phase gets a line, in a log as on a terminal."""
+    start = time.monotonic()
+
+    def say(phase: str) -> None:
+        print(f"[{time.monotonic() - start:4.0f} s] {tool}: {phase}", file=sys.stderr, flush=True)
+
+    with working(tool):
+        yield say

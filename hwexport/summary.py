@@ -5,6 +5,8 @@ from typing import Any
 
 Report = dict[str, Any]
 
+_RESOURCES = {"lut": "LUT", "ff": "FF", "dsp": "DSP", "bram_kbit": "BRAM kbit"}
+
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]], words: int) -> Iterator[str]:
     """The first `words` columns are set left and the others right. Empty columns are dropped."""
@@ -19,6 +21,10 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]], words: int) -> 
 
 def _shown(number: float | None, style: str) -> str:
     return "" if number is None else format(number, style)
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 48 else "..." + name[-45:]
 
 
 def _shape(dims: Sequence[int]) -> str:
@@ -44,7 +50,7 @@ def _ports(report: Report) -> Iterator[str]:
 def _accuracy(report: Report) -> Iterator[str]:
     rows = [
         [
-            x["name"] if len(x["name"]) <= 48 else "..." + x["name"][-45:],
+            _short(x["name"]),
             x["format"],
             _shown(x["weight_bits"], "d"),
             _shown(x["macs"] or None, ","),
@@ -74,19 +80,58 @@ def _design(report: Report) -> Iterator[str]:
             f"{report['weights_bytes']:,} bytes of constants, {report['arena_bytes']:,} of arena"
         )
     if report.get("target") == "verilog":
-        slowest, size = (
-            max(report["stages"], key=lambda s: s["cycles"], default=None),
-            report["estimate"],
-        )
-        pace = f" (set by {slowest['name']})" if slowest else ""
-        yield f"Module {report['top']}: a sample every {report['ii_cycles']:,} cycles{pace}"
-        yield "Latency about {latency_cycles:,} cycles, {multipliers:,} multipliers".format(
-            **report
-        )
-        yield (
-            f"Roughly {size['lut']:,} LUT, {size['ff']:,} FF, {size['dsp']:,} DSP and "
-            f"{size['bram_kbit']:,} kbit of block RAM"
-        )
+        yield from _pipeline(report)
+
+
+def _pipeline(report: Report) -> Iterator[str]:
+    """An export of an early version has fewer figures."""
+    layers: dict[str, list[Report]] = {}
+    for stage in report["stages"]:
+        layers.setdefault(stage.get("layer", stage["name"]), []).append(stage)
+    rows = [
+        [
+            _short(name),
+            "bottleneck" * (name == report.get("bottleneck")),
+            format(max(stage["cycles"] for stage in stages), ","),
+            *(
+                _shown(sum(s.get(key, 0) for s in stages) or None, ",")
+                for key in ("multipliers", *_RESOURCES)
+            ),
+        ]
+        for name, stages in layers.items()
+    ]
+    yield ""
+    yield from _table(["layer", "", "cycles", "multipliers", *_RESOURCES.values()], rows, 2)
+    rate = ", {fps:,.1f} a second at {clock_mhz:g} MHz".format(**report) if "fps" in report else ""
+    yield f"Module {report['top']}: a sample every {report['ii_cycles']:,} cycles{rate}"
+    work = report["multipliers"] * report["ii_cycles"]
+    busy = f", {report['macs'] / work:.0%} busy" if work else ""
+    yield "Latency {latency_cycles:,} cycles, {multipliers:,} multipliers".format(**report) + busy
+    room = {key: f" of {amount:,}" for key, amount in report.get("capacity", {}).items()}
+    sizes = (
+        f"{report['estimate'][key]:,}{room.get(key, '')} {name}" for key, name in _RESOURCES.items()
+    )
+    yield f"Estimate for {report.get('part', 'the Xilinx 7 series')}: {', '.join(sizes)}"
+
+
+def synthesis(report: Report) -> Iterator[str]:
+    columns = report, report.get("estimate", {}), report.get("capacity", {})
+    rows = [[name, *(_shown(x.get(key), ",") for x in columns)] for key, name in _RESOURCES.items()]
+    if report["logic_cells"] != report["lut"]:
+        rows.append(["logic cells", f"{report['logic_cells']:,}", "", rows[0][3]])
+    yield from _table(["resource", "used", "estimate", "available"], rows, 1)
+    if report["part"] is None:
+        yield "Mapped to the Xilinx 7 series. Give --part to see whether it fits."
+    elif report["fits"]:
+        yield f"It fits {report['part']}"
+    else:
+        yield f"It DOES NOT FIT {report['part']}, for want of: {', '.join(report['short'])}"
+        yield f"Export again with --part {report['part']}, or with a lower speed."
+    if report.get("fmax_mhz"):
+        verdict = "meets" if report["fmax_mhz"] >= report["clock_mhz"] else "MISSES"
+        yield f"Routed at {report['fmax_mhz']:.1f} MHz, which {verdict} {report['clock_mhz']:g} MHz"
+        hops = (f"{x['layer']} ({x['stage']}, {x['ns']:.1f} ns)" for x in report["critical_path"])
+        yield f"Critical path: {' -> '.join(hops)}"
 
 
 def model(report: Report) -> Iterator[str]:

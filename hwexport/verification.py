@@ -7,41 +7,18 @@ import numpy as np
 
 from hwexport import engines, exporting
 from hwexport.errors import TargetError, ToolError
-from hwexport.folder import MODEL, Export
+from hwexport.folder import MODEL, Export, digest
 from hwexport.ir.graph import Array
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
+from hwexport.ir.stimuli import stimuli as stimuli
+from hwexport.options import restored
 from hwexport.targets.spirv import devices
 from hwexport.tools.locate import find
 
 DEFAULT_SAMPLES = {"vulkan": 64, "verilator": 8, "cocotb": 4, "icarus": 4}
 _TIMED_SAMPLES = {"verilator": 6, "cocotb": 3, "icarus": 3}
 _DATA_SUFFIXES = ".bin", ".hex", ".hwx"
-
-
-def stimuli(model: Model, count: int) -> list[Array]:
-    """Extremes, and random codes of several amplitudes: full-range noise saturates most layers."""
-    generator, inputs = np.random.default_rng(0), []
-    for port, x in zip(model.inputs, model.graph.inputs):
-        lo, hi = x.bounds.min, x.bounds.max
-        centre, codes = (
-            min(max(round(port.zero_point), lo), hi),
-            np.empty((count, *x.shape), np.int64),
-        )
-        for index in range(count):
-            reach = (
-                max((hi - lo) >> int(generator.integers(1, max(x.bounds.bits, 2))), 1)
-                if index
-                else hi - lo
-            )
-            codes[index] = generator.integers(
-                max(centre - reach, lo), min(centre + reach, hi) + 1, x.shape
-            )
-        extremes = generator.choice([lo, hi], x.shape), np.array(hi), np.array(lo)
-        for index, extreme in zip(range(2, count, 2), extremes):
-            codes[index] = extreme
-        inputs.append(codes)
-    return inputs
 
 
 def _compare(
@@ -100,10 +77,12 @@ def _altered_data(export: Export) -> list[str]:
     if manifest.target == "spirv":
         _, files = exporting.spirv_files(export.model, manifest.design["profile"], {}, {})
     else:
-        _, files = exporting.verilog_files(
-            export.model, manifest.options.get("ii"), str(manifest.top), {}, {}
-        )
+        options = restored(manifest.options, export.path)
+        _, files = exporting.verilog_files(export.model, options, str(manifest.top), {}, {})
     for name in changed:
+        if digest(files.get(name, b"")) != manifest.files[name]:  # another version wrote it
+            notes.append(f"{name} is not the file that was exported")
+            continue
         found, expected = (export.path / name).read_bytes(), files.get(name, b"")
         unit = "line" if name.endswith(".hex") else "byte"
         ours, theirs = (d.lower().split() if unit == "line" else [*d] for d in (expected, found))

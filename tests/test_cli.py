@@ -36,7 +36,7 @@ def test_verilog_reports_what_verify_then_measures(model):
         verdict = report("verify", "out", "--on", engine, "--samples", 5)
         assert (verdict["samples"], verdict["mismatches"]) == (5, 0)
         assert verdict["ii_cycles"] == design["ii_cycles"] <= 500
-        assert verdict["latency_cycles"] == pytest.approx(design["latency_cycles"], rel=0.05)
+        assert verdict["latency_cycles"] == design["latency_cycles"]
     assert "Module net" in command("inspect", "out").stdout
 
 
@@ -126,6 +126,7 @@ def test_broken_files_give_messages(model, here):
         ("spirv model.onnx -o calib.npz/out", 2, "Choose another -o"),
         ("verilog model.onnx --ii 0", 2, "--ii cannot be 0"),
         ("verilog model.onnx --ii 35", 1, "--ii 36"),
+        ("verilog model.onnx --part xc7z02", 2, "xc7z020"),
         ("verilog model.onnx --top wire", 2, "keywords"),
         ("quantize model.onnx -o model.onnx", 2, "must end in .hwx"),
         ("run model.hwx --input test.npz -o y.csv", 2, "must end in .npz"),

@@ -40,6 +40,7 @@ def on_both_targets(folder, work, ii=None, **options):
     verdict = hwexport.verify(work / "verilog", folder / "test.npz", samples=8)
     assert verdict["passed"], verdict
     assert verdict["ii_cycles"] == design["ii_cycles"] <= (ii or np.inf)
+    assert verdict["latency_cycles"] == design["latency_cycles"]
     ((name, found),) = hwexport.run(work / "spirv", folder / "test.npz").items()
     expected = np.load(folder / "expected.npz")[name]
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)

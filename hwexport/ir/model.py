@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from hwexport.ir.account import Account
+from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Array, Graph, Shape, Value
 
 
@@ -39,11 +40,15 @@ class Port:
         moved = samples.reshape(-1, *(self.shape[axis] for axis in self.axes))
         return moved.transpose(0, *(self.axes.index(i) + 1 for i in range(len(self.axes))))
 
+    def divides_singly(self, bounds: Bounds) -> bool:
+        """Dividing in single precision is what ONNX's QuantizeLinear does with a float tensor."""
+        return (
+            self.dtype in ("float16", "float32") and bounds.bits <= 16 and self.rounding == "even"
+        )
+
     def encode(self, real: Array, value: Value) -> Array:
         """The codes, saturated. They come as whole floats, for the caller to narrow."""
-        # Dividing in single precision is what ONNX's QuantizeLinear does with a float tensor.
-        single = self.dtype in ("float16", "float32") and value.bounds.bits <= 16
-        dtype = np.float32 if single and self.rounding == "even" else np.float64
+        dtype = np.float32 if self.divides_singly(value.bounds) else np.float64
         codes = np.divide(real, self.scale, dtype=dtype)
         whole = math.floor(self.zero_point)
         if self.rounding == "sticky":

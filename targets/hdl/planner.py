@@ -1,64 +1,149 @@
-"""Chooses the interval, and gives the design that meets it."""
+"""Finds the design for a request, or says what is short and what would work."""
 
-import bisect
-from dataclasses import dataclass
+import math
+from collections import Counter
+from dataclasses import replace
+from difflib import get_close_matches
 
-from hwexport.errors import TargetError
+from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Graph
-from hwexport.ir.sums import Conv, macs
-from hwexport.targets.hdl.network import Network, build_network, choose_fold
-from hwexport.targets.hdl.stage import Cost
-from hwexport.targets.hdl.timing import Timing, schedule
+from hwexport.ir.sums import macs
+from hwexport.targets.hdl.budget import USABLE
+from hwexport.targets.hdl.designer import Design
+from hwexport.targets.hdl.parts import larger_parts
+from hwexport.targets.hdl.request import Request
+from hwexport.targets.hdl.search import MAX_MULTIPLIERS, Search
 
-DEFAULT_MULTIPLIERS = 64
-_DEFAULT_LANES = 16
-_MAX_MULTIPLIERS = 1 << 15
-
-
-@dataclass(frozen=True)
-class Design:
-    network: Network
-    timing: Timing
-
-    @property
-    def multipliers(self) -> int:
-        return sum(stage.multipliers for stage in self.network.stages)
-
-    @property
-    def cost(self) -> Cost:
-        return sum((stage.cost() for stage in self.network.stages), Cost())
+_NAMES = {"lut": "LUTs", "ff": "flip-flops", "dsp": "DSPs", "bram": "block RAMs"}
+_ENDLESS = 10**9
 
 
-def _interval_for(graph: Graph, multipliers: int, least: int) -> int:
-    """The shortest interval, from `least` on, that needs no more multipliers than given."""
-    layers = [node for node in graph.nodes if isinstance(node.op, Conv)]
-    longest = max([least, *map(macs, layers), *(node.inputs[0].size for node in layers)])
+def plan(graph: Graph, request: Request) -> Design:
+    _check(graph, request)
+    search, interval = Search(graph, request), request.interval
+    if interval is not None:
+        if cause := _obstacle(search, interval):
+            asked = f"--ii {interval}" if request.fps is None else f"--fps {request.fps:g}"
+            nearest = _speed_flag(request, _nearest_interval(search, interval))
+            raise TargetError(
+                f"{asked} cannot be met: {cause}. The nearest that works is {nearest}."
+            )
+    else:
+        interval = _fastest(search) if request.part else search.default()
+    if request.latency is None or search.at(interval).latency <= request.latency:
+        return search.at(interval)
+    return _for_latency(search, min(interval, search.slowest), request.latency)
 
-    def affordable(interval: int) -> bool:
-        return sum(choose_fold(n, interval).size for n in layers) <= max(
-            multipliers, 2 * len(layers)
-        )
 
-    return least + bisect.bisect_left(range(least, longest), True, key=affordable)
-
-
-def plan(graph: Graph, interval: int | None) -> Design:
-    values = {
-        **dict.fromkeys(graph.inputs, "an input"),
-        **{n.output: repr(n.label) for n in graph.nodes},
-    }
-    tallest = max(values, key=lambda x: x.rows)
-    if interval is None:
-        least = max(tallest.rows, max(x.size for x in values) // _DEFAULT_LANES)
-        interval = _interval_for(graph, DEFAULT_MULTIPLIERS, least)
-    elif interval < (
-        fastest := _interval_for(graph, _MAX_MULTIPLIERS, max(interval, tallest.rows))
-    ):
-        cause = f"it would take more than {_MAX_MULTIPLIERS:,} multipliers"
-        if interval < tallest.rows:
-            cause = f"{values[tallest]} has {tallest.rows:,} positions, which take a cycle each"
+def _check(graph: Graph, request: Request) -> None:
+    names = sorted({name for node in graph.nodes for name in node.origin})
+    for override in request.overrides:
+        if not any(map(override.matches, graph.nodes)):
+            near = get_close_matches(override.pattern, names, cutoff=0)
+            raise InputError(
+                f"The layer pattern {override.pattern!r} matches no node of the design. Names like "
+                f"it are {near}; `hwexport inspect` lists them all."
+            )
+    if (part := request.part) and request.mhz > part.family.top_mhz:
         raise TargetError(
-            f"--ii {interval} cannot be met: {cause}. The least that works is --ii {fastest}."
+            f"--clock {request.mhz:g} cannot be met: the block RAMs and DSPs of {part.name} stop "
+            f"by {part.family.top_mhz:g} MHz. The nearest that is likely to work is "
+            f"--clock {int(request.fabric.top_mhz)}."
         )
-    network = build_network(graph, interval)
-    return Design(network, schedule(network))
+
+
+def _obstacle(search: Search, interval: int) -> str | None:
+    """Why there is no design for an interval."""
+    request, tallest = search.request, search.tallest
+    if interval < tallest.rows:
+        source = search.graph.producers.get(tallest)
+        name = repr(source.label) if source else "an input"
+        clock = f" at {request.mhz:g} MHz" if request.fps else ""
+        return f"{name} has {tallest.rows:,} position(s), which take a cycle each{clock}"
+    if interval < search.quickest(interval):
+        return _too_many_multipliers(search, interval)
+    if (design := search.at(interval)).interval > interval:
+        stage = max(design.network.stages, key=lambda stage: stage.cycles)
+        return f"as the config has it, {stage.label!r} takes {stage.cycles:,} cycles"
+    return None if search.fits(design) else _shortage(search, design)
+
+
+def _nearest_interval(search: Search, interval: int) -> int:
+    nearest = _fastest(search, interval + 1) if search.request.part else search.quickest(interval)
+    return max(nearest, search.at(nearest).interval) if search.request.overrides else nearest
+
+
+def _speed_flag(request: Request, interval: int) -> str:
+    """An interval in the terms that the user gave."""
+    if request.fps is None:
+        return f"--ii {interval}"
+    rate = request.mhz * 1e6 / (interval + 0.5)
+    unit = 10.0 ** (math.floor(math.log10(rate)) - len(str(interval)) - 1)
+    return f"--fps {rate // unit * unit:.12g}"
+
+
+def _fastest(search: Search, least: int = 1) -> int:
+    if search.fits(search.at(interval := search.fastest(least))):
+        return interval
+    part = search.request.part
+    assert part
+
+    def smallest(**changes: object) -> tuple[Search, Design]:
+        other = Search(search.graph, replace(search.request, **changes))  # type: ignore[arg-type]
+        return other, other.at(other.slowest)
+
+    # Memories that found no block RAM show as LUTs, so blame what an endless part would use.
+    _, natural = smallest(part=replace(part, lut=_ENDLESS, ff=_ENDLESS, bram=_ENDLESS))
+    cause = _shortage(search, search.at(interval) if search.fits(natural) else natural)
+    advice = "Use fewer --weight-bits or --bits, or a smaller --shape"
+    for larger in larger_parts(part, natural.cost):
+        if Search.fits(*smallest(part=larger)):
+            advice = f"The nearest that works is --part {larger.name}, with no speed given"
+            advice += ", and fewer --weight-bits or --bits would need less"
+            break
+    raise TargetError(f"The model does not fit {part.name} at any speed: {cause}. {advice}.")
+
+
+def _for_latency(search: Search, interval: int, limit: int) -> Design:
+    tried = search.for_latency(interval, limit)
+    fitting = [design for design in tried if search.fits(design)]
+    if soon := [design for design in fitting if design.latency <= limit]:
+        return min(soon, key=search.price)
+    best = min(fitting, key=lambda design: design.latency)
+    if search.fits(tried[-1]):
+        stages = sorted(best.network.stages, key=lambda stage: -stage.cycles - stage.latency)
+        names = ", ".join(list(dict.fromkeys(repr(stage.label) for stage in stages))[:3])
+        cause = f"the layers can be given no more lanes, and the longest are {names}"
+    else:
+        cause = f"to be quicker, {_shortage(search, tried[-1])}"
+    raise TargetError(
+        f"--latency {limit} cannot be met: {cause}. The nearest that works is "
+        f"--latency {best.latency}."
+    )
+
+
+def _too_many_multipliers(search: Search, interval: int) -> str:
+    work = sorted(search.nodes, key=macs, reverse=True)
+    needs = ", ".join(f"{n.label!r} {-(-macs(n) // interval):,}" for n in work[:3] if macs(n))
+    limit = f"the limit of {MAX_MULTIPLIERS:,}"
+    count, part = search.multipliers(search.uniform(interval)), search.request.part
+    if part and (count <= MAX_MULTIPLIERS or 4 * part.dsp + part.lut < 4 * MAX_MULTIPLIERS):
+        limit = f"the {part.dsp:,} DSPs and {part.lut:,} LUTs of {part.name} can hold"
+    return f"it would take {count:,} multipliers ({needs}), more than {limit}"
+
+
+def _shortage(search: Search, design: Design) -> str:
+    """Each resource that is short, and who uses it."""
+    part, notes, short = search.request.part, [], search.budget.short(design.cost)
+    assert part
+    for resource in short:
+        users: Counter[str] = Counter()
+        for stage in design.network.stages:
+            users[stage.label] += round(getattr(search.budget.used(stage.cost), resource))
+        most = ", ".join(f"{name!r} {n:,}" for name, n in users.most_common(3) if n)
+        has = f"{getattr(part, resource):,}"
+        has += f", of which {USABLE:.0%} can be planned on" if resource in ("lut", "ff") else ""
+        notes.append(f"{users.total():,} {_NAMES[resource]} ({most}), and {part.name} has {has}")
+    full = [r for r in ("dsp", "bram") if getattr(design.cost, r) > 0.9 * getattr(part, r) > 0]
+    spent = " and ".join(f"{getattr(part, r):,} {_NAMES[r]}" for r in full if r not in short)
+    return (f"with the part's {spent} spent, " if spent else "") + "it needs " + "; ".join(notes)

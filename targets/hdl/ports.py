@@ -21,6 +21,11 @@ class StreamPort:
     def beat_bytes(self) -> int:
         return -(-self.lanes * self.element_bits // 8)
 
+    @property
+    def pins(self) -> dict[str, int]:
+        """The widths of its signals."""
+        return {"tdata": 8 * self.beat_bytes, "tvalid": 1, "tready": 1, "tlast": 1}
+
     def pack(self, codes: Array) -> Array:
         """Codes of any number of samples, as [beat, byte]."""
         fields = np.ascontiguousarray(codes, "<i8").reshape(-1, self.lanes, 1).view(np.uint8)

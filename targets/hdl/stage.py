@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
+from amaranth import hdl
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Array, Value
-from hwexport.targets.hdl.logic import Logic
+from hwexport.targets.hdl.cost import Bill, Cost, Layout, Memory
+from hwexport.targets.hdl.datapath import Datapath, Num
+from hwexport.targets.hdl.families import Fabric
+from hwexport.targets.hdl.logic import Logic, Wire, fit, shape_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,59 +53,38 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Jobs:
-    """A stage works through the same jobs for every sample, one after the other."""
+class Steps:
+    """A stage takes the same steps for every sample, at most one a cycle. They count from 0."""
 
-    count: int
     needs: Sequence[Array]
-    """For each input and job, the last beat that must have come before the job starts."""
+    """For each input and beat, the first step that waits for it."""
+    frees: Sequence[Array]
+    """For each input and beat, the last step that uses it."""
     emits: Array
-    delays: Array | int
-    """For each output beat, its job and the cycles from the start of that job."""
-    duration: int = 1
-    keeps: Array | None = None
-    """In a stage with a buffer, the oldest beat that each job, or a later one, reads."""
+    """For each output beat, the step that completes it. Those of one step leave one by one."""
 
     @staticmethod
-    def in_step(beats: int, inputs: int, latency: int) -> Jobs:
+    def in_step(beats: int, inputs: int) -> Steps:
         """A beat out for each beat in."""
         each = np.arange(beats)
-        return Jobs(beats, [each] * inputs, each, latency)
+        return Steps([each] * inputs, [each] * inputs, each)
 
 
 @dataclass(frozen=True)
-class Cost:
-    """An estimate for a fabric of 6-input LUTs, 18 by 25 multipliers and 18-kbit block RAMs."""
+class Sketch:
+    """What a dry run of a stage shows."""
 
-    lut: float = 0
-    ff: float = 0
-    dsp: float = 0
-    bram_kbit: float = 0
+    bill: Bill
+    latency: int
+    """The cycles from a step until the beat that it completes is offered."""
+    slowest: float
 
-    def __add__(self, other: Cost) -> Cost:
-        return Cost(*(a + b for a, b in zip(astuple(self), astuple(other))))
 
-    def __mul__(self, count: float) -> Cost:
-        return Cost(*(a * count for a in astuple(self)))
-
-    @staticmethod
-    def of_memory(depth: int, width: int, writable: bool) -> Cost:
-        shapes = [(512 << n, w) for n, w in enumerate((36, 18, 9, 4, 2, 1))]
-        blocks = min(math.ceil(depth / d) * math.ceil(width / w) for d, w in shapes)
-        luts = math.ceil(depth / 64) * width * (1.4 if writable else 1)
-        if depth == 1 and not writable:
-            return Cost()
-        return (
-            Cost(lut=luts, ff=width)
-            if luts < blocks * (90 if writable else 130)
-            else Cost(bram_kbit=18 * blocks)
-        )
-
-    @staticmethod
-    def of_product(a: int, b: int) -> Cost:
-        if min(a, b) < 2 or a + b < 9:
-            return Cost(lut=a * b, ff=a + b)
-        return Cost(dsp=math.ceil((max(a, b) - 1) / 24) * math.ceil((min(a, b) - 1) / 17))
+def count_loops(dp: Datapath, *lengths: int) -> None:
+    """Bill for `Logic.loops`."""
+    for length in (n for n in lengths if n > 1):
+        bits = (length - 1).bit_length()
+        dp.bill.add(counter=bits, gate=2, ff=bits + 1)
 
 
 @dataclass(eq=False)
@@ -110,11 +92,17 @@ class Stage(ABC):
     """Streams follow AXI4-Stream's handshake. No stage lets its `valid` depend on `ready`."""
 
     label: str
+    fabric: Fabric
     inputs: list[Link]
     output: Link
 
-    paced: ClassVar[bool] = False
-    """It can wait without holding anyone up, so its jobs are planned evenly over the interval."""
+    depth: int = field(default=0, kw_only=True)
+    """The beats that its input buffer holds. With one, its `ready` comes from a register."""
+    layouts: dict[str, Layout] = field(default_factory=dict, kw_only=True)
+    """Where each of its memories lies, by role."""
+
+    write_delay: ClassVar[int] = 1
+    """The cycles from a beat's arrival in the buffer until it can be read."""
 
     @property
     def kind(self) -> str:
@@ -125,22 +113,77 @@ class Stage(ABC):
         """Its lanes of products with weights."""
         return 0
 
-    @cached_property
-    def jobs(self) -> Jobs:
-        return self.list_jobs()
+    @property
+    def step_count(self) -> int:
+        return max(x.beats for x in (*self.inputs, self.output))
 
     @property
     def cycles(self) -> int:
         """The least interval between samples."""
-        return max(
-            self.jobs.count * self.jobs.duration, *(x.beats for x in (*self.inputs, self.output))
-        )
+        return max(self.step_count, *(x.beats for x in (*self.inputs, self.output)))
+
+    @cached_property
+    def steps(self) -> Steps:
+        return self.list_steps()
+
+    @cached_property
+    def sketch(self) -> Sketch:
+        dp = Datapath(self.fabric)
+        latency = self.describe(dp)
+        dp.bill.add(gate=latency + len(self.inputs), ff=latency)
+        return Sketch(dp.bill, latency, dp.slowest)
+
+    @property
+    def latency(self) -> int:
+        return self.sketch.latency
+
+    @property
+    def offers(self) -> Array:
+        """For each output beat, the cycles from its step until it is offered."""
+        emits = self.steps.emits
+        return np.asarray(self.latency + np.arange(len(emits)) - np.searchsorted(emits, emits))
+
+    @property
+    def holds(self) -> Array:
+        """For each output beat, the first step that has to wait until it is taken."""
+        emits = self.steps.emits
+        following = np.append(emits, emits[0] + self.step_count)
+        return np.asarray(following[np.searchsorted(emits, emits, "right")] + self.latency - 1)
+
+    @property
+    def bill(self) -> Bill:
+        return self.sketch.bill
+
+    @property
+    def memories(self) -> list[Memory]:
+        return self.bill.memories
+
+    @property
+    def cost(self) -> Cost:
+        """With the memories that have been placed."""
+        memories = Cost.total(layout.cost for layout in self.layouts.values())
+        return Cost.of(self.bill.amounts, self.fabric.family) + memories
+
+    def list_steps(self) -> Steps:
+        return Steps.in_step(self.output.beats, len(self.inputs))
 
     @abstractmethod
-    def list_jobs(self) -> Jobs: ...
+    def describe(self, dp: Datapath) -> int:
+        """Put the stage on `dp`, and give its latency. Control is built if `dp` has a logic."""
 
-    @abstractmethod
-    def cost(self) -> Cost: ...
+    def build(self, logic: Logic) -> None:
+        latency = self.describe(Datapath(self.fabric, logic))
+        assert latency == self.latency, f"{latency} registers, but {self.latency} were planned"
 
-    @abstractmethod
-    def build(self, logic: Logic) -> None: ...
+    def operands(self, dp: Datapath) -> list[list[Num]]:
+        words = [i.payload for i in dp.logic.i] if dp.logic else [None] * len(self.inputs)
+        return [dp.lanes(word, x.lanes, x.bounds) for word, x in zip(words, self.inputs)]
+
+    def finish(self, dp: Datapath, valid: Wire, lanes: Sequence[Num]) -> int:
+        """Register the lanes and drive the output with them. Gives the latency."""
+        lanes, latency = dp.results(lanes)
+        if logic := dp.logic:
+            word = hdl.Cat(fit(x.wire, shape_of(self.output.bounds)) for x in lanes)
+            offered = dp.connect(valid, latency, logic.o.ready)
+            logic.m.d.comb += [logic.o.payload.eq(word), logic.o.valid.eq(offered)]
+        return latency

@@ -8,7 +8,7 @@ from amaranth import hdl
 from amaranth.lib import stream
 
 from hwexport.ir.names import distinct_identifiers
-from hwexport.targets.hdl.logic import Logic, Wire, fit, shape_of, split
+from hwexport.targets.hdl.logic import Logic, Naming, Wire, at_least, fit, shape_of, split
 from hwexport.targets.hdl.network import Network
 from hwexport.targets.hdl.ports import StreamPort
 from hwexport.targets.hdl.stage import Link
@@ -43,17 +43,19 @@ class Top(hdl.Elaboratable):
     ) -> None:
         self.files: dict[str, bytes] = {}
         self._m = m = hdl.Module()
-        self.ports = [clock := hdl.Signal(name="aclk"), running := hdl.Signal(name="aresetn")]
+        self.ports = [clock := hdl.Signal(name="aclk"), released := hdl.Signal(name="aresetn")]
         m.domains.sync = domain = hdl.ClockDomain()
-        m.d.comb += [domain.clk.eq(clock), domain.rst.eq(~running)]
+        # From a register of its own, the reset has a whole cycle to reach every stage.
+        reset, running = hdl.Signal(reset_less=True, name="reset"), hdl.Signal(name="running")
+        m.d.sync += reset.eq(~released)
+        m.d.comb += [domain.clk.eq(clock), domain.rst.eq(reset), running.eq(released & ~reset)]
         sources = {
             link: self._input(port, link, running) for port, link in zip(inputs, network.inputs)
         }
         sinks = defaultdict(list)
         for stage, label in zip(network.stages, stage_names(network)):
-            logic = Logic(
-                [x.width for x in stage.inputs], stage.output.width, name, label, self.files
-            )
+            widths, naming = [x.width for x in stage.inputs], Naming(name, label, self.files)
+            logic = Logic(widths, stage.output.width, naming, stage.layouts)
             stage.build(logic)
             m.submodules[label] = logic
             sources[stage.output] = logic.o
@@ -68,10 +70,8 @@ class Top(hdl.Elaboratable):
         return self._m
 
     def _pins(self, port: StreamPort) -> list[Wire]:
-        widths = {"tdata": 8 * port.beat_bytes, "tvalid": 1, "tready": 1, "tlast": 1}
-        self.ports += (
-            pins := [hdl.Signal(bits, name=f"{port.prefix}_{pin}") for pin, bits in widths.items()]
-        )
+        pins = [hdl.Signal(bits, name=f"{port.prefix}_{pin}") for pin, bits in port.pins.items()]
+        self.ports += pins
         return pins
 
     def _input(self, port: StreamPort, link: Link, running: Wire) -> Any:
@@ -86,9 +86,12 @@ class Top(hdl.Elaboratable):
             whole = (
                 range(-(1 << len(x) - 1), 1 << len(x) - 1) if port.signed else range(1 << len(x))
             )
-            capped = hdl.Mux(x > hi, hi, x) if whole[-1] > hi else x
+            capped = hdl.Mux(at_least(x, hi + 1), hi, x) if whole[-1] > hi else x
             lanes.append(
-                fit(hdl.Mux(x < lo, lo, capped) if whole[0] < lo else capped, shape_of(link.bounds))
+                fit(
+                    hdl.Mux(at_least(x, lo), capped, lo) if whole[0] < lo else capped,
+                    shape_of(link.bounds),
+                )
             )
         self._m.d.comb += [
             inner.payload.eq(hdl.Cat(lanes)),

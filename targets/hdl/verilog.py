@@ -11,6 +11,7 @@ from amaranth.back import verilog
 from hwexport.errors import InputError
 from hwexport.progress import working
 from hwexport.targets.hdl.network import Network
+from hwexport.targets.hdl.parts import Part
 from hwexport.targets.hdl.ports import StreamPort
 from hwexport.targets.hdl.top import Top
 
@@ -33,8 +34,37 @@ def check_top(name: str) -> None:
         )
 
 
+def _memories(name: str, text: str, part: Part | None) -> str:
+    """The memory modules that `text` uses. Their attributes hold synthesis to the plan."""
+    styles = {
+        ("block", "rom"): 'rom_style = "block"',
+        ("block", "ram"): 'ram_style = "block"',
+        ("lut", "rom"): 'rom_style = "logic"',
+        ("lut", "ram"): "",  # with no part named, there may be no LUT RAM
+    }
+    if part:
+        styles["lut", "ram"] = (
+            f'ram_style = "{"distributed" if part.family.lut_rams else "registers"}"'
+        )
+    rom, ram = (resources.files(__package__) / "memories.v").read_text().split("\n\n")
+    modules = [
+        {"rom": rom, "ram": ram}[kind]
+        .replace("TOP_STYLE", f"{name}_{style}")
+        .replace(", ATTRIBUTES", f", {attribute}" if attribute else "")
+        .replace("(* ATTRIBUTES", f"(* {attribute}")
+        .strip()
+        for (style, kind), attribute in styles.items()
+        if f"{name}_{style}_{kind} #" in text
+    ]
+    return "\n\n".join(modules)
+
+
 def write_verilog(
-    network: Network, name: str, inputs: Sequence[StreamPort], outputs: Sequence[StreamPort]
+    network: Network,
+    name: str,
+    inputs: Sequence[StreamPort],
+    outputs: Sequence[StreamPort],
+    part: Part | None,
 ) -> dict[str, bytes]:
     """The files by their paths in the export folder."""
     with working("Writing Verilog"), mock.patch.dict(os.environ, AMARANTH_USE_YOSYS="builtin"):
@@ -47,11 +77,8 @@ def write_verilog(
     off, on = (
         "".join(f"/* verilator lint_{x} {rule} */\n" for rule in _WAIVED) for x in ("off", "on")
     )
-    memories = (resources.files(__package__) / "memories.v").read_text().replace("TOP_", f"{name}_")
     files = {f"{name}.v": (off + text + on).encode(), **top.files}
-    if re.search(rf"\b{name}_r[ao]m #", text):
-        used = [m for m in memories.split("\n\n")[1:] if m.split()[1] + " #" in text]
-        files[f"{name}_memories.v"] = (
-            "\n\n".join([memories.split("\n\n")[0], *used]).encode() + b"\n"
-        )
+    if memories := _memories(name, text, part):
+        heading = "// Memories in the form from which synthesis tools infer them."
+        files[f"{name}_memories.v"] = f"{heading}\n\n{memories}\n".encode()
     return {f"{FOLDER}/{file}": data for file, data in files.items()}

@@ -3,11 +3,12 @@
 import numpy as np
 
 import hwexport
-from hwexport import engines, verification
+from hwexport import engines
 from hwexport.folder import Export, read_hwx
 from hwexport.ir import hwx
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model, Port
+from hwexport.ir.stimuli import stimuli
 
 
 def save_graph(graph, folder):
@@ -32,14 +33,15 @@ def check_spirv(path, profiles=("cpu", "portable")):
         assert report["checks"] == ["spirv-val", "validation layer"]
 
 
-def check_verilog(path, ii=None):
+def check_verilog(path, ii=None, **options):
     """One short run in Icarus under stalls, which is the cheapest way to see the bits."""
-    hwexport.verilog(path, path.parent / "verilog", ii=ii)
+    design = hwexport.verilog(path, path.parent / "verilog", ii=ii, **options)
     model = read_hwx(path)
-    codes = verification.stimuli(model, 3)
+    codes = stimuli(model, 3)
     outcome = engines.simulate(Export.open(path.parent / "verilog"), "icarus", codes, seed=1)
     for found, expected in zip(outcome.outputs, run(model.graph, codes), strict=True):
         np.testing.assert_array_equal(found.reshape(expected.shape), expected)
+    return design
 
 
 def check_both(path):

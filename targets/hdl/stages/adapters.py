@@ -1,98 +1,123 @@
 """Stages that pass a stream on unchanged: in other beats, or later."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from amaranth import hdl
 
-from hwexport.targets.hdl.logic import Logic, Pipe
-from hwexport.targets.hdl.stage import Cost, Jobs, Stage
+from hwexport.ir.graph import Array
+from hwexport.targets.hdl.arithmetic import pick
+from hwexport.targets.hdl.datapath import Datapath
+from hwexport.targets.hdl.logic import Logic, Wire
+from hwexport.targets.hdl.stage import Link, Stage, Steps, count_loops
 
-FIFO_LATENCY = 2
+
+@dataclass(frozen=True)
+class _Split:
+    """How the beats of a narrow link make up those of a wide one."""
+
+    narrow: Link
+    wide: Link
+
+    @property
+    def parts(self) -> int:
+        return -(-self.wide.lanes // self.narrow.lanes)
+
+    @property
+    def ragged(self) -> bool:
+        return self.narrow.planes % self.parts != 0
+
+    def ends(self) -> tuple[Array, Array]:
+        """For each wide beat, its first and its last narrow one."""
+        row, plane = np.divmod(np.arange(self.wide.beats), self.wide.planes)
+        start, planes = row * self.narrow.planes, self.narrow.planes
+        return start + plane * self.parts, start + np.minimum((plane + 1) * self.parts, planes) - 1
+
+    def count(self, dp: Datapath) -> None:
+        count_loops(dp, self.parts, self.narrow.planes if self.ragged else 1)
+
+    def counter(self, logic: Logic, taken: Wire) -> tuple[Wire, Wire]:
+        """Which part of the wide beat this is, and whether it is the last."""
+        if not self.ragged:
+            (count,) = logic.loops(taken, self.parts)
+            return count.value, count.last
+        (plane,) = logic.loops(taken, self.narrow.planes)
+        part, full = hdl.Signal(range(self.parts), name="part"), hdl.Signal(name="full")
+        done = logic.wire(plane.last | full, name="done")
+        logic.load(part, hdl.Mux(done, 0, part + 1), taken)
+        logic.load(full, ~done & (part == self.parts - 2), taken)
+        return part, done
 
 
 class Narrow(Stage):
     """Cuts each beat into several."""
 
-    @property
-    def _parts(self) -> int:
-        return -(-self.inputs[0].lanes // self.output.lanes)
+    def list_steps(self) -> Steps:
+        first, last = _Split(self.output, self.inputs[0]).ends()
+        return Steps([first], [last], np.arange(self.output.beats))
 
-    def list_jobs(self) -> Jobs:
-        row, plane = np.divmod(each := np.arange(self.output.beats), self.output.planes)
-        return Jobs(len(each), [row * self.inputs[0].planes + plane // self._parts], each, 1)
-
-    def cost(self) -> Cost:
-        return Cost(lut=self.inputs[0].width / 3 + 8, ff=self.output.width + 8)
-
-    def build(self, logic: Logic) -> None:
-        (i,), bits = logic.i, self.output.width
-        pipe = Pipe(logic, i.valid)
-        (plane,) = logic.loops(pipe.taken, self.output.planes)
-        part = hdl.Signal(range(max(self._parts, 2)))
-        done = logic.wire(plane.last | (part == self._parts - 1), name="done")
-        with logic.m.If(pipe.taken):
-            logic.m.d.sync += part.eq(hdl.Mux(done, 0, part + 1))
-        logic.m.d.comb += i.ready.eq(pipe.ready & done)
-        choices = [i.payload[at : at + bits] for at in range(0, len(i.payload), bits)]
-        for bit in part:  # a tree, where an indexed select would cost a multiplier
-            pairs = zip(choices[::2], [*choices[1::2], choices[-1]])
-            choices = [logic.wire(hdl.Mux(bit, b, a)) for a, b in pairs]
-        pipe.finish(pipe.register(choices), hdl.unsigned(bits), 1)
+    def describe(self, dp: Datapath) -> int:
+        split, valid, part = _Split(self.output, self.inputs[0]), None, None
+        split.count(dp)
+        if logic := dp.logic:
+            valid = logic.i[0].valid
+            part, done = split.counter(logic, logic.wire(valid & dp.moves[0], name="taken"))
+            logic.m.d.comb += logic.i[0].ready.eq(dp.moves[0] & done)
+        (lanes,), size = self.operands(dp), self.output.lanes
+        lanes += lanes[len(lanes) - size : len(lanes) - len(lanes) % size][: -len(lanes) % size]
+        options = [lanes[at : at + size] for at in range(0, len(lanes), size)]
+        return self.finish(dp, valid, pick(dp, dp.number(0, split.parts - 1, part), options))
 
 
 class Widen(Stage):
-    """Joins several beats of a row into one."""
+    """Joins several beats of a row into one, in its output register."""
+
+    def list_steps(self) -> Steps:
+        each = np.arange(self.inputs[0].beats)
+        return Steps([each], [each], _Split(self.inputs[0], self.output).ends()[1])
 
     @property
-    def _parts(self) -> int:
-        return -(-self.output.lanes // self.inputs[0].lanes)
+    def holds(self) -> Array:
+        return self.steps.emits + 1
 
-    def list_jobs(self) -> Jobs:
-        (x,) = self.inputs
-        row, plane = np.divmod(np.arange(self.output.beats), self.output.planes)
-        last = row * x.planes + np.minimum((plane + 1) * self._parts, x.planes) - 1
-        return Jobs(x.beats, [np.arange(x.beats)], last, 2)
-
-    def cost(self) -> Cost:
-        return Cost(lut=self._parts + 8, ff=2 * self.output.width + 8)
-
-    def build(self, logic: Logic) -> None:
-        (i,), m = logic.i, logic.m
-        pipe = Pipe(logic, i.valid)
-        (plane,) = logic.loops(pipe.taken, self.inputs[0].planes)
-        part = hdl.Signal(range(max(self._parts, 2)))
-        done = logic.wire(plane.last | (part == self._parts - 1), name="done")
-        slots = [
-            hdl.Signal(len(i.payload), name="slot", reset_less=True) for _ in range(self._parts)
-        ]
-        m.d.comb += i.ready.eq(pipe.ready)
-        with m.If(pipe.taken):
-            m.d.sync += part.eq(hdl.Mux(done, 0, part + 1))
-        for index, slot in enumerate(slots):
-            with m.If(pipe.taken & (part == index)):
-                m.d.sync += slot.eq(i.payload)
-        pipe.register(passes=done)
-        pipe.finish(pipe.register([hdl.Cat(slots)]), hdl.unsigned(self.output.width), 2)
+    def describe(self, dp: Datapath) -> int:
+        split = _Split(self.inputs[0], self.output)
+        split.count(dp)
+        dp.bill.add(ff=self.output.width, gate=split.parts * split.ragged)
+        if logic := dp.logic:
+            (i,), o = logic.i, logic.o
+            taken = logic.wire(i.valid & dp.moves[0], name="taken")
+            part, done = split.counter(logic, taken)
+            if split.ragged:
+                slots = [logic.held(i.payload, taken & (part == n)) for n in range(split.parts)]
+            else:
+                slots = [logic.held(i.payload, taken)]
+                while len(slots) < split.parts:
+                    slots.insert(0, logic.held(slots[0], taken))
+            offered = dp.connect(i.valid & done, 1, o.ready)
+            logic.m.d.comb += [
+                i.ready.eq(dp.moves[0]),
+                o.valid.eq(offered),
+                o.payload.eq(hdl.Cat(slots)),
+            ]
+        return 1
 
 
 @dataclass(eq=False)
-class Fifo(Stage):
-    depth: int
+class Skid(Stage):
+    """Cuts the path of `ready`. A beat passes straight through, or waits in a register."""
 
-    def list_jobs(self) -> Jobs:
-        return Jobs.in_step(self.output.beats, 1, FIFO_LATENCY)
+    write_delay: ClassVar[int] = 0
 
-    def cost(self) -> Cost:
-        counters = 3 * self.depth.bit_length()
-        return Cost.of_memory(self.depth, self.output.width, True) + Cost(1.5 * counters, counters)
+    def __post_init__(self) -> None:
+        self.depth = 1
 
-    def build(self, logic: Logic) -> None:
-        (i,), level = logic.i, hdl.Signal(range(self.depth + 1))
-        pipe, push = Pipe(logic, level != 0), logic.wire(i.valid & i.ready, name="push")
-        logic.m.d.comb += i.ready.eq(level != self.depth)
-        logic.m.d.sync += level.eq(level + push - pipe.taken)
-        (head,), (tail,) = logic.loops(pipe.taken, self.depth), logic.loops(push, self.depth)
-        word = logic.ram(self.depth, (push, tail.value, i.payload), head.value, pipe.enable)
-        pipe.register()
-        pipe.finish([word], word.shape(), FIFO_LATENCY - 1)
+    def describe(self, dp: Datapath) -> int:
+        dp.bill.add(mux=self.output.width, ff=self.output.width + 1, gate=1)
+        if logic := dp.logic:
+            (i,), o, empty = logic.i, logic.o, hdl.Signal(init=1, name="empty")
+            word = hdl.Mux(empty, i.payload, logic.held(i.payload, empty, "waiting"))
+            logic.m.d.comb += [i.ready.eq(empty), o.valid.eq(i.valid | ~empty), o.payload.eq(word)]
+            logic.m.d.sync += empty.eq(o.ready | ~o.valid)
+        return 0

@@ -2,55 +2,34 @@
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from amaranth import hdl
 
 from hwexport.ir.graph import Array
-from hwexport.targets.hdl.logic import Logic, Pipe, fit, shape_of, split
-from hwexport.targets.hdl.stage import Cost, Jobs, Stage
-from hwexport.targets.hdl.stages.buffered import Buffered
+from hwexport.targets.hdl.arithmetic import pick
+from hwexport.targets.hdl.datapath import Datapath
+from hwexport.targets.hdl.stage import Link, Stage, Steps, count_loops
+from hwexport.targets.hdl.stages.ring import Buffered, Walk
 
 
-@dataclass(frozen=True)
-class Walk:
-    """One loop of a reordering. The beat to read is the sum of all loops' offsets.
-
-    The sum of their floors is a beat before which nothing is read again.
-    """
-
-    offsets: Array
-    floors: Array
-
-
-def _summed(tables: list[Array]) -> Array:
-    return np.ravel(functools.reduce(np.add.outer, tables))
-
-
-@dataclass(eq=False)
 class Reorder(Buffered):
-    """Gives out whole beats in another order, some of them twice or never."""
+    """Gives out whole beats in another order, some of them twice or never, with padding."""
 
-    walks: list[Walk]
+    def list_steps(self) -> Steps:
+        return Steps(*self.uses(), np.arange(self.output.beats))
 
-    def list_jobs(self) -> Jobs:
-        reads = _summed([walk.offsets for walk in self.walks])
-        keeps = _summed([walk.floors for walk in self.walks])
-        return Jobs(len(reads), [reads], np.arange(len(reads)), 1, keeps=keeps)
+    def describe(self, dp: Datapath) -> int:
+        valid, (lanes,) = self.read(dp)
+        return self.finish(dp, valid, lanes)
 
-    def cost(self) -> Cost:
-        return self.buffer_cost(1)
 
-    def build(self, logic: Logic) -> None:
-        pipe = Pipe(logic, 1)
-        counts = logic.loops(pipe.taken, *(len(walk.offsets) for walk in self.walks))
-        address = logic.wire(sum(logic.follow(c, w.offsets) for c, w in zip(counts, self.walks)))
-        keep = sum(logic.follow(count, walk.floors) for count, walk in zip(counts, self.walks))
-        pipe, (word,) = self.read(logic, pipe, counts[0].wraps, [address], address + 1, keep)
-        pipe.register()
-        pipe.finish([word], word.shape(), 1)
+class Fifo(Reorder):
+    @staticmethod
+    def before(stage: Stage, link: Link) -> Fifo:
+        each = [np.arange(link.beats)]
+        return Fifo(stage.label, stage.fabric, [link], replace(link), walk=Walk.of(each, each))
 
 
 @dataclass(eq=False)
@@ -59,20 +38,18 @@ class Shuffle(Stage):
 
     picks: Array
 
-    def list_jobs(self) -> Jobs:
-        return Jobs.in_step(self.output.beats, len(self.inputs), 1)
+    def describe(self, dp: Datapath) -> int:
+        valid, lanes = None, [lane for operand in self.operands(dp) for lane in operand]
+        if logic := dp.logic:
+            valid = logic.wire(hdl.Cat(i.valid for i in logic.i).all(), name="valid")
+            logic.m.d.comb += [i.ready.eq(valid & dp.moves[0]) for i in logic.i]
+        return self.finish(dp, valid, [lanes[index] for index in self.picks])
 
-    def cost(self) -> Cost:
-        return Cost(lut=4, ff=self.output.width)
 
-    def build(self, logic: Logic) -> None:
-        pipe = Pipe(logic, hdl.Cat(i.valid for i in logic.i).all())
-        logic.m.d.comb += [i.ready.eq(pipe.taken) for i in logic.i]
-        streams = zip(logic.i, self.inputs)
-        lanes = [lane for i, x in streams for lane in split(i.payload, shape_of(x.bounds))]
-        pipe.finish(
-            pipe.register([lanes[pick] for pick in self.picks]), shape_of(self.output.bounds), 1
-        )
+class Register(Shuffle):
+    @staticmethod
+    def before(stage: Stage, link: Link) -> Register:
+        return Register(stage.label, stage.fabric, [link], replace(link), np.arange(link.lanes))
 
 
 @dataclass(eq=False)
@@ -81,23 +58,26 @@ class Interleave(Stage):
 
     runs: list[int]
 
-    def list_jobs(self) -> Jobs:
+    def list_steps(self) -> Steps:
         each = np.arange(self.output.beats)
         source = np.repeat(np.arange(len(self.runs)), self.runs)[each % sum(self.runs)]
-        needs = [
-            np.where(source == n, np.cumsum(source == n) - 1, -1) for n in range(len(self.runs))
-        ]
-        return Jobs(len(each), needs, each, 1)
+        uses = [np.flatnonzero(source == n) for n in range(len(self.runs))]
+        return Steps(uses, uses, each)
 
-    def cost(self) -> Cost:
-        return Cost(lut=(self.output.width / 2 + 8) * len(self.runs), ff=self.output.width + 12)
-
-    def build(self, logic: Logic) -> None:
-        shape, offered = shape_of(self.output.bounds), hdl.Signal()
-        pipe, word = Pipe(logic, offered), hdl.Signal(self.output.width)
-        (beat,) = logic.loops(pipe.taken, sum(self.runs))
-        for i, x, end, run in zip(logic.i, self.inputs, np.cumsum(self.runs).tolist(), self.runs):
-            lanes = hdl.Cat(fit(lane, shape) for lane in split(i.payload, shape_of(x.bounds)))
-            with logic.m.If((beat.value >= end - run) & (beat.value < end)):
-                logic.m.d.comb += [offered.eq(i.valid), word.eq(lanes), i.ready.eq(pipe.ready)]
-        pipe.finish(pipe.register([word]), word.shape(), 1)
+    def describe(self, dp: Datapath) -> int:
+        valid, turn, runs = None, None, np.array(self.runs)
+        count_loops(dp, len(runs), max(self.runs) + 1)
+        dp.bill.add(gate=2 * len(runs))
+        if logic := dp.logic:
+            # The beats of the run that are left after this one, less one: negative for its last.
+            left = hdl.Signal(range(-1, max(self.runs)), init=self.runs[0] - 2, name="left")
+            valid = hdl.Signal(name="valid")
+            taken = logic.wire(valid & dp.moves[0], name="taken")
+            turn = logic.loops(logic.wire(taken & left[-1]), len(runs))[0].value
+            following = logic.entry(np.roll(runs, -1) - 2, turn)
+            logic.load(left, hdl.Mux(left[-1], following, left - 1), taken)
+            offers = hdl.Cat(i.valid & (turn == n) for n, i in enumerate(logic.i))
+            logic.m.d.comb += valid.eq(offers.any())
+            logic.m.d.comb += [i.ready.eq(dp.moves[0] & (turn == n)) for n, i in enumerate(logic.i)]
+        index = dp.number(0, len(runs) - 1, turn)
+        return self.finish(dp, valid, pick(dp, index, self.operands(dp)))

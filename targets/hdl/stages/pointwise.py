@@ -1,5 +1,7 @@
 """The element-by-element primitives, a few lanes at a time."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,30 +9,50 @@ import numpy as np
 from amaranth import hdl
 
 from hwexport.ir.arrays import aligned, compact
-from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Array, Node
 from hwexport.ir.pointwise import Binary, BitLength, Constant, Rescale, Select, Table
-from hwexport.targets.hdl.logic import (
-    Count,
-    Logic,
-    Pipe,
-    Wire,
-    greater,
-    lesser,
-    shape_of,
-    span,
-    split,
-)
-from hwexport.targets.hdl.stage import Cost, Jobs, Stage
+from hwexport.targets.hdl import arithmetic as do
+from hwexport.targets.hdl.datapath import Datapath, Num
+from hwexport.targets.hdl.logic import Wire
+from hwexport.targets.hdl.products import multiply
+from hwexport.targets.hdl.roms import Rom
+from hwexport.targets.hdl.stage import Stage, Steps, count_loops
+from hwexport.targets.hdl.stages.rescale import rescale
 
 
-def _bits(array: Array) -> int:
-    return Bounds.of(array.min(), array.max()).bits
+class _Constants:
+    """Reads a node's constants from ROMs, at the position of the beat that is passing."""
 
+    def __init__(self, dp: Datapath, shape: Sequence[int], lanes: int, taken: Wire) -> None:
+        self._dp, self._shape, self._lanes, self._taken = dp, shape, lanes, taken
+        self._addresses: dict[tuple[int, ...], Num] = {}
 
-def _is_shift(factors: Array) -> bool:
-    """Factors that differ, but are all powers of two, need a shifter and no multiplier."""
-    return bool(np.ptp(factors) and factors.min() > 0 and not np.any(factors & (factors - 1)))
+    def _address(self, varying: tuple[int, ...]) -> Num:
+        """The row of a table that has these lengths along the last axes, or a length of one."""
+        dp, lengths = self._dp, self._shape[-len(varying) :]
+        loops = [(n, own > 1) for n, own in zip(lengths, varying) if n > 1]
+        alike = itertools.groupby(loops, lambda loop: loop[1])
+        runs = [(math.prod(n for n, _ in run), varies) for varies, run in alike]
+        count_loops(dp, *(n for n, _ in runs))
+        counts = dp.logic.loops(self._taken, *(n for n, _ in runs)) if dp.logic else None
+        address = dp.constant(0)
+        for index, (length, varies) in enumerate(runs):
+            if varies:
+                own = dp.number(0, length - 1, counts and counts[index].value)
+                terms = multiply(dp, address, dp.constant(length), dsp=False)
+                address = do.plain(dp, do.total(dp, [*terms.plus, own], terms.minus))
+        return address
+
+    def fetch(self, role: str, array: Array, beside: Sequence[Num]) -> list[Num]:
+        """A value for each lane, read in time to meet `beside`."""
+        dp, array = self._dp, compact(array)
+        array = aligned(array, max(array.ndim, 1))
+        words = array.reshape(*array.shape[:-1], -1, self._lanes if array.shape[-1] > 1 else 1)
+        if (varying := words.shape[:-1]) not in self._addresses:
+            self._addresses[varying] = self._address(varying)
+        address = dp.at(self._addresses[varying], max((x.level for x in beside), default=0) - 1)
+        (fields,) = dp.look_up(role, Rom(words.reshape(-1, words.shape[-1])), [address])
+        return fields * (self._lanes // len(fields))
 
 
 @dataclass(eq=False)
@@ -38,194 +60,69 @@ class Pointwise(Stage):
     """An operand of one channel is held for all the beats of a row."""
 
     node: Node
+    dsp: bool = True
 
     @property
     def kind(self) -> str:
         return self.node.op.name
 
-    @property
-    def latency(self) -> int:
-        op = self.node.op
-        if isinstance(op, Table):
-            return 5 if op.shift else 3
-        return 5 if isinstance(op, Rescale) else 2
-
-    def list_jobs(self) -> Jobs:
+    def list_steps(self) -> Steps:
         each = np.arange(self.output.beats)
-        needs = [each // (self.output.planes // x.planes) for x in self.inputs]
-        return Jobs(len(each), needs, each, self.latency)
+        repeats = [self.output.planes // x.planes for x in self.inputs]
+        return Steps([each[::n] for n in repeats], [each[n - 1 :: n] for n in repeats], each)
 
-    def _constants(self) -> dict[str, Array]:
-        op = self.node.op
+    def describe(self, dp: Datapath) -> int:
+        op, y, valid, taken = self.node.op, self.output, None, None
+        holding = any(x.planes < y.planes for x in self.inputs)
+        count_loops(dp, y.planes if holding else 1)
+        if logic := dp.logic:
+            valid = logic.wire(hdl.Cat(i.valid for i in logic.i).all() if logic.i else 1)
+            taken = logic.wire(valid & dp.moves[0], name="taken")
+            (plane,) = logic.loops(taken, y.planes if holding else 1)
+            for i, x in zip(logic.i, self.inputs):
+                others = [other.valid for other in logic.i if other is not i]
+                others += [plane.last] if x.planes < y.planes else []
+                logic.m.d.comb += i.ready.eq(hdl.Cat(dp.moves[0], *others).all())
+        constants = _Constants(dp, (*self.node.output.shape[:-1], y.planes), y.lanes, taken)
+        operands = [lanes * (y.lanes // len(lanes)) for lanes in self.operands(dp)]
         if isinstance(op, Rescale):
-            factors = {
-                f"factor{n}": np.log2(m).astype(np.int64) if _is_shift(m) else m
-                for n, m in enumerate(op.multipliers)
-            }
-            half = ((1 << op.shift) - 1) >> 1 if op.rounding == "even" else 0
-            shift = op.shift - op.shift.min()
-            return {
-                **factors,
-                "bias": op.bias,
-                "half": np.asarray(half),
-                "shift": shift,
-                "lo": op.lo,
-                "hi": op.hi,
-            }
-        return {"data": op.data} if isinstance(op, Constant) else {}
-
-    def cost(self) -> Cost:
-        op, out = self.node.op, self.output.bounds.bits
-        widths = [x.bounds.bits for x in self.inputs]
-        lane = Cost(lut=out, ff=sum(widths) + out)
-        if isinstance(op, Rescale):
-            total = op.total(*self.node.inputs).bits
-            lane += Cost(
-                total * (len(widths) + int(np.ptp(op.shift)).bit_length() / 2), 2.5 * total
-            )
-            for bits, m in zip(widths, op.multipliers):
-                if np.any(np.abs(m) & (np.abs(m) - 1)):
-                    lane += Cost.of_product(bits, _bits(m))
+            results = rescale(dp, self.node, operands, constants.fetch, self.dsp)
         elif isinstance(op, Table):
-            slope = _bits(op.slopes) if op.shift else 0
-            lane += Cost.of_memory(len(op.entries), out + slope, False) + Cost(widths[0], 2 * out)
-            lane += Cost.of_product(slope, op.shift)
-        elif isinstance(op, Binary):
-            lane += Cost.of_product(*widths) if op.kind == "multiply" else Cost(lut=widths[0] * 2)
-        cost = lane * self.output.lanes + Cost(lut=12, ff=12)
-        for array in map(compact, self._constants().values()):
-            lanes = self.output.lanes if array.shape[-1:] == (self.output.channels,) else 1
-            cost += Cost.of_memory(array.size // lanes, _bits(array) * lanes, False)
-        return cost
-
-    def _fetch(
-        self, logic: Logic, pipe: Pipe, counts: list[Count], role: str, array: Array
-    ) -> list[Wire]:
-        """A constant's values for the lanes of the beat that the pipe takes next."""
-        array, lanes = aligned(compact(array), len(counts)), self.output.lanes
-        words = array.reshape(*array.shape[:-1], -1, lanes if array.shape[-1] > 1 else 1)
-        address, stride = hdl.C(0), 1
-        for count, length in reversed(list(zip(counts, words.shape))):
-            if length > 1:
-                address, stride = (
-                    address + logic.follow(count, np.arange(length) * stride),
-                    stride * length,
-                )
-        fields = logic.rom(role, words.reshape(stride, -1), address, pipe.enable)
-        return fields * (lanes // len(fields))
-
-    def build(self, logic: Logic) -> None:
-        op, y, lanes = self.node.op, self.node.output, self.output.lanes
-        pipe, constants = (
-            Pipe(logic, hdl.Cat(i.valid for i in logic.i).all() if logic.i else 1),
-            self._constants(),
-        )
-        rank = max((compact(array).ndim for array in constants.values()), default=0)
-        counts = logic.loops(pipe.taken, *(*y.shape[:-1], self.output.planes)[-max(rank, 1) :])
-        fetched = {role: self._fetch(logic, pipe, counts, role, a) for role, a in constants.items()}
-        for i, x in zip(logic.i, self.inputs):
-            done = counts[-1].last if x.planes < self.output.planes else 1
-            logic.m.d.comb += i.ready.eq(pipe.taken & done)
-        words = pipe.register([i.payload for i in logic.i])
-        operands = [
-            split(w, shape_of(x.bounds)) * (lanes // x.lanes) for w, x in zip(words, self.inputs)
-        ]
-        if isinstance(op, Rescale):
-            results = self._rescale(logic, pipe, op, operands, fetched)
-        elif isinstance(op, Table):
-            results = _look_up(logic, pipe, op, operands[0], self.inputs[0].bounds)
+            results = self._look_up(dp, op, operands[0])
         elif isinstance(op, Constant):
-            results = fetched["data"]
+            results = constants.fetch("data", op.data, [])
         else:
-            results = [self._simple(logic, *lane) for lane in zip(*operands)]
-        shape = shape_of(self.output.bounds)
-        pipe.finish(pipe.register([logic.wire(r, shape) for r in results]), shape, self.latency)
+            results = [self._simple(dp, *lane) for lane in zip(*operands)]
+        return self.finish(
+            dp, valid, [do.within(dp, x, y.bounds.min, y.bounds.max) for x in results]
+        )
 
-    def _simple(self, logic: Logic, a: Wire, *others: Wire) -> Wire:
-        op = self.node.op
+    def _simple(self, dp: Datapath, a: Num, *others: Num) -> Num:
+        op, bounds = self.node.op, self.output.bounds
         if isinstance(op, BitLength):
-            length = hdl.Signal(shape_of(self.output.bounds))
-            for bit in range(max(self.inputs[0].bounds.max, 0).bit_length()):
-                with logic.m.If(a[bit] & (a >= 0)):
-                    logic.m.d.comb += length.eq(bit + 1)
-            return length
+            return do.bit_length(dp, a)
         if isinstance(op, Select):
-            return hdl.Mux(a != 0, *others)
+            return do.choose(dp, a, others[0], others[1])
         assert isinstance(op, Binary)
         (b,) = others
-        if op.kind in ("min", "max"):
-            return lesser(a, b) if op.kind == "min" else greater(a, b)
-        return a * b if op.kind == "multiply" else a >> b
+        if op.kind == "multiply":
+            return multiply(dp, a, b, self.dsp).total(dp)
+        if op.kind == "shift":
+            return do.shift_right(dp, a, b, bounds.min, bounds.max)
+        return do.extreme(dp, a, b, greater=op.kind == "max")
 
-    def _rescale(
-        self,
-        logic: Logic,
-        pipe: Pipe,
-        op: Rescale,
-        operands: Sequence[list[Wire]],
-        fetched: dict[str, list[Wire]],
-    ) -> list[Wire]:
-        lanes, least = range(self.output.lanes), int(op.shift.min())
-        pipe.carried = {
-            f"{role}_{lane}": fetched[role][lane]
-            for role in ("bias", "half", "shift", "lo", "hi")
-            for lane in lanes
-        }
-
-        def take(role: str, lane: int) -> Wire:
-            return pipe.carried.pop(f"{role}_{lane}")
-
-        products = pipe.register(
-            [
-                x[lane] << fetched[f"factor{n}"][lane]
-                if _is_shift(m)
-                else x[lane] * fetched[f"factor{n}"][lane]
-                for lane in lanes
-                for n, (x, m) in enumerate(zip(operands, op.multipliers))
-            ]
+    def _look_up(self, dp: Datapath, op: Table, lanes: Sequence[Num]) -> list[Num]:
+        ends = dp.constant(op.start), dp.constant(op.end)
+        offsets = [do.add(dp, do.clamp(dp, x, *ends), dp.constant(-op.start)) for x in lanes]
+        columns = np.stack([op.entries, op.slopes][: 1 + bool(op.shift)], 1)
+        rows = dp.look_up(
+            "entries", Rom(columns), [do.floor_shift(dp, x, op.shift) for x in offsets]
         )
-        total, free, n = op.total(*self.node.inputs), op.unclamped(*self.node.inputs), len(operands)
-        sums = [sum(products[lane * n : lane * n + n], take("bias", lane)) for lane in lanes]
-        quotients = []
-        for lane, x in enumerate(pipe.register([logic.wire(s, shape_of(total)) for s in sums])):
-            shift, half = take("shift", lane), take("half", lane)
-            if op.rounding == "even":
-                odd = (_shift_right(x, least) >> shift)[0]
-                x = x + half + (odd if least else odd & (shift != 0))
-            quotients.append(logic.wire(_shift_right(x, least) >> shift, shape_of(free)))
+        if not op.shift:
+            return [entry for (entry,) in rows]
         results = []
-        for lane, x in enumerate(pipe.register(quotients)):
-            lo, hi = take("lo", lane), take("hi", lane)
-            capped = hdl.Mux(x > hi, hi, x) if np.any(free.hi > op.hi) else x
-            results.append(hdl.Mux(x < lo, lo, capped) if np.any(free.lo < op.lo) else capped)
+        for x, (entry, slope) in zip(offsets, rows):
+            rise = multiply(dp, slope, do.low_bits(dp, x, op.shift), self.dsp)
+            rise.plus.append(dp.constant(1) << op.shift - 1)
+            results.append(do.add(dp, entry, do.floor_shift(dp, rise.total(dp), op.shift)))
         return results
-
-
-def _shift_right(x: Wire, amount: int) -> Wire:
-    """Amaranth would leave no bits at all of a short unsigned value."""
-    return x.shift_right(amount) if amount < len(x) or x.shape().signed else hdl.C(0, 1)
-
-
-def _look_up(logic: Logic, pipe: Pipe, op: Table, lanes: list[Wire], bounds: Bounds) -> list[Wire]:
-    def offset(x: Wire) -> Wire:
-        inside = hdl.Mux(x > op.end, op.end, x) if bounds.max > op.end else x
-        inside = hdl.Mux(x < op.start, op.start, inside) if bounds.min < op.start else inside
-        return logic.wire(inside - op.start, span(0, max(op.end - op.start, 1 << op.shift)))
-
-    def read(role: str, table: Array) -> list[Wire]:
-        return [logic.rom(role, table[:, None], x[op.shift :], pipe.enable)[0] for x in offsets]
-
-    offsets = [offset(x) for x in lanes]
-    entries = read("entries", op.entries)
-    if not op.shift:
-        pipe.register()
-        return entries
-    slopes = read("slopes", op.slopes)
-    fractions = pipe.register([x[: op.shift] for x in offsets])
-    n = len(lanes)
-    held = pipe.register([*entries, *slopes, *fractions])
-    held = pipe.register([*held[:n], *(s * f for s, f in zip(held[n : 2 * n], held[2 * n :]))])
-    return [
-        e + _shift_right(rise + (1 << op.shift - 1), op.shift)
-        for e, rise in zip(held[:n], held[n:])
-    ]

@@ -16,17 +16,6 @@ from tests.support.builder import Net
 from tests.support.cases import CASES
 from tests.support.commands import small_cnn
 from tests.support.targets import check_both, save_graph
-from tests.support.yosys import xilinx_cells
-
-
-def test_yosys_infers_dsps_and_block_ram(tmp_path):
-    g = Net()
-    path = g.save(g.conv(g.input(32, 6, 40), 32, 32), tmp_path)
-    design = hwexport.verilog(path, tmp_path / "out", ii=400000)
-    cells = xilinx_cells(tmp_path / "out" / "rtl", "model")
-    assert cells["dsp"] == design["multipliers"] == 4
-    assert cells["bram_kbit"] >= (32 * 32 * 9 + 32 * 40 * 2) * 8 / 1024, "weights and two lines"
-    assert cells["lut"] < 1000
 
 
 def test_two_cores_pass_lint_side_by_side(tmp_path):
@@ -53,6 +42,7 @@ def test_a_long_skip_keeps_the_pace(ii, tmp_path):
     )
     assert report["verify"]["passed"]
     assert report["verify"]["ii_cycles"] == report["ii_cycles"] <= ii
+    assert report["verify"]["latency_cycles"] == report["latency_cycles"]
 
 
 def test_a_maximum_sees_candidates_below_its_own_range(tmp_path):

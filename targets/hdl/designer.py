@@ -1,0 +1,200 @@
+"""Makes the cheapest design in which each node keeps a given pace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from hwexport.errors import InputError
+from hwexport.ir.graph import Graph, Node, Value
+from hwexport.ir.movement import Movement
+from hwexport.ir.sums import Conv, Pool, weight_width
+from hwexport.targets.hdl.budget import Budget
+from hwexport.targets.hdl.cost import Cost
+from hwexport.targets.hdl.folds import Folding, Layer
+from hwexport.targets.hdl.latency import latency
+from hwexport.targets.hdl.lowering import Choice, Lowering, folded_constants
+from hwexport.targets.hdl.network import Network
+from hwexport.targets.hdl.placement import logic_cost, place_memories, ways
+from hwexport.targets.hdl.request import Request
+from hwexport.targets.hdl.timing import cut_ready_paths, schedule
+
+_LANE_PRICE = 2.5
+"""In LUTs, for each partial product of each multiplier. It keeps idle ones out of a design, which
+would look free where they share a DSP."""
+_FOLDINGS_TRIED, _FOLDINGS_IN_FABRIC = 20, 3
+_NARROW_PRODUCT = 30
+"""Up to so many partial products, a multiplier in LUTs may be cheaper even with DSPs to spare."""
+_RETRIES = 3
+
+Paces = Mapping[Value, int]
+"""The cycles a sample for the inputs and the layers' results. What follows each keeps up."""
+
+
+@dataclass(frozen=True)
+class Design:
+    network: Network
+    interval: int
+
+    @cached_property
+    def latency(self) -> int:
+        return latency(self.network)
+
+    @property
+    def multipliers(self) -> int:
+        return sum(stage.multipliers for stage in self.network.stages)
+
+    @cached_property
+    def cost(self) -> Cost:
+        return Cost.total(stage.cost for stage in self.network.stages)
+
+
+@dataclass(frozen=True)
+class _Option:
+    choice: Choice
+    cost: Cost
+    surcharge: float
+
+
+@lru_cache(maxsize=1024)
+def partial_products(node: Node) -> int:
+    return weight_width(node) * node.inputs[0].bounds.bits
+
+
+class Designer:
+    """It remembers what each choice for each node costs, since a search asks again and again."""
+
+    def __init__(self, graph: Graph, request: Request) -> None:
+        self.graph, self.request = graph, request
+        self.budget = Budget(request.fabric.family, request.part)
+        self._constants = folded_constants(graph)
+        self.nodes = [node for node in graph.nodes if node.output not in self._constants]
+        windows = (Layer(node) for node in self.nodes if isinstance(node.op, Conv | Pool))
+        self.layers = {x.node: x for x in windows if isinstance(x.op, Conv) or not x.covers}
+        self._priced: dict[object, list[tuple[Cost, float]]] = {}
+        self._foldings: dict[tuple[Node, int], list[Folding]] = {}
+
+    def uniform(self, pace: int) -> dict[Value, int]:
+        layers = (node.output for node in self.layers if isinstance(node.op, Conv))
+        return dict.fromkeys((*self.graph.inputs, *layers), pace)
+
+    def _spread(self, paces: Paces) -> dict[Value, int]:
+        """A pace for every value."""
+        slowest = max(paces.values(), default=1)
+        every = {**dict.fromkeys(self._constants, slowest), **paces}
+        for node in self.nodes:
+            pace = paces.get(node.output) or min(every[x] for x in node.inputs)
+            pace = self.request.chosen(node, "ii") or pace
+            every[node.output] = max(pace, *(x.rows for x in (*node.inputs, node.output)))
+        return every
+
+    def foldings(self, node: Node, pace: int) -> list[Folding]:
+        if (node, pace) not in self._foldings:
+            keys = "output_lanes", "input_lanes"
+            pins = [
+                self.request.chosen(node, k) if isinstance(node.op, Conv) else None for k in keys
+            ]
+            if not (found := self.layers[node].foldings(pace, *pins)):
+                whole = self.layers[node].whole
+                given = " and ".join(f"{k} = {n}" for k, n in zip(keys, pins) if n)
+                raise InputError(
+                    f"The layer {node.label!r} cannot have {given}. It has {whole.groups} group(s) "
+                    f"of {whole.outputs} output(s), each from {whole.taps} tap(s) of "
+                    f"{whole.inputs} input(s). With several groups, lanes must divide a group or "
+                    "hold whole ones."
+                )
+            self._foldings[node, pace] = found
+        return self._foldings[node, pace]
+
+    def multipliers(self, paces: Paces) -> int:
+        """The fewest that could keep the paces."""
+        every, layers = self._spread(paces), (n for n in self.layers if isinstance(n.op, Conv))
+        return sum(self.foldings(n, every[n.output])[0].lanes.size for n in layers)
+
+    def _price(self, node: Node, choice: Choice, paces: Paces) -> list[_Option]:
+        """With the adapters around it, and its memories in three ways: cheapest, with the fewest
+        blocks, and with the fewest LUTs."""
+        trial, ends = Lowering(self.request.fabric, self._constants, rough=True), []
+        for x in (*node.inputs, node.output):
+            trial.pace = paces[x]
+            ends.append((trial.lanes(x.size, x.channels), x.size <= choice.pace))
+        if (key := (node, choice.folding, choice.dsp, *ends)) not in self._priced:
+            trial.ports(tuple(x for x in node.inputs if x not in self._constants), paces, True)
+            trial.lower(node, choice, self.layers.get(node))
+            trial.plain(node.output)
+            stages, prices = trial.network.stages, self.budget.prices
+            memories = [
+                ways(s, memory, self.request, node) for s in stages for memory in s.memories
+            ]
+            logic, lanes = Cost.total(map(logic_cost, stages)), sum(s.multipliers for s in stages)
+            totals = (
+                sum(
+                    (min((way.cost for way in own), key=lambda c: c.price(p)) for own in memories),
+                    logic,
+                )
+                for p in (prices, replace(prices, bram=8 * prices.bram), replace(prices, bram=1))
+            )
+            self._priced[key] = [
+                (cost, _LANE_PRICE * lanes * partial_products(node))
+                for cost in dict.fromkeys(totals)
+            ]
+        return [_Option(choice, *priced) for priced in self._priced[key]]
+
+    def _options(self, node: Node, paces: Paces, thrifty: bool) -> Iterator[_Option]:
+        """`thrifty` adds those that take more LUTs to save DSPs."""
+        pace, place = paces[node.output], self.request.chosen(node, "multipliers")
+        no_dsp = place == "fabric" or (place is None and not self.budget.limits.dsp)
+        choices = [Choice(pace, None, 0 if no_dsp else 1)]
+        if node in self.layers:
+            foldings = self.foldings(node, pace)[:_FOLDINGS_TRIED]
+            limit = 1.3 * foldings[0].lanes.size + 1
+            choices = [replace(choices[0], folding=f) for f in foldings if f.lanes.size <= limit]
+        options = [option for choice in choices for option in self._price(node, choice, paces)]
+        yield from options
+        narrow = 0 < partial_products(node) <= _NARROW_PRODUCT
+        if place is None and not no_dsp and (narrow or (thrifty and options[0].cost.dsp)):
+            options.sort(key=lambda x: x.cost.price(self.budget.prices) + x.surcharge)
+            best = list(dict.fromkeys(x.choice for x in options))
+            for choice in best if narrow and not thrifty else best[:_FOLDINGS_IN_FABRIC]:
+                for share in (0, 0.25, 0.5, 0.75) if thrifty and choice.folding else (0,):
+                    yield from self._price(node, replace(choice, dsp=share), paces)
+
+    def _choose(self, paces: Paces, fixed: Cost) -> tuple[dict[Node, Choice], Cost]:
+        nodes = [node for node in self.nodes if not isinstance(node.op, Movement)]
+        for thrifty in False, True:
+            options = [list(self._options(node, paces, thrifty)) for node in nodes]
+            picked = self.budget.pick(
+                [[(x.cost, x.surcharge) for x in own] for own in options], fixed
+            )
+            chosen = {node: own[index] for node, own, index in zip(nodes, options, picked)}
+            cost = Cost.total(option.cost for option in chosen.values())
+            if "dsp" not in self.budget.short(cost + fixed):
+                break
+        choices = {
+            n: chosen[n].choice if n in chosen else Choice(paces[n.output]) for n in self.nodes
+        }
+        return choices, cost
+
+    def guess(self, paces: Paces) -> Cost:
+        """The cost before buffers are sized, which is much quicker than a design."""
+        return self._choose(self._spread(paces), Cost())[1]
+
+    def design(self, paces: Paces) -> Design:
+        """One that fits the part if it can find one, and otherwise the nearest."""
+        every, unseen = self._spread(paces), Cost()
+        previous: dict[Node, Choice] | None = None
+        for _ in range(_RETRIES):
+            choices, guessed = self._choose(every, unseen)
+            if choices == previous:
+                break
+            lowering = Lowering(self.request.fabric, self._constants)
+            network = lowering.whole(self.graph, every, choices, self.layers)
+            interval = schedule(network)
+            cut_ready_paths(network)
+            place_memories(network, self.request, self.budget)
+            design, previous = Design(network, interval), choices
+            if not self.budget.short(design.cost):
+                break
+            unseen = design.cost - guessed
+        return design

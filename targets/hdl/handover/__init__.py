@@ -1,0 +1,1 @@
+"""What a hardware engineer needs beside the Verilog: benches, scripts, host code and a guide."""

@@ -1,0 +1,27 @@
+"""The part of an export's README that concerns the Verilog."""
+
+from hwexport.targets.hdl.handover.core import Core, End, filled
+
+
+def _row(end: End) -> str:
+    stream = end.stream
+    kind = f"{'signed' if stream.signed else 'unsigned'}, {stream.element_bits} bit(s)"
+    cells = f"`{stream.prefix}`", "in" if end.is_input else "out", 8 * stream.beat_bytes
+    return "| " + " | ".join(map(str, (*cells, stream.lanes, kind, f"{stream.beats:,}"))) + " |"
+
+
+def guide(core: Core) -> str:
+    figures, size = core.figures, core.figures["estimate"]
+    return filled(
+        "guide.md",
+        top=core.top,
+        sources=" ".join(core.sources),
+        ports="\n".join(map(_row, core.ends)),
+        interval=f"{figures['ii_cycles']:,}",
+        latency=f"{figures['latency_cycles']:,}",
+        mhz=f"{figures['clock_mhz']:g}",
+        fps=f"{figures['fps']:,.1f}",
+        microseconds=f"{figures['latency_cycles'] / figures['clock_mhz']:,.2f}",
+        part=f"`{core.part.name}`" if core.part else "a Xilinx 7-series part, since none was named",
+        **{name: f"{amount:,}" for name, amount in size.items()},
+    )

@@ -1,0 +1,207 @@
+"""Turns each node into stages, as the planner has chosen."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hwexport.ir.arrays import compact
+from hwexport.ir.bounds import Bounds
+from hwexport.ir.graph import Array, Graph, Node, Value
+from hwexport.ir.movement import Concat, Reshape, Take, Transpose
+from hwexport.ir.pointwise import Constant
+from hwexport.ir.sums import Combine, Conv, Pool, Reduce
+from hwexport.targets.hdl.families import Fabric
+from hwexport.targets.hdl.folds import Fold, Folding, Layer, dense_walk, divisors, window_walk
+from hwexport.targets.hdl.network import Network, Wiring
+from hwexport.targets.hdl.stage import Link
+from hwexport.targets.hdl.stages.movement import Interleave, Reorder, Shuffle
+from hwexport.targets.hdl.stages.pointwise import Pointwise
+from hwexport.targets.hdl.stages.reduction import Reduction
+from hwexport.targets.hdl.stages.ring import Walk
+from hwexport.targets.hdl.stages.window import Convolution, Pooling
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How one node is built."""
+
+    pace: int
+    """The most cycles that it may take for a sample."""
+    folding: Folding | None = None
+    dsp: float = 1
+    """The share of its multipliers that are in DSPs."""
+
+
+def folded_constants(graph: Graph) -> dict[Value, Array]:
+    """The values that no input has a say in."""
+    constants: dict[Value, Array] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Constant):
+            constants[node.output] = node.op.data
+        elif all(x in constants for x in node.inputs):
+            arrays = (np.broadcast_to(constants[x], (1, *x.shape)) for x in node.inputs)
+            constants[node.output] = compact(node.op.evaluate(*arrays)[0])
+    return constants
+
+
+def _output_lanes(count: int, steps: int, wanted: int) -> int:
+    """The beat in which `count` results leave within `steps` cycles, as the reader likes it."""
+    enough = [n for n in divisors(count) if count // n <= steps]
+    return min(enough, key=lambda n: (n != wanted, max(n, wanted) % min(n, wanted) > 0, n))
+
+
+class Lowering(Wiring):
+    def __init__(
+        self, fabric: Fabric, constants: Mapping[Value, Array], rough: bool = False
+    ) -> None:
+        super().__init__(fabric, 1)
+        self.constants, self.rough = constants, rough
+        self.links: dict[Value, Link] = {}
+
+    def stream(self, x: Value, lanes: int) -> Link:
+        if x in self.constants:  # each reader gets its own, which is always ready
+            node = Node(Constant(self.constants[x], x.shape), (), x, ())
+            if x.channels % lanes:
+                return self.adapt(self.stream(x, x.channels), lanes)
+            return self.add(Pointwise, [], Link.of(x, lanes), node)
+        return self.adapt(self.links[x], lanes)
+
+    def plain(self, x: Value) -> Link:
+        """With just the lanes that the pace asks for."""
+        return self.stream(x, self.lanes(x.size, x.channels))
+
+    def lower(self, node: Node, choice: Choice, layer: Layer | None) -> None:
+        self.node, self.pace = node, choice.pace
+        self.links[node.output] = self._lower(node, choice, layer)
+
+    def _lower(self, node: Node, choice: Choice, layer: Layer | None) -> Link:
+        op, y = node.op, node.output
+        if layer and choice.folding:
+            return self._window(layer, choice.folding, choice.dsp)
+        if isinstance(op, Reshape):
+            return self.regroup(self.links[node.inputs[0]], y.channels)
+        if isinstance(op, Transpose | Take):
+            return self._reorder(node, op)
+        if isinstance(op, Concat):
+            return self._concat(node, op.axis)
+        if isinstance(op, Reduce):
+            shape = node.inputs[0].shape
+            return self._reduce(node, op.kind, shape[op.axis], math.prod(shape[op.axis + 1 :]))
+        if isinstance(op, Pool):  # over the whole image, which needs no line buffer
+            return self._reduce(node, op.kind, node.inputs[0].rows // y.rows, y.channels)
+        lanes = self.lanes(y.size, y.channels)
+        operands = [self.stream(x, min(lanes, x.channels)) for x in node.inputs]
+        return self.add(Pointwise, operands, Link.of(y, lanes), node, choice.dsp > 0)
+
+    def _window(self, layer: Layer, folding: Folding, dsp: float) -> Link:
+        op, g, y, lanes = layer.op, layer.geometry, layer.node.output, folding.lanes
+        link, fill = self.regroup(self.links[layer.node.inputs[0]], g.channels), int(op.fill)
+        turns = (whole := layer.loops(folding)).turns(lanes)
+        if folding.gathered:
+            loops = layer.whole._replace(outputs=1)
+            walk = window_walk(g, loops, Fold(1, 1, 1, folding.gathered), fill)
+            assert walk
+            ends = link.bounds.min, link.bounds.max, *([fill] if walk.borders else [])
+            patches = Link(
+                g.pixels, whole.inputs, folding.gathered, Bounds.of(min(ends), max(ends))
+            )
+            link = self.add(Reorder, [self.adapt(link, folding.gathered)], patches, walk=walk)
+        walk = (
+            dense_walk(g.pixels, turns) if folding.gathered else window_walk(g, whole, lanes, fill)
+        )
+        inputs, wanted = (
+            [self.adapt(link, lanes.groups * lanes.inputs)],
+            self.lanes(y.size, y.channels),
+        )
+        output = Link.of(
+            y, _output_lanes(lanes.groups * lanes.outputs, turns.taps * turns.inputs, wanted)
+        )
+        if not isinstance(op, Conv):
+            return self.add(Pooling, inputs, output, whole, lanes, op.kind, walk=walk)
+        fields = whole, lanes, op.weights, layer.weight_range, int(dsp * lanes.taps * lanes.inputs)
+        return self.add(Convolution, inputs, output, *fields, walk=walk, rough=self.rough)
+
+    def _reduce(self, node: Node, kind: Combine, length: int, inner: int) -> Link:
+        link, y = self.plain(node.inputs[0]), node.output
+        if y.channels < link.channels:
+            return self.add(Reduction, [link], Link.of(y, 1), kind, link.planes, 1)
+        return self.add(
+            Reduction, [link], Link.of(y, link.lanes), kind, length, inner // link.lanes
+        )
+
+    def _reorder(self, node: Node, op: Transpose | Take) -> Link:
+        (x,), y, rank = node.inputs, node.output, len(node.output.shape)
+        size = max(x.size, y.size)
+        if isinstance(op, Take):
+            first, in_rows = op.axis, op.axis < rank - 1
+        else:
+            first = next((axis for axis in range(rank) if op.axes[axis] != axis), rank)
+            in_rows = first == rank or op.axes[-1] == rank - 1
+        if not in_rows and size > self.pace:
+            return self._shuffle(node, first)
+        lanes = self.lanes(size, x.channels) if in_rows else 1
+        link, dims = self.stream(x, lanes), (*x.shape[:-1], x.channels // lanes)
+        offsets = [np.arange(n) * math.prod(dims[axis + 1 :]) for axis, n in enumerate(dims)]
+        floors = [table * (axis < first) for axis, table in enumerate(offsets)]
+        if isinstance(op, Take):
+            floors = list(offsets) if np.all(np.diff(op.indices) > 0) else floors
+            offsets[first] = offsets[first][op.indices]
+            floors[first] = np.minimum.accumulate(offsets[first][::-1])[::-1]
+        elif op.axes:
+            offsets, floors = ([tables[axis] for axis in op.axes] for tables in (offsets, floors))
+        output = replace(Link.of(y, lanes), bounds=link.bounds)
+        return self._fitted(self.add(Reorder, [link], output, walk=Walk.of(offsets, floors)), y)
+
+    def _fitted(self, link: Link, y: Value) -> Link:
+        """Picking channels can narrow the range, and later stages count on the narrower one."""
+        if (link.bounds.min, link.bounds.max) == (y.bounds.min, y.bounds.max):
+            return link
+        return self.add(Shuffle, [link], Link.of(y, link.lanes), np.arange(link.lanes))
+
+    def _shuffle(self, node: Node, first: int) -> Link:
+        """Hold all axes from `first` on in one beat, where moving them is only wiring."""
+        blocks, places, start = [], [], 0
+        for x in node.inputs:
+            size = math.prod(x.shape[first:])
+            link = self.links.get(x) or self.stream(x, x.channels)
+            blocks.append(self.adapt(self.regroup(link, size), size))
+            places.append(start + np.arange(size).reshape(1, *(1,) * first, *x.shape[first:]))
+            start += size
+        picks, y = node.op.evaluate(*places).ravel(), node.output
+        block = Link(blocks[0].rows, len(picks), len(picks), y.bounds.overall)
+        return self.regroup(self.add(Shuffle, blocks, block, picks), y.channels)
+
+    def _concat(self, node: Node, axis: int) -> Link:
+        y = node.output
+        lanes = self.lanes(y.size, math.gcd(*(x.channels for x in node.inputs)))
+        if y.size // lanes > self.pace:
+            return self._shuffle(node, axis)
+        runs = [math.prod(x.shape[axis:]) // lanes for x in node.inputs]
+        parts = [self.stream(x, lanes) for x in node.inputs]
+        return self.add(Interleave, parts, Link.of(y, lanes), runs)
+
+    def ports(
+        self, values: tuple[Value, ...], paces: Mapping[Value, int], inward: bool
+    ) -> list[Link]:
+        self.node, links = None, []
+        for x in values:
+            self.pace = paces[x]
+            if inward:
+                self.links[x] = Link.of(x, self.lanes(x.size, x.channels))
+            links.append(self.plain(x))
+        return links
+
+    def whole(
+        self,
+        graph: Graph,
+        paces: Mapping[Value, int],
+        choices: Mapping[Node, Choice],
+        layers: Mapping[Node, Layer],
+    ) -> Network:
+        self.network.inputs = self.ports(graph.inputs, paces, inward=True)
+        for node, choice in choices.items():
+            self.lower(node, choice, layers.get(node))
+        self.network.outputs = self.ports(graph.outputs, paces, inward=False)
+        return self.network

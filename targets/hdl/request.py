@@ -1,0 +1,61 @@
+"""What the user asks of a design."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any, Literal
+
+from hwexport.ir.graph import Node
+from hwexport.targets.hdl.families import XC7, Fabric
+from hwexport.targets.hdl.parts import Part
+
+DEFAULT_CLOCK = 100.0
+
+Place = Literal["block", "lut"]
+
+
+@dataclass(frozen=True)
+class Override:
+    """Choices for the nodes that come from an ONNX node whose name matches `pattern`."""
+
+    pattern: str
+    ii: int | None = None
+    output_lanes: int | None = None
+    input_lanes: int | None = None
+    multipliers: Literal["dsp", "fabric"] | None = None
+    weight_memory: Place | None = None
+    buffer_memory: Place | None = None
+
+    def matches(self, node: Node) -> bool:
+        return any(name == self.pattern or fnmatchcase(name, self.pattern) for name in node.origin)
+
+
+@dataclass(frozen=True)
+class Request:
+    ii: int | None = None
+    fps: float | None = None
+    part: Part | None = None
+    clock: float | None = None
+    latency: int | None = None
+    overrides: Sequence[Override] = ()
+
+    @property
+    def mhz(self) -> float:
+        return self.clock or DEFAULT_CLOCK
+
+    @cached_property
+    def fabric(self) -> Fabric:
+        """With no part, the design is made for the 7 series."""
+        return self.part.fabric(self.mhz) if self.part else Fabric(XC7, self.mhz)
+
+    @property
+    def interval(self) -> int | None:
+        return self.ii if self.fps is None else int(min(self.mhz * 1e6 / self.fps, 1e15))
+
+    def chosen(self, node: Node | None, key: str) -> Any:
+        """What the last override that matches the node says, or None."""
+        for override in reversed(self.overrides):
+            if node and getattr(override, key) is not None and override.matches(node):
+                return getattr(override, key)
+        return None

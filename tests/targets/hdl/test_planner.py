@@ -1,0 +1,136 @@
+"""What the planner chooses and refuses. Nothing here is elaborated or simulated."""
+
+import re
+
+import pytest
+
+from hwexport import InputError, TargetError, fpga
+from hwexport.ir.sums import macs
+from hwexport.options import VERILOG_OPTIONS, gather
+from hwexport.targets.hdl.parts import find_part
+from hwexport.targets.hdl.planner import plan
+from tests.support.layers import layers
+
+CNN = layers((16, 16, 3), (12, 3, 1), (0, 3, 2), (20, 1, 1), (24, 3, 1))
+MLP = layers((200,), (48, 1, 1), (48, 1, 1), (10, 1, 1))
+
+
+def planned(graph, **options):
+    return plan(graph, fpga.request(gather(options, VERILOG_OPTIONS)))
+
+
+def refusal(graph, **options):
+    with pytest.raises(TargetError) as error:
+        planned(graph, **options)
+    return str(error.value)
+
+
+def advice(message):
+    flag, value = re.search(r"nearest that works is --(\w+) ([\w-]+(?:\.\d+)?)", message).groups()
+    return {flag: {"part": str, "fps": float}.get(flag, int)(value)}
+
+
+def stage_of(design, layer):
+    return next(s for s in design.network.stages if s.label == layer and s.kind == "conv")
+
+
+@pytest.mark.parametrize("ii", [768, 2400, 7000])
+def test_multipliers_stay_busy(ii):
+    design = planned(CNN, ii=ii)
+    assert design.interval <= ii
+    assert sum(map(macs, CNN.nodes)) / (design.multipliers * design.interval) > 0.85
+
+
+def test_fps_is_an_interval_at_the_clock():
+    assert planned(CNN, fps=10_000, clock=50).multipliers == planned(CNN, ii=5000).multipliers
+
+
+@pytest.mark.parametrize("name", ["xc7s15", "lfe5u-12f", "ice40up5k", "ice40hx8k"])
+def test_a_part_alone_gives_the_fastest_design_that_fits(name):
+    design, part = planned(CNN, part=name, clock=24), find_part(name)
+    assert design.cost.lut < part.lut
+    assert design.cost.dsp <= part.dsp
+    assert design.cost.bram <= part.bram
+    assert "cannot be met" in refusal(CNN, part=name, clock=24, ii=design.interval * 3 // 4)
+
+
+@pytest.mark.parametrize(
+    ("graph", "asked", "told"),
+    [
+        (CNN, {"ii": 100}, ["an input has 256 position"]),
+        (CNN, {"ii": 300, "part": "ice40up5k"}, ["8 DSPs", "'layer3' 922"]),
+        (CNN, {"fps": 5e4, "part": "lfe5u-12f"}, ["--fps 50000", "LUTs ('layer3'", "12,096"]),
+        (CNN, {"latency": 50}, ["--latency 50", "'layer0'"]),
+        (MLP, {"latency": 60, "part": "xc7s15"}, ["--latency 60", "LUTs", "'layer0'"]),
+        (MLP, {"part": "ice40hx1k"}, ["at any speed", "block RAMs ('layer0'", "has 16"]),
+        (MLP, {"ii": 500, "layers": {"layer1": {"ii": 3000}}}, ["'layer1' takes 2,304 cycles"]),
+    ],
+)
+def test_a_refusal_names_the_cause_and_a_request_that_works(graph, asked, told):
+    message = refusal(graph, **asked)
+    assert [part for part in told if part not in message] == [], message
+    assert planned(graph, **asked | advice(message)).multipliers
+
+
+def test_latency_buys_lanes_only_as_needed():
+    easy, tight = planned(MLP, ii=600), planned(MLP, ii=600, latency=900)
+    assert tight.latency <= 900 < easy.latency
+    assert easy.multipliers < tight.multipliers < planned(MLP, ii=300).multipliers
+
+
+def test_a_faster_clock_makes_deeper_pipelines():
+    same = {"ii": 600, "part": "xc7z020", "layers": {"*": {"output_lanes": 2, "input_lanes": 16}}}
+    slow, fast = (planned(MLP, clock=mhz, **same) for mhz in (40, 200))
+    assert slow.latency + 10 < fast.latency
+    assert slow.cost.ff < fast.cost.ff
+    assert max(stage.sketch.slowest for stage in fast.network.stages) < 5
+    skids = [sum(s.kind == "skid" for s in design.network.stages) for design in (slow, fast)]
+    assert skids[0] < skids[1]
+    assert "--clock 900" in refusal(MLP, part="xc7z020", clock=900)
+
+
+def test_memories_move_to_luts_when_block_ram_is_short():
+    own = {"scarce": {"like": "xc7z020", "bram": 2}}
+    roomy, scarce = (planned(MLP, ii=4000, part=n, parts=own).cost for n in ("xc7z020", "scarce"))
+    assert scarce.bram <= 2 < roomy.bram
+    assert scarce.lut > roomy.lut
+
+
+def test_weights_are_stored_at_their_width():
+    design = planned(layers((64,), (64, 1, 1), weights=(-4, 3)), ii=4096)
+    assert [(m.depth, m.width) for m in stage_of(design, "layer0").memories][:1] == [(4096, 3)]
+
+
+def test_a_config_overrides_each_choice():
+    own = {"output_lanes": 5, "input_lanes": 7, "multipliers": "fabric", "weight_memory": "block"}
+    tables = {"layer*": {"buffer_memory": "block"}, "layer3": own, "layer0": {"ii": 1000}}
+    design = planned(CNN, ii=20000, layers=tables)
+    last = stage_of(design, "layer3")
+    assert (last.fold.outputs, last.fold.taps * last.fold.inputs, last.cost.dsp) == (5, 7, 0)
+    assert [layout.block for layout in last.layouts.values()] == [True, True]
+    assert stage_of(design, "layer0").cycles <= 1000 < stage_of(design, "layer2").cycles
+
+
+@pytest.mark.parametrize(
+    ("asked", "told"),
+    [
+        ({"part": "xc7z02"}, "closest names are xc7z020"),
+        ({"part": "lfe5u-85f-9"}, "speed grade"),
+        ({"part": "a", "parts": {"a": {"family": "xc7"}}}, "either like, or family"),
+        ({"part": "a", "parts": {"a": {"like": "xc7z020", "luts": 1}}}, "Try lut"),
+        ({"ii": 9, "fps": 9}, "Give one"),
+        ({"clock": 0}, "--clock cannot be"),
+        ({"layers": {"layr0": {"ii": 5}}}, "'layer0'"),
+        ({"layers": {"layer1": {"input_lanes": 2}}}, "cannot have input_lanes = 2"),
+    ],
+)
+def test_a_bad_request_is_explained(asked, told):
+    with pytest.raises(InputError, match=told):
+        planned(CNN, **asked)
+
+
+def test_ordering_codes_name_parts():
+    zynq, ecp5 = find_part("XC7Z020CLG484-2"), find_part("LFE5U-85F-8BG381C")
+    assert (zynq.dsp, zynq.package, zynq.grade) == (220, "clg484", "2")
+    assert (ecp5.dsp, ecp5.device, ecp5.grade) == (156, "85k", "8")
+    assert find_part("xczu9eg-ffvb1156-2-e").grade == "2-e"
