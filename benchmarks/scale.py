@@ -8,22 +8,8 @@ import time
 import numpy as np
 
 from benchmarks.common import table
+from benchmarks.networks import resnet18
 from tests.support.builder import Net
-
-
-def resnet18(g):
-    def conv(x, inputs, outputs, kernel, stride):
-        return g.conv(
-            x, inputs, outputs, (kernel, kernel), strides=[stride] * 2, pads=[kernel // 2] * 4
-        )
-
-    x, width = g.pool("MaxPool", g.relu(conv(g.input(3, 224, 224), 3, 64, 7, 2)), 3, 2, [1] * 4), 64
-    for channels in 64, 64, 128, 128, 256, 256, 512, 512:
-        stride = channels // width
-        y = conv(g.relu(conv(x, width, channels, 3, stride)), channels, channels, 3, 1)
-        skip = x if stride == 1 else conv(x, width, channels, 1, stride)
-        x, width = g.relu(g.op("Add", y, skip)), channels
-    return g.dense(g.op("Flatten", g.op("GlobalAveragePool", x)), 512, 1000)
 
 
 def main(work):

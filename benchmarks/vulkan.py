@@ -1,100 +1,139 @@
-"""Our kernels beside ncnn's Vulkan path: one device, one process, taking turns."""
+"""Our kernels beside ncnn, wonnx and onnxruntime's WebGPU provider, taking turns on one device."""
 
+import os
 import subprocess
+import sys
 import time
 from contextlib import ExitStack
-from importlib.metadata import distribution
 
 import numpy as np
-import onnx
 
 import hwexport
+from benchmarks import networks, peers
 from benchmarks.common import model_folder, table
-from hwexport import engines
-from hwexport.folder import Export
 from hwexport.targets.spirv.devices import choose_device
+from hwexport.tools.locate import tool_folder
+from tests.support.builder import Net, sqnr
 
-MODELS = "mnist8_float", "dscnn_float", "resnet8_float"
-ROUNDS, RUNS = 20, 25
-
-
-def ncnn_runner(folder, sample, work, device):
-    """pnnx converts the model. It needs a static shape, and the channels first."""
-    import ncnn
-
-    model = onnx.load(folder / "model.onnx")
-    if model.opset_import[0].version < 13:
-        model = onnx.version_converter.convert_version(model, 13)
-    weights = {tensor.name for tensor in model.graph.initializer}
-    (port,) = (info for info in model.graph.input if info.name not in weights)
-    first = next(node for node in model.graph.node if port.name in node.input)
-    if first.op_type in ("Transpose", "Reshape"):  # ncnn is spared this step; ours is timed with it
-        sample = np.ascontiguousarray(sample.transpose(0, 3, 1, 2))
-        model.graph.node.remove(first)
-    name = first.output[0] if first.op_type in ("Transpose", "Reshape") else port.name
-    del model.graph.input[:], model.graph.value_info[:]
-    model.graph.input.append(onnx.helper.make_tensor_value_info(name, 1, sample.shape))
-    model.graph.output[0].type.tensor_type.shape.dim[0].dim_value = 1
-    model.ir_version = max(model.ir_version, 7)
-    onnx.save(model, work / "peer.onnx")
-    pnnx = distribution("pnnx").locate_file("pnnx/pnnx")
-    subprocess.run([pnnx, "peer.onnx", "fp16=0"], cwd=work, check=True, capture_output=True)
-
-    names = [ncnn.get_gpu_info(index).device_name() for index in range(ncnn.get_gpu_count())]
-    net = ncnn.Net()
-    net.opt.use_vulkan_compute = True
-    for kind in "packed", "storage", "arithmetic":  # with these it compiles for minutes
-        setattr(net.opt, f"use_fp16_{kind}", False)
-    net.set_vulkan_device(names.index(device.name))
-    net.load_param(str(work / "peer.ncnn.param"))
-    net.load_model(str(work / "peer.ncnn.bin"))
-    assert net.opt.use_vulkan_compute, "ncnn fell back to the CPU"
-
-    def run():
-        with net.create_extractor() as extractor:
-            extractor.input("in0", ncnn.Mat(sample[0]))
-            return np.array(extractor.extract("out0")[1])
-
-    return run, net.clear
+MODELS = "mnist8_float", "dscnn_float", "resnet8_float", "mobilenetv2", "resnet18"
+OURS = "hwexport auto", "hwexport portable"
+PEERS = {
+    "ncnn": ("fp32", "winograd23", "gemm", "direct", "int8"),
+    "wonnx": ("fp32",),
+    "onnxruntime": ("NHWC", "NCHW"),
+}
+ROUNDS, SECONDS = 20, 0.1
+LEAST_SQNR = {"hwexport": 15, "int8": 10, "float": 60}
 
 
-def measure(name, work, device):
-    folder = model_folder(name)
-    ((port, samples),) = np.load(folder / "test.npz").items()
-    (expected,) = np.load(folder / "expected.npz").values()
-    hwexport.quantize(folder / "model.onnx", work / "model.hwx", calib=folder / "calib.npz")
-    with ExitStack() as stack:
-        runners = {}
-        runners["ncnn"], close = ncnn_runner(folder, samples[:1], work, device)
-        stack.callback(close)
-        for profile in "auto", "portable":
-            hwexport.spirv(work / "model.hwx", work / profile, profile=profile)
-            export = Export.open(work / profile)
-            runtime = stack.enter_context(engines.vulkan(export, None))
-            runners[profile] = lambda e=export, r=runtime: next(
-                iter(engines.infer(e, r, {port: samples[:1]}).values())
+class Contestant:
+    """`failure` says why it cannot take part. Shader caches are in `cache`."""
+
+    def __init__(self, name, folder, device, cache):
+        self.name, self.folder, self.times, self.failure = name, folder, [], None
+        paths = {"PYTHONPATH": str(peers.PACKAGES), "XDG_CACHE_HOME": str(cache)}
+        if name in OURS:
+            del paths["PYTHONPATH"]
+        command = sys.executable, "-m", "benchmarks.runners", name, folder, device.name
+        start = time.perf_counter()
+        with (folder / f"{name}.log").open("w") as log:
+            self.process = subprocess.Popen(
+                command, -1, None, -1, -1, log, env=os.environ | paths, text=True
             )
-        for who, run in runners.items():
-            error = np.abs(run().ravel() - expected[0]).max() / np.abs(expected[0]).max()
-            assert error < (1e-3 if who == "ncnn" else 0.1), f"{who} is wrong on {name}"
-        times = {who: [] for who in runners}
+        if "ready\n" not in self.process.stdout:
+            lines = (folder / f"{name}.log").read_text().strip().splitlines() or ["it crashed"]
+            self.failure = lines[-1][:160]
+        self.start_seconds = time.perf_counter() - start
+
+    def check(self, expected):
+        if not self.failure:
+            level = sqnr(expected, np.load(self.folder / "result.npy"))
+            kind = next((k for k in LEAST_SQNR if k in self.name), "float")
+            self.failure = None if level >= LEAST_SQNR[kind] else f"wrong output ({level:.0f} dB)"
+
+    def take_turn(self):
+        print(SECONDS, file=self.process.stdin, flush=True)
+        self.times += map(float, self.process.stdout.readline().split())
+
+    @property
+    def ms(self):
+        return np.median(self.times)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.process.communicate()
+
+
+def prepare(name, folder):
+    """Returns the float model's output, and the seconds that our export from the .hwx took."""
+    folder.mkdir()
+    if hasattr(networks, name):
+        g = Net(name)
+        source, calib = g.save(getattr(networks, name)(g), folder), g.draw(16)
+        sample = g.draw(1)["x"][0]
+    else:
+        source, calib = model_folder(name) / "model.onnx", model_folder(name) / "calib.npz"
+        (samples,) = np.load(model_folder(name) / "test.npz").values()
+        sample = samples[:1]
+    np.save(folder / "sample.npy", sample)
+    expected = peers.write_onnx(source, sample, folder)
+    peers.write_ncnn(folder)
+    hwexport.quantize(source, folder / "model.hwx", calib=calib)
+    hwexport.spirv(folder / "model.hwx", folder / "portable", profile="portable")
+    start = time.perf_counter()
+    command = sys.executable, "-m", "hwexport", "spirv", "model.hwx", "-o", "auto"
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    return expected, time.perf_counter() - start
+
+
+def empty_cache(path):
+    """A cache folder with the tools in it and no compiled shader."""
+    (path / "hwexport").mkdir(parents=True)
+    if tool_folder().exists():
+        (path / "hwexport" / tool_folder().name).symlink_to(tool_folder())
+    return path
+
+
+def race(name, folder, device, notes):
+    (expected, export_seconds), field = prepare(name, folder), {}
+    with ExitStack() as stack:
+        for who in (*OURS, *(f"{peer} {s}" for peer, settings in PEERS.items() for s in settings)):
+            one = stack.enter_context(Contestant(who, folder, device, empty_cache(folder / who)))
+            one.check(expected)
+            assert not (one.failure and who in OURS), f"{who} on {name}: {one.failure}"
+            if one.failure:
+                notes.append(f"{who} on {name}: {one.failure}")
+            else:
+                field[who] = one
         for _ in range(ROUNDS):
-            for who, run in runners.items():
-                for _ in range(RUNS):
-                    start = time.perf_counter()
-                    run()
-                    times[who].append(1e3 * (time.perf_counter() - start))
-    middle, least = ({who: pick(t) for who, t in times.items()} for pick in (np.median, min))
-    cells = [f"{middle[who]:.3f} ({least[who]:.3f})" for who in runners]
-    return (
-        name,
-        *cells,
-        f"{middle['ncnn'] / middle['auto']:.1f}x ({least['ncnn'] / least['auto']:.1f}x)",
-    )
+            for one in field.values():
+                one.take_turn()
+    ranked = sorted(field.values(), key=lambda one: one.ms)
+    best = {peer: next((c for c in ranked if c.name.startswith(peer)), None) for peer in PEERS}
+    starts = []
+    for one in field[OURS[0]], best["ncnn"]:
+        with Contestant(one.name, folder, device, folder / one.name) as again:
+            starts.append(f"{one.start_seconds:.1f} ({again.start_seconds:.1f})")
+    return [field[who] for who in OURS], best, (name, f"{export_seconds:.1f}", *starts)
 
 
 def main(work):
-    device = choose_device(None)
-    print(f"Median (minimum) ms, host array to host array, on {device.name}\n")
-    header = "Model", "ncnn", "hwexport", "hwexport, `portable`", "Speed-up"
-    table(header, [measure(name, work, device) for name in MODELS])
+    device, notes, speed_ups, starts = choose_device(None), [], [], []
+
+    def row(name):
+        (ours, portable), best, start = race(name, work / name, device, notes)
+        rival = min(one.ms for one in best.values() if one)
+        speed_ups.append(rival / ours.ms)
+        starts.append(start)
+        cells = (f"{c.ms:.2f} ({c.name.split()[1]})" if c else "fails" for c in best.values())
+        own = (f"{one.ms:.2f} ({rival / one.ms:.1f}x)" for one in (ours, portable))
+        return name, *cells, *own
+
+    print(f"Median ms, host array to host array, on {device.name}\n")
+    table(("Model", *PEERS, "hwexport", "`portable`"), map(row, MODELS))
+    print(f"Geometric mean: {np.exp(np.log(speed_ups).mean()):.1f}x the best peer\n")
+    print("Seconds to the first result, with empty (and with filled) shader caches\n")
+    table(("Model", "Export from `.hwx`", "hwexport", "ncnn"), starts)
+    print("".join(f"- {note}\n" for note in notes))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hwexport.errors import Error, InputError, TargetError, ToolError
 
 if TYPE_CHECKING:
-    from hwexport.api import bench, inspect, quantize, run, spirv, synth, verify, verilog
+    from hwexport.api import bench, inspect, quantize, run, spirv, synth, tune, verify, verilog
 
 __all__ = [
     "Error",
@@ -22,6 +22,7 @@ __all__ = [
     "run",
     "spirv",
     "synth",
+    "tune",
     "verify",
     "verilog",
 ]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from hwexport import engines, exporting, folder, verification
+from hwexport import engines, exporting, folder, timing, verification
 from hwexport.data import Samples, load_samples, npz_bytes
-from hwexport.errors import InputError, Refusal, ToolError
+from hwexport.errors import InputError, Refusal
 from hwexport.inspection import describe, list_nodes
 from hwexport.ir import hwx, interpreter
 from hwexport.ir.graph import Array
@@ -28,7 +28,7 @@ from hwexport.options import (
     recorded,
     restored,
 )
-from hwexport.targets.spirv.devices import choose_device
+from hwexport.targets.spirv.devices import choose_profile
 
 AnyPath = str | os.PathLike[str]
 Report = dict[str, Any]
@@ -97,23 +97,16 @@ def _export(
     return report
 
 
-def _local_profile(device: str | None) -> str:
-    try:
-        best = choose_device(device)
-    except ToolError:
-        if device is not None:
-            raise
-        return "portable"
-    return "cpu" if best.kind == "cpu" and best.addresses else "portable"
-
-
 def spirv(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Report:
-    """Export SPIR-V kernels, their weights and a dispatch plan to a folder."""
+    """Export SPIR-V kernels, their weights, a dispatch plan and a C host to a folder."""
+    from hwexport.targets.spirv.export import export
+
     chosen = gather(options, SPIRV_OPTIONS)
-    profile = _local_profile(chosen.device) if chosen.profile == "auto" else chosen.profile
+    profile = choose_profile(chosen.profile, chosen.device)
 
     def make(quantized: Model, given: Report, extra: exporting.Files) -> Any:
-        return exporting.spirv_files(quantized, profile, given, extra)
+        kernels = export(quantized.graph, profile, chosen.batch)
+        return exporting.spirv_files(quantized, kernels, given, extra)
 
     return _export("spirv", Path(model), output, chosen, options, make)
 
@@ -250,9 +243,20 @@ def synth(path: AnyPath, *, part: str | None = None, route: bool = False) -> Rep
     return fpga.synth(export, engines.core_of(export), restored(given, export.path), route)
 
 
-def bench(path: AnyPath, *, device: str | None = None) -> Report:
-    """Time a SPIR-V export from host array to host array, and kernel by kernel."""
+def _kernels(path: AnyPath, instead: str) -> folder.Export:
     export = folder.Export.open(Path(path))
     if export.manifest.target != "spirv":
-        raise InputError(f"{path} is a Verilog export. `hwexport verify` measures its cycles.")
-    return engines.bench(export, device)
+        raise InputError(f"{path} is a Verilog export. {instead}")
+    return export
+
+
+def bench(path: AnyPath, *, device: str | None = None) -> Report:
+    """Time a SPIR-V export from host array to host array, and kernel by kernel."""
+    return timing.bench(_kernels(path, "`hwexport verify` measures its cycles."), device)
+
+
+def tune(path: AnyPath, *, tries: int = 8, device: str | None = None) -> Report:
+    """Time `tries` schedules of each layer on a device, and keep the fastest in the export."""
+    if tries < 1:
+        raise InputError(f"--tries cannot be {tries}: it must be at least 1.")
+    return timing.tune(_kernels(path, "Export it again with a lower --ii."), tries, device)

@@ -125,18 +125,21 @@ def spirv(
     profile: Annotated[
         str | None,
         Option(
-            metavar="auto|portable|cpu",
-            help="What to schedule for (default: the best local device).",
+            metavar="NAME",
+            help="auto (for the best local device, the default), portable, cpu, gpu or mobile.",
         ),
+    ] = None,
+    batch: Annotated[
+        int | None, Option(metavar="N", help="Independent samples in one submission (default 1).")
     ] = None,
     device: Device = None,
     verify: Verify = False,
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Export SPIR-V kernels, weights and a dispatch plan."""
+    """Export SPIR-V kernels, weights, a dispatch plan and a C host."""
     report = hwexport.spirv(
-        model, output, profile=profile, device=device, verify=verify or None, **options
+        model, output, profile=profile, batch=batch, device=device, verify=verify or None, **options
     )
     _show(report, summary.model, as_json)
 
@@ -266,6 +269,17 @@ def verify(
 def bench(path: Folder, device: Device = None, as_json: Json = False) -> None:
     """Time a SPIR-V export, in total and per kernel."""
     _show(hwexport.bench(path, device=device), summary.timing, as_json)
+
+
+@app.command()
+def tune(
+    path: Folder,
+    tries: Annotated[int, Option(metavar="N", help="Schedules to try for each layer.")] = 8,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Search schedules on the local device, and keep the fastest in a SPIR-V export."""
+    _show(hwexport.tune(path, tries=tries, device=device), summary.tuning, as_json)
 
 
 class _Action(StrEnum):

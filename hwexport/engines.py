@@ -1,9 +1,7 @@
 """Runs an export's files, as they are on disk, on Vulkan or in a simulator."""
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
@@ -26,7 +24,6 @@ ENGINES = {
     "verilog": ("verilator", "cocotb", "icarus", "reference"),
     "hwx": ("reference",),
 }
-_BENCH_SECONDS = 1.0
 
 
 def choose_engine(target: str, wanted: str | None, device: str | None) -> str:
@@ -44,22 +41,27 @@ def choose_engine(target: str, wanted: str | None, device: str | None) -> str:
 
 def read_plan(export: Export) -> Plan:
     try:
-        plan = Plan.model_validate_json((export.path / PLAN_FILE).read_bytes())
+        plan = Plan.model_validate_json(export.read(PLAN_FILE))
     except ValidationError:
         raise InputError(f"{export.path / PLAN_FILE} is damaged. Export again.") from None
     graph, regions = export.model.graph, plan.inputs + plan.outputs
     sizes = [region.packing.rows * region.packing.channels for region in regions]
     if (
-        sizes != [x.size for x in (*graph.inputs, *graph.outputs)]
+        sizes != [plan.batch * x.size for x in (*graph.inputs, *graph.outputs)]
         or any(4 * (r.offset_words + r.packing.words) > plan.arena_bytes for r in regions)
         or any(f"{FOLDER}/{d.file}" not in export.manifest.files for d in plan.dispatches)
+        or any(
+            b.offset % 256 or b.offset + b.bytes > plan.size(b.buffer)
+            for d in plan.dispatches
+            for b in plan.bindings(d)
+        )
     ):
         raise InputError(f"{export.path / PLAN_FILE} does not belong to this export. Export again.")
     return plan
 
 
 def validate_kernels(export: Export, names: Sequence[str]) -> None:
-    environment = "vulkan1.2" if read_plan(export).device_addresses else "vulkan1.1"
+    environment = read_plan(export).environment
     for name in (name for name in names if name.endswith(".spv")):
         done = locate.run(["spirv-val", "--target-env", environment, export.path.resolve() / name])
         if done.returncode:
@@ -68,20 +70,22 @@ def validate_kernels(export: Export, names: Sequence[str]) -> None:
 
 @contextmanager
 def vulkan(export: Export, device: str | None, validate: bool = False) -> Iterator[Runtime]:
-    validate_kernels(export, export.changed_files())  # a driver may crash on a broken module
+    validate_kernels(export, export.changed_files(".spv"))  # a driver may crash on a broken module
     with closing(
-        Runtime(export.path, read_plan(export), choose_device(device, validate))
+        Runtime(export.read, read_plan(export), choose_device(device, validate))
     ) as runtime:
         yield runtime
 
 
 def run_vulkan(runtime: Runtime, inputs: Sequence[Array]) -> list[Array]:
-    results = []
-    with working("Running", len(inputs[0])) as advance:
-        for sample in zip(*inputs):
-            results.append(runtime.run(sample))
-            advance(1)
-    return [np.stack(column) for column in zip(*results)]
+    """The last batch is filled up with copies of the last sample."""
+    results, count, batch = [], len(inputs[0]), runtime.plan.batch
+    with working("Running", count) as advance:
+        for start in range(0, count, batch):
+            chosen = np.arange(start, start + batch).clip(max=count - 1)
+            results.append([y.reshape(batch, -1) for y in runtime.run([x[chosen] for x in inputs])])
+            advance(batch)
+    return [np.concatenate(column)[:count] for column in zip(*results)]
 
 
 def core_of(export: Export) -> Core:
@@ -113,41 +117,3 @@ def run_export(
         with vulkan(export, device) as runtime:
             return run_vulkan(runtime, inputs)
     return simulate(export, engine, inputs).outputs
-
-
-def infer(export: Export, runtime: Runtime, sample: dict[str, Array]) -> dict[str, Array]:
-    """One sample from host arrays to host arrays, in real values."""
-    model = export.model
-    inputs = zip(model.inputs, model.arrange(sample), model.graph.inputs)
-    return model.decode(runtime.run([port.encode(real, x) for port, real, x in inputs]))
-
-
-def bench(export: Export, device: str | None) -> dict[str, Any]:
-    model, generator, times = export.model, np.random.default_rng(0), list[float]()
-    sample = {
-        port.name: port.decode(generator.integers(x.bounds.min, x.bounds.max + 1, port.shape))
-        for port, x in zip(model.inputs, model.graph.inputs)
-    }
-    with vulkan(export, device) as runtime, working("Timing"):
-        infer(export, runtime, sample)  # drivers compile at the first dispatch
-        end = time.perf_counter() + _BENCH_SECONDS
-        while (start := time.perf_counter()) < end or len(times) < 10:
-            infer(export, runtime, sample)
-            times.append(1e3 * (time.perf_counter() - start))
-        each = runtime.kernel_times(min(len(times), 100))
-    return {
-        "device": runtime.device.name,
-        "profile": runtime.plan.profile,
-        "runs": len(times),
-        "latency_ms": float(np.median(times)),
-        "min_ms": min(times),
-        "kernels": [
-            {
-                "file": d.file,
-                "layers": d.layers,
-                "macs": d.macs,
-                "ms": each[index] if each else None,
-            }
-            for index, d in enumerate(runtime.plan.dispatches)
-        ],
-    }

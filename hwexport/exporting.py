@@ -10,6 +10,8 @@ from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
 from hwexport.ir.sums import macs
 from hwexport.options import Options
+from hwexport.targets.spirv import handover
+from hwexport.targets.spirv.plan import Plan
 
 Files = dict[str, bytes]
 
@@ -26,7 +28,7 @@ def _finish(
     model: Model,
     files: Files,
     packings: Sequence[dict[str, Any]],
-    usage: str = "",
+    usage: str,
     **fields: Any,
 ) -> tuple[folder.Manifest, Files]:
     ports = zip(
@@ -53,23 +55,26 @@ def _finish(
 
 
 def spirv_files(
-    model: Model, profile: str, options: dict[str, Any], extra: Files
+    model: Model, kernels: tuple[Plan, Files], options: dict[str, Any], extra: Files
 ) -> tuple[folder.Manifest, Files]:
-    from hwexport.targets.spirv.export import export
-    from hwexport.targets.spirv.profiles import PROFILES
-
-    plan, files = export(model.graph, PROFILES[profile])
+    plan, files = kernels
     packings = [
         {"offset_words": r.offset_words, **asdict(r.packing)} for r in plan.inputs + plan.outputs
     ]
-    design = {
-        "profile": profile,
+    design: dict[str, Any] = {
+        "profile": plan.profile,
+        "features": sorted(plan.needs),
+        "batch": plan.batch,
         "macs": sum(map(macs, model.graph.nodes)),
         "kernels": len(plan.dispatches),
         "weights_bytes": plan.weights_bytes,
         "arena_bytes": plan.arena_bytes,
     }
-    return _finish("spirv", model, files | extra, packings, options=options, design=design)
+    if plan.tuning:
+        design["tuned_on"] = plan.tuning.device
+    files = files | handover.host_files() | extra
+    usage = handover.guide(plan)
+    return _finish("spirv", model, files, packings, usage, options=options, design=design)
 
 
 def verilog_files(

@@ -17,7 +17,7 @@ from hwexport.ir import hwx
 from hwexport.ir.bounds import IRError
 from hwexport.ir.model import Model
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 MODEL = "model.hwx"
 
@@ -105,11 +105,16 @@ class Export:
                 raise InputError(f"{path / name} is missing. Export again.")
         return Export(path, manifest, read_hwx(path / MODEL))
 
-    def changed_files(self) -> list[str]:
-        present = (name for name in self.manifest.files if (self.path / name).is_file())
-        return [
-            n for n in present if digest((self.path / n).read_bytes()) != self.manifest.files[n]
-        ]
+    def read(self, name: str) -> bytes:
+        try:
+            return (self.path / name).read_bytes()
+        except OSError as error:
+            raise InputError(f"{self.path / name} cannot be read: {error.strerror}.") from None
+
+    def changed_files(self, suffix: str = "") -> list[str]:
+        named = (name for name in self.manifest.files if name.endswith(suffix))
+        present = (name for name in named if (self.path / name).is_file())
+        return [name for name in present if digest(self.read(name)) != self.manifest.files[name]]
 
 
 @contextmanager

@@ -114,7 +114,8 @@ class ModelOptions(_Strict):
 
 
 class Options(ModelOptions):
-    profile: Literal["auto", "portable", "cpu"] = "auto"
+    profile: Literal["auto", "portable", "cpu", "gpu", "mobile"] = "auto"
+    batch: Annotated[int, Field(gt=0, strict=True)] = 1
     device: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
     ii: Count | None = None
     fps: Rate | None = None
@@ -126,7 +127,7 @@ class Options(ModelOptions):
     verify: bool = False
 
 
-SPIRV_OPTIONS = "profile", "device", "verify"
+SPIRV_OPTIONS = "profile", "batch", "device", "verify"
 VERILOG_OPTIONS = "ii", "fps", "part", "parts", "clock", "latency", "top", "verify"
 
 

@@ -79,6 +79,9 @@ def _design(report: Report) -> Iterator[str]:
             f"Profile {report['profile']}: {report['kernels']} kernels, "
             f"{report['weights_bytes']:,} bytes of constants, {report['arena_bytes']:,} of arena"
         )
+        yield from [f"Needs {', '.join(report['features'])}"] if report.get("features") else []
+        yield from [f"{report['batch']} samples a submission"] if report.get("batch", 1) > 1 else []
+        yield from [f"Tuned on {report['tuned_on']}"] if "tuned_on" in report else []
     if report.get("target") == "verilog":
         yield from _pipeline(report)
 
@@ -194,6 +197,33 @@ def timing(report: Report) -> Iterator[str]:
     yield from _table(["kernel", "ms", "GMAC/s"], rows, 1)
     yield f"{report['device']}, profile {report['profile']}"
     yield "Median {latency_ms:.3f} ms, minimum {min_ms:.3f} ms over {runs} runs".format(**report)
+    if (batch := report["batch"]) > 1:
+        yield f"That is for {batch} samples: {batch / report['latency_ms'] * 1e3:,.0f} a second"
+
+
+def tuning(report: Report) -> Iterator[str]:
+    layers = report["layers"]
+    rows = [
+        [
+            _short(x["name"]),
+            x["schedule"],
+            str(x["tried"]),
+            f"{x['default_ms']:.3f}",
+            f"{x['ms']:.3f}",
+        ]
+        for x in layers
+    ]
+    yield from _table(["layer", "fastest schedule", "tried", "default ms", "ms"], rows, 2)
+    yield from (
+        f"Left out, since the device got it wrong: {schedule} for {x['name']}"
+        for x in layers
+        for schedule in x["wrong"]
+    )
+    if report["changed"]:
+        yield "From {before_ms:.3f} to {after_ms:.3f} ms a submission on {device}".format(**report)
+        yield f"Wrote {report['output']}"
+    else:
+        yield "Nothing beat {before_ms:.3f} ms on {device}, so the export stays".format(**report)
 
 
 def tools(report: Report) -> Iterator[str]:

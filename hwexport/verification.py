@@ -75,7 +75,10 @@ def _altered_data(export: Export) -> list[str]:
         return [f"{name} is not the file that was exported" for name in changed]
     manifest, notes = export.manifest, []
     if manifest.target == "spirv":
-        _, files = exporting.spirv_files(export.model, manifest.design["profile"], {}, {})
+        from hwexport.targets.spirv.export import export as compile_kernels
+
+        plan = engines.read_plan(export)
+        _, files = compile_kernels(export.model.graph, plan.made_for, plan.batch, plan.tuning)
     else:
         options = restored(manifest.options, export.path)
         _, files = exporting.verilog_files(export.model, options, str(manifest.top), {}, {})

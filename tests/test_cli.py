@@ -79,14 +79,17 @@ def test_one_changed_weight_fails_verify(target, model, here):
     )
     path = path or min(here.glob("out/rtl/*_weights.hex"))
     data = bytearray(path.read_bytes())
-    data[0] = data[0] ^ 0x40 if target == "spirv" else ord("4" if data[0] != ord("4") else "c")
+    if target == "spirv":
+        data[6] ^= 0x40  # the lowest bytes of a weight that is a double count for nothing
+    else:
+        data[0] = ord("4" if data[0] != ord("4") else "c")
     path.write_bytes(data)
     verdict = report("verify", "out", code=1)
     assert verdict["mismatches"] > 0
     assert verdict["first_difference"]["expected"] != verdict["first_difference"]["found"]
     text = command("verify", "out", code=1).stdout
     assert "First difference: sample" in text
-    assert f"{path.name}, {'byte 0' if target == 'spirv' else 'line 1'}" in text
+    assert f"{path.name}, {'byte 6' if target == 'spirv' else 'line 1'}" in text
 
 
 def test_a_changed_weight_that_no_sample_shows_still_fails_verify(here):

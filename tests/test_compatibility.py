@@ -1,4 +1,4 @@
-"""What users stored with format version 1 keeps working. These files are never written again."""
+"""What users stored with each format version keeps working. These files are never written again."""
 
 from pathlib import Path
 
@@ -27,6 +27,13 @@ def test_it_still_gives_its_results(name, data, engine):
     assert hwexport.inspect(STORED / name)["accuracy"]["held_out_samples"] == 4
     if (STORED / name).is_dir():
         assert hwexport.verify(STORED / name, on=engine)["passed"]
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+def test_a_batched_export_of_version_2_still_gives_its_results(profile):
+    folder, stored = STORED.with_name("version2") / profile, np.load(STORED / "dense.npz")
+    np.testing.assert_array_equal(hwexport.run(folder, STORED / "dense.npz")["y"], stored["y"])
+    assert hwexport.verify(folder, samples=4)["passed"]
 
 
 def test_the_stored_graph_uses_every_primitive():

@@ -80,7 +80,7 @@ def test_a_failure_half_way_puts_the_old_export_back(export, monkeypatch):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"version": 2}, "Upgrade"), ({"files": {"../model.onnx": ""}}, "damaged")],
+    [({"version": 3}, "Upgrade"), ({"files": {"../model.onnx": ""}}, "damaged")],
 )
 def test_a_manifest_that_cannot_be_trusted(change, cause, export):
     manifest = export / "manifest.json"

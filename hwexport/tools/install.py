@@ -21,6 +21,7 @@ PACKAGES = (
     "spirv-tools 2026.4.*",
     "mesa-lavapipe 26.2.*",
     "libvulkan-loader 1.4.*",
+    "libvulkan-headers 1.4.*",
     "vulkan-validation-layers 1.4.*",
 )
 

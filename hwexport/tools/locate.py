@@ -22,7 +22,7 @@ INSTALL_HINT = "Run `hwexport tools install`."
 _WITH_PIP = "It comes with hwexport: run `pip install --force-reinstall` on that."
 
 # Raise this with every change to the installed packages, so that folders never mix.
-_GENERATION = 1
+_GENERATION = 2
 
 
 @dataclass(frozen=True)

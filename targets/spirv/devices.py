@@ -5,10 +5,14 @@ from functools import cache
 from typing import Any
 
 from hwexport.errors import InputError, ToolError
+from hwexport.targets.spirv import features
+from hwexport.targets.spirv.profiles import PROFILES, Matrix, Profile, Traits
 from hwexport.tools.libraries import expose_vulkan, validation_layer_loads
 from hwexport.tools.locate import INSTALL_HINT
 
 _KINDS = {2: "discrete", 1: "integrated", 3: "virtual", 4: "cpu", 0: "other"}  # the best first
+_CPU_FEATURES = {"shaderInt64", "shaderFloat64", "bufferDeviceAddress"}
+_DESKTOP_VENDORS = 0x1002, 0x106B, 0x10DE, 0x8086  # AMD, Apple, NVIDIA, Intel
 _VALIDATION = "VK_LAYER_KHRONOS_validation"
 
 complaints: list[str] = []
@@ -30,11 +34,27 @@ class Device:
     index: int
     name: str
     kind: str
-    addresses: bool
-    """It has 64-bit integers and buffer device addresses."""
-    largest_buffer: int
+    version: int
+    vendor: int
+    extensions: frozenset[str]
+    features: frozenset[str]
+    """Those of its features that a plan can ask for."""
+    matrices: tuple[Matrix, ...]
+    traits: Traits
+    """What makes it faster, of the features that it has."""
+    largest_binding: int
+    cache_id: str
     tick_ns: float
     handle: Any = field(repr=False)
+
+    @property
+    def profile(self) -> str:
+        """The one that suits it best."""
+        if self.kind == "cpu":
+            return "cpu" if self.features >= _CPU_FEATURES else "portable"
+        if self.kind == "discrete" or self.vendor in _DESKTOP_VENDORS:
+            return "gpu"
+        return "mobile" if self.kind == "integrated" else "portable"
 
 
 def can_validate() -> bool:
@@ -52,7 +72,7 @@ def instance(validate: bool) -> Any:
     """It lasts as long as the process."""
     vk = binding()
     application = vk.VkApplicationInfo(
-        pApplicationName="hwexport", apiVersion=vk.VK_MAKE_VERSION(1, 2, 0)
+        pApplicationName="hwexport", apiVersion=vk.VK_MAKE_VERSION(1, 3, 0)
     )
     available = {e.extensionName for e in vk.vkEnumerateInstanceExtensionProperties(None)}
     extensions = list(available & {"VK_KHR_portability_enumeration"})  # MoltenVK hides without it
@@ -82,21 +102,34 @@ def instance(validate: bool) -> Any:
     return handle
 
 
-def _describe(index: int, handle: Any) -> Device | None:
+def _describe(index: int, handle: Any, validate: bool) -> Device | None:
     vk = binding()
     properties = vk.vkGetPhysicalDeviceProperties(handle)
-    if properties.apiVersion < vk.VK_MAKE_VERSION(1, 1, 0):
+    version, limits = properties.apiVersion, properties.limits
+    if version < vk.VK_MAKE_VERSION(1, 1, 0):
         return None
-    addresses = False
-    if properties.apiVersion >= vk.VK_MAKE_VERSION(1, 2, 0):
-        newer = vk.VkPhysicalDeviceVulkan12Features()
-        features = vk.VkPhysicalDeviceFeatures2(pNext=newer)
-        vk.vkGetPhysicalDeviceFeatures2(handle, features)
-        addresses = bool(newer.bufferDeviceAddress and features.features.shaderInt64)
-    limits, kind = properties.limits, _KINDS.get(properties.deviceType, "other")
-    tick = limits.timestampPeriod if limits.timestampComputeAndGraphics else 0
+    extensions = {e.extensionName for e in vk.vkEnumerateDeviceExtensionProperties(handle, None)}
+    found = features.supported(vk, handle, version, extensions)
+    matrices = features.matrices(vk, instance(validate), handle, found)
+    traits = Traits(
+        "shaderIntegerDotProduct" in found and features.has_fast_dot(vk, handle),
+        max(matrices, key=lambda m: (m.m * m.n * m.k, -m.subgroup), default=None),
+        min(1 << limits.maxStorageBufferRange.bit_length() - 1, 1 << 31),
+    )
     return Device(
-        index, properties.deviceName, kind, addresses, limits.maxStorageBufferRange, tick, handle
+        index,
+        properties.deviceName,
+        _KINDS.get(properties.deviceType, "other"),
+        version,
+        properties.vendorID,
+        frozenset(extensions),
+        frozenset(found),
+        tuple(matrices),
+        traits,
+        limits.maxStorageBufferRange,
+        bytes(properties.pipelineCacheUUID).hex(),
+        limits.timestampPeriod if limits.timestampComputeAndGraphics else 0,
+        handle,
     )
 
 
@@ -106,11 +139,11 @@ def devices(validate: bool = False) -> list[Device]:
         handles = vk.vkEnumeratePhysicalDevices(instance(validate))
     except vk.VkError:
         return []
-    return [d for index, handle in enumerate(handles) if (d := _describe(index, handle))]
+    return [d for index, handle in enumerate(handles) if (d := _describe(index, handle, validate))]
 
 
 def choose_device(wanted: str | None, validate: bool = False) -> Device:
-    """The device with this index or part of a name, or else the best by its kind."""
+    """The device with this index or part of a name, or else the best kind's newest driver."""
     found = devices(validate)
     if not found:
         raise ToolError(f"There is no Vulkan 1.1 device. {INSTALL_HINT} It brings a software one.")
@@ -126,4 +159,17 @@ def choose_device(wanted: str | None, validate: bool = False) -> Device:
         ]
         if not found:
             raise ToolError(f"No Vulkan device matches {wanted!r}. The devices are {listing}.")
-    return min(found, key=lambda device: list(_KINDS.values()).index(device.kind))
+    return min(found, key=lambda d: (list(_KINDS.values()).index(d.kind), -d.version))
+
+
+def choose_profile(name: str, wanted: str | None) -> Profile:
+    """Only `auto`, or naming a device, makes an export depend on the machine that makes it."""
+    if name != "auto" and (wanted is None or not PROFILES[name].adapts):
+        return PROFILES[name]
+    try:
+        device = choose_device(wanted)
+    except ToolError:
+        if wanted is not None:
+            raise
+        return PROFILES["portable"]
+    return PROFILES[device.profile if name == "auto" else name].fitted(device.traits)

@@ -1,6 +1,7 @@
 """Emits the code for one element of a tensor: a load if it is stored, or else its computation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -10,29 +11,29 @@ from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.pointwise import Binary, BitLength, Constant, Rescale, Select, Table
 from hwexport.ir.sums import Reduce
-from hwexport.targets.spirv.fusion import Step
+from hwexport.targets.spirv.fusion import Step, is_view
 from hwexport.targets.spirv.index import Index, ravel, repeat
-from hwexport.targets.spirv.integers import Accumulator, Int, select
-from hwexport.targets.spirv.module import Module, Op
-from hwexport.targets.spirv.profiles import Profile
-from hwexport.targets.spirv.storage import ARENA, CONSTANTS, ConstantPool, Packing, element_bits
+from hwexport.targets.spirv.integers import Accumulator, Int, fits_word, select
+from hwexport.targets.spirv.memory import Memory
+from hwexport.targets.spirv.opcodes import Glsl, Op
+from hwexport.targets.spirv.storage import Arena, ConstantPool, Packing, element_bits
 
 Position = tuple[Index, Index]
 """A row and a channel."""
 
 
 class Elements:
-    def __init__(
-        self, step: Step, offsets: Mapping[Value, int], pool: ConstantPool, profile: Profile
-    ) -> None:
-        self.module = Module()
-        self.step, self.offsets, self.pool, self.profile = step, offsets, pool, profile
+    """A spare invocation may ask for a row past the last. It gets any value, and does no harm."""
+
+    def __init__(self, step: Step, memory: Memory, arena: Arena, pool: ConstantPool) -> None:
+        self.step, self.memory, self.module, self.pool = step, memory, memory.module, pool
+        self.packing, self._offsets = cache(arena.packing), arena.offsets
         self.zero = Index(self.module)
         self._producers = {node.output: node for node in step.nodes}
 
     # Memory
 
-    def _field(self, word: int, bits: int, lane: Index, signed: bool) -> Int:
+    def field(self, word: int, bits: int, lane: Index, signed: bool) -> Int:
         m, at = self.module, lane * bits
         if signed:
             top = m.compute(Op.ShiftLeftLogical, word, (at * -1 + (32 - bits)).value().low)
@@ -41,19 +42,21 @@ class Elements:
         shifted = m.compute(Op.ShiftRightLogical, word, at.value().low)
         return Int(m, (shifted,), 0, (1 << 32) - 1).low_bits(bits)
 
-    def _unpack(self, words: Sequence[int], bits: int, lane: Index, bounds: Bounds) -> Int:
+    def unpack(self, words: Sequence[int], bits: int, lane: Index, bounds: Bounds) -> Int:
         if bits >= 32:
             return Int(self.module, tuple(words), bounds.min, bounds.max)
-        return self._field(words[0], bits, lane, bounds.signed)
+        return self.field(words[0], bits, lane, bounds.signed)
+
+    def _words(self, x: Value, row: Index, plane: Index) -> list[Index]:
+        packing = self.packing(x)
+        first = row * packing.strides[0] + plane * packing.strides[1] + self._offsets[x]
+        return [first + i for i in range(packing.cell_words)]
 
     def cell(self, x: Value, row: Index, plane: Index) -> list[int]:
-        packing = Packing.of(x)
-        first = (plane * packing.rows + row) * packing.cell_words + self.offsets[x]
-        indices = ((first + i).value().low for i in range(packing.cell_words))
-        return [self.module.load(ARENA, index, writable=True) for index in indices]
+        return [self.memory.load("arena", index) for index in self._words(x, row, plane)]
 
     def from_cell(self, x: Value, words: Sequence[int], lane: Index) -> Int:
-        return self._unpack(words, element_bits(x.bounds), lane, x.bounds)
+        return self.unpack(words, self.packing(x).bits, lane, x.bounds)
 
     def to_cell(self, x: Value, lanes: Sequence[Int]) -> list[int]:
         m, bits = self.module, element_bits(x.bounds)
@@ -75,30 +78,18 @@ class Elements:
         return self.to_cell(y, [self.at(y, row, channel) for channel in channels])
 
     def store(self, row: Index, plane: Index, words: Sequence[int]) -> None:
-        y, packing = self.step.result, Packing.of(self.step.result)
-        first = (plane * packing.rows + row) * packing.cell_words + self.offsets[y]
-        for i, word in enumerate(words):
-            self.module.store(ARENA, (first + i).value().low, word)
-
-    def constant_word(self, index: Index) -> int:
-        if self.profile.addresses:
-            base = Index(self.module, index.terms)
-            return self.module.load_by_address((base + -base.lo).value().low, index.lo)
-        return self.module.load(CONSTANTS, index.value().low, writable=False)
-
-    def entry(self, start: int, bits: int, index: Index, bounds: Bounds) -> Int:
-        """An element of an array in the constant pool."""
-        cell, lane = divmod(index, max(32 // bits, 1))
-        count = max(bits // 32, 1)
-        words = [self.constant_word(cell * count + (start + i)) for i in range(count)]
-        return self._unpack(words, bits, lane, bounds)
+        for index, word in zip(self._words(self.step.result, row, plane), words):
+            self.memory.store(index, word)
 
     def lookup(self, array: Array, index: Index) -> Int:
-        bounds = Bounds.of(array.min(), array.max())
+        """An element of a constant array."""
+        bounds, index = Bounds.of(array.min(), array.max()), index.clamped(0, array.size - 1)
         if not index.terms or bounds.min == bounds.max:
             return Int.of(self.module, int(array.flat[0 if index.terms else index.offset]))
-        bits = max(element_bits(bounds), 32)
-        return self.entry(self.pool.add(array, bits), bits, index, bounds)
+        count = 2 - fits_word(bounds.min, bounds.max)
+        first = index * count + self.pool.add(array.astype(f"<i{4 * count}"))
+        words = tuple(self.memory.load("weights", first + i) for i in range(count))
+        return Int(self.module, words, bounds.min, bounds.max)
 
     # Computation
 
@@ -151,7 +142,12 @@ class Elements:
                 return operands[0].bit_length()
             case Table():
                 offset = operands[0].max(op.start).min(op.end) - op.start
-                index = Index.of(offset >> op.shift)
+                last, m = (
+                    len(op.entries) - 1,
+                    self.module,
+                )  # a spare invocation's operand is unproved
+                word = m.glsl(Glsl.UMin, (offset >> op.shift).low, m.constant(last))
+                index = Index.of(Int(m, (word,), 0, last))
                 entry = self.lookup(op.entries, index)
                 if not op.shift:
                     return entry
@@ -177,9 +173,11 @@ class Elements:
 
     def _gather(self, node: Node, at: Position) -> Int:
         op, x, y = node.op, node.inputs[0], node.output
+        if is_view(node):
+            return self.at(x, *at)
+        at = at[0].clamped(0, y.rows - 1), at[1]
         if isinstance(op, Reshape):
-            same = x.channels == y.channels
-            return self.at(x, *(at if same else divmod(at[0] * y.channels + at[1], x.channels)))
+            return self.at(x, *divmod(at[0] * y.channels + at[1], x.channels))
         parts = self.coordinates(y, at)
         if isinstance(op, Transpose):
             return self.at_coordinates(x, [parts[op.axes.index(i)] for i in range(len(parts))])

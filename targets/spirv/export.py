@@ -1,65 +1,137 @@
 """From an integer graph to kernels, weights and a plan."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
 
 from hwexport.errors import TargetError
 from hwexport.ir.graph import Graph, Value
 from hwexport.ir.names import identifier
 from hwexport.ir.sums import macs
 from hwexport.progress import working
-from hwexport.targets.spirv.elements import Elements
+from hwexport.targets.spirv.batching import batched
+from hwexport.targets.spirv.dispatches import Kernel, Writer, chains
 from hwexport.targets.spirv.fusion import Step, partition, underlying
-from hwexport.targets.spirv.kernels import WindowKernel, general_kernel, work_of
-from hwexport.targets.spirv.plan import FOLDER, PLAN_FILE, WEIGHTS_FILE, Dispatch, Plan, Region
-from hwexport.targets.spirv.profiles import Profile, Schedule, Work, choose_schedule
-from hwexport.targets.spirv.storage import ConstantPool, Packing, allocate
+from hwexport.targets.spirv.general import GeneralStage
+from hwexport.targets.spirv.memory import Buffer
+from hwexport.targets.spirv.opcodes import FEATURES, Capability
+from hwexport.targets.spirv.plan import (
+    FOLDER,
+    PLAN_FILE,
+    WEIGHTS_FILE,
+    Binding,
+    Dispatch,
+    Plan,
+    Region,
+    Tuning,
+)
+from hwexport.targets.spirv.profiles import Profile
+from hwexport.targets.spirv.schedules import Schedule, candidates
+from hwexport.targets.spirv.stage import Stage
+from hwexport.targets.spirv.storage import Arena, ConstantPool
+from hwexport.targets.spirv.tiled import TiledStage
+from hwexport.targets.spirv.windows import RegisterStage
+from hwexport.targets.spirv.work import Work
+
+Files = dict[str, bytes]
 
 _MAX_BYTES = 1 << 31
 
 
-def _lifetimes(graph: Graph, steps: list[Step]) -> list[tuple[Value, int, int]]:
-    """Ports keep their place throughout, so a host may write and read them at any time."""
-    ports = dict.fromkeys(underlying(graph, x) for x in (*graph.inputs, *graph.outputs))
-    last = {x: index for index, step in enumerate(steps) for x in step.reads}
-    inner = [(s.result, i, last[s.result]) for i, s in enumerate(steps) if s.result not in ports]
-    return [(x, 0, len(steps)) for x in ports] + inner
-
-
 def export(
-    graph: Graph, profile: Profile, choose: Callable[[Work, Profile], Schedule] = choose_schedule
-) -> tuple[Plan, dict[str, bytes]]:
+    graph: Graph, profile: Profile, batch: int = 1, tuning: Tuning | None = None
+) -> tuple[Plan, Files]:
     """The plan, and the files by their paths in the export folder."""
-    steps, pool, files, dispatches = partition(graph), ConstantPool(), {}, []
-    offsets, words = allocate(_lifetimes(graph, steps))
-    if 4 * words > _MAX_BYTES:
-        raise TargetError("The activations need more than 2 GiB. Use a smaller input --shape.")
+    graph = batched(graph, batch)
+    inputs, outputs = ([underlying(graph, x) for x in xs] for xs in (graph.inputs, graph.outputs))
+    plan, files = compile_steps(partition(graph), inputs, outputs, profile, tuning)
+    plan.batch = batch
+    files[PLAN_FILE] = plan.model_dump_json(indent=1, exclude_none=True).encode() + b"\n"
+    return plan, files
+
+
+def compile_steps(
+    steps: Sequence[Step],
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    profile: Profile,
+    tuning: Tuning | None,
+) -> tuple[Plan, Files]:
+    longest = None if profile.addresses else profile.traits.binding_bytes // 4
+    arena, pool, choices = (
+        Arena(steps, [*inputs, *outputs], longest),
+        ConstantPool(),
+        tuning or Tuning(),
+    )
+    _check_size("activations", arena.words)
+    stages = [
+        _stage(step, choices.schedules.get(index), profile, arena, pool)
+        for index, step in enumerate(steps)
+    ]
+    _check_size("weights", pool.words)
+    threshold = profile.dispatch_cost if choices.dispatch_cost is None else choices.dispatch_cost
+    writer, kernels = Writer(arena, pool, profile), list[Kernel]()
     with working("Writing kernels", len(steps)) as advance:
-        for index, step in enumerate(steps):
-            code = Elements(step, offsets, pool, profile)
-            if node := step.window:
-                work = work_of(node, node.inputs[0], step.result)
-                launch = WindowKernel(code, graph, node, work, choose(work, profile)).emit()
-            else:
-                launch = general_kernel(code)
-            name = f"{index:03}_{identifier((node or step.nodes[-1]).label)}.spv"
-            files[f"{FOLDER}/{name}"] = code.module.assemble(launch.workgroup)
-            layers = list(dict.fromkeys(name for n in step.nodes for name in n.origin))
-            count = sum(map(macs, step.nodes))
-            dispatches.append(Dispatch(file=name, groups=launch.groups, layers=layers, macs=count))
-            advance(1)
-
-    def region(x: Value) -> Region:
-        return Region(offset_words=offsets[underlying(graph, x)], packing=Packing.of(x))
-
-    files[WEIGHTS_FILE] = pool.tobytes()
+        for chain in chains(stages, profile, threshold):
+            kernels += writer.kernels(chain)
+            advance(len(chain))
+    # Spare invocations load a little past the last tensor and the last weight.
+    words: dict[Buffer, int] = {"arena": arena.words, "weights": max(pool.words, 1)}
+    for span in (span for kernel in kernels for span in kernel.touched):
+        words[span.buffer] = max(words[span.buffer], span.stop)
+    dispatches = [_dispatch(i, kernel, words, profile) for i, kernel in enumerate(kernels)]
+    files = {f"{FOLDER}/{d.file}": kernel.code for d, kernel in zip(dispatches, kernels)}
+    files[WEIGHTS_FILE] = pool.tobytes(words["weights"])
+    capabilities = {capability for kernel in kernels for capability in kernel.capabilities}
+    regions = {
+        x: Region(offset_words=arena.offsets[x], packing=arena.packing(x))
+        for x in (*inputs, *outputs)
+    }
     plan = Plan(
         profile=profile.name,
+        traits=profile.traits,
         device_addresses=profile.addresses,
-        arena_bytes=4 * words,
-        weights_bytes=len(files[WEIGHTS_FILE]),
-        inputs=list(map(region, graph.inputs)),
-        outputs=list(map(region, graph.outputs)),
+        features=sorted(name for c in capabilities for name in FEATURES.get(c, ())),
+        arena_bytes=4 * words["arena"],
+        weights_bytes=4 * words["weights"],
+        inputs=[regions[x] for x in inputs],
+        outputs=[regions[x] for x in outputs],
         dispatches=dispatches,
+        tuning=tuning,
     )
-    files[PLAN_FILE] = plan.model_dump_json(indent=1).encode() + b"\n"
     return plan, files
+
+
+def _check_size(what: str, words: int) -> None:
+    if 4 * words > _MAX_BYTES:
+        raise TargetError(
+            f"The {what} need more than 2 GiB. Use a smaller --batch or --shape, or cut the model "
+            "with --outputs."
+        )
+
+
+def _stage(
+    step: Step, schedule: Schedule | None, profile: Profile, arena: Arena, pool: ConstantPool
+) -> Stage:
+    if not step.window:
+        return GeneralStage(step, profile)
+    work = Work.of(step.window, step.result)
+    schedule = schedule or candidates(work, profile)[0]
+    placed = replace(work, source=arena.packing(step.source), result=arena.packing(step.result))
+    kind = TiledStage if schedule.spread == "tiled" else RegisterStage
+    return kind(step, placed, schedule, profile, pool)
+
+
+def _dispatch(index: int, kernel: Kernel, words: dict[Buffer, int], profile: Profile) -> Dispatch:
+    nodes, matrix = [n for stage in kernel.stages for n in stage.step.nodes], profile.traits.matrix
+    cooperates = matrix and Capability.CooperativeMatrix in kernel.capabilities
+    return Dispatch(
+        file=f"{index:03}_{identifier(kernel.stages[0].step.label)}.spv",
+        groups=kernel.groups,
+        bindings=tuple(
+            Binding(buffer=buffer, offset=4 * start, bytes=4 * (min(stop, words[buffer]) - start))
+            for buffer, start, stop in kernel.bindings
+        ),
+        subgroup_size=matrix.subgroup if matrix and cooperates else None,
+        layers=list(dict.fromkeys(name for node in nodes for name in node.origin)),
+        macs=round(sum(map(macs, nodes)) * kernel.share),
+    )

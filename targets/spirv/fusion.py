@@ -1,4 +1,4 @@
-"""Decides which tensors are stored. Each of those gets a kernel, which computes the rest inline."""
+"""Decides which tensors are stored. The step for each computes the rest inline."""
 
 from dataclasses import dataclass
 
@@ -14,11 +14,21 @@ _SHORT_ROW = 256
 
 @dataclass(frozen=True)
 class Step:
-    """One kernel."""
+    """The nodes that compute one stored tensor from others."""
 
     result: Value
     nodes: tuple[Node, ...]
     reads: tuple[Value, ...]
+
+    @property
+    def label(self) -> str:
+        return (self.window or self.nodes[-1]).label
+
+    @property
+    def source(self) -> Value:
+        """The stored tensor that the window slides over."""
+        assert self.window
+        return underlying(Graph(self.reads, self.nodes, ()), self.window.inputs[0])
 
     @property
     def window(self) -> Node | None:

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from hwexport.targets.spirv.integers import Int
-from hwexport.targets.spirv.module import Module, Op
+from hwexport.targets.spirv.module import Module
+from hwexport.targets.spirv.opcodes import Op
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,12 @@ class Index:
         inside = lo <= self.lo and self.hi <= hi
         return self if inside else Index.of(self.value().max(lo).min(hi))
 
+    def inside(self, count: int) -> int | None:
+        """The test for lying in 0..count-1, or None if that is certain."""
+        if self.lo >= 0 and self.hi < count:
+            return None
+        return self.module.test(Op.ULessThan, self.value().low, self.module.constant(count))
+
     def unravel(self, shape: Sequence[int]) -> list[Index]:
         rest, parts = self, []
         for length in reversed(shape[1:]):
@@ -87,9 +94,9 @@ def ravel(module: Module, parts: Sequence[Index], shape: Sequence[int]) -> Index
 
 
 @contextmanager
-def repeat(module: Module, count: int) -> Iterator[Index]:
+def repeat(module: Module, count: int, unroll: bool = False) -> Iterator[Index]:
     if count == 1:
         yield Index(module)
     else:
-        with module.loop(count) as counter:
+        with module.loop(count, unroll) as counter:
             yield Index.of(Int(module, (counter,), 0, count - 1))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from hwexport.targets.spirv.module import Glsl, Module, Op
+from hwexport.targets.spirv.module import Module
+from hwexport.targets.spirv.opcodes import Glsl, Op
 
 _LONG = 1 << 63
 

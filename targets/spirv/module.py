@@ -4,98 +4,24 @@ import struct
 from collections import ChainMap
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from enum import IntEnum
 from typing import Any
 
-
-class Op(IntEnum):
-    """The instructions that we emit, by their numbers in the SPIR-V specification."""
-
-    Extension = 10
-    ExtInstImport = 11
-    ExtInst = 12
-    MemoryModel = 14
-    EntryPoint = 15
-    ExecutionMode = 16
-    Capability = 17
-    TypeVoid = 19
-    TypeBool = 20
-    TypeInt = 21
-    TypeVector = 23
-    TypeRuntimeArray = 29
-    TypeStruct = 30
-    TypePointer = 32
-    TypeFunction = 33
-    Constant = 43
-    Function = 54
-    FunctionEnd = 56
-    Variable = 59
-    Load = 61
-    Store = 62
-    AccessChain = 65
-    Decorate = 71
-    MemberDecorate = 72
-    CompositeExtract = 81
-    UConvert = 113
-    ConvertUToPtr = 120
-    IAdd = 128
-    IMul = 132
-    UDiv = 134
-    UMulExtended = 151
-    SMulExtended = 152
-    LogicalOr = 166
-    LogicalAnd = 167
-    Select = 169
-    IEqual = 170
-    INotEqual = 171
-    ULessThan = 176
-    SLessThan = 177
-    ShiftRightLogical = 194
-    ShiftRightArithmetic = 195
-    ShiftLeftLogical = 196
-    BitwiseOr = 197
-    BitwiseAnd = 199
-    LoopMerge = 246
-    SelectionMerge = 247
-    Label = 248
-    Branch = 249
-    BranchConditional = 250
-    Return = 253
-
-
-class Glsl(IntEnum):
-    SMin = 39
-    SMax = 42
-    FindUMsb = 75
-
-
-class BuiltIn(IntEnum):
-    WorkgroupId = 26
-    LocalInvocationId = 27
-
-
-class _Storage(IntEnum):
-    Input = 1
-    Function = 7
-    PushConstant = 9
-    StorageBuffer = 12
-    PhysicalStorageBuffer = 5349
-
-
-class _Decoration(IntEnum):
-    Block = 2
-    ArrayStride = 6
-    BuiltIn = 11
-    NonWritable = 24
-    Binding = 33
-    DescriptorSet = 34
-    Offset = 35
-
+from hwexport.targets.spirv.opcodes import (
+    EXTENSIONS,
+    BuiltIn,
+    Capability,
+    Decoration,
+    Glsl,
+    Op,
+    Scope,
+    Semantics,
+    Storage,
+)
 
 _MAGIC, _VERSION = 0x07230203, 0x00010300
-_SHADER, _INT64, _DEVICE_ADDRESSES = 1, 11, 5347
-_LOGICAL, _PHYSICAL_64, _GLSL450 = 0, 5348, 1
-_COMPUTE, _LOCAL_SIZE, _ALIGNED = 5, 17, 2
+_LOGICAL, _PHYSICAL_64, _GLSL450, _VULKAN = 0, 5348, 1, 3
+_COMPUTE, _LOCAL_SIZE = 5, 17
+_FIRST_ID = 128  # above every literal operand, so that none is taken for a varying value
 
 
 def _text(string: str) -> tuple[int, ...]:
@@ -108,72 +34,114 @@ def _encode(op: Op, *operands: int) -> list[int]:
 
 
 class Module:
-    """Every value is a 32-bit word or a boolean. A repeated pure instruction is emitted once."""
+    """Values are 32-bit words unless they name a type. A pure instruction is emitted once."""
 
     def __init__(self) -> None:
-        self._bound = 1
+        self._bound = _FIRST_ID
         self._decorations: list[int] = []
         self._globals: list[int] = []
         self._locals: list[int] = []
         self._body: list[int] = []
         self._shared: dict[Hashable, int] = {}
         self._interface: list[int] = []
-        self._uses_addresses = False
+        self._trips = 1
+        self.capabilities = {Capability.Shader}
         self.known: ChainMap[Hashable, Any] = ChainMap()
         """What has been computed in the blocks that enclose the current one."""
+        self.varying: set[int] = set()
+        """The values that follow from an invocation's place in its workgroup."""
+        self.iterations = 0
+        """Of all the loops that one invocation runs."""
         self._glsl = self._id()
-        self.word = self._type(Op.TypeInt, 32, 0)
-        self.bool = self._type(Op.TypeBool)
+        self.word = self.integer(32)
+        self.bool = self.type(Op.TypeBool)
+
+    @property
+    def size(self) -> int:
+        """Of the code, in words."""
+        return len(self._body)
 
     def _id(self) -> int:
         self._bound += 1
         return self._bound - 1
 
-    def _type(self, op: Op, *operands: int, tag: Hashable = None) -> int:
+    # Declarations
+
+    def type(self, op: Op, *operands: int, tag: Hashable = None) -> int:
         key = op, operands, tag
         if key not in self._shared:
             self._shared[key] = self._id()
             self._globals += _encode(op, self._shared[key], *operands)
         return self._shared[key]
 
-    def _global(self, op: Op, kind: int, *operands: int) -> int:
-        result = self._id()
-        self._globals += _encode(op, kind, result, *operands)
-        return result
+    def integer(self, bits: int, signed: bool = False) -> int:
+        if bits != 32:
+            self.capabilities.add(Capability.Int64 if bits == 64 else Capability.Int8)
+        return self.type(Op.TypeInt, bits, int(signed))
 
-    def _pointer(self, storage: _Storage, kind: int) -> int:
-        return self._type(Op.TypePointer, storage, kind)
+    def float(self, bits: int) -> int:
+        if bits == 64:
+            self.capabilities.add(Capability.Float64)
+        return self.type(Op.TypeFloat, bits)
 
-    def _decorate(self, target: int, decoration: _Decoration, *operands: int) -> None:
-        self._decorations += _encode(Op.Decorate, target, decoration, *operands)
+    def pointer(self, storage: Storage, kind: int) -> int:
+        return self.type(Op.TypePointer, storage, kind)
 
-    def _block(self, member: int, storage: _Storage, tag: Hashable) -> int:
-        block = self._type(Op.TypeStruct, member, tag=tag)
-        self._decorate(block, _Decoration.Block)
-        self._decorations += _encode(Op.MemberDecorate, block, 0, _Decoration.Offset, 0)
-        return self._global(Op.Variable, self._pointer(storage, block), storage)
-
-    def constant(self, number: int, bits: int = 32) -> int:
-        key = Op.Constant, number % (1 << bits), bits
+    def declare(self, op: Op, kind: int, *operands: int, tag: Hashable = None) -> int:
+        """A constant, or a global variable, which `tag` tells from others of its type."""
+        key = op, kind, operands, tag
         if key not in self._shared:
-            words = (number >> at & 0xFFFFFFFF for at in range(0, bits, 32))
-            self._shared[key] = self._global(Op.Constant, self._type(Op.TypeInt, bits, 0), *words)
+            self._shared[key] = self._id()
+            self._globals += _encode(op, kind, self._shared[key], *operands)
         return self._shared[key]
 
-    def _emit(self, op: Op, *operands: int) -> None:
+    def global_variable(self, storage: Storage, kind: int, tag: Hashable = None) -> int:
+        return self.declare(Op.Variable, self.pointer(storage, kind), storage, tag=tag)
+
+    def decorate(self, target: int, *operands: int, op: Op = Op.Decorate) -> None:
+        if (key := (op, target, operands)) not in self._shared:
+            self._shared[key] = target
+            self._decorations += _encode(op, target, *operands)
+
+    def block(self, member: int, stride: int, length: int | None = None) -> int:
+        """The type of a buffer that holds one array."""
+        if length is None:
+            array = self.type(Op.TypeRuntimeArray, member)
+        else:
+            array = self.type(Op.TypeArray, member, self.constant(length), tag="block")
+        block = self.type(Op.TypeStruct, array)
+        self.decorate(array, Decoration.ArrayStride, stride)
+        self.decorate(block, Decoration.Block)
+        self.decorate(block, 0, Decoration.Offset, 0, op=Op.MemberDecorate)
+        return block
+
+    def constant(self, number: int, bits: int = 32, kind: int | None = None) -> int:
+        """With `kind`, the number is the bit pattern of a value of that type."""
+        key = number % (1 << bits), bits, kind
+        if key not in self._shared:
+            words = (number >> at & 0xFFFFFFFF for at in range(0, bits, 32))
+            self._shared[key] = self.declare(Op.Constant, kind or self.integer(bits), *words)
+        return self._shared[key]
+
+    # Instructions
+
+    def emit(self, op: Op, *operands: int) -> None:
         self._body += _encode(op, *operands)
 
     def fresh(self, op: Op, kind: int, *operands: int) -> int:
         result = self._id()
-        self._emit(op, kind, result, *operands)
+        self.emit(op, kind, result, *operands)
+        if not self.varying.isdisjoint(operands):
+            self.varying.add(result)
         return result
 
     def pure(self, op: Op, kind: int, *operands: int) -> int:
         key = op, kind, operands
-        found: int | None = self.known.get(key)
-        if found is None:
-            self.known[key] = found = self.fresh(op, kind, *operands)
-        return found
+        for scope in self.known.maps:
+            if key in scope:
+                return int(scope[key])
+        self.known[key] = result = self.fresh(op, kind, *operands)
+        return result
 
     def compute(self, op: Op, *operands: int) -> int:
         return self.pure(op, self.word, *operands)
@@ -181,125 +149,118 @@ class Module:
     def test(self, op: Op, *operands: int) -> int:
         return self.pure(op, self.bool, *operands)
 
-    def glsl(self, function: Glsl, *operands: int) -> int:
-        return self.compute(Op.ExtInst, self._glsl, function, *operands)
+    def both(self, a: int | None, b: int | None) -> int | None:
+        """The conjunction of two tests, of which None always holds."""
+        return self.test(Op.LogicalAnd, a, b) if a and b else a or b
+
+    def glsl(self, function: Glsl, *operands: int, kind: int | None = None) -> int:
+        return self.pure(Op.ExtInst, kind or self.word, self._glsl, function, *operands)
 
     def extended(self, op: Op, a: int, b: int) -> tuple[int, int]:
         """The low and the high word of a product."""
-        pair = self.pure(op, self._type(Op.TypeStruct, self.word, self.word), a, b)
-        return self.compute(Op.CompositeExtract, pair, 0), self.compute(
-            Op.CompositeExtract, pair, 1
-        )
+        pair = self.pure(op, self.type(Op.TypeStruct, self.word, self.word), a, b)
+        low, high = (self.compute(Op.CompositeExtract, pair, i) for i in (0, 1))
+        return low, high
 
-    def built_in(self, which: BuiltIn, axis: int) -> int:
-        vector = self._type(Op.TypeVector, self.word, 3)
-        if (key := ("built-in", which)) not in self._shared:
-            variable = self._global(
-                Op.Variable, self._pointer(_Storage.Input, vector), _Storage.Input
-            )
-            self._decorate(variable, _Decoration.BuiltIn, which)
+    def dot(self, signed: int, other: int, other_is_signed: bool) -> int:
+        """The sum of the products of two words' bytes."""
+        self.capabilities |= {Capability.DotProduct, Capability.DotProductInput4x8BitPacked}
+        return self.fresh(Op.SDot if other_is_signed else Op.SUDot, self.word, signed, other, 0)
+
+    def built_in(self, which: BuiltIn, axis: int | None = None) -> int:
+        kind = self.word if axis is None else self.type(Op.TypeVector, self.word, 3)
+        variable = self.global_variable(Storage.Input, kind, which)
+        if variable not in self._interface:
+            self.decorate(variable, Decoration.BuiltIn, which)
             self._interface.append(variable)
-            self._shared[key] = variable
-        return self.compute(
-            Op.CompositeExtract, self.pure(Op.Load, vector, self._shared[key]), axis
-        )
+        if which.name.startswith("Subgroup"):
+            self.capabilities.add(Capability.GroupNonUniform)
+        if which not in (BuiltIn.WorkgroupId, BuiltIn.SubgroupSize):
+            self.varying.add(variable)
+        value = self.pure(Op.Load, kind, variable)
+        return value if axis is None else self.compute(Op.CompositeExtract, value, axis)
 
-    # Memory
-
-    def _element(self, binding: int, index: int, writable: bool) -> int:
-        if (key := ("binding", binding)) not in self._shared:
-            array = self._type(Op.TypeRuntimeArray, self.word, tag=key)
-            self._decorate(array, _Decoration.ArrayStride, 4)
-            self._shared[key] = variable = self._block(array, _Storage.StorageBuffer, key)
-            self._decorate(variable, _Decoration.DescriptorSet, 0)
-            self._decorate(variable, _Decoration.Binding, binding)
-            if not writable:
-                self._decorate(variable, _Decoration.NonWritable)
-        pointer = self._pointer(_Storage.StorageBuffer, self.word)
-        return self.pure(Op.AccessChain, pointer, self._shared[key], self.constant(0), index)
-
-    def load(self, binding: int, index: int, writable: bool) -> int:
-        """A word of a storage buffer. No kernel reads a word that it writes."""
-        return self.compute(Op.Load, self._element(binding, index, writable))
-
-    def store(self, binding: int, index: int, word: int) -> None:
-        self._emit(Op.Store, self._element(binding, index, True), word)
-
-    def load_by_address(self, index: int, offset: int) -> int:
-        """Word `index + offset` of the buffer whose device address is the push constant."""
-        self._uses_addresses, long = True, self._type(Op.TypeInt, 64, 0)
-        if "address" not in self._shared:
-            self._shared["address"] = self._block(long, _Storage.PushConstant, "address")
-        pointer = self._pointer(_Storage.PushConstant, long)
-        field = self.pure(Op.AccessChain, pointer, self._shared["address"], self.constant(0))
-        distance = self.pure(
-            Op.IMul, long, self.pure(Op.UConvert, long, index), self.constant(4, 64)
-        )
-        base = self.pure(Op.IAdd, long, self.pure(Op.Load, long, field), distance)
-        address = self.pure(Op.IAdd, long, base, self.constant(4 * offset, 64))
-        physical = self._pointer(_Storage.PhysicalStorageBuffer, self.word)
-        return self.compute(Op.Load, self.pure(Op.ConvertUToPtr, physical, address), _ALIGNED, 4)
-
-    def variable(self, initial: int) -> int:
-        result, pointer = self._id(), self._pointer(_Storage.Function, self.word)
-        self._locals += _encode(Op.Variable, pointer, result, _Storage.Function)
+    def variable(self, initial: int, kind: int | None = None) -> int:
+        result, pointer = self._id(), self.pointer(Storage.Function, kind or self.word)
+        self._locals += _encode(Op.Variable, pointer, result, Storage.Function)
         self.set(result, initial)
         return result
 
-    def get(self, variable: int) -> int:
-        return self.fresh(Op.Load, self.word, variable)
+    def get(self, variable: int, kind: int | None = None) -> int:
+        return self.fresh(Op.Load, kind or self.word, variable)
 
-    def set(self, variable: int, word: int) -> None:
-        self._emit(Op.Store, variable, word)
+    def set(self, variable: int, value: int) -> None:
+        self.emit(Op.Store, variable, value)
+
+    def barrier(self, memory: Semantics) -> None:
+        """The workgroup meets here, and each invocation sees what the others wrote to `memory`."""
+        semantics = Semantics.AcquireRelease | memory
+        if Capability.VulkanMemoryModel in self.capabilities:
+            semantics |= Semantics.MakeAvailable | Semantics.MakeVisible
+        scope = self.constant(Scope.Workgroup)
+        self.emit(Op.ControlBarrier, scope, scope, self.constant(semantics))
 
     # Control flow
 
     @contextmanager
-    def _scope(self) -> Iterator[None]:
+    def scope(self) -> Iterator[None]:
+        """What is computed or loaded inside is not reused afterwards."""
         self.known = self.known.new_child()
         yield
         self.known = self.known.parents
 
     @contextmanager
-    def when(self, condition: int) -> Iterator[None]:
-        then, merge = self._id(), self._id()
-        self._emit(Op.SelectionMerge, merge, 0)
-        self._emit(Op.BranchConditional, condition, then, merge)
-        self._emit(Op.Label, then)
-        with self._scope():
+    def when(self, condition: int | None) -> Iterator[None]:
+        if condition is None:
             yield
-        self._emit(Op.Branch, merge)
-        self._emit(Op.Label, merge)
+            return
+        then, merge = self._id(), self._id()
+        self.emit(Op.SelectionMerge, merge, 0)
+        self.emit(Op.BranchConditional, condition, then, merge)
+        self.emit(Op.Label, then)
+        with self.scope():
+            yield
+        self.emit(Op.Branch, merge)
+        self.emit(Op.Label, merge)
 
     @contextmanager
-    def loop(self, count: int) -> Iterator[int]:
-        """Run the block `count` times, which is at least once. Yields the counter."""
+    def loop(self, count: int, unroll: bool) -> Iterator[int]:
+        """Run the block `count` times, which is at least once. Yields the counter.
+
+        Without `unroll` the driver is asked to keep the loop, which saves compile time.
+        """
         counter = self.variable(self.constant(0))
         header, body, latch, merge = (self._id() for _ in range(4))
-        self._emit(Op.Branch, header)
-        self._emit(Op.Label, header)
-        self._emit(Op.LoopMerge, merge, latch, 0)
-        self._emit(Op.Branch, body)
-        self._emit(Op.Label, body)
-        with self._scope():
+        self.emit(Op.Branch, header)
+        self.emit(Op.Label, header)
+        self.emit(Op.LoopMerge, merge, latch, 0 if unroll else 2)
+        self.emit(Op.Branch, body)
+        self.emit(Op.Label, body)
+        self._trips *= count
+        self.iterations += self._trips
+        with self.scope():
             yield (current := self.get(counter))
-            self._emit(Op.Branch, latch)
-            self._emit(Op.Label, latch)
+            self.emit(Op.Branch, latch)
+            self.emit(Op.Label, latch)
             self.set(counter, following := self.compute(Op.IAdd, current, self.constant(1)))
             again = self.test(Op.ULessThan, following, self.constant(count))
-            self._emit(Op.BranchConditional, again, header, merge)
-        self._emit(Op.Label, merge)
+            self.emit(Op.BranchConditional, again, header, merge)
+        self._trips //= count
+        self.emit(Op.Label, merge)
 
     def assemble(self, workgroup: int) -> bytes:
-        void = self._type(Op.TypeVoid)
-        signature, main, entry = self._type(Op.TypeFunction, void), self._id(), self._id()
-        words = [_MAGIC, _VERSION, 0, self._bound, 0, *_encode(Op.Capability, _SHADER)]
-        if self._uses_addresses:
-            words += _encode(Op.Capability, _INT64) + _encode(Op.Capability, _DEVICE_ADDRESSES)
-            words += _encode(Op.Extension, *_text("SPV_KHR_physical_storage_buffer"))
+        void, needs = self.type(Op.TypeVoid), sorted(self.capabilities)
+        signature, main, entry = self.type(Op.TypeFunction, void), self._id(), self._id()
+        words = [_MAGIC, _VERSION, 0, self._bound, 0]
+        for capability in needs:
+            words += _encode(Op.Capability, capability)
+        for capability in filter(EXTENSIONS.__contains__, needs):
+            words += _encode(Op.Extension, *_text(EXTENSIONS[capability]))
         words += _encode(Op.ExtInstImport, self._glsl, *_text("GLSL.std.450"))
         words += _encode(
-            Op.MemoryModel, _PHYSICAL_64 if self._uses_addresses else _LOGICAL, _GLSL450
+            Op.MemoryModel,
+            _PHYSICAL_64 if Capability.PhysicalStorageBufferAddresses in needs else _LOGICAL,
+            _VULKAN if Capability.VulkanMemoryModel in needs else _GLSL450,
         )
         words += _encode(Op.EntryPoint, _COMPUTE, main, *_text("main"), *self._interface)
         words += _encode(Op.ExecutionMode, main, _LOCAL_SIZE, workgroup, 1, 1)

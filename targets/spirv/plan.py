@@ -1,7 +1,15 @@
-"""`kernels/plan.json`: all that a host needs to run the kernels. See docs/formats.md."""
+"""`kernels/plan.json`: all that a host needs to run the kernels. See docs/formats.md.
 
-from pydantic import BaseModel, NonNegativeInt, PositiveInt
+The defaults are what a plan of format version 1 means.
+"""
 
+from dataclasses import replace
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+
+from hwexport.targets.spirv.memory import Buffer
+from hwexport.targets.spirv.profiles import PROFILES, Name, Profile, Traits
+from hwexport.targets.spirv.schedules import Schedule
 from hwexport.targets.spirv.storage import Packing
 
 FOLDER = "kernels"
@@ -9,9 +17,17 @@ PLAN_FILE = f"{FOLDER}/plan.json"
 WEIGHTS_FILE = f"{FOLDER}/weights.bin"
 
 
+class Binding(BaseModel, frozen=True):
+    buffer: Buffer
+    offset: NonNegativeInt
+    bytes: PositiveInt
+
+
 class Dispatch(BaseModel):
     file: str
     groups: tuple[PositiveInt, PositiveInt, PositiveInt]
+    bindings: tuple[Binding, ...] | None = Field(None, max_length=4)
+    subgroup_size: PositiveInt | None = None
     layers: list[str]
     macs: NonNegativeInt
 
@@ -23,11 +39,48 @@ class Region(BaseModel):
     packing: Packing
 
 
+class Tuning(BaseModel):
+    """What `tune` chose in place of the profile's own rules."""
+
+    device: str = ""
+    schedules: dict[int, Schedule] = {}
+    """By the number of the step."""
+    dispatch_cost: float | None = None
+
+
 class Plan(BaseModel):
-    profile: str
+    profile: Name
+    traits: Traits = Traits()
     device_addresses: bool
+    features: list[str] = []
+    batch: PositiveInt = 1
     arena_bytes: PositiveInt
     weights_bytes: PositiveInt
     inputs: list[Region]
     outputs: list[Region]
     dispatches: list[Dispatch]
+    tuning: Tuning | None = None
+
+    @property
+    def made_for(self) -> Profile:
+        return replace(PROFILES[self.profile], traits=self.traits)
+
+    @property
+    def needs(self) -> set[str]:
+        """The device features to enable."""
+        addressing = {"shaderInt64", "bufferDeviceAddress"} if self.device_addresses else set()
+        return addressing.union(self.features)
+
+    @property
+    def environment(self) -> str:
+        """The oldest Vulkan that the kernels are valid for, as spirv-val names it."""
+        return "vulkan1.2" if self.needs - {"shaderIntegerDotProduct"} else "vulkan1.1"
+
+    def size(self, buffer: Buffer) -> int:
+        return self.arena_bytes if buffer == "arena" else self.weights_bytes
+
+    def bindings(self, dispatch: Dispatch) -> tuple[Binding, ...]:
+        if dispatch.bindings is not None:
+            return dispatch.bindings
+        whole: list[Buffer] = ["arena"] if self.device_addresses else ["arena", "weights"]
+        return tuple(Binding(buffer=b, offset=0, bytes=self.size(b)) for b in whole)

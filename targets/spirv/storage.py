@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Array, Value
+from hwexport.ir.sums import Conv, Pool
+from hwexport.ir.window import Geometry
+from hwexport.targets.spirv.fusion import Step
 from hwexport.targets.spirv.integers import fits_word
-
-ARENA, CONSTANTS = 0, 1
-"""The bindings of the two storage buffers."""
 
 _ALIGNMENT = 16
 
@@ -27,13 +25,15 @@ def element_bits(bounds: Bounds) -> int:
 class Packing:
     """A cell holds `lanes` neighbouring channels of one row, in one word (two at 64 bits).
 
-    The cells of one set of channels form a plane, in which rows follow each other.
+    The cells of one set of channels form a plane, in which rows follow each other. If the tensor is
+    `interleaved`, the cells of one row follow each other instead.
     """
 
     rows: int
     channels: int
     bits: int
     signed: bool
+    interleaved: bool = False
 
     @staticmethod
     def of(x: Value) -> Packing:
@@ -56,10 +56,21 @@ class Packing:
     def words(self) -> int:
         return self.planes * self.rows * self.cell_words
 
+    @property
+    def strides(self) -> tuple[int, int]:
+        """The words from one row to the next, and from one plane to the next."""
+        row, plane = (self.planes, 1) if self.interleaved else (1, self.rows)
+        return row * self.cell_words, plane * self.cell_words
+
+    def holds(self, number: int) -> bool:
+        return 0 <= number + (self.signed << self.bits - 1) < 1 << self.bits
+
     def view(self, memory: Array, offset: int) -> Array:
         """The tensor at word `offset` of a buffer of bytes, as [row, plane, lane]."""
         dtype = f"<{'i' if self.signed else 'u'}{self.bits // 8}"
         cells = memory[4 * offset : 4 * (offset + self.words)].view(dtype)
+        if self.interleaved:
+            return cells.reshape(self.rows, self.planes, self.lanes)
         return cells.reshape(self.planes, self.rows, self.lanes).transpose(1, 0, 2)
 
 
@@ -68,30 +79,58 @@ class ConstantPool:
 
     def __init__(self) -> None:
         self._offsets: dict[bytes, int] = {}
-        self._words = 0
+        self.words = 0
 
-    def add(self, array: Array, bits: int) -> int:
-        """The word at which the array starts. Each element takes `bits`."""
-        data = np.ascontiguousarray(array).astype(f"<i{bits // 8}").tobytes()
-        data += bytes(-len(data) % 4)
+    def add(self, array: Array) -> int:
+        """The word at which the array starts, which is an even one."""
+        data = array.tobytes() + bytes(-array.nbytes % 8)
         if data not in self._offsets:
-            self._offsets[data] = self._words
-            self._words += len(data) // 4
+            self._offsets[data] = self.words
+            self.words += len(data) // 4
         return self._offsets[data]
 
-    def tobytes(self) -> bytes:
-        return b"".join(self._offsets) or bytes(4)  # Vulkan has no empty buffer
+    def tobytes(self, words: int) -> bytes:
+        return b"".join([*self._offsets, bytes(4 * (words - self.words))])
 
 
-def allocate(lifetimes: Iterable[tuple[Value, int, int]]) -> tuple[dict[Value, int], int]:
-    """Offsets in the arena, and its size, for tensors that live from one step to another."""
-    placed: list[tuple[int, int, int, int]] = []
-    offsets = {}
-    for x, first, last in sorted(lifetimes, key=lambda item: -Packing.of(item[0]).words):
-        size, start = -(-Packing.of(x).words // _ALIGNMENT) * _ALIGNMENT, 0
-        for begin, end, born, dead in sorted(placed):
-            if born <= last and first <= dead and begin < start + size:
-                start = max(start, end)
-        placed.append((start, start + size, first, last))
-        offsets[x] = start
-    return offsets, max(end for _, end, _, _ in placed)
+class Arena:
+    """The places of the stored tensors. Those that are never live together can share one.
+
+    Ports keep their place throughout, so a host may write and read them at any time. `longest` is
+    the most words that a binding holds, if the kernels use bindings.
+    """
+
+    def __init__(self, steps: Sequence[Step], ports: Sequence[Value], longest: int | None) -> None:
+        self._longest = longest
+        last = {x: index for index, step in enumerate(steps) for x in step.reads}
+        lives = dict.fromkeys(ports, (0, len(steps)))
+        for index, step in enumerate(steps):
+            lives.setdefault(step.result, (index, last.get(step.result, index)))
+        margin = _aligned(max(map(self._overhang, steps), default=0))
+        placed: list[tuple[int, int, int, int]] = []
+        self.offsets: dict[Value, int] = {}
+        for x in sorted(lives, key=lambda x: -Packing.of(x).words):
+            (first, final), size, start = lives[x], _aligned(Packing.of(x).words), margin
+            for begin, end, born, dead in sorted(placed):
+                if born <= final and first <= dead and begin < start + size:
+                    start = max(start, end)
+            placed.append((start, start + size, first, final))
+            self.offsets[x] = start
+        self.words = max(end for _, end, _, _ in placed)
+
+    def packing(self, x: Value) -> Packing:
+        """A tensor too large for a binding is interleaved, so that a band of rows fits in one."""
+        planar = Packing.of(x)
+        return replace(planar, interleaved=planar.words > (self._longest or planar.words))
+
+    def _overhang(self, step: Step) -> int:
+        """A tap in the padding loads a word from before its tensor, and then ignores it."""
+        if not step.window:
+            return 0
+        assert isinstance(step.window.op, Conv | Pool)
+        g = Geometry.of(step.window.op.window, step.window.inputs[0].shape)
+        return (g.y.before * g.width + g.x.before) * self.packing(step.source).strides[0]
+
+
+def _aligned(words: int) -> int:
+    return -(-words // _ALIGNMENT) * _ALIGNMENT

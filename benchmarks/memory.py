@@ -1,0 +1,66 @@
+"""Whether many inferences, or many rounds of create and destroy, make a host grow."""
+
+import ctypes
+import gc
+import resource
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+import hwexport
+from benchmarks.common import model_folder, table
+from hwexport import engines, timing
+from hwexport.folder import Export
+from tests.support.host import Host
+
+INFERENCES, ROUNDS = 10_000, 200
+
+
+def resident_kib():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() // 1024
+
+
+def growth(action, count):
+    """Over `count` calls, after as many to fill caches and pools."""
+    sizes = []
+    for _ in range(2):
+        for _ in range(count):
+            action()
+        sizes.append(resident_kib())
+    return sizes[1] - sizes[0]
+
+
+def main(work):
+    folder = model_folder("mnist8_float")
+    hwexport.spirv(folder / "model.onnx", work / "out", calib=folder / "calib.npz")
+    export, host = Export.open(work / "out"), Host(work / "out", work)
+    ((name, samples),) = np.load(folder / "test.npz").items()
+    sample, result = samples[:1], np.empty(10, np.float32)
+
+    @contextmanager
+    def python():
+        with engines.vulkan(export, None) as runtime:
+            yield lambda: timing.infer(export.model, runtime, {name: sample})
+
+    @contextmanager
+    def c():
+        status, model = host.create(work / "out")
+        assert status == 0
+        yield lambda: host.run(model, [sample], [result])
+        host.c.hwexport_destroy(model)
+
+    def row(label, opened):
+        def one_round():
+            with opened() as run:
+                run()
+
+        with opened() as run:
+            running = growth(run, INFERENCES)
+        return label, running, growth(one_round, ROUNDS)
+
+    print("Growth of resident memory in KiB, on mnist8_float\n")
+    header = "Host", f"{INFERENCES:,} inferences", f"{ROUNDS} rounds of create, run and destroy"
+    table(header, (row(*host) for host in (("Python", python), ("C", c))))

@@ -1,0 +1,40 @@
+"""Two image classifiers at 224x224, with seeded weights. Batch norms count as folded in."""
+
+RELU_GAIN = 2**0.5
+
+
+def _conv(g, x, inputs, outputs, kernel=1, stride=1, group=1, gain=1.0):
+    w = gain * g.weights(outputs, inputs // group, kernel, kernel)
+    shape = {"strides": [stride] * 2, "pads": [kernel // 2] * 4, "group": group}
+    return g.conv(x, inputs, outputs, (kernel, kernel), w, **shape)
+
+
+def _classifier(g, x, channels):
+    features = g.op("Flatten", g.op("GlobalAveragePool", x))
+    return g.op("Gemm", features, g.weights(1000, channels).T, g.bias(1000))
+
+
+def resnet18(g):
+    x, width = g.relu(_conv(g, g.input(3, 224, 224), 3, 64, 7, 2)), 64
+    x = g.pool("MaxPool", x, 3, 2, [1] * 4)
+    for channels in 64, 64, 128, 128, 256, 256, 512, 512:
+        stride = channels // width
+        y = _conv(g, g.relu(_conv(g, x, width, channels, 3, stride)), channels, channels, 3)
+        skip = x if stride == 1 else _conv(g, x, width, channels, 1, stride)
+        x, width = g.relu(g.op("Add", y, skip)), channels
+    return _classifier(g, x, 512)
+
+
+def mobilenetv2(g):
+    def activated(x, *shape):
+        return g.op("Clip", _conv(g, x, *shape, gain=RELU_GAIN), g.const(0), g.const(6))
+
+    x, width = activated(g.input(3, 224, 224), 3, 32, 3, 2), 32
+    stages = zip((16, 24, 32, 64, 96, 160, 320), (1, 2, 3, 4, 3, 3, 1), (1, 2, 2, 2, 1, 2, 1))
+    for channels, repeats, first_stride in stages:
+        for stride in [first_stride] + [1] * (repeats - 1):
+            inner = width if channels == 16 else 6 * width
+            y = x if inner == width else activated(x, width, inner)
+            y = _conv(g, activated(y, inner, inner, 3, stride, inner), inner, channels)
+            x, width = g.op("Add", x, y) if (stride, width) == (1, channels) else y, channels
+    return _classifier(g, activated(x, width, 1280), 1280)

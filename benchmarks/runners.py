@@ -1,0 +1,94 @@
+"""One contestant in a process of its own: `python -m benchmarks.runners NAME FOLDER DEVICE`.
+
+It saves its first result and prints a line. Then, for each number of seconds that it reads, it runs
+for that long and prints the milliseconds of every run.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+
+def ours(folder, device, profile):
+    import numpy as np
+
+    from hwexport import engines, timing
+    from hwexport.folder import Export
+
+    export = Export.open(folder / profile)
+    model, sample = export.model, np.load(folder / "sample.npy")
+    with engines.vulkan(export, device) as runtime:
+        feed, name = {model.inputs[0].name: sample}, model.outputs[0].name
+        serve(lambda: timing.infer(model, runtime, feed)[name])
+
+
+def ncnn(folder, device, setting):
+    import ncnn
+    import numpy as np
+
+    names = [ncnn.get_gpu_info(index).device_name() for index in range(ncnn.get_gpu_count())]
+    net, sample = ncnn.Net(), np.load(folder / "peer.npy")[0]
+    net.opt.use_vulkan_compute = True
+    for kind in "packed", "storage", "arithmetic":
+        setattr(net.opt, f"use_fp16_{kind}", kind != "arithmetic" and setting == "fp16")
+    net.opt.use_winograd_convolution = setting not in ("gemm", "direct")
+    net.opt.use_winograd43_convolution = setting != "winograd23"
+    net.opt.use_sgemm_convolution = setting != "direct"
+    net.set_vulkan_device(names.index(device))
+    stem = "int8" if setting == "int8" else "float"
+    assert not net.load_param(str(folder / f"{stem}.ncnn.param"))
+    assert not net.load_model(str(folder / f"{stem}.ncnn.bin"))
+    assert net.opt.use_vulkan_compute, "ncnn fell back to the CPU"
+
+    def run():
+        with net.create_extractor() as extractor:
+            extractor.input("in0", ncnn.Mat(sample))
+            return np.array(extractor.extract("out0")[1])
+
+    serve(run)
+    net.clear()
+
+
+def wonnx(folder, device, setting):
+    import numpy as np
+    import wonnx
+
+    session = wonnx.Session.from_path(str(folder / "peer.onnx"))
+    feed = {"x": np.load(folder / "peer.npy").ravel().tolist()}  # made ahead: it takes only lists
+    serve(lambda: next(iter(session.run(feed).values())))
+
+
+def onnxruntime(folder, device, setting):
+    import numpy as np
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    provider = "WebGpuExecutionProvider", {"preferredLayout": setting, "validationMode": "disabled"}
+    session = onnxruntime.InferenceSession(folder / "peer.onnx", options, [provider])
+    assert session.get_providers()[0] == provider[0], "onnxruntime fell back to the CPU"
+    feed = {"x": np.load(folder / "peer.npy")}
+    serve(lambda: session.run(None, feed)[0])
+
+
+def serve(run):
+    import numpy as np
+
+    np.save(Path(sys.argv[2]) / "result.npy", run())
+    print("ready", flush=True)
+    for line in sys.stdin:
+        times, end = [], time.perf_counter() + float(line)
+        while (start := time.perf_counter()) < end or not times:
+            run()
+            times.append(1e3 * (time.perf_counter() - start))
+        print(*times, flush=True)
+
+
+if __name__ == "__main__":
+    from hwexport.tools.libraries import expose_vulkan, load_cxx_runtime
+
+    load_cxx_runtime()
+    expose_vulkan()
+    name, _, setting = sys.argv[1].partition(" ")
+    contestants = {"hwexport": ours, "ncnn": ncnn, "wonnx": wonnx, "onnxruntime": onnxruntime}
+    contestants[name](Path(sys.argv[2]), sys.argv[3], setting)

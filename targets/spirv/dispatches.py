@@ -1,0 +1,118 @@
+"""Turns stages into kernels: small ones are chained in one, and those past a limit are split."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from hwexport.errors import TargetError
+from hwexport.targets.spirv.elements import Elements
+from hwexport.targets.spirv.index import Index, repeat
+from hwexport.targets.spirv.integers import Int
+from hwexport.targets.spirv.memory import AddressedMemory, BoundMemory, Memory, Span, cover
+from hwexport.targets.spirv.module import Module
+from hwexport.targets.spirv.opcodes import BuiltIn, Capability, Semantics
+from hwexport.targets.spirv.profiles import Profile
+from hwexport.targets.spirv.stage import Stage
+from hwexport.targets.spirv.storage import Arena, ConstantPool
+
+MAX_GROUPS, MAX_BINDINGS = 65535, 4
+_MAX_MERGED = 16
+_MAX_ITERATIONS = 60_000  # older Mesa drivers silently stop an invocation at 65,535
+_MAX_CHAIN_WORDS, _MAX_CHAIN = 300_000, 32  # longer kernels are slow to compile
+
+
+@dataclass(frozen=True)
+class Kernel:
+    stages: Sequence[Stage]
+    share: float
+    """Of its stages' work."""
+    groups: tuple[int, int, int]
+    bindings: Sequence[Span]
+    touched: set[Span]
+    capabilities: set[Capability]
+    code: bytes
+
+
+def chains(stages: Sequence[Stage], profile: Profile, dispatch_cost: float) -> list[list[Stage]]:
+    """Neighbours share a kernel where one workgroup does each in less time than a dispatch."""
+
+    def is_small(stage: Stage) -> bool:
+        saved = (stage.groups - profile.waves(stage.groups)) * stage.cost
+        return saved < dispatch_cost and not stage.uses_shared_memory
+
+    found = []
+    for small, members in itertools.groupby(stages, is_small):
+        run, most = list(members), _MAX_CHAIN if small else 1
+        found += [run[i : i + most] for i in range(0, len(run), most)]
+    return found
+
+
+class Writer:
+    def __init__(self, arena: Arena, pool: ConstantPool, profile: Profile) -> None:
+        self.arena, self.pool, self.profile = arena, pool, profile
+        self._longest = profile.traits.binding_bytes // 4
+
+    def kernels(self, chain: Sequence[Stage], part: range | None = None) -> Iterator[Kernel]:
+        """`part` is a range of the workgroups of a lone stage."""
+        part = part or range(chain[0].groups)
+        if kernel := self._fit(chain, part):
+            yield kernel
+        elif len(chain) > 1:
+            yield from self.kernels(chain[: len(chain) // 2])
+            yield from self.kernels(chain[len(chain) // 2 :])
+        elif len(part) > 1:
+            yield from self.kernels(chain, part[: len(part) // 2])
+            yield from self.kernels(chain, part[len(part) // 2 :])
+        else:
+            raise TargetError(
+                f"Node {chain[0].step.label!r} needs more data for one result than "
+                f"{MAX_BINDINGS} bindings of {self._longest >> 18} MiB hold. Use --profile auto on "
+                "the device that will run it, or a smaller --batch or --shape."
+            )
+
+    def _fit(self, chain: Sequence[Stage], part: range) -> Kernel | None:
+        """Where the buffers fit a binding each, the kernel has just those two."""
+        whole = [Span("arena", 0, self._longest), Span("weights", 0, self._longest)]
+        bindings = [] if self.profile.addresses else whole
+        memory, groups = self._emit(chain, part, bindings)
+        if bindings and any(span.stop > self._longest for span in memory.touched):
+            bindings = cover(memory.touched, self._longest)
+            if len(bindings) > MAX_BINDINGS:
+                return None
+            memory, groups = self._emit(chain, part, bindings)
+        m = memory.module
+        if len(chain) > 1 and (m.iterations > _MAX_ITERATIONS or m.size > _MAX_CHAIN_WORDS):
+            return None
+        share, code = len(part) / chain[0].groups, m.assemble(self.profile.workgroup)
+        return Kernel(chain, share, groups, bindings, memory.touched, m.capabilities, code)
+
+    def _emit(
+        self, chain: Sequence[Stage], part: range, bindings: Sequence[Span]
+    ) -> tuple[Memory, tuple[int, int, int]]:
+        m, workgroup, chained = Module(), self.profile.workgroup, len(chain) > 1
+        memory = (
+            BoundMemory(m, workgroup, bindings, coherent=chained)
+            if bindings
+            else AddressedMemory(m, workgroup)
+        )
+        if chained:
+            for index, stage in enumerate(chain):
+                if index:
+                    m.barrier(Semantics.UniformMemory)
+                with m.scope(), repeat(m, stage.groups) as group:
+                    stage.emit(Elements(stage.step, memory, self.arena, self.pool), group)
+            return memory, (1, 1, 1)
+        most = min(max(int(self.profile.least_cost / chain[0].cost), 1), _MAX_MERGED)
+        each = max(n for n in range(1, most + 1) if len(part) % n == 0)
+        count = len(part) // each
+        height = -(-count // MAX_GROUPS)
+        width = -(-count // height)
+        x, y = (
+            Index.of(Int(m, (m.built_in(BuiltIn.WorkgroupId, axis),), 0, count - 1))
+            for axis, count in enumerate((width, height))
+        )
+        group = y * width + x
+        with m.when(group.inside(count)), repeat(m, each) as i:
+            code = Elements(chain[0].step, memory, self.arena, self.pool)
+            chain[0].emit(code, group.clamped(0, count - 1) * each + i + part.start)
+        return memory, (width, height, 1)

@@ -1,0 +1,50 @@
+"""The stage for everything but convolutions and pools."""
+
+from hwexport.ir.sums import Reduce
+from hwexport.targets.spirv.elements import Elements
+from hwexport.targets.spirv.fusion import Step, is_row_reduction
+from hwexport.targets.spirv.index import Index, repeat
+from hwexport.targets.spirv.profiles import Profile
+from hwexport.targets.spirv.stage import Stage
+from hwexport.targets.spirv.storage import Packing
+from hwexport.targets.spirv.work import divisors
+
+_ELEMENT, _GROUP, _PLANES = 8, 150, 4
+
+
+class GeneralStage(Stage):
+    """An invocation computes a few cells of a row, or all of it if it is reduced on the way."""
+
+    def __init__(self, step: Step, profile: Profile) -> None:
+        self.step, y, workgroup = step, Packing.of(step.result), profile.workgroup
+        self._reductions = [node.output for node in step.nodes if is_row_reduction(node)]
+        self._row_blocks = -(-y.rows // workgroup) if y.rows >= 4 * workgroup else 0
+        """With enough rows to fill them, workgroups keep to the same planes."""
+        few = max(d for d in divisors(y.planes) if d <= _PLANES) if self._row_blocks else 1
+        self._planes = y.planes if self._reductions else few
+        self._chunks = y.planes // self._planes
+        self.groups = self._row_blocks * self._chunks or -(-y.rows * self._chunks // workgroup)
+        sizes = (
+            max(x.size for x in (n.output, *n.inputs * isinstance(n.op, Reduce)))
+            for n in step.nodes
+        )
+        elements = sum(max(size, step.result.size) for size in sizes) / (y.rows * self._chunks)
+        self.cost = _GROUP + elements * (_ELEMENT + profile.load_cost / y.lanes)
+
+    def emit(self, code: Elements, group: Index) -> None:
+        rows, memory = self.step.result.rows, code.memory
+        if self._row_blocks:
+            block, chunk = divmod(group, self._chunks)
+            row = block * memory.workgroup + memory.lane
+            wanted = row.inside(rows)
+        else:
+            cell = group * memory.workgroup + memory.lane
+            wanted = cell.inside(rows * self._chunks)
+            chunk, row = divmod(cell.clamped(0, rows * self._chunks - 1), rows)
+        for value in self._reductions:
+            code.at(value, row, code.zero)  # once, ahead of the loops that use it
+        with repeat(code.module, self._planes) as i:
+            plane = chunk * self._planes + i
+            words = code.result_cell(row, plane)
+            with code.module.when(wanted):
+                code.store(row, plane, words)

@@ -1,0 +1,53 @@
+"""What an export holds for the engineer who ships it: the C host, and how to use it."""
+
+from importlib import resources
+
+from hwexport.targets.spirv.plan import Plan
+
+_HOST = "hwexport.h", "hwexport.c", "example.c"
+
+_GUIDE = """\
+## Running it from C or C++
+
+Profile `{profile}` needs {needs}. A run takes {batch}.
+
+`host/` has a C99 host that needs only Vulkan's loader and headers. `hwexport.h` describes its
+functions, which take and give real values in the ONNX shapes.
+
+```sh
+cc -std=c99 -O2 host/example.c host/hwexport.c -lvulkan -lm -o example
+./example .
+```
+
+## Writing a host of your own
+
+`kernels/plan.json` has the sizes, the device `features` to enable, and the dispatches.
+
+1. Make the arena, a buffer of `arena_bytes`, and load `kernels/weights.bin` into a second buffer.
+2. Make a compute pipeline from each dispatch's `file`. The entry point is `main`. If the dispatch
+   has a `subgroup_size`, require that size, and full subgroups.
+3. With `device_addresses`, push 16 bytes of constants: the weights' address, and the arena's.
+4. Record the dispatches in order with their `groups`, and a memory barrier after each. A dispatch's
+   `bindings` are the storage buffers of set 0, in order.
+5. For a run, write the inputs into the arena, submit, wait, and read the outputs.
+
+A port is a matrix of `rows` by `channels` codes of `bits` each, little-endian, from the 32-bit word
+`offset_words` on. With `lanes = max(32 / bits, 1)` and `planes = ceil(channels / lanes)`, the code
+at (row, channel) is element `cell * lanes + channel % lanes`. The cell is
+`(channel / lanes) * rows + row`, or `row * planes + channel / lanes` if the port is `interleaved`.
+Input codes must lie in their range.
+"""
+
+
+def host_files() -> dict[str, bytes]:
+    sources = resources.files("hwexport.targets.spirv") / "host"
+    return {f"host/{name}": (sources / name).read_bytes() for name in _HOST}
+
+
+def guide(plan: Plan) -> str:
+    features = ", ".join(f"`{name}`" for name in sorted(plan.needs))
+    return _GUIDE.format(
+        profile=plan.profile,
+        needs=f"the Vulkan features {features}" if features else "only Vulkan 1.1",
+        batch="one sample" if plan.batch == 1 else f"{plan.batch} samples, one after another",
+    )

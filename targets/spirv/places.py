@@ -1,0 +1,87 @@
+"""The output pixels of an invocation, and the input that lies under their windows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hwexport.ir.graph import Value
+from hwexport.ir.window import Geometry
+from hwexport.targets.spirv.elements import Elements
+from hwexport.targets.spirv.index import Index, ravel
+from hwexport.targets.spirv.integers import Int, select
+from hwexport.targets.spirv.opcodes import Op
+from hwexport.targets.spirv.work import Work
+
+
+@dataclass(frozen=True)
+class Place:
+    """A pixel. One past the edge is computed like any other, and then not stored."""
+
+    row: Index
+    wanted: int | None
+    y: Index
+    x: Index
+    corner: Index
+    """The input row under the first tap, if there were no padding."""
+
+    @staticmethod
+    def of_row(work: Work, row: Index) -> "Place":
+        g = work.geometry
+        wanted, shape = row.inside(g.pixels), (g.images, g.out_height, g.out_width)
+        if work.keeps_pixels:
+            _, y, x = row.unravel(shape)
+            return Place(row, wanted, y, x, row)
+        inside = row.clamped(0, g.pixels - 1)
+        image, y, x = inside.unravel(shape)
+        # The corner grows with the row, which bounds it more tightly than its parts do.
+        ends = (Index(row.module, offset=end).unravel(shape) for end in (inside.lo, inside.hi))
+        lo, hi = (_corner(g, *end).offset for end in ends)
+        return Place(row, wanted, y, x, Index.of(_corner(g, image, y, x).value().within(lo, hi)))
+
+    @staticmethod
+    def at(work: Work, image: Index, y: Index, x: Index) -> "Place":
+        g, m = work.geometry, y.module
+        row = ravel(m, (image, y, x), (g.images, g.out_height, g.out_width))
+        wanted = m.both(y.inside(g.out_height), x.inside(g.out_width))
+        return Place(row, wanted, y, x, _corner(g, image, y, x))
+
+
+def _corner(g: Geometry, image: Index, y: Index, x: Index) -> Index:
+    return ravel(y.module, (image, y * g.y.stride, x * g.x.stride), (g.images, g.height, g.width))
+
+
+class Tap:
+    """The input under one tap of a pixel's window."""
+
+    def __init__(
+        self, code: Elements, work: Work, source: Value, place: Place, k: Sequence[Index]
+    ) -> None:
+        g, self.code, self.source, self.fill = work.geometry, code, source, work.fill
+        self.row, self._inside = place.corner, None
+        axes = (place.y, k[0], g.y, g.height, g.width), (place.x, k[1], g.x, g.width, 1)
+        for at, tap, slide, length, pitch in axes:
+            distance = tap * slide.dilation + -slide.before
+            self.row += distance * pitch
+            if slide.before or slide.after:
+                test = (at * slide.stride + distance).inside(length)
+                self._inside = code.module.both(self._inside, test)
+
+    def cell(self, plane: Index) -> list[int]:
+        """With padding in place, if the source's type can hold it."""
+        code, m = self.code, self.code.module
+        words, packing = code.cell(self.source, self.row, plane), code.packing(self.source)
+        if self._inside is None or not packing.holds(self.fill):
+            return words
+        mask = (1 << packing.bits) - 1
+        border = sum((self.fill & mask) << at for at in range(0, 64, packing.bits))
+        return [
+            m.compute(Op.Select, self._inside, word, m.constant(border >> 32 * i))
+            for i, word in enumerate(words)
+        ]
+
+    def element(self, channel: Index) -> Int:
+        code, packing = self.code, self.code.packing(self.source)
+        plane, lane = divmod(channel, packing.lanes)
+        x = code.from_cell(self.source, self.cell(plane), lane)
+        if self._inside is None or packing.holds(self.fill):
+            return x
+        return select(self._inside, x, x.like(self.fill))

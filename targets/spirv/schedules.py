@@ -1,0 +1,178 @@
+"""The ways to spread a convolution or pool over a device, and which is likely to be fastest.
+
+Every schedule gives the same bits.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal
+
+from hwexport.targets.spirv.profiles import Profile
+from hwexport.targets.spirv.work import FLOATS, Work, divisors
+
+Spread = Literal["flat", "patch", "channels", "tiled"]
+
+TILE_WIDTH, TILE_DEPTH = 16, 8
+"""A tiled workgroup's invocations along the pixels, and the words of one step along the sum."""
+
+_PIXELS, _PLANES = (1, 2, 3, 4, 5, 7), (1, 2, 3, 4, 6, 8, 12, 16)
+_EPILOGUE, _PASS, _GROUP, _SCATTERED = 12, 60, 150, 10
+
+
+@dataclass(frozen=True)
+class Schedule:
+    spread: Spread
+    """What the invocations of a workgroup differ in.
+
+    `flat`: consecutive pixels. `patch`: the pixels of a rectangle, `width` across. `channels`:
+    their outputs. `tiled`: both, with the operands staged in shared memory.
+    """
+    product: str
+    """`integer`, `dot`, `matrix`, or a kind of float."""
+    pixels: int
+    channels: int
+    """An invocation computes this many output channels for that many pixels."""
+    unroll: tuple[int, int, int] = (1, 1, 1)
+    """Kernel rows, kernel columns and input cells in one pass of the loop."""
+    width: int = 0
+
+    def __str__(self) -> str:
+        unroll = "x".join(map(str, self.unroll))
+        return (
+            f"{self.spread}{self.width or ''} {self.product} {self.pixels}x{self.channels} {unroll}"
+        )
+
+    @property
+    def fields(self) -> int:
+        """The channels that one multiplication serves."""
+        return FLOATS[self.product].fields if self.product in FLOATS else 1
+
+
+def _over(n: int, size: int) -> int:
+    return -(-n // size)
+
+
+def blocks(work: Work, s: Schedule, workgroup: int) -> tuple[tuple[int, ...], int]:
+    """The workgroups along the pixels (for `patch`: images, down, across), and the channels."""
+    g, tiles = work.geometry, _over(work.result.channels, s.channels)
+    if s.spread == "patch":
+        down = _over(g.out_height, s.pixels * workgroup // s.width)
+        return (g.images, down, _over(g.out_width, s.width)), tiles
+    along = {"flat": workgroup, "channels": 1, "tiled": TILE_WIDTH}[s.spread]
+    return (_over(g.pixels, s.pixels * along),), _over(tiles, workgroup // along)
+
+
+def _load_cost(work: Work, s: Schedule, profile: Profile) -> float:
+    """Of one word for every invocation, with the test for padding."""
+    g = work.geometry
+    if s.spread == "channels":
+        return 2 if work.groups == 1 else min(_SCATTERED, profile.load_cost)
+    if not profile.addresses:
+        return profile.load_cost
+    if s.spread == "flat":
+        return 3 if work.keeps_pixels else profile.load_cost
+    runs = profile.workgroup // s.width if g.x.stride == 1 else profile.workgroup
+    return 3 if runs == 1 else min(2 + 2 * runs, _SCATTERED)
+
+
+def group_cost(work: Work, s: Schedule, profile: Profile) -> float:
+    """The instructions that one workgroup runs, roughly."""
+    g, (uy, ux, cells) = work.geometry, s.unroll
+    channels = min(s.channels, work.result.channels)
+    outputs, units = s.pixels * channels, _over(channels, s.fields)
+    packed = s.product in ("dot", "matrix")
+    terms = g.taps * (work.cells if packed else work.inputs)
+    each = {"integer": 3 * work.words**3, "dot": 1, "matrix": 0.125}.get(s.product, 1)
+    cost = s.pixels * units * terms * (each if work.weight_bits else 1)
+    cost += _GROUP + outputs * (_EPILOGUE + profile.load_cost / work.result.lanes / 2)
+    if s.spread == "tiled":
+        depth = _over(g.taps * work.cells, TILE_DEPTH) * TILE_DEPTH
+        staged = s.pixels * TILE_WIDTH / profile.workgroup + s.channels / TILE_WIDTH
+        read = (s.pixels + s.channels) * (0.25 if s.product == "matrix" else 2)
+        return cost + depth * (staged * profile.load_cost + read + _PASS / TILE_DEPTH)
+    rows = s.pixels * uy
+    if s.spread == "patch" and g.y.dilation == 1:  # pixels above each other share their inputs
+        rows = min(rows, (s.pixels - 1) * g.y.stride + uy)
+    reads, starts = g.taps * rows / uy, _over(channels, work.sharing)
+    words = max(_over(starts * work.inputs, work.source.lanes), work.cells)
+    cost += reads * (words * _load_cost(work, s, profile) + starts * work.inputs * 3 * (not packed))
+    if work.weight_bits:
+        widened = profile.addresses and s.spread != "channels"
+        cost += units * terms * (0.4 if widened else profile.load_cost / 4 if packed else 3)
+    passes, rounds = g.taps * work.cells // (uy * ux * cells), dict(work.rounds).get(s.product, 1)
+    cost += (passes > 1) * passes * (_PASS + s.pixels * units * work.words)
+    return cost + (rounds - 1) * outputs * 6
+
+
+def cost(work: Work, s: Schedule, profile: Profile) -> float:
+    along, across = blocks(work, s, profile.workgroup)
+    return profile.waves(math.prod(along) * across) * group_cost(work, s, profile)
+
+
+def _products(work: Work, spread: Spread, profile: Profile) -> list[str]:
+    found = ["integer"] + ["dot"] * (profile.traits.dot and work.in_bytes)
+    if profile.addresses and spread != "channels":
+        fitting = (name for name, _ in work.rounds)
+        found += [n for n in fitting if work.groups == 1 or work.sharing % FLOATS[n].fields == 0]
+    return found
+
+
+def _tiled(work: Work, profile: Profile) -> Iterator[Schedule]:
+    if not (profile.shared_memory and work.in_bytes and work.groups == 1):
+        return
+    matrix = profile.traits.matrix
+    for pixels, channels in itertools.product((1, 2, 4), (4, 8)):
+        yield Schedule("tiled", "dot" if profile.traits.dot else "integer", pixels, channels)
+        m, n = pixels * TILE_WIDTH, channels * profile.workgroup // TILE_WIDTH
+        if not matrix or m % matrix.m or n % matrix.n or 4 * TILE_DEPTH % matrix.k:
+            continue
+        if m // matrix.m * n // matrix.n % (profile.workgroup // matrix.subgroup) == 0:
+            yield Schedule("tiled", "matrix", pixels, channels)
+
+
+def _unrolled(work: Work, s: Schedule, profile: Profile) -> Iterator[Schedule]:
+    """The longest passes that the profile allows, for each box of taps."""
+    g, units = work.geometry, _over(min(s.channels, work.result.channels), s.fields)
+    each = 1 if s.product == "dot" else work.cell_inputs
+    each *= work.words**3 if s.product == "integer" else 1
+    room = profile.body // (s.pixels * max(units * each, 4))
+    cells = divisors(work.cells // dict(work.rounds).get(s.product, 1))
+    columns = max(d for d in divisors(g.x.kernel) if d <= max(room, 1))
+    for uy, ux in dict.fromkeys([(1, 1), (1, columns), (g.y.kernel, 1), (g.y.kernel, g.x.kernel)]):
+        if uy * ux <= max(room, 1):
+            most = max(d for d in cells if uy * ux * d <= max(room, 1))
+            yield replace(s, unroll=(uy, ux, most))
+
+
+def _fits_registers(work: Work, s: Schedule, profile: Profile) -> bool:
+    planes = s.channels // work.result.lanes
+    if s.channels % s.fields or planes >= work.result.planes + s.fields:
+        return False
+    held = s.pixels * s.channels // s.fields * (work.words if s.product == "integer" else 1)
+    if work.sharing == 1 and s.spread == "patch":  # the channels are summed one after another
+        held = min(held, 3 * s.pixels * planes)
+    return held <= profile.accumulators or (s.pixels == 1 and planes <= s.fields)
+
+
+@lru_cache(maxsize=256)
+def candidates(work: Work, profile: Profile) -> list[Schedule]:
+    """Every schedule that suits, the most promising first."""
+    g, lanes, found = work.geometry, work.result.lanes, list(_tiled(work, profile))
+    spreads: list[tuple[Spread, int]] = [("flat", 0), ("channels", 0)]
+    banded = (
+        not profile.addresses
+        and 4 * max(work.source.words, work.result.words) > profile.traits.binding_bytes
+    )
+    if (g.taps > 1 or not work.keeps_pixels) and not banded:  # a patch spans many rows
+        spreads += [("patch", w) for w in divisors(profile.workgroup) if w < 2 * g.out_width]
+    for spread, width in spreads:
+        most = g.out_height if spread == "patch" else g.pixels
+        for product in _products(work, spread, profile):
+            for pixels, planes in itertools.product(_PIXELS, _PLANES):
+                s = Schedule(spread, product, pixels, planes * lanes, width=width)
+                if pixels <= most and _fits_registers(work, s, profile):
+                    found += _unrolled(work, s, profile)
+    return sorted(found, key=lambda s: cost(work, s, profile))

@@ -1,0 +1,47 @@
+"""Builds an export's C host, and calls it."""
+
+import ctypes
+import os
+import subprocess
+
+import numpy as np
+
+from hwexport.tools.libraries import expose_vulkan
+from hwexport.tools.locate import tool_folder
+
+STRICT = "-std=c99", "-O1", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror"
+
+
+def build(output, *arguments):
+    """With the system's compiler, against the tool folder's Vulkan loader and headers."""
+    expose_vulkan()
+    include, lib = tool_folder() / "include", tool_folder() / "lib"
+    link = f"-L{lib}", f"-Wl,-rpath,{lib}", "-lvulkan", "-lm"
+    command = os.environ.get("CC", "cc"), *STRICT, "-isystem", include, *arguments, *link
+    done = subprocess.run([*command, "-o", output], capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    return output
+
+
+class Options(ctypes.Structure):
+    _fields_ = ("device", ctypes.c_char_p), ("cache", ctypes.c_char_p), ("staged", ctypes.c_int)
+
+
+class Host:
+    def __init__(self, export, folder):
+        source = export / "host" / "hwexport.c"
+        self.c = ctypes.CDLL(str(build(folder / "host.so", "-shared", "-fPIC", source)))
+
+    def create(self, folder, **options):
+        """The status and the model."""
+        model = ctypes.c_void_p()
+        status = self.c.hwexport_create(
+            bytes(folder), ctypes.byref(Options(**options)), ctypes.byref(model)
+        )
+        return status, model
+
+    def run(self, model, inputs, outputs):
+        """Integer arrays are codes. The results are written to `outputs`."""
+        function = self.c.hwexport_run_codes if inputs[0].dtype == np.int64 else self.c.hwexport_run
+        sides = ((ctypes.c_void_p * len(s))(*(x.ctypes.data for x in s)) for s in (inputs, outputs))
+        assert function(model, *sides) == 0

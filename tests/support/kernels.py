@@ -1,0 +1,117 @@
+"""Checks kernels without an export folder, and the layers that are awkward for them.
+
+`python -m tests.support.kernels` checks every schedule that `tune` could choose for those layers.
+"""
+
+import math
+import subprocess
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from hwexport.ir.bounds import Bounds
+from hwexport.ir.graph import Builder, Value
+from hwexport.ir.interpreter import run
+from hwexport.ir.pointwise import Rescale
+from hwexport.ir.sums import Conv, Pool
+from hwexport.ir.window import Slide
+from hwexport.targets.spirv import devices
+from hwexport.targets.spirv.export import export
+from hwexport.targets.spirv.fusion import partition
+from hwexport.targets.spirv.plan import Tuning
+from hwexport.targets.spirv.profiles import PROFILES
+from hwexport.targets.spirv.runtime import Runtime
+from hwexport.targets.spirv.schedules import candidates
+from hwexport.targets.spirv.work import Work
+from hwexport.tools import locate
+
+VARIANTS = (*PROFILES, "mobile+dot", "gpu+matrix")
+SAME = Slide(3, 1, 1, 1, 1)
+
+LAYERS = {  # the input's shape and range, outputs (None for a pool), window, groups, weight bits
+    "primes": ((7, 11, 13), (0, 255), 17, (SAME, SAME), 1, 8),
+    "one channel": ((2, 13, 5, 1), (-128, 127), 1, (Slide(5, 3, 1, 2, 1), Slide(2, 1, 2)), 1, 8),
+    "odd strides": (
+        (17, 19, 3),
+        (-128, 127),
+        10,
+        (Slide(3, 3, 1, 1, 0), Slide(4, 5, 1, 3, 3)),
+        1,
+        4,
+    ),
+    "depthwise": ((9, 7, 7), (0, 255), 7, (SAME, Slide(3, 2, 1, 0, 1)), 7, 8),
+    "groups": ((5, 11, 8), (-100, 100), 12, (SAME,), 2, 8),
+    "dense": ((3, 67), (0, 255), 37, (), 1, 8),
+    "wide": ((5, 5, 6), (-32768, 32767), 5, (SAME, SAME), 1, 16),
+    "pool": ((11, 13, 5), (-128, 127), None, (Slide(3, 2, 1, 1, 1), Slide(2, 3)), 1, 0),
+}
+
+
+def profile_named(name):
+    """After a plus sign comes a trait that the software driver has, though not a fast one."""
+    base, _, trait = name.partition("+")
+    traits = devices.choose_device(None).traits
+    assert traits.matrix, "the device has no cooperative matrices"
+    return PROFILES[base].fitted(replace(traits, dot=trait == "dot")) if trait else PROFILES[base]
+
+
+def layer_graph(name, copies=1):
+    """Each copy of the layer is an output. It is rescaled so that few results saturate."""
+    shape, (lo, hi), outputs, window, groups, bits = LAYERS[name]
+    b, x = Builder(integer=True), Value(shape, Bounds.of(lo, hi).per_channel(shape))
+    op, generator = Pool("max", window, lo), np.random.default_rng(0)
+    if outputs:
+        size = outputs, math.prod(s.kernel for s in window), shape[-1] // groups
+        op = Conv(generator.integers(-1 << bits - 1, 1 << bits - 1, size), window, groups, 3)
+    results = []
+    for _ in range(copies):
+        y = b.add(op, x)
+        shift = np.array(max(y.bounds.bits - Bounds.of(lo, hi).bits - 2, 0))
+        limits = np.array(lo), np.array(hi)
+        results.append(b.add(Rescale((np.array(1),), np.arange(y.channels), shift, *limits), y))
+    return b.finish([x], results)
+
+
+def schedules_of(graph, profile):
+    """The candidates of each convolution and pool, by the number of its step."""
+    steps = ((i, step) for i, step in enumerate(partition(graph)) if step.window)
+    return {i: candidates(Work.of(step.window, step.result), profile) for i, step in steps}
+
+
+def check_kernels(graph, profile, batch=1, tuning=None, staged=False, inputs=None):
+    """The bits, spirv-val and the validation layer. Returns the plan."""
+    plan, files = export(graph, profile, batch, tuning)
+    for code in (code for name, code in files.items() if name.endswith(".spv")):
+        command = locate.find("spirv-val")[0], "--target-env", plan.environment, "-"
+        done = subprocess.run(command, input=code, capture_output=True)
+        assert not done.returncode, done.stderr.decode()
+    generator = np.random.default_rng(1)
+    inputs = inputs or [
+        generator.integers(x.bounds.lo, x.bounds.hi, (2 * batch, *x.shape), endpoint=True)
+        for x in graph.inputs
+    ]
+    expected, device = run(graph, inputs), devices.choose_device(None, validate=True)
+    devices.complaints.clear()
+    with closing(Runtime(files.__getitem__, plan, device, staged, cached=False)) as runtime:
+        for part in (slice(i, i + batch) for i in range(0, len(inputs[0]), batch)):
+            outputs = runtime.run([x[part] for x in inputs])
+            for index, (found, truth) in enumerate(zip(outputs, expected, strict=True)):
+                np.testing.assert_array_equal(found.ravel(), truth[part].ravel(), f"output {index}")
+    assert not devices.complaints
+    return plan
+
+
+def check_schedules(name, profile, schedules):
+    tuning = Tuning(schedules=dict(enumerate(schedules)), dispatch_cost=-1)
+    check_kernels(layer_graph(name, len(schedules)), profile, tuning=tuning)
+
+
+if __name__ == "__main__":
+    for layer in LAYERS:
+        for variant in VARIANTS:
+            profile = profile_named(variant)
+            (every,) = schedules_of(layer_graph(layer), profile).values()
+            for start in range(0, len(every), 32):
+                check_schedules(layer, profile, every[start : start + 32])
+            print(f"{layer}, {variant}: {len(every)} schedules", flush=True)

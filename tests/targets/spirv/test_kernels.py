@@ -1,0 +1,79 @@
+import random
+
+import numpy as np
+import pytest
+
+from hwexport.ir.bounds import Bounds
+from hwexport.ir.graph import Builder, Value
+from hwexport.ir.pointwise import Table
+from hwexport.ir.sums import Conv
+from hwexport.targets.spirv.batching import batched
+from hwexport.targets.spirv.plan import Tuning
+from hwexport.targets.spirv.profiles import PROFILES
+from hwexport.targets.spirv.schedules import Schedule
+from hwexport.targets.spirv.work import FLOATS, Work
+from tests.support import kernels
+from tests.support.kernels import check_kernels, layer_graph, profile_named, schedules_of
+from tests.support.random_graphs import random_graph
+from tests.support.targets import check_spirv, save_graph
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_graph_is_bit_exact(seed, tmp_path):
+    check_spirv(save_graph(random_graph(seed), tmp_path), ["cpu", list(PROFILES)[1 + seed % 3]])
+
+
+@pytest.mark.parametrize("seed", range(100, 124))
+def test_any_schedule_batch_and_chaining_gives_the_same_bits(seed):
+    r, graph = random.Random(seed), random_graph(seed)
+    profile, batch = profile_named(kernels.VARIANTS[seed % 6]), r.choice([1, 2, 5])
+    chosen = {i: r.choice(s) for i, s in schedules_of(batched(graph, batch), profile).items()}
+    tuning = Tuning(schedules=chosen, dispatch_cost=r.choice([-1, 1e9]))
+    check_kernels(graph, profile, batch, tuning, staged=True)
+
+
+@pytest.mark.parametrize("layer", kernels.LAYERS)
+def test_each_way_to_spread_and_multiply_handles_an_awkward_layer(layer):
+    r, seen = random.Random(layer), set()
+    for variant in "cpu", "mobile+dot", "gpu", "gpu+matrix":
+        (every,) = schedules_of(layer_graph(layer), profile := profile_named(variant)).values()
+        ways = {(variant == "cpu", s.spread, s.product): s for s in r.sample(every, len(every))}
+        if new := [s for way, s in ways.items() if way not in seen]:
+            kernels.check_schedules(layer, profile, new)
+        seen.update(ways)
+    if layer == "primes":
+        assert {way[1] for way in seen} == {"flat", "patch", "channels", "tiled"}
+        assert {way[2] for way in seen} >= {"integer", "dot", "matrix", "float", "double2"}
+
+
+@pytest.mark.parametrize("product", FLOATS)
+@pytest.mark.parametrize(("excess", "rounds"), [(0, 1), (1, 2)])
+def test_a_float_sum_is_split_just_when_it_would_leave_its_field(product, excess, rounds):
+    """Neighbouring fields are driven to opposite ends, where a carry or a rounding would show."""
+    top = 1 << 24 if product == "double" else 1
+    total = ((1 << FLOATS[product].width - 1) - 1) // top + excess
+    row = np.array([total // 8] * 7 + [total - 7 * (total // 8)])
+    b, x = Builder(integer=True), Value((9, 8), Bounds.of(0, top).per_channel((9, 8)))
+    y = b.add(Conv(np.stack([row, -row, row, row, -row, -row])[:, None]), x)
+    graph, cpu = b.finish([x], [y]), PROFILES["cpu"]
+    assert dict(Work.of(graph.nodes[0], y).rounds)[product] == rounds
+    schedule = next(s for s in schedules_of(graph, cpu)[0] if s.product == product)
+    inputs = np.random.default_rng(0).integers(0, top + 1, (2, 9, 8))
+    inputs[0] = top
+    check_kernels(graph, cpu, tuning=Tuning(schedules={0: schedule}), inputs=[inputs])
+
+
+def test_a_spare_invocation_cannot_read_far_outside_a_table():
+    """Past the rows of `x` lies `loud`, whose values would be indices of gigabytes."""
+    b, ranges = Builder(integer=True), ((48, 1 << 17), (48, 2**31 - 1))
+    x, loud = (Value((n, 1), Bounds.of(0, hi).per_channel((n, 1))) for n, hi in ranges)
+    y = b.add(Table(np.arange(2**17 + 1) * 3), b.add(Conv(np.ones((1, 1, 1), int)), x))
+    graph, schedule = b.finish([x, loud], [y, loud]), Schedule("flat", "integer", 5, 1)
+    plan = check_kernels(graph, PROFILES["cpu"], tuning=Tuning(schedules={0: schedule}))
+    assert plan.inputs[1].offset_words < plan.inputs[0].offset_words + 80
+
+
+def test_small_steps_share_a_dispatch_and_large_ones_do_not():
+    small = check_kernels(layer_graph("dense", 3), PROFILES["cpu"])
+    assert [d.groups for d in small.dispatches] == [(1, 1, 1)]
+    assert len(check_kernels(layer_graph("dense", 3), PROFILES["cpu"], batch=1500).dispatches) == 3
