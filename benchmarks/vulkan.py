@@ -22,7 +22,7 @@ PEERS = {
     "wonnx": ("fp32",),
     "onnxruntime": ("NHWC", "NCHW"),
 }
-ROUNDS, SECONDS = 20, 0.1
+HEATS, ROUNDS, SECONDS = 3, 15, 0.2
 LEAST_SQNR = {"hwexport": 15, "int8": 10, "float": 60}
 
 
@@ -96,6 +96,13 @@ def empty_cache(path):
     return path
 
 
+def take_turns(field, rounds):
+    for one in field:
+        one.times.clear()
+    for one in field * rounds:
+        one.take_turn()
+
+
 def race(name, folder, device, notes):
     (expected, export_seconds), field = prepare(name, folder), {}
     with ExitStack() as stack:
@@ -107,11 +114,10 @@ def race(name, folder, device, notes):
                 notes.append(f"{who} on {name}: {one.failure}")
             else:
                 field[who] = one
-        for _ in range(ROUNDS):
-            for one in field.values():
-                one.take_turn()
-    ranked = sorted(field.values(), key=lambda one: one.ms)
-    best = {peer: next((c for c in ranked if c.name.startswith(peer)), None) for peer in PEERS}
+        take_turns(list(field.values()), HEATS)
+        ranked = sorted(field.values(), key=lambda one: one.ms)
+        best = {peer: next((c for c in ranked if c.name.startswith(peer)), None) for peer in PEERS}
+        take_turns([*(field[who] for who in OURS), *filter(None, best.values())], ROUNDS)
     starts = []
     for one in field[OURS[0]], best["ncnn"]:
         with Contestant(one.name, folder, device, folder / one.name) as again:
