@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack
 
@@ -22,7 +23,9 @@ PEERS = {
     "wonnx": ("fp32",),
     "onnxruntime": ("NHWC", "NCHW"),
 }
-HEATS, ROUNDS, SECONDS = 3, 15, 0.2
+HEATS, ROUNDS, SECONDS = 2, 9, 0.2
+PATIENCE = 45
+"""The seconds that a contestant has for its first result."""
 LEAST_SQNR = {"hwexport": 15, "int8": 10, "float": 60}
 
 
@@ -40,7 +43,12 @@ class Contestant:
             self.process = subprocess.Popen(
                 command, -1, None, -1, -1, log, env=os.environ | paths, text=True
             )
-        if "ready\n" not in self.process.stdout:
+        (timer := threading.Timer(PATIENCE, self.process.kill)).start()
+        ready = "ready\n" in self.process.stdout
+        timer.cancel()
+        if not ready and time.perf_counter() - start > PATIENCE:
+            self.failure = f"no result in {PATIENCE} s"
+        elif not ready:
             lines = (folder / f"{name}.log").read_text().strip().splitlines() or ["it crashed"]
             self.failure = lines[-1][:160]
         self.start_seconds = time.perf_counter() - start

@@ -48,10 +48,17 @@ class Device:
     handle: Any = field(repr=False)
 
     @property
+    def is_old_software(self) -> bool:
+        """Before Vulkan 1.4. Debian 12's compiles `cpu` kernels slowly, and cuts loops short."""
+        return self.kind == "cpu" and self.version < 1 << 22 | 4 << 12
+
+    @property
     def profile(self) -> str:
         """The one that suits it best."""
         if self.kind == "cpu":
-            return "cpu" if self.features >= _CPU_FEATURES else "portable"
+            return (
+                "cpu" if self.features >= _CPU_FEATURES and not self.is_old_software else "portable"
+            )
         if self.kind == "discrete" or self.vendor in _DESKTOP_VENDORS:
             return "gpu"
         return "mobile" if self.kind == "integrated" else "portable"

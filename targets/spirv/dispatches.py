@@ -17,8 +17,9 @@ from hwexport.targets.spirv.storage import Arena, ConstantPool
 
 MAX_GROUPS, MAX_BINDINGS = 65535, 4
 _MAX_MERGED = 16
-_MAX_ITERATIONS = 60_000  # older Mesa drivers silently stop an invocation at 65,535
-_MAX_CHAIN_WORDS, _MAX_CHAIN = 300_000, 32  # longer kernels are slow to compile
+MAX_ITERATIONS = 65_000  # older Mesa drivers silently stop an invocation at 65,535
+_MAX_PARTS = 256
+_MAX_CHAIN_WORDS, _MAX_CHAIN = 120_000, 32  # longer kernels are slow to compile
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Kernel:
     touched: set[Span]
     capabilities: set[Capability]
     code: bytes
+    iterations: int
 
 
 def chains(stages: Sequence[Stage], profile: Profile, dispatch_cost: float) -> list[list[Stage]]:
@@ -60,12 +62,12 @@ class Writer:
         elif len(chain) > 1:
             yield from self.kernels(chain[: len(chain) // 2])
             yield from self.kernels(chain[len(chain) // 2 :])
-        elif len(part) > 1:
+        elif len(part) > max(chain[0].groups // _MAX_PARTS, 1):
             yield from self.kernels(chain, part[: len(part) // 2])
             yield from self.kernels(chain, part[len(part) // 2 :])
         else:
             raise TargetError(
-                f"Node {chain[0].step.label!r} needs more data for one result than "
+                f"Node {chain[0].step.label!r} needs more data at once than "
                 f"{MAX_BINDINGS} bindings of {self._longest >> 18} MiB hold. Use --profile auto on "
                 "the device that will run it, or a smaller --batch or --shape."
             )
@@ -81,10 +83,12 @@ class Writer:
                 return None
             memory, groups = self._emit(chain, part, bindings)
         m = memory.module
-        if len(chain) > 1 and (m.iterations > _MAX_ITERATIONS or m.size > _MAX_CHAIN_WORDS):
+        if len(chain) > 1 and (m.iterations > MAX_ITERATIONS or m.size > _MAX_CHAIN_WORDS):
             return None
         share, code = len(part) / chain[0].groups, m.assemble(self.profile.workgroup)
-        return Kernel(chain, share, groups, bindings, memory.touched, m.capabilities, code)
+        return Kernel(
+            chain, share, groups, bindings, memory.touched, m.capabilities, code, m.iterations
+        )
 
     def _emit(
         self, chain: Sequence[Stage], part: range, bindings: Sequence[Span]

@@ -9,7 +9,7 @@ from hwexport.ir.names import identifier
 from hwexport.ir.sums import macs
 from hwexport.progress import working
 from hwexport.targets.spirv.batching import batched
-from hwexport.targets.spirv.dispatches import Kernel, Writer, chains
+from hwexport.targets.spirv.dispatches import MAX_ITERATIONS, Kernel, Writer, chains
 from hwexport.targets.spirv.fusion import Step, partition, underlying
 from hwexport.targets.spirv.general import GeneralStage
 from hwexport.targets.spirv.memory import Buffer
@@ -91,6 +91,7 @@ def compile_steps(
         traits=profile.traits,
         device_addresses=profile.addresses,
         features=sorted(name for c in capabilities for name in FEATURES.get(c, ())),
+        long_loops=any(kernel.iterations > MAX_ITERATIONS for kernel in kernels),
         arena_bytes=4 * words["arena"],
         weights_bytes=4 * words["weights"],
         inputs=[regions[x] for x in inputs],

@@ -32,10 +32,12 @@ class Place:
             return Place(row, wanted, y, x, row)
         inside = row.clamped(0, g.pixels - 1)
         image, y, x = inside.unravel(shape)
-        # The corner grows with the row, which bounds it more tightly than its parts do.
-        ends = (Index(row.module, offset=end).unravel(shape) for end in (inside.lo, inside.hi))
-        lo, hi = (_corner(g, *end).offset for end in ends)
-        return Place(row, wanted, y, x, Index.of(_corner(g, image, y, x).value().within(lo, hi)))
+        corner = _corner(g, image, y, x)
+        if (g.out_height - 1) * g.y.stride < g.height and (g.out_width - 1) * g.x.stride < g.width:
+            # Then it grows with the row, which bounds it more tightly than its parts do.
+            ends = (Index(row.module, offset=end).unravel(shape) for end in (inside.lo, inside.hi))
+            corner = Index.of(corner.value().within(*(_corner(g, *end).offset for end in ends)))
+        return Place(row, wanted, y, x, corner)
 
     @staticmethod
     def at(work: Work, image: Index, y: Index, x: Index) -> "Place":

@@ -53,6 +53,8 @@ class Plan(BaseModel):
     traits: Traits = Traits()
     device_addresses: bool
     features: list[str] = []
+    long_loops: bool = False
+    """An invocation loops more often than old software drivers allow."""
     batch: PositiveInt = 1
     arena_bytes: PositiveInt
     weights_bytes: PositiveInt

@@ -16,6 +16,11 @@ from hwexport.targets.spirv.plan import FOLDER, WEIGHTS_FILE, Binding, Plan, Reg
 
 
 def check_device(plan: Plan, device: Device) -> None:
+    if plan.long_loops and device.is_old_software:
+        raise ToolError(
+            f"This export has longer loops than {device.name} is known to finish. Use a newer "
+            "driver: `hwexport tools install` brings one."
+        )
     lacking, matrix = sorted(plan.needs - device.features), plan.traits.matrix
     if "cooperativeMatrix" in plan.needs & device.features and matrix not in device.matrices:
         lacking.append("the cooperative matrices of the device that it was made for")

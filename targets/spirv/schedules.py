@@ -138,6 +138,9 @@ def _unrolled(work: Work, s: Schedule, profile: Profile) -> Iterator[Schedule]:
     g, units = work.geometry, _over(min(s.channels, work.result.channels), s.fields)
     each = 1 if s.product == "dot" else work.cell_inputs
     each *= work.words**3 if s.product == "integer" else 1
+    each *= (
+        4 if profile.addresses and s.spread == "channels" else 1
+    )  # its weights are picked by lane
     room = profile.body // (s.pixels * max(units * each, 4))
     cells = divisors(work.cells // dict(work.rounds).get(s.product, 1))
     columns = max(d for d in divisors(g.x.kernel) if d <= max(room, 1))

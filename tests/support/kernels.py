@@ -5,6 +5,7 @@
 
 import math
 import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.profiles import PROFILES
 from hwexport.targets.spirv.runtime import Runtime
 from hwexport.targets.spirv.schedules import candidates
+from hwexport.targets.spirv.tuning import shortlist
 from hwexport.targets.spirv.work import Work
 from hwexport.tools import locate
 
@@ -42,6 +44,7 @@ LAYERS = {  # the input's shape and range, outputs (None for a pool), window, gr
     ),
     "depthwise": ((9, 7, 7), (0, 255), 7, (SAME, Slide(3, 2, 1, 0, 1)), 7, 8),
     "groups": ((5, 11, 8), (-100, 100), 12, (SAME,), 2, 8),
+    "much padding": ((3, 2, 5, 4), (0, 255), 6, (Slide(2, 1, 4, 4, 4), Slide(1, 1, 1, 3, 3)), 1, 8),
     "dense": ((3, 67), (0, 255), 37, (), 1, 8),
     "wide": ((5, 5, 6), (-32768, 32767), 5, (SAME, SAME), 1, 16),
     "pool": ((11, 13, 5), (-128, 127), None, (Slide(3, 2, 1, 1, 1), Slide(2, 3)), 1, 0),
@@ -110,8 +113,8 @@ def check_schedules(name, profile, schedules):
 if __name__ == "__main__":
     for layer in LAYERS:
         for variant in VARIANTS:
-            profile = profile_named(variant)
-            (every,) = schedules_of(layer_graph(layer), profile).values()
+            profile, (step,) = profile_named(variant), partition(layer_graph(layer))
+            every = shortlist(Work.of(step.window, step.result), profile, sys.maxsize)
             for start in range(0, len(every), 32):
                 check_schedules(layer, profile, every[start : start + 32])
             print(f"{layer}, {variant}: {len(every)} schedules", flush=True)

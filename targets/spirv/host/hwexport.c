@@ -407,6 +407,11 @@ static hwexport_status choose_device(Model *m, const char *wanted) {
             best = score, m->physical = devices[i], m->properties = p;
     }
     REQUIRE(best, NO_DEVICE);
+    /* Old software drivers silently cut long loops short. */
+    REQUIRE(!flag(member(m->plan, "long_loops")) ||
+                m->properties.deviceType != VK_PHYSICAL_DEVICE_TYPE_CPU ||
+                m->properties.apiVersion >= VK_MAKE_API_VERSION(0, 1, 4, 0),
+            FEATURE);
     VK(vkEnumerateDeviceExtensionProperties(m->physical, NULL, &m->extension_count, NULL));
     REQUIRE(m->extensions = allocate(m, m->extension_count, sizeof *m->extensions), MEMORY);
     VK(vkEnumerateDeviceExtensionProperties(m->physical, NULL, &m->extension_count, m->extensions));
@@ -419,33 +424,34 @@ static int needs(const Model *m, const char *feature) {
     return m->addresses && (!strcmp(feature, "shaderInt64") || !strcmp(feature, "bufferDeviceAddress"));
 }
 
+/* VK_KHR_cooperative_matrix is spelled out here, since many systems' headers are older than it. */
+enum { MATRIX_FEATURES = 1000506000, MATRIX_PROPERTIES = 1000506001 };
+enum { SINT8 = 3, SINT32 = 5, SUBGROUP_SCOPE = 3 };
+typedef struct { uint32_t m, n, k, a, b, c, result, saturates, scope; } Matrix;
+typedef struct { int type; void *next; Matrix matrix; } MatrixProperties;
+typedef VkResult(VKAPI_PTR *MatrixQuery)(VkPhysicalDevice, uint32_t *, MatrixProperties *);
+
 static hwexport_status check_matrix(Model *m) {
-#ifdef VK_KHR_cooperative_matrix
-    const char *matrix = member(member(m->plan, "traits"), "matrix");
-    PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR query =
-        (PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR)vkGetInstanceProcAddr(
-            m->instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR");
-    VkCooperativeMatrixPropertiesKHR *list;
+    const char *shape = member(member(m->plan, "traits"), "matrix");
+    Matrix wanted = {0, 0, 0, SINT8, SINT8, SINT32, SINT32, 0, SUBGROUP_SCOPE};
+    MatrixQuery query = (MatrixQuery)vkGetInstanceProcAddr(
+        m->instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR");
+    MatrixProperties *list;
     uint32_t count, i;
     INFO(VkPhysicalDeviceSubgroupProperties, subgroup, PHYSICAL_DEVICE_SUBGROUP_PROPERTIES);
     INFO(VkPhysicalDeviceProperties2, properties, PHYSICAL_DEVICE_PROPERTIES_2);
+    wanted.m = (uint32_t)integer(m, member(shape, "m"), 1, 1024);
+    wanted.n = (uint32_t)integer(m, member(shape, "n"), 1, 1024);
+    wanted.k = (uint32_t)integer(m, member(shape, "k"), 1, 1024);
     properties.pNext = &subgroup;
     vkGetPhysicalDeviceProperties2(m->physical, &properties);
-    REQUIRE(query && subgroup.subgroupSize == integer(m, member(matrix, "subgroup"), 1, 128), FEATURE);
+    REQUIRE(query && subgroup.subgroupSize == integer(m, member(shape, "subgroup"), 1, 128), FEATURE);
     VK(query(m->physical, &count, NULL));
     REQUIRE(list = allocate(m, count, sizeof *list), MEMORY);
-    for (i = 0; i < count; i++) list[i].sType = VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR;
+    for (i = 0; i < count; i++) list[i].type = MATRIX_PROPERTIES;
     VK(query(m->physical, &count, list));
-    for (; count--; list++)
-        if (list->MSize == integer(m, member(matrix, "m"), 1, 1024) &&
-            list->NSize == integer(m, member(matrix, "n"), 1, 1024) &&
-            list->KSize == integer(m, member(matrix, "k"), 1, 1024) &&
-            list->AType == VK_COMPONENT_TYPE_SINT8_KHR && list->BType == list->AType &&
-            list->CType == VK_COMPONENT_TYPE_SINT32_KHR && list->ResultType == list->CType &&
-            list->scope == VK_SCOPE_SUBGROUP_KHR && !list->saturatingAccumulation)
-            return HWEXPORT_OK;
-#endif
-    (void)m;
+    for (i = 0; i < count; i++)
+        if (!memcmp(&list[i].matrix, &wanted, sizeof wanted)) return HWEXPORT_OK;
     return HWEXPORT_ERROR_FEATURE;
 }
 
@@ -463,8 +469,7 @@ static hwexport_status create_device(Model *m) {
          {"subgroupSizeControl", "computeFullSubgroups"}},
         {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_FEATURES, VK_API_VERSION_1_3,
          "VK_KHR_shader_integer_dot_product", {"shaderIntegerDotProduct", ""}},
-        {1000506000 /* by number, for headers that lack it */, UINT32_MAX,
-         "VK_KHR_cooperative_matrix", {"cooperativeMatrix", ""}},
+        {MATRIX_FEATURES, UINT32_MAX, "VK_KHR_cooperative_matrix", {"cooperativeMatrix", ""}},
     };
     enum { GROUPS = sizeof groups / sizeof *groups };
     Features chain[GROUPS];

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import hwexport
+from hwexport.ir.bounds import Bounds
+from hwexport.ir.graph import Builder, Value
+from hwexport.ir.sums import Reduce
 from hwexport.targets.spirv import devices, pipelines, tuning
 from hwexport.targets.spirv.profiles import Matrix, Traits
 from tests.support.commands import command, report, small_cnn
@@ -37,6 +40,15 @@ def test_auto_follows_the_best_device(pretend, kind, vendor, profile, matrix):
     chosen = devices.choose_profile("auto", None)
     assert (chosen.name, chosen.traits.matrix is not None) == (profile, matrix)
     assert devices.choose_profile("gpu", None).traits == Traits(dot=True)  # the same anywhere
+
+
+def test_an_old_software_driver_gets_portable_kernels_and_no_long_loops(pretend, tmp_path):
+    b, x = Builder(integer=True), Value((70001, 1), Bounds.of(0, 9).per_channel((1, 1)))
+    path = save_graph(b.finish([x], [b.add(Reduce("sum", 0), x)]), tmp_path)
+    pretend({"version": 1 << 22 | 3 << 12})
+    assert hwexport.spirv(path, tmp_path / "out")["profile"] == "portable"
+    with pytest.raises(hwexport.ToolError, match="longer loops"):
+        hwexport.bench(tmp_path / "out")
 
 
 def test_the_newer_of_two_drivers_is_chosen(pretend):

@@ -73,6 +73,14 @@ def test_a_spare_invocation_cannot_read_far_outside_a_table():
     assert plan.inputs[1].offset_words < plan.inputs[0].offset_words + 80
 
 
+@pytest.mark.parametrize("profile", ["cpu", "portable"])
+@pytest.mark.parametrize("spread", ["flat", "channels"])
+def test_an_output_can_be_larger_than_its_input(profile, spread):
+    """The input row under a pixel then goes back at the start of each line."""
+    schedules = [Schedule(spread, "integer", pixels, 4) for pixels in (1, 3, 7)]
+    kernels.check_schedules("much padding", PROFILES[profile], schedules)
+
+
 def test_small_steps_share_a_dispatch_and_large_ones_do_not():
     small = check_kernels(layer_graph("dense", 3), PROFILES["cpu"])
     assert [d.groups for d in small.dispatches] == [(1, 1, 1)]

@@ -8,7 +8,7 @@ import pytest
 from hwexport.errors import InputError, TargetError
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.movement import Transpose
+from hwexport.ir.movement import Concat, Transpose
 from hwexport.ir.pointwise import Rescale
 from hwexport.ir.sums import Conv, Pool, Reduce
 from hwexport.targets.spirv import dispatches
@@ -58,8 +58,17 @@ def test_what_outgrows_a_binding_is_split(case, profile):
 
 
 def test_one_result_that_needs_more_than_the_bindings_hold_is_refused():
-    with pytest.raises(TargetError, match=r"more data for one result.*--profile auto"):
+    with pytest.raises(TargetError, match=r"more data at once.*--profile auto"):
         export(network((20000, 8), Reduce("sum", 0)), limited("portable"))
+
+
+def test_a_split_into_countless_dispatches_is_refused():
+    b, xs = (
+        Builder(integer=True),
+        [Value((40000, 4), Bounds.of(0, 9).per_channel((1, 4))) for _ in range(5)],
+    )
+    with pytest.raises(TargetError, match="4 bindings"):
+        export(b.finish(xs, [b.add(Concat(1), *xs)]), limited("portable"))
 
 
 def test_bindings_are_aligned_and_cover_every_span():
