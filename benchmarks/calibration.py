@@ -87,13 +87,15 @@ def sweep(family, seed, work):
 
 def fitted(family, stages):
     """Least squares, with small stages weighing more than their size. A price that few stages
-    bear on stays near 1."""
+    bear on stays as it is."""
     kinds = list(FAMILIES[family].luts)
     amounts = np.array([[bill[kind] for kind in kinds] for _, bill, _, _ in stages])
     luts = np.array([found.lut - bill["lut"] for _, bill, _, found in stages])
     weights = np.array([found.lut + 20 for *_, found in stages]) ** -0.5
     rows = np.vstack([amounts * weights[:, None], 2 * np.eye(len(kinds))])
-    prices = np.linalg.lstsq(rows, np.append(luts * weights, np.full(len(kinds), 2)))[0]
+    prices = np.linalg.lstsq(
+        rows, np.append(luts * weights, 2 * np.array([*FAMILIES[family].luts.values()]))
+    )[0]
     return dict(zip(kinds, np.maximum(prices, 0).round(2).tolist()))
 
 

@@ -1,5 +1,6 @@
 """Sums, comparisons and shifts on a `Datapath`, each as wide as its range."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -68,24 +69,28 @@ def add(dp: Datapath, a: Num, b: Num, subtract: bool = False) -> Num:
         total = logic.add_with_carry(top, ~y if subtract else y, hdl.C(subtract, 1))
         return hdl.Cat(fit(x, hdl.unsigned(gap)), total) if gap else total
 
-    fixed = a.is_constant or b.is_constant
-    amounts = (
-        {"counter": bits / 2} if fixed else {"adder": min(bits, max(a.bits - gap, b.bits) + 1)}
-    )
+    amounts: dict[str, float] = {"adder": min(bits, max(a.bits - gap, b.bits) + 1)}
+    if a.is_constant or b.is_constant:
+        amounts = {"counter": bits / 2}
     return dp.apply(make, [a, b], lo, hi, dp.fabric.adder_delay(bits), **amounts) << zeros
 
 
-def tree(operands: Sequence[Num], combine: Callable[[Num, Num], Num]) -> Num:
+def tree(dp: Datapath, operands: Sequence[Num], combine: Callable[[Num, Num], Num]) -> Num:
+    def join(pair: tuple[Num, Num]) -> Num:
+        return combine(*(pair if dp.logic else map(replace, pair)))  # one can stand for many
+
     while len(operands) > 1:
-        pairs = map(combine, operands[::2], operands[1::2])
-        operands = [*pairs, *operands[len(operands) & ~1 :]]
+        pairs = zip(operands[::2], operands[1::2])
+        alike = itertools.groupby(pairs, lambda pair: (pair[0].kind, pair[1].kind))
+        joined = [x for _, run in alike for x in dp.each(list(run), join)]
+        operands = [*joined, *operands[len(operands) & ~1 :]]
     return operands[0]
 
 
 def total(dp: Datapath, plus: Sequence[Num], minus: Sequence[Num] = ()) -> Num:
     def summed(terms: Sequence[Num]) -> Num:
         terms = sorted((x for x in terms if x.lo or x.hi), key=lambda x: (x.zeros, x.level))
-        return tree(terms or [dp.constant(0)], lambda a, b: add(dp, a, b))
+        return tree(dp, terms or [dp.constant(0)], lambda a, b: add(dp, a, b))
 
     return add(dp, summed(plus), summed(minus), subtract=True)
 

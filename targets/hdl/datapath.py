@@ -14,8 +14,9 @@ from typing import TypeVar
 from amaranth import hdl
 
 from hwexport.ir.bounds import Bounds, width
-from hwexport.targets.hdl.cost import Bill, Memory, may_use_blocks
+from hwexport.targets.hdl.cost import Bill, Memory
 from hwexport.targets.hdl.families import Fabric
+from hwexport.targets.hdl.layouts import may_use_blocks
 from hwexport.targets.hdl.logic import Logic, Wire, fit, shape_of, span, split
 from hwexport.targets.hdl.roms import Rom
 
@@ -45,8 +46,13 @@ class Num:
     def is_constant(self) -> bool:
         return self.lo == self.hi
 
+    @property
+    def kind(self) -> tuple[float, ...]:
+        """Numbers of one kind cost the same to work on."""
+        return self.lo, self.hi, self.level, self.time, self.zeros
+
     def __lshift__(self, amount: int) -> Num:
-        return replace(self, zeros=self.zeros + amount)
+        return replace(self, zeros=self.zeros + amount) if amount else self
 
 
 class Datapath:
@@ -121,7 +127,7 @@ class Datapath:
     def look_up(self, role: str, rom: Rom, addresses: Sequence[Num]) -> list[list[Num]]:
         """The fields of a row for each address, a level later."""
         level = self.level_for(addresses, 2 * self.fabric.delays.lut)
-        memory = Memory(role, rom.depth, rom.width, copies=len(addresses))
+        memory = Memory(role, rom.depth, rom.width, copies=len(addresses), contents=rom)
         self.bill.memories += [memory] if rom.width else []
         time = self.fabric.delays.block * may_use_blocks(memory, self.fabric.family)
         ranges, rows = list(zip(rom.lo.tolist(), rom.hi.tolist())), []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from hwexport.errors import InputError
 from hwexport.ir.graph import Graph, Node, Value
@@ -16,7 +16,7 @@ from hwexport.targets.hdl.folds import Folding, Layer
 from hwexport.targets.hdl.latency import latency
 from hwexport.targets.hdl.lowering import Choice, Lowering, folded_constants
 from hwexport.targets.hdl.network import Network
-from hwexport.targets.hdl.placement import logic_cost, place_memories, ways
+from hwexport.targets.hdl.placement import likely_costs, place_memories
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.timing import cut_ready_paths, schedule
 
@@ -57,11 +57,6 @@ class _Option:
     surcharge: float
 
 
-@lru_cache(maxsize=1024)
-def partial_products(node: Node) -> int:
-    return weight_width(node) * node.inputs[0].bounds.bits
-
-
 class Designer:
     """It remembers what each choice for each node costs, since a search asks again and again."""
 
@@ -72,6 +67,7 @@ class Designer:
         self.nodes = [node for node in graph.nodes if node.output not in self._constants]
         windows = (Layer(node) for node in self.nodes if isinstance(node.op, Conv | Pool))
         self.layers = {x.node: x for x in windows if isinstance(x.op, Conv) or not x.covers}
+        self.partial_products = {n: weight_width(n) * n.inputs[0].bounds.bits for n in self.nodes}
         self._priced: dict[object, list[tuple[Cost, float]]] = {}
         self._foldings: dict[tuple[Node, int], list[Folding]] = {}
 
@@ -113,8 +109,7 @@ class Designer:
         return sum(self.foldings(n, every[n.output])[0].lanes.size for n in layers)
 
     def _price(self, node: Node, choice: Choice, paces: Paces) -> list[_Option]:
-        """With the adapters around it, and its memories in three ways: cheapest, with the fewest
-        blocks, and with the fewest LUTs."""
+        """With the adapters around it."""
         trial, ends = Lowering(self.request.fabric, self._constants, rough=True), []
         for x in (*node.inputs, node.output):
             trial.pace = paces[x]
@@ -123,22 +118,12 @@ class Designer:
             trial.ports(tuple(x for x in node.inputs if x not in self._constants), paces, True)
             trial.lower(node, choice, self.layers.get(node))
             trial.plain(node.output)
-            stages, prices = trial.network.stages, self.budget.prices
-            memories = [
-                ways(s, memory, self.request, node) for s in stages for memory in s.memories
-            ]
-            logic, lanes = Cost.total(map(logic_cost, stages)), sum(s.multipliers for s in stages)
-            totals = (
-                sum(
-                    (min((way.cost for way in own), key=lambda c: c.price(p)) for own in memories),
-                    logic,
-                )
-                for p in (prices, replace(prices, bram=8 * prices.bram), replace(prices, bram=1))
+            stages = trial.network.stages
+            surcharge = (
+                _LANE_PRICE * self.partial_products[node] * sum(s.multipliers for s in stages)
             )
-            self._priced[key] = [
-                (cost, _LANE_PRICE * lanes * partial_products(node))
-                for cost in dict.fromkeys(totals)
-            ]
+            costs = likely_costs(stages, self.request, node, self.budget.prices)
+            self._priced[key] = [(cost, surcharge) for cost in costs]
         return [_Option(choice, *priced) for priced in self._priced[key]]
 
     def _options(self, node: Node, paces: Paces, thrifty: bool) -> Iterator[_Option]:
@@ -152,7 +137,7 @@ class Designer:
             choices = [replace(choices[0], folding=f) for f in foldings if f.lanes.size <= limit]
         options = [option for choice in choices for option in self._price(node, choice, paces)]
         yield from options
-        narrow = 0 < partial_products(node) <= _NARROW_PRODUCT
+        narrow = 0 < self.partial_products[node] <= _NARROW_PRODUCT
         if place is None and not no_dsp and (narrow or (thrifty and options[0].cost.dsp)):
             options.sort(key=lambda x: x.cost.price(self.budget.prices) + x.surcharge)
             best = list(dict.fromkeys(x.choice for x in options))
@@ -164,9 +149,8 @@ class Designer:
         nodes = [node for node in self.nodes if not isinstance(node.op, Movement)]
         for thrifty in False, True:
             options = [list(self._options(node, paces, thrifty)) for node in nodes]
-            picked = self.budget.pick(
-                [[(x.cost, x.surcharge) for x in own] for own in options], fixed
-            )
+            pieces = [[(x.cost, x.surcharge) for x in own] for own in options]
+            picked = self.budget.pick(pieces, fixed)
             chosen = {node: own[index] for node, own, index in zip(nodes, options, picked)}
             cost = Cost.total(option.cost for option in chosen.values())
             if "dsp" not in self.budget.short(cost + fixed):

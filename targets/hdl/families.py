@@ -34,7 +34,7 @@ class Family:
     lut_rams: tuple[tuple[int, int, int], ...]
     """The depth, width and LUTs of each kind of LUT RAM."""
     delays: Delays
-    top_mhz: float
+    limit_mhz: float
     """No grade's block RAMs and DSPs run faster."""
     luts: Mapping[str, float]
     """The LUTs for a unit of each kind of logic, fitted by `./dev bench calibration`."""
@@ -43,14 +43,12 @@ class Family:
 
 
 _BLOCKS_18K = tuple((512 << n, width) for n, width in enumerate((36, 18, 9, 4, 2, 1)))
-_LUT6 = {
-    "adder": 1.0, "compare": 0.7, "counter": 0.6, "cursor": 1.5, "gate": 1.0, "mask": 0.5,
-    "mux": 1.0, "rom": 1.3, "select": 0.45, "table": 1.0,
-}  # fmt: skip
-_LUT4 = {
-    "adder": 1.1, "compare": 1.2, "counter": 1.8, "cursor": 2.5, "gate": 1.3, "mask": 0.8,
-    "mux": 1.0, "rom": 1.5, "select": 0.9, "table": 1.0,
-}  # fmt: skip
+_KINDS = "adder", "compare", "counter", "cursor", "gate", "mask", "mux", "rom", "select", "table"
+
+
+def _prices(*luts: float) -> dict[str, float]:
+    return dict(zip(_KINDS, luts, strict=True))
+
 
 XC7 = Family(
     "xc7",
@@ -61,8 +59,8 @@ XC7 = Family(
     blocks=_BLOCKS_18K,
     lut_rams=((32, 6, 4), (64, 3, 4)),
     delays=Delays(1.2, 0.9, 1.6, 0.03, 3.0),
-    top_mhz=600,
-    luts=_LUT6,
+    limit_mhz=600,
+    luts=_prices(0.9, 0.55, 0.98, 0.8, 0.91, 0.32, 1.13, 2.0, 0.36, 0.66),
 )
 XCUP = Family(
     "xcup",
@@ -73,8 +71,8 @@ XCUP = Family(
     blocks=_BLOCKS_18K,
     lut_rams=((32, 14, 8), (64, 7, 8)),
     delays=Delays(0.6, 0.45, 0.7, 0.01, 1.4),
-    top_mhz=825,
-    luts=_LUT6,
+    limit_mhz=825,
+    luts=_prices(0.71, 0.28, 1.04, 1.04, 0.88, 0.49, 1.03, 2.0, 0.42, 0.92),
 )
 ECP5 = Family(
     "ecp5",
@@ -85,8 +83,8 @@ ECP5 = Family(
     blocks=_BLOCKS_18K,
     lut_rams=((16, 4, 6),),
     delays=Delays(2.2, 1.5, 2.8, 0.05, 7.0),
-    top_mhz=275,
-    luts=_LUT4,
+    limit_mhz=275,
+    luts=_prices(1.29, 0.98, 1.53, 1.36, 0.99, 0.56, 0.96, 1.28, 0.99, 1.18),
 )
 ICE40 = Family(
     "ice40",
@@ -97,8 +95,8 @@ ICE40 = Family(
     blocks=((256, 16), (512, 8), (1024, 4), (2048, 2)),
     lut_rams=(),
     delays=Delays(5.0, 3.4, 5.0, 0.32, 4.0),
-    top_mhz=275,
-    luts=_LUT4,
+    limit_mhz=275,
+    luts=_prices(1.31, 0.1, 0.92, 1.85, 1.05, 0.56, 0.81, 1.58, 0.83, 0.32),
     cells_per_ff=0.6,
 )
 FAMILIES = {family.name: family for family in (XC7, XCUP, ECP5, ICE40)}

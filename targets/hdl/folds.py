@@ -13,7 +13,7 @@ import numpy as np
 from hwexport.ir.graph import Array, Node
 from hwexport.ir.sums import Conv, Pool
 from hwexport.ir.window import Geometry, Slide, is_padded
-from hwexport.targets.hdl.stages.ring import Border, Track, Walk
+from hwexport.targets.hdl.walks import Border, Track, Walk
 
 
 def _turns(total: int, at_once: int) -> int:
@@ -115,48 +115,49 @@ class Layer:
 
         With lanes of `outputs` or `operands` given, the fastest if none is that fast.
         """
+        grouped = self.whole.groups > 1
+        tried = self._grouped(outputs) if grouped else self._ungrouped(pace, outputs, operands)
         found = [
             f
-            for f in dict.fromkeys(self._candidates(pace, outputs, operands))
+            for f in dict.fromkeys(tried)
             if outputs in (None, f.lanes.groups * f.lanes.outputs)
             and operands in (None, f.lanes.taps * f.lanes.inputs)
         ]
         limit = max(pace, min(map(self.cycles, found), default=0))
         return sorted((f for f in found if self.cycles(f) <= limit), key=lambda f: f.lanes.size)
 
-    def _candidates(
-        self, pace: int, outputs: int | None, operands: int | None
-    ) -> Iterator[Folding]:
-        g, whole = self.geometry, self.whole
+    @property
+    def _tap_lanes(self) -> list[int]:
+        """Part of a row of the kernel, or whole rows."""
+        g = self.geometry
+        return [*divisors(g.x.kernel), *(n * g.x.kernel for n in divisors(g.y.kernel)[1:])]
+
+    def _grouped(self, outputs: int | None) -> Iterator[Folding]:
+        """A beat holds part of one group, or whole groups."""
+        whole = self.whole
+        shapes = [(1, o, i) for o in divisors(whole.outputs) for i in divisors(whole.inputs)]
+        counts = [*_shares(whole.groups), min((outputs or 1) // whole.outputs, whole.groups)]
+        shapes += [(n, whole.outputs, whole.inputs) for n in counts if n > 1]
+        return (Folding(Fold(n, o, t, i)) for n, o, i in shapes for t in self._tap_lanes)
+
+    def _ungrouped(self, pace: int, outputs: int | None, operands: int | None) -> Iterator[Folding]:
+        """Each has the fewest lanes of inputs that will do, or a few more that adapt cheaply."""
+        g, whole, patch = self.geometry, self.whole, self.flat.inputs
         steps, planes = max(pace // g.pixels, 1), max(pace // self.rows, 1)
-        # Lanes of taps are part of a row of the kernel, or whole rows.
-        taps = [*divisors(g.x.kernel), *(n * g.x.kernel for n in divisors(g.y.kernel)[1:])]
-        if whole.groups > 1:  # a beat holds part of one group, or whole groups
-            shapes = [(1, o, i) for o in divisors(whole.outputs) for i in divisors(whole.inputs)]
-            counts = [*_shares(whole.groups), min((outputs or 1) // whole.outputs, whole.groups)]
-            shapes += [(n, whole.outputs, whole.inputs) for n in counts if n > 1]
-            yield from (Folding(Fold(n, o, t, i)) for n, o, i in shapes for t in taps)
-            return
-        enough = (
-            n for n in divisors(g.channels) if g.channels // n <= min(planes, steps // g.taps)
-        )
-        gathered = next(enough, 0) if isinstance(self.op, Conv) and g.taps > 1 else 0
+        beats, gathered = min(planes, steps // g.taps), 0
+        if isinstance(self.op, Conv) and g.taps > 1:
+            gathered = next((n for n in divisors(g.channels) if g.channels // n <= beats), 0)
         for o in [min(outputs, whole.outputs)] if outputs else _shares(whole.outputs):
-            left = steps // _turns(whole.outputs, o)
-            for t in taps:
+            left = max(steps // _turns(whole.outputs, o), 1)
+            for t in self._tap_lanes:
                 turns = max(min(left // (whole.taps // t), planes), 1)
                 i = operands // t if operands else _turns(whole.inputs, turns)
                 if 0 < i <= whole.inputs:
-                    yield Folding(Fold(1, o, t, i))
-                    yield Folding(Fold(1, o, t, min(n for n in divisors(whole.inputs) if n >= i)))
-            if (
-                gathered
-                and (i := operands or _turns(self.flat.inputs, max(left, 1))) <= self.flat.inputs
-            ):
-                yield Folding(Fold(1, o, 1, i), gathered)
-                yield Folding(
-                    Fold(1, o, 1, min(_turns(i, gathered) * gathered, self.flat.inputs)), gathered
-                )
+                    even = min(n for n in divisors(whole.inputs) if n >= i)
+                    yield from (Folding(Fold(1, o, t, n)) for n in (i, even))
+            if gathered and (i := operands or _turns(patch, left)) <= patch:
+                even = _turns(i, gathered) * gathered
+                yield from (Folding(Fold(1, o, 1, n), gathered) for n in (i, even))
 
 
 def dense_walk(rows: int, turns: Fold) -> Walk | None:
@@ -183,9 +184,8 @@ def window_walk(g: Geometry, whole: Fold, lanes: Fold, fill: int) -> Walk | None
     planes, across = turns.groups * turns.inputs, min(lanes.taps, g.x.kernel)
     line, down = g.width * planes, lanes.taps // across
     ys, xs = _starts(g.y, g.height), _starts(g.x, g.width)
-    dy, dx = (
-        np.arange(s.kernel).reshape(-1, n) * s.dilation for s, n in ((g.y, down), (g.x, across))
-    )
+    dy = np.arange(g.y.kernel).reshape(-1, down) * g.y.dilation
+    dx = np.arange(g.x.kernel).reshape(-1, across) * g.x.dilation
     ports = [(y, x) for y in dy[0].tolist() for x in dx[0].tolist()]
     image = np.arange(g.images) * g.height * line
     read = {0: image, 1: ys * line, 2: xs * planes, 3: np.arange(turns.groups) * turns.inputs}
@@ -200,15 +200,7 @@ def window_walk(g: Geometry, whole: Fold, lanes: Fold, fill: int) -> Walk | None
         for axis, (starts, taps, length) in enumerate(((ys, dy, g.height), (xs, dx, g.width)))
         if starts[0] < 0 or starts[-1] + taps.max() >= length
     ]
-    lengths = (
-        g.images,
-        len(ys),
-        len(xs),
-        turns.groups,
-        turns.outputs,
-        len(dy),
-        len(dx),
-        turns.inputs,
-    )
+    lengths = [g.images, len(ys), len(xs), turns.groups, turns.outputs]
+    lengths += len(dy), len(dx), turns.inputs
     offsets = [y * line + x * planes for y, x in ports]
     return Walk(lengths, Track(read), Track(need), Track(keep), offsets, borders, fill)

@@ -10,8 +10,8 @@ from hwexport.ir.graph import Array
 from hwexport.targets.hdl.network import Network
 from hwexport.targets.hdl.stage import Link, Stage
 
-_HEAD_START = 6
-"""The cycles that a bench leaves between the end of reset and the first beat."""
+_HEAD_START = 7
+"""The cycles that constants get before the first beat, as in the Verilator harness."""
 _MOST_SWEEPS, _MOST_WORK = 500, 10**8
 
 

@@ -13,7 +13,7 @@ from amaranth.lib import memory, stream, wiring
 
 from hwexport.ir.bounds import Bounds, width
 from hwexport.ir.graph import Array
-from hwexport.targets.hdl.cost import Layout
+from hwexport.targets.hdl.layouts import Layout
 from hwexport.targets.hdl.roms import Rom
 
 Wire: TypeAlias = Any
@@ -153,7 +153,7 @@ class Logic(wiring.Component):
             ports[name] = fit(ports[name], hdl.unsigned(address_bits))
         self._memories += 1
         self.m.submodules[f"{kind}{self._memories}"] = hdl.Instance(
-            f"{self._naming.top}_{'block' if self._layouts[role].block else 'lut'}_{kind}",
+            f"{self._naming.top}_{self._layouts[role].style}_{kind}",
             p_DEPTH=depth,
             p_WIDTH=bits,
             p_ADDRESS=address_bits,
@@ -165,21 +165,25 @@ class Logic(wiring.Component):
 
     def rom(self, role: str, rom: Rom, address: Wire, enable: Wire) -> list[Wire]:
         """The fields of row `address`, a cycle after `enable`."""
-        if not rom.width:
-            return rom.fields(hdl.C(0, 1))
-        depth = min(self._layouts[role].depth, rom.depth)
-        tiles, file = -(-rom.depth // depth), f"{self._naming.top}_{self._naming.stage}_{role}.hex"
-        if file not in self._naming.files:
-            self._naming.files[file] = rom.hex_lines(depth)
-        ports = {"p_FILE": file, "i_enable": enable, "i_address": address}
-        words = split(
-            self._memory("rom", role, depth, tiles * rom.width, **ports), span(0, 2**rom.width - 1)
-        )
-        if tiles > 1:
-            for bit in self.held(address[width(0, depth - 1) :], enable, "tile"):
-                pairs = zip(words[::2], [*words[1::2], words[-1]])
-                words = [self.wire(hdl.Mux(bit, b, a)) for a, b in pairs]
-        return rom.fields(words[0])
+        tiled, word = rom.tiled(self._layouts[role].depth) if rom.width else rom, None
+        if tiled.width:
+            file = f"{self._naming.top}_{self._naming.stage}_{role}.hex"
+            if file not in self._naming.files:
+                self._naming.files[file] = tiled.hex_lines()
+            ports = {"p_FILE": file, "i_enable": enable, "i_address": address}
+            word = self._memory("rom", role, tiled.depth, tiled.width, **ports)
+        if tiled is rom:
+            return rom.fields(word)
+        shapes, fields = list(map(span, rom.lo, rom.hi)), tiled.fields(word)
+        tiles = [
+            hdl.Cat(map(fit, fields[at : at + len(shapes)], shapes))
+            for at in range(0, len(fields), len(shapes))
+        ]
+        for bit in self.held(address[width(0, tiled.depth - 1) :], enable, "tile"):
+            pairs = zip(tiles[::2], [*tiles[1::2], tiles[-1]])
+            tiles = [self.wire(hdl.Mux(bit, b, a)) for a, b in pairs]
+        starts = itertools.accumulate((shape.width for shape in shapes), initial=0)
+        return [fit(tiles[0][at : at + shape.width], shape) for at, shape in zip(starts, shapes)]
 
     def ram(
         self, role: str, depth: int, write: tuple[Wire, Wire, Wire], address: Wire, enable: Wire

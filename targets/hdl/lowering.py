@@ -19,8 +19,8 @@ from hwexport.targets.hdl.stage import Link
 from hwexport.targets.hdl.stages.movement import Interleave, Reorder, Shuffle
 from hwexport.targets.hdl.stages.pointwise import Pointwise
 from hwexport.targets.hdl.stages.reduction import Reduction
-from hwexport.targets.hdl.stages.ring import Walk
 from hwexport.targets.hdl.stages.window import Convolution, Pooling
+from hwexport.targets.hdl.walks import Walk
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,13 @@ class Lowering(Wiring):
         self.constants, self.rough = constants, rough
         self.links: dict[Value, Link] = {}
 
+    def _constant(self, data: Array, x: Value, lanes: int) -> Link:
+        """Each reader gets a stream of its own, which is always ready."""
+        return self.add(Pointwise, [], Link.of(x, lanes), Node(Constant(data, x.shape), (), x, ()))
+
     def stream(self, x: Value, lanes: int) -> Link:
-        if x in self.constants:  # each reader gets its own, which is always ready
-            node = Node(Constant(self.constants[x], x.shape), (), x, ())
-            if x.channels % lanes:
-                return self.adapt(self.stream(x, x.channels), lanes)
-            return self.add(Pointwise, [], Link.of(x, lanes), node)
+        if x in self.constants:
+            return self._constant(self.constants[x], x, lanes)
         return self.adapt(self.links[x], lanes)
 
     def plain(self, x: Value) -> Link:
@@ -95,29 +96,25 @@ class Lowering(Wiring):
         operands = [self.stream(x, min(lanes, x.channels)) for x in node.inputs]
         return self.add(Pointwise, operands, Link.of(y, lanes), node, choice.dsp > 0)
 
+    def _gather(self, layer: Layer, link: Link, lanes: int) -> Link:
+        """Each patch of a convolution as a row."""
+        g, fill = layer.geometry, int(layer.op.fill)
+        walk = window_walk(g, layer.whole._replace(outputs=1), Fold(1, 1, 1, lanes), fill)
+        ends = link.bounds.min, link.bounds.max, *([fill] if walk and walk.borders else [])
+        patches = Link(g.pixels, layer.flat.inputs, lanes, Bounds.of(min(ends), max(ends)))
+        return self.add(Reorder, [self.adapt(link, lanes)], patches, walk=walk)
+
     def _window(self, layer: Layer, folding: Folding, dsp: float) -> Link:
         op, g, y, lanes = layer.op, layer.geometry, layer.node.output, folding.lanes
-        link, fill = self.regroup(self.links[layer.node.inputs[0]], g.channels), int(op.fill)
+        link = self.regroup(self.links[layer.node.inputs[0]], g.channels)
         turns = (whole := layer.loops(folding)).turns(lanes)
         if folding.gathered:
-            loops = layer.whole._replace(outputs=1)
-            walk = window_walk(g, loops, Fold(1, 1, 1, folding.gathered), fill)
-            assert walk
-            ends = link.bounds.min, link.bounds.max, *([fill] if walk.borders else [])
-            patches = Link(
-                g.pixels, whole.inputs, folding.gathered, Bounds.of(min(ends), max(ends))
-            )
-            link = self.add(Reorder, [self.adapt(link, folding.gathered)], patches, walk=walk)
-        walk = (
-            dense_walk(g.pixels, turns) if folding.gathered else window_walk(g, whole, lanes, fill)
-        )
-        inputs, wanted = (
-            [self.adapt(link, lanes.groups * lanes.inputs)],
-            self.lanes(y.size, y.channels),
-        )
-        output = Link.of(
-            y, _output_lanes(lanes.groups * lanes.outputs, turns.taps * turns.inputs, wanted)
-        )
+            link, walk = self._gather(layer, link, folding.gathered), dense_walk(g.pixels, turns)
+        else:
+            walk = window_walk(g, whole, lanes, int(op.fill))
+        count, steps = lanes.groups * lanes.outputs, turns.taps * turns.inputs
+        inputs = [self.adapt(link, lanes.groups * lanes.inputs)]
+        output = Link.of(y, _output_lanes(count, steps, self.lanes(y.size, y.channels)))
         if not isinstance(op, Conv):
             return self.add(Pooling, inputs, output, whole, lanes, op.kind, walk=walk)
         fields = whole, lanes, op.weights, layer.weight_range, int(dsp * lanes.taps * lanes.inputs)
@@ -165,8 +162,11 @@ class Lowering(Wiring):
         blocks, places, start = [], [], 0
         for x in node.inputs:
             size = math.prod(x.shape[first:])
-            link = self.links.get(x) or self.stream(x, x.channels)
-            blocks.append(self.adapt(self.regroup(link, size), size))
+            if x in self.constants:
+                data = np.broadcast_to(self.constants[x], x.shape).reshape(-1, size)
+                blocks.append(self._constant(data, Value(data.shape, x.bounds.overall), size))
+            else:
+                blocks.append(self.adapt(self.regroup(self.links[x], size), size))
             places.append(start + np.arange(size).reshape(1, *(1,) * first, *x.shape[first:]))
             start += size
         picks, y = node.op.evaluate(*places).ravel(), node.output

@@ -1,4 +1,4 @@
-module TOP_STYLE_rom #(
+module $name #(
     parameter DEPTH = 2,
     parameter WIDTH = 1,
     parameter ADDRESS = 1,
@@ -9,12 +9,12 @@ module TOP_STYLE_rom #(
     input wire [ADDRESS-1:0] address,
     output reg [WIDTH-1:0] data
 );
-  (* ATTRIBUTES *) reg [WIDTH-1:0] words[0:DEPTH-1];
+  (* $attributes *) reg [WIDTH-1:0] words[0:DEPTH-1];
   initial if (FILE != "") $readmemh(FILE, words);
   always @(posedge clk) if (enable) data <= words[address];
 endmodule
 
-module TOP_STYLE_ram #(
+module $name #(
     parameter DEPTH = 2,
     parameter WIDTH = 1,
     parameter ADDRESS = 1
@@ -28,7 +28,7 @@ module TOP_STYLE_ram #(
     output reg [WIDTH-1:0] data
 );
   // A word that is read in the cycle of its write is never used.
-  (* no_rw_check, ATTRIBUTES *) reg [WIDTH-1:0] words[0:DEPTH-1];
+  (* $attributes *) reg [WIDTH-1:0] words[0:DEPTH-1];
   always @(posedge clk) begin
     if (write) words[write_address] <= write_data;
     if (enable) data <= words[address];

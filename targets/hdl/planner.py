@@ -35,6 +35,11 @@ def plan(graph: Graph, request: Request) -> Design:
     return _for_latency(search, min(interval, search.slowest), request.latency)
 
 
+def _quoted(label: str) -> str:
+    """The end of a long name tells most."""
+    return repr(label if len(label) <= 48 else "..." + label[-45:])
+
+
 def _check(graph: Graph, request: Request) -> None:
     names = sorted({name for node in graph.nodes for name in node.origin})
     for override in request.overrides:
@@ -44,10 +49,10 @@ def _check(graph: Graph, request: Request) -> None:
                 f"The layer pattern {override.pattern!r} matches no node of the design. Names like "
                 f"it are {near}; `hwexport inspect` lists them all."
             )
-    if (part := request.part) and request.mhz > part.family.top_mhz:
+    if (part := request.part) and request.mhz > part.family.limit_mhz:
         raise TargetError(
             f"--clock {request.mhz:g} cannot be met: the block RAMs and DSPs of {part.name} stop "
-            f"by {part.family.top_mhz:g} MHz. The nearest that is likely to work is "
+            f"by {part.family.limit_mhz:g} MHz. The nearest that is likely to work is "
             f"--clock {int(request.fabric.top_mhz)}."
         )
 
@@ -57,14 +62,14 @@ def _obstacle(search: Search, interval: int) -> str | None:
     request, tallest = search.request, search.tallest
     if interval < tallest.rows:
         source = search.graph.producers.get(tallest)
-        name = repr(source.label) if source else "an input"
+        name = _quoted(source.label) if source else "an input"
         clock = f" at {request.mhz:g} MHz" if request.fps else ""
         return f"{name} has {tallest.rows:,} position(s), which take a cycle each{clock}"
     if interval < search.quickest(interval):
         return _too_many_multipliers(search, interval)
     if (design := search.at(interval)).interval > interval:
         stage = max(design.network.stages, key=lambda stage: stage.cycles)
-        return f"as the config has it, {stage.label!r} takes {stage.cycles:,} cycles"
+        return f"as the config has it, {_quoted(stage.label)} takes {stage.cycles:,} cycles"
     return None if search.fits(design) else _shortage(search, design)
 
 
@@ -112,7 +117,7 @@ def _for_latency(search: Search, interval: int, limit: int) -> Design:
     best = min(fitting, key=lambda design: design.latency)
     if search.fits(tried[-1]):
         stages = sorted(best.network.stages, key=lambda stage: -stage.cycles - stage.latency)
-        names = ", ".join(list(dict.fromkeys(repr(stage.label) for stage in stages))[:3])
+        names = ", ".join(list(dict.fromkeys(_quoted(stage.label) for stage in stages))[:3])
         cause = f"the layers can be given no more lanes, and the longest are {names}"
     else:
         cause = f"to be quicker, {_shortage(search, tried[-1])}"
@@ -124,7 +129,9 @@ def _for_latency(search: Search, interval: int, limit: int) -> Design:
 
 def _too_many_multipliers(search: Search, interval: int) -> str:
     work = sorted(search.nodes, key=macs, reverse=True)
-    needs = ", ".join(f"{n.label!r} {-(-macs(n) // interval):,}" for n in work[:3] if macs(n))
+    needs = ", ".join(
+        f"{_quoted(n.label)} {-(-macs(n) // interval):,}" for n in work[:3] if macs(n)
+    )
     limit = f"the limit of {MAX_MULTIPLIERS:,}"
     count, part = search.multipliers(search.uniform(interval)), search.request.part
     if part and (count <= MAX_MULTIPLIERS or 4 * part.dsp + part.lut < 4 * MAX_MULTIPLIERS):
@@ -140,10 +147,11 @@ def _shortage(search: Search, design: Design) -> str:
         users: Counter[str] = Counter()
         for stage in design.network.stages:
             users[stage.label] += round(getattr(search.budget.used(stage.cost), resource))
-        most = ", ".join(f"{name!r} {n:,}" for name, n in users.most_common(3) if n)
+        most = ", ".join(f"{_quoted(name)} {n:,}" for name, n in users.most_common(3) if n)
         has = f"{getattr(part, resource):,}"
         has += f", of which {USABLE:.0%} can be planned on" if resource in ("lut", "ff") else ""
         notes.append(f"{users.total():,} {_NAMES[resource]} ({most}), and {part.name} has {has}")
-    full = [r for r in ("dsp", "bram") if getattr(design.cost, r) > 0.9 * getattr(part, r) > 0]
+    hard = ("dsp", "bram") if short[0] == "lut" else ()  # what they cannot hold is in LUTs
+    full = [r for r in hard if getattr(design.cost, r) > 0.9 * getattr(part, r) > 0]
     spent = " and ".join(f"{getattr(part, r):,} {_NAMES[r]}" for r in full if r not in short)
     return (f"with the part's {spent} spent, " if spent else "") + "it needs " + "; ".join(notes)

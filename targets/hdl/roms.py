@@ -1,5 +1,8 @@
 """Tables of constants, stored with only the bits that change."""
 
+from __future__ import annotations
+
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,15 +13,12 @@ from amaranth import hdl
 from hwexport.ir.graph import Array
 
 _CHUNK = 1 << 18
-
-
-def _bit_lengths(values: Array) -> Array:
-    return np.searchsorted(1 << np.arange(63, dtype=np.int64), values, "right")
+_PLACES = np.arange(64, dtype=np.int64)
 
 
 @dataclass(frozen=True, eq=False)
 class Rom:
-    """Rows of fields. Each field is as wide as its own column needs, and the first is lowest."""
+    """Rows of fields. A word holds the bits that differ between rows, the first field lowest."""
 
     words: Array
 
@@ -35,31 +35,49 @@ class Rom:
         return np.asarray(self.words.max(0), np.int64)
 
     @cached_property
-    def widths(self) -> Array:
-        bits = _bit_lengths(np.maximum(self.hi, ~self.lo)) + (self.lo < 0)
-        return np.where(self.lo == self.hi, 0, bits)
+    def _widths(self) -> Array:
+        digits = np.searchsorted(1 << _PLACES[:-1], np.maximum(self.hi, ~self.lo), "right")
+        return np.asarray(np.maximum(digits + (self.lo < 0), 1))
+
+    @cached_property
+    def _stored(self) -> Array:
+        """For each field and place, whether that bit is in the word."""
+        changing = np.bitwise_or.reduce(self.words ^ self.words[0], 0)
+        return np.asarray(
+            (changing[:, None] >> _PLACES & 1 > 0) & (self._widths[:, None] > _PLACES)
+        )
 
     @cached_property
     def width(self) -> int:
-        return int(self.widths.sum())
+        return int(self._stored.sum())
+
+    def tiled(self, depth: int) -> Rom:
+        """Cut into tiles that lie side by side: row n has the rows n, n + depth and so on."""
+        if depth >= self.depth:
+            return self
+        padded = np.pad(self.words, ((0, -self.depth % depth), (0, 0)), "edge")
+        return Rom(np.hstack(np.split(padded, len(padded) // depth)))
 
     def fields(self, word: Any) -> list[Any]:
+        """From the wires of a word."""
         fields, at = [], 0
-        for lo, bits in zip(self.lo.tolist(), self.widths.tolist()):
-            field = word[at : (at := at + bits)] if bits else hdl.C(lo)
-            fields.append(field.as_signed() if lo < 0 and bits else field)
+        for first, lo, bits, stored in zip(self.words[0], self.lo, self._widths, self._stored):
+            parts, place = [], 0
+            for kept, run in itertools.groupby(stored[:bits]):
+                count = len(list(run))
+                fixed = hdl.C(int(first) >> place & (1 << count) - 1, count)
+                parts.append(word[at : (at := at + count)] if kept else fixed)
+                place += count
+            field = hdl.Cat(parts) if len(parts) > 1 else parts[0]
+            fields.append(field.as_signed() if lo < 0 else field)
         return fields
 
-    def hex_lines(self, depth: int) -> bytes:
-        """What `$readmemh` reads. Line n holds the rows n, n + depth and so on."""
-        columns = np.repeat(np.arange(len(self.widths)), self.widths)
-        places = np.arange(self.width) - (np.cumsum(self.widths) - self.widths)[columns]
-        tiles = np.resize(self.words, (-(-self.depth // depth), depth, len(self.widths)))
-        rows, lines = max(_CHUNK // (len(tiles) * self.width), 1), []
-        for start in range(0, depth, rows):
-            part = tiles[:, start : start + rows].transpose(1, 0, 2)
-            bits = (part[:, :, columns] >> places & 1).astype(np.uint8).reshape(len(part), -1)
-            nibbles = np.pad(bits, ((0, 0), (0, -bits.shape[1] % 4))).reshape(len(part), -1, 4)
+    def hex_lines(self) -> bytes:
+        """What `$readmemh` reads."""
+        (columns, places), rows, lines = np.nonzero(self._stored), _CHUNK // self.width + 1, []
+        for start in range(0, self.depth, rows):
+            bits = (self.words[start : start + rows, columns] >> places & 1).astype(np.uint8)
+            nibbles = np.pad(bits, ((0, 0), (0, -self.width % 4))).reshape(len(bits), -1, 4)
             values = nibbles[:, ::-1] @ np.array([1, 2, 4, 8], np.uint8)
             text = np.frombuffer(b"0123456789abcdef", np.uint8)[values]
             lines.append(np.pad(text, ((0, 0), (0, 1)), constant_values=ord("\n")).tobytes())

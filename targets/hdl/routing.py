@@ -15,11 +15,13 @@ from hwexport.tools.locate import find, follow
 
 _PHASES = {
     "Packing ": "packing",
-    "Creating initial analytic placement": "placing",
+    "Creating initial analytic placement|Running Static placer": "placing",
     "Running simulated annealing placer": "refining the placement",
     r"Routing \d+ arcs": "routing",
 }
 _NO_ROOM = r"Unable to (place|find (a |legal )?placement)|no BELs remaining|Failed to expand region"
+# The static placer keeps DSPs near their registers. The other is there for when it gives up.
+_PLACERS = {"ecp5": ("static", "heap"), "ice40": ("heap",)}
 _PORTS = "the ports"
 
 
@@ -99,8 +101,11 @@ def route(
     options = [f"--{part.device}", "--json", NETLIST, "--freq", f"{mhz:g}", "--seed", "1"]
     options += ["--timing-allow-fail", "--report", "report.json"]
     options += ["--speed", part.grade] if part.family.name == "ecp5" else []
-    options += ["--package", part.package] if part.package else []
-    status, log = follow([router(part), *options], work, _PHASES, say)
+    options += ["--package", part.package or "CABGA381"]  # every ECP5 comes in that one
+    for placer in _PLACERS[part.family.name]:
+        status, log = follow([router(part), *options, "--placer", placer], work, _PHASES, say)
+        if not status:
+            break
     if status and re.search(_NO_ROOM, log):
         return None
     if status:

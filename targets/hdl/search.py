@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 from hwexport.ir.graph import Graph, Value
 from hwexport.ir.sums import macs
-from hwexport.targets.hdl.designer import Design, Designer, Paces, partial_products
+from hwexport.targets.hdl.designer import Design, Designer, Paces
 from hwexport.targets.hdl.latency import latency
 from hwexport.targets.hdl.request import Request
 
 DEFAULT_MULTIPLIERS = 64
 MAX_MULTIPLIERS = 1 << 15
 _DEFAULT_LANES = 16
-_RELAXING_WORK = 5 * 10**6
+_RELAXING_WORK = 3 * 10**6
 """In beats of all the designs that are tried, which keeps that search to seconds."""
 
 
@@ -49,6 +49,9 @@ class Search(Designer):
     def price(self, design: Design) -> float:
         return design.cost.price(self.budget.prices)
 
+    def _rank(self, design: Design) -> tuple[bool, float]:
+        return not self.fits(design), self.price(design)
+
     def _with_multipliers(self, count: int, least: int) -> int:
         """The shortest interval, from `least` on, that needs no more multipliers than given."""
         count = max(count, 2 * len(self.layers))
@@ -65,8 +68,8 @@ class Search(Designer):
         return self._with_multipliers(DEFAULT_MULTIPLIERS, least)
 
     def quickest(self, least: int = 1) -> int:
-        """No shorter interval is worth a try, since no part holds its multipliers."""
-        work = [(macs(node), partial_products(node)) for node in self.nodes]
+        """No shorter interval is worth a try, since the part could not hold its multipliers."""
+        work = [(macs(node), bits) for node, bits in self.partial_products.items()]
         luts = sum(n * bits for n, bits in work) / max(sum(n for n, _ in work), 1) / 2
         lanes = 4 * self.budget.limits.dsp + self.budget.limits.lut / max(luts, 1)
         least = max(least, self.tallest.rows)
@@ -82,6 +85,9 @@ class Search(Designer):
         interval, growth = _least(seems_to_fit, least, max(self.slowest, least), 0.02), 1.03
         while not self.fits(self.at(interval)) and interval < self.slowest:
             interval, growth = min(math.ceil(interval * growth), self.slowest), growth**2
+        # The guess is too high for sparse weights, and then only whole designs can tell.
+        if (sooner := interval * 5 // 6) >= least and self.fits(self.at(sooner)):
+            interval = _least(lambda n: self.fits(self.at(n)), least, sooner, 0.04)
         exact = self.at(interval).interval
         return exact if least <= exact < interval and self.fits(self.at(exact)) else interval
 
@@ -106,10 +112,7 @@ class Search(Designer):
             slower = interval
             while slower > 1.1 * paces[x] and tries >= 0:
                 trial, tries = self.design({**paces, x: slower}), tries - 1
-                better = (not self.fits(trial), self.price(trial)) <= (
-                    not self.fits(design),
-                    self.price(design),
-                )
+                better = self._rank(trial) <= self._rank(design)
                 if better and latency(trial.network, unhindered=True) <= limit >= trial.latency:
                     paces[x], design = slower, trial
                 slower = math.isqrt(slower * paces[x])

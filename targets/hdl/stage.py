@@ -13,9 +13,10 @@ from amaranth import hdl
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Array, Value
-from hwexport.targets.hdl.cost import Bill, Cost, Layout, Memory
+from hwexport.targets.hdl.cost import Bill, Cost, Memory
 from hwexport.targets.hdl.datapath import Datapath, Num
 from hwexport.targets.hdl.families import Fabric
+from hwexport.targets.hdl.layouts import Layout
 from hwexport.targets.hdl.logic import Logic, Wire, fit, shape_of
 
 
@@ -137,7 +138,7 @@ class Stage(ABC):
     def latency(self) -> int:
         return self.sketch.latency
 
-    @property
+    @cached_property
     def offers(self) -> Array:
         """For each output beat, the cycles from its step until it is offered."""
         emits = self.steps.emits

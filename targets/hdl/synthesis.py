@@ -73,9 +73,19 @@ def copy_sources(rtl: Path, sources: Sequence[Path], work: Path) -> None:
         shutil.copy(path, work)
 
 
-def _mapped(work: Path, module: str, family: Family) -> Mapped:
-    found = json.loads((work / _COUNTS).read_text())["modules"][f"\\{module}"]["num_cells_by_type"]
-    cells = {name: count for name, count in found.items() if not name.startswith("$")}
+def _cells(modules: Mapping[str, Any], module: str) -> Counter[str]:
+    """With those of the modules in it that were not flattened."""
+    cells: Counter[str] = Counter()
+    for kind, count in modules[module]["num_cells_by_type"].items():
+        if inner := next((name for name in (kind, f"\\{kind}") if name in modules), None):
+            cells.update({name: each * count for name, each in _cells(modules, inner).items()})
+        elif not kind.startswith("$"):
+            cells[kind] += count
+    return cells
+
+
+def _mapped(modules: Mapping[str, Any], module: str) -> Mapped:
+    cells = dict(sorted(_cells(modules, f"\\{module}").items()))
     cost = Cost.total(
         each * count
         for name, count in cells.items()
@@ -108,7 +118,8 @@ def synthesise(
     status, log = follow(["yosys", "-p", "; ".join(script)], work, _PHASES, say)
     if status:
         raise TargetError(f"Yosys rejects the Verilog of {top}:\n{log}")
-    counted = {module: _mapped(work, module, family) for module in apart or [top]}
+    counts = json.loads((work / _COUNTS).read_text())["modules"]
+    counted = {module: _mapped(counts, module) for module in apart or [top]}
     if family.cells_per_ff:
         modules = json.loads((work / NETLIST).read_text())["modules"]
         for name, mapped in counted.items():

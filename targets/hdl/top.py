@@ -7,11 +7,13 @@ from typing import Any
 from amaranth import hdl
 from amaranth.lib import stream
 
-from hwexport.ir.names import distinct_identifiers
+from hwexport.ir.names import distinct_identifiers, identifier
 from hwexport.targets.hdl.logic import Logic, Naming, Wire, at_least, fit, shape_of, split
 from hwexport.targets.hdl.network import Network
 from hwexport.targets.hdl.ports import StreamPort
 from hwexport.targets.hdl.stage import Link
+
+_LABEL = 28
 
 
 def stream_ports(side: str, names: Sequence[str], links: Sequence[Link]) -> list[StreamPort]:
@@ -27,8 +29,14 @@ def stream_ports(side: str, names: Sequence[str], links: Sequence[Link]) -> list
     ]
 
 
+def _last_words(label: str) -> str:
+    """The end of a long name, from where a word begins."""
+    name = identifier(label)
+    return name if len(name) <= _LABEL else name[-_LABEL - 1 :].split("_", 1)[-1]
+
+
 def stage_names(network: Network) -> list[str]:
-    return distinct_identifiers(f"{stage.kind}_{stage.label[-32:]}" for stage in network.stages)
+    return distinct_identifiers(f"{s.kind}_{_last_words(s.label)}" for s in network.stages)
 
 
 class Top(hdl.Elaboratable):

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from importlib import resources
+from string import Template
 from unittest import mock
 
 from amaranth.back import verilog
@@ -36,25 +37,23 @@ def check_top(name: str) -> None:
 
 def _memories(name: str, text: str, part: Part | None) -> str:
     """The memory modules that `text` uses. Their attributes hold synthesis to the plan."""
-    styles = {
-        ("block", "rom"): 'rom_style = "block"',
-        ("block", "ram"): 'ram_style = "block"',
-        ("lut", "rom"): 'rom_style = "logic"',
-        ("lut", "ram"): "",  # with no part named, there may be no LUT RAM
+    lut_ram = "distributed" if part and part.family.lut_rams else "registers"
+    attributes = {
+        "block_rom": 'rom_style = "block"',
+        "lut_rom": 'rom_style = "logic"',
+        "deep_rom": 'rom_style = "logic"',
+        "block_ram": 'no_rw_check, ram_style = "block"',
+        # With no part named, there may be no LUT RAM.
+        "lut_ram": f'no_rw_check, ram_style = "{lut_ram}"' if part else "no_rw_check",
     }
-    if part:
-        styles["lut", "ram"] = (
-            f'ram_style = "{"distributed" if part.family.lut_rams else "registers"}"'
-        )
-    rom, ram = (resources.files(__package__) / "memories.v").read_text().split("\n\n")
+    rom, ram = (resources.files(__package__) / "memories.v").read_text().strip().split("\n\n")
     modules = [
-        {"rom": rom, "ram": ram}[kind]
-        .replace("TOP_STYLE", f"{name}_{style}")
-        .replace(", ATTRIBUTES", f", {attribute}" if attribute else "")
-        .replace("(* ATTRIBUTES", f"(* {attribute}")
-        .strip()
-        for (style, kind), attribute in styles.items()
-        if f"{name}_{style}_{kind} #" in text
+        ('(* keep_hierarchy = "yes" *)\n' if kind == "deep_rom" else "")
+        + Template(rom if kind.endswith("rom") else ram).safe_substitute(
+            name=f"{name}_{kind}", attributes=own
+        )
+        for kind, own in attributes.items()
+        if f"{name}_{kind} #" in text
     ]
     return "\n\n".join(modules)
 

@@ -113,14 +113,9 @@ class Accumulator:
             )
         m.d.comb += o.payload.eq(hdl.Cat(bank[:lanes]))
         if self._beats > 1:
-            left, short = (
-                hdl.Signal(range(self._beats), name="left"),
-                (self.output.planes - 1) % self._beats,
-            )
-            fresh = (
-                self._beats - 1
-                if short == self._beats - 1
-                else hdl.Mux(turn.last, short, self._beats - 1)
-            )
+            # The beats behind the first, of which a row's last round may have fewer.
+            left = hdl.Signal(range(self._beats), name="left")
+            usual, short = self._beats - 1, (self.output.planes - 1) % self._beats
+            fresh = usual if short == usual else hdl.Mux(turn.last, short, usual)
             logic.load(left, hdl.Mux(more, left - 1, fresh), moves)
             logic.load(more, hdl.Mux(more, left != 1, valid & step.last & (fresh != 0)), moves)

@@ -11,14 +11,15 @@ from hwexport.ir.graph import Array
 from hwexport.targets.hdl.arithmetic import pick
 from hwexport.targets.hdl.datapath import Datapath
 from hwexport.targets.hdl.stage import Link, Stage, Steps, count_loops
-from hwexport.targets.hdl.stages.ring import Buffered, Walk
+from hwexport.targets.hdl.stages.buffered import Buffered
+from hwexport.targets.hdl.walks import Walk
 
 
 class Reorder(Buffered):
     """Gives out whole beats in another order, some of them twice or never, with padding."""
 
     def list_steps(self) -> Steps:
-        return Steps(*self.uses(), np.arange(self.output.beats))
+        return self.steps_for(np.arange(self.output.beats))
 
     def describe(self, dp: Datapath) -> int:
         valid, (lanes,) = self.read(dp)

@@ -19,7 +19,7 @@ _TOTALS = "totals"
 
 
 def combine_all(dp: Datapath, combine: Combine, lanes: Sequence[Num]) -> Num:
-    return total(dp, lanes) if combine == "sum" else tree(lanes, lambda a, b: extreme(dp, a, b))
+    return total(dp, lanes) if combine == "sum" else tree(dp, lanes, lambda a, b: extreme(dp, a, b))
 
 
 @dataclass(eq=False)

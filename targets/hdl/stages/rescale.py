@@ -32,10 +32,8 @@ def thresholds(op: Rescale, x: Value, levels: range) -> tuple[list[Array], Array
         while np.any(lo < hi):
             middle = np.minimum(lo + (hi - lo) // 2, x.bounds.hi)
             crossed = (op.evaluate(middle) >= level) != falls
-            lo, hi = (
-                np.where(crossed, lo, middle + 1),
-                np.where(crossed, np.minimum(middle, hi), hi),
-            )
+            lo = np.where(crossed, lo, middle + 1)
+            hi = np.where(crossed, np.minimum(middle, hi), hi)
         found.append(lo)
     return found, falls
 

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from hwexport.ir.bounds import width
 from hwexport.ir.graph import Array
 from hwexport.ir.sums import Combine
-from hwexport.targets.hdl.cost import Memory, may_use_blocks
+from hwexport.targets.hdl.cost import Memory
 from hwexport.targets.hdl.datapath import Datapath, Num, R, T
 from hwexport.targets.hdl.folds import Fold
+from hwexport.targets.hdl.layouts import may_use_blocks
 from hwexport.targets.hdl.logic import Wire
 from hwexport.targets.hdl.products import Packing, Range, Terms, in_fabric, multiply, suits_dsp
 from hwexport.targets.hdl.roms import Rom
 from hwexport.targets.hdl.stage import Steps, count_loops
 from hwexport.targets.hdl.stages.accumulator import Accumulator
+from hwexport.targets.hdl.stages.buffered import Buffered
 from hwexport.targets.hdl.stages.reduction import combine_all
-from hwexport.targets.hdl.stages.ring import Buffered
 
 WEIGHTS = "weights"
 _SPARSE_BITS = 3
+_BUNDLE = 6
+"""Products in LUTs are built so many at a time, since two or three may share one."""
 
 
 @dataclass(eq=False)
@@ -42,7 +45,7 @@ class Window(Buffered):
         return Accumulator(combine, length, count, self.output)
 
     def list_steps(self) -> Steps:
-        return Steps(*self.uses(), self.accumulator("sum").emits())
+        return self.steps_for(self.accumulator("sum").emits())
 
     def read_groups(self, dp: Datapath) -> tuple[Wire, list[list[Num]]]:
         """For each lane of groups, its operands by tap and input."""
@@ -93,10 +96,8 @@ class Convolution(Window):
         """The lanes of outputs that share each DSP."""
         packing, outputs = self._packing, self.fold.outputs
         most = min(packing.most(self.fabric.family), outputs)
-        if not (
-            self.hard and self.turns.size > 1 and suits_dsp(packing.x, packing.packed(most), 2)
-        ):
-            most = 1
+        worthwhile = suits_dsp(packing.x, packing.packed(most), narrowest=2)
+        most = most if worthwhile and self.hard and self.turns.size > 1 else 1
         return [range(at, min(at + most, outputs)) for at in range(0, outputs, most)]
 
     def _words(self) -> Array:
@@ -123,21 +124,18 @@ class Convolution(Window):
         depth, logic, count = self.turns.size, dp.logic, self.fold.size
         lo, hi = min(self.weight_range[0], 0), max(self.weight_range[1], 1)
         rom = None if self.rough and self._alike else Rom(self._words())
-        memory = Memory(WEIGHTS, depth, rom.width if rom else count * width(lo, hi))
+        memory = Memory(WEIGHTS, depth, rom.width if rom else count * width(lo, hi), contents=rom)
         dp.bill.memories += [memory] if memory.width else []
         count_loops(dp, depth)
-        time, wires = dp.fabric.delays.block * may_use_blocks(memory, dp.fabric.family), None
+        time, wires = dp.fabric.delays.block * may_use_blocks(memory, dp.fabric.family), [None]
         if logic and rom:
             (turn,) = logic.loops(logic.wire(valid & dp.moves[0], name="taken"), depth)
             wires = logic.rom(WEIGHTS, rom, turn.value, dp.moves[0])
+        repeats = count // len(wires)
         if rom and not self._alike:
-            fields = zip(rom.lo.tolist(), rom.hi.tolist(), wires or [None] * count)
+            fields = zip(rom.lo.tolist(), rom.hi.tolist(), wires * repeats)
             return [dp.number(*field, 1, time) for field in fields]
-        return (
-            [Num(lo, hi, w, 1, time) for w in wires]
-            if wires
-            else [Num(lo, hi, None, 1, time)] * count
-        )
+        return [Num(lo, hi, wire, 1, time) for wire in wires] * repeats
 
     def _sums(self, dp: Datapath, xs: Sequence[Num], weights: Sequence[Sequence[Num]]) -> list[Num]:
         """The sums for outputs that share their DSPs, from the weights of each operand."""
@@ -151,12 +149,18 @@ class Convolution(Window):
                 return [multiply(dp, xs[index], own(weights[index][0]), dsp=True)]
             return [Terms([p]) for p in self._packing.multiply(dp, xs[index], weights[index])]
 
+        def soft_products(lane: int, start: int) -> Terms:
+            indices = range(start, min(start + _BUNDLE, len(xs)))
+            return in_fabric(dp, [(xs[n], own(weights[n][lane])) for n in indices])
+
         for parts in self._each(dp, range(self.hard), products):
             for terms, part in zip(sums, parts):
                 terms.extend(part)
+        whole = range(self.hard, len(xs) - _BUNDLE + 1, _BUNDLE)
         for lane, terms in enumerate(sums):
-            soft = zip(xs[self.hard :], weights[self.hard :])
-            terms.extend(in_fabric(dp, [(x, own(row[lane])) for x, row in soft]))
+            bundle = partial(soft_products, lane)
+            for part in (*self._each(dp, whole, bundle), bundle(self.hard + len(whole) * _BUNDLE)):
+                terms.extend(part)
         return [terms.total(dp) for terms in sums]
 
     def _each(self, dp: Datapath, items: Sequence[T], make: Callable[[T], R]) -> list[R]:
@@ -173,9 +177,8 @@ class Convolution(Window):
             starts = range(group * size * outputs, (group + 1) * size * outputs, outputs)
 
             def sums(share: range) -> list[Num]:
-                return self._sums(
-                    dp, xs, [weights[at + share.start : at + share.stop] for at in starts]
-                )
+                own = [weights[at + share.start : at + share.stop] for at in starts]
+                return self._sums(dp, xs, own)
 
             parts = [*self._each(dp, full, sums), *map(sums, self._shares[len(full) :])]
             return [x for part in parts for x in part]

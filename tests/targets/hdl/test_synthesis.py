@@ -1,0 +1,43 @@
+import pytest
+
+import hwexport
+from hwexport import InputError
+from tests.support.commands import command, report
+from tests.support.layers import layers
+from tests.support.targets import save_graph
+from tests.support.yosys import simulate_netlist
+
+IN_BLOCKS = {"layer0": {"weight_memory": "block", "buffer_memory": "block"}}
+
+
+def test_the_netlist_with_packed_dsps_and_block_ram_gives_the_same_bits(tmp_path):
+    path, out = save_graph(layers((4, 4, 2), (4, 3, 2)), tmp_path), tmp_path / "out"
+    tables = {"layer0": IN_BLOCKS["layer0"] | {"output_lanes": 2, "input_lanes": 2}}
+    design = hwexport.verilog(path, out, part="xc7z020", layers=tables)
+    cells, bench = simulate_netlist(out, "graph", "xilinx")
+    assert cells["DSP48E1"] == design["estimate"]["dsp"] == design["multipliers"] / 2 == 2
+    assert 18 * cells["RAMB18E1"] == design["estimate"]["bram_kbit"] > 0
+    assert "PASS" in bench.stdout, bench.stdout
+
+
+def test_a_core_with_more_ports_than_pins_is_routed_and_timed(here):
+    graph = layers((6, 6, 16), (0, 3, 1), (4, 1, 1), codes=(0, 15), weights=(-8, 7))
+    save_graph(graph, here)
+    design = report("verilog", "graph.hwx", "--part", "ice40up5k", "--clock", 20, "--ii", 1400)
+    found = report("synth", "graph_verilog", "--route")
+    assert found["fits"]
+    assert found["fmax_mhz"] >= 20
+    assert {hop["layer"] for hop in found["critical_path"]} & {"layer0", "layer1"}
+    assert found["lut"] == pytest.approx(design["estimate"]["lut"], rel=0.2)
+    assert [found[k] for k in ("dsp", "bram_kbit")] == [*design["estimate"].values()][2:]
+
+
+def test_a_design_that_does_not_fit_gets_exit_1(here):
+    (here / "own.toml").write_text("ii = 20\n[parts.tiny]\nlike = 'lfe5u-12f'\ndsp = 1")
+    save_graph(layers((8,), (8, 1, 1), rescaled=False), here)
+    command("verilog", "graph.hwx", "--config", "own.toml", "--part", "lfe5u-12f")
+    done = command("synth", "graph_verilog", "--part", "tiny", code=1)
+    assert "DOES NOT FIT tiny, for want of: dsp" in done.stdout
+    assert "Yosys: mapping to LUTs" in done.stderr
+    with pytest.raises(InputError, match=r"vivado\.tcl"):
+        hwexport.synth("graph_verilog", part="xc7z020", route=True)
