@@ -3,7 +3,8 @@
 import hashlib
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from hwexport.errors import TargetError, ToolError
@@ -14,6 +15,7 @@ from hwexport.tools.locate import INSTALL_HINT, cache_folder, find, run
 _KEPT = 64
 # Compiling takes longer than most runs. One file parses the headers once, which saves a third.
 _MAKE_FLAGS = "OPT_FAST=-O1 OPT_GLOBAL=-O0 VM_PARALLEL_BUILDS=0"
+_LIBRARY = "verilated.o", "verilated_threads.o", "verilated_dpi.o", "verilated_vpi.o"
 
 
 def _store() -> Path:
@@ -25,48 +27,52 @@ def _store() -> Path:
     return store
 
 
-def verilate(core: Core, options: Iterable[str], sources: Callable[[Path], Iterable[Path]]) -> Path:
+def _key(*parts: object) -> str:
+    return hashlib.sha256(repr((find("verilator"), _MAKE_FLAGS, parts)).encode()).hexdigest()[:32]
+
+
+def _keep(source: Path, name: str) -> None:
+    partial = _store() / f"{name}.{source.parent.name}"
+    shutil.copy(source, partial)
+    partial.replace(_store() / name)
+
+
+def _build(core: Core, options: Sequence[str], names: Sequence[str], work: Path) -> None:
+    """Verilator's own library takes most of the time, and is the same for every core."""
+    library, make = _key(options), _MAKE_FLAGS
+    for name in _LIBRARY:
+        with suppress(FileNotFoundError):
+            shutil.copy(_store() / f"{library}-{name}", work / name)
+            make += f" --old-file={name}"
+    flags = "--cc", "--exe", "--build", "-j", "0", "-Wno-fatal", "--top-module", core.top
+    line = ["verilator", *flags, *options, "-MAKEFLAGS", make, "-Mdir", ".", "-o", "program"]
+    with working("Compiling the simulation"):
+        done = run([*line, *names], cwd=work)
+    if done.returncode and "make" not in done.stdout:
+        raise TargetError(f"Verilator rejects the Verilog in {core.folder}:\n{tail(done.stdout)}")
+    if done.returncode:
+        raise ToolError(f"The simulation did not compile:\n{tail(done.stdout)}\n{INSTALL_HINT}")
+    for old in sorted(_store().iterdir(), key=_last_use)[:-_KEPT]:
+        old.unlink(missing_ok=True)
+    for name in (name for name in _LIBRARY if (work / name).exists()):
+        _keep(work / name, f"{library}-{name}")
+
+
+def verilate(core: Core, options: Sequence[str], sources: Callable[[Path], Iterable[Path]]) -> Path:
     """A program built from a core, and from the C++ files that `sources` puts in a folder.
 
     ROMs are read when it starts, so their contents do not count.
     """
-    flags = [
-        "--cc",
-        "--exe",
-        "--build",
-        "-j",
-        "0",
-        "-Wno-fatal",
-        "--top-module",
-        core.top,
-        *options,
-    ]
-    flags += "-MAKEFLAGS", _MAKE_FLAGS
     with tempfile.TemporaryDirectory(prefix="hwexport-") as scratch:
         work = Path(scratch)
         for path in core.sources:  # make cannot cope with every folder name
             shutil.copy(path, work)
         names = [path.name for path in (*core.sources, *sources(work))]
-        digest = hashlib.sha256(repr((flags, find("verilator"))).encode())
-        for path in sorted(work.iterdir()):
-            digest.update(path.read_bytes())
-        program = _store() / digest.hexdigest()[:32]
+        contents = [path.read_bytes() for path in sorted(work.iterdir())]
+        program = _store() / _key(core.top, options, contents)
         if not program.exists():
-            with working("Compiling the simulation"):
-                done = run(["verilator", *flags, "-Mdir", ".", "-o", "program", *names], cwd=work)
-            if done.returncode and "make" not in done.stdout:
-                raise TargetError(
-                    f"Verilator rejects the Verilog in {core.folder}:\n{tail(done.stdout)}"
-                )
-            if done.returncode:
-                raise ToolError(
-                    f"The simulation did not compile:\n{tail(done.stdout)}\n{INSTALL_HINT}"
-                )
-            for old in sorted(_store().iterdir(), key=_last_use)[:-_KEPT]:
-                old.unlink(missing_ok=True)
-            partial = program.with_suffix(f".{work.name}")
-            shutil.copy(work / "program", partial)
-            partial.replace(program)
+            _build(core, options, names, work)
+            _keep(work / "program", program.name)
         program.touch()
         return program
 
