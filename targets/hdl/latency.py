@@ -89,4 +89,5 @@ def latency(network: Network, unhindered: bool = False) -> int:
         if unhindered or state == before:
             break
     ends = (max(streams[network.wires(x)].offered[-1], x.beats - 1) for x in network.outputs)
-    return int(max(ends))
+    # A first beat counts when it is taken, which is later than its offer if it is used in parts.
+    return int(max(ends) - min((streams[x].gone[0] for x in network.inputs), default=0))
