@@ -125,7 +125,7 @@ def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Re
 
     def make(quantized: Model, given: Report, extra: exporting.Files) -> Any:
         manifest, files = exporting.verilog_files(quantized, chosen, top, given, extra)
-        fpga.warn_of_clock(manifest.design)
+        fpga.warn_of_clock(manifest.design, chosen.latency)
         return manifest, files
 
     return {"top": top, **_export("verilog", Path(model), output, chosen, options, make)}

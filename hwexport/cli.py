@@ -165,7 +165,17 @@ def verilog(
         float | None, Option(metavar="MHZ", help="Pipeline for this clock (default 100).")
     ] = None,
     latency: Annotated[
-        int | None, Option(metavar="CYCLES", help="At most this many cycles for a lone sample.")
+        int | None,
+        Option(
+            metavar="CYCLES",
+            help="At most this many cycles for a lone sample; with --ii 1, exactly.",
+        ),
+    ] = None,
+    interface: Annotated[
+        str | None,
+        Option(
+            metavar="axis|plain", help="AXI4-Stream (default), or with --ii 1, valid-only ports."
+        ),
     ] = None,
     top: Annotated[
         str | None,
@@ -176,7 +186,8 @@ def verilog(
     **options: Any,
 ) -> None:
     """Export a Verilog pipeline with AXI4-Stream ports."""
-    options |= {"ii": ii, "fps": fps, "part": part, "clock": clock, "latency": latency, "top": top}
+    options |= {"ii": ii, "fps": fps, "part": part, "clock": clock, "latency": latency}
+    options |= {"interface": interface, "top": top}
     _show(hwexport.verilog(model, output, verify=verify or None, **options), summary.model, as_json)
 
 

@@ -30,11 +30,20 @@ def request(options: Options) -> Request:
         name: x.model_dump(include=keys, exclude_none=True) for name, x in options.layers.items()
     }
     overrides = [Override(pattern, **table) for pattern, table in tables.items() if table]
-    return Request(options.ii, options.fps, part, options.clock, options.latency, overrides)
+    plain = options.interface == "plain"
+    return Request(options.ii, options.fps, part, options.clock, options.latency, overrides, plain)
 
 
-def warn_of_clock(design: dict[str, Any]) -> None:
-    if design["expected_mhz"] < design["clock_mhz"]:
+def warn_of_clock(design: dict[str, Any], latency: int | None) -> None:
+    if design["expected_mhz"] >= design["clock_mhz"]:
+        return
+    if latency and "adders" in design:
+        _log.warning(
+            f"With --latency {latency}, the design is expected to reach about "
+            f"{design['expected_mhz']:.0f} MHz, not {design['clock_mhz']:g}. Give a longer "
+            "--latency, or none."
+        )
+    else:
         _log.warning(
             f"The design is pipelined as deeply as it can be, and is expected to reach about "
             f"{design['expected_mhz']:.0f} MHz, not {design['clock_mhz']:g}. Give a lower --clock "

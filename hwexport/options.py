@@ -123,12 +123,13 @@ class Options(ModelOptions):
     parts: dict[str, PartOptions] = {}
     clock: Rate | None = None
     latency: Count | None = None
+    interface: Literal["axis", "plain"] = "axis"
     top: str | None = None
     verify: bool = False
 
 
 SPIRV_OPTIONS = "profile", "batch", "device", "verify"
-VERILOG_OPTIONS = "ii", "fps", "part", "parts", "clock", "latency", "top", "verify"
+VERILOG_OPTIONS = "ii", "fps", "part", "parts", "clock", "latency", "interface", "top", "verify"
 
 
 def flag(name: str) -> str:

@@ -70,7 +70,8 @@ def _accuracy(report: Report) -> Iterator[str]:
     if "cross_validated_sqnr_db" in report:
         level = report["cross_validated_sqnr_db"]
         yield f"The chosen widths reach {level:.1f} dB, cross-validated on all samples"
-    yield f"{report['macs']:,} MACs a sample, {report['weights']:,} weights"
+    macs = report.get("unrolled_macs", report["macs"])
+    yield f"{macs:,} MACs a sample, {report['weights']:,} weights"
 
 
 def _design(report: Report) -> Iterator[str]:
@@ -109,7 +110,8 @@ def _pipeline(report: Report) -> Iterator[str]:
     yield f"Module {report['top']}: a sample every {report['ii_cycles']:,} cycles{rate}"
     work = report["multipliers"] * report["ii_cycles"]
     busy = f", {report['macs'] / work:.0%} busy" if work else ""
-    yield "Latency {latency_cycles:,} cycles, {multipliers:,} multipliers".format(**report) + busy
+    units = "{adders:,} adders" if "adders" in report else "{multipliers:,} multipliers"
+    yield ("Latency {latency_cycles:,} cycles, " + units).format(**report) + busy
     room = {key: f" of {amount:,}" for key, amount in report.get("capacity", {}).items()}
     sizes = (
         f"{report['estimate'][key]:,}{room.get(key, '')} {name}" for key, name in _RESOURCES.items()

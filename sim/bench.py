@@ -28,15 +28,18 @@ def _attach(kind: Any, dut: Any, port: dict[str, Any], seed: int) -> Any:
     logging.getLogger(f"cocotb.{dut._name}.{port['prefix']}").setLevel(logging.WARNING)
     bus = AxiStreamBus.from_prefix(dut, port["prefix"], case_insensitive=False)
     end = kind(bus, dut.aclk, dut.aresetn, reset_active_level=False)
-    if seed:
-        end.set_pause_generator(_pauses(f"{seed} {port['prefix']}"))
+    if seed:  # with no handshake, the inputs keep in step
+        end.set_pause_generator(
+            _pauses(f"{seed} {port['prefix'] if hasattr(bus, 'tready') else ''}")
+        )
     return end
 
 
 async def _first_beat(dut: Any, sources: list[Any]) -> int:
     while True:
         await RisingEdge(dut.aclk)
-        if any(s.bus.tvalid.value == 1 and s.bus.tready.value == 1 for s in sources):
+        flags = ((s.bus.tvalid, getattr(s.bus, "tready", s.bus.tvalid)) for s in sources)
+        if any(valid.value == 1 and ready.value == 1 for valid, ready in flags):
             return int(get_sim_time("step")) // _PERIOD
 
 

@@ -1,6 +1,7 @@
 // Drives a Verilated core through its AXI4-Stream ports, and checks its handshakes.
 // usage: harness FOLDER SAMPLES SEED PATIENCE. A seed of 0 means no stalls.
 // ports.h, written for each core, defines INPUTS and OUTPUTS as lists of PORT(prefix, beats, bytes).
+// Where its HANDSHAKE is 0, there is no tready or tlast, and all inputs stall together.
 
 #include <algorithm>
 #include <cstdint>
@@ -42,8 +43,13 @@ int main(int, char** argv) {
   context.randReset(2);  // what has no initial value starts as noise
   context.randSeed(1);
   Vcore core{&context};
-#define PORT(p, beats, bytes) \
-  Port{#p, &core.p##_tdata, &core.p##_tvalid, &core.p##_tready, &core.p##_tlast, beats, bytes},
+  uint8_t high = 1;
+#if HANDSHAKE
+#define FLAGS(p) &core.p##_tready, &core.p##_tlast
+#else
+#define FLAGS(p) &high, &high
+#endif
+#define PORT(p, beats, bytes) Port{#p, &core.p##_tdata, &core.p##_tvalid, FLAGS(p), beats, bytes},
   std::vector<Port> inputs{INPUTS}, outputs{OUTPUTS};
 
   // Each port passes through moods, from never stalling to a pause that backs the pipeline up.
@@ -83,13 +89,14 @@ int main(int, char** argv) {
     for (Port& port : inputs) {
       if (*port.valid && !port.moved) continue;
       const bool more = port.count < samples * port.beats;
-      *port.valid = more && !stalls(port, cycle);
+      const bool follows = !HANDSHAKE && &port != &inputs[0];
+      *port.valid = follows ? *inputs[0].valid : more && !stalls(port, cycle);
       held_back |= more && !*port.valid;
       if (*port.valid) std::memcpy(port.data, &port.stream[port.count * port.bytes], port.bytes);
       else std::memset(port.data, 0xA5, port.bytes);
       *port.last = (port.count + 1) % port.beats == 0;
     }
-    for (Port& port : outputs) *port.ready = !stalls(port, cycle);
+    for (Port& port : outputs) *port.ready = !HANDSHAKE || !stalls(port, cycle);
     core.aclk = 0;
     core.eval();
 

@@ -22,7 +22,8 @@ def simulate(core: Core, inputs: Sequence[Array], seed: int) -> Outcome:
             + " ".join(f"PORT({p.prefix}, {p.beats}, {p.beat_bytes})" for p in ports)
             for name, ports in (("INPUTS", core.inputs), ("OUTPUTS", core.outputs))
         )
-        (work / "ports.h").write_text("\n".join(lists) + "\n")
+        handshake = f"#define HANDSHAKE {int(core.outputs[0].handshake)}"
+        (work / "ports.h").write_text("\n".join([*lists, handshake, ""]))
         (work / "harness.cpp").write_bytes(
             (resources.files(__package__) / "harness.cpp").read_bytes()
         )

@@ -9,7 +9,7 @@ from functools import cached_property
 from hwexport.errors import InputError
 from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.movement import Movement
-from hwexport.ir.sums import Conv, Pool, weight_width
+from hwexport.ir.sums import Conv, Pool, macs, weight_width
 from hwexport.targets.hdl.budget import Budget
 from hwexport.targets.hdl.cost import Cost
 from hwexport.targets.hdl.folds import Folding, Layer
@@ -137,6 +137,9 @@ class Designer:
             choices = [replace(choices[0], folding=f) for f in foldings if f.lanes.size <= limit]
         options = [option for choice in choices for option in self._price(node, choice, paces)]
         yield from options
+        for choice in choices if place is None and not no_dsp and macs(node) else ():
+            if choice.folding and choice.folding.lanes == self.layers[node].loops(choice.folding):
+                yield from self._price(node, replace(choice, dsp=0), paces)  # an adder graph
         narrow = 0 < self.partial_products[node] <= _NARROW_PRODUCT
         if place is None and not no_dsp and (narrow or (thrifty and options[0].cost.dsp)):
             options.sort(key=lambda x: x.cost.price(self.budget.prices) + x.surcharge)

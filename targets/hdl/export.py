@@ -1,5 +1,6 @@
 """Plans a design for a model, and gives its files and its figures."""
 
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,12 +15,14 @@ from hwexport.targets.hdl.handover.core import Core
 from hwexport.targets.hdl.handover.guide import guide
 from hwexport.targets.hdl.handover.hosts import host_files
 from hwexport.targets.hdl.handover.scripts import script_files
-from hwexport.targets.hdl.planner import plan
 from hwexport.targets.hdl.ports import StreamPort
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.stage import Stage
 from hwexport.targets.hdl.stages.window import Window
-from hwexport.targets.hdl.top import stage_names, stream_ports
+from hwexport.targets.hdl.top import Top, stage_names, stream_ports
+from hwexport.targets.hdl.unrolled.design import Unrolled
+from hwexport.targets.hdl.unrolled.planner import plan_any
+from hwexport.targets.hdl.unrolled.top import UnrolledTop, layer_names
 from hwexport.targets.hdl.verilog import FOLDER, write_verilog
 
 
@@ -60,36 +63,68 @@ def _stage_figures(name: str, stage: Stage) -> dict[str, Any]:
     }
 
 
+def _shared_figures(
+    request: Request, interval: int, slowest: float, cost: Cost, top_mhz: float
+) -> dict[str, Any]:
+    fabric, part = request.fabric, request.part
+    return {
+        "ii_cycles": interval,
+        "clock_mhz": request.mhz,
+        "expected_mhz": round(min(top_mhz, 1000 / (slowest + fabric.delays.register)), 1),
+        "fps": request.mhz * 1e6 / interval,
+        "family": fabric.family.name,
+        **({"part": part.name, "capacity": resources(part.capacity, part.family)} if part else {}),
+        "estimate": resources(cost, fabric.family),
+    }
+
+
 def figures(model: Model, design: Design, request: Request) -> dict[str, Any]:
-    fabric, part, stages = request.fabric, request.part, design.network.stages
+    stages = design.network.stages
     slowest = max((stage.sketch.slowest for stage in stages), default=0)
-    expected = min(fabric.top_mhz, 1000 / (slowest + fabric.delays.register))
     bottleneck = max(stages, key=lambda stage: (stage.cycles, stage.multipliers), default=None)
     return {
         "macs": sum(map(macs, model.graph.nodes)),
         "multipliers": design.multipliers,
-        "ii_cycles": design.interval,
         "latency_cycles": design.latency,
-        "clock_mhz": request.mhz,
-        "expected_mhz": round(expected, 1),
-        "fps": request.mhz * 1e6 / design.interval,
-        "family": fabric.family.name,
-        **({"part": part.name, "capacity": resources(part.capacity, part.family)} if part else {}),
-        "estimate": resources(design.cost, fabric.family),
+        **_shared_figures(request, design.interval, slowest, design.cost, request.fabric.top_mhz),
         **({"bottleneck": bottleneck.label} if bottleneck else {}),
         "stages": list(map(_stage_figures, stage_names(design.network), stages)),
     }
 
 
+def unrolled_figures(model: Model, design: Unrolled, request: Request) -> dict[str, Any]:
+    """`macs` and `multipliers` count folded layers, and there are none."""
+    fabric, names = request.fabric, layer_names(design)
+    top_mhz = fabric.family.limit_mhz if request.plain else fabric.top_mhz
+    stage = {"cycles": 1, "multipliers": 0, "memories": []}
+    return {
+        "macs": 0,
+        "multipliers": 0,
+        "unrolled_macs": sum(map(macs, model.graph.nodes)),
+        "adders": design.adders,
+        "latency_cycles": design.latency,
+        **_shared_figures(request, 1, design.pipeline.slowest, design.cost, top_mhz),
+        "stages": [
+            {"name": names[x], "layer": x or "the ports", **stage, **resources(cost, fabric.family)}
+            for x, cost in design.layers.items()
+        ],
+    }
+
+
 def export(model: Model, request: Request, top: str) -> Exported:
-    with working("Planning"):
-        design = plan(model.graph, request)
-    network = design.network
-    inputs = stream_ports("s", [port.name for port in model.inputs], network.inputs)
-    outputs = stream_ports("m", [port.name for port in model.outputs], network.outputs)
-    files = write_verilog(network, top, inputs, outputs, request.part)
+    with working("Planning") if request.interval != 1 else nullcontext():
+        design = plan_any(model.graph, request)
+    links, handshake = design if isinstance(design, Unrolled) else design.network, not request.plain
+    inputs = stream_ports("s", [port.name for port in model.inputs], links.inputs, handshake)
+    outputs = stream_ports("m", [port.name for port in model.outputs], links.outputs, handshake)
+    if isinstance(design, Unrolled):
+        files = write_verilog(lambda: UnrolledTop(design, top, inputs, outputs), top, request.part)
+        found = unrolled_figures(model, design, request)
+    else:
+        files = write_verilog(lambda: Top(design.network, top, inputs, outputs), top, request.part)
+        found = figures(model, design, request)
     sources = [name.removeprefix(f"{FOLDER}/") for name in files if name.endswith(".v")]
-    core = Core(top, model, inputs, outputs, sources, request.part, figures(model, design, request))
+    core = Core(top, model, inputs, outputs, sources, request.part, found)
     texts = bench_files(core) | script_files(core) | host_files(core)
     files |= {name: text.encode() for name, text in texts.items()}
     return Exported(inputs, outputs, core.figures, files, guide(core))

@@ -78,6 +78,13 @@ def _nearest_interval(search: Search, interval: int) -> int:
     return max(nearest, search.at(nearest).interval) if search.request.overrides else nearest
 
 
+def practical_interval(graph: Graph, request: Request) -> int:
+    """The least at which the model can be built as stages."""
+    _check(graph, request)
+    search = Search(graph, request)
+    return _nearest_interval(search, 1) if _obstacle(search, 1) else 1
+
+
 def _speed_flag(request: Request, interval: int) -> str:
     """An interval in the terms that the user gave."""
     if request.fps is None:

@@ -16,6 +16,8 @@ class StreamPort:
     lanes: int
     element_bits: int
     signed: bool
+    handshake: bool = True
+    """Without it there is no `tready` and no `tlast`, and a sample is one beat."""
 
     @property
     def beat_bytes(self) -> int:
@@ -24,7 +26,8 @@ class StreamPort:
     @property
     def pins(self) -> dict[str, int]:
         """The widths of its signals."""
-        return {"tdata": 8 * self.beat_bytes, "tvalid": 1, "tready": 1, "tlast": 1}
+        flags = ("tvalid", "tready", "tlast") if self.handshake else ("tvalid",)
+        return {"tdata": 8 * self.beat_bytes, **dict.fromkeys(flags, 1)}
 
     def pack(self, codes: Array) -> Array:
         """Codes of any number of samples, as [beat, byte]."""

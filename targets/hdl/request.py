@@ -39,6 +39,8 @@ class Request:
     clock: float | None = None
     latency: int | None = None
     overrides: Sequence[Override] = ()
+    plain: bool = False
+    """Ports with no handshake."""
 
     @property
     def mhz(self) -> float:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from importlib import resources
 from string import Template
 from unittest import mock
@@ -11,10 +11,8 @@ from amaranth.back import verilog
 
 from hwexport.errors import InputError
 from hwexport.progress import working
-from hwexport.targets.hdl.network import Network
 from hwexport.targets.hdl.parts import Part
-from hwexport.targets.hdl.ports import StreamPort
-from hwexport.targets.hdl.top import Top
+from hwexport.targets.hdl.top import Shell
 
 FOLDER = "rtl"
 
@@ -58,16 +56,10 @@ def _memories(name: str, text: str, part: Part | None) -> str:
     return "\n\n".join(modules)
 
 
-def write_verilog(
-    network: Network,
-    name: str,
-    inputs: Sequence[StreamPort],
-    outputs: Sequence[StreamPort],
-    part: Part | None,
-) -> dict[str, bytes]:
+def write_verilog(build: Callable[[], Shell], name: str, part: Part | None) -> dict[str, bytes]:
     """The files by their paths in the export folder."""
     with working("Writing Verilog"), mock.patch.dict(os.environ, AMARANTH_USE_YOSYS="builtin"):
-        top = Top(network, name, inputs, outputs)
+        top = build()
         text = verilog.convert(
             top, name=name, ports=top.ports, emit_src=False, strip_internal_attrs=True
         )

@@ -11,13 +11,16 @@ _MOST_SAMPLES, _CYCLES = 8, 20_000
 def _instance(core: Core, end: End, seed: int) -> str:
     stream, kind = end.stream, "source" if end.is_input else "sink"
     prefix, bits = stream.prefix, 8 * stream.beat_bytes
-    pins = ", ".join(f"{prefix}_{pin}" for pin in stream.pins)
+    pins = ", ".join(f"{prefix}_{pin}" for pin in ("tdata", "tvalid", "tready", "tlast"))
+    tied, stalls = "", "" if end.is_input else f", {int(stream.handshake)}"
+    if not stream.handshake:  # and the inputs keep in step
+        tied, seed = f"  assign {prefix}_{'tready' if end.is_input else 'tlast'} = 1;\n", 1
     flags = "" if end.is_input else f", {prefix}_done, {prefix}_wrong"
     file = f'{{VECTORS, "{core.top}_{prefix}.mem"}}'
     return (
         f"  wire [{bits - 1}:0] {prefix}_tdata;\n"
-        f"  wire {prefix}_tvalid, {prefix}_tready, {prefix}_tlast{flags};\n"
-        f"  {core.top}_tb_{kind} #({file}, {bits}, {stream.beats}, SAMPLES, {seed})\n"
+        f"  wire {prefix}_tvalid, {prefix}_tready, {prefix}_tlast{flags};\n{tied}"
+        f"  {core.top}_tb_{kind} #({file}, {bits}, {stream.beats}, SAMPLES, {seed}{stalls})\n"
         f"      {prefix} (aclk, aresetn, {pins}{flags});\n"
     )
 

@@ -2,6 +2,14 @@
 
 from hwexport.targets.hdl.handover.core import Core, End, filled
 
+_HANDSHAKE = """\
+- `tlast` marks an output's last beat. Inputs are counted, and their `tlast` is not read.
+- Any port may stall for any time, but serve them all concurrently: the core need not take a whole
+  input before it wants another, or before an output has to be read."""
+_PLAIN = """\
+- There is no `tready` and no `tlast`. A sample is taken in every cycle in which the `tvalid` of all
+  inputs is high, and its results are offered for one cycle, after a fixed latency."""
+
 
 def _row(end: End) -> str:
     stream = end.stream
@@ -15,6 +23,8 @@ def guide(core: Core) -> str:
     return filled(
         "guide.md",
         top=core.top,
+        pins=", ".join(f"`_{pin}`" for pin in core.outputs[0].pins),
+        rules=_HANDSHAKE if core.outputs[0].handshake else _PLAIN,
         sources=" ".join(core.sources),
         ports="\n".join(map(_row, core.ends)),
         interval=f"{figures['ii_cycles']:,}",

@@ -88,41 +88,41 @@ class Pointwise(Stage):
         if isinstance(op, Rescale):
             results = rescale(dp, self.node, operands, constants.fetch, self.dsp)
         elif isinstance(op, Table):
-            results = self._look_up(dp, op, operands[0])
+            results = look_up(dp, op, operands[0], self.dsp)
         elif isinstance(op, Constant):
             results = constants.fetch("data", op.data, [])
         else:
-            results = [self._simple(dp, *lane) for lane in zip(*operands)]
+            results = [simple(dp, self.node, self.dsp, *lane) for lane in zip(*operands)]
         return self.finish(
             dp, valid, [do.within(dp, x, y.bounds.min, y.bounds.max) for x in results]
         )
 
-    def _simple(self, dp: Datapath, a: Num, *others: Num) -> Num:
-        op, bounds = self.node.op, self.output.bounds
-        if isinstance(op, BitLength):
-            return do.bit_length(dp, a)
-        if isinstance(op, Select):
-            return do.choose(dp, a, others[0], others[1])
-        assert isinstance(op, Binary)
-        (b,) = others
-        if op.kind == "multiply":
-            return multiply(dp, a, b, self.dsp).total(dp)
-        if op.kind == "shift":
-            return do.shift_right(dp, a, b, bounds.min, bounds.max)
-        return do.extreme(dp, a, b, greater=op.kind == "max")
 
-    def _look_up(self, dp: Datapath, op: Table, lanes: Sequence[Num]) -> list[Num]:
-        ends = dp.constant(op.start), dp.constant(op.end)
-        offsets = [do.add(dp, do.clamp(dp, x, *ends), dp.constant(-op.start)) for x in lanes]
-        columns = np.stack([op.entries, op.slopes][: 1 + bool(op.shift)], 1)
-        rows = dp.look_up(
-            "entries", Rom(columns), [do.floor_shift(dp, x, op.shift) for x in offsets]
-        )
-        if not op.shift:
-            return [entry for (entry,) in rows]
-        results = []
-        for x, (entry, slope) in zip(offsets, rows):
-            rise = multiply(dp, slope, do.low_bits(dp, x, op.shift), self.dsp)
-            rise.plus.append(dp.constant(1) << op.shift - 1)
-            results.append(do.add(dp, entry, do.floor_shift(dp, rise.total(dp), op.shift)))
-        return results
+def simple(dp: Datapath, node: Node, dsp: bool, a: Num, *others: Num) -> Num:
+    op, bounds = node.op, node.output.bounds
+    if isinstance(op, BitLength):
+        return do.bit_length(dp, a)
+    if isinstance(op, Select):
+        return do.choose(dp, a, others[0], others[1])
+    assert isinstance(op, Binary)
+    (b,) = others
+    if op.kind == "multiply":
+        return multiply(dp, a, b, dsp).total(dp)
+    if op.kind == "shift":
+        return do.shift_right(dp, a, b, bounds.min, bounds.max)
+    return do.extreme(dp, a, b, greater=op.kind == "max")
+
+
+def look_up(dp: Datapath, op: Table, lanes: Sequence[Num], dsp: bool) -> list[Num]:
+    ends = dp.constant(op.start), dp.constant(op.end)
+    offsets = [do.add(dp, do.clamp(dp, x, *ends), dp.constant(-op.start)) for x in lanes]
+    columns = np.stack([op.entries, op.slopes][: 1 + bool(op.shift)], 1)
+    rows = dp.look_up("entries", Rom(columns), [do.floor_shift(dp, x, op.shift) for x in offsets])
+    if not op.shift:
+        return [entry for (entry,) in rows]
+    results = []
+    for x, (entry, slope) in zip(offsets, rows):
+        rise = multiply(dp, slope, do.low_bits(dp, x, op.shift), dsp)
+        rise.plus.append(dp.constant(1) << op.shift - 1)
+        results.append(do.add(dp, entry, do.floor_shift(dp, rise.total(dp), op.shift)))
+    return results

@@ -73,16 +73,19 @@ def _sums(
     return [terms.total(dp) for terms in sums]
 
 
+def suits_thresholds(node: Node) -> bool:
+    op, y = node.op, node.output.bounds
+    assert isinstance(op, Rescale)
+    few = 0 < y.max - y.min <= _MOST_THRESHOLDS
+    return few and len(node.inputs) == 1 and not _is_shift(op.multipliers[0])
+
+
 def rescale(
     dp: Datapath, node: Node, operands: Sequence[list[Num]], fetch: Fetch, dsp: bool
 ) -> list[Num]:
-    op, y = node.op, node.output.bounds
+    op = node.op
     assert isinstance(op, Rescale)
-    if (
-        len(operands) == 1
-        and 0 < y.max - y.min <= _MOST_THRESHOLDS
-        and not _is_shift(op.multipliers[0])
-    ):
+    if suits_thresholds(node):
         return _by_thresholds(dp, node, operands[0], fetch)
     total, free, least = op.total(*node.inputs), op.unclamped(*node.inputs), int(op.shift.min())
     sums = [do.within(dp, x, total.min, total.max) for x in _sums(dp, op, operands, fetch, dsp)]

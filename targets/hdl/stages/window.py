@@ -22,6 +22,7 @@ from hwexport.targets.hdl.stage import Steps, count_loops
 from hwexport.targets.hdl.stages.accumulator import Accumulator
 from hwexport.targets.hdl.stages.buffered import Buffered
 from hwexport.targets.hdl.stages.reduction import combine_all
+from hwexport.targets.hdl.unrolled.inlay import rough_products, wired_products
 
 WEIGHTS = "weights"
 _SPARSE_BITS = 3
@@ -166,7 +167,16 @@ class Convolution(Window):
     def _each(self, dp: Datapath, items: Sequence[T], make: Callable[[T], R]) -> list[R]:
         return dp.each(items, make) if self._alike else list(map(make, items))
 
+    def _describe_wired(self, dp: Datapath) -> int:
+        valid, groups = self.read_groups(dp)
+        matrices = self._words().reshape(len(groups), -1, self.fold.outputs)
+        products = rough_products if self.rough else wired_products
+        terms = [y for xs, matrix in zip(groups, matrices) for y in products(dp, xs, matrix)]
+        return self.accumulator("sum").describe(dp, valid, terms)
+
     def describe(self, dp: Datapath) -> int:
+        if self.turns.size == 1 and not self.hard:  # each lane has one weight for good
+            return self._describe_wired(dp)
         (valid, groups), outputs = self.read_groups(dp), self.fold.outputs
         weights, size = self._read_weights(dp, valid), len(groups[0])
         full = [share for share in self._shares if len(share) == len(self._shares[0])]

@@ -59,7 +59,7 @@ endmodule
 
 // Compares beats with those of a file, and stalls after the first sample.
 module @@{top}_tb_sink #(
-    parameter FILE = "", WIDTH = 8, BEATS = 1, SAMPLES = 1, SEED = 1
+    parameter FILE = "", WIDTH = 8, BEATS = 1, SAMPLES = 1, SEED = 1, STALLS = 1
 ) (
     input wire aclk,
     input wire aresetn,
@@ -74,7 +74,7 @@ module @@{top}_tb_sink #(
   reg [31:0] noise = SEED;
   integer taken = 0;
   initial $readmemh(FILE, beats);
-  assign tready = taken < BEATS || noise[31:30] != 0;
+  assign tready = !STALLS || taken < BEATS || noise[31:30] != 0;
   assign done   = taken >= BEATS * SAMPLES;
   always @(posedge aclk) begin
     noise <= noise * 1664525 + 1013904223;

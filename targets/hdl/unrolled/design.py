@@ -1,0 +1,101 @@
+"""A whole model as one pipelined circuit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hwexport.ir.graph import Graph
+from hwexport.ir.pointwise import Table
+from hwexport.ir.sums import Conv, Pool
+from hwexport.progress import working
+from hwexport.targets.hdl.cost import Cost
+from hwexport.targets.hdl.request import Request
+from hwexport.targets.hdl.stage import Link
+from hwexport.targets.hdl.unrolled.circuit import Bits, Circuit
+from hwexport.targets.hdl.unrolled.lowering import Unroller
+from hwexport.targets.hdl.unrolled.matrices import USUAL_HASTE
+from hwexport.targets.hdl.unrolled.pipeline import Pipeline, Timing, costs_by_layer
+from hwexport.targets.hdl.unrolled.sums import bits_of
+
+MAX_OPERATIONS = 1 << 15
+_GREAT_HASTE = 0.5
+_IMBALANCE = 1.45
+"""With no clock named, a stage may be this much slower than it has to be, to save registers."""
+_TABLE_ENTRIES = 64
+"""So many count as one operation."""
+
+
+@dataclass(frozen=True)
+class Unrolled:
+    inputs: list[Link]
+    outputs: list[Link]
+    circuit: Circuit
+    results: Bits
+    """Those of all outputs, one after another."""
+    pipeline: Pipeline
+    latency: int
+
+    @property
+    def layers(self) -> dict[str, Cost]:
+        """With the registers of the ports, under no name."""
+        costs = costs_by_layer(self.circuit, self.pipeline)
+        taken = sum(len(cell.nets) for cell in self.circuit.cells if cell.kind == "input")
+        ports = (self.latency > 1) * taken + len({bit for bit in self.results if bit > 1})
+        return {**costs, "": costs.get("", Cost()) + Cost(ff=ports + self.latency)}
+
+    @property
+    def cost(self) -> Cost:
+        return Cost.total(self.layers.values())
+
+    @property
+    def adders(self) -> int:
+        return sum(self.circuit.cells[index].kind == "add" for index in self.pipeline.stage_of)
+
+
+def operations(graph: Graph) -> int:
+    """Its products with weights that are not zero, and the elements of all else."""
+    count = sum(x.size for x in graph.inputs)
+    for node in graph.nodes:
+        op, y = node.op, node.output
+        if isinstance(op, Conv):
+            count += y.rows * int(np.count_nonzero(op.weights))
+        elif isinstance(op, Pool):
+            count += y.size * int(np.prod([slide.kernel for slide in op.window]))
+        elif isinstance(op, Table):
+            count += y.size * -(-len(op.entries) // _TABLE_ENTRIES)
+        else:
+            count += y.size
+    return count
+
+
+def unroll(graph: Graph, request: Request) -> Unrolled:
+    design = _unroll(graph, request, USUAL_HASTE)
+    if request.latency and request.clock and design.pipeline.slowest > request.fabric.budget:
+        hasty = _unroll(graph, request, _GREAT_HASTE)
+        return min(design, hasty, key=lambda x: x.pipeline.slowest)
+    return design
+
+
+def _unroll(graph: Graph, request: Request, haste: float) -> Unrolled:
+    unroller = Unroller(graph, request.fabric, haste, dsp=not request.part or request.part.dsp > 0)
+    with working("Unrolling", len(graph.nodes)) as advance:
+        for node in graph.nodes:
+            unroller.lower(node)
+            advance(1)
+    results = tuple(
+        bit
+        for y in graph.outputs
+        for x in unroller.numbers(y).flat
+        for bit in bits_of(x, y.bounds.bits)
+    )
+    timing, limit = Timing(unroller.circuit, results), request.fabric.budget
+    latency = request.latency or timing.stages_for(limit) + 1
+    stages = max(latency - 1, 1)
+    if request.latency:
+        least = timing.limit_for(stages)
+        limit = max(least, limit if request.clock else min(limit, _IMBALANCE * least))
+    inputs, outputs = (
+        [Link(1, x.size, x.size, x.bounds.overall) for x in side]
+        for side in (graph.inputs, graph.outputs)
+    )
+    return Unrolled(inputs, outputs, unroller.circuit, results, timing.cut(stages, limit), latency)

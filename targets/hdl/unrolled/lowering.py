@@ -1,0 +1,235 @@
+"""Unrolls an integer graph into a circuit, element by element."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hwexport.ir.bounds import width
+from hwexport.ir.graph import Array, Graph, Node, Value
+from hwexport.ir.movement import Movement, Reshape
+from hwexport.ir.pointwise import Constant, Rescale, Table
+from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.ir.window import Geometry
+from hwexport.targets.hdl import arithmetic as do
+from hwexport.targets.hdl.datapath import Num
+from hwexport.targets.hdl.families import Fabric
+from hwexport.targets.hdl.stages.pointwise import look_up, simple
+from hwexport.targets.hdl.stages.rescale import rescale, suits_thresholds
+from hwexport.targets.hdl.unrolled.matrices import Matrix
+from hwexport.targets.hdl.unrolled.recorder import Recorder
+from hwexport.targets.hdl.unrolled.sums import Sum, bits_of, narrowed, patterns
+
+Element = Num | Sum
+
+
+def _objects(items: Any, shape: Sequence[int] | int) -> Array:
+    return np.fromiter(items, object).reshape(shape)
+
+
+def needed_channels(graph: Graph) -> dict[Value, Array]:
+    """The channels of each value that vary, and that some output depends on."""
+    needed = {x: np.zeros(x.channels, bool) for x in (*graph.inputs, *graph.producers)}
+    for y in graph.outputs:
+        needed[y][:] = True
+    for node in reversed(graph.nodes):
+        op, y = node.op, node.output
+        needed[y] &= (y.bounds.lo < y.bounds.hi).ravel()
+        for x in node.inputs:
+            if isinstance(op, Conv):
+                used = np.any(op.weights != 0, 1) & needed[y][:, None]
+                needed[x] |= used.reshape(op.groups, -1, used.shape[1]).any(1).ravel()
+            elif isinstance(op, Movement | Reduce) or x.channels != y.channels:
+                needed[x] |= needed[y].any()
+            else:
+                needed[x] |= needed[y]
+    return needed
+
+
+class Unroller:
+    """A tensor is an array of elements. A sum stays open while only one node reads it."""
+
+    def __init__(self, graph: Graph, fabric: Fabric, haste: float, dsp: bool) -> None:
+        self.graph, self.haste, self.dsp = graph, haste, dsp
+        self.dp, self._needed = Recorder(fabric), needed_channels(graph)
+        self.circuit = self.dp.circuit
+        self._tensors: dict[Value, Array] = {}
+        self._numbers: dict[Sum, Num] = {}
+        for x in graph.inputs:
+            lo, hi = x.bounds.min, x.bounds.max
+            inputs = (
+                Num(lo, hi, self.circuit.cell("input", (), x.bounds.bits)) for _ in range(x.size)
+            )
+            self._tensors[x] = self._within_bounds(_objects(inputs, x.shape), x)
+
+    def lower(self, node: Node) -> None:
+        self.circuit.layer, y = node.label, node.output
+        tensor = self._within_bounds(self._lower(node).reshape(y.shape), y)
+        self._tensors[y] = tensor
+        if self.graph.uses(y) > 1 or y in self.graph.outputs:
+            self._tensors[y] = self.numbers(y)
+
+    def numbers(self, x: Value) -> Array:
+        """With its sums added up, as a part of the layer that made them."""
+        layer, maker = self.circuit.layer, self.graph.producers.get(x)
+        self.circuit.layer = maker.label if maker else layer
+        found = _objects(map(self._number, self._tensors[x].flat), x.shape)
+        self.circuit.layer = layer
+        return found
+
+    def _number(self, x: Element) -> Num:
+        if isinstance(x, Sum) and x not in self._numbers:
+            self._numbers[x] = x.number(self.circuit)
+        return self._numbers[x] if isinstance(x, Sum) else x
+
+    def _within_bounds(self, tensor: Array, y: Value) -> Array:
+        """A channel that nothing needs becomes a constant, and its logic is left unread."""
+        los, his, needed = (a.ravel().tolist() for a in (y.bounds.lo, y.bounds.hi, self._needed[y]))
+
+        def within(index: int, x: Element) -> Element:
+            lo, hi = los[c := index % y.channels], his[c]
+            if not needed[c] or max(lo, x.lo) >= min(hi, x.hi):
+                return self.dp.constant(min(max(lo, x.lo), hi) if needed[c] else lo)
+            if isinstance(x, Num):
+                return narrowed(x, lo, hi)
+            return (
+                x if lo <= x.lo and x.hi <= hi else replace(x, lo=max(lo, x.lo), hi=min(hi, x.hi))
+            )
+
+        return _objects(map(within, range(y.size), tensor.flat), y.shape)
+
+    def _lower(self, node: Node) -> Array:
+        op, y, dp = node.op, node.output, self.dp
+        if isinstance(op, Movement):
+            operands = (
+                self._tensors[x] if isinstance(op, Reshape) else self.numbers(x)
+                for x in node.inputs
+            )
+            return op.evaluate(*(x[None] for x in operands))
+        if isinstance(op, Conv):
+            return self._convolve(node, op)
+        if isinstance(op, Pool | Reduce):
+            return self._combine(node, op)
+        if isinstance(op, Constant):
+            return _objects(self._constants(op.data, y), -1)
+        if isinstance(op, Rescale):
+            return _objects(self._rescale(node, op), -1)
+        lanes = [np.broadcast_to(self.numbers(x), y.shape).ravel().tolist() for x in node.inputs]
+        if isinstance(op, Table):
+            results = look_up(dp, op, lanes[0], self.dsp)
+        else:
+            results = [simple(dp, node, self.dsp, *lane) for lane in zip(*lanes)]
+        return _objects((do.plain(dp, x) for x in results), -1)
+
+    def _constants(self, array: Array, y: Value) -> list[Num]:
+        return list(map(self.dp.constant, np.broadcast_to(array, y.shape).ravel().tolist()))
+
+    def _windows(self, op: Conv | Pool, x: Array) -> Array:
+        """As [pixel, tap, channel]."""
+        g, choices = (
+            Geometry.of(op.window, x.shape),
+            _objects([*x.flat, self.dp.constant(int(op.fill))], -1),
+        )
+        views = g.views(np.arange(x.size).reshape(x.shape), x.size)
+        return np.asarray(choices[np.stack(list(views), -2).reshape(g.pixels, g.taps, -1)])
+
+    def _convolve(self, node: Node, op: Conv) -> Array:
+        x, (_, taps, inputs) = self.numbers(node.inputs[0]), op.weights.shape
+        self.circuit.align(bit for element in x.flat for bit in bits_of(element))
+        weights = (op.weights * self._needed[node.output][:, None, None]).reshape(
+            op.groups, -1, taps * inputs
+        )
+        patches = self._windows(op, x).reshape(-1, taps, op.groups, inputs).transpose(2, 0, 1, 3)
+        sums = []
+        for own, pixels in zip(weights, patches.reshape(op.groups, -1, taps * inputs).tolist()):
+            ranges = [(min(x.lo for x in xs), max(x.hi for x in xs)) for xs in zip(*pixels)]
+            matrix = Matrix(own.T, ranges, self.circuit.fabric, self.haste)
+            sums += [total for pixel in pixels for total in matrix.times(self.circuit, pixel)]
+        return _objects(sums, (op.groups, -1, weights.shape[1])).transpose(1, 0, 2)
+
+    def _combine(self, node: Node, op: Pool | Reduce) -> Array:
+        x = self.numbers(node.inputs[0])
+        groups = (
+            self._windows(op, x).transpose(0, 2, 1)
+            if isinstance(op, Pool)
+            else np.moveaxis(x, op.axis, -1)
+        )
+
+        def combined(xs: Sequence[Num]) -> Element:
+            if op.kind == "sum":
+                return Sum.total(map(Sum.of, xs))
+            return do.tree(self.dp, xs, lambda a, b: do.extreme(self.dp, a, b))
+
+        return _objects(map(combined, groups.reshape(node.output.size, -1).tolist()), -1)
+
+    def _rescale(self, node: Node, op: Rescale) -> list[Element]:
+        y = node.output
+        if suits_thresholds(node):
+            lanes = [np.broadcast_to(self.numbers(node.inputs[0]), y.shape).ravel().tolist()]
+            return [
+                *rescale(
+                    self.dp, node, lanes, lambda _, array, __: self._constants(array, y), False
+                )
+            ]
+        tensors = [self._tensors[x] if x.size == y.size else self.numbers(x) for x in node.inputs]
+        arrays = (*tensors, *op.multipliers, op.bias, op.shift, op.lo, op.hi)
+        columns, count = (
+            (np.broadcast_to(a, y.shape).ravel().tolist() for a in arrays),
+            len(tensors),
+        )
+        results: list[Element] = []
+        if (maker := self.graph.producers.get(node.inputs[0])) and isinstance(maker.op, Conv):
+            self.circuit.layer = maker.label  # the sums that are added up here are that layer's
+        for *rest, bias, shift, lo, hi in zip(*columns):
+            total = Sum.total([*map(self._times, rest[:count], rest[count:]), Sum.fixed(bias)])
+            own = replace(
+                op,
+                multipliers=(np.array(1),),
+                bias=np.array(0),
+                shift=np.array(shift),
+                lo=np.array(lo),
+                hi=np.array(hi),
+            )
+            results.append(self._rounded(total, own))
+        return results
+
+    def _times(self, x: Element, factor: int) -> Sum:
+        if factor and not abs(factor) & abs(factor) - 1:
+            total = x if isinstance(x, Sum) else Sum.of(x)
+            return total.scaled(abs(factor).bit_length() - 1, 1 if factor > 0 else -1)
+        x = self._number(x)
+        matrix = Matrix(np.array([[factor]]), [(x.lo, x.hi)], self.circuit.fabric, self.haste)
+        return matrix.times(self.circuit, [x])[0]
+
+    def _rounded(self, total: Sum, op: Rescale) -> Element:
+        """`op` shifts, rounds and clamps it."""
+        dp, shift, inputs = self.dp, int(op.shift), self.circuit.fabric.family.lut_inputs
+        least, most = op.evaluate(np.array([total.lo, total.hi])).tolist()
+        if least == most:
+            return dp.constant(least)
+        if total.products and sum(x.bits for x, _ in total.products) <= inputs:
+            return self._tabulated(total, op.evaluate)
+        if not shift and (least, most) == (total.lo, total.hi):
+            return total
+        even = int(op.rounding == "even" and shift > 0)
+        x = Sum.total([total, Sum.fixed(even << shift >> 1)]).number(self.circuit)
+        lo, hi = x.lo >> shift & ~even, x.hi >> shift
+        bits = bits_of(x, shift + width(lo, hi))
+        quotient = bits[shift:]
+        if even:  # half a step was added, so a tie has no low bit set, and goes down if it is odd
+            lut, luts = self.circuit.fabric.delays.lut, -(-shift // (inputs - 1))
+            operands = [quotient[:1], bits[:shift]]
+            last = self.circuit.other(
+                lambda x, low: x & low.any(), operands, 1, delay=lut / 2, luts=luts
+            )
+            quotient = last + quotient[1:]
+        return do.clamp(dp, Num(lo, hi, quotient), dp.constant(int(op.lo)), dp.constant(int(op.hi)))
+
+    def _tabulated(self, total: Sum, function: Callable[[Array], Array]) -> Num:
+        """A function of so few bits that each of its own is one LUT."""
+        operands, factors = zip(*total.products or ())
+        sums = total.offset + sum(column * k for column, k in zip(patterns(operands), factors))
+        entries = function(np.clip(sums, total.lo, total.hi)).tolist()
+        index = [bit for x in operands for bit in x.wire]
+        return Num(min(entries), max(entries), self.circuit.table(index, entries))

@@ -1,0 +1,51 @@
+"""Decides whether a request is met by unrolling, and says why if it cannot be."""
+
+from dataclasses import replace
+
+from hwexport.errors import InputError, TargetError
+from hwexport.ir.graph import Graph
+from hwexport.ir.sums import macs
+from hwexport.targets.hdl.budget import Budget
+from hwexport.targets.hdl.designer import Design
+from hwexport.targets.hdl.planner import plan, practical_interval
+from hwexport.targets.hdl.request import Request
+from hwexport.targets.hdl.unrolled.design import MAX_OPERATIONS, Unrolled, operations, unroll
+
+_NAMES = {"lut": "LUTs", "ff": "flip-flops", "dsp": "DSPs"}
+
+
+def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
+    """What cannot be unrolled may still take a sample a cycle as stages, in DSPs."""
+    if request.plain and request.interval != 1:
+        raise InputError("--interface plain has no ready to hold a sample back. Give --ii 1 too.")
+    if request.plain and request.overrides:
+        raise InputError(
+            "The config folds layers, and --interface plain needs them all unrolled. Leave out "
+            "their lanes, multipliers, memories and ii."
+        )
+    if request.interval != 1 or request.overrides:
+        return plan(graph, request)
+    if (count := operations(graph)) > MAX_OPERATIONS:
+        products = sum(map(macs, graph.nodes))
+        cause = (
+            f"the model has {count:,} operations ({products:,} MACs), and at most "
+            f"{MAX_OPERATIONS:,} can be unrolled"
+        )
+    else:
+        design, part = unroll(graph, request), request.part
+        if not part or not (short := Budget(part.family, part).short(design.cost)):
+            return design
+        needs = (
+            f"{getattr(design.cost, r):,.0f} {_NAMES[r]}, and {part.name} has {getattr(part, r):,}"
+            for r in short
+        )
+        cause = f"unrolled, the model needs {'; '.join(needs)}"
+    interval = practical_interval(graph, replace(request, latency=None))
+    if interval == 1 and not (request.plain or request.latency):
+        return plan(graph, request)
+    without = " without --interface plain or --latency" * (interval == 1)
+    asked = "--ii 1" if request.fps is None else f"--fps {request.fps:g}"
+    raise TargetError(
+        f"{asked} cannot be met: {cause}. "
+        f"The smallest that is practical is --ii {interval}{without}."
+    )

@@ -1,0 +1,84 @@
+"""The top level of an unrolled design. A sample is one beat on every port."""
+
+from collections.abc import Sequence
+
+from amaranth import hdl
+
+from hwexport.ir.names import distinct_identifiers
+from hwexport.targets.hdl.datapath import Datapath
+from hwexport.targets.hdl.logic import Logic, Naming, Wire, split
+from hwexport.targets.hdl.ports import StreamPort
+from hwexport.targets.hdl.top import Shell, last_words
+from hwexport.targets.hdl.unrolled.building import Builder
+from hwexport.targets.hdl.unrolled.design import Unrolled
+
+
+def layer_names(design: Unrolled) -> dict[str, str]:
+    """What each layer's signals are called."""
+    labels = list(design.layers)
+    names = (f"layer_{last_words(label)}" if label else "ports" for label in labels)
+    return dict(zip(labels, distinct_identifiers(names)))
+
+
+class UnrolledTop(Shell):
+    def __init__(
+        self,
+        design: Unrolled,
+        name: str,
+        inputs: Sequence[StreamPort],
+        outputs: Sequence[StreamPort],
+    ) -> None:
+        super().__init__()
+        widths, self._handshake = [x.width for x in design.inputs], outputs[0].handshake
+        logic = Logic(widths, len(design.results), Naming(name, "unrolled", self.files), {})
+        self.m.submodules.unrolled = self._logic = logic
+        self._dp = Datapath(design.circuit.fabric, logic)
+        for port, link, sink in zip(inputs, design.inputs, logic.i):
+            self.fork(self.input(port, link), [sink])
+        self._build_data(design)
+        self._build_control(design.latency)
+        sinks, start = [], 0
+        for port, link in zip(outputs, design.outputs):
+            sinks.append((self.output(port, link), slice(start, start := start + link.width)))
+        self.fork(logic.o, *zip(*sinks))
+
+    def _register(self, wire: Wire, level: int, name: str) -> Wire:
+        if self._handshake:
+            return self._logic.held(self._logic.wire(wire, name=name), self._dp.moves[level], name)
+        register = hdl.Signal(len(wire), name=name, reset_less=True)
+        self._logic.m.d.sync += register.eq(wire)
+        return register
+
+    def _build_data(self, design: Unrolled) -> None:
+        logic, first = self._logic, int(design.latency > 1)
+        elements = [
+            self._register(x, 0, "ports") if first else x
+            for i, link in zip(logic.i, design.inputs)
+            for x in split(i.payload, hdl.unsigned(link.bounds.bits))
+        ]
+        builder = Builder(
+            design.circuit,
+            design.pipeline,
+            logic,
+            lambda wire, stage, name: self._register(wire, first + stage, name),
+            layer_names(design),
+        )
+        builder.build(elements)
+        results = builder.gather(design.results, design.pipeline.stages - 1)
+        logic.m.d.comb += logic.o.payload.eq(self._register(results, design.latency - 1, "ports"))
+
+    def _build_control(self, latency: int) -> None:
+        logic, m = self._logic, self._logic.m
+        valid = logic.wire(hdl.Cat(i.valid for i in logic.i).all(), name="valid")
+        if self._handshake:
+            for i in logic.i:
+                others = (other.valid for other in logic.i if other is not i)
+                m.d.comb += i.ready.eq(hdl.Cat(self._dp.moves[0], *others).all())
+            valid = self._dp.connect(valid, latency, logic.o.ready)
+        else:
+            # The inner reset ends a cycle late, and no ready can hold a sample back until then.
+            valid = self._register(valid & self.released, 0, "valid")
+            for _ in range(latency - 1):
+                m.d.sync += (later := hdl.Signal(name="valid")).eq(valid)
+                valid = later
+        m.d.comb += logic.o.valid.eq(valid)

@@ -1,0 +1,41 @@
+"""Evaluates the adders and counters of a circuit in NumPy, bit by bit."""
+
+import numpy as np
+
+from hwexport.ir.bounds import width
+from hwexport.targets.hdl.datapath import Num
+from hwexport.targets.hdl.unrolled.sums import bits_of
+
+
+def inputs_of(circuit, ranges):
+    return [Num(lo, hi, circuit.cell("input", (), width(lo, hi))) for lo, hi in ranges]
+
+
+class Evaluated:
+    """`samples` is [sample, input]."""
+
+    def __init__(self, circuit, samples):
+        self.nets, columns = (
+            np.zeros((len(circuit.drivers), len(samples)), np.int64),
+            iter(samples.T),
+        )
+        for cell in circuit.cells:
+            if cell.kind == "count":
+                ones = sum(map(self.bits, cell.operands))
+                digits = range(len(cell.operands).bit_length())
+                self.nets[cell.nets] = np.concatenate([ones >> digit & 1 for digit in digits])
+                continue
+            value = (
+                next(columns) if cell.kind == "input" else sum(map(self.unsigned, cell.operands))
+            )
+            self.nets[cell.nets] = value >> np.arange(len(cell.nets))[:, None] & 1
+
+    def bits(self, row):
+        row = np.array(row, np.int64)
+        return self.nets[row >> 1] ^ (row & 1)[:, None]
+
+    def unsigned(self, row):
+        return (self.bits(row) << np.arange(len(row))[:, None]).sum(0)
+
+    def number(self, x):
+        return self.unsigned(bits_of(x, 64))
