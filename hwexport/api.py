@@ -16,6 +16,7 @@ from hwexport.ir import hwx, interpreter
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.ir.names import identifier
+from hwexport.ir.stimuli import stimuli
 from hwexport.ir.text import format_graph
 from hwexport.options import (
     SPIRV_OPTIONS,
@@ -223,7 +224,7 @@ def verify(
     if engine == "reference":
         raise InputError("The reference cannot be verified against itself. Leave --on out.")
     if input is None:
-        codes = verification.stimuli(export.model, samples or verification.DEFAULT_SAMPLES[engine])
+        codes = stimuli(export.model, samples or verification.DEFAULT_SAMPLES[engine])
     else:
         codes = [array[:samples] for array in _codes(export.model, input, raw=False)[1]]
     return verification.verify(export, engine, codes, device)

@@ -11,7 +11,6 @@ from hwexport.folder import MODEL, Export, digest
 from hwexport.ir.graph import Array
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
-from hwexport.ir.stimuli import stimuli as stimuli
 from hwexport.options import restored
 from hwexport.targets.spirv import devices
 from hwexport.tools.locate import find

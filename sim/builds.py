@@ -13,6 +13,8 @@ from hwexport.sim.job import Core, tail
 from hwexport.tools.locate import INSTALL_HINT, cache_folder, find, run
 
 _KEPT = 64
+_LARGE = 300_000
+"""Bytes of Verilog."""
 # Compiling takes longer than most runs. One file parses the headers once, which saves a third.
 _MAKE_FLAGS = "OPT_FAST=-O1 OPT_GLOBAL=-O0 VM_PARALLEL_BUILDS=0"
 _LIBRARY = "verilated.o", "verilated_threads.o", "verilated_dpi.o", "verilated_vpi.o"
@@ -40,6 +42,9 @@ def _keep(source: Path, name: str) -> None:
 def _build(core: Core, options: Sequence[str], names: Sequence[str], work: Path) -> None:
     """Verilator's own library takes most of the time, and is the same for every core."""
     library, make = _key(options), _MAKE_FLAGS
+    size, ports = sum(path.stat().st_size for path in core.sources), (*core.inputs, *core.outputs)
+    if size > _LARGE and all(port.beats == 1 for port in ports):
+        make = "OPT_FAST=-O0 OPT_GLOBAL=-O0"  # optimising takes minutes, and a sample one cycle
     for name in _LIBRARY:
         with suppress(FileNotFoundError):
             shutil.copy(_store() / f"{library}-{name}", work / name)

@@ -11,6 +11,7 @@ from hwexport.targets.hdl.planner import plan, practical_interval
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import MAX_OPERATIONS, Unrolled, operations, unroll
 
+_MAX_LATENCY = 1000
 _NAMES = {"lut": "LUTs", "ff": "flip-flops", "dsp": "DSPs"}
 
 
@@ -25,6 +26,11 @@ def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
         )
     if request.interval != 1 or request.overrides:
         return plan(graph, request)
+    if (request.latency or 0) > _MAX_LATENCY:
+        raise InputError(
+            f"With --ii 1, --latency is the exact number of register stages, and at most "
+            f"{_MAX_LATENCY:,}. Leave it out to get as many as the clock needs."
+        )
     if (count := operations(graph)) > MAX_OPERATIONS:
         products = sum(map(macs, graph.nodes))
         cause = (

@@ -155,6 +155,8 @@ def test_a_model_too_large_to_unroll_names_an_interval(tmp_path):
         hwexport.verilog(path, tmp_path / "out", ii=1)
     with pytest.raises(hwexport.InputError, match="Give --ii 1"):
         hwexport.verilog(path, tmp_path / "out", interface="plain")
+    with pytest.raises(hwexport.InputError, match="exact number of register stages"):
+        hwexport.verilog(path, tmp_path / "out", ii=1, latency=10**9)
 
 
 @pytest.mark.parametrize("groups", [1, 2])
