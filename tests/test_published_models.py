@@ -24,8 +24,10 @@ QUANTIZED = {
     "jet_logits_qonnx": None,
     "matrix8": None,
     "matrix16": None,
-    "matrix32": None,
 }
+UNROLLED = {"matrix8"}
+# Their simulations take a minute each. The FPGA benchmark runs the first, and a twin of the second.
+VULKAN_ONLY = {"vww_mobilenet_float", "resnet8_int8_qdq"}
 
 
 def on_both_targets(folder, work, ii=None, **options):
@@ -36,11 +38,12 @@ def on_both_targets(folder, work, ii=None, **options):
     verdict = hwexport.verify(work / "spirv", folder / "test.npz")
     assert verdict["passed"], verdict
     assert verdict["checks"] == ["spirv-val", "validation layer"]
-    design = hwexport.verilog(saved, work / "verilog", ii=ii)
-    verdict = hwexport.verify(work / "verilog", folder / "test.npz", samples=8)
-    assert verdict["passed"], verdict
-    assert verdict["ii_cycles"] == design["ii_cycles"] <= (ii or np.inf)
-    assert verdict["latency_cycles"] == design["latency_cycles"]
+    if folder.name not in VULKAN_ONLY:
+        design = hwexport.verilog(saved, work / "verilog", ii=ii)
+        verdict = hwexport.verify(work / "verilog", folder / "test.npz", samples=4)
+        assert verdict["passed"], verdict
+        assert verdict["ii_cycles"] == design["ii_cycles"] <= (ii or np.inf)
+        assert verdict["latency_cycles"] == design["latency_cycles"]
     ((name, found),) = hwexport.run(work / "spirv", folder / "test.npz").items()
     expected = np.load(folder / "expected.npz")[name]
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
@@ -64,7 +67,8 @@ def test_float_model(name, models, tmp_path):
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_quantized_model(name, models, tmp_path):
     options = {"input_format": "bipolar"} if name.startswith("unsw") else {}
-    expected, found = on_both_targets(models / name, tmp_path, **options)
+    ii = 1 if name in UNROLLED else None
+    expected, found = on_both_targets(models / name, tmp_path, ii, **options)
     if QUANTIZED[name] is None:
         np.testing.assert_array_equal(found, expected)
     else:

@@ -45,5 +45,5 @@ def check_verilog(path, ii=None, **options):
 
 
 def check_both(path):
-    check_spirv(path)
+    check_spirv(path, ["cpu"])  # the random graphs cover the other profiles
     check_verilog(path)
