@@ -29,8 +29,8 @@ def ncnn(folder, device, setting):
     names = [ncnn.get_gpu_info(index).device_name() for index in range(ncnn.get_gpu_count())]
     net, sample = ncnn.Net(), np.load(folder / "peer.npy")[0]
     net.opt.use_vulkan_compute = True
-    for kind in "packed", "storage", "arithmetic":
-        setattr(net.opt, f"use_fp16_{kind}", kind != "arithmetic" and setting == "fp16")
+    for kind in "packed", "storage", "arithmetic":  # with these it compiles for minutes
+        setattr(net.opt, f"use_fp16_{kind}", False)
     net.opt.use_winograd_convolution = setting not in ("gemm", "direct")
     net.opt.use_winograd43_convolution = setting != "winograd23"
     net.opt.use_sgemm_convolution = setting != "direct"
