@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hwexport.ir.factors import divisors
 from hwexport.ir.graph import Array, Node
 from hwexport.ir.sums import Conv, Pool
 from hwexport.ir.window import Geometry, Slide, is_padded
@@ -24,11 +25,6 @@ def _turns(total: int, at_once: int) -> int:
 def _shares(total: int) -> list[int]:
     """The lane counts worth having: each is the least that takes its number of turns."""
     return np.unique(-(-total // np.arange(1, total + 1))).tolist()  # type: ignore[no-any-return]
-
-
-@cache
-def divisors(total: int) -> list[int]:
-    return [n for n in _shares(total) if total % n == 0]
 
 
 class Fold(NamedTuple):

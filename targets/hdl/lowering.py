@@ -8,12 +8,13 @@ import numpy as np
 
 from hwexport.ir.arrays import compact
 from hwexport.ir.bounds import Bounds
+from hwexport.ir.factors import divisors
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.pointwise import Constant
 from hwexport.ir.sums import Combine, Conv, Pool, Reduce
 from hwexport.targets.hdl.families import Fabric
-from hwexport.targets.hdl.folds import Fold, Folding, Layer, dense_walk, divisors, window_walk
+from hwexport.targets.hdl.folds import Fold, Folding, Layer, dense_walk, window_walk
 from hwexport.targets.hdl.network import Network, Wiring
 from hwexport.targets.hdl.stage import Link
 from hwexport.targets.hdl.stages.movement import Interleave, Reorder, Shuffle

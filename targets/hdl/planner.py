@@ -14,7 +14,7 @@ from hwexport.targets.hdl.parts import larger_parts
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.search import MAX_MULTIPLIERS, Search
 
-_NAMES = {"lut": "LUTs", "ff": "flip-flops", "dsp": "DSPs", "bram": "block RAMs"}
+RESOURCE_NAMES = {"lut": "LUTs", "ff": "flip-flops", "dsp": "DSPs", "bram": "block RAMs"}
 _ENDLESS = 10**9
 
 
@@ -157,8 +157,12 @@ def _shortage(search: Search, design: Design) -> str:
         most = ", ".join(f"{_quoted(name)} {n:,}" for name, n in users.most_common(3) if n)
         has = f"{getattr(part, resource):,}"
         has += f", of which {USABLE:.0%} can be planned on" if resource in ("lut", "ff") else ""
-        notes.append(f"{users.total():,} {_NAMES[resource]} ({most}), and {part.name} has {has}")
+        notes.append(
+            f"{users.total():,} {RESOURCE_NAMES[resource]} ({most}), and {part.name} has {has}"
+        )
     hard = ("dsp", "bram") if short[0] == "lut" else ()  # what they cannot hold is in LUTs
     full = [r for r in hard if getattr(design.cost, r) > 0.9 * getattr(part, r) > 0]
-    spent = " and ".join(f"{getattr(part, r):,} {_NAMES[r]}" for r in full if r not in short)
+    spent = " and ".join(
+        f"{getattr(part, r):,} {RESOURCE_NAMES[r]}" for r in full if r not in short
+    )
     return (f"with the part's {spent} spent, " if spent else "") + "it needs " + "; ".join(notes)

@@ -14,6 +14,7 @@ from hwexport.targets.hdl.arithmetic import floor_shift, held_in_dsp, low_bits, 
 from hwexport.targets.hdl.datapath import Datapath, Num
 from hwexport.targets.hdl.families import Family
 from hwexport.targets.hdl.logic import Wire, fit, span
+from hwexport.targets.hdl.unrolled.sharing import digits
 
 Range = tuple[int, int]
 
@@ -56,20 +57,9 @@ def suits_dsp(a: Range, b: Range, narrowest: int = 3) -> bool:
     return wide_enough and width(*product_range(a, b)) >= _LEAST_PRODUCT
 
 
-def _signed_digits(value: int) -> list[tuple[int, int]]:
-    """The fewest places and signs of powers of two that add up to `value`."""
-    digits, place = [], 0
-    while value:
-        if value & 1:
-            digits.append((place, sign := 2 - value % 4))
-            value -= sign
-        value, place = value >> 1, place + 1
-    return digits
-
-
 def _by_constant(x: Num, factor: int) -> Terms:
-    digits = _signed_digits(factor)
-    return Terms(*([x << place for place, sign in digits if sign == side] for side in (1, -1)))
+    found = list(digits(factor))
+    return Terms(*([x << place for place, sign in found if sign == side] for side in (1, -1)))
 
 
 def _by_rows(dp: Datapath, a: Num, b: Num) -> Terms:
@@ -145,7 +135,7 @@ def multiply(dp: Datapath, a: Num, b: Num, dsp: bool) -> Terms:
     """With `dsp`, all of the product that is worth a DSP gets one."""
 
     def worth(x: Num, y: Num) -> bool:
-        easy = any(z.is_constant and len(_signed_digits(z.lo)) <= _MOST_DIGITS for z in (x, y))
+        easy = any(z.is_constant and len(list(digits(z.lo))) <= _MOST_DIGITS for z in (x, y))
         return dsp and not easy and suits_dsp(_range(x), _range(y))
 
     if not worth(a, b):

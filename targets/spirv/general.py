@@ -1,5 +1,6 @@
 """The stage for everything but convolutions and pools."""
 
+from hwexport.ir.factors import divisors
 from hwexport.ir.sums import Reduce
 from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.fusion import Step, is_row_reduction
@@ -7,7 +8,6 @@ from hwexport.targets.spirv.index import Index, repeat
 from hwexport.targets.spirv.profiles import Profile
 from hwexport.targets.spirv.stage import Stage
 from hwexport.targets.spirv.storage import Packing
-from hwexport.targets.spirv.work import divisors
 
 _ELEMENT, _GROUP, _PLANES = 8, 150, 4
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
+from hwexport.ir.factors import divisors
 from hwexport.targets.spirv.profiles import Profile
-from hwexport.targets.spirv.work import FLOATS, Work, divisors
+from hwexport.targets.spirv.work import FLOATS, Work
 
 Spread = Literal["flat", "patch", "channels", "tiled"]
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from hwexport.errors import InputError
 from hwexport.ir.bounds import Bounds
+from hwexport.ir.factors import divisors
 from hwexport.ir.graph import Node, Value
 from hwexport.ir.sums import Conv, Pool
 from hwexport.ir.window import Geometry
@@ -35,11 +36,6 @@ FLOATS = {
     "double2": Floats(64, 2),
     "double3": Floats(64, 3),
 }
-
-
-def divisors(n: int) -> list[int]:
-    small = [d for d in range(1, int(n**0.5) + 1) if n % d == 0]
-    return sorted({*small, *(n // d for d in small)})
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A whole model as one pipelined circuit."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -35,7 +36,7 @@ class Unrolled:
     pipeline: Pipeline
     latency: int
 
-    @property
+    @cached_property
     def layers(self) -> dict[str, Cost]:
         """With the registers of the ports, under no name."""
         costs = costs_by_layer(self.circuit, self.pipeline)

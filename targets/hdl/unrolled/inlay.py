@@ -11,9 +11,10 @@ from hwexport.targets.hdl.cost import Cost
 from hwexport.targets.hdl.datapath import Datapath, Num
 from hwexport.targets.hdl.families import Fabric
 from hwexport.targets.hdl.logic import fit, span
+from hwexport.targets.hdl.products import Range
 from hwexport.targets.hdl.unrolled.building import Builder
 from hwexport.targets.hdl.unrolled.circuit import Circuit
-from hwexport.targets.hdl.unrolled.matrices import USUAL_HASTE, Matrix, Range
+from hwexport.targets.hdl.unrolled.matrices import USUAL_HASTE, Matrix
 from hwexport.targets.hdl.unrolled.pipeline import Pipeline, Timing, costs_by_layer
 from hwexport.targets.hdl.unrolled.sharing import digit_counts
 from hwexport.targets.hdl.unrolled.sums import bits_of

@@ -12,11 +12,10 @@ from hwexport.ir.bounds import width
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.datapath import Num
 from hwexport.targets.hdl.families import Fabric
+from hwexport.targets.hdl.products import Range
 from hwexport.targets.hdl.unrolled.circuit import Circuit
 from hwexport.targets.hdl.unrolled.sharing import AdderGraph, Method, adder_graph, digit_counts
 from hwexport.targets.hdl.unrolled.sums import Sum
-
-Range = tuple[int, int]
 
 USUAL_HASTE = 0.04
 _BLOCK = 64

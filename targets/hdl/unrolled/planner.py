@@ -7,12 +7,11 @@ from hwexport.ir.graph import Graph
 from hwexport.ir.sums import macs
 from hwexport.targets.hdl.budget import Budget
 from hwexport.targets.hdl.designer import Design
-from hwexport.targets.hdl.planner import plan, practical_interval
+from hwexport.targets.hdl.planner import RESOURCE_NAMES, plan, practical_interval
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import MAX_OPERATIONS, Unrolled, operations, unroll
 
 _MAX_LATENCY = 1000
-_NAMES = {"lut": "LUTs", "ff": "flip-flops", "dsp": "DSPs"}
 
 
 def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
@@ -42,7 +41,8 @@ def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
         if not part or not (short := Budget(part.family, part).short(design.cost)):
             return design
         needs = (
-            f"{getattr(design.cost, r):,.0f} {_NAMES[r]}, and {part.name} has {getattr(part, r):,}"
+            f"{getattr(design.cost, r):,.0f} {RESOURCE_NAMES[r]}, "
+            f"and {part.name} has {getattr(part, r):,}"
             for r in short
         )
         cause = f"unrolled, the model needs {'; '.join(needs)}"

@@ -66,7 +66,7 @@ Pattern = tuple[int, int, int, int]
 
 class _Search:
     def __init__(self, spans: Sequence[int], method: Method) -> None:
-        self.method, self.inputs, self._spans = method, len(spans), np.array(spans, float)
+        self.method, self._spans = method, np.array(spans, float)
         self.adders: list[tuple[Term, Term]] = []
         self.forms = list(np.eye(len(spans)))
         self.widths = [span.bit_length() for span in spans]
