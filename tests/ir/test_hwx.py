@@ -9,7 +9,7 @@ from hwexport import InputError
 from hwexport.ir import hwx
 from hwexport.ir.interpreter import run
 from hwexport.ir.text import format_graph
-from hwexport.verification import stimuli
+from hwexport.ir.stimuli import stimuli
 from tests.support.random_graphs import random_graph
 from tests.support.targets import save_graph
 
