@@ -108,12 +108,13 @@ class Net:
         return calib, {k: v.clip(calib[k].min(), calib[k].max()) for k, v in self.draw(32).items()}
 
 
-def oracle(path, samples):
+def oracle(model, samples):
     """onnxruntime's results, with its optimisations off, as [sample, *shape]."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     count = len(next(iter(samples.values())))
     rows = [session.run(None, {k: v[i, ...] for k, v in samples.items()}) for i in range(count)]
     return {o.name: np.stack(column) for o, column in zip(session.get_outputs(), zip(*rows))}
