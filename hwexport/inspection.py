@@ -4,9 +4,18 @@ from dataclasses import asdict
 from typing import Any
 
 from hwexport.exporting import port_entry
+from hwexport.ir.graph import Node
 from hwexport.ir.model import Model
 from hwexport.ir.movement import Reshape
+from hwexport.ir.pointwise import Lookup
 from hwexport.ir.sums import Conv, bit_operations, macs, weight_width
+
+
+def _weights(node: Node) -> int:
+    op = node.op
+    return (
+        op.weights.size if isinstance(op, Conv) else op.rows.size if isinstance(op, Lookup) else 0
+    )
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -22,7 +31,7 @@ def describe(model: Model) -> dict[str, Any]:
         "inputs": inputs,
         "outputs": outputs,
         "macs": sum(map(macs, graph.nodes)),
-        "weights": sum(node.op.weights.size for node in graph.nodes if isinstance(node.op, Conv)),
+        "weights": sum(map(_weights, graph.nodes)),
         "bit_operations": bit_operations(graph),
         "layers": list(account.pop("layers")),
         "accuracy": {**account, "outputs": list(account["outputs"])},

@@ -16,12 +16,12 @@ from hwexport.ir.bounds import Bounds, IRError
 from hwexport.ir.graph import Builder, Graph, Op, Value, checked_shape
 from hwexport.ir.model import Model, Port
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose
-from hwexport.ir.pointwise import Binary, BitLength, Constant, Rescale, Select, Table
-from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.ir.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
+from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.verifier import verify
 from hwexport.ir.window import Slide
 
-VERSION = 1
+VERSION = 2
 
 # These names, and the operators' field names, are part of the format.
 PRIMITIVES: dict[str, type[Op]] = {
@@ -30,6 +30,8 @@ PRIMITIVES: dict[str, type[Op]] = {
     "concat": Concat,
     "constant": Constant,
     "conv": Conv,
+    "lookup": Lookup,
+    "matmul": MatMul,
     "pool": Pool,
     "reduce": Reduce,
     "rescale": Rescale,

@@ -202,6 +202,8 @@ class Table(Pointwise):
 
     def evaluate(self, *arrays: Array) -> Array:
         offset = np.clip(arrays[0], self.start, self.end) - self.start
+        if not self.shift:
+            return np.asarray(self.entries[offset])
         index, fraction = offset >> self.shift, offset & ((1 << self.shift) - 1)
         rise = (self.slopes[index] * fraction + (1 << self.shift >> 1)) >> self.shift
         return np.asarray(self.entries[index] + rise)
@@ -211,3 +213,25 @@ class Table(Pointwise):
         check_magnitude(np.abs(self.entries * 1.0).max() * 2.0 ** (self.shift + 1))
         check_magnitude(float(abs(self.start) + abs(self.end)))
         return Bounds.of(self.entries.min(), self.entries.max())
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Pointwise):
+    """Row x of `rows`, for an operand whose last axis is one. It clamps. Both graphs use it."""
+
+    real: ClassVar[bool] = True
+    rows: Array
+
+    def infer(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        if self.rows.ndim != 2 or not self.rows.size or x[-1:] != (1,):
+            raise IRError("a lookup needs a matrix, and an operand whose last axis is one")
+        return (*x[:-1], self.rows.shape[1])
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return np.take(self.rows, arrays[0][..., 0].astype(np.int64), 0, mode="clip")
+
+    def prove(self, *operands: Value) -> Bounds:
+        _require_integers(self.rows)
+        check_magnitude(max(-float(self.rows.min()), float(self.rows.max())))
+        return Bounds.of(self.rows.min(0), self.rows.max(0))

@@ -104,20 +104,6 @@ class Map(Elementwise):
 
 
 @dataclass(frozen=True, eq=False)
-class Lookup(RealOp):
-    """Row x of a constant matrix, for an operand whose last axis is one. Indices clamp."""
-
-    rows: Array
-
-    def infer(self, *shapes: Shape) -> Shape:
-        (x,) = shapes
-        return (*x[:-1], self.rows.shape[1])
-
-    def evaluate(self, *arrays: Array) -> Array:
-        return np.take(self.rows, arrays[0][..., 0].astype(np.int64), 0, mode="clip")
-
-
-@dataclass(frozen=True, eq=False)
 class Arithmetic(RealOp):
     """Two operands of one rank, which broadcast."""
 

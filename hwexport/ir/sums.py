@@ -138,8 +138,39 @@ class Reduce(Op):
         return Bounds.of(combine(x.bounds.lo), combine(x.bounds.hi))
 
 
+@dataclass(frozen=True, eq=False)
+class MatMul(Op):
+    """[..., M, K] times [..., K, N], or times [..., N, K] if the second is `transposed`."""
+
+    transposed: bool = False
+
+    def infer(self, *shapes: Shape) -> Shape:
+        a, b = shapes
+        if len(a) == len(b) >= 2 and a[:-2] == b[:-2]:
+            terms, columns = b[:-3:-1] if self.transposed else b[-2:]
+            if a[-1] == terms:
+                return (*a[:-1], columns)
+        raise IRError(f"shapes {list(a)} and {list(b)} do not multiply")
+
+    def evaluate(self, *arrays: Array) -> Array:
+        a, b = arrays[0], arrays[1].swapaxes(-1, -2) if self.transposed else arrays[1]
+        peak = float(np.abs(a).max()) * float(np.abs(b).max()) * a.shape[-1]
+        dtype = np.float64 if peak < 2.0**53 else a.dtype  # as in a convolution
+        return np.asarray(a.astype(dtype, copy=False) @ b.astype(dtype, copy=False), a.dtype)
+
+    def prove(self, *operands: Value) -> Bounds:
+        a, b = (x.bounds for x in operands)
+        right = (-1, 1) if self.transposed else (1, -1)
+        check_magnitude((a.magnitude[:, None] * b.magnitude.reshape(right)).sum(0))
+        corners = (x[:, None] * y.reshape(right) for x in (a.lo, a.hi) for y in (b.lo, b.hi))
+        terms = Bounds.around(*corners)
+        return Bounds.of(terms.lo.sum(0), terms.hi.sum(0))
+
+
 def macs(node: Node) -> int:
-    """The products with weights that a node takes for one sample."""
+    """The products that a node adds up for one sample."""
+    if isinstance(node.op, MatMul):
+        return node.output.size * node.inputs[0].channels
     return node.output.rows * node.op.weights.size if isinstance(node.op, Conv) else 0
 
 
@@ -149,10 +180,15 @@ def weight_width(node: Node) -> int:
     return width(int(op.weights.min()), int(op.weights.max())) if isinstance(op, Conv) else 0
 
 
+def product_bits(node: Node) -> int:
+    """The widths of the two factors in each of a node's MACs, multiplied."""
+    if isinstance(node.op, MatMul):
+        return node.inputs[0].bounds.bits * node.inputs[1].bounds.bits
+    return weight_width(node) and weight_width(node) * node.inputs[0].bounds.bits
+
+
 def bit_operations(graph: Graph) -> int:
-    """MACs times weight bits times activation bits, over all layers."""
-    layers = (node for node in graph.nodes if isinstance(node.op, Conv))
-    return sum(macs(node) * weight_width(node) * node.inputs[0].bounds.bits for node in layers)
+    return sum(macs(node) * product_bits(node) for node in graph.nodes)
 
 
 def run_cost(graph: Graph) -> int:

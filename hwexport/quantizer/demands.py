@@ -10,7 +10,7 @@ from hwexport.ir.model import Model
 from hwexport.ir.movement import Concat, Movement, Reshape, Take, Transpose
 from hwexport.ir.pointwise import Constant, Select
 from hwexport.ir.real import Affine, Arithmetic, Clip, ExactConv, Map, Normalize, Softmax
-from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.window import is_padded
 from hwexport.quantizer.settings import WIDE, Settings
 
@@ -26,6 +26,8 @@ class Need:
     """Bits beyond the layer's own."""
     step: float = math.inf
     """The coarsest step that will do. A softmax sees differences, however large its inputs."""
+    centered: bool = False
+    """It is a factor, which a zero point would make a bit wider."""
 
     def __or__(self, other: "Need") -> "Need":
         return Need(
@@ -34,6 +36,7 @@ class Need:
             self.padded or other.padded,
             max(self.extra, other.extra),
             min(self.step, other.step),
+            self.centered or other.centered,
         )
 
 
@@ -140,6 +143,8 @@ class Demands:
         if isinstance(op, Affine | Clip) or is_add(node):
             gain = float(abs(op.scale).max()) if isinstance(op, Affine) else 1
             return Need(result.wide, extra=result.extra, step=result.step / (gain or 1))
+        if isinstance(op, MatMul):
+            return Need(per_channel=False, padded=True, centered=True)
         if isinstance(op, Softmax):
             return replace(OUTPUT, step=2.0 ** -max(3 + self.settings.bits // 2, 6))
         if isinstance(op, Movement | Pool | Reduce):

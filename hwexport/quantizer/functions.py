@@ -7,8 +7,8 @@ import numpy as np
 
 from hwexport.ir.arrays import is_uniform
 from hwexport.ir.graph import Array, Node, Value, between
-from hwexport.ir.pointwise import Table
-from hwexport.ir.real import Lookup, Map, Round
+from hwexport.ir.pointwise import Lookup, Table
+from hwexport.ir.real import Map, Round
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.demands import OUTPUT, Need
 from hwexport.quantizer.grids import common_grid
@@ -153,16 +153,17 @@ def lower_map(context: Context, node: Node) -> Linear:
 def lower_lookup(context: Context, node: Node) -> Linear:
     op, builder = node.op, context.builder
     assert isinstance(op, Lookup)
-    count, width = op.rows.shape
-    row = rescale(builder, context.forms[node.inputs[0]], Format.of(1, 0, 0, count - 1))
-    index = combine(builder, [(row, width)], np.arange(width))
-    to = common_grid([Linear(op.rows.shape, (), reals(op.rows))])
-    need = context.demands.finest(node.output)
-    bits, whole = context.demands.bits(node.output, need), np.all(op.rows == np.rint(op.rows))
+    row = rescale(builder, context.forms[node.inputs[0]], Format.of(1, 0, 0, len(op.rows) - 1))
+    need, whole = context.demands.finest(node.output), np.all(op.rows == np.rint(op.rows))
+    bits = context.demands.bits(node.output, need)
+    few = whole or len(np.unique(op.rows.ravel()[: 2 << bits])) <= 1 << bits  # a quick test
+    to = common_grid([Linear(op.rows.shape, (), reals(op.rows))]) if few else None
     exact = to is not None and bool(to.bits <= bits or whole)
     if to is None or not exact:  # every row can be asked for, whatever calibration saw
-        finite = np.append(op.rows[np.isfinite(op.rows)], 0)
-        scale = np.ptp(finite) / (2**bits - 1) or 1
-        to = Format.of(scale, round(-finite.min() / scale), 0, 2**bits - 1)
-    value = builder.add(Table(to.codes(np.nan_to_num(op.rows)).astype(np.int64).ravel()), index)
+        finite = np.where(np.isfinite(op.rows), op.rows, 0)
+        axis = 0 if need.per_channel and not need.padded else None
+        lo, hi = np.minimum(finite.min(axis), 0), np.maximum(finite.max(axis), 0)
+        scale = np.where(hi > lo, hi - lo, 1) / (2**bits - 1)
+        to = Format.of(scale, np.rint(-lo / scale), 0, 2**bits - 1)
+    value = builder.add(Lookup(to.codes(np.nan_to_num(op.rows)).astype(np.int64)), row)
     return Term(value, to.scale, to.zero, exact).linear()

@@ -7,20 +7,19 @@ import numpy as np
 
 from hwexport.ir.graph import Node, Op
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose
-from hwexport.ir.pointwise import Binary, Constant, Select
+from hwexport.ir.pointwise import Binary, Constant, Lookup, Select
 from hwexport.ir.real import (
     Affine,
     ArgMax,
     Arithmetic,
     Clip,
     ExactConv,
-    Lookup,
     Map,
     Normalize,
     Round,
     Softmax,
 )
-from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.window import is_padded
 from hwexport.quantizer.context import EXACT_PRECISION, Context
 from hwexport.quantizer.convolution import lower_conv
@@ -148,6 +147,12 @@ def _arithmetic(context: Context, node: Node) -> Linear:
     return result.holding(value).linear()
 
 
+def _matmul(context: Context, node: Node) -> Linear:
+    a, b = (context.centered(context.operand(node, index)) for index in (0, 1))
+    sums = context.builder.add(node.op, a.value, b.value)
+    return Term.of(sums, a.scale * b.scale, 0, a.exact and b.exact).linear()
+
+
 def _argmax(context: Context, node: Node) -> Linear:
     """Each element carries its position in its low bits, where the first one is greatest."""
     op, builder, x = node.op, context.builder, context.operand(node).value
@@ -172,6 +177,7 @@ LOWERINGS: dict[type[Op], Callable[[Context, Node], Linear]] = {
     ExactConv: lower_conv,
     Lookup: lower_lookup,
     Map: lower_map,
+    MatMul: _matmul,
     Normalize: lower_normalize,
     Pool: _pool,
     Reduce: _reduce,

@@ -125,7 +125,8 @@ def choose_format(
     """`weights` says how much each channel matters. The tensor cannot leave `limits`."""
 
     def covering(lo: float, hi: float) -> Format:
-        return _covering(max(lo, limits[0]), min(hi, limits[1]), bits, need.wide, power_of_two)
+        plain = need.wide or need.centered
+        return _covering(max(lo, limits[0]), min(hi, limits[1]), bits, plain, power_of_two)
 
     lo, hi = float(stats.lo.min()), float(stats.hi.max())
     swing = (stats.hi.max(0) - stats.lo.min(0)).max()
@@ -174,12 +175,12 @@ def eased(to: Format, stats: Statistics, weights: Array, room: float) -> Format:
     )
 
 
-def _covering(lo: float, hi: float, bits: int, wide: bool, power_of_two: bool) -> Format:
-    """Narrow tensors are unsigned with a zero point. Wide ones have none, if they hold zero."""
+def _covering(lo: float, hi: float, bits: int, plain: bool, power_of_two: bool) -> Format:
+    """Unsigned with a zero point, or if it is to be `plain` and holds zero, with none."""
     if hi <= lo:
         lo, hi = min(lo, 0.0) - 1, max(hi, 0.0) + 1
     top = (1 << bits) - 1
-    if power_of_two or (wide and lo <= 0 <= hi):
+    if power_of_two or (plain and lo <= 0 <= hi):
         bottom, top = (0, top) if lo >= 0 else (-(top + 1) // 2, top // 2)
         scale = max(-lo, hi) / top
         if power_of_two:  # a step that clips a little beats one that is twice as coarse

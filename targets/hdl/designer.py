@@ -9,7 +9,7 @@ from functools import cached_property
 from hwexport.errors import InputError
 from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.movement import Movement
-from hwexport.ir.sums import Conv, Pool, macs, weight_width
+from hwexport.ir.sums import Conv, MatMul, Pool, macs, product_bits
 from hwexport.targets.hdl.budget import Budget
 from hwexport.targets.hdl.cost import Cost
 from hwexport.targets.hdl.folds import Folding, Layer
@@ -18,6 +18,7 @@ from hwexport.targets.hdl.lowering import Choice, Lowering, folded_constants
 from hwexport.targets.hdl.network import Network
 from hwexport.targets.hdl.placement import likely_costs, place_memories
 from hwexport.targets.hdl.request import Request
+from hwexport.targets.hdl.stages.matrices import MatrixFold
 from hwexport.targets.hdl.timing import cut_ready_paths, schedule
 
 _LANE_PRICE = 2.5
@@ -67,12 +68,12 @@ class Designer:
         self.nodes = [node for node in graph.nodes if node.output not in self._constants]
         windows = (Layer(node) for node in self.nodes if isinstance(node.op, Conv | Pool))
         self.layers = {x.node: x for x in windows if isinstance(x.op, Conv) or not x.covers}
-        self.partial_products = {n: weight_width(n) * n.inputs[0].bounds.bits for n in self.nodes}
+        self.partial_products = {node: product_bits(node) for node in self.nodes}
         self._priced: dict[object, list[tuple[Cost, float]]] = {}
         self._foldings: dict[tuple[Node, int], list[Folding]] = {}
 
     def uniform(self, pace: int) -> dict[Value, int]:
-        layers = (node.output for node in self.layers if isinstance(node.op, Conv))
+        layers = (node.output for node in self.nodes if macs(node))
         return dict.fromkeys((*self.graph.inputs, *layers), pace)
 
     def _spread(self, paces: Paces) -> dict[Value, int]:
@@ -105,8 +106,13 @@ class Designer:
 
     def multipliers(self, paces: Paces) -> int:
         """The fewest that could keep the paces."""
-        every, layers = self._spread(paces), (n for n in self.layers if isinstance(n.op, Conv))
-        return sum(self.foldings(n, every[n.output])[0].lanes.size for n in layers)
+        every = self._spread(paces)
+        return sum(self._fewest(node, every[node.output]) for node in self.nodes if macs(node))
+
+    def _fewest(self, node: Node, pace: int) -> int:
+        if isinstance(node.op, MatMul):
+            return MatrixFold.of(node, pace).size
+        return self.foldings(node, pace)[0].lanes.size
 
     def _price(self, node: Node, choice: Choice, paces: Paces) -> list[_Option]:
         """With the adapters around it."""
@@ -114,7 +120,10 @@ class Designer:
         for x in (*node.inputs, node.output):
             trial.pace = paces[x]
             ends.append((trial.lanes(x.size, x.channels), x.size <= choice.pace))
-        if (key := (node, choice.folding, choice.dsp, *ends)) not in self._priced:
+        folding = (
+            MatrixFold.of(node, choice.pace) if isinstance(node.op, MatMul) else choice.folding
+        )
+        if (key := (node, folding, choice.dsp, *ends)) not in self._priced:
             trial.ports(tuple(x for x in node.inputs if x not in self._constants), paces, True)
             trial.lower(node, choice, self.layers.get(node))
             trial.plain(node.output)

@@ -12,11 +12,12 @@ from hwexport.ir.factors import divisors
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.pointwise import Constant
-from hwexport.ir.sums import Combine, Conv, Pool, Reduce
+from hwexport.ir.sums import Combine, Conv, MatMul, Pool, Reduce
 from hwexport.targets.hdl.families import Fabric
 from hwexport.targets.hdl.folds import Fold, Folding, Layer, dense_walk, window_walk
 from hwexport.targets.hdl.network import Network, Wiring
 from hwexport.targets.hdl.stage import Link
+from hwexport.targets.hdl.stages.matrices import MatrixFold, MatrixProduct
 from hwexport.targets.hdl.stages.movement import Interleave, Reorder, Shuffle
 from hwexport.targets.hdl.stages.pointwise import Pointwise
 from hwexport.targets.hdl.stages.reduction import Reduction
@@ -82,6 +83,8 @@ class Lowering(Wiring):
         op, y = node.op, node.output
         if layer and choice.folding:
             return self._window(layer, choice.folding, choice.dsp)
+        if isinstance(op, MatMul):
+            return self._matmul(node, choice.dsp > 0)
         if isinstance(op, Reshape):
             return self.regroup(self.links[node.inputs[0]], y.channels)
         if isinstance(op, Transpose | Take):
@@ -120,6 +123,26 @@ class Lowering(Wiring):
             return self.add(Pooling, inputs, output, whole, lanes, op.kind, walk=walk)
         fields = whole, lanes, op.weights, layer.weight_range, int(dsp * lanes.taps * lanes.inputs)
         return self.add(Convolution, inputs, output, *fields, walk=walk, rough=self.rough)
+
+    def _matmul(self, node: Node, dsp: bool) -> Link:
+        (a, b), y, fold = node.inputs, node.output, MatrixFold.of(node, self.pace)
+        across, down = fold.loops[2:]
+        lanes = fold.size
+        second = self.plain(b) if lanes > b.channels else self.stream(b, lanes)
+        operands = [
+            (self.stream(a, fold.terms), dense_walk(a.rows, Fold(1, across, 1, down))),
+            (self.adapt(self.regroup(second, max(lanes, b.channels)), lanes), fold.second_walk),
+        ]
+        repeated = [
+            self.add(
+                Reorder, [x], Link(a.rows * across * down, x.lanes, x.lanes, x.bounds), walk=walk
+            )
+            if walk
+            else x
+            for x, walk in operands
+        ]
+        output = Link.of(y, _output_lanes(fold.outputs, down, self.lanes(y.size, y.channels)))
+        return self.add(MatrixProduct, repeated, output, fold, dsp)
 
     def _reduce(self, node: Node, kind: Combine, length: int, inner: int) -> Link:
         link, y = self.plain(node.inputs[0]), node.output

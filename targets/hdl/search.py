@@ -34,7 +34,7 @@ class Search(Designer):
         self.tallest = max(values, key=lambda x: x.rows)
         self.largest = max(x.size for x in values)
         work = (layer.geometry.pixels * layer.whole.size for layer in self.layers.values())
-        self.slowest = max([self.largest, *work])
+        self.slowest = max([self.largest, *work, *map(macs, self.nodes)])
         """From this interval on, nothing gets smaller."""
         self._designs: dict[int, Design] = {}
 
@@ -54,7 +54,7 @@ class Search(Designer):
 
     def _with_multipliers(self, count: int, least: int) -> int:
         """The shortest interval, from `least` on, that needs no more multipliers than given."""
-        count = max(count, 2 * len(self.layers))
+        count = max(count, 2 * sum(n in self.layers or macs(n) > 0 for n in self.nodes))
 
         def affordable(interval: int) -> bool:
             return self.multipliers(self.uniform(interval)) <= count

@@ -111,7 +111,7 @@ class Stage(ABC):
 
     @property
     def multipliers(self) -> int:
-        """Its lanes of products with weights."""
+        """Its lanes of MACs."""
         return 0
 
     @property
@@ -179,6 +179,14 @@ class Stage(ABC):
     def operands(self, dp: Datapath) -> list[list[Num]]:
         words = [i.payload for i in dp.logic.i] if dp.logic else [None] * len(self.inputs)
         return [dp.lanes(word, x.lanes, x.bounds) for word, x in zip(words, self.inputs)]
+
+    def joined(self, dp: Datapath) -> Wire:
+        """The `valid` of a step that takes a beat from every input."""
+        if not (logic := dp.logic):
+            return None
+        valid = logic.wire(hdl.Cat(i.valid for i in logic.i).all(), name="valid")
+        logic.m.d.comb += [i.ready.eq(valid & dp.moves[0]) for i in logic.i]
+        return valid
 
     def finish(self, dp: Datapath, valid: Wire, lanes: Sequence[Num]) -> int:
         """Register the lanes and drive the output with them. Gives the latency."""

@@ -1,6 +1,7 @@
 """Emits the code for one element of a tensor: a load if it is stored, or else its computation."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -9,7 +10,7 @@ from hwexport.ir.arrays import aligned, compact
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose
-from hwexport.ir.pointwise import Binary, BitLength, Constant, Rescale, Select, Table
+from hwexport.ir.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
 from hwexport.ir.sums import Reduce
 from hwexport.targets.spirv.fusion import Step, is_view
 from hwexport.targets.spirv.index import Index, ravel, repeat
@@ -30,6 +31,7 @@ class Elements:
         self.packing, self._offsets = cache(arena.packing), arena.offsets
         self.zero = Index(self.module)
         self._producers = {node.output: node for node in step.nodes}
+        self._starts: dict[Value, int] = {}
 
     # Memory
 
@@ -140,20 +142,37 @@ class Elements:
                 return select(operands[0].is_nonzero(), operands[1], operands[2])
             case BitLength():
                 return operands[0].bit_length()
+            case Lookup():
+                return self._row(op.rows, y, operands[0], at[1])
             case Table():
                 offset = operands[0].max(op.start).min(op.end) - op.start
-                last, m = (
-                    len(op.entries) - 1,
-                    self.module,
-                )  # a spare invocation's operand is unproved
-                word = m.glsl(Glsl.UMin, (offset >> op.shift).low, m.constant(last))
-                index = Index.of(Int(m, (word,), 0, last))
+                index = self._entry(offset >> op.shift, len(op.entries))
                 entry = self.lookup(op.entries, index)
                 if not op.shift:
                     return entry
                 rise = self.lookup(op.slopes, index) * offset.low_bits(op.shift)
                 return entry + (rise + (1 << op.shift - 1) >> op.shift)
         raise NotImplementedError(op.name)
+
+    def _row(self, rows: Array, y: Value, index: Int, channel: Index) -> Int:
+        """The rows are stored in cells, as an interleaved tensor is."""
+        packing = replace(Packing.of(y), rows=len(rows), interleaved=True)
+        if y not in self._starts:
+            memory = np.zeros(4 * packing.words, np.uint8)
+            packing.view(memory, 0).reshape(len(rows), -1)[:, : y.channels] = rows
+            self._starts[y] = self.pool.add(memory)
+        plane, lane = divmod(channel, packing.lanes)
+        first = self._entry(index.max(0).min(len(rows) - 1), len(rows)) * packing.strides[0]
+        first += plane * packing.strides[1] + self._starts[y]
+        words = [self.memory.load("weights", first + i) for i in range(packing.cell_words)]
+        return self.unpack(words, packing.bits, lane, y.bounds)
+
+    def _entry(self, index: Int, count: int) -> Index:
+        """Clamped once more, since what a spare invocation computes is unproved."""
+        m = self.module
+        return Index.of(
+            Int(m, (m.glsl(Glsl.UMin, index.low, m.constant(count - 1)),), 0, count - 1)
+        )
 
     def _rescale(self, node: Node, op: Rescale, operands: Sequence[Int], at: Position) -> Int:
         total, shift, lo, hi = (

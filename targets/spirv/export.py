@@ -9,9 +9,11 @@ from hwexport.ir.names import identifier
 from hwexport.ir.sums import macs
 from hwexport.progress import working
 from hwexport.targets.spirv.batching import batched
+from hwexport.targets.spirv.choices import ranked, work_of
 from hwexport.targets.spirv.dispatches import MAX_ITERATIONS, Kernel, Writer, chains
 from hwexport.targets.spirv.fusion import Step, partition, underlying
 from hwexport.targets.spirv.general import GeneralStage
+from hwexport.targets.spirv.matrices import MatrixStage, MatrixWork
 from hwexport.targets.spirv.memory import Buffer
 from hwexport.targets.spirv.opcodes import FEATURES, Capability
 from hwexport.targets.spirv.plan import (
@@ -25,12 +27,11 @@ from hwexport.targets.spirv.plan import (
     Tuning,
 )
 from hwexport.targets.spirv.profiles import Profile
-from hwexport.targets.spirv.schedules import Schedule, candidates
+from hwexport.targets.spirv.schedules import Schedule
 from hwexport.targets.spirv.stage import Stage
 from hwexport.targets.spirv.storage import Arena, ConstantPool
 from hwexport.targets.spirv.tiled import TiledStage
 from hwexport.targets.spirv.windows import RegisterStage
-from hwexport.targets.spirv.work import Work
 
 Files = dict[str, bytes]
 
@@ -113,10 +114,11 @@ def _check_size(what: str, words: int) -> None:
 def _stage(
     step: Step, schedule: Schedule | None, profile: Profile, arena: Arena, pool: ConstantPool
 ) -> Stage:
-    if not step.window:
+    if (work := work_of(step)) is None:
         return GeneralStage(step, profile)
-    work = Work.of(step.window, step.result)
-    schedule = schedule or candidates(work, profile)[0]
+    schedule = schedule or next(iter(ranked(work, profile)))
+    if isinstance(work, MatrixWork):
+        return MatrixStage(step, work, schedule, profile)
     placed = replace(work, source=arena.packing(step.source), result=arena.packing(step.result))
     kind = TiledStage if schedule.spread == "tiled" else RegisterStage
     return kind(step, placed, schedule, profile, pool)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.movement import Movement, Reshape
 from hwexport.ir.pointwise import Pointwise
-from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
+from hwexport.targets.spirv.strides import Strides, strides_of
 
 _MAX_INLINE_COST = 64
 _MAX_EPILOGUE = 8
@@ -22,17 +23,25 @@ class Step:
 
     @property
     def label(self) -> str:
-        return (self.window or self.nodes[-1]).label
+        return (self.window or self.product or self.nodes[-1]).label
+
+    @property
+    def graph(self) -> Graph:
+        return Graph(self.reads, self.nodes, (self.result,))
 
     @property
     def source(self) -> Value:
         """The stored tensor that the window slides over."""
         assert self.window
-        return underlying(Graph(self.reads, self.nodes, ()), self.window.inputs[0])
+        return underlying(self.graph, self.window.inputs[0])
 
     @property
     def window(self) -> Node | None:
         return next((node for node in self.nodes if isinstance(node.op, Conv | Pool)), None)
+
+    @property
+    def product(self) -> Node | None:
+        return next((node for node in self.nodes if isinstance(node.op, MatMul)), None)
 
 
 def is_view(node: Node) -> bool:
@@ -54,7 +63,7 @@ def _epilogue_ends(graph: Graph, stored: set[Value]) -> tuple[set[Value], set[No
     """Follow each sum through the pointwise nodes that only it feeds."""
     ends, claimed = set(), set()
     for node in reversed(graph.nodes):
-        if not isinstance(node.op, Conv | Pool | Reduce) or _stays_in_row(node):
+        if not isinstance(node.op, Conv | MatMul | Pool | Reduce) or _stays_in_row(node):
             continue
         x = node.output
         for _ in range(_MAX_EPILOGUE):
@@ -78,7 +87,9 @@ def _stays_in_row(node: Node) -> bool:
 
 def _stored_values(graph: Graph) -> set[Value]:
     windowed = (n.inputs[0] for n in graph.nodes if isinstance(n.op, Conv | Pool))
-    stored = {underlying(graph, x) for x in (*graph.inputs, *graph.outputs, *windowed)}
+    matrices = (x for n in graph.nodes if isinstance(n.op, MatMul) for x in n.inputs)
+    factors = ((strides_of(graph, x) or Strides.plain(x)).source for x in matrices)
+    stored = {underlying(graph, x) for x in (*graph.inputs, *graph.outputs, *windowed, *factors)}
     ends, epilogues = _epilogue_ends(graph, stored)
     stored |= ends
     cost: dict[Value, int] = {}

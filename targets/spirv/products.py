@@ -40,6 +40,10 @@ class Products(ABC):
     ) -> None:
         """Add a cell's products. `inputs` are its channels, and each pixel has a tap."""
 
+    def add(self, pixel: int, unit: int, x: Int, factor: Int) -> None:
+        """Add a product of two run-time numbers."""
+        self.sums[pixel][unit].take(x, factor)
+
     def commit(self) -> None:
         """Call this at the end of the loop's body."""
         for pixel in self.sums:
@@ -159,14 +163,23 @@ class FloatProducts(Products):
     def take(
         self, taps: Sequence[Tap], inputs: Sequence[Index], unit: int, weights: Weights
     ) -> None:
-        m, memory, bits, kind = self.code.module, self.code.memory, self.floats.bits, self._type
+        memory, bits = self.code.memory, self.floats.bits
         assert isinstance(memory, AddressedMemory)
         for i, channel in enumerate(inputs):
             weight = memory.load_float(weights.locate(i, bits)[0], bits)
             for p, tap in enumerate(taps):
-                x = m.pure(Op.ConvertSToF, kind, tap.element(channel).low)
-                total = self._current.get((p, unit)) or m.get(self._variables[p, unit], kind)
-                self._current[p, unit] = m.glsl(Glsl.Fma, x, weight, total, kind=kind)
+                self._accumulate(p, unit, tap.element(channel), weight)
+
+    def add(self, pixel: int, unit: int, x: Int, factor: Int) -> None:
+        self._accumulate(pixel, unit, x, self._converted(factor))
+
+    def _converted(self, x: Int) -> int:
+        return self.code.module.pure(Op.ConvertSToF, self._type, x.low)
+
+    def _accumulate(self, pixel: int, unit: int, x: Int, factor: int) -> None:
+        m, key, real = self.code.module, (pixel, unit), self._converted(x)
+        total = self._current.get(key) or m.get(self._variables[key], self._type)
+        self._current[key] = m.glsl(Glsl.Fma, real, factor, total, kind=self._type)
 
     def commit(self) -> None:
         for key, total in self._current.items():

@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Literal
 
 from hwexport.ir.factors import divisors
@@ -20,7 +19,7 @@ TILE_WIDTH, TILE_DEPTH = 16, 8
 """A tiled workgroup's invocations along the pixels, and the words of one step along the sum."""
 
 _PIXELS, _PLANES = (1, 2, 3, 4, 5, 7), (1, 2, 3, 4, 6, 8, 12, 16)
-_EPILOGUE, _PASS, _GROUP, _SCATTERED = 12, 60, 150, 10
+EPILOGUE, PASS, GROUP, _SCATTERED = 12, 60, 150, 10
 
 
 @dataclass(frozen=True)
@@ -88,12 +87,12 @@ def group_cost(work: Work, s: Schedule, profile: Profile) -> float:
     terms = g.taps * (work.cells if packed else work.inputs)
     each = {"integer": 3 * work.words**3, "dot": 1, "matrix": 0.125}.get(s.product, 1)
     cost = s.pixels * units * terms * (each if work.weight_bits else 1)
-    cost += _GROUP + outputs * (_EPILOGUE + profile.load_cost / work.result.lanes / 2)
+    cost += GROUP + outputs * (EPILOGUE + profile.load_cost / work.result.lanes / 2)
     if s.spread == "tiled":
         depth = _over(g.taps * work.cells, TILE_DEPTH) * TILE_DEPTH
         staged = s.pixels * TILE_WIDTH / profile.workgroup + s.channels / TILE_WIDTH
         read = (s.pixels + s.channels) * (0.25 if s.product == "matrix" else 2)
-        return cost + depth * (staged * profile.load_cost + read + _PASS / TILE_DEPTH)
+        return cost + depth * (staged * profile.load_cost + read + PASS / TILE_DEPTH)
     rows = s.pixels * uy
     if s.spread == "patch" and g.y.dilation == 1:  # pixels above each other share their inputs
         rows = min(rows, (s.pixels - 1) * g.y.stride + uy)
@@ -104,7 +103,7 @@ def group_cost(work: Work, s: Schedule, profile: Profile) -> float:
         widened = profile.addresses and s.spread != "channels"
         cost += units * terms * (0.4 if widened else profile.load_cost / 4 if packed else 3)
     passes, rounds = g.taps * work.cells // (uy * ux * cells), dict(work.rounds).get(s.product, 1)
-    cost += (passes > 1) * passes * (_PASS + s.pixels * units * work.words)
+    cost += (passes > 1) * passes * (PASS + s.pixels * units * work.words)
     return cost + (rounds - 1) * outputs * 6
 
 
@@ -161,9 +160,7 @@ def _fits_registers(work: Work, s: Schedule, profile: Profile) -> bool:
     return held <= profile.accumulators or (s.pixels == 1 and planes <= s.fields)
 
 
-@lru_cache(maxsize=256)
 def candidates(work: Work, profile: Profile) -> list[Schedule]:
-    """Every schedule that suits, the most promising first."""
     g, lanes, found = work.geometry, work.result.lanes, list(_tiled(work, profile))
     spreads: list[tuple[Spread, int]] = [("flat", 0), ("channels", 0)]
     banded = (
@@ -179,4 +176,4 @@ def candidates(work: Work, profile: Profile) -> list[Schedule]:
                 s = Schedule(spread, product, pixels, planes * lanes, width=width)
                 if pixels <= most and _fits_registers(work, s, profile):
                     found += _unrolled(work, s, profile)
-    return sorted(found, key=lambda s: cost(work, s, profile))
+    return found

@@ -1,10 +1,15 @@
 """What every kind of kernel looks like from outside."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
+from hwexport.ir.graph import Node
 from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.fusion import Step
 from hwexport.targets.spirv.index import Index
+from hwexport.targets.spirv.integers import Int
+from hwexport.targets.spirv.schedules import Schedule
+from hwexport.targets.spirv.storage import Packing
 
 
 class Stage(ABC):
@@ -19,3 +24,30 @@ class Stage(ABC):
     @abstractmethod
     def emit(self, code: Elements, group: Index) -> None:
         """Write the code of one workgroup."""
+
+
+class SumStage(Stage):
+    """An invocation ends with the sums of `node` for a tile of rows by channels."""
+
+    node: Node
+    schedule: Schedule
+
+    def channels(self, tile: Index, count: int) -> list[Index]:
+        """Those past the last channel repeat it."""
+        last = self.step.result.channels - 1
+        return [(tile * self.schedule.channels + t).clamped(0, last) for t in range(count)]
+
+    def finish_row(
+        self, code: Elements, row: Index, wanted: int | None, tile: Index, sums: Sequence[Int]
+    ) -> None:
+        """Take the sums through the rest of the step, and store the results."""
+        result, m = Packing.of(self.step.result), code.module
+        share = self.schedule.channels // result.lanes
+        for channel, total in zip(self.channels(tile, len(sums)), sums):
+            code.provide(self.node.output, row, channel, total)
+        planes = [tile * share + i for i in range(min(share, result.planes))]
+        cells = [code.result_cell(row, plane) for plane in planes]
+        with m.when(wanted):
+            for plane, cell in zip(planes, cells):
+                with m.when(plane.inside(result.planes)):
+                    code.store(row, plane.clamped(0, result.planes - 1), cell)

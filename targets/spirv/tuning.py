@@ -12,13 +12,15 @@ from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.interpreter import run
 from hwexport.progress import working
 from hwexport.targets.spirv.batching import batched
+from hwexport.targets.spirv.choices import ranked, work_of
 from hwexport.targets.spirv.devices import Device
 from hwexport.targets.spirv.export import Files, compile_steps, export
 from hwexport.targets.spirv.fusion import Step, partition
+from hwexport.targets.spirv.matrices import MatrixWork
 from hwexport.targets.spirv.plan import Plan, Tuning
 from hwexport.targets.spirv.profiles import Profile
 from hwexport.targets.spirv.runtime import Runtime
-from hwexport.targets.spirv.schedules import Schedule, candidates, cost
+from hwexport.targets.spirv.schedules import Schedule
 from hwexport.targets.spirv.work import Work
 
 _HOPELESS = 3
@@ -44,12 +46,11 @@ def _winner(times: Sequence[float]) -> int:
     return int(np.argmin([times[0] * _MARGIN, *times[1:]]))
 
 
-def shortlist(work: Work, profile: Profile, count: int) -> list[Schedule]:
+def shortlist(work: Work | MatrixWork, profile: Profile, count: int) -> list[Schedule]:
     """Each way of spreading and multiplying gets a turn before any gets a second tile."""
-    ranked = candidates(work, profile)
-    likely = [
-        s for s in ranked if cost(work, s, profile) < _HOPELESS * cost(work, ranked[0], profile)
-    ]
+    costs = ranked(work, profile)
+    limit = _HOPELESS * min(costs.values())
+    likely = [s for s, cost in costs.items() if cost < limit]
     ways = {(s.spread, s.product): s for s in reversed(likely)}
     tiles = {(s.spread, s.product, s.pixels, s.channels): s for s in reversed(likely)}
     first = sorted(ways.values(), key=likely.index)[: -(-count // 3)]
@@ -103,7 +104,7 @@ def try_schedules(
     step: Step, schedules: Sequence[Schedule], profile: Profile, device: Device
 ) -> Trial:
     inputs = _samples(step.reads)
-    outputs = run(Graph(step.reads, step.nodes, (step.result,)), inputs)
+    outputs = run(step.graph, inputs)
     with ExitStack() as stack:
         right = {}
         for schedule in schedules:
@@ -123,13 +124,13 @@ def tune(
 ) -> tuple[tuple[Plan, Files] | None, list[Trial], tuple[float, float]]:
     """The new kernels, or None if the present ones are as fast, and the times before and after."""
     profile, batch = present[0].made_for, present[0].batch
-    schedules, trials = {}, dict[Work, Trial]()
+    schedules, trials = {}, dict[Work | MatrixWork, Trial]()
     stacked = batched(graph, batch)
     steps = partition(stacked)
     with working("Trying schedules", len(steps)) as advance:
         for index, step in enumerate(steps):
-            if step.window:
-                if (work := Work.of(step.window, step.result)) not in trials:
+            if work := work_of(step):
+                if work not in trials:
                     trials[work] = try_schedules(
                         step, shortlist(work, profile, tries), profile, device
                     )

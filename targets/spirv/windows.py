@@ -24,14 +24,12 @@ from hwexport.targets.spirv.products import (
 )
 from hwexport.targets.spirv.profiles import Profile
 from hwexport.targets.spirv.schedules import Schedule, blocks, group_cost
-from hwexport.targets.spirv.stage import Stage
+from hwexport.targets.spirv.stage import SumStage
 from hwexport.targets.spirv.storage import ConstantPool
 from hwexport.targets.spirv.work import FLOATS, Work
 
 
-class WindowStage(Stage):
-    """An invocation ends with the sums of a tile of pixels by channels, and finishes them."""
-
+class WindowStage(SumStage):
     def __init__(self, step: Step, work: Work, schedule: Schedule, profile: Profile) -> None:
         assert step.window and isinstance(step.window.op, Conv | Pool)
         self.step, self.work, self.schedule, self.profile = step, work, schedule, profile
@@ -57,25 +55,11 @@ class WindowStage(Stage):
     def tap(self, code: Elements, place: Place, ky: Index, kx: Index) -> Tap:
         return Tap(code, self.work, self.source, place, (ky, kx))
 
-    def channels(self, tile: Index, count: int) -> list[Index]:
-        """Those past the last channel repeat it."""
-        last = self.work.result.channels - 1
-        return [(tile * self.schedule.channels + t).clamped(0, last) for t in range(count)]
-
     def finish(
         self, code: Elements, places: Sequence[Place], tile: Index, sums: Sequence[Sequence[Int]]
     ) -> None:
-        result, m = self.work.result, code.module
-        share = self.schedule.channels // result.lanes
         for place, totals in zip(places, sums):
-            for channel, total in zip(self.channels(tile, len(totals)), totals):
-                code.provide(self.node.output, place.row, channel, total)
-            planes = [tile * share + i for i in range(min(share, result.planes))]
-            cells = [code.result_cell(place.row, plane) for plane in planes]
-            with m.when(place.wanted):
-                for plane, cell in zip(planes, cells):
-                    with m.when(plane.inside(result.planes)):
-                        code.store(place.row, plane.clamped(0, result.planes - 1), cell)
+            self.finish_row(code, place.row, place.wanted, tile, totals)
 
 
 class RegisterStage(WindowStage):

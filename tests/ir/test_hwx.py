@@ -8,8 +8,8 @@ import hwexport
 from hwexport import InputError
 from hwexport.ir import hwx
 from hwexport.ir.interpreter import run
-from hwexport.ir.text import format_graph
 from hwexport.ir.stimuli import stimuli
+from hwexport.ir.text import format_graph
 from tests.support.random_graphs import random_graph
 from tests.support.targets import save_graph
 

@@ -18,14 +18,13 @@ from hwexport.ir.pointwise import Rescale
 from hwexport.ir.sums import Conv, Pool
 from hwexport.ir.window import Slide
 from hwexport.targets.spirv import devices
+from hwexport.targets.spirv.choices import ranked, work_of
 from hwexport.targets.spirv.export import export
 from hwexport.targets.spirv.fusion import partition
 from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.profiles import PROFILES
 from hwexport.targets.spirv.runtime import Runtime
-from hwexport.targets.spirv.schedules import candidates
 from hwexport.targets.spirv.tuning import shortlist
-from hwexport.targets.spirv.work import Work
 from hwexport.tools import locate
 
 VARIANTS = (*PROFILES, "mobile+dot", "gpu+matrix")
@@ -77,9 +76,9 @@ def layer_graph(name, copies=1):
 
 
 def schedules_of(graph, profile):
-    """The candidates of each convolution and pool, by the number of its step."""
-    steps = ((i, step) for i, step in enumerate(partition(graph)) if step.window)
-    return {i: candidates(Work.of(step.window, step.result), profile) for i, step in steps}
+    """The candidates of each step that has any, by its number."""
+    works = enumerate(map(work_of, partition(graph)))
+    return {i: list(ranked(work, profile)) for i, work in works if work}
 
 
 def check_kernels(graph, profile, batch=1, tuning=None, staged=False, inputs=None):
@@ -114,7 +113,7 @@ if __name__ == "__main__":
     for layer in LAYERS:
         for variant in VARIANTS:
             profile, (step,) = profile_named(variant), partition(layer_graph(layer))
-            every = shortlist(Work.of(step.window, step.result), profile, sys.maxsize)
+            every = shortlist(work_of(step), profile, sys.maxsize)
             for start in range(0, len(every), 32):
                 check_schedules(layer, profile, every[start : start + 32])
             print(f"{layer}, {variant}: {len(every)} schedules", flush=True)

@@ -8,8 +8,8 @@ import numpy as np
 from hwexport.ir.bounds import Bounds, IRError
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose, expand
-from hwexport.ir.pointwise import Binary, BitLength, Constant, Rescale, Select, Table
-from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.ir.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
+from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.window import Slide
 
 _LARGEST = 400
@@ -121,6 +121,21 @@ class _Generator:
         shift = self.r.choice([0, min(max(x.bounds.bits - 5, 1), 20)])
         return self.b.add(Table(entries, self.r.choice([x.bounds.min, -3, 0]), shift), x)
 
+    def lookup(self, x):
+        shape = self.r.choice([1, 2, 5, 37]), self.r.choice([1, 3, 4, 6, 8])
+        index = self.b.add(Reduce("max", len(x.shape) - 1), x)
+        index = self.b.add(BitLength(), index) if self.r.random() < 0.7 else index
+        return self.b.add(Lookup(self.numbers(shape, self.r.choice([3, 7, 15, 33]))), index)
+
+    def matmul(self, x):
+        """The second factor has the first one's shape, or is a slice or a transpose of such."""
+        last, other, transposed = len(x.shape) - 1, self.partner(x), self.r.random() < 0.5
+        if self.r.random() < 0.5:
+            other = self.b.add(Take(last - 1, self.picks(x.shape[last - 1])), other)
+        if not transposed:
+            other = self.b.add(Transpose((*range(last - 1), last, last - 1)), other)
+        return self.b.add(MatMul(transposed), x, other)
+
     def reshape(self, x):
         dims, rest = [], x.size
         for _ in range(self.r.randint(0, 3)):
@@ -131,11 +146,14 @@ class _Generator:
     def transpose(self, x):
         return self.b.add(Transpose(tuple(self.r.sample(range(len(x.shape)), len(x.shape)))), x)
 
+    def picks(self, length):
+        each = np.arange(length)
+        picks = each[::-1], each[::2], each[1:], np.repeat(each, 2), self.arrays.choice(each, 4)
+        return self.r.choice(picks)
+
     def take(self, x):
         axis = self.r.randrange(len(x.shape))
-        each = np.arange(x.shape[axis])
-        picks = each[::-1], each[::2], each[1:], np.repeat(each, 2), self.arrays.choice(each, 4)
-        return self.b.add(Take(axis, self.r.choice(picks)), x)
+        return self.b.add(Take(axis, self.picks(x.shape[axis])), x)
 
     def concat(self, x):
         axis = self.r.randrange(len(x.shape))
@@ -144,7 +162,8 @@ class _Generator:
 
 
 _STEPS = (
-    "conv rescale " * 3 + "offset pool reduce binary select table reshape transpose take concat"
+    "conv rescale " * 3
+    + "offset pool reduce binary select table lookup matmul matmul reshape transpose take concat"
 )
 
 
@@ -154,7 +173,7 @@ def random_graph(seed, steps=8):
         x = g.values[-1] if g.r.random() < 0.85 else g.r.choice(g.values)
         try:
             y = getattr(g, g.r.choice(_STEPS.split()))(x)
-        except (IRError, ValueError):  # this draw does not suit the shape or the width
+        except (IRError, IndexError, ValueError):  # this draw does not suit the shape or the width
             continue
         if y.size <= _LARGEST and y.bounds.min < y.bounds.max:
             g.values.append(y)

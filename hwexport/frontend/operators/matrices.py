@@ -6,9 +6,9 @@ import numpy as np
 
 from hwexport.frontend.call import Call, lowers
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
-from hwexport.ir.graph import Array
+from hwexport.ir.graph import Array, broadcast
 from hwexport.ir.real import ExactConv
-from hwexport.ir.sums import Conv
+from hwexport.ir.sums import Conv, MatMul
 from hwexport.ir.window import Window
 
 
@@ -32,12 +32,33 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if a.rank == 1:
         row = product(a.ranked(2), b)
         return row.reshape((*row.shape[:-2], row.shape[-1]))
-    if b.is_constant and math.prod(b.shape[:-2]) == 1:
-        return weighted_sum(a.ranked(b.rank), b, b.array.reshape(b.shape[-2:]).T[:, None])
-    if a.is_constant and math.prod(a.shape[:-2]) == 1:
+    if b.is_constant:
+        return _by_constant(a, b)
+    if a.is_constant:
         return product(b.move_axis(-1, -2), a.move_axis(-1, -2)).move_axis(-1, -2)
-    terms = a.reshape((*a.shape, 1)) * b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
-    return terms.reduce("sum", [-2]).reshape((*terms.shape[:-2], b.shape[-1]))
+    if a.shape[-1] == 1:
+        return a * b
+    batch = broadcast(a.shape[:-2], b.shape[:-2])
+    a = a.expand((*batch, *a.shape[-2:]))
+    if math.prod(b.shape[:-2]) == 1 < math.prod(batch):  # one matrix serves all rows
+        y = a.merged(0, a.rank - 1).apply(MatMul(), b.reshape(b.shape[-2:]))
+        return y.reshape((*a.shape[:-1], b.shape[-1]))
+    return a.apply(MatMul(), b.expand((*batch, *b.shape[-2:])))
+
+
+def _by_constant(a: Tensor, b: Tensor) -> Tensor:
+    """A dense layer, with a group for each of the constant's matrices."""
+    rank = max(a.rank, b.rank)
+    a, b = a.ranked(rank), b.ranked(rank)
+    weights = b.array.swapaxes(-1, -2).reshape(-1, 1, a.shape[-1])
+    own = [axis for axis in range(rank - 2) if b.shape[axis] > 1]
+    if not own:
+        return weighted_sum(a, b, weights)
+    order = [*(axis for axis in range(rank - 1) if axis not in own), *own, rank - 1]
+    moved = a.expand((*b.shape[:-2], 1, 1)).transpose(order)
+    rows = moved.merged(rank - 1 - len(own), rank)
+    y = weighted_sum(rows, b, weights, groups=math.prod(b.shape[:-2]))
+    return y.reshape((*moved.shape[:-1], b.shape[-1])).transpose(np.argsort(order))
 
 
 @lowers("MatMul")

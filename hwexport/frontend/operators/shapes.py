@@ -8,7 +8,8 @@ import numpy as np
 from hwexport.frontend.call import Call, lowers
 from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
 from hwexport.ir.graph import Array
-from hwexport.ir.real import Lookup
+from hwexport.ir.pointwise import Lookup
+from hwexport.ir.sums import MatMul
 
 
 @lowers("Shape", folds=True)
@@ -152,8 +153,7 @@ def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         found = position.apply(Lookup(rows)).typed(x.dtype)
     else:
         chosen = 1 - abs(position - np.arange(length)).clip(0, 1)
-        terms = x.move_axis(axis, 0).merged(1, x.rank) * chosen.reshape((*chosen.shape, 1))
-        found = terms.reduce("sum", [1])
+        found = chosen.apply(MatMul(), x.move_axis(axis, 0).merged(1, x.rank)).typed(x.dtype)
     found = found.reshape((position.shape[0], math.prod(before), math.prod(after)))
     return found.transpose((1, 0, 2)).reshape((*before, *indices.shape, *after))
 

@@ -40,10 +40,8 @@ class Shuffle(Stage):
     picks: Array
 
     def describe(self, dp: Datapath) -> int:
-        valid, lanes = None, [lane for operand in self.operands(dp) for lane in operand]
-        if logic := dp.logic:
-            valid = logic.wire(hdl.Cat(i.valid for i in logic.i).all(), name="valid")
-            logic.m.d.comb += [i.ready.eq(valid & dp.moves[0]) for i in logic.i]
+        lanes = [lane for operand in self.operands(dp) for lane in operand]
+        valid = self.joined(dp)
         return self.finish(dp, valid, [lanes[index] for index in self.picks])
 
 

@@ -10,7 +10,7 @@ from amaranth import hdl
 
 from hwexport.ir.arrays import aligned, compact
 from hwexport.ir.graph import Array, Node
-from hwexport.ir.pointwise import Binary, BitLength, Constant, Rescale, Select, Table
+from hwexport.ir.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
 from hwexport.targets.hdl import arithmetic as do
 from hwexport.targets.hdl.datapath import Datapath, Num
 from hwexport.targets.hdl.logic import Wire
@@ -54,6 +54,15 @@ class _Constants:
         (fields,) = dp.look_up(role, Rom(words.reshape(-1, words.shape[-1])), [address])
         return fields * (self._lanes // len(fields))
 
+    def row(self, rows: Array, index: Num) -> list[Num]:
+        """The passing beat's part of a row."""
+        dp, planes = self._dp, self._shape[-1]
+        index = do.clamp(dp, index, dp.constant(0), dp.constant(len(rows) - 1))
+        terms = multiply(dp, index, dp.constant(planes), dsp=False)
+        address = do.total(dp, [*terms.plus, self._address((planes,))], terms.minus)
+        address = do.within(dp, do.plain(dp, address), 0, len(rows) * planes - 1)
+        return dp.look_up("rows", Rom(rows.reshape(-1, self._lanes)), [address])[0]
+
 
 @dataclass(eq=False)
 class Pointwise(Stage):
@@ -89,6 +98,8 @@ class Pointwise(Stage):
             results = rescale(dp, self.node, operands, constants.fetch, self.dsp)
         elif isinstance(op, Table):
             results = look_up(dp, op, operands[0], self.dsp)
+        elif isinstance(op, Lookup):
+            results = constants.row(op.rows, operands[0][0])
         elif isinstance(op, Constant):
             results = constants.fetch("data", op.data, [])
         else:

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from hwexport.ir.graph import Graph
-from hwexport.ir.pointwise import Table
-from hwexport.ir.sums import Conv, Pool
+from hwexport.ir.pointwise import Lookup, Table
+from hwexport.ir.sums import Conv, MatMul, Pool, macs
 from hwexport.progress import working
 from hwexport.targets.hdl.cost import Cost
 from hwexport.targets.hdl.request import Request
@@ -62,8 +62,11 @@ def operations(graph: Graph) -> int:
             count += y.rows * int(np.count_nonzero(op.weights))
         elif isinstance(op, Pool):
             count += y.size * int(np.prod([slide.kernel for slide in op.window]))
-        elif isinstance(op, Table):
-            count += y.size * -(-len(op.entries) // _TABLE_ENTRIES)
+        elif isinstance(op, Table | Lookup):
+            entries = op.entries if isinstance(op, Table) else op.rows
+            count += y.size * -(-len(entries) // _TABLE_ENTRIES)
+        elif isinstance(op, MatMul):
+            count += macs(node)
         else:
             count += y.size
     return count

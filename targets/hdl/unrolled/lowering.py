@@ -9,12 +9,14 @@ import numpy as np
 from hwexport.ir.bounds import width
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.movement import Movement, Reshape
-from hwexport.ir.pointwise import Constant, Rescale, Table
-from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.ir.pointwise import Constant, Lookup, Rescale, Table
+from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.window import Geometry
 from hwexport.targets.hdl import arithmetic as do
 from hwexport.targets.hdl.datapath import Num
 from hwexport.targets.hdl.families import Fabric
+from hwexport.targets.hdl.products import multiply
+from hwexport.targets.hdl.roms import Rom
 from hwexport.targets.hdl.stages.pointwise import look_up, simple
 from hwexport.targets.hdl.stages.rescale import rescale, suits_thresholds
 from hwexport.targets.hdl.unrolled.matrices import Matrix
@@ -40,7 +42,7 @@ def needed_channels(graph: Graph) -> dict[Value, Array]:
             if isinstance(op, Conv):
                 used = np.any(op.weights != 0, 1) & needed[y][:, None]
                 needed[x] |= used.reshape(op.groups, -1, used.shape[1]).any(1).ravel()
-            elif isinstance(op, Movement | Reduce) or x.channels != y.channels:
+            elif isinstance(op, Movement | Reduce | MatMul) or x.channels != y.channels:
                 needed[x] |= needed[y].any()
             else:
                 needed[x] |= needed[y]
@@ -111,6 +113,14 @@ class Unroller:
             return self._convolve(node, op)
         if isinstance(op, Pool | Reduce):
             return self._combine(node, op)
+        if isinstance(op, MatMul):
+            return self._multiply(node, op)
+        if isinstance(op, Lookup):
+            ends = dp.constant(0), dp.constant(len(op.rows) - 1)
+            indices = [do.clamp(dp, x, *ends) for x in self.numbers(node.inputs[0]).flat]
+            return _objects(
+                (x for row in dp.look_up("rows", Rom(op.rows), indices) for x in row), -1
+            )
         if isinstance(op, Constant):
             return _objects(self._constants(op.data, y), -1)
         if isinstance(op, Rescale):
@@ -147,6 +157,17 @@ class Unroller:
             matrix = Matrix(own.T, ranges, self.circuit.fabric, self.haste)
             sums += [total for pixel in pixels for total in matrix.times(self.circuit, pixel)]
         return _objects(sums, (op.groups, -1, weights.shape[1])).transpose(1, 0, 2)
+
+    def _multiply(self, node: Node, op: MatMul) -> Array:
+        a, b = map(self.numbers, node.inputs)
+        columns = b if op.transposed else b.swapaxes(-1, -2)
+        pairs = np.broadcast_arrays(a[..., :, None, :], columns[..., None, :, :])
+
+        def total(row: Sequence[Num], column: Sequence[Num]) -> Sum:
+            products = (multiply(self.dp, *x, self.dsp).total(self.dp) for x in zip(row, column))
+            return Sum.total(Sum.of(do.plain(self.dp, x)) for x in products)
+
+        return _objects(map(total, *(x.reshape(-1, a.shape[-1]).tolist() for x in pairs)), -1)
 
     def _combine(self, node: Node, op: Pool | Reduce) -> Array:
         x = self.numbers(node.inputs[0])
