@@ -11,6 +11,7 @@ import numpy as np
 from hwexport.data import load_samples
 from hwexport.errors import InputError
 from hwexport.frontend.importer import import_model
+from hwexport.frontend.lengths import check_static_lengths
 from hwexport.frontend.reader import read_onnx
 from hwexport.ir.account import Account
 from hwexport.ir.graph import Array
@@ -26,6 +27,7 @@ from hwexport.quantizer.pruning import remove_dead_channels
 from hwexport.quantizer.quantize import quantize
 from hwexport.quantizer.search import Choice, search, with_rules
 from hwexport.quantizer.settings import WIDE, Rule, Settings, parse_format
+from hwexport.quantizer.states import with_streamed_states
 
 _T = TypeVar("_T")
 _ROUNDINGS: dict[str | None, Rounding] = {
@@ -160,7 +162,10 @@ def _failures(
 
 
 def compile_onnx(path: Path, options: Options) -> Compiled:
-    real = optimize(import_model(read_onnx(path), options.dim, options.shape, options.outputs))
+    source = read_onnx(path), options.dim, options.shape, options.outputs
+    check_static_lengths(*source)
+    real = optimize(import_model(*source))
+    del source  # its weights may be large
     settings, genuine, choice = _settings(real, options), options.calib is not None, None
     ranges, warnings = _per_input(options.input_range, real, "input_range"), list[str]()
     if genuine:
@@ -169,6 +174,7 @@ def compile_onnx(path: Path, options: Options) -> Compiled:
     else:
         arrays = samples.noise(real, settings, ranges)
         used, held = np.arange(len(arrays[0])), np.arange(0)
+    arrays = with_streamed_states(real, arrays, genuine)
     real = replace(real, graph=remove_dead_channels(real.graph, samples.pick(arrays, used[:8])))
     if options.min_sqnr is not None:
         if not genuine or not len(held):

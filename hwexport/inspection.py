@@ -1,5 +1,6 @@
 """Describes a model: its ports, layers, formats, costs and measured error."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -8,6 +9,7 @@ from hwexport.ir.graph import Node
 from hwexport.ir.model import Model
 from hwexport.ir.movement import Reshape
 from hwexport.ir.pointwise import Lookup
+from hwexport.ir.scan import Result, Scan, every_node
 from hwexport.ir.sums import Conv, bit_operations, macs, weight_width
 
 
@@ -31,7 +33,7 @@ def describe(model: Model) -> dict[str, Any]:
         "inputs": inputs,
         "outputs": outputs,
         "macs": sum(map(macs, graph.nodes)),
-        "weights": sum(map(_weights, graph.nodes)),
+        "weights": sum(map(_weights, every_node(graph))),
         "bit_operations": bit_operations(graph),
         "layers": list(account.pop("layers")),
         "accuracy": {**account, "outputs": list(account["outputs"])},
@@ -40,15 +42,24 @@ def describe(model: Model) -> dict[str, Any]:
 
 
 def list_nodes(model: Model) -> list[dict[str, Any]]:
+    """The nodes of a scan's body stand for it, each with the steps as its first axis."""
+    found = []
+    for node in model.graph.nodes:
+        op = node.op
+        found += _entries(op.body.nodes, op.steps) if isinstance(op, Scan) else _entries([node])
+    return found
+
+
+def _entries(nodes: Sequence[Node], steps: int | None = None) -> list[dict[str, Any]]:
     return [
         {
             "names": list(node.origin),
-            "primitive": node.op.name,
-            "shape": list(node.output.shape),
+            "primitive": f"scan: {node.op.name}" if steps else node.op.name,
+            "shape": [steps, *node.output.shape] if steps else list(node.output.shape),
             "format": str(node.output.bounds),
             "weight_bits": weight_width(node) or None,
-            "macs": macs(node),
+            "macs": macs(node) * (steps or 1),
         }
-        for node in model.graph.nodes
-        if not isinstance(node.op, Reshape)
+        for node in nodes
+        if not isinstance(node.op, Reshape | Result)
     ]

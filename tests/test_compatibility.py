@@ -38,7 +38,7 @@ def test_a_batched_export_of_version_2_still_gives_its_results(profile):
 
 def test_the_stored_graph_uses_every_primitive():
     used = {node.op.name for node in hwx.load(STORED / "model.hwx").graph.nodes}
-    assert used == set(hwx.PRIMITIVES) - {"lookup", "matmul", "scan"}
+    assert used == set(hwx.PRIMITIVES) - {"lookup", "matmul", "result", "scan"}
 
 
 def test_its_config_still_means_the_same():

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
+from functools import partial
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ from hwexport.errors import InputError, Problem, Refusal
 from hwexport.frontend import nodes, operators  # noqa: F401 (importing registers the operators)
 from hwexport.frontend.call import LOWERINGS, Call, numpy_type
 from hwexport.frontend.folding import fold, initializers
+from hwexport.frontend.loops import LOOPS, lower_loop
 from hwexport.frontend.reader import check_opset, input_shapes
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.bounds import IRError
@@ -44,6 +46,7 @@ class _Importer:
         domain = nodes.domain_of(node.domain)
         return (
             (domain, node.op_type) in LOWERINGS
+            or (domain, node.op_type) in LOOPS
             or self.function_for(node) is not None
             or nodes.is_function(nodes.schema_of(node, opsets.get(domain, 1)))
         )
@@ -80,9 +83,12 @@ class _Importer:
             return fold(node, known, opsets, self.builder)
         if any(map(_is_text, known.values())):
             raise Unsupported("it works on strings")
-        if lowering:
+        if lowering or (domain, node.op_type) in LOOPS:
             call = Call(node, version, operands, self.builder)
-            results = lowering.lower(call)
+            if lowering:
+                results = lowering.lower(call)
+            else:
+                results = lower_loop(call, known, partial(self._inline_in, opsets), opsets)
             if call.unread:
                 raise Unsupported(f"its attribute `{min(call.unread)}` is not supported")
             return [results] if isinstance(results, Tensor) else results
@@ -134,6 +140,20 @@ class _Importer:
         unused = Tensor(self.builder, np.zeros(()), np.dtype(np.float32))
         return [scope[name] if name else unused for name in outputs]
 
+    def _inline_in(
+        self,
+        opsets: dict[str, int],
+        body: Sequence[onnx.NodeProto],
+        outputs: list[str],
+        scope: Scope,
+        builder: Builder,
+    ) -> list[Tensor]:
+        outer, self.builder = self.builder, builder
+        try:
+            return self._inline(body, outputs, scope, opsets)
+        finally:
+            self.builder = outer
+
     def stand_in(self, node: onnx.NodeProto, scope: Scope, opsets: dict[str, int]) -> None:
         """Give a refused node's results their shapes, so that later nodes can be judged too."""
         schema = nodes.schema_of(node, opsets.get(nodes.domain_of(node.domain), 1))
@@ -157,7 +177,7 @@ class _Importer:
 def _why_unknown(node: onnx.NodeProto) -> str:
     if node.op_type in _DYNAMIC:
         return "the shape of its result depends on the data"
-    if node.op_type in ("If", "Loop", "Scan"):
+    if node.op_type == "If":
         return "it is control flow that depends on the input"
     return "the operator is not supported"
 

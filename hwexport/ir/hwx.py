@@ -17,6 +17,7 @@ from hwexport.ir.graph import Builder, Graph, Op, Value, checked_shape
 from hwexport.ir.model import Model, Port
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
+from hwexport.ir.scan import Result, Scan
 from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.verifier import verify
 from hwexport.ir.window import Slide
@@ -36,6 +37,8 @@ PRIMITIVES: dict[str, type[Op]] = {
     "reduce": Reduce,
     "rescale": Rescale,
     "reshape": Reshape,
+    "result": Result,
+    "scan": Scan,
     "select": Select,
     "table": Table,
     "take": Take,

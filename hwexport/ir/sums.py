@@ -10,6 +10,7 @@ import numpy as np
 from hwexport.ir.bounds import Bounds, IRError, check_magnitude, width
 from hwexport.ir.graph import Array, Graph, Node, Op, Shape, Value
 from hwexport.ir.movement import check_axis, resized
+from hwexport.ir.scan import Scan
 from hwexport.ir.window import Geometry, Window, is_padded, slid_shape
 
 Combine = Literal["sum", "max"]
@@ -169,6 +170,8 @@ class MatMul(Op):
 
 def macs(node: Node) -> int:
     """The products that a node adds up for one sample."""
+    if isinstance(node.op, Scan):
+        return node.op.steps * sum(map(macs, node.op.body.nodes))
     if isinstance(node.op, MatMul):
         return node.output.size * node.inputs[0].channels
     return node.output.rows * node.op.weights.size if isinstance(node.op, Conv) else 0
@@ -188,9 +191,19 @@ def product_bits(node: Node) -> int:
 
 
 def bit_operations(graph: Graph) -> int:
-    return sum(macs(node) * product_bits(node) for node in graph.nodes)
+    return sum(
+        node.op.steps * bit_operations(node.op.body)
+        if isinstance(node.op, Scan)
+        else macs(node) * product_bits(node)
+        for node in graph.nodes
+    )
 
 
 def run_cost(graph: Graph) -> int:
     """Roughly what a sample costs the interpreter, in MACs."""
-    return 1 + sum(macs(node) + 100 * node.output.size for node in graph.nodes)
+    return 1 + sum(
+        node.op.steps * run_cost(node.op.body)
+        if isinstance(node.op, Scan)
+        else macs(node) + 100 * node.output.size
+        for node in graph.nodes
+    )

@@ -7,6 +7,7 @@ import numpy as np
 from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Graph, Node, result_of
 from hwexport.ir.model import Model
+from hwexport.ir.scan import check_results
 
 _PORT_KINDS = "fiub"
 
@@ -27,6 +28,7 @@ def verify_graph(graph: Graph, integer: bool) -> None:
         defined.add(node.output)
     if not defined.issuperset(graph.outputs):
         raise IRError("an output is never defined")
+    check_results(graph)
 
 
 def _verify_node(node: Node, integer: bool) -> None:

@@ -10,7 +10,8 @@ from hwexport.ir.verifier import verify
 from hwexport.passes.dense import absorb_flatten
 from hwexport.passes.folding import fold_affine, fold_padding, hoist_elementwise, share_duplicates
 from hwexport.passes.idioms import rewrite_idioms
-from hwexport.passes.layout import absorb_port_reshapes, choose_layout
+from hwexport.passes.layout import absorb_port_reshapes, choose_layout, with_plain_ends
+from hwexport.passes.scans import rewrite_bodies, slim_scans
 from hwexport.passes.tables import fuse_functions
 
 
@@ -22,15 +23,21 @@ def _on_graph(rewrite: Callable[[Graph], Graph]) -> Callable[[Model], Model]:
     return run
 
 
+_BEFORE_LAYOUT = share_duplicates, fold_padding
+_AFTER_LAYOUT = absorb_flatten, hoist_elementwise, fold_affine, rewrite_idioms, fuse_functions
+
+
+def _optimize_bodies(graph: Graph) -> Graph:
+    for step in *_BEFORE_LAYOUT, with_plain_ends, *_AFTER_LAYOUT:
+        graph = rewrite_bodies(graph, step)
+    return graph
+
+
 PASSES = (
-    _on_graph(share_duplicates),
-    _on_graph(fold_padding),
+    slim_scans,
+    *map(_on_graph, (_optimize_bodies, *_BEFORE_LAYOUT)),
     choose_layout,
-    _on_graph(absorb_flatten),
-    _on_graph(hoist_elementwise),
-    _on_graph(fold_affine),
-    _on_graph(rewrite_idioms),
-    _on_graph(fuse_functions),
+    *map(_on_graph, _AFTER_LAYOUT),
     absorb_port_reshapes,
 )
 

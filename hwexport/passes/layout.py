@@ -66,7 +66,7 @@ class _Layout:
     def cost(self) -> int:
         return sum(n.output.size for n in self.graph.nodes if isinstance(n.op, Transpose))
 
-    def _in_order(self, original: Value, order: Order) -> Value:
+    def in_order(self, original: Value, order: Order) -> Value:
         held = self.held[original]
         x, axes = held.value, tuple(held.order.index(axis) for axis in order)
         if (x, axes) not in self.copies:
@@ -91,7 +91,7 @@ class _Layout:
         if not isinstance(
             op, Elementwise | Arithmetic | Select | Take | Concat | Reduce | AlongAxis
         ):
-            operands = (self._in_order(x, _plain(len(x.shape))) for x in node.inputs)
+            operands = (self.in_order(x, _plain(len(x.shape))) for x in node.inputs)
             return _Held(self.builder.add(op, *operands), _plain(len(node.output.shape)))
         order = self.held[max(node.inputs, key=self._weight)].order
         if isinstance(op, Elementwise):
@@ -101,7 +101,7 @@ class _Layout:
             op = replace(op, **arrays)
         elif isinstance(op, Take | Concat | Reduce | AlongAxis):
             op = replace(op, axis=order.index(op.axis))
-        return _Held(self.builder.add(op, *(self._in_order(x, order) for x in node.inputs)), order)
+        return _Held(self.builder.add(op, *(self.in_order(x, order) for x in node.inputs)), order)
 
     def _weight(self, original: Value) -> int:
         """What it costs to transpose an operand."""
@@ -119,7 +119,7 @@ class _Layout:
         elif stored == [axis for a, _ in groups for axis in a]:
             x, order = held.value, self._units_first(shape, [axis for _, b in groups for axis in b])
         else:
-            x, order = self._in_order(original, _plain(len(original.shape))), _plain(len(shape))
+            x, order = self.in_order(original, _plain(len(original.shape))), _plain(len(shape))
         return _Held(reshape(self.builder, x, [shape[axis] for axis in order]), order)
 
     @staticmethod
@@ -143,6 +143,13 @@ def choose_layout(model: Model) -> Model:
         inputs=tuple(replace(port, axes=order) for port, order in zip(model.inputs, orders)),
         outputs=tuple(replace(port, axes=x.order) for port, x in zip(model.outputs, best.outputs)),
     )
+
+
+def with_plain_ends(graph: Graph) -> Graph:
+    """The layout of a scan's body, whose inputs and outputs keep their order."""
+    layout = _Layout(graph, [_plain(len(x.shape)) for x in graph.inputs])
+    outputs = [layout.in_order(y, _plain(len(y.shape))) for y in graph.outputs]
+    return layout.builder.finish(layout.graph.inputs, outputs)
 
 
 def absorb_port_reshapes(model: Model) -> Model:

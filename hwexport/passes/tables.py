@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hwexport.ir.graph import Builder, Graph, Node, Value, rewrite
 from hwexport.ir.pointwise import Constant, Select
-from hwexport.ir.real import Arithmetic, Elementwise, Function, Map, Round
+from hwexport.ir.real import Affine, Arithmetic, Elementwise, Function, Map, Round
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,9 @@ def fuse_functions(graph: Graph) -> Graph:
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
         region = regions.get(node.output)
-        if region and region.is_curved:  # the tables of inner nodes end up unused
+        # Where a table is needed as it is, as a gate is beside one minus it, a scale costs less.
+        scales = isinstance(node.op, Affine) and graph.uses(node.inputs[0]) > 1
+        if region and region.is_curved and not scales:  # the tables of inner nodes end up unused
             region = _trimmed(region)
             body = _body(graph, region, node.output)
             inner = sorted(body.nodes, key=lambda n: not isinstance(n.op, Function))

@@ -6,11 +6,13 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
-from hwexport.ir.graph import Array, Graph, Value
+from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.interpreter import chunks, run
+from hwexport.ir.scan import Scan
 from hwexport.ir.sums import Conv
 from hwexport.progress import working
 from hwexport.quantizer.probes import Probe
+from hwexport.quantizer.steps import step_samples
 
 _GROUPS = 64
 _SAMPLED_ELEMENTS = 1 << 16
@@ -69,10 +71,15 @@ class Calibration:
         """The samples are the user's, not noise, so weights may be fitted to them."""
         self.consulted = False
         self.probe = cache(partial(Probe, graph, samples))
+        self.body = cache(self._body)
         self._sources = {node.inputs[0] for node in graph.nodes if type(node.op) is Conv}
         size = sum(x.size for x in self._sources)
         self.kept = min(len(samples[0]), max(_KEPT_ELEMENTS // max(size, 1), 1), 2048)
         """How many samples' activations are kept whole, for fitting the weights."""
+
+    def _body(self, scan: Node) -> "Calibration":
+        assert isinstance(scan.op, Scan)
+        return Calibration(scan.op.body, step_samples(self.graph, scan, self.samples), self.genuine)
 
     @cached_property
     def _results(self) -> tuple[dict[Value, Statistics], dict[Value, Array]]:

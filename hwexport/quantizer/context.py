@@ -43,6 +43,8 @@ class Context:
         """The width of each float layer's weights, and the tensor at which its sums end."""
         self.traces: dict[Value, Array] = {}
         """The codes of integer tensors on the samples that the weights are fitted to."""
+        self.fixed: dict[Value, Format] = {}
+        """The formats that a scan settles for the tensors around it."""
         self._terms: dict[tuple[Value, Need], Term] = {}
         self._formats: dict[tuple[Value, Need, int], Format] = {}
 
@@ -52,7 +54,7 @@ class Context:
 
     def forced_format(self, x: Value) -> Format | None:
         chosen: Format | None = self.settings.chosen(self.demands.names[x], "format")
-        return chosen
+        return self.fixed.get(x, chosen)
 
     def format(self, x: Value, need: Need, bits: int | None = None) -> Format:
         """The format of a tensor that has no grid of its own."""

@@ -9,6 +9,7 @@ from hwexport.errors import Problem, Refusal
 from hwexport.ir.bounds import IRError, RangeError
 from hwexport.ir.graph import Node
 from hwexport.ir.model import Model
+from hwexport.ir.scan import Result, Scan
 from hwexport.ir.verifier import verify
 from hwexport.progress import working
 from hwexport.quantizer.calibration import Calibration
@@ -17,6 +18,7 @@ from hwexport.quantizer.demands import OUTPUT
 from hwexport.quantizer.functions import resolution
 from hwexport.quantizer.lowering import LOWERINGS
 from hwexport.quantizer.ports import lower_input, with_format
+from hwexport.quantizer.scans import Scans
 from hwexport.quantizer.settings import Settings
 
 
@@ -33,24 +35,44 @@ def _refusing(context: Context) -> Iterator[None]:
         raise Refusal([Problem(names[0] if names else "", "arithmetic", cause)], []) from None
 
 
-def quantize(real: Model, calibration: Calibration, settings: Settings) -> tuple[Model, Context]:
-    """The integer model, and the record of how it was made."""
-    context, graph = Context(real, calibration, settings), real.graph
-
+def _collect_demands(context: Context) -> None:
     def step_for(node: Node) -> float:
         context.builder.origin = node.origin
         return resolution(context, node)
 
+    context.demands.collect(step_for)
+
+
+def _lower(context: Context, node: Node) -> None:
+    context.builder.origin, y = node.origin, node.output
+    context.forms[y] = LOWERINGS[type(node.op)](context, node)
+    if y in context.fixed:  # rounded once, for all its readers
+        context.forms[y] = context.term(y, OUTPUT).linear()
+
+
+def _lower_body(cell: Context) -> None:
+    _collect_demands(cell)
+    for node in cell.graph.nodes:
+        _lower(cell, node)
+
+
+def quantize(real: Model, calibration: Calibration, settings: Settings) -> tuple[Model, Context]:
+    """The integer model, and the record of how it was made."""
+    context, graph = Context(real, calibration, settings), real.graph
+
     with _refusing(context), working("Quantizing", len(graph.nodes)) as advance:
-        context.demands.collect(step_for)
+        scans = Scans(context, real)
+        _collect_demands(context)
         inputs = [lower_input(context, port, x) for port, x in zip(real.inputs, graph.inputs)]
         for (port, term), x, samples in zip(inputs, graph.inputs, calibration.samples):
             context.forms[x] = term.linear()
             codes = port.encode(samples[: calibration.kept], term.value)
             context.traces[term.value] = codes.astype(term.value.bounds.dtype)
         for node in graph.nodes:
-            context.builder.origin = node.origin
-            context.forms[node.output] = LOWERINGS[type(node.op)](context, node)
+            if isinstance(node.op, Scan):
+                scans.lower(node, _lower_body)
+            elif not isinstance(node.op, Result):
+                _lower(context, node)
             advance(1)
         outputs = [context.term(y, OUTPUT) for y in graph.outputs]
     model = Model(

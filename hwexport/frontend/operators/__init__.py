@@ -7,6 +7,7 @@ from hwexport.frontend.operators import (  # noqa: F401
     matrices,
     normalization,
     quantized,
+    recurrent,
     reductions,
     resize,
     shapes,

@@ -1,0 +1,195 @@
+"""LSTM, GRU and RNN. Each direction is a scan, and the inputs' products are taken ahead of it."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hwexport.frontend.call import Call, lowers
+from hwexport.frontend.operators.activations import FUNCTIONS
+from hwexport.frontend.operators.matrices import weighted_sum
+from hwexport.frontend.scans import scan
+from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
+from hwexport.ir.graph import Array
+
+Activation = Callable[[Tensor], Tensor]
+
+_GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+_USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
+_CURVES = "Elu", "HardSigmoid", "LeakyRelu", "Sigmoid", "Softplus", "Softsign", "Tanh"
+_OTHERS: dict[str, Any] = {
+    "Affine": lambda x, alpha=1.0, beta=0.0: x.affine(alpha, beta),
+    "Relu": lambda x: x.clip(lo=0),
+    "ScaledTanh": lambda x, alpha=1.0, beta=1.0: (x * beta).map("Tanh", np.tanh) * alpha,
+    "ThresholdedRelu": lambda x, alpha=1.0: (x - alpha).positive() * x,
+}
+
+
+def _activations(call: Call, directions: int) -> list[Activation]:
+    """Each function takes the next of the alphas and betas, if it has a use for one."""
+    usual = _USUAL[call.type]
+    names = [name.decode() for name in call.attribute("activations", [])] or usual * directions
+    if call.type == "RNN":  # its default names two, whatever the direction
+        names = names[:directions]
+    if len(names) != len(usual) * directions:
+        raise Unsupported(f"it needs {len(usual) * directions} activations, and names {len(names)}")
+    given = {key: iter(call.attribute(f"activation_{key}", [])) for key in ("alpha", "beta")}
+    known = {name.lower(): name for name in (*_CURVES, *_OTHERS)}
+
+    def activation(spelled: str) -> Activation:
+        if not (name := known.get(spelled.lower())):
+            raise Unsupported(f"its activation {spelled} is none of {sorted(known.values())}")
+        function = _OTHERS.get(name) or FUNCTIONS[name]
+        _, *parameters = inspect.signature(function).parameters.values()
+        bound = partial(function, **{p.name: next(given[p.name], p.default) for p in parameters})
+        return bound if name in _OTHERS else lambda x: x.map(name, bound)
+
+    return list(map(activation, names))
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction. Gates are in ONNX's order, and each has a product of its own."""
+
+    recurrence: Tensor
+    biases: Array
+    """[gate, unit], of the recurrence."""
+    activations: Sequence[Activation]
+    limit: float
+
+    def product(self, gate: int, h: Tensor) -> Tensor:
+        weights = self.recurrence.array.reshape(len(self.biases), h.shape[-1], 1, -1)[gate]
+        return weighted_sum(h, self.recurrence, weights).affine(1, self.biases[gate])
+
+    def apply(self, function: int, x: Tensor) -> Tensor:
+        clipped = x.clip(-self.limit, self.limit) if self.limit < np.inf else x
+        return self.activations[function](clipped)
+
+    def rnn(self, h: Tensor, x: Tensor) -> list[Tensor]:
+        return [self.apply(0, x + self.product(0, h))]
+
+    def gru(self, h: Tensor, *xs: Tensor, linear_before_reset: bool) -> list[Tensor]:
+        update, reset = (self.apply(0, xs[gate] + self.product(gate, h)) for gate in (0, 1))
+        past = reset * self.product(2, h) if linear_before_reset else self.product(2, reset * h)
+        new = self.apply(1, xs[2] + past)
+        return [new + update * (h - new)]
+
+    def lstm(
+        self, h: Tensor, c: Tensor, *xs: Tensor, peepholes: Array, coupled: bool
+    ) -> list[Tensor]:
+        def gate(index: int, cell: Tensor) -> Tensor:
+            total = xs[index] + self.product(index, h)
+            if peepholes[index].any():
+                total += cell * peepholes[index]
+            return self.apply(0, total)
+
+        let_in, new = gate(0, c), self.apply(1, xs[3] + self.product(3, h))
+        c = (1 - let_in if coupled else gate(2, c)) * c + let_in * new
+        return [gate(1, c) * self.activations[2](c), c]
+
+
+def _weights(call: Call, index: int, role: str, shape: tuple[int, ...]) -> Tensor:
+    """Biases and peepholes may be left out."""
+    if index > 2 and call.optional(index) is None:
+        return call.tensor(np.zeros(shape))
+    if (found := call.constant(index, role).shape) != shape:
+        raise Unsupported(f"its input `{role}` has the shape {list(found)}, not {list(shape)}")
+    return call[index]
+
+
+def _validity(call: Call, steps: int, batch: int) -> list[Tensor]:
+    """Whether each step lies within its sequence, as [step, batch, 1], unless all do."""
+    lengths = call.optional(4)
+    if lengths is None or (lengths.is_constant and np.all(lengths.array >= steps)):
+        return []
+    return [(lengths.reshape((1, batch, 1)) - np.arange(steps).reshape(-1, 1, 1)).positive()]
+
+
+def _direction(
+    update: Callable[..., list[Tensor]],
+    states: Sequence[Tensor],
+    gates: Sequence[Tensor],
+    valid: Sequence[Tensor],
+    backwards: bool,
+) -> list[Tensor]:
+    """The outputs of all steps, and the final states. Past its length, a sequence stands still."""
+
+    def step(*inputs: Tensor) -> list[Tensor]:
+        new = update(*inputs[: len(states) + len(gates)])
+        held = [inputs[-1].select(*pair) for pair in zip(new, inputs)] if valid else new
+        return [*held, held[0]]
+
+    *finals, y = scan(states, [*gates, *(_turned(x, backwards) for x in valid)], step)
+    y = _turned(y, backwards)
+    return [valid[0].select(y, y.like(0.0)) if valid else y, *finals]
+
+
+def _turned(x: Tensor, backwards: bool) -> Tensor:
+    return x.take(0, np.arange(x.shape[0])[::-1]) if backwards else x
+
+
+@lowers(*_GATES)
+def recurrent(call: Call) -> list[Tensor]:
+    """With constant weights. See [recurrent networks](recurrent.md)."""
+    if call[0].rank != 3:
+        raise Unsupported(f"its input has the shape {list(call[0].shape)}, and needs three axes")
+    batch_first = call.choice("layout", 0, (0, 1))
+    way = call.choice("direction", "forward", ("forward", "reverse", "bidirectional"))
+    ways = [False, True] if way == "bidirectional" else [way == "reverse"]
+    x = call[0].move_axis(1, 0) if batch_first else call[0]
+    (steps, batch, features), count, gates = x.shape, len(ways), _GATES[call.type]
+    units = call.attribute("hidden_size", call[2].shape[-1])
+    w = _weights(call, 1, "W", (count, gates * units, features))
+    r = _weights(call, 2, "R", (count, gates * units, units))
+    biases = floats(_weights(call, 3, "B", (count, 2 * gates * units)).array)
+    activations, limit = _activations(call, count), call.attribute("clip", np.inf)
+    initial = []
+    for index in (5, 6) if call.type == "LSTM" else (5,):
+        given = call.optional(index)
+        state = given.move_axis(1, 0) if given and batch_first else given
+        if state and state.shape != (count, batch, units):
+            raise Unsupported(f"its input {index} does not hold {count}x{batch}x{units} states")
+        initial.append(state or call.tensor(np.zeros((count, batch, units)), x.dtype))
+
+    results, valid = [], _validity(call, steps, batch)
+    for d, backwards in enumerate(ways):
+        own, recurring = biases[d].reshape(2, gates, units)
+        functions = activations[d * len(activations) // count :]
+        cell = _Cell(replace(r, data=r.array[d]), recurring, functions, limit)
+        source, matrices = _turned(x, backwards), w.array[d].reshape(gates, units, 1, features)
+        sums = [weighted_sum(source, w, matrix) + bias for matrix, bias in zip(matrices, own)]
+        states = [state.take(0, [d]).reshape((batch, units)) for state in initial]
+        results.append(_direction(_update(call, cell, d, count), states, sums, valid, backwards))
+    y, *finals = (
+        concat([part.reshape((*part.shape[:-2], 1, batch, units)) for part in parts], -3)
+        for parts in zip(*results)
+    )
+    if batch_first:
+        return [y.move_axis(2, 0), *(final.move_axis(1, 0) for final in finals)]
+    return [y, *finals]
+
+
+def _update(call: Call, cell: _Cell, direction: int, count: int) -> Callable[..., list[Tensor]]:
+    """From the states and the inputs' sums of one step to the next states."""
+    if call.type == "RNN":
+        return cell.rnn
+    if call.type == "GRU":
+        return partial(cell.gru, linear_before_reset=call.attribute("linear_before_reset", 0))
+    peepholes = _weights(call, 7, "P", (count, 3 * cell.biases.shape[1])).array[direction]
+    coupled = call.attribute("input_forget", 0)
+    return partial(cell.lstm, peepholes=floats(peepholes).reshape(3, -1), coupled=coupled)
+
+
+@lowers("ReverseSequence")
+def reverse_sequence(call: Call) -> Tensor:
+    """With constant lengths."""
+    time, batch = call.attribute("time_axis", 0), call.attribute("batch_axis", 1)
+    x, lengths = call[0], call.constant(1, "sequence_lens").astype(np.int64)
+    each = np.arange(x.shape[time])
+    orders = [np.where(each < length, length - 1 - each, each) for length in lengths]
+    if np.all(lengths == lengths[0]):
+        return x.take(time, orders[0])
+    return concat([x.take(batch, [i]).take(time, order) for i, order in enumerate(orders)], batch)

@@ -1,0 +1,41 @@
+"""A scan written out step by step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hwexport.ir.graph import Builder, Graph, Node, Value
+from hwexport.ir.movement import Concat, Reshape, Take, reshape
+from hwexport.ir.scan import Scan, results_of
+
+
+def written_out(builder: Builder, op: Scan, operands: Sequence[Value]) -> list[Value]:
+    """Add a copy of the body for each step. Gives the scan's results."""
+    body, states, emitted = op.body, list(operands[: op.states]), list[list[Value]]()
+    for step in range(op.steps):
+        new = dict(zip(body.inputs, states))
+        for x, sequence in zip(body.inputs[op.states :], operands[op.states :]):
+            entry = builder.add(Take(0, np.array([step])), sequence) if op.steps > 1 else sequence
+            new[x] = reshape(builder, entry, x.shape)
+        for node in body.nodes:
+            inputs = (new[x] for x in node.inputs)
+            new[node.output] = builder.add(node.op, *inputs, origin=node.origin)
+        states = [new[y] for y in body.outputs[: op.states]]
+        emitted.append([reshape(builder, new[y], (1, *y.shape)) for y in body.outputs[op.states :]])
+    stacks = zip(*emitted)
+    return states + [builder.add(Concat(0), *xs) if op.steps > 1 else xs[0] for xs in stacks]
+
+
+def without_scans(graph: Graph, longest: int) -> Graph:
+    """Write out those of up to `longest` steps. All other values stay as they are."""
+    builder = Builder(integer=True)
+    for node in graph.nodes:
+        builder.origin = node.origin
+        if isinstance(node.op, Scan) and node.op.steps <= longest:
+            found = written_out(builder, node.op, node.inputs)
+            for index, result in results_of(graph, node):
+                y = result.output
+                builder.producers[y] = Node(Reshape(y.shape), (found[index],), y, result.origin)
+        else:
+            builder.producers.setdefault(node.output, node)
+    return builder.finish(graph.inputs, graph.outputs)

@@ -1,0 +1,103 @@
+"""The states that a model takes at one port and gives back at another, to be fed back by a host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hwexport.ir.graph import Array, Graph, Node, Value
+from hwexport.ir.interpreter import run
+from hwexport.ir.model import Model
+from hwexport.ir.movement import Movement
+from hwexport.ir.scan import Scan, results_of
+
+State = tuple[Node, int]
+"""A scan, and the number of one of its states."""
+
+_STREAMED_STEPS = 1024
+_GIVEN_EVERY = 7
+"""One sample in so many keeps the state that it came with."""
+
+
+@dataclass(frozen=True)
+class Circuit:
+    """States with the ports that start them and end them, and the moves in between."""
+
+    states: frozenset[State]
+    values: frozenset[Value]
+
+
+def _from_input(graph: Graph, x: Value) -> set[Value]:
+    """The values from an input port to `x`, if nothing but moves lie between."""
+    path = {x}
+    while node := graph.producers.get(x):
+        if not isinstance(node.op, Movement) or len(node.inputs) > 1:
+            return set()
+        path.add(x := node.inputs[0])
+    return path
+
+
+def _to_outputs(graph: Graph, x: Value) -> set[Value]:
+    moves = (node for node in graph.consumers[x] if isinstance(node.op, Movement))
+    onward = {y for node in moves for y in _to_outputs(graph, node.output)}
+    return onward | {x} if onward or x in graph.outputs else set()
+
+
+def circuits(graph: Graph) -> list[Circuit]:
+    """Layers and directions whose states share a port are in one circuit."""
+    found: list[Circuit] = []
+    for node in graph.nodes:
+        if not isinstance(node.op, Scan):
+            continue
+        for index, result in results_of(graph, node):
+            before = _from_input(graph, node.inputs[index]) if index < node.op.states else set()
+            if before and (after := _to_outputs(graph, result.output)):
+                joined = [other for other in found if other.values & (before | after)]
+                states = frozenset([(node, index)]).union(*(other.states for other in joined))
+                values = frozenset(before | after).union(*(other.values for other in joined))
+                found = [other for other in found if other not in joined]
+                found.append(Circuit(states, values))
+    return found
+
+
+def _feedback(model: Model) -> dict[int, int]:
+    """For each input that holds a state, the output that a host would feed to it."""
+    graph, pairs = model.graph, {}
+    for circuit in circuits(graph):
+        inputs = [index for index, x in enumerate(graph.inputs) if x in circuit.values]
+        outputs = [index for index, y in enumerate(graph.outputs) if y in circuit.values]
+        ends = [graph.inputs[i] for i in inputs] + [graph.outputs[i] for i in outputs]
+        if len(ends) == 2 and ends[0].size == ends[1].size:
+            pairs[inputs[0]] = outputs[0]
+    return pairs
+
+
+def with_streamed_states(model: Model, samples: Sequence[Array], genuine: bool) -> list[Array]:
+    """Samples whose states are those of a stream, where the given ones are noise or all alike.
+
+    The samples are taken as its frames, over and over if they are few. A state that builds up
+    slowly would otherwise outgrow its format.
+    """
+    pairs = {
+        index: output
+        for index, output in _feedback(model).items()
+        if not genuine or np.all(samples[index] == samples[index][0])
+    }
+    if len(pairs) in (0, len(samples)):  # with no other input there are no frames
+        return list(samples)
+    graph, count = model.graph, len(samples[0])
+    steps = min(node.op.steps for node in graph.nodes if isinstance(node.op, Scan))
+    rounds, found = -(-_STREAMED_STEPS // (count * steps)), list(samples)
+    graph = replace(graph, outputs=tuple(graph.outputs[output] for output in pairs.values()))
+    states = {index: samples[index][:1] * genuine for index in pairs}
+    for index in pairs:
+        found[index] = samples[index].astype(np.float64)
+    for turn, frame in np.ndindex(rounds, count):
+        if frame % rounds == turn and frame % _GIVEN_EVERY:
+            for index, state in states.items():
+                found[index][frame] = state[0]
+        inputs = [states.get(i, array[frame : frame + 1]) for i, array in enumerate(samples)]
+        for (index, output), y in zip(pairs.items(), run(graph, inputs)):
+            state = model.outputs[output].restore(np.nan_to_num(y))
+            states[index] = model.inputs[index].arrange(state, graph.inputs[index])
+    return found
