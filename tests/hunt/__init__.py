@@ -1,0 +1,1 @@
+"""Differential testing on seeded random models. See docs/testing.md."""

@@ -1,0 +1,112 @@
+"""A case is a model, its samples and all that was chosen for it. A seed gives one."""
+
+import json
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from hwexport.frontend.nodes import needed_nodes, reads
+from tests.hunt.rules import RULES
+from tests.hunt.sketch import Sketch, value_info
+from tests.support.kernels import VARIANTS
+
+RTL_EVERY = 6
+PARTS = "xc7z020", "xc7a12t", "xcku3p", "lfe5u-85f-8", "lfe5u-12f", "ice40up5k", "ice40hx8k"
+
+
+@dataclass(frozen=True)
+class Case:
+    model: onnx.ModelProto
+    samples: dict
+    choices: dict
+    """The options of `quantize`, and those of `spirv` and `verilog` if they are to be checked."""
+
+    def save(self, path):
+        model = np.frombuffer(self.model.SerializeToString(), np.uint8)
+        np.savez_compressed(path, model=model, choices=json.dumps(self.choices), **self.samples)
+
+    @staticmethod
+    def load(path):
+        with np.load(path) as stored:
+            arrays = dict(stored)
+        model = onnx.ModelProto.FromString(arrays.pop("model").tobytes())
+        return Case(model, arrays, json.loads(arrays.pop("choices").item()))
+
+
+def cut(model, values, outputs, choices, inputs=()):
+    """The part of a model between tensors. `values` has the samples of each."""
+    graph, given = model.graph, {*values, *(c.name for c in model.graph.initializer)}
+    nodes = [node for node in graph.node if not set(inputs).intersection(node.output)]
+    nodes = needed_nodes(nodes, outputs, given)
+    made = {name for node in nodes for name in node.output}
+    needs = dict.fromkeys(name for node in nodes for name in reads(node) if name not in made)
+    samples = {str(name): values[name] for name in needs if name in values}
+    part = onnx.helper.make_graph(
+        nodes,
+        graph.name,
+        [value_info(*item) for item in samples.items()],
+        [value_info(name, values[name]) for name in outputs],
+        [c for c in graph.initializer if c.name in needs],
+    )
+    functions = [f for f in model.functions if f.overload in {node.overload for node in nodes}]
+    settings = {"opset_imports": model.opset_import, "ir_version": model.ir_version}
+    return Case(onnx.helper.make_model(part, functions=functions, **settings), samples, choices)
+
+
+def _quantize_options(r, m):
+    widths = 2, 3, 4, 5, 6, 7, 8, 8, 8, 8, 9, 11, 12, 15, 16, 16
+    options = {"bits": r.choice(widths), "power_of_two": r.random() < 0.15}
+    if r.random() < 0.4:
+        options["weight_bits"] = r.choice(widths)
+    if r.random() < 0.2:
+        options["layers"] = {"*": {"rounding": r.choice(["half-even", "floor", "ceil"])}}
+    return options
+
+
+def _spirv_options(r):
+    return {
+        "profile": r.choice(VARIANTS),
+        "batch": r.choice([1, 1, 2, 3, 5]),
+        "schedules": r.choice([0, r.randrange(1, 1000), r.randrange(1, 1000)]),
+        "dispatch_cost": r.choice([None, None, -1, 1e9]),
+        "staged": r.random() < 0.2,
+    }
+
+
+def _verilog_options(r):
+    """`pace` is the interval as a multiple of the least that the tensors' rows allow."""
+    options = {"part": r.choice([None, None, *PARTS]), "clock": r.choice([None, 20, 50, 150, 250])}
+    if r.random() < 0.35:
+        latency, interface = r.choice([None, None, 1, 2, 3, 9]), r.choice(["axis", "plain"])
+        return options | {"ii": 1, "latency": latency, "interface": interface}
+    options["pace"] = r.choice([None, 1, 1, 2, 3, 7, 30])
+    if r.random() < 0.2:
+        options["latency"] = r.choice([60, 150, 400])
+    if r.random() < 0.3:
+        keys = {
+            "output_lanes": (1, 2, 3),
+            "input_lanes": (1, 2, 5),
+            "multipliers": ("dsp", "fabric"),
+            "weight_memory": ("block", "lut"),
+            "buffer_memory": ("block", "lut"),
+        }
+        options["layers"] = {"*": {k: r.choice(keys[k]) for k in r.sample(list(keys), 2)}}
+    return options
+
+
+def draw(seed):
+    """Every sixth case is for the Verilog target too, and is smaller."""
+    r, rtl = random.Random(f"choices {seed}"), seed % RTL_EVERY == 0
+    m = Sketch(seed, r.choice([24, 64, 150] if rtl else [64, 300, 2000]))
+    made, steps = [m.source()], r.randint(1, 5 if rtl else 7)
+    while len(made) <= steps:
+        x = made[-1] if m.odds(0.8) else m.pick(*made)
+        if y := m.attempt(m.pick(*RULES), x):
+            made.append(y)
+    read = {name for node in m.nodes for name in reads(node)}
+    outputs = [y for y in made[1:] if y not in read or m.odds(0.1)]
+    choices = {"quantize": _quantize_options(r, m), "spirv": _spirv_options(r)}
+    choices |= {"verilog": _verilog_options(r), "stalls": r.randrange(1, 1000)} if rtl else {}
+    return cut(m.model(outputs), {k: x.data for k, x in m.tensors.items()}, outputs, choices)
