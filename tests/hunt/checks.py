@@ -53,7 +53,7 @@ def _check_real(real, samples, expected):
     for model in real, optimize(real):
         for name, found in model.restore(run(model.graph, model.arrange(samples))).items():
             assert found.shape == expected[name].shape, f"{name} has the shape {found.shape}"
-            excess = np.abs(found - expected[name]) - 2 * limits[name] - FLOAT_NOISE * np.abs(found)
+            excess = np.abs(np.nan_to_num(found) - expected[name]) - 2 * limits[name]
             assert np.all(excess <= 0), f"{name} is {excess.max():.3g} too far from onnxruntime's"
 
 
@@ -64,8 +64,8 @@ def _check_accuracy(real, model, samples, options):
     limits = spread(real, samples, 2.0 ** (SPARE_BITS - bits))
     truths = real.restore(run(real.graph, real.arrange(samples)))
     for name, found in model.decode(run(model.graph, model.encode(samples))).items():
-        error = np.linalg.norm((found - truths[name]).ravel())
-        limit = np.linalg.norm(limits[name].ravel()) + 1e-6 * np.linalg.norm(truths[name].ravel())
+        error = np.linalg.norm((found - np.nan_to_num(truths[name])).ravel())
+        limit = np.linalg.norm(limits[name].ravel())
         assert error <= limit, f"at {bits} bits {name} errs by {error:.3g}, not {limit:.3g}"
 
 

@@ -1,4 +1,4 @@
-"""The steps that random models are made of. Each takes a `Sketch` and a tensor, and gives a tensor."""
+"""The steps that random models are made of. Each takes a `Sketch` and a tensor, and gives one."""
 
 import numpy as np
 from onnx import helper, parser
@@ -144,7 +144,10 @@ def piecewise(m, x):
 
 @rule(2)
 def rounding(m, x):
-    return m.op(m.pick("Floor", "Ceil", "Round", "Sign"), m.op("Mul", x, m.pick(2, 9) / x.peak))
+    return m.op(
+        m.pick("Floor", "Ceil", "Round", "Sign"),
+        m.op("Mul", x, m.pick(1, 2, 2.3 / x.peak, 9.1 / x.peak)),
+    )
 
 
 @rule(10, takes=None)
@@ -218,7 +221,8 @@ def where(m, x):
 
 @rule(4)
 def reduce(m, x):
-    kind = m.pick(*"Sum Mean Max Min Sum Mean Max Prod L1 L2 SumSquare LogSum LogSumExp".split())
+    kinds = "Sum Mean Max Min Sum Mean Max Prod L1 L2 SumSquare LogSum LogSumExp"
+    kind = m.pick(*kinds.split())
     ranges = {"LogSum": (0.1, 1e4), "Prod": (0.8, 1.25), "LogSumExp": (-30, 30)}
     x = m.within(x, *ranges.get(kind, (-np.inf, np.inf)))
     settings = {"axes": m.axes(x) if m.odds(0.9) else None, "keepdims": int(m.odds(0.7))}
@@ -459,9 +463,8 @@ def integer_layer(m, x):
 
 @rule(3)
 def integer_operator(m, x):
-    name = m.pick(
-        *"Add Mul Sigmoid LeakyRelu Softmax AveragePool GlobalAveragePool Concat Where".split()
-    )
+    names = "Add Mul Sigmoid LeakyRelu Softmax AveragePool GlobalAveragePool Concat Where"
+    name = m.pick(*names.split())
     x = m.ranked(x, 4) if "Pool" in name else x
     peak = {"Sigmoid": 1, "Softmax": 2, "Mul": x.peak**2}.get(name, x.peak)
     operands, form, settings = list(codes(m, x)), grid(m, peak, "u1"), {}
