@@ -12,7 +12,8 @@ from hwexport.ir.graph import Array
 from hwexport.ir.interpreter import run
 from hwexport.progress import working
 from hwexport.sim import cosim, verilator
-from hwexport.sim.job import Core, Outcome, tail
+from hwexport.sim.job import Core, Outcome, Stuck, tail
+from hwexport.sim.stuck import explain
 from hwexport.targets.hdl.ports import StreamPort
 from hwexport.targets.spirv.devices import choose_device
 from hwexport.targets.spirv.plan import FOLDER, PLAN_FILE, Plan
@@ -94,18 +95,27 @@ def core_of(export: Export) -> Core:
         ports = (
             [StreamPort(**p.packing) for p in side] for side in (manifest.inputs, manifest.outputs)
         )
-        patience = 4 * (manifest.design["ii_cycles"] + manifest.design["latency_cycles"]) + 1000
-        return Core(export.path / "rtl", str(manifest.top), next(ports), next(ports), patience)
+        design = manifest.design
+        cycles = design["ii_cycles"], design["latency_cycles"]
+        layers = {x["name"]: x["layer"] for x in design.get("stages", []) if "layer" in x}
+        folder, top = export.path / "rtl", str(manifest.top)
+        return Core(folder, top, next(ports), next(ports), *cycles, layers)
     except (KeyError, TypeError):
         raise InputError(f"The manifest of {export.path} is damaged. Export again.") from None
 
 
 def simulate(export: Export, engine: str, inputs: Sequence[Array], seed: int = 0) -> Outcome:
-    core = core_of(export)
-    with working("Simulating with stalls" if seed else "Simulating"):
+    def start(core: Core) -> Outcome:
         if engine == "verilator":
             return verilator.simulate(core, inputs, seed)
         return cosim.simulate(core, inputs, seed, icarus=engine == "icarus")
+
+    core = core_of(export)
+    with working("Simulating with stalls" if seed else "Simulating"):
+        try:
+            return start(core)
+        except Stuck as stuck:
+            raise TargetError(f"{stuck}\n{explain(core, stuck, start)}".strip()) from None
 
 
 def run_export(

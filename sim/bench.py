@@ -4,77 +4,147 @@ import json
 import logging
 import os
 import random
-from collections.abc import Iterator
+from asyncio import CancelledError
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import cocotb
 from cocotb.clock import Clock
-from cocotb.simtime import get_sim_time
-from cocotb.triggers import ClockCycles, RisingEdge, SimTimeoutError, with_timeout
+from cocotb.triggers import RisingEdge
 from cocotbext.axi import AxiStreamBus, AxiStreamSink, AxiStreamSource
 
 _PERIOD = 2  # in the simulator's steps
 
 
-def _pauses(seed: str) -> Iterator[bool]:
-    generator = random.Random(seed)
-    while True:
-        odds = generator.choice((0, 0.1, 0.5, 0.9))
-        yield from (generator.random() < odds for _ in range(generator.randint(1, 64)))
+class _Port:
+    """A source or a sink, and what the monitor has seen of its pins."""
+
+    def __init__(self, kind: Any, dut: Any, prefix: str, beats: int, beat_bytes: int) -> None:
+        logging.getLogger(f"cocotb.{dut._name}.{prefix}").setLevel(logging.ERROR)
+        self.name, self.beats, self.beat_bytes = prefix, beats, beat_bytes
+        self.bus = AxiStreamBus.from_prefix(dut, prefix, case_insensitive=False)
+        self.end = kind(self.bus, dut.aclk, dut.aresetn, reset_active_level=False)
+        self.handshake = hasattr(self.bus, "tready")
+        self.restart()
+
+    def restart(self) -> None:
+        self.count, self.seen_valid, self.offered = 0, False, ""
+        self.end.clear()
 
 
-def _attach(kind: Any, dut: Any, port: dict[str, Any], seed: int) -> Any:
-    logging.getLogger(f"cocotb.{dut._name}.{port['prefix']}").setLevel(logging.WARNING)
-    bus = AxiStreamBus.from_prefix(dut, port["prefix"], case_insensitive=False)
-    end = kind(bus, dut.aclk, dut.aresetn, reset_active_level=False)
-    if seed:  # with no handshake, the inputs keep in step
-        end.set_pause_generator(
-            _pauses(f"{seed} {port['prefix'] if hasattr(bus, 'tready') else ''}")
+class _Bench:
+    def __init__(self, dut: Any, work: Path) -> None:
+        self.dut, self.work, self.job = dut, work, json.loads((work / "job.json").read_text())
+        self.pauses, self.samples = (work / "stalls.bin").read_bytes(), self.job["samples"]
+        self.cycle = self.time = self.started = self.quiet = 0
+        self.finished = [0] * self.samples
+        self.inputs: list[_Port] = []
+        self.outputs: list[_Port] = []
+
+    def fault(self, what: str) -> NoReturn:
+        (self.work / "fault.txt").write_text(f"{what} (cycle {self.cycle}).")
+        raise AssertionError(what)
+
+    def read(self, port: _Port, pin: str) -> str:
+        if set(bits := str(getattr(port.bus, pin).value)) - {"0", "1"}:
+            self.fault(f"{port.name}_{pin} is unknown: {bits}")
+        return bits
+
+    async def idle(self, cycles: int, reset: bool = False) -> None:
+        self.dut.aresetn.value = int(not reset)
+        for _ in range(cycles):
+            await RisingEdge(self.dut.aclk)
+            self.cycle += 1
+            for port in self.outputs if reset else ():
+                if self.read(port, "tvalid") == "1":
+                    self.fault(f"{port.name} is valid during a reset")
+        self.dut.aresetn.value = 1
+
+    def send(self, first: int) -> None:
+        """Under stalls, frames end at random beats, since a core must not read `tlast`."""
+        for port in (*self.inputs, *self.outputs):
+            port.restart()
+        for port in self.inputs:
+            data, size = (self.work / f"{port.name}.bin").read_bytes(), port.beats * port.beat_bytes
+            data, generator = data[first * size :] + data[: first * size], random.Random(port.name)
+            start = 0
+            while start < len(data):
+                beats = generator.randint(1, 2 * port.beats) if self.job["reset_at"] else port.beats
+                port.end.send_nowait(data[start : (start := start + beats * port.beat_bytes)])
+
+    def watch_input(self, port: _Port) -> tuple[bool, bool]:
+        """Whether a beat moved, and whether the bench held one back."""
+        valid = port.bus.tvalid.value == 1
+        moved = (not port.handshake or self.read(port, "tready") == "1") and valid
+        port.count += moved
+        self.started = self.started or self.cycle * moved
+        return moved, not valid and port.count < self.samples * port.beats
+
+    def watch_output(self, port: _Port) -> tuple[bool, bool]:
+        beat, last = "", "1"
+        if self.read(port, "tvalid") == "1":
+            last = self.read(port, "tlast") if port.handshake else last
+            beat, port.seen_valid = self.read(port, "tdata") + last, True
+        if port.offered and beat != port.offered:
+            self.fault(f"{port.name} changed a beat before it was taken")
+        port.offered = beat if port.handshake and port.bus.tready.value != 1 else ""
+        if not beat or port.offered or port.count == self.samples * port.beats:
+            return False, bool(port.offered)
+        port.count += 1
+        if int(last) != (port.count % port.beats == 0):
+            self.fault(f"{port.name} has tlast wrong")
+        self.finished[(port.count - 1) // port.beats] = self.cycle
+        return True, False
+
+    async def step(self) -> None:
+        ports = [*self.inputs, *self.outputs]
+        row = self.time * len(ports) % len(self.pauses)
+        for port, pause in zip(ports, self.pauses[row : row + len(ports)]):
+            port.end.pause = bool(pause)
+        for port in self.outputs:  # a sink may wait for valid, so valid must not wait for ready
+            port.end.pause |= bool(self.job["reset_at"]) and not port.seen_valid
+        await RisingEdge(self.dut.aclk)
+        self.cycle, self.time = self.cycle + 1, self.time + 1
+        moved, held = zip(
+            *map(self.watch_input, self.inputs), *map(self.watch_output, self.outputs)
         )
-    return end
+        self.quiet = 0 if any(moved) else self.quiet + (not any(held))
+        if self.quiet > self.job["patience"]:
+            self.fault(f"it stopped before all results of {self.unfinished()[0].name} were out")
 
-
-async def _first_beat(dut: Any, sources: list[Any]) -> int:
-    while True:
-        await RisingEdge(dut.aclk)
-        flags = ((s.bus.tvalid, getattr(s.bus, "tready", s.bus.tvalid)) for s in sources)
-        if any(valid.value == 1 and ready.value == 1 for valid, ready in flags):
-            return int(get_sim_time("step")) // _PERIOD
+    def unfinished(self) -> list[_Port]:
+        return [port for port in self.outputs if port.count < self.samples * port.beats]
 
 
 @cocotb.test()
 async def stream_samples(dut: Any) -> None:
-    work = Path(os.environ["HWEXPORT_JOB"])
-    job = json.loads((work / "job.json").read_text())
-    dut.aresetn.value = 0
-    Clock(dut.aclk, _PERIOD, "step").start(start_high=False)
-    await ClockCycles(dut.aclk, 2)
-    sources = [_attach(AxiStreamSource, dut, port, job["seed"]) for port in job["inputs"]]
-    sinks = [_attach(AxiStreamSink, dut, port, job["seed"]) for port in job["outputs"]]
-    await ClockCycles(dut.aclk, 2)
-    dut.aresetn.value = 1
-    await ClockCycles(dut.aclk, 8)
+    bench = _Bench(dut, Path(os.environ["HWEXPORT_JOB"]))
+    try:
+        await _stream(dut, bench)
+    except CancelledError:  # a source or a sink trips over an unknown value before the monitor does
+        for port in bench.inputs:
+            bench.watch_input(port)
+        for port in bench.outputs:
+            bench.watch_output(port)
+        raise
 
-    for source, port in zip(sources, job["inputs"]):
-        data = (work / f"{port['prefix']}.bin").read_bytes()
-        for start in range(0, len(data), port["bytes"]):
-            source.send_nowait(data[start : start + port["bytes"]])
-    started = cocotb.start_soon(_first_beat(dut, sources))
-    finished = [0] * job["samples"]
-    for sink, port in zip(sinks, job["outputs"]):
-        received = bytearray()
-        for sample in range(job["samples"]):
-            try:
-                frame = await with_timeout(sink.recv(), 8 * _PERIOD * job["patience"], "step")
-            except SimTimeoutError:
-                (work / "fault.txt").write_text("it stopped before all results were out.")
-                raise
-            if len(frame.tdata) != port["bytes"]:
-                (work / "fault.txt").write_text(f"{port['prefix']} has tlast wrong.")
-                raise AssertionError("a frame has the wrong length")
-            received += frame.tdata
-            finished[sample] = max(finished[sample], int(frame.sim_time_end) // _PERIOD)
-        (work / f"{port['prefix']}.bin").write_bytes(received)
-    first = started.result() if started.done() else 0
-    (work / "cycles.txt").write_text(" ".join(map(str, [first, *finished])))
+
+async def _stream(dut: Any, bench: _Bench) -> None:
+    Clock(dut.aclk, _PERIOD, "step").start(start_high=False)
+    await bench.idle(2, reset=True)
+    bench.inputs = [_Port(AxiStreamSource, dut, *port) for port in bench.job["inputs"]]
+    bench.outputs = [_Port(AxiStreamSink, dut, *port) for port in bench.job["outputs"]]
+    await bench.idle(2, reset=True)
+    await bench.idle(8)  # cycles are counted in a core that is up and idle
+    if bench.job["reset_at"]:
+        bench.send(first=bench.samples - 1)  # what outlives the reset must not pass for a result
+        for _ in range(bench.job["reset_at"]):
+            await bench.step()
+        await bench.idle(bench.job["reset_for"], reset=True)
+    bench.send(first=0)
+    while bench.unfinished():
+        await bench.step()
+    for port in bench.outputs:
+        frames = [await port.end.recv() for _ in range(bench.samples)]
+        (bench.work / f"{port.name}.bin").write_bytes(b"".join(frame.tdata for frame in frames))
+    (bench.work / "cycles.txt").write_text(" ".join(map(str, [bench.started, *bench.finished])))

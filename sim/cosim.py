@@ -70,17 +70,18 @@ def _environment(core: Core, work: Path) -> dict[str, str]:
 
 
 def simulate(core: Core, inputs: Sequence[Array], seed: int, icarus: bool) -> Outcome:
-    """With a seed other than zero, every port stalls at random."""
+    """With a seed other than zero, the ports stall and the core is reset on the way."""
 
-    def described(ports: Sequence[StreamPort]) -> list[dict[str, object]]:
-        return [{"prefix": port.prefix, "bytes": port.beats * port.beat_bytes} for port in ports]
+    def described(ports: Sequence[StreamPort]) -> list[tuple[str, int, int]]:
+        return [(port.prefix, port.beats, port.beat_bytes) for port in ports]
 
     with tempfile.TemporaryDirectory(prefix="hwexport-") as scratch:
         work = Path(scratch)
         command = _on_icarus(core, work) if icarus else _on_verilator(core)
-        write_inputs(work, core, inputs)
+        stalls = write_inputs(work, core, inputs, seed)
         job = {"inputs": described(core.inputs), "outputs": described(core.outputs)}
-        settings = {"samples": len(inputs[0]), "seed": seed, "patience": core.patience}
+        settings = {"samples": len(inputs[0]), "patience": core.patience}
+        settings |= {"reset_at": stalls.reset_at, "reset_for": stalls.reset_for}
         (work / "job.json").write_text(json.dumps({**job, **settings}))
         done = run(command, cwd=core.folder, env=_environment(core, work))
         return read_outcome(work, core, done.stdout)

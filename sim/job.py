@@ -1,6 +1,7 @@
 """What a simulator is asked to do, and what it answers. Both go through files in one folder."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from hwexport.errors import TargetError
 from hwexport.ir.graph import Array
+from hwexport.sim.stalls import Stalls, plan_stalls
 from hwexport.targets.hdl.ports import StreamPort
 
 
@@ -19,8 +21,15 @@ class Core:
     top: str
     inputs: Sequence[StreamPort]
     outputs: Sequence[StreamPort]
-    patience: int
-    """The cycles without a beat on any port after which it counts as stuck."""
+    interval: int
+    latency: int
+    layers: Mapping[str, str]
+    """The ONNX node of each stage."""
+
+    @property
+    def patience(self) -> int:
+        """The cycles without a beat on any port after which it counts as stuck."""
+        return 4 * (self.interval + self.latency) + 1000
 
     @property
     def sources(self) -> list[Path]:
@@ -39,17 +48,32 @@ class Outcome:
     """For each sample, the cycle of its last output beat."""
 
 
-def write_inputs(work: Path, core: Core, inputs: Sequence[Array]) -> None:
+class Stuck(TargetError):
+    """The design made no more progress."""
+
+    def __init__(self, message: str, cycle: int, log: str) -> None:
+        super().__init__(message)
+        self.cycle, self.log = cycle, log
+
+
+def write_inputs(work: Path, core: Core, inputs: Sequence[Array], seed: int) -> Stalls:
     for port, codes in zip(core.inputs, inputs):
         port.pack(codes).tofile(work / f"{port.prefix}.bin")
+    count, handshake = len(core.inputs) + len(core.outputs), core.outputs[0].handshake
+    # With no handshake, only the inputs can pause, and only together.
+    stalls = plan_stalls(
+        seed, count if handshake else 1, len(inputs[0]), core.interval, core.latency
+    )
+    np.broadcast_to(stalls.pauses, (len(stalls.pauses), count)).tofile(work / "stalls.bin")
+    return stalls
 
 
 def read_outcome(work: Path, core: Core, log: str) -> Outcome:
     """A bench writes `cycles.txt` if all went well, and `fault.txt` if the design misbehaved."""
     if (work / "fault.txt").exists():
-        raise TargetError(
-            f"The Verilog in {core.folder} is faulty: {(work / 'fault.txt').read_text()}"
-        )
+        message = f"The Verilog in {core.folder} is faulty: {(work / 'fault.txt').read_text()}"
+        stopped = re.search(r"were out \(cycle (\d+)\)\.$", message)
+        raise Stuck(message, int(stopped[1]), log) if stopped else TargetError(message)
     if not (work / "cycles.txt").exists():
         raise TargetError(f"The simulation of {core.folder} failed:\n{tail(log)}")
     started, *finished = map(int, (work / "cycles.txt").read_text().split())

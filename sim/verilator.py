@@ -14,7 +14,7 @@ _OPTIONS = "--prefix", "Vcore", "--x-initial", "unique"
 
 
 def simulate(core: Core, inputs: Sequence[Array], seed: int) -> Outcome:
-    """With a seed other than zero, every port stalls at random."""
+    """With a seed other than zero, the ports stall and the core is reset on the way."""
 
     def sources(work: Path) -> list[Path]:
         lists = (
@@ -31,8 +31,7 @@ def simulate(core: Core, inputs: Sequence[Array], seed: int) -> Outcome:
 
     program = verilate(core, _OPTIONS, sources)
     with tempfile.TemporaryDirectory(prefix="hwexport-") as work:
-        write_inputs(Path(work), core, inputs)
-        done = run(
-            [program, work, *map(str, (len(inputs[0]), seed, core.patience))], cwd=core.folder
-        )
+        stalls = write_inputs(Path(work), core, inputs, seed)
+        settings = len(inputs[0]), core.patience, stalls.reset_at, stalls.reset_for
+        done = run([program, work, *map(str, settings)], cwd=core.folder)
         return read_outcome(Path(work), core, done.stdout)

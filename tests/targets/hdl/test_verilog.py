@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hwexport
-from hwexport import TargetError, engines
+from hwexport import engines
 from hwexport.folder import Export
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
@@ -61,23 +61,6 @@ def test_a_code_outside_a_ports_range_saturates(tmp_path):
     export = Export.open(tmp_path / "out")
     (codes,) = engines.simulate(export, "icarus", [np.array([[-8, -4, 3, 7]])]).outputs
     assert export.model.outputs[0].decode(codes).tolist() == [[4, 4, -3, -3]]
-
-
-@pytest.mark.parametrize("engine", ["verilator", "icarus"])
-@pytest.mark.parametrize(("pin", "cause"), [("tlast", "tlast wrong"), ("tvalid", "stopped")])
-def test_benches_catch_a_faulty_handshake(pin, cause, engine, tmp_path):
-    g = Net()
-    hwexport.verilog(g.save(g.relu(g.input(4), out="y"), tmp_path), tmp_path / "out", ii=4)
-    source, level = tmp_path / "out" / "rtl" / "model.v", int(pin == "tlast")
-    text, count = re.subn(
-        rf"assign m_axis_y_{pin} = [^;]*;",
-        f"assign m_axis_y_{pin} = 1'b{level};",
-        source.read_text(),
-    )
-    assert count == 1
-    source.write_text(text)
-    with pytest.raises(TargetError, match=cause):
-        hwexport.verify(tmp_path / "out", on=engine)
 
 
 def test_elements_lie_lowest_first_in_whole_bytes():

@@ -1,0 +1,40 @@
+"""When each port stalls, and when the core is reset. Both benches follow the same plan."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hwexport.ir.graph import Array
+
+
+@dataclass(frozen=True)
+class Stalls:
+    pauses: Array
+    """As [cycle, port], inputs first. It repeats."""
+    reset_at: int = 0
+    """The cycles of traffic after which a reset comes, and the run starts again. 0 is none."""
+    reset_for: int = 0
+
+
+def _bursts(generator: np.random.Generator, cycles: int) -> Array:
+    odds = np.repeat(generator.choice([0, 0.1, 0.5, 0.9, 1], cycles), generator.integers(1, 17))
+    return np.asarray(generator.random(cycles) < odds[:cycles])
+
+
+def plan_stalls(seed: int, ports: int, samples: int, interval: int, latency: int) -> Stalls:
+    """With a seed of zero, nothing stalls. Otherwise episodes follow each other in a random order.
+
+    Each port by itself stalls in bursts, and once for so long that the core fills up or drains. In
+    one episode all ports stall at random, and in one none does.
+    """
+    if not seed:
+        return Stalls(np.zeros((1, ports), bool))
+    generator, filled = np.random.default_rng(seed), interval + latency
+    length = (samples * interval + latency) // (2 * ports + 2) + 2
+    episodes = [np.stack([_bursts(generator, 2 * length) for _ in range(ports)], 1)]
+    episodes.append(np.zeros((length, ports), bool))
+    for alone in np.eye(ports, dtype=bool):
+        episodes.append(_bursts(generator, length)[:, None] & alone)
+        episodes.append((np.arange(filled + length // 2) < filled)[:, None] & alone)
+    pauses = np.concatenate([episodes[i] for i in generator.permutation(len(episodes))])
+    return Stalls(pauses, int(generator.integers(2, filled + 2)), int(generator.integers(1, 4)))
