@@ -1,11 +1,17 @@
-"""The schedules among which a step can choose, whatever kind of sum it holds."""
+"""The schedules among which a step can choose, whatever kind of sum it holds, and its stage."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 from hwexport.targets.spirv.fusion import Step
-from hwexport.targets.spirv.matrices import MatrixWork
+from hwexport.targets.spirv.general import GeneralStage
+from hwexport.targets.spirv.matrices import MatrixStage, MatrixWork
 from hwexport.targets.spirv.profiles import Profile
 from hwexport.targets.spirv.schedules import Schedule, candidates, cost
+from hwexport.targets.spirv.stage import Stage
+from hwexport.targets.spirv.storage import Arena, ConstantPool
+from hwexport.targets.spirv.tiled import TiledStage
+from hwexport.targets.spirv.windows import RegisterStage
 from hwexport.targets.spirv.work import Work
 
 
@@ -24,3 +30,16 @@ def ranked(work: Work | MatrixWork, profile: Profile) -> dict[Schedule, float]:
     else:
         costs = {s: work.cost(s, profile) for s in work.schedules(profile)}
     return dict(sorted(costs.items(), key=lambda item: item[1]))
+
+
+def stage_for(
+    step: Step, schedule: Schedule | None, profile: Profile, arena: Arena, pool: ConstantPool
+) -> Stage:
+    if (work := work_of(step)) is None:
+        return GeneralStage(step, profile)
+    schedule = schedule or next(iter(ranked(work, profile)))
+    if isinstance(work, MatrixWork):
+        return MatrixStage(step, work, schedule, profile)
+    placed = replace(work, source=arena.packing(step.source), result=arena.packing(step.result))
+    kind = TiledStage if schedule.spread == "tiled" else RegisterStage
+    return kind(step, placed, schedule, profile, pool)

@@ -43,7 +43,7 @@ def chains(stages: Sequence[Stage], profile: Profile, dispatch_cost: float) -> l
         return saved < dispatch_cost and not stage.uses_shared_memory
 
     found = []
-    for small, members in itertools.groupby(stages, is_small):
+    for (small, _), members in itertools.groupby(stages, lambda x: (is_small(x), x.repetition)):
         run, most = list(members), _MAX_CHAIN if small else 1
         found += [run[i : i + most] for i in range(0, len(run), most)]
     return found
@@ -95,10 +95,11 @@ class Writer:
     ) -> tuple[Memory, tuple[int, int, int]]:
         m, workgroup, chained = Module(), self.profile.workgroup, len(chain) > 1
         memory = (
-            BoundMemory(m, workgroup, bindings, coherent=chained)
+            BoundMemory(m, workgroup, bindings, chained or chain[0].has_barriers)
             if bindings
             else AddressedMemory(m, workgroup)
         )
+        memory.repeated = chain[0].repetition is not None
         if chained:
             for index, stage in enumerate(chain):
                 if index:

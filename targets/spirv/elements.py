@@ -1,6 +1,6 @@
 """Emits the code for one element of a tensor: a load if it is stored, or else its computation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -28,7 +28,8 @@ class Elements:
 
     def __init__(self, step: Step, memory: Memory, arena: Arena, pool: ConstantPool) -> None:
         self.step, self.memory, self.module, self.pool = step, memory, memory.module, pool
-        self.packing, self._offsets = cache(arena.packing), arena.offsets
+        self.packing = cache(arena.packing)
+        self.offsets: Mapping[Value, Index | int] = arena.offsets
         self.zero = Index(self.module)
         self._producers = {node.output: node for node in step.nodes}
         self._starts: dict[Value, int] = {}
@@ -51,7 +52,7 @@ class Elements:
 
     def _words(self, x: Value, row: Index, plane: Index) -> list[Index]:
         packing = self.packing(x)
-        first = row * packing.strides[0] + plane * packing.strides[1] + self._offsets[x]
+        first = row * packing.strides[0] + plane * packing.strides[1] + self.offsets[x]
         return [first + i for i in range(packing.cell_words)]
 
     def cell(self, x: Value, row: Index, plane: Index) -> list[int]:
@@ -80,7 +81,10 @@ class Elements:
         return self.to_cell(y, [self.at(y, row, channel) for channel in channels])
 
     def store(self, row: Index, plane: Index, words: Sequence[int]) -> None:
-        for index, word in zip(self._words(self.step.result, row, plane), words):
+        self.store_in(self.step.result, row, plane, words)
+
+    def store_in(self, x: Value, row: Index, plane: Index, words: Sequence[int]) -> None:
+        for index, word in zip(self._words(x, row, plane), words):
             self.memory.store(index, word)
 
     def lookup(self, array: Array, index: Index) -> Int:

@@ -1,19 +1,17 @@
 """From an integer graph to kernels, weights and a plan."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 
 from hwexport.errors import TargetError
 from hwexport.ir.graph import Graph, Value
 from hwexport.ir.names import identifier
-from hwexport.ir.sums import macs
 from hwexport.progress import working
 from hwexport.targets.spirv.batching import batched
-from hwexport.targets.spirv.choices import ranked, work_of
+from hwexport.targets.spirv.choices import stage_for
 from hwexport.targets.spirv.dispatches import MAX_ITERATIONS, Kernel, Writer, chains
 from hwexport.targets.spirv.fusion import Step, partition, underlying
-from hwexport.targets.spirv.general import GeneralStage
-from hwexport.targets.spirv.matrices import MatrixStage, MatrixWork
+from hwexport.targets.spirv.loops import plan_loop
 from hwexport.targets.spirv.memory import Buffer
 from hwexport.targets.spirv.opcodes import FEATURES, Capability
 from hwexport.targets.spirv.plan import (
@@ -24,14 +22,12 @@ from hwexport.targets.spirv.plan import (
     Dispatch,
     Plan,
     Region,
+    Repeat,
     Tuning,
 )
 from hwexport.targets.spirv.profiles import Profile
-from hwexport.targets.spirv.schedules import Schedule
 from hwexport.targets.spirv.stage import Stage
 from hwexport.targets.spirv.storage import Arena, ConstantPool
-from hwexport.targets.spirv.tiled import TiledStage
-from hwexport.targets.spirv.windows import RegisterStage
 
 Files = dict[str, bytes]
 
@@ -58,20 +54,20 @@ def compile_steps(
     tuning: Tuning | None,
 ) -> tuple[Plan, Files]:
     longest = None if profile.addresses else profile.traits.binding_bytes // 4
-    arena, pool, choices = (
-        Arena(steps, [*inputs, *outputs], longest),
-        ConstantPool(),
-        tuning or Tuning(),
-    )
-    _check_size("activations", arena.words)
-    stages = [
-        _stage(step, choices.schedules.get(index), profile, arena, pool)
-        for index, step in enumerate(steps)
-    ]
-    _check_size("weights", pool.words)
+    pool, choices = ConstantPool(), tuning or Tuning()
     threshold = profile.dispatch_cost if choices.dispatch_cost is None else choices.dispatch_cost
+    loops = {x: plan_loop(x, profile, threshold, longest) for x in steps if x.scan}
+    arena = Arena([loops[x].step if x.scan else x for x in steps], [*inputs, *outputs], longest)
+    _check_size("activations", arena.words)
+    stages: list[Stage] = []
+    for index, step in enumerate(steps):
+        if step.scan:
+            stages += loops[step].stages(pool)
+        else:
+            stages.append(stage_for(step, choices.schedules.get(index), profile, arena, pool))
+    _check_size("weights", pool.words)
     writer, kernels = Writer(arena, pool, profile), list[Kernel]()
-    with working("Writing kernels", len(steps)) as advance:
+    with working("Writing kernels", len(stages)) as advance:
         for chain in chains(stages, profile, threshold):
             kernels += writer.kernels(chain)
             advance(len(chain))
@@ -80,6 +76,10 @@ def compile_steps(
     for span in (span for kernel in kernels for span in kernel.touched):
         words[span.buffer] = max(words[span.buffer], span.stop)
     dispatches = [_dispatch(i, kernel, words, profile) for i, kernel in enumerate(kernels)]
+    pairs = zip(kernels, dispatches)
+    for repetition, run in itertools.groupby(pairs, lambda pair: pair[0].stages[0].repetition):
+        if repetition and (members := [dispatch for _, dispatch in run]):
+            members[0].repeat = Repeat(dispatches=len(members), times=repetition.count)
     files = {f"{FOLDER}/{d.file}": kernel.code for d, kernel in zip(dispatches, kernels)}
     files[WEIGHTS_FILE] = pool.tobytes(words["weights"])
     capabilities = {capability for kernel in kernels for capability in kernel.capabilities}
@@ -111,19 +111,6 @@ def _check_size(what: str, words: int) -> None:
         )
 
 
-def _stage(
-    step: Step, schedule: Schedule | None, profile: Profile, arena: Arena, pool: ConstantPool
-) -> Stage:
-    if (work := work_of(step)) is None:
-        return GeneralStage(step, profile)
-    schedule = schedule or next(iter(ranked(work, profile)))
-    if isinstance(work, MatrixWork):
-        return MatrixStage(step, work, schedule, profile)
-    placed = replace(work, source=arena.packing(step.source), result=arena.packing(step.result))
-    kind = TiledStage if schedule.spread == "tiled" else RegisterStage
-    return kind(step, placed, schedule, profile, pool)
-
-
 def _dispatch(index: int, kernel: Kernel, words: dict[Buffer, int], profile: Profile) -> Dispatch:
     nodes, matrix = [n for stage in kernel.stages for n in stage.step.nodes], profile.traits.matrix
     cooperates = matrix and Capability.CooperativeMatrix in kernel.capabilities
@@ -136,5 +123,5 @@ def _dispatch(index: int, kernel: Kernel, words: dict[Buffer, int], profile: Pro
         ),
         subgroup_size=matrix.subgroup if matrix and cooperates else None,
         layers=list(dict.fromkeys(name for node in nodes for name in node.origin)),
-        macs=round(sum(map(macs, nodes)) * kernel.share),
+        macs=round(sum(stage.macs for stage in kernel.stages) * kernel.share),
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.movement import Movement, Reshape
 from hwexport.ir.pointwise import Pointwise
+from hwexport.ir.scan import Result, Scan
 from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.targets.spirv.strides import Strides, strides_of
 
@@ -20,10 +21,12 @@ class Step:
     result: Value
     nodes: tuple[Node, ...]
     reads: tuple[Value, ...]
+    others: tuple[Value, ...] = ()
+    """A scan stores its results beside that."""
 
     @property
     def label(self) -> str:
-        return (self.window or self.product or self.nodes[-1]).label
+        return (self.scan or self.window or self.product or self.nodes[-1]).label
 
     @property
     def graph(self) -> Graph:
@@ -38,6 +41,10 @@ class Step:
     @property
     def window(self) -> Node | None:
         return next((node for node in self.nodes if isinstance(node.op, Conv | Pool)), None)
+
+    @property
+    def scan(self) -> Node | None:
+        return next((node for node in self.nodes if isinstance(node.op, Scan)), None)
 
     @property
     def product(self) -> Node | None:
@@ -90,6 +97,8 @@ def _stored_values(graph: Graph) -> set[Value]:
     matrices = (x for n in graph.nodes if isinstance(n.op, MatMul) for x in n.inputs)
     factors = ((strides_of(graph, x) or Strides.plain(x)).source for x in matrices)
     stored = {underlying(graph, x) for x in (*graph.inputs, *graph.outputs, *windowed, *factors)}
+    loops = (n for n in graph.nodes if isinstance(n.op, Scan | Result))
+    stored |= {underlying(graph, x) for node in loops for x in (*node.inputs, node.output)}
     ends, epilogues = _epilogue_ends(graph, stored)
     stored |= ends
     cost: dict[Value, int] = {}
@@ -114,6 +123,8 @@ def partition(graph: Graph) -> list[Step]:
     stored, steps = _stored_values(graph), []
     position = {node: index for index, node in enumerate(graph.nodes)}
     for last in (node for node in graph.nodes if node.output in stored):
+        if isinstance(last.op, Result):
+            continue
         nodes, reads, pending = {last}, dict[Value, None](), list(last.inputs)
         while pending:
             if (x := pending.pop()) in stored:
@@ -121,7 +132,7 @@ def partition(graph: Graph) -> list[Step]:
             elif (node := graph.producers[x]) not in nodes:
                 nodes.add(node)
                 pending += node.inputs
-        steps.append(
-            Step(last.output, tuple(sorted(nodes, key=position.__getitem__)), tuple(reads))
-        )
+        results = graph.consumers[last.output] if isinstance(last.op, Scan) else []
+        ordered = tuple(sorted([*nodes, *results], key=position.__getitem__))
+        steps.append(Step(last.output, ordered, tuple(reads), tuple(n.output for n in results)))
     return steps

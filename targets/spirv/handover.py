@@ -26,9 +26,11 @@ cc -std=c99 -O2 host/example.c host/hwexport.c -lvulkan -lm -o example
 1. Make the arena, a buffer of `arena_bytes`, and load `kernels/weights.bin` into a second buffer.
 2. Make a compute pipeline from each dispatch's `file`. The entry point is `main`. If the dispatch
    has a `subgroup_size`, require that size, and full subgroups.
-3. With `device_addresses`, push 16 bytes of constants: the weights' address, and the arena's.
+3. Push three 64-bit constants: with `device_addresses` the weights' address and the arena's, or
+   else two zeros, and then the turn, which is zero for now.
 4. Record the dispatches in order with their `groups`, and a memory barrier after each. A dispatch's
-   `bindings` are the storage buffers of set 0, in order.
+   `bindings` are the storage buffers of set 0, in order. One with a `repeat` starts a run of
+   `dispatches` that is recorded `times` times over, with turns 0, 1, 2 and so on.
 5. For a run, write the inputs into the arena, submit, wait, and read the outputs.
 
 A port is a matrix of `rows` by `channels` codes of `bits` each, little-endian, from the 32-bit word

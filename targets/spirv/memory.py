@@ -7,10 +7,20 @@ from typing import Literal, NamedTuple
 from hwexport.targets.spirv.index import Index
 from hwexport.targets.spirv.integers import Int
 from hwexport.targets.spirv.module import Module
-from hwexport.targets.spirv.opcodes import Access, BuiltIn, Capability, Decoration, Op, Storage
+from hwexport.targets.spirv.opcodes import (
+    Access,
+    BuiltIn,
+    Capability,
+    Decoration,
+    Glsl,
+    Op,
+    Storage,
+)
 
 Buffer = Literal["arena", "weights"]
 
+TURN_OFFSET, PUSHED_BYTES = 16, 24
+"""The push constants are two addresses, and the turn of a repeated dispatch."""
 _BINDING_ALIGNMENT = 64
 """In words: the largest minStorageBufferOffsetAlignment that Vulkan allows."""
 
@@ -45,6 +55,27 @@ class Memory(ABC):
         self._patterns: dict[Int, Sequence[int]] = {}
         """The value, in each invocation of a workgroup, of the numbers that depend on no more."""
         self._lane = self._find_lane()
+        self.repeated = False
+        """Its push constants go on, with the number of the turn."""
+
+    def _pushed(self, index: int, bits: int) -> int:
+        """The push constants, as an array of words of this width."""
+        m, kind, size = self.module, self.module.integer(bits), bits // 8
+        length = (PUSHED_BYTES if self.repeated else TURN_OFFSET) // size
+        block = m.global_variable(Storage.PushConstant, m.block(kind, size, length))
+        pointer = m.pointer(Storage.PushConstant, kind)
+        field = m.pure(Op.AccessChain, pointer, block, m.constant(0), m.constant(index))
+        return m.pure(Op.Load, kind, field)
+
+    def _turn(self) -> int:
+        return self._pushed(TURN_OFFSET // 4, 32)
+
+    def turn(self, count: int) -> Index:
+        """Of a dispatch that is repeated `count` times."""
+        m = self.module
+        return Index.of(
+            Int(m, (m.glsl(Glsl.UMin, self._turn(), m.constant(count - 1)),), 0, count - 1)
+        )
 
     def _find_lane(self) -> int:
         return self.module.built_in(BuiltIn.LocalInvocationIndex)
@@ -131,18 +162,18 @@ class AddressedMemory(Memory):
         in_subgroup = m.built_in(BuiltIn.SubgroupLocalInvocationId)
         return m.compute(Op.Select, whole, in_subgroup, super()._find_lane())
 
+    def _turn(self) -> int:
+        return self.module.compute(Op.UConvert, self._pushed(TURN_OFFSET // 8, 64))
+
     def _element(self, buffer: Buffer, index: Index, kind: int, words: int = 1) -> int:
         """Elements that differ by a constant share their base address."""
         m, long = self.module, self.module.integer(64)
         m.capabilities.add(Capability.PhysicalStorageBufferAddresses)
         key = "base", buffer, index.terms, kind
         if key not in m.known:
-            pushed = m.global_variable(Storage.PushConstant, m.block(long, 8, 2))
-            which = m.constant(0), m.constant(int(buffer == "arena"))
-            field = m.pure(Op.AccessChain, m.pointer(Storage.PushConstant, long), pushed, *which)
             moving = m.pure(Op.UConvert, long, (index + -index.lo).value().low)
             distance = m.pure(Op.IMul, long, moving, m.constant(4, 64))
-            address = m.pure(Op.IAdd, long, m.pure(Op.Load, long, field), distance)
+            address = m.pure(Op.IAdd, long, self._pushed(int(buffer == "arena"), 64), distance)
             array = m.pointer(Storage.PhysicalStorageBuffer, m.block(kind, 4 * words))
             m.known[key] = m.pure(Op.ConvertUToPtr, array, address)
         pointer, at = m.pointer(Storage.PhysicalStorageBuffer, kind), index.lo // words

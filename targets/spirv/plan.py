@@ -3,10 +3,12 @@
 The defaults are what a plan of format version 1 means.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
+from hwexport.ir.scan import MAX_STEPS
 from hwexport.targets.spirv.memory import Buffer
 from hwexport.targets.spirv.profiles import PROFILES, Name, Profile, Traits
 from hwexport.targets.spirv.schedules import Schedule
@@ -23,11 +25,19 @@ class Binding(BaseModel, frozen=True):
     bytes: PositiveInt
 
 
+class Repeat(BaseModel):
+    """So many dispatches, from this one on, run so many times. Each time pushes its number."""
+
+    dispatches: PositiveInt
+    times: int = Field(ge=1, le=MAX_STEPS)
+
+
 class Dispatch(BaseModel):
     file: str
     groups: tuple[PositiveInt, PositiveInt, PositiveInt]
     bindings: tuple[Binding, ...] | None = Field(None, max_length=4)
     subgroup_size: PositiveInt | None = None
+    repeat: Repeat | None = None
     layers: list[str]
     macs: NonNegativeInt
 
@@ -77,6 +87,16 @@ class Plan(BaseModel):
     def environment(self) -> str:
         """The oldest Vulkan that the kernels are valid for, as spirv-val names it."""
         return "vulkan1.2" if self.needs - {"shaderIntegerDotProduct"} else "vulkan1.1"
+
+    def order(self) -> Iterator[tuple[int, int | None]]:
+        """The number of each dispatch to record, with its turn if it is repeated."""
+        first = 0
+        while first < len(self.dispatches):
+            repeat = self.dispatches[first].repeat
+            run = range(first, len(self.dispatches))[: repeat.dispatches if repeat else 1]
+            for turn in range(repeat.times) if repeat else [None]:
+                yield from ((index, turn) for index in run)
+            first = run.stop
 
     def size(self, buffer: Buffer) -> int:
         return self.arena_bytes if buffer == "arena" else self.weights_bytes

@@ -11,6 +11,7 @@ from hwexport.ir.graph import Array
 from hwexport.targets.spirv.context import Buffer, Context
 from hwexport.targets.spirv.devices import Device, binding
 from hwexport.targets.spirv.dispatches import MAX_BINDINGS
+from hwexport.targets.spirv.memory import PUSHED_BYTES
 from hwexport.targets.spirv.pipelines import compile_kernels
 from hwexport.targets.spirv.plan import FOLDER, WEIGHTS_FILE, Binding, Plan, Region
 
@@ -106,7 +107,7 @@ class Runtime:
         kind = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
         slots = [vk.VkDescriptorSetLayoutBinding(i, kind, 1, stage) for i in range(MAX_BINDINGS)]
         layouts = [context.create("DescriptorSetLayout", pBindings=slots)]
-        pushed = [vk.VkPushConstantRange(stage, 0, 16)]
+        pushed = [vk.VkPushConstantRange(stage, 0, PUSHED_BYTES)]
         self._layout = context.create(
             "PipelineLayout", pSetLayouts=layouts, pPushConstantRanges=pushed
         )
@@ -132,17 +133,24 @@ class Runtime:
         compute, end = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
         if self._staging:
             context.copy(commands, self._staging, self._arena, _spans(plan.inputs))
-        if plan.device_addresses:
-            pushed = vk.ffi.new(
-                "uint64_t[]", list(map(context.address, (self._weights, self._arena)))
+        buffers = (self._weights, self._arena) if plan.device_addresses else ()
+        addresses, order = list(map(context.address, buffers)) or [0, 0], list(plan.order())
+
+        def push(turn: int) -> None:
+            data, stage = (
+                vk.ffi.new("uint64_t[]", [*addresses, turn]),
+                vk.VK_SHADER_STAGE_COMPUTE_BIT,
             )
-            vk.vkCmdPushConstants(
-                commands, self._layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 16, pushed
-            )
+            vk.vkCmdPushConstants(commands, self._layout, stage, 0, PUSHED_BYTES, data)
+
+        push(0)
         if queries:
-            vk.vkCmdResetQueryPool(commands, queries, 0, len(self._pipelines) + 1)
+            vk.vkCmdResetQueryPool(commands, queries, 0, len(order) + 1)
             vk.vkCmdWriteTimestamp(commands, end, queries, 0)
-        for index, (pipeline, dispatch) in enumerate(zip(self._pipelines, plan.dispatches), 1):
+        for index, (number, turn) in enumerate(order, 1):
+            pipeline, dispatch = self._pipelines[number], plan.dispatches[number]
+            if turn is not None:
+                push(turn)
             if (sets := self._sets.get(plan.bindings(dispatch))) is not None and sets is not bound:
                 vk.vkCmdBindDescriptorSets(
                     commands, compute, self._layout, 0, 1, bound := sets, 0, None
@@ -179,7 +187,8 @@ class Runtime:
 
     def timer(self) -> Callable[[], Array] | None:
         """A function that runs again and gives each kernel's milliseconds, if the device can."""
-        vk, context, count = self.vk, self._context, len(self._pipelines) + 1
+        order = [index for index, _ in self.plan.order()]
+        vk, context, count = self.vk, self._context, len(order) + 1
         if not self.device.tick_ns:
             return None
         queries = context.create(
@@ -197,6 +206,6 @@ class Runtime:
             vk.vkGetQueryPoolResults(
                 context.handle, queries, 0, count, ticks.nbytes, data, 8, flags
             )
-            return np.asarray(np.diff(ticks) * self.device.tick_ns / 1e6)
+            return np.bincount(order, np.diff(ticks) * self.device.tick_ns / 1e6)
 
         return measure

@@ -2,14 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from hwexport.ir.graph import Node
+from hwexport.ir.sums import macs
 from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.fusion import Step
 from hwexport.targets.spirv.index import Index
 from hwexport.targets.spirv.integers import Int
 from hwexport.targets.spirv.schedules import Schedule
 from hwexport.targets.spirv.storage import Packing
+
+
+@dataclass(frozen=True, eq=False)
+class Repetition:
+    """Neighbouring stages that share one run `count` times over, as a group."""
+
+    count: int
 
 
 class Stage(ABC):
@@ -20,6 +29,13 @@ class Stage(ABC):
     cost: float
     """Of one workgroup, in the profile's units."""
     uses_shared_memory = False
+    has_barriers = False
+    """It reads what other invocations of its workgroup have stored."""
+    repetition: Repetition | None = None
+
+    @property
+    def macs(self) -> int:
+        return sum(map(macs, self.step.nodes))
 
     @abstractmethod
     def emit(self, code: Elements, group: Index) -> None:

@@ -105,7 +105,8 @@ class Arena:
         last = {x: index for index, step in enumerate(steps) for x in step.reads}
         lives = dict.fromkeys(ports, (0, len(steps)))
         for index, step in enumerate(steps):
-            lives.setdefault(step.result, (index, last.get(step.result, index)))
+            for y in step.result, *step.others:
+                lives.setdefault(y, (index, last.get(y, index)))
         margin = _aligned(max(map(self._overhang, steps), default=0))
         placed: list[tuple[int, int, int, int]] = []
         self.offsets: dict[Value, int] = {}

@@ -145,7 +145,8 @@ def tune(
         plan, files = export(graph, profile, batch, tuning)
         rivals.setdefault(repr(plan.dispatches).encode(), (plan, files))
     field, inputs = [present, *rivals.values()], _samples(stacked.inputs)
-    outputs = run(stacked, inputs)
+    outputs = run(graph, [codes.reshape(-1, *x.shape) for codes, x in zip(inputs, graph.inputs)])
+    outputs = [codes.reshape(len(inputs[0]), -1) for codes in outputs]
     with ExitStack() as stack, working("Comparing plans"):
         runtimes = [_load(stack, compiled, device) for compiled in field]
         right = [runtime for runtime in runtimes if _is_right(runtime, inputs, outputs)]

@@ -44,6 +44,12 @@ typedef struct {
     unsigned char *mapped;
 } Buffer;
 
+typedef struct {
+    VkPipeline pipeline;
+    VkDescriptorSet set;
+    uint32_t groups[3];
+} Kernel;
+
 /* Memory that lives as long as the model. */
 typedef struct Block {
     struct Block *next;
@@ -72,7 +78,8 @@ struct hwexport_model {
     VkDescriptorPool descriptor_pool;
     VkPipelineLayout layout;
     VkPipelineCache cache;
-    VkPipeline *pipelines;
+    Kernel *kernels;
+    uint64_t pushed[3]; /* the addresses of the weights and the arena, and a repeat's turn */
 };
 typedef hwexport_model Model;
 
@@ -655,7 +662,7 @@ static void save_cache(Model *m, const char *path) {
 
 static hwexport_status create_layout(Model *m) {
     VkDescriptorSetLayoutBinding slots[MAX_BINDINGS] = {{0}};
-    VkPushConstantRange pushed = {VK_SHADER_STAGE_COMPUTE_BIT, 0, 16};
+    VkPushConstantRange pushed = {VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof m->pushed};
     VkDescriptorPoolSize size = {VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 0};
     INFO(VkDescriptorSetLayoutCreateInfo, set, DESCRIPTOR_SET_LAYOUT_CREATE_INFO);
     INFO(VkPipelineLayoutCreateInfo, layout, PIPELINE_LAYOUT_CREATE_INFO);
@@ -677,13 +684,12 @@ static hwexport_status create_layout(Model *m) {
     size.descriptorCount = MAX_BINDINGS * pool.maxSets;
     pool.poolSizeCount = 1;
     pool.pPoolSizes = &size;
-    REQUIRE(m->pipelines = allocate(m, pool.maxSets, sizeof *m->pipelines), MEMORY);
+    REQUIRE(m->kernels = allocate(m, pool.maxSets, sizeof *m->kernels), MEMORY);
     return translated(vkCreateDescriptorPool(m->device, &pool, NULL, &m->descriptor_pool));
 }
 
-static hwexport_status bind_pipeline(Model *m, const char *dispatch) {
+static hwexport_status create_pipeline(Model *m, const char *dispatch, VkPipeline *pipeline) {
     const char *name = string(m, member(dispatch, "file")), *subgroup = member(dispatch, "subgroup_size");
-    VkPipeline *pipeline = &m->pipelines[m->kernel_count++];
     VkResult result;
     char *code;
     INFO(VkShaderModuleCreateInfo, module, SHADER_MODULE_CREATE_INFO);
@@ -710,12 +716,10 @@ static hwexport_status bind_pipeline(Model *m, const char *dispatch) {
     info.layout = m->layout;
     result = vkCreateComputePipelines(m->device, m->cache, 1, &info, NULL, pipeline);
     vkDestroyShaderModule(m->device, info.stage.module, NULL);
-    VK(result);
-    vkCmdBindPipeline(m->commands, VK_PIPELINE_BIND_POINT_COMPUTE, *pipeline);
-    return HWEXPORT_OK;
+    return translated(result);
 }
 
-static hwexport_status bind_buffers(Model *m, const char *dispatch) {
+static hwexport_status describe_buffers(Model *m, const char *dispatch, VkDescriptorSet *set) {
     const char *bindings = member(dispatch, "bindings"), *binding = first(bindings);
     size_t count = bindings ? length_of(bindings) : m->addresses ? 1 : 2;
     VkDescriptorBufferInfo span;
@@ -741,24 +745,39 @@ static hwexport_status bind_buffers(Model *m, const char *dispatch) {
         REQUIRE(span.range <= m->properties.limits.maxStorageBufferRange, FEATURE);
         vkUpdateDescriptorSets(m->device, 1, &write, 0, NULL);
     }
-    vkCmdBindDescriptorSets(m->commands, VK_PIPELINE_BIND_POINT_COMPUTE, m->layout, 0, 1,
-                            &write.dstSet, 0, NULL);
+    *set = write.dstSet;
     return HWEXPORT_OK;
 }
 
-static hwexport_status push_addresses(const Model *m) {
+static hwexport_status find_addresses(Model *m) {
     /* Looked up, since the loaders of some Vulkan 1.1 systems do not export it. */
     PFN_vkGetBufferDeviceAddress address =
         (PFN_vkGetBufferDeviceAddress)vkGetDeviceProcAddr(m->device, "vkGetBufferDeviceAddress");
-    uint64_t pushed[2];
     INFO(VkBufferDeviceAddressInfo, info, BUFFER_DEVICE_ADDRESS_INFO);
     REQUIRE(address, FEATURE);
     for (int i = 0; i < 2; i++) {
         info.buffer = m->buffers[i ? ARENA : WEIGHTS].handle;
-        pushed[i] = address(m->device, &info);
+        m->pushed[i] = address(m->device, &info);
     }
-    vkCmdPushConstants(m->commands, m->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof pushed, pushed);
     return HWEXPORT_OK;
+}
+
+static hwexport_status create_kernel(Model *m, const char *dispatch) {
+    Kernel *kernel = &m->kernels[m->kernel_count++];
+    const char *count = first(member(dispatch, "groups"));
+    for (int i = 0; i < 3; i++, count = next(count)) kernel->groups[i] = (uint32_t)integer(m, count, 1, 65535);
+    TRY(create_pipeline(m, dispatch, &kernel->pipeline));
+    return describe_buffers(m, dispatch, &kernel->set);
+}
+
+static void dispatch_kernel(Model *m, const Kernel *kernel) {
+    vkCmdPushConstants(m->commands, m->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof m->pushed, m->pushed);
+    vkCmdBindPipeline(m->commands, VK_PIPELINE_BIND_POINT_COMPUTE, kernel->pipeline);
+    if (kernel->set)
+        vkCmdBindDescriptorSets(m->commands, VK_PIPELINE_BIND_POINT_COMPUTE, m->layout, 0, 1,
+                                &kernel->set, 0, NULL);
+    vkCmdDispatch(m->commands, kernel->groups[0], kernel->groups[1], kernel->groups[2]);
+    barrier(m);
 }
 
 static hwexport_status record_inference(Model *m) {
@@ -766,15 +785,15 @@ static hwexport_status record_inference(Model *m) {
     TRY(begin_commands(m));
     for (i = 0; m->staged && i < m->port_count[INPUTS]; i++)
         copy(m, STAGING, ARENA, &m->ports[INPUTS][i].span);
-    if (m->addresses) TRY(push_addresses(m));
-    for (const char *d = first(member(m->plan, "dispatches")); d; d = next(d)) {
-        const char *count = first(member(d, "groups"));
-        uint32_t groups[3];
-        for (i = 0; i < 3; i++, count = next(count)) groups[i] = (uint32_t)integer(m, count, 1, 65535);
-        TRY(bind_pipeline(m, d));
-        TRY(bind_buffers(m, d));
-        vkCmdDispatch(m->commands, groups[0], groups[1], groups[2]);
-        barrier(m);
+    if (m->addresses) TRY(find_addresses(m));
+    for (const char *d = first(member(m->plan, "dispatches")); d;) {
+        const char *repeat = member(d, "repeat");
+        int64_t left = repeat ? integer(m, member(repeat, "dispatches"), 1, INT32_MAX) : 1;
+        uint64_t times = repeat ? (uint64_t)integer(m, member(repeat, "times"), 1, 65536) : 1;
+        size_t start = m->kernel_count;
+        for (; d && left--; d = next(d)) TRY(create_kernel(m, d));
+        for (m->pushed[2] = 0; m->pushed[2] < times; m->pushed[2]++)
+            for (i = start; i < m->kernel_count; i++) dispatch_kernel(m, &m->kernels[i]);
     }
     for (i = 0; m->staged && i < m->port_count[OUTPUTS]; i++)
         copy(m, ARENA, STAGING, &m->ports[OUTPUTS][i].span);
@@ -852,7 +871,7 @@ void hwexport_destroy(hwexport_model *m) {
     if (m->device) {
         vkDeviceWaitIdle(m->device);
         vkDestroyCommandPool(m->device, m->command_pool, NULL);
-        while (m->kernel_count--) vkDestroyPipeline(m->device, m->pipelines[m->kernel_count], NULL);
+        while (m->kernel_count--) vkDestroyPipeline(m->device, m->kernels[m->kernel_count].pipeline, NULL);
         vkDestroyPipelineCache(m->device, m->cache, NULL);
         vkDestroyPipelineLayout(m->device, m->layout, NULL);
         vkDestroyDescriptorPool(m->device, m->descriptor_pool, NULL);
