@@ -91,8 +91,8 @@ def _by_table(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Num:
     lo, hi = map(sum, zip(*(product_range(_range(a), _range(b)) for a, b in pairs)))
 
     def make(*wires: Wire) -> Wire:
-        assert dp.logic
-        index, tables = dp.logic.wire(hdl.Cat(wires)), tuple(map(_range, operands))
+        index = dp.logic.wire(hdl.Cat(wires)) if dp.logic else hdl.Cat(wires)  # unrolled: no logic
+        tables = tuple(map(_range, operands))
         columns = _truth_tables(tables, width(lo, hi))
         return hdl.Cat((hdl.C(column, 1 << len(index)) >> index)[0] for column in columns)
 
