@@ -208,7 +208,9 @@ class Context:
         """The same tensor with no zero point, as a product needs it."""
         grid = common_grid([term.linear()], through_zero=True)
         if grid is None or grid.bits > term.value.bounds.bits + 8:
-            grid = Format.of(term.scale / 16, 0, -(1 << 62), 1 << 62)
+            # An exact step says nothing of the precision: a constant or a flag has a huge one.
+            extra = WIDE - np.frexp(term.reach.max())[1] if term.exact else 0
+            grid = Format.of(term.scale / 2.0 ** max(extra, 4), 0, -(1 << 62), 1 << 62)
             term = replace(term, exact=False)
         return self.on_grid(term.linear(), grid)
 

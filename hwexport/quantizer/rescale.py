@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +15,7 @@ from hwexport.ir.real import ROUND, Rounding
 from hwexport.quantizer.linear import Format, Linear, Term, is_whole
 
 UNBOUNDED = 1 << 62
+_GUARD_BITS = 16
 
 
 def integers(data: ArrayLike) -> Array:
@@ -84,6 +86,18 @@ def _shifts(
     return compact(shift if wider or too_long else top)
 
 
+def _shortened(builder: Builder, term: Term, ratio: Array, shift: Array, to: Format) -> Term:
+    """A term so wide that it leaves no room for its multiplier gives up bits far below a step."""
+    wanted, dropped = np.ldexp(ratio, shift), -_GUARD_BITS - int(np.frexp(np.abs(ratio).max())[1])
+    error = np.abs(np.rint(wanted) - wanted)
+    coarse = error > np.abs(wanted) * 2.0 ** -min(to.bits + 2, _GUARD_BITS)
+    harmful = error * term.reach.max() > np.ldexp(0.25, shift)
+    if not 0 < dropped < term.value.bounds.bits or not np.any(coarse & harmful):
+        return term
+    value = combine(builder, [(term.value, 1)], 1 << dropped - 1, dropped)
+    return Term.of(value, term.scale * 2.0**dropped, term.zero / 2.0**dropped, term.exact)
+
+
 def rescale(
     builder: Builder, x: Linear, to: Format, mode: Rounding = "up", precision: int | None = None
 ) -> Value:
@@ -103,6 +117,9 @@ def rescale(
         offset = np.clip(offset, to.lo - lift - swing - 2, to.hi - lift + swing + 2)
     leeway = 2.0 ** (8 - precision) if precision else 1 / 32
     shift = _shifts(terms, ratios, offset + lift, precision or to.bits + 3, leeway)
+    shortened = [_shortened(builder, *pair, shift, to) for pair in zip(terms, ratios)]
+    if any(new is not old for new, old in zip(shortened, terms)):
+        return rescale(builder, replace(x, terms=tuple(shortened)), to, mode, precision)
     if mode == "even" and np.any((shift == 0) & is_whole(2 * offset) & ~is_whole(offset)):
         shift = np.maximum(shift, 1)
 
@@ -139,5 +156,5 @@ def rescale(
     total = integers(total)
     if max(value.channels for value in operands) < math.prod(x.shape[-1:]):  # one feeds them all
         total = total + np.zeros(x.shape[-1:], np.int64)
-    op = Rescale(multipliers, total, shift, *limits, "even" if to_even else "floor")
+    op = Rescale(multipliers, total, integers(shift), *limits, "even" if to_even else "floor")
     return combine(builder, [(_emit(builder, op, operands), 1)], late)

@@ -68,27 +68,36 @@ def _from_float(codes: Array) -> Array:
     )
 
 
+def _by_distance(curve: Curve, origin: int, sign: int) -> Curve:
+    return lambda codes: curve(origin + sign * _from_float(codes)[::sign])[::sign]
+
+
 def tabulate(builder: Builder, x: Value, curve: Curve, judged: Array | None = None) -> Value:
     """Look `x` up, to within a step at the codes `judged`, or at all codes.
 
-    A curve that is too steep near zero for even knots, as a logarithm is, gets some in each octave.
+    A curve that is too steep for even knots, as a logarithm is, gets some in each octave of the
+    distance from zero, or else from an end of the curve.
     """
     lo, hi = live_span(curve, x.bounds.min, x.bounds.max)
     judged = probes(lo, hi) if judged is None else np.unique(np.clip(judged, lo, hi))
     table, error = _fit(curve, lo, hi, judged)
-    if (
-        (error or len(table.entries) > 1 << DIRECT_BITS + 1)
-        and lo >= 0
-        and x.bounds.bits <= 61 - MANTISSA
-    ):
-        ends = map(int, _to_float(np.array([lo, hi])))
-        floating, its_error = _fit(
-            lambda c: curve(_from_float(c)), next(ends), next(ends), _to_float(judged)
-        )
-        if (its_error, 2 * len(floating.entries)) < (error, len(table.entries)):
-            mantissa, exponent = split_octaves(builder, x)
-            half = 1 << MANTISSA - 1
-            table, x = floating, combine(builder, [(exponent, half), (mantissa, 1)], -half)
+    pole = None
+    for origin, sign in ((0, 1), (lo, 1), (hi, -1)) if x.bounds.bits <= 61 - MANTISSA else ():
+        near, far = sorted(sign * (end - origin) for end in (lo, hi))
+        large = not origin and len(table.entries) > 1 << DIRECT_BITS + 1
+        if near >= 0 and (error or large):
+            ends = map(int, _to_float(np.array([near, far])))
+            distances = _to_float(sign * (judged[::sign] - origin))
+            floating, its_error = _fit(
+                _by_distance(curve, origin, sign), next(ends), next(ends), distances
+            )
+            if (its_error, 2 * len(floating.entries)) < (error, len(table.entries)):
+                table, error, pole = floating, its_error, (origin, sign)
+    if pole:
+        origin, sign = pole
+        mantissa, exponent = split_octaves(builder, combine(builder, [(x, sign)], -sign * origin))
+        half = 1 << MANTISSA - 1
+        x = combine(builder, [(exponent, half), (mantissa, 1)], -half)
     return builder.add(table, x)
 
 

@@ -23,6 +23,9 @@ class Case:
     choices: dict
     """The options of `quantize`, and those of `spirv` and `verilog` if they are to be checked."""
 
+    def __str__(self):
+        return f"{onnx.printer.to_text(self.model.graph)}\n{self.choices}"
+
     def save(self, path):
         model = np.frombuffer(self.model.SerializeToString(), np.uint8)
         np.savez_compressed(path, model=model, choices=json.dumps(self.choices), **self.samples)

@@ -44,6 +44,6 @@ def spread(real, samples, level):
             noisy[y] = array if _is_exact(node.op, clean[y]) else disturbed(y, array)
         for port, y in zip(real.outputs, graph.outputs):
             change = np.abs(noisy[y].reshape(_RUNS, *clean[y].shape) - clean[y]).max(0)
-            least = level * np.abs(clean[y]).max() * port.dtype.startswith("float")
+            least = level * (np.abs(clean[y]).max() or 1) * port.dtype.startswith("float")
             changes.append(np.nan_to_num(change.clip(least), nan=_UNDEFINED, posinf=_UNDEFINED))
     return real.restore(changes)

@@ -1,0 +1,50 @@
+"""./dev hunt [FIRST [COUNT]]: checks the cases of these seeds, and shrinks those that fail."""
+
+import logging
+import signal
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from hwexport.tools.libraries import load_cxx_runtime
+
+FOUND = Path(__file__).with_name("found")
+_CPU_SECONDS = 600
+
+
+def _give_up(*_):
+    raise TimeoutError(f"no end after {_CPU_SECONDS} s")
+
+
+def main(first=0, count=2100):
+    load_cxx_runtime()  # before NumPy, or the validation layer cannot load
+    from hwexport.errors import Refusal
+    from tests.hunt.cases import draw
+    from tests.hunt.checks import Failure, check
+    from tests.hunt.shrink import shrink
+
+    logging.getLogger("hwexport").addHandler(logging.NullHandler())
+    signal.signal(signal.SIGPROF, _give_up)
+    tally = Counter()
+    for seed in range(first, first + count):
+        print(seed, end=" ", flush=True)  # first, since a driver's crash leaves no other trace
+        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS, _CPU_SECONDS)
+        with tempfile.TemporaryDirectory() as work:
+            case, note = draw(seed), ""
+            try:
+                outcome = check(case, Path(work))
+            except Refusal as refusal:
+                outcome, note = ["refused"], refusal.problems[0].cause
+            except Failure as failure:
+                small, cause = shrink(case, failure, Path(work))
+                small.save(path := FOUND / f"seed{seed}.npz")
+                outcome, note = ["failed"], f"{cause}\n{small}\nIt is now the test case {path}."
+        tally.update(outcome)
+        print(*outcome, note)
+    print(", ".join(f"{number} {name}" for name, number in tally.items()))
+    return int("failed" in tally)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
