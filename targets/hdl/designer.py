@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from hwexport.targets.hdl.budget import Budget
 from hwexport.targets.hdl.cost import Cost
 from hwexport.targets.hdl.folds import Folding, Layer
 from hwexport.targets.hdl.latency import latency
+from hwexport.targets.hdl.loops import Previous, opened
 from hwexport.targets.hdl.lowering import Choice, Lowering, folded_constants
 from hwexport.targets.hdl.network import Network
 from hwexport.targets.hdl.placement import likely_costs, place_memories
@@ -37,6 +38,7 @@ Paces = Mapping[Value, int]
 class Design:
     network: Network
     interval: int
+    paces: Paces
 
     @cached_property
     def latency(self) -> int:
@@ -62,6 +64,7 @@ class Designer:
     """It remembers what each choice for each node costs, since a search asks again and again."""
 
     def __init__(self, graph: Graph, request: Request) -> None:
+        graph, self.loops = opened(graph)
         self.graph, self.request = graph, request
         self.budget = Budget(request.fabric.family, request.part)
         self._constants = folded_constants(graph)
@@ -72,9 +75,16 @@ class Designer:
         self._priced: dict[object, list[tuple[Cost, float]]] = {}
         self._foldings: dict[tuple[Node, int], list[Folding]] = {}
 
-    def uniform(self, pace: int) -> dict[Value, int]:
+    def uniform(self, pace: int, turns: Sequence[int] = ()) -> dict[Value, int]:
+        """A loop's stages wait for each other, so `turns` gives them cycles a step of their own."""
         layers = (node.output for node in self.nodes if macs(node))
-        return dict.fromkeys((*self.graph.inputs, *layers), pace)
+        paces = dict.fromkeys((*self.graph.inputs, *layers), pace)
+        for loop, turn in zip(self.loops, turns or [x.turn_for(pace) for x in self.loops]):
+            own = (
+                node.output for node in loop.nodes if macs(node) or isinstance(node.op, Previous)
+            )
+            paces |= dict.fromkeys(own, loop.steps * turn)
+        return paces
 
     def _spread(self, paces: Paces) -> dict[Value, int]:
         """A pace for every value."""
@@ -185,11 +195,11 @@ class Designer:
             if choices == previous:
                 break
             lowering = Lowering(self.request.fabric, self._constants)
-            network = lowering.whole(self.graph, every, choices, self.layers)
+            network = lowering.whole(self.graph, every, choices, self.layers, self.loops)
             interval = schedule(network)
             cut_ready_paths(network)
             place_memories(network, self.request, self.budget)
-            design, previous = Design(network, interval), choices
+            design, previous = Design(network, interval, paces), choices
             if not self.budget.short(design.cost):
                 break
             unseen = design.cost - guessed

@@ -76,9 +76,10 @@ def latency(network: Network, unhindered: bool = False) -> int:
     streams: dict[Link, _Stream] = {}
     for link in network.inputs:
         streams[link] = _Stream(np.arange(link.beats))
-    runners = []
     for stage in network.stages:
         streams[stage.output] = _Stream(np.full(stage.output.beats, -(1 << 50)))
+    runners = []
+    for stage in network.stages:
         inputs = [streams[network.wires(link)] for link in stage.inputs]
         runners.append(_Runner(stage, inputs, streams[stage.output]))
     beats, state = sum(len(x.made) for x in streams.values()), None

@@ -1,7 +1,7 @@
 """Turns each node into stages, as the planner has chosen."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,8 +15,10 @@ from hwexport.ir.pointwise import Constant
 from hwexport.ir.sums import Combine, Conv, MatMul, Pool, Reduce
 from hwexport.targets.hdl.families import Fabric
 from hwexport.targets.hdl.folds import Fold, Folding, Layer, dense_walk, window_walk
-from hwexport.targets.hdl.network import Network, Wiring
+from hwexport.targets.hdl.loops import Feed, Loop, Previous
+from hwexport.targets.hdl.network import Cell, Network, Wiring
 from hwexport.targets.hdl.stage import Link
+from hwexport.targets.hdl.stages.feedback import Backlog, Feedback
 from hwexport.targets.hdl.stages.matrices import MatrixFold, MatrixProduct
 from hwexport.targets.hdl.stages.movement import Interleave, Reorder, Shuffle
 from hwexport.targets.hdl.stages.pointwise import Pointwise
@@ -42,7 +44,7 @@ def folded_constants(graph: Graph) -> dict[Value, Array]:
     for node in graph.nodes:
         if isinstance(node.op, Constant):
             constants[node.output] = node.op.data
-        elif all(x in constants for x in node.inputs):
+        elif all(x in constants for x in node.inputs) and not isinstance(node.op, Previous):
             arrays = (np.broadcast_to(constants[x], (1, *x.shape)) for x in node.inputs)
             constants[node.output] = compact(node.op.evaluate(*arrays)[0])
     return constants
@@ -61,6 +63,7 @@ class Lowering(Wiring):
         super().__init__(fabric, 1)
         self.constants, self.rough = constants, rough
         self.links: dict[Value, Link] = {}
+        self._returning: dict[Value, Link] = {}
 
     def _constant(self, data: Array, x: Value, lanes: int) -> Link:
         """Each reader gets a stream of its own, which is always ready."""
@@ -85,6 +88,12 @@ class Lowering(Wiring):
             return self._window(layer, choice.folding, choice.dsp)
         if isinstance(op, MatMul):
             return self._matmul(node, choice.dsp > 0)
+        if isinstance(op, Previous):
+            return self._previous(node, op.following)
+        if isinstance(op, Feed):
+            back = self._returning[node.inputs[0]]
+            self.network.views[back] = self.stream(node.inputs[1], back.lanes)
+            return back
         if isinstance(op, Reshape):
             return self.regroup(self.links[node.inputs[0]], y.channels)
         if isinstance(op, Transpose | Take):
@@ -99,6 +108,32 @@ class Lowering(Wiring):
         lanes = self.lanes(y.size, y.channels)
         operands = [self.stream(x, min(lanes, x.channels)) for x in node.inputs]
         return self.add(Pointwise, operands, Link.of(y, lanes), node, choice.dsp > 0)
+
+    def _previous(self, node: Node, following: Value) -> Link:
+        """The stream that comes back is tied to its source once that is made."""
+        y, stages = node.output, self.network.stages
+        first = self.stream(node.inputs[0], lanes := self.lanes(y.size, y.channels))
+        self._returning[y] = back = Link.of(following, lanes)
+        held, walk = Backlog.parts(back, self.turns)
+        self.add(Backlog, [back], held, walk=walk)
+        link = self.add(Feedback, [first, held], Link.of(y, lanes), self.turns)
+        backlog, feedback = stages[-2:]
+        assert isinstance(backlog, Backlog) and isinstance(feedback, Feedback)
+        self.network.cells[-1].returns[feedback] = backlog
+        return link
+
+    def _loop(
+        self, loop: Loop, choices: Mapping[Node, Choice], layers: Mapping[Node, Layer]
+    ) -> None:
+        for node in (node for node in loop.nodes if isinstance(node.op, Previous)):
+            self.node, self.pace, (first,) = node, choices[node].pace, node.inputs
+            if first not in self.constants:  # its adapters work once a sample, so they stay outside
+                self.stream(first, self.lanes(node.output.size, first.channels))
+        self.turns, start = loop.steps, len(self.network.stages)
+        self.network.cells.append(cell := Cell(loop.steps))
+        for node in loop.nodes:
+            self.lower(node, choices[node], layers.get(node))
+        self.turns, cell.stages = 1, self.network.stages[start:]
 
     def _gather(self, layer: Layer, link: Link, lanes: int) -> Link:
         """Each patch of a convolution as a row."""
@@ -223,9 +258,14 @@ class Lowering(Wiring):
         paces: Mapping[Value, int],
         choices: Mapping[Node, Choice],
         layers: Mapping[Node, Layer],
+        loops: Sequence[Loop],
     ) -> Network:
         self.network.inputs = self.ports(graph.inputs, paces, inward=True)
+        heads = {loop.nodes[0]: loop for loop in loops}
         for node, choice in choices.items():
-            self.lower(node, choice, layers.get(node))
+            if node in heads:
+                self._loop(heads[node], choices, layers)
+            elif node.output not in self.links:
+                self.lower(node, choice, layers.get(node))
         self.network.outputs = self.ports(graph.outputs, paces, inward=False)
         return self.network

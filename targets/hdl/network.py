@@ -8,6 +8,26 @@ from hwexport.ir.graph import Node
 from hwexport.targets.hdl.families import Fabric
 from hwexport.targets.hdl.stage import Link, Stage
 from hwexport.targets.hdl.stages.adapters import Narrow, Widen
+from hwexport.targets.hdl.stages.feedback import Backlog, Feedback
+
+
+@dataclass(eq=False)
+class Cell:
+    """The stages of a loop, which follow each other in the network."""
+
+    turns: int
+    stages: list[Stage] = field(default_factory=list)
+    returns: dict[Feedback, Backlog] = field(default_factory=dict)
+
+    @property
+    def period(self) -> int:
+        """The cycles of a step."""
+        return next(iter(self.returns)).period
+
+    @property
+    def busiest(self) -> int:
+        """The most cycles of a step that one stage works for."""
+        return -(-max(x.cycles for x in self.stages if x not in self.returns) // self.turns)
 
 
 @dataclass
@@ -19,6 +39,7 @@ class Network:
     """Links that are another link's wires, with the beats counted in other rows."""
     nodes: dict[Stage, Node] = field(default_factory=dict)
     """What each stage was made for."""
+    cells: list[Cell] = field(default_factory=list)
 
     def insert(self, index: int, stage: Stage, owner: Stage) -> None:
         """Add a stage that `owner` needs."""
@@ -43,6 +64,8 @@ class Wiring:
     def __init__(self, fabric: Fabric, pace: int) -> None:
         self.fabric, self.pace, self.network = fabric, pace, Network()
         self.node: Node | None = None
+        self.turns = 1
+        """In a loop, its steps. No beat may span two of them."""
         self._adapted: dict[tuple[Link, int], Link] = {}
 
     def lanes(self, size: int, channels: int) -> int:
@@ -86,5 +109,5 @@ class Wiring:
         lanes = self.lanes(size, math.gcd(channels, link.channels))
         if size // lanes <= self.pace:
             return self.view(self.adapt(link, lanes), channels)
-        whole = self.view(self.adapt(link, self.lanes(size, link.channels)), size)
+        whole = self.view(self.adapt(link, self.lanes(size, link.channels)), size // self.turns)
         return self.view(self.adapt(whole, self.lanes(size, channels)), channels)

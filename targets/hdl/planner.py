@@ -13,6 +13,7 @@ from hwexport.targets.hdl.designer import Design
 from hwexport.targets.hdl.parts import larger_parts
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.search import MAX_MULTIPLIERS, Search
+from hwexport.targets.hdl.stages.feedback import Feedback
 
 RESOURCE_NAMES = {"lut": "LUTs", "ff": "flip-flops", "dsp": "DSPs", "bram": "block RAMs"}
 _ENDLESS = 10**9
@@ -69,13 +70,20 @@ def _obstacle(search: Search, interval: int) -> str | None:
         return _too_many_multipliers(search, interval)
     if (design := search.at(interval)).interval > interval:
         stage = max(design.network.stages, key=lambda stage: stage.cycles)
+        if isinstance(stage, Feedback):
+            return (
+                f"{_quoted(stage.label)} takes {stage.turns:,} steps of {stage.period:,} cycles, "
+                "since each has to wait for the one before"
+            )
         return f"as the config has it, {_quoted(stage.label)} takes {stage.cycles:,} cycles"
     return None if search.fits(design) else _shortage(search, design)
 
 
 def _nearest_interval(search: Search, interval: int) -> int:
     nearest = _fastest(search, interval + 1) if search.request.part else search.quickest(interval)
-    return max(nearest, search.at(nearest).interval) if search.request.overrides else nearest
+    while (search.request.overrides or search.loops) and search.at(nearest).interval > nearest:
+        nearest = search.at(nearest).interval
+    return nearest
 
 
 def practical_interval(graph: Graph, request: Request) -> int:

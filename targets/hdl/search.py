@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 from hwexport.ir.graph import Graph, Value
 from hwexport.ir.sums import macs
-from hwexport.targets.hdl.designer import Design, Designer, Paces
+from hwexport.targets.hdl.designer import Design, Designer
 from hwexport.targets.hdl.latency import latency
 from hwexport.targets.hdl.request import Request
 
 DEFAULT_MULTIPLIERS = 64
 MAX_MULTIPLIERS = 1 << 15
 _DEFAULT_LANES = 16
+_LOOP_TRIES = 3
 _RELAXING_WORK = 3 * 10**6
 """In beats of all the designs that are tried, which keeps that search to seconds."""
 
@@ -30,18 +31,44 @@ def _least(good: Callable[[int], bool], lo: int, hi: int, within: float = 0) -> 
 class Search(Designer):
     def __init__(self, graph: Graph, request: Request) -> None:
         super().__init__(graph, request)
-        values = [*graph.inputs, *graph.producers]
+        values = [*self.graph.inputs, *self.graph.producers]
         self.tallest = max(values, key=lambda x: x.rows)
         self.largest = max(x.size for x in values)
         work = (layer.geometry.pixels * layer.whole.size for layer in self.layers.values())
         self.slowest = max([self.largest, *work, *map(macs, self.nodes)])
         """From this interval on, nothing gets smaller."""
+        turns = (loop.interval_for(self.slowest // loop.steps) for loop in self.loops)
+        self.slowest = max([self.slowest, *turns])
         self._designs: dict[int, Design] = {}
 
     def at(self, interval: int) -> Design:
         if interval not in self._designs:
-            self._designs[interval] = self.design(self.uniform(interval))
+            self._designs[interval] = self._nearest(interval)
         return self._designs[interval]
+
+    def _nearest(self, interval: int) -> Design:
+        """The cheapest design within the interval, or else the fastest. How long a loop takes
+        shows only in a design, so its stages are made faster or slower until it just keeps up."""
+        tried: dict[tuple[int, ...], Design] = {}
+        floors = [
+            -(-sum(map(macs, x.nodes)) // (x.steps * MAX_MULTIPLIERS)) or 1 for x in self.loops
+        ]
+        turns = tuple(max(x.turn_for(interval), n) for x, n in zip(self.loops, floors))
+        while turns not in tried:
+            tried[turns] = design = self.design(self.uniform(interval, turns))
+            if len(tried) >= _LOOP_TRIES and any(x.interval <= interval for x in tried.values()):
+                break
+            changed = []
+            for loop, cell, turn, floor in zip(self.loops, design.network.cells, turns, floors):
+                spare = (interval // loop.steps - cell.period) // loop.sums
+                if spare < 0:
+                    most = turn if len(tried) < _LOOP_TRIES else turn * 3 // 4
+                    turn = min(min(turn, cell.busiest) + spare, most)
+                elif len(tried) < _LOOP_TRIES:
+                    turn += spare
+                changed.append(max(turn, floor))
+            turns = tuple(changed)
+        return min(tried.values(), key=lambda x: (max(x.interval, interval), *self._rank(x)))
 
     def fits(self, design: Design) -> bool:
         return not self.budget.short(design.cost)
@@ -65,7 +92,8 @@ class Search(Designer):
 
     def default(self) -> int:
         least = max(self.tallest.rows, self.largest // _DEFAULT_LANES)
-        return self._with_multipliers(DEFAULT_MULTIPLIERS, least)
+        interval = self._with_multipliers(DEFAULT_MULTIPLIERS, least)
+        return max(interval, self.design(self.uniform(interval)).interval if self.loops else 0)
 
     def quickest(self, least: int = 1) -> int:
         """No shorter interval is worth a try, since the part could not hold its multipliers."""
@@ -100,11 +128,11 @@ class Search(Designer):
         # With time to spare in the cheap layers, the costly ones can stay slow.
         starts = dict.fromkeys([pace, max(pace // 2, floor)] if self.fits(tried[-1]) else [pace])
         soon = (n for n in starts if self.at(n).latency <= limit)
-        return tried + [self._relaxed(self.uniform(n), self.at(n), interval, limit) for n in soon]
+        return tried + [self._relaxed(self.at(n), interval, limit) for n in soon]
 
-    def _relaxed(self, start: Paces, design: Design, interval: int, limit: int) -> Design:
+    def _relaxed(self, design: Design, interval: int, limit: int) -> Design:
         """Slow the costliest layers down first, for as long as the latency holds."""
-        paces, prices = dict(start), Counter[Value]()
+        paces, prices = dict(design.paces), Counter[Value]()
         tries = _RELAXING_WORK // sum(x.output.beats + 2000 for x in design.network.stages)
         for stage, node in design.network.nodes.items():
             prices[node.output] += round(stage.cost.price(self.budget.prices))
@@ -113,6 +141,7 @@ class Search(Designer):
             while slower > 1.1 * paces[x] and tries >= 0:
                 trial, tries = self.design({**paces, x: slower}), tries - 1
                 better = self._rank(trial) <= self._rank(design)
+                better &= trial.interval <= max(interval, design.interval)
                 if better and latency(trial.network, unhindered=True) <= limit >= trial.latency:
                     paces[x], design = slower, trial
                 slower = math.isqrt(slower * paces[x])

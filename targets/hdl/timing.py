@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hwexport.ir.graph import Array
-from hwexport.targets.hdl.network import Network
+from hwexport.targets.hdl.network import Cell, Network
 from hwexport.targets.hdl.stage import Link, Stage
 from hwexport.targets.hdl.stages.adapters import Skid
 from hwexport.targets.hdl.stages.movement import Fifo, Register
@@ -29,6 +29,11 @@ class _Offer:
 
     arrivals: Array
     deadlines: Array
+
+
+_FIFO_CYCLES = 4
+"""The most that a beat takes through a FIFO."""
+_MOST_ROUNDS = 50
 
 
 def _eager(waits: Waits, count: int, interval: int) -> Times:
@@ -74,21 +79,60 @@ class _Scheduler:
             arrivals = np.arange(link.beats) * interval // link.beats
             self.offers[link] = _Offer(arrivals, _next(arrivals, interval) - 1)
 
-    def place(self, stage: Stage) -> None:
+    def place(self, stage: Stage, hurried: bool = False) -> None:
         found = {n: self.offers.get(self.network.wires(x)) for n, x in enumerate(stage.inputs)}
         if offers := {n: offer for n, offer in found.items() if offer}:
-            times = self._buffered(stage, offers[0]) if stage.depth else self._direct(stage, offers)
-            arrivals = times(stage.steps.emits) + stage.offers
-            deadlines = np.minimum(_next(arrivals, self.interval) - 1, times(stage.holds))
-            self.offers[stage.output] = _Offer(arrivals, deadlines)
+            if stage.depth:
+                self._offer(stage, self._buffered(stage, offers[0], hurried))
+            else:
+                self._offer(stage, self._direct(stage, offers))
         self.network.stages.append(stage)
 
-    def _buffered(self, stage: Stage, offer: _Offer) -> Times:
-        """It can pass bursts on, or even them out. Take whichever stores fewer bits."""
+    def _offer(self, stage: Stage, times: Times) -> None:
+        arrivals = times(stage.steps.emits) + stage.offers
+        deadlines = np.minimum(_next(arrivals, self.interval) - 1, times(stage.holds))
+        self.offers[stage.output] = _Offer(arrivals, deadlines)
+
+    def _starts(self, cell: Cell) -> Array:
+        """For each step of a loop, a cycle by which all that it needs from outside has come."""
+        starts = np.zeros(cell.turns, np.int64)
+        for stage in cell.stages:
+            for link in stage.inputs:
+                if offer := self.offers.get(self.network.wires(link)):
+                    parts = 1 if stage in cell.returns else cell.turns
+                    starts = np.maximum(
+                        starts, offer.arrivals.reshape(parts, -1)[:, -1] + _FIFO_CYCLES
+                    )
+        return starts
+
+    def place_cell(self, cell: Cell) -> int:
+        """Place its stages as if each state came back in time. Gives the period for that."""
+        starts, paces = [(np.arange(cell.turns) * cell.period, self._starts(cell))], {}
+        for stage in cell.stages:
+            if stage in cell.returns:
+                first = self.offers.get(self.network.wires(stage.inputs[0]))
+                paces[stage] = self._direct(stage, {0: first} if first else {}, starts)
+                self._offer(stage, paces[stage])
+            if stage in cell.returns or stage in cell.returns.values():
+                self.network.stages.append(stage)
+            else:
+                self.place(stage, hurried=True)
+        period = cell.busiest + 1
+        for feedback, backlog in cell.returns.items():
+            if offer := self.offers.get(self.network.wires(backlog.inputs[0])):
+                given = paces[feedback](feedback.steps.emits)
+                delay = backlog.write_delay + backlog.latency
+                period = max(period, int((offer.arrivals - given).max()) + delay)
+                reads = given[feedback.beats :] - backlog.latency
+                backlog.depth = _depth(offer.arrivals, reads[backlog.steps.frees[0]], self.interval)
+        return period
+
+    def _buffered(self, stage: Stage, offer: _Offer, hurried: bool) -> Times:
+        """It passes bursts on, or unless `hurried` evens them out, whichever stores fewer bits."""
         (x,), y, steps = stage.inputs, stage.output, stage.steps
         waits, options = [(steps.needs[0], offer.arrivals + stage.write_delay)], []
         copies = sum(memory.copies for memory in stage.memories if memory.writable)
-        for pace in _even, _eager:
+        for pace in [_eager] if hurried else [_even, _eager]:
             times = pace(waits, stage.step_count, self.interval)
             depth = _depth(offer.arrivals, times(steps.frees[0]), self.interval)
             burst = np.ptp(times(steps.emits) * (y.beats / self.interval) - np.arange(y.beats))
@@ -96,14 +140,17 @@ class _Scheduler:
         _, stage.depth, times = min(options, key=lambda option: option[0])
         return times
 
-    def _direct(self, stage: Stage, offers: dict[int, _Offer]) -> Times:
+    def _direct(self, stage: Stage, offers: dict[int, _Offer], others: Waits = ()) -> Times:
         """An input whose beats cannot wait gets a register, and one whose beats pile up a FIFO."""
         steps, before = stage.steps, dict[int, Stage]()
         while True:  # either takes time, which can make another input wait
             late = {n: x.latency + x.write_delay * bool(x.depth) for n, x in before.items()}
             arrivals = {n: x.arrivals + late.get(n, 0) for n, x in offers.items()}
             waits = [(steps.needs[n], cycles) for n, cycles in arrivals.items()]
-            times, added = _eager(waits, stage.step_count, self.interval), dict[int, Stage]()
+            times, added = (
+                _eager([*waits, *others], stage.step_count, self.interval),
+                dict[int, Stage](),
+            )
             for n in (n for n in offers if not isinstance(before.get(n), Fifo)):
                 taken = times(steps.frees[n])
                 if np.any(taken >= _next(arrivals[n], self.interval)):
@@ -122,15 +169,40 @@ class _Scheduler:
         return times
 
 
-def schedule(network: Network) -> int:
-    """Size the network's buffers, add the FIFOs that it needs, and give its interval."""
+def _place_all(network: Network) -> tuple[int, list[int]]:
+    """The interval, and the period that each loop turns out to need."""
     ports = (*network.inputs, *network.outputs)
     interval = max([stage.cycles for stage in network.stages] + [link.beats for link in ports])
     stages, network.stages = network.stages, []
-    scheduler = _Scheduler(network, interval)
+    scheduler, periods = _Scheduler(network, interval), []
+    cells = {stage: cell for cell in network.cells for stage in cell.stages}
     for stage in stages:
-        scheduler.place(stage)
-    return interval
+        if stage not in cells:
+            scheduler.place(stage)
+        elif stage is cells[stage].stages[0]:
+            periods.append(scheduler.place_cell(cells[stage]))
+    return interval, periods
+
+
+def schedule(network: Network) -> int:
+    """Size the network's buffers, add the FIFOs that it needs, and give its interval.
+
+    A loop's period decides which buffers it gets, and they take time, so that takes a few rounds.
+    """
+    inputs, nodes = {stage: tuple(stage.inputs) for stage in network.stages}, dict(network.nodes)
+    periods = [cell.busiest + 1 for cell in network.cells]
+    for attempt in range(_MOST_ROUNDS):
+        for cell, period in zip(network.cells, periods):
+            for feedback in cell.returns:
+                feedback.set_period(period)
+        interval, needed = _place_all(network)
+        needed = needed if attempt < 2 else list(map(max, needed, periods))
+        if needed == periods:
+            return interval
+        periods, network.stages, network.nodes = needed, list(inputs), dict(nodes)
+        for stage, links in inputs.items():
+            stage.inputs = list(links)
+    raise AssertionError("a stage of a loop waits for a later step")
 
 
 def cut_ready_paths(network: Network) -> None:
@@ -141,6 +213,8 @@ def cut_ready_paths(network: Network) -> None:
     levels: dict[Link, list[int]] = defaultdict(list)
     for link in network.outputs:
         levels[network.wires(link)].append(1)
+    for backlog in (x for cell in network.cells for x in cell.returns.values()):
+        levels[network.wires(backlog.inputs[0])].append(0)  # it comes before its source
     for index, stage in reversed(list(enumerate(network.stages))):
         link, fabric = stage.output, stage.fabric
         after = max(levels[link], default=0) + (len(levels[link]) > 1)

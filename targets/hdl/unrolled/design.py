@@ -7,7 +7,9 @@ import numpy as np
 
 from hwexport.ir.graph import Graph
 from hwexport.ir.pointwise import Lookup, Table
+from hwexport.ir.scan import MAX_STEPS, Scan
 from hwexport.ir.sums import Conv, MatMul, Pool, macs
+from hwexport.ir.unrolling import without_scans
 from hwexport.progress import working
 from hwexport.targets.hdl.cost import Cost
 from hwexport.targets.hdl.request import Request
@@ -65,6 +67,8 @@ def operations(graph: Graph) -> int:
         elif isinstance(op, Table | Lookup):
             entries = op.entries if isinstance(op, Table) else op.rows
             count += y.size * -(-len(entries) // _TABLE_ENTRIES)
+        elif isinstance(op, Scan):
+            count += op.steps * operations(op.body)
         elif isinstance(op, MatMul):
             count += macs(node)
         else:
@@ -73,6 +77,7 @@ def operations(graph: Graph) -> int:
 
 
 def unroll(graph: Graph, request: Request) -> Unrolled:
+    graph = without_scans(graph, MAX_STEPS)
     design = _unroll(graph, request, USUAL_HASTE)
     if request.latency and request.clock and design.pipeline.slowest > request.fabric.budget:
         hasty = _unroll(graph, request, _GREAT_HASTE)
