@@ -79,6 +79,9 @@ _MODEL_OPTIONS = [
     _model_option(list[str], "dim", "NAME=N", "Pin a symbolic dimension."),
     _model_option(list[str], "shape", "INPUT=1x3x64x64", "Replace an input's shape."),
     _model_option(str, "outputs", "A,B", "Cut the graph at these tensors."),
+    _model_option(
+        list[str], "grad", "OUTPUT:INPUT", "Add grad_INPUT, the gradient of the sum of OUTPUT."
+    ),
 ]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from hwexport.data import load_samples
 from hwexport.errors import InputError
+from hwexport.frontend.gradient import with_gradients
 from hwexport.frontend.importer import import_model
 from hwexport.frontend.lengths import check_static_lengths
 from hwexport.frontend.reader import read_onnx
@@ -18,7 +19,7 @@ from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.ir.real import Rounding
 from hwexport.options import EVERY_INPUT, LayerOptions, Options, as_toml, flag
-from hwexport.passes import optimize
+from hwexport.passes import BEFORE_GRADIENTS, optimize
 from hwexport.quantizer import accounting, samples
 from hwexport.quantizer.calibration import Calibration
 from hwexport.quantizer.context import Context
@@ -164,8 +165,11 @@ def _failures(
 def compile_onnx(path: Path, options: Options) -> Compiled:
     source = read_onnx(path), options.dim, options.shape, options.outputs
     check_static_lengths(*source)
-    real = optimize(import_model(*source))
+    real = import_model(*source)
     del source  # its weights may be large
+    if options.grad:
+        real = with_gradients(optimize(real, BEFORE_GRADIENTS), options.grad)
+    real = optimize(real)
     settings, genuine, choice = _settings(real, options), options.calib is not None, None
     ranges, warnings = _per_input(options.input_range, real, "input_range"), list[str]()
     if genuine:

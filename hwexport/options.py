@@ -110,6 +110,7 @@ class ModelOptions(_Strict):
     dim: Annotated[dict[str, Size], _named(lambda n: n, "NAME=N")] = {}
     shape: Annotated[dict[str, tuple[Size, ...]], _named(_shape, "INPUT=1x3x64x64")] = {}
     outputs: Annotated[list[str], BeforeValidator(_names)] = []
+    grad: Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = []
     layers: dict[str, LayerOptions] = {}
 
 

@@ -16,6 +16,7 @@ from hwexport.ir.pointwise import Constant, Select
 from hwexport.ir.sums import Combine, Reduce
 
 Operand: TypeAlias = "Tensor | ArrayLike"
+Curve = Callable[[Array], Array]
 
 
 class Unsupported(Exception):
@@ -143,8 +144,8 @@ class Tensor:
     def truncate(self) -> Tensor:
         return self.round("floor", lo=0) + self.round("ceil", hi=0)
 
-    def map(self, title: str, function: Callable[[Array], Array]) -> Tensor:
-        return self.apply(real.Function(title, function))
+    def map(self, title: str, function: Curve, slope: Curve | None = None) -> Tensor:
+        return self.apply(real.Function(title, function, slope))
 
     def positive(self) -> Tensor:
         """One where the tensor is above zero, and zero elsewhere."""

@@ -22,6 +22,9 @@ ROUND: dict[str, Callable[[Array], Array]] = {
 }
 
 
+MASK_FLOOR = -(2.0**15)
+
+
 class RealOp(Op):
     integer: ClassVar[bool] = False
 
@@ -76,6 +79,11 @@ class Round(Elementwise):
     hi: float = np.inf
     mode: Rounding = "even"
 
+    @property
+    def compares(self) -> bool:
+        """It is one above zero, and zero elsewhere."""
+        return (self.mode, self.lo, self.hi) == ("ceil", 0, 1) and not self.zero.any()
+
     def evaluate(self, *arrays: Array) -> Array:
         rounded = ROUND[self.mode](arrays[0] / self.step)
         return np.asarray(np.clip(rounded + self.zero, self.lo, self.hi))
@@ -87,6 +95,7 @@ class Function(Elementwise):
 
     title: str
     apply: Callable[[Array], Array]
+    slope: Callable[[Array], Array] | None = None
 
     def evaluate(self, *arrays: Array) -> Array:
         return self.apply(arrays[0])
@@ -133,10 +142,14 @@ class AlongAxis(RealOp):
 @dataclass(frozen=True, eq=False)
 class Softmax(AlongAxis):
     log: bool = False
+    masked: Literal["", "even", "zero"] = ""
+    """If set, the operand saturates at `MASK_FLOOR`. It names the result of a row at the floor."""
 
     def evaluate(self, *arrays: Array) -> Array:
-        x = arrays[0] - arrays[0].max(self.axis + 1, keepdims=True)
-        total = np.exp(x).sum(self.axis + 1, keepdims=True)
+        x = np.clip(arrays[0], MASK_FLOOR, -MASK_FLOOR) if self.masked else arrays[0]
+        peak = x.max(self.axis + 1, keepdims=True)
+        x = x - (np.maximum(peak, 0.99 * MASK_FLOOR) if self.masked == "zero" else peak)
+        total = np.maximum(np.exp(x).sum(self.axis + 1, keepdims=True), 1)
         return np.asarray(x - np.log(total) if self.log else np.exp(x) / total)
 
 

@@ -1,6 +1,6 @@
 """Rewrites of the real graph. Each keeps its meaning, and the verifier checks each one's result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hwexport.ir.bounds import IRError
@@ -11,7 +11,9 @@ from hwexport.passes.dense import absorb_flatten
 from hwexport.passes.folding import fold_affine, fold_padding, hoist_elementwise, share_duplicates
 from hwexport.passes.idioms import rewrite_idioms
 from hwexport.passes.layout import absorb_port_reshapes, choose_layout, with_plain_ends
+from hwexport.passes.masks import tame_masks
 from hwexport.passes.scans import rewrite_bodies, slim_scans
+from hwexport.passes.statistics import recognize_statistics
 from hwexport.passes.tables import fuse_functions
 
 
@@ -24,7 +26,8 @@ def _on_graph(rewrite: Callable[[Graph], Graph]) -> Callable[[Model], Model]:
 
 
 _BEFORE_LAYOUT = share_duplicates, fold_padding
-_AFTER_LAYOUT = absorb_flatten, hoist_elementwise, fold_affine, rewrite_idioms, fuse_functions
+_IDIOMS = fold_affine, recognize_statistics, rewrite_idioms, tame_masks, fuse_functions
+_AFTER_LAYOUT = share_duplicates, absorb_flatten, hoist_elementwise, *_IDIOMS
 
 
 def _optimize_bodies(graph: Graph) -> Graph:
@@ -42,8 +45,12 @@ PASSES = (
 )
 
 
-def optimize(model: Model) -> Model:
-    for step in PASSES:
+BEFORE_GRADIENTS = tuple(map(_on_graph, (share_duplicates, *_IDIOMS)))
+"""They leave the ports alone. An idiom's gradient is simpler than those of its parts."""
+
+
+def optimize(model: Model, passes: Sequence[Callable[[Model], Model]] = PASSES) -> Model:
+    for step in passes:
         model = step(model)
         try:
             verify(model, integer=False)

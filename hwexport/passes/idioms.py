@@ -1,8 +1,7 @@
 """Rewrites idioms whose parts, taken one by one, need more range than fixed point has."""
 
 from hwexport.ir.graph import Builder, Graph, Node, Value, rewrite
-from hwexport.ir.real import ArgMax, Arithmetic, Function, Softmax
-from hwexport.ir.sums import Reduce
+from hwexport.ir.real import ArgMax, Function, Softmax
 
 _RISING = "Exp", "Sigmoid", "Softplus", "Tanh"
 
@@ -12,28 +11,19 @@ def _applies(node: Node, *titles: str) -> bool:
 
 
 def rewrite_idioms(graph: Graph) -> Graph:
-    """A softmax or its logarithm spelled out, and an ArgMax of a rising function."""
+    """The logarithm of a softmax, and an ArgMax of a rising function."""
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
         if not operands or not (first := builder.producers.get(operands[0])):
             return None
         op, origin = node.op, node.origin + first.origin
         softmax = first.op if isinstance(first.op, Softmax) else None
-        if _applies(node, "Log") and softmax and not softmax.log:
+        if _applies(node, "Log") and softmax and not (softmax.log or softmax.masked):
             return builder.add(Softmax(softmax.axis, log=True), *first.inputs, origin=origin)
         if isinstance(op, ArgMax) and (
             _applies(first, *_RISING) or (softmax and softmax.axis == op.axis)
         ):
             return builder.add(op, *first.inputs)
-        total = builder.producers.get(operands[-1])
-        divides = isinstance(op, Arithmetic) and op.kind == "divide" and _applies(first, "Exp")
-        if (
-            divides
-            and total
-            and isinstance(total.op, Reduce)
-            and (total.op.kind, total.inputs) == ("sum", operands[:1])
-        ):
-            return builder.add(Softmax(total.op.axis), *first.inputs, origin=origin + total.origin)
         return None
 
     return rewrite(graph, rule)

@@ -13,7 +13,7 @@ from hwexport.ir.model import Model
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose, reshape
 from hwexport.ir.pointwise import Constant, Select
 from hwexport.ir.real import AlongAxis, Arithmetic, Elementwise
-from hwexport.ir.sums import Reduce
+from hwexport.ir.sums import MatMul, Reduce
 
 Order = tuple[int, ...]
 
@@ -88,6 +88,8 @@ class _Layout:
             return _Held(held.value, tuple(op.axes.index(axis) for axis in held.order))
         if isinstance(op, Reshape):
             return self._reshape(node.inputs[0], op.shape)
+        if isinstance(op, MatMul):
+            return self._multiply(op, *node.inputs)
         if not isinstance(
             op, Elementwise | Arithmetic | Select | Take | Concat | Reduce | AlongAxis
         ):
@@ -102,6 +104,14 @@ class _Layout:
         elif isinstance(op, Take | Concat | Reduce | AlongAxis):
             op = replace(op, axis=order.index(op.axis))
         return _Held(self.builder.add(op, *(self.in_order(x, order) for x in node.inputs)), order)
+
+    def _multiply(self, op: MatMul, a: Value, b: Value) -> _Held:
+        """The second matrix keeps its channels last, whichever of its two axes they are."""
+        plain = _plain(len(a.shape))
+        flip = self.held[b].order[-1] == plain[-2]
+        second = self.in_order(b, (*plain[:-2], *plain[:-3:-1]) if flip else plain)
+        y = self.builder.add(MatMul(op.transposed != flip), self.in_order(a, plain), second)
+        return _Held(y, plain)
 
     def _weight(self, original: Value) -> int:
         """What it costs to transpose an operand."""

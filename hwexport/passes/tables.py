@@ -16,7 +16,7 @@ class _Region:
 
     @property
     def is_curved(self) -> bool:
-        return any(isinstance(node.op, Function) for node in self.nodes)
+        return any(isinstance(node.op, Function | Map) for node in self.nodes)
 
 
 def _is_scalar(node: Node) -> bool:
@@ -27,7 +27,7 @@ def _is_scalar(node: Node) -> bool:
 
 def _regions(graph: Graph) -> dict[Value, _Region]:
     constants = {
-        n.output: n for n in graph.nodes if isinstance(n.op, Constant) and not n.op.data.ndim
+        n.output: n for n in graph.nodes if isinstance(n.op, Constant) and n.op.data.size == 1
     }
     regions: dict[Value, _Region] = {}
     for node in filter(_is_scalar, graph.nodes):
@@ -53,7 +53,7 @@ def _trimmed(region: _Region) -> _Region:
         if (
             len(readers) > 1
             or not isinstance(first.op, Elementwise)
-            or isinstance(first.op, Function)
+            or isinstance(first.op, Function | Map)
         ):
             return region
         region = _Region(first.output, region.nodes - readers)
@@ -62,7 +62,7 @@ def _trimmed(region: _Region) -> _Region:
 def _body(graph: Graph, region: _Region, result: Value) -> Graph:
     builder, scalars = Builder(), {region.source: Value(())}
     for node in (node for node in graph.nodes if node in region.nodes):
-        op = Constant(node.op.data, ()) if isinstance(node.op, Constant) else node.op
+        op = Constant(node.op.data.reshape(()), ()) if isinstance(node.op, Constant) else node.op
         operands = (scalars[x] for x in node.inputs)
         scalars[node.output] = builder.add(op, *operands, origin=node.origin)
     return builder.finish([scalars[region.source]], [scalars[result]])
@@ -76,10 +76,11 @@ def fuse_functions(graph: Graph) -> Graph:
         region = regions.get(node.output)
         # Where a table is needed as it is, as a gate is beside one minus it, a scale costs less.
         scales = isinstance(node.op, Affine) and graph.uses(node.inputs[0]) > 1
-        if region and region.is_curved and not scales:  # the tables of inner nodes end up unused
-            region = _trimmed(region)
+        region = _trimmed(region) if region and region.is_curved and not scales else None
+        # The tables of inner nodes end up unused.
+        if region and not (isinstance(node.op, Map) and len(region.nodes) == 1):
             body = _body(graph, region, node.output)
-            inner = sorted(body.nodes, key=lambda n: not isinstance(n.op, Function))
+            inner = sorted(body.nodes, key=lambda n: not isinstance(n.op, Function | Map))
             origin = tuple(name for n in inner for name in n.origin)
             new[node.output] = builder.add(Map(body), new[region.source], origin=origin)
         else:

@@ -91,6 +91,7 @@ class Demands:
         self.summed: set[Value] = set()
         """Tensors that go into an addition as they are, with no rounding on the way."""
         self.masked = _masked(graph)
+        self.softmax_step = 2.0 ** -max(3 + settings.bits // 2, 6)
         self.sums = self._name_layers()
         """A layer's results before any clamp. They can have either sign, whatever was seen."""
         self._needs: dict[Value, dict[bool, Need]] = defaultdict(dict)
@@ -146,7 +147,7 @@ class Demands:
         if isinstance(op, MatMul):
             return Need(per_channel=False, padded=True, centered=True)
         if isinstance(op, Softmax):
-            return replace(OUTPUT, step=2.0 ** -max(3 + self.settings.bits // 2, 6))
+            return replace(OUTPUT, step=self.softmax_step)
         if isinstance(op, Movement | Pool | Reduce):
             summing = isinstance(op, Pool) and op.kind == "sum" and is_padded(op.window)
             per_channel = result.per_channel and keeps_channels(node)

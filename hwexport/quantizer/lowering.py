@@ -51,6 +51,8 @@ def _round(context: Context, node: Node) -> Linear:
     op = node.op
     assert isinstance(op, Round)
     x = context.forms[node.inputs[0]].affine(np.sign(op.step))
+    if op.compares and not x.exact:  # a sign has no scale, however small the values are
+        x = x.affine(1 / (max(np.abs(term.scale).max() for term in x.terms) or 1))
     widths = [term.value.bounds.bits for term in x.terms]
     if x.exact and len(widths) > 1 and max(widths) > WIDE and (grid := common_grid([x])):
         # Wide terms can cancel, and leave nothing but the errors of their multipliers.

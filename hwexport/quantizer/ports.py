@@ -10,7 +10,7 @@ from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Graph, Value
 from hwexport.ir.model import Port
 from hwexport.ir.movement import Movement
-from hwexport.ir.real import Affine, Arithmetic, Clip, Round
+from hwexport.ir.real import MASK_FLOOR, Affine, Arithmetic, Clip, Round
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.demands import OUTPUT
 from hwexport.quantizer.linear import Format, Term, is_whole
@@ -89,8 +89,21 @@ def _is_rounded(graph: Graph, x: Value) -> bool:
     return False
 
 
+def _is_mask(graph: Graph, x: Value) -> bool:
+    """Whether all that reads `x` is the clamp that a mask gets on its way to a softmax."""
+    return x not in graph.outputs and all(
+        _is_mask(graph, node.output)
+        if isinstance(node.op, Movement)
+        else isinstance(node.op, Clip) and np.all(node.op.lo == 2 * MASK_FLOOR)
+        for node in graph.consumers[x]
+    )
+
+
 def _calibrated_format(context: Context, x: Value) -> tuple[Format, bool]:
     need = replace(context.demands.finest(x), per_channel=False)
+    if need.step < np.inf and _is_mask(context.graph, x):  # calibration may have masked nothing
+        end = 2 * MASK_FLOOR / context.demands.softmax_step
+        return Format.of(context.demands.softmax_step, 0, end, -end - 1), False
     if _is_rounded(context.graph, x):  # on a binary grid, integers and halves stay what they are
         to = context.format(x, OUTPUT)
         scale = 2.0 ** math.ceil(math.log2(float(np.abs(to.real([to.lo, to.hi])).max()) / 2**30))

@@ -11,10 +11,10 @@ from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Builder, Node, Value
 from hwexport.ir.movement import expand
 from hwexport.ir.pointwise import Binary, Select, Table
-from hwexport.ir.real import Normalize, Round, Softmax
+from hwexport.ir.real import MASK_FLOOR, Normalize, Round, Softmax
 from hwexport.ir.sums import Reduce
 from hwexport.quantizer.context import Context
-from hwexport.quantizer.linear import Linear, Term
+from hwexport.quantizer.linear import Format, Linear, Term
 from hwexport.quantizer.rescale import combine
 from hwexport.quantizer.tables import MANTISSA, Curve, split_octaves, tabulate
 
@@ -76,13 +76,23 @@ def lower_divide(context: Context, node: Node) -> Linear:
 
 
 def lower_softmax(context: Context, node: Node) -> Linear:
-    op, builder, y, x = node.op, context.builder, node.output, context.operand(node)
+    op, builder, y = node.op, context.builder, node.output
     assert isinstance(op, Softmax)
+    if op.masked:
+        step = context.demands.softmax_step
+        x = context.in_format(
+            context.forms[node.inputs[0]],
+            Format.of(step, 0, MASK_FLOOR / step, -MASK_FLOOR / step - 1),
+        )
+    else:
+        x = context.operand(node)
     scale, bits = float(x.scale), MANTISSA
     if scale > _COARSEST_LOGIT and not x.exact and x.value.bounds.bits > 30:
         raise IRError("the inputs span too wide a range; for a mask, use a constant like -10000")
-    peak = spread(builder, builder.add(Reduce("max", op.axis), x.value), y.shape)
-    gap = combine(builder, [(peak, 1), (x.value, -1)], lo=0)
+    peak = builder.add(Reduce("max", op.axis), x.value)
+    if op.masked == "zero":
+        peak = combine(builder, [(peak, 1)], lo=round(0.99 * MASK_FLOOR / scale))
+    gap = combine(builder, [(spread(builder, peak, y.shape), 1), (x.value, -1)], lo=0)
     powers = tabulate(builder, gap, lambda d: 2.0**bits * np.exp(-scale * np.maximum(d, 0)))
     total = builder.add(Reduce("sum", op.axis), powers)
     total = combine(builder, [(total, 1)], lo=1 << bits)  # the peak alone gives that much

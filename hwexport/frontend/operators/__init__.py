@@ -4,6 +4,7 @@ from hwexport.frontend.operators import (  # noqa: F401
     activations,
     arithmetic,
     classical,
+    einsum,
     matrices,
     normalization,
     quantized,
@@ -11,5 +12,6 @@ from hwexport.frontend.operators import (  # noqa: F401
     reductions,
     resize,
     shapes,
+    transformers,
     windows,
 )

@@ -12,20 +12,36 @@ from hwexport.frontend.tensor import Tensor
 from hwexport.ir.graph import Array
 from hwexport.ir.real import Rounding
 
-erf = np.vectorize(math.erf, otypes=[np.float64])
+
+def erf(x: Array) -> Array:
+    from scipy import special  # it takes a moment to load
+
+    return np.asarray(special.erf(x))
 
 
 def sigmoid(x: Array) -> Array:
     return np.asarray(np.exp(-np.logaddexp(0, -x)))
 
 
-def _gelu(x: Array, approximate: str) -> Array:
+def _bell(x: Array) -> Array:
+    return np.asarray(sigmoid(x) * sigmoid(-x))
+
+
+def _gelu_gate(x: Array, approximate: str) -> tuple[Array, Array]:
+    """What a GELU multiplies its input by, and the slope of that."""
     if approximate == "tanh":
-        return np.asarray(x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
-    return np.asarray(x / 2 * (1 + erf(x / math.sqrt(2))))
+        gain = 2 * math.sqrt(2 / math.pi)
+        inner = gain * (x + 0.044715 * x**3)
+        return sigmoid(inner), _bell(inner) * gain * (1 + 3 * 0.044715 * x**2)
+    return (1 + erf(x / math.sqrt(2))) / 2, np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
 
-# To add an operator, add a line. A parameter with a default is an ONNX attribute.
+def _mish_slope(x: Array) -> Array:
+    gate = np.tanh(np.logaddexp(0, x))
+    return np.asarray(gate + x * (1 - gate**2) * sigmoid(x))
+
+
+# To add an operator, add its function and its slope. A parameter with a default is an attribute.
 FUNCTIONS: dict[str, Any] = {
     "Acos": lambda x: np.arccos(x),
     "Acosh": lambda x: np.arccosh(x),
@@ -37,7 +53,7 @@ FUNCTIONS: dict[str, Any] = {
     "Cos": lambda x: np.cos(x),
     "Cosh": lambda x: np.cosh(x),
     "Elu": lambda x, alpha=1.0: np.where(x > 0, x, alpha * np.expm1(x)),
-    "Erf": lambda x: erf(x),
+    "Erf": erf,
     "Exp": lambda x: np.exp(x),
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: np.clip(alpha * x + beta, 0, 1),
     "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
@@ -57,13 +73,46 @@ FUNCTIONS: dict[str, Any] = {
     "Tan": lambda x: np.tan(x),
     "Tanh": lambda x: np.tanh(x),
 }
+_SLOPES: dict[str, Any] = {
+    "Acos": lambda x: -((1 - x * x) ** (-0.5)),
+    "Acosh": lambda x: (x * x - 1) ** (-0.5),
+    "Asin": lambda x: (1 - x * x) ** (-0.5),
+    "Asinh": lambda x: (x * x + 1) ** (-0.5),
+    "Atan": lambda x: 1 / (1 + x * x),
+    "Atanh": lambda x: 1 / (1 - x * x),
+    "Celu": lambda x, alpha: np.where(x > 0, 1, np.exp(x / alpha)),
+    "Cos": lambda x: -np.sin(x),
+    "Cosh": np.sinh,
+    "Elu": lambda x, alpha: np.where(x > 0, 1, alpha * np.exp(x)),
+    "Erf": lambda x: np.exp(-x * x) * 2 / math.sqrt(math.pi),
+    "Exp": np.exp,
+    "HardSigmoid": lambda x, alpha, beta: alpha * (np.abs(alpha * x + beta - 0.5) < 0.5),
+    "HardSwish": lambda x: np.where(np.abs(x) < 3, x / 3 + 0.5, x > 0),
+    "LeakyRelu": lambda x, alpha: np.where(x > 0, 1, alpha),
+    "Log": lambda x: 1 / x,
+    "Mish": _mish_slope,
+    "Reciprocal": lambda x: -1 / (x * x),
+    "Selu": lambda x, alpha, gamma: gamma * np.where(x > 0, 1, alpha * np.exp(x)),
+    "Sigmoid": _bell,
+    "Sin": np.cos,
+    "Sinh": np.cosh,
+    "Softplus": sigmoid,
+    "Softsign": lambda x: (1 + np.abs(x)) ** (-2),
+    "Sqrt": lambda x: 0.5 / np.sqrt(x),
+    "Tan": lambda x: np.cos(x) ** (-2),
+    "Tanh": lambda x: np.cosh(x) ** (-2),
+}
+
+
+def mapped(x: Tensor, name: str, **settings: float) -> Tensor:
+    """One of `FUNCTIONS`."""
+    return x.map(name, *(partial(table[name], **settings) for table in (FUNCTIONS, _SLOPES)))
 
 
 def apply_function(call: Call, name: str, x: Tensor) -> Tensor:
-    """One of `FUNCTIONS`, with the attributes that the call gives it."""
+    """With the attributes that the call gives it."""
     _, *parameters = inspect.signature(FUNCTIONS[name]).parameters.values()
-    settings = {p.name: call.attribute(p.name, p.default) for p in parameters}
-    return x.map(name, partial(FUNCTIONS[name], **settings))
+    return mapped(x, name, **{p.name: call.attribute(p.name, p.default) for p in parameters})
 
 
 @lowers(*FUNCTIONS)
@@ -71,10 +120,17 @@ def function(call: Call) -> Tensor:
     return apply_function(call, call.type, call[0])
 
 
+def gelu_of(x: Tensor, approximate: str) -> Tensor:
+    def slope(v: Array) -> Array:
+        gate, rise = _gelu_gate(v, approximate)
+        return np.asarray(gate + v * rise)
+
+    return x.map("Gelu", lambda v: v * _gelu_gate(v, approximate)[0], slope)
+
+
 @lowers("Gelu", domains=("", "com.microsoft"))
 def gelu(call: Call) -> Tensor:
-    approximate = call.choice("approximate", "none", ("none", "tanh"))
-    return call[0].map("Gelu", partial(_gelu, approximate=approximate))
+    return gelu_of(call[0], call.choice("approximate", "none", ("none", "tanh")))
 
 
 @lowers("Relu")

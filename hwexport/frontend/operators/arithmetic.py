@@ -72,7 +72,11 @@ def _raised(x: Tensor, exponent: float) -> Tensor:
         return functools.reduce(operator.mul, [x] * int(exponent))
     if x.is_integer:
         raise Unsupported(f"an integer takes whole powers from 0 to {_MAX_INTEGER_POWER} only")
-    return x.map("Pow", lambda v: v**exponent)
+    return x.map("Pow", lambda v: v**exponent, lambda v: exponent * v ** (exponent - 1))
+
+
+def _exponential(x: Tensor, base: float) -> Tensor:
+    return x.map("Pow", lambda v: np.power(base, v), lambda v: np.log(base) * np.power(base, v))
 
 
 @lowers("Pow")
@@ -86,8 +90,7 @@ def power(call: Call) -> Tensor:
     if len(numbers) > _MAX_POWERS:
         raise Unsupported(f"it would need a table for each of more than {_MAX_POWERS} constants")
     for number in numbers:
-        base = functools.partial(np.power, number)
-        results.append(_raised(free, number) if y.is_constant else free.map("Pow", base))
+        results.append(_raised(free, number) if y.is_constant else _exponential(free, number))
     result = results[0].expand(fixed.shape)
     for number, other in zip(numbers[1:], results[1:]):
         result = x.like(fixed.array == number).select(other, result)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hwexport.frontend.call import Call, lowers
-from hwexport.frontend.operators.activations import sigmoid
+from hwexport.frontend.operators.activations import mapped
 from hwexport.frontend.operators.matrices import product
 from hwexport.frontend.operators.normalization import divide_by_norm
 from hwexport.frontend.operators.shapes import gather_along
@@ -46,7 +46,7 @@ def _transformed(call: Call, scores: Tensor) -> Tensor:
     kind = call.choice("post_transform", "NONE", ("NONE", "LOGISTIC", "SOFTMAX"))
     if kind == "SOFTMAX":
         return scores.apply(Softmax(1))
-    return scores.map("Sigmoid", sigmoid) if kind == "LOGISTIC" else scores
+    return mapped(scores, "Sigmoid") if kind == "LOGISTIC" else scores
 
 
 @lowers("LinearRegressor", domains=ML)

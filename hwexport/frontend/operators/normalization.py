@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from hwexport.frontend.call import Call, lowers
+from hwexport.frontend.operators.activations import mapped
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
 from hwexport.ir.real import Normalize, Softmax
 
@@ -47,7 +48,7 @@ def group_norm(call: Call) -> Tensor:
     return _normalized(call, grouped, 2).reshape(x.shape) * gain + bias
 
 
-@lowers("LayerNormalization", "RMSNormalization")
+@lowers("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def layer_norm(call: Call) -> list[Tensor]:
     call.without_effect("stash_type")  # the precision of a float implementation
     x, bias = call[0], call.optional(2)
@@ -56,7 +57,9 @@ def layer_norm(call: Call) -> list[Tensor]:
     axes, epsilon = range(start, x.rank), call.attribute("epsilon", 1e-5)
     mean = x.mean(axes)
     centered = x - mean
-    inverse = (centered * centered).mean(axes).map("InvStdDev", lambda v: (v + epsilon) ** -0.5)
+    inverse = mapped(mapped((centered * centered).mean(axes) + epsilon, "Sqrt"), "Reciprocal")
+    if call.type != "LayerNormalization":
+        return [y]
     return [y if bias is None else y + bias, mean.typed(np.float32), inverse.typed(np.float32)]
 
 
@@ -84,3 +87,12 @@ def softmax_of(x: Tensor, axis: int, opset: int, log: bool = False) -> Tensor:
 def softmax(call: Call) -> Tensor:
     axis = call.attribute("axis", -1 if call.version >= 13 else 1)
     return softmax_of(call[0], axis, call.version, log=call.type == "LogSoftmax")
+
+
+@lowers("IsNaN")
+def is_nan(call: Call) -> Tensor:
+    """Only of a softmax, where PyTorch looks for rows that are masked throughout."""
+    source = call.builder.producers.get(call[0].value)
+    if not (source and isinstance(source.op, Softmax)):
+        raise Unsupported("integers have no NaN, so only a test of a softmax's result is supported")
+    return call[0].map("IsNaN", np.isnan).typed(bool)

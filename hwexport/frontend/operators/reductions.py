@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hwexport.frontend.call import Call, lowers
+from hwexport.frontend.operators.activations import mapped
+from hwexport.frontend.operators.matrices import product
 from hwexport.frontend.tensor import Tensor, Unsupported, concat
+from hwexport.ir.graph import checked_shape
 from hwexport.ir.real import ArgMax
 
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = x.reduce("max", axes)
-    return (x - peak).map("Exp", np.exp).reduce("sum", axes).map("Log", np.log) + peak
+    return mapped(mapped(x - peak, "Exp").reduce("sum", axes), "Log") + peak
 
 
 def _product(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -31,8 +34,8 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
     "ReduceProd": _product,
     "ReduceL1": lambda x, axes: abs(x).reduce("sum", axes),
     "ReduceSumSquare": lambda x, axes: (x * x).reduce("sum", axes),
-    "ReduceL2": lambda x, axes: (x * x).reduce("sum", axes).map("Sqrt", np.sqrt),
-    "ReduceLogSum": lambda x, axes: x.reduce("sum", axes).map("Log", np.log),
+    "ReduceL2": lambda x, axes: mapped((x * x).reduce("sum", axes), "Sqrt"),
+    "ReduceLogSum": lambda x, axes: mapped(x.reduce("sum", axes), "Log"),
     "ReduceLogSumExp": _log_sum_exp,
 }
 
@@ -52,6 +55,16 @@ def reduction(call: Call) -> Tensor:
     otherwise = [] if call.attribute("noop_with_empty_axes", 0) else list(range(x.rank))
     axes = [x.axis(axis) for axis in np.ravel(named)] or otherwise
     return _kept(call, _REDUCTIONS[call.type](x, axes), axes)
+
+
+@lowers("CumSum")
+def cumulative_sum(call: Call) -> Tensor:
+    """A product with a triangle of ones, so its cost grows with the square of the length."""
+    x, axis = call[0], call.constant(1, "axis").item()
+    length, _ = checked_shape([x.shape[x.axis(axis)]] * 2)
+    ones = np.tri(length, length, -call.attribute("exclusive", 0), np.int8)
+    triangle = call.tensor(ones if call.attribute("reverse", 0) else ones.T)
+    return product(x.move_axis(axis, -1), triangle).move_axis(-1, axis)
 
 
 @lowers("ArgMax", "ArgMin")

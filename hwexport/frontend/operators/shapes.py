@@ -136,6 +136,11 @@ def pad(call: Call) -> Tensor:
     return x
 
 
+def _position(indices: Tensor, length: int) -> Tensor:
+    """A negative index counts from the end, and one that is out of range clamps."""
+    return (indices + (-indices).positive() * length).clip(0, length - 1)
+
+
 def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     length = x.shape[axis]
     before, after = x.shape[:axis], x.shape[axis + 1 :]
@@ -143,11 +148,7 @@ def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         picks = indices.array.astype(np.int64).ravel()
         picked = x.take(axis, np.where(picks < 0, picks + length, picks))
         return picked.reshape((*before, *indices.shape, *after))
-    position = (
-        (indices + (-indices).positive() * length)
-        .clip(0, length - 1)
-        .reshape((math.prod(indices.shape), 1))
-    )
+    position = _position(indices, length).reshape((math.prod(indices.shape), 1))
     if x.is_constant:
         rows = floats(np.moveaxis(x.array, axis, 0)).reshape(length, -1)
         found = position.apply(Lookup(rows)).typed(x.dtype)
@@ -171,6 +172,23 @@ def gather_nd(call: Call) -> Tensor:
     x, indices = call[0], np.moveaxis(call.constant(1, "indices").astype(np.int64), -1, 0)
     places = np.arange(math.prod(x.shape[: len(indices)])).reshape(x.shape[: len(indices)])
     return gather_along(x.merged(0, len(indices)), call.tensor(places[tuple(indices)]), 0)
+
+
+@lowers("GatherElements")
+def gather_elements(call: Call) -> Tensor:
+    x, picks = call[0], call[1]
+    axis, where = x.axis(call.attribute("axis", 0)), list(np.indices(picks.shape))
+    where[axis] = np.zeros_like(where[axis])
+    position = _position(picks, x.shape[axis]) * math.prod(x.shape[axis + 1 :])
+    return gather_along(x.merged(0, x.rank), position + np.ravel_multi_index(where, x.shape), 0)
+
+
+@lowers("Trilu")
+def triangle(call: Call) -> Tensor:
+    x, k = call[0], np.asarray(call.constant(1, "k", 0)).item()
+    rows, columns = np.indices(x.shape[-2:])
+    kept = columns - rows >= k if call.attribute("upper", 1) else columns - rows <= k
+    return call.tensor(kept).select(x, x.like(0)) if not x.is_integer else x * kept
 
 
 @lowers("Expand")

@@ -1,6 +1,8 @@
 """Convolutions and pools. ONNX has the channels first, and the IR has them last."""
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -84,39 +86,56 @@ def _cropping(call: Call, x: Tensor, window: Window) -> list[range]:
     return ranges
 
 
+def transposed_convolution(
+    x: Tensor,
+    source: Tensor,
+    w: Array,
+    written: Window,
+    crops: Sequence[range],
+    groups: int,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Of [batch, ..., channel], with the weights `w` of `source` as ONNX orders them.
+
+    Each phase of the stride is an ordinary convolution, so no product is spent on a zero.
+    """
+    rank, strides = len(written), [slide.stride for slide in written]
+    taps = [-(-slide.span // slide.stride) for slide in written]
+    spread = np.zeros((*w.shape[:2], *(t * s for t, s in zip(taps, strides))))
+    spread[slice(None), slice(None), *(slice(0, s.span, s.dilation) for s in written)] = w
+    inputs, outputs = w.shape[0] // groups, w.shape[1]
+    split = spread.reshape(groups, inputs, outputs, *itertools.chain(*zip(taps, strides)))
+    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
+    weights = np.flip(split, tuple(tap_axes)).transpose(0, *phase_axes, 2, *tap_axes, 1)
+    skips = [min(crop[0] // s, t - 1) for crop, s, t in zip(crops, strides, taps)]
+    window = tuple(
+        Slide(t, before=t - 1 - skip, after=max(crop[-1] // s - n + 1, 0))
+        for t, s, n, crop, skip in zip(taps, strides, x.shape[1:], crops, skips)
+    )
+    y = weighted_sum(x, source, weights.reshape(-1, math.prod(taps), inputs), window, groups)
+    if bias is not None:
+        channel = np.arange(groups * outputs).reshape(groups, 1, outputs)
+        y = y + bias.take(0, np.repeat(channel, np.prod(strides), 1).ravel())
+    if max(strides, default=1) > 1:
+        batch, *lengths, _ = y.shape
+        woven = [axis for i in range(rank) for axis in (1 + i, rank + 2 + i)]
+        y = y.reshape((batch, *lengths, groups, *strides, outputs))
+        y = y.transpose((0, *woven, rank + 1, 2 * rank + 2))
+        y = y.reshape((batch, *(n * s for n, s in zip(lengths, strides)), groups * outputs))
+    for axis, (crop, skip, stride) in enumerate(zip(crops, skips, strides), 1):
+        y = y.take(axis, np.array(crop) - skip * stride)
+    return y
+
+
 @lowers("ConvTranspose")
 def conv_transpose(call: Call) -> Tensor:
     """1-D and 2-D, with constant weights."""
-    # Each phase of the stride is an ordinary convolution, so no product is spent on a zero.
     x, w, groups = call[0], call[1], call.attribute("group", 1)
     written = _written_window(call, x, w.shape[2:])
-    crops, rank = _cropping(call, x, written), len(written)
-    strides = [slide.stride for slide in written]
-    taps = [-(-slide.span // slide.stride) for slide in written]
-    spread = np.zeros((*w.shape[:2], *(t * s for t, s in zip(taps, strides))))
-    spread[slice(None), slice(None), *(slice(0, s.span, s.dilation) for s in written)] = (
-        _constant_weights(w)
+    crops, weights = _cropping(call, x, written), _constant_weights(w)
+    y = transposed_convolution(
+        x.move_axis(1, -1), w, weights, written, crops, groups, call.optional(2)
     )
-    inputs, outputs = w.shape[0] // groups, w.shape[1]
-    split = spread.reshape(groups, inputs, outputs, *np.ravel(list(zip(taps, strides))))
-    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
-    weights = np.flip(split, tuple(tap_axes)).transpose(0, *phase_axes, 2, *tap_axes, 1)
-    window = tuple(
-        Slide(t, before=t - 1, after=max(crop[-1] // s - n + 1, 0))
-        for t, s, n, crop in zip(taps, strides, x.shape[2:], crops)
-    )
-    matrix = weights.reshape(-1, int(np.prod(taps)), inputs)
-    y = weighted_sum(x.move_axis(1, -1), w, matrix, window, groups)
-    if (bias := call.optional(2)) is not None:
-        channel = np.arange(groups * outputs).reshape(groups, 1, outputs)
-        y = y + bias.take(0, np.repeat(channel, np.prod(strides), 1).ravel())
-    batch, *lengths, _ = y.shape
-    woven = [axis for i in range(rank) for axis in (1 + i, rank + 2 + i)]
-    y = y.reshape((batch, *lengths, groups, *strides, outputs))
-    y = y.transpose((0, *woven, rank + 1, 2 * rank + 2))
-    y = y.reshape((batch, *(n * s for n, s in zip(lengths, strides)), groups * outputs))
-    for axis, crop in enumerate(crops, 1):
-        y = y.take(axis, crop)
     return y.move_axis(-1, 1)
 
 

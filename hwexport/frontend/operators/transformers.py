@@ -1,0 +1,115 @@
+"""The fused operators that onnxruntime's optimiser leaves in a transformer encoder."""
+
+import math
+
+import numpy as np
+
+from hwexport.frontend.call import Call, lowers
+from hwexport.frontend.operators.activations import gelu_of, mapped
+from hwexport.frontend.operators.matrices import general_product, product
+from hwexport.frontend.operators.shapes import gather_along
+from hwexport.frontend.tensor import Tensor, Unsupported
+from hwexport.ir.real import Normalize, Softmax
+
+_MICROSOFT = ("com.microsoft",)
+
+
+def _plus(x: Tensor, *others: Tensor | None) -> Tensor:
+    return sum(filter(None, others), x)
+
+
+def _only(call: Call, *indices: int) -> None:
+    for index in range(len(call.operands)):
+        if call.optional(index) and index not in indices:
+            raise Unsupported(f"its input {index} is not supported; export it with no cache")
+
+
+@lowers("BiasGelu", "FastGelu", domains=_MICROSOFT)
+def bias_gelu(call: Call) -> Tensor:
+    return gelu_of(_plus(call[0], call.optional(1)), "tanh" if call.type == "FastGelu" else "none")
+
+
+@lowers("QuickGelu", domains=_MICROSOFT)
+def quick_gelu(call: Call) -> Tensor:
+    return call[0] * mapped(call[0] * call.attribute("alpha", 1.702), "Sigmoid")
+
+
+@lowers("FusedMatMul", domains=_MICROSOFT)
+def fused_matmul(call: Call) -> Tensor:
+    for name in "transBatchA", "transBatchB":
+        call.choice(name, 0, (0,))
+    return general_product(call, call[0], call[1])
+
+
+def _normalized(call: Call, x: Tensor, gain: Tensor, center: bool = True) -> Tensor:
+    return x.apply(Normalize(x.rank - 1, call.attribute("epsilon", 1e-12), center)) * gain
+
+
+@lowers("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domains=_MICROSOFT)
+def skip_norm(call: Call) -> list[Tensor]:
+    """Without the outputs `mean` and `inv_std_var`."""
+    if any(call.outputs[1:3]):
+        raise Unsupported("its statistics are used, as in training")
+    center = call.type == "SkipLayerNormalization"
+    total = _plus(call[0], call.optional(3 + center), call[1])
+    y = _plus(_normalized(call, total, call[2], center), call.optional(3) if center else None)
+    return [y, y, y, total]
+
+
+@lowers("EmbedLayerNormalization", domains=_MICROSOFT)
+def embed(call: Call) -> list[Tensor]:
+    call.choice("mask_index_type", 1, (0, 1))
+    ids, mask = call[0], call.optional(7)
+    positions = call.optional(8) or call.tensor(np.arange(ids.shape[1]))
+    total = gather_along(call[2], ids, 0) + gather_along(call[3], positions, 0)
+    if segments := call.optional(1):
+        total += gather_along(call[4], segments, 0)
+    lengths = mask.clip(0, 1).reduce("sum", [1]) if mask else ids.like(np.zeros(ids.shape[0]))
+    return [_normalized(call, total, call[5]) + call[6], lengths.reshape(ids.shape[:1]), total]
+
+
+def _hidden(call: Call, mask: Tensor | None, scores: Tensor) -> Tensor:
+    """One where a key is masked. A mask holds a length for each sample, or ones and zeros."""
+    batch, _, queries, keys = scores.shape
+    hidden = scores.like(np.zeros(()))
+    if mask and mask.shape == (batch,):
+        hidden = (np.arange(1, keys + 1) - mask.reshape((batch, 1, 1, 1))).clip(0, 1)
+    elif mask and mask.shape in ((batch, keys), (batch, queries, keys)):
+        hidden = (1 - mask.reshape((batch, 1, math.prod(mask.shape[1:-1]), keys))).clip(0, 1)
+    elif mask:
+        raise Unsupported(f"a mask of shape {list(mask.shape)} is not supported")
+    return hidden
+
+
+def _attend(call: Call, parts: list[Tensor], mask: Tensor | None, bias: Tensor | None) -> Tensor:
+    heads, fill = call.attribute("num_heads"), call.attribute("mask_filter_value", -10000.0)
+    if any(x.rank != 3 for x in parts):
+        raise Unsupported("its queries, keys and values must each be [batch, token, channel]")
+    q, k, v = (x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).move_axis(2, 1) for x in parts)
+    scores = product(q, k.move_axis(2, 3)) * (call.attribute("scale", 0.0) or q.shape[3] ** -0.5)
+    scores = _plus(scores, bias) + _hidden(call, mask, scores) * fill
+    if call.attribute("unidirectional", 0):
+        scores += np.where(np.tri(*scores.shape[2:]), 0, -np.inf)
+    return product(scores.apply(Softmax(3)), v).move_axis(1, 2).merged(2, 4)
+
+
+@lowers("Attention", domains=_MICROSOFT)
+def attention(call: Call) -> Tensor:
+    """With no cache and no rotary embedding."""
+    _only(call, 0, 1, 2, 3, 5)
+    call.choice("do_rotary", 0, (0,))
+    weights, bias = call[1], call.optional(2)
+    sizes = call.attribute("qkv_hidden_sizes", [weights.shape[1] // 3] * 3)
+    columns = np.split(np.arange(sum(sizes)), np.cumsum(sizes[:2]))
+    parts = [_plus(product(call[0], weights.take(1, c)), bias and bias.take(0, c)) for c in columns]
+    return _attend(call, parts, call.optional(3), call.optional(5))
+
+
+@lowers("MultiHeadAttention", domains=_MICROSOFT)
+def multi_head_attention(call: Call) -> Tensor:
+    """With separate queries, keys and values, and no cache."""
+    _only(call, 0, 1, 2, 3, 4, 5)
+    parts, bias = [call[0], call[1], call[2]], call.optional(3)
+    ends = np.cumsum([x.shape[-1] for x in parts])
+    biases = (bias and bias.take(0, range(end - x.shape[-1], end)) for x, end in zip(parts, ends))
+    return _attend(call, list(map(_plus, parts, biases)), call.optional(4), call.optional(5))

@@ -1,0 +1,199 @@
+"""Gives the masks of a softmax one moderate constant, in place of -1e9, the least float or -inf.
+
+The softmax then takes a fixed format, so its masks work whether or not calibration saw any.
+"""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, rewrite
+from hwexport.ir.movement import Movement
+from hwexport.ir.pointwise import Constant, Select
+from hwexport.ir.real import MASK_FLOOR, Affine, Arithmetic, Clip, Function, Round, Softmax
+from hwexport.ir.sums import Conv, MatMul, Reduce
+
+_LEAST = 1000
+"""A constant this far down is a mask."""
+_MASK = -2 * MASK_FLOOR
+_EXTREME = 1e30
+_MAX_DEPTH = 32
+
+
+def _limited(constant: Array, gain: float) -> Array:
+    return np.asarray(np.maximum(constant * gain, -_MASK) / gain)
+
+
+class _Tamer:
+    """Each method gives a new form of a tensor that holds a mask, and None for any other.
+
+    A tensor reaches the softmax times `gain`. It is `added` if a sum lies on the way.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.new = graph, {x: x for x in graph.inputs}
+        self.builder = Builder()
+        self.infinite = False
+        """Whether a mask of minus infinity has been met."""
+        self.tamed = cache(self._tamed)
+        self.scores: set[Value] = set()
+        """What follows from a sum of products."""
+        for node in graph.nodes:
+            if isinstance(node.op, Conv | MatMul) or self.scores.intersection(node.inputs):
+                self.scores.add(node.output)
+
+    def tame(self, x: Value, added: bool = False) -> Value | None:
+        self.infinite = False
+        self.tamed.cache_clear()
+        return self.tamed(x, 1.0, added, 0)
+
+    def _is_mask(self, constant: Array, gain: float) -> bool:
+        self.infinite |= bool(np.any(constant * gain == -np.inf))
+        return bool(np.any(constant * gain <= -_LEAST))
+
+    def _constant(self, x: Value) -> Array | None:
+        node = self.graph.producers.get(x)
+        return node.op.data if node and isinstance(node.op, Constant) else None
+
+    def _is_input(self, x: Value) -> bool:
+        while (node := self.graph.producers.get(x)) and isinstance(node.op, Movement):
+            x = node.inputs[0]
+        return node is None
+
+    def _tamed(self, x: Value, gain: float, added: bool, depth: int) -> Value | None:
+        if (node := self.graph.producers.get(x)) is None or depth > _MAX_DEPTH:
+            return None
+        op, below = node.op, depth + 1
+        if isinstance(op, Constant) and self._is_mask(op.data, gain):
+            return self._add(node, replace(op, data=_limited(op.data, gain)))
+        if isinstance(op, Affine):
+            return self._affine(node, op, gain, added, below)
+        if isinstance(op, Select) and (found := self._select(node, gain, added, below)):
+            return found
+        kind = op.kind if isinstance(op, Arithmetic | Reduce) else None
+        if kind == "add":
+            parts = [self._addend(node, x, gain, below) for x in node.inputs]
+        elif (
+            isinstance(op, Movement | Clip | Select)
+            or kind in ("min", "max")
+            or (added and kind == "multiply")
+        ):
+            parts = [self.tamed(x, gain, added, below) for x in node.inputs]
+            parts[0] = None if isinstance(op, Select) else parts[0]  # a condition stays as it is
+        else:
+            return None
+        operands = (part or self.new[x] for part, x in zip(parts, node.inputs))
+        return self._add(node, op, *operands) if any(parts) else None
+
+    def _add(self, node: Node, op: Op, *operands: Value) -> Value:
+        return self.builder.add(op, *operands, origin=node.origin)
+
+    def _addend(self, node: Node, x: Value, gain: float, depth: int) -> Value | None:
+        """A mask is clamped, since all that is known of an integer input is its 32 bits."""
+        found = self.tamed(x, gain, True, depth)
+        if self._is_input(x) and self._follows_product(node):  # the user may put a mask there
+            found = self.new[x]
+        if found is None or x in self.scores:
+            return found
+        limit = np.array(_MASK / abs(gain))
+        return self._add(node, Clip(-limit, limit), found)
+
+    def _follows_product(self, node: Node | None) -> bool:
+        while node and isinstance(node.op, Affine | Arithmetic | Movement):
+            scores = (self.graph.producers[x] for x in node.inputs if x in self.scores)
+            node = next(scores, None)
+        return node is not None and isinstance(node.op, MatMul)
+
+    def _affine(self, node: Node, op: Affine, gain: float, added: bool, depth: int) -> Value | None:
+        (x,), size = node.inputs, float(np.abs(op.scale).max())
+        if added and x not in self.scores and _LEAST <= size * abs(gain) < np.inf:
+            if (small := _MASK / abs(gain)) >= size:  # as in (1 - m) * -10000
+                return self._add(
+                    node, replace(op, offset=_limited(op.offset, gain / 2)), self.new[x]
+                )
+            units = np.rint(op.offset / size)
+            rest = np.where(np.abs(units) <= 2, op.offset - units * size, 0)
+            tame = Affine(op.scale / size * small, np.clip(units, -2, 2) * small + rest)
+            return self._add(node, tame, self.new[x])
+        follows = not op.scale.ndim and 0 < size < np.inf
+        found = self.tamed(x, gain * float(op.scale), added, depth) if follows else None
+        if found is None and not self._is_mask(op.offset, gain):
+            return None
+        return self._add(node, replace(op, offset=_limited(op.offset, gain)), found or self.new[x])
+
+    def _select(self, node: Node, gain: float, added: bool, depth: int) -> Value | None:
+        """A choice between a tensor and a mask becomes their sum, which needs no rounding."""
+        condition, *choices = node.inputs
+        for side, choice in enumerate(choices):
+            fill, other = self._constant(choice), choices[1 - side]
+            if fill is None or not self._is_mask(fill, gain) or np.any(fill * gain > -_LEAST):
+                continue
+            kept, chosen = self._constant(other), self._constant(condition)
+            if kept is None:
+                fill, kept = np.array(-_MASK / gain), np.zeros(())
+                rest = self.tamed(other, gain, added, depth) or self.new[other]
+            else:
+                self._is_mask(kept, gain)
+                fill, kept, rest = _limited(fill, gain), _limited(kept, gain), None
+            yes, no = (kept, fill) if side else (fill, kept)
+            if rest and chosen is not None:
+                return self._add(node, Affine(np.ones(()), np.where(chosen, yes, no)), rest)
+            mask = self._add(node, Affine(np.asarray(yes - no), no), self.new[condition])
+            return self._add(node, Arithmetic("add"), rest, mask) if rest else mask
+        return None
+
+
+def _is_guard(graph: Graph, node: Node) -> bool:
+    """`Where(IsNaN(p), 0, p)`, with which PyTorch mends a row that is masked throughout."""
+    if not isinstance(node.op, Select):
+        return False
+    test, zero, p = map(graph.producers.get, node.inputs)
+    return bool(
+        (test and isinstance(test.op, Function) and test.op.title == "IsNaN")
+        and (zero and isinstance(zero.op, Constant) and not zero.op.data.any())
+        and (p and isinstance(p.op, Softmax) and test.inputs == (p.output,))
+    )
+
+
+def _mask_test(tamer: _Tamer, node: Node, op: Round) -> Value | None:
+    """A comparison with minus infinity or the least float, which asks what is masked."""
+    x, gain, offset, builder = node.inputs[0], float(1 / op.step), 0.0, tamer.builder
+    while (source := tamer.graph.producers.get(x)) and isinstance(source.op, Affine):
+        if source.op.scale.ndim or source.op.offset.ndim or abs(offset) > _EXTREME:
+            break
+        offset, gain = offset + gain * float(source.op.offset), gain * float(source.op.scale)
+        x = source.inputs[0]
+    if not gain or not offset / gain > _EXTREME:
+        return None
+    mask = tamer.tame(x, added=True)
+    if mask is None or gain < 0 or (np.isinf(offset) and not tamer.infinite):
+        known = Constant(np.array(float(gain > 0)), x.shape)
+        return builder.add(known) if mask or np.isinf(offset) else None
+    above = builder.add(Affine(np.ones(()), np.array(-MASK_FLOOR)), mask)
+    return builder.add(replace(op, step=np.ones(())), above)
+
+
+def tame_masks(graph: Graph) -> Graph:
+    tamer, infinite = _Tamer(graph), set()
+
+    def masked(node: Node, op: Softmax) -> Value | None:
+        logits = tamer.tame(node.inputs[0])
+        infinite.update([node.output] * tamer.infinite)
+        return logits and tamer.builder.add(replace(op, masked="even"), logits)
+
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
+        op, tamer.builder, found = node.op, builder, None
+        if isinstance(op, Softmax) and not (op.log or op.masked):
+            found = masked(node, op)
+        elif isinstance(op, Round) and op.compares and not op.step.ndim:
+            found = _mask_test(tamer, node, op)
+        elif _is_guard(graph, node):
+            source = builder.producers[found := operands[2]]
+            if node.inputs[2] in infinite and isinstance(source.op, Softmax):
+                zeroed = replace(source.op, masked="zero")
+                found = builder.add(zeroed, *source.inputs, origin=source.origin + node.origin)
+        tamer.new[node.output] = found or builder.add(op, *operands)
+        return tamer.new[node.output]
+
+    return rewrite(graph, rule)

@@ -1,0 +1,126 @@
+"""Finds softmaxes and normalisations that a model spells out, and makes each one operator.
+
+Every exporter has spellings of its own, so a subgraph is known by what it computes on some probes.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hwexport.ir.arrays import compact
+from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Shape, Value, rewrite
+from hwexport.ir.interpreter import run
+from hwexport.ir.movement import Reshape, Take, reshape
+from hwexport.ir.pointwise import Constant
+from hwexport.ir.real import Affine, Arithmetic, Clip, Function, Normalize, Softmax
+from hwexport.ir.sums import Reduce
+
+_MAX_NODES = 24
+_FAINT, _LOUD = 1e-5, 1e6
+_TOLERANCE = 1e-6
+
+
+class _Region(NamedTuple):
+    """A subgraph with one input, all of whose reductions see it in `shape` and run along `axis`."""
+
+    graph: Graph
+    shape: Shape
+    axis: int
+
+    def __call__(self, x: Array) -> Array:
+        return run(self.graph, [x.reshape(1, *self.graph.inputs[0].shape)])[0].reshape(x.shape)
+
+    def probe(self, size: float) -> Array:
+        return np.asarray(size * np.random.default_rng(0).normal(0.5, 1, (1, *self.shape)))
+
+    def equals(self, ops: Sequence[Op], *sizes: float) -> bool:
+        for x in map(self.probe, sizes):
+            found = self(x)
+            for op in ops:
+                x = op.evaluate(x)
+            if not np.abs(found - x).max() <= _TOLERANCE * np.abs(x).max():
+                return False
+        return True
+
+
+def _regions(graph: Graph, last: Node, places: dict[Value, int]) -> Iterator[_Region]:
+    """Those that end in `last`, each with a reduction or a function more than the one before."""
+    frontier, nodes, grown = {last.output}, list[Node](), False
+    while frontier and len(nodes) < _MAX_NODES:
+        frontier.remove(latest := max(frontier, key=places.__getitem__))
+        node = graph.producers.get(latest)
+        kinds = Affine, Arithmetic, Clip, Function, Reduce, Reshape, Take
+        if node is None or not isinstance(node.op, kinds):
+            return
+        nodes.append(node)
+        for x in node.inputs:
+            maker = graph.producers.get(x)
+            if not (maker and isinstance(maker.op, Constant)):
+                frontier.add(x)
+            elif maker not in nodes:
+                nodes.append(maker)
+        grown |= isinstance(node.op, Reduce | Function)
+        views = {(n.inputs[0].shape, n.op.axis) for n in nodes if isinstance(n.op, Reduce)}
+        if grown and len(frontier) == len(views) == 1:
+            (source,), ((shape, axis),) = frontier, views
+            if source.size == last.output.size == np.prod(shape):
+                ordered = tuple(sorted(nodes, key=lambda n: places[n.output]))
+                yield _Region(Graph((source,), ordered, (last.output,)), shape, axis)
+                grown = False
+
+
+def _smoothed(array: Array) -> Array:
+    """Without the axes along which only rounding errors tell its elements apart."""
+    for axis in range(array.ndim):
+        if np.ptp(array, axis).max() <= _TOLERANCE * np.abs(array).max():
+            array = np.median(array, axis, keepdims=True)
+    return compact(array)
+
+
+def _as_normalization(region: _Region, center: bool) -> list[Op]:
+    """Loud inputs show the gain and the offset, and faint ones the epsilon."""
+    unit = Normalize(region.axis, 0, center).evaluate(region.probe(1))
+    up, down = region(unit * _LOUD), region(unit * -_LOUD)
+    swing, offset = (up - down) / 2, (up + down) / 2
+    share = np.sum((region(unit * _FAINT) - offset) * swing) / np.square(swing).sum()
+    epsilon = max(float(_FAINT**2 * (share**-2 - 1)), 1e-30)
+    return [
+        Normalize(region.axis, epsilon, center),
+        Affine(*map(_smoothed, (swing / unit, offset))),
+    ]
+
+
+def _meaning(region: _Region) -> list[Op] | None:
+    if not any(isinstance(node.op, Function) for node in region.graph.nodes):
+        return None
+    for log in False, True:
+        if region.equals([softmax := Softmax(region.axis, log)], 0.1, 30):
+            return [softmax]
+    for center in True, False:
+        if region.equals(ops := _as_normalization(region, center), 1, 1e-3, 1e4):
+            return ops
+    return None
+
+
+def recognize_statistics(graph: Graph) -> Graph:
+    places = {x: index for index, x in enumerate((*graph.inputs, *graph.producers))}
+    new = {x: x for x in graph.inputs}
+
+    def replaced(builder: Builder, node: Node) -> Value | None:
+        for region in reversed(list(_regions(graph, node, places))):
+            if ops := _meaning(region):
+                builder.origin += tuple(name for n in region.graph.nodes for name in n.origin)
+                x = reshape(builder, new[region.graph.inputs[0]], region.shape)
+                for op in ops:
+                    x = builder.add(op, x)
+                return reshape(builder, x, node.output.shape)
+        return None
+
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
+        with np.errstate(all="ignore"):
+            found = replaced(builder, node) if isinstance(node.op, Arithmetic) else None
+        new[node.output] = found or builder.add(node.op, *operands)
+        return new[node.output]
+
+    return rewrite(graph, rule)
