@@ -134,8 +134,11 @@ async def _stream(dut: Any, bench: _Bench) -> None:
     await bench.idle(2, reset=True)
     bench.inputs = [_Port(AxiStreamSource, dut, *port) for port in bench.job["inputs"]]
     bench.outputs = [_Port(AxiStreamSink, dut, *port) for port in bench.job["outputs"]]
+    for port in bench.outputs:  # a constant, or a loop's first state, is offered with no input
+        port.end.pause = True
     await bench.idle(2, reset=True)
-    await bench.idle(8)  # cycles are counted in a core that is up and idle
+    # Cycles are counted in a core that is up and idle. A source takes one more cycle to start.
+    await bench.idle(7)
     if bench.job["reset_at"]:
         bench.send(first=bench.samples - 1)  # what outlives the reset must not pass for a result
         for _ in range(bench.job["reset_at"]):
