@@ -78,6 +78,8 @@ def latency(network: Network, unhindered: bool = False) -> int:
         streams[link] = _Stream(np.arange(link.beats))
     for stage in network.stages:
         streams[stage.output] = _Stream(np.full(stage.output.beats, -(1 << 50)))
+    for link in network.outputs:  # what comes with no input waits for the host to begin
+        streams[network.wires(link)].taken[link] = np.arange(link.beats)
     runners = []
     for stage in network.stages:
         inputs = [streams[network.wires(link)] for link in stage.inputs]
