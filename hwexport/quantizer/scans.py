@@ -13,19 +13,21 @@ from hwexport.ir.bounds import Bounds, IRError
 from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.model import Model, Port
 from hwexport.ir.movement import Reshape, Take
-from hwexport.ir.real import Affine, Arithmetic, Round
+from hwexport.ir.real import Affine, Arithmetic, Map, Round
 from hwexport.ir.scan import Scan, add_scan, results_of
 from hwexport.ir.sums import Conv
 from hwexport.ir.unrolling import written_out
 from hwexport.quantizer.calibration import Statistics
 from hwexport.quantizer.context import Context
-from hwexport.quantizer.demands import OUTPUT
+from hwexport.quantizer.demands import OUTPUT, Need
 from hwexport.quantizer.linear import Format, Linear, Term
 from hwexport.quantizer.ranges import choose_format
 from hwexport.quantizer.rescale import rescale
 from hwexport.quantizer.settings import WIDE
 from hwexport.quantizer.states import State, circuits
 
+_GATE_BITS = 6
+"""Beyond `--bits`. Two of them are the headroom of a wide format."""
 _MAX_BITS = 32
 """Of a body's input, as of a port."""
 
@@ -148,6 +150,7 @@ class Scans:
         for y, to in zip(op.body.outputs, formats[: op.states]):
             if y not in op.body.inputs and not _whole_numbers(op.body, y):
                 cell.fixed.setdefault(y, to)
+        _narrow_gates(cell)
         lower_nodes(cell)
         cell.builder.origin = node.origin
         outputs = [
@@ -175,6 +178,17 @@ class Scans:
                 )
         if cell.layers:
             context.layers[node] = max(bits for bits, _ in cell.layers.values()), y
+
+
+def _narrow_gates(cell: Context) -> None:
+    """With few `--bits`, a wide result would only make a gate's table large."""
+    for node in cell.graph.nodes:
+        y = node.output
+        if isinstance(node.op, Map) and not isinstance(node.op.body.nodes[-1].op, Round):
+            spare = WIDE - _GATE_BITS - cell.demands.bits(y, Need())
+            if spare > 0 and not cell.forced_format(y):
+                to = cell.format(y, OUTPUT)
+                cell.fixed[y] = Format.of(to.scale * 2**spare, 0, to.lo >> spare, to.hi >> spare)
 
 
 def _is_whole(x: Linear) -> bool:

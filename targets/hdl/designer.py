@@ -64,7 +64,7 @@ class Designer:
     """It remembers what each choice for each node costs, since a search asks again and again."""
 
     def __init__(self, graph: Graph, request: Request) -> None:
-        graph, self.loops = opened(graph)
+        self.given, (graph, self.loops) = graph, opened(graph)
         self.graph, self.request = graph, request
         self.budget = Budget(request.fabric.family, request.part)
         self._constants = folded_constants(graph)

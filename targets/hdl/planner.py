@@ -109,7 +109,7 @@ def _fastest(search: Search, least: int = 1) -> int:
     assert part
 
     def smallest(**changes: object) -> tuple[Search, Design]:
-        other = Search(search.graph, replace(search.request, **changes))  # type: ignore[arg-type]
+        other = Search(search.given, replace(search.request, **changes))  # type: ignore[arg-type]
         return other, other.at(other.slowest)
 
     # Memories that found no block RAM show as LUTs, so blame what an endless part would use.

@@ -93,7 +93,7 @@ class Search(Designer):
     def default(self) -> int:
         least = max(self.tallest.rows, self.largest // _DEFAULT_LANES)
         interval = self._with_multipliers(DEFAULT_MULTIPLIERS, least)
-        return max(interval, self.design(self.uniform(interval)).interval if self.loops else 0)
+        return self.design(self.uniform(interval)).interval if self.loops else interval
 
     def quickest(self, least: int = 1) -> int:
         """No shorter interval is worth a try, since the part could not hold its multipliers."""
