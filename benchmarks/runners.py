@@ -16,9 +16,9 @@ def ours(folder, device, profile):
     from hwexport.folder import Export
 
     export = Export.open(folder / profile)
-    model, sample = export.model, np.load(folder / "sample.npy")
+    model, samples = export.model, np.load(folder / "sample.npz").values()
     with engines.vulkan(export, device) as runtime:
-        feed, name = {model.inputs[0].name: sample}, model.outputs[0].name
+        feed, name = {port.name: x for port, x in zip(model.inputs, samples)}, model.outputs[0].name
         serve(lambda: timing.infer(model, runtime, feed)[name])
 
 

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 
@@ -75,7 +76,7 @@ class Contestant:
 
 
 def prepare(name, folder):
-    """Returns the float model's output, and the seconds that our export from the .hwx took."""
+    """Returns the folder, the float model's output, and the seconds that our export took."""
     folder.mkdir()
     if hasattr(networks, name):
         g = Net(name)
@@ -85,15 +86,20 @@ def prepare(name, folder):
         source, calib = model_folder(name) / "model.onnx", model_folder(name) / "calib.npz"
         (samples,) = np.load(model_folder(name) / "test.npz").values()
         sample = samples[:1]
-    np.save(folder / "sample.npy", sample)
+    np.savez(folder / "sample.npz", sample)
     expected = peers.write_onnx(source, sample, folder)
     peers.write_ncnn(folder)
     hwexport.quantize(source, folder / "model.hwx", calib=calib)
+    return folder, expected, export(folder)
+
+
+def export(folder):
+    """Both profiles from `model.hwx`. Returns the seconds that the command took for `auto`."""
     hwexport.spirv(folder / "model.hwx", folder / "portable", profile="portable")
     start = time.perf_counter()
     command = sys.executable, "-m", "hwexport", "spirv", "model.hwx", "-o", "auto"
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
-    return expected, time.perf_counter() - start
+    return time.perf_counter() - start
 
 
 def empty_cache(path):
@@ -111,8 +117,8 @@ def take_turns(field, rounds):
         one.take_turn()
 
 
-def race(name, folder, device, notes):
-    (expected, export_seconds), field = prepare(name, folder), {}
+def race(name, prepared, device, notes):
+    (folder, expected, export_seconds), field = prepared, {}
     with ExitStack() as stack:
         for who in (*OURS, *(f"{peer} {s}" for peer, settings in PEERS.items() for s in settings)):
             one = stack.enter_context(Contestant(who, folder, device, empty_cache(folder / who)))
@@ -128,16 +134,20 @@ def race(name, folder, device, notes):
         take_turns([*(field[who] for who in OURS), *filter(None, best.values())], ROUNDS)
     starts = []
     for one in field[OURS[0]], best["ncnn"]:
+        if not one:
+            starts.append("fails")
+            continue
         with Contestant(one.name, folder, device, folder / one.name) as again:
             starts.append(f"{one.start_seconds:.1f} ({again.start_seconds:.1f})")
     return [field[who] for who in OURS], best, (name, f"{export_seconds:.1f}", *starts)
 
 
-def main(work):
+def compare(models):
+    """`models` has a function for each name, which prepares it."""
     device, notes, speed_ups, starts = choose_device(None), [], [], []
 
     def row(name):
-        (ours, portable), best, start = race(name, work / name, device, notes)
+        (ours, portable), best, start = race(name, models[name](), device, notes)
         rival = min(one.ms for one in best.values() if one)
         speed_ups.append(rival / ours.ms)
         starts.append(start)
@@ -146,8 +156,12 @@ def main(work):
         return name, *cells, *own
 
     print(f"Median ms, host array to host array, on {device.name}\n")
-    table(("Model", *PEERS, "hwexport", "`portable`"), map(row, MODELS))
+    table(("Model", *PEERS, "hwexport", "`portable`"), map(row, models))
     print(f"Geometric mean: {np.exp(np.log(speed_ups).mean()):.1f}x the best peer\n")
     print("Seconds to the first result, with empty (and with filled) shader caches\n")
     table(("Model", "Export from `.hwx`", "hwexport", "ncnn"), starts)
     print("".join(f"- {note}\n" for note in notes))
+
+
+def main(work):
+    compare({name: partial(prepare, name, work / name) for name in MODELS})
