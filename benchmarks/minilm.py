@@ -16,6 +16,8 @@ from tests.support.builder import oracle
 
 REPOSITORY, TOKENS = "Xenova/all-MiniLM-L6-v2", 64
 OPTIONS = {"dim": {"sequence_length": TOKENS}, "bits": 16, "weight_bits": 8}
+RIVALS = {"ncnn": ["fp32"], "wonnx": ["fp32"], "onnxruntime": ["NHWC"]}
+"""Their other settings concern convolutions."""
 HERE = Path(__file__).parent
 
 
@@ -77,4 +79,5 @@ def main(work):
 
     sample = {name: x[each.argmin()][None] for name, x in test.items()}
     np.savez(work / "sample.npz", **sample)
-    vulkan.compare({"MiniLM": lambda: (work, for_peers(source, sample, work), export_seconds)})
+    prepared = work, for_peers(source, sample, work), export_seconds
+    vulkan.compare({"MiniLM": lambda: prepared}, RIVALS)

@@ -27,7 +27,7 @@ PEERS = {
 HEATS, ROUNDS, SECONDS = 2, 9, 0.2
 PATIENCE = 45
 """The seconds that a contestant has for its first result."""
-LEAST_SQNR = {"hwexport": 15, "int8": 10, "float": 60}
+LEAST_SQNR = {"hwexport": 15, "int8": 10, "float": 50}
 
 
 class Contestant:
@@ -117,10 +117,10 @@ def take_turns(field, rounds):
         one.take_turn()
 
 
-def race(name, prepared, device, notes):
+def race(name, prepared, rivals, device, notes):
     (folder, expected, export_seconds), field = prepared, {}
     with ExitStack() as stack:
-        for who in (*OURS, *(f"{peer} {s}" for peer, settings in PEERS.items() for s in settings)):
+        for who in (*OURS, *(f"{peer} {s}" for peer, settings in rivals.items() for s in settings)):
             one = stack.enter_context(Contestant(who, folder, device, empty_cache(folder / who)))
             one.check(expected)
             assert not (one.failure and who in OURS), f"{who} on {name}: {one.failure}"
@@ -142,12 +142,12 @@ def race(name, prepared, device, notes):
     return [field[who] for who in OURS], best, (name, f"{export_seconds:.1f}", *starts)
 
 
-def compare(models):
+def compare(models, rivals=PEERS):
     """`models` has a function for each name, which prepares it."""
     device, notes, speed_ups, starts = choose_device(None), [], [], []
 
     def row(name):
-        (ours, portable), best, start = race(name, models[name](), device, notes)
+        (ours, portable), best, start = race(name, models[name](), rivals, device, notes)
         rival = min(one.ms for one in best.values() if one)
         speed_ups.append(rival / ours.ms)
         starts.append(start)

@@ -134,8 +134,11 @@ class Demands:
         return open_sums - clamped
 
     def _ask(self, x: Value, need: Need) -> None:
-        known = self._needs[x].get(need.wide, need)
-        self._needs[x][need.wide] = known | need
+        key = self._is_wide(x, need)
+        self._needs[x][key] = self._needs[x].get(key, need) | need
+
+    def _is_wide(self, x: Value, need: Need) -> bool:
+        return need.wide or self.bits(x, Need()) == WIDE
 
     def _asked_by(self, node: Node) -> Need:
         op, result = node.op, self.finest(node.output)
@@ -170,7 +173,7 @@ class Demands:
 
     def of(self, node: Node, x: Value) -> Need:
         """The form in which `node` reads `x`. Readers of one width share one form."""
-        return self._needs[x][self._asked_by(node).wide]
+        return self._needs[x][self._is_wide(x, self._asked_by(node))]
 
     def bits(self, x: Value, need: Need) -> int:
         chosen: int | None = self.settings.chosen(self.names[x], "bits")

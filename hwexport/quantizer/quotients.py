@@ -15,7 +15,7 @@ from hwexport.ir.real import MASK_FLOOR, Normalize, Round, Softmax
 from hwexport.ir.sums import Reduce
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.linear import Format, Linear, Term
-from hwexport.quantizer.rescale import combine
+from hwexport.quantizer.rescale import combine, rescale
 from hwexport.quantizer.tables import MANTISSA, Curve, split_octaves, tabulate
 
 _WORD = 61
@@ -75,17 +75,18 @@ def lower_divide(context: Context, node: Node) -> Linear:
     return _quotient(builder, top, bottom, 1, step, _precision(context, y)).linear().affine(ratio)
 
 
+def _masked_logits(context: Context, node: Node) -> Term:
+    """The format is for the masks. The values beside them need no more precision than usual."""
+    step = context.demands.softmax_step
+    to = Format.of(step, 0, MASK_FLOOR / step, -MASK_FLOOR / step - 1)
+    form, precision = context.forms[node.inputs[0]], context.settings.bits + 6
+    return Term.of(rescale(context.builder, form, to, precision=precision), step)
+
+
 def lower_softmax(context: Context, node: Node) -> Linear:
     op, builder, y = node.op, context.builder, node.output
     assert isinstance(op, Softmax)
-    if op.masked:
-        step = context.demands.softmax_step
-        x = context.in_format(
-            context.forms[node.inputs[0]],
-            Format.of(step, 0, MASK_FLOOR / step, -MASK_FLOOR / step - 1),
-        )
-    else:
-        x = context.operand(node)
+    x = _masked_logits(context, node) if op.masked else context.operand(node)
     scale, bits = float(x.scale), MANTISSA
     if scale > _COARSEST_LOGIT and not x.exact and x.value.bounds.bits > 30:
         raise IRError("the inputs span too wide a range; for a mask, use a constant like -10000")
@@ -138,4 +139,8 @@ def lower_normalize(context: Context, node: Node) -> Linear:
     floor = np.minimum(np.rint(op.epsilon * count / x.scale**2 / 2**dropped), 2.0 ** (_WORD - 1))
     energy = combine(builder, [(builder.add(Reduce("sum", op.axis), squares), 1)], floor)
     bits, gain = _precision(context, y), math.sqrt(count / 2**dropped)
-    return _quotient(builder, x.value, energy, 2, 2.0**-bits / gain, bits).linear().affine(gain)
+    share = _quotient(builder, x.value, energy, 2, 2.0**-bits / gain, bits)
+    most = math.ceil(1.01 * 2 ** (dropped / 2) / share.scale)  # intervals cannot see this limit
+    return (
+        share.holding(combine(builder, [(share.value, 1)], lo=-most, hi=most)).linear().affine(gain)
+    )

@@ -151,12 +151,22 @@ class Elements:
             case Table():
                 offset = operands[0].max(op.start).min(op.end) - op.start
                 index = self._entry(offset >> op.shift, len(op.entries))
-                entry = self.lookup(op.entries, index)
                 if not op.shift:
-                    return entry
-                rise = self.lookup(op.slopes, index) * offset.low_bits(op.shift)
+                    return self.lookup(op.entries, index)
+                entry, slope = self._entry_and_slope(op, index)
+                rise = slope * offset.low_bits(op.shift)
                 return entry + (rise + (1 << op.shift - 1) >> op.shift)
         raise NotImplementedError(op.name)
+
+    def _entry_and_slope(self, op: Table, index: Index) -> tuple[Int, Int]:
+        """From one word if they fit, since each invocation's own load is a slow one."""
+        slopes = op.slopes
+        least, span = int(slopes.min()), int(np.ptp(slopes))
+        bits, ends = span.bit_length(), (int(op.entries.min()), int(op.entries.max()))
+        if not fits_word(ends[0] << bits, ends[1] + 1 << bits):
+            return self.lookup(op.entries, index), self.lookup(slopes, index)
+        both = self.lookup((op.entries << bits) + slopes - least, index)
+        return both >> bits, both.low_bits(bits).within(0, span) + least
 
     def _row(self, rows: Array, y: Value, index: Int, channel: Index) -> Int:
         """The rows are stored in cells, as an interleaved tensor is."""
@@ -198,7 +208,8 @@ class Elements:
         op, x, y = node.op, node.inputs[0], node.output
         if is_view(node):
             return self.at(x, *at)
-        at = at[0].clamped(0, y.rows - 1), at[1]
+        in_row = isinstance(op, Take | Concat | Reduce) and op.axis == len(y.shape) - 1
+        at = at if in_row else (at[0].clamped(0, y.rows - 1), at[1])
         if isinstance(op, Reshape):
             return self.at(x, *divmod(at[0] * y.channels + at[1], x.channels))
         parts = self.coordinates(y, at)
@@ -208,6 +219,8 @@ class Elements:
         axis = op.axis
 
         def element(source: Value, position: Index) -> Int:
+            if in_row:  # with the row as it came, so that what is known of it is found again
+                return self.at(source, at[0], position)
             return self.at_coordinates(source, [*parts[:axis], position, *parts[axis + 1 :]])
 
         if isinstance(op, Take):

@@ -1,5 +1,7 @@
 """Decides which tensors are stored. The step for each computes the rest inline."""
 
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from hwexport.ir.graph import Graph, Node, Value
@@ -9,7 +11,7 @@ from hwexport.ir.scan import Result, Scan
 from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.targets.spirv.strides import Strides, strides_of
 
-_MAX_INLINE_COST = 64
+_MAX_INLINE_COST, _MAX_REPEATED_COST = 64, 8
 _MAX_EPILOGUE = 8
 _SHORT_ROW = 256
 
@@ -101,22 +103,38 @@ def _stored_values(graph: Graph) -> set[Value]:
     stored |= {underlying(graph, x) for node in loops for x in (*node.inputs, node.output)}
     ends, epilogues = _epilogue_ends(graph, stored)
     stored |= ends
-    cost: dict[Value, int] = {}
+    code: dict[Value, set[Hashable]] = {}  # an operand at one position is computed once
     reduced: set[Value] = set()  # what is cheap only while the row stays the same
     for node in graph.nodes:
-        moves = isinstance(node.op, Movement | Reduce) and not (
-            is_view(node) or _stays_in_row(node)
-        )
+        moves = isinstance(node.op, Movement | Reduce) and not is_view(node)
         inline = [x for x in node.inputs if underlying(graph, x) not in stored]
-        too_costly = sum(cost[x] for x in inline) > _MAX_INLINE_COST and node not in epilogues
+        cost = len(set().union(*(code[x] for x in inline)))
         for x in inline:
-            if too_costly or (x in reduced and (moves or node in epilogues)):
+            if x in reduced:
+                spoils = (moves and not _stays_in_row(node)) or node in epilogues
+            else:  # each loop over the row would compute it again
+                spoils = _stays_in_row(node) and graph.uses(x) > 1 and cost > _MAX_REPEATED_COST
+            if spoils or (cost > _MAX_INLINE_COST and node not in epilogues):
                 stored.add(underlying(graph, x))
         inline = [x for x in inline if underlying(graph, x) not in stored]
-        cost[node.output] = 1 + sum(cost[x] for x in inline)
+        parts = {(node, part) if moves else part for x in inline for part in code[x]}
+        code[node.output] = {node, *parts}
         if _stays_in_row(node) or reduced.intersection(inline):
             reduced.add(node.output)
-    return stored
+    return stored | _wanted_twice(graph, stored, reduced)
+
+
+def _wanted_twice(graph: Graph, stored: set[Value], costly: set[Value]) -> set[Value]:
+    """The costly values that more than one step would compute."""
+    steps: dict[Value, set[Value]] = defaultdict(set)
+    found = set()
+    for node in reversed(graph.nodes):
+        y = node.output
+        if y in costly and len(steps[y]) > 1 and not is_view(node):
+            found.add(y)
+        for x in node.inputs:
+            steps[x] |= {y} if y in stored or y in found else steps[y]
+    return found
 
 
 def partition(graph: Graph) -> list[Step]:

@@ -1,9 +1,11 @@
 """The stage for everything but convolutions and pools."""
 
 from hwexport.ir.factors import divisors
+from hwexport.ir.graph import Value
+from hwexport.ir.pointwise import Pointwise
 from hwexport.ir.sums import Reduce
 from hwexport.targets.spirv.elements import Elements
-from hwexport.targets.spirv.fusion import Step, is_row_reduction
+from hwexport.targets.spirv.fusion import Step, is_row_reduction, is_view
 from hwexport.targets.spirv.index import Index, repeat
 from hwexport.targets.spirv.profiles import Profile
 from hwexport.targets.spirv.stage import Stage
@@ -12,16 +14,25 @@ from hwexport.targets.spirv.storage import Packing
 _ELEMENT, _GROUP, _PLANES = 8, 150, 4
 
 
+def _of_whole_rows(step: Step) -> list[Value]:
+    """The values of one channel that a row of the result needs the same row of."""
+    in_row = {step.result}
+    for node in reversed(step.nodes):
+        keeps = isinstance(node.op, Pointwise) or is_view(node) or is_row_reduction(node)
+        if keeps and node.output in in_row:
+            in_row.update(node.inputs)
+    return [n.output for n in step.nodes if n.output in in_row and n.output.channels == 1]
+
+
 class GeneralStage(Stage):
     """An invocation computes a few cells of a row, or all of it if it is reduced on the way."""
 
     def __init__(self, step: Step, profile: Profile) -> None:
         self.step, y, workgroup = step, Packing.of(step.result), profile.workgroup
-        self._reductions = [node.output for node in step.nodes if is_row_reduction(node)]
         self._row_blocks = -(-y.rows // workgroup) if y.rows >= 4 * workgroup else 0
         """With enough rows to fill them, workgroups keep to the same planes."""
         few = max(d for d in divisors(y.planes) if d <= _PLANES) if self._row_blocks else 1
-        self._planes = y.planes if self._reductions else few
+        self._planes = y.planes if any(map(is_row_reduction, step.nodes)) else few
         self._chunks = y.planes // self._planes
         self.groups = self._row_blocks * self._chunks or -(-y.rows * self._chunks // workgroup)
         sizes = (
@@ -41,7 +52,7 @@ class GeneralStage(Stage):
             cell = group * memory.workgroup + memory.lane
             wanted = cell.inside(rows * self._chunks)
             chunk, row = divmod(cell.clamped(0, rows * self._chunks - 1), rows)
-        for value in self._reductions:
+        for value in _of_whole_rows(self.step):
             code.at(value, row, code.zero)  # once, ahead of the loops that use it
         with repeat(code.module, self._planes) as i:
             plane = chunk * self._planes + i
