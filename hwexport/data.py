@@ -1,14 +1,10 @@
 """Reads the user's samples, in any of the accepted forms, and checks them against the ports."""
 
-import codecs
-import csv
 import io
 import itertools
 import math
 import os
-import re
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +15,10 @@ import numpy as np
 from hwexport.errors import InputError
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Port
+from hwexport.ir.npy import DAMAGE, read_member
+from hwexport.sheets import read_rows
 
 _TEXT_SUFFIXES = ".csv", ".tsv", ".txt"
-_REMARK = re.compile(r"\s*(sep=|#(?!N/A|[A-Z/0]+[!?]))")  # a spreadsheet's #DIV/0! is no comment
 
 
 @dataclass(frozen=True)
@@ -38,61 +35,8 @@ class Samples:
         return results[:, 0] if self.in_batch_axis and results.shape[1:2] == (1,) else results
 
 
-def read_text(path: Path) -> str:
-    """A text file as editors and spreadsheets save it."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
-
-
-def _number(cell: str, decimal_comma: bool) -> float | None:
-    cell = cell.strip().replace("\N{MINUS SIGN}", "-")
-    try:
-        return None if "_" in cell else float(cell.replace(",", ".") if decimal_comma else cell)
-    except ValueError:
-        return {"true": 1.0, "false": 0.0}.get(cell.lower())
-
-
 def _read_table(path: Path, port: Port) -> Array:
-    lines = [
-        (n, line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip(" \t,;")
-    ]
-    lines = [(n, line) for n, line in lines if not _REMARK.match(line)]
-    size, last = math.prod(port.shape), lines[-1][1].strip() if lines else ""
-    delimiter = next((mark for mark in ";\t," if mark in last), " ")
-    decimal_comma = delimiter in ";\t" and not any("." in line for _, line in lines[1:])
-    rows = []
-    for index, (n, line) in enumerate(lines):
-        try:
-            cells = next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True))
-        except csv.Error as error:
-            raise InputError(f"{path}, line {n}: {error}. Save it as plain CSV.") from None
-        while len(cells) > size and not cells[-1].strip():
-            cells.pop()
-        numbers = [_number(cell, decimal_comma) for cell in cells]
-        counting = len(lines) > 1 and size > 3 and cells == list(map(str, range(size)))
-        if index == 0 and all(number is None for number in numbers):
-            continue  # a header
-        if index == 0 and counting and any("." in text for _, text in lines[1:]):
-            continue  # the header that pandas gives unnamed columns
-        if len(cells) != size:
-            raise InputError(
-                f"{path}, line {n}: input {port.name!r} takes {size} values a row, and there are "
-                f"{len(cells)}. Give one sample a row, with no label or index column."
-            )
-        if None in numbers:
-            column = numbers.index(None)
-            raise InputError(
-                f"{path}, line {n}, column {column + 1}: {cells[column]!r} is not a number."
-            )
-        rows.append(numbers)
+    rows = read_rows(path, port.name, math.prod(port.shape))
     return np.array(rows, np.float64).reshape(-1, *port.shape[port.shape[:1] == (1,) :])
 
 
@@ -134,11 +78,15 @@ def _read(path: Path, ports: Sequence[Port]) -> Array | dict[str, Array]:
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:  # other arrays, such as labels, are left unread
+            names = {name.removesuffix(".npy"): name for name in loaded.zip.namelist()}
             wanted = {port.name for port in ports}
-            return {name: loaded[name] if name in wanted else np.empty(0) for name in loaded}
+            return {
+                key: read_member(loaded.zip, name) if key in wanted else np.empty(0)
+                for key, name in names.items()
+            }
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
-    except (EOFError, ValueError, zipfile.BadZipFile, zlib.error):
+    except DAMAGE:
         raise InputError(
             f"{path} is damaged, or holds no arrays of numbers. Give an .npz, .npy or .csv file, "
             "or a folder of ONNX test data."

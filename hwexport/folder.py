@@ -2,17 +2,18 @@
 
 import hashlib
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, ValidationError, model_validator
 
+from hwexport import swap
 from hwexport.errors import InputError
+from hwexport.figures import DESIGNS
 from hwexport.ir import hwx
 from hwexport.ir.bounds import IRError
 from hwexport.ir.model import Model
@@ -23,7 +24,7 @@ MODEL = "model.hwx"
 
 
 def _inside(name: str) -> str:
-    if Path(name).is_absolute() or ".." in Path(name).parts:
+    if not swap.is_inside(name):
         raise ValueError("a path leaves the folder")
     return name
 
@@ -56,6 +57,11 @@ class Manifest(_Header):
     files: dict[Annotated[str, AfterValidator(_inside)], str]
     """The SHA-256 of every file that the export wrote, by its path."""
 
+    @model_validator(mode="after")
+    def _has_its_figures(self) -> Self:
+        DESIGNS[self.target].model_validate(self.design, strict=True)
+        return self
+
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
@@ -72,6 +78,7 @@ def read_hwx(path: Path) -> Model:
 
 def read_manifest(folder: Path) -> Manifest:
     try:
+        swap.settle(folder)
         text = (folder / MANIFEST).read_bytes()
         if (version := _Header.model_validate_json(text).version) > VERSION:
             raise InputError(
@@ -118,21 +125,26 @@ class Export:
 
 
 @contextmanager
-def _writing(path: Path, place: Path) -> Iterator[Path]:
-    """A scratch folder in `place`, from which a rename can put things where they belong."""
+def _writing(path: Path) -> Iterator[None]:
     try:
-        place.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".hwexport-", dir=place) as scratch:
-            yield Path(scratch)
+        yield
     except OSError as error:
         raise InputError(
             f"{path} cannot be written: {error.strerror}. Choose another -o."
         ) from None
 
 
+@contextmanager
+def _beside(target: Path) -> Iterator[Path]:
+    """A scratch folder, from which a rename can put things where they belong."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".hwexport-", dir=target.parent) as scratch:
+        yield Path(scratch)
+
+
 def write_file(path: Path, data: bytes) -> None:
     target = path.resolve()
-    with _writing(path, target.parent) as scratch:
+    with _writing(path), _beside(target) as scratch:
         if target.exists() and not target.is_file():  # such as /dev/null, which must stay
             target.write_bytes(data)
         else:
@@ -142,10 +154,18 @@ def write_file(path: Path, data: bytes) -> None:
 
 def earlier_files(path: Path) -> list[str]:
     """The files of the export that a new one would replace. Any other content is refused."""
-    try:
-        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+    with _writing(path):
+        if not path.exists():
             return []
-        return [*read_manifest(path).files, MANIFEST]
+        with swap.held(path) if path.is_dir() else nullcontext():
+            return _earlier_files(path)
+
+
+def _earlier_files(path: Path) -> list[str]:
+    try:
+        if path.is_dir() and not any(path.iterdir()):
+            return []
+        return [MANIFEST, *read_manifest(path).files]
     except OSError as error:
         raise InputError(f"{path} cannot be used: {error.strerror}. Choose another -o.") from None
     except InputError:
@@ -165,35 +185,33 @@ def _is_users_now(folder: Path, name: str, files: Mapping[str, bytes]) -> bool:
     )
 
 
-def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
-    """Everything is written aside first. If a rename then fails, those before it are undone."""
-    target = path.resolve()
-    old = [name for name in earlier_files(path) if not _is_users_now(target, name, files)]
-    for name in files.keys() - old:
-        if os.path.lexists(target / name):
-            raise InputError(
-                f"{path / name} is your own file, and the export needs its name. Move it."
-            )
-    existed = target.exists()
-    with _writing(path, target if existed else target.parent) as scratch:
-        for name, data in files.items():
-            (scratch / "new" / name).parent.mkdir(parents=True, exist_ok=True)
-            (scratch / "new" / name).write_bytes(data)
-        if not existed:
-            (scratch / "new").rename(target)
-            return
-        moves = [(target / n, scratch / "old" / n) for n in old if (target / n).is_file()]
-        moves += [(scratch / "new" / name, target / name) for name in files]
-        done = []
+def _created(target: Path, files: Mapping[str, bytes]) -> bool:
+    """False if another run made the folder first."""
+    with _beside(target) as scratch:
+        swap.write_files(scratch / "new", files)
         try:
-            for source, destination in moves:
-                destination.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(source, destination)
-                done.append((destination, source))
-        except BaseException:
-            for source, destination in reversed(done):
-                shutil.move(source, destination)
-            raise
-        for folder in {(target / name).parent for name in old} - {target}:
-            if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
-                folder.rmdir()
+            (scratch / "new").rename(target)
+        except OSError:
+            if not target.exists():
+                raise
+            return False
+    return True
+
+
+def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
+    """The manifest leaves first and comes last, so that no host can open a mixture."""
+    target = path.resolve()
+    with _writing(path):
+        if not target.exists() and _created(target, files):
+            return
+        with swap.held(target):
+            old = [name for name in _earlier_files(path) if not _is_users_now(target, name, files)]
+            for name in files.keys() - old:
+                if os.path.lexists(target / name):
+                    raise InputError(
+                        f"{path / name} is your own file, and the export needs its name. Move it."
+                    )
+            ordered = dict(sorted(files.items(), key=lambda item: item[0] == MANIFEST))
+            swap.swap(
+                target, [name for name in dict.fromkeys(old) if (target / name).is_file()], ordered
+            )

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from hwexport.data import read_text
 from hwexport.errors import InputError
+from hwexport.sheets import read_text
 
 EVERY_INPUT = ""
 
@@ -163,12 +163,12 @@ def _read_config(path: Path) -> dict[str, Any]:
 
     try:
         values: dict[str, Any] = underscored(tomllib.loads(read_text(path)))
-    except tomllib.TOMLDecodeError as error:
+    except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
     if isinstance(values.get("layers"), dict):
         values["layers"] = {name: underscored(table) for name, table in values["layers"].items()}
     if "calib" in values:
-        if not isinstance(values["calib"], str):
+        if not isinstance(values["calib"], str) or "\0" in values["calib"]:
             raise InputError(f"{path}: calib must be the path of a data file.")
         values["calib"] = path.parent / values["calib"]
     _validated(values, path)
@@ -215,7 +215,7 @@ def as_toml(options: Options, heading: str) -> str:
     def text(item: Any) -> str:
         if isinstance(item, dict):
             return "{ " + ", ".join(f"{text(k)} = {text(v)}" for k, v in item.items()) + " }"
-        return json.dumps(item, ensure_ascii=False)
+        return json.dumps(item, ensure_ascii=False).replace("\x7f", "\\u007f")  # unlike JSON
 
     values = {k: v for k, v in recorded(options).items() if k in ModelOptions.model_fields}
     layers = values.pop("layers", {})

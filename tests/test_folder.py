@@ -1,11 +1,18 @@
+import errno
+import itertools
 import json
-import shutil
+import os
+import resource
+import sys
+import time
+from functools import partial
 
 import pytest
 
 import hwexport
-from hwexport import InputError, folder
+from hwexport import InputError, folder, swap
 from tests.support.commands import small_cnn
+from tests.support.processes import in_child
 
 
 def contents(path):
@@ -63,19 +70,121 @@ def test_any_other_folder_is_refused(name, here):
     assert contents(here / "out") == {name: b"{}"}
 
 
-def test_a_failure_half_way_puts_the_old_export_back(export, monkeypatch):
-    before, calls, move = contents(export), [], shutil.move
+OLD = {"a.bin": b"old", "kernels/b.spv": b"old", "gone/c": b"old"}
+NEW = {"a.bin": b"new", "kernels/b.spv": b"new", "rtl/d.v": b"new"}
 
-    def failing(source, destination):
-        calls.append(source)
-        if len(calls) == len(before) + 2:
-            raise OSError(28, "No space left on device")
-        move(source, destination)
 
-    monkeypatch.setattr(shutil, "move", failing)
-    with pytest.raises(InputError, match="No space left"):
-        hwexport.spirv("model.onnx", export, bits=4)
+def with_manifest(files):
+    fields = {"format": "hwexport", "version": 2, "target": "spirv", "options": {}}
+    fields["design"] = {"profile": "cpu", "kernels": 1, "weights_bytes": 4, "arena_bytes": 4}
+    fields |= {
+        "inputs": [],
+        "outputs": [],
+        "files": {k: folder.digest(v) for k, v in files.items()},
+    }
+    return files | {"manifest.json": json.dumps(fields).encode()}
+
+
+def fail_at(step, failure):
+    """Every change to the file system is a step. An audit hook is for good, so use a child."""
+    steps = itertools.count()
+
+    def hook(event, arguments):
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        changes = event in ("os.rename", "os.mkdir", "os.remove", "os.rmdir")
+        if (writes or changes) and next(steps) == step:
+            failure()
+
+    sys.addaudithook(hook)
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def fill_disk():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@pytest.mark.parametrize("failure", [interrupt, fill_disk, lambda: os.kill(os.getpid(), 9)])
+@pytest.mark.parametrize("earlier", [{}, with_manifest(OLD) | {"rtl/mine.v": b"mine"}])
+def test_a_failure_at_any_step_leaves_one_whole_export(earlier, failure, tmp_path):
+    later = with_manifest(NEW) | {k: v for k, v in earlier.items() if v == b"mine"}
+    outcomes = []
+    while outcomes[-12:] != [(0, "later")] * 12:  # some failures of tidying up are ignored
+        swap.write_files(out := tmp_path / str(len(outcomes)) / "out", earlier)
+
+        def work(out=out):
+            fail_at(len(outcomes), failure)
+            folder.write_folder(out, with_manifest(NEW))
+
+        status = in_child(work)()
+        if (out / "manifest.json").exists() or earlier:
+            folder.read_manifest(out)
+        found = {k: v for k, v in contents(out).items() if not k.startswith(swap.ASIDE)}
+        assert found in (earlier, later)
+        outcomes.append((status, "later" if found == later else "earlier"))
+        folder.write_folder(out, with_manifest(NEW))
+        assert contents(out) == later
+    assert (0, "earlier") not in outcomes
+    assert sum(state == "earlier" for _, state in outcomes) > len(NEW)
+
+
+def test_a_full_disk_is_named_and_leaves_the_old_files(export):
+    hwexport.quantize("model.onnx", export / "mine.hwx")
+    before, limits = contents(export), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))  # a write stops half way
+    try:
+        with pytest.raises(InputError, match="cannot be written: File too large"):
+            hwexport.spirv("model.onnx", export, bits=4, profile="portable")
+        with pytest.raises(InputError, match="cannot be written: File too large"):
+            hwexport.quantize("model.onnx", export / "mine.hwx", bits=4)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(export) == before
+
+
+def test_runs_at_once_leave_the_export_of_one(tmp_path):
+    rivals = [with_manifest({f"k/{n % 2}{i}": bytes([n]) for i in range(20)}) for n in range(4)]
+
+    def work(files, out):
+        for _ in range(5):
+            folder.earlier_files(out)
+            folder.write_folder(out, files)
+
+    for out in (tmp_path / str(n) for n in range(5)):
+        waits = [in_child(partial(work, files, out)) for files in rivals]
+        assert [wait() for wait in waits] == [0] * len(rivals)
+        assert contents(out) in rivals
+
+
+def test_an_interrupted_install_counts_for_nothing_and_is_done_again(tmp_path, monkeypatch):
+    from hwexport.tools import install, locate
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    swap.write_files(locate.cache_folder(), earlier := {"tools-1/installed": b"earlier"})
+
+    def fetching(name, then):
+        async def fetch(downloads):
+            swap.write_files(downloads, {"package": b""})
+            swap.write_files(locate.tool_folder(), {f"bin/{name}": b""})
+            then()
+
+        monkeypatch.setattr(install, "_fetch", fetch)
+
+    fetching("half", lambda: os.kill(os.getpid(), 9))
+    assert in_child(install.install)() == -9
+    fetching("half", fill_disk)
+    with pytest.raises(hwexport.ToolError, match="No space left"):
+        install.install()
+    assert str(tmp_path / "hwexport") not in locate.environment()["PATH"]
+    fetching("whole", lambda: time.sleep(0.1))
+    assert [wait() for wait in [in_child(install.install) for _ in range(2)]] == [0, 0]
+    fetching("needless", interrupt)
+    install.install()
+    tools = locate.tool_folder().name
+    left = set(contents(locate.cache_folder())) - {"install.lock"}
+    assert left == {*earlier, f"{tools}/installed", f"{tools}/bin/whole"}
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,9 @@ def install() -> None:
             if receipt().exists():
                 return
             print(f"Installing the tools (400 MB to fetch) in {tool_folder()}", file=sys.stderr)
-            shutil.rmtree(tool_folder(), ignore_errors=True)  # what an interrupted try left
-            with tempfile.TemporaryDirectory(dir=cache_folder()) as downloads:
+            for left in tool_folder(), *cache_folder().glob("downloads-*"):  # by an interrupted try
+                shutil.rmtree(left, ignore_errors=True)
+            with tempfile.TemporaryDirectory(prefix="downloads-", dir=cache_folder()) as downloads:
                 asyncio.run(_fetch(Path(downloads)))
             receipt().write_text("\n".join(PACKAGES) + "\n")
     except Exception as error:  # rattler's exceptions share no base class

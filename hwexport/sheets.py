@@ -1,0 +1,114 @@
+"""Text files as editors save them, and tables of numbers as spreadsheets do."""
+
+import codecs
+import csv
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hwexport.errors import InputError
+
+_REMARK = re.compile(r"\s*(sep=|#(?!N/A|[A-Z/0]+[!?]))")  # a spreadsheet's #DIV/0! is no comment
+_NO_VALUE = re.compile(r"#N/A|#[A-Z/0]+[!?]|n/a|NA|null|none", re.IGNORECASE)
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+
+
+def _number(cell: str, decimal_comma: bool = True) -> float | None:
+    cell = cell.replace("\N{MINUS SIGN}", "-")
+    try:
+        return None if "_" in cell else float(cell.replace(",", ".") if decimal_comma else cell)
+    except ValueError:
+        return {"true": 1.0, "false": 0.0}.get(cell.lower())
+
+
+def _delimiter(line: str, size: int) -> str:
+    spaced = len(line.split()) == size > 1 and not re.search(r'[",] | [",]', line)
+    return next((mark for mark in ";\t" + "," * (not spaced) if mark in line), " ")
+
+
+def _headings(rows: Sequence[_Row], size: int) -> int:
+    """How many rows are titles, column names or units. A row with a bad value is none of them."""
+    count = 0
+    for index, (_, cells) in enumerate(rows):
+        filled = [cell for cell in cells if cell]
+        words = [cell for cell in filled if _number(cell) is None]
+        if not words:
+            # pandas numbers unnamed columns
+            counting = size > 3 and cells == list(map(str, range(size)))
+            return count + (counting and any("." in c for x in rows[index:] for c in x.cells))
+        if all(map(_NO_VALUE.fullmatch, words)) or (
+            size == 1 and index and re.search(r"\d", words[0])
+        ):
+            return count
+        if words != filled and (len(cells) >= size == len(filled) or words[0] != filled[0]):
+            return count
+        if words == filled or not index:  # a title with numbers in it is first, or above a header
+            count = index + 1
+    return count
+
+
+def _has_decimal_commas(path: Path, rows: Sequence[_Row], delimiter: str) -> bool:
+    """Where the same mark could group thousands, it is not guessed at."""
+    cells = [(row.line, cell) for row in rows for cell in row.cells]
+    dotted = any("." in cell for _, cell in cells)
+    mark = "." if delimiter == ";" else "" if dotted else ","
+    marked = [(line, cell) for line, cell in cells if mark and mark in cell]
+    grouped = all(re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell) for _, cell in marked)
+    if grouped and 0 < len(marked) < len(cells):
+        raise InputError(
+            f"{path}, line {marked[0][0]}: in {marked[0][1]!r}, {mark!r} may be a decimal mark or "
+            "may group thousands. Save it with commas between values, decimal points and no groups."
+        )
+    return not dotted
+
+
+def read_rows(path: Path, name: str, size: int) -> list[list[float]]:
+    """The samples of input `name`, which has `size` elements."""
+    numbered = enumerate(read_text(path).split("\n"), 1)
+    lines = [(n, x.strip()) for n, x in numbered if x.strip(' \t,;"') and not _REMARK.match(x)]
+    delimiter, rows = _delimiter(lines[-1][1] if lines else "", size), []
+    for n, line in lines:
+        try:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        except csv.Error as error:
+            raise InputError(f"{path}, line {n}: {error}. Save it as plain CSV.") from None
+        rows.append(_Row(n, [cell.strip() for cell in cells]))
+    rows = rows[_headings(rows, size) :]
+    used = {column for row in rows for column, cell in enumerate(row.cells) if cell}
+    decimal_comma, samples = _has_decimal_commas(path, rows, delimiter), []
+    for n, cells in rows:
+        kept = {i: cell for i, cell in enumerate(cells) if i in used or len(cells) == size}
+        if len(kept) != size:
+            split = delimiter == "," and size < len(kept) <= 2 * size and decimal_comma
+            raise InputError(
+                f"{path}, line {n}: input {name!r} takes {size} values a row, and there are "
+                f"{len(kept)}. Give one sample a row, with no label or index column"
+                f"{', and no decimal commas' * split}."
+            )
+        samples.append(
+            [x for cell in kept.values() if (x := _number(cell, decimal_comma)) is not None]
+        )
+        if len(samples[-1]) < size:
+            column = next(i for i, cell in kept.items() if _number(cell, decimal_comma) is None)
+            raise InputError(
+                f"{path}, line {n}, column {column + 1}: {cells[column]!r} is not a number."
+            )
+    return samples
