@@ -340,6 +340,13 @@ def main() -> None:
         app(prog_name="hwexport")
     except Error as error:
         _fail(str(error), error.exit_code)
+    except OSError as error:  # such as a full disk under the cache or the temporary folder
+        place = error.filename or "A file"
+        _fail(
+            f"{place} cannot be used: {error.strerror}. Check the disk's space and permissions, or "
+            "set TMPDIR and XDG_CACHE_HOME.",
+            InputError.exit_code,
+        )
     except MemoryError:
         _fail(
             "There is not enough memory. Use fewer samples, or a smaller --shape.",

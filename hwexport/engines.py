@@ -1,14 +1,16 @@
 """Runs an export's files, as they are on disk, on Vulkan or in a simulator."""
 
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from itertools import starmap
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from hwexport.errors import InputError, TargetError
-from hwexport.folder import Export
-from hwexport.ir.graph import Array
+from hwexport.folder import Export, digest
+from hwexport.ir.graph import Array, Value
 from hwexport.ir.interpreter import run
 from hwexport.progress import working
 from hwexport.sim import cosim, verilator
@@ -45,6 +47,11 @@ def read_plan(export: Export) -> Plan:
         plan = Plan.model_validate_json(export.read(PLAN_FILE))
     except ValidationError:
         raise InputError(f"{export.path / PLAN_FILE} is damaged. Export again.") from None
+    # Kernels trust their buffers and their workgroups. Only a plan's spacing may have changed.
+    tidy = plan.model_dump_json(indent=1, exclude_unset=True, exclude_none=True).encode() + b"\n"
+    stored = export.read(PLAN_FILE).replace(b"\r\n", b"\n")
+    if export.manifest.files.get(PLAN_FILE) not in (digest(stored), digest(tidy)):
+        raise InputError(f"{export.path / PLAN_FILE} does not belong to this export. Export again.")
     graph, regions = export.model.graph, plan.inputs + plan.outputs
     sizes = [region.packing.rows * region.packing.channels for region in regions]
     if (
@@ -89,19 +96,30 @@ def run_vulkan(runtime: Runtime, inputs: Sequence[Array]) -> list[Array]:
     return [np.concatenate(column)[:count] for column in zip(*results)]
 
 
+def _is_stream_of(x: Value, port: StreamPort) -> bool:
+    named = re.fullmatch(r"[sm]_axis_\w+", port.prefix, re.ASCII)
+    wide = port.element_bits in (1, 2, 4, 8, 16, 32, 64)
+    return bool(named and wide and port.beats > 0 and port.beats * port.lanes == x.size)
+
+
 def core_of(export: Export) -> Core:
-    manifest = export.manifest
-    try:
-        ports = (
-            [StreamPort(**p.packing) for p in side] for side in (manifest.inputs, manifest.outputs)
+    """Its names go into paths and into the harness's source, so they are checked first."""
+    manifest, graph, design = export.manifest, export.model.graph, export.manifest.design
+    with suppress(ValueError):
+        inputs, outputs = (
+            TypeAdapter(list[StreamPort]).validate_python([port.packing for port in side])
+            for side in (manifest.inputs, manifest.outputs)
         )
-        design = manifest.design
-        cycles = design["ii_cycles"], design["latency_cycles"]
-        layers = {x["name"]: x["layer"] for x in design.get("stages", []) if "layer" in x}
-        folder, top = export.path / "rtl", str(manifest.top)
-        return Core(folder, top, next(ports), next(ports), *cycles, layers)
-    except (KeyError, TypeError):
-        raise InputError(f"The manifest of {export.path} is damaged. Export again.") from None
+        pairs = [*zip(graph.inputs, inputs, strict=True), *zip(graph.outputs, outputs, strict=True)]
+        if (
+            all(starmap(_is_stream_of, pairs))
+            and re.fullmatch(r"\w+", top := str(manifest.top), re.ASCII)
+            and f"rtl/{top}.v" in manifest.files
+        ):
+            cycles = design["ii_cycles"], design["latency_cycles"]
+            layers = {x["name"]: x["layer"] for x in design["stages"] if "layer" in x}
+            return Core(export.path / "rtl", top, inputs, outputs, *cycles, layers)
+    raise InputError(f"The manifest of {export.path} is damaged. Export again.")
 
 
 def simulate(export: Export, engine: str, inputs: Sequence[Array], seed: int = 0) -> Outcome:

@@ -6,6 +6,9 @@ import numpy as np
 
 from hwexport.ir.graph import Array
 
+_LONGEST = 1 << 22
+"""The cycles of an episode, so that the plan for a slow design stays small."""
+
 
 @dataclass(frozen=True)
 class Stalls:
@@ -29,8 +32,8 @@ def plan_stalls(seed: int, ports: int, samples: int, interval: int, latency: int
     """
     if not seed:
         return Stalls(np.zeros((1, ports), bool))
-    generator, filled = np.random.default_rng(seed), interval + latency
-    length = (samples * interval + latency) // (2 * ports + 2) + 2
+    generator, filled = np.random.default_rng(seed), min(interval + latency, _LONGEST)
+    length = min((samples * interval + latency) // (2 * ports + 2) + 2, _LONGEST)
     episodes = [np.stack([_bursts(generator, 2 * length) for _ in range(ports)], 1)]
     episodes.append(np.zeros((length, ports), bool))
     for alone in np.eye(ports, dtype=bool):

@@ -36,6 +36,13 @@ def test_a_batched_export_of_version_2_still_gives_its_results(profile):
     assert hwexport.verify(folder, samples=4)["passed"]
 
 
+def test_verilog_of_version_2_still_gives_its_results():
+    folder, stored = STORED.with_name("version2") / "verilog", np.load(STORED / "dense.npz")
+    found = hwexport.run(folder, STORED / "dense.npz", on="icarus")["y"]
+    np.testing.assert_array_equal(found, stored["y"])
+    assert hwexport.verify(folder, on="icarus")["passed"]
+
+
 def test_the_stored_graph_uses_every_primitive():
     used = {node.op.name for node in hwx.load(STORED / "model.hwx").graph.nodes}
     assert used == set(hwx.PRIMITIVES) - {"lookup", "matmul", "result", "scan"}

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from hwexport.errors import InputError, Problem, Refusal
-from hwexport.frontend import nodes, operators  # noqa: F401 (importing registers the operators)
+from hwexport.frontend import limits, nodes, operators  # noqa: F401 (importing registers the operators)
 from hwexport.frontend.call import LOWERINGS, Call, numpy_type
 from hwexport.frontend.folding import fold, initializers
 from hwexport.frontend.loops import LOOPS, lower_loop
@@ -19,7 +19,6 @@ from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Builder, Shape, Value, checked_shape
 from hwexport.ir.model import Model, Port
 
-_MAX_NESTING = 64
 _DYNAMIC = "NonZero", "Unique", "NonMaxSuppression", "Compress"
 
 Scope = dict[str, Tensor]
@@ -75,6 +74,7 @@ class _Importer:
             all(t.is_constant for t in known.values()),
             nodes.schema_of(node, version),
         )
+        limits.check_results(schema, node, scope, constant)
         if (function := self.function_for(node)) and not lowering:
             return self._call(function, node, operands, opsets)
         if (domain, node.op_type) == ("", "If") and scope[node.input[0]].is_constant:
@@ -84,6 +84,7 @@ class _Importer:
         if any(map(_is_text, known.values())):
             raise Unsupported("it works on strings")
         if lowering or (domain, node.op_type) in LOOPS:
+            limits.check_numbers(node, () if constant else known.values())
             call = Call(node, version, operands, self.builder)
             if lowering:
                 results = lowering.lower(call)
@@ -125,8 +126,8 @@ class _Importer:
         scope: Scope,
         opsets: dict[str, int],
     ) -> list[Tensor]:
-        if self.depth >= _MAX_NESTING:
-            raise Unsupported("it calls itself")
+        if self.depth >= limits.MAX_NESTING:
+            raise Unsupported(f"it calls itself, or nests more than {limits.MAX_NESTING} deep")
         self.depth += 1
         try:
             for node in nodes.needed_nodes(body, filter(None, outputs), scope):
@@ -157,21 +158,9 @@ class _Importer:
     def stand_in(self, node: onnx.NodeProto, scope: Scope, opsets: dict[str, int]) -> None:
         """Give a refused node's results their shapes, so that later nodes can be judged too."""
         schema = nodes.schema_of(node, opsets.get(nodes.domain_of(node.domain), 1))
-        with suppress(Exception):  # inference is a courtesy, and fails in many ways
-            assert schema
-            operands = {name: scope[name] for name in node.input if name}
-            types = {name: nodes.type_of(x) for name, x in operands.items()}
-            data = {
-                name: onnx.numpy_helper.from_array(x.array.astype(x.dtype))
-                for name, x in operands.items()
-                if x.is_constant
-            }
-            inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, data)
-            for name, kind in inferred.items():
-                if kind.tensor_type.HasField("shape"):
-                    shape = checked_shape(dim.dim_value for dim in kind.tensor_type.shape.dim)
-                    dtype = numpy_type(kind.tensor_type.elem_type)
-                    scope[name] = Tensor(self.builder, Value(shape), dtype)
+        for name, (shape, element) in limits.inferred(schema, node, scope).items():
+            with suppress(IRError, KeyError):
+                scope[name] = Tensor(self.builder, Value(checked_shape(shape)), numpy_type(element))
 
 
 def _why_unknown(node: onnx.NodeProto) -> str:
@@ -197,6 +186,8 @@ def _output_names(graph: onnx.GraphProto, chosen: Sequence[str]) -> list[str]:
 def _input_tensor(info: onnx.ValueInfoProto, shape: Shape | str, builder: Builder) -> Tensor:
     if not info.type.tensor_type.elem_type:
         raise Unsupported("it is not a tensor")
+    if info.type.tensor_type.elem_type not in onnx.helper.get_all_tensor_dtypes():
+        raise Unsupported("its type is unknown to the installed onnx package")
     dtype = numpy_type(info.type.tensor_type.elem_type)
     if not _is_port_type(Tensor(builder, Value(()), dtype)):
         raise Unsupported(f"it holds {'strings' if dtype.kind == 'O' else dtype.name}")

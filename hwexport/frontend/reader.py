@@ -1,5 +1,6 @@
 """Reads an ONNX file, and pins the shapes of its inputs."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -7,28 +8,47 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from hwexport.errors import InputError
+from hwexport.frontend.limits import check_model
 from hwexport.ir.graph import Shape
 
 OLDEST_OPSET = 7
 
+_MAX_BYTES = 1 << 31
+_OTHER_KINDS = {
+    rb"\Z": "it is empty. Export or copy it again",
+    rb"version .*git-lfs": "it is a Git LFS pointer. Fetch the model with `git lfs pull`",
+    rb"PK\x03\x04": "it is a ZIP archive. Export a PyTorch or Keras model to ONNX first",
+    rb".{4}TFL3": "it is a TensorFlow Lite model. Convert it to ONNX first",
+    rb"\x89HDF": "it is an HDF5 file. Export a Keras model to ONNX first",
+    rb"(?i)\s*<(!doctype|html)": "it is a web page. Download the raw file",
+}
 
-def read_onnx(path: Path) -> onnx.ModelProto:
+
+def _parsed(path: Path) -> onnx.ModelProto:
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if path.is_char_device() or path.stat().st_size >= _MAX_BYTES:
+            raise InputError(f"{path} is not an ONNX model: that is a file of less than 2 GiB.")
+        data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    try:
+        if (model := onnx.load_model_from_string(data)).graph.output:
+            return model
+        cause = "it holds no graph with an output. Export or copy it again"
     except DecodeError:
-        raise InputError(
-            f"{path} is not an ONNX model, or it is cut short. Export or copy it again."
-        ) from None
-    if not model.graph.output:
-        raise InputError(f"{path} is not an ONNX model: it holds no graph with an output.")
+        cause = "it is cut short, damaged, or nested over 30 graphs deep. Export or copy it again"
+    known = (text for start, text in _OTHER_KINDS.items() if re.match(start, data[:64], re.DOTALL))
+    raise InputError(f"{path} is not an ONNX model: {next(known, cause)}.")
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    check_model(model := _parsed(path))
     try:
         onnx.load_external_data_for_model(model, str(path.parent))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise InputError(
             f"{path} keeps its weights in another file, which cannot be read: {error}\n"
-            "Put that file beside the model."
+            "Put that file in the model's folder. Files outside it, and links, are not read."
         ) from None
     return model
 

@@ -19,6 +19,8 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 MAX_ELEMENTS = 1 << 28
+MAX_RANK = 31
+"""NumPy can broadcast 32 axes, and the samples take one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +148,8 @@ def checked_shape(shape: Iterable[int]) -> Shape:
     dims = tuple(int(n) for n in shape)
     if any(n < 1 for n in dims):
         raise IRError(f"a tensor of shape {list(dims)} is empty")
+    if len(dims) > MAX_RANK:
+        raise IRError(f"a tensor of {len(dims)} axes is past the limit of {MAX_RANK}")
     if math.prod(dims) > MAX_ELEMENTS:
         raise IRError(f"a tensor of shape {list(dims)} is past the limit of 2^28 elements")
     return dims

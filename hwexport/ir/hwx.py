@@ -3,8 +3,9 @@
 import io
 import json
 import zipfile
-import zlib
 from dataclasses import asdict
+from functools import cache
+from operator import index
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -13,9 +14,10 @@ from pydantic import TypeAdapter
 
 from hwexport.ir.account import Account
 from hwexport.ir.bounds import Bounds, IRError
-from hwexport.ir.graph import Builder, Graph, Op, Value, checked_shape
+from hwexport.ir.graph import Array, Builder, Graph, Op, Value, checked_shape
 from hwexport.ir.model import Model, Port
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose
+from hwexport.ir.npy import DAMAGE, read_member
 from hwexport.ir.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
 from hwexport.ir.scan import Result, Scan
 from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
@@ -46,6 +48,7 @@ PRIMITIVES: dict[str, type[Op]] = {
 }
 
 _MAX_BYTES = 1 << 32
+_hints = cache(get_type_hints)
 
 
 def dumps(model: Model) -> bytes:
@@ -93,17 +96,7 @@ def load(path: Path) -> Model:
         verify(model, integer=True)
     except IRError:
         raise
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        ArithmeticError,
-        AttributeError,
-        EOFError,
-        LookupError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except (*DAMAGE, AttributeError) as error:
         raise IRError(f"it is damaged, or not an .hwx file ({error})") from None
     return model
 
@@ -147,14 +140,15 @@ def _encode(item: Any, members: dict[str, bytes]) -> Any:
 
 def _decode_port(entry: dict[str, Any]) -> Port:
     shape, axes = checked_shape(entry["shape"]), tuple(map(int, entry["axes"]))
-    return Port(**{**entry, "name": str(entry["name"]), "shape": shape, "axes": axes})
+    name, dtype = str(entry["name"]).encode().decode(), np.dtype(str(entry["dtype"])).name
+    return Port(**{**entry, "name": name, "dtype": dtype, "shape": shape, "axes": axes})
 
 
 def _decode_graph(entry: dict[str, Any], archive: zipfile.ZipFile) -> Graph:
     inputs = []
     for item in entry["inputs"]:
         shape = checked_shape(item["shape"])
-        if not -(1 << 31) <= item["lo"] <= item["hi"] < 1 << 32:
+        if not -(1 << 31) <= index(item["lo"]) <= index(item["hi"]) < 1 << 32:
             raise IRError("an input's range is empty or wider than 32 bits")
         inputs.append(Value(shape, Bounds.of(item["lo"], item["hi"]).per_channel(shape)))
     builder, values = Builder(integer=True), dict(enumerate(inputs))
@@ -166,25 +160,25 @@ def _decode_graph(entry: dict[str, Any], archive: zipfile.ZipFile) -> Graph:
 
 
 def _decode_op(name: str, attributes: dict[str, Any], archive: zipfile.ZipFile) -> Op:
-    kind = PRIMITIVES[name]
-    hints = get_type_hints(kind)
-    for key, item in attributes.items():
-        if get_origin(hints[key]) is Literal and item not in get_args(hints[key]):
-            raise IRError(f"{name} has an unknown {key}, {item!r}")
-    return kind(**{key: _decode(item, archive) for key, item in attributes.items()})
+    hints = _hints(PRIMITIVES[name])
+    return PRIMITIVES[name](**{k: _decode(x, hints[k], archive) for k, x in attributes.items()})
 
 
-def _decode(item: Any, archive: zipfile.ZipFile) -> Any:
+def _decode(item: Any, hint: Any, archive: zipfile.ZipFile) -> Any:
+    """`hint` is the type of the operator's field."""
     match item:
-        case {"array": name}:
-            array = np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
-            return array.astype(np.int64, casting="safe")
-        case {"graph": graph}:
+        case {"array": name} if hint == Array:
+            return read_member(archive, name).astype(np.int64, casting="safe")
+        case {"graph": graph} if hint is Graph:
             return _decode_graph(graph, archive)
-        case {"slide": slide}:
-            return Slide(**{key: int(number) for key, number in slide.items()})
-        case list():
-            return tuple(_decode(part, archive) for part in item)
-        case int() | str():
+        case {"slide": slide} if hint is Slide:
+            return Slide(**{key: _decode(number, int, archive) for key, number in slide.items()})
+        case list() if get_origin(hint) is tuple:
+            return tuple(_decode(part, get_args(hint)[0], archive) for part in item)
+        case bool() if hint is bool:
             return item
-    raise IRError(f"an attribute holds {item!r}")
+        case int() if hint in (int, float) and not isinstance(item, bool) and abs(item) < 1 << 63:
+            return item
+        case str() if get_origin(hint) is Literal and item in get_args(hint):
+            return item
+    raise IRError(f"it is damaged: an attribute cannot hold {item!r:.60}")

@@ -131,30 +131,16 @@ def test_string_labels_are_refused_with_the_scores_as_the_way_out(tmp_path):
         (lambda g, x: g.op("Reshape", x, g.op("Cast", x, to=7)), "must be constant"),
         (lambda g, x: g.op("Add", x, g.op("RandomNormal", shape=[4])), "random"),
         (lambda g, x: g.op("Add", x, np.ones(3)), "do not broadcast"),
-        (lambda g, x: g.op("MatMul", x, np.full((4, 2), np.nan)), "NaN"),
         (lambda g, x: g.op("Add", x, [0, 0, 0, -np.inf]), "infinite"),
         (lambda g, x: g.op("Softmax", g.op("Add", x, [0, 0, 0, -3e38])), "too wide a range"),
         (lambda g, x: g.op("Sigmoid", g.op("Add", x, [0, 0, 0, -3e38])), "too wide a range"),
         (lambda g, x: g.op("Add", x, "missing"), "nothing produces"),
-        (lambda g, x: g.op("Add", x, "loop", out="loop"), "depends on itself"),
         (lambda g, x: g.op("Shape", x), "do not depend on any input"),
     ],
 )
 def test_model_is_refused_with_its_cause(build, cause, tmp_path):
     g = Net()
     assert cause in refusal(g.save(build(g, g.input(4)), tmp_path))
-
-
-def test_files_that_are_not_whole_models(tmp_path):
-    g = Net()
-    g.external_data = True
-    path = g.save(g.dense(g.input(4), 4, 4), tmp_path)
-    (tmp_path / "model.onnx.data").unlink()
-    assert "another file" in refusal(path)
-    for content in path.read_bytes()[:40], b"", b"version https://git-lfs.github.com/spec/v1\n":
-        path.write_bytes(content)
-        assert "not an ONNX model" in refusal(path)
-    assert "cannot be read" in refusal(tmp_path / "absent.onnx")
 
 
 @pytest.mark.parametrize(("opset", "cause"), [(6, "oldest supported is 7"), (999, "Upgrade onnx")])

@@ -1,0 +1,38 @@
+// Memories in the form from which synthesis tools infer them.
+
+module dense_lut_rom #(
+    parameter DEPTH = 2,
+    parameter WIDTH = 1,
+    parameter ADDRESS = 1,
+    parameter FILE = ""
+) (
+    input wire clk,
+    input wire enable,
+    input wire [ADDRESS-1:0] address,
+    output reg [WIDTH-1:0] data
+);
+  (* rom_style = "logic" *) reg [WIDTH-1:0] words[0:DEPTH-1];
+  initial if (FILE != "") $readmemh(FILE, words);
+  always @(posedge clk) if (enable) data <= words[address];
+endmodule
+
+module dense_lut_ram #(
+    parameter DEPTH = 2,
+    parameter WIDTH = 1,
+    parameter ADDRESS = 1
+) (
+    input wire clk,
+    input wire write,
+    input wire [ADDRESS-1:0] write_address,
+    input wire [WIDTH-1:0] write_data,
+    input wire enable,
+    input wire [ADDRESS-1:0] address,
+    output reg [WIDTH-1:0] data
+);
+  // A word that is read in the cycle of its write is never used.
+  (* no_rw_check, ram_style = "distributed" *) reg [WIDTH-1:0] words[0:DEPTH-1];
+  always @(posedge clk) begin
+    if (write) words[write_address] <= write_data;
+    if (enable) data <= words[address];
+  end
+endmodule
