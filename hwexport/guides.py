@@ -1,5 +1,6 @@
 """The README of an export folder."""
 
+import re
 from collections.abc import Sequence
 
 from hwexport.folder import Manifest
@@ -18,22 +19,32 @@ A port's elements come in row-major order, after its ONNX axes are put in the or
 """
 
 
+def _code(text: str) -> str:
+    """A span of Markdown that shows any text as it is, on one line."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    fence = "`" * (max(map(len, re.findall("`+", shown)), default=0) + 1)
+    return f"{fence} {shown} {fence}" if "`" in shown else f"`{shown}`"
+
+
+def _prose(warning: str) -> str:
+    """A warning may quote a name."""
+    return re.sub(r"[\\`*\[\]<>&]", r"\\\g<0>", " ".join(warning.split()))
+
+
 def readme(manifest: Manifest, warnings: Sequence[str], usage: str) -> str:
     """`usage` is the part that is the target's own."""
     title = "SPIR-V kernels" if manifest.target == "spirv" else f"Verilog core `{manifest.top}`"
     lines = [f"# {title}", "", "Made by hwexport. In this folder:", "", "```sh"]
     lines += ["hwexport verify .", "hwexport run . --input samples.npz -o results.npz", "```", ""]
-    lines += [line for warning in warnings for line in (f"**Warning:** {warning}", "")]
+    lines += [line for warning in warnings for line in (f"**Warning:** {_prose(warning)}", "")]
     lines += [
         "| Port | Name | Shape | `layout` | Scale | Zero point | Range | Packing |",
         "|---" * 8 + "|",
     ]
     for side, ports in ("in", manifest.inputs), ("out", manifest.outputs):
         for p in ports:
-            name, packing = (
-                p.name.replace("|", "\\|"),
-                ", ".join(f"`{k}` {v}" for k, v in p.packing.items()),
-            )
-            cells = side, f"`{name}`", format_shape(tuple(p.shape)), p.layout, p.scale, p.zero_point
+            name = _code(p.name).replace("|", "\\|")
+            packing = ", ".join(f"`{k}` {v}" for k, v in p.packing.items())
+            cells = side, name, format_shape(tuple(p.shape)), p.layout, p.scale, p.zero_point
             lines.append(f"| {' | '.join(map(str, cells))} | {p.min}..{p.max} | {packing} |")
     return "\n".join([*lines, "", _CODES, usage])

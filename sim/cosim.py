@@ -42,7 +42,8 @@ def _on_verilator(core: Core) -> list[str | Path]:
 def _on_icarus(core: Core, work: Path) -> list[str | Path]:
     from cocotb_tools import config
 
-    done = run(["iverilog", "-g2005", "-s", core.top, "-o", work / "core.vvp", *core.sources])
+    names = [path.name for path in core.sources]  # Icarus cannot cope with every folder name
+    done = run(["iverilog", "-g2005", "-s", core.top, "-o", work / "core.vvp", *names], core.folder)
     if done.returncode:
         raise TargetError(f"Icarus rejects the Verilog in {core.folder}:\n{tail(done.stdout)}")
     library = config.lib_name_path("vpi", "icarus")

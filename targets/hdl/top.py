@@ -19,6 +19,9 @@ _LABEL = 28
 def stream_ports(
     side: str, names: Sequence[str], links: Sequence[Link], handshake: bool = True
 ) -> list[StreamPort]:
+    plain = list(map(identifier, names))
+    macros = {f"{name}_{size}" for name in plain for size in ("BYTES", "ELEMENTS")}  # of the C host
+    taken = sorted(macros.intersection(plain))
     return [
         StreamPort(
             f"{side}_axis_{name}",
@@ -28,7 +31,7 @@ def stream_ports(
             x.bounds.signed,
             handshake,
         )
-        for name, x in zip(distinct_identifiers(names), links)
+        for name, x in zip(distinct_identifiers([*taken, *names])[len(taken) :], links)
     ]
 
 

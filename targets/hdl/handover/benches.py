@@ -21,7 +21,7 @@ def _instance(core: Core, end: End, seed: int) -> str:
         f"  wire [{bits - 1}:0] {prefix}_tdata;\n"
         f"  wire {prefix}_tvalid, {prefix}_tready, {prefix}_tlast{flags};\n{tied}"
         f"  {core.top}_tb_{kind} #({file}, {bits}, {stream.beats}, SAMPLES, {seed}{stalls})\n"
-        f"      {prefix} (aclk, aresetn, {pins}{flags});\n"
+        f"      {kind}_{prefix} (aclk, aresetn, {pins}{flags});\n"
     )
 
 

@@ -38,16 +38,16 @@ def _declaration(top: str, end: End) -> str:
         "zero_point": repr(float(port.zero_point)),
         "rounding": f"{top}_{_description(end)['rounding']}",
         "rank": len(lengths),
-        "lengths": f"{name}_lengths",
-        "strides": f"{name}_strides",
+        "lengths": f"lengths_of_{name}",
+        "strides": f"strides_of_{name}",
     }
     return "\n".join(
         [
             f"/* {end.name}, of shape {list(port.shape)}. */",
             f"#define {name}_ELEMENTS {stream.beats * stream.lanes}",
             f"#define {name}_BYTES {stream.beats * stream.beat_bytes}",
-            f"static const size_t {name}_lengths[] = {{{', '.join(map(str, lengths))}}};",
-            f"static const size_t {name}_strides[] = {{{', '.join(map(str, strides))}}};",
+            f"static const size_t lengths_of_{name}[] = {{{', '.join(map(str, lengths))}}};",
+            f"static const size_t strides_of_{name}[] = {{{', '.join(map(str, strides))}}};",
             f"static const {top}_port {name} = {{",
             *(f"    {value}, /* {field} */" for field, value in fields.items()),
             "};\n",
