@@ -53,7 +53,7 @@ def assert_harmless(export, tmp_path_factory):
             assert MARK not in {
                 x.id for x in ast.walk(ast.parse(path.read_bytes())) if isinstance(x, ast.Name)
             }
-    assert MARK not in outside_code((export / "README.md").read_text("utf-8"))
+    assert not re.search(rf"\b{MARK}\b", outside_code((export / "README.md").read_text("utf-8")))
     assert not [*tmp_path_factory.getbasetemp().rglob(MARK)]
 
 

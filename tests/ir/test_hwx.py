@@ -27,7 +27,7 @@ def test_round_trip(seed, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda d: d.update(version=2), "upgrade hwexport"),
+        (lambda d: d.update(version=hwx.VERSION + 1), "upgrade hwexport"),
         (lambda d: d["graph"]["nodes"][0].update(op="teleport"), "damaged"),
         (lambda d: d["graph"]["nodes"][0].update(inputs=[99]), "damaged"),
         (lambda d: d["graph"]["inputs"][0].update(hi=2**40), "32 bits"),
