@@ -28,11 +28,13 @@ from hwexport.quantizer.states import State, circuits
 
 _GATE_BITS = 6
 """Beyond `--bits`. Two of them are the headroom of a wide format."""
+_BYTE = 8
+"""A state may pass 16 bits by as much as `--bits` passes this."""
 _MAX_BITS = 32
 """Of a body's input, as of a port."""
 
 
-def _binary_format(statistics: Sequence[Statistics]) -> Format:
+def _binary_format(statistics: Sequence[Statistics], bits: int = WIDE) -> Format:
     """One wide format for several tensors."""
     pooled = Statistics(
         np.concatenate([s.lo.min(1, keepdims=True) for s in statistics]),
@@ -40,7 +42,14 @@ def _binary_format(statistics: Sequence[Statistics]) -> Format:
         np.concatenate([s.rows.reshape(-1, 1) for s in statistics]),
         sum(s.count * s.rows.shape[1] for s in statistics),
     )
-    return choose_format(pooled, WIDE, OUTPUT, np.ones(1), power_of_two=True, may_change_sign=True)
+    return choose_format(pooled, bits, OUTPUT, np.ones(1), power_of_two=True, may_change_sign=True)
+
+
+def _spread(statistics: Sequence[Statistics]) -> int:
+    """The bits by which the largest channel outgrows the small ones, as a long memory does."""
+    peaks = np.concatenate([np.maximum(s.hi, -s.lo).max(0) for s in statistics])
+    peaks = peaks[peaks > 0]
+    return int(np.log2(peaks.max() / np.quantile(peaks, 0.25))) if peaks.size else 0
 
 
 def _moved_from(graph: Graph, x: Value) -> list[Value]:
@@ -111,7 +120,11 @@ class Scans:
             for x in (cell.graph.inputs[index], cell.graph.outputs[index])
         ]
         forced = next(filter(None, (cell.forced_format(x) for cell, x in ends)), None)
-        return forced or _binary_format([*outside, *(cell.calibration[x] for cell, x in ends)])
+        inside = [cell.calibration[x] for cell, x in ends]
+        most = max(cell.demands.bits(x, Need()) for cell, x in ends) - _BYTE
+        return forced or _binary_format(
+            [*outside, *inside], WIDE + max(min(_spread(inside), most), 0)
+        )
 
     def _state(self, node: Node, index: int) -> Term:
         """A state before its first step. One of whole numbers stays exact."""

@@ -18,10 +18,18 @@ from hwexport.targets.spirv.fusion import Step
 from hwexport.targets.spirv.index import Index, repeat
 from hwexport.targets.spirv.opcodes import Semantics
 from hwexport.targets.spirv.profiles import Profile
-from hwexport.targets.spirv.stage import Repetition, Stage
+from hwexport.targets.spirv.stage import Repetition, Stage, SumStage
 from hwexport.targets.spirv.storage import ConstantPool
 
-_BARRIER = 100
+_BARRIER, _NODE = 100, 8
+
+
+def _cost(stage: Stage) -> float:
+    """Of a workgroup. In a cell much follows each sum, and a schedule's cost allows for little."""
+    if not isinstance(stage, SumStage):
+        return stage.cost
+    outputs = stage.schedule.pixels * min(stage.schedule.channels, stage.step.result.channels)
+    return stage.cost + outputs * _NODE * (len(stage.step.nodes) - 1)
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class _Whole(Stage):
     def __init__(self, loop: Loop, starts: Sequence[Stage], inner: Sequence[Stage]) -> None:
         self.step, self.groups = loop.step, loop.cell.chunks
         self._loop, self._starts, self._inner = loop, starts, inner
-        self.cost = loop.cell.passes * sum(x.groups * x.cost + _BARRIER for x in inner)
+        self.cost = loop.cell.passes * sum(x.groups * _cost(x) + _BARRIER for x in inner)
 
     @property
     def macs(self) -> int:
@@ -79,7 +87,7 @@ class _Part(Stage):
     """One step of a cell that holds all samples."""
 
     def __init__(self, loop: Loop, stage: Stage, repetition: Repetition | None) -> None:
-        self.step, self.groups, self.cost = stage.step, stage.groups, stage.cost
+        self.step, self.groups, self.cost = stage.step, stage.groups, _cost(stage)
         self.uses_shared_memory, self.repetition = stage.uses_shared_memory, repetition
         self._loop, self._stage = loop, stage
 
