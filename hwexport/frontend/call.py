@@ -14,18 +14,36 @@ from hwexport.ir.graph import Array, Builder
 _REQUIRED = object()
 
 
+Scope = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What it takes to lower a node's body."""
+
+    scope: Scope
+    opsets: dict[str, int]
+    inline: Callable[[Sequence[onnx.NodeProto], list[str], Scope, Builder], list[Tensor]]
+    """Lowers the nodes that some outputs need, in a scope, with a builder."""
+
+
 class Call:
     """A node with its operands. It notes which attributes were read, so none is ignored."""
 
     def __init__(
-        self, node: onnx.NodeProto, version: int, operands: list[Tensor | None], builder: Builder
+        self,
+        node: onnx.NodeProto,
+        version: int,
+        operands: list[Tensor | None],
+        builder: Builder,
+        around: Surroundings | None = None,
     ) -> None:
         self.type: str = node.op_type
         self.version = version
         """The model's opset for the node's domain."""
         self.operands = operands
         self.outputs: list[str] = list(node.output)
-        self.builder = builder
+        self.builder, self.around = builder, around
         self._attributes = {attribute.name: attribute for attribute in node.attribute}
         self.unread = set(self._attributes)
 

@@ -10,9 +10,8 @@ import onnx
 
 from hwexport.errors import InputError, Problem, Refusal
 from hwexport.frontend import limits, nodes, operators  # noqa: F401 (importing registers the operators)
-from hwexport.frontend.call import LOWERINGS, Call, numpy_type
+from hwexport.frontend.call import LOWERINGS, Call, Scope, Surroundings, numpy_type
 from hwexport.frontend.folding import fold, initializers
-from hwexport.frontend.loops import LOOPS, lower_loop
 from hwexport.frontend.reader import check_opset, input_shapes
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.bounds import IRError
@@ -20,8 +19,6 @@ from hwexport.ir.graph import Builder, Shape, Value, checked_shape
 from hwexport.ir.model import Model, Port
 
 _DYNAMIC = "NonZero", "Unique", "NonMaxSuppression", "Compress"
-
-Scope = dict[str, Tensor]
 
 
 def _is_port_type(tensor: Tensor) -> bool:
@@ -45,7 +42,6 @@ class _Importer:
         domain = nodes.domain_of(node.domain)
         return (
             (domain, node.op_type) in LOWERINGS
-            or (domain, node.op_type) in LOOPS
             or self.function_for(node) is not None
             or nodes.is_function(nodes.schema_of(node, opsets.get(domain, 1)))
         )
@@ -83,13 +79,9 @@ class _Importer:
             return fold(node, known, opsets, self.builder)
         if any(map(_is_text, known.values())):
             raise Unsupported("it works on strings")
-        if lowering or (domain, node.op_type) in LOOPS:
-            limits.check_numbers(node, () if constant else known.values())
-            call = Call(node, version, operands, self.builder)
-            if lowering:
-                results = lowering.lower(call)
-            else:
-                results = lower_loop(call, known, partial(self._inline_in, opsets), opsets)
+        if lowering:
+            around = Surroundings(known, opsets, partial(self._inline_in, opsets))
+            results = lowering.lower(call := Call(node, version, operands, self.builder, around))
             if call.unread:
                 raise Unsupported(f"its attribute `{min(call.unread)}` is not supported")
             return [results] if isinstance(results, Tensor) else results

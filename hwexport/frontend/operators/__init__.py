@@ -5,6 +5,7 @@ from hwexport.frontend.operators import (  # noqa: F401
     arithmetic,
     classical,
     einsum,
+    loops,
     matrices,
     normalization,
     quantized,

@@ -14,19 +14,13 @@ import numpy as np
 import onnx
 
 from hwexport.frontend import nodes
-from hwexport.frontend.call import Call
+from hwexport.frontend.call import Call, Scope, lowers
 from hwexport.frontend.folding import initializers
 from hwexport.frontend.operators.shapes import gather_along
 from hwexport.frontend.scans import scan
 from hwexport.frontend.tensor import Tensor, Unsupported
-from hwexport.ir.graph import Array, Builder
+from hwexport.ir.graph import Array
 from hwexport.ir.scan import MAX_STEPS
-
-Scope = dict[str, Tensor]
-Inline = Callable[[Sequence[onnx.NodeProto], list[str], Scope, Builder], list[Tensor]]
-"""Lowers the nodes that some outputs need, in a scope, with a builder."""
-
-LOOPS = ("", "Loop"), ("", "Scan")
 
 _VARYING = (
     "its number of steps depends on the input, and must be static. Export the model with a fixed "
@@ -35,11 +29,12 @@ _VARYING = (
 
 
 class _Body:
-    def __init__(self, call: Call, scope: Scope, inline: Inline, opsets: dict[str, int]) -> None:
+    def __init__(self, call: Call) -> None:
+        assert call.around
         graph: onnx.GraphProto = call.attribute("body")
-        self.call, self._inline, self._opsets = call, inline, opsets
+        self.call, self._inline, self._opsets = call, call.around.inline, call.around.opsets
         self.inputs, self.outputs = ([x.name for x in xs] for xs in (graph.input, graph.output))
-        self.fixed = {k: x for k, x in scope.items() if k not in self.inputs}
+        self.fixed = {k: x for k, x in call.around.scope.items() if k not in self.inputs}
         self.fixed |= initializers(graph, call.builder)
         self.nodes = nodes.needed_nodes(graph.node, self.outputs, {*self.fixed, *self.inputs})
         self.states: Scope = {}
@@ -198,8 +193,11 @@ _READS: dict[tuple[str, str], Callable[..., Tensor | None]] = {
 }
 
 
-def _loop(body: _Body) -> list[Tensor]:
-    call, (number, going, *carried), (again, *results) = body.call, body.inputs, body.outputs
+@lowers("Loop")
+def loop(call: Call) -> list[Tensor]:
+    """With a static number of steps. See [loops](recurrent.md#scan-and-loop)."""
+    body = _Body(call)
+    (number, going, *carried), (again, *results) = body.inputs, body.outputs
     most, first, starts = (
         call.optional(0),
         call.optional(1),
@@ -223,8 +221,10 @@ def _loop(body: _Body) -> list[Tensor]:
     return [*((body.fixed | counted | finals)[name] for name in carried), *stacks]
 
 
-def _scan(body: _Body) -> list[Tensor]:
-    call = body.call
+@lowers("Scan")
+def scan_(call: Call) -> list[Tensor]:
+    """From opset 9 on."""
+    body = _Body(call)
     if call.version < 9:
         raise Unsupported("it has the form of opset 8; export the model for opset 9 or newer")
     count = len(body.inputs) - call.attribute("num_scan_inputs")
@@ -249,8 +249,3 @@ def _scan(body: _Body) -> list[Tensor]:
         *((body.fixed | finals)[name] for name in body.inputs[:count]),
         *(turned(y, way).move_axis(0, axis) for y, (axis, way) in stacked),
     ]
-
-
-def lower_loop(call: Call, scope: Scope, inline: Inline, opsets: dict[str, int]) -> list[Tensor]:
-    body = _Body(call, scope, inline, opsets)
-    return _loop(body) if call.type == "Loop" else _scan(body)
