@@ -51,7 +51,7 @@ def _float_weights(
 
     examples, energy, unit = None, np.ones(w.shape), None
     if calibration.genuine:
-        codes = patches(op, context.trace(x.value), float(np.rint(x.zero.flat[0])))
+        codes = patches(op, context.trace(x.value), float(x.zero.flat[0]))
         reals = patches(op, calibration.activations(node.inputs[0]), 0)
         targets = reals @ op.weights.reshape(w.shape).swapaxes(1, 2)
         if np.isfinite(targets).all():

@@ -14,6 +14,7 @@ MANTISSA = 18
 
 _MAX_INDEX_BITS = 13
 _PROBES = 1 << 16
+_ROOM = 1 << 10
 
 Curve = Callable[[Array], Array]
 """From codes, in rising order, to results that are not yet rounded."""
@@ -93,6 +94,10 @@ def tabulate(builder: Builder, x: Value, curve: Curve, judged: Array | None = No
             )
             if (its_error, 2 * len(floating.entries)) < (error, len(table.entries)):
                 table, error, pole = floating, its_error, (origin, sign)
+    first, last, margin = int(judged[0]), int(judged[-1]), max(2 * int(np.ptp(judged)), _ROOM)
+    if error and 4 * (last - first + 2 * margin) < hi - lo:  # an integer uses little of its type
+        within = combine(builder, [(x, 1)], lo=first - margin, hi=last + margin)
+        return tabulate(builder, within, curve, judged)
     if pole:
         origin, sign = pole
         mantissa, exponent = split_octaves(builder, combine(builder, [(x, sign)], -sign * origin))
