@@ -41,6 +41,8 @@ def model(tmp_path_factory):
 
 
 def outside_code(markdown):
+    """A warning is prose, in which markup is escaped."""
+    markdown = re.sub(r"(?m)^\*\*Warning:\*\* (\\.|[^\\`*<\[&\n])*$", "", markdown)
     return re.sub(r"(`+).*?(?<!`)\1(?!`)", "", re.sub(r"(?s)\n```.*?\n```", "", markdown))
 
 

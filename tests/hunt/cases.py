@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from hwexport.frontend.nodes import needed_nodes, reads
+from tests.hunt import sequences  # noqa: F401 (importing registers its rules)
 from tests.hunt.rules import RULES
 from tests.hunt.sketch import Sketch, value_info
 from tests.support.kernels import VARIANTS
@@ -58,7 +59,7 @@ def cut(model, values, outputs, choices, inputs=()):
     return Case(onnx.helper.make_model(part, functions=functions, **settings), samples, choices)
 
 
-def _quantize_options(r, m):
+def _quantize_options(r):
     widths = 2, 3, 4, 5, 6, 7, 8, 8, 8, 8, 9, 11, 12, 15, 16, 16
     options = {"bits": r.choice(widths), "power_of_two": r.random() < 0.15}
     if r.random() < 0.4:
@@ -110,6 +111,7 @@ def draw(seed):
             made.append(y)
     read = {name for node in m.nodes for name in reads(node)}
     outputs = [y for y in made[1:] if y not in read or m.odds(0.1)]
-    choices = {"quantize": _quantize_options(r, m), "spirv": _spirv_options(r)}
+    choices = {"quantize": _quantize_options(r), "spirv": _spirv_options(r)}
     choices |= {"verilog": _verilog_options(r), "stalls": r.randrange(1, 1000)} if rtl else {}
+    choices["grad"] = r.random() < 0.1
     return cut(m.model(outputs), {k: x.data for k, x in m.tensors.items()}, outputs, choices)

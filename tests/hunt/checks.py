@@ -12,12 +12,13 @@ from hwexport import engines
 from hwexport.compiler import compile_onnx
 from hwexport.errors import Refusal
 from hwexport.folder import Export, read_hwx
+from hwexport.frontend.gradient import with_gradients
 from hwexport.frontend.importer import import_model
 from hwexport.ir import hwx
 from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
 from hwexport.options import gather
-from hwexport.passes import optimize
+from hwexport.passes import BEFORE_GRADIENTS, optimize
 from hwexport.targets.spirv.batching import batched
 from hwexport.targets.spirv.fusion import partition
 from hwexport.targets.spirv.plan import Tuning
@@ -67,6 +68,15 @@ def _check_accuracy(real, model, samples, options):
         error = np.linalg.norm((found - np.nan_to_num(truths[name])).ravel())
         limit = np.linalg.norm(limits[name].ravel())
         assert error <= limit, f"at {bits} bits {name} errs by {error:.3g}, not {limit:.3g}"
+
+
+def _differentiated(real):
+    """With the gradient of the first output by the first input, if there is one."""
+    grad = [f"{real.outputs[0].name}:{real.inputs[0].name}"]
+    try:
+        return with_gradients(optimize(real, BEFORE_GRADIENTS), grad), grad
+    except hwexport.InputError:
+        return real, []
 
 
 def _check_ranges(model, codes):
@@ -129,8 +139,9 @@ def check(case, folder, last=None):
     if last == "real":
         return done
     with _stage("integer"):
+        real, grad = _differentiated(real) if case.choices.get("grad") else (real, [])
         for chosen in {str(o): o for o in ({"bits": 16}, options)}.values():
-            model = compile_onnx(path, gather({"calib": samples, **chosen})).model
+            model = compile_onnx(path, gather({"calib": samples, "grad": grad, **chosen})).model
             _check_accuracy(real, model, samples, chosen)
         (saved := folder / "model.hwx").write_bytes(hwx.dumps(model))
         model = read_hwx(saved)

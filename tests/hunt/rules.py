@@ -264,6 +264,8 @@ def normalize(m, x):
     x, epsilon = m.ranked(x, max(x.rank, 3)), maybe(m, m.pick(1e-3, 0.5))
     axis, c = m.axis(x), x.shape[1]
     name = m.pick("Layer", "Layer", "RMS", "Instance", "Group", "Lp") + "Normalization"
+    if name[:3] in ("Ins", "Gro"):  # onnxruntime errs where the variance is tiny
+        epsilon = m.pick(1e-3, 0.5) * x.peak**2
     shape = x.shape[axis:] if name[:3] in ("Lay", "RMS") else [c]
     operands = [m.numbers(*shape) for _ in range({"Lp": 0, "RM": 1}.get(name[:2], 2))]
     groups = m.pick(*(n for n in range(1, c + 1) if c % n == 0))
@@ -467,7 +469,8 @@ def integer_operator(m, x):
     name = m.pick(*names.split())
     x = m.ranked(x, 4) if "Pool" in name else x
     peak = {"Sigmoid": 1, "Softmax": 2, "Mul": x.peak**2}.get(name, x.peak)
-    operands, form, settings = list(codes(m, x)), grid(m, peak, "u1"), {}
+    # With an odd zero point, onnxruntime rounds ties in another way than QuantizeLinear.
+    operands, form, settings = list(codes(m, x)), (grid(m, peak, "u1")[0], m.const(100, "u1")), {}
     if name in ("Add", "Mul", "Concat", "Where"):
         operands += codes(m, m.twin(x))
     match name:

@@ -43,5 +43,5 @@ def shrink(case, failure, folder):
                 return shrink(part, other, folder)
         except Refusal:
             pass
-    wanted = {"quantize", failure.stage, *["stalls"] * (failure.stage == "verilog")}
+    wanted = {"quantize", "grad", failure.stage, *["stalls"] * (failure.stage == "verilog")}
     return replace(case, choices={k: v for k, v in case.choices.items() if k in wanted}), failure

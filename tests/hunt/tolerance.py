@@ -8,16 +8,18 @@ import numpy as np
 
 from hwexport.ir.interpreter import run
 from hwexport.ir.movement import Movement
-from hwexport.ir.real import Function, Normalize, Softmax
+from hwexport.ir.real import Function, Map, Normalize, Softmax
+from hwexport.ir.scan import Scan
 from hwexport.ir.sums import Conv
 
 _RUNS = 8
 _UNDEFINED = 1e30
+_INEXACT = Conv, Function, Map, Normalize, Scan, Softmax
 
 
 def _is_exact(op, truth):
     """Whole numbers, unless they are so by chance."""
-    curved = type(op) in (Conv, Function, Normalize, Softmax) or getattr(op, "kind", "") == "divide"
+    curved = type(op) in _INEXACT or getattr(op, "kind", "") == "divide"
     return isinstance(op, Movement) or (not curved and np.array_equal(truth, np.rint(truth)))
 
 
@@ -30,7 +32,8 @@ def spread(real, samples, level):
     def disturbed(x, array):
         signs = generator.choice([-1.0, 1.0], (_RUNS // 2, *clean[x].shape))
         signs[0] = 1
-        moved = array + level * np.abs(clean[x]).max() * np.concatenate([*signs, *-signs])
+        peak = np.abs(clean[x]).max(where=np.isfinite(clean[x]), initial=0)  # a mask is infinite
+        moved = array + level * peak * np.concatenate([*signs, *-signs])
         return np.where((moved < 0) & (clean[x].min() >= 0), array, moved)  # a root may follow
 
     noisy, changes = {}, []
