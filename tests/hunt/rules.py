@@ -278,7 +278,10 @@ def resize(m, x):
     scales = [1.0, 1.0, *m.each(2, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)]
     if m.opset < 11:
         return m.op("Upsample" if m.opset < 10 else "Resize", x, scales, mode=mode)
-    transforms = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric"
+    # onnxruntime's single precision tips the ties of `nearest`, unless the positions are exact.
+    smooth = mode != "nearest"
+    transforms = "half_pixel pytorch_half_pixel asymmetric" + " align_corners" * smooth
+    transforms += " half_pixel_symmetric" * (smooth and m.opset >= 19)
     settings = {
         "coordinate_transformation_mode": m.pick(*transforms.split()),
         "nearest_mode": m.pick("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
@@ -289,7 +292,7 @@ def resize(m, x):
     if tuple(sizes) == x.shape:
         raise Discard  # onnxruntime copies the input, whatever the scales
     empty = np.zeros(0) if m.opset < 13 else None
-    sized = {"scales": empty, "sizes": sizes} if m.odds() else {"scales": scales}
+    sized = {"scales": empty, "sizes": sizes} if m.odds() and smooth else {"scales": scales}
     return m.op("Resize", x, roi=empty, mode=mode, **sized, **settings)
 
 

@@ -29,10 +29,10 @@ def spread(real, samples, level):
     run(graph, real.arrange(samples), lambda x, array: parts.setdefault(x, []).append(array))
     clean = {x: np.concatenate(arrays) for x, arrays in parts.items()}
 
-    def disturbed(x, array):
+    def disturbed(x, array, least=0):
         signs = generator.choice([-1.0, 1.0], (_RUNS // 2, *clean[x].shape))
         signs[0] = 1
-        peak = np.abs(clean[x]).max(where=np.isfinite(clean[x]), initial=0)  # a mask is infinite
+        peak = np.abs(clean[x]).max(where=np.isfinite(clean[x]), initial=least)  # a mask is infinite
         moved = array + level * peak * np.concatenate([*signs, *-signs])
         return np.where((moved < 0) & (clean[x].min() >= 0), array, moved)  # a root may follow
 
@@ -44,7 +44,8 @@ def spread(real, samples, level):
         for node in graph.nodes:
             y, array = node.output, node.op.evaluate(*(noisy[x] for x in node.inputs))
             array = np.broadcast_to(array, (_RUNS * len(clean[y]), *y.shape))
-            noisy[y] = array if _is_exact(node.op, clean[y]) else disturbed(y, array)
+            full_scale = float(isinstance(node.op, Softmax))  # probabilities have a fixed format
+            noisy[y] = array if _is_exact(node.op, clean[y]) else disturbed(y, array, full_scale)
         for port, y in zip(real.outputs, graph.outputs):
             change = np.abs(noisy[y].reshape(_RUNS, *clean[y].shape) - clean[y]).max(0)
             least = level * (np.abs(clean[y]).max() or 1) * port.dtype.startswith("float")
