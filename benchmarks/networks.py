@@ -1,4 +1,6 @@
-"""Two image classifiers at 224x224, with seeded weights. Batch norms count as folded in."""
+"""Networks with seeded weights. Batch norms count as folded in."""
+
+import numpy as np
 
 RELU_GAIN = 2**0.5
 
@@ -38,3 +40,26 @@ def mobilenetv2(g):
             y = _conv(g, activated(y, inner, inner, 3, stride, inner), inner, channels)
             x, width = g.op("Add", x, y) if (stride, width) == (1, channels) else y, channels
     return _classifier(g, activated(x, width, 1280), 1280)
+
+
+def resnet8(g, depth=1, width=1.0):
+    """MLPerf Tiny's, with `depth` times its blocks and `width` times its channels."""
+    widths = [round(n * width) for n in (16, 32, 64)]
+    x, before = g.relu(_conv(g, g.input(3, 32, 32), 3, widths[0], 3)), widths[0]
+    for channels in (n for n in widths for _ in range(depth)):
+        stride = 1 + (channels > before)
+        y = g.relu(_conv(g, x, before, channels, 3, stride))
+        y = _conv(g, y, channels, channels, 3, gain=depth**-0.5)
+        skip = x if stride == 1 else _conv(g, x, before, channels, 1, stride)
+        x, before = g.relu(g.op("Add", y, skip)), channels
+    return g.op("Softmax", g.dense(g.op("Flatten", g.op("GlobalAveragePool", x)), before, 10))
+
+
+def chain(g, nodes):
+    """Dense layers of two units, each of four nodes. They rotate, so the signal lasts."""
+    x = g.input(2, low=2, high=4)
+    for angle in g.rng.uniform(-0.3, 0.3, nodes // 4):
+        turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+        x = g.op("Add", g.op("MatMul", x, turn), 3 - 3 * turn.sum(0))
+        x = g.relu(g.op("BatchNormalization", x, [1, 1], [3, 3], [3, 3], [1, 1]))
+    return x

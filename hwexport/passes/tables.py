@@ -6,6 +6,9 @@ from hwexport.ir.graph import Builder, Graph, Node, Value, rewrite
 from hwexport.ir.pointwise import Constant, Select
 from hwexport.ir.real import Affine, Arithmetic, Elementwise, Function, Map, Round
 
+_MAX_FUSED = 128
+"""Each node of a region gets a body of its own first, so a long chain would take quadratic time."""
+
 
 @dataclass(frozen=True)
 class _Region:
@@ -36,6 +39,7 @@ def _regions(graph: Graph) -> dict[Value, _Region]:
             if x not in constants:
                 # A rounding's result is exact and narrow, which makes it the best source.
                 starts = x not in regions or isinstance(graph.producers[x].op, Round)
+                starts = starts or len(regions[x].nodes) > _MAX_FUSED
                 parts.append(_Region(x) if starts else regions[x])
         if len({part.source for part in parts}) == 1 and parts[0].source.shape == node.output.shape:
             own = {node, *(constants[x] for x in node.inputs if x in constants)}

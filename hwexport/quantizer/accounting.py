@@ -1,5 +1,6 @@
 """Measures what a quantization cost, layer by layer, on samples that it has not seen."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from hwexport.quantizer.context import Context
 from hwexport.quantizer.linear import Format, Term
 
 _BLAME_WORK = 6e10
+_BLAME_NODES = 400_000
 _BEST_DB = 300.0
 
 
@@ -41,8 +43,11 @@ class Layer:
 
 def layers_of(context: Context) -> list[Layer]:
     layers, graph = [], context.graph
+    ending = defaultdict(list)
+    for node, (_, end) in context.layers.items():
+        ending[end].append(node)
     for x in (*graph.inputs, *graph.producers):
-        own = tuple(node for node, (_, end) in context.layers.items() if end is x)
+        own = tuple(ending[x])
         if x in context.rounded:
             term, to = context.rounded[x]
             term = term or context.forms[x].as_term()
@@ -118,10 +123,12 @@ def layer_errors(
 ) -> LayerErrors:
     """The integer graph takes over from the real one a layer at a time.
 
-    What each step changes at the outputs is that layer's doing.
+    What each step changes at the outputs is that layer's doing. In a very deep graph, a step takes
+    several layers, which share its blame.
     """
     layers, graph = layers_of(context), real.graph
-    work = len(layers) * run_cost(graph) / 2
+    stride = len(layers) * len(graph.nodes) // _BLAME_NODES + 1
+    work = len(layers) / stride * run_cost(graph) / 2
     count = min(len(samples[0]), max(int(_BLAME_WORK / max(work, 1)), 2))
     tensors = [layer.tensor for layer in layers]
     exact = between(graph.producers, graph.inputs, [*tensors, *graph.outputs])
@@ -146,9 +153,12 @@ def layer_errors(
                     _energy(ours - truth),
                     outside.mean() * len(truth) / count,
                 )
-                rest = between(graph.producers, known, graph.outputs)
+                if (index + 1) % stride and index + 1 < len(layers):
+                    continue
+                rest, first = between(graph.producers, known, graph.outputs), index - index % stride
                 after = run(rest, [known[x] for x in rest.inputs])
-                blame[index] += [_energy(a - b) for a, b in zip(after, before)]
+                changes = np.array([_energy(a - b) for a, b in zip(after, before)])
+                blame[first : index + 1] += changes / (index + 1 - first)
                 before = after
             advance(part.stop - part.start)
     return LayerErrors(sums[0], sums[1], sums[2], blame / power)

@@ -149,14 +149,17 @@ class Context:
 
     def is_from_ports(self, form: Linear | None) -> bool:
         """Whether nothing has rounded a tensor since the ports."""
-
-        def untouched(value: Value) -> bool:
-            node = self.builder.producers.get(value)
-            if node is None or (isinstance(node.op, Rescale) and node.op.shift.any()):
-                return node is None
-            return isinstance(node.op, Movement | Rescale) and all(map(untouched, node.inputs))
-
-        return form is not None and all(untouched(term.value) for term in form.terms)
+        pending, seen = [term.value for term in form.terms] if form else [], set()
+        while pending:
+            if (node := self.builder.producers.get(pending.pop())) and node not in seen:
+                op = node.op
+                if not (
+                    isinstance(op, Movement) or (isinstance(op, Rescale) and not op.shift.any())
+                ):
+                    return False
+                seen.add(node)
+                pending += node.inputs
+        return form is not None
 
     def in_one_format(self, parts: Sequence[Linear], x: Value, need: Need) -> list[Term]:
         """Put `parts` in a format that suits `x`, which takes all its values from them.

@@ -29,23 +29,23 @@ def type_format(dtype: str) -> Format | None:
     return Format.of(1, 0, limits.min, limits.max)
 
 
-def _roundings(
-    graph: Graph, x: Value, gain: float = 1, offset: float = 0
-) -> Iterator[tuple[float, float, Round] | None]:
-    """For each use of `x`: the Round that it leads to, on gain * x + offset, or else None."""
-    if x in graph.outputs:
-        yield None
-    for node in graph.consumers[x]:
+def _roundings(graph: Graph, source: Value) -> Iterator[tuple[float, float, Round] | None]:
+    """For each use of `source`: the Round that it leads to, with a gain and an offset, or None."""
+    yield from [None] * (source in graph.outputs)
+    pending = [(node, 1.0, 0.0) for node in reversed(graph.consumers[source])]
+    while pending:
+        node, gain, offset = pending.pop()
         op = node.op
-        if isinstance(op, Movement) and len(node.inputs) == 1:
-            yield from _roundings(graph, node.output, gain, offset)
-        elif isinstance(op, Affine) and not (op.scale.ndim or op.offset.ndim) and op.scale:
-            a, b = float(op.scale), float(op.offset)
-            yield from _roundings(graph, node.output, gain * a, offset * a + b)
+        if isinstance(op, Affine) and not (op.scale.ndim or op.offset.ndim) and op.scale:
+            gain, offset = gain * float(op.scale), offset * float(op.scale) + float(op.offset)
         elif isinstance(op, Round) and not (op.step.ndim or op.zero.ndim) and op.step > 0:
             yield gain / float(op.step), offset / float(op.step), op
-        else:
+            continue
+        elif not (isinstance(op, Movement) and len(node.inputs) == 1):
             yield None
+            continue
+        yield from [None] * (node.output in graph.outputs)
+        pending += [(user, gain, offset) for user in reversed(graph.consumers[node.output])]
 
 
 def _own_format(graph: Graph, x: Value) -> tuple[Format, bool] | None:

@@ -147,3 +147,13 @@ def test_model_is_refused_with_its_cause(build, cause, tmp_path):
 def test_opset_out_of_reach(opset, cause, tmp_path):
     g = Net(opset=opset)
     assert cause in refusal(g.save(g.op("Add", g.input(4), 1), tmp_path))
+
+
+def test_a_chain_far_deeper_than_pythons_stack(tmp_path):
+    g = Net()
+    x = g.input(3)
+    for _ in range(1102):
+        x = g.op("Gather", x, g.ints(1, 2, 0), axis=1)
+    path = g.save(g.op("Add", x, "x", out="y"), tmp_path)
+    found = hwexport.run(quantized(path, input_range="-4:4"), [[1, 2, -3]])["y"]
+    np.testing.assert_allclose(found, [[3, -1, -2]], atol=0.05)

@@ -472,8 +472,12 @@ def integer_operator(m, x):
     name = m.pick(*names.split())
     x = m.ranked(x, 4) if "Pool" in name else x
     peak = {"Sigmoid": 1, "Softmax": 2, "Mul": x.peak**2}.get(name, x.peak)
-    # With an odd zero point, onnxruntime rounds ties in another way than QuantizeLinear.
-    operands, form, settings = list(codes(m, x)), (grid(m, peak, "u1")[0], m.const(100, "u1")), {}
+    # A scale with no ties, which these kernels of onnxruntime round in ways of their own.
+    operands, form, settings = (
+        list(codes(m, x)),
+        (m.const(peak / m.r.uniform(20, 300)), m.const(100, "u1")),
+        {},
+    )
     if name in ("Add", "Mul", "Concat", "Where"):
         operands += codes(m, m.twin(x))
     match name:

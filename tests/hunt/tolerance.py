@@ -32,7 +32,9 @@ def spread(real, samples, level):
     def disturbed(x, array, least=0):
         signs = generator.choice([-1.0, 1.0], (_RUNS // 2, *clean[x].shape))
         signs[0] = 1
-        peak = np.abs(clean[x]).max(where=np.isfinite(clean[x]), initial=least)  # a mask is infinite
+        peak = np.abs(clean[x]).max(
+            where=np.isfinite(clean[x]), initial=least
+        )  # a mask is infinite
         moved = array + level * peak * np.concatenate([*signs, *-signs])
         return np.where((moved < 0) & (clean[x].min() >= 0), array, moved)  # a root may follow
 
