@@ -28,7 +28,7 @@ from hwexport.quantizer.functions import lower_lookup, lower_map
 from hwexport.quantizer.grids import common_grid
 from hwexport.quantizer.linear import Format, Linear, Term, picked, reals
 from hwexport.quantizer.quotients import lower_divide, lower_normalize, lower_softmax, spread
-from hwexport.quantizer.rescale import UNBOUNDED, combine, rescale
+from hwexport.quantizer.rescale import UNBOUNDED, combine, rescale, without_low_bits
 from hwexport.quantizer.settings import WIDE
 
 
@@ -128,6 +128,15 @@ def _addend(context: Context, node: Node, index: int) -> Linear:
     return replace(form, shape=shape, terms=terms)
 
 
+def _factors(context: Context, node: Node) -> list[Term]:
+    """A port that a comparison made wide gives up its low bits, if a sum could outgrow a word."""
+    pair = [context.centered(context.operand(node, index)) for index in (0, 1)]
+    if sum(x.value.bounds.bits for x in pair) <= 2 * EXACT_PRECISION:
+        return pair
+    spare = (0 if x.exact else max(x.value.bounds.bits - EXACT_PRECISION, 0) for x in pair)
+    return [without_low_bits(context.builder, x, bits) for x, bits in zip(pair, spare)]
+
+
 def _arithmetic(context: Context, node: Node) -> Linear:
     op, builder, shape = node.op, context.builder, node.output.shape
     assert isinstance(op, Arithmetic)
@@ -136,7 +145,7 @@ def _arithmetic(context: Context, node: Node) -> Linear:
     if op.kind == "divide":
         return lower_divide(context, node)
     if op.kind == "multiply":
-        a, b = (context.centered(context.operand(node, index)) for index in (0, 1))
+        a, b = _factors(context, node)
         result = Term.of(a.value, a.scale * b.scale, 0, a.exact and b.exact)
     else:
         result, b = a, b = _joined(context, node)
@@ -150,7 +159,7 @@ def _arithmetic(context: Context, node: Node) -> Linear:
 
 
 def _matmul(context: Context, node: Node) -> Linear:
-    a, b = (context.centered(context.operand(node, index)) for index in (0, 1))
+    a, b = _factors(context, node)
     sums = context.builder.add(node.op, a.value, b.value)
     return Term.of(sums, a.scale * b.scale, 0, a.exact and b.exact).linear()
 

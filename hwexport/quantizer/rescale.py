@@ -86,16 +86,33 @@ def _shifts(
     return compact(shift if wider or too_long else top)
 
 
-def _shortened(builder: Builder, term: Term, ratio: Array, shift: Array, to: Format) -> Term:
-    """A term so wide that it leaves no room for its multiplier gives up bits far below a step."""
-    wanted, dropped = np.ldexp(ratio, shift), -_GUARD_BITS - int(np.frexp(np.abs(ratio).max())[1])
+def without_low_bits(builder: Builder, term: Term, dropped: int) -> Term:
+    value = combine(builder, [(term.value, 1)], 1 << dropped >> 1, dropped)
+    return Term.of(value, term.scale * 2.0**dropped, term.zero / 2.0**dropped, term.exact)
+
+
+def _is_cramped(term: Term, ratio: Array, shift: Array, to: Format) -> bool:
+    """Whether a term is so wide that 64 bits leave no room for a true multiplier."""
+    wanted = np.ldexp(ratio, shift)
     error = np.abs(np.rint(wanted) - wanted)
     coarse = error > np.abs(wanted) * 2.0 ** -min(to.bits + 2, _GUARD_BITS)
-    harmful = error * term.reach.max() > np.ldexp(0.25, shift)
-    if not 0 < dropped < term.value.bounds.bits or not np.any(coarse & harmful):
-        return term
-    value = combine(builder, [(term.value, 1)], 1 << dropped - 1, dropped)
-    return Term.of(value, term.scale * 2.0**dropped, term.zero / 2.0**dropped, term.exact)
+    return bool(np.any(coarse & (error * term.reach.max() > np.ldexp(0.25, shift))))
+
+
+def _idle_bits(term: Term, ratio: Array) -> int:
+    """How many of its low bits lie far below a step of the result."""
+    count = -_GUARD_BITS - int(np.frexp(np.abs(ratio).max())[1])
+    return count if 0 < count < term.value.bounds.bits else 0
+
+
+def _shortened(builder: Builder, term: Term, ratio: Array, farthest: float) -> Term:
+    """Without its idle bits, or else those above `farthest` steps, where the result saturates."""
+    if dropped := _idle_bits(term, ratio):
+        return without_low_bits(builder, term, dropped)
+    limit = farthest / np.abs(ratio[ratio != 0]).min() + np.abs(term.zero).max() + 1
+    if limit > 2.0 ** (term.value.bounds.bits - 3):
+        raise RangeError("a value could need more than 64 bits")
+    return term.holding(combine(builder, [(term.value, 1)], lo=-int(limit), hi=int(limit)))
 
 
 def rescale(
@@ -117,9 +134,13 @@ def rescale(
         offset = np.clip(offset, to.lo - lift - swing - 2, to.hi - lift + swing + 2)
     leeway = 2.0 ** (8 - precision) if precision else 1 / 32
     shift = _shifts(terms, ratios, offset + lift, precision or to.bits + 3, leeway)
-    shortened = [_shortened(builder, *pair, shift, to) for pair in zip(terms, ratios)]
-    if any(new is not old for new, old in zip(shortened, terms)):
-        return rescale(builder, replace(x, terms=tuple(shortened)), to, mode, precision)
+    if cramped := [i for i, pair in enumerate(zip(terms, ratios)) if _is_cramped(*pair, shift, to)]:
+        sizes = [float((term.reach * np.abs(ratio)).max()) for term, ratio in zip(terms, ratios)]
+        widest = max(range(len(terms)), key=sizes.__getitem__)
+        index = next((i for i in cramped if _idle_bits(terms[i], ratios[i])), widest)
+        rest = sum(sizes[:index] + sizes[index + 1 :]) + np.abs(offset + lift).max()
+        terms[index] = _shortened(builder, terms[index], ratios[index], rest + 2.0**to.bits + 2)
+        return rescale(builder, replace(x, terms=tuple(terms)), to, mode, precision)
     if mode == "even" and np.any((shift == 0) & is_whole(2 * offset) & ~is_whole(offset)):
         shift = np.maximum(shift, 1)
 

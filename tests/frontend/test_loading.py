@@ -132,7 +132,6 @@ def test_string_labels_are_refused_with_the_scores_as_the_way_out(tmp_path):
         (lambda g, x: g.op("Add", x, g.op("RandomNormal", shape=[4])), "random"),
         (lambda g, x: g.op("Add", x, np.ones(3)), "do not broadcast"),
         (lambda g, x: g.op("Add", x, [0, 0, 0, -np.inf]), "infinite"),
-        (lambda g, x: g.op("Softmax", g.op("Add", x, [0, 0, 0, -3e38])), "too wide a range"),
         (lambda g, x: g.op("Sigmoid", g.op("Add", x, [0, 0, 0, -3e38])), "too wide a range"),
         (lambda g, x: g.op("Add", x, "missing"), "nothing produces"),
         (lambda g, x: g.op("Shape", x), "do not depend on any input"),
