@@ -15,7 +15,7 @@ from tests.support.builder import Net
 MODELS = {
     "ResNet-8": resnet8,
     "4 times the blocks": partial(resnet8, depth=4),
-    "14 times the blocks": partial(resnet8, depth=14),
+    "17 times the blocks": partial(resnet8, depth=17),
     "3.25 times the channels": partial(resnet8, width=3.25),
     "Short chain": partial(chain, nodes=500),
     "Long chain": partial(chain, nodes=5000),

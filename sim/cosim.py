@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 
 from hwexport.errors import TargetError, ToolError
@@ -59,13 +60,14 @@ def _environment(core: Core, work: Path) -> dict[str, str]:
             "cocotb needs a Python with a shared libpython. Use --on verilator instead."
         )
     return {
-        "COCOTB_TEST_MODULES": "hwexport.sim.bench",
+        "COCOTB_REWRITE_ASSERTION_FILES": "",
+        "COCOTB_TEST_MODULES": "hwexport_bench",
         "COCOTB_TOPLEVEL": core.top,
         "COCOTB_RESULTS_FILE": str(work / "results.xml"),
         "GPI_USERS": f"{python};{config.pygpi_entry_point()}",
         "HWEXPORT_JOB": str(work),
         "PYGPI_PYTHON_BIN": sys.executable,
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, [str(work), *sys.path])),
         "TOPLEVEL_LANG": "verilog",
     }
 
@@ -79,6 +81,9 @@ def simulate(core: Core, inputs: Sequence[Array], seed: int, icarus: bool) -> Ou
     with tempfile.TemporaryDirectory(prefix="hwexport-") as scratch:
         work = Path(scratch)
         command = _on_icarus(core, work) if icarus else _on_verilator(core)
+        # As a module of its own, the bench starts without importing the whole compiler.
+        bench = resources.files(__package__) / "bench.py"
+        (work / "hwexport_bench.py").write_bytes(bench.read_bytes())
         stalls = write_inputs(work, core, inputs, seed)
         job = {"inputs": described(core.inputs), "outputs": described(core.outputs)}
         settings = {"samples": len(inputs[0]), "patience": core.patience}

@@ -20,18 +20,20 @@ def _give_up(*_):
 def main(first=0, count=2100):
     load_cxx_runtime()  # before NumPy, or the validation layer cannot load
     from hwexport.errors import Refusal
+    from hwexport.frontend.importer import LOWERINGS
     from tests.hunt.cases import draw
     from tests.hunt.checks import Failure, check
     from tests.hunt.shrink import shrink
 
     logging.getLogger("hwexport").addHandler(logging.NullHandler())
     signal.signal(signal.SIGPROF, _give_up)
-    tally = Counter()
+    tally, unseen = Counter(), {name for _, name in LOWERINGS}
     for seed in range(first, first + count):
         print(seed, end=" ", flush=True)  # first, since a driver's crash leaves no other trace
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS, _CPU_SECONDS)
         with tempfile.TemporaryDirectory() as work:
             case, note = draw(seed), ""
+            unseen -= {node.op_type for node in case.model.graph.node}
             try:
                 outcome = check(case, Path(work))
             except Refusal as refusal:
@@ -43,6 +45,7 @@ def main(first=0, count=2100):
         tally.update(outcome)
         print(*outcome, note)
     print(", ".join(f"{number} {name}" for name, number in tally.items()))
+    print("Operators in no model:", *sorted(unseen))
     return int("failed" in tally)
 
 

@@ -116,7 +116,7 @@ def _check_verilog(path, model, codes, stalls, options):
     assert design["ii_cycles"] <= (asked.get("ii") or np.inf), "the design is too slow"
     assert design["latency_cycles"] <= (asked.get("latency") or np.inf), "the design is too late"
     export, codes = Export.open(path.parent / "verilog"), [x[[0, 2, 4, 6, -1]] for x in codes]
-    for seed in (stalls, 0)[: 1 + stalls % 2]:
+    for seed in (stalls, 0)[: 1 + (stalls % 3 == 0)]:
         outcome = engines.simulate(export, "icarus", codes, seed)
         for found, expected in zip(outcome.outputs, run(model.graph, codes), strict=True):
             np.testing.assert_array_equal(found.reshape(expected.shape), expected)

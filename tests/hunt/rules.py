@@ -264,6 +264,8 @@ def normalize(m, x):
     x, epsilon = m.ranked(x, max(x.rank, 3)), maybe(m, m.pick(1e-3, 0.5))
     axis, c = m.axis(x), x.shape[1]
     name = m.pick("Layer", "Layer", "RMS", "Instance", "Group", "Lp") + "Normalization"
+    if name == "RMSNormalization" and m.opset < 23:  # onnxruntime's own name for it
+        return m.op("SimplifiedLayerNormalization", x, m.numbers(x.shape[-1]))
     if name[:3] in ("Ins", "Gro"):  # onnxruntime errs where the variance is tiny
         epsilon = m.pick(1e-3, 0.5) * x.peak**2
     shape = x.shape[axis:] if name[:3] in ("Lay", "RMS") else [c]

@@ -158,4 +158,10 @@ def fused(m, x):
         tables = (m.numbers(rows, x.shape[-1]) for rows in (x.shape[2], x.shape[1]))
         operands = [ids, "", *tables, "", gain, bias]
     epsilon = 1e-3 * x.peak**2 if name != "Embed" else 1e-3
-    return m.op(f"{name}LayerNormalization", *operands, epsilon=epsilon, domain=MS)
+    return m.op(
+        f"{name}LayerNormalization",
+        *operands,
+        epsilon=epsilon,
+        domain=MS,
+        results=2 if name == "Embed" else 1,
+    )[0]

@@ -168,7 +168,7 @@ class Sketch(Net):
         `function` is the node's body, if onnxruntime does not know the operator.
         """
         inputs, settings = list(inputs), {k: v for k, v in settings.items() if v is not None}
-        if not domain:
+        if not domain and onnx.defs.has(op_type):
             if not onnx.defs.has(op_type, self.opset):
                 raise Discard
             schema = onnx.defs.get_schema(op_type, self.opset)
