@@ -90,8 +90,11 @@ class Model:
         return [p.arrange(samples[p.name], v) for p, v in zip(self.inputs, self.graph.inputs)]
 
     def encode(self, samples: Mapping[str, Array]) -> list[Array]:
-        arranged = zip(self.inputs, self.arrange(samples), self.graph.inputs)
-        return [port.encode(real, value).astype(np.int64) for port, real, value in arranged]
+        return self.encode_arranged(self.arrange(samples))
+
+    def encode_arranged(self, samples: Sequence[Array]) -> list[Array]:
+        ports = zip(self.inputs, samples, self.graph.inputs)
+        return [port.encode(real, value).astype(np.int64) for port, real, value in ports]
 
     def restore(self, outputs: Sequence[Array]) -> dict[str, Array]:
         """The graph's outputs, keyed by ONNX name and in the ONNX shapes."""

@@ -68,19 +68,14 @@ class OutputErrors:
     """Of `noise`, which a few samples can dominate."""
 
 
-def _ports(model: Model, samples: Sequence[Array]) -> list[Array]:
-    return [
-        p.encode(real, x).astype(np.int64)
-        for p, real, x in zip(model.inputs, samples, model.graph.inputs)
-    ]
-
-
 def output_errors(real: Model, integer: Model, samples: Sequence[Array]) -> OutputErrors:
     sums = np.zeros((4, len(real.outputs)))
     for part in chunks(real.graph, len(samples[0])):
         some = [array[part] for array in samples]
         results = zip(
-            integer.outputs, run(real.graph, some), run(integer.graph, _ports(integer, some))
+            integer.outputs,
+            run(real.graph, some),
+            run(integer.graph, integer.encode_arranged(some)),
         )
         for index, (port, truth, codes) in enumerate(results):
             ours = (codes - port.zero_point) * port.scale
@@ -140,7 +135,7 @@ def layer_errors(
     with working("Measuring the error", count) as advance:
         for part in chunks(graph, count):
             known = dict(zip(graph.inputs, (array[part] for array in samples)))
-            codes = dict(zip(integer.graph.inputs, _ports(integer, list(known.values()))))
+            codes = dict(zip(integer.graph.inputs, integer.encode_arranged(list(known.values()))))
             truths = run(exact, [known[x] for x in exact.inputs])
             before = truths[len(layers) :]
             power += list(map(_energy, before))

@@ -41,6 +41,11 @@ class Family:
     cells_per_ff: float = 0
     """Where a flip-flop is reached only through a LUT, the share that use one up."""
 
+    @property
+    def fuses(self) -> bool:
+        """An adder's own LUT has room for a function of five bits as its second operand."""
+        return self.lut_inputs >= 6
+
 
 _BLOCKS_18K = tuple((512 << n, width) for n, width in enumerate((36, 18, 9, 4, 2, 1)))
 _KINDS = "adder", "compare", "counter", "cursor", "gate", "mask", "mux", "rom", "select", "table"

@@ -64,6 +64,12 @@ def at_least(x: Wire, limit: int) -> Wire:
     return result
 
 
+def in_luts(index: Wire, entries: Sequence[int], bits: int) -> Wire:
+    """A truth table for each bit of the entry, which synthesis maps to a LUT as it is."""
+    columns = (sum((x >> bit & 1) << at for at, x in enumerate(entries)) for bit in range(bits))
+    return hdl.Cat((hdl.C(column, 1 << len(index)) >> index)[0] for column in columns)
+
+
 def add_with_carry(a: Wire, b: Wire, carry: Wire) -> Wire:
     """One carry chain, as wide as `a`. Three operands would become two rows of logic."""
     return (hdl.Cat(1, a) + hdl.Cat(carry, fit(b, a.shape())))[1 : len(a) + 1]

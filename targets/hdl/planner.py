@@ -14,6 +14,7 @@ from hwexport.targets.hdl.parts import larger_parts
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.search import MAX_MULTIPLIERS, Search
 from hwexport.targets.hdl.stages.feedback import Feedback
+from hwexport.wording import shortened
 
 RESOURCE_NAMES = {"lut": "LUTs", "ff": "flip-flops", "dsp": "DSPs", "bram": "block RAMs"}
 _ENDLESS = 10**9
@@ -37,8 +38,7 @@ def plan(graph: Graph, request: Request) -> Design:
 
 
 def _quoted(label: str) -> str:
-    """The end of a long name tells most."""
-    return repr(label if len(label) <= 48 else "..." + label[-45:])
+    return repr(shortened(label))
 
 
 def _check(graph: Graph, request: Request) -> None:

@@ -13,7 +13,7 @@ from hwexport.ir.graph import Array
 from hwexport.targets.hdl.arithmetic import floor_shift, held_in_dsp, low_bits, total, within
 from hwexport.targets.hdl.datapath import Datapath, Num
 from hwexport.targets.hdl.families import Family
-from hwexport.targets.hdl.logic import Wire, fit, span
+from hwexport.targets.hdl.logic import Wire, fit, in_luts, span
 from hwexport.targets.hdl.unrolled.sharing import digits
 
 Range = tuple[int, int]
@@ -74,15 +74,14 @@ def _by_rows(dp: Datapath, a: Num, b: Num) -> Terms:
 
 
 @cache
-def _truth_tables(ranges: tuple[Range, ...], bits: int) -> list[int]:
-    """For each bit of a sum of products, its value for each pattern of the operands' bits."""
+def _sums_of_products(ranges: tuple[Range, ...]) -> tuple[int, ...]:
+    """For each pattern of the operands' bits."""
     patterns, operands = np.arange(1 << sum(width(*r) for r in ranges)), []
     for lo, hi in ranges:
         size = 1 << width(lo, hi)
         patterns, code = np.divmod(patterns, size)
         operands.append(np.where((lo < 0) & (code >= size // 2), code - size, code))
-    sums = np.sum(np.multiply(operands[::2], operands[1::2]), 0).tolist()
-    return [sum((s >> bit & 1) << at for at, s in enumerate(sums)) for bit in range(bits)]
+    return tuple(np.sum(np.multiply(operands[::2], operands[1::2]), 0).tolist())
 
 
 def _by_table(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Num:
@@ -93,8 +92,7 @@ def _by_table(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Num:
     def make(*wires: Wire) -> Wire:
         index = dp.logic.wire(hdl.Cat(wires)) if dp.logic else hdl.Cat(wires)  # unrolled: no logic
         tables = tuple(map(_range, operands))
-        columns = _truth_tables(tables, width(lo, hi))
-        return hdl.Cat((hdl.C(column, 1 << len(index)) >> index)[0] for column in columns)
+        return in_luts(index, _sums_of_products(tuple(map(_range, operands))), width(lo, hi))
 
     return dp.apply(make, operands, lo, hi, dp.fabric.delays.lut, table=width(lo, hi))
 

@@ -7,7 +7,7 @@ import numpy as np
 from amaranth import hdl
 
 from hwexport.ir.bounds import width
-from hwexport.targets.hdl.logic import Logic, Wire
+from hwexport.targets.hdl.logic import Logic, Wire, in_luts
 from hwexport.targets.hdl.unrolled.circuit import Bit, Cell, Circuit
 from hwexport.targets.hdl.unrolled.pipeline import Pipeline
 
@@ -108,6 +108,4 @@ class Builder:
     def _table(self, index: Wire, entries: Sequence[int]) -> Wire:
         if len(index) > _TRUTH_TABLE_BITS:
             return self._logic.entry(np.array(entries), index)
-        bits = range(width(min(entries), max(entries)))
-        columns = (sum((x >> bit & 1) << at for at, x in enumerate(entries)) for bit in bits)
-        return hdl.Cat((hdl.C(column, 1 << len(index)) >> index)[0] for column in columns)
+        return in_luts(index, entries, width(min(entries), max(entries)))

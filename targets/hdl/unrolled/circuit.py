@@ -38,11 +38,6 @@ class Circuit:
         """For each net, the cells with a delay that lie on the longest path to it."""
         self._inverted: set[Bit] = set()
 
-    @property
-    def fuses(self) -> bool:
-        """An adder's own LUT has room for a function of five bits as its second operand."""
-        return self.fabric.family.lut_inputs >= 6
-
     def cell(
         self,
         kind: Kind,
@@ -83,7 +78,7 @@ class Circuit:
     def add(self, a: Sequence[Bit], b: Sequence[Bit], carry: Bit) -> Bits:
         """One carry chain, as wide as its rows. It takes the bits of `a` as they are on wires."""
         extra, live = self._made([*a, carry]), [bit for bit in b if bit > 1]
-        if self.fuses:
+        if self.fabric.family.fuses:
             luts = sum(
                 (max(x, y) > 1 and min(x, y) > 0) or self.is_virtual(y) for x, y in zip(a, b)
             )

@@ -96,7 +96,7 @@ class _Level:
                 real.append(virtual.pop())
 
     def reduced(self) -> Columns:
-        if self.circuit.fuses:
+        if self.circuit.fabric.family.fuses:
             self._count()
         self._add()
         return [x + y + z for x, y, z in zip(self.real, self.virtual, self.later)]
@@ -133,7 +133,7 @@ class _Level:
     def _height(self, c: int) -> int:
         """Of a column afterwards, if no chain ends in it."""
         n, v = len(self.real[c]), len(self.virtual[c])
-        return len(self.later[c]) + (max(n, v) if self.circuit.fuses else -(-n // 2))
+        return len(self.later[c]) + (max(n, v) if self.circuit.fabric.family.fuses else -(-n // 2))
 
     def _add(self) -> None:
         target, chains = max(2, *map(self._height, range(self.width))), list[_Chain]()
@@ -144,7 +144,9 @@ class _Level:
                 less = min(fused - max((len(real) + len(chains)) // 2, 0), room)
                 fused, room = fused - less, room - less
             pairs = (len(real) - fused) // 2
-            if self.circuit.fuses:  # a plain pair pays only where it keeps a chain going
+            if (
+                self.circuit.fabric.family.fuses
+            ):  # a plain pair pays only where it keeps a chain going
                 pairs = min(pairs, max(len(chains) - fused, 0))
                 room += pairs
             spare = len(real) - fused - 2 * pairs

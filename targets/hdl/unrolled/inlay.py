@@ -5,7 +5,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from hwexport.ir.bounds import width
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.cost import Cost
 from hwexport.targets.hdl.datapath import Datapath, Num
@@ -17,7 +16,7 @@ from hwexport.targets.hdl.unrolled.circuit import Circuit
 from hwexport.targets.hdl.unrolled.matrices import USUAL_HASTE, Matrix
 from hwexport.targets.hdl.unrolled.pipeline import Pipeline, Timing, costs_by_layer
 from hwexport.targets.hdl.unrolled.sharing import digit_counts
-from hwexport.targets.hdl.unrolled.sums import bits_of
+from hwexport.targets.hdl.unrolled.sums import bits_of, given
 
 
 @lru_cache(maxsize=256)
@@ -25,7 +24,7 @@ def _solved(
     weights: tuple[tuple[int, ...], ...], ranges: tuple[Range, ...], fabric: Fabric
 ) -> tuple[Circuit, Pipeline, list[Num], Cost]:
     circuit = Circuit(fabric)
-    xs = [Num(lo, hi, circuit.cell("input", (), width(lo, hi))) for lo, hi in ranges]
+    xs = [given(circuit, *span) for span in ranges]
     sums = Matrix(np.array(weights), ranges, fabric, USUAL_HASTE).times(circuit, xs)
     results = [total.number(circuit) for total in sums]
     timing = Timing(circuit, [bit for y in results for bit in bits_of(y)])
@@ -55,6 +54,6 @@ def wired_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> list[Num]
 def rough_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> list[Num]:
     """Bills about what `wired_products` would, with no search."""
     bits = int(digit_counts(weights).sum(1) @ np.array([x.bits for x in xs]))
-    dp.bill.add(lut=bits * (0.6 if Circuit(dp.fabric).fuses else 1), ff=bits * 0.4)
+    dp.bill.add(lut=bits * (0.6 if dp.fabric.family.fuses else 1), ff=bits * 0.4)
     peak = int(np.abs(weights).sum(0).max()) * max(max(-x.lo, x.hi) for x in xs)
     return [Num(-peak, peak, None, max(x.level for x in xs) + 1)] * weights.shape[1]

@@ -21,7 +21,7 @@ from hwexport.targets.hdl.stages.pointwise import look_up, simple
 from hwexport.targets.hdl.stages.rescale import rescale, suits_thresholds
 from hwexport.targets.hdl.unrolled.matrices import Matrix
 from hwexport.targets.hdl.unrolled.recorder import Recorder
-from hwexport.targets.hdl.unrolled.sums import Sum, bits_of, narrowed, patterns
+from hwexport.targets.hdl.unrolled.sums import Sum, bits_of, given, narrowed, patterns
 
 Element = Num | Sum
 
@@ -59,10 +59,7 @@ class Unroller:
         self._tensors: dict[Value, Array] = {}
         self._numbers: dict[Sum, Num] = {}
         for x in graph.inputs:
-            lo, hi = x.bounds.min, x.bounds.max
-            inputs = (
-                Num(lo, hi, self.circuit.cell("input", (), x.bounds.bits)) for _ in range(x.size)
-            )
+            inputs = (given(self.circuit, x.bounds.min, x.bounds.max) for _ in range(x.size))
             self._tensors[x] = self._within_bounds(_objects(inputs, x.shape), x)
 
     def lower(self, node: Node) -> None:

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwexport.ir.bounds import width
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.datapath import Num
 from hwexport.targets.hdl.families import Fabric
 from hwexport.targets.hdl.products import Range
 from hwexport.targets.hdl.unrolled.circuit import Circuit
 from hwexport.targets.hdl.unrolled.sharing import AdderGraph, Method, adder_graph, digit_counts
-from hwexport.targets.hdl.unrolled.sums import Sum
+from hwexport.targets.hdl.unrolled.sums import Sum, given
 
 USUAL_HASTE = 0.04
 _BLOCK = 64
@@ -83,13 +82,13 @@ def _candidates(
     spans, weights = [hi - lo for lo, hi in ranges], np.array(block)
     tries = max(_EFFORT // (int(digit_counts(weights).sum()) + 1), 1)
     graphs: list[AdderGraph] = []
-    for method in _methods(Circuit(fabric).fuses)[:tries]:
+    for method in _methods(fabric.family.fuses)[:tries]:
         if (graph := adder_graph(weights, spans, method)) not in graphs:
             graphs.append(graph)
 
     def tried(graph: AdderGraph) -> _Candidate:
         circuit = Circuit(fabric)
-        xs = [Num(lo, hi, circuit.cell("input", (), width(lo, hi))) for lo, hi in ranges]
+        xs = [given(circuit, *span) for span in ranges]
         for total in _sums(circuit, xs, weights, graph) if len(graphs) > 1 else ():
             total.number(circuit)
         return _Candidate(graph, sum(cell.luts for cell in circuit.cells), max(circuit.levels))

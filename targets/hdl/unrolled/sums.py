@@ -32,6 +32,11 @@ def narrowed(x: Num, lo: int, hi: int) -> Num:
     return Num(lo, hi, bits_of(x, width(lo, hi)))
 
 
+def given(circuit: Circuit, lo: int, hi: int) -> Num:
+    """A new input of the circuit."""
+    return Num(lo, hi, circuit.cell("input", (), width(lo, hi)))
+
+
 def patterns(operands: Iterable[Num]) -> list[Array]:
     """Each operand's value for every pattern of all their bits."""
     operands, values = list(operands), []
