@@ -5,7 +5,17 @@ from pathlib import Path
 
 from hwexport.tools.libraries import load_cxx_runtime
 
-NAMES = "vulkan", "minilm", "memory", "accuracy", "fpga", "unrolled", "scale", "growth"
+NAMES = (
+    "vulkan",
+    "minilm",
+    "memory",
+    "accuracy",
+    "examples",
+    "fpga",
+    "unrolled",
+    "scale",
+    "growth",
+)
 ON_REQUEST = ("calibration",)
 
 

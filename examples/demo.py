@@ -1,4 +1,4 @@
-"""Takes the example model to both targets, and checks each against the reference."""
+"""Trains the example model, takes it to both targets, and checks each against the reference."""
 
 import shlex
 import subprocess
@@ -6,18 +6,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import shapes
 
 work = Path(sys.argv[1] if len(sys.argv) > 1 else "build/demo")
-work.mkdir(parents=True, exist_ok=True)
-onnx.save(shapes.build(), work / "shapes.onnx")
-np.savez(work / "calib.npz", image=shapes.draw(128, seed=2)[0])
-images, labels = shapes.draw(200, seed=3)
-np.savez(work / "test.npz", image=images)
+print("Training a small CNN", flush=True)
+shapes.write(work)
 
 for command in (
-    "quantize shapes.onnx --calib calib.npz -o shapes.hwx",
+    "quantize model.onnx --calib calib.npz -o shapes.hwx",
     "spirv shapes.hwx",
     "verify shapes_spirv --input test.npz",
     "verilog shapes.hwx --ii 2000",
@@ -28,5 +24,7 @@ for command in (
     if code := subprocess.call([sys.executable, "-m", "hwexport", *shlex.split(command)], cwd=work):
         sys.exit(code)
 
+labels = np.load(work / "test.npz")["labels"]
 right = np.mean(np.load(work / "scores.npz")["scores"].argmax(1) == labels)
-print(f"\nThe kernels classify {right:.1%} of {len(labels)} new images correctly. See {work}.")
+print(f"\nThe kernels classify {right:.1%} of {len(labels)} new images correctly.")
+print(f"Open {work / 'shapes_verilog' / 'report.html'} to see the design.")

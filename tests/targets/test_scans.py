@@ -83,15 +83,19 @@ def test_a_loop_that_is_too_slow_names_an_interval_that_works(small_rnn):
 
 def test_the_gru_example(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["gru.py", str(tmp_path)])
+    monkeypatch.syspath_prepend(EXAMPLE.parent)
     example = runpy.run_path(str(EXAMPLE), run_name="__main__")
     printed = capsys.readouterr().out
-    assert float(re.match(r"(\S+) dB", printed)[1]) >= 40
+    assert float(re.match(r"y: (\S+) dB", printed)[1]) >= 40
     assert printed.count(" 0 mismatches") == 2
     assert len(list((tmp_path / "spirv").glob("kernels/*.spv"))) <= 4
 
     onnx.save(example["build"](steps=256), longer := tmp_path / "longer.onnx")
     sizes = []
-    for path in tmp_path / "gru.hwx", quantized(longer, calib=example["draw"](4, 1, 256), bits=16):
+    for path in (
+        tmp_path / "model.hwx",
+        quantized(longer, calib=example["draw"](4, 1, 256), bits=16),
+    ):
         design = plan(read_hwx(path).graph, Request())
         memories = (m for stage in design.network.stages for m in stage.memories)
         words = sum(memory.depth for memory in memories if memory.role == "weights")

@@ -1,0 +1,13 @@
+"""Runs the examples of attention, recurrence and gradients, which verify both targets."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+
+def main(work):
+    for name in "attention", "gru", "potential":
+        print(f"examples/{name}.py", flush=True)
+        script = Path(__file__).parents[1] / "examples" / f"{name}.py"
+        subprocess.run([sys.executable, script, work / name], check=True)
+        print()
