@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from hwexport import engines, exporting, folder, timing, verification
+from hwexport import engines, exporting, folder, recording, timing, verification
 from hwexport.data import Samples, load_samples, npz_bytes
 from hwexport.errors import InputError, Refusal
 from hwexport.inspection import describe, list_nodes
-from hwexport.ir import hwx, interpreter
+from hwexport.ir import hwx
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.ir.names import identifier
@@ -29,6 +29,7 @@ from hwexport.options import (
     recorded,
     restored,
 )
+from hwexport.progress import working
 from hwexport.targets.spirv.devices import choose_profile
 
 AnyPath = str | os.PathLike[str]
@@ -89,7 +90,8 @@ def _export(
     folder.earlier_files(path)  # refuse before the work, not after it
     model, report, config = _load(source, options, given)
     manifest, files = make(model, recorded(options), {_WIDTHS: config.encode()} if config else {})
-    folder.write_folder(path, files)
+    with working("Writing the export"):
+        folder.write_folder(path, files)
     report = {"output": str(path), "target": target, **report, **manifest.design}
     if config:
         report["config"] = str(path / _WIDTHS)
@@ -195,7 +197,7 @@ def run(
         engines.choose_engine("hwx", on, device)
         model = folder.read_hwx(source)
         samples, codes = _codes(model, input, raw)
-        results = interpreter.run(model.graph, codes)
+        results = engines.run_reference(model, codes)
     else:
         export = folder.Export.open(source)
         engine, model = engines.choose_engine(export.manifest.target, on, device), export.model
@@ -227,7 +229,7 @@ def verify(
         codes = stimuli(export.model, samples or verification.DEFAULT_SAMPLES[engine])
     else:
         codes = [array[:samples] for array in _codes(export.model, input, raw=False)[1]]
-    return verification.verify(export, engine, codes, device)
+    return recording.record(export, "verify", verification.verify(export, engine, codes, device))
 
 
 def synth(path: AnyPath, *, part: str | None = None, route: bool = False) -> Report:
@@ -241,7 +243,8 @@ def synth(path: AnyPath, *, part: str | None = None, route: bool = False) -> Rep
     if export.manifest.target != "verilog":
         raise InputError(f"{path} is a SPIR-V export. Make a core with `hwexport verilog`.")
     given = export.manifest.options | ({} if part is None else {"part": part})
-    return fpga.synth(export, engines.core_of(export), restored(given, export.path), route)
+    found = fpga.synth(export, engines.core_of(export), restored(given, export.path), route)
+    return recording.record(export, "synth", found)
 
 
 def _kernels(path: AnyPath, instead: str) -> folder.Export:
@@ -253,7 +256,8 @@ def _kernels(path: AnyPath, instead: str) -> folder.Export:
 
 def bench(path: AnyPath, *, device: str | None = None) -> Report:
     """Time a SPIR-V export from host array to host array, and kernel by kernel."""
-    return timing.bench(_kernels(path, "`hwexport verify` measures its cycles."), device)
+    export = _kernels(path, "`hwexport verify` measures its cycles.")
+    return recording.record(export, "bench", timing.bench(export, device))
 
 
 def tune(path: AnyPath, *, tries: int = 8, device: str | None = None) -> Report:

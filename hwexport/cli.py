@@ -4,11 +4,11 @@ import functools
 import inspect as signatures
 import json
 import logging
+import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import StrEnum
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,11 +16,27 @@ import typer
 from typer import Argument, Option
 
 import hwexport
-from hwexport import summary
+from hwexport import interrupts, progress, summary
 from hwexport.errors import Error, InputError, ToolError
-from hwexport.tools import libraries, locate
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+def _examples(*lines: str) -> str:
+    """Click leaves a paragraph as it is if it starts with a backspace."""
+    return "\b\nExamples:\n" + "\n".join(f"  hwexport {line}" for line in lines)
+
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # plain help starts twice as fast
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=_examples(
+        "spirv model.onnx --calib samples.npz",
+        "verilog model.onnx --calib samples.npz --part xc7z020",
+        "verify model_verilog",
+    ),
+)
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx or .hwx file.", readable=False)]
 Folder = Annotated[Path, Argument(metavar="DIR", help="An export folder.", readable=False)]
@@ -44,7 +60,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 def _model_option(kind: Any, name: str, metavar: str | None, text: str) -> signatures.Parameter:
     flag = "--" + name.replace("_", "-")
-    option = Option(flag, metavar=metavar, help=text, rich_help_panel="For an ONNX model")
+    option = Option(flag, metavar=metavar, help=text)
     return signatures.Parameter(
         name,
         signatures.Parameter.KEYWORD_ONLY,
@@ -99,14 +115,35 @@ def _takes_model_options(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def _show(report: dict[str, Any], lines: Callable[[Any], Iterator[str]], as_json: bool) -> None:
+def _show(
+    report: dict[str, Any],
+    lines: Callable[[Any], Iterator[str]],
+    as_json: bool,
+    following: Sequence[str | Path] = (),
+) -> None:
+    """`following` is the command that a user is likely to want next."""
     print(json.dumps(report, indent=1) if as_json else "\n".join(lines(report)).rstrip())
     if not report.get("verify", report).get("passed", True):
         raise typer.Exit(1)
+    if following and not as_json:
+        words = (f"./{x}" if isinstance(x, Path) and str(x)[0] == "-" else x for x in following)
+        print(f"\nNext: hwexport {shlex.join(map(str, words))}")
+
+
+def _after_verify(path: Path, verdict: dict[str, Any]) -> tuple[str, Path]:
+    return "bench" if verdict["engine"] == "vulkan" else "synth", path
+
+
+def _show_export(report: dict[str, Any], as_json: bool) -> None:
+    path = Path(report["output"])
+    following = _after_verify(path, report["verify"]) if "verify" in report else ("verify", path)
+    _show(report, summary.model, as_json, following)
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"hwexport {version('hwexport')}")
         raise typer.Exit
 
@@ -120,7 +157,12 @@ def _main(
     """Compile ONNX models to bit-exact SPIR-V kernels and Verilog pipelines."""
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        "spirv model.onnx --calib samples.npz --verify",
+        "spirv model.hwx --profile mobile --batch 8 -o kernels",
+    )
+)
 @_takes_model_options
 def spirv(
     model: Model,
@@ -144,10 +186,16 @@ def spirv(
     report = hwexport.spirv(
         model, output, profile=profile, batch=batch, device=device, verify=verify or None, **options
     )
-    _show(report, summary.model, as_json)
+    _show_export(report, as_json)
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        "verilog model.onnx --calib samples.npz --part xc7z020",
+        "verilog model.hwx --fps 1000 --clock 150 -o core",
+        "verilog small.onnx --ii 1 --interface plain",
+    )
+)
 @_takes_model_options
 def verilog(
     model: Model,
@@ -191,10 +239,10 @@ def verilog(
     """Export a Verilog pipeline with AXI4-Stream ports."""
     options |= {"ii": ii, "fps": fps, "part": part, "clock": clock, "latency": latency}
     options |= {"interface": interface, "top": top}
-    _show(hwexport.verilog(model, output, verify=verify or None, **options), summary.model, as_json)
+    _show_export(hwexport.verilog(model, output, verify=verify or None, **options), as_json)
 
 
-@app.command()
+@app.command(epilog=_examples("synth core", "synth core --part lfe5u-85f-8 --route"))
 def synth(
     path: Folder,
     part: Part = None,
@@ -204,10 +252,18 @@ def synth(
     as_json: Json = False,
 ) -> None:
     """Synthesise a Verilog export with Yosys, and see whether it fits."""
-    _show(hwexport.synth(path, part=part, route=route), summary.synthesis, as_json)
+    report, again = hwexport.synth(path, part=part, route=route), ["--part", part] if part else []
+    routable = not route and report["part"] and report["family"] in ("ecp5", "ice40")
+    rest = ["--route", *again] if routable else ["--input", "samples.npz", "-o", "results.npz"]
+    _show(report, summary.synthesis, as_json, ("synth" if routable else "run", path, *rest))
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        "quantize model.onnx --calib samples.npz --weight-bits 4 -o model.hwx",
+        "quantize model.onnx --calib samples.npz --min-sqnr 35 -o model.hwx",
+    )
+)
 @_takes_model_options
 def quantize(
     model: Model,
@@ -218,10 +274,12 @@ def quantize(
     **options: Any,
 ) -> None:
     """Save the integer graph, to export one model to both targets."""
-    _show(hwexport.quantize(model, output, **options), summary.model, as_json)
+    _show(hwexport.quantize(model, output, **options), summary.model, as_json, ("spirv", output))
 
 
-@app.command()
+@app.command(
+    epilog=_examples("inspect model.onnx --dim sequence_length=64", "inspect model.hwx --ir")
+)
 @_takes_model_options
 def inspect(
     path: Annotated[Path, Argument(metavar="MODEL|DIR", help="A model or an export folder.")],
@@ -238,7 +296,12 @@ def inspect(
     _show(report, summary.model, as_json)
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        "run kernels --input test.npz -o results.npz",
+        "run core --input test.csv -o results.npz --on icarus",
+    )
+)
 def run(
     path: Annotated[Path, Argument(metavar="DIR|FILE.hwx", help="What to run.")],
     data: Annotated[Path, Option("--input", metavar="DATA", help="The samples.")],
@@ -259,7 +322,7 @@ def run(
     _show({"output": str(output), "samples": count, "outputs": outputs}, summary.results, as_json)
 
 
-@app.command()
+@app.command(epilog=_examples("verify kernels", "verify core --input test.npz --samples 4"))
 def verify(
     path: Folder,
     data: Annotated[
@@ -274,18 +337,17 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Compare the exported files' output with the reference, bit for bit."""
-    _show(
-        hwexport.verify(path, data, samples=samples, on=on, device=device), summary.verdict, as_json
-    )
+    report = hwexport.verify(path, data, samples=samples, on=on, device=device)
+    _show(report, summary.verdict, as_json, _after_verify(path, report))
 
 
-@app.command()
+@app.command(epilog=_examples("bench kernels --device 0"))
 def bench(path: Folder, device: Device = None, as_json: Json = False) -> None:
     """Time a SPIR-V export, in total and per kernel."""
-    _show(hwexport.bench(path, device=device), summary.timing, as_json)
+    _show(hwexport.bench(path, device=device), summary.timing, as_json, ("tune", path))
 
 
-@app.command()
+@app.command(epilog=_examples("tune kernels --tries 16"))
 def tune(
     path: Folder,
     tries: Annotated[int, Option(metavar="N", help="Schedules to try for each layer.")] = 8,
@@ -293,14 +355,16 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Search schedules on the local device, and keep the fastest in a SPIR-V export."""
-    _show(hwexport.tune(path, tries=tries, device=device), summary.tuning, as_json)
+    _show(
+        hwexport.tune(path, tries=tries, device=device), summary.tuning, as_json, ("verify", path)
+    )
 
 
 class _Action(StrEnum):
     install = "install"
 
 
-@app.command()
+@app.command(epilog=_examples("tools", "tools install"))
 def tools(
     action: Annotated[
         _Action | None, Argument(metavar="[install]", help="Install them first.")
@@ -308,6 +372,8 @@ def tools(
     as_json: Json = False,
 ) -> None:
     """List the tools and Vulkan devices found, or install the tools."""
+    from hwexport.tools import libraries, locate
+
     if action:
         from hwexport.tools.install import install
 
@@ -332,12 +398,19 @@ def _fail(message: str, code: int) -> None:
 
 
 def main() -> None:
-    libraries.load_cxx_runtime()
+    interrupts.catch_signals()
+    progress.log_slow_work()
+    if {"-h", "--help", "--version"}.isdisjoint(sys.argv):
+        from hwexport.tools.libraries import load_cxx_runtime
+
+        load_cxx_runtime()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("WARNING: %(message)s"))
     logging.getLogger("hwexport").addHandler(handler)
     try:
         app(prog_name="hwexport")
+    except interrupts.Interrupted as stop:
+        _fail("Interrupted.", stop.exit_code)
     except Error as error:
         _fail(str(error), error.exit_code)
     except OSError as error:  # such as a full disk under the cache or the temporary folder

@@ -1,5 +1,6 @@
 """From an ONNX file to the integer graph: import, passes, calibration, quantization."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -20,6 +21,7 @@ from hwexport.ir.model import Model
 from hwexport.ir.real import Rounding
 from hwexport.options import EVERY_INPUT, LayerOptions, Options, as_toml, flag
 from hwexport.passes import BEFORE_GRADIENTS, optimize
+from hwexport.progress import working
 from hwexport.quantizer import accounting, samples
 from hwexport.quantizer.calibration import Calibration
 from hwexport.quantizer.context import Context
@@ -30,6 +32,7 @@ from hwexport.quantizer.search import Choice, search, with_rules
 from hwexport.quantizer.settings import WIDE, Rule, Settings, parse_format
 from hwexport.quantizer.states import with_streamed_states
 
+_log = logging.getLogger("hwexport")
 _T = TypeVar("_T")
 _ROUNDINGS: dict[str | None, Rounding] = {
     "half-up": "up",
@@ -162,14 +165,19 @@ def _failures(
             )
 
 
+def _real_model(path: Path, options: Options) -> Model:
+    with working("Reading the model"):
+        source = read_onnx(path), options.dim, options.shape, options.outputs
+        check_static_lengths(*source)
+        real = import_model(*source)
+        del source  # its weights may be large
+        if options.grad:
+            real = with_gradients(optimize(real, BEFORE_GRADIENTS), options.grad)
+        return optimize(real)
+
+
 def compile_onnx(path: Path, options: Options) -> Compiled:
-    source = read_onnx(path), options.dim, options.shape, options.outputs
-    check_static_lengths(*source)
-    real = import_model(*source)
-    del source  # its weights may be large
-    if options.grad:
-        real = with_gradients(optimize(real, BEFORE_GRADIENTS), options.grad)
-    real = optimize(real)
+    real = _real_model(path, options)
     settings, genuine, choice = _settings(real, options), options.calib is not None, None
     ranges, warnings = _per_input(options.input_range, real, "input_range"), list[str]()
     if genuine:
@@ -198,7 +206,7 @@ def compile_onnx(path: Path, options: Options) -> Compiled:
         warnings += _doubts(context, len(arrays[0])) if genuine else [UNCALIBRATED]
     account = _account(real, model, context, samples.pick(arrays, held), arrays)
     if genuine and ranges:
-        warnings.append("--input-range has no effect, because --calib gives the ranges.")
+        _log.warning("--input-range has no effect, because --calib gives the ranges.")
     warnings += _failures(real, settings, account, arrays if genuine else [])
     model = replace(model, warnings=tuple(warnings), account=account)
     return Compiled(model, choice, _config(options, choice)) if choice else Compiled(model)

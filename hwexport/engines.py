@@ -12,6 +12,7 @@ from hwexport.errors import InputError, TargetError
 from hwexport.folder import Export, digest
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.interpreter import run
+from hwexport.ir.model import Model
 from hwexport.progress import working
 from hwexport.sim import cosim, verilator
 from hwexport.sim.job import Core, Outcome, Stuck, tail
@@ -70,18 +71,21 @@ def read_plan(export: Export) -> Plan:
 
 def validate_kernels(export: Export, names: Sequence[str]) -> None:
     environment = read_plan(export).environment
-    for name in (name for name in names if name.endswith(".spv")):
-        done = locate.run(["spirv-val", "--target-env", environment, export.path.resolve() / name])
-        if done.returncode:
-            raise TargetError(f"{export.path / name} is not valid SPIR-V:\n{tail(done.stdout)}")
+    kernels = [export.path / name for name in names if name.endswith(".spv")]
+    with working("Validating the kernels", len(kernels)) as advance:
+        for path in kernels:
+            done = locate.run(["spirv-val", "--target-env", environment, path.resolve()])
+            if done.returncode:
+                raise TargetError(f"{path} is not valid SPIR-V:\n{tail(done.stdout)}")
+            advance(1)
 
 
 @contextmanager
 def vulkan(export: Export, device: str | None, validate: bool = False) -> Iterator[Runtime]:
     validate_kernels(export, export.changed_files(".spv"))  # a driver may crash on a broken module
-    with closing(
-        Runtime(export.read, read_plan(export), choose_device(device, validate))
-    ) as runtime:
+    with working("Loading the kernels"):
+        runtime = Runtime(export.read, read_plan(export), choose_device(device, validate))
+    with closing(runtime):
         yield runtime
 
 
@@ -136,11 +140,16 @@ def simulate(export: Export, engine: str, inputs: Sequence[Array], seed: int = 0
             raise TargetError(f"{stuck}\n{explain(core, stuck, start)}".strip()) from None
 
 
+def run_reference(model: Model, inputs: Sequence[Array]) -> list[Array]:
+    with working("Running the reference"):
+        return run(model.graph, inputs)
+
+
 def run_export(
     export: Export, engine: str, inputs: Sequence[Array], device: str | None
 ) -> list[Array]:
     if engine == "reference":
-        return run(export.model.graph, inputs)
+        return run_reference(export.model, inputs)
     if engine == "vulkan":
         with vulkan(export, device) as runtime:
             return run_vulkan(runtime, inputs)

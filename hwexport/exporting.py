@@ -10,6 +10,8 @@ from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
 from hwexport.ir.sums import macs
 from hwexport.options import Options
+from hwexport.report.page import render
+from hwexport.report.results import Kernel, Results, kernels_of
 from hwexport.targets.spirv import handover
 from hwexport.targets.spirv.plan import Plan
 
@@ -29,6 +31,7 @@ def _finish(
     files: Files,
     packings: Sequence[dict[str, Any]],
     usage: str,
+    kernels: Sequence[Kernel] = (),
     **fields: Any,
 ) -> tuple[folder.Manifest, Files]:
     ports = zip(
@@ -51,6 +54,7 @@ def _finish(
     }
     manifest.files = {name: folder.digest(files[name]) for name in sorted(files)}
     text = manifest.model_dump_json(indent=1, exclude_none=True)
+    files[folder.REPORT] = render(manifest, model, kernels, Results())
     return manifest, {**files, folder.MANIFEST: text.encode() + b"\n"}
 
 
@@ -74,7 +78,9 @@ def spirv_files(
         design["tuned_on"] = plan.tuning.device
     files = files | handover.host_files() | extra
     usage = handover.guide(plan)
-    return _finish("spirv", model, files, packings, usage, options=options, design=design)
+    return _finish(
+        "spirv", model, files, packings, usage, kernels_of(plan), options=options, design=design
+    )
 
 
 def verilog_files(
@@ -85,5 +91,5 @@ def verilog_files(
 
     made = export(model, request(chosen), top)
     files, packings = made.files | extra, list(map(asdict, made.inputs + made.outputs))
-    fields = {"options": options, "design": made.figures, "top": top}
-    return _finish("verilog", model, files, packings, usage=made.guide, **fields)
+    fields: dict[str, Any] = {"options": options, "design": made.figures, "top": top}
+    return _finish("verilog", model, files, packings, made.guide, **fields)

@@ -17,10 +17,14 @@ from hwexport.figures import DESIGNS
 from hwexport.ir import hwx
 from hwexport.ir.bounds import IRError
 from hwexport.ir.model import Model
+from hwexport.progress import working
 
 VERSION = 2
 MANIFEST = "manifest.json"
 MODEL = "model.hwx"
+REPORT = "report.html"
+"""It changes as results join it, so the manifest does not list it. We know ours by its start."""
+_REPORT_MARK = b'<meta name="generator" content="hwexport">'
 
 
 def _inside(name: str) -> str:
@@ -69,7 +73,8 @@ def digest(data: bytes) -> str:
 
 def read_hwx(path: Path) -> Model:
     try:
-        return hwx.load(path)
+        with working("Reading the model"):
+            return hwx.load(path)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except IRError as error:
@@ -152,6 +157,14 @@ def write_file(path: Path, data: bytes) -> None:
             (scratch / "new").replace(target)
 
 
+def has_report(folder: Path) -> bool:
+    try:
+        with (folder / REPORT).open("rb") as page:
+            return _REPORT_MARK in page.read(256)
+    except OSError:
+        return False
+
+
 def earlier_files(path: Path) -> list[str]:
     """The files of the export that a new one would replace. Any other content is refused."""
     with _writing(path):
@@ -165,7 +178,7 @@ def _earlier_files(path: Path) -> list[str]:
     try:
         if path.is_dir() and not any(path.iterdir()):
             return []
-        return [MANIFEST, *read_manifest(path).files]
+        return [MANIFEST, *read_manifest(path).files, *[REPORT] * has_report(path)]
     except OSError as error:
         raise InputError(f"{path} cannot be used: {error.strerror}. Choose another -o.") from None
     except InputError:

@@ -1,17 +1,61 @@
-"""Progress on stderr. Bars show on a terminal only, and leave nothing behind."""
+"""Progress on stderr: bars that leave nothing behind on a terminal, and plain lines elsewhere."""
 
+import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_FIRST_LINE, _NEXT_LINE = 1.5, 20.0
+"""In seconds. Quick work stays silent."""
 
 
-@contextmanager
-def working(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Show a bar while the block runs. Yields a function that advances it."""
-    if not sys.stderr.isatty():
-        yield lambda steps: None
-        return
+@dataclass(eq=False)
+class _Task:
+    label: str
+    total: int | None
+    done: int = 0
+    due: float = field(default_factory=lambda: time.monotonic() + _FIRST_LINE)
+
+
+_tasks: list[_Task] = []
+_START = time.monotonic()
+
+
+def _say(text: str) -> None:
+    print(f"[{time.monotonic() - _START:4.0f} s] {text}", file=sys.stderr, flush=True)
+
+
+def _has_bars() -> bool:
+    return sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.getenv("TERM") != "dumb"
+
+
+def log_slow_work() -> None:
+    """Where there are no bars, print a line now and then. A library call prints none."""
+
+    def watch() -> None:
+        while True:
+            time.sleep(0.25)
+            tasks, now = list(_tasks), time.monotonic()
+            if due := [task for task in tasks if task.due <= now]:
+                task = due[-1]
+                _say(task.label + (f", {task.done / task.total:.0%}" if task.total else ""))
+                for outer in tasks[: tasks.index(task) + 1]:
+                    outer.due = now + _NEXT_LINE
+
+    if not _has_bars():
+        threading.Thread(target=watch, daemon=True).start()
+
+
+@cache
+def _bars() -> "Progress":
     from rich import progress
     from rich.console import Console
 
@@ -22,18 +66,31 @@ def working(label: str, total: int | None = None) -> Iterator[Callable[[int], No
         progress.TimeElapsedColumn(),
     )
     console = Console(stderr=True)
-    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda steps: bar.advance(task, steps)
+    return progress.Progress(*columns, console=console, transient=True, redirect_stdout=False)
+
+
+@contextmanager
+def working(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Show progress while the block runs. Yields a function that advances it."""
+    task, bars = _Task(label, total), _bars() if _has_bars() else None
+    with ExitStack() as stack:
+        if bars:
+            if not _tasks:
+                stack.enter_context(bars)
+            stack.callback(bars.remove_task, bar := bars.add_task(label, total=total))
+        _tasks.append(task)
+        stack.callback(_tasks.remove, task)
+
+        def advance(steps: int) -> None:
+            task.done += steps
+            if bars:
+                bars.advance(bar, steps)
+
+        yield advance
 
 
 @contextmanager
 def phases(tool: str) -> Iterator[Callable[[str], None]]:
     """For work that takes minutes. Each phase gets a line, in a log as on a terminal."""
-    start = time.monotonic()
-
-    def say(phase: str) -> None:
-        print(f"[{time.monotonic() - start:4.0f} s] {tool}: {phase}", file=sys.stderr, flush=True)
-
     with working(tool):
-        yield say
+        yield lambda phase: _say(f"{tool}: {phase}")

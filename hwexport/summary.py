@@ -1,11 +1,14 @@
 """The commands' reports, as text for people."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
+
+from hwexport.wording import RESOURCES, counted, layer_totals, shortened
 
 Report = dict[str, Any]
 
-_RESOURCES = {"lut": "LUT", "ff": "FF", "dsp": "DSP", "bram_kbit": "BRAM kbit"}
+_BRIEF_ROWS = 8
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]], words: int) -> Iterator[str]:
@@ -23,12 +26,19 @@ def _shown(number: float | None, style: str) -> str:
     return "" if number is None else format(number, style)
 
 
-def _short(name: str) -> str:
-    return name if len(name) <= 48 else "..." + name[-45:]
-
-
 def _shape(dims: Sequence[int]) -> str:
     return "x".join(map(str, dims)) or "scalar"
+
+
+def _layers(
+    header: Sequence[str], rows: Sequence[Sequence[str]], ranks: Sequence[Any], brief: bool
+) -> Iterator[str]:
+    """If it is to be `brief`, a long table keeps the rows of the highest ranks."""
+    if brief and len(rows) > _BRIEF_ROWS + 2:
+        kept = sorted(sorted(range(len(rows)), key=ranks.__getitem__, reverse=True)[:_BRIEF_ROWS])
+        rest = [f"and {len(rows) - len(kept)} more layers", *[""] * (len(header) - 1)]
+        rows = [*(rows[index] for index in kept), rest]
+    return _table(header, rows, 2)
 
 
 def _ports(report: Report) -> Iterator[str]:
@@ -47,10 +57,10 @@ def _ports(report: Report) -> Iterator[str]:
     yield from _table(["port", "name", "type", "codes", "scale", "zero point"], rows, 4)
 
 
-def _accuracy(report: Report) -> Iterator[str]:
+def _accuracy(report: Report, brief: bool) -> Iterator[str]:
     rows = [
         [
-            _short(x["name"]),
+            shortened(x["name"]),
             x["format"],
             _shown(x["weight_bits"], "d"),
             _shown(x["macs"] or None, ","),
@@ -60,9 +70,9 @@ def _accuracy(report: Report) -> Iterator[str]:
         ]
         for x in report["layers"]
     ]
-    yield from _table(
-        ["layer", "format", "weight bits", "MACs", "SQNR dB", "clipped", "of error"], rows, 2
-    )
+    header = ["layer", "format", "weight bits", "MACs", "SQNR dB", "clipped", "of error"]
+    ranks = [(x["error_share"] or 0, x["macs"]) for x in report["layers"]]
+    yield from _layers(header, rows, ranks, brief)
     count = report["accuracy"]["held_out_samples"]
     for x in report["accuracy"]["outputs"]:
         top = "" if x["top1_agreement"] is None else f", top-1 agreement {x['top1_agreement']:.1%}"
@@ -74,38 +84,35 @@ def _accuracy(report: Report) -> Iterator[str]:
     yield f"{macs:,} MACs a sample, {report['weights']:,} weights"
 
 
-def _design(report: Report) -> Iterator[str]:
+def _design(report: Report, brief: bool) -> Iterator[str]:
     if report.get("target") == "spirv":
         yield (
-            f"Profile {report['profile']}: {report['kernels']} kernels, "
+            f"Profile {report['profile']}: {counted(report['kernels'], 'kernel')}, "
             f"{report['weights_bytes']:,} bytes of constants, {report['arena_bytes']:,} of arena"
         )
         yield from [f"Needs {', '.join(report['features'])}"] if report.get("features") else []
         yield from [f"{report['batch']} samples a submission"] if report.get("batch", 1) > 1 else []
         yield from [f"Tuned on {report['tuned_on']}"] if "tuned_on" in report else []
     if report.get("target") == "verilog":
-        yield from _pipeline(report)
+        yield from _pipeline(report, brief)
 
 
-def _pipeline(report: Report) -> Iterator[str]:
+def _pipeline(report: Report, brief: bool) -> Iterator[str]:
     """An export of an early version has fewer figures."""
-    layers: dict[str, list[Report]] = {}
-    for stage in report["stages"]:
-        layers.setdefault(stage.get("layer", stage["name"]), []).append(stage)
+    totals = layer_totals(report["stages"])
     rows = [
         [
-            _short(name),
+            shortened(name),
             "bottleneck" * (name == report.get("bottleneck")),
-            format(max(stage["cycles"] for stage in stages), ","),
-            *(
-                _shown(sum(s.get(key, 0) for s in stages) or None, ",")
-                for key in ("multipliers", *_RESOURCES)
-            ),
+            *(_shown(own[key] or None, ",") for key in ("cycles", "multipliers", *RESOURCES)),
         ]
-        for name, stages in layers.items()
+        for name, own in totals.items()
     ]
+    ranks = [(bool(row[1]), own["lut"]) for row, own in zip(rows, totals.values())]
     yield ""
-    yield from _table(["layer", "", "cycles", "multipliers", *_RESOURCES.values()], rows, 2)
+    yield from _layers(
+        ["layer", "", "cycles", "multipliers", *RESOURCES.values()], rows, ranks, brief
+    )
     rate = ", {fps:,.1f} a second at {clock_mhz:g} MHz".format(**report) if "fps" in report else ""
     yield f"Module {report['top']}: a sample every {report['ii_cycles']:,} cycles{rate}"
     work = report["multipliers"] * report["ii_cycles"]
@@ -114,14 +121,14 @@ def _pipeline(report: Report) -> Iterator[str]:
     yield ("Latency {latency_cycles:,} cycles, " + units).format(**report) + busy
     room = {key: f" of {amount:,}" for key, amount in report.get("capacity", {}).items()}
     sizes = (
-        f"{report['estimate'][key]:,}{room.get(key, '')} {name}" for key, name in _RESOURCES.items()
+        f"{report['estimate'][key]:,}{room.get(key, '')} {name}" for key, name in RESOURCES.items()
     )
     yield f"Estimate for {report.get('part', 'the Xilinx 7 series')}: {', '.join(sizes)}"
 
 
 def synthesis(report: Report) -> Iterator[str]:
     columns = report, report.get("estimate", {}), report.get("capacity", {})
-    rows = [[name, *(_shown(x.get(key), ",") for x in columns)] for key, name in _RESOURCES.items()]
+    rows = [[name, *(_shown(x.get(key), ",") for x in columns)] for key, name in RESOURCES.items()]
     if report["logic_cells"] != report["lut"]:
         rows.append(["logic cells", f"{report['logic_cells']:,}", "", rows[0][3]])
     yield from _table(["resource", "used", "estimate", "available"], rows, 1)
@@ -140,6 +147,8 @@ def synthesis(report: Report) -> Iterator[str]:
 
 
 def model(report: Report) -> Iterator[str]:
+    """`inspect` gives every layer, and an export those that matter most."""
+    brief = "nodes" not in report
     yield from _ports(report)
     rows = [
         [
@@ -154,9 +163,11 @@ def model(report: Report) -> Iterator[str]:
     ]
     yield from _table(["primitive", "shape", "codes", "weight bits", "MACs", "from"], rows, 6)
     yield from [report["ir"], ""] if "ir" in report else []
-    yield from _accuracy(report)
-    yield from _design(report)
+    yield from _accuracy(report, brief)
+    yield from _design(report, brief)
     yield from (f"Wrote {report[key]}" for key in ("config", "output") if key in report)
+    if "output" in report and "target" in report:
+        yield f"Report: {Path(report['output'], 'report.html')}"
     yield from verdict(report["verify"]) if "verify" in report else ()
 
 
@@ -207,7 +218,7 @@ def tuning(report: Report) -> Iterator[str]:
     layers = report["layers"]
     rows = [
         [
-            _short(x["name"]),
+            shortened(x["name"]),
             x["schedule"],
             str(x["tried"]),
             f"{x['default_ms']:.3f}",

@@ -9,7 +9,6 @@ from hwexport import engines, exporting
 from hwexport.errors import TargetError, ToolError
 from hwexport.folder import MODEL, Export, digest
 from hwexport.ir.graph import Array
-from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
 from hwexport.options import restored
 from hwexport.targets.spirv import devices
@@ -117,7 +116,7 @@ def verify(
         }
     report = {
         "engine": engine,
-        **_compare(export.model, run(export.model.graph, inputs), dict(runs)),
+        **_compare(export.model, engines.run_reference(export.model, inputs), dict(runs)),
         **figures,
     }
     altered = _altered_data(export)

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import rattler
 from filelock import FileLock
+from rattler.exceptions import SolverError
 
 from hwexport.errors import ToolError
 from hwexport.progress import working
-from hwexport.tools.locate import cache_folder, receipt, tool_folder
+from hwexport.tools.locate import PROGRAMS, cache_folder, receipt, tool_folder
 
 PACKAGES = (
     "verilator 5.052.*",
@@ -24,6 +25,13 @@ PACKAGES = (
     "libvulkan-headers 1.4.*",
     "vulkan-validation-layers 1.4.*",
 )
+_WAYS = {
+    "Darwin": "With Homebrew: brew install verilator yosys icarus-verilog spirv-tools molten-vk "
+    "vulkan-loader",
+    "Linux": "YosysHQ's OSS CAD Suite has the first three. On Debian or Ubuntu, the rest is: apt "
+    "install spirv-tools libvulkan1 mesa-vulkan-drivers",
+    "Windows": "The simulators work best in WSL. For Vulkan, your GPU's driver is enough.",
+}
 
 
 def install() -> None:
@@ -39,13 +47,24 @@ def install() -> None:
             with tempfile.TemporaryDirectory(prefix="downloads-", dir=cache_folder()) as downloads:
                 asyncio.run(_fetch(Path(downloads)))
             receipt().write_text("\n".join(PACKAGES) + "\n")
+    except SolverError:
+        raise ToolError(
+            f"There are no builds of all the tools for {platform.system()} {platform.machine()}. "
+            f"Exporting needs none. To run and verify, {_alternative()}"
+        ) from None
     except Exception as error:  # rattler's exceptions share no base class
         raise ToolError(
-            f"The tools could not be installed on {platform.system()} {platform.machine()}: "
-            f"{error}\nCheck the network and the disk and run `hwexport tools install` again, or "
-            "put Verilator, Yosys, Icarus Verilog and SPIRV-Tools on PATH and install a Vulkan "
-            "driver."
+            f"The tools could not be installed: {error}\nCheck the network and the disk, and run "
+            f"`hwexport tools install` again. Or else {_alternative()}"
         ) from None
+
+
+def _alternative() -> str:
+    oldest = {name: ".".join(map(str, program.oldest)) for name, program in PROGRAMS.items()}
+    return (
+        "put Verilator {verilator}, Yosys {yosys}, Icarus Verilog {iverilog} and SPIRV-Tools (or "
+        "newer ones) on PATH, and install a Vulkan driver.\n"
+    ).format(**oldest) + _WAYS.get(platform.system(), _WAYS["Linux"])
 
 
 async def _fetch(downloads: Path) -> None:

@@ -126,8 +126,12 @@ def follow(
         text=True,
         errors="replace",
     ) as process:
-        for line in process.stdout or ():
-            last.append(line)
-            for pattern in [pattern for pattern in pending if re.search(pattern, line)]:
-                say(pending.pop(pattern))
+        try:
+            for line in process.stdout or ():
+                last.append(line)
+                for pattern in [pattern for pattern in pending if re.search(pattern, line)]:
+                    say(pending.pop(pattern))
+        except BaseException:
+            process.kill()  # or leaving the block would wait for it
+            raise
     return process.returncode, "".join(last).strip()

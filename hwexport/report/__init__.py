@@ -1,0 +1,1 @@
+"""`report.html`: one page, with no outside file, that describes an export."""

@@ -1,0 +1,89 @@
+"""The graph as a column of layers. A link that skips a layer runs in a track beside them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from hwexport.ir.graph import Node, Value
+from hwexport.ir.model import Model
+from hwexport.ir.movement import Reshape
+from hwexport.ir.pointwise import Constant
+from hwexport.ir.scan import Result
+from hwexport.ir.sums import macs
+from hwexport.ir.text import format_shape
+
+PITCH, HEIGHT = 44, 30
+"""From one box to the next, and of a box, in pixels."""
+_TRACK, _MOST_TRACKS = 9, 20
+
+
+@dataclass(eq=False)
+class Box:
+    """A port, or the nodes that come from one ONNX node."""
+
+    name: str
+    result: Value
+    port: str = ""
+    nodes: list[Node] = field(default_factory=list)
+    sources: dict["Box", None] = field(default_factory=dict)
+
+    @property
+    def macs(self) -> int:
+        return sum(map(macs, self.nodes))
+
+    @property
+    def kind(self) -> str:
+        return self.port or ", ".join(dict.fromkeys(node.op.name for node in self.nodes))
+
+    @property
+    def tensor(self) -> str:
+        return f"{self.result.bounds} {format_shape(self.result.shape)}"
+
+
+def boxes_of(model: Model) -> list[Box]:
+    graph, layers = model.graph, dict[str, Box]()
+    owners = {x: Box(port.name, x, "input") for port, x in zip(model.inputs, graph.inputs)}
+    inputs = list(owners.values())
+    for node in graph.nodes:
+        sources = [owners[x] for x in node.inputs if x in owners]
+        if isinstance(node.op, Reshape | Result | Constant):
+            if sources:
+                owners[node.output] = sources[0]
+            continue
+        box = owners[node.output] = layers.setdefault(node.label, Box(node.label, node.output))
+        box.nodes.append(node)
+        box.result = node.output
+        box.sources.update(dict.fromkeys(source for source in sources if source is not box))
+    outputs = [
+        Box(port.name, y, "output", sources={owners[y]: None} if y in owners else {})
+        for port, y in zip(model.outputs, graph.outputs)
+    ]
+    return [*inputs, *layers.values(), *outputs]
+
+
+def _tracks(spans: Sequence[tuple[int, int]]) -> Iterator[int]:
+    """For spans of rows, the shortest first: the nearest track that is free along each."""
+    taken = [0] * _MOST_TRACKS  # the rows in use, as bits
+    for first, last in spans:
+        rows = (1 << 2 * last + 1) - (1 << 2 * first + 1)
+        track = next((n for n, used in enumerate(taken) if not used & rows), _MOST_TRACKS - 1)
+        taken[track] |= rows
+        yield track
+
+
+def links_of(boxes: Sequence[Box]) -> tuple[list[str], int]:
+    """SVG paths that end at a box, with the boxes' left edge at 0, and the room that they need."""
+    rows, paths = {box: row for row, box in enumerate(boxes)}, []
+    far: dict[int, list[int]] = {}
+    for box, row in rows.items():
+        for source in map(rows.__getitem__, box.sources):
+            if source == row - 1:
+                paths.append(f"M24 {source * PITCH + HEIGHT}V{row * PITCH - 1}")
+            else:
+                far.setdefault(source, []).append(row)
+    spans = {source: (min(source, *ends), max(source, *ends)) for source, ends in far.items()}
+    order, room = sorted(far, key=lambda source: spans[source][1] - spans[source][0]), 2
+    for source, track in zip(order, _tracks([spans[source] for source in order])):
+        x = _TRACK * track + 16
+        start, room = source * PITCH + HEIGHT - 8, max(room, x + 2)
+        paths += [f"M0 {start}H{-x}V{end * PITCH + 8}H-1" for end in far[source]]
+    return paths, room
