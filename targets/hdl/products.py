@@ -91,7 +91,6 @@ def _by_table(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Num:
 
     def make(*wires: Wire) -> Wire:
         index = dp.logic.wire(hdl.Cat(wires)) if dp.logic else hdl.Cat(wires)  # unrolled: no logic
-        tables = tuple(map(_range, operands))
         return in_luts(index, _sums_of_products(tuple(map(_range, operands))), width(lo, hi))
 
     return dp.apply(make, operands, lo, hi, dp.fabric.delays.lut, table=width(lo, hi))
