@@ -1,5 +1,6 @@
 """The Vulkan instance, and the choice of a device."""
 
+import os
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -85,6 +86,8 @@ def instance(validate: bool) -> Any:
     extensions = list(available & {"VK_KHR_portability_enumeration"})  # MoltenVK hides without it
     settings: dict[str, Any] = {"flags": len(extensions)}
     if validate:
+        # Without this the layer ignores what kernels read and write, and so a missing barrier.
+        os.environ.setdefault("VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1")
         extensions += ["VK_EXT_debug_utils", "VK_EXT_validation_features"]
         checks = [vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT]
         features = vk.VkValidationFeaturesEXT(pEnabledValidationFeatures=checks)

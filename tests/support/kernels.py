@@ -6,8 +6,9 @@
 import math
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
@@ -81,6 +82,19 @@ def schedules_of(graph, profile):
     return {i: list(ranked(work, profile)) for i, work in works if work}
 
 
+@contextmanager
+def barriers_checked():
+    """The validation layer cannot tell hazards between kernels that read and write one binding."""
+    vk, commands = devices.binding(), mock.Mock()
+    for name in (names := ("vkCmdDispatch", "vkCmdPipelineBarrier")):
+        getattr(commands, name).side_effect = getattr(vk, name)
+    with mock.patch.multiple(vk, **{name: getattr(commands, name) for name in names}):
+        yield
+    order = [name for name, *_ in commands.mock_calls]
+    following = {b for a, b in zip(order, [*order[1:], None]) if a == names[0]}
+    assert following <= {names[1]}, "a dispatch has no barrier after it"
+
+
 def check_kernels(graph, profile, batch=1, tuning=None, staged=False, inputs=None):
     """The bits, spirv-val and the validation layer. Returns the plan."""
     plan, files = export(graph, profile, batch, tuning)
@@ -95,12 +109,15 @@ def check_kernels(graph, profile, batch=1, tuning=None, staged=False, inputs=Non
     ]
     expected, device = run(graph, inputs), devices.choose_device(None, validate=True)
     devices.complaints.clear()
-    with closing(Runtime(files.__getitem__, plan, device, staged, cached=False)) as runtime:
+    with (
+        barriers_checked(),
+        closing(Runtime(files.__getitem__, plan, device, staged, cached=False)) as runtime,
+    ):
         for part in (slice(i, i + batch) for i in range(0, len(inputs[0]), batch)):
             outputs = runtime.run([x[part] for x in inputs])
             for index, (found, truth) in enumerate(zip(outputs, expected, strict=True)):
                 np.testing.assert_array_equal(found.ravel(), truth[part].ravel(), f"output {index}")
-    assert not devices.complaints
+    assert not devices.complaints, devices.complaints[0]
     return plan
 
 

@@ -49,6 +49,7 @@ def run_example(example, export, samples, work):
     settings = {
         "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
         "VK_LAYER_VALIDATE_SYNC": "1",
+        "VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC": "1",
         "LD_LIBRARY_PATH": str(tool_folder() / "lib"),
     }
     command = example, export, work / "x.f32", work / "y.f32"

@@ -1,0 +1,109 @@
+"""Faults planted in the product, each of which the hunt's checks must catch.
+
+`tests/test_benches.py` plants a FIFO that is too shallow, and broken streams.
+"""
+
+import inspect
+import textwrap
+
+import numpy as np
+import pytest
+
+from hwexport.ir.sums import Conv
+from hwexport.targets.hdl.stages import accumulator, rescale
+from hwexport.targets.spirv import context, elements, runtime, tiles
+from hwexport.targets.spirv.profiles import PROFILES
+from tests.hunt.cases import Case
+from tests.hunt.checks import Failure, check
+from tests.support.builder import Net
+from tests.support.kernels import check_schedules, layer_graph, schedules_of
+
+SPIRV = {"profile": "portable", "batch": 1, "schedules": 0, "dispatch_cost": -1, "staged": True}
+CHOICES = {"quantize": {"bits": 8}, "spirv": SPIRV, "verilog": {"ii": 64}, "stalls": 1}
+
+FAULTS = {  # the function, its text before and after, the stage that fails, and its message
+    "rounding in a kernel": (
+        elements.Elements._rescale,
+        "at) + odd",
+        "at) + odd + 1",
+        "spirv",
+        "Mismatched",
+    ),
+    "rounding in a stage": (
+        rescale.rescale,
+        "halves[lane], odd]",
+        "halves[lane]]",
+        "verilog",
+        "Mismatched",
+    ),
+    "short accumulator": (
+        accumulator.Accumulator.describe,
+        "span(lo, hi)",
+        "span(lo // 2, hi // 2)",
+        "verilog",
+        "Mismatched",
+    ),
+    "short proof": (
+        Conv.prove,
+        "negative * lo).sum(2).ravel()",
+        "negative * lo).sum(2).ravel() - 1",
+        "integer",
+        "proved range",
+    ),
+    "no barrier between dispatches": (
+        runtime.Runtime._inference,
+        "context.barrier(commands)",
+        "pass",
+        "spirv",
+        "no barrier after it",
+    ),
+    "barrier that omits the kernels' writes": (
+        context.Context.barrier,
+        "vk.VK_ACCESS_SHADER_WRITE_BIT | ",
+        "",
+        "spirv",
+        "hazard detected",
+    ),
+}
+
+
+def plant(monkeypatch, function, before, after):
+    source, scope = textwrap.dedent(inspect.getsource(function)), dict(function.__globals__)
+    assert before in source
+    exec(source.replace(before, after), scope)
+    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+
+
+def two_layers():
+    """Its sums can reach the ends of their range, and many of its roundings are ties."""
+    g = Net()
+    x = g.input(4, 4, dtype=np.int8, low=-128, high=127)
+    for weights in np.full((4, 4), 3), g.rng.randint(-3, 4, (4, 2)):
+        real = (
+            g.op("DequantizeLinear", x, 1.0),
+            g.op("DequantizeLinear", g.const(weights, np.int8), 1.0),
+        )
+        x = g.op("QuantizeLinear", g.op("MatMul", *real), 4.0, g.const(0, np.int8))
+    return Case(g.model(x), g.draw(12), CHOICES)
+
+
+def test_the_model_passes_as_it_is(tmp_path):
+    assert check(two_layers(), tmp_path) == ["vulkan", "folded"]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault(name, tmp_path, monkeypatch):
+    *fault, stage, message = FAULTS[name]
+    plant(monkeypatch, *fault)
+    with pytest.raises(Failure, match=f"(?s)^{stage}: AssertionError.*{message}"):
+        check(two_layers(), tmp_path, last=stage)
+
+
+def test_no_barrier_in_a_workgroup(monkeypatch):
+    (schedules,) = schedules_of(layer_graph("primes"), PROFILES["gpu"]).values()
+    tiled = [schedule for schedule in schedules if schedule.spread == "tiled"][:1]
+    plant(
+        monkeypatch, tiles.Tiles.multiply, "self.module.barrier(Semantics.WorkgroupMemory)", "pass"
+    )
+    with pytest.raises(AssertionError, match="Mismatched"):
+        check_schedules("primes", PROFILES["gpu"], tiled)
