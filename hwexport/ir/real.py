@@ -149,8 +149,10 @@ class Softmax(AlongAxis):
         x = np.clip(arrays[0], MASK_FLOOR, -MASK_FLOOR) if self.masked else arrays[0]
         peak = x.max(self.axis + 1, keepdims=True)
         x = x - (np.maximum(peak, 0.99 * MASK_FLOOR) if self.masked == "zero" else peak)
-        total = np.maximum(np.exp(x).sum(self.axis + 1, keepdims=True), 1)
-        return np.asarray(x - np.log(total) if self.log else np.exp(x) / total)
+        if self.log:  # beside a peak that dwarfs them, the others would vanish from the sum
+            others = np.where(x == 0, 0, np.exp(x)).sum(self.axis + 1, keepdims=True)
+            return np.asarray(x - np.log1p((x == 0).sum(self.axis + 1, keepdims=True) - 1 + others))
+        return np.asarray(np.exp(x) / np.maximum(np.exp(x).sum(self.axis + 1, keepdims=True), 1))
 
 
 @dataclass(frozen=True, eq=False)
