@@ -43,9 +43,19 @@ def test_verilog_of_version_2_still_gives_its_results():
     assert hwexport.verify(folder, on="icarus")["passed"]
 
 
-def test_the_stored_graph_uses_every_primitive():
-    used = {node.op.name for node in hwx.load(STORED / "model.hwx").graph.nodes}
-    assert used == set(hwx.PRIMITIVES) - {"lookup", "matmul", "result", "scan"}
+def test_a_graph_of_version_2_still_gives_its_results():
+    folder = STORED.with_name("version2")
+    results, stored = (
+        hwexport.run(folder / "model.hwx", folder / "model.npz"),
+        np.load(folder / "model.npz"),
+    )
+    for name in "y", "h":
+        np.testing.assert_array_equal(results[name], stored[name], strict=True)
+
+
+def test_the_stored_graphs_use_every_primitive():
+    graphs = (hwx.load(path).graph for path in STORED.parent.glob("version*/model.hwx"))
+    assert {node.op.name for graph in graphs for node in graph.nodes} == set(hwx.PRIMITIVES)
 
 
 def test_its_config_still_means_the_same():
