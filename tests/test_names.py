@@ -2,6 +2,7 @@
 
 import ast
 import re
+from html.parser import HTMLParser
 
 import numpy as np
 import pytest
@@ -47,6 +48,7 @@ def outside_code(markdown):
 
 
 def assert_harmless(export, tmp_path_factory):
+    tags, shown = [], []
     for path in (path for path in export.rglob("*") if path.is_file()):
         assert re.fullmatch(r"[\w.]{1,200}", path.name, re.ASCII)
         if path.suffix in (".v", ".h", ".c", ".tcl", ".ys", ".xdc", ".sdc"):  # only as identifiers
@@ -56,6 +58,12 @@ def assert_harmless(export, tmp_path_factory):
                 x.id for x in ast.walk(ast.parse(path.read_bytes())) if isinstance(x, ast.Name)
             }
     assert not re.search(rf"\b{MARK}\b", outside_code((export / "README.md").read_text("utf-8")))
+    (page := HTMLParser()).handle_starttag = lambda *tag: tags.append(tag)
+    page.handle_data = lambda text: shown.append(text)
+    page.feed((export / "report.html").read_text("utf-8"))
+    assert NAMES[3] in shown
+    assert not {MARK, f"<script>{MARK}"}.intersection(text[-15:] for text in shown)
+    assert MARK.lower() not in {name for _, attributes in tags for name, _ in attributes}
     assert not [*tmp_path_factory.getbasetemp().rglob(MARK)]
 
 

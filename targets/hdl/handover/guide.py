@@ -3,7 +3,8 @@
 from hwexport.targets.hdl.handover.core import Core, End, filled
 
 _HANDSHAKE = """\
-- `tlast` marks an output's last beat. Inputs are counted, and their `tlast` is not read.
+- `tlast` marks an output's last beat. Inputs are counted, and their `tlast` is not read. After a
+  sample with too few or too many beats, all later ones are shifted, until a reset.
 - Any port may stall for any time, but serve them all concurrently: the core need not take a whole
   input before it wants another, or before an output has to be read."""
 _PLAIN = """\
