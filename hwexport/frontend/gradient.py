@@ -14,6 +14,7 @@ from hwexport.ir.graph import Builder, Graph, Node, Op, Value, between
 from hwexport.ir.model import Model, Port
 from hwexport.ir.pointwise import Constant
 from hwexport.ir.real import ArgMax, Map, Round
+from hwexport.ir.scan import Result
 
 
 def _tensor(builder: Builder, x: Value) -> Tensor:
@@ -88,7 +89,8 @@ def _gradients(
         operands = [_tensor(builder, x) for x in node.inputs]
         with _blaming(node):
             if (rule := _RULES.get(type(node.op))) is None:
-                raise Unsupported(f"a {node.op.name} has no gradient")
+                kind = "recurrent layer or loop" if isinstance(node.op, Result) else node.op.name
+                raise Unsupported(f"a {kind} has no gradient")
             shares = rule(
                 node.op, Pass(operands, _tensor(builder, node.output), found[node.output])
             )

@@ -21,7 +21,7 @@ from hwexport.quantizer.calibration import Statistics
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.demands import OUTPUT, Need
 from hwexport.quantizer.linear import Format, Linear, Term
-from hwexport.quantizer.ranges import choose_format
+from hwexport.quantizer.ranges import bits_under_mask, choose_format
 from hwexport.quantizer.rescale import rescale
 from hwexport.quantizer.settings import WIDE
 from hwexport.quantizer.states import State, circuits
@@ -113,6 +113,7 @@ class Scans:
             context.fixed |= dict.fromkeys(path, to)
 
     def _format(self, states: Sequence[State], outside: Sequence[Statistics] = ()) -> Format:
+        self._context.builder.origin = states[0][0].origin
         ends = [
             (cell, x)
             for node, index in states
@@ -122,9 +123,14 @@ class Scans:
         forced = next(filter(None, (cell.forced_format(x) for cell, x in ends)), None)
         inside = [cell.calibration[x] for cell, x in ends]
         most = max(cell.demands.bits(x, Need()) for cell, x in ends) - _BYTE
-        return forced or _binary_format(
-            [*outside, *inside], WIDE + max(min(_spread(inside), most), 0)
-        )
+        bits = WIDE + max(min(_spread(inside), most), 0)
+        if any(node.inputs[index] in self._context.demands.masked for node, index in states):
+            bits += max(map(bits_under_mask, inside))  # as where a maximum starts from -10000
+        if bits > _MAX_BITS and not forced:
+            raise IRError(
+                "a state starts too far from its later values; start from one like -10000"
+            )
+        return forced or _binary_format([*outside, *inside], bits)
 
     def _state(self, node: Node, index: int) -> Term:
         """A state before its first step. One of whole numbers stays exact."""

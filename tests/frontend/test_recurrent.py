@@ -10,8 +10,8 @@ from hwexport.errors import InputError, Refusal
 from hwexport.frontend.importer import import_model
 from hwexport.ir.interpreter import run
 from hwexport.passes import optimize
-from tests.support.builder import assert_close, oracle, quantized
-from tests.support.recurrent import LOOPS, STEPS, filter_scan, halving_loop, image_loop, layer
+from tests.support.builder import Net, assert_close, oracle, quantized
+from tests.support.recurrent import LOOPS, STEPS, Body, filter_scan, halving_loop, image_loop, layer
 from tests.support.targets import check_spirv, check_verilog
 
 EXPORTED = Path(__file__).with_name("recurrent")
@@ -117,6 +117,20 @@ def test_what_cannot_be_a_scan_is_refused(make, settings, cause):
     g, outputs = make(**settings)
     with pytest.raises(Refusal, match=f"'{g.nodes[-1].name}'.*{cause}"):
         import_model(g.model(outputs))
+
+
+def test_a_state_can_start_from_a_huge_constant(tmp_path):
+    def running_maximum(start):
+        g = Net()
+        x, b = g.input(3, batch=STEPS), Body(g, best=(np.float32, 3), entry=(np.float32, 3))
+        body = b.graph(best := b.op("Max", "best", "entry"), best)
+        outputs = g.op("Scan", np.full(3, start), x, results=2, body=body, num_scan_inputs=1)
+        path, (calib, test) = g.save(outputs, tmp_path), g.calibration_and_test()
+        return oracle(path, test), hwexport.run(quantized(path, calib=calib), test)
+
+    assert_close(*running_maximum(-10_000), 55)
+    with pytest.raises(Refusal, match=r"'Scan_0'.*start from one like -10000"):
+        running_maximum(-1e9)
 
 
 def test_a_sequence_length_must_be_static(tmp_path):
