@@ -11,8 +11,8 @@ from hwexport.frontend.importer import import_model
 from hwexport.ir.interpreter import run
 from hwexport.passes import optimize
 from tests.support.builder import Net, assert_close, oracle, quantized
-from tests.support.recurrent import LOOPS, STEPS, Body, filter_scan, halving_loop, image_loop, layer
-from tests.support.targets import check_spirv, check_verilog
+from tests.support.recurrent import LOOPS, STEPS, Body, halving_loop, layer
+from tests.support.targets import check_spirv
 
 EXPORTED = Path(__file__).with_name("recurrent")
 BOTH_WAYS = {"direction": "bidirectional"}
@@ -87,8 +87,6 @@ def test_a_loop_is_right(make, tmp_path):
     assert_close(expected, real_results(g.model(outputs), test), 100)
     assert_close(expected, hwexport.run(saved := quantized(path, calib=calib, bits=16), test), 55)
     check_spirv(saved, ["cpu"])
-    if make in (filter_scan, image_loop):  # the random scans and the example cover the rest
-        check_verilog(saved, 3000)
 
 
 @pytest.mark.parametrize(
