@@ -16,7 +16,7 @@ from hwexport.ir.sums import Reduce
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.linear import Format, Linear, Term
 from hwexport.quantizer.rescale import combine, rescale
-from hwexport.quantizer.tables import MANTISSA, Curve, split_octaves, tabulate
+from hwexport.quantizer.tables import MANTISSA, TOLERANCE, Curve, split_octaves, tabulate
 
 _WORD = 61
 _MAX_NORMALIZED_BITS = 18
@@ -94,7 +94,12 @@ def lower_softmax(context: Context, node: Node) -> Linear:
     if op.masked == "zero":
         peak = combine(builder, [(peak, 1)], lo=round(0.99 * MASK_FLOOR / scale))
     gap = combine(builder, [(spread(builder, peak, y.shape), 1), (x.value, -1)], lo=0)
-    powers = tabulate(builder, gap, lambda d: 2.0**bits * np.exp(-scale * np.maximum(d, 0)))
+    users = context.graph.consumers[y]
+    rounded_later = bool(users) and all(isinstance(user.op, Round) for user in users)
+    steps = TOLERANCE if op.log or rounded_later else 3  # the result has two bits fewer
+    powers = tabulate(
+        builder, gap, lambda d: 2.0**bits * np.exp(-scale * np.maximum(d, 0)), steps=steps
+    )
     total = builder.add(Reduce("sum", op.axis), powers)
     total = combine(builder, [(total, 1)], lo=1 << bits)  # the peak alone gives that much
     if op.log:
@@ -104,10 +109,7 @@ def lower_softmax(context: Context, node: Node) -> Linear:
         lift = spread(builder, combine(builder, [(logarithm, 1), (whole, 1)]), y.shape)
         return Linear(y.shape, (Term.of(gap, -scale), Term.of(lift, -(2.0**-16)))).clip(-np.inf, 0)
     share = _quotient(builder, powers, total, 1, 2.0**-20, MANTISSA - 1)
-    if (
-        all(isinstance(user.op, Round) for user in context.graph.consumers[y])
-        and context.graph.consumers[y]
-    ):
+    if rounded_later:
         return share.linear().clip(0, 1)
     shift = round(-math.log2(share.scale)) - 16
     value = combine(builder, [(share.value, 1)], 1 << shift >> 1, shift, 0, (1 << 16) - 1)

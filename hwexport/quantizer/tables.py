@@ -11,6 +11,8 @@ from hwexport.quantizer.rescale import combine
 DIRECT_BITS = 10
 """Up to this width, every code gets an entry."""
 MANTISSA = 18
+TOLERANCE = 1.25
+"""In steps. Rounding the entries and the result takes one, and the rest is for the curvature."""
 
 _MAX_INDEX_BITS = 13
 _PROBES = 1 << 16
@@ -34,17 +36,17 @@ def live_span(curve: Curve, lo: int, hi: int) -> tuple[int, int]:
     return (int(points[changes[0]]), int(points[changes[-1] + 1])) if changes.size else (lo, lo)
 
 
-def _fit(curve: Curve, lo: int, hi: int, judged: Array) -> tuple[Table, float]:
-    """The smallest table that is within a step at the codes `judged`, or else the largest."""
+def _fit(curve: Curve, lo: int, hi: int, judged: Array, steps: float) -> tuple[Table, float]:
+    """The smallest table that is within `steps` at the codes `judged`, or else the largest."""
     span, truth = (hi - lo).bit_length(), curve(judged)
     finest = min(max(span - _MAX_INDEX_BITS, 0), 30)
     for shift in range(min(span - 4, 30) if span > DIRECT_BITS else 0, finest - 1, -1):
         start = lo >> shift << shift  # then the index is a slice of the operand's bits
         knots = np.arange(start, hi + (1 << shift), 1 << shift)
         table = Table(np.floor(curve(knots) + 0.5).astype(np.int64), start, shift)
-        if (errors := np.abs(table.evaluate(judged) - truth)).max() <= 1:
+        if (errors := np.abs(table.evaluate(judged) - truth)).max() <= steps:
             break
-    return table, float(np.square(errors).mean()) if errors.max() > 1 else 0
+    return table, float(np.square(errors).mean()) if errors.max() > steps else 0
 
 
 def split_octaves(builder: Builder, x: Value, octaves: int = 1) -> tuple[Value, Value]:
@@ -73,15 +75,17 @@ def _by_distance(curve: Curve, origin: int, sign: int) -> Curve:
     return lambda codes: curve(origin + sign * _from_float(codes)[::sign])[::sign]
 
 
-def tabulate(builder: Builder, x: Value, curve: Curve, judged: Array | None = None) -> Value:
-    """Look `x` up, to within a step at the codes `judged`, or at all codes.
+def tabulate(
+    builder: Builder, x: Value, curve: Curve, judged: Array | None = None, steps: float = TOLERANCE
+) -> Value:
+    """Look `x` up, to within `steps` at the codes `judged`, or at all codes.
 
     A curve that is too steep for even knots, as a logarithm is, gets some in each octave of the
     distance from zero, or else from an end of the curve.
     """
     lo, hi = live_span(curve, x.bounds.min, x.bounds.max)
     judged = probes(lo, hi) if judged is None else np.unique(np.clip(judged, lo, hi))
-    table, error = _fit(curve, lo, hi, judged)
+    table, error = _fit(curve, lo, hi, judged, steps)
     pole = None
     for origin, sign in ((0, 1), (lo, 1), (hi, -1)) if x.bounds.bits <= 61 - MANTISSA else ():
         near, far = sorted(sign * (end - origin) for end in (lo, hi))
@@ -90,14 +94,14 @@ def tabulate(builder: Builder, x: Value, curve: Curve, judged: Array | None = No
             ends = map(int, _to_float(np.array([near, far])))
             distances = _to_float(sign * (judged[::sign] - origin))
             floating, its_error = _fit(
-                _by_distance(curve, origin, sign), next(ends), next(ends), distances
+                _by_distance(curve, origin, sign), next(ends), next(ends), distances, steps
             )
             if (its_error, 2 * len(floating.entries)) < (error, len(table.entries)):
                 table, error, pole = floating, its_error, (origin, sign)
     first, last, margin = int(judged[0]), int(judged[-1]), max(2 * int(np.ptp(judged)), _ROOM)
     if error and 4 * (last - first + 2 * margin) < hi - lo:  # an integer uses little of its type
         within = combine(builder, [(x, 1)], lo=first - margin, hi=last + margin)
-        return tabulate(builder, within, curve, judged)
+        return tabulate(builder, within, curve, judged, steps)
     if pole:
         origin, sign = pole
         mantissa, exponent = split_octaves(builder, combine(builder, [(x, sign)], -sign * origin))
