@@ -91,12 +91,12 @@ def without_low_bits(builder: Builder, term: Term, dropped: int) -> Term:
     return Term.of(value, term.scale * 2.0**dropped, term.zero / 2.0**dropped, term.exact)
 
 
-def _is_cramped(term: Term, ratio: Array, shift: Array, precision: int) -> bool:
+def _is_cramped(term: Term, ratio: Array, shift: Array, precision: int, leeway: float) -> bool:
     """Whether a term is so wide that 64 bits leave no room for a true multiplier."""
     wanted = np.ldexp(ratio, shift)
     error = np.abs(np.rint(wanted) - wanted)
     coarse = error > np.abs(wanted) * 2.0 ** -min(precision - 1, _GUARD_BITS)
-    return bool(np.any(coarse & (error * term.reach.max() > np.ldexp(0.25, shift))))
+    return bool(np.any(coarse & (error * term.reach.max() > np.ldexp(2 * leeway + 0.25, shift))))
 
 
 def _idle_bits(term: Term, ratio: Array) -> int:
@@ -134,9 +134,8 @@ def rescale(
         offset = np.clip(offset, to.lo - lift - swing - 2, to.hi - lift + swing + 2)
     leeway = 2.0 ** (8 - precision) if precision else 1 / 32
     shift = _shifts(terms, ratios, offset + lift, bits := precision or to.bits + 3, leeway)
-    if cramped := [
-        i for i, pair in enumerate(zip(terms, ratios)) if _is_cramped(*pair, shift, bits)
-    ]:
+    tight = (_is_cramped(term, ratio, shift, bits, leeway) for term, ratio in zip(terms, ratios))
+    if cramped := np.flatnonzero(list(tight)).tolist():
         sizes = [float((term.reach * np.abs(ratio)).max()) for term, ratio in zip(terms, ratios)]
         widest = max(range(len(terms)), key=sizes.__getitem__)
         index = next((i for i in cramped if _idle_bits(terms[i], ratios[i])), widest)
