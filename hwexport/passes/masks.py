@@ -118,8 +118,9 @@ class _Tamer:
             return self._add(node, tame, self.new[x])
         follows = not op.scale.ndim and 0 < size < np.inf
         found = self.tamed(x, gain * float(op.scale), added, depth) if follows else None
-        if found is None and not self._is_mask(op.offset, gain):
-            return None
+        # A mask keeps some elements as they are. A bias that cancels large sums does not.
+        if not (abs((op.offset * gain).max()) < _LEAST and self._is_mask(op.offset, gain)):
+            return found and self._add(node, op, found)
         return self._add(node, replace(op, offset=_limited(op.offset, gain)), found or self.new[x])
 
     def _select(self, node: Node, gain: float, added: bool, depth: int) -> Value | None:

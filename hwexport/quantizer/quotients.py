@@ -77,7 +77,9 @@ def lower_divide(context: Context, node: Node) -> Linear:
 
 def _masked_logits(context: Context, node: Node) -> Term:
     """The format is for the masks. The values beside them need no more precision than usual."""
-    step = context.demands.softmax_step
+    step, calibration = context.demands.softmax_step, context.calibration
+    if calibration.genuine and calibration[node.inputs[0]].hi.max() > -MASK_FLOOR:
+        raise IRError("beside a mask, its inputs must stay under 32,768; scale them down")
     to = Format.of(step, 0, MASK_FLOOR / step, -MASK_FLOOR / step - 1)
     form, precision = context.forms[node.inputs[0]], context.settings.bits + 6
     return Term.of(rescale(context.builder, form, to, precision=precision), step)

@@ -198,3 +198,20 @@ def test_the_operators_of_an_optimised_encoder(tmp_path):
     z = op("MultiHeadAttention", *parts, g.bias(24), mask, num_heads=4, unidirectional=1)
     z = op("SkipSimplifiedLayerNormalization", z, y, gain)
     check(g, op("FusedMatMul", z, y, transB=1, alpha=0.5), tmp_path)
+
+
+def test_a_huge_bias_is_no_mask():
+    g = Net()
+    weights = np.array([[1e5, -2e5, 0], [1, 2, 3]]) / 1000
+    sums = g.op("Gemm", g.input(2, low=999.99, high=1000.01), weights, [-1e5, 2e5, 0])
+    model, x = g.model(g.op("Softmax", sums)), g.draw(8)
+    plain, real = import_model(model), optimize(import_model(model))
+    expected, found = (run(m.graph, m.arrange(x))[0] for m in (plain, real))
+    assert sqnr(expected, found) > 100
+
+
+def test_scores_too_large_for_a_mask_are_refused(tmp_path):
+    g = Net()
+    path = g.save(filled(g, g.input(TOKENS, TOKENS, high=1e5)), tmp_path)
+    with pytest.raises(hwexport.InputError, match=r"Softmax_1.*32,768"):
+        quantized(path, calib=g.draw(16))
