@@ -80,6 +80,7 @@ class _Importer:
         if any(map(_is_text, known.values())):
             raise Unsupported("it works on strings")
         if lowering:
+            limits.check_numbers(node, () if constant else known.values())
             around = Surroundings(known, opsets, partial(self._inline_in, opsets))
             results = lowering.lower(call := Call(node, version, operands, self.builder, around))
             if call.unread:
