@@ -213,6 +213,8 @@ class Context:
         if grid is None or grid.bits > term.value.bounds.bits + 8:
             # An exact step says nothing of the precision: a constant or a flag has a huge one.
             extra = WIDE - np.frexp(term.reach.max())[1] if term.exact else 0
+            if term.exact and term.value.bounds.bits > WIDE:  # it seldom uses its whole range
+                extra = 10
             grid = Format.of(term.scale / 2.0 ** max(extra, 4), 0, -(1 << 62), 1 << 62)
             term = replace(term, exact=False)
         return self.on_grid(term.linear(), grid)

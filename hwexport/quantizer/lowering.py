@@ -130,10 +130,11 @@ def _addend(context: Context, node: Node, index: int) -> Linear:
 
 def _factors(context: Context, node: Node) -> list[Term]:
     """A port that a comparison made wide gives up its low bits, if a sum could outgrow a word."""
-    pair = [context.centered(context.operand(node, index)) for index in (0, 1)]
+    operands = [context.operand(node, index) for index in (0, 1)]
+    pair = list(map(context.centered, operands))
     if sum(x.value.bounds.bits for x in pair) <= 2 * EXACT_PRECISION:
         return pair
-    spare = (0 if x.exact else max(x.value.bounds.bits - EXACT_PRECISION, 0) for x in pair)
+    spare = (0 if x.exact else max(x.value.bounds.bits - EXACT_PRECISION, 0) for x in operands)
     return [without_low_bits(context.builder, x, bits) for x, bits in zip(pair, spare)]
 
 

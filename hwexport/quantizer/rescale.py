@@ -158,6 +158,8 @@ def rescale(
     error = sum(np.abs(m - w) * reach for m, w, reach in zip(factors, wanted, reaches))
     error = np.where(error < 1e-3, 0, error)
     slack = error if x.exact else 0  # so that an exact multiple never falls on the wrong side
+    if precision is None:  # our own format, in which most of a wide integer's reach saturates
+        slack = np.minimum(slack, np.ldexp(0.125, shift))
     ties = (error == 0) & is_whole(bias) & (shift > 0)
 
     operands, late = [term.value for term in terms], np.zeros((), np.int64)

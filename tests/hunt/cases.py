@@ -11,6 +11,7 @@ from hwexport.frontend.nodes import needed_nodes, reads
 from tests.hunt import sequences  # noqa: F401 (importing registers its rules)
 from tests.hunt.rules import RULES
 from tests.hunt.sketch import Sketch, value_info
+from tests.support.builder import oracle
 from tests.support.kernels import VARIANTS
 
 RTL_EVERY = 6
@@ -114,4 +115,9 @@ def draw(seed):
     choices = {"quantize": _quantize_options(r), "spirv": _spirv_options(r)}
     choices |= {"verilog": _verilog_options(r), "stalls": r.randrange(1, 1000)} if rtl else {}
     choices["grad"] = r.random() < 0.1
-    return cut(m.model(outputs), {k: x.data for k, x in m.tensors.items()}, outputs, choices)
+    case = cut(m.model(outputs), {k: x.data for k, x in m.tensors.items()}, outputs, choices)
+    try:
+        oracle(case.model, case.samples)
+    except Exception:  # with `ceil_mode`, old opsets infer a shape that no runtime gives
+        return draw(seed + RTL_EVERY * 10**9)
+    return case

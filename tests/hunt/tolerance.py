@@ -8,6 +8,7 @@ import numpy as np
 
 from hwexport.ir.interpreter import run
 from hwexport.ir.movement import Movement
+from hwexport.ir.pointwise import Lookup
 from hwexport.ir.real import Function, Map, Normalize, Softmax
 from hwexport.ir.scan import Scan
 from hwexport.ir.sums import Conv
@@ -47,6 +48,8 @@ def spread(real, samples, level):
             y, array = node.output, node.op.evaluate(*(noisy[x] for x in node.inputs))
             array = np.broadcast_to(array, (_RUNS * len(clean[y]), *y.shape))
             full_scale = float(isinstance(node.op, Softmax))  # probabilities have a fixed format
+            if isinstance(node.op, Lookup):  # and a table's holds rows that no sample picks
+                full_scale = np.abs(node.op.rows).max()
             noisy[y] = array if _is_exact(node.op, clean[y]) else disturbed(y, array, full_scale)
         for port, y in zip(real.outputs, graph.outputs):
             change = np.abs(noisy[y].reshape(_RUNS, *clean[y].shape) - clean[y]).max(0)
