@@ -157,7 +157,8 @@ def rescale(
     reaches = [np.minimum(term.reach, 1 << 24) for term in terms]  # where float32 is exact
     error = sum(np.abs(m - w) * reach for m, w, reach in zip(factors, wanted, reaches))
     error = np.where(error < 1e-3, 0, error)
-    slack = error if x.exact else 0  # so that an exact multiple never falls on the wrong side
+    # So that an exact multiple never falls on the wrong side, though `error` is itself rounded.
+    slack = error * (1 + 1e-6) if x.exact else 0
     if precision is None:  # our own format, in which most of a wide integer's reach saturates
         slack = np.minimum(slack, np.ldexp(0.125, shift))
     ties = (error == 0) & is_whole(bias) & (shift > 0)
