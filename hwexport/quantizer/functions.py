@@ -60,6 +60,11 @@ def _seen(context: Context, x: Value) -> Array:
     return np.unique(np.concatenate([stats.rows.ravel()[:4096], stats.lo.min(1), stats.hi.max(1)]))
 
 
+def _codes_in_use(context: Context, node: Node, x: Term) -> Array:
+    seen = np.rint(_seen(context, node.inputs[0]) / x.scale + x.zero).astype(np.int64)
+    return np.concatenate([seen, probes(int(seen[0]), int(seen[-1]))])
+
+
 def _result_format(context: Context, node: Node) -> Format:
     y = node.output
     return context.format(y, replace(context.demands.finest(y), per_channel=False))
@@ -125,7 +130,9 @@ def _staircase(context: Context, node: Node, op: Map, last: Round) -> Linear:
     before = _function(Map(between(op.body.producers, op.body.inputs, op.body.nodes[-1].inputs)))
     unit, ends = 2.0**_FRACTION_BITS, (lo - last.zero - 1, hi - last.zero + 1)
     slope = _on_codes(lambda v: np.clip(before(v) / last.step, *ends) * unit, x, domain)
-    fine = Term.of(tabulate(builder, x.value, slope), 1 / unit).linear()
+    wide = x.exact and bounds.bits > _MAX_EXACT_TABLE_BITS and context.calibration.genuine
+    judged = _codes_in_use(context, node, x) if wide else None
+    fine = Term.of(tabulate(builder, x.value, slope, judged), 1 / unit).linear()
     return Term.of(
         rescale(builder, fine, Format.of(1, last.zero, lo, hi), last.mode), exact=True
     ).linear()
@@ -140,8 +147,7 @@ def lower_map(context: Context, node: Node) -> Linear:
     judged, x = None, _narrow_operand(context, node, DIRECT_BITS)
     if x is None:
         x = _fine_operand(context, node)
-        seen = np.rint(_seen(context, node.inputs[0]) / x.scale + x.zero).astype(np.int64)
-        judged = np.concatenate([seen, probes(int(seen[0]), int(seen[-1]))])
+        judged = _codes_in_use(context, node, x)
     curve = _on_codes(
         lambda v: function(v) / to.scale + to.zero, x, context.forms[node.inputs[0]].range()
     )
