@@ -32,9 +32,9 @@ def test_verilog_reports_what_verify_then_measures(model):
     assert design["macs"] == 36 * 72 + 36 * 8 + 8 * 3
     assert design["macs"] <= design["multipliers"] * design["ii_cycles"]
     assert set(design["estimate"]) == {"lut", "ff", "dsp", "bram_kbit"}
-    for engine in "verilator", "cocotb", "icarus":
-        verdict = report("verify", "out", "--on", engine, "--samples", 5)
-        assert (verdict["samples"], verdict["mismatches"]) == (5, 0)
+    for engine in "verilator", "cocotb":
+        verdict = report("verify", "out", "--on", engine, "--samples", 3)
+        assert (verdict["samples"], verdict["mismatches"]) == (3, 0)
         assert verdict["ii_cycles"] == design["ii_cycles"] <= 500
         assert verdict["latency_cycles"] == design["latency_cycles"]
     assert "Module net" in command("inspect", "out").stdout

@@ -34,6 +34,7 @@ def test_a_new_export_replaces_the_old_and_keeps_the_users_files(export):
     assert names == {
         *folder.read_manifest(export).files,
         "manifest.json",
+        "report.html",
         "notes.txt",
         "rtl/wrapper.v",
     }

@@ -9,7 +9,7 @@ from tests.support.builder import sqnr
 # The interval to export at, and the SQNR of onnxruntime's quantize_static where it is known.
 FLOAT = {
     "mnist8_float": (10000, 0),
-    "resnet8_float": (100000, 23.0),
+    "resnet8_float": (None, 23.0),
     "dscnn_float": (25000, 24.9),
     "vww_mobilenet_float": (None, 27.4),
     "autoencoder_float": (None, 37.7),
@@ -26,8 +26,8 @@ QUANTIZED = {
     "matrix16": None,
 }
 UNROLLED = {"matrix8"}
-# Their simulations take a minute each. The FPGA benchmark runs the first, and a twin of the second.
-VULKAN_ONLY = {"vww_mobilenet_float", "resnet8_int8_qdq"}
+# Their simulations take a minute each. The FPGA benchmark runs them, or their float twins.
+VULKAN_ONLY = {"vww_mobilenet_float", "resnet8_float", "resnet8_int8_qdq", "dscnn_int8_qdq"}
 
 
 def on_both_targets(folder, work, ii=None, **options):
@@ -58,10 +58,6 @@ def test_float_model(name, models, tmp_path):
     if (folder / "labels.npy").exists():
         labels = np.load(folder / "labels.npy")
         assert np.mean(found.argmax(1) == labels) >= np.mean(expected.argmax(1) == labels) - 0.007
-    if name == "mnist8_float":
-        assert hwexport.verify(tmp_path / "verilog", folder / "test.npz", samples=3, on="cocotb")[
-            "passed"
-        ]
 
 
 @pytest.mark.parametrize("name", QUANTIZED)

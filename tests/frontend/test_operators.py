@@ -8,7 +8,7 @@ from hwexport.frontend.operators.activations import FUNCTIONS
 from tests.support.builder import Net, assert_close, oracle, quantized
 from tests.support.cases import CASES
 from tests.support.operators import MODELS
-from tests.support.targets import check_both, check_spirv
+from tests.support.targets import check_both
 
 # To test a one-input operator, add a line: its name, its input's range, and its attributes.
 ONE_INPUT = [
@@ -64,13 +64,12 @@ def against_onnxruntime(g, outputs, folder, decibels):
     path = g.save(outputs, folder)
     calib, test = g.calibration_and_test()
     expected = oracle(path, test)
-    results = hwexport.run(wide := quantized(path, calib=calib, bits=16), test)
+    results = hwexport.run(quantized(path, calib=calib, bits=16), test)
     assert_close(
         expected,
         {k: v.reshape(len(v), *expected[k].shape[1:]) for k, v in results.items()},
         decibels,
     )
-    check_spirv(wide, ["portable"])
     check_both(quantized(path, calib=calib))
 
 

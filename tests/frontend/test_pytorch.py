@@ -22,7 +22,9 @@ def test_model_from_pytorch(name, exporter, tmp_path):
     for bits, decibels in (16, 60), (8, 30):
         (found,) = hwexport.run(saved := quantized(path, calib=calib, bits=bits), test).values()
         assert sqnr(expected, found) > decibels
-    check_spirv(saved)
+    if (name == "unet") != (exporter == "dynamo"):  # the targets get each model once
+        return
+    check_spirv(saved, ["cpu"])
     report = hwexport.verilog(saved, tmp_path / "verilog", verify=True)
     assert report["verify"]["passed"]
     assert report["verify"]["ii_cycles"] == report["ii_cycles"]

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ def command(*arguments, code=0, env=None):
     done = subprocess.run(line, capture_output=True, text=True, env=env)
     assert done.returncode == code, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
+    done.stderr = re.sub(r"(?m)^\[ *\d+ s\] [^:\n]*\n", "", done.stderr)  # these depend on the load
     return done
 
 

@@ -141,6 +141,10 @@ def _position(indices: Tensor, length: int) -> Tensor:
     return (indices + (-indices).positive() * length).clip(0, length - 1)
 
 
+def _one_hot(position: Tensor, length: int) -> Tensor:
+    return 1 - abs(position - np.arange(length)).clip(0, 1)
+
+
 def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     length = x.shape[axis]
     before, after = x.shape[:axis], x.shape[axis + 1 :]
@@ -153,7 +157,7 @@ def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         rows = floats(np.moveaxis(x.array, axis, 0)).reshape(length, -1)
         found = position.apply(Lookup(rows)).typed(x.dtype)
     else:
-        chosen = 1 - abs(position - np.arange(length)).clip(0, 1)
+        chosen = _one_hot(position, length)
         found = chosen.apply(MatMul(), x.move_axis(axis, 0).merged(1, x.rank)).typed(x.dtype)
     found = found.reshape((position.shape[0], math.prod(before), math.prod(after)))
     return found.transpose((1, 0, 2)).reshape((*before, *indices.shape, *after))
@@ -177,10 +181,21 @@ def gather_nd(call: Call) -> Tensor:
 @lowers("GatherElements")
 def gather_elements(call: Call) -> Tensor:
     x, picks = call[0], call[1]
-    axis, where = x.axis(call.attribute("axis", 0)), list(np.indices(picks.shape))
-    where[axis] = np.zeros_like(where[axis])
-    position = _position(picks, x.shape[axis]) * math.prod(x.shape[axis + 1 :])
-    return gather_along(x.merged(0, x.rank), position + np.ravel_multi_index(where, x.shape), 0)
+    axis = x.axis(call.attribute("axis", 0))
+    position = _position(picks, x.shape[axis])
+    if x.is_constant or picks.is_constant:
+        where = list(np.indices(picks.shape))
+        where[axis] = np.zeros_like(where[axis])
+        flat = position * math.prod(x.shape[axis + 1 :]) + np.ravel_multi_index(where, x.shape)
+        return gather_along(x.merged(0, x.rank), flat, 0)
+    for other in set(range(x.rank)) - {axis}:
+        x = x.take(other, range(picks.shape[other]))
+    rows, position = x.move_axis(axis, -1), position.move_axis(axis, -1)
+    chosen = _one_hot(position.reshape((*position.shape, 1)), rows.shape[-1])
+    found = chosen.apply(
+        MatMul(transposed=True), rows.reshape((*rows.shape[:-1], 1, rows.shape[-1]))
+    )
+    return found.reshape(position.shape).move_axis(-1, axis).typed(x.dtype)
 
 
 @lowers("Trilu")

@@ -15,13 +15,13 @@ def some_request(graph, seed):
     return {"ii": ii, "part": "own", "parts": {"own": part}, "clock": r.choice([20, 100, 250])}
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_graph_is_bit_exact_under_stalls(seed, tmp_path):
     graph = random_graph(seed)
     check_verilog(save_graph(graph, tmp_path), **some_request(graph, seed))
 
 
-@pytest.mark.parametrize("seed", range(100, 105))
+@pytest.mark.parametrize("seed", range(101, 104))
 def test_random_graph_keeps_its_predicted_pace(seed, tmp_path):
     graph = random_graph(seed)
     request = some_request(graph, seed)

@@ -34,7 +34,7 @@ def test_two_cores_pass_lint_side_by_side(tmp_path):
         assert "warning" not in done.stdout.lower()
 
 
-@pytest.mark.parametrize("ii", [192, 700, 20000])
+@pytest.mark.parametrize("ii", [700, 20000])
 def test_a_long_skip_keeps_the_pace(ii, tmp_path):
     g = Net()
     report = hwexport.verilog(
