@@ -8,12 +8,13 @@ from hwexport.ir.real import Affine, Clip, ExactConv
 from hwexport.ir.sums import Conv
 from hwexport.ir.window import is_padded
 from hwexport.quantizer.context import Context
-from hwexport.quantizer.demands import is_add
+from hwexport.quantizer.demands import Need, is_add
 from hwexport.quantizer.grids import common_step
 from hwexport.quantizer.linear import Linear, Term
 from hwexport.quantizer.weights import Examples, candidate_steps, patches, round_weights
 
 _FLOAT32_NOISE = 3e-7
+_SPARE_BITS = 6
 _MAX_CODE = 1 << 17
 
 
@@ -65,6 +66,8 @@ def _float_weights(
         )
         rows = rows * (reach >= unit / 4)[:, None]  # such a channel is a constant
     fallback, digits = np.ones(len(rows)) if unit is None else unit, 9 - bits if bits < 8 else 1
+    if min(x.value.bounds.bits, context.demands.bits(end, Need())) >= bits + _SPARE_BITS:
+        digits = max(digits, 4)  # the weights then make all the error, so their steps must fit well
     if context.settings.power_of_two:
         unit, digits = np.full(len(rows), x.scale.max()), 1
     candidates = candidate_steps(rows, bits, energy.reshape(rows.shape), unit, digits)
