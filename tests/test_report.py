@@ -90,7 +90,7 @@ def test_300_nodes_with_branches_and_odd_names_stay_legible(show, here):
     g = Net()
     x = g.input(4, name=ODD)
     for _ in range(75):
-        x = g.op("Add", x, g.op("Mul", g.relu(g.op("Mul", x, g.bias(4))), 0.1))
+        x = g.op("Add", x, g.op("Mul", g.relu(g.dense(x, 4, 4)), 0.1))
     g.nodes[0].name = ODD + "long" * 40
     hwexport.spirv(g.save(x, here), "out", profile="portable")
     page = show(here / "out")
