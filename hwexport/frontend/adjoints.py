@@ -72,11 +72,6 @@ def scatter(g: Tensor, axis: int, indices: Array, length: int) -> Tensor:
     return concat([_zeros(g, axis, first), sums, _zeros(g, axis, length - 1 - last)], axis)
 
 
-def _is_first_greatest(x: Tensor, axis: int) -> Tensor:
-    places = np.arange(x.shape[axis]).reshape(-1, *(1,) * (x.rank - axis - 1))
-    return 1 - abs(x.apply(ArgMax(axis)) - places).clip(0, 1)
-
-
 def _clip(op: Clip, p: Pass) -> Gradients:
     """The result tells as well as the operand does, and has to be kept anyway."""
     tests = [
@@ -129,7 +124,7 @@ def _concat(op: Concat, p: Pass) -> Gradients:
 def _reduce(op: Reduce, p: Pass) -> Gradients:
     if op.kind == "sum":
         return [p.g.expand(p.x.shape)]
-    return [p.where(_is_first_greatest(p.x, op.axis))]
+    return [p.where(p.x.apply(ArgMax(op.axis)).one_hot(p.x.shape[op.axis], op.axis))]
 
 
 def _conv(op: Conv, p: Pass) -> Gradients:

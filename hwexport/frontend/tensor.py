@@ -151,6 +151,11 @@ class Tensor:
         """One where the tensor is above zero, and zero elsewhere."""
         return self.round("ceil", lo=0, hi=1)
 
+    def one_hot(self, length: int, axis: int = -1) -> Tensor:
+        """For whole numbers: a unit axis grows to `length`, with a one at each one's position."""
+        places = np.arange(length).reshape(-1, *(1,) * (self.rank - self.axis(axis) - 1))
+        return 1 - abs(self - places).clip(0, 1)
+
     def _combine(
         self, kind: Literal["add", "multiply", "divide", "min", "max"], other: Operand
     ) -> Tensor:

@@ -141,10 +141,6 @@ def _position(indices: Tensor, length: int) -> Tensor:
     return (indices + (-indices).positive() * length).clip(0, length - 1)
 
 
-def _one_hot(position: Tensor, length: int) -> Tensor:
-    return 1 - abs(position - np.arange(length)).clip(0, 1)
-
-
 def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     length = x.shape[axis]
     before, after = x.shape[:axis], x.shape[axis + 1 :]
@@ -157,7 +153,7 @@ def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         rows = floats(np.moveaxis(x.array, axis, 0)).reshape(length, -1)
         found = position.apply(Lookup(rows)).typed(x.dtype)
     else:
-        chosen = _one_hot(position, length)
+        chosen = position.one_hot(length)
         found = chosen.apply(MatMul(), x.move_axis(axis, 0).merged(1, x.rank)).typed(x.dtype)
     found = found.reshape((position.shape[0], math.prod(before), math.prod(after)))
     return found.transpose((1, 0, 2)).reshape((*before, *indices.shape, *after))
@@ -191,7 +187,7 @@ def gather_elements(call: Call) -> Tensor:
     for other in set(range(x.rank)) - {axis}:
         x = x.take(other, range(picks.shape[other]))
     rows, position = x.move_axis(axis, -1), position.move_axis(axis, -1)
-    chosen = _one_hot(position.reshape((*position.shape, 1)), rows.shape[-1])
+    chosen = position.reshape((*position.shape, 1)).one_hot(rows.shape[-1])
     found = chosen.apply(
         MatMul(transposed=True), rows.reshape((*rows.shape[:-1], 1, rows.shape[-1]))
     )
