@@ -11,6 +11,7 @@ NAMES = (
     "memory",
     "accuracy",
     "examples",
+    "recurrent",
     "fpga",
     "unrolled",
     "scale",

@@ -21,7 +21,7 @@ from hwexport.targets.hdl.parts import find_part
 from hwexport.targets.hdl.planner import plan
 from hwexport.targets.hdl.request import Override, Request
 from hwexport.targets.hdl.synthesis import synthesise
-from hwexport.targets.hdl.top import stage_names, stream_ports
+from hwexport.targets.hdl.top import Top, stage_names, stream_ports
 from hwexport.targets.hdl.verilog import write_verilog
 
 CLOCKS = {"xc7": 100, "xcup": 300, "ecp5": 80, "ice40": 24}
@@ -76,7 +76,7 @@ def sweep(family, seed, work):
     names = [str(n) for n in range(LAYERS)]
     ports = stream_ports("s", names, network.inputs), stream_ports("m", names, network.outputs)
     (folder := work / f"{family}{seed}").mkdir()
-    for name, data in write_verilog(network, "sweep", *ports, part).items():
+    for name, data in write_verilog(lambda: Top(network, "sweep", *ports), "sweep", part).items():
         (folder / name.removeprefix("rtl/")).write_bytes(data)
     modules = [f"sweep_{name}" for name in stage_names(network)]
     mapped = synthesise(folder, "sweep", part.family, lambda phase: None, apart=modules)

@@ -13,11 +13,11 @@ import numpy as np
 import hwexport
 from benchmarks import peers
 from benchmarks.common import model_folder, table
-from hwexport import engines
 from hwexport.folder import Export
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.sums import Conv
+from hwexport.stored import core_of
 from hwexport.targets.hdl import routing, synthesis
 from hwexport.targets.hdl.families import XC7
 from hwexport.targets.hdl.parts import find_part
@@ -103,7 +103,7 @@ def clocks(work):
     """alkaid's design gets our ports, so that one harness times both."""
     model, part = prepare(ROUTED, work), find_part(PART, {})
     out, peer = ours(model, 4, "--part", PART)[0], theirs(model, 4)[0]
-    core = engines.core_of(Export.open(out))
+    core = core_of(Export.open(out))
     (i,), (o,) = core.inputs, core.outputs
     o = replace(o, element_bits=20)
     (peer / "core.v").write_text(

@@ -2,14 +2,15 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hwexport import engines, exporting, folder, recording, timing, verification
-from hwexport.data import Samples, load_samples, npz_bytes
+from hwexport.config import gather, recorded, restored
+from hwexport.data import input_codes, npz_bytes
 from hwexport.errors import InputError, Refusal
 from hwexport.inspection import describe, list_nodes
 from hwexport.ir import hwx
@@ -18,6 +19,7 @@ from hwexport.ir.model import Model
 from hwexport.ir.names import identifier
 from hwexport.ir.stimuli import stimuli
 from hwexport.ir.text import format_graph
+from hwexport.manifest import Manifest, read_manifest
 from hwexport.options import (
     SPIRV_OPTIONS,
     VERILOG_OPTIONS,
@@ -25,16 +27,16 @@ from hwexport.options import (
     ModelOptions,
     Options,
     flag,
-    gather,
-    recorded,
-    restored,
 )
 from hwexport.progress import working
+from hwexport.stored import core_of
+from hwexport.swap import write_file
 from hwexport.targets.spirv.devices import choose_profile
 
 AnyPath = str | os.PathLike[str]
 Report = dict[str, Any]
 
+_Made = tuple[Manifest, exporting.Files]
 _WIDTHS = "widths.toml"
 _log = logging.getLogger("hwexport")
 
@@ -73,8 +75,8 @@ def quantize(model: AnyPath, output: AnyPath, **options: Any) -> Report:
     quantized, report, config = _load(Path(model), gather(options), options)
     if config:
         report["config"] = str(path.with_suffix(f".{_WIDTHS}"))
-        folder.write_file(Path(report["config"]), config.encode())
-    folder.write_file(path, hwx.dumps(quantized))
+        write_file(Path(report["config"]), config.encode())
+    write_file(path, hwx.dumps(quantized))
     return {"output": str(path), **report}
 
 
@@ -84,7 +86,7 @@ def _export(
     output: AnyPath | None,
     options: Options,
     given: Mapping[str, Any],
-    make: Any,
+    make: Callable[[Model, Report, exporting.Files], _Made],
 ) -> Report:
     path = Path(f"{source.stem}_{target}" if output is None else output)
     folder.earlier_files(path)  # refuse before the work, not after it
@@ -107,7 +109,7 @@ def spirv(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Repo
     chosen = gather(options, SPIRV_OPTIONS)
     profile = choose_profile(chosen.profile, chosen.device)
 
-    def make(quantized: Model, given: Report, extra: exporting.Files) -> Any:
+    def make(quantized: Model, given: Report, extra: exporting.Files) -> _Made:
         kernels = export(quantized.graph, profile, chosen.batch)
         return exporting.spirv_files(quantized, kernels, given, extra)
 
@@ -126,7 +128,7 @@ def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Re
     check_top(top)
     fpga.request(chosen)  # refuse a part before the work, not after it
 
-    def make(quantized: Model, given: Report, extra: exporting.Files) -> Any:
+    def make(quantized: Model, given: Report, extra: exporting.Files) -> _Made:
         manifest, files = exporting.verilog_files(quantized, chosen, top, given, extra)
         fpga.warn_of_clock(manifest.design, chosen.latency)
         return manifest, files
@@ -139,7 +141,7 @@ def inspect(path: AnyPath, *, ir: bool = False, **options: Any) -> Report:
     source, design = Path(path), {}
     if source.is_dir():
         _refuse_model_options(source, options)
-        manifest = folder.read_manifest(source)
+        manifest = read_manifest(source)
         source, design = (
             source / folder.MODEL,
             {"target": manifest.target, "top": manifest.top, **manifest.design},
@@ -154,27 +156,6 @@ def inspect(path: AnyPath, *, ir: bool = False, **options: Any) -> Report:
         }
     text = {"ir": format_graph(model.graph)} if ir else {}
     return {**report, **design, "nodes": list_nodes(model), "unsupported": [], **text}
-
-
-def _codes(model: Model, data: Any, raw: bool) -> tuple[Samples, list[Array]]:
-    ports = list(zip(model.inputs, model.graph.inputs))
-    limits = {
-        port.name: (x.bounds.min, x.bounds.max)
-        for port, x in ports
-        if raw or (not port.dtype.startswith("float") and port.scale == 1 and not port.zero_point)
-    }
-    samples = load_samples(data, model.inputs, limits)
-    if raw:
-        return samples, [codes.astype(np.int64) for codes in model.arrange(samples.arrays)]
-    for name, (lo, hi) in model.account.input_ranges.items():
-        array = samples.arrays[name]
-        if max(lo - float(array.min()), float(array.max()) - hi) > (hi - lo) / 2:
-            _log.warning(
-                f"Input {name!r} runs from {array.min():.4g} to {array.max():.4g}, well outside "
-                f"the range that it was exported for, {lo:.4g} to {hi:.4g}. Values will saturate. "
-                "Check its scaling, or export again for data like it."
-            )
-    return samples, model.encode(samples.arrays)
 
 
 def run(
@@ -196,17 +177,17 @@ def run(
     if source.suffix.lower() == ".hwx" and not source.is_dir():
         engines.choose_engine("hwx", on, device)
         model = folder.read_hwx(source)
-        samples, codes = _codes(model, input, raw)
+        samples, codes = input_codes(model, input, raw)
         results = engines.run_reference(model, codes)
     else:
         export = folder.Export.open(source)
         engine, model = engines.choose_engine(export.manifest.target, on, device), export.model
-        samples, codes = _codes(model, input, raw)
+        samples, codes = input_codes(model, input, raw)
         results = engines.run_export(export, engine, codes, device)
     named = model.restore(results) if raw else model.decode(results)
     arrays = {name: np.ascontiguousarray(samples.like(array)) for name, array in named.items()}
     if output is not None:
-        folder.write_file(Path(output), npz_bytes(arrays))
+        write_file(Path(output), npz_bytes(arrays))
     return arrays
 
 
@@ -228,7 +209,7 @@ def verify(
     if input is None:
         codes = stimuli(export.model, samples or verification.DEFAULT_SAMPLES[engine])
     else:
-        codes = [array[:samples] for array in _codes(export.model, input, raw=False)[1]]
+        codes = [array[:samples] for array in input_codes(export.model, input, raw=False)[1]]
     return recording.record(export, "verify", verification.verify(export, engine, codes, device))
 
 
@@ -243,7 +224,7 @@ def synth(path: AnyPath, *, part: str | None = None, route: bool = False) -> Rep
     if export.manifest.target != "verilog":
         raise InputError(f"{path} is a SPIR-V export. Make a core with `hwexport verilog`.")
     given = export.manifest.options | ({} if part is None else {"part": part})
-    found = fpga.synth(export, engines.core_of(export), restored(given, export.path), route)
+    found = fpga.synth(export, core_of(export), restored(given, export.path), route)
     return recording.record(export, "synth", found)
 
 

@@ -1,7 +1,7 @@
 """From an ONNX file to the integer graph: import, passes, calibration, quantization."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -9,22 +9,22 @@ from typing import TypeVar
 
 import numpy as np
 
+from hwexport.config import as_toml
 from hwexport.data import load_samples
 from hwexport.errors import InputError
 from hwexport.frontend.gradient import with_gradients
 from hwexport.frontend.importer import import_model
 from hwexport.frontend.lengths import check_static_lengths
 from hwexport.frontend.reader import read_onnx
-from hwexport.ir.account import Account
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.ir.real import Rounding
-from hwexport.options import EVERY_INPUT, LayerOptions, Options, as_toml, flag
+from hwexport.options import EVERY_INPUT, LayerOptions, Options, flag
 from hwexport.passes import BEFORE_GRADIENTS, optimize
 from hwexport.progress import working
-from hwexport.quantizer import accounting, samples
+from hwexport.quantizer import doubts, samples
+from hwexport.quantizer.accounting import account_of
 from hwexport.quantizer.calibration import Calibration
-from hwexport.quantizer.context import Context
 from hwexport.quantizer.ports import type_format
 from hwexport.quantizer.pruning import remove_dead_channels
 from hwexport.quantizer.quantize import quantize
@@ -40,13 +40,6 @@ _ROUNDINGS: dict[str | None, Rounding] = {
     "floor": "floor",
     "ceil": "ceil",
 }
-_RUINED_DB = 12
-_TOLERATED_CLIPPING = 0.01
-
-UNCALIBRATED = (
-    "This float model was calibrated on random numbers, so its ACCURACY ON REAL DATA IS UNKNOWN. "
-    "Give some real samples with --calib DATA."
-)
 
 
 @dataclass(frozen=True)
@@ -107,64 +100,6 @@ def _user_samples(real: Model, options: Options, warnings: list[str]) -> list[Ar
     return arrays
 
 
-def _doubts(context: Context, count: int) -> list[str]:
-    """What is wrong with the calibration data, short of being unusable."""
-    doubts = []
-    if count < samples.FEW:
-        doubts.append(
-            f"Calibration had only {count} sample(s), so ranges may be too narrow, and none was "
-            "left to measure the accuracy on. Give 100 or more."
-        )
-    statistics = ((x.name, context.calibration[x.tensor]) for x in accounting.layers_of(context))
-    steady = [name for name, s in statistics if np.array_equal(s.lo.min(0), s.hi.max(0))]
-    if steady and count > 1:
-        doubts.append(
-            f"{len(steady)} tensor(s) never varied during calibration, the first at {steady[0]!r}. "
-            "Their ranges are guesses; check that the samples are real and scaled as in training."
-        )
-    return doubts
-
-
-def _account(
-    real: Model, model: Model, context: Context, held: Sequence[Array], ranges: Sequence[Array]
-) -> Account:
-    measured, calibration = len(held[0]), context.calibration
-    errors = (
-        accounting.layer_errors(real, model, context, held)
-        if measured and context.rounded
-        else None
-    )
-    spans = {port.name: (float(x.min()), float(x.max())) for port, x in zip(real.inputs, ranges)}
-    formats = context.settings.input_formats.items()
-    fixed = {name: (float(to.real(to.lo)), float(to.real(to.hi))) for name, to in formats}
-    return Account(
-        accounting.layer_accounts(context, errors),
-        accounting.output_accounts(real, model, held) if measured else (),
-        len(calibration.samples[0]) if calibration.genuine else 0,
-        measured,
-        (spans if calibration.consulted else {}) | fixed,
-    )
-
-
-def _failures(
-    real: Model, settings: Settings, account: Account, given: Sequence[Array]
-) -> Iterator[str]:
-    """What the calibration samples show to be badly wrong."""
-    for port, array in zip(real.inputs, given):
-        if to := settings.input_formats.get(port.name):
-            lo, hi = to.real([to.lo - 1, to.hi + 1])
-            if (share := np.mean((array < lo) | (array > hi))) > _TOLERATED_CLIPPING:
-                yield f"The format of input {port.name!r} cannot hold {share:.0%} of its values."
-    for output in account.outputs:
-        if output.sqnr_db < _RUINED_DB:
-            worst = max(account.layers, key=lambda layer: layer.error_share or 0, default=None)
-            blame = f" Most of the error arises at {worst.name!r}." if worst else ""
-            yield (
-                f"Output {output.name!r} is FAR FROM THE FLOAT MODEL'S, at {output.sqnr_db:.1f} dB "
-                f"SQNR.{blame} Try more --bits, or --min-sqnr."
-            )
-
-
 def _real_model(path: Path, options: Options) -> Model:
     with working("Reading the model"):
         source = read_onnx(path), options.dim, options.shape, options.outputs
@@ -174,6 +109,21 @@ def _real_model(path: Path, options: Options) -> Model:
         if options.grad:
             real = with_gradients(optimize(real, BEFORE_GRADIENTS), options.grad)
         return optimize(real)
+
+
+def _chosen_widths(
+    real: Model, arrays: list[Array], settings: Settings, options: Options
+) -> Choice:
+    assert options.min_sqnr is not None
+    if options.calib is None or len(arrays[0]) < samples.FEW:
+        raise InputError(
+            f"--min-sqnr needs --calib with at least {samples.FEW} samples to measure on."
+        )
+    for name in options.model_fields_set & {"bits", "weight_bits"}:
+        raise InputError(
+            f"--min-sqnr chooses the widths itself, so it cannot go with {flag(name)}."
+        )
+    return search(real, arrays, settings, options.min_sqnr)
 
 
 def compile_onnx(path: Path, options: Options) -> Compiled:
@@ -189,25 +139,16 @@ def compile_onnx(path: Path, options: Options) -> Compiled:
     arrays = with_streamed_states(real, arrays, genuine)
     real = replace(real, graph=remove_dead_channels(real.graph, samples.pick(arrays, used[:8])))
     if options.min_sqnr is not None:
-        if not genuine or not len(held):
-            raise InputError(
-                f"--min-sqnr needs --calib with at least {samples.FEW} samples to measure on."
-            )
-        for name in options.model_fields_set & {"bits", "weight_bits"}:
-            raise InputError(
-                f"--min-sqnr chooses the widths itself, so it cannot go with {flag(name)}."
-            )
-        choice = search(real, arrays, settings, options.min_sqnr)
+        choice = _chosen_widths(real, arrays, settings, options)
         settings = with_rules(settings, choice.rules)
 
     calibration = Calibration(real.graph, samples.pick(arrays, used), genuine)
     model, context = quantize(real, calibration, settings)
-    if calibration.consulted:
-        warnings += _doubts(context, len(arrays[0])) if genuine else [UNCALIBRATED]
-    account = _account(real, model, context, samples.pick(arrays, held), arrays)
+    warnings += doubts.about_calibration(context, len(arrays[0]))
+    account = account_of(real, model, context, samples.pick(arrays, held), arrays)
     if genuine and ranges:
         _log.warning("--input-range has no effect, because --calib gives the ranges.")
-    warnings += _failures(real, settings, account, arrays if genuine else [])
+    warnings += doubts.about_result(real, settings, account, arrays if genuine else [])
     model = replace(model, warnings=tuple(warnings), account=account)
     return Compiled(model, choice, _config(options, choice)) if choice else Compiled(model)
 

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import logging
 import math
 import os
 import zipfile
@@ -14,10 +15,11 @@ import numpy as np
 
 from hwexport.errors import InputError
 from hwexport.ir.graph import Array
-from hwexport.ir.model import Port
+from hwexport.ir.model import Model, Port
 from hwexport.ir.npy import DAMAGE, read_member
 from hwexport.sheets import read_rows
 
+_log = logging.getLogger("hwexport")
 _TEXT_SUFFIXES = ".csv", ".tsv", ".txt"
 
 
@@ -183,3 +185,25 @@ def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
     return buffer.getvalue()
+
+
+def input_codes(model: Model, data: Any, raw: bool) -> tuple[Samples, list[Array]]:
+    """The samples, and the graph's inputs for them. With `raw`, they are codes already."""
+    ports = list(zip(model.inputs, model.graph.inputs))
+    limits = {
+        port.name: (x.bounds.min, x.bounds.max)
+        for port, x in ports
+        if raw or (not port.dtype.startswith("float") and port.scale == 1 and not port.zero_point)
+    }
+    samples = load_samples(data, model.inputs, limits)
+    if raw:
+        return samples, [codes.astype(np.int64) for codes in model.arrange(samples.arrays)]
+    for name, (lo, hi) in model.account.input_ranges.items():
+        array = samples.arrays[name]
+        if max(lo - float(array.min()), float(array.max()) - hi) > (hi - lo) / 2:
+            _log.warning(
+                f"Input {name!r} runs from {array.min():.4g} to {array.max():.4g}, well outside "
+                f"the range that it was exported for, {lo:.4g} to {hi:.4g}. Values will saturate. "
+                "Check its scaling, or export again for data like it."
+            )
+    return samples, model.encode(samples.arrays)

@@ -1,25 +1,21 @@
 """Runs an export's files, as they are on disk, on Vulkan or in a simulator."""
 
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from itertools import starmap
+from contextlib import closing, contextmanager
 
 import numpy as np
-from pydantic import TypeAdapter, ValidationError
 
 from hwexport.errors import InputError, TargetError
-from hwexport.folder import Export, digest
-from hwexport.ir.graph import Array, Value
+from hwexport.folder import Export
+from hwexport.ir.graph import Array
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
 from hwexport.progress import working
 from hwexport.sim import cosim, verilator
 from hwexport.sim.job import Core, Outcome, Stuck, tail
 from hwexport.sim.stuck import explain
-from hwexport.targets.hdl.ports import StreamPort
+from hwexport.stored import core_of, read_plan
 from hwexport.targets.spirv.devices import choose_device
-from hwexport.targets.spirv.plan import FOLDER, PLAN_FILE, Plan
 from hwexport.targets.spirv.runtime import Runtime
 from hwexport.tools import locate
 
@@ -41,32 +37,6 @@ def choose_engine(target: str, wanted: str | None, device: str | None) -> str:
             f"--device chooses a Vulkan device, and this runs on {engine}. Leave it out."
         )
     return engine
-
-
-def read_plan(export: Export) -> Plan:
-    try:
-        plan = Plan.model_validate_json(export.read(PLAN_FILE))
-    except ValidationError:
-        raise InputError(f"{export.path / PLAN_FILE} is damaged. Export again.") from None
-    # Kernels trust their buffers and their workgroups. Only a plan's spacing may have changed.
-    tidy = plan.model_dump_json(indent=1, exclude_unset=True, exclude_none=True).encode() + b"\n"
-    stored = export.read(PLAN_FILE).replace(b"\r\n", b"\n")
-    if export.manifest.files.get(PLAN_FILE) not in (digest(stored), digest(tidy)):
-        raise InputError(f"{export.path / PLAN_FILE} does not belong to this export. Export again.")
-    graph, regions = export.model.graph, plan.inputs + plan.outputs
-    sizes = [region.packing.rows * region.packing.channels for region in regions]
-    if (
-        sizes != [plan.batch * x.size for x in (*graph.inputs, *graph.outputs)]
-        or any(4 * (r.offset_words + r.packing.words) > plan.arena_bytes for r in regions)
-        or any(f"{FOLDER}/{d.file}" not in export.manifest.files for d in plan.dispatches)
-        or any(
-            b.offset % 256 or b.offset + b.bytes > plan.size(b.buffer)
-            for d in plan.dispatches
-            for b in plan.bindings(d)
-        )
-    ):
-        raise InputError(f"{export.path / PLAN_FILE} does not belong to this export. Export again.")
-    return plan
 
 
 def validate_kernels(export: Export, names: Sequence[str]) -> None:
@@ -98,32 +68,6 @@ def run_vulkan(runtime: Runtime, inputs: Sequence[Array]) -> list[Array]:
             results.append([y.reshape(batch, -1) for y in runtime.run([x[chosen] for x in inputs])])
             advance(batch)
     return [np.concatenate(column)[:count] for column in zip(*results)]
-
-
-def _is_stream_of(x: Value, port: StreamPort) -> bool:
-    named = re.fullmatch(r"[sm]_axis_\w+", port.prefix, re.ASCII)
-    wide = port.element_bits in (1, 2, 4, 8, 16, 32, 64)
-    return bool(named and wide and port.beats > 0 and port.beats * port.lanes == x.size)
-
-
-def core_of(export: Export) -> Core:
-    """Its names go into paths and into the harness's source, so they are checked first."""
-    manifest, graph, design = export.manifest, export.model.graph, export.manifest.design
-    with suppress(ValueError):
-        inputs, outputs = (
-            TypeAdapter(list[StreamPort]).validate_python([port.packing for port in side])
-            for side in (manifest.inputs, manifest.outputs)
-        )
-        pairs = [*zip(graph.inputs, inputs, strict=True), *zip(graph.outputs, outputs, strict=True)]
-        if (
-            all(starmap(_is_stream_of, pairs))
-            and re.fullmatch(r"\w+", top := str(manifest.top), re.ASCII)
-            and f"rtl/{top}.v" in manifest.files
-        ):
-            cycles = design["ii_cycles"], design["latency_cycles"]
-            layers = {x["name"]: x["layer"] for x in design["stages"] if "layer" in x}
-            return Core(export.path / "rtl", top, inputs, outputs, *cycles, layers)
-    raise InputError(f"The manifest of {export.path} is damaged. Export again.")
 
 
 def simulate(export: Export, engine: str, inputs: Sequence[Array], seed: int = 0) -> Outcome:

@@ -9,6 +9,7 @@ from hwexport.ir import hwx
 from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
 from hwexport.ir.sums import macs
+from hwexport.manifest import MANIFEST, VERSION, Manifest, PortEntry, digest
 from hwexport.options import Options
 from hwexport.report.page import render
 from hwexport.report.results import Kernel, Results, kernels_of
@@ -18,9 +19,9 @@ from hwexport.targets.spirv.plan import Plan
 Files = dict[str, bytes]
 
 
-def port_entry(port: Port, x: Value, packing: dict[str, Any]) -> folder.PortEntry:
+def port_entry(port: Port, x: Value, packing: dict[str, Any]) -> PortEntry:
     fields = {name: item for name, item in asdict(port).items() if name != "axes"}
-    return folder.PortEntry(
+    return PortEntry(
         **fields, min=x.bounds.min, max=x.bounds.max, layout=list(port.axes), packing=packing
     )
 
@@ -33,14 +34,14 @@ def _finish(
     usage: str,
     kernels: Sequence[Kernel] = (),
     **fields: Any,
-) -> tuple[folder.Manifest, Files]:
+) -> tuple[Manifest, Files]:
     ports = zip(
         (*model.inputs, *model.outputs), (*model.graph.inputs, *model.graph.outputs), packings
     )
     entries, count = [port_entry(*port) for port in ports], len(model.inputs)
-    manifest = folder.Manifest(
+    manifest = Manifest(
         format="hwexport",
-        version=folder.VERSION,
+        version=VERSION,
         target=target,
         inputs=entries[:count],
         outputs=entries[count:],
@@ -52,15 +53,15 @@ def _finish(
         folder.MODEL: hwx.dumps(model),
         "README.md": guides.readme(manifest, model.warnings, usage).encode(),
     }
-    manifest.files = {name: folder.digest(files[name]) for name in sorted(files)}
+    manifest.files = {name: digest(files[name]) for name in sorted(files)}
     text = manifest.model_dump_json(indent=1, exclude_none=True)
     files[folder.REPORT] = render(manifest, model, kernels, Results())
-    return manifest, {**files, folder.MANIFEST: text.encode() + b"\n"}
+    return manifest, {**files, MANIFEST: text.encode() + b"\n"}
 
 
 def spirv_files(
     model: Model, kernels: tuple[Plan, Files], options: dict[str, Any], extra: Files
-) -> tuple[folder.Manifest, Files]:
+) -> tuple[Manifest, Files]:
     plan, files = kernels
     packings = [
         {"offset_words": r.offset_words, **asdict(r.packing)} for r in plan.inputs + plan.outputs
@@ -85,7 +86,7 @@ def spirv_files(
 
 def verilog_files(
     model: Model, chosen: Options, top: str, options: dict[str, Any], extra: Files
-) -> tuple[folder.Manifest, Files]:
+) -> tuple[Manifest, Files]:
     from hwexport.fpga import request
     from hwexport.targets.hdl.export import export
 

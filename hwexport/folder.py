@@ -1,74 +1,29 @@
-"""Export folders: their manifest, and writing them whole or not at all."""
+"""Opens export folders, and writes them with no harm to the user's own files."""
 
-import hashlib
 import os
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
-
-from pydantic import AfterValidator, BaseModel, ValidationError, model_validator
 
 from hwexport import swap
 from hwexport.errors import InputError
-from hwexport.figures import DESIGNS
 from hwexport.ir import hwx
 from hwexport.ir.bounds import IRError
 from hwexport.ir.model import Model
+from hwexport.manifest import (
+    MANIFEST,
+    Manifest,
+    digest,
+    read_manifest,
+)
 from hwexport.progress import working
+from hwexport.swap import beside, writing
 
-VERSION = 2
-MANIFEST = "manifest.json"
 MODEL = "model.hwx"
 REPORT = "report.html"
 """It changes as results join it, so the manifest does not list it. We know ours by its start."""
 _REPORT_MARK = b'<meta name="generator" content="hwexport">'
-
-
-def _inside(name: str) -> str:
-    if not swap.is_inside(name):
-        raise ValueError("a path leaves the folder")
-    return name
-
-
-class PortEntry(BaseModel):
-    name: str
-    dtype: str
-    shape: list[int]
-    scale: float
-    zero_point: int | float
-    rounding: str
-    min: int
-    max: int
-    layout: list[int]
-    packing: dict[str, Any]
-
-
-class _Header(BaseModel):
-    format: Literal["hwexport"]
-    version: int
-
-
-class Manifest(_Header):
-    target: Literal["spirv", "verilog"]
-    options: dict[str, Any]
-    top: str | None = None
-    inputs: list[PortEntry]
-    outputs: list[PortEntry]
-    design: dict[str, Any]
-    files: dict[Annotated[str, AfterValidator(_inside)], str]
-    """The SHA-256 of every file that the export wrote, by its path."""
-
-    @model_validator(mode="after")
-    def _has_its_figures(self) -> Self:
-        DESIGNS[self.target].model_validate(self.design, strict=True)
-        return self
-
-
-def digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 def read_hwx(path: Path) -> Model:
@@ -79,27 +34,6 @@ def read_hwx(path: Path) -> Model:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except IRError as error:
         raise InputError(f"{path} cannot be used: {error}.") from None
-
-
-def read_manifest(folder: Path) -> Manifest:
-    try:
-        swap.settle(folder)
-        text = (folder / MANIFEST).read_bytes()
-        if (version := _Header.model_validate_json(text).version) > VERSION:
-            raise InputError(
-                f"{folder} has format version {version}, and this hwexport reads up to {VERSION}. "
-                "Upgrade hwexport."
-            )
-        return Manifest.model_validate_json(text)
-    except OSError:
-        raise InputError(
-            f"{folder} is not an export folder: it has no {MANIFEST}. Make one with "
-            "`hwexport spirv` or `hwexport verilog`."
-        ) from None
-    except ValidationError:
-        raise InputError(
-            f"{folder / MANIFEST} is damaged, or not ours. Export again, to a new folder."
-        ) from None
 
 
 @dataclass(frozen=True)
@@ -129,34 +63,6 @@ class Export:
         return [name for name in present if digest(self.read(name)) != self.manifest.files[name]]
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"{path} cannot be written: {error.strerror}. Choose another -o."
-        ) from None
-
-
-@contextmanager
-def _beside(target: Path) -> Iterator[Path]:
-    """A scratch folder, from which a rename can put things where they belong."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".hwexport-", dir=target.parent) as scratch:
-        yield Path(scratch)
-
-
-def write_file(path: Path, data: bytes) -> None:
-    target = path.resolve()
-    with _writing(path), _beside(target) as scratch:
-        if target.exists() and not target.is_file():  # such as /dev/null, which must stay
-            target.write_bytes(data)
-        else:
-            (scratch / "new").write_bytes(data)
-            (scratch / "new").replace(target)
-
-
 def has_report(folder: Path) -> bool:
     try:
         with (folder / REPORT).open("rb") as page:
@@ -167,7 +73,7 @@ def has_report(folder: Path) -> bool:
 
 def earlier_files(path: Path) -> list[str]:
     """The files of the export that a new one would replace. Any other content is refused."""
-    with _writing(path):
+    with writing(path):
         if not path.exists():
             return []
         with swap.held(path) if path.is_dir() else nullcontext():
@@ -200,7 +106,7 @@ def _is_users_now(folder: Path, name: str, files: Mapping[str, bytes]) -> bool:
 
 def _created(target: Path, files: Mapping[str, bytes]) -> bool:
     """False if another run made the folder first."""
-    with _beside(target) as scratch:
+    with beside(target) as scratch:
         swap.write_files(scratch / "new", files)
         try:
             (scratch / "new").rename(target)
@@ -214,7 +120,7 @@ def _created(target: Path, files: Mapping[str, bytes]) -> bool:
 def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
     """The manifest leaves first and comes last, so that no host can open a mixture."""
     target = path.resolve()
-    with _writing(path):
+    with writing(path):
         if not target.exists() and _created(target, files):
             return
         with swap.held(target):

@@ -13,7 +13,7 @@ from hwexport.progress import phases
 from hwexport.sim.job import Core
 from hwexport.targets.hdl import routing, synthesis
 from hwexport.targets.hdl.cost import RESOURCES
-from hwexport.targets.hdl.export import resources
+from hwexport.targets.hdl.figures import resources
 from hwexport.targets.hdl.parts import find_part
 from hwexport.targets.hdl.request import Override, Request
 

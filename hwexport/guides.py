@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from hwexport.folder import Manifest
-from hwexport.ir.text import format_shape
+from hwexport.manifest import Manifest
+from hwexport.wording import format_shape
 
 _CODES = """\
 ## Codes
@@ -45,6 +45,6 @@ def readme(manifest: Manifest, warnings: Sequence[str], usage: str) -> str:
         for p in ports:
             name = _code(p.name).replace("|", "\\|")
             packing = ", ".join(f"`{k}` {v}" for k, v in p.packing.items())
-            cells = side, name, format_shape(tuple(p.shape)), p.layout, p.scale, p.zero_point
+            cells = side, name, format_shape(p.shape), p.layout, p.scale, p.zero_point
             lines.append(f"| {' | '.join(map(str, cells))} | {p.min}..{p.max} | {packing} |")
     return "\n".join([*lines, "", _CODES, usage])

@@ -3,21 +3,24 @@
 import logging
 from typing import Any, Literal
 
-from hwexport import engines, folder, swap
+from hwexport import folder, swap
 from hwexport.errors import Error
+from hwexport.manifest import MANIFEST, Manifest
 from hwexport.report.page import render
 from hwexport.report.results import Results, kernels_of, stored_in
+from hwexport.stored import read_plan
+from hwexport.swap import write_file
 
 _log = logging.getLogger("hwexport")
 
 
 def _rewrite(export: folder.Export, new: dict[str, Any]) -> None:
-    if folder.Manifest.model_validate_json(export.read(folder.MANIFEST)) != export.manifest:
+    if Manifest.model_validate_json(export.read(MANIFEST)) != export.manifest:
         return  # it was exported again meanwhile
     results = Results.model_validate(stored_in(export.read(folder.REPORT)).model_dump() | new)
-    kernels = kernels_of(engines.read_plan(export)) if export.manifest.target == "spirv" else []
+    kernels = kernels_of(read_plan(export)) if export.manifest.target == "spirv" else []
     page = render(export.manifest, export.model, kernels, results)
-    folder.write_file(export.path / folder.REPORT, page)
+    write_file(export.path / folder.REPORT, page)
 
 
 def record(

@@ -1,4 +1,4 @@
-"""Replaces files in a folder, all or none, even if the process is killed or has a rival.
+"""Replaces a file, or files in a folder, all or none, even if killed or beside a rival.
 
 The folder itself stays, since it may be a mount point or someone's working directory.
 """
@@ -7,9 +7,12 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from hwexport.errors import InputError
 
 ASIDE = ".hwexport-swap"
 _JOURNAL = "journal.json"
@@ -78,3 +81,31 @@ def swap(folder: Path, old: Sequence[str], files: Mapping[str, bytes]) -> None:
         for inner in {(folder / name).parent for name in (*old, *files)} - {folder}:
             with suppress(OSError):
                 inner.rmdir()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be written: {error.strerror}. Choose another -o."
+        ) from None
+
+
+@contextmanager
+def beside(target: Path) -> Iterator[Path]:
+    """A scratch folder, from which a rename can put things where they belong."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".hwexport-", dir=target.parent) as scratch:
+        yield Path(scratch)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    target = path.resolve()
+    with writing(path), beside(target) as scratch:
+        if target.exists() and not target.is_file():  # such as /dev/null, which must stay
+            target.write_bytes(data)
+        else:
+            (scratch / "new").write_bytes(data)
+            (scratch / "new").replace(target)

@@ -12,6 +12,7 @@ from hwexport.folder import MODEL, Export, write_folder
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.progress import working
+from hwexport.stored import read_plan
 from hwexport.targets.spirv.devices import choose_device
 from hwexport.targets.spirv.plan import FOLDER
 from hwexport.targets.spirv.runtime import Runtime, check_device
@@ -57,7 +58,7 @@ def tune(export: Export, tries: int, wanted: str | None) -> dict[str, Any]:
     """Files that the user has edited stay as they are, so edited kernels cannot be tuned."""
     from hwexport.targets.spirv import tuning
 
-    plan, device, edited = engines.read_plan(export), choose_device(wanted), export.changed_files()
+    plan, device, edited = read_plan(export), choose_device(wanted), export.changed_files()
     check_device(plan, device)
     names = [name for name in export.manifest.files if name.startswith(f"{FOLDER}/")]
     for name in (name for name in edited if name in (*names, MODEL)):

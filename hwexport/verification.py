@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from hwexport import engines, exporting
+from hwexport.config import restored
 from hwexport.errors import TargetError, ToolError
-from hwexport.folder import MODEL, Export, digest
+from hwexport.folder import MODEL, Export
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
-from hwexport.options import restored
-from hwexport.targets.spirv import devices
+from hwexport.manifest import digest
+from hwexport.stored import read_plan
+from hwexport.targets.spirv import instance
 from hwexport.tools.locate import find
 
 DEFAULT_SAMPLES = {"vulkan": 64, "verilator": 8, "cocotb": 4, "icarus": 4}
@@ -52,13 +54,13 @@ def _on_vulkan(
     else:
         engines.validate_kernels(export, list(export.manifest.files))
         checks.append("spirv-val")
-    validate = devices.can_validate()
-    devices.complaints.clear()
+    validate = instance.can_validate()
+    instance.complaints.clear()
     with engines.vulkan(export, device, validate) as runtime:
         outputs = engines.run_vulkan(runtime, inputs)
-    if devices.complaints:
+    if instance.complaints:
         raise TargetError(
-            f"The Vulkan validation layer objects to {export.path}:\n{devices.complaints[0]}"
+            f"The Vulkan validation layer objects to {export.path}:\n{instance.complaints[0]}"
         )
     return outputs, {
         "device": runtime.device.name,
@@ -75,7 +77,7 @@ def _altered_data(export: Export) -> list[str]:
     if manifest.target == "spirv":
         from hwexport.targets.spirv.export import export as compile_kernels
 
-        plan = engines.read_plan(export)
+        plan = read_plan(export)
         _, files = compile_kernels(export.model.graph, plan.made_for, plan.batch, plan.tuning)
     else:
         options = restored(manifest.options, export.path)

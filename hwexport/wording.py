@@ -24,3 +24,7 @@ def layer_totals(stages: Iterable[Mapping[str, Any]]) -> dict[str, dict[str, int
         for key in "multipliers", *RESOURCES:
             own[key] = own.get(key, 0) + stage.get(key, 0)
     return totals
+
+
+def format_shape(shape: Iterable[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"

@@ -10,6 +10,7 @@ from hwexport import TargetError, engines
 from hwexport.folder import Export
 from hwexport.ir.stimuli import stimuli
 from hwexport.sim.stalls import plan_stalls
+from hwexport.stored import core_of
 from hwexport.targets.hdl import timing
 from tests.support.builder import Net
 
@@ -32,7 +33,7 @@ def sound(tmp_path_factory):
 def wrapped(export, folder, **pins):
     """The export, with a wrapper that alters pins. `{}` stands for a pin's true value."""
     export = Export.open(shutil.copytree(export, folder / "out"))
-    source, core = export.path / "rtl" / "model.v", engines.core_of(export)
+    source, core = export.path / "rtl" / "model.v", core_of(export)
     widths = {
         f"{p.prefix}_{k}": n for p in (*core.inputs, *core.outputs) for k, n in p.pins.items()
     }

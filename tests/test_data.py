@@ -4,9 +4,9 @@ import pytest
 
 import hwexport
 from hwexport import InputError
+from hwexport.config import gather
 from hwexport.data import load_samples, npz_bytes
 from hwexport.ir.model import Port
-from hwexport.options import gather
 from tests.support.builder import Net, quantized
 
 X = Port("x", "float32", (1, 3), (0, 1))

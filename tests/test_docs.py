@@ -9,7 +9,7 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from hwexport.cli import app
+from hwexport.cli.commands import app
 from tests.support.builder import Net
 
 ROOT = Path(__file__).parents[1]

@@ -11,6 +11,7 @@ import pytest
 
 import hwexport
 from hwexport import InputError, folder, swap
+from hwexport.manifest import digest, read_manifest
 from tests.support.commands import small_cnn
 from tests.support.processes import in_child
 
@@ -32,7 +33,7 @@ def test_a_new_export_replaces_the_old_and_keeps_the_users_files(export):
     hwexport.verilog("model.onnx", export, top="other")
     names = set(contents(export))
     assert names == {
-        *folder.read_manifest(export).files,
+        *read_manifest(export).files,
         "manifest.json",
         "report.html",
         "notes.txt",
@@ -81,7 +82,7 @@ def with_manifest(files):
     fields |= {
         "inputs": [],
         "outputs": [],
-        "files": {k: folder.digest(v) for k, v in files.items()},
+        "files": {k: digest(v) for k, v in files.items()},
     }
     return files | {"manifest.json": json.dumps(fields).encode()}
 
@@ -121,7 +122,7 @@ def test_a_failure_at_any_step_leaves_one_whole_export(earlier, failure, tmp_pat
 
         status = in_child(work)()
         if (out / "manifest.json").exists() or earlier:
-            folder.read_manifest(out)
+            read_manifest(out)
         found = {k: v for k, v in contents(out).items() if not k.startswith(swap.ASIDE)}
         assert found in (earlier, later)
         outcomes.append((status, "later" if found == later else "earlier"))

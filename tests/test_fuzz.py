@@ -19,11 +19,15 @@ import onnx
 import pytest
 
 import hwexport
-from hwexport import engines, folder, fpga, options, summary
+from hwexport import folder, fpga, options
+from hwexport.cli import summary
+from hwexport.config import gather, restored
 from hwexport.data import load_samples
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Port
 from hwexport.ir.stimuli import stimuli
+from hwexport.manifest import digest
+from hwexport.stored import core_of, read_plan
 from hwexport.targets.spirv.export import export as compile_kernels
 from hwexport.targets.spirv.profiles import PROFILES
 from tests.hunt.cases import draw
@@ -100,12 +104,12 @@ def use_export(path):
     export = folder.Export.open(path)
     export.changed_files()
     if export.manifest.target == "spirv":
-        plan = engines.read_plan(export)
+        plan = read_plan(export)
         assert plan.environment and plan.made_for
     else:
-        core = engines.core_of(export)
+        core = core_of(export)
         assert core.sources and core.inputs[0].pack(stimuli(export.model, 1)[0]).size
-        fpga.request(options.restored(export.manifest.options, path))
+        fpga.request(restored(export.manifest.options, path))
 
 
 @pytest.mark.parametrize("name", ["verilog/manifest.json", "gpu/manifest.json", f"gpu/{PLAN}"])
@@ -116,7 +120,7 @@ def test_manifest_and_plan(name, r, tmp_path):
 
     def use(path):
         if file == PLAN:  # or its checksum would be all that is tested
-            manifest["files"][PLAN] = folder.digest(path.read_bytes())
+            manifest["files"][PLAN] = digest(path.read_bytes())
             (out / "manifest.json").write_text(json.dumps(manifest))
         use_export(out)
 
@@ -167,7 +171,7 @@ def as_toml(item):
 
 def test_config(r, tmp_path):
     def use(path):
-        fpga.request(options.gather({"config": path}, options.VERILOG_OPTIONS))
+        fpga.request(gather({"config": path}, options.VERILOG_OPTIONS))
         hwexport.inspect(FIRST / "dense.onnx", config=path)
 
     shutil.copy(FIRST / "dense.npz", tmp_path)

@@ -14,6 +14,8 @@ from hwexport.ir.graph import Array, Builder
 _REQUIRED = object()
 
 
+MICROSOFT = ("com.microsoft",)
+"""The domain of onnxruntime's own operators."""
 Scope = dict[str, Tensor]
 
 

@@ -12,15 +12,14 @@ from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Builder, Graph, Node, Op, Value, between
 from hwexport.ir.model import Model, Port
-from hwexport.ir.pointwise import Constant
+from hwexport.ir.pointwise import constant_of
 from hwexport.ir.real import ArgMax, Map, Round
 from hwexport.ir.scan import Result
 
 
 def _tensor(builder: Builder, x: Value) -> Tensor:
-    node = builder.producers.get(x)
-    known = node and isinstance(node.op, Constant) and node.op.evaluate()
-    return Tensor(builder, known[0, ...] if isinstance(known, np.ndarray) else x, np.dtype(float))
+    data = constant_of(builder.producers.get(x))
+    return Tensor(builder, x if data is None else np.broadcast_to(data, x.shape), np.dtype(float))
 
 
 def _continued(graph: Graph) -> Builder:

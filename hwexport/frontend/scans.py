@@ -59,3 +59,8 @@ def scan(
         Tensor(outer, result, y.dtype).reshape((steps,) * (index >= count) + y.shape)
         for index, (result, y) in enumerate(zip(results, found))
     ]
+
+
+def turned(x: Tensor, backwards: int) -> Tensor:
+    """A sequence in the order of its steps."""
+    return x.take(0, np.arange(x.shape[0])[::-1]) if backwards else x

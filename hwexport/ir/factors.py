@@ -4,6 +4,11 @@ import math
 from functools import cache
 
 
+def ceil_div(total: int, size: int) -> int:
+    """How many parts of `size` it takes to hold `total`."""
+    return -(-total // size)
+
+
 @cache
 def divisors(n: int) -> tuple[int, ...]:
     """In rising order."""

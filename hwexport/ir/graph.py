@@ -105,6 +105,11 @@ class Graph:
         return {node.output: node for node in self.nodes}
 
     @cached_property
+    def values(self) -> tuple[Value, ...]:
+        """The inputs, and then each node's result."""
+        return *self.inputs, *self.producers
+
+    @cached_property
     def consumers(self) -> dict[Value, list[Node]]:
         """The nodes that read each value, once for every operand that it fills."""
         found = defaultdict(list)
@@ -190,13 +195,14 @@ class Builder:
 Rule = Callable[[Builder, Node, tuple[Value, ...]], Value | None]
 
 
-def rewrite(graph: Graph, rule: Rule) -> Graph:
+def rewrite(graph: Graph, rule: Rule, new: dict[Value, Value] | None = None) -> Graph:
     """Rebuild a real graph, letting `rule` replace each node.
 
-    The rule gets the old node and its new operands, and returns None to keep the node.
+    The rule gets the old node and its new operands, and returns None to keep the node. A rule
+    that looks further back passes `new`, which is filled with what each old value has become.
     """
-    builder = Builder()
-    new = {value: value for value in graph.inputs}
+    builder, new = Builder(), {} if new is None else new
+    new |= {value: value for value in graph.inputs}
     for node in graph.nodes:
         builder.origin = node.origin
         operands = tuple(new[value] for value in node.inputs)

@@ -102,7 +102,7 @@ def load(path: Path) -> Model:
 
 
 def _encode_graph(graph: Graph, members: dict[str, bytes]) -> dict[str, Any]:
-    number = {value: i for i, value in enumerate((*graph.inputs, *graph.producers))}
+    number = {value: i for i, value in enumerate(graph.values)}
     return {
         "inputs": [
             {"shape": v.shape, "lo": v.bounds.min, "hi": v.bounds.max} for v in graph.inputs

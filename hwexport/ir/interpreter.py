@@ -13,7 +13,7 @@ _CHUNK_ELEMENTS = 1 << 19
 
 def chunks(graph: Graph, count: int) -> Iterator[slice]:
     """Split `count` samples so that memory does not grow with their number."""
-    largest = max(value.size for value in (*graph.inputs, *graph.producers))
+    largest = max(value.size for value in graph.values)
     step = max(1, _CHUNK_ELEMENTS // largest)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 

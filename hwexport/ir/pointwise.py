@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from hwexport.ir.bounds import Bounds, IRError, check_magnitude
-from hwexport.ir.graph import Array, Op, Shape, Value, broadcast
+from hwexport.ir.graph import Array, Node, Op, Shape, Value, broadcast
 
 MAX_SHIFT = 62
 
@@ -52,6 +52,11 @@ class Constant(Pointwise):
     def prove(self, *operands: Value) -> Bounds:
         _require_integers(self.data)
         return Bounds.of(self.data, self.data)
+
+
+def constant_of(node: Node | None) -> Array | None:
+    """The data of a node that is a `Constant`."""
+    return node.op.data if node and isinstance(node.op, Constant) else None
 
 
 @dataclass(frozen=True, eq=False)

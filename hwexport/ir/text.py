@@ -5,12 +5,9 @@ from dataclasses import fields
 
 import numpy as np
 
-from hwexport.ir.graph import Graph, Shape, Value
+from hwexport.ir.graph import Graph, Value
 from hwexport.ir.window import Slide
-
-
-def format_shape(shape: Shape) -> str:
-    return "x".join(map(str, shape)) or "scalar"
+from hwexport.wording import format_shape
 
 
 def format_graph(graph: Graph) -> str:
@@ -18,7 +15,7 @@ def format_graph(graph: Graph) -> str:
 
 
 def _lines(graph: Graph) -> Iterator[str]:
-    names = {value: f"%{i}" for i, value in enumerate((*graph.inputs, *graph.producers))}
+    names = {value: f"%{i}" for i, value in enumerate(graph.values)}
     for value in graph.inputs:
         yield f"{names[value]}: {_type(value)} = input"
     for node in graph.nodes:

@@ -8,7 +8,7 @@ import numpy as np
 from hwexport.ir.arrays import compact, is_per_channel
 from hwexport.ir.graph import Builder, Graph, Node, Value, rewrite
 from hwexport.ir.movement import Concat, Movement, Reshape, Transpose
-from hwexport.ir.pointwise import Constant
+from hwexport.ir.pointwise import constant_of
 from hwexport.ir.real import Affine, Clip, Elementwise
 from hwexport.ir.sums import Conv, Pool
 
@@ -65,9 +65,8 @@ def fold_affine(graph: Graph) -> Graph:
 
 def _is_border(node: Node | None, fill: float) -> bool:
     """Under a maximum, models write the least float32 for minus infinity."""
-    if node is None or not isinstance(node.op, Constant):
-        return False
-    return bool(np.all(node.op.data <= -1e38 if fill == -np.inf else node.op.data == fill))
+    data = constant_of(node)
+    return data is not None and bool(np.all(data <= -1e38 if fill == -np.inf else data == fill))
 
 
 def fold_padding(graph: Graph) -> Graph:

@@ -42,7 +42,7 @@ def _is_addend(graph: Graph, x: Value, total: Value) -> bool:
 
 
 def split_gates(graph: Graph) -> Graph:
-    new = {x: x for x in graph.inputs}
+    new: dict[Value, Value] = {}
 
     def taken(builder: Builder, x: Value, picks: Array) -> Value:
         node = graph.producers[x]
@@ -63,12 +63,10 @@ def split_gates(graph: Graph) -> Graph:
                 operands.append(builder.add(Take(last, picks), whole) if y.channels > 1 else whole)
         return builder.add(op, *operands, origin=node.origin)
 
-    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
         picks = _picks(node)
         if picks is not None and _is_sum(graph, x := node.inputs[0]) and _is_cut_up(graph, x):
-            new[node.output] = taken(builder, x, picks)
-        else:
-            new[node.output] = builder.add(node.op, *operands)
-        return new[node.output]
+            return taken(builder, x, picks)
+        return None
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule, new)

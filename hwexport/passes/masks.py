@@ -10,7 +10,7 @@ import numpy as np
 
 from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, rewrite
 from hwexport.ir.movement import Movement
-from hwexport.ir.pointwise import Constant, Select
+from hwexport.ir.pointwise import Constant, Select, constant_of
 from hwexport.ir.real import MASK_FLOOR, Affine, Arithmetic, Clip, Function, Round, Softmax
 from hwexport.ir.sums import Conv, MatMul, Reduce
 
@@ -32,7 +32,7 @@ class _Tamer:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.new = graph, {x: x for x in graph.inputs}
+        self.graph, self.new = graph, dict[Value, Value]()
         self.builder = Builder()
         self.infinite = False
         """Whether a mask of minus infinity has been met."""
@@ -48,13 +48,12 @@ class _Tamer:
         self.tamed.cache_clear()
         return self.tamed(x, 1.0, added, 0)
 
-    def _is_mask(self, constant: Array, gain: float) -> bool:
+    def _note(self, constant: Array, gain: float) -> None:
         self.infinite |= bool(np.any(constant * gain == -np.inf))
-        return bool(np.any(constant * gain <= -_LEAST))
 
-    def _constant(self, x: Value) -> Array | None:
-        node = self.graph.producers.get(x)
-        return node.op.data if node and isinstance(node.op, Constant) else None
+    def _meets_mask(self, constant: Array, gain: float) -> bool:
+        self._note(constant, gain)
+        return bool(np.any(constant * gain <= -_LEAST))
 
     def _is_input(self, x: Value) -> bool:
         while (node := self.graph.producers.get(x)) and isinstance(node.op, Movement):
@@ -65,7 +64,7 @@ class _Tamer:
         if (node := self.graph.producers.get(x)) is None or depth > _MAX_DEPTH:
             return None
         op, below = node.op, depth + 1
-        if isinstance(op, Constant) and self._is_mask(op.data, gain):
+        if isinstance(op, Constant) and self._meets_mask(op.data, gain):
             return self._add(node, replace(op, data=_limited(op.data, gain)))
         if isinstance(op, Affine):
             return self._affine(node, op, gain, added, below)
@@ -119,7 +118,7 @@ class _Tamer:
         follows = not op.scale.ndim and 0 < size < np.inf
         found = self.tamed(x, gain * float(op.scale), added, depth) if follows else None
         # A mask keeps some elements as they are. A bias that cancels large sums does not.
-        if not (abs((op.offset * gain).max()) < _LEAST and self._is_mask(op.offset, gain)):
+        if not (abs((op.offset * gain).max()) < _LEAST and self._meets_mask(op.offset, gain)):
             return found and self._add(node, op, found)
         return self._add(node, replace(op, offset=_limited(op.offset, gain)), found or self.new[x])
 
@@ -127,15 +126,18 @@ class _Tamer:
         """A choice between a tensor and a mask becomes their sum, which needs no rounding."""
         condition, *choices = node.inputs
         for side, choice in enumerate(choices):
-            fill, other = self._constant(choice), choices[1 - side]
-            if fill is None or not self._is_mask(fill, gain) or np.any(fill * gain > -_LEAST):
+            fill, other = constant_of(self.graph.producers.get(choice)), choices[1 - side]
+            if fill is None or not self._meets_mask(fill, gain) or np.any(fill * gain > -_LEAST):
                 continue
-            kept, chosen = self._constant(other), self._constant(condition)
+            kept, chosen = (
+                constant_of(self.graph.producers.get(other)),
+                constant_of(self.graph.producers.get(condition)),
+            )
             if kept is None:
                 fill, kept = np.array(-_MASK / gain), np.zeros(())
                 rest = self.tamed(other, gain, added, depth) or self.new[other]
             else:
-                self._is_mask(kept, gain)
+                self._note(kept, gain)
                 fill, kept, rest = _limited(fill, gain), _limited(kept, gain), None
             yes, no = (kept, fill) if side else (fill, kept)
             if rest and chosen is not None:
@@ -183,7 +185,7 @@ def tame_masks(graph: Graph) -> Graph:
         infinite.update([node.output] * tamer.infinite)
         return logits and tamer.builder.add(replace(op, masked="even"), logits)
 
-    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
         op, tamer.builder, found = node.op, builder, None
         if isinstance(op, Softmax) and not (op.log or op.masked):
             found = masked(node, op)
@@ -194,7 +196,6 @@ def tame_masks(graph: Graph) -> Graph:
             if node.inputs[2] in infinite and isinstance(source.op, Softmax):
                 zeroed = replace(source.op, masked="zero")
                 found = builder.add(zeroed, *source.inputs, origin=source.origin + node.origin)
-        tamer.new[node.output] = found or builder.add(op, *operands)
-        return tamer.new[node.output]
+        return found
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule, tamer.new)

@@ -104,10 +104,12 @@ def _meaning(region: _Region) -> list[Op] | None:
 
 
 def recognize_statistics(graph: Graph) -> Graph:
-    places = {x: index for index, x in enumerate((*graph.inputs, *graph.producers))}
-    new = {x: x for x in graph.inputs}
+    places = {x: index for index, x in enumerate(graph.values)}
+    new: dict[Value, Value] = {}
 
-    def replaced(builder: Builder, node: Node) -> Value | None:
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
+        if not isinstance(node.op, Arithmetic):
+            return None
         for region in reversed(list(_regions(graph, node, places))):
             if ops := _meaning(region):
                 builder.origin += tuple(name for n in region.graph.nodes for name in n.origin)
@@ -117,10 +119,5 @@ def recognize_statistics(graph: Graph) -> Graph:
                 return reshape(builder, x, node.output.shape)
         return None
 
-    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
-        with np.errstate(all="ignore"):
-            found = replaced(builder, node) if isinstance(node.op, Arithmetic) else None
-        new[node.output] = found or builder.add(node.op, *operands)
-        return new[node.output]
-
-    return rewrite(graph, rule)
+    with np.errstate(all="ignore"):
+        return rewrite(graph, rule, new)

@@ -74,9 +74,9 @@ def _body(graph: Graph, region: _Region, result: Value) -> Graph:
 
 def fuse_functions(graph: Graph) -> Graph:
     regions = _regions(graph)
-    new = {x: x for x in graph.inputs}
+    new: dict[Value, Value] = {}
 
-    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
         region = regions.get(node.output)
         # Where a table is needed as it is, as a gate is beside one minus it, a scale costs less.
         scales = isinstance(node.op, Affine) and graph.uses(node.inputs[0]) > 1
@@ -86,9 +86,7 @@ def fuse_functions(graph: Graph) -> Graph:
             body = _body(graph, region, node.output)
             inner = sorted(body.nodes, key=lambda n: not isinstance(n.op, Function | Map))
             origin = tuple(name for n in inner for name in n.origin)
-            new[node.output] = builder.add(Map(body), new[region.source], origin=origin)
-        else:
-            new[node.output] = builder.add(node.op, *operands)
-        return new[node.output]
+            return builder.add(Map(body), new[region.source], origin=origin)
+        return None
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule, new)

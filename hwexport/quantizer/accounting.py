@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hwexport.ir.account import LayerAccount, OutputAccount
+from hwexport.ir.account import Account, LayerAccount, OutputAccount
 from hwexport.ir.graph import Array, Node, Value, between
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.model import Model
@@ -46,7 +46,7 @@ def layers_of(context: Context) -> list[Layer]:
     ending = defaultdict(list)
     for node, (_, end) in context.layers.items():
         ending[end].append(node)
-    for x in (*graph.inputs, *graph.producers):
+    for x in graph.values:
         own = tuple(ending[x])
         if x in context.rounded:
             term, to = context.rounded[x]
@@ -89,7 +89,7 @@ def output_errors(real: Model, integer: Model, samples: Sequence[Array]) -> Outp
     return OutputErrors(*sums)
 
 
-def output_accounts(
+def _output_accounts(
     real: Model, integer: Model, samples: Sequence[Array]
 ) -> tuple[OutputAccount, ...]:
     errors, accounts = output_errors(real, integer, samples), []
@@ -159,7 +159,7 @@ def layer_errors(
     return LayerErrors(sums[0], sums[1], sums[2], blame / power)
 
 
-def layer_accounts(context: Context, errors: LayerErrors | None) -> tuple[LayerAccount, ...]:
+def _layer_accounts(context: Context, errors: LayerErrors | None) -> tuple[LayerAccount, ...]:
     accounts = []
     for index, layer in enumerate(layers_of(context)):
         figures = {}
@@ -178,3 +178,21 @@ def layer_accounts(context: Context, errors: LayerErrors | None) -> tuple[LayerA
             )
         )
     return tuple(accounts)
+
+
+def account_of(
+    real: Model, model: Model, context: Context, held: Sequence[Array], given: Sequence[Array]
+) -> Account:
+    """Errors are measured on the samples `held`, and the inputs' ranges on all `given`."""
+    measured, calibration = len(held[0]), context.calibration
+    errors = layer_errors(real, model, context, held) if measured and context.rounded else None
+    spans = {port.name: (float(x.min()), float(x.max())) for port, x in zip(real.inputs, given)}
+    formats = context.settings.input_formats.items()
+    fixed = {name: (float(to.real(to.lo)), float(to.real(to.hi))) for name, to in formats}
+    return Account(
+        _layer_accounts(context, errors),
+        _output_accounts(real, model, held) if measured else (),
+        len(calibration.samples[0]) if calibration.genuine else 0,
+        measured,
+        (spans if calibration.consulted else {}) | fixed,
+    )

@@ -84,7 +84,7 @@ class Calibration:
     @cached_property
     def _results(self) -> tuple[dict[Value, Statistics], dict[Value, Array]]:
         graph, count = self.graph, len(self.samples[0])
-        collectors = {x: _Collector(x, count) for x in (*graph.inputs, *graph.producers)}
+        collectors = {x: _Collector(x, count) for x in graph.values}
         sources = self._sources if self.genuine else ()
         whole = {x: np.empty((self.kept, *x.shape), np.float32) for x in sources}
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.ir.arrays import compact, is_per_channel
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, rewrite
 from hwexport.ir.interpreter import run
 from hwexport.ir.movement import Reshape
@@ -93,7 +94,7 @@ def remove_dead_channels(graph: Graph, samples: Sequence[Array]) -> Graph:
         effect = np.abs(last.op.weights[rows]).sum(1) * swing
         scale = np.abs(extremes[last.output]).max(0)[rows]
         importance = np.nan_to_num(effect / np.maximum(scale, 1e-300)[:, None], nan=1).max(0)
-        count = -(-int(np.sum(importance > _NEGLIGIBLE) or 1) // _MULTIPLE) * _MULTIPLE
+        count = ceil_div(int(np.sum(importance > _NEGLIGIBLE) or 1), _MULTIPLE) * _MULTIPLE
         if count < len(importance):
             keep = np.sort(np.argsort(-importance, kind="stable")[:count])
             kept.update(dict.fromkeys((first, *middle), keep))

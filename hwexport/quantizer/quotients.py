@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from hwexport.ir.bounds import IRError
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Builder, Node, Value
 from hwexport.ir.movement import expand
 from hwexport.ir.pointwise import Binary, Select, Table
@@ -30,7 +31,7 @@ def spread(builder: Builder, x: Value, shape: tuple[int, ...]) -> Value:
 
 def _narrowed(builder: Builder, x: Value, bits: int, multiple: int = 1) -> tuple[Value, int]:
     """`x` without the low bits that keep it from fitting, and their number."""
-    dropped = -(-max(x.bounds.bits - bits, 0) // multiple) * multiple
+    dropped = ceil_div(max(x.bounds.bits - bits, 0), multiple) * multiple
     return combine(builder, [(x, 1)], 1 << dropped >> 1, dropped), dropped
 
 

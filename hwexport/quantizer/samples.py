@@ -20,7 +20,7 @@ def noise(
     model: Model, settings: Settings, ranges: Mapping[str, tuple[float, float]]
 ) -> list[Array]:
     """Uniform over the given range, else over a fixed format or a narrow type, else -1 to 1."""
-    largest = max(x.size for x in (*model.graph.inputs, *model.graph.producers))
+    largest = max(x.size for x in model.graph.values)
     generator, count = np.random.default_rng(0), min(max(_NOISE_ELEMENTS // largest, 8), 256)
     samples = []
     for port, x in zip(model.inputs, model.graph.inputs):

@@ -94,7 +94,7 @@ class Scans:
         for circuit in circuits(graph):
             if ports := [x for x in given if x in circuit.values]:
                 states = sorted(circuit.states, key=lambda s: (graph.nodes.index(s[0]), s[1]))
-                outside = [x for x in (*graph.inputs, *graph.producers) if x in circuit.values]
+                outside = [x for x in graph.values if x in circuit.values]
                 to = next(filter(None, map(given.get, ports)), None)
                 to = to or self._format(states, [context.calibration[x] for x in outside])
                 self._formats |= dict.fromkeys(states, to)

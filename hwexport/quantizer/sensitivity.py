@@ -50,7 +50,7 @@ def _through(node: Node, x: Value, after: Array, calibration: Calibration) -> Ar
 
 def sensitivities(calibration: Calibration) -> dict[Value, Array]:
     graph = calibration.graph
-    found = {x: np.zeros(x.channels) for x in (*graph.inputs, *graph.producers)}
+    found = {x: np.zeros(x.channels) for x in graph.values}
     for x in graph.outputs:
         found[x] += 1
     for node in reversed(graph.nodes):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
@@ -87,7 +88,7 @@ def with_streamed_states(model: Model, samples: Sequence[Array], genuine: bool) 
         return list(samples)
     graph, count = model.graph, len(samples[0])
     steps = min(node.op.steps for node in graph.nodes if isinstance(node.op, Scan))
-    rounds, found = -(-_STREAMED_STEPS // (count * steps)), list(samples)
+    rounds, found = ceil_div(_STREAMED_STEPS, count * steps), list(samples)
     graph = replace(graph, outputs=tuple(graph.outputs[output] for output in pairs.values()))
     states = {index: samples[index][:1] * genuine for index in pairs}
     for index in pairs:

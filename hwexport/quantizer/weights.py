@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 from hwexport.ir.sums import Conv
 from hwexport.ir.window import Geometry
@@ -163,7 +164,7 @@ def round_weights(
     steps, means = steps[: max(trials, 1)], examples.inputs.mean(1, keepdims=True)
     x, codes = examples.inputs - means, np.zeros_like(w)
     miss = examples.targets - examples.targets.mean(1, keepdims=True) - x @ _t(w)
-    for start in range(0, columns, size := -(-columns // -(-columns // _BLOCK))):
+    for start in range(0, columns, size := ceil_div(columns, ceil_div(columns, _BLOCK))):
         block = slice(start, start + size)
         gram = _t(part := x[:, :, block]) @ part
         change = _correction(part, gram, miss, steps[0, :, None] ** -2.0) * w.any(2, keepdims=True)

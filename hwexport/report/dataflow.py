@@ -9,7 +9,7 @@ from hwexport.ir.movement import Reshape
 from hwexport.ir.pointwise import Constant
 from hwexport.ir.scan import Result
 from hwexport.ir.sums import macs
-from hwexport.ir.text import format_shape
+from hwexport.wording import format_shape
 
 PITCH, HEIGHT = 44, 30
 """From one box to the next, and of a box, in pixels."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import jinja2
 
-from hwexport.folder import Manifest
 from hwexport.ir.model import Model
+from hwexport.manifest import Manifest
 from hwexport.report import dataflow, tables
 from hwexport.report.results import Kernel, Results
 from hwexport.report.verdict import cards

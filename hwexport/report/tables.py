@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from hwexport.folder import Manifest
 from hwexport.ir.account import Account
 from hwexport.ir.bounds import Bounds
-from hwexport.ir.text import format_shape
+from hwexport.manifest import Manifest
 from hwexport.report.results import Kernel, Synthesised
-from hwexport.wording import RESOURCES, layer_totals
+from hwexport.wording import RESOURCES, format_shape, layer_totals
 
 _CHARTED = 8
 
@@ -51,7 +50,7 @@ def ports(manifest: Manifest) -> Table:
     columns = [
         Column("Name", [port.name for port in every]),
         Column("Side", ["input" if n < count else "output" for n in range(len(every))]),
-        Column("Type", [f"{port.dtype} {format_shape(tuple(port.shape))}" for port in every]),
+        Column("Type", [f"{port.dtype} {format_shape(port.shape)}" for port in every]),
         Column("Codes", [str(Bounds.of(port.min, port.max)) for port in every]),
         Column("Scale", [port.scale for port in every], ".6g"),
         Column("Zero point", [port.zero_point for port in every], "g"),

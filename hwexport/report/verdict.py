@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from hwexport.folder import Manifest
 from hwexport.ir.account import Account
 from hwexport.ir.model import Model
+from hwexport.manifest import Manifest
 from hwexport.report.results import Results, Synthesised, Timed, Verified
 from hwexport.wording import RESOURCES, counted, shortened
 

@@ -1,15 +1,15 @@
 """Plans a design for a model, and gives its files and its figures."""
 
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from hwexport.ir.model import Model
-from hwexport.ir.sums import macs
 from hwexport.progress import working
-from hwexport.targets.hdl.cost import Cost
-from hwexport.targets.hdl.designer import Design
-from hwexport.targets.hdl.families import Family
+from hwexport.targets.hdl.figures import (
+    folded_figures,
+    unrolled_figures,
+)
 from hwexport.targets.hdl.handover.benches import bench_files
 from hwexport.targets.hdl.handover.core import Core
 from hwexport.targets.hdl.handover.guide import guide
@@ -17,12 +17,10 @@ from hwexport.targets.hdl.handover.hosts import host_files
 from hwexport.targets.hdl.handover.scripts import script_files
 from hwexport.targets.hdl.ports import StreamPort
 from hwexport.targets.hdl.request import Request
-from hwexport.targets.hdl.stage import Stage
-from hwexport.targets.hdl.stages.window import Window
-from hwexport.targets.hdl.top import Top, stage_names, stream_ports
+from hwexport.targets.hdl.top import Top, stream_ports
 from hwexport.targets.hdl.unrolled.design import Unrolled
 from hwexport.targets.hdl.unrolled.planner import plan_any
-from hwexport.targets.hdl.unrolled.top import UnrolledTop, layer_names
+from hwexport.targets.hdl.unrolled.top import UnrolledTop
 from hwexport.targets.hdl.verilog import FOLDER, write_verilog
 
 
@@ -33,82 +31,6 @@ class Exported:
     figures: dict[str, Any]
     files: dict[str, bytes]
     guide: str
-
-
-def resources(cost: Cost, family: Family) -> dict[str, int]:
-    amounts = asdict(cost)
-    amounts["bram_kbit"] = amounts.pop("bram") * family.block_kbit
-    return {name: round(amount) for name, amount in amounts.items()}
-
-
-def _stage_figures(name: str, stage: Stage) -> dict[str, Any]:
-    memories = [
-        {
-            "role": memory.role,
-            "depth": memory.depth,
-            "width": memory.width,
-            "copies": memory.copies,
-            "in": "block" if stage.layouts[memory.role].block else "lut",
-        }
-        for memory in stage.memories
-    ]
-    return {
-        "name": name,
-        "layer": stage.label,
-        "cycles": stage.cycles,
-        "multipliers": stage.multipliers,
-        **({"lanes": stage.fold._asdict()} if isinstance(stage, Window) else {}),
-        **resources(stage.cost, stage.fabric.family),
-        "memories": memories,
-    }
-
-
-def _shared_figures(
-    request: Request, interval: int, slowest: float, cost: Cost, top_mhz: float
-) -> dict[str, Any]:
-    fabric, part = request.fabric, request.part
-    return {
-        "ii_cycles": interval,
-        "clock_mhz": request.mhz,
-        "expected_mhz": round(min(top_mhz, 1000 / (slowest + fabric.delays.register)), 1),
-        "fps": request.mhz * 1e6 / interval,
-        "family": fabric.family.name,
-        **({"part": part.name, "capacity": resources(part.capacity, part.family)} if part else {}),
-        "estimate": resources(cost, fabric.family),
-    }
-
-
-def figures(model: Model, design: Design, request: Request) -> dict[str, Any]:
-    stages = design.network.stages
-    slowest = max((stage.sketch.slowest for stage in stages), default=0)
-    bottleneck = max(stages, key=lambda stage: (stage.cycles, stage.multipliers), default=None)
-    return {
-        "macs": sum(map(macs, model.graph.nodes)),
-        "multipliers": design.multipliers,
-        "latency_cycles": design.latency,
-        **_shared_figures(request, design.interval, slowest, design.cost, request.fabric.top_mhz),
-        **({"bottleneck": bottleneck.label} if bottleneck else {}),
-        "stages": list(map(_stage_figures, stage_names(design.network), stages)),
-    }
-
-
-def unrolled_figures(model: Model, design: Unrolled, request: Request) -> dict[str, Any]:
-    """`macs` and `multipliers` count folded layers, and there are none."""
-    fabric, names = request.fabric, layer_names(design)
-    top_mhz = fabric.family.limit_mhz if request.plain else fabric.top_mhz
-    stage = {"cycles": 1, "multipliers": 0, "memories": []}
-    return {
-        "macs": 0,
-        "multipliers": 0,
-        "unrolled_macs": sum(map(macs, model.graph.nodes)),
-        "adders": design.adders,
-        "latency_cycles": design.latency,
-        **_shared_figures(request, 1, design.pipeline.slowest, design.cost, top_mhz),
-        "stages": [
-            {"name": names[x], "layer": x or "the ports", **stage, **resources(cost, fabric.family)}
-            for x, cost in design.layers.items()
-        ],
-    }
 
 
 def export(model: Model, request: Request, top: str) -> Exported:
@@ -122,7 +44,7 @@ def export(model: Model, request: Request, top: str) -> Exported:
         found = unrolled_figures(model, design, request)
     else:
         files = write_verilog(lambda: Top(design.network, top, inputs, outputs), top, request.part)
-        found = figures(model, design, request)
+        found = folded_figures(model, design, request)
     sources = [name.removeprefix(f"{FOLDER}/") for name in files if name.endswith(".v")]
     core = Core(top, model, inputs, outputs, sources, request.part, found)
     texts = bench_files(core) | script_files(core) | host_files(core)

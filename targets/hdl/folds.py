@@ -10,21 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwexport.ir.factors import divisors
+from hwexport.ir.factors import ceil_div, divisors
 from hwexport.ir.graph import Array, Node
 from hwexport.ir.sums import Conv, Pool
 from hwexport.ir.window import Geometry, Slide, is_padded
 from hwexport.targets.hdl.walks import Border, Track, Walk
 
 
-def _turns(total: int, at_once: int) -> int:
-    return -(-total // at_once)
-
-
 @cache
 def _shares(total: int) -> list[int]:
     """The lane counts worth having: each is the least that takes its number of turns."""
-    return np.unique(-(-total // np.arange(1, total + 1))).tolist()  # type: ignore[no-any-return]
+    return sorted({ceil_div(total, turns) for turns in range(1, total + 1)})
 
 
 class Fold(NamedTuple):
@@ -40,7 +36,7 @@ class Fold(NamedTuple):
         return math.prod(self)
 
     def turns(self, lanes: Fold) -> Fold:
-        return Fold(*map(_turns, self, lanes))
+        return Fold(*map(ceil_div, self, lanes))
 
 
 class Folding(NamedTuple):
@@ -100,7 +96,7 @@ class Layer:
 
     def cycles(self, folding: Folding) -> int:
         g, lanes = self.geometry, folding.lanes
-        planes = _turns(g.channels, folding.gathered or lanes.groups * lanes.inputs)
+        planes = ceil_div(g.channels, folding.gathered or lanes.groups * lanes.inputs)
         steps = max(self.loops(folding).turns(lanes).size, g.taps * planes * bool(folding.gathered))
         return max(g.pixels * steps, self.rows * planes)
 
@@ -144,15 +140,15 @@ class Layer:
         if isinstance(self.op, Conv) and g.taps > 1:
             gathered = next((n for n in divisors(g.channels) if g.channels // n <= beats), 0)
         for o in [min(outputs, whole.outputs)] if outputs else _shares(whole.outputs):
-            left = max(steps // _turns(whole.outputs, o), 1)
+            left = max(steps // ceil_div(whole.outputs, o), 1)
             for t in self._tap_lanes:
                 turns = max(min(left // (whole.taps // t), planes), 1)
-                i = operands // t if operands else _turns(whole.inputs, turns)
+                i = operands // t if operands else ceil_div(whole.inputs, turns)
                 if 0 < i <= whole.inputs:
                     even = min(n for n in divisors(whole.inputs) if n >= i)
                     yield from (Folding(Fold(1, o, t, n)) for n in (i, even))
-            if gathered and (i := operands or _turns(patch, left)) <= patch:
-                even = _turns(i, gathered) * gathered
+            if gathered and (i := operands or ceil_div(patch, left)) <= patch:
+                even = ceil_div(i, gathered) * gathered
                 yield from (Folding(Fold(1, o, 1, n), gathered) for n in (i, even))
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from hwexport.ir.factors import ceil_div
 from hwexport.targets.hdl.cost import Bill, Cost, Memory
 from hwexport.targets.hdl.families import Fabric, Family
 
@@ -38,7 +39,7 @@ def _layout(memory: Memory, fabric: Fabric, style: Style, depth: int, **each: fl
 def _tiled_width(memory: Memory, depth: int) -> int:
     if memory.contents:
         return memory.contents.tiled(depth).width
-    return -(-memory.depth // depth) * memory.width
+    return ceil_div(memory.depth, depth) * memory.width
 
 
 def _in_blocks(memory: Memory, fabric: Fabric) -> Layout:
@@ -46,15 +47,15 @@ def _in_blocks(memory: Memory, fabric: Fabric) -> Layout:
     levels = min(max(int((fabric.budget - delays.block) / delays.lut), 0), _MOST_MUX_LEVELS)
     most = (family.lut_inputs // 2) ** levels
     for depth, width in family.blocks:
-        tiles = -(-memory.depth // depth)
+        tiles = ceil_div(memory.depth, depth)
         if memory.writable:  # tiles can share a block only where it has write enables
             unit = 9 if width % 9 == 0 else 1 if width == 16 else width
-            bits = tiles * -(-memory.width // unit) * unit
+            bits = tiles * ceil_div(memory.width, unit) * unit
         elif tiles <= most or width <= 2:  # there is time for the mux
             bits = _tiled_width(memory, depth)
         else:
             continue
-        blocks, select = -(-bits // width), min((tiles - 1) * memory.width, bits)
+        blocks, select = ceil_div(bits, width), min((tiles - 1) * memory.width, bits)
         # Yosys weighs a mux like this, and so keeps the shape.
         options.append((blocks + select / (14 * family.block_kbit), blocks, select, depth))
     _, blocks, select, depth = min(options)
@@ -83,8 +84,8 @@ def _ram_in_luts(memory: Memory, fabric: Fabric) -> Layout:
         return _layout(memory, fabric, "lut", depth, **amounts)
     options = []
     for rows, bits, luts in family.lut_rams:
-        tiles = -(-depth // rows)
-        amounts = {"lut": tiles * -(-width // bits) * luts, "select": (tiles - 1) * width}
+        tiles = ceil_div(depth, rows)
+        amounts = {"lut": tiles * ceil_div(width, bits) * luts, "select": (tiles - 1) * width}
         options.append(_layout(memory, fabric, "lut", depth, ff=width, gate=tiles - 1, **amounts))
     return min(options, key=lambda layout: layout.cost.lut)
 

@@ -73,7 +73,7 @@ def _open(graph: Graph, scan: Node, op: Scan) -> tuple[list[Node], list[Node], l
     body, count, origin = op.body, op.states, scan.origin
     new = {
         x: Value(shape := stacked(x.shape, op.steps), x.bounds.per_channel(shape))
-        for x in (*body.inputs, *body.producers)
+        for x in body.values
     }
     new |= zip(body.inputs[count:], scan.inputs[count:])
     states = [(new[x], new[y]) for x, y in zip(body.inputs[:count], body.outputs)]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Node
 from hwexport.targets.hdl.families import Fabric
 from hwexport.targets.hdl.stage import Link, Stage
@@ -27,7 +28,7 @@ class Cell:
     @property
     def busiest(self) -> int:
         """The most cycles of a step that one stage works for."""
-        return -(-max(x.cycles for x in self.stages if x not in self.returns) // self.turns)
+        return ceil_div(max(x.cycles for x in self.stages if x not in self.returns), self.turns)
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Network:
 
 def lanes_for(size: int, channels: int, pace: int) -> int:
     """The fewest lanes that divide `channels` and pass `size` elements in time, else all."""
-    return next((n for n in range(-(-size // pace), channels) if channels % n == 0), channels)
+    return next((n for n in range(ceil_div(size, pace), channels) if channels % n == 0), channels)
 
 
 class Wiring:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 
 
@@ -21,7 +22,7 @@ class StreamPort:
 
     @property
     def beat_bytes(self) -> int:
-        return -(-self.lanes * self.element_bits // 8)
+        return ceil_div(self.lanes * self.element_bits, 8)
 
     @property
     def pins(self) -> dict[str, int]:

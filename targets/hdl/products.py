@@ -12,9 +12,9 @@ from hwexport.ir.bounds import width
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.arithmetic import floor_shift, held_in_dsp, low_bits, total, within
 from hwexport.targets.hdl.datapath import Datapath, Num
+from hwexport.targets.hdl.digits import digits
 from hwexport.targets.hdl.families import Family
 from hwexport.targets.hdl.logic import Wire, fit, in_luts, span
-from hwexport.targets.hdl.unrolled.sharing import digits
 
 Range = tuple[int, int]
 
@@ -146,7 +146,7 @@ def multiply(dp: Datapath, a: Num, b: Num, dsp: bool) -> Terms:
 
 
 @dataclass(frozen=True)
-class Packing:
+class SharedDsp:
     """Weights side by side in one operand of a DSP, which multiplies them all by one input."""
 
     x: Range

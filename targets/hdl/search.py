@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Graph, Value
 from hwexport.ir.sums import macs
 from hwexport.targets.hdl.designer import Design, Designer
@@ -31,7 +32,7 @@ def _least(good: Callable[[int], bool], lo: int, hi: int, within: float = 0) -> 
 class Search(Designer):
     def __init__(self, graph: Graph, request: Request) -> None:
         super().__init__(graph, request)
-        values = [*self.graph.inputs, *self.graph.producers]
+        values = self.graph.values
         self.tallest = max(values, key=lambda x: x.rows)
         self.largest = max(x.size for x in values)
         work = (layer.geometry.pixels * layer.whole.size for layer in self.layers.values())
@@ -51,7 +52,7 @@ class Search(Designer):
         shows only in a design, so its stages are made faster or slower until it just keeps up."""
         tried: dict[tuple[int, ...], Design] = {}
         floors = [
-            -(-sum(map(macs, x.nodes)) // (x.steps * MAX_MULTIPLIERS)) or 1 for x in self.loops
+            ceil_div(sum(map(macs, x.nodes)), x.steps * MAX_MULTIPLIERS) or 1 for x in self.loops
         ]
         turns = tuple(max(x.turn_for(interval), n) for x, n in zip(self.loops, floors))
         while turns not in tried:

@@ -12,6 +12,7 @@ import numpy as np
 from amaranth import hdl
 
 from hwexport.ir.bounds import Bounds
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Value
 from hwexport.targets.hdl.cost import Bill, Cost, Memory
 from hwexport.targets.hdl.datapath import Datapath, Num
@@ -39,7 +40,7 @@ class Link:
     @property
     def planes(self) -> int:
         """The beats of one row."""
-        return -(-self.channels // self.lanes)
+        return ceil_div(self.channels, self.lanes)
 
     @property
     def beats(self) -> int:

@@ -9,7 +9,7 @@ def batched(graph: Graph, count: int) -> Graph:
     """Every tensor gains a first axis. Its channels, and so its proved ranges, stay the same."""
     if count == 1:
         return graph
-    values = [*graph.inputs, *(node.output for node in graph.nodes)]
+    values = graph.values
     if count > (most := MAX_ELEMENTS // max(x.size for x in values)):
         raise InputError(
             f"--batch {count} takes a tensor past the limit of 2^28 elements. Give at most {most}."

@@ -18,9 +18,10 @@ from hwexport.ir.scan import Scan, results_of
 from hwexport.ir.sums import Conv
 from hwexport.targets.spirv.batching import batched
 from hwexport.targets.spirv.elements import Elements, Position
-from hwexport.targets.spirv.fusion import Step, partition, underlying
+from hwexport.targets.spirv.fusion import partition
 from hwexport.targets.spirv.index import Index
 from hwexport.targets.spirv.integers import Int
+from hwexport.targets.spirv.steps import Step, underlying
 from hwexport.targets.spirv.storage import Arena, element_bits
 
 

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from hwexport.targets.spirv.fusion import Step
+from hwexport.targets.spirv.costs import cost
 from hwexport.targets.spirv.general import GeneralStage
 from hwexport.targets.spirv.matrices import MatrixStage, MatrixWork
 from hwexport.targets.spirv.profiles import Profile
-from hwexport.targets.spirv.schedules import Schedule, candidates, cost
+from hwexport.targets.spirv.schedules import Schedule, candidates
 from hwexport.targets.spirv.stage import Stage
+from hwexport.targets.spirv.steps import Step
 from hwexport.targets.spirv.storage import Arena, ConstantPool
 from hwexport.targets.spirv.tiled import TiledStage
 from hwexport.targets.spirv.windows import RegisterStage

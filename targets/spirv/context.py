@@ -10,7 +10,8 @@ import numpy as np
 from hwexport.errors import ToolError
 from hwexport.ir.graph import Array
 from hwexport.targets.spirv import features
-from hwexport.targets.spirv.devices import Device, binding
+from hwexport.targets.spirv.devices import Device
+from hwexport.targets.spirv.instance import binding
 
 _FOREVER = (1 << 64) - 1
 _ADDRESS_USAGE, _ADDRESS_MEMORY = 0x20000, 0x2  # Vulkan 1.2 flags that the binding lacks

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hwexport.errors import TargetError
+from hwexport.ir.factors import ceil_div
 from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.index import Index, repeat
 from hwexport.targets.spirv.integers import Int
@@ -110,8 +111,8 @@ class Writer:
         most = min(max(int(self.profile.least_cost / chain[0].cost), 1), _MAX_MERGED)
         each = max(n for n in range(1, most + 1) if len(part) % n == 0)
         count = len(part) // each
-        height = -(-count // MAX_GROUPS)
-        width = -(-count // height)
+        height = ceil_div(count, MAX_GROUPS)
+        width = ceil_div(count, height)
         x, y = (
             Index.of(Int(m, (m.built_in(BuiltIn.WorkgroupId, axis),), 0, count - 1))
             for axis, count in enumerate((width, height))

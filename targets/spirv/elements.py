@@ -12,11 +12,11 @@ from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
 from hwexport.ir.sums import Reduce
-from hwexport.targets.spirv.fusion import Step, is_view
 from hwexport.targets.spirv.index import Index, ravel, repeat
-from hwexport.targets.spirv.integers import Accumulator, Int, fits_word, select
+from hwexport.targets.spirv.integers import Accumulator, Int, fits_word, select, words_for
 from hwexport.targets.spirv.memory import Memory
 from hwexport.targets.spirv.opcodes import Glsl, Op
+from hwexport.targets.spirv.steps import Step, is_view
 from hwexport.targets.spirv.storage import Arena, ConstantPool, Packing, element_bits
 
 Position = tuple[Index, Index]
@@ -92,7 +92,7 @@ class Elements:
         bounds, index = Bounds.of(array.min(), array.max()), index.clamped(0, array.size - 1)
         if not index.terms or bounds.min == bounds.max:
             return Int.of(self.module, int(array.flat[0 if index.terms else index.offset]))
-        count = 2 - fits_word(bounds.min, bounds.max)
+        count = words_for(bounds.min, bounds.max)
         first = index * count + self.pool.add(array.astype(f"<i{4 * count}"))
         words = tuple(self.memory.load("weights", first + i) for i in range(count))
         return Int(self.module, words, bounds.min, bounds.max)

@@ -10,7 +10,7 @@ from hwexport.progress import working
 from hwexport.targets.spirv.batching import batched
 from hwexport.targets.spirv.choices import stage_for
 from hwexport.targets.spirv.dispatches import MAX_ITERATIONS, Kernel, Writer, chains
-from hwexport.targets.spirv.fusion import Step, partition, underlying
+from hwexport.targets.spirv.fusion import partition
 from hwexport.targets.spirv.loops import plan_loop
 from hwexport.targets.spirv.memory import Buffer
 from hwexport.targets.spirv.opcodes import FEATURES, Capability
@@ -27,6 +27,7 @@ from hwexport.targets.spirv.plan import (
 )
 from hwexport.targets.spirv.profiles import Profile
 from hwexport.targets.spirv.stage import Stage
+from hwexport.targets.spirv.steps import Step, underlying
 from hwexport.targets.spirv.storage import Arena, ConstantPool
 
 Files = dict[str, bytes]

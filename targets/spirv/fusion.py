@@ -2,70 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 from hwexport.ir.graph import Graph, Node, Value
-from hwexport.ir.movement import Movement, Reshape
+from hwexport.ir.movement import Movement
 from hwexport.ir.pointwise import Pointwise
 from hwexport.ir.scan import Result, Scan
 from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
+from hwexport.targets.spirv.steps import Step, is_row_reduction, is_view, underlying
 from hwexport.targets.spirv.strides import Strides, strides_of
 
 _MAX_INLINE_COST, _MAX_REPEATED_COST = 64, 8
 _MAX_EPILOGUE = 8
 _SHORT_ROW = 256
-
-
-@dataclass(frozen=True)
-class Step:
-    """The nodes that compute one stored tensor from others."""
-
-    result: Value
-    nodes: tuple[Node, ...]
-    reads: tuple[Value, ...]
-    others: tuple[Value, ...] = ()
-    """A scan stores its results beside that."""
-
-    @property
-    def label(self) -> str:
-        return (self.scan or self.window or self.product or self.nodes[-1]).label
-
-    @property
-    def graph(self) -> Graph:
-        return Graph(self.reads, self.nodes, (self.result,))
-
-    @property
-    def source(self) -> Value:
-        """The stored tensor that the window slides over."""
-        assert self.window
-        return underlying(self.graph, self.window.inputs[0])
-
-    @property
-    def window(self) -> Node | None:
-        return next((node for node in self.nodes if isinstance(node.op, Conv | Pool)), None)
-
-    @property
-    def scan(self) -> Node | None:
-        return next((node for node in self.nodes if isinstance(node.op, Scan)), None)
-
-    @property
-    def product(self) -> Node | None:
-        return next((node for node in self.nodes if isinstance(node.op, MatMul)), None)
-
-
-def is_view(node: Node) -> bool:
-    """A reshape that keeps rows and channels leaves the stored form as it is."""
-    return isinstance(node.op, Reshape) and node.output.channels == node.inputs[0].channels
-
-
-def is_row_reduction(node: Node) -> bool:
-    return isinstance(node.op, Reduce) and node.op.axis == len(node.output.shape) - 1
-
-
-def underlying(graph: Graph, x: Value) -> Value:
-    while (node := graph.producers.get(x)) and is_view(node):
-        x = node.inputs[0]
-    return x
 
 
 def _epilogue_ends(graph: Graph, stored: set[Value]) -> tuple[set[Value], set[Node]]:

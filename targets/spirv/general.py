@@ -1,14 +1,14 @@
 """The stage for everything but convolutions and pools."""
 
-from hwexport.ir.factors import divisors
+from hwexport.ir.factors import ceil_div, divisors
 from hwexport.ir.graph import Value
 from hwexport.ir.pointwise import Pointwise
 from hwexport.ir.sums import Reduce
 from hwexport.targets.spirv.elements import Elements
-from hwexport.targets.spirv.fusion import Step, is_row_reduction, is_view
 from hwexport.targets.spirv.index import Index, repeat
 from hwexport.targets.spirv.profiles import Profile
 from hwexport.targets.spirv.stage import Stage
+from hwexport.targets.spirv.steps import Step, is_row_reduction, is_view
 from hwexport.targets.spirv.storage import Packing
 
 _ELEMENT, _GROUP, _PLANES = 8, 150, 4
@@ -29,12 +29,12 @@ class GeneralStage(Stage):
 
     def __init__(self, step: Step, profile: Profile) -> None:
         self.step, y, workgroup = step, Packing.of(step.result), profile.workgroup
-        self._row_blocks = -(-y.rows // workgroup) if y.rows >= 4 * workgroup else 0
+        self._row_blocks = ceil_div(y.rows, workgroup) if y.rows >= 4 * workgroup else 0
         """With enough rows to fill them, workgroups keep to the same planes."""
         few = max(d for d in divisors(y.planes) if d <= _PLANES) if self._row_blocks else 1
         self._planes = y.planes if any(map(is_row_reduction, step.nodes)) else few
         self._chunks = y.planes // self._planes
-        self.groups = self._row_blocks * self._chunks or -(-y.rows * self._chunks // workgroup)
+        self.groups = self._row_blocks * self._chunks or ceil_div(y.rows * self._chunks, workgroup)
         sizes = (
             max(x.size for x in (n.output, *n.inputs * isinstance(n.op, Reduce)))
             for n in step.nodes

@@ -14,6 +14,10 @@ def fits_word(lo: int, hi: int) -> bool:
     return lo >= -(1 << 31) and hi < 1 << 31
 
 
+def words_for(lo: int, hi: int) -> int:
+    return 1 if fits_word(lo, hi) else 2
+
+
 @dataclass(frozen=True)
 class Int:
     module: Module
@@ -47,7 +51,7 @@ class Int:
         lo, hi = max(lo, self.lo), min(hi, self.hi)
         if lo >= hi:
             return self.like(lo)
-        return replace(self, words=self.words[: 2 - fits_word(lo, hi)], lo=lo, hi=hi)
+        return replace(self, words=self.words[: words_for(lo, hi)], lo=lo, hi=hi)
 
     def _result(self, lo: int, hi: int, *words: int) -> Int:
         # Ranges over all channels can overshoot; the graph proves that each value fits 64 bits.

@@ -14,11 +14,11 @@ from hwexport.ir.scan import Scan
 from hwexport.targets.spirv.cells import Cell, CellElements, samples_of, with_joint_products
 from hwexport.targets.spirv.choices import stage_for
 from hwexport.targets.spirv.elements import Elements
-from hwexport.targets.spirv.fusion import Step
 from hwexport.targets.spirv.index import Index, repeat
 from hwexport.targets.spirv.opcodes import Semantics
 from hwexport.targets.spirv.profiles import Profile
 from hwexport.targets.spirv.stage import Repetition, Stage, SumStage
+from hwexport.targets.spirv.steps import Step
 from hwexport.targets.spirv.storage import ConstantPool
 
 _BARRIER, _NODE = 100, 8

@@ -5,19 +5,20 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hwexport.ir.factors import divisors
+from hwexport.ir.factors import ceil_div, divisors
 from hwexport.ir.graph import Value
 from hwexport.ir.sums import MatMul
+from hwexport.targets.spirv.costs import EPILOGUE, GROUP, PASS
 from hwexport.targets.spirv.elements import Elements
-from hwexport.targets.spirv.fusion import Step
 from hwexport.targets.spirv.index import Index, repeat
-from hwexport.targets.spirv.integers import Accumulator, Int, fits_word
+from hwexport.targets.spirv.integers import Accumulator, Int, fits_word, words_for
 from hwexport.targets.spirv.products import FloatProducts, IntegerProducts, Products
 from hwexport.targets.spirv.profiles import Profile
-from hwexport.targets.spirv.schedules import EPILOGUE, GROUP, PASS, Schedule
+from hwexport.targets.spirv.schedules import Schedule
 from hwexport.targets.spirv.stage import SumStage
+from hwexport.targets.spirv.steps import Step
 from hwexport.targets.spirv.storage import Packing
-from hwexport.targets.spirv.strides import Strides, strides_of
+from hwexport.targets.spirv.strides import Strides
 from hwexport.targets.spirv.work import FLOATS
 
 _ROWS, _PLANES = (1, 2, 3, 4), (1, 2, 3, 4, 6, 8)
@@ -43,12 +44,12 @@ class MatrixWork:
         if all(fits_word(x.bounds.min, x.bounds.max) for x in (a, b)):
             peak = a.channels * math.prod(max(x.bounds.magnitude.max(), 1) for x in (a, b))
             products += [n for n in ("float", "double") if peak < 1 << FLOATS[n].width - 1]
-        places = [strides_of(step.graph, x) for x in (a, b)]
+        places = step.factors
         packed = all(p and _lies_in_words(p) for p in places) and a.channels % 4 == 0
         signed = any(p and p.source.bounds.signed for p in places)
         if packed and signed and node.op.transposed and fits_word(y.min, y.max):
             products.append("dot")
-        words, result = 2 - fits_word(y.min, y.max), Packing.of(step.result)
+        words, result = words_for(y.min, y.max), Packing.of(step.result)
         matrices = math.prod(a.shape[:-2])
         return MatrixWork(matrices, a.shape[-2], a.channels, result, words, tuple(products))
 
@@ -59,11 +60,11 @@ class MatrixWork:
         """
         width, height = (s.width, workgroup // s.width) if s.spread == "patch" else (1, 1)
         tall, wide = s.pixels * width, s.channels * height
-        return self.matrices, -(-self.rows // tall), -(-self.result.channels // wide)
+        return self.matrices, ceil_div(self.rows, tall), ceil_div(self.result.channels, wide)
 
     def groups(self, s: Schedule, workgroup: int) -> int:
         count = math.prod(self.blocks(s, workgroup))
-        return count if s.spread == "patch" else -(-count // workgroup)
+        return count if s.spread == "patch" else ceil_div(count, workgroup)
 
     def group_cost(self, s: Schedule, profile: Profile) -> float:
         outputs = s.pixels * min(s.channels, self.result.channels)
@@ -109,7 +110,7 @@ class MatrixStage(SumStage):
         self.groups = work.groups(schedule, profile.workgroup)
         self.cost = work.group_cost(schedule, profile)
         self._transposed = step.product.op.transposed
-        self._places = {x: strides_of(step.graph, x) for x in self.node.inputs}
+        self._places = dict(zip(self.node.inputs, step.factors))
 
     def _locate(self, code: Elements, group: Index) -> tuple[Index, list[Index], Index, int | None]:
         """An invocation's matrix, rows and tile of channels, and the test that it has any."""

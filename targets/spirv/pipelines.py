@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hwexport.errors import InputError
-from hwexport.folder import write_file
+from hwexport.swap import write_file
 from hwexport.targets.spirv.context import Context
 from hwexport.tools.locate import cache_folder
 

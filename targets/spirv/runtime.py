@@ -9,8 +9,9 @@ import numpy as np
 from hwexport.errors import TargetError, ToolError
 from hwexport.ir.graph import Array
 from hwexport.targets.spirv.context import Buffer, Context
-from hwexport.targets.spirv.devices import Device, binding
+from hwexport.targets.spirv.devices import Device
 from hwexport.targets.spirv.dispatches import MAX_BINDINGS
+from hwexport.targets.spirv.instance import binding
 from hwexport.targets.spirv.memory import PUSHED_BYTES
 from hwexport.targets.spirv.pipelines import compile_kernels
 from hwexport.targets.spirv.plan import FOLDER, WEIGHTS_FILE, Binding, Plan, Region

@@ -1,15 +1,11 @@
-"""The ways to spread a convolution or pool over a device, and which is likely to be fastest.
-
-Every schedule gives the same bits.
-"""
+"""The ways to spread a convolution or pool over a device. All give the same bits."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from hwexport.ir.factors import divisors
+from hwexport.ir.factors import ceil_div, divisors
 from hwexport.targets.spirv.profiles import Profile
 from hwexport.targets.spirv.work import FLOATS, Work
 
@@ -19,7 +15,6 @@ TILE_WIDTH, TILE_DEPTH = 16, 8
 """A tiled workgroup's invocations along the pixels, and the words of one step along the sum."""
 
 _PIXELS, _PLANES = (1, 2, 3, 4, 5, 7), (1, 2, 3, 4, 6, 8, 12, 16)
-EPILOGUE, PASS, GROUP, _SCATTERED = 12, 60, 150, 10
 
 
 @dataclass(frozen=True)
@@ -51,65 +46,14 @@ class Schedule:
         return FLOATS[self.product].fields if self.product in FLOATS else 1
 
 
-def _over(n: int, size: int) -> int:
-    return -(-n // size)
-
-
 def blocks(work: Work, s: Schedule, workgroup: int) -> tuple[tuple[int, ...], int]:
     """The workgroups along the pixels (for `patch`: images, down, across), and the channels."""
-    g, tiles = work.geometry, _over(work.result.channels, s.channels)
+    g, tiles = work.geometry, ceil_div(work.result.channels, s.channels)
     if s.spread == "patch":
-        down = _over(g.out_height, s.pixels * workgroup // s.width)
-        return (g.images, down, _over(g.out_width, s.width)), tiles
+        down = ceil_div(g.out_height, s.pixels * workgroup // s.width)
+        return (g.images, down, ceil_div(g.out_width, s.width)), tiles
     along = {"flat": workgroup, "channels": 1, "tiled": TILE_WIDTH}[s.spread]
-    return (_over(g.pixels, s.pixels * along),), _over(tiles, workgroup // along)
-
-
-def _load_cost(work: Work, s: Schedule, profile: Profile) -> float:
-    """Of one word for every invocation, with the test for padding."""
-    g = work.geometry
-    if s.spread == "channels":
-        return 2 if work.groups == 1 else min(_SCATTERED, profile.load_cost)
-    if not profile.addresses:
-        return profile.load_cost
-    if s.spread == "flat":
-        return 3 if work.keeps_pixels else profile.load_cost
-    runs = profile.workgroup // s.width if g.x.stride == 1 else profile.workgroup
-    return 3 if runs == 1 else min(2 + 2 * runs, _SCATTERED)
-
-
-def group_cost(work: Work, s: Schedule, profile: Profile) -> float:
-    """The instructions that one workgroup runs, roughly."""
-    g, (uy, ux, cells) = work.geometry, s.unroll
-    channels = min(s.channels, work.result.channels)
-    outputs, units = s.pixels * channels, _over(channels, s.fields)
-    packed = s.product in ("dot", "matrix")
-    terms = g.taps * (work.cells if packed else work.inputs)
-    each = {"integer": 3 * work.words**3, "dot": 1, "matrix": 0.125}.get(s.product, 1)
-    cost = s.pixels * units * terms * (each if work.weight_bits else 1)
-    cost += GROUP + outputs * (EPILOGUE + profile.load_cost / work.result.lanes / 2)
-    if s.spread == "tiled":
-        depth = _over(g.taps * work.cells, TILE_DEPTH) * TILE_DEPTH
-        staged = s.pixels * TILE_WIDTH / profile.workgroup + s.channels / TILE_WIDTH
-        read = (s.pixels + s.channels) * (0.25 if s.product == "matrix" else 2)
-        return cost + depth * (staged * profile.load_cost + read + PASS / TILE_DEPTH)
-    rows = s.pixels * uy
-    if s.spread == "patch" and g.y.dilation == 1:  # pixels above each other share their inputs
-        rows = min(rows, (s.pixels - 1) * g.y.stride + uy)
-    reads, starts = g.taps * rows / uy, _over(channels, work.sharing)
-    words = max(_over(starts * work.inputs, work.source.lanes), work.cells)
-    cost += reads * (words * _load_cost(work, s, profile) + starts * work.inputs * 3 * (not packed))
-    if work.weight_bits:
-        widened = profile.addresses and s.spread != "channels"
-        cost += units * terms * (0.4 if widened else profile.load_cost / 4 if packed else 3)
-    passes, rounds = g.taps * work.cells // (uy * ux * cells), dict(work.rounds).get(s.product, 1)
-    cost += (passes > 1) * passes * (PASS + s.pixels * units * work.words)
-    return cost + (rounds - 1) * outputs * 6
-
-
-def cost(work: Work, s: Schedule, profile: Profile) -> float:
-    along, across = blocks(work, s, profile.workgroup)
-    return profile.waves(math.prod(along) * across) * group_cost(work, s, profile)
+    return (ceil_div(g.pixels, s.pixels * along),), ceil_div(tiles, workgroup // along)
 
 
 def _products(work: Work, spread: Spread, profile: Profile) -> list[str]:
@@ -135,14 +79,14 @@ def _tiled(work: Work, profile: Profile) -> Iterator[Schedule]:
 
 def _unrolled(work: Work, s: Schedule, profile: Profile) -> Iterator[Schedule]:
     """The longest passes that the profile allows, for each box of taps."""
-    g, units = work.geometry, _over(min(s.channels, work.result.channels), s.fields)
+    g, units = work.geometry, ceil_div(min(s.channels, work.result.channels), s.fields)
     each = 1 if s.product == "dot" else work.cell_inputs
     each *= work.words**3 if s.product == "integer" else 1
     each *= (
         4 if profile.addresses and s.spread == "channels" else 1
     )  # its weights are picked by lane
     room = profile.body // (s.pixels * max(units * each, 4))
-    cells = divisors(work.cells // dict(work.rounds).get(s.product, 1))
+    cells = divisors(work.cells // work.rounds_of(s.product))
     columns = max(d for d in divisors(g.x.kernel) if d <= max(room, 1))
     for uy, ux in dict.fromkeys([(1, 1), (1, columns), (g.y.kernel, 1), (g.y.kernel, g.x.kernel)]):
         if uy * ux <= max(room, 1):

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from hwexport.ir.graph import Node
 from hwexport.ir.sums import macs
 from hwexport.targets.spirv.elements import Elements
-from hwexport.targets.spirv.fusion import Step
 from hwexport.targets.spirv.index import Index
 from hwexport.targets.spirv.integers import Int
 from hwexport.targets.spirv.schedules import Schedule
+from hwexport.targets.spirv.steps import Step
 from hwexport.targets.spirv.storage import Packing
 
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hwexport.ir.bounds import Bounds
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.sums import Conv, Pool
 from hwexport.ir.window import Geometry
-from hwexport.targets.spirv.fusion import Step
 from hwexport.targets.spirv.integers import fits_word
+from hwexport.targets.spirv.steps import Step
 
 _ALIGNMENT = 16
 
@@ -50,7 +51,7 @@ class Packing:
 
     @property
     def planes(self) -> int:
-        return -(-self.channels // self.lanes)
+        return ceil_div(self.channels, self.lanes)
 
     @property
     def words(self) -> int:
@@ -134,4 +135,4 @@ class Arena:
 
 
 def _aligned(words: int) -> int:
-    return -(-words // _ALIGNMENT) * _ALIGNMENT
+    return ceil_div(words, _ALIGNMENT) * _ALIGNMENT

@@ -2,15 +2,16 @@
 
 import numpy as np
 
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.sums import Conv
 from hwexport.targets.spirv.elements import Elements
-from hwexport.targets.spirv.fusion import Step
 from hwexport.targets.spirv.index import Index, repeat
 from hwexport.targets.spirv.integers import Int
 from hwexport.targets.spirv.opcodes import Op
 from hwexport.targets.spirv.places import Place
 from hwexport.targets.spirv.profiles import Profile
 from hwexport.targets.spirv.schedules import TILE_DEPTH, TILE_WIDTH, Schedule
+from hwexport.targets.spirv.steps import Step
 from hwexport.targets.spirv.storage import ConstantPool
 from hwexport.targets.spirv.tiles import CooperativeTiles, RegisterTiles
 from hwexport.targets.spirv.windows import WindowStage
@@ -32,7 +33,7 @@ class TiledStage(WindowStage):
         assert isinstance(self.op, Conv)
         self.m = schedule.pixels * TILE_WIDTH
         self.n = schedule.channels * profile.workgroup // TILE_WIDTH
-        self.steps = -(-work.geometry.taps * work.cells // TILE_DEPTH)
+        self.steps = ceil_div(work.geometry.taps * work.cells, TILE_DEPTH)
         outputs = np.arange(self.across * self.n).clip(max=work.result.channels - 1)
         cells = np.pad(self.op.weights, ((0, 0), (0, 0), (0, -work.inputs % 4)))[outputs]
         rows = cells.astype(np.int8).reshape(len(outputs), -1).view("<u4")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hwexport.errors import TargetError
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.interpreter import run
 from hwexport.progress import working
@@ -15,12 +16,13 @@ from hwexport.targets.spirv.batching import batched
 from hwexport.targets.spirv.choices import ranked, work_of
 from hwexport.targets.spirv.devices import Device
 from hwexport.targets.spirv.export import Files, compile_steps, export
-from hwexport.targets.spirv.fusion import Step, partition
+from hwexport.targets.spirv.fusion import partition
 from hwexport.targets.spirv.matrices import MatrixWork
 from hwexport.targets.spirv.plan import Plan, Tuning
 from hwexport.targets.spirv.profiles import Profile
 from hwexport.targets.spirv.runtime import Runtime
 from hwexport.targets.spirv.schedules import Schedule
+from hwexport.targets.spirv.steps import Step
 from hwexport.targets.spirv.work import Work
 
 _HOPELESS = 3
@@ -53,7 +55,7 @@ def shortlist(work: Work | MatrixWork, profile: Profile, count: int) -> list[Sch
     likely = [s for s, cost in costs.items() if cost < limit]
     ways = {(s.spread, s.product): s for s in reversed(likely)}
     tiles = {(s.spread, s.product, s.pixels, s.channels): s for s in reversed(likely)}
-    first = sorted(ways.values(), key=likely.index)[: -(-count // 3)]
+    first = sorted(ways.values(), key=likely.index)[: ceil_div(count, 3)]
     return list(dict.fromkeys([*first, *sorted(tiles.values(), key=likely.index), *likely]))[:count]
 
 

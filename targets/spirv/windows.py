@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.sums import Conv, Pool
+from hwexport.targets.spirv.costs import group_cost
 from hwexport.targets.spirv.elements import Elements
-from hwexport.targets.spirv.fusion import Step
 from hwexport.targets.spirv.index import Index, repeat
 from hwexport.targets.spirv.integers import Accumulator, Int
 from hwexport.targets.spirv.places import Place, Tap
@@ -23,8 +24,9 @@ from hwexport.targets.spirv.products import (
     Weights,
 )
 from hwexport.targets.spirv.profiles import Profile
-from hwexport.targets.spirv.schedules import Schedule, blocks, group_cost
+from hwexport.targets.spirv.schedules import Schedule, blocks
 from hwexport.targets.spirv.stage import SumStage
+from hwexport.targets.spirv.steps import Step
 from hwexport.targets.spirv.storage import ConstantPool
 from hwexport.targets.spirv.work import FLOATS, Work
 
@@ -70,9 +72,9 @@ class RegisterStage(WindowStage):
     ) -> None:
         super().__init__(step, work, schedule, profile)
         g, fields, (uy, ux, cells) = work.geometry, schedule.fields, schedule.unroll
-        self.units = -(-min(schedule.channels, work.result.channels) // fields)
+        self.units = ceil_div(min(schedule.channels, work.result.channels), fields)
         self.passes = work.cells // cells, g.y.kernel // uy, g.x.kernel // ux
-        tiles = -(-work.result.channels // schedule.channels)
+        tiles = ceil_div(work.result.channels, schedule.channels)
         self.pitch = min(tiles, profile.workgroup) if schedule.spread == "channels" else 1
         """The tiles whose weights alternate word by word, since neighbours load them together."""
         self.products = self._choose_products()
@@ -132,7 +134,7 @@ class RegisterStage(WindowStage):
         channels = self.channels(tile, self.units * self.schedule.fields)
         m, y, kind = code.module, self.node.output.bounds, getattr(self.op, "kind", "sum")
         sums = [[Accumulator(m, kind, y.min, y.max) for _ in channels] for _ in places]
-        rounds = dict(self.work.rounds).get(self.schedule.product, 1)
+        rounds = self.work.rounds_of(self.schedule.product)
         with repeat(m, rounds) as outer, self.products.round(code, sums):
             with repeat(m, passes // rounds) as inner:
                 turn = outer * (passes // rounds) + inner

@@ -7,11 +7,11 @@ import numpy as np
 
 from hwexport.errors import InputError
 from hwexport.ir.bounds import Bounds
-from hwexport.ir.factors import divisors
+from hwexport.ir.factors import ceil_div, divisors
 from hwexport.ir.graph import Node, Value
 from hwexport.ir.sums import Conv, Pool
 from hwexport.ir.window import Geometry
-from hwexport.targets.spirv.integers import fits_word
+from hwexport.targets.spirv.integers import fits_word, words_for
 from hwexport.targets.spirv.storage import Packing
 
 
@@ -67,11 +67,14 @@ class Work:
             if bits > 32:
                 raise InputError(f"Node {node.label!r} has weights of more than 32 bits.")
             rounds = _rounds(op, x.bounds, together)
-        geometry, words = Geometry.of(op.window, x.shape), 2 - fits_word(y.bounds.min, y.bounds.max)
+        geometry, words = Geometry.of(op.window, x.shape), words_for(y.bounds.min, y.bounds.max)
         parts = tuple(rounds.items())
         return Work(
             geometry, source, Packing.of(result), groups, together, words, int(op.fill), bits, parts
         )
+
+    def rounds_of(self, product: str) -> int:
+        return dict(self.rounds).get(product, 1)
 
     @property
     def inputs(self) -> int:
@@ -80,7 +83,7 @@ class Work:
 
     @property
     def cells(self) -> int:
-        return -(-self.inputs // self.cell_inputs)
+        return ceil_div(self.inputs, self.cell_inputs)
 
     @property
     def sharing(self) -> int:

@@ -6,7 +6,7 @@ import pytest
 from onnxruntime import quantization
 
 import hwexport
-from hwexport.frontend.operators.quantized import QONNX
+from hwexport.frontend.operators.qonnx import QONNX
 from tests.support.builder import Net, oracle, quantized
 from tests.support.targets import check_both, check_spirv
 

@@ -20,7 +20,7 @@ def _give_up(*_):
 def main(first=0, count=2100):
     load_cxx_runtime()  # before NumPy, or the validation layer cannot load
     from hwexport.errors import Refusal
-    from hwexport.frontend.importer import LOWERINGS
+    from hwexport.frontend.call import LOWERINGS
     from tests.hunt.cases import draw
     from tests.hunt.checks import Failure, check
     from tests.hunt.shrink import shrink

@@ -10,6 +10,7 @@ import onnx
 import hwexport
 from hwexport import engines
 from hwexport.compiler import compile_onnx
+from hwexport.config import gather
 from hwexport.errors import Refusal
 from hwexport.folder import Export, read_hwx
 from hwexport.frontend.gradient import with_gradients
@@ -17,13 +18,12 @@ from hwexport.frontend.importer import import_model
 from hwexport.ir import hwx
 from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
-from hwexport.options import gather
 from hwexport.passes import BEFORE_GRADIENTS, optimize
 from hwexport.targets.spirv.batching import batched
+from hwexport.targets.spirv.choices import work_of
 from hwexport.targets.spirv.fusion import partition
 from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.tuning import shortlist
-from hwexport.targets.spirv.work import Work
 from tests.hunt.tolerance import spread
 from tests.support.builder import oracle
 from tests.support.kernels import check_kernels, profile_named
@@ -90,8 +90,7 @@ def _check_ranges(model, codes):
 def _check_spirv(model, codes, profile, batch, schedules, dispatch_cost, staged):
     profile, r, chosen = profile_named(profile), random.Random(schedules), {}
     for index, step in enumerate(partition(batched(model.graph, batch))):
-        if step.window and schedules:
-            work = Work.of(step.window, step.result)
+        if schedules and (work := work_of(step)):
             chosen[index] = r.choice(shortlist(work, profile, r.choice([8, sys.maxsize])))
     tuning = Tuning(schedules=chosen, dispatch_cost=dispatch_cost)
     inputs = [x[: len(x) // batch * batch] for x in codes]
@@ -101,7 +100,7 @@ def _check_spirv(model, codes, profile, batch, schedules, dispatch_cost, staged)
 def _design(path, graph, pace=None, **options):
     """A request that cannot be met is eased, so that every case is simulated."""
     if pace:
-        options["ii"] = pace * max(x.rows for x in (*graph.inputs, *graph.producers))
+        options["ii"] = pace * max(x.rows for x in graph.values)
     for dropped in (), ("latency", "clock"), ("layers", "part"), ("ii", "interface"):
         options = {key: item for key, item in options.items() if key not in dropped}
         try:

@@ -4,7 +4,7 @@ import numpy as np
 from onnx import helper, parser
 
 from hwexport.frontend.operators.activations import FUNCTIONS
-from hwexport.frontend.operators.quantized import QONNX
+from hwexport.frontend.operators.qonnx import QONNX
 from tests.hunt.sketch import SIZES, Discard, value_info
 
 RULES = []

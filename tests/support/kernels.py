@@ -22,6 +22,7 @@ from hwexport.targets.spirv import devices
 from hwexport.targets.spirv.choices import ranked, work_of
 from hwexport.targets.spirv.export import export
 from hwexport.targets.spirv.fusion import partition
+from hwexport.targets.spirv.instance import binding, complaints
 from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.profiles import PROFILES
 from hwexport.targets.spirv.runtime import Runtime
@@ -85,7 +86,7 @@ def schedules_of(graph, profile):
 @contextmanager
 def barriers_checked():
     """The validation layer cannot tell hazards between kernels that read and write one binding."""
-    vk, commands = devices.binding(), mock.Mock()
+    vk, commands = binding(), mock.Mock()
     for name in (names := ("vkCmdDispatch", "vkCmdPipelineBarrier")):
         getattr(commands, name).side_effect = getattr(vk, name)
     with mock.patch.multiple(vk, **{name: getattr(commands, name) for name in names}):
@@ -108,7 +109,7 @@ def check_kernels(graph, profile, batch=1, tuning=None, staged=False, inputs=Non
         for x in graph.inputs
     ]
     expected, device = run(graph, inputs), devices.choose_device(None, validate=True)
-    devices.complaints.clear()
+    complaints.clear()
     with (
         barriers_checked(),
         closing(Runtime(files.__getitem__, plan, device, staged, cached=False)) as runtime,
@@ -117,7 +118,7 @@ def check_kernels(graph, profile, batch=1, tuning=None, staged=False, inputs=Non
             outputs = runtime.run([x[part] for x in inputs])
             for index, (found, truth) in enumerate(zip(outputs, expected, strict=True)):
                 np.testing.assert_array_equal(found.ravel(), truth[part].ravel(), f"output {index}")
-    assert not devices.complaints, devices.complaints[0]
+    assert not complaints, complaints[0]
     return plan
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hwexport.frontend.call import Call, lowers
+from hwexport.frontend.call import MICROSOFT, Call, lowers
 from hwexport.frontend.tensor import Tensor
 from hwexport.ir.graph import Array
 from hwexport.ir.real import Rounding
@@ -128,7 +128,7 @@ def gelu_of(x: Tensor, approximate: str) -> Tensor:
     return x.map("Gelu", lambda v: v * _gelu_gate(v, approximate)[0], slope)
 
 
-@lowers("Gelu", domains=("", "com.microsoft"))
+@lowers("Gelu", domains=("", *MICROSOFT))
 def gelu(call: Call) -> Tensor:
     return gelu_of(call[0], call.choice("approximate", "none", ("none", "tanh")))
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from hwexport.frontend.call import Call, lowers
 from hwexport.frontend.operators.activations import mapped
+from hwexport.frontend.operators.gathers import gather_along
 from hwexport.frontend.operators.matrices import product
 from hwexport.frontend.operators.normalization import divide_by_norm
-from hwexport.frontend.operators.shapes import gather_along
 from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
 from hwexport.ir.real import ArgMax, Softmax
 

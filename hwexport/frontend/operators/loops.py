@@ -16,8 +16,8 @@ import onnx
 from hwexport.frontend import nodes
 from hwexport.frontend.call import Call, Scope, lowers
 from hwexport.frontend.folding import initializers
-from hwexport.frontend.operators.shapes import gather_along
-from hwexport.frontend.scans import scan
+from hwexport.frontend.operators.gathers import gather_along
+from hwexport.frontend.scans import scan, turned
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.graph import Array
 from hwexport.ir.scan import MAX_STEPS
@@ -232,9 +232,6 @@ def scan_(call: Call) -> list[Tensor]:
     def layout(side: str, length: int) -> Iterable[tuple[int, int]]:
         keys = f"scan_{side}_axes", f"scan_{side}_directions"
         return zip(*(call.attribute(key, [0] * length) for key in keys), strict=True)
-
-    def turned(x: Tensor, backwards: int) -> Tensor:
-        return x.take(0, np.arange(x.shape[0])[::-1]) if backwards else x
 
     names, emitted = body.inputs[count:], body.outputs[count:]
     given = zip(names, call.inputs[count:], layout("input", len(names)), strict=True)

@@ -1,4 +1,4 @@
-"""Operators of models that are quantized already: QDQ, QOperator and QONNX."""
+"""Operators of models that are quantized already: QDQ and QOperator."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hwexport.frontend.call import Call, lowers, numpy_type
+from hwexport.frontend.call import MICROSOFT, Call, lowers, numpy_type
 from hwexport.frontend.operators.activations import apply_function
 from hwexport.frontend.operators.arithmetic import integer_range
 from hwexport.frontend.operators.matrices import general_product, product
@@ -14,9 +14,6 @@ from hwexport.frontend.operators.normalization import softmax_of
 from hwexport.frontend.operators.windows import average, convolve
 from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
 from hwexport.ir.graph import Array
-
-MICROSOFT = ("com.microsoft",)
-QONNX = "qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas"
 
 
 def _spread(parameter: Any, x: Tensor, axis: int, block: int = 0) -> Array:
@@ -35,7 +32,7 @@ def _format(call: Call, x: Tensor, at: int, axis: int, block: int) -> tuple[Arra
     return _spread(scale, x, axis, block), _spread(zero, x, axis, block)
 
 
-def _on_grid(x: Tensor, scale: Array, zero: Array) -> Tensor:
+def on_grid(x: Tensor, scale: Array, zero: Array) -> Tensor:
     return replace((x - zero) * scale, quantized=x.is_constant)
 
 
@@ -44,7 +41,7 @@ def _dequantized(call: Call, at: int, axis: int = 1, block: int = 0) -> Tensor:
     x = call[at]
     if not x.is_integer and not x.is_constant:
         raise Unsupported(f"it reads {x.dtype.name} at run time, and only integers are supported")
-    return _on_grid(x, *_format(call, x, at + 1, axis, block)).typed(call[at + 1].dtype)
+    return on_grid(x, *_format(call, x, at + 1, axis, block)).typed(call[at + 1].dtype)
 
 
 def _quantized(
@@ -56,10 +53,10 @@ def _quantized(
     if "float" in dtype.name:
         raise Unsupported(f"it quantizes to {dtype.name}, and only integers are supported")
     scale, zero = _format(call, x, at, axis, block)
-    return _rounded(x, "even", scale, zero, *integer_range(dtype)).typed(dtype)
+    return rounded(x, "even", scale, zero, *integer_range(dtype)).typed(dtype)
 
 
-def _rounded(x: Tensor, mode: Any, scale: Array, zero: Any, lo: float, hi: float) -> Tensor:
+def rounded(x: Tensor, mode: Any, scale: Array, zero: Any, lo: float, hi: float) -> Tensor:
     if x.is_constant and np.all(scale) and x.dtype == np.float32:
         # A tie falls where the single-precision quotient puts it.
         x, scale = x.like(x.array.astype(np.float32) / scale.astype(np.float32)), floats(1)
@@ -172,73 +169,3 @@ def qlinear_concat(call: Call) -> Tensor:
 def qlinear_where(call: Call) -> Tensor:
     a, b = (_quantized(call, _dequantized(call, at), 7, call[1].dtype) for at in (1, 4))
     return call[0].select(a, b)
-
-
-def _qonnx_round(call: Call, default: str, x: Tensor, scale: Array, lo: float, hi: float) -> Tensor:
-    mode = call.attribute("rounding_mode", default).upper()
-    direct = {"ROUND": "even", "HALF_EVEN": "even", "FLOOR": "floor", "CEIL": "ceil"}
-    if mode in direct:
-        return _rounded(x, direct[mode], scale, 0, lo, hi)
-    # The other modes treat both signs alike: this is what each does to a magnitude.
-    symmetric = {
-        "DOWN": ("floor", 0),
-        "ROUND_TO_ZERO": ("floor", 0),
-        "UP": ("ceil", 0),
-        "HALF_UP": ("floor", 0.5),
-        "HALF_DOWN": ("ceil", -0.5),
-    }
-    if mode not in symmetric:
-        raise Unsupported(f"rounding_mode={mode} is not supported")
-    direction, nudge = symmetric[mode]
-    above, below = (
-        _rounded(side + nudge * scale, direction, scale, 0, 0, limit)
-        for side, limit in ((x, hi), (-x, -lo))
-    )
-    return (above - below).clip(lo, hi)
-
-
-def _bit_width(call: Call, at: int) -> int:
-    widths = np.unique(call.constant(at, "bit width"))
-    if len(widths) != 1 or widths[0] != int(widths[0]) or widths[0] < 1:
-        raise Unsupported("its bit width is not one positive whole number")
-    return int(widths[0])
-
-
-def _code_range(call: Call, bits: int) -> tuple[int, int]:
-    narrow = call.attribute("narrow", 0)
-    if call.attribute("signed", 1):
-        return -(1 << bits - 1) + narrow, (1 << bits - 1) - 1
-    return 0, (1 << bits) - 1 - narrow
-
-
-def _bipolar(x: Tensor) -> Tensor:
-    return x.round("floor", zero=1, lo=0, hi=1) * 2 - 1
-
-
-@lowers("Quant", "IntQuant", domains=QONNX, folds=True)
-def quant(call: Call) -> Tensor:
-    scale, zero = floats(call.constant(1, "scale")), floats(call.constant(2, "zeropoint"))
-    x, bits = call[0] + zero * scale, _bit_width(call, 3)
-    lo, hi = _code_range(call, bits)
-    if bits == 1 and call.attribute("signed", 1):
-        call.without_effect("rounding_mode")  # one signed bit is the sign
-        return _on_grid(_bipolar(x), scale, zero)
-    return _on_grid(_qonnx_round(call, "ROUND", x, scale, lo, hi), scale, zero)
-
-
-@lowers("BipolarQuant", domains=QONNX, folds=True)
-def bipolar_quant(call: Call) -> Tensor:
-    return _on_grid(_bipolar(call[0]), floats(call.constant(1, "scale")), floats(0))
-
-
-@lowers("Trunc", domains=QONNX, folds=True)
-def trunc(call: Call) -> Tensor:
-    scale, zero = floats(call.constant(1, "scale")), floats(call.constant(2, "zeropoint"))
-    codes, bits = (call[0] + zero * scale).round("even", scale), _bit_width(call, 3)
-    if len(call.operands) == 5:  # the first version drops low bits and keeps the scale
-        step = floats(2.0 ** (bits - _bit_width(call, 4)))
-        return _on_grid(_qonnx_round(call, "FLOOR", codes, step, -np.inf, np.inf), scale, zero)
-    out_scale = floats(call.constant(4, "out_scale"))
-    step = floats(2 ** np.round(np.log2(out_scale / scale)))
-    lo, hi = _code_range(call, _bit_width(call, 5))
-    return _on_grid(_qonnx_round(call, "FLOOR", codes, step, lo, hi), out_scale, zero / step)

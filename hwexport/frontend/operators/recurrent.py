@@ -11,7 +11,7 @@ import numpy as np
 from hwexport.frontend.call import Call, lowers
 from hwexport.frontend.operators.activations import FUNCTIONS
 from hwexport.frontend.operators.matrices import weighted_sum
-from hwexport.frontend.scans import scan
+from hwexport.frontend.scans import scan, turned
 from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
 from hwexport.ir.graph import Array
 
@@ -122,13 +122,9 @@ def _direction(
         held = [inputs[-1].select(*pair) for pair in zip(new, inputs)] if valid else new
         return [*held, held[0]]
 
-    *finals, y = scan(states, [*gates, *(_turned(x, backwards) for x in valid)], step)
-    y = _turned(y, backwards)
+    *finals, y = scan(states, [*gates, *(turned(x, backwards) for x in valid)], step)
+    y = turned(y, backwards)
     return [valid[0].select(y, y.like(0.0)) if valid else y, *finals]
-
-
-def _turned(x: Tensor, backwards: bool) -> Tensor:
-    return x.take(0, np.arange(x.shape[0])[::-1]) if backwards else x
 
 
 @lowers(*_GATES)
@@ -159,7 +155,7 @@ def recurrent(call: Call) -> list[Tensor]:
         own, recurring = biases[d].reshape(2, gates, units)
         functions = activations[d * len(activations) // count :]
         cell = _Cell(replace(r, data=r.array[d]), recurring, functions, limit)
-        source, matrices = _turned(x, backwards), w.array[d].reshape(gates, units, 1, features)
+        source, matrices = turned(x, backwards), w.array[d].reshape(gates, units, 1, features)
         sums = [weighted_sum(source, w, matrix) + bias for matrix, bias in zip(matrices, own)]
         states = [state.take(0, [d]).reshape((batch, units)) for state in initial]
         results.append(_direction(_update(call, cell, d, count), states, sums, valid, backwards))

@@ -4,14 +4,12 @@ import math
 
 import numpy as np
 
-from hwexport.frontend.call import Call, lowers
+from hwexport.frontend.call import MICROSOFT, Call, lowers
 from hwexport.frontend.operators.activations import gelu_of, mapped
+from hwexport.frontend.operators.gathers import gather_along
 from hwexport.frontend.operators.matrices import general_product, product
-from hwexport.frontend.operators.shapes import gather_along
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.real import Normalize, Softmax
-
-_MICROSOFT = ("com.microsoft",)
 
 
 def _plus(x: Tensor, *others: Tensor | None) -> Tensor:
@@ -24,17 +22,17 @@ def _only(call: Call, *indices: int) -> None:
             raise Unsupported(f"its input {index} is not supported; export it with no cache")
 
 
-@lowers("BiasGelu", "FastGelu", domains=_MICROSOFT)
+@lowers("BiasGelu", "FastGelu", domains=MICROSOFT)
 def bias_gelu(call: Call) -> Tensor:
     return gelu_of(_plus(call[0], call.optional(1)), "tanh" if call.type == "FastGelu" else "none")
 
 
-@lowers("QuickGelu", domains=_MICROSOFT)
+@lowers("QuickGelu", domains=MICROSOFT)
 def quick_gelu(call: Call) -> Tensor:
     return call[0] * mapped(call[0] * call.attribute("alpha", 1.702), "Sigmoid")
 
 
-@lowers("FusedMatMul", domains=_MICROSOFT)
+@lowers("FusedMatMul", domains=MICROSOFT)
 def fused_matmul(call: Call) -> Tensor:
     for name in "transBatchA", "transBatchB":
         call.choice(name, 0, (0,))
@@ -45,7 +43,7 @@ def _normalized(call: Call, x: Tensor, gain: Tensor, center: bool = True) -> Ten
     return x.apply(Normalize(x.rank - 1, call.attribute("epsilon", 1e-12), center)) * gain
 
 
-@lowers("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domains=_MICROSOFT)
+@lowers("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domains=MICROSOFT)
 def skip_norm(call: Call) -> list[Tensor]:
     """Without the outputs `mean` and `inv_std_var`."""
     if any(call.outputs[1:3]):
@@ -56,7 +54,7 @@ def skip_norm(call: Call) -> list[Tensor]:
     return [y, y, y, total]
 
 
-@lowers("EmbedLayerNormalization", domains=_MICROSOFT)
+@lowers("EmbedLayerNormalization", domains=MICROSOFT)
 def embed(call: Call) -> list[Tensor]:
     call.choice("mask_index_type", 1, (0, 1))
     ids, mask = call[0], call.optional(7)
@@ -93,7 +91,7 @@ def _attend(call: Call, parts: list[Tensor], mask: Tensor | None, bias: Tensor |
     return product(scores.apply(Softmax(3)), v).move_axis(1, 2).merged(2, 4)
 
 
-@lowers("Attention", domains=_MICROSOFT)
+@lowers("Attention", domains=MICROSOFT)
 def attention(call: Call) -> Tensor:
     """With no cache and no rotary embedding."""
     _only(call, 0, 1, 2, 3, 5)
@@ -105,7 +103,7 @@ def attention(call: Call) -> Tensor:
     return _attend(call, parts, call.optional(3), call.optional(5))
 
 
-@lowers("MultiHeadAttention", domains=_MICROSOFT)
+@lowers("MultiHeadAttention", domains=MICROSOFT)
 def multi_head_attention(call: Call) -> Tensor:
     """With separate queries, keys and values, and no cache."""
     _only(call, 0, 1, 2, 3, 4, 5)

@@ -11,6 +11,7 @@ import numpy as np
 from hwexport.frontend.call import Call, lowers
 from hwexport.frontend.operators.matrices import weighted_sum
 from hwexport.frontend.tensor import Tensor, Unsupported
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Shape
 from hwexport.ir.sums import Pool
 from hwexport.ir.window import Slide, Window
@@ -100,7 +101,7 @@ def transposed_convolution(
     Each phase of the stride is an ordinary convolution, so no product is spent on a zero.
     """
     rank, strides = len(written), [slide.stride for slide in written]
-    taps = [-(-slide.span // slide.stride) for slide in written]
+    taps = [ceil_div(slide.span, slide.stride) for slide in written]
     spread = np.zeros((*w.shape[:2], *(t * s for t, s in zip(taps, strides))))
     spread[slice(None), slice(None), *(slice(0, s.span, s.dilation) for s in written)] = w
     inputs, outputs = w.shape[0] // groups, w.shape[1]
@@ -146,7 +147,9 @@ def _pool_windows(call: Call, x: Tensor) -> tuple[Window, Window]:
         return window, window
     extended = []
     for slide, length in zip(window, x.shape[2:]):
-        last = -(-(length + slide.before + slide.after - slide.span) // slide.stride) * slide.stride
+        last = (
+            ceil_div(length + slide.before + slide.after - slide.span, slide.stride) * slide.stride
+        )
         if last >= length + slide.before:  # a window may not start in the padding
             last -= slide.stride
         extended.append(replace(slide, after=max(last + slide.span - slide.before - length, 0)))

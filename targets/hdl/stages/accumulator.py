@@ -7,6 +7,7 @@ import numpy as np
 from amaranth import hdl
 
 from hwexport.ir.bounds import width
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 from hwexport.ir.sums import Combine
 from hwexport.targets.hdl.arithmetic import plain
@@ -35,7 +36,7 @@ class Accumulator:
     @property
     def _rounds(self) -> int:
         """How often it is filled for a row."""
-        return -(-self.output.channels // self.count)
+        return ceil_div(self.output.channels, self.count)
 
     @property
     def _beats(self) -> int:

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 from amaranth import hdl
 
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.arithmetic import pick
 from hwexport.targets.hdl.datapath import Datapath
@@ -22,7 +23,7 @@ class _Split:
 
     @property
     def parts(self) -> int:
-        return -(-self.wide.lanes // self.narrow.lanes)
+        return ceil_div(self.wide.lanes, self.narrow.lanes)
 
     @property
     def ragged(self) -> bool:

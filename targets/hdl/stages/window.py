@@ -16,7 +16,7 @@ from hwexport.targets.hdl.datapath import Datapath, Num, R, T
 from hwexport.targets.hdl.folds import Fold
 from hwexport.targets.hdl.layouts import may_use_blocks
 from hwexport.targets.hdl.logic import Wire
-from hwexport.targets.hdl.products import Packing, Range, Terms, in_fabric, multiply, suits_dsp
+from hwexport.targets.hdl.products import Range, SharedDsp, Terms, in_fabric, multiply, suits_dsp
 from hwexport.targets.hdl.roms import Rom
 from hwexport.targets.hdl.stage import Steps, count_loops
 from hwexport.targets.hdl.stages.accumulator import Accumulator
@@ -87,17 +87,17 @@ class Convolution(Window):
         return self.fold.size
 
     @cached_property
-    def _packing(self) -> Packing:
+    def _dsp(self) -> SharedDsp:
         x, fill = self.inputs[0].bounds, self.walk.fill if self.walk and self.walk.borders else None
         ends = [x.min, x.max] if fill is None else [x.min, x.max, fill]
-        return Packing((min(ends), max(ends)), self.weight_range)
+        return SharedDsp((min(ends), max(ends)), self.weight_range)
 
     @cached_property
     def _shares(self) -> list[range]:
         """The lanes of outputs that share each DSP."""
-        packing, outputs = self._packing, self.fold.outputs
-        most = min(packing.most(self.fabric.family), outputs)
-        worthwhile = suits_dsp(packing.x, packing.packed(most), narrowest=2)
+        dsp, outputs = self._dsp, self.fold.outputs
+        most = min(dsp.most(self.fabric.family), outputs)
+        worthwhile = suits_dsp(dsp.x, dsp.packed(most), narrowest=2)
         most = most if worthwhile and self.hard and self.turns.size > 1 else 1
         return [range(at, min(at + most, outputs)) for at in range(0, outputs, most)]
 
@@ -110,7 +110,7 @@ class Convolution(Window):
         words = ordered.reshape(self.turns.size, self.fold.groups, -1, self.fold.outputs)
         for share in self._shares:
             shared = words[:, :, : self.hard, share.start : share.stop]
-            shared[...] = Packing.stored(shared)
+            shared[...] = SharedDsp.stored(shared)
         return words.reshape(self.turns.size, -1)
 
     @cached_property
@@ -148,7 +148,7 @@ class Convolution(Window):
         def products(index: int) -> list[Terms]:
             if len(sums) == 1:
                 return [multiply(dp, xs[index], own(weights[index][0]), dsp=True)]
-            return [Terms([p]) for p in self._packing.multiply(dp, xs[index], weights[index])]
+            return [Terms([p]) for p in self._dsp.multiply(dp, xs[index], weights[index])]
 
         def soft_products(lane: int, start: int) -> Terms:
             indices = range(start, min(start + _BUNDLE, len(xs)))
@@ -195,6 +195,6 @@ class Convolution(Window):
 
         terms = [x for sums in self._each(dp, range(len(groups)), group_sums) for x in sums]
         accumulator = self.accumulator("sum")
-        lifted = self._packing.products[0] * self.hard * accumulator.length
+        lifted = self._dsp.products[0] * self.hard * accumulator.length
         starts = [lifted * (lane != share[-1]) for share in self._shares for lane in share]
         return accumulator.describe(dp, valid, terms, starts * len(groups))

@@ -14,7 +14,7 @@ from hwexport.targets.hdl.unrolled.pipeline import Pipeline
 _TRUTH_TABLE_BITS = 8
 
 
-class Builder:
+class CircuitBuilder:
     """`register(wire, stage)` gives what a wire of that stage is in the next one.
 
     Signals have the names that `names` gives their layers.

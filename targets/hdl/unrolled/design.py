@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Graph
 from hwexport.ir.pointwise import Lookup, Table
 from hwexport.ir.scan import MAX_STEPS, Scan
@@ -66,7 +67,7 @@ def operations(graph: Graph) -> int:
             count += y.size * int(np.prod([slide.kernel for slide in op.window]))
         elif isinstance(op, Table | Lookup):
             entries = op.entries if isinstance(op, Table) else op.rows
-            count += y.size * -(-len(entries) // _TABLE_ENTRIES)
+            count += y.size * ceil_div(len(entries), _TABLE_ENTRIES)
         elif isinstance(op, Scan):
             count += op.steps * operations(op.body)
         elif isinstance(op, MatMul):

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from hwexport.ir.factors import ceil_div
 from hwexport.targets.hdl.unrolled.circuit import Bit, Bits, Circuit
 
 Columns = list[list[Bit]]
@@ -133,7 +134,9 @@ class _Level:
     def _height(self, c: int) -> int:
         """Of a column afterwards, if no chain ends in it."""
         n, v = len(self.real[c]), len(self.virtual[c])
-        return len(self.later[c]) + (max(n, v) if self.circuit.fabric.family.fuses else -(-n // 2))
+        return len(self.later[c]) + (
+            max(n, v) if self.circuit.fabric.family.fuses else ceil_div(n, 2)
+        )
 
     def _add(self) -> None:
         target, chains = max(2, *map(self._height, range(self.width))), list[_Chain]()

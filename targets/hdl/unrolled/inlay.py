@@ -8,14 +8,14 @@ import numpy as np
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.cost import Cost
 from hwexport.targets.hdl.datapath import Datapath, Num
+from hwexport.targets.hdl.digits import digit_counts
 from hwexport.targets.hdl.families import Fabric
 from hwexport.targets.hdl.logic import fit, span
 from hwexport.targets.hdl.products import Range
-from hwexport.targets.hdl.unrolled.building import Builder
+from hwexport.targets.hdl.unrolled.building import CircuitBuilder
 from hwexport.targets.hdl.unrolled.circuit import Circuit
 from hwexport.targets.hdl.unrolled.matrices import USUAL_HASTE, Matrix
 from hwexport.targets.hdl.unrolled.pipeline import Pipeline, Timing, costs_by_layer
-from hwexport.targets.hdl.unrolled.sharing import digit_counts
 from hwexport.targets.hdl.unrolled.sums import bits_of, given
 
 
@@ -41,7 +41,7 @@ def wired_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> list[Num]
     dp.bill.add(lut=cost.lut, ff=cost.ff)
     dp.slowest, wires = max(dp.slowest, pipeline.slowest), [None] * len(results)
     if logic:
-        builder = Builder(
+        builder = CircuitBuilder(
             circuit, pipeline, logic, lambda wire, n, _: logic.held(wire, dp.moves[first + n]), {}
         )
         builder.build([x.wire for x in xs])

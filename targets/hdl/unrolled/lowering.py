@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hwexport.ir.bounds import width
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.movement import Movement, Reshape
 from hwexport.ir.pointwise import Constant, Lookup, Rescale, Table
@@ -32,7 +33,7 @@ def _objects(items: Any, shape: Sequence[int] | int) -> Array:
 
 def needed_channels(graph: Graph) -> dict[Value, Array]:
     """The channels of each value that vary, and that some output depends on."""
-    needed = {x: np.zeros(x.channels, bool) for x in (*graph.inputs, *graph.producers)}
+    needed = {x: np.zeros(x.channels, bool) for x in graph.values}
     for y in graph.outputs:
         needed[y][:] = True
     for node in reversed(graph.nodes):
@@ -236,7 +237,7 @@ class Unroller:
         bits = bits_of(x, shift + width(lo, hi))
         quotient = bits[shift:]
         if even:  # half a step was added, so a tie has no low bit set, and goes down if it is odd
-            lut, luts = self.circuit.fabric.delays.lut, -(-shift // (inputs - 1))
+            lut, luts = self.circuit.fabric.delays.lut, ceil_div(shift, inputs - 1)
             operands = [quotient[:1], bits[:shift]]
             last = self.circuit.other(
                 lambda x, low: x & low.any(), operands, 1, delay=lut / 2, luts=luts

@@ -10,10 +10,11 @@ import numpy as np
 
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.datapath import Num
+from hwexport.targets.hdl.digits import digit_counts
 from hwexport.targets.hdl.families import Fabric
 from hwexport.targets.hdl.products import Range
 from hwexport.targets.hdl.unrolled.circuit import Circuit
-from hwexport.targets.hdl.unrolled.sharing import AdderGraph, Method, adder_graph, digit_counts
+from hwexport.targets.hdl.unrolled.sharing import AdderGraph, Method, adder_graph
 from hwexport.targets.hdl.unrolled.sums import Sum, given
 
 USUAL_HASTE = 0.04

@@ -7,7 +7,8 @@ from hwexport.ir.graph import Graph
 from hwexport.ir.sums import macs
 from hwexport.targets.hdl.budget import Budget
 from hwexport.targets.hdl.designer import Design
-from hwexport.targets.hdl.planner import RESOURCE_NAMES, plan, practical_interval
+from hwexport.targets.hdl.obstacles import RESOURCE_NAMES
+from hwexport.targets.hdl.planner import plan, practical_interval
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import MAX_OPERATIONS, Unrolled, operations, unroll
 

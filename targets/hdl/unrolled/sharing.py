@@ -6,13 +6,14 @@ becomes an adder, and so on until none saves any. What is left of each output is
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from hwexport.ir.graph import Array
+from hwexport.targets.hdl.digits import digit_counts, digits
 
 
 class Term(NamedTuple):
@@ -40,24 +41,6 @@ class Method:
     """Write 3 as 2 + 1, and not as 4 - 1."""
     differences: bool = False
     """Start by writing rows of the matrix as others plus a simpler difference."""
-
-
-def digits(value: int, compact: bool = False) -> Iterator[tuple[int, int]]:
-    """The fewest places and signs of powers of two that add up to `value`."""
-    place = 0
-    while value:
-        if value & 1:
-            sign = 2 - value % 4
-            if compact and value % 16 in (3, 13):
-                sign = -sign
-            yield place, sign
-            value -= sign
-        value, place = value >> 1, place + 1
-
-
-def digit_counts(values: Array) -> Array:
-    size = np.abs(values).astype(np.uint64)
-    return np.asarray(np.bitwise_count((size >> np.uint64(1)) + size ^ size >> np.uint64(1)), int)
 
 
 Pattern = tuple[int, int, int, int]

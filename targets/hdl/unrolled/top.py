@@ -9,7 +9,7 @@ from hwexport.targets.hdl.datapath import Datapath
 from hwexport.targets.hdl.logic import Logic, Naming, Wire, split
 from hwexport.targets.hdl.ports import StreamPort
 from hwexport.targets.hdl.top import Shell, last_words
-from hwexport.targets.hdl.unrolled.building import Builder
+from hwexport.targets.hdl.unrolled.building import CircuitBuilder
 from hwexport.targets.hdl.unrolled.design import Unrolled
 
 
@@ -56,7 +56,7 @@ class UnrolledTop(Shell):
             for i, link in zip(logic.i, design.inputs)
             for x in split(i.payload, hdl.unsigned(link.bounds.bits))
         ]
-        builder = Builder(
+        builder = CircuitBuilder(
             design.circuit,
             design.pipeline,
             logic,

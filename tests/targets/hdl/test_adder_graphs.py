@@ -6,12 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from hwexport.targets.hdl.digits import digit_counts, digits
 from hwexport.targets.hdl.families import ECP5, XC7, Fabric
 from hwexport.targets.hdl.unrolled.circuit import Circuit
 from hwexport.targets.hdl.unrolled.heap import add_up
 from hwexport.targets.hdl.unrolled.matrices import Matrix, shared_sums
 from hwexport.targets.hdl.unrolled.pipeline import Timing, costs_by_layer
-from hwexport.targets.hdl.unrolled.sharing import Method, adder_graph, digit_counts, digits
+from hwexport.targets.hdl.unrolled.sharing import Method, adder_graph
 from hwexport.targets.hdl.unrolled.sums import bits_of
 from tests.support.circuits import Evaluated, inputs_of
 

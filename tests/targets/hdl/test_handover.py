@@ -11,6 +11,7 @@ import pytest
 import hwexport
 from hwexport import engines
 from hwexport.folder import Export
+from hwexport.stored import core_of
 from hwexport.tools import locate
 from tests.support.builder import Net
 from tests.support.yosys import run_bench
@@ -70,7 +71,7 @@ def test_the_cocotb_bench_runs_by_itself_and_can_fail(export, tmp_path):
 
 def test_host_helpers_agree_with_the_reference(export, tmp_path):
     helper, opened = runpy.run_path(export / "host" / "core_streams.py"), Export.open(export)
-    generator, core = np.random.default_rng(0), engines.core_of(opened)
+    generator, core = np.random.default_rng(0), core_of(opened)
     shapes = {port.name: port.shape for port in opened.model.inputs}
     data = {name: generator.uniform(-1.2, 1.2, s).astype("f") for name, s in shapes.items()}
     sent = [helper["pack"](name, array) for name, array in data.items()]

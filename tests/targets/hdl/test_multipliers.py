@@ -9,7 +9,7 @@ from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.pointwise import Rescale
 from hwexport.targets.hdl.families import FAMILIES
-from hwexport.targets.hdl.products import Packing
+from hwexport.targets.hdl.products import SharedDsp
 from hwexport.targets.hdl.stages.rescale import thresholds
 from tests.support.layers import VAST, layers
 from tests.support.targets import check_verilog, save_graph
@@ -46,10 +46,10 @@ def test_a_layer_too_large_for_the_dsps_shares_them_with_luts(tmp_path):
 
 
 def test_packed_weights_are_their_bits_in_a_row():
-    packing = Packing((0, 7), (-4, 3))
+    packing = SharedDsp((0, 7), (-4, 3))
     count, pitch = packing.most(FAMILIES["xc7"]), packing.pitch
     weights = np.array(list(itertools.product(range(-4, 4), repeat=count)))
-    fields, places = Packing.stored(weights), pitch * np.arange(count)
+    fields, places = SharedDsp.stored(weights), pitch * np.arange(count)
     fields[:, :-1] &= (1 << pitch) - 1
     assert count == 4
     np.testing.assert_array_equal((fields << places).sum(1), (weights << places).sum(1))

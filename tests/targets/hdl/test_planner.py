@@ -5,8 +5,9 @@ import re
 import pytest
 
 from hwexport import InputError, TargetError, fpga
+from hwexport.config import gather
 from hwexport.ir.sums import macs
-from hwexport.options import VERILOG_OPTIONS, gather
+from hwexport.options import VERILOG_OPTIONS
 from hwexport.targets.hdl.parts import find_part
 from hwexport.targets.hdl.planner import plan
 from tests.support.layers import layers

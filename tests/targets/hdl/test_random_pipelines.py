@@ -9,7 +9,7 @@ from tests.support.targets import check_verilog, save_graph
 
 
 def some_request(graph, seed):
-    r, least = random.Random(seed), max(x.rows for x in (*graph.inputs, *graph.producers))
+    r, least = random.Random(seed), max(x.rows for x in graph.values)
     ii, family = least * r.choice([1, 2, 3, 7, 30]), r.choice(list(VAST))
     part = VAST[family] | {"dsp": r.choice([2, 10**4, 10**4])}
     return {"ii": ii, "part": "own", "parts": {"own": part}, "clock": r.choice([20, 100, 250])}

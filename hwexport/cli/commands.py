@@ -1,12 +1,7 @@
-"""The command line."""
+"""Each command's flags and help, and the function that it calls."""
 
-import functools
-import inspect as signatures
 import json
-import logging
-import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -16,8 +11,19 @@ import typer
 from typer import Argument, Option
 
 import hwexport
-from hwexport import interrupts, progress, summary
-from hwexport.errors import Error, InputError, ToolError
+from hwexport.cli import summary
+from hwexport.cli.output import after_verify, show, show_export
+from hwexport.cli.parameters import (
+    Destination,
+    Device,
+    Folder,
+    Json,
+    Model,
+    Part,
+    Verify,
+    takes_model_options,
+)
+from hwexport.errors import InputError, ToolError
 
 
 def _examples(*lines: str) -> str:
@@ -37,107 +43,6 @@ app = typer.Typer(
         "verify model_verilog",
     ),
 )
-
-Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx or .hwx file.", readable=False)]
-Folder = Annotated[Path, Argument(metavar="DIR", help="An export folder.", readable=False)]
-Destination = Annotated[
-    Path | None,
-    Option(
-        "-o",
-        "--output",
-        metavar="DIR",
-        help="The export folder. By default it is named after the model.",
-    ),
-]
-Device = Annotated[str | None, Option(metavar="NAME|INDEX", help="The Vulkan device.")]
-Part = Annotated[
-    str | None,
-    Option("--part", metavar="PART", help="The FPGA, such as xc7z020, lfe5u-85f-8 or ice40up5k."),
-]
-Verify = Annotated[bool, Option("--verify", help="Verify the export once it is written.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-
-
-def _model_option(kind: Any, name: str, metavar: str | None, text: str) -> signatures.Parameter:
-    flag = "--" + name.replace("_", "-")
-    option = Option(flag, metavar=metavar, help=text)
-    return signatures.Parameter(
-        name,
-        signatures.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[kind | None, option],
-    )
-
-
-_MODEL_OPTIONS = [
-    _model_option(
-        Path, "calib", "DATA", "Calibration samples: .npz, .npy, .csv or ONNX test data."
-    ),
-    _model_option(
-        list[str],
-        "input_range",
-        "[INPUT=]LO:HI",
-        "Without --calib, the range of the random samples (default -1:1).",
-    ),
-    _model_option(
-        list[str],
-        "input_format",
-        "[INPUT=]FORMAT",
-        "Fix a port: uintN or intN (with *SCALE), Qm.n or bipolar.",
-    ),
-    _model_option(int, "bits", "N", "Activation width, 2 to 16 (default 8)."),
-    _model_option(int, "weight_bits", "N", "Weight width, 2 to 16 (default --bits)."),
-    _model_option(
-        float, "min_sqnr", "DB", "Choose the cheapest widths that reach this output quality."
-    ),
-    _model_option(bool, "power_of_two", None, "Use plain Qm.n formats only."),
-    _model_option(Path, "config", "FILE.toml", "Any option, and widths and formats per layer."),
-    _model_option(list[str], "dim", "NAME=N", "Pin a symbolic dimension."),
-    _model_option(list[str], "shape", "INPUT=1x3x64x64", "Replace an input's shape."),
-    _model_option(str, "outputs", "A,B", "Cut the graph at these tensors."),
-    _model_option(
-        list[str], "grad", "OUTPUT:INPUT", "Add grad_INPUT, the gradient of the sum of OUTPUT."
-    ),
-]
-
-
-def _takes_model_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the options that all commands on a model share, in place of `**options`."""
-    *own, _ = signatures.signature(command).parameters.values()
-
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        command(**arguments)
-
-    parameters = [*own, *_MODEL_OPTIONS]
-    wrapper.__signature__ = signatures.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
-
-
-def _show(
-    report: dict[str, Any],
-    lines: Callable[[Any], Iterator[str]],
-    as_json: bool,
-    following: Sequence[str | Path] = (),
-) -> None:
-    """`following` is the command that a user is likely to want next."""
-    print(json.dumps(report, indent=1) if as_json else "\n".join(lines(report)).rstrip())
-    if not report.get("verify", report).get("passed", True):
-        raise typer.Exit(1)
-    if following and not as_json:
-        words = (f"./{x}" if isinstance(x, Path) and str(x)[0] == "-" else x for x in following)
-        print(f"\nNext: hwexport {shlex.join(map(str, words))}")
-
-
-def _after_verify(path: Path, verdict: dict[str, Any]) -> tuple[str, Path]:
-    return "bench" if verdict["engine"] == "vulkan" else "synth", path
-
-
-def _show_export(report: dict[str, Any], as_json: bool) -> None:
-    path = Path(report["output"])
-    following = _after_verify(path, report["verify"]) if "verify" in report else ("verify", path)
-    _show(report, summary.model, as_json, following)
 
 
 def _print_version(wanted: bool) -> None:
@@ -163,7 +68,7 @@ def _main(
         "spirv model.hwx --profile mobile --batch 8 -o kernels",
     )
 )
-@_takes_model_options
+@takes_model_options
 def spirv(
     model: Model,
     output: Destination = None,
@@ -186,7 +91,7 @@ def spirv(
     report = hwexport.spirv(
         model, output, profile=profile, batch=batch, device=device, verify=verify or None, **options
     )
-    _show_export(report, as_json)
+    show_export(report, as_json)
 
 
 @app.command(
@@ -196,7 +101,7 @@ def spirv(
         "verilog small.onnx --ii 1 --interface plain",
     )
 )
-@_takes_model_options
+@takes_model_options
 def verilog(
     model: Model,
     output: Destination = None,
@@ -239,7 +144,7 @@ def verilog(
     """Export a Verilog pipeline with AXI4-Stream ports."""
     options |= {"ii": ii, "fps": fps, "part": part, "clock": clock, "latency": latency}
     options |= {"interface": interface, "top": top}
-    _show_export(hwexport.verilog(model, output, verify=verify or None, **options), as_json)
+    show_export(hwexport.verilog(model, output, verify=verify or None, **options), as_json)
 
 
 @app.command(epilog=_examples("synth core", "synth core --part lfe5u-85f-8 --route"))
@@ -255,7 +160,7 @@ def synth(
     report, again = hwexport.synth(path, part=part, route=route), ["--part", part] if part else []
     routable = not route and report["part"] and report["family"] in ("ecp5", "ice40")
     rest = ["--route", *again] if routable else ["--input", "samples.npz", "-o", "results.npz"]
-    _show(report, summary.synthesis, as_json, ("synth" if routable else "run", path, *rest))
+    show(report, summary.synthesis, as_json, ("synth" if routable else "run", path, *rest))
 
 
 @app.command(
@@ -264,7 +169,7 @@ def synth(
         "quantize model.onnx --calib samples.npz --min-sqnr 35 -o model.hwx",
     )
 )
-@_takes_model_options
+@takes_model_options
 def quantize(
     model: Model,
     output: Annotated[
@@ -274,13 +179,13 @@ def quantize(
     **options: Any,
 ) -> None:
     """Save the integer graph, to export one model to both targets."""
-    _show(hwexport.quantize(model, output, **options), summary.model, as_json, ("spirv", output))
+    show(hwexport.quantize(model, output, **options), summary.model, as_json, ("spirv", output))
 
 
 @app.command(
     epilog=_examples("inspect model.onnx --dim sequence_length=64", "inspect model.hwx --ir")
 )
-@_takes_model_options
+@takes_model_options
 def inspect(
     path: Annotated[Path, Argument(metavar="MODEL|DIR", help="A model or an export folder.")],
     ir: Annotated[bool, Option("--ir", help="Print the integer graph too.")] = False,
@@ -293,7 +198,7 @@ def inspect(
         print(json.dumps(report, indent=1) if as_json else report["error"])
         print(f"error: {path} cannot be exported as it is.", file=sys.stderr)
         raise typer.Exit(InputError.exit_code)
-    _show(report, summary.model, as_json)
+    show(report, summary.model, as_json)
 
 
 @app.command(
@@ -319,7 +224,7 @@ def run(
     arrays = hwexport.run(path, data, output, on=on, raw=raw, device=device)
     outputs = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()}
     count = len(next(iter(arrays.values())))
-    _show({"output": str(output), "samples": count, "outputs": outputs}, summary.results, as_json)
+    show({"output": str(output), "samples": count, "outputs": outputs}, summary.results, as_json)
 
 
 @app.command(epilog=_examples("verify kernels", "verify core --input test.npz --samples 4"))
@@ -338,13 +243,13 @@ def verify(
 ) -> None:
     """Compare the exported files' output with the reference, bit for bit."""
     report = hwexport.verify(path, data, samples=samples, on=on, device=device)
-    _show(report, summary.verdict, as_json, _after_verify(path, report))
+    show(report, summary.verdict, as_json, after_verify(path, report))
 
 
 @app.command(epilog=_examples("bench kernels --device 0"))
 def bench(path: Folder, device: Device = None, as_json: Json = False) -> None:
     """Time a SPIR-V export, in total and per kernel."""
-    _show(hwexport.bench(path, device=device), summary.timing, as_json, ("tune", path))
+    show(hwexport.bench(path, device=device), summary.timing, as_json, ("tune", path))
 
 
 @app.command(epilog=_examples("tune kernels --tries 16"))
@@ -355,9 +260,7 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Search schedules on the local device, and keep the fastest in a SPIR-V export."""
-    _show(
-        hwexport.tune(path, tries=tries, device=device), summary.tuning, as_json, ("verify", path)
-    )
+    show(hwexport.tune(path, tries=tries, device=device), summary.tuning, as_json, ("verify", path))
 
 
 class _Action(StrEnum):
@@ -387,41 +290,4 @@ def tools(
             report["tools"][name] = dict(zip(("path", "version"), locate.find(name)))
     with suppress(ToolError):
         report["devices"] = [{"index": d.index, "kind": d.kind, "name": d.name} for d in devices()]
-    _show(report, summary.tools, as_json)
-
-
-def _fail(message: str, code: int) -> None:
-    print(f"error: {message}", file=sys.stderr)
-    if "--json" in sys.argv:
-        print(json.dumps({"error": message}))
-    sys.exit(code)
-
-
-def main() -> None:
-    interrupts.catch_signals()
-    progress.log_slow_work()
-    if {"-h", "--help", "--version"}.isdisjoint(sys.argv):
-        from hwexport.tools.libraries import load_cxx_runtime
-
-        load_cxx_runtime()
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("WARNING: %(message)s"))
-    logging.getLogger("hwexport").addHandler(handler)
-    try:
-        app(prog_name="hwexport")
-    except interrupts.Interrupted as stop:
-        _fail("Interrupted.", stop.exit_code)
-    except Error as error:
-        _fail(str(error), error.exit_code)
-    except OSError as error:  # such as a full disk under the cache or the temporary folder
-        place = error.filename or "A file"
-        _fail(
-            f"{place} cannot be used: {error.strerror}. Check the disk's space and permissions, or "
-            "set TMPDIR and XDG_CACHE_HOME.",
-            InputError.exit_code,
-        )
-    except MemoryError:
-        _fail(
-            "There is not enough memory. Use fewer samples, or a smaller --shape.",
-            InputError.exit_code,
-        )
+    show(report, summary.tools, as_json)

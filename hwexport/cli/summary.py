@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hwexport.wording import RESOURCES, counted, layer_totals, shortened
+from hwexport.wording import RESOURCES, counted, format_shape, layer_totals, shortened
 
 Report = dict[str, Any]
 
@@ -26,10 +26,6 @@ def _shown(number: float | None, style: str) -> str:
     return "" if number is None else format(number, style)
 
 
-def _shape(dims: Sequence[int]) -> str:
-    return "x".join(map(str, dims)) or "scalar"
-
-
 def _layers(
     header: Sequence[str], rows: Sequence[Sequence[str]], ranks: Sequence[Any], brief: bool
 ) -> Iterator[str]:
@@ -46,7 +42,7 @@ def _ports(report: Report) -> Iterator[str]:
         [
             side,
             p["name"],
-            f"{p['dtype']}[{_shape(p['shape'])}]",
+            f"{p['dtype']}[{format_shape(p['shape'])}]",
             p["format"],
             f"{p['scale']:.6g}",
             f"{p['zero_point']:g}",
@@ -153,7 +149,7 @@ def model(report: Report) -> Iterator[str]:
     rows = [
         [
             n["primitive"],
-            _shape(n["shape"]),
+            format_shape(n["shape"]),
             n["format"],
             _shown(n["weight_bits"], "d"),
             _shown(n["macs"] or None, ","),
@@ -193,7 +189,7 @@ def verdict(report: Report) -> Iterator[str]:
 
 def results(report: Report) -> Iterator[str]:
     yield from (
-        f"{name}: {x['dtype']}[{_shape(x['shape'])}]" for name, x in report["outputs"].items()
+        f"{name}: {x['dtype']}[{format_shape(x['shape'])}]" for name, x in report["outputs"].items()
     )
     yield f"Wrote {report['output']}"
 

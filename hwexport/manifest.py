@@ -1,0 +1,131 @@
+"""An export's `manifest.json`. See docs/formats.md."""
+
+import hashlib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
+
+from hwexport import swap
+from hwexport.errors import InputError
+
+VERSION = 2
+MANIFEST = "manifest.json"
+Count = Annotated[int, Field(ge=0, lt=1 << 60)]
+
+
+class _Kernels(BaseModel):
+    profile: str
+    kernels: Count
+    weights_bytes: Count
+    arena_bytes: Count
+    features: list[str] = []
+    batch: Count = 1
+    macs: Count = 0
+
+
+class _Resources(BaseModel):
+    lut: Count
+    ff: Count
+    dsp: Count
+    bram_kbit: Count
+
+
+class _Stage(BaseModel):
+    name: str
+    cycles: Count
+    layer: str = ""
+    multipliers: Count = 0
+    lut: Count = 0
+    ff: Count = 0
+    dsp: Count = 0
+    bram_kbit: Count = 0
+
+
+class _Pipeline(BaseModel):
+    ii_cycles: Count
+    latency_cycles: Count
+    macs: Count
+    multipliers: Count
+    estimate: _Resources
+    stages: list[_Stage]
+    capacity: dict[str, Count] = {}
+    adders: Count = 0
+    unrolled_macs: Count = 0
+    fps: float = 0
+    clock_mhz: float = 0
+
+    @model_validator(mode="after")
+    def _has_the_clock_of_its_rate(self) -> Self:
+        if self.fps and not self.clock_mhz:
+            raise ValueError("fps needs clock_mhz")
+        return self
+
+
+_DESIGNS: dict[str, type[BaseModel]] = {"spirv": _Kernels, "verilog": _Pipeline}
+"""The figures of a `design` that commands read back. Version 1 has fewer of them."""
+
+
+def _inside(name: str) -> str:
+    if not swap.is_inside(name):
+        raise ValueError("a path leaves the folder")
+    return name
+
+
+class PortEntry(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int]
+    scale: float
+    zero_point: int | float
+    rounding: str
+    min: int
+    max: int
+    layout: list[int]
+    packing: dict[str, Any]
+
+
+class _Header(BaseModel):
+    format: Literal["hwexport"]
+    version: int
+
+
+class Manifest(_Header):
+    target: Literal["spirv", "verilog"]
+    options: dict[str, Any]
+    top: str | None = None
+    inputs: list[PortEntry]
+    outputs: list[PortEntry]
+    design: dict[str, Any]
+    files: dict[Annotated[str, AfterValidator(_inside)], str]
+    """The SHA-256 of every file that the export wrote, by its path."""
+
+    @model_validator(mode="after")
+    def _has_its_figures(self) -> Self:
+        _DESIGNS[self.target].model_validate(self.design, strict=True)
+        return self
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        swap.settle(folder)
+        text = (folder / MANIFEST).read_bytes()
+        if (version := _Header.model_validate_json(text).version) > VERSION:
+            raise InputError(
+                f"{folder} has format version {version}, and this hwexport reads up to {VERSION}. "
+                "Upgrade hwexport."
+            )
+        return Manifest.model_validate_json(text)
+    except OSError:
+        raise InputError(
+            f"{folder} is not an export folder: it has no {MANIFEST}. Make one with "
+            "`hwexport spirv` or `hwexport verilog`."
+        ) from None
+    except ValidationError:
+        raise InputError(
+            f"{folder / MANIFEST} is damaged, or not ours. Export again, to a new folder."
+        ) from None
