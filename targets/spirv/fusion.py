@@ -69,7 +69,8 @@ def _stored_values(graph: Graph) -> set[Value]:
         code[node.output] = {node, *parts}
         if _stays_in_row(node) or reduced.intersection(inline):
             reduced.add(node.output)
-    return stored | _wanted_twice(graph, stored, reduced)
+    long = {x for x, parts in code.items() if len(parts) > _MAX_REPEATED_COST}
+    return stored | _wanted_twice(graph, stored, reduced | long)
 
 
 def _wanted_twice(graph: Graph, stored: set[Value], costly: set[Value]) -> set[Value]:

@@ -3,16 +3,19 @@ import random
 import numpy as np
 import pytest
 
+from hwexport.folder import read_hwx
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.pointwise import Table
 from hwexport.ir.sums import Conv
 from hwexport.targets.spirv.batching import batched
+from hwexport.targets.spirv.fusion import partition
 from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.profiles import PROFILES
 from hwexport.targets.spirv.schedules import Schedule
 from hwexport.targets.spirv.work import FLOATS, Work
 from tests.support import kernels
+from tests.support.builder import Net, quantized
 from tests.support.kernels import check_kernels, layer_graph, profile_named, schedules_of
 from tests.support.random_graphs import random_graph
 from tests.support.targets import check_spirv, save_graph
@@ -85,3 +88,13 @@ def test_small_steps_share_a_dispatch_and_large_ones_do_not():
     small = check_kernels(layer_graph("dense", 3), PROFILES["cpu"])
     assert [d.groups for d in small.dispatches] == [(1, 1, 1)]
     assert len(check_kernels(layer_graph("dense", 3), PROFILES["cpu"], batch=1500).dispatches) == 3
+
+
+def test_a_long_residual_stream_is_not_added_up_anew_for_each_block(tmp_path):
+    g = Net()
+    x = g.input(4)
+    for _ in range(24):
+        x = g.op("Add", x, g.op("Mul", g.relu(g.dense(x, 4, 4)), 0.1))
+    graph = read_hwx(quantized(g.save(x, tmp_path))).graph
+    assert sum(len(step.nodes) for step in partition(graph)) < 1.5 * len(graph.nodes)
+    check_kernels(graph, profile_named("cpu"))
