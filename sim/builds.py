@@ -13,10 +13,10 @@ from hwexport.sim.job import Core, tail
 from hwexport.tools.locate import INSTALL_HINT, cache_folder, find, run
 
 _KEPT = 64
-_LARGE = 300_000
-"""Bytes of Verilog."""
-# Compiling takes longer than most runs. One file parses the headers once, which saves a third.
-_MAKE_FLAGS = "OPT_FAST=-O1 OPT_GLOBAL=-O0 VM_PARALLEL_BUILDS=0"
+_LARGE = 1_000_000
+"""Bytes of Verilog. Less is compiled as one file, which parses the headers once."""
+_LONG = 300_000
+"""In cycles. Optimising makes a run three times as fast, and the build three times as slow."""
 _LIBRARY = "verilated.o", "verilated_threads.o", "verilated_dpi.o", "verilated_vpi.o"
 
 
@@ -30,7 +30,7 @@ def _store() -> Path:
 
 
 def _key(*parts: object) -> str:
-    return hashlib.sha256(repr((find("verilator"), _MAKE_FLAGS, parts)).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((find("verilator"), parts)).encode()).hexdigest()[:32]
 
 
 def _keep(source: Path, name: str) -> None:
@@ -39,12 +39,13 @@ def _keep(source: Path, name: str) -> None:
     partial.replace(_store() / name)
 
 
-def _build(core: Core, options: Sequence[str], names: Sequence[str], work: Path) -> None:
+def _build(
+    core: Core, options: Sequence[str], names: Sequence[str], work: Path, level: int
+) -> None:
     """Verilator's own library takes most of the time, and is the same for every core."""
-    library, make = _key(options), _MAKE_FLAGS
-    size, ports = sum(path.stat().st_size for path in core.sources), (*core.inputs, *core.outputs)
-    if size > _LARGE and all(port.beats == 1 for port in ports):
-        make = "OPT_FAST=-O0 OPT_GLOBAL=-O0"  # optimising takes minutes, and a sample one cycle
+    library, make = _key(options), f"OPT_FAST=-O{level} OPT_GLOBAL=-O0"
+    if sum(path.stat().st_size for path in core.sources) < _LARGE:
+        make += " VM_PARALLEL_BUILDS=0"
     for name in _LIBRARY:
         with suppress(FileNotFoundError):
             shutil.copy(_store() / f"{library}-{name}", work / name)
@@ -63,8 +64,10 @@ def _build(core: Core, options: Sequence[str], names: Sequence[str], work: Path)
         _keep(work / name, f"{library}-{name}")
 
 
-def verilate(core: Core, options: Sequence[str], sources: Callable[[Path], Iterable[Path]]) -> Path:
-    """A program built from a core, and from the C++ files that `sources` puts in a folder.
+def verilate(
+    core: Core, samples: int, options: Sequence[str], sources: Callable[[Path], Iterable[Path]]
+) -> Path:
+    """A program to run `samples`, from a core and the C++ files that `sources` puts in a folder.
 
     ROMs are read when it starts, so their contents do not count.
     """
@@ -74,9 +77,10 @@ def verilate(core: Core, options: Sequence[str], sources: Callable[[Path], Itera
             shutil.copy(path, work)
         names = [path.name for path in (*core.sources, *sources(work))]
         contents = [path.read_bytes() for path in sorted(work.iterdir())]
-        program = _store() / _key(core.top, options, contents)
-        if not program.exists():
-            _build(core, options, names, work)
+        programs = [_store() / _key(core.top, options, contents, level) for level in (0, 1)]
+        level = int(programs[1].exists() or samples * core.interval + core.latency > _LONG)
+        if not (program := programs[level]).exists():
+            _build(core, options, names, work, level)
             _keep(work / "program", program.name)
         program.touch()
         return program

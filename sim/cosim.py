@@ -17,7 +17,7 @@ from hwexport.targets.hdl.ports import StreamPort
 from hwexport.tools.locate import find, run
 
 
-def _on_verilator(core: Core) -> list[str | Path]:
+def _on_verilator(core: Core, samples: int) -> list[str | Path]:
     from cocotb_tools import config
 
     def sources(work: Path) -> list[Path]:
@@ -30,14 +30,8 @@ def _on_verilator(core: Core) -> list[str | Path]:
         return [work / "ports.vlt", main]
 
     link = f"-Wl,-rpath,{config.libs_dir} -L{config.libs_dir} -lcocotbvpi_verilator"
-    options = (
-        "--vpi",
-        "--prefix",
-        "Vtop",
-        "-LDFLAGS",
-        link,
-    )
-    return [verilate(core, options, sources)]
+    options = ("--vpi", "--prefix", "Vtop", "-LDFLAGS", link)
+    return [verilate(core, samples, options, sources)]
 
 
 def _on_icarus(core: Core, work: Path) -> list[str | Path]:
@@ -80,7 +74,7 @@ def simulate(core: Core, inputs: Sequence[Array], seed: int, icarus: bool) -> Ou
 
     with tempfile.TemporaryDirectory(prefix="hwexport-") as scratch:
         work = Path(scratch)
-        command = _on_icarus(core, work) if icarus else _on_verilator(core)
+        command = _on_icarus(core, work) if icarus else _on_verilator(core, len(inputs[0]))
         # As a module of its own, the bench starts without importing the whole compiler.
         bench = resources.files(__package__) / "bench.py"
         (work / "hwexport_bench.py").write_bytes(bench.read_bytes())

@@ -29,7 +29,7 @@ def simulate(core: Core, inputs: Sequence[Array], seed: int) -> Outcome:
         )
         return [work / "harness.cpp"]
 
-    program = verilate(core, _OPTIONS, sources)
+    program = verilate(core, len(inputs[0]), _OPTIONS, sources)
     with tempfile.TemporaryDirectory(prefix="hwexport-") as work:
         stalls = write_inputs(Path(work), core, inputs, seed)
         settings = len(inputs[0]), core.patience, stalls.reset_at, stalls.reset_for

@@ -46,6 +46,7 @@ def test_the_wheel_holds_every_source_file(tmp_path):
 
 def test_public_names_are_documented_in_the_reference():
     page = (ROOT / "docs" / "usage.md").read_text()
+    assert dir(hwexport) == hwexport.__all__
     for name in hwexport.__all__:
         assert getattr(hwexport, name).__doc__
         assert f"`{name}" in page

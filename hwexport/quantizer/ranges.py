@@ -1,8 +1,7 @@
 """Chooses a calibrated tensor's format: the range with the least error on held-out samples."""
 
-import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,19 +88,24 @@ def _search(
         p: [_shares(x, seen, p) for x in (peaks.max(0), _without_each(peaks))] for p in powers
     }
 
-    def attempt(power: float, stretch: float) -> _Range:
-        limit, unseen = (share * stretch for share in shares[power])
-        noise = np.square(limit * step) / 12
+    def attempts(power: float) -> Iterator[_Range]:
+        """One for each stretch, which is the first axis of these arrays."""
+        stretches, (whole, held_out) = _stretches(bits), shares[power]
+        limits, unseen = np.outer(stretches, whole), np.multiply.outer(stretches, held_out)
+        noise = np.square(limits * step) / 12
         rounding = np.minimum(noise * active, signal + noise / (len(rows) + 1))
-        bulk = np.square(np.maximum(rows - limit, 0) * row_reach).mean(0) if stretch < 1 else 0
-        tails = sum(np.square(np.maximum(x - unseen, 0) * r).sum(0) for x, r in sides)
-        tails = (tails + sum(tail(limit) * r**2 for tail, r in beyond)) / 2
-        error = weights @ (rounding + bulk + _CLIPPING_WEIGHT * tails / stats.count)
+        bulk = np.zeros_like(limits)
+        for index in np.flatnonzero(stretches < 1):  # all at once, they would leave the cache
+            bulk[index] = np.square(np.maximum(rows - limits[index], 0) * row_reach).mean(0)
+        tails = sum(np.square(np.maximum(x - unseen, 0) * r).sum(1) for x, r in sides)
+        tails = (tails + sum(tail(limits) * r**2 for tail, r in beyond)) / 2
+        errors = rounding + bulk + _CLIPPING_WEIGHT * tails / stats.count
         # With bits to spare, a channel that surprises costs more than a range of its own saves.
-        return _Range(anchor, down, up, limit, float(error) * (64 if power and bits > 12 else 1))
+        caution = 64 if power and bits > 12 else 1
+        for limit, error in zip(limits, errors):
+            yield _Range(anchor, down, up, limit, float(weights @ error) * caution)
 
-    attempts = itertools.starmap(attempt, itertools.product(powers, _stretches(bits)))
-    return min(attempts, key=lambda found: found.error)
+    return min((x for power in powers for x in attempts(power)), key=lambda found: found.error)
 
 
 def bits_under_mask(stats: Statistics) -> int:

@@ -1,11 +1,12 @@
 """Writes a design as Verilog that is the same on every machine."""
 
+import gc
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import resources
 from string import Template
-from unittest import mock
 
 from amaranth.back import verilog
 
@@ -15,6 +16,7 @@ from hwexport.targets.hdl.parts import Part
 from hwexport.targets.hdl.top import Shell
 
 FOLDER = "rtl"
+_YOSYS = "AMARANTH_USE_YOSYS"
 
 # Amaranth's widths are right by construction, but it leaves their extension to the language.
 _WAIVED = "WIDTH", "CASEINCOMPLETE", "UNSIGNED", "CMPCONST", "UNOPTFLAT"
@@ -56,9 +58,25 @@ def _memories(name: str, text: str, part: Part | None) -> str:
     return "\n\n".join(modules)
 
 
+@contextmanager
+def _amaranth_settings() -> Iterator[None]:
+    """Its own Yosys writes the same text everywhere. Collecting its netlist's garbage would take
+    a quarter of the time, and free next to nothing."""
+    chosen, collecting = os.environ.get(_YOSYS), gc.isenabled()
+    os.environ[_YOSYS] = "builtin"
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+        os.environ.pop(_YOSYS, None)
+        os.environ.update({} if chosen is None else {_YOSYS: chosen})
+
+
 def write_verilog(build: Callable[[], Shell], name: str, part: Part | None) -> dict[str, bytes]:
     """The files by their paths in the export folder."""
-    with working("Writing Verilog"), mock.patch.dict(os.environ, AMARANTH_USE_YOSYS="builtin"):
+    with working("Writing Verilog"), _amaranth_settings():
         top = build()
         text = verilog.convert(
             top, name=name, ports=top.ports, emit_src=False, strip_internal_attrs=True

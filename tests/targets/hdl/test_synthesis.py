@@ -1,7 +1,9 @@
 import pytest
 
 import hwexport
+from benchmarks import calibration
 from hwexport import InputError
+from hwexport.targets.hdl.families import FAMILIES
 from tests.support.commands import command, report
 from tests.support.layers import layers
 from tests.support.targets import save_graph
@@ -41,3 +43,11 @@ def test_a_design_that_does_not_fit_gets_exit_1(here):
     assert "Yosys: mapping to LUTs" in done.stderr
     with pytest.raises(InputError, match=r"vivado\.tcl"):
         hwexport.synth("graph_verilog", part="xc7z020", route=True)
+
+
+def test_the_benchmark_that_fits_the_prices_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration, "LAYERS", 1)
+    stages = list(calibration.sweep("ice40", 1, tmp_path))
+    planned, found = (sum(stage[n].lut for stage in stages) for n in (2, 3))
+    assert 0.6 * found < planned < 1.5 * found
+    assert calibration.fitted("ice40", stages).keys() == FAMILIES["ice40"].luts.keys()
