@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from hwexport.tools.libraries import load_cxx_runtime
 
 load_cxx_runtime()  # before NumPy, or the validation layer cannot load
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests themselves run in parallel
+gc.set_threshold(50_000)  # as the command line does
 
 
 @pytest.fixture(scope="session")

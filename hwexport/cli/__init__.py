@@ -1,5 +1,6 @@
 """The command line. A failure ends in a message and an exit code, never in a traceback."""
 
+import gc
 import json
 import logging
 import sys
@@ -18,6 +19,7 @@ def _fail(message: str, code: int) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # graphs and plans are many small objects that last
     interrupts.catch_signals()
     progress.log_slow_work()
     if {"-h", "--help", "--version"}.isdisjoint(sys.argv):

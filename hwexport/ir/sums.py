@@ -2,8 +2,9 @@
 
 import functools
 import math
+import operator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,6 +16,15 @@ from hwexport.ir.window import Geometry, Window, is_padded, slid_shape
 
 Combine = Literal["sum", "max"]
 COMBINE: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum}
+
+
+def _peak(x: Array) -> float:
+    return max(-float(x.min()), float(x.max()))
+
+
+def _exact_type(peak: float) -> np.dtype[Any]:
+    """BLAS is far faster than integers, and exact while no partial sum can outgrow its type."""
+    return np.dtype(np.float32 if peak < 2.0**24 else np.float64 if peak < 2.0**53 else np.int64)
 
 
 def _with_padding(x: Value, window: Window, fill: float) -> Bounds:
@@ -55,23 +65,25 @@ class Conv(Op):
             )
         return (*positions, outputs)
 
+    @functools.cached_property
+    def _gain(self) -> float:
+        return float(np.abs(self.weights, dtype=np.float64).sum((1, 2)).max())
+
     def evaluate(self, *arrays: Array) -> Array:
         (x,) = arrays
         outputs, taps, inputs = self.weights.shape
         dtype = x.dtype
         if dtype.kind == "i":
-            # BLAS is exact while every partial sum stays under 2^53, and far faster.
-            peak = max(float(np.abs(x).max()), abs(self.fill))
-            if peak * float(np.abs(self.weights).sum((1, 2), np.float64).max()) < 2.0**53:
-                dtype = np.dtype(np.float64)
+            dtype = _exact_type(max(_peak(x), abs(self.fill)) * self._gain)
         weights = self.weights.astype(dtype, copy=False).reshape(self.groups, -1, taps, inputs)
         views = Geometry.of(self.window, x.shape[1:]).views(x.astype(dtype, copy=False), self.fill)
         if inputs == 1 and self.groups > 1:
             parts = (view[..., None] * weights[:, :, tap, 0] for tap, view in enumerate(views))
-            total = functools.reduce(np.add, parts)
+            total = functools.reduce(operator.iadd, parts)
         else:
             grouped = [v.reshape(*v.shape[:3], self.groups, inputs) for v in views]
-            patches = np.stack(grouped, -2).reshape(-1, self.groups, taps * inputs)
+            joined = np.stack(grouped, -2) if taps > 1 else np.ascontiguousarray(grouped[0])
+            patches = joined.reshape(-1, self.groups, taps * inputs)
             matrices = weights.reshape(self.groups, -1, taps * inputs).transpose(0, 2, 1)
             total = (patches.transpose(1, 0, 2) @ matrices).transpose(1, 0, 2)
         shape = (len(x), *slid_shape(self.window, x.shape[1:]), outputs)
@@ -155,8 +167,7 @@ class MatMul(Op):
 
     def evaluate(self, *arrays: Array) -> Array:
         a, b = arrays[0], arrays[1].swapaxes(-1, -2) if self.transposed else arrays[1]
-        peak = float(np.abs(a).max()) * float(np.abs(b).max()) * a.shape[-1]
-        dtype = np.float64 if peak < 2.0**53 else a.dtype  # as in a convolution
+        dtype = _exact_type(_peak(a) * _peak(b) * a.shape[-1]) if a.dtype.kind == "i" else a.dtype
         return np.asarray(a.astype(dtype, copy=False) @ b.astype(dtype, copy=False), a.dtype)
 
     def prove(self, *operands: Value) -> Bounds:

@@ -12,7 +12,7 @@ from hwexport.ir.bounds import Bounds, IRError, RangeError, width
 from hwexport.ir.graph import Builder, Graph, Node, Value
 from hwexport.ir.interpreter import run
 from hwexport.ir.pointwise import BitLength, Rescale, Table
-from hwexport.ir.sums import Conv
+from hwexport.ir.sums import Conv, MatMul
 from hwexport.ir.verifier import verify_graph
 from hwexport.ir.window import Slide
 from tests.support.random_graphs import random_graph
@@ -90,3 +90,14 @@ def test_the_verifier_refuses_a_claim_that_is_too_narrow():
     x, y = value(0, 100), value(0, 6)
     with pytest.raises(IRError, match="'culprit': its result can leave the range"):
         verify_graph(Graph((x,), (Node(BitLength(), (x,), y, ("culprit",)),), (y,)), integer=True)
+
+
+@pytest.mark.parametrize("bits", [22, 23, 24, 25, 51, 52, 53, 54])
+def test_sums_are_exact_on_both_sides_of_each_floats_limit(bits):
+    x, weights = (
+        np.array([[[(1 << bits) - 1, 1 - (1 << bits), 2]]]),
+        np.array([[1, 0, 1], [1, -1, 1]]),
+    )
+    expected = [[[(1 << bits) + 1, (2 << bits)]]]
+    assert Conv(weights[:, None]).evaluate(x).tolist() == expected
+    assert MatMul(transposed=True).evaluate(x, weights[None]).tolist() == expected
