@@ -60,8 +60,8 @@ def _memories(name: str, text: str, part: Part | None) -> str:
 
 @contextmanager
 def _amaranth_settings() -> Iterator[None]:
-    """Its own Yosys writes the same text everywhere. Collecting its netlist's garbage would take
-    a quarter of the time, and free next to nothing."""
+    """Its own Yosys writes the same text everywhere. Not collecting garbage saves a quarter of
+    the time, and costs much memory only with thousands of stages."""
     chosen, collecting = os.environ.get(_YOSYS), gc.isenabled()
     os.environ[_YOSYS] = "builtin"
     gc.disable()
