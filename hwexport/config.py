@@ -89,7 +89,6 @@ def restored(values: Mapping[str, Any], source: Path) -> Options:
 
 def as_toml(options: Options, heading: str) -> str:
     """A config that repeats a quantization."""
-
     values = {k: v for k, v in recorded(options).items() if k in ModelOptions.model_fields}
     values.pop("calib", None)  # an export folder can be moved, so it names no file outside
     return "".join(f"# {line}\n" for line in heading.splitlines()) + tomli_w.dumps(values)
