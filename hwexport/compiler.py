@@ -111,11 +111,8 @@ def _real_model(path: Path, options: Options) -> Model:
         return optimize(real)
 
 
-def _chosen_widths(
-    real: Model, arrays: list[Array], settings: Settings, options: Options
-) -> Choice:
-    assert options.min_sqnr is not None
-    if options.calib is None or len(arrays[0]) < samples.FEW:
+def _check_search(options: Options, held: Array) -> None:
+    if not len(held):
         raise InputError(
             f"--min-sqnr needs --calib with at least {samples.FEW} samples to measure on."
         )
@@ -123,7 +120,6 @@ def _chosen_widths(
         raise InputError(
             f"--min-sqnr chooses the widths itself, so it cannot go with {flag(name)}."
         )
-    return search(real, arrays, settings, options.min_sqnr)
 
 
 def compile_onnx(path: Path, options: Options) -> Compiled:
@@ -139,7 +135,8 @@ def compile_onnx(path: Path, options: Options) -> Compiled:
     arrays = with_streamed_states(real, arrays, genuine)
     real = replace(real, graph=remove_dead_channels(real.graph, samples.pick(arrays, used[:8])))
     if options.min_sqnr is not None:
-        choice = _chosen_widths(real, arrays, settings, options)
+        _check_search(options, held)
+        choice = search(real, arrays, settings, options.min_sqnr)
         settings = with_rules(settings, choice.rules)
 
     calibration = Calibration(real.graph, samples.pick(arrays, used), genuine)

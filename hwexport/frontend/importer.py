@@ -60,10 +60,10 @@ def import_model(
     outputs: Sequence[str] = (),
 ) -> Model:
     """The real graph. Only the inputs' shapes are trusted, and unused inputs are left out."""
-    graph, importer, opsets = model.graph, Lowerer(model), nodes.opsets_of(model.opset_import)
+    graph, lowerer, opsets = model.graph, Lowerer(model), nodes.opsets_of(model.opset_import)
     if standard := {node.op_type for node in graph.node if not nodes.domain_of(node.domain)}:
         check_opset(opsets.get("", 1), standard)
-    builder, wanted = importer.builder, _output_names(graph, outputs)
+    builder, wanted = lowerer.builder, _output_names(graph, outputs)
     try:
         scope = initializers(graph, builder)
     except (LookupError, TypeError, ValueError) as error:
@@ -90,12 +90,12 @@ def import_model(
             trimmed.output[1:] = [name if name in used else "" for name in node.output[1:]]
         try:
             if all(name in scope for name in needs):
-                importer.run(trimmed, scope, opsets)
-            elif not importer.is_known(node, opsets) and not _may_fold(node):
+                lowerer.run(trimmed, scope, opsets)
+            elif not lowerer.is_known(node, opsets) and not _may_fold(node):
                 raise Unsupported(why_unknown(node))
         except Unsupported as error:
             problems.append(Problem(nodes.label_of(node), _operator_name(node), str(error)))
-            importer.stand_in(node, scope, opsets)
+            lowerer.stand_in(node, scope, opsets)
         if len(problems) > before or spoiled.intersection(needs):
             spoiled.update(node.output)
             frontier += needs

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import resources
 from string import Template
+from unittest import mock
 
 from amaranth.back import verilog
 
@@ -16,7 +17,6 @@ from hwexport.targets.hdl.parts import Part
 from hwexport.targets.hdl.top import Shell
 
 FOLDER = "rtl"
-_YOSYS = "AMARANTH_USE_YOSYS"
 
 # Amaranth's widths are right by construction, but it leaves their extension to the language.
 _WAIVED = "WIDTH", "CASEINCOMPLETE", "UNSIGNED", "CMPCONST", "UNOPTFLAT"
@@ -59,24 +59,21 @@ def _memories(name: str, text: str, part: Part | None) -> str:
 
 
 @contextmanager
-def _amaranth_settings() -> Iterator[None]:
-    """Its own Yosys writes the same text everywhere. Not collecting garbage saves a quarter of
-    the time, and costs much memory only with thousands of stages."""
-    chosen, collecting = os.environ.get(_YOSYS), gc.isenabled()
-    os.environ[_YOSYS] = "builtin"
+def _garbage_kept() -> Iterator[None]:
+    """It saves a quarter of Amaranth's time, and costs much memory only with very many stages."""
+    collecting = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if collecting:
             gc.enable()
-        os.environ.pop(_YOSYS, None)
-        os.environ.update({} if chosen is None else {_YOSYS: chosen})
 
 
 def write_verilog(build: Callable[[], Shell], name: str, part: Part | None) -> dict[str, bytes]:
     """The files by their paths in the export folder."""
-    with working("Writing Verilog"), _amaranth_settings():
+    own_yosys = mock.patch.dict(os.environ, AMARANTH_USE_YOSYS="builtin")
+    with working("Writing Verilog"), own_yosys, _garbage_kept():
         top = build()
         text = verilog.convert(
             top, name=name, ports=top.ports, emit_src=False, strip_internal_attrs=True

@@ -4,6 +4,7 @@ from hwexport.ir.factors import ceil_div, divisors
 from hwexport.ir.graph import Value
 from hwexport.ir.pointwise import Pointwise
 from hwexport.ir.sums import Reduce
+from hwexport.targets.spirv.costs import GROUP
 from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.index import Index, repeat
 from hwexport.targets.spirv.profiles import Profile
@@ -11,7 +12,7 @@ from hwexport.targets.spirv.stage import Stage
 from hwexport.targets.spirv.steps import Step, is_row_reduction, is_view
 from hwexport.targets.spirv.storage import Packing
 
-_ELEMENT, _GROUP, _PLANES = 8, 150, 4
+_ELEMENT, _PLANES = 8, 4
 
 
 def _of_whole_rows(step: Step) -> list[Value]:
@@ -40,7 +41,7 @@ class GeneralStage(Stage):
             for n in step.nodes
         )
         elements = sum(max(size, step.result.size) for size in sizes) / (y.rows * self._chunks)
-        self.cost = _GROUP + elements * (_ELEMENT + profile.load_cost / y.lanes)
+        self.cost = GROUP + elements * (_ELEMENT + profile.load_cost / y.lanes)
 
     def emit(self, code: Elements, group: Index) -> None:
         rows, memory = self.step.result.rows, code.memory
