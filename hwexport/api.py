@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,12 @@ _WIDTHS = "widths.toml"
 _log = logging.getLogger("hwexport")
 
 
+def _logged(warnings: Sequence[str]) -> Sequence[str]:
+    for warning in warnings:
+        _log.warning(warning)
+    return warnings
+
+
 def _load(path: Path, options: Options, given: Mapping[str, Any]) -> tuple[Model, Report, str]:
     """The integer model, its description, and the config that `--min-sqnr` chose."""
     if path.suffix.lower() == ".hwx":
@@ -52,8 +58,7 @@ def _load(path: Path, options: Options, given: Mapping[str, Any]) -> tuple[Model
         compiled = compile_onnx(path, options)
         model, config = compiled.model, compiled.config
         found = {"cross_validated_sqnr_db": compiled.choice.sqnr_db} if compiled.choice else {}
-    for warning in model.warnings:
-        _log.warning(warning)
+    _logged(model.warnings)
     return model, describe(model) | found, config
 
 
@@ -93,8 +98,11 @@ def _export(
     model, report, config = _load(source, options, given)
     manifest, files = make(model, recorded(options), {_WIDTHS: config.encode()} if config else {})
     with working("Writing the export"):
-        folder.write_folder(path, files)
+        notes = folder.write_folder(path, files)
     report = {"output": str(path), "target": target, **report, **manifest.design}
+    report["warnings"] += _logged(manifest.warnings)
+    if notes:
+        report["notes"] = notes
     if config:
         report["config"] = str(path / _WIDTHS)
     if options.verify:
@@ -129,19 +137,18 @@ def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Re
     fpga.request(chosen)  # refuse a part before the work, not after it
 
     def make(quantized: Model, given: Report, extra: exporting.Files) -> _Made:
-        manifest, files = exporting.verilog_files(quantized, chosen, top, given, extra)
-        fpga.warn_of_clock(manifest.design, chosen.latency)
-        return manifest, files
+        return exporting.verilog_files(quantized, chosen, top, given, extra)
 
     return {"top": top, **_export("verilog", Path(model), output, chosen, options, make)}
 
 
 def inspect(path: AnyPath, *, ir: bool = False, **options: Any) -> Report:
     """Describe a model or an export. `unsupported` lists the nodes that cannot be compiled."""
-    source, design = Path(path), {}
+    source, design, warnings = Path(path), {}, []
     if source.is_dir():
         _refuse_model_options(source, options)
         manifest = read_manifest(source)
+        warnings = manifest.warnings
         source, design = (
             source / folder.MODEL,
             {"target": manifest.target, "top": manifest.top, **manifest.design},
@@ -154,6 +161,7 @@ def inspect(path: AnyPath, *, ir: bool = False, **options: Any) -> Report:
             "cut": refusal.cut,
             "error": str(refusal),
         }
+    report["warnings"] += _logged(warnings)
     text = {"ir": format_graph(model.graph)} if ir else {}
     return {**report, **design, "nodes": list_nodes(model), "unsupported": [], **text}
 

@@ -1,6 +1,5 @@
 """From an ONNX file to the integer graph: import, passes, calibration, quantization."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -13,26 +12,32 @@ from hwexport.config import as_toml
 from hwexport.data import load_samples
 from hwexport.errors import InputError
 from hwexport.frontend.gradient import with_gradients
-from hwexport.frontend.importer import import_model
 from hwexport.frontend.lengths import check_static_lengths
 from hwexport.frontend.reader import read_onnx
+from hwexport.frontend.source import Source
 from hwexport.ir.graph import Array
+from hwexport.ir.interpreter import evaluate
 from hwexport.ir.model import Model
 from hwexport.ir.real import Rounding
+from hwexport.ir.sums import run_cost
 from hwexport.options import EVERY_INPUT, LayerOptions, Options, flag
-from hwexport.passes import BEFORE_GRADIENTS, optimize
+from hwexport.passes import BEFORE_GRADIENTS, PASSES
+from hwexport.passes.masks import flag_inputs
+from hwexport.passes.scans import slim_scans
 from hwexport.progress import working
 from hwexport.quantizer import doubts, samples
-from hwexport.quantizer.accounting import account_of
+from hwexport.quantizer.accounting import account_of, output_errors
 from hwexport.quantizer.calibration import Calibration
+from hwexport.quantizer.linear import Format
 from hwexport.quantizer.ports import type_format
-from hwexport.quantizer.pruning import remove_dead_channels
-from hwexport.quantizer.quantize import quantize
 from hwexport.quantizer.search import Choice, search, with_rules
 from hwexport.quantizer.settings import WIDE, Rule, Settings, parse_format
 from hwexport.quantizer.states import with_streamed_states
+from hwexport.quantizer.widening import quantize_widened
+from hwexport.reference import Reference, optimize_checked, reference_for
 
-_log = logging.getLogger("hwexport")
+_CHECK_WORK = 1e10
+_MOST_CHECKED = 64
 _T = TypeVar("_T")
 _ROUNDINGS: dict[str | None, Rounding] = {
     "half-up": "up",
@@ -59,7 +64,7 @@ def _per_input(table: Mapping[str, _T], real: Model, option: str) -> dict[str, _
     }
 
 
-def _settings(real: Model, options: Options) -> Settings:
+def _settings(real: Model, options: Options, formats: Mapping[str, Format]) -> Settings:
     rules = tuple(
         Rule(
             name,
@@ -80,35 +85,81 @@ def _settings(real: Model, options: Options) -> Settings:
                 f"The layer pattern {rule.pattern!r} matches no node or input. Names like it are "
                 f"{near}; `hwexport inspect` lists them all."
             )
-    formats = {
-        n: parse_format(text)
-        for n, text in _per_input(options.input_format, real, "input_format").items()
-    }
     return Settings(options.bits, options.weight_bits, options.power_of_two, formats, rules)
 
 
-def _user_samples(real: Model, options: Options, warnings: list[str]) -> list[Array]:
+@dataclass(frozen=True)
+class _Data:
+    """The samples, by input name and in the ONNX shapes."""
+
+    arrays: dict[str, Array]
+    used: Array
+    held: Array
+    """The indices of those that calibrate, and of those that measure the result."""
+    genuine: bool
+    warnings: list[str]
+
+    def pick(self, indices: Array) -> dict[str, Array]:
+        return {name: array[indices] for name, array in self.arrays.items()}
+
+
+def _user_samples(real: Model, options: Options) -> tuple[list[Array], list[str]]:
     integers = {p.name: (to.lo, to.hi) for p in real.inputs if (to := type_format(p.dtype))}
     arrays = real.arrange(load_samples(options.calib, real.inputs, integers).arrays)
-    kept = samples.ordinary(arrays)
+    kept, warnings = samples.ordinary(arrays), []
+    if options.input_range:
+        warnings.append("--input-range has no effect, because --calib gives the ranges.")
     if wild := sorted(set(range(len(arrays[0]))) - set(kept.tolist())):
         warnings.append(
             f"Calibration left out {len(wild)} sample(s), from number {wild[0]} on, whose values "
             "dwarf those of the others. Inputs like them will saturate."
         )
-        return samples.pick(arrays, kept)
-    return arrays
+        arrays = samples.pick(arrays, kept)
+    return arrays, warnings
 
 
-def _real_model(path: Path, options: Options) -> Model:
+def _data(real: Model, options: Options, formats: Mapping[str, Format]) -> _Data:
+    """The model's ports must still have their ONNX layout."""
+    ranges = _per_input(options.input_range, real, "input_range")
+    genuine = options.calib is not None
+    if genuine:
+        arrays, warnings = _user_samples(real, options)
+        used, held = samples.split(arrays)
+    else:
+        arrays, warnings = samples.noise(real, formats, ranges, flag_inputs(real.graph)), []
+        used, held = np.arange(len(arrays[0])), np.arange(0)
+    arrays = with_streamed_states(real, arrays, genuine)
+    named = {port.name: array for port, array in zip(real.inputs, arrays)}
+    return _Data(named, used, held, genuine, warnings)
+
+
+def _float_model(path: Path, options: Options) -> tuple[Model, Reference, _Data, dict[str, Format]]:
+    """The float graph after the passes, checked against the file."""
     with working("Reading the model"):
-        source = read_onnx(path), options.dim, options.shape, options.outputs
-        check_static_lengths(*source)
-        real = import_model(*source)
-        del source  # its weights may be large
+        source = Source(read_onnx(path), options.dim, options.shape, options.outputs)
+        check_static_lengths(source.model, options.dim, options.shape, options.outputs)
+        imported = source.imported()
+        slimmed = slim_scans(imported)  # the data need not hold the inputs that this drops
+    texts = _per_input(options.input_format, slimmed, "input_format")
+    formats = {name: parse_format(text) for name, text in texts.items()}
+    data = _data(slimmed, options, formats)
+    with working("Checking against the file"):
+        affordable = min(max(int(_CHECK_WORK / run_cost(imported.graph)), 2), _MOST_CHECKED)
+        chosen = np.concatenate([data.held, data.used])[: max(len(data.held), affordable)]
+        picked = data.pick(chosen)
+        feeds = {
+            port.name: picked.get(port.name, np.zeros((len(chosen), *port.shape))).astype(
+                port.dtype
+            )
+            for port in imported.inputs
+        }
+        reference = reference_for(source, imported, feeds, affordable)
+        checked = {name: array[:affordable] for name, array in feeds.items()}
         if options.grad:
-            real = with_gradients(optimize(real, BEFORE_GRADIENTS), options.grad)
-        return optimize(real)
+            prepared = optimize_checked(imported, BEFORE_GRADIENTS, checked)
+            imported = with_gradients(prepared, options.grad)
+            reference = replace(reference, outputs=evaluate(imported, feeds) | reference.outputs)
+        return optimize_checked(imported, PASSES, checked), reference, data, formats
 
 
 def _check_search(options: Options, held: Array) -> None:
@@ -123,29 +174,28 @@ def _check_search(options: Options, held: Array) -> None:
 
 
 def compile_onnx(path: Path, options: Options) -> Compiled:
-    real = _real_model(path, options)
-    settings, genuine, choice = _settings(real, options), options.calib is not None, None
-    ranges, warnings = _per_input(options.input_range, real, "input_range"), list[str]()
-    if genuine:
-        arrays = _user_samples(real, options, warnings)
-        used, held = samples.split(np.arange(len(arrays[0])))
-    else:
-        arrays = samples.noise(real, settings, ranges)
-        used, held = np.arange(len(arrays[0])), np.arange(0)
-    arrays = with_streamed_states(real, arrays, genuine)
-    real = replace(real, graph=remove_dead_channels(real.graph, samples.pick(arrays, used[:8])))
+    real, reference, data, formats = _float_model(path, options)
+    settings, choice = _settings(real, options, formats), None
+    given, held = real.arrange(data.arrays), real.arrange(data.pick(data.held))
     if options.min_sqnr is not None:
-        _check_search(options, held)
-        choice = search(real, arrays, settings, options.min_sqnr)
+        _check_search(options, data.held)
+        distinct = np.sort(np.concatenate([data.used, data.held]))
+        choice = search(real, samples.pick(given, distinct), settings, options.min_sqnr)
         settings = with_rules(settings, choice.rules)
 
-    calibration = Calibration(real.graph, samples.pick(arrays, used), genuine)
-    model, context = quantize(real, calibration, settings)
-    warnings += doubts.about_calibration(context, len(arrays[0]))
-    account = account_of(real, model, context, samples.pick(arrays, held), arrays)
-    if genuine and ranges:
-        _log.warning("--input-range has no effect, because --calib gives the ranges.")
-    warnings += doubts.about_result(real, settings, account, arrays if genuine else [])
+    calibration = Calibration(real.graph, real.arrange(data.pick(data.used)), data.genuine)
+    model, context = quantize_widened(real, calibration, settings)
+    warnings = [*data.warnings, *reference.warnings]
+    warnings += doubts.about_calibration(context, len(given[0]), len(data.used) + len(data.held))
+    warnings += doubts.about_ports(model, settings, given if data.genuine else [])
+    # With no sample held out, those that calibrated can still show that a result is poor.
+    count = len(data.held) or len(next(iter(reference.outputs.values())))
+    judged = held if len(data.held) else [array[:count] for array in calibration.samples]
+    truths = {name: y[:count] for name, y in reference.outputs.items()}
+    errors = output_errors(model, judged, truths) if data.genuine else []
+    measured = errors if len(data.held) else []
+    account = account_of(real, model, context, held, given, measured, reference.name)
+    warnings += doubts.about_outputs(real, model, context, judged, errors)
     model = replace(model, warnings=tuple(warnings), account=account)
     return Compiled(model, choice, _config(options, choice)) if choice else Compiled(model)
 

@@ -9,7 +9,7 @@ from hwexport.ir import hwx
 from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
 from hwexport.ir.sums import macs
-from hwexport.manifest import MANIFEST, VERSION, Manifest, PortEntry, digest
+from hwexport.manifest import MANIFEST, Manifest, PortEntry, digest
 from hwexport.options import Options
 from hwexport.report.page import render
 from hwexport.report.results import Kernel, Results, kernels_of
@@ -41,7 +41,7 @@ def _finish(
     entries, count = [port_entry(*port) for port in ports], len(model.inputs)
     manifest = Manifest(
         format="hwexport",
-        version=VERSION,
+        version=model.format_version,
         target=target,
         inputs=entries[:count],
         outputs=entries[count:],
@@ -51,7 +51,9 @@ def _finish(
     files = {
         **files,
         folder.MODEL: hwx.dumps(model),
-        "README.md": guides.readme(manifest, model.warnings, usage).encode(),
+        folder.README: guides.readme(
+            manifest, [*model.warnings, *manifest.warnings], usage
+        ).encode(),
     }
     manifest.files = {name: digest(files[name]) for name in sorted(files)}
     text = manifest.model_dump_json(indent=1, exclude_none=True)

@@ -1,5 +1,6 @@
 """Opens export folders, and writes them with no harm to the user's own files."""
 
+import itertools
 import os
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -21,6 +22,10 @@ from hwexport.progress import working
 from hwexport.swap import beside, writing
 
 MODEL = "model.hwx"
+README = "README.md"
+_NEW_README = "README.new.md"
+_NOT_MOVED = ".toml", ".bin", ".hwx", ".spv"
+"""A config stays in place, and a changed binary file is damage, not an edit."""
 REPORT = "report.html"
 """It changes as results join it, so the manifest does not list it. We know ours by its start."""
 _REPORT_MARK = b'<meta name="generator" content="hwexport">'
@@ -117,20 +122,49 @@ def _created(target: Path, files: Mapping[str, bytes]) -> bool:
     return True
 
 
-def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
-    """The manifest leaves first and comes last, so that no host can open a mixture."""
+def _around_edits(path: Path, files: Mapping[str, bytes]) -> tuple[dict[str, bytes], list[str]]:
+    """The files to write so that no edit of the user's is lost, and a note on each edit.
+
+    An edited README stays where it is. Other text must match the new export, so the edit moves.
+    """
+    placed, notes = dict(files), []
+    listed = read_manifest(path).files if (path / MANIFEST).exists() else {}
+    for name in (name for name in listed if (path / name).is_file()):
+        data = (path / name).read_bytes()
+        if name.endswith(_NOT_MOVED) or digest(data) == listed[name] or data == files.get(name):
+            continue
+        if name == README:
+            placed[_NEW_README] = placed.pop(README)
+            notes.append(f"{path / name} has your edits, so the new one is {_NEW_README}")
+        else:
+            names = (f"{name}.edited{number or ''}" for number in itertools.count())
+            free = next(other for other in names if not os.path.lexists(path / other))
+            placed[free] = data
+            notes.append(f"{path / name} had your edits, which are now in {free}")
+    return placed, notes
+
+
+def write_folder(path: Path, files: Mapping[str, bytes]) -> list[str]:
+    """Gives a note on each file that the user had edited.
+
+    The manifest leaves first and comes last, so that no host can open a mixture.
+    """
     target = path.resolve()
     with writing(path):
         if not target.exists() and _created(target, files):
-            return
+            return []
         with swap.held(target):
             old = [name for name in _earlier_files(path) if not _is_users_now(target, name, files)]
-            for name in files.keys() - old:
+            placed, notes = _around_edits(path, files)
+            if _NEW_README in placed:
+                old[old.index(README)] = _NEW_README
+            for name in placed.keys() - old:
                 if os.path.lexists(target / name):
                     raise InputError(
                         f"{path / name} is your own file, and the export needs its name. Move it."
                     )
-            ordered = dict(sorted(files.items(), key=lambda item: item[0] == MANIFEST))
+            ordered = dict(sorted(placed.items(), key=lambda item: item[0] == MANIFEST))
             swap.swap(
                 target, [name for name in dict.fromkeys(old) if (target / name).is_file()], ordered
             )
+    return notes

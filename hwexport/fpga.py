@@ -1,6 +1,5 @@
 """From options to what the planner is asked, and from an export to what synthesis makes of it."""
 
-import logging
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +16,6 @@ from hwexport.targets.hdl.figures import resources
 from hwexport.targets.hdl.parts import find_part
 from hwexport.targets.hdl.request import Override, Request
 
-_log = logging.getLogger("hwexport")
-
 
 def request(options: Options) -> Request:
     if options.ii is not None and options.fps is not None:
@@ -34,23 +31,6 @@ def request(options: Options) -> Request:
     return Request(options.ii, options.fps, part, options.clock, options.latency, overrides, plain)
 
 
-def warn_of_clock(design: dict[str, Any], latency: int | None) -> None:
-    if design["expected_mhz"] >= design["clock_mhz"]:
-        return
-    if latency and "adders" in design:
-        _log.warning(
-            f"With --latency {latency}, the design is expected to reach about "
-            f"{design['expected_mhz']:.0f} MHz, not {design['clock_mhz']:g}. Give a longer "
-            "--latency, or none."
-        )
-    else:
-        _log.warning(
-            f"The design is pipelined as deeply as it can be, and is expected to reach about "
-            f"{design['expected_mhz']:.0f} MHz, not {design['clock_mhz']:g}. Give a lower --clock "
-            "for a smaller design and a true sample rate."
-        )
-
-
 def synth(export: Export, core: Core, options: Options, route: bool) -> dict[str, Any]:
     asked = request(options)
     part, family, mhz = asked.part, asked.fabric.family, asked.mhz
@@ -62,7 +42,7 @@ def synth(export: Export, core: Core, options: Options, route: bool) -> dict[str
         if route:
             routing.router(part)
             (top, text), apart = routing.harness(top, core.inputs, core.outputs), [top]
-            (work / f"{top}.v").write_text(text)
+            (work / f"{top}.v").write_text(text, "utf-8")
         with phases("Yosys") as say:
             has_dsps = not part or part.dsp > 0
             mapped = synthesis.synthesise(work, top, family, say, has_dsps, apart)[core.top]

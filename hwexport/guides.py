@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from hwexport.manifest import Manifest
-from hwexport.wording import format_shape
+from hwexport.wording import format_scale, format_shape
 
 _CODES = """\
 ## Codes
@@ -16,6 +16,7 @@ range. If the zero point has a fraction, add that before rounding. A port marked
 `floor(y / 2) + ceil(y / 2)`.
 
 A port's elements come in row-major order, after its ONNX axes are put in the order `layout`.
+Where `manifest.json` gives a list of scales, they repeat in that order.
 """
 
 
@@ -45,6 +46,7 @@ def readme(manifest: Manifest, warnings: Sequence[str], usage: str) -> str:
         for p in ports:
             name = _code(p.name).replace("|", "\\|")
             packing = ", ".join(f"`{k}` {v}" for k, v in p.packing.items())
-            cells = side, name, format_shape(p.shape), p.layout, p.scale, p.zero_point
+            scale = format_scale(p.scale) if isinstance(p.scale, list) else p.scale
+            cells = side, name, format_shape(p.shape), p.layout, scale, p.zero_point
             lines.append(f"| {' | '.join(map(str, cells))} | {p.min}..{p.max} | {packing} |")
     return "\n".join([*lines, "", _CODES, usage])

@@ -1,6 +1,7 @@
 """An export's `manifest.json`. See docs/formats.md."""
 
 import hashlib
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_va
 from hwexport import swap
 from hwexport.errors import InputError
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 Count = Annotated[int, Field(ge=0, lt=1 << 60)]
 
@@ -54,6 +55,7 @@ class _Pipeline(BaseModel):
     unrolled_macs: Count = 0
     fps: float = 0
     clock_mhz: float = 0
+    expected_mhz: float = 0
 
     @model_validator(mode="after")
     def _has_the_clock_of_its_rate(self) -> Self:
@@ -76,7 +78,7 @@ class PortEntry(BaseModel):
     name: str
     dtype: str
     shape: list[int]
-    scale: float
+    scale: float | list[float]
     zero_point: int | float
     rounding: str
     min: int
@@ -104,6 +106,23 @@ class Manifest(_Header):
     def _has_its_figures(self) -> Self:
         _DESIGNS[self.target].model_validate(self.design, strict=True)
         return self
+
+    @property
+    def warnings(self) -> list[str]:
+        """Those about the design. The model has its own."""
+        design, latency = self.design, self.options.get("latency")
+        if design.get("expected_mhz", math.inf) >= design.get("clock_mhz", 0):
+            return []
+        reach = f"is expected to reach about {design['expected_mhz']:.0f} MHz"
+        reach += f", not {design['clock_mhz']:g}"
+        if latency and "adders" in design:
+            return [
+                f"With --latency {latency}, the design {reach}. Give a longer --latency, or none."
+            ]
+        return [
+            f"The design is pipelined as deeply as it can be, and {reach}. Give a lower --clock "
+            "for a smaller design and a true sample rate."
+        ]
 
 
 def digest(data: bytes) -> str:

@@ -71,7 +71,7 @@ def swap(folder: Path, old: Sequence[str], files: Mapping[str, bytes]) -> None:
     """The folder must be `held`. Files leave and come in the order given."""
     try:
         write_files(folder / ASIDE / "new", files)
-        (folder / ASIDE / _JOURNAL).write_text(json.dumps([old, list(files)]))
+        (folder / ASIDE / _JOURNAL).write_text(json.dumps([old, list(files)]), "utf-8")
         for source, destination in _moves(folder, old, list(files)):
             destination.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(source, destination)

@@ -1,6 +1,6 @@
 """What the terminal, the report and the error messages say in the same way."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 RESOURCES = {"lut": "LUT", "ff": "FF", "dsp": "DSP", "bram_kbit": "BRAM kbit"}
@@ -28,3 +28,12 @@ def layer_totals(stages: Iterable[Mapping[str, Any]]) -> dict[str, dict[str, int
 
 def format_shape(shape: Iterable[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
+
+
+def format_scale(scale: float | Sequence[float]) -> str:
+    """A port's scale, or the range of those of its channels."""
+    return f"{min(scale):.6g}..{max(scale):.6g}" if isinstance(scale, Sequence) else f"{scale:.6g}"
+
+
+def against(reference: str) -> str:
+    return "against onnxruntime" if reference == "onnxruntime" else "against the imported graph"

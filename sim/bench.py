@@ -34,7 +34,8 @@ class _Port:
 
 class _Bench:
     def __init__(self, dut: Any, work: Path) -> None:
-        self.dut, self.work, self.job = dut, work, json.loads((work / "job.json").read_text())
+        self.dut, self.work = dut, work
+        self.job = json.loads((work / "job.json").read_text("utf-8"))
         self.pauses, self.samples = (work / "stalls.bin").read_bytes(), self.job["samples"]
         self.cycle = self.time = self.started = self.quiet = 0
         self.finished = [0] * self.samples
@@ -42,7 +43,7 @@ class _Bench:
         self.outputs: list[_Port] = []
 
     def fault(self, what: str) -> NoReturn:
-        (self.work / "fault.txt").write_text(f"{what} (cycle {self.cycle}).")
+        (self.work / "fault.txt").write_text(f"{what} (cycle {self.cycle}).", "utf-8")
         raise AssertionError(what)
 
     def read(self, port: _Port, pin: str) -> str:
@@ -150,4 +151,6 @@ async def _stream(dut: Any, bench: _Bench) -> None:
     for port in bench.outputs:
         frames = [await port.end.recv() for _ in range(bench.samples)]
         (bench.work / f"{port.name}.bin").write_bytes(b"".join(frame.tdata for frame in frames))
-    (bench.work / "cycles.txt").write_text(" ".join(map(str, [bench.started, *bench.finished])))
+    (bench.work / "cycles.txt").write_text(
+        " ".join(map(str, [bench.started, *bench.finished])), "utf-8"
+    )

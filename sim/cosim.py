@@ -25,7 +25,7 @@ def _on_verilator(core: Core, samples: int) -> list[str | Path]:
         rules = (
             f'public_flat_rw -module "{core.top}" -var "{name}"' for name in ("a*", "?_axis_*")
         )
-        (work / "ports.vlt").write_text("\n".join(["`verilator_config", *rules, ""]))
+        (work / "ports.vlt").write_text("\n".join(["`verilator_config", *rules, ""]), "utf-8")
         main = Path(shutil.copy(config.share_dir / "lib" / "verilator" / "verilator.cpp", work))
         return [work / "ports.vlt", main]
 
@@ -82,6 +82,6 @@ def simulate(core: Core, inputs: Sequence[Array], seed: int, icarus: bool) -> Ou
         job = {"inputs": described(core.inputs), "outputs": described(core.outputs)}
         settings = {"samples": len(inputs[0]), "patience": core.patience}
         settings |= {"reset_at": stalls.reset_at, "reset_for": stalls.reset_for}
-        (work / "job.json").write_text(json.dumps({**job, **settings}))
+        (work / "job.json").write_text(json.dumps({**job, **settings}), "utf-8")
         done = run(command, cwd=core.folder, env=_environment(core, work))
         return read_outcome(work, core, done.stdout)

@@ -71,12 +71,14 @@ def write_inputs(work: Path, core: Core, inputs: Sequence[Array], seed: int) -> 
 def read_outcome(work: Path, core: Core, log: str) -> Outcome:
     """A bench writes `cycles.txt` if all went well, and `fault.txt` if the design misbehaved."""
     if (work / "fault.txt").exists():
-        message = f"The Verilog in {core.folder} is faulty: {(work / 'fault.txt').read_text()}"
+        message = (
+            f"The Verilog in {core.folder} is faulty: {(work / 'fault.txt').read_text('utf-8')}"
+        )
         stopped = re.search(r"were out \(cycle (\d+)\)\.$", message)
         raise Stuck(message, int(stopped[1]), log) if stopped else TargetError(message)
     if not (work / "cycles.txt").exists():
         raise TargetError(f"The simulation of {core.folder} failed:\n{tail(log)}")
-    started, *finished = map(int, (work / "cycles.txt").read_text().split())
+    started, *finished = map(int, (work / "cycles.txt").read_text("utf-8").split())
     outputs = [
         port.unpack(np.fromfile(work / f"{port.prefix}.bin", np.uint8)) for port in core.outputs
     ]

@@ -68,7 +68,10 @@ def explain(core: Core, stuck: Stuck, again: Callable[[Core], object]) -> str:
     with tempfile.TemporaryDirectory(prefix="hwexport-") as scratch, suppress(KeyError, OSError):
         copy = replace(core, folder=shutil.copytree(core.folder, Path(scratch) / "rtl"))
         source = copy.sources[0]
-        source.write_text(_probes(source.read_text(errors="replace"), core.top, stuck.cycle - 16))
+        source.write_text(
+            _probes(source.read_text("utf-8", errors="replace"), core.top, stuck.cycle - 16),
+            "utf-8",
+        )
         try:
             again(copy)
         except Stuck as probed:

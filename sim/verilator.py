@@ -23,7 +23,7 @@ def simulate(core: Core, inputs: Sequence[Array], seed: int) -> Outcome:
             for name, ports in (("INPUTS", core.inputs), ("OUTPUTS", core.outputs))
         )
         handshake = f"#define HANDSHAKE {int(core.outputs[0].handshake)}"
-        (work / "ports.h").write_text("\n".join([*lists, handshake, ""]))
+        (work / "ports.h").write_text("\n".join([*lists, handshake, ""]), "utf-8")
         (work / "harness.cpp").write_bytes(
             (resources.files(__package__) / "harness.cpp").read_bytes()
         )

@@ -8,6 +8,7 @@ from hwexport.tools.libraries import load_cxx_runtime
 
 load_cxx_runtime()  # before NumPy, or the validation layer cannot load
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests themselves run in parallel
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 gc.set_threshold(50_000)  # as the command line does
 
 

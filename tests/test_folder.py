@@ -54,6 +54,20 @@ def test_edited_widths_are_used_and_never_lost(here):
     assert config.read_text() == edited
 
 
+def test_edits_to_exported_files_are_never_lost(export):
+    ours = contents(export)
+    for turn in "12":
+        (export / "README.md").write_text(f"my notes {turn}")
+        (export / "host/example.c").write_text(f"my program {turn}")
+        assert len(hwexport.spirv("model.onnx", export)["notes"]) == 2
+    assert contents(export) == ours | {
+        "README.md": b"my notes 2",
+        "README.new.md": ours["README.md"],
+        "host/example.c.edited": b"my program 1",
+        "host/example.c.edited1": b"my program 2",
+    }
+
+
 def test_a_users_file_is_never_overwritten(export):
     (export / "rtl").mkdir()
     (export / "rtl" / "model.v").write_text("mine")

@@ -6,9 +6,9 @@ import pytest
 import hwexport
 from tests.support.builder import sqnr
 
-# The interval to export at, and the SQNR of onnxruntime's quantize_static where it is known.
+# The interval to export at, and the SQNR of onnxruntime's quantize_static.
 FLOAT = {
-    "mnist8_float": (10000, 0),
+    "mnist8_float": (10000, 33.7),
     "resnet8_float": (None, 23.0),
     "dscnn_float": (25000, 24.9),
     "vww_mobilenet_float": (None, 27.4),
@@ -54,7 +54,7 @@ def on_both_targets(folder, work, ii=None, **options):
 def test_float_model(name, models, tmp_path):
     folder, (ii, yardstick) = models / name, FLOAT[name]
     expected, found = on_both_targets(folder, tmp_path, ii, calib=folder / "calib.npz")
-    assert sqnr(expected, found) > yardstick
+    assert sqnr(expected, found) > yardstick + 3
     if (folder / "labels.npy").exists():
         labels = np.load(folder / "labels.npy")
         assert np.mean(found.argmax(1) == labels) >= np.mean(expected.argmax(1) == labels) - 0.007

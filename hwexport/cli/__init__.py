@@ -6,7 +6,7 @@ import logging
 import sys
 
 from hwexport import progress
-from hwexport.cli import interrupts
+from hwexport.cli import interrupts, output
 from hwexport.cli.commands import app
 from hwexport.errors import Error, InputError
 
@@ -26,9 +26,7 @@ def main() -> None:
         from hwexport.tools.libraries import load_cxx_runtime
 
         load_cxx_runtime()
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("WARNING: %(message)s"))
-    logging.getLogger("hwexport").addHandler(handler)
+    logging.getLogger("hwexport").addHandler(output.collected)
     try:
         app(prog_name="hwexport")
     except interrupts.Interrupted as stop:

@@ -1,14 +1,31 @@
 """Prints a command's report, as JSON or as text that ends with the next command."""
 
 import json
+import logging
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import typer
 
 from hwexport.cli import summary
+
+
+class _Warnings(logging.StreamHandler[TextIO]):
+    """Prints each warning, and keeps it for the JSON report."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("WARNING: %(message)s"))
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+        super().emit(record)
+
+
+collected = _Warnings()
 
 
 def show(
@@ -18,6 +35,8 @@ def show(
     following: Sequence[str | Path] = (),
 ) -> None:
     """`following` is the command that a user is likely to want next."""
+    if logged := collected.messages:
+        report = {**report, "warnings": list(dict.fromkeys([*report.get("warnings", ()), *logged]))}
     print(json.dumps(report, indent=1) if as_json else "\n".join(lines(report)).rstrip())
     if not report.get("verify", report).get("passed", True):
         raise typer.Exit(1)

@@ -4,7 +4,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hwexport.wording import RESOURCES, counted, format_shape, layer_totals, shortened
+from hwexport.wording import (
+    RESOURCES,
+    against,
+    counted,
+    format_scale,
+    format_shape,
+    layer_totals,
+    shortened,
+)
 
 Report = dict[str, Any]
 
@@ -44,7 +52,7 @@ def _ports(report: Report) -> Iterator[str]:
             p["name"],
             f"{p['dtype']}[{format_shape(p['shape'])}]",
             p["format"],
-            f"{p['scale']:.6g}",
+            format_scale(p["scale"]),
             f"{p['zero_point']:g}",
         ]
         for side in ("input", "output")
@@ -70,9 +78,16 @@ def _accuracy(report: Report, brief: bool) -> Iterator[str]:
     ranks = [(x["error_share"] or 0, x["macs"]) for x in report["layers"]]
     yield from _layers(header, rows, ranks, brief)
     count = report["accuracy"]["held_out_samples"]
+    reference = against(report["accuracy"]["reference"])
     for x in report["accuracy"]["outputs"]:
         top = "" if x["top1_agreement"] is None else f", top-1 agreement {x['top1_agreement']:.1%}"
-        yield f"{x['name']}: {x['sqnr_db']:.1f} dB SQNR{top}, on {count} held-out samples"
+        worst = x["worst_channel_db"]
+        channel = "" if worst is None else f", worst channel {worst:.1f} dB"
+        yield f"{x['name']}: {x['sqnr_db']:.1f} dB SQNR{channel}{top}"
+    if report["accuracy"]["outputs"]:
+        yield f"Measured {reference}, on {count} held-out samples"
+    elif report["accuracy"]["reference"] == "onnxruntime":
+        yield f"The float graph was checked {reference}"
     if "cross_validated_sqnr_db" in report:
         level = report["cross_validated_sqnr_db"]
         yield f"The chosen widths reach {level:.1f} dB, cross-validated on all samples"
@@ -162,6 +177,7 @@ def model(report: Report) -> Iterator[str]:
     yield from _accuracy(report, brief)
     yield from _design(report, brief)
     yield from (f"Wrote {report[key]}" for key in ("config", "output") if key in report)
+    yield from report.get("notes", ())
     if "output" in report and "target" in report:
         yield f"Report: {Path(report['output'], 'report.html')}"
     yield from verdict(report["verify"]) if "verify" in report else ()

@@ -109,7 +109,7 @@ _L = TypeVar("_L", bound=Lower)
 class Lowering:
     lower: Lower
     folds: bool
-    """It takes constant operands too. Other constant nodes go to ONNX's own evaluator."""
+    """It takes constant operands too. Other constant nodes go to onnxruntime."""
 
 
 LOWERINGS: dict[tuple[str, str], Lowering] = {}

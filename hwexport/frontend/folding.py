@@ -1,12 +1,13 @@
 """Constants: initializers, and nodes whose operands are all known."""
 
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from hwexport.frontend.evaluator import Evaluator
+from hwexport.frontend.onnxruntime import CannotRun
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.graph import Array, Builder
 
@@ -50,16 +51,11 @@ def fold(
 def _evaluate(
     node: onnx.NodeProto, known: Mapping[str, Tensor], opsets: dict[str, int]
 ) -> list[Array]:
-    from onnx.reference import ReferenceEvaluator
-
-    def untyped(names: list[str]) -> list[onnx.ValueInfoProto]:
-        return [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
-
-    graph = onnx.helper.make_graph([node], "fold", untyped(list(known)), untyped(list(node.output)))
-    feeds = {name: tensor.array.astype(tensor.dtype) for name, tensor in known.items()}
+    constants = {name: tensor.array.astype(tensor.dtype) for name, tensor in known.items()}
     try:
-        with warnings.catch_warnings(action="ignore"):
-            results = iter(ReferenceEvaluator(graph, opsets=opsets).run(None, feeds))
-    except Exception as error:  # the evaluator raises whatever NumPy does
+        results = iter(
+            Evaluator([node], {}, [*filter(None, node.output)], opsets, constants).run({})
+        )
+    except CannotRun as error:
         raise Unsupported(f"it is constant, but cannot be computed: {error}") from None
     return [next(results) if name else np.zeros(()) for name in node.output]

@@ -25,7 +25,7 @@ def _operator_name(node: onnx.NodeProto) -> str:
     return f"{node.domain}::{node.op_type}" if nodes.domain_of(node.domain) else str(node.op_type)
 
 
-def _output_names(graph: onnx.GraphProto, chosen: Sequence[str]) -> list[str]:
+def output_names(graph: onnx.GraphProto, chosen: Sequence[str]) -> list[str]:
     tensors = [name for node in graph.node for name in node.output] + [i.name for i in graph.input]
     for name in set(chosen) - set(tensors):
         near = get_close_matches(name, tensors) or [item.name for item in graph.output]
@@ -63,7 +63,7 @@ def import_model(
     graph, lowerer, opsets = model.graph, Lowerer(model), nodes.opsets_of(model.opset_import)
     if standard := {node.op_type for node in graph.node if not nodes.domain_of(node.domain)}:
         check_opset(opsets.get("", 1), standard)
-    builder, wanted = lowerer.builder, _output_names(graph, outputs)
+    builder, wanted = lowerer.builder, output_names(graph, outputs)
     try:
         scope = initializers(graph, builder)
     except (LookupError, TypeError, ValueError) as error:

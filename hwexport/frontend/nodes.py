@@ -7,6 +7,7 @@ import onnx
 
 from hwexport.errors import InputError
 from hwexport.frontend.tensor import Tensor
+from hwexport.ir.graph import Array
 
 
 def domain_of(name: str) -> str:
@@ -23,6 +24,19 @@ def label_of(node: onnx.NodeProto) -> str:
 
 def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def every_node(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With the nodes of their bodies and branches."""
+    for node in nodes:
+        yield node
+        for body in _bodies(node):
+            yield from every_node(body.node)
+
+
+def value_info(name: str, example: Array) -> onnx.ValueInfoProto:
+    element = onnx.helper.np_dtype_to_tensor_dtype(example.dtype)
+    return onnx.helper.make_tensor_value_info(name, element, example.shape)
 
 
 def reads(node: onnx.NodeProto) -> list[str]:

@@ -160,7 +160,7 @@ class Tensor:
         self, kind: Literal["add", "multiply", "divide", "min", "max"], other: Operand
     ) -> Tensor:
         a, b = self, self.like(other)
-        if a.is_constant and kind != "divide":
+        if a.is_constant and not b.is_constant and kind != "divide":
             a, b = b, a
         if not b.is_constant:
             rank = max(a.rank, b.rank)

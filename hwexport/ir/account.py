@@ -1,6 +1,9 @@
 """What the quantizer did to a model and what that cost. It travels with the model."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+ReferenceName = Literal["onnxruntime", "imported graph"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class OutputAccount:
     name: str
     sqnr_db: float
     top1_agreement: float | None
+    worst_channel_db: float | None = None
+    """The least SQNR of any one channel or column. Older files lack it."""
 
 
 @dataclass(frozen=True)
@@ -34,3 +39,5 @@ class Account:
     held_out_samples: int = 0
     input_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     """The range that calibration saw at each input, or that the user fixed for it."""
+    reference: ReferenceName = "imported graph"
+    """What the outputs were measured against."""

@@ -24,7 +24,7 @@ from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.verifier import verify
 from hwexport.ir.window import Slide
 
-VERSION = 2
+VERSION = 3
 
 # These names, and the operators' field names, are part of the format.
 PRIMITIVES: dict[str, type[Op]] = {
@@ -56,7 +56,7 @@ def dumps(model: Model) -> bytes:
     members: dict[str, bytes] = {}
     document = {
         "format": "hwx",
-        "version": VERSION,
+        "version": model.format_version,
         "inputs": [asdict(port) for port in model.inputs],
         "outputs": [asdict(port) for port in model.outputs],
         "warnings": model.warnings,
@@ -141,7 +141,8 @@ def _encode(item: Any, members: dict[str, bytes]) -> Any:
 def _decode_port(entry: dict[str, Any]) -> Port:
     shape, axes = checked_shape(entry["shape"]), tuple(map(int, entry["axes"]))
     name, dtype = str(entry["name"]).encode().decode(), np.dtype(str(entry["dtype"])).name
-    return Port(**{**entry, "name": name, "dtype": dtype, "shape": shape, "axes": axes})
+    scale = tuple(entry["scale"]) if isinstance(entry["scale"], list) else entry["scale"]
+    return Port(name, dtype, shape, axes, scale, entry["zero_point"], entry["rounding"])
 
 
 def _decode_graph(entry: dict[str, Any], archive: zipfile.ZipFile) -> Graph:

@@ -1,10 +1,12 @@
 """The NumPy reference. On the integer graph, its bits are what both targets must return."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from hwexport.ir.graph import Array, Graph, Value
+from hwexport.ir.model import Model
 
 Observer = Callable[[Value, Array], None]
 
@@ -18,23 +20,35 @@ def chunks(graph: Graph, count: int) -> Iterator[slice]:
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def run(graph: Graph, inputs: Sequence[Array], observe: Observer | None = None) -> list[Array]:
+def run(
+    graph: Graph,
+    inputs: Sequence[Array],
+    observe: Observer | None = None,
+    precision: DTypeLike = np.float64,
+) -> list[Array]:
     """The outputs for inputs that hold samples on their first axis.
 
-    `observe` sees every value as it is computed.
+    `observe` sees every value as it is computed. `precision` is the type of float tensors.
     """
     parts = [
-        _run_chunk(graph, [array[part] for array in inputs], observe)
+        _run_chunk(graph, [array[part] for array in inputs], observe, precision)
         for part in chunks(graph, len(inputs[0]))
     ]
     return [np.concatenate(column) for column in zip(*parts)]
 
 
-def _run_chunk(graph: Graph, inputs: Sequence[Array], observe: Observer | None) -> list[Array]:
+def evaluate(model: Model, samples: Mapping[str, Array]) -> dict[str, Array]:
+    """A float model's outputs. Both sides are keyed by name, and in the ONNX shapes."""
+    return model.restore(run(model.graph, model.arrange(samples)))
+
+
+def _run_chunk(
+    graph: Graph, inputs: Sequence[Array], observe: Observer | None, precision: DTypeLike
+) -> list[Array]:
     live: dict[Value, Array] = {}
 
     def define(value: Value, array: Array) -> None:
-        dtype = np.int64 if value.proved else np.float64
+        dtype = np.int64 if value.proved else precision
         live[value] = np.broadcast_to(np.asarray(array, dtype), (len(inputs[0]), *value.shape))
         if observe:
             observe(value, live[value])

@@ -25,10 +25,25 @@ class Port:
     dtype: str
     shape: Shape
     axes: tuple[int, ...]
-    scale: float = 1.0
+    scale: float | tuple[float, ...] = 1.0
+    """Several scales are those of the graph's last axis. They repeat along the stream of codes."""
     zero_point: float = 0
     rounding: Literal["even", "sticky"] = "even"
     """`sticky` gives an inexact value the odd code, so that a later rounding is still exact."""
+
+    @property
+    def is_per_channel(self) -> bool:
+        return isinstance(self.scale, tuple)
+
+    def _scales(self, samples: Array) -> Array | float:
+        """The scale of each element of a sample, in whatever shape that is held."""
+        if isinstance(self.scale, tuple):
+            return np.resize(self.scale, samples.shape[1:])
+        return self.scale
+
+    def real(self, codes: Array) -> Array:
+        """The values in double precision."""
+        return np.asarray((codes - float(self.zero_point)) * self._scales(codes))
 
     def arrange(self, samples: Array, value: Value) -> Array:
         """Samples in the ONNX shape, as the graph holds them."""
@@ -49,7 +64,7 @@ class Port:
     def encode(self, real: Array, value: Value) -> Array:
         """The codes, saturated. They come as whole floats, for the caller to narrow."""
         dtype = np.float32 if self.divides_singly(value.bounds) else np.float64
-        codes = np.divide(real, self.scale, dtype=dtype)
+        codes = np.divide(real, self._scales(real), dtype=dtype)
         whole = math.floor(self.zero_point)
         if self.rounding == "sticky":
             half = (codes + self.zero_point) / 2
@@ -66,10 +81,10 @@ class Port:
     def decode(self, codes: Array) -> Array:
         """Real values in the ONNX type. One that an integer type cannot hold saturates."""
         if self.dtype.startswith("float"):
-            return np.asarray((codes - float(self.zero_point)) * self.scale, self.dtype)
+            return self.real(codes).astype(self.dtype)
         whole = codes.astype(np.int64)
         if self.scale != 1 or self.zero_point:
-            whole = np.rint((whole - self.zero_point) * self.scale).astype(np.int64)
+            whole = np.rint((whole - self.zero_point) * self._scales(codes)).astype(np.int64)
         if self.dtype not in ("bool", "int64"):
             limits = np.iinfo(self.dtype)
             whole = np.clip(whole, limits.min, min(limits.max, np.iinfo(np.int64).max))
@@ -84,6 +99,11 @@ class Model:
     warnings: tuple[str, ...] = ()
     """What everyone who exports this model should know about how it was made."""
     account: Account = field(default_factory=Account)
+
+    @property
+    def format_version(self) -> int:
+        """The oldest version of `.hwx` files and manifests that we write and that can hold it."""
+        return 3 if any(port.is_per_channel for port in (*self.inputs, *self.outputs)) else 2
 
     def arrange(self, samples: Mapping[str, Array]) -> list[Array]:
         """The graph's inputs, from arrays keyed by ONNX name."""

@@ -84,6 +84,12 @@ class Round(Elementwise):
         """It is one above zero, and zero elsewhere."""
         return (self.mode, self.lo, self.hi) == ("ceil", 0, 1) and not self.zero.any()
 
+    @property
+    def takes_sign(self) -> bool:
+        """It has two levels, and changes between them at zero."""
+        level = {"ceil": self.lo, "floor": self.hi}.get(self.mode)
+        return self.hi - self.lo == 1 and bool(np.all(self.zero == level))
+
     def evaluate(self, *arrays: Array) -> Array:
         rounded = ROUND[self.mode](arrays[0] / self.step)
         return np.asarray(np.clip(rounded + self.zero, self.lo, self.hi))

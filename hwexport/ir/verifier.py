@@ -53,7 +53,12 @@ def verify(model: Model, integer: bool) -> None:
             permutes = sorted(port.axes) == list(range(len(port.shape)))
             if not permutes or math.prod(port.shape) != value.size:
                 raise IRError(f"port {port.name!r} does not match its tensor")
-            finite = 0 < port.scale < math.inf and math.isfinite(port.zero_point)
+            scales = port.scale if isinstance(port.scale, tuple) else (port.scale,)
+            if port.is_per_channel and len(scales) != value.channels:
+                raise IRError(f"port {port.name!r} does not have a scale for each channel")
+            finite = all(0 < scale < math.inf for scale in scales) and math.isfinite(
+                port.zero_point
+            )
             if (
                 not finite
                 or port.rounding not in ("even", "sticky")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.ir.arrays import compact, is_per_channel
-from hwexport.ir.graph import Builder, Graph, Node, Value, rewrite
+from hwexport.ir.graph import Array, Builder, Graph, Node, Value, rewrite
 from hwexport.ir.movement import Concat, Movement, Reshape, Transpose
 from hwexport.ir.pointwise import constant_of
 from hwexport.ir.real import Affine, Clip, Elementwise
@@ -33,6 +33,12 @@ def share_duplicates(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+def _takes_scale(op: Conv, scale: Array) -> bool:
+    """Whole weights stay whole, so that their sums can be exact."""
+    whole = np.array_equal(op.weights, np.rint(op.weights))
+    return is_per_channel(scale) and bool(np.any(scale != 1)) and not whole
+
+
 def fold_affine(graph: Graph) -> Graph:
     """Merge runs of scales and offsets, and put a scale into the float weights before it."""
     shared: set[Value] = set()
@@ -46,7 +52,7 @@ def fold_affine(graph: Graph) -> Graph:
             scale, offset = source.op.scale * scale, source.op.offset * scale + offset
             x, origin = source.inputs[0], source.origin + origin
         source = private(builder, x)
-        if source and type(source.op) is Conv and is_per_channel(scale) and np.any(scale != 1):
+        if source and type(source.op) is Conv and _takes_scale(source.op, scale):
             conv = replace(source.op, weights=source.op.weights * compact(scale).reshape(-1, 1, 1))
             x, scale = builder.add(conv, *source.inputs, origin=source.origin + origin), np.ones(())
         if np.all(scale == 1) and not np.any(offset):

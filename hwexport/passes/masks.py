@@ -1,17 +1,23 @@
 """Gives the masks of a softmax one moderate constant, in place of -1e9, the least float or -inf.
 
 The softmax then takes a fixed format, so its masks work whether or not calibration saw any.
+A large constant only proposes a mask. It may be a bias that cancels large sums, so the samples
+must show that the softmax keeps its results.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
-from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, rewrite
+from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, between, rewrite
+from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.movement import Movement
 from hwexport.ir.pointwise import Constant, Select, constant_of
 from hwexport.ir.real import MASK_FLOOR, Affine, Arithmetic, Clip, Function, Round, Softmax
+from hwexport.ir.scan import Scan
+from hwexport.ir.steps import step_samples
 from hwexport.ir.sums import Conv, MatMul, Reduce
 
 _LEAST = 1000
@@ -19,6 +25,8 @@ _LEAST = 1000
 _MASK = -2 * MASK_FLOOR
 _EXTREME = 1e30
 _MAX_DEPTH = 32
+_LARGEST_SCORE = -MASK_FLOOR / 4
+"""Beside a mask. The format has room for four times what the samples show."""
 
 
 def _limited(constant: Array, gain: float) -> Array:
@@ -177,8 +185,68 @@ def _mask_test(tamer: _Tamer, node: Node, op: Round) -> Value | None:
     return builder.add(replace(op, step=np.ones(())), above)
 
 
-def tame_masks(graph: Graph) -> Graph:
-    tamer, infinite = _Tamer(graph), set()
+def _keeps_results(op: Softmax, logits: Array, tamed: Array) -> bool:
+    """Whether each logit is unchanged or masked, and each row has the shares that it had."""
+    masked = (logits <= -_LEAST / 2) & (tamed <= -_LEAST / 2)
+    unchanged = (np.abs(tamed - logits) <= 1e-6) & (np.abs(logits) <= _LARGEST_SCORE)
+    moved = np.abs(replace(op, masked="even").evaluate(tamed) - op.evaluate(logits)) > 0.01
+    # Further down, single precision has no digits left for the scores of a row.
+    resolved = logits.max(op.axis + 1, keepdims=True) > -(2.0**24)
+    return bool(np.all(masked | unchanged | np.isnan(logits)) and not np.any(moved & resolved))
+
+
+def _confirmed(graph: Graph, samples: Sequence[Array]) -> set[Node]:
+    """The softmaxes whose large constants act as masks on the samples."""
+    tamer = _Tamer(graph)
+    tamer.new.update(zip(graph.values, graph.values))
+    tamer.builder.producers.update(graph.producers)
+    proposals = {
+        node: (op, tamed)
+        for node in graph.nodes
+        if isinstance(op := node.op, Softmax) and not (op.log or op.masked)
+        if (tamed := tamer.tame(node.inputs[0]))
+    }
+    if not proposals:
+        return set()
+    pairs = [x for node, (_, tamed) in proposals.items() for x in (node.inputs[0], tamed)]
+    both = replace(between(tamer.builder.producers, graph.inputs, pairs), inputs=graph.inputs)
+    confirmed = set(proposals)
+    for part in chunks(both, len(samples[0])):
+        found = run(both, [array[part] for array in samples])
+        for (node, (op, _)), before, after in zip(proposals.items(), found[::2], found[1::2]):
+            with np.errstate(all="ignore"):
+                if not _keeps_results(op, before, after):
+                    confirmed.discard(node)
+    return confirmed
+
+
+def flag_inputs(graph: Graph) -> set[Value]:
+    """The inputs that switch a mask, as m does in (1 - m) * -10000. They hold zeros and ones."""
+    flags = set()
+    ends = {x: (x, 0.0, 1.0) for x in graph.inputs}  # the input, and what 0 and 1 there become
+    for node in graph.nodes:
+        if len(node.inputs) != 1 or node.inputs[0] not in ends:
+            continue
+        op, (source, *values) = node.op, ends[node.inputs[0]]
+        if isinstance(op, Affine) and not (op.scale.ndim or op.offset.ndim):
+            values = [x * float(op.scale) + float(op.offset) for x in values]
+        elif not isinstance(op, Movement):
+            continue
+        ends[node.output] = source, values[0], values[1]
+        if min(values) <= -_LEAST and max(values) == 0:
+            flags.add(source)
+    return flags
+
+
+def tame_masks(graph: Graph, samples: Sequence[Array]) -> Graph:
+    tamer = _Tamer(graph)
+    confirmed = _confirmed(graph, samples)
+    infinite: set[Value] = set()
+
+    def in_body(node: Node, op: Scan) -> Op:
+        if not any(isinstance(inner.op, Softmax | Round) for inner in op.body.nodes):
+            return op
+        return replace(op, body=tame_masks(op.body, step_samples(graph, node, samples)))
 
     def masked(node: Node, op: Softmax) -> Value | None:
         logits = tamer.tame(node.inputs[0])
@@ -187,7 +255,9 @@ def tame_masks(graph: Graph) -> Graph:
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
         op, tamer.builder, found = node.op, builder, None
-        if isinstance(op, Softmax) and not (op.log or op.masked):
+        if isinstance(op, Scan):
+            found = builder.add(in_body(node, op), *operands)
+        elif isinstance(op, Softmax) and node in confirmed:
             found = masked(node, op)
         elif isinstance(op, Round) and op.compares and not op.step.ndim:
             found = _mask_test(tamer, node, op)

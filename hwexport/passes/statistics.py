@@ -1,9 +1,11 @@
 """Finds softmaxes and normalisations that a model spells out, and makes each one operator.
 
-Every exporter has spellings of its own, so a subgraph is known by what it computes on some probes.
+Every exporter has spellings of its own, so a subgraph is known by what it computes. Two analytic
+functions that agree at random points agree everywhere, so a subgraph qualifies only if it is
+analytic. Probes of every size then show an epsilon, which acts only where the values are tiny.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +19,12 @@ from hwexport.ir.real import Affine, Arithmetic, Clip, Function, Normalize, Soft
 from hwexport.ir.sums import Reduce
 
 _MAX_NODES = 24
-_FAINT, _LOUD = 1e-5, 1e6
 _TOLERANCE = 1e-6
+"""Constants such as 1/3 are stored in single precision."""
+_ANALYTIC = "Exp", "Log", "Pow", "Reciprocal", "Sqrt"
+_SIZES = 10.0 ** np.arange(-11, 10)
+_SOFTMAX_PROBES = (0.1, 0), (30, 0), (1, -300), (1, 300)
+"""The spread and the mean of each. The third shows any epsilon beside the sum."""
 
 
 class _Region(NamedTuple):
@@ -31,17 +37,32 @@ class _Region(NamedTuple):
     def __call__(self, x: Array) -> Array:
         return run(self.graph, [x.reshape(1, *self.graph.inputs[0].shape)])[0].reshape(x.shape)
 
-    def probe(self, size: float) -> Array:
-        return np.asarray(size * np.random.default_rng(0).normal(0.5, 1, (1, *self.shape)))
+    def probe(self, spread: float, mean: float) -> Array:
+        return np.asarray(np.random.default_rng(0).normal(mean, spread, (1, *self.shape)))
 
-    def equals(self, ops: Sequence[Op], *sizes: float) -> bool:
-        for x in map(self.probe, sizes):
+    def equals(self, ops: Sequence[Op], probes: Iterable[tuple[float, float]]) -> bool:
+        for spread, mean in probes:
+            x = self.probe(spread, mean)
             found = self(x)
             for op in ops:
                 x = op.evaluate(x)
             if not np.abs(found - x).max() <= _TOLERANCE * np.abs(x).max():
                 return False
         return True
+
+
+def _is_analytic(node: Node, inner: Graph) -> bool:
+    """A guard that keeps a variance or a norm from falling under zero counts too.
+
+    It cannot act on values as large as those of the probes.
+    """
+    op = node.op
+    if isinstance(op, Clip):
+        on_statistic = node.output.size < inner.inputs[0].size
+        return on_statistic and bool(np.all(op.hi == np.inf) and np.all(abs(op.lo) < _SIZES[0]))
+    if isinstance(op, Arithmetic):
+        return op.kind not in ("min", "max")
+    return not isinstance(op, Function) or op.title in _ANALYTIC
 
 
 def _regions(graph: Graph, last: Node, places: dict[Value, int]) -> Iterator[_Region]:
@@ -79,26 +100,36 @@ def _smoothed(array: Array) -> Array:
 
 
 def _as_normalization(region: _Region, center: bool) -> list[Op]:
-    """Loud inputs show the gain and the offset, and faint ones the epsilon."""
-    unit = Normalize(region.axis, 0, center).evaluate(region.probe(1))
-    up, down = region(unit * _LOUD), region(unit * -_LOUD)
-    swing, offset = (up - down) / 2, (up + down) / 2
-    share = np.sum((region(unit * _FAINT) - offset) * swing) / np.square(swing).sum()
-    epsilon = max(float(_FAINT**2 * (share**-2 - 1)), 1e-30)
+    """Loud inputs show the gain and the offset. The epsilon shows where it halves the result."""
+    unit = Normalize(region.axis, 0, center).evaluate(region.probe(1, 0.5))
+    up = region(unit * _SIZES[-1])
+    down = region(unit * -_SIZES[-1])
+    swing = (up - down) / 2
+    offset = (up + down) / 2
+    shares = np.array([np.sum((region(unit * size) - offset) * swing) for size in _SIZES])
+    shares /= np.square(swing).sum()
+    best = np.abs(shares - 0.5).argmin()
+    epsilon = max(float(_SIZES[best] ** 2 * (shares[best] ** -2 - 1)), 1e-30)
     return [
         Normalize(region.axis, epsilon, center),
-        Affine(*map(_smoothed, (swing / unit, offset))),
+        Affine(_smoothed(swing / unit), _smoothed(offset)),
     ]
 
 
 def _meaning(region: _Region) -> list[Op] | None:
-    if not any(isinstance(node.op, Function) for node in region.graph.nodes):
+    nodes = region.graph.nodes
+    if not any(isinstance(node.op, Function) for node in nodes):
+        return None
+    if not all(_is_analytic(node, region.graph) for node in nodes):
         return None
     for log in False, True:
-        if region.equals([softmax := Softmax(region.axis, log)], 0.1, 30):
+        if region.equals([softmax := Softmax(region.axis, log)], _SOFTMAX_PROBES):
             return [softmax]
+    if any(isinstance(node.op, Reduce) and node.op.kind == "max" for node in nodes):
+        return None  # a softmax is the same whatever is subtracted, and a normalisation is not
+    probes = [(size, mean * size) for size in _SIZES for mean in (0.5, -3)]
     for center in True, False:
-        if region.equals(ops := _as_normalization(region, center), 1, 1e-3, 1e4):
+        if region.equals(ops := _as_normalization(region, center), probes):
             return ops
     return None
 

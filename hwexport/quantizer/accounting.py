@@ -1,22 +1,23 @@
 """Measures what a quantization cost, layer by layer, on samples that it has not seen."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from hwexport.ir.account import Account, LayerAccount, OutputAccount
-from hwexport.ir.graph import Array, Node, Value, between
+from hwexport.ir.account import Account, LayerAccount, OutputAccount, ReferenceName
+from hwexport.ir.channels import channel_axes, channel_means
+from hwexport.ir.graph import Array, Node, Shape, Value, between
 from hwexport.ir.interpreter import chunks, run
-from hwexport.ir.model import Model
+from hwexport.ir.model import Model, Port
 from hwexport.ir.sums import macs, run_cost
 from hwexport.progress import working
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.linear import Format, Term
 
 _BLAME_WORK = 6e10
-_BLAME_NODES = 400_000
+_BLAME_NODES = 100_000
 _BEST_DB = 300.0
 
 
@@ -58,48 +59,75 @@ def layers_of(context: Context) -> list[Layer]:
 
 
 @dataclass(frozen=True)
-class OutputErrors:
-    """Sums over samples, for each output. Those of several runs can be added."""
+class OutputError:
+    """Of one output, over some samples."""
 
     signal: Array
     noise: Array
-    agreeing: Array
-    variance: Array
-    """Of `noise`, which a few samples can dominate."""
+    """Both are the mean square of each element, in the ONNX shape."""
+    agreement: float
+    """The share of samples whose greatest element is in the right place."""
+    variance: float
+    """Of the sum of `noise`, which a few samples can dominate."""
 
 
-def output_errors(real: Model, integer: Model, samples: Sequence[Array]) -> OutputErrors:
-    sums = np.zeros((4, len(real.outputs)))
-    for part in chunks(real.graph, len(samples[0])):
-        some = [array[part] for array in samples]
-        results = zip(
-            integer.outputs,
-            run(real.graph, some),
-            run(integer.graph, integer.encode_arranged(some)),
-        )
-        for index, (port, truth, codes) in enumerate(results):
-            ours = (codes - port.zero_point) * port.scale
-            winners = [port.restore(y).reshape(len(y), -1).argmax(1) for y in (truth, ours)]
-            sums[:, index] += (
-                _energy(truth),
-                _energy(ours - truth),
-                np.sum(winners[0] == winners[1]),
-                sum(_energy(sample) ** 2 for sample in ours - truth),
+def output_errors(
+    model: Model, samples: Sequence[Array], truths: Mapping[str, Array]
+) -> list[OutputError]:
+    """The integer model's errors against `truths`. Infinite and undefined values do not count."""
+    errors = []
+    for port, codes in zip(model.outputs, run(model.graph, model.encode_arranged(samples))):
+        ours = port.restore(port.real(codes))
+        finite = np.isfinite(truths[port.name])
+        truth = np.where(finite, truths[port.name], 0)
+        noise = np.square(np.where(finite, ours - truth, 0))
+        winners = [y.reshape(len(y), -1).argmax(1) for y in (truths[port.name], ours)]
+        errors.append(
+            OutputError(
+                np.square(truth).mean(0),
+                noise.mean(0),
+                float(np.mean(winners[0] == winners[1])),
+                float(np.square(noise.reshape(len(noise), -1).sum(1) / len(noise)).sum()),
             )
-    return OutputErrors(*sums)
+        )
+    return errors
 
 
-def _output_accounts(
-    real: Model, integer: Model, samples: Sequence[Array]
-) -> tuple[OutputAccount, ...]:
-    errors, accounts = output_errors(real, integer, samples), []
-    for port, signal, noise, agreeing in zip(
-        real.outputs, errors.signal, errors.noise, errors.agreeing
-    ):
-        scores = sum(n > 1 for n in port.shape) == 1  # only a vector has a top class
-        agreement = round(float(agreeing) / len(samples[0]), 4) if scores else None
-        accounts.append(OutputAccount(port.name, decibels(signal, noise), agreement))
-    return tuple(accounts)
+@dataclass(frozen=True)
+class Channel:
+    """A channel or column of an output, with its SQNR."""
+
+    db: float
+    axis: int = 0
+    index: int = 0
+
+    def __str__(self) -> str:
+        return f"index {self.index} of axis {self.axis}"
+
+    def mask(self, shape: Shape) -> Array:
+        return np.asarray(np.indices(shape)[self.axis] == self.index if shape else 1, np.float64)
+
+
+def worst_channel(signal: Array, noise: Array) -> Channel:
+    """Of those that carry any signal."""
+    worst = Channel(_BEST_DB)
+    pairs = zip(channel_means(signal), channel_means(noise))
+    for axis, (signals, noises) in zip(channel_axes(signal.ndim) or [0], pairs):
+        ratios = np.divide(noises, signals, np.zeros(signals.shape), where=signals > 0).ravel()
+        if (level := decibels(1, ratios.max())) < worst.db:
+            worst = Channel(level, axis, int(ratios.argmax()))
+    return worst
+
+
+def _output_account(port: Port, error: OutputError) -> OutputAccount:
+    scores = sum(n > 1 for n in port.shape) == 1  # only a vector has a top class
+    level = decibels(error.signal.sum(), error.noise.sum())
+    return OutputAccount(
+        port.name,
+        level,
+        round(error.agreement, 4) if scores else None,
+        min(worst_channel(error.signal, error.noise).db, level),
+    )
 
 
 @dataclass(frozen=True)
@@ -114,14 +142,19 @@ class LayerErrors:
 
 
 def layer_errors(
-    real: Model, integer: Model, context: Context, samples: Sequence[Array]
+    real: Model,
+    integer: Model,
+    context: Context,
+    samples: Sequence[Array],
+    weights: Sequence[Array] = (),
 ) -> LayerErrors:
     """The integer graph takes over from the real one a layer at a time.
 
     What each step changes at the outputs is that layer's doing. In a very deep graph, a step takes
-    several layers, which share its blame.
+    several layers, which share its blame. `weights` says how much each output element counts.
     """
     layers, graph = layers_of(context), real.graph
+    weights = weights or [np.ones(())] * len(graph.outputs)
     stride = len(layers) * len(graph.nodes) // _BLAME_NODES + 1
     work = len(layers) / stride * run_cost(graph) / 2
     count = min(len(samples[0]), max(int(_BLAME_WORK / max(work, 1)), 2))
@@ -130,7 +163,7 @@ def layer_errors(
     rounded = between(
         context.builder.producers, integer.graph.inputs, [x.term.value for x in layers]
     )
-    sums, power = np.zeros((3, len(layers))), np.full(len(graph.outputs), 1e-300)
+    sums, power = np.zeros((3, len(layers))), np.full(len(graph.outputs), 1e-100)
     blame = np.zeros((len(layers), len(graph.outputs)))
     with working("Measuring the error", count) as advance:
         for part in chunks(graph, count):
@@ -152,7 +185,9 @@ def layer_errors(
                     continue
                 rest, first = between(graph.producers, known, graph.outputs), index - index % stride
                 after = run(rest, [known[x] for x in rest.inputs])
-                changes = np.array([_energy(a - b) for a, b in zip(after, before)])
+                changes = np.array(
+                    [_energy((a - b) * w) for a, b, w in zip(after, before, weights)]
+                )
                 blame[first : index + 1] += changes / (index + 1 - first)
                 before = after
             advance(part.stop - part.start)
@@ -181,9 +216,15 @@ def _layer_accounts(context: Context, errors: LayerErrors | None) -> tuple[Layer
 
 
 def account_of(
-    real: Model, model: Model, context: Context, held: Sequence[Array], given: Sequence[Array]
+    real: Model,
+    model: Model,
+    context: Context,
+    held: Sequence[Array],
+    given: Sequence[Array],
+    outputs: Sequence[OutputError],
+    reference: ReferenceName,
 ) -> Account:
-    """Errors are measured on the samples `held`, and the inputs' ranges on all `given`."""
+    """Layers are measured on the samples `held`, and the inputs' ranges on all `given`."""
     measured, calibration = len(held[0]), context.calibration
     errors = layer_errors(real, model, context, held) if measured and context.rounded else None
     spans = {port.name: (float(x.min()), float(x.max())) for port, x in zip(real.inputs, given)}
@@ -191,8 +232,9 @@ def account_of(
     fixed = {name: (float(to.real(to.lo)), float(to.real(to.hi))) for name, to in formats}
     return Account(
         _layer_accounts(context, errors),
-        _output_accounts(real, model, held) if measured else (),
+        tuple(map(_output_account, real.outputs, outputs)),
         len(calibration.samples[0]) if calibration.genuine else 0,
         measured,
         (spans if calibration.consulted else {}) | fixed,
+        reference,
     )

@@ -3,20 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.scan import Scan
-from hwexport.ir.sums import Conv
+from hwexport.ir.steps import step_samples
+from hwexport.ir.sums import Conv, run_cost
 from hwexport.progress import working
 from hwexport.quantizer.probes import Probe
-from hwexport.quantizer.steps import step_samples
 
-_GROUPS = 64
+_GROUPS, _FEWEST_GROUPS = 64, 8
+_MOST_ELEMENTS = 1 << 19
+"""A tensor with very many channels gets fewer groups and rows."""
 _SAMPLED_ELEMENTS = 1 << 16
 _KEPT_ELEMENTS = 1 << 26
+_DOUBLE_WORK = 2e10
+"""Past this many MACs in all, calibration runs in single precision, as the model's runtime does."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +37,11 @@ class Statistics:
 
 class _Collector:
     def __init__(self, value: Value, samples: int) -> None:
-        shape = min(samples, _GROUPS), value.channels
+        most = min(max(_MOST_ELEMENTS // value.channels, _FEWEST_GROUPS), _GROUPS)
+        shape = min(samples, most), value.channels
         self.lo, self.hi = np.full(shape, np.inf), np.full(shape, -np.inf)
         self.count = samples * value.rows
-        wanted = min(max(_SAMPLED_ELEMENTS // value.channels, 64), self.count)
+        wanted = min(max(_SAMPLED_ELEMENTS // value.channels, most), self.count)
         self.picks = np.sort(np.random.default_rng(0).choice(self.count, wanted, replace=False))
         self.rows: list[Array] = []
         self.seen = 0
@@ -51,7 +57,7 @@ class _Collector:
         np.maximum.at(self.hi, groups, hi)
         sample, row = np.divmod(self.picks, x.shape[1])
         here = (sample >= self.seen) & (sample < self.seen + len(x))
-        self.rows.append(x[sample[here] - self.seen, row[here]])
+        self.rows.append(x[sample[here] - self.seen, row[here]].astype(np.float64))
         self.seen += len(x)
 
     def finish(self) -> Statistics:
@@ -60,6 +66,12 @@ class _Collector:
         lo, hi = np.where(seen, self.lo, usual), np.where(seen, self.hi, usual)
         rows = np.clip(np.nan_to_num(np.concatenate(self.rows), nan=usual), lo.min(), hi.max())
         return Statistics(lo, hi, rows, self.count)
+
+
+class _Results(NamedTuple):
+    statistics: dict[Value, Statistics]
+    activations: dict[Value, Array]
+    powers: dict[Value, Array]
 
 
 class Calibration:
@@ -82,28 +94,38 @@ class Calibration:
         return Calibration(scan.op.body, step_samples(self.graph, scan, self.samples), self.genuine)
 
     @cached_property
-    def _results(self) -> tuple[dict[Value, Statistics], dict[Value, Array]]:
+    def _results(self) -> _Results:
         graph, count = self.graph, len(self.samples[0])
         collectors = {x: _Collector(x, count) for x in graph.values}
         sources = self._sources if self.genuine else ()
         whole = {x: np.empty((self.kept, *x.shape), np.float32) for x in sources}
+        powers = {y: np.zeros(y.shape) for y in graph.outputs}
 
         def observe(x: Value, array: Array) -> None:
             start = collectors[x].seen
             if x in whole and start < self.kept:
                 whole[x][start : start + len(array)] = array[: self.kept - start]
+            if x in powers:
+                powers[x] += (
+                    np.square(np.where(np.isfinite(array), array, 0), dtype=float).sum(0) / count
+                )
             collectors[x].add(array)
 
+        precision = np.float32 if count * run_cost(graph) > _DOUBLE_WORK else np.float64
         with working("Calibrating", count) as advance:
             for part in chunks(graph, count):
-                run(graph, [array[part] for array in self.samples], observe)
+                run(graph, [array[part] for array in self.samples], observe, precision)
                 advance(part.stop - part.start)
-        return {x: collector.finish() for x, collector in collectors.items()}, whole
+        return _Results({x: c.finish() for x, c in collectors.items()}, whole, powers)
 
     def __getitem__(self, x: Value) -> Statistics:
         self.consulted = True
-        return self._results[0][x]
+        return self._results.statistics[x]
 
     def activations(self, x: Value) -> Array:
         """The input of a float convolution, on the first `kept` samples."""
-        return self._results[1][x]
+        return self._results.activations[x]
+
+    def power(self, y: Value) -> Array:
+        """The mean square of each element of an output."""
+        return self._results.powers[y]

@@ -1,6 +1,7 @@
 """The state of one quantization: the integer graph so far, and each real tensor's form in it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from hwexport.ir.arrays import is_per_channel, is_uniform
 from hwexport.ir.bounds import IRError
+from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Array, Builder, Node, Value, between
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.model import Model
@@ -16,25 +18,38 @@ from hwexport.ir.pointwise import Rescale
 from hwexport.ir.real import Clip, Rounding, Softmax
 from hwexport.ir.sums import Conv, Pool
 from hwexport.quantizer.calibration import Calibration
-from hwexport.quantizer.demands import Demands, Need, keeps_channels
+from hwexport.quantizer.demands import Demands, Need
 from hwexport.quantizer.grids import common_grid
 from hwexport.quantizer.linear import Format, Linear, Term, is_whole
-from hwexport.quantizer.ranges import bits_under_mask, choose_format, eased
+from hwexport.quantizer.ranges import bits_under_mask, choose_format, eased, stretched
+from hwexport.quantizer.requirements import OutputRequirements, Requirement
 from hwexport.quantizer.rescale import rescale
 from hwexport.quantizer.sensitivity import sensitivities
 from hwexport.quantizer.settings import WIDE, Settings
+from hwexport.quantizer.tables import USUAL
 
 EXACT_PRECISION = 24
 """Multipliers for the model's own scales are as true as a float32."""
 _MAX_EXACT_BITS = 32
 _MAX_FINE_BITS = 44
 _MAX_MASKED_BITS = 52
+_MAX_WIDENED_BITS = 40
 
 
 class Context:
-    def __init__(self, model: Model, calibration: Calibration, settings: Settings) -> None:
+    def __init__(
+        self,
+        model: Model,
+        calibration: Calibration,
+        settings: Settings,
+        steps: Mapping[Value, Array] | None = None,
+    ) -> None:
         self.graph, self.calibration, self.settings = model.graph, calibration, settings
         self.demands = Demands(model, settings)
+        self.outputs = OutputRequirements(model, calibration)
+        self.steps = dict(steps or {})
+        """The tensors that need a finer step than their width gives, with that step."""
+        self.table_tolerance = USUAL
         self.builder = Builder(integer=True)
         self.forms: dict[Value, Linear] = {}
         self.rounded: dict[Value, tuple[Term | None, Format]] = {}
@@ -50,28 +65,58 @@ class Context:
 
     @cached_property
     def sensitivities(self) -> dict[Value, Array]:
-        return sensitivities(self.calibration)
+        return sensitivities(self.calibration, self.outputs.sizes)
 
     def forced_format(self, x: Value) -> Format | None:
         chosen: Format | None = self.settings.chosen(self.demands.names[x], "format")
         return self.fixed.get(x, chosen)
 
+    def is_fixed(self, x: Value) -> bool:
+        """Whether the user or a scan has settled the tensor's format or width."""
+        return bool(self.forced_format(x) or self.settings.chosen(self.demands.names[x], "bits"))
+
     def format(self, x: Value, need: Need, bits: int | None = None) -> Format:
-        """The format of a tensor that has no grid of its own."""
+        """The format of a tensor that has no grid of its own. It has `bits` or more."""
         key = x, need, bits or self._bits(x, need)
         if key not in self._formats:
-            self._formats[key] = self.forced_format(x) or choose_format(
-                self.calibration[x],
-                key[2],
-                need,
-                self.sensitivities[x],
-                self._limits(x),
-                self.settings.power_of_two,
-                may_change_sign=x in self.demands.sums,
-            )
-            if need.per_channel and not (self.forced_format(x) or self.settings.power_of_two):
-                self._formats[key] = self._for_narrow_weights(x, self._formats[key])
+            self._formats[key] = self.forced_format(x) or self._widened(*key)
         return self._formats[key]
+
+    def calibrated(self, x: Value, need: Need, bits: int) -> Format:
+        """The best format of just this width."""
+        to = choose_format(
+            self.calibration[x],
+            bits,
+            need,
+            self.sensitivities[x],
+            self._limits(x),
+            self.settings.power_of_two,
+            may_change_sign=x in self.demands.sums,
+        )
+        if need.per_channel and not self.settings.power_of_two:
+            return self._for_narrow_weights(x, to)
+        return to
+
+    def requirement(self, x: Value, need: Need) -> Requirement:
+        wanted = self.outputs.of(x) if need.wide else Requirement()
+        if x not in self.steps:
+            return wanted
+        return Requirement(np.minimum(wanted.step, self.steps[x]), cover=wanted.cover)
+
+    def small_values_matter(self, x: Value) -> bool:
+        """As before a logarithm. A least-squares fit would give them up for the large ones."""
+        need = self.demands.finest(x)
+        steep = need.step < np.inf and self._bits(x, need) > WIDE + 4
+        return x in self.steps or (steep and x not in self.demands.masked)
+
+    def _widened(self, x: Value, need: Need, bits: int) -> Format:
+        wanted, to = self.requirement(x, need), self.calibrated(x, need, bits)
+        if wanted.cover:
+            to = stretched(to, wanted.cover, _MAX_WIDENED_BITS, self.settings.power_of_two)
+        coarseness = float(np.max(to.scale / wanted.step))
+        if coarseness > wanted.slack and to.bits < _MAX_WIDENED_BITS:
+            return to.refined(min(math.ceil(math.log2(coarseness)), _MAX_WIDENED_BITS - to.bits))
+        return to
 
     def _for_narrow_weights(self, x: Value, to: Format) -> Format:
         reader = self.graph.sole_consumer(x)
@@ -135,17 +180,18 @@ class Context:
         if self.settings.power_of_two and not term.exact and not _is_plain(term.scale, term.zero):
             return False
         return (
-            term.value.bounds.bits <= self._widest(x, need, term.exact, term.scale)
-            and varies(term.scale, term.zero)
+            varies(term.scale, term.zero)
             and bool(pads or not need.padded)
+            and self._may_keep(x, need, term.value.bounds.bits, term.exact, term.scale)
         )
 
-    def _widest(self, x: Value, need: Need, exact: bool, scale: Array) -> int:
+    def _may_keep(self, x: Value, need: Need, bits: int, exact: bool, scale: Array) -> bool:
+        """Whether `x` can stay on a grid of this width, and need not be rounded."""
         if exact:
-            return 64 if is_whole(scale).all() and scale.min() > 0.5 else _MAX_EXACT_BITS
-        if need.wide and self.is_from_ports(self.forms.get(x)):  # a comparison may follow
-            return _MAX_EXACT_BITS
-        return self._bits(x, need)
+            return bits <= (64 if is_whole(scale).all() and scale.min() > 0.5 else _MAX_EXACT_BITS)
+        if need.wide and self.is_from_ports(self.forms.get(x)) and bits <= _MAX_EXACT_BITS:
+            return True  # a comparison may follow
+        return bits <= self._bits(x, need) or bits <= self.format(x, need).bits
 
     def is_from_ports(self, form: Linear | None) -> bool:
         """Whether nothing has rounded a tensor since the ports."""
@@ -168,13 +214,13 @@ class Context:
         """
         exact = all(part.exact for part in parts)
         grid = None if self.forced_format(x) else common_grid(parts)
-        if grid and grid.bits <= self._widest(x, need, exact, grid.scale):
+        if grid and self._may_keep(x, need, grid.bits, exact, grid.scale):
             plain = _is_plain(grid.scale, grid.zero) or not self.settings.power_of_two
             if exact or (plain and (is_whole(grid.zero) or not need.padded)):
                 return [replace(self.on_grid(part, grid), exact=exact) for part in parts]
         if exact and not self.forced_format(x) and (proved := self._proved_format(parts, x, need)):
             return [self.in_format(part, proved) for part in parts]
-        to = self.format(x, need)
+        to = self.forced_format(x) or _no_finer_than_useful(self.format(x, need), parts)
         mode: Rounding = self.settings.chosen(self.demands.names[x], "rounding") or "up"
         terms, start = [], 0
         for part in parts:
@@ -204,6 +250,11 @@ class Context:
         if self.demands.bits(x, need) < WIDE or not 0 < size < np.inf or widest > 28:
             return None
         bits = max(widest + 4, EXACT_PRECISION, int(4 * size / need.step).bit_length())
+        if x in self.graph.outputs:  # each of its channels gets 16 bits, as far as a port allows
+            ends = (np.maximum(*map(np.abs, part.unclamped_range())).ravel() for part in parts)
+            reaches = np.concatenate(list(ends))
+            spread = int(size / reaches.min(where=reaches > 0, initial=size)).bit_length()
+            bits = max(bits, min(WIDE + spread, _MAX_EXACT_BITS))
         top = (1 << min(bits, _MAX_FINE_BITS) - 1) - 1
         return Format.of(2.0 ** np.ceil(np.log2(size / top)), 0, -top - 1, top)
 
@@ -228,6 +279,15 @@ class Context:
                 codes[some] = run(part, [self.traces[x][some] for x in part.inputs])[0]
             self.traces[value] = codes
         return self.traces[value]
+
+
+def _no_finer_than_useful(to: Format, parts: Sequence[Linear]) -> Format:
+    """A tensor whose terms cancel holds only float noise, far below a step of any of them."""
+    steps = np.concatenate([[np.inf], *(np.abs(t.scale).ravel() for p in parts for t in p.terms)])
+    least = steps[steps > 0].min() * 2.0 ** -(to.bits + 4)
+    if all(part.terms for part in parts) and to.scale.min() < least < np.inf:
+        return replace(to, scale=np.maximum(to.scale, 2.0 ** math.ceil(math.log2(least))))
+    return to
 
 
 def _is_plain(scale: Array, zero: Array) -> bool:

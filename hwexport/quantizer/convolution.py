@@ -8,7 +8,7 @@ from hwexport.ir.real import Affine, Clip, ExactConv
 from hwexport.ir.sums import Conv
 from hwexport.ir.window import is_padded
 from hwexport.quantizer.context import Context
-from hwexport.quantizer.demands import Need, is_add
+from hwexport.quantizer.demands import Need, is_add, is_rounded
 from hwexport.quantizer.grids import common_step
 from hwexport.quantizer.linear import Linear, Term
 from hwexport.quantizer.weights import Examples, candidate_steps, patches, round_weights
@@ -51,20 +51,22 @@ def _float_weights(
         return w, np.ones(len(rows)), np.zeros(len(rows)), True
 
     examples, energy, unit = None, np.ones(w.shape), None
-    if calibration.genuine:
-        codes = patches(op, context.trace(x.value), float(x.zero.flat[0]))
-        reals = patches(op, calibration.activations(node.inputs[0]), 0)
-        targets = reals @ op.weights.reshape(w.shape).swapaxes(1, 2)
+    if calibration.genuine and not context.small_values_matter(end):
+        widest = max(bits, x.value.bounds.bits)
+        codes = patches(op, context.trace(x.value), float(x.zero.flat[0]), widest)
+        reals = patches(op, calibration.activations(node.inputs[0]), 0, widest)
+        targets = reals @ op.weights.reshape(w.shape).swapaxes(1, 2).astype(reals.dtype)
         if np.isfinite(targets).all():
-            examples = Examples(codes - _columns(op, x.zero), targets)
-            power = np.square(examples.inputs).mean(1, keepdims=True)
+            examples = Examples(codes - _columns(op, x.zero).astype(codes.dtype), targets)
+            power = np.square(examples.inputs).mean(1, float, keepdims=True)
             energy *= power + 0.01 * power.mean(2, keepdims=True) + 1e-9
     reach = (np.abs(w) * _columns(op, x.reach)).sum(2).ravel()
     if gain is not None:
         unit = np.broadcast_to(
             context.format(end, context.demands.finest(end)).scale / gain, len(rows)
         )
-        rows = rows * (reach >= unit / 4)[:, None]  # such a channel is a constant
+        if not is_rounded(context.graph, end):  # the model's own rounding may tell any size apart
+            rows = rows * (reach >= unit / 4)[:, None]  # such a channel is a constant
     fallback, digits = np.ones(len(rows)) if unit is None else unit, 9 - bits if bits < 8 else 1
     if min(x.value.bounds.bits, context.demands.bits(end, Need())) >= bits + _SPARE_BITS:
         digits = max(digits, 4)  # the weights then make all the error, so their steps must fit well

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.model import Model
-from hwexport.ir.movement import Concat, Movement, Reshape, Take, Transpose
+from hwexport.ir.movement import Concat, Movement, Take
 from hwexport.ir.pointwise import Constant, Select
-from hwexport.ir.real import Affine, Arithmetic, Clip, ExactConv, Map, Normalize, Softmax
+from hwexport.ir.real import Affine, Arithmetic, Clip, ExactConv, Map, Normalize, Round, Softmax
 from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.window import is_padded
 from hwexport.quantizer.settings import WIDE, Settings
@@ -49,14 +50,20 @@ def is_add(node: Node) -> bool:
     return isinstance(node.op, Arithmetic) and node.op.kind == "add"
 
 
-def keeps_channels(node: Node) -> bool:
-    """Whether a move or a reduction leaves each channel where it is."""
-    op, last = node.op, len(node.inputs[0].shape) - 1
-    if isinstance(op, Transpose):
-        return op.axes[-1] == last
-    if isinstance(op, Reshape):
-        return node.output.channels == node.inputs[0].channels
-    return isinstance(op, Pool) or (isinstance(op, Take | Reduce) and op.axis != last)
+def is_rounded(graph: Graph, x: Value) -> bool:
+    """Whether the model rounds or compares `x` before any weights have touched it."""
+    pending, seen = [x], {x}
+    while pending:
+        for node in graph.consumers[pending.pop()]:
+            if isinstance(node.op, Round):
+                return True
+            if (
+                isinstance(node.op, Movement | Affine | Clip | Arithmetic)
+                and node.output not in seen
+            ):
+                seen.add(node.output)
+                pending.append(node.output)
+    return False
 
 
 def _masked(graph: Graph) -> set[Value]:

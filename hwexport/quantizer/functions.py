@@ -14,7 +14,15 @@ from hwexport.quantizer.demands import OUTPUT, Need
 from hwexport.quantizer.grids import common_grid
 from hwexport.quantizer.linear import Format, Linear, Term, reals
 from hwexport.quantizer.rescale import combine, rescale
-from hwexport.quantizer.tables import DIRECT_BITS, Curve, jumps, live_span, probes, tabulate
+from hwexport.quantizer.settings import WIDE
+from hwexport.quantizer.tables import (
+    DIRECT_BITS,
+    Curve,
+    jumps,
+    live_span,
+    probes,
+    tabulate,
+)
 
 _MAX_INPUT_BITS = 40
 _MAX_EXACT_TABLE_BITS = 16
@@ -62,7 +70,10 @@ def _seen(context: Context, x: Value) -> Array:
 
 def _codes_in_use(context: Context, node: Node, x: Term) -> Array:
     seen = np.rint(_seen(context, node.inputs[0]) / x.scale + x.zero).astype(np.int64)
-    return np.concatenate([seen, probes(int(seen[0]), int(seen[-1]))])
+    source = node.inputs[0]
+    cover = context.requirement(source, context.demands.of(node, source)).cover or ()
+    ends = [*seen[[0, -1]], *np.rint(np.array(cover) / x.scale + x.zero)]
+    return np.concatenate([seen, probes(int(min(ends)), int(max(ends)))])
 
 
 def _result_format(context: Context, node: Node) -> Format:
@@ -151,7 +162,14 @@ def lower_map(context: Context, node: Node) -> Linear:
     curve = _on_codes(
         lambda v: function(v) / to.scale + to.zero, x, context.forms[node.inputs[0]].range()
     )
-    value = tabulate(context.builder, x.value, lambda c: np.clip(curve(c), to.lo, to.hi), judged)
+    # A format that was stretched to a known range has its fine step for the small values alone.
+    stretched = to.bits > WIDE and context.outputs.of(y).cover and y not in context.steps
+    tolerance = replace(
+        context.table_tolerance, share=2.0**-WIDE if stretched and not to.zero else 0
+    )
+    value = tabulate(
+        context.builder, x.value, lambda c: np.clip(curve(c), to.lo, to.hi), judged, tolerance
+    )
     context.note_rounding(y, result := Term(value, to.scale, to.zero), to)
     return result.linear()
 

@@ -53,6 +53,13 @@ class Format:
             return f"{name} zero ({self.zero.min():g}..{self.zero.max():g})"
         return f"{name} zero {self.zero:g}" if self.zero else name
 
+    def refined(self, bits: int) -> Format:
+        """The same range in more bits."""
+        factor = 1 << bits
+        return Format.of(
+            self.scale / factor, self.zero * factor, self.lo * factor, (self.hi + 1) * factor - 1
+        )
+
     def channels(self, picks: slice) -> Format:
         return Format.of(picked(self.scale, picks), picked(self.zero, picks), self.lo, self.hi)
 

@@ -1,10 +1,12 @@
 """From each real operator to integer primitives."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Node, Op
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.pointwise import Binary, Constant, Lookup, Select
@@ -23,13 +25,14 @@ from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.window import is_padded
 from hwexport.quantizer.context import EXACT_PRECISION, Context
 from hwexport.quantizer.convolution import lower_conv
-from hwexport.quantizer.demands import keeps_channels
 from hwexport.quantizer.functions import lower_lookup, lower_map
 from hwexport.quantizer.grids import common_grid
 from hwexport.quantizer.linear import Format, Linear, Term, picked, reals
 from hwexport.quantizer.quotients import lower_divide, lower_normalize, lower_softmax, spread
 from hwexport.quantizer.rescale import UNBOUNDED, combine, rescale, without_low_bits
 from hwexport.quantizer.settings import WIDE
+
+_PRODUCT_BITS = 60
 
 
 def _constant(context: Context, node: Node) -> Linear:
@@ -51,8 +54,10 @@ def _round(context: Context, node: Node) -> Linear:
     op = node.op
     assert isinstance(op, Round)
     x = context.forms[node.inputs[0]].affine(np.sign(op.step))
-    if op.compares and not x.exact:  # a sign has no scale, however small the values are
-        x = x.affine(1 / (max(np.abs(term.scale).max() for term in x.terms) or 1))
+    if op.takes_sign and x.terms:  # a sign has no scale, however faint a channel is
+        steps = functools.reduce(np.maximum, (np.abs(term.scale) for term in x.terms))
+        gains = np.ldexp(1.0, np.frexp(op.step)[1] - np.frexp(steps)[1])
+        x = x.affine(np.maximum(gains, 1) if x.exact else gains)
     widths = [term.value.bounds.bits for term in x.terms]
     if x.exact and len(widths) > 1 and max(widths) > WIDE and (grid := common_grid([x])):
         # Wide terms can cancel, and leave nothing but the errors of their multipliers.
@@ -128,13 +133,20 @@ def _addend(context: Context, node: Node, index: int) -> Linear:
     return replace(form, shape=shape, terms=terms)
 
 
-def _factors(context: Context, node: Node) -> list[Term]:
-    """A port that a comparison made wide gives up its low bits, if a sum could outgrow a word."""
+def _factors(context: Context, node: Node, terms: int = 1) -> list[Term]:
+    """Factors that we widened give up their low bits, if a sum of products could outgrow a word."""
     operands = [context.operand(node, index) for index in (0, 1)]
     pair = list(map(context.centered, operands))
-    if sum(x.value.bounds.bits for x in pair) <= 2 * EXACT_PRECISION:
+    widths = [x.value.bounds.bits for x in pair]
+    if sum(widths) <= 2 * EXACT_PRECISION:
         return pair
-    spare = (0 if x.exact else max(x.value.bounds.bits - EXACT_PRECISION, 0) for x in operands)
+    spare = [0 if x.exact else max(x.value.bounds.bits - EXACT_PRECISION, 0) for x in operands]
+    rounded = [index for index, x in enumerate(operands) if not x.exact]
+    while rounded and sum(widths) - sum(spare) + terms.bit_length() > _PRODUCT_BITS:
+        widest = max(rounded, key=lambda index: widths[index] - spare[index])
+        if widths[widest] - spare[widest] <= WIDE:
+            break
+        spare[widest] += 1
     return [without_low_bits(context.builder, x, bits) for x, bits in zip(pair, spare)]
 
 
@@ -160,7 +172,7 @@ def _arithmetic(context: Context, node: Node) -> Linear:
 
 
 def _matmul(context: Context, node: Node) -> Linear:
-    a, b = _factors(context, node)
+    a, b = _factors(context, node, node.inputs[0].channels)
     sums = context.builder.add(node.op, a.value, b.value)
     return Term.of(sums, a.scale * b.scale, 0, a.exact and b.exact).linear()
 

@@ -1,5 +1,6 @@
-"""The formats of the model's inputs."""
+"""The formats of the model's inputs and outputs."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,16 +8,26 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.ir.bounds import Bounds
-from hwexport.ir.graph import Graph, Value
+from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.model import Port
 from hwexport.ir.movement import Movement
-from hwexport.ir.real import MASK_FLOOR, Affine, Arithmetic, Clip, Round
+from hwexport.ir.real import MASK_FLOOR, Affine, Clip, Round
+from hwexport.ir.sums import Conv, macs
+from hwexport.quantizer.calibration import Statistics
 from hwexport.quantizer.context import Context
-from hwexport.quantizer.demands import OUTPUT
+from hwexport.quantizer.demands import OUTPUT, is_rounded
 from hwexport.quantizer.linear import Format, Term, is_whole
+from hwexport.quantizer.ranges import bits_under_mask
 
+PORT_BITS = 32
 _UNLIKE = 4
+_TOLERATED_LOSS = 2
+"""A port keeps one scale unless that costs its finest channel more bits than this."""
+_SPARE_WORK = 0.1
+"""The share by which a wider port may raise the model's bit operations."""
 _MAX_CLIPPED_BITS = 10
+_MOST_PROBED = 4
+"""Each probe runs the whole model, so only the largest ports get one."""
 
 
 def type_format(dtype: str) -> Format | None:
@@ -73,22 +84,6 @@ def _own_format(graph: Graph, x: Value) -> tuple[Format, bool] | None:
     return Format.of(1 / gain / finer, offset * finer, (lo - 1) * finer, (hi + 1) * finer), True
 
 
-def _is_rounded(graph: Graph, x: Value) -> bool:
-    """Whether the model rounds or compares `x` before any weights have touched it."""
-    pending, seen = [x], {x}
-    while pending:
-        for node in graph.consumers[pending.pop()]:
-            if isinstance(node.op, Round):
-                return True
-            if (
-                isinstance(node.op, Movement | Affine | Clip | Arithmetic)
-                and node.output not in seen
-            ):
-                seen.add(node.output)
-                pending.append(node.output)
-    return False
-
-
 def _is_mask(graph: Graph, x: Value) -> bool:
     """Whether all that reads `x` is the clamp that a mask gets on its way to a softmax."""
     return x not in graph.outputs and all(
@@ -99,30 +94,106 @@ def _is_mask(graph: Graph, x: Value) -> bool:
     )
 
 
+def _peaks(stats: Statistics) -> Array:
+    """Each channel's greatest magnitude. One that stayed zero counts as the largest."""
+    peaks = np.maximum(stats.hi, -stats.lo).max(0)
+    return np.where(peaks > 0, peaks, peaks.max() or 1)
+
+
+def _per_channel_format(peaks: Array) -> Format:
+    """Scales that are powers of two, with room for four times the peaks."""
+    top = 1 << PORT_BITS - 1
+    return Format.of(2.0 ** np.ceil(np.log2(4 * peaks / top)), 0, -top, top - 1)
+
+
+def _are_unlike(peaks: Array, bits: int) -> bool:
+    return bool(peaks.max() > peaks.min() * 2.0**bits)
+
+
+def _sticky_format(context: Context, x: Value) -> Format:
+    """On a binary grid, integers and halves stay what they are."""
+    peaks = _peaks(context.calibration[x])
+    if _are_unlike(peaks, 14) and not context.settings.power_of_two:
+        return _per_channel_format(peaks)
+    to = context.format(x, OUTPUT)
+    scale = 2.0 ** math.ceil(math.log2(float(np.abs(to.real([to.lo, to.hi])).max()) / 2**30))
+    return Format.of(scale, 0, -(1 << 30), (1 << 30) - 1)
+
+
+def _bits_for_channels(context: Context, x: Value) -> int:
+    """The further bits that features in unlike units need, until each has a scale of its own."""
+    stats, weights = context.calibration[x], context.sensitivities[x]
+    spans = stats.hi.max(0) - stats.lo.min(0)
+    spans = np.where(spans > 0, spans, spans.max())  # a constant tells nothing of its unit
+    fair = math.sqrt(weights @ np.square(spans) / weights.sum())
+    whole = float(stats.hi.max() - stats.lo.min())
+    unlike = len(stats.lo) > 3 and whole > _UNLIKE * fair > 0
+    return math.ceil(math.log2(whole / fair)) if unlike else 0
+
+
+def _copies(graph: Graph, x: Value) -> list[Value]:
+    """`x`, and the tensors that hold its elements in another order."""
+    found = [x]
+    for y in found:
+        found += (n.output for n in graph.consumers[y] if isinstance(n.op, Movement))
+    return found
+
+
+def _bits_for_columns(context: Context, x: Value, bits: int) -> int:
+    """The further bits for columns of unlike size that a window slides over, as in an MFCC.
+
+    No scale can even those out, so the first layer reads the wide codes.
+    """
+    graph = context.graph
+    readers = [n for y in _copies(graph, x) for n in graph.consumers[y] if type(n.op) is Conv]
+    samples = context.calibration.samples[graph.inputs.index(x)][:256]
+    ratios = [1.0]
+    for axis in range(1, samples.ndim):
+        others = tuple(other for other in range(samples.ndim) if other != axis)
+        spans = samples.max(others).astype(np.float64) - samples.min(others)
+        ratios.append(spans.max() / (np.median(spans) or np.inf))
+    if not readers or len(samples) < 8 or max(ratios) < _UNLIKE:
+        return 0
+    affordable = _SPARE_WORK * bits * sum(map(macs, graph.nodes)) / sum(map(macs, readers))
+    return min(math.ceil(math.log2(max(ratios))) + 2, int(affordable))
+
+
+def _through_integers(to: Format, samples: Array) -> Format:
+    """A slightly coarser step that puts whole numbers on the grid, as a mask's 1.0 must be."""
+    per_unit = float(1 / to.scale)
+    if is_whole(per_unit) or per_unit < 1:
+        return to
+    if per_unit < 256 and not np.array_equal(samples, np.rint(samples)):
+        return to
+    lo = float(to.real(to.lo))
+    zero = to.lo - round(lo * math.floor(per_unit)) if to.zero else 0
+    return Format.of(1 / math.floor(per_unit), zero, to.lo, to.hi)
+
+
 def _calibrated_format(context: Context, x: Value) -> tuple[Format, bool]:
-    need = replace(context.demands.finest(x), per_channel=False)
+    calibration, finest = context.calibration, context.demands.finest(x)
+    need, free = replace(finest, per_channel=False), not context.settings.power_of_two
     if need.step < np.inf and _is_mask(context.graph, x):  # calibration may have masked nothing
         end = 2 * MASK_FLOOR / context.demands.softmax_step
         return Format.of(context.demands.softmax_step, 0, end, -end - 1), False
-    if _is_rounded(context.graph, x):  # on a binary grid, integers and halves stay what they are
-        to = context.format(x, OUTPUT)
-        scale = 2.0 ** math.ceil(math.log2(float(np.abs(to.real([to.lo, to.hi])).max()) / 2**30))
-        return Format.of(scale, 0, -(1 << 30), (1 << 30) - 1), True
-    to, stats = context.format(x, need), context.calibration[x]
-    if context.demands.finest(x).per_channel and not context.settings.power_of_two:
-        # A port has one scale. Features in unlike units need more bits there, until each is scaled.
-        weights, spans = context.sensitivities[x], stats.hi.max(0) - stats.lo.min(0)
-        fair = math.sqrt(weights @ np.square(spans) / weights.sum())
-        whole = float(stats.hi.max() - stats.lo.min())
-        if len(stats.lo) > 3 and whole > _UNLIKE * fair > 0:
-            to = context.format(x, need, min(to.bits + math.ceil(math.log2(whole / fair)) + 5, 32))
-    if (
-        context.calibration.genuine
-        and to.bits <= _MAX_CLIPPED_BITS
-        and not context.settings.power_of_two
-    ):
-        to = context.calibration.probe(x).tightened(to)
-    return to, False
+    if is_rounded(context.graph, x):
+        return _sticky_format(context, x), True
+    to = context.format(x, need)
+    extra = _bits_for_channels(context, x) if finest.per_channel and free else 0
+    peaks = _peaks(calibration[x])
+    nominal = context.demands.bits(x, need)
+    if max(to.bits, nominal + extra) > PORT_BITS + _TOLERATED_LOSS and _are_unlike(peaks, 4):
+        return _per_channel_format(peaks), False
+    if extra or to.bits > PORT_BITS:
+        to = context.calibrated(x, need, min(max(nominal + extra + 5, to.bits), PORT_BITS))
+    elif calibration.genuine and to.bits <= _MAX_CLIPPED_BITS and not context.is_fixed(x):
+        if extra := _bits_for_columns(context, x, to.bits):
+            to = context.calibrated(x, need, to.bits + extra)
+            context.steps.update(dict.fromkeys(_copies(context.graph, x), to.scale))
+    probed = sorted(context.graph.inputs, key=lambda port: -port.size)[:_MOST_PROBED]
+    if calibration.genuine and to.bits <= _MAX_CLIPPED_BITS and free and x in probed:
+        to = calibration.probe(x).tightened(to)
+    return _through_integers(to, calibration.samples[context.graph.inputs.index(x)]), False
 
 
 def lower_input(context: Context, port: Port, x: Value) -> tuple[Port, Term]:
@@ -138,8 +209,39 @@ def lower_input(context: Context, port: Port, x: Value) -> tuple[Port, Term]:
     return replace(port, rounding="sticky" if sticky else "even"), term
 
 
+def lower_output(context: Context, y: Value) -> Term:
+    """An output that was widened past a port's 32 bits gives up low bits, or else its one scale.
+
+    It stays wide if neither keeps its faint channels, and so does one that holds a mask.
+    """
+    term = context.term(y, OUTPUT)
+    excess = term.value.bounds.bits - PORT_BITS
+    if excess <= 0 or term.exact or y not in context.rounded:
+        return term
+    stats = context.calibration[y]
+    peaks = _peaks(stats)
+    if y in context.demands.masked and bits_under_mask(replace(stats, rows=stats.rows / peaks)):
+        return term
+    wanted = context.requirement(y, OUTPUT)
+    coarsest = wanted.step * wanted.slack * 2**_TOLERATED_LOSS
+    wide = context.rounded[y][1]
+    to = Format.of(
+        wide.scale * 2**excess, wide.zero // 2**excess, wide.lo >> excess, wide.hi >> excess
+    )
+    if np.any(to.scale > coarsest):
+        terms = context.forms[y].terms
+        known = max(map(abs, wanted.cover or [0])) / 4
+        steps = (np.abs(part.scale).reshape(-1, *part.scale.shape[-1:]).min(0) for part in terms)
+        useful = functools.reduce(np.minimum, steps) * 2.0 ** (PORT_BITS - 8)
+        to = _per_channel_format(np.maximum(np.maximum(peaks, known), useful))
+    if np.any(to.scale > coarsest):
+        return term
+    narrow = context.in_format(context.forms[y], to)
+    context.note_rounding(y, narrow, to)
+    return narrow
+
+
 def with_format(port: Port, term: Term) -> Port:
     zero = float(term.zero)
-    return replace(
-        port, scale=float(term.scale), zero_point=int(zero) if zero.is_integer() else zero
-    )
+    scale = tuple(term.scale.tolist()) if term.scale.ndim else float(term.scale)
+    return replace(port, scale=scale, zero_point=int(zero) if zero.is_integer() else zero)

@@ -1,13 +1,13 @@
 """One quantization, from the inputs' formats to the outputs'."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
 
 from hwexport.errors import Problem, Refusal
 from hwexport.ir.bounds import IRError, RangeError
-from hwexport.ir.graph import Node
+from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.model import Model
 from hwexport.ir.scan import Result, Scan
 from hwexport.ir.verifier import verify
@@ -17,7 +17,7 @@ from hwexport.quantizer.context import Context
 from hwexport.quantizer.demands import OUTPUT
 from hwexport.quantizer.functions import resolution
 from hwexport.quantizer.lowering import LOWERINGS
-from hwexport.quantizer.ports import lower_input, with_format
+from hwexport.quantizer.ports import lower_input, lower_output, with_format
 from hwexport.quantizer.scans import Scans
 from hwexport.quantizer.settings import Settings
 
@@ -32,7 +32,7 @@ def _refusing(context: Context) -> Iterator[None]:
         hint = "; give a wide integer input's true width with --input-format, or try fewer --bits"
         cause = f"{error}{hint if isinstance(error, RangeError) else ''}"
         names = context.builder.origin
-        raise Refusal([Problem(names[0] if names else "", "arithmetic", cause)], []) from None
+        raise Refusal([Problem(names[0] if names else "", "arithmetic", cause)], []) from error
 
 
 def _collect_demands(context: Context) -> None:
@@ -56,9 +56,14 @@ def _lower_body(cell: Context) -> None:
         _lower(cell, node)
 
 
-def quantize(real: Model, calibration: Calibration, settings: Settings) -> tuple[Model, Context]:
-    """The integer model, and the record of how it was made."""
-    context, graph = Context(real, calibration, settings), real.graph
+def quantize(
+    real: Model,
+    calibration: Calibration,
+    settings: Settings,
+    steps: Mapping[Value, Array] | None = None,
+) -> tuple[Model, Context]:
+    """The integer model, and the record of how it was made. `steps` widens some tensors."""
+    context, graph = Context(real, calibration, settings, steps), real.graph
 
     with _refusing(context), working("Quantizing", len(graph.nodes)) as advance:
         scans = Scans(context, real)
@@ -74,7 +79,7 @@ def quantize(real: Model, calibration: Calibration, settings: Settings) -> tuple
             elif not isinstance(node.op, Result):
                 _lower(context, node)
             advance(1)
-        outputs = [context.term(y, OUTPUT) for y in graph.outputs]
+        outputs = [lower_output(context, y) for y in graph.outputs]
     model = Model(
         context.builder.finish((x.value for _, x in inputs), (y.value for y in outputs)),
         tuple(port for port, _ in inputs),

@@ -17,7 +17,7 @@ from hwexport.ir.sums import Reduce
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.linear import Format, Linear, Term
 from hwexport.quantizer.rescale import combine, rescale
-from hwexport.quantizer.tables import MANTISSA, TOLERANCE, Curve, split_octaves, tabulate
+from hwexport.quantizer.tables import MANTISSA, USUAL, Curve, Tolerance, split_octaves, tabulate
 
 _WORD = 61
 _MAX_NORMALIZED_BITS = 18
@@ -99,9 +99,9 @@ def lower_softmax(context: Context, node: Node) -> Linear:
     gap = combine(builder, [(spread(builder, peak, y.shape), 1), (x.value, -1)], lo=0)
     users = context.graph.consumers[y]
     rounded_later = bool(users) and all(isinstance(user.op, Round) for user in users)
-    steps = TOLERANCE if op.log or rounded_later else 3  # the result has two bits fewer
+    tolerance = USUAL if op.log or rounded_later else Tolerance(3)  # the result has two bits fewer
     powers = tabulate(
-        builder, gap, lambda d: 2.0**bits * np.exp(-scale * np.maximum(d, 0)), steps=steps
+        builder, gap, lambda d: 2.0**bits * np.exp(-scale * np.maximum(d, 0)), tolerance=tolerance
     )
     total = builder.add(Reduce("sum", op.axis), powers)
     total = combine(builder, [(total, 1)], lo=1 << bits)  # the peak alone gives that much
@@ -124,8 +124,9 @@ def lower_normalize(context: Context, node: Node) -> Linear:
     assert isinstance(op, Normalize)
     x, count = context.operand(node), y.shape[op.axis]
     if x.value.bounds.bits > _MAX_NORMALIZED_BITS:  # a wide integer seldom uses its whole range
-        to = context.format(
-            node.inputs[0], context.demands.of(node, node.inputs[0]), _MAX_NORMALIZED_BITS
+        source = node.inputs[0]
+        to = context.forced_format(source) or context.calibrated(
+            source, context.demands.of(node, source), _MAX_NORMALIZED_BITS
         )
         x = context.in_format(x.linear(), to)
     if op.center:  # with more bits, so that the mean's rounding does not show

@@ -6,16 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 from hwexport.quantizer.calibration import Statistics
 from hwexport.quantizer.demands import Need
 from hwexport.quantizer.linear import Format
+from hwexport.quantizer.settings import WIDE
 
 _STRETCHES = 2.0 ** (np.arange(-20, 9) / 8)
-_EQUALIZATIONS = 0.0, 0.25, 0.5, 0.75, 0.9, 1.0
+_EQUALIZATIONS = 0.0, 0.25, 0.5, 0.75
+_MOST_PULL = 2
+"""With the last of these powers, a channel has at most this many times its own range."""
+_JUDGED_CHANNELS = 2048
 _FAINTEST = 2.0**-26
-# A clipped value has clipped neighbours, and their errors add up in the next layer.
-_CLIPPING_WEIGHT = 4.0
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,11 @@ def _shares(extents: Array, seen: Array, power: float) -> Array:
     peak = np.maximum(extents.max(-1, keepdims=True), 1e-300)
     typical = np.median(extents[extents > 0]) if extents.any() else 0
     likely = extents + np.maximum(typical - extents, 0) * np.where(extents > 0, (1 - seen) ** 2, 1)
-    return np.asarray(peak * np.clip(likely / peak, _FAINTEST, 1) ** power)
+    shares = np.clip(likely / peak, _FAINTEST, 1)
+    pulled = shares**power
+    return np.asarray(
+        peak * (np.minimum(pulled, _MOST_PULL * shares) if power == _EQUALIZATIONS[-1] else pulled)
+    )
 
 
 def _search(
@@ -78,20 +85,21 @@ def _search(
         return np.abs(x - anchor) / np.where(reach > 0, reach, 1), reach
 
     sides = [measured(np.minimum(stats.lo, anchor)), measured(np.maximum(stats.hi, anchor))]
-    rows, row_reach = measured(stats.rows)
     peaks = np.maximum(sides[0][0], sides[1][0])
+    seen = np.mean(peaks > 0, 0)
+    # Of very many channels, some stand for all.
+    some = slice(None, None, ceil_div(peaks.shape[1], _JUDGED_CHANNELS))
+    rows, row_reach = (part[:, some] for part in measured(stats.rows))
+    sides = [(x[:, some], reach[:, some]) for x, reach in sides]
     active = (np.count_nonzero(rows, 0) + 1) / (len(rows) + 1)  # the anchor itself has a code
     signal, step = np.square(rows * row_reach).mean(0), (up + down) / (2**bits - 1)
     beyond = [(_tail(x), reach) for (x, _), reach in zip(sides, (down, up))]
-    seen = np.mean(peaks > 0, 0)
-    shares = {
-        p: [_shares(x, seen, p) for x in (peaks.max(0), _without_each(peaks))] for p in powers
-    }
 
     def attempts(power: float) -> Iterator[_Range]:
         """One for each stretch, which is the first axis of these arrays."""
-        stretches, (whole, held_out) = _stretches(bits), shares[power]
-        limits, unseen = np.outer(stretches, whole), np.multiply.outer(stretches, held_out)
+        stretches, whole = _stretches(bits), _shares(peaks.max(0), seen, power)
+        held_out = _shares(_without_each(peaks[:, some]), seen[some], power)
+        limits, unseen = np.outer(stretches, whole[some]), np.multiply.outer(stretches, held_out)
         noise = np.square(limits * step) / 12
         rounding = np.minimum(noise * active, signal + noise / (len(rows) + 1))
         bulk = np.zeros_like(limits)
@@ -99,11 +107,11 @@ def _search(
             bulk[index] = np.square(np.maximum(rows - limits[index], 0) * row_reach).mean(0)
         tails = sum(np.square(np.maximum(x - unseen, 0) * r).sum(1) for x, r in sides)
         tails = (tails + sum(tail(limits) * r**2 for tail, r in beyond)) / 2
-        errors = rounding + bulk + _CLIPPING_WEIGHT * tails / stats.count
+        errors = (rounding + bulk + tails / stats.count) @ weights[some]
         # With bits to spare, a channel that surprises costs more than a range of its own saves.
         caution = 64 if power and bits > 12 else 1
-        for limit, error in zip(limits, errors):
-            yield _Range(anchor, down, up, limit, float(weights @ error) * caution)
+        for stretch, error in zip(stretches, errors):
+            yield _Range(anchor, down, up, stretch * whole, float(error) * caution)
 
     return min((x for power in powers for x in attempts(power)), key=lambda found: found.error)
 
@@ -163,6 +171,17 @@ def choose_format(
     return Format.of(
         scale, np.rint(whole.zero + anchor / whole.scale - anchor / scale), whole.lo, whole.hi
     )
+
+
+def stretched(to: Format, cover: tuple[float, float], most: int, power_of_two: bool) -> Format:
+    """A format that holds `cover` too. It gets up to `most` bits, to keep much of its resolution."""
+    bottoms, tops = to.real(to.lo), to.real(to.hi)
+    if np.all(bottoms - to.scale <= cover[0]) and np.all(tops + to.scale >= cover[1]):
+        return to
+    lo, hi = min(float(bottoms.min()), cover[0]), max(float(tops.max()), cover[1])
+    spare = 2 if to.bits >= WIDE else 0  # its headroom is no longer needed
+    bits = math.ceil(math.log2((hi - lo) / to.scale.min())) - spare
+    return _covering(lo, hi, max(min(bits, most), to.bits), True, power_of_two)
 
 
 def eased(to: Format, stats: Statistics, weights: Array, room: float) -> Format:

@@ -12,7 +12,7 @@ from hwexport.ir.bounds import RangeError
 from hwexport.ir.graph import Array, Builder, Value
 from hwexport.ir.pointwise import MAX_SHIFT, Constant, Rescale
 from hwexport.ir.real import ROUND, Rounding
-from hwexport.quantizer.linear import Format, Linear, Term, is_whole
+from hwexport.quantizer.linear import Format, Linear, Term, is_whole, reals
 
 UNBOUNDED = 1 << 62
 _GUARD_BITS = 16
@@ -115,10 +115,28 @@ def _shortened(builder: Builder, term: Term, ratio: Array, farthest: float) -> T
     return term.holding(combine(builder, [(term.value, 1)], lo=-int(limit), hi=int(limit)))
 
 
+def _recentered(x: Linear) -> Linear:
+    """A zero point far outside a term's codes, as a raw sensor has, moves into the offset.
+
+    It would otherwise multiply the error of the multiplier, and take bits from the sum.
+    """
+    terms, offset = [], x.offset
+    for term in x.terms:
+        bounds = term.value.bounds
+        span = float(bounds.max - bounds.min)
+        zero = np.clip(term.zero, bounds.min, bounds.max)
+        if not term.exact and np.abs(zero - term.zero).max() > 16 * span:
+            offset = offset + term.scale * (zero - term.zero)
+            term = replace(term, zero=reals(zero))
+        terms.append(term)
+    return replace(x, terms=tuple(terms), offset=offset)
+
+
 def rescale(
     builder: Builder, x: Linear, to: Format, mode: Rounding = "up", precision: int | None = None
 ) -> Value:
     """clamp(round(x / scale) + zero). Multipliers are true to `precision` bits."""
+    x = _recentered(x)
     lift = to.zero if mode == "even" else np.zeros(())  # a tie looks at x / scale alone
     inner = to.zero - lift
     ends = (_rounded(end / to.scale + inner, mode) + lift for end in (x.lo, x.hi))
@@ -133,6 +151,8 @@ def rescale(
     if np.any(np.abs(offset) > swing + max(-to.lo, to.hi) + np.abs(lift) + 2):  # it saturates
         offset = np.clip(offset, to.lo - lift - swing - 2, to.hi - lift + swing + 2)
     leeway = 2.0 ** (8 - precision) if precision else 1 / 32
+    if precision and mode in ("floor", "ceil"):  # a faint channel can lie on a threshold
+        leeway *= min(float(np.min(swing, where=swing > 0, initial=1)), 1)
     shift = _shifts(terms, ratios, offset + lift, bits := precision or to.bits + 3, leeway)
     tight = (_is_cramped(term, ratio, shift, bits, leeway) for term, ratio in zip(terms, ratios))
     if cramped := np.flatnonzero(list(tight)).tolist():

@@ -1,31 +1,44 @@
 """The samples that calibrate a model: the user's, or else seeded noise."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from hwexport.ir.graph import Array
+from hwexport.ir.graph import Array, Value
 from hwexport.ir.model import Model
+from hwexport.quantizer.linear import Format
 from hwexport.quantizer.ports import type_format
-from hwexport.quantizer.settings import Settings
 
 FEW = 16
 """With fewer samples than this, none is held out."""
 _MAX_HELD_OUT = 256
 _WILD = 20
 _NOISE_ELEMENTS = 1 << 21
+_SKETCH = 256
+"""Samples are compared by a random projection on this many numbers."""
+_COMPARED = 4096
+"""Repeats are sought of so many samples, which include all that are held out or fitted to."""
+_NEAR = 1 / 3
 
 
 def noise(
-    model: Model, settings: Settings, ranges: Mapping[str, tuple[float, float]]
+    model: Model,
+    formats: Mapping[str, Format],
+    ranges: Mapping[str, tuple[float, float]],
+    flags: Collection[Value],
 ) -> list[Array]:
-    """Uniform over the given range, else over a fixed format or a narrow type, else -1 to 1."""
+    """Uniform over the given range, else over a fixed format or a narrow type, else -1 to 1.
+
+    The inputs in `flags` get zeros and ones.
+    """
     largest = max(x.size for x in model.graph.values)
     generator, count = np.random.default_rng(0), min(max(_NOISE_ELEMENTS // largest, 8), 256)
     samples = []
     for port, x in zip(model.inputs, model.graph.inputs):
-        given = settings.input_formats.get(port.name)
+        given = formats.get(port.name)
         fixed = given or type_format(port.dtype)
+        if x in flags and not fixed and ranges.get(port.name, (0, 1)) == (0, 1):
+            fixed = type_format("bool")
         span = (
             fixed.real([fixed.lo, fixed.hi]) if fixed and (given or fixed.bits <= 16) else (-1, 1)
         )
@@ -49,11 +62,56 @@ def ordinary(samples: Sequence[Array]) -> Array:
     return np.flatnonzero(keep)
 
 
-def split(indices: Array) -> tuple[Array, Array]:
-    """Samples to calibrate on and samples to judge by, both in a random order."""
-    shuffled = np.random.default_rng(0).permutation(indices)
-    held = min(len(indices) // 8, _MAX_HELD_OUT) if len(indices) >= FEW else 0
-    return shuffled[held:], shuffled[:held]
+def _sketches(samples: Sequence[Array]) -> Array:
+    """A short vector for each sample that keeps distances. Every feature counts alike."""
+    generator, parts = np.random.default_rng(0), []
+    for array in samples:
+        flat = array.reshape(len(array), -1)
+        sums = np.zeros((len(flat), min(flat.shape[1], _SKETCH)))
+        for start in range(0, flat.shape[1], _SKETCH):
+            block = flat[:, start : start + _SKETCH].astype(np.float64)
+            signs = generator.choice([-1, 1], block.shape[1])
+            spread = np.where(np.ptp(block, axis=0) > 0, block.std(0), np.inf)
+            sums[:, : block.shape[1]] += (block - block.mean(0)) * (signs / spread)
+        parts.append(sums)
+    points = np.concatenate(parts, 1)
+    return np.asarray(points - np.median(points, 0))
+
+
+def _squared_distances(a: Array, b: Array) -> Array:
+    return np.asarray(np.square(a).sum(1)[:, None] + np.square(b).sum(1) - 2 * a @ b.T)
+
+
+def _is_repeat(points: Array) -> Array:
+    """Whether each point lies far nearer to an earlier one than independent samples would.
+
+    Quiet samples lie near each other too, so a point's own size also limits what counts as near.
+    """
+    first = points[:_COMPARED]
+    shuffled = np.random.default_rng(0).permuted(first, axis=0)
+    apart = _squared_distances(shuffled[:_MAX_HELD_OUT], shuffled)
+    np.fill_diagonal(apart, np.inf)
+    usual = np.median(apart.min(1))
+    repeats = []
+    for start in range(0, len(points), 1024):
+        block = points[start : start + 1024]
+        earlier = np.arange(len(first)) < np.arange(start, start + len(block))[:, None]
+        nearest = _squared_distances(block, first).min(1, where=earlier, initial=np.inf)
+        sizes = np.square(block).sum(1)
+        repeats.append(nearest <= _NEAR**2 * np.clip(usual, 0, sizes) + 1e-14 * sizes)
+    return np.concatenate(repeats)
+
+
+def split(samples: Sequence[Array]) -> tuple[Array, Array]:
+    """The indices to calibrate on and those to judge by, both in a random order.
+
+    Repeats and near repeats are left out. They would let the weights overfit, and hide that.
+    """
+    order = np.random.default_rng(0).permutation(len(samples[0]))
+    if len(order) >= FEW:
+        order = order[~_is_repeat(_sketches(samples)[order])]
+    held = min(len(order) // 8, _MAX_HELD_OUT) if len(order) >= FEW else 0
+    return order[held:], order[:held]
 
 
 def pick(samples: Sequence[Array], indices: Array) -> list[Array]:

@@ -25,9 +25,12 @@ from hwexport.quantizer.ranges import bits_under_mask, choose_format
 from hwexport.quantizer.rescale import rescale
 from hwexport.quantizer.settings import WIDE
 from hwexport.quantizer.states import State, circuits
+from hwexport.quantizer.tables import Tolerance
 
 _GATE_BITS = 6
 """Beyond `--bits`. Two of them are the headroom of a wide format."""
+_GATE_TOLERANCE = Tolerance(steps=1)
+"""The error of interpolating has one sign over a wide range, so it adds up in a state."""
 _BYTE = 8
 """A state may pass 16 bits by as much as `--bits` passes this."""
 _MAX_BITS = 32
@@ -103,7 +106,9 @@ class Scans:
     def _cell(self, node: Node, body: Graph) -> Context:
         ports = tuple(Port(node.label, "float64", x.shape, ()) for x in body.inputs)
         settings = replace(self._context.settings, power_of_two=True, input_formats={})
-        return Context(Model(body, ports, ()), self._context.calibration.body(node), settings)
+        cell = Context(Model(body, ports, ()), self._context.calibration.body(node), settings)
+        cell.table_tolerance = _GATE_TOLERANCE
+        return cell
 
     def _fix_sums(self, path: Sequence[Value]) -> None:
         """A layer whose sums go into the cell rounds them to a format of the cell's kind."""

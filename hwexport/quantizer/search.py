@@ -6,12 +6,13 @@ every sample held out in turn, and the next one aims off by what it missed.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hwexport.errors import TargetError
 from hwexport.ir.graph import Array, Value
+from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
 from hwexport.ir.sums import Conv, bit_operations, macs
 from hwexport.progress import working
@@ -102,12 +103,15 @@ class _Search:
         rules = _rules(widths)
         settings = with_rules(self.settings, rules)
         models = [quantize(self.real, calibration, settings)[0] for calibration, _ in self.folds]
-        errors = [
-            output_errors(self.real, model, held) for model, (_, held) in zip(models, self.folds)
+        folds = [
+            output_errors(model, held, self.real.restore(run(self.real.graph, held)))
+            for model, (_, held) in zip(models, self.folds)
         ]
-        signal, noise, _, variance = np.sum([astuple(e) for e in errors], 0)
-        noise = noise + np.sqrt(variance)
-        return Choice(rules, min(map(decibels, signal, noise)), bit_operations(models[0].graph))
+        levels = []
+        for errors in zip(*folds):
+            noise = sum(e.noise.sum() for e in errors) + np.sqrt(sum(e.variance for e in errors))
+            levels.append(decibels(sum(e.signal.sum() for e in errors), noise))
+        return Choice(rules, min(levels), bit_operations(models[0].graph))
 
     def probe(self, bits: int, weight_bits: int) -> tuple[dict[str, float], Context]:
         blame: dict[str, float] = {}

@@ -4,15 +4,19 @@ Errors are taken as independent, so one backward sweep over the graph gives all 
 They are only ever compared within one tensor.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from hwexport.ir.arrays import aligned
+from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.movement import Concat, Movement, Take
 from hwexport.ir.real import Affine, Arithmetic, Clip, Normalize
 from hwexport.ir.sums import Conv, Pool, Reduce
 from hwexport.quantizer.calibration import Calibration
-from hwexport.quantizer.demands import keeps_channels
+
+_FAINT = 1 / 8
 
 
 def _per_channel(array: Array, x: Value) -> Array:
@@ -48,11 +52,19 @@ def _through(node: Node, x: Value, after: Array, calibration: Calibration) -> Ar
     return np.full(x.channels, after.mean()) if mixes or len(after) != x.channels else after
 
 
-def sensitivities(calibration: Calibration) -> dict[Value, Array]:
+def _output_weights(sizes: Array, y: Value) -> Array:
+    """Errors count alike, but more in a channel that is far fainter than the others."""
+    faintest = sizes.reshape(-1, y.channels).min(0)
+    loudest = faintest.max(where=np.isfinite(faintest), initial=0)
+    return np.asarray(np.maximum(np.square(_FAINT * loudest / faintest), 1))
+
+
+def sensitivities(calibration: Calibration, sizes: Mapping[Value, Array]) -> dict[Value, Array]:
+    """`sizes` has the RMS against which each element of an output is judged."""
     graph = calibration.graph
     found = {x: np.zeros(x.channels) for x in graph.values}
-    for x in graph.outputs:
-        found[x] += 1
+    for y in graph.outputs:
+        found[y] += _output_weights(sizes[y], y) if y in sizes else 1
     for node in reversed(graph.nodes):
         for x in node.inputs:
             found[x] += _through(node, x, found[node.output], calibration)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hwexport.ir.factors import ceil_div
-from hwexport.ir.graph import Array, Graph, Node, Value
+from hwexport.ir.graph import Array, Graph, Node, Value, between
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
 from hwexport.ir.movement import Movement
@@ -16,6 +16,9 @@ State = tuple[Node, int]
 """A scan, and the number of one of its states."""
 
 _STREAMED_STEPS = 1024
+_MOST_EVALUATIONS = 150_000
+"""Of a node, over all frames."""
+_FEWEST_FRAMES = 8
 _GIVEN_EVERY = 7
 """One sample in so many keeps the state that it came with."""
 
@@ -86,19 +89,26 @@ def with_streamed_states(model: Model, samples: Sequence[Array], genuine: bool) 
     }
     if len(pairs) in (0, len(samples)):  # with no other input there are no frames
         return list(samples)
-    graph, count = model.graph, len(samples[0])
-    steps = min(node.op.steps for node in graph.nodes if isinstance(node.op, Scan))
-    rounds, found = ceil_div(_STREAMED_STEPS, count * steps), list(samples)
-    graph = replace(graph, outputs=tuple(graph.outputs[output] for output in pairs.values()))
-    states = {index: samples[index][:1] * genuine for index in pairs}
+    graph, count, found = model.graph, len(samples[0]), list(samples)
+    ends = [graph.outputs[output] for output in pairs.values()]
+    cell = replace(between(graph.producers, graph.inputs, ends), inputs=graph.inputs)
+    scans = [node.op for node in cell.nodes if isinstance(node.op, Scan)]
+    evaluations = len(cell.nodes) + sum(op.steps * len(op.body.nodes) for op in scans)
+    wanted = max(ceil_div(_STREAMED_STEPS, min(op.steps for op in scans)), count)
+    length = min(wanted, max(_MOST_EVALUATIONS // evaluations, _FEWEST_FRAMES))
+    # If one stream through all samples would take too long, several run side by side.
+    segment = ceil_div(count, ceil_div(count, length))
+    starts, rounds = np.arange(0, count, segment), ceil_div(length, segment)
+    states = {index: samples[index][starts] * genuine for index in pairs}
     for index in pairs:
         found[index] = samples[index].astype(np.float64)
-    for turn, frame in np.ndindex(rounds, count):
-        if frame % rounds == turn and frame % _GIVEN_EVERY:
-            for index, state in states.items():
-                found[index][frame] = state[0]
-        inputs = [states.get(i, array[frame : frame + 1]) for i, array in enumerate(samples)]
-        for (index, output), y in zip(pairs.items(), run(graph, inputs)):
+    for turn, offset in np.ndindex(rounds, segment):
+        frames = (starts + offset) % count
+        taken = (frames % rounds == turn) & (frames % _GIVEN_EVERY > 0)
+        for index, state in states.items():
+            found[index][frames[taken]] = state[taken]
+        inputs = [states.get(i, array[frames]) for i, array in enumerate(samples)]
+        for (index, output), y in zip(pairs.items(), run(cell, inputs)):
             state = model.outputs[output].restore(np.nan_to_num(y))
             states[index] = model.inputs[index].arrange(state, graph.inputs[index])
     return found

@@ -25,6 +25,12 @@ _RIDGES = 10.0 ** np.arange(-5, 3.1, 0.5)
 _SEARCH_WORK = 2e9
 _MAX_TRIALS = 24
 _SWEEPS = 3
+_JUDGED_COLUMNS = 640
+_JUDGED_OUTPUTS = 64
+_FEWEST_EXAMPLES = 11
+_DOUBLE_WORK = 1e9
+"""Past this many MACs over all examples, a narrow layer is fitted in single precision."""
+_SINGLE_BITS = 10
 
 
 def _code_range(bits: int) -> tuple[int, int]:
@@ -53,7 +59,7 @@ def candidate_steps(
     return np.take_along_axis(steps, np.argsort(errors, 0, kind="stable"), 0)
 
 
-def patches(op: Conv, samples: Array, fill: float) -> Array:
+def patches(op: Conv, samples: Array, fill: float, bits: int) -> Array:
     """The inputs of randomly chosen results, as [group, result, tap and input], in sample order."""
     geometry = Geometry.of(op.window, samples.shape[1:])
     images = samples.reshape(-1, geometry.height, geometry.width, geometry.channels)
@@ -66,9 +72,11 @@ def patches(op: Conv, samples: Array, fill: float) -> Array:
     xs = geometry.x.taps(geometry.width)[column][:, None, :]
     inside = (ys >= 0) & (ys < geometry.height) & (xs >= 0) & (xs < geometry.width)
     seen = images[image[:, None, None], ys % geometry.height, xs % geometry.width]
-    taken = np.where(inside[..., None], seen.astype(np.float64), fill)
+    single = bits <= _SINGLE_BITS and count * op.weights.size > _DOUBLE_WORK
+    taken = seen.astype(np.float32 if single else np.float64)
+    taken[~inside] = fill
     grouped = taken.reshape(count, geometry.taps, op.groups, -1).transpose(2, 0, 1, 3)
-    return grouped.reshape(op.groups, count, -1)
+    return np.asarray(grouped.reshape(op.groups, count, -1))
 
 
 @dataclass(frozen=True)
@@ -88,22 +96,30 @@ def _surprise(x: Array) -> Array:
     return np.asarray(np.maximum(x.max((1, 2)), -x.min((1, 2))) ** 2 + 1e-9)
 
 
-def _correction(x: Array, gram: Array, miss: Array, weights: Array) -> Array:
-    """The change of weights that best explains `miss`, damped as far as held-out rows advise."""
+def _best_ridge(x: Array, miss: Array) -> Array:
+    """The damping that held-out rows advise, relative to a column's typical energy.
+
+    It depends on the examples for each column, so a large layer is judged by a part of both.
+    """
+    part = min(ceil_div(x.shape[2], _JUDGED_COLUMNS), x.shape[1] // _FEWEST_EXAMPLES)
+    x = np.ascontiguousarray(x[:, ::part, : ceil_div(x.shape[2], part)])
+    miss = np.ascontiguousarray(miss[:, ::part, :: ceil_div(miss.shape[2], _JUDGED_OUTPUTS)])
     cut = x.shape[1] * 3 // 4
-    if cut < 8:
-        return np.zeros((len(x), miss.shape[2], x.shape[2]))
-    levels, basis = np.linalg.eigh(gram - _t(x[:, cut:]) @ x[:, cut:])
+    levels, basis = np.linalg.eigh(_t(x[:, :cut]) @ x[:, :cut])
     levels, typical = np.maximum(levels, 0), np.abs(levels).mean(1)[:, None] + 1e-9
     pull, held = _t(basis) @ (_t(x[:, :cut]) @ miss[:, :cut]), x[:, cut:] @ basis
-    left = [
-        (
-            np.square(miss[:, cut:] - held @ (pull / (levels + r * typical)[..., None])) * weights
-        ).sum((1, 2))
-        for r in _RIDGES
-    ]
-    ridge = 2 * _RIDGES[np.argmin(left, 0)] * typical[:, 0] + _surprise(x) / 2
-    return _t(np.linalg.solve(gram + ridge[:, None, None] * np.eye(x.shape[2]), _t(x) @ miss))
+    left = []
+    for ridge in _RIDGES.tolist():
+        explained = held @ (pull / (levels + ridge * typical)[..., None])
+        left.append(np.square(miss[:, cut:] - explained).sum((1, 2)))
+    return np.asarray(1.5 * _RIDGES[np.argmin(left, 0)])
+
+
+def _correction(x: Array, gram: Array, miss: Array, ridge: Array) -> Array:
+    """The change of weights that best explains `miss`, by ridge regression."""
+    damping = ridge * np.einsum("gii->gi", gram).mean(1) + _surprise(x) / 2
+    damped = gram + damping[:, None, None] * np.eye(x.shape[2])
+    return _t(np.linalg.solve(damped, _t(x) @ miss)).astype(x.dtype)
 
 
 def _damped(x: Array, gram: Array) -> Array:
@@ -122,17 +138,17 @@ def _round_with_feedback(wanted: Array, gram: Array, bits: int) -> Array:
     order = np.argsort(-np.einsum("gii->gi", gram), 1, kind="stable")
     gram = np.take_along_axis(np.take_along_axis(gram, order[:, None], 2), order[:, :, None], 1)
     wanted = np.take_along_axis(_t(wanted), order[:, :, None], 1)
-    spread = _t(np.linalg.cholesky(np.linalg.inv(gram)))
-    spread, w = spread / np.einsum("gii->gi", spread)[:, :, None], wanted.copy()
+    # With gram = U D U', column j of U says how the errors before it are made up for there.
+    upper = np.linalg.cholesky(gram[:, ::-1, ::-1])[:, ::-1, ::-1]
+    feedback = np.ascontiguousarray(_t(upper / np.einsum("gii->gi", upper)[:, None]), wanted.dtype)
+    w, left = wanted.copy(), np.zeros_like(wanted)
     for start in range(0, columns, _BATCH):
         stop = min(start + _BATCH, columns)
-        errors = np.zeros_like(w[:, start:stop])
-        for i, column in enumerate(range(start, stop)):
-            best = w[:, column] - (spread[:, None, start:column, column] @ errors[:, :i])[:, 0]
-            w[:, column] = np.clip(np.rint(best), lo, hi)
-            errors[:, i] = best - w[:, column]
-        w[:, stop:] -= _t(spread[:, start:stop, stop:]) @ errors
-    left = wanted - w
+        w[:, start:stop] += feedback[:, start:stop, :start] @ left[:, :start]
+        for column in range(start, stop):
+            near = (feedback[:, None, column, start:column] @ left[:, start:column])[:, 0]
+            w[:, column] = np.clip(np.rint(w[:, column] + near), lo, hi)
+            left[:, column] = wanted[:, column] - w[:, column]
     for column in list(range(columns)) * _SWEEPS * (bits <= NARROW):  # second thoughts
         pull = (gram[:, None, column] @ left)[:, 0] / gram[:, column, column, None]
         w[:, column] = np.clip(np.rint(w[:, column] + pull), lo, hi)
@@ -143,8 +159,10 @@ def _round_with_feedback(wanted: Array, gram: Array, bits: int) -> Array:
 def _best_of(wanted: Array, steps: Array, gram: Array, bits: int) -> tuple[Array, Array]:
     """Round with each of `steps` [trial, group, output], and keep each output's best."""
     groups, outputs, _ = wanted.shape
-    scaled = np.concatenate(wanted / steps[..., None], 1)
+    scaled = np.concatenate(wanted / steps[..., None], 1).astype(wanted.dtype)
     codes = _round_with_feedback(scaled, gram, bits)
+    if len(steps) == 1:
+        return codes, steps
     losses = ((scaled - codes) @ gram * (scaled - codes)).sum(2).reshape(groups, -1, outputs)
     winner = np.argmin(losses * np.square(steps.swapaxes(0, 1)), 1)
     rows = winner * outputs + np.arange(outputs)
@@ -161,15 +179,27 @@ def round_weights(
         codes = np.clip(np.rint(w / steps[0, ..., None]), *_code_range(bits))
         return codes, steps[0], np.zeros((groups, outputs))
     trials = min(int(_SEARCH_WORK / (w.size * columns)), _MAX_TRIALS) if columns <= _BLOCK else 1
-    steps, means = steps[: max(trials, 1)], examples.inputs.mean(1, keepdims=True)
-    x, codes = examples.inputs - means, np.zeros_like(w)
-    miss = examples.targets - examples.targets.mean(1, keepdims=True) - x @ _t(w)
-    for start in range(0, columns, size := ceil_div(columns, ceil_div(columns, _BLOCK))):
-        block = slice(start, start + size)
-        gram = _t(part := x[:, :, block]) @ part
-        change = _correction(part, gram, miss, steps[0, :, None] ** -2.0) * w.any(2, keepdims=True)
-        codes[..., block], steps = _best_of(
-            w[..., block] + change, steps, _damped(part, gram), bits
+    steps, count = steps[: max(trials, 1)], examples.inputs.shape[1]
+    means = examples.inputs.mean(1, keepdims=True)
+    x, codes, live = examples.inputs - means, np.zeros_like(w), w.any(2, keepdims=True)
+    # Each row is taken in its first step, which keeps single precision far from its limits.
+    unit = steps[0, ..., None]
+    scaled = (w / unit).astype(x.dtype)
+    targets = (examples.targets - examples.targets.mean(1, keepdims=True)) / _t(unit)
+    miss = targets.astype(x.dtype) - x @ _t(scaled)
+    factors, ridge = steps / steps[0], None
+    # A block that is far wider than the examples are many costs time, and tells no more.
+    block = columns if columns <= _BLOCK else min(_BLOCK, max(2 * count, 2 * _BATCH))
+    for start in range(0, columns, size := ceil_div(columns, ceil_div(columns, block))):
+        span = slice(start, start + size)
+        part = np.ascontiguousarray(x[:, :, span])
+        gram, wanted = _t(part) @ part, scaled[..., span]
+        if count >= _FEWEST_EXAMPLES:
+            ridge = _best_ridge(part, miss) if ridge is None else ridge
+            wanted = wanted + _correction(part, gram, miss, ridge) * live
+        codes[..., span], factors = _best_of(wanted, factors, _damped(part, gram), bits)
+        miss -= part @ _t(codes[..., span] * factors[0, ..., None] - scaled[..., span]).astype(
+            x.dtype
         )
-        miss -= part @ _t(codes[..., block] * steps[0, ..., None] - w[..., block])
-    return codes, steps[0], examples.targets.mean(1) - (means @ _t(codes))[:, 0] * steps[0]
+    step = steps[0] * factors[0]
+    return codes, step, examples.targets.mean(1, dtype=float) - (means @ _t(codes))[:, 0] * step

@@ -62,7 +62,7 @@ def render(manifest: Manifest, model: Model, kernels: Sequence[Kernel], results:
         version=version("hwexport"),
         options=manifest.options,
         cards=list(cards(manifest, model, results)),
-        warnings=model.warnings,
+        warnings=[*model.warnings, *manifest.warnings],
         boxes=boxes,
         links=links,
         room=room,

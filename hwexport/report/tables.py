@@ -9,7 +9,7 @@ from hwexport.ir.account import Account
 from hwexport.ir.bounds import Bounds
 from hwexport.manifest import Manifest
 from hwexport.report.results import Kernel, Synthesised
-from hwexport.wording import RESOURCES, format_shape, layer_totals
+from hwexport.wording import RESOURCES, format_scale, format_shape, layer_totals
 
 _CHARTED = 8
 
@@ -52,7 +52,7 @@ def ports(manifest: Manifest) -> Table:
         Column("Side", ["input" if n < count else "output" for n in range(len(every))]),
         Column("Type", [f"{port.dtype} {format_shape(port.shape)}" for port in every]),
         Column("Codes", [str(Bounds.of(port.min, port.max)) for port in every]),
-        Column("Scale", [port.scale for port in every], ".6g"),
+        Column("Scale", [format_scale(port.scale) for port in every], "s"),
         Column("Zero point", [port.zero_point for port in every], "g"),
     ]
     return Table("Ports", "real = scale * (code - zero point)", columns)

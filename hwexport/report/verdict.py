@@ -8,7 +8,7 @@ from hwexport.ir.account import Account
 from hwexport.ir.model import Model
 from hwexport.manifest import Manifest
 from hwexport.report.results import Results, Synthesised, Timed, Verified
-from hwexport.wording import RESOURCES, counted, shortened
+from hwexport.wording import RESOURCES, against, counted, shortened
 
 _POOR_DB = 20
 
@@ -33,17 +33,22 @@ def _bits(found: Verified | None) -> Card:
 
 
 def _accuracy(account: Account) -> Card:
+    checked = [f"The float graph was checked {against(account.reference)}."]
+    checked *= account.reference == "onnxruntime"
     if not account.outputs and not account.layers:
-        return Card("Accuracy", "As trained", ["The model keeps its own integer formats."], "good")
+        note = "The model keeps its own integer formats."
+        return Card("Accuracy", "As trained", [note, *checked], "good")
     if not account.outputs:
-        return Card("Accuracy", "Unknown", ["Give --calib with 16 or more real samples."], "open")
+        note = "Give --calib with 16 or more real samples."
+        return Card("Accuracy", "Unknown", [note, *checked], "open")
     worst, notes = min(x.sqnr_db for x in account.outputs), []
     for x in account.outputs:
         top = "" if x.top1_agreement is None else f", same top class on {x.top1_agreement:.1%}"
-        notes.append(f"{shortened(x.name)}: {x.sqnr_db:.1f} dB{top}.")
-    notes.append(
-        f"Against the float model, on {counted(account.held_out_samples, 'held-out sample')}."
-    )
+        least = x.worst_channel_db
+        channel = "" if least is None else f", worst channel {least:.1f} dB"
+        notes.append(f"{shortened(x.name)}: {x.sqnr_db:.1f} dB{channel}{top}.")
+    held = counted(account.held_out_samples, "held-out sample")
+    notes.append(f"Measured {against(account.reference)}, on {held}.")
     return Card("Accuracy", f"{worst:.1f} dB SQNR", notes, "bad" if worst < _POOR_DB else "plain")
 
 

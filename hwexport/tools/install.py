@@ -46,7 +46,7 @@ def install() -> None:
                 shutil.rmtree(left, ignore_errors=True)
             with tempfile.TemporaryDirectory(prefix="downloads-", dir=cache_folder()) as downloads:
                 asyncio.run(_fetch(Path(downloads)))
-            receipt().write_text("\n".join(PACKAGES) + "\n")
+            receipt().write_text("\n".join(PACKAGES) + "\n", "utf-8")
     except SolverError:
         raise ToolError(
             f"There are no builds of all the tools for {platform.system()} {platform.machine()}. "

@@ -69,7 +69,9 @@ def _version_of(path: str, flag: str) -> str:
         with suppress(PackageNotFoundError):
             return ".".join(package_version(Path(path).stem).split(".")[:2])
     try:
-        done = subprocess.run([path, flag], capture_output=True, text=True, env=environment())
+        done = subprocess.run(
+            [path, flag], capture_output=True, encoding="utf-8", env=environment()
+        )
     except OSError:
         return "0.0"
     found = re.search(r"\d+\.\d+", done.stdout + done.stderr)
@@ -101,7 +103,7 @@ def run(
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
+            encoding="utf-8",
             errors="replace",
         )
     except OSError as error:
@@ -123,7 +125,7 @@ def follow(
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        text=True,
+        encoding="utf-8",
         errors="replace",
     ) as process:
         try:

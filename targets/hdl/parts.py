@@ -55,7 +55,7 @@ class Part:
 
 @cache
 def _known() -> dict[str, dict[str, Any]]:
-    table = tomllib.loads((resources.files(__package__) / "parts.toml").read_text())
+    table = tomllib.loads((resources.files(__package__) / "parts.toml").read_text("utf-8"))
     return {name: {"device": name, **entry} for name, entry in table.items()}
 
 

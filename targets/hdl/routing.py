@@ -110,7 +110,7 @@ def route(
         return None
     if status:
         raise TargetError(f"nextpnr could not route the design on {part.name}:\n{log}")
-    report = json.loads((work / "report.json").read_text())
+    report = json.loads((work / "report.json").read_text("utf-8"))
     clocked = (p["path"] for p in report["critical_paths"] if "async" not in p["from"] + p["to"])
     fmax = min(clock["achieved"] for clock in report["fmax"].values())
     return Routed(round(fmax, 2), _by_stage(next(clocked), layers))

@@ -118,10 +118,10 @@ def synthesise(
     status, log = follow(["yosys", "-p", "; ".join(script)], work, _PHASES, say)
     if status:
         raise TargetError(f"Yosys rejects the Verilog of {top}:\n{log}")
-    counts = json.loads((work / _COUNTS).read_text())["modules"]
+    counts = json.loads((work / _COUNTS).read_text("utf-8"))["modules"]
     counted = {module: _mapped(counts, module) for module in apart or [top]}
     if family.cells_per_ff:
-        modules = json.loads((work / NETLIST).read_text())["modules"]
+        modules = json.loads((work / NETLIST).read_text("utf-8"))["modules"]
         for name, mapped in counted.items():
             cells = mapped.logic_cells + _lone_flip_flops(modules[name])
             counted[name] = replace(mapped, logic_cells=cells)

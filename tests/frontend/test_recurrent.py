@@ -20,7 +20,7 @@ CURVES = {"activation_alpha": [0.3, 1.5, 0.2], "activation_beta": [0.4, 0.7]}
 
 
 def real_results(model, samples):
-    real = optimize(import_model(model))
+    real = optimize(import_model(model), samples)
     results = real.restore(run(real.graph, real.arrange(samples)))
     return {port.name: results[port.name].astype(port.dtype) for port in real.outputs}
 

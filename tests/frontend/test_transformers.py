@@ -70,7 +70,7 @@ def norm_with_epsilon_outside(g, x):
 def test_a_spelled_out_operator_becomes_one(build, kind):
     g = Net()
     model = g.model(build(g, g.op("Add", g.input(5, 8), g.bias(8))))
-    plain, real = import_model(model), optimize(import_model(model))
+    plain, real = import_model(model), optimize(import_model(model), g.draw(8))
     curved = Function | Map | Normalize | Softmax
     assert [type(n.op) for n in real.graph.nodes if isinstance(n.op, curved)] == [kind]
     for size in 0.01, 1, 50:
@@ -205,13 +205,13 @@ def test_a_huge_bias_is_no_mask():
     weights = np.array([[1e5, -2e5, 0], [1, 2, 3]]) / 1000
     sums = g.op("Gemm", g.input(2, low=999.99, high=1000.01), weights, [-1e5, 2e5, 0])
     model, x = g.model(g.op("Softmax", sums)), g.draw(8)
-    plain, real = import_model(model), optimize(import_model(model))
+    plain, real = import_model(model), optimize(import_model(model), g.draw(8))
     expected, found = (run(m.graph, m.arrange(x))[0] for m in (plain, real))
     assert sqnr(expected, found) > 100
 
 
-def test_scores_too_large_for_a_mask_are_refused(tmp_path):
+def test_scores_too_large_for_the_format_of_a_mask_keep_their_own(tmp_path):
     g = Net()
-    path = g.save(filled(g, g.input(TOKENS, TOKENS, high=1e5)), tmp_path)
-    with pytest.raises(hwexport.InputError, match=r"Softmax_1.*32,768"):
-        quantized(path, calib=g.draw(16))
+    y = filled(g, g.input(TOKENS, TOKENS, low=99_998, high=100_002))
+    g.samplers["mask"] = lambda n: np.arange(TOKENS) < g.rng.randint(1, TOKENS, (n, 1, 1, 1))
+    check(g, y, tmp_path)

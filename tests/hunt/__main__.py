@@ -19,7 +19,6 @@ def _give_up(*_):
 
 def main(first=0, count=2100):
     load_cxx_runtime()  # before NumPy, or the validation layer cannot load
-    from hwexport.errors import Refusal
     from hwexport.frontend.call import LOWERINGS
     from tests.hunt.cases import draw
     from tests.hunt.checks import Failure, check
@@ -36,8 +35,6 @@ def main(first=0, count=2100):
             unseen -= {node.op_type for node in case.model.graph.node}
             try:
                 outcome = check(case, Path(work))
-            except Refusal as refusal:
-                outcome, note = ["refused"], refusal.problems[0].cause
             except Failure as failure:
                 small, cause = shrink(case, failure, Path(work))
                 small.save(path := FOUND / f"seed{seed}.npz")

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from hwexport.frontend.nodes import needed_nodes, reads
-from tests.hunt import sequences  # noqa: F401 (importing registers its rules)
+from tests.hunt import pitfalls, sequences  # noqa: F401 (importing registers their rules)
 from tests.hunt.rules import RULES
 from tests.hunt.sketch import Sketch, value_info
 from tests.support.builder import oracle
@@ -115,6 +115,7 @@ def draw(seed):
     choices = {"quantize": _quantize_options(r), "spirv": _spirv_options(r)}
     choices |= {"verilog": _verilog_options(r), "stalls": r.randrange(1, 1000)} if rtl else {}
     choices["grad"] = r.random() < 0.1
+    choices["repeats"] = r.choice([1] * 9 + [3])
     case = cut(m.model(outputs), {k: x.data for k, x in m.tensors.items()}, outputs, choices)
     try:
         oracle(case.model, case.samples)

@@ -16,7 +16,10 @@ from hwexport.folder import Export, read_hwx
 from hwexport.frontend.gradient import with_gradients
 from hwexport.frontend.importer import import_model
 from hwexport.ir import hwx
-from hwexport.ir.interpreter import run
+from hwexport.ir.channels import channel_means
+from hwexport.ir.interpreter import evaluate, run
+from hwexport.ir.real import ArgMax, Round
+from hwexport.ir.scan import every_node
 from hwexport.ir.stimuli import stimuli
 from hwexport.passes import BEFORE_GRADIENTS, optimize
 from hwexport.targets.spirv.batching import batched
@@ -29,6 +32,9 @@ from tests.support.builder import oracle
 from tests.support.kernels import check_kernels, profile_named
 
 FLOAT_NOISE = 2.0**-17
+TAIL = 1 / 16
+"""A function's result counts as at least this large: the tail of a sigmoid has no finer digits."""
+CHANNEL_DB = 36
 SPARE_BITS = 6
 """The integer graph may err as much as noise in this many of each tensor's low bits does."""
 
@@ -43,40 +49,82 @@ class Failure(Exception):
 def _stage(name):
     try:
         yield
-    except Refusal:
-        raise
     except Exception as error:
         raise Failure(name, error) from error
 
 
 def _check_real(real, samples, expected):
-    limits = spread(real, samples, FLOAT_NOISE)
-    for model in real, optimize(real):
+    limits = spread(real, samples, FLOAT_NOISE, least_result=TAIL)
+    for model in real, optimize(real, samples):
         for name, found in model.restore(run(model.graph, model.arrange(samples))).items():
             assert found.shape == expected[name].shape, f"{name} has the shape {found.shape}"
             excess = np.abs(np.nan_to_num(found) - expected[name]) - 2 * limits[name]
             assert np.all(excess <= 0), f"{name} is {excess.max():.3g} too far from onnxruntime's"
 
 
+def _check_channels(name, truth, error, limits):
+    """Each channel and column must be good, or as good as noise in its own low bits allows."""
+    floor = 2.0**-40 * np.abs(truth).max()
+    parts = (channel_means(np.square(x).mean(0)) for x in (error, limits, truth))
+    for noise, allowed, signal in zip(*parts):
+        excess = noise / (allowed + signal * 10 ** (-CHANNEL_DB / 10) + floor**2 + 1e-300)
+        worst = excess.max(where=signal > 0, initial=0)
+        assert worst <= 1, f"a channel of {name} has {worst:.3g} times its error"
+
+
 def _check_accuracy(real, model, samples, options):
+    """Returns whether the worst channel of some output is poor, and was warned of."""
     bits = min(options["bits"], options.get("weight_bits", 16))
     if bits <= SPARE_BITS + 1:
-        return
-    limits = spread(real, samples, 2.0 ** (SPARE_BITS - bits))
-    truths = real.restore(run(real.graph, real.arrange(samples)))
+        return False
+    level, warned = 2.0 ** (SPARE_BITS - bits), False
+    limits, truths = spread(real, samples, level), evaluate(real, samples)
+    # Behind the model's own rounding, a faint channel is as good as that rounding lets it be.
+    smooth = not any(isinstance(node.op, Round | ArgMax) for node in every_node(real.graph))
+    by_channel = (
+        spread(real, samples, level, by_channel=True, least_result=TAIL)
+        if bits == 16 and smooth
+        else {}
+    )
     for name, found in model.decode(run(model.graph, model.encode(samples))).items():
-        error = np.linalg.norm((found - np.nan_to_num(truths[name])).ravel())
-        limit = np.linalg.norm(limits[name].ravel())
+        truth = np.nan_to_num(truths[name])
+        error, limit = (np.linalg.norm(x.ravel()) for x in (found - truth, limits[name]))
         assert error <= limit, f"at {bits} bits {name} errs by {error:.3g}, not {limit:.3g}"
+        try:
+            if by_channel:
+                _check_channels(name, truth, found - truth, by_channel[name])
+        except AssertionError:
+            if not any(text.startswith(f"Output {name!r}") for text in model.warnings):
+                raise
+            warned = True
+    return warned
 
 
-def _differentiated(real):
+def _differentiated(real, samples):
     """With the gradient of the first output by the first input, if there is one."""
     grad = [f"{real.outputs[0].name}:{real.inputs[0].name}"]
     try:
-        return with_gradients(optimize(real, BEFORE_GRADIENTS), grad), grad
+        return with_gradients(optimize(real, samples, BEFORE_GRADIENTS), grad), grad
     except hwexport.InputError:
         return real, []
+
+
+def _compiled(path, case, options):
+    """Only a wide integer input may be refused, and then the way out that is named must work."""
+    repeats = case.choices.get("repeats", 1)
+    options = {"calib": {k: x.repeat(repeats, 0) for k, x in case.samples.items()}, **options}
+    try:
+        model = compile_onnx(path, gather(options)).model
+    except Refusal as refusal:
+        wide = [k for k, x in case.samples.items() if x.dtype.kind in "iu" and x.itemsize >= 4]
+        if not wide or "--input-format" not in str(refusal):
+            raise
+        formats = {
+            name: f"int{int(abs(case.samples[name]).max()).bit_length() + 1}" for name in wide
+        }
+        model = compile_onnx(path, gather({"input_format": formats, **options})).model
+    assert not model.account.held_out_samples, "repeats of the samples were held out"
+    return model
 
 
 def _check_ranges(model, codes):
@@ -128,7 +176,7 @@ def _check_verilog(path, model, codes, stalls, options):
 def check(case, folder, last=None):
     """Returns what was checked. It stops after the stage named `last`.
 
-    Raises `Failure`, or `Refusal` if the model's numbers fit no format.
+    Raises `Failure`.
     """
     onnx.save(case.model, path := folder / "model.onnx")
     samples, options, done = case.samples, case.choices["quantize"], []
@@ -138,10 +186,11 @@ def check(case, folder, last=None):
     if last == "real":
         return done
     with _stage("integer"):
-        real, grad = _differentiated(real) if case.choices.get("grad") else (real, [])
+        real, grad = _differentiated(real, samples) if case.choices.get("grad") else (real, [])
         for chosen in {str(o): o for o in ({"bits": 16}, options)}.values():
-            model = compile_onnx(path, gather({"calib": samples, "grad": grad, **chosen})).model
-            _check_accuracy(real, model, samples, chosen)
+            model = _compiled(path, case, {"grad": grad, **chosen})
+            if _check_accuracy(real, model, samples, chosen):
+                done = ["warned"]
         (saved := folder / "model.hwx").write_bytes(hwx.dumps(model))
         model = read_hwx(saved)
         codes = [

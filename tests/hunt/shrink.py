@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import onnx
 
-from hwexport.errors import Refusal
 from tests.hunt.cases import cut
 from tests.hunt.checks import Failure, check
 from tests.support.builder import oracle
@@ -41,7 +40,11 @@ def shrink(case, failure, folder):
         except Failure as other:
             if (other.stage, other.kind) == (failure.stage, failure.kind):
                 return shrink(part, other, folder)
-        except Refusal:
-            pass
-    wanted = {"quantize", "grad", failure.stage, *["stalls"] * (failure.stage == "verilog")}
+    wanted = {
+        "quantize",
+        "grad",
+        "repeats",
+        failure.stage,
+        *["stalls"] * (failure.stage == "verilog"),
+    }
     return replace(case, choices={k: v for k, v in case.choices.items() if k in wanted}), failure

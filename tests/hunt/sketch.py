@@ -98,8 +98,8 @@ class Sketch(Net):
     def weights(self, *shape, fan_in=None):
         return self.numbers(*shape, size=np.sqrt(3 / (fan_in or math.prod(shape[1:]))))
 
-    def source(self, shape=None, dtype=None):
-        """A new input."""
+    def source(self, shape=None, dtype=None, kind=None):
+        """A new input. Floats can be of a `kind` that sensors and tables give."""
         while shape is None or math.prod(shape) > self.largest:
             rank = self.pick(1, 2, 2, 3, 3, 4, 4, 4, 4, 5)
             shape = [self.pick(1, 1, 1, 2, 3), *self.each(rank - 1, *SIZES)]
@@ -109,6 +109,15 @@ class Sketch(Net):
             lo, hi = self.pick((-1, 1), (-1, 1), (0, 1), (-3, 0.5), (2, 3), (0, 255), (-0.01, 0.01))
             data = self.rng.uniform(lo, hi, size)
             data = np.rint(4 * data) / 4 if hi >= 1 and self.odds(0.2) else data
+            match kind or self.pick(*["plain"] * 9, "offset", "units", "tails"):
+                case "offset":
+                    data = self.rng.normal(self.pick(273, 101325), 2, size)
+                case "units":
+                    data = data * 10 ** self.rng.uniform(-3, 4, shape[-1:])
+                case "tails":
+                    data = self.rng.standard_t(2, size) * hi
+                case "flags":
+                    data = self.rng.random(size) < 0.7
         else:
             reach = 1 if dtype.kind == "b" else min(self.pick(3, 100, 255), np.iinfo(dtype).max)
             data = self.rng.randint(-reach * (dtype.kind == "i"), reach + 1, size)

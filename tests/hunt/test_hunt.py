@@ -25,7 +25,9 @@ def test_random_model(seed, tmp_path):
 @pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)
 def test_what_once_failed(path, tmp_path):
     case = Case.load(path)
-    assert len(check(case, tmp_path)) == len(case.choices.keys() & {"spirv", "verilog"})
+    assert len({*check(case, tmp_path)} - {"warned"}) == len(
+        case.choices.keys() & {"spirv", "verilog"}
+    )
 
 
 def test_eight_bits_serve_most_models(tmp_path):

@@ -6,6 +6,7 @@ everywhere else.
 
 import numpy as np
 
+from hwexport.ir.channels import channel_axes
 from hwexport.ir.interpreter import run
 from hwexport.ir.movement import Movement
 from hwexport.ir.pointwise import Lookup
@@ -24,8 +25,21 @@ def _is_exact(op, truth):
     return isinstance(op, Movement) or (not curved and np.array_equal(truth, np.rint(truth)))
 
 
-def spread(real, samples, level):
-    """Each output element's greatest change under noise of `level` times each tensor's peak."""
+def _channel_peaks(sizes):
+    """For each element, the peak of its channel or its column, whichever is less."""
+    peaks = sizes.max(0)
+    for axis in channel_axes(peaks.ndim):
+        others = tuple(other for other in range(sizes.ndim) if other != axis + 1)
+        own = sizes.max(others, keepdims=True)[0]
+        peaks = own if axis == channel_axes(peaks.ndim)[0] else np.minimum(peaks, own)
+    return peaks
+
+
+def spread(real, samples, level, by_channel=False, least_result=0):
+    """Each output element's greatest change under noise of `level` times each tensor's peak.
+
+    With `by_channel`, the noise follows the peak of each channel and column.
+    """
     graph, parts, generator = real.graph, {}, np.random.default_rng(0)
     run(graph, real.arrange(samples), lambda x, array: parts.setdefault(x, []).append(array))
     clean = {x: np.concatenate(arrays) for x, arrays in parts.items()}
@@ -33,9 +47,8 @@ def spread(real, samples, level):
     def disturbed(x, array, least=0):
         signs = generator.choice([-1.0, 1.0], (_RUNS // 2, *clean[x].shape))
         signs[0] = 1
-        peak = np.abs(clean[x]).max(
-            where=np.isfinite(clean[x]), initial=least
-        )  # a mask is infinite
+        sizes = np.where(np.isfinite(clean[x]), np.abs(clean[x]), 0)  # a mask is infinite
+        peak = np.maximum(_channel_peaks(sizes) if by_channel else sizes.max(), least)
         moved = array + level * peak * np.concatenate([*signs, *-signs])
         return np.where((moved < 0) & (clean[x].min() >= 0), array, moved)  # a root may follow
 
@@ -48,11 +61,14 @@ def spread(real, samples, level):
             y, array = node.output, node.op.evaluate(*(noisy[x] for x in node.inputs))
             array = np.broadcast_to(array, (_RUNS * len(clean[y]), *y.shape))
             full_scale = float(isinstance(node.op, Softmax))  # probabilities have a fixed format
+            if isinstance(node.op, Function | Map):
+                full_scale = least_result
             if isinstance(node.op, Lookup):  # and a table's holds rows that no sample picks
                 full_scale = np.abs(node.op.rows).max()
             noisy[y] = array if _is_exact(node.op, clean[y]) else disturbed(y, array, full_scale)
         for port, y in zip(real.outputs, graph.outputs):
             change = np.abs(noisy[y].reshape(_RUNS, *clean[y].shape) - clean[y]).max(0)
             least = level * (np.abs(clean[y]).max() or 1) * port.dtype.startswith("float")
+            least *= not by_channel
             changes.append(np.nan_to_num(change.clip(least), nan=_UNDEFINED, posinf=_UNDEFINED))
     return real.restore(changes)

@@ -13,7 +13,8 @@ from tests.support.operators import MODELS
 
 def optimized(g, outputs):
     before = import_model(g.model(outputs))
-    after, samples = optimize(before), g.draw(3)
+    samples = g.draw(3)
+    after = optimize(before, samples)
     results = [model.restore(run(model.graph, model.arrange(samples))) for model in (before, after)]
     for name, expected in results[0].items():
         np.testing.assert_allclose(results[1][name], expected, 1e-9, 1e-9)

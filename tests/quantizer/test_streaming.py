@@ -12,6 +12,7 @@ def test_a_streaming_lstm_does_not_drift(tmp_path):
     levels, peak = drift(model)
     assert peak > 10
     assert levels.min() > 60  # the last frames as the first
+    assert levels[2].min() > 68  # the errors of the gates' tables add up in the cell state
 
 
 def test_a_state_takes_the_format_that_its_port_is_given(tmp_path):

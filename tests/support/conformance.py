@@ -58,13 +58,12 @@ def _matches(found, expected):
 def judge(case):
     """`right`, `refused` or `wrong`."""
     for model, feeds in attempts(case):
+        samples = {k: np.asarray(x)[None] for k, x in feeds.items() if not isinstance(x, list)}
         try:
-            real = optimize(import_model(model))
+            real = optimize(import_model(model), samples)
         except InputError:
             continue
-        results = real.restore(
-            run(real.graph, real.arrange({k: np.asarray(x) for k, x in feeds.items()}))
-        )
+        results = real.restore(run(real.graph, real.arrange(samples)))
         pairs = zip(real.outputs, map(_array, case.data_sets[0][1]), strict=True)
         right = all(
             _matches(results[p.name][0, ...].astype(p.dtype), np.asarray(y)) for p, y in pairs

@@ -1,5 +1,7 @@
 """Checks an integer model on each target."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import hwexport
@@ -22,6 +24,19 @@ def save_graph(graph, folder):
 
     path = folder / "graph.hwx"
     path.write_bytes(hwx.dumps(Model(graph, ports("x", graph.inputs), ports("y", graph.outputs))))
+    return path
+
+
+def with_channel_scales(source, path):
+    """The same graph, with a scale for each channel of each port."""
+    model = read_hwx(source)
+
+    def scaled(port, x):
+        return replace(port, scale=tuple(port.scale * 2.0**-n for n in range(x.channels)))
+
+    inputs = tuple(map(scaled, model.inputs, model.graph.inputs))
+    outputs = tuple(map(scaled, model.outputs, model.graph.outputs))
+    path.write_bytes(hwx.dumps(replace(model, inputs=inputs, outputs=outputs)))
     return path
 
 

@@ -6,7 +6,6 @@ give the trip count, and turn an indexed read into a sequence. The rest make up 
 """
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -15,7 +14,9 @@ import onnx
 
 from hwexport.frontend import nodes
 from hwexport.frontend.call import Call, Scope, lowers
+from hwexport.frontend.evaluator import Evaluator
 from hwexport.frontend.folding import initializers
+from hwexport.frontend.onnxruntime import CannotRun
 from hwexport.frontend.operators.gathers import gather_along
 from hwexport.frontend.scans import scan, turned
 from hwexport.frontend.tensor import Tensor, Unsupported
@@ -75,8 +76,6 @@ class _Body:
 
     def count(self, number: str, condition: str | None, limit: int) -> tuple[int, Scope]:
         """Run the counters. Gives the number of steps, and the counters' final values."""
-        from onnx.reference import ReferenceEvaluator
-
         constants = {k: x for k, x in self.fixed.items() if x.is_constant}
         counters = [name for name, x in self.states.items() if x.is_constant]
         while True:
@@ -91,24 +90,20 @@ class _Body:
         given |= {name: self.states.pop(name) for name in counters}
         values = {name: x.array.astype(x.dtype) for name, x in given.items()}
         made = [name for node in counting for name in node.output if name]
-        inputs, outputs = (
-            [*map(onnx.helper.make_empty_tensor_value_info, x)] for x in ([number, *given], made)
-        )
+        values[number] = np.array(0, np.int64)
+        evaluator = Evaluator(counting, values, made, self._opsets)
         history: dict[str, list[Array]] = {name: [] for name in (number, *counters, *made)}
         try:
-            graph = onnx.helper.make_graph(counting, "counters", inputs, outputs)
-            evaluator = ReferenceEvaluator(graph, opsets=self._opsets)
             for step in range(min(limit, MAX_STEPS + 1)):
                 values[number] = np.array(step, np.int64)
-                with warnings.catch_warnings(action="ignore"):
-                    now = values | dict(zip(made, evaluator.run(None, values)))
+                now = values | dict(zip(made, map(np.asarray, evaluator.run(values))))
                 for name, column in history.items():
                     column.append(now[name])
                 values |= {name: now[self.following[name]] for name in counters}
                 if condition and not now[condition]:
                     break
             stacks = {name: np.stack(column) for name, column in history.items()}
-        except Exception as error:  # the evaluator raises whatever NumPy does
+        except (CannotRun, ValueError) as error:
             raise Unsupported(f"its counters cannot be computed: {error}") from None
         for name, stack in stacks.items():
             if np.all(stack == stack[0]):

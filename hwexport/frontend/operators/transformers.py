@@ -85,9 +85,15 @@ def _attend(call: Call, parts: list[Tensor], mask: Tensor | None, bias: Tensor |
         raise Unsupported("its queries, keys and values must each be [batch, token, channel]")
     q, k, v = (x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).move_axis(2, 1) for x in parts)
     scores = product(q, k.move_axis(2, 3)) * (call.attribute("scale", 0.0) or q.shape[3] ** -0.5)
-    scores = _plus(scores, bias) + _hidden(call, mask, scores) * fill
-    if call.attribute("unidirectional", 0):
-        scores += np.where(np.tri(*scores.shape[2:]), 0, -np.inf)
+    scores = _plus(scores, bias) + _hidden(call, mask, scores).typed(scores.dtype) * fill
+    queries, keys = scores.shape[2:]
+    if call.attribute("unidirectional", 0) and queries > 1:  # a lone query is the latest token
+        if queries < keys:
+            raise Unsupported(
+                "it is causal with fewer queries than keys, and the specification does not say "
+                "how the two align; give it an explicit mask instead"
+            )
+        scores += np.where(np.tri(queries, keys), 0, -np.inf)
     return product(scores.apply(Softmax(3)), v).move_axis(1, 2).merged(2, 4)
 
 
@@ -105,7 +111,7 @@ def attention(call: Call) -> Tensor:
 
 @lowers("MultiHeadAttention", domains=MICROSOFT)
 def multi_head_attention(call: Call) -> Tensor:
-    """With separate queries, keys and values, and no cache."""
+    """With separate queries, keys and values, and no cache. If causal, with one query or all."""
     _only(call, 0, 1, 2, 3, 4, 5)
     parts, bias = [call[0], call[1], call[2]], call.optional(3)
     ends = np.cumsum([x.shape[-1] for x in parts])

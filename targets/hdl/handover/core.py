@@ -16,7 +16,7 @@ class _Template(Template):
 
 
 def filled(template: str, **values: object) -> str:
-    text = (resources.files(__package__) / "templates" / template).read_text()
+    text = (resources.files(__package__) / "templates" / template).read_text("utf-8")
     return _Template(text).substitute(values)
 
 

@@ -28,18 +28,22 @@ def _declaration(top: str, end: End) -> str:
     port, stream, name = end.port, end.stream, f"{top}_{end.stream.prefix}"
     strides = [math.prod(port.shape[axis + 1 :]) for axis in port.axes] or [1]
     lengths = [port.shape[axis] for axis in port.axes] or [1]
+    scales = port.scale if isinstance(port.scale, tuple) else ()
+    listed = f"static const double scales_of_{name}[] = {{{', '.join(map(repr, scales))}}};"
     fields = {
         "beats": stream.beats,
         "lanes": stream.lanes,
         "element_bits": stream.element_bits,
         "min": f"{end.lo}LL",
         "max": f"{end.hi}LL",
-        "scale": repr(float(port.scale)),
+        "scale": "NAN" if isinstance(port.scale, tuple) else repr(float(port.scale)),
         "zero_point": repr(float(port.zero_point)),
         "rounding": f"{top}_{_description(end)['rounding']}",
         "rank": len(lengths),
         "lengths": f"lengths_of_{name}",
         "strides": f"strides_of_{name}",
+        "scale_count": len(scales),
+        "scales": f"scales_of_{name}" if scales else "NULL",
     }
     return "\n".join(
         [
@@ -48,6 +52,7 @@ def _declaration(top: str, end: End) -> str:
             f"#define {name}_BYTES {stream.beats * stream.beat_bytes}",
             f"static const size_t lengths_of_{name}[] = {{{', '.join(map(str, lengths))}}};",
             f"static const size_t strides_of_{name}[] = {{{', '.join(map(str, strides))}}};",
+            *[listed] * bool(scales),
             f"static const {top}_port {name} = {{",
             *(f"    {value}, /* {field} */" for field, value in fields.items()),
             "};\n",

@@ -13,7 +13,7 @@
 #error "The Vulkan headers must be those of version 1.3 or later. The device may be older."
 #endif
 
-enum { FORMAT_VERSION = 2, MAX_BINDINGS = 4, MAX_DEPTH = 32, MAX_RANK = 64, MAX_DEVICES = 64 };
+enum { FORMAT_VERSION = 3, MAX_BINDINGS = 4, MAX_DEPTH = 32, MAX_RANK = 64, MAX_DEVICES = 64 };
 enum { ARENA, WEIGHTS, STAGING, BUFFERS };
 enum { INPUTS, OUTPUTS };
 #define MAX_ELEMENTS ((int64_t)1 << 28)
@@ -201,7 +201,7 @@ static double real(Model *m, const char *value) {
     char text[64] = "", *point, *end;
     double number;
     if (value) strncat(text, value, sizeof text - 1);
-    text[strcspn(text, ",}")] = 0;
+    text[strcspn(text, ",}]")] = 0;
     if ((point = strchr(text, '.'))) *point = *localeconv()->decimal_point;
     number = strtod(text, &end);
     m->damaged |= end == text || !isfinite(number);
@@ -240,9 +240,12 @@ static hwexport_status read_json(Model *m, const char *name, const char **docume
 
 static int64_t clamp(int64_t x, int64_t lo, int64_t hi) { return x < lo ? lo : x > hi ? hi : x; }
 
-/* Works out where each element of the ONNX array lies in the arena. */
-static hwexport_status place_port(Model *m, Port *p, const char *layout, const char *region) {
+/* Works out where each element of the ONNX array lies in the arena, and which scale it has. */
+static hwexport_status place_port(Model *m, Port *p, const char *entry, const char *region) {
+    const char *layout = member(entry, "layout"), *listed = first(member(entry, "scale"));
     const char *packing = member(region, "packing"), *axis = first(layout);
+    size_t scale_count = length_of(member(entry, "scale"));
+    double *by_channel = NULL, *scales = NULL;
     size_t rows = (size_t)integer(m, member(packing, "rows"), 1, MAX_ELEMENTS);
     size_t channels = (size_t)integer(m, member(packing, "channels"), 1, MAX_ELEMENTS);
     size_t lanes = p->bits < 32 ? 32 / (size_t)p->bits : 1, planes = (channels + lanes - 1) / lanes;
@@ -260,6 +263,11 @@ static hwexport_status place_port(Model *m, Port *p, const char *layout, const c
         strides[order[i]] = stride;
     }
     REQUIRE(p->places = allocate(m, p->about.elements, sizeof *p->places), MEMORY);
+    if (scale_count) {
+        REQUIRE(by_channel = allocate(m, scale_count, sizeof *by_channel), MEMORY);
+        REQUIRE(p->about.scales = scales = allocate(m, p->about.elements, sizeof *scales), MEMORY);
+        for (i = 0; listed; listed = next(listed)) by_channel[i++] = real(m, listed);
+    }
     for (size_t element = 0; element < p->about.elements; element++) {
         size_t rest = element, at = 0, row, plane;
         for (i = rank; i--; rest /= p->shape[i]) at += rest % p->shape[i] * strides[i];
@@ -267,6 +275,7 @@ static hwexport_status place_port(Model *m, Port *p, const char *layout, const c
         row = at / channels, plane = at % channels / lanes;
         size_t cell = interleaved ? row * planes + plane : plane * rows + row;
         p->places[element] = (uint32_t)(cell * lanes + at % channels % lanes);
+        if (scales) scales[element] = by_channel[at % scale_count];
     }
     return HWEXPORT_OK;
 }
@@ -282,7 +291,7 @@ static hwexport_status read_port(Model *m, Port *p, const char *entry, const cha
         p->shape[about->rank] = (size_t)integer(m, n, 1, MAX_ELEMENTS / (int64_t)about->elements);
         about->elements *= p->shape[about->rank++];
     }
-    about->scale = real(m, member(entry, "scale"));
+    about->scale = first(member(entry, "scale")) ? NAN : real(m, member(entry, "scale"));
     about->zero_point = real(m, member(entry, "zero_point"));
     about->min = integer(m, member(entry, "min"), INT64_MIN, INT64_MAX);
     about->max = integer(m, member(entry, "max"), about->min, INT64_MAX);
@@ -296,7 +305,7 @@ static hwexport_status read_port(Model *m, Port *p, const char *entry, const cha
         p->least = *dtype == 'u' ? 0 : -size / 2;
         p->greatest = p->least + size - 1;
     }
-    return place_port(m, p, member(entry, "layout"), region);
+    return place_port(m, p, entry, region);
 }
 
 static hwexport_status read_export(Model *m) {
@@ -323,26 +332,30 @@ static hwexport_status read_export(Model *m) {
     return HWEXPORT_OK;
 }
 
+static double scale_at(const Port *p, size_t element) {
+    return p->about.scales ? p->about.scales[element] : p->about.scale;
+}
+
 /* The steps and their precision are those of the reference, so that the codes are too. */
-static int64_t encode(const Port *p, float x) {
+static int64_t encode(const Port *p, size_t element, float x) {
     const hwexport_port *about = &p->about;
-    double whole = floor(about->zero_point), code;
+    double scale = scale_at(p, element), whole = floor(about->zero_point), code;
     if (p->is_sticky) {
-        double half = (x / about->scale + about->zero_point) / 2;
+        double half = (x / scale + about->zero_point) / 2;
         code = floor(half) + ceil(half);
     } else if (p->is_single) {
-        float steps = x / (float)about->scale;
+        float steps = x / (float)scale;
         steps += (float)(about->zero_point - whole);
         code = (float)(rintf(steps) + (float)whole);
     } else {
-        code = rint(x / about->scale + (about->zero_point - whole)) + whole;
+        code = rint(x / scale + (about->zero_point - whole)) + whole;
     }
     if (code >= (double)about->max) return about->max;
     return code > (double)about->min ? (int64_t)code : about->min;
 }
 
-static float decode(const Port *p, int64_t code) {
-    double x = ((double)code - p->about.zero_point) * p->about.scale;
+static float decode(const Port *p, size_t element, int64_t code) {
+    double x = ((double)code - p->about.zero_point) * scale_at(p, element);
     return (float)(p->is_whole ? fmin(fmax(rint(x), p->least), p->greatest) : x);
 }
 
@@ -838,12 +851,12 @@ hwexport_status hwexport_run(hwexport_model *m, const float *const *inputs, floa
     REQUIRE(m && inputs && outputs, ARGUMENT);
     for (i = 0, p = m->ports[INPUTS]; i < m->port_count[INPUTS]; i++, p++) {
         REQUIRE(inputs[i], ARGUMENT);
-        for (k = 0; k < p->about.elements; k++) put(m, p, k, encode(p, inputs[i][k]));
+        for (k = 0; k < p->about.elements; k++) put(m, p, k, encode(p, k, inputs[i][k]));
     }
     TRY(submit(m));
     for (i = 0, p = m->ports[OUTPUTS]; i < m->port_count[OUTPUTS]; i++, p++) {
         REQUIRE(outputs[i], ARGUMENT);
-        for (k = 0; k < p->about.elements; k++) outputs[i][k] = decode(p, get(m, p, k));
+        for (k = 0; k < p->about.elements; k++) outputs[i][k] = decode(p, k, get(m, p, k));
     }
     return HWEXPORT_OK;
 }

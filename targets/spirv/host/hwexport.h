@@ -37,6 +37,9 @@ typedef struct hwexport_port {
     size_t elements;     /* of one run: a sample's, times hwexport_batch() */
     double scale, zero_point;
     int64_t min, max; /* the range of the codes */
+    /* Null, unless the port has a scale for each channel. Then `scale` is NaN, and here is the
+     * scale of each of the port's `elements`. */
+    const double *scales;
 } hwexport_port;
 
 typedef struct hwexport_model hwexport_model;

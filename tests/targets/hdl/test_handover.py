@@ -14,6 +14,7 @@ from hwexport.folder import Export
 from hwexport.stored import core_of
 from hwexport.tools import locate
 from tests.support.builder import Net
+from tests.support.targets import with_channel_scales
 from tests.support.yosys import run_bench
 
 _HOST = """
@@ -69,7 +70,11 @@ def test_the_cocotb_bench_runs_by_itself_and_can_fail(export, tmp_path):
         assert done.stdout.split()[-1] == ["PASS", "FAIL"][status]
 
 
-def test_host_helpers_agree_with_the_reference(export, tmp_path):
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_host_helpers_agree_with_the_reference(per_channel, export, tmp_path):
+    if per_channel:
+        saved = with_channel_scales(export / "model.hwx", tmp_path / "scaled.hwx")
+        hwexport.verilog(saved, export := tmp_path / "out", ii=30, top="core")
     helper, opened = runpy.run_path(export / "host" / "core_streams.py"), Export.open(export)
     generator, core = np.random.default_rng(0), core_of(opened)
     shapes = {port.name: port.shape for port in opened.model.inputs}

@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -68,3 +71,12 @@ def test_elements_lie_lowest_first_in_whole_bytes():
     data = port.pack(np.array([[1, -2, 3, -8, 7, 0]]))
     assert data.tolist() == [[0xE1, 0x03], [0x78, 0x00]]
     assert port.unpack(data).tolist() == [[1, -2, 3, -8, 7, 0]]
+
+
+def test_a_limit_on_address_space_and_a_cache_that_cannot_be_written(tmp_path):
+    g = Net()
+    line = "prlimit", "--as=4000000000", sys.executable, "-m", "hwexport", "verilog"
+    env = os.environ | {"XDG_CACHE_HOME": "/proc/none"}
+    path = g.save(g.dense(g.input(2), 2, 2), tmp_path)
+    subprocess.run([*line, path, "-o", tmp_path / "out"], env=env, check=True)
+    assert "endmodule" in (tmp_path / "out/rtl/model.v").read_text()

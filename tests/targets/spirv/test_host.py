@@ -21,7 +21,7 @@ from tests.support.commands import small_cnn
 from tests.support.host import Host, build
 from tests.support.kernels import layer_graph
 from tests.support.random_graphs import random_graph
-from tests.support.targets import save_graph
+from tests.support.targets import save_graph, with_channel_scales
 
 FILE, FORMAT, NO_DEVICE, FEATURE = 2, 3, 4, 5
 
@@ -64,6 +64,17 @@ def test_the_example_gives_the_bits_of_the_reference(export, example, tmp_path):
     np.testing.assert_array_equal(run_example(example, export, samples, tmp_path), expected.ravel())
     listing = subprocess.run([example, export], capture_output=True, text=True, check=True).stdout
     assert "input x: 216 values" in listing
+
+
+def test_ports_with_a_scale_for_each_channel(export, example, tmp_path):
+    saved, out = with_channel_scales(export / "model.hwx", tmp_path / "m.hwx"), tmp_path / "out"
+    hwexport.spirv(saved, out, batch=2)
+    versions = [json.loads((x / "manifest.json").read_text())["version"] for x in (export, out)]
+    assert versions == [2, 3]
+    samples = np.load(export.parent / "test.npz")["x"]
+    expected = hwexport.run(out, samples, on="reference")["y"]
+    np.testing.assert_array_equal(hwexport.run(out, samples)["y"], expected)
+    np.testing.assert_array_equal(run_example(example, out, samples, tmp_path), expected.ravel())
 
 
 def test_it_runs_an_export_of_format_version_1(example, tmp_path):

@@ -18,11 +18,20 @@ typedef struct {
   int rounding;
   size_t rank;
   const size_t *lengths, *strides; /* of the ONNX tensor's axes, in the stream's order */
+  size_t scale_count; /* if not zero, `scale` is NaN, and `scales` repeat along the stream */
+  const double *scales;
 } @@{top}_port;
 
 enum { @@{top}_even, @@{top}_single, @@{top}_sticky };
 
 @@ports
+/* The port as the stream's n-th element has it, with one scale. */
+static inline @@{top}_port @@{top}_at(const @@{top}_port *port, size_t n) {
+  @@{top}_port one = *port;
+  if (port->scale_count) one.scale = port->scales[n % port->scale_count];
+  return one;
+}
+
 static inline int64_t @@{top}_encode(const @@{top}_port *port, double real) {
   double whole = floor(port->zero_point), fraction = port->zero_point - whole, code;
   if (port->rounding == @@{top}_sticky) {
@@ -82,8 +91,10 @@ static inline void @@{top}_pack_codes(const @@{top}_port *port, const int64_t *c
 
 static inline void @@{top}_pack(const @@{top}_port *port, const float *reals, uint8_t *bytes) {
   memset(bytes, 0, port->beats * @@{top}_beat_bytes(port));
-  for (size_t n = 0; n < port->beats * port->lanes; n++)
-    @@{top}_put(port, bytes, n, @@{top}_encode(port, reals[@@{top}_index(port, n)]));
+  for (size_t n = 0; n < port->beats * port->lanes; n++) {
+    @@{top}_port one = @@{top}_at(port, n);
+    @@{top}_put(port, bytes, n, @@{top}_encode(&one, reals[@@{top}_index(port, n)]));
+  }
 }
 
 static inline void @@{top}_unpack_codes(const @@{top}_port *port, const uint8_t *bytes, int64_t *codes) {
@@ -92,8 +103,10 @@ static inline void @@{top}_unpack_codes(const @@{top}_port *port, const uint8_t 
 }
 
 static inline void @@{top}_unpack(const @@{top}_port *port, const uint8_t *bytes, float *reals) {
-  for (size_t n = 0; n < port->beats * port->lanes; n++)
-    reals[@@{top}_index(port, n)] = (float)@@{top}_decode(port, @@{top}_get(port, bytes, n));
+  for (size_t n = 0; n < port->beats * port->lanes; n++) {
+    @@{top}_port one = @@{top}_at(port, n);
+    reals[@@{top}_index(port, n)] = (float)@@{top}_decode(&one, @@{top}_get(port, bytes, n));
+  }
 }
 
 #endif

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.ir.arrays import compact, is_per_channel
+from hwexport.ir.channels import keeps_channels
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, rewrite
 from hwexport.ir.interpreter import run
@@ -17,9 +18,9 @@ from hwexport.ir.movement import Reshape
 from hwexport.ir.real import Affine, Clip, Elementwise
 from hwexport.ir.sums import Conv, Pool, Reduce
 from hwexport.ir.window import is_padded
-from hwexport.quantizer.demands import keeps_channels
 
 _NEGLIGIBLE = 2.0**-24
+_SAMPLES = 8
 _MULTIPLE = 4  # awkward channel counts would cost the targets more than they save
 
 
@@ -68,7 +69,6 @@ def _sliced(op: Op, keep: Array) -> Op:
 
 
 def remove_dead_channels(graph: Graph, samples: Sequence[Array]) -> Graph:
-    """A few samples will do."""
     chains = list(filter(_looks_dead, _chains(graph)))
     watched = {
         x for chain in chains for x in (*chain[0].inputs, *chain[-1].inputs, chain[-1].output)
@@ -81,7 +81,7 @@ def remove_dead_channels(graph: Graph, samples: Sequence[Array]) -> Graph:
             extremes[x] += rows.min(0), rows.max(0)
 
     if chains:
-        run(graph, samples, observe)
+        run(graph, [array[:_SAMPLES] for array in samples], observe)
     kept: dict[Node, Array] = {}  # the output channels that remain
     fed: dict[Node, tuple[Array, Array]] = {}  # the inputs that remain, and the others' values
     for first, *middle, last in reversed(chains):

@@ -1,0 +1,95 @@
+"""Runs ONNX models in onnxruntime, with its own graph rewrites switched off."""
+
+import os
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import onnx
+
+from hwexport.ir.graph import Array
+
+_IR_VERSION = 10
+"""A later version only adds types that we refuse, and onnxruntime may not know it yet."""
+_NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
+_SIGNED_WEIGHTS = {
+    "ConvInteger": (1, 3),
+    "MatMulInteger": (1, 3),
+    "QGemm": (3, 5),
+    "QLinearConv": (3, 5),
+    "QLinearMatMul": (3, 5),
+}
+"""The positions of the weights and of their zero point, for each integer product."""
+
+
+class CannotRun(Exception):
+    """onnxruntime rejects the model or its inputs."""
+
+
+@cache
+def _runtime() -> Any:
+    """onnxruntime reports to its makers unless a variable is set while it loads."""
+    if _NO_TELEMETRY in os.environ:
+        return import_module("onnxruntime")
+    os.environ[_NO_TELEMETRY] = "1"
+    try:
+        return import_module("onnxruntime")
+    finally:
+        del os.environ[_NO_TELEMETRY]
+
+
+def _with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same products with uint8 weights. Without VNNI, onnxruntime's int8 sums saturate."""
+    changed = onnx.ModelProto()
+    changed.CopyFrom(model)
+    graph = changed.graph
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in (node for node in graph.node if node.op_type in _SIGNED_WEIGHTS):
+        places = _SIGNED_WEIGHTS[node.op_type]
+        node.input.extend([""] * (places[1] + 1 - len(node.input)))
+        weights, zero = (node.input[place] for place in places)
+        if {weights, zero or weights} - constants.keys():
+            continue
+        if constants[weights].data_type != onnx.TensorProto.INT8:
+            continue
+        for place, name in zip(places, (weights, zero)):
+            codes = onnx.numpy_helper.to_array(constants[name]) if name else np.zeros((), np.int8)
+            node.input[place] = f"{node.output[0]}/unsigned/{place}"
+            lifted = np.asarray(codes.astype(np.int16) + 128, np.uint8)
+            graph.initializer.append(onnx.numpy_helper.from_array(lifted, node.input[place]))
+    return changed
+
+
+def _load(model: onnx.ModelProto) -> Any:
+    runtime = _runtime()
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    model.ir_version = _IR_VERSION
+    try:
+        data = model.SerializeToString()
+        return runtime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors have no common base class
+        raise CannotRun(str(error)) from None
+
+
+class Session:
+    """A loaded model. The model's IR version is overwritten."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        if any(node.op_type in _SIGNED_WEIGHTS for node in model.graph.node):
+            try:
+                self._session = _load(_with_unsigned_weights(model))
+                return
+            except CannotRun:
+                pass  # signed activations need signed weights, and do not saturate
+        self._session = _load(model)
+
+    def run(self, feeds: Mapping[str, Array]) -> list[Any]:
+        try:
+            return list(self._session.run(None, dict(feeds)))
+        except Exception as error:
+            raise CannotRun(str(error)) from None

@@ -1,0 +1,97 @@
+"""The user's ONNX model with the options that shape it, to import or to run as it is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from hwexport.frontend import nodes
+from hwexport.frontend.call import numpy_type
+from hwexport.frontend.importer import import_model, output_names
+from hwexport.frontend.onnxruntime import CannotRun, Session
+from hwexport.frontend.reader import input_shapes
+from hwexport.ir.graph import Array, Shape
+from hwexport.ir.model import Model
+
+_HALF_FLOATS = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
+
+
+def _as_tensor_node(node: onnx.NodeProto) -> onnx.NodeProto:
+    """We export the scores that a ZipMap would turn into dictionaries."""
+    if node.op_type == "ZipMap":
+        return helper.make_node("Identity", node.input, node.output, node.name)
+    return node
+
+
+@dataclass(frozen=True)
+class Source:
+    model: onnx.ModelProto
+    dims: Mapping[str, int] = field(default_factory=dict)
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+
+    def imported(self) -> Model:
+        return import_model(self.model, self.dims, self.shapes, self.outputs)
+
+    @property
+    def has_half_floats(self) -> bool:
+        graph = self.model.graph
+        types = [tensor.data_type for tensor in graph.initializer]
+        types += [info.type.tensor_type.elem_type for info in graph.input]
+        types += [item.i for node in graph.node for item in node.attribute if item.name == "to"]
+        return any(element in _HALF_FLOATS for element in types)
+
+    def _weight_names(self) -> set[str]:
+        graph = self.model.graph
+        tensors = *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)
+        return {tensor.name for tensor in tensors}
+
+    def needed_nodes(self) -> list[onnx.NodeProto]:
+        """The nodes that the chosen outputs depend on, in an order in which they can run."""
+        graph = self.model.graph
+        given = self._weight_names() | {info.name for info in graph.input}
+        return nodes.needed_nodes(graph.node, output_names(graph, self.outputs), given)
+
+    def _blank_inputs(self, used: set[str]) -> dict[str, Array]:
+        """Zeros for each input in use. Only its shape matters, if the samples lack it."""
+        weights = self._weight_names()
+        declared = [info for info in self.model.graph.input if info.name not in weights]
+        shapes = input_shapes(declared, self.dims, self.shapes)
+        return {
+            info.name: np.zeros(shape, numpy_type(info.type.tensor_type.elem_type))
+            for info in declared
+            if info.name in used and not isinstance(shape := shapes[info.name], str)
+        }
+
+    def run(self, samples: Mapping[str, Array]) -> dict[str, Array]:
+        """onnxruntime's outputs as [sample, *shape]. Raises `CannotRun`."""
+        graph = self.model.graph
+        wanted = output_names(graph, self.outputs)
+        order = self.needed_nodes()
+        used = {*wanted, *(name for node in order for name in nodes.reads(node))}
+        blanks = self._blank_inputs(used)
+        part = helper.make_graph(
+            list(map(_as_tensor_node, order)),
+            "reference",
+            [nodes.value_info(name, array) for name, array in blanks.items()],
+            list(map(helper.make_empty_tensor_value_info, wanted)),
+            [tensor for tensor in graph.initializer if tensor.name in used],
+            sparse_initializer=[x for x in graph.sparse_initializer if x.values.name in used],
+        )
+        functions = self.model.functions
+        session = Session(
+            helper.make_model(part, opset_imports=self.model.opset_import, functions=functions)
+        )
+        rows = []
+        for index in range(len(next(iter(samples.values())))):
+            feeds = {
+                name: np.array(samples[name][index], blank.dtype) if name in samples else blank
+                for name, blank in blanks.items()
+            }
+            rows.append(session.run(feeds))
+        try:
+            return {name: np.stack(column) for name, column in zip(wanted, zip(*rows))}
+        except ValueError:
+            raise CannotRun("the shape of an output depends on the data") from None

@@ -1,0 +1,203 @@
+"""What the outputs ask of the formats that lead to them, beyond a width.
+
+A format must resolve an output's faintest channel, as where scores lie beside boxes. It must also
+hold the whole of a known range, so that an event that calibration never saw can still fire.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from hwexport.ir.channels import channel_means
+from hwexport.ir.graph import Array, Node, Value
+from hwexport.ir.model import Model
+from hwexport.ir.movement import Movement
+from hwexport.ir.pointwise import Select
+from hwexport.ir.real import Affine, ArgMax, Arithmetic, Clip, Map, Round, Softmax
+from hwexport.ir.sums import Pool, Reduce
+from hwexport.quantizer.calibration import Calibration
+
+Interval = tuple[float, float]
+
+_STEP = 2.0**-9
+"""The step that a channel asks for, over its RMS. That is 65 dB."""
+_SLACK = 4
+"""A step may be this much coarser, so that channels of like size cause no wider port."""
+_QUIET = 1 / 64
+"""A probability or a ReLU's result counts as at least this share of what it could be."""
+_DEAD = 2.0**-40
+"""A channel this much fainter than the loudest carries nothing."""
+_SATURATED = 2.0**-13
+_LOOSE_CLIP = 2.0**10
+"""A clamp this much wider than its operand is a safeguard, and no range of the output."""
+
+
+@dataclass(frozen=True)
+class Requirement:
+    step: Array = field(default_factory=lambda: np.array(np.inf))
+    """For each channel. A format whose step is over `slack` times this gets more bits."""
+    slack: float = 1
+    cover: Interval | None = None
+    """The values that the format must hold."""
+
+
+def _levels(op: Map) -> tuple[Interval, Interval] | None:
+    """For a function that levels off on both sides: its range, and where its operand matters."""
+    if isinstance(op.body.nodes[-1].op, Round):
+        return None
+    far = np.geomspace(1e-6, 1e9, 481)
+    x = np.concatenate([-far[::-1], [0], far])
+    y = op.evaluate(x[None])[0]
+    if not np.isfinite(y).all() or not np.ptp(y):
+        return None
+    near = _SATURATED * np.ptp(y)
+    first = np.flatnonzero(np.abs(y - y[0]) > near)[0]
+    last = np.flatnonzero(np.abs(y - y[-1]) > near)[-1]
+    if max(-x[first], x[last]) > 1e6:
+        return None
+    return (float(y.min()), float(y.max())), (float(x[first - 1]), float(x[last + 1]))
+
+
+def _passes_on(node: Node) -> bool:
+    """Whether the size of the node's result follows from the sizes of its operands."""
+    if isinstance(node.op, Arithmetic):
+        return node.op.kind != "divide"
+    return isinstance(node.op, Movement | Affine | Pool | Reduce | Select)
+
+
+def _carried(node: Node, ranges: dict[Value, Interval]) -> Interval | None:
+    """The known range of a result, from those of its operands."""
+    op = node.op
+    operands = node.inputs[1:] if isinstance(op, Select) else node.inputs
+    known = [ranges[x] for x in operands if x in ranges]
+    if not known or (isinstance(op, Arithmetic) and len(known) < 2):
+        return None
+    if isinstance(op, Movement | Select):
+        ends = np.array(known)
+    elif isinstance(op, Arithmetic):
+        ends = op.evaluate(np.array(known[0])[:, None], np.array(known[1]))
+    else:
+        shape = node.inputs[0].shape
+        ends = op.evaluate(np.stack([np.full(shape, end) for end in known[0]]))
+    return float(ends.min()), float(ends.max())
+
+
+def _spread_back(node: Node, steps: Array) -> Iterator[tuple[Value, Array]]:
+    """The step that each element of an operand needs, from those of the result."""
+    op = node.op
+    if isinstance(op, Affine):
+        yield node.inputs[0], np.where(op.scale == 0, np.inf, steps / np.abs(op.scale))
+    elif isinstance(op, Clip):
+        yield node.inputs[0], steps
+    elif isinstance(op, Movement):
+        starts = np.cumsum([0, *(x.size for x in node.inputs)])
+        places = [at + np.arange(x.size).reshape(1, *x.shape) for x, at in zip(node.inputs, starts)]
+        finest = np.full(starts[-1], np.inf)
+        np.minimum.at(finest, op.evaluate(*places).ravel(), steps.ravel())
+        for x, part in zip(node.inputs, np.split(finest, starts[1:-1])):
+            yield x, part.reshape(x.shape)
+
+
+class OutputRequirements:
+    """Worked out on first use, since a model that is quantized already needs no calibration."""
+
+    def __init__(self, model: Model, calibration: Calibration) -> None:
+        self._model = model
+        self._graph = model.graph
+        self._calibration = calibration
+
+    @cached_property
+    def _tail(self) -> list[Node]:
+        """The nodes that only move, scale or combine what earlier layers give the outputs."""
+        reached, tail = set(self._graph.outputs), []
+        for node in reversed(self._graph.nodes):
+            if node.output in reached:
+                tail.append(node)
+                reached.update(node.inputs if _passes_on(node) else ())
+        return tail[::-1]
+
+    def _own_range(self, node: Node) -> Interval | None:
+        op = node.op
+        if isinstance(op, Softmax) and not op.log:
+            return 0.0, 1.0
+        if isinstance(op, Map) and (levels := _levels(op)):
+            return levels[0]
+        if isinstance(op, Clip):
+            seen = self._calibration[node.inputs[0]]
+            lo, hi = float(op.lo.min()), float(op.hi.max())
+            if hi - lo <= _LOOSE_CLIP * max(-seen.lo.min(), seen.hi.max()):
+                return lo, hi
+        return None
+
+    @cached_property
+    def _ranges(self) -> dict[Value, Interval]:
+        ranges: dict[Value, Interval] = {}
+        for node in self._tail:
+            found = _carried(node, ranges) if _passes_on(node) else self._own_range(node)
+            if found and np.isfinite(found).all():
+                ranges[node.output] = found
+        for node in self._tail:
+            if isinstance(node.op, Map) and (levels := _levels(node.op)):
+                ranges.setdefault(node.inputs[0], levels[1])
+        return ranges
+
+    def _potential(self, node: Node, found: dict[Value, Array]) -> Array | float:
+        """How large each element could well be, though the samples keep it near zero."""
+        op = node.op
+        if isinstance(op, Round | ArgMax):
+            return 0.5 / _QUIET
+        if _passes_on(node):
+            operands = [found.get(x, np.zeros(x.shape))[None] for x in node.inputs]
+            if isinstance(op, Affine):
+                return np.asarray(operands[0][0] * np.abs(op.scale))
+            if isinstance(op, Select):
+                return np.asarray(np.maximum(*operands[1:])[0])
+            return np.asarray(op.evaluate(*operands)[0])
+        if isinstance(op, Clip):
+            sizes = np.sqrt(np.square(self._calibration[node.inputs[0]].rows).mean(0))
+            return np.asarray(np.minimum(sizes if node.output.shape else sizes[0], op.hi - op.lo))
+        lo, hi = self._ranges.get(node.output, (0, 0))
+        return hi - lo if self._own_range(node) else 0.0
+
+    @cached_property
+    def powers(self) -> list[Array]:
+        """The mean square against which each element's error counts, in the ONNX shapes."""
+        found: dict[Value, Array] = {}
+        for node in self._tail:
+            found[node.output] = np.broadcast_to(self._potential(node, found), node.output.shape)
+        powers = []
+        for port, y in zip(self._model.outputs, self._graph.outputs):
+            power = np.maximum(self._calibration.power(y), np.square(_QUIET * found.get(y, 0)))
+            powers.append(port.restore(np.where(power < _DEAD**2 * power.max(), 0, power))[0])
+        return powers
+
+    @cached_property
+    def sizes(self) -> dict[Value, Array]:
+        """For each output element, the RMS of its channel or its column, whichever is fainter."""
+        sizes = {}
+        for port, y, power in zip(self._model.outputs, self._graph.outputs, self.powers):
+            faintest = np.full(power.shape, np.inf)
+            for mean in channel_means(power):
+                faintest = np.minimum(faintest, np.where(mean > 0, mean, np.inf))
+            sizes[y] = np.sqrt(port.arrange(faintest, y)[0])
+        return sizes
+
+    @cached_property
+    def _requirements(self) -> dict[Value, Requirement]:
+        steps = {y: _STEP * size for y, size in self.sizes.items()}
+        with np.errstate(all="ignore"):
+            for node in (node for node in reversed(self._graph.nodes) if node.output in steps):
+                for x, own in _spread_back(node, steps[node.output]):
+                    steps[x] = np.minimum(steps.get(x, np.inf), own)
+        found = {
+            x: Requirement(np.broadcast_to(step, x.shape).reshape(-1, x.channels).min(0), _SLACK)
+            for x, step in steps.items()
+        }
+        for x, interval in self._ranges.items():
+            found[x] = replace(found.get(x, Requirement()), cover=interval)
+        return found
+
+    def of(self, x: Value) -> Requirement:
+        return self._requirements.get(x, Requirement())
