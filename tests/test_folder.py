@@ -205,7 +205,7 @@ def test_an_interrupted_install_counts_for_nothing_and_is_done_again(tmp_path, m
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"version": 3}, "Upgrade"), ({"files": {"../model.onnx": ""}}, "damaged")],
+    [({"version": 4}, "Upgrade"), ({"files": {"../model.onnx": ""}}, "damaged")],
 )
 def test_a_manifest_that_cannot_be_trusted(change, cause, export):
     manifest = export / "manifest.json"

@@ -77,6 +77,8 @@ class Call:
             return default
         self.unread.discard(name)
         item = onnx.helper.get_attribute_value(self._attributes[name])
+        if item is None:
+            raise Unsupported(f"its attribute `{name}` has no value")
         return item.decode() if isinstance(item, bytes) else item
 
     def choice(self, name: str, default: Any, allowed: Collection[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Rewrites of the float graph. Each keeps its meaning, and the verifier checks each one's result."""
+"""Rewrites of the float graph. Each keeps its meaning, and the verifier checks its result."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -144,6 +144,8 @@ def _bits_for_columns(context: Context, x: Value, bits: int) -> int:
 
     No scale can even those out, so the first layer reads the wide codes.
     """
+    if not context.calibration.genuine or bits > _MAX_CLIPPED_BITS or context.is_fixed(x):
+        return 0
     graph = context.graph
     readers = [n for y in _copies(graph, x) for n in graph.consumers[y] if type(n.op) is Conv]
     samples = context.calibration.samples[graph.inputs.index(x)][:256]
@@ -186,10 +188,9 @@ def _calibrated_format(context: Context, x: Value) -> tuple[Format, bool]:
         return _per_channel_format(peaks), False
     if extra or to.bits > PORT_BITS:
         to = context.calibrated(x, need, min(max(nominal + extra + 5, to.bits), PORT_BITS))
-    elif calibration.genuine and to.bits <= _MAX_CLIPPED_BITS and not context.is_fixed(x):
-        if extra := _bits_for_columns(context, x, to.bits):
-            to = context.calibrated(x, need, to.bits + extra)
-            context.steps.update(dict.fromkeys(_copies(context.graph, x), to.scale))
+    elif extra := _bits_for_columns(context, x, to.bits):
+        to = context.calibrated(x, need, to.bits + extra)
+        context.steps.update(dict.fromkeys(_copies(context.graph, x), to.scale))
     probed = sorted(context.graph.inputs, key=lambda port: -port.size)[:_MOST_PROBED]
     if calibration.genuine and to.bits <= _MAX_CLIPPED_BITS and free and x in probed:
         to = calibration.probe(x).tightened(to)
@@ -220,7 +221,8 @@ def lower_output(context: Context, y: Value) -> Term:
         return term
     stats = context.calibration[y]
     peaks = _peaks(stats)
-    if y in context.demands.masked and bits_under_mask(replace(stats, rows=stats.rows / peaks)):
+    loudest = stats.rows[:, peaks >= peaks.max() / 4]
+    if y in context.demands.masked and bits_under_mask(replace(stats, rows=loudest)):
         return term
     wanted = context.requirement(y, OUTPUT)
     coarsest = wanted.step * wanted.slack * 2**_TOLERATED_LOSS

@@ -174,7 +174,7 @@ def choose_format(
 
 
 def stretched(to: Format, cover: tuple[float, float], most: int, power_of_two: bool) -> Format:
-    """A format that holds `cover` too. It gets up to `most` bits, to keep much of its resolution."""
+    """A format that holds `cover` too. It gets up to `most` bits, to keep its resolution."""
     bottoms, tops = to.real(to.lo), to.real(to.hi)
     if np.all(bottoms - to.scale <= cover[0]) and np.all(tops + to.scale >= cover[1]):
         return to

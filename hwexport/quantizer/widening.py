@@ -1,7 +1,7 @@
 """Finds the tensors that need more bits than the others, such as a spectrum before a logarithm.
 
 If a channel of an output falls short of what the widths should give, each rounded tensor is rounded
-alone in the float graph. One that causes the shortfall by itself gets the step at which it does not.
+alone in the float graph. One that causes the shortfall by itself gets a step that is fine enough.
 """
 
 import math

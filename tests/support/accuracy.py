@@ -1,4 +1,4 @@
-"""Models that tempt a compiler into wrong numbers. Each function builds one, and gives its output."""
+"""Models that tempt a compiler into wrong numbers. Each function builds one."""
 
 import numpy as np
 

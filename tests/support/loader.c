@@ -9,7 +9,7 @@ static hwexport_status read_only(Model *m) {
     for (int side = INPUTS; side <= OUTPUTS; side++)
         for (const Port *p = m->ports[side]; p < m->ports[side] + m->port_count[side]; p++)
             for (size_t k = 0; k < p->about.elements; k++)
-                put(m, p, k, encode(p, decode(p, get(m, p, k)) + 1));
+                put(m, p, k, encode(p, k, decode(p, k, get(m, p, k)) + 1));
     return HWEXPORT_OK;
 }
 

@@ -112,7 +112,8 @@ def mapped(x: Tensor, name: str, **settings: float) -> Tensor:
 def apply_function(call: Call, name: str, x: Tensor) -> Tensor:
     """With the attributes that the call gives it."""
     _, *parameters = inspect.signature(FUNCTIONS[name]).parameters.values()
-    return mapped(x, name, **{p.name: call.attribute(p.name, p.default) for p in parameters})
+    settings = {p.name: float(call.attribute(p.name, p.default)) for p in parameters}
+    return mapped(x, name, **settings)
 
 
 @lowers(*FUNCTIONS)

@@ -164,7 +164,7 @@ PLAN = "kernels/plan.json"
         (halve(PLAN), FORMAT),
         (halve("kernels/*.bin"), FORMAT),
         (halve("kernels/*.spv"), FORMAT),
-        (edit("manifest.json", lambda m: m.update(version=3)), FORMAT),
+        (edit("manifest.json", lambda m: m.update(version=4)), FORMAT),
         (edit("manifest.json", lambda m: m["inputs"][0].update(layout=[0, 0, 1, 2])), FORMAT),
         (edit(PLAN, lambda p: p["outputs"][0].update(offset_words=10**6)), FORMAT),
         (edit(PLAN, lambda p: p["dispatches"][0].update(file="../model.hwx")), FORMAT),
