@@ -1,6 +1,7 @@
 """Constants: initializers, and nodes whose operands are all known."""
 
 from collections.abc import Mapping
+from copy import copy
 
 import numpy as np
 import onnx
@@ -48,14 +49,23 @@ def fold(
     return [Tensor(builder, np.asarray(result), result.dtype, quantized) for result in results]
 
 
+def _with_names(node: onnx.NodeProto) -> onnx.NodeProto:
+    """onnxruntime fails on a node with a body if one of its results has no name."""
+    if node.op_type not in ("If", "Loop", "Scan"):
+        return node
+    named = copy(node)
+    stem = "/".join(node.output)
+    named.output[:] = [name or f"{stem}/unused{i}" for i, name in enumerate(node.output)]
+    return named
+
+
 def _evaluate(
     node: onnx.NodeProto, known: Mapping[str, Tensor], opsets: dict[str, int]
 ) -> list[Array]:
     constants = {name: tensor.array.astype(tensor.dtype) for name, tensor in known.items()}
+    wanted = [name for name in node.output if name]
     try:
-        results = iter(
-            Evaluator([node], {}, [*filter(None, node.output)], opsets, constants).run({})
-        )
+        results = iter(Evaluator([_with_names(node)], {}, wanted, opsets, constants).run({}))
     except CannotRun as error:
         raise Unsupported(f"it is constant, but cannot be computed: {error}") from None
     return [next(results) if name else np.zeros(()) for name in node.output]

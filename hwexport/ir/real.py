@@ -25,6 +25,11 @@ ROUND: dict[str, Callable[[Array], Array]] = {
 MASK_FLOOR = -(2.0**15)
 
 
+def _like(x: Array, constant: Array) -> Array:
+    """A run in single precision stays in it, which halves its memory traffic."""
+    return constant.astype(x.dtype) if x.dtype == np.float32 else constant
+
+
 class RealOp(Op):
     integer: ClassVar[bool] = False
 
@@ -57,7 +62,8 @@ class Affine(Elementwise):
 
     def evaluate(self, *arrays: Array) -> Array:
         (x,) = arrays
-        return np.asarray((x if np.all(self.scale == 1) else x * self.scale) + self.offset)
+        scaled = x if np.all(self.scale == 1) else x * _like(x, self.scale)
+        return np.asarray(scaled + _like(x, self.offset))
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +72,8 @@ class Clip(Elementwise):
     hi: Array
 
     def evaluate(self, *arrays: Array) -> Array:
-        return np.asarray(np.clip(arrays[0], self.lo, self.hi))
+        (x,) = arrays
+        return np.asarray(np.clip(x, _like(x, self.lo), _like(x, self.hi)))
 
 
 @dataclass(frozen=True, eq=False)

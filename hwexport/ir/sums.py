@@ -69,23 +69,29 @@ class Conv(Op):
     def _gain(self) -> float:
         return float(np.abs(self.weights, dtype=np.float64).sum((1, 2)).max())
 
+    @functools.cached_property
+    def _singles(self) -> Array:
+        """Converting the weights takes as long as multiplying one small sample by them."""
+        return np.ascontiguousarray(self.weights, np.float32)
+
     def evaluate(self, *arrays: Array) -> Array:
         (x,) = arrays
         outputs, taps, inputs = self.weights.shape
         dtype = x.dtype
         if dtype.kind == "i":
             dtype = _exact_type(max(_peak(x), abs(self.fill)) * self._gain)
-        weights = self.weights.astype(dtype, copy=False).reshape(self.groups, -1, taps, inputs)
-        views = Geometry.of(self.window, x.shape[1:]).views(x.astype(dtype, copy=False), self.fill)
+        weights = self._singles if dtype == np.float32 else self.weights.astype(dtype, copy=False)
+        weights = weights.reshape(self.groups, -1, taps, inputs)
+        geometry = Geometry.of(self.window, x.shape[1:])
+        images = x.astype(dtype, copy=False)
         if inputs == 1 and self.groups > 1:
+            views = geometry.views(images, self.fill)
             parts = (view[..., None] * weights[:, :, tap, 0] for tap, view in enumerate(views))
             total = functools.reduce(operator.iadd, parts)
         else:
-            grouped = [v.reshape(*v.shape[:3], self.groups, inputs) for v in views]
-            joined = np.stack(grouped, -2) if taps > 1 else np.ascontiguousarray(grouped[0])
-            patches = joined.reshape(-1, self.groups, taps * inputs)
+            patches = geometry.patches(images, self.fill, self.groups)
             matrices = weights.reshape(self.groups, -1, taps * inputs).transpose(0, 2, 1)
-            total = (patches.transpose(1, 0, 2) @ matrices).transpose(1, 0, 2)
+            total = (patches @ matrices).transpose(1, 0, 2)
         shape = (len(x), *slid_shape(self.window, x.shape[1:]), outputs)
         return np.asarray(total, x.dtype).reshape(shape)
 

@@ -90,13 +90,26 @@ class Geometry:
     def taps(self) -> int:
         return self.y.kernel * self.x.kernel
 
-    def views(self, samples: Array, fill: float) -> Iterator[Array]:
-        """What each tap sees, as [image, y, x, channel], in the kernel's row-major order."""
+    def _windows(self, samples: Array, fill: float) -> Array:
+        """A view as [image, y, x, kernel y, kernel x, channel]."""
         y, x = self.y, self.x
         images = samples.reshape(-1, self.height, self.width, self.channels)
         if is_padded((y, x)):
             pads = (0, 0), (y.before, y.after), (x.before, x.after), (0, 0)
             images = np.pad(images, pads, constant_values=fill)
-        for ky, kx in np.ndindex(y.kernel, x.kernel):
-            view = images[:, ky * y.dilation :: y.stride, kx * x.dilation :: x.stride]
-            yield view[:, : self.out_height, : self.out_width]
+        spans = np.lib.stride_tricks.sliding_window_view(images, (y.span, x.span), (1, 2))
+        windows = spans[:, :: y.stride, :: x.stride, :, :: y.dilation, :: x.dilation]
+        return np.asarray(windows.transpose(0, 1, 2, 4, 5, 3))
+
+    def views(self, samples: Array, fill: float) -> Iterator[Array]:
+        """What each tap sees, as [image, y, x, channel], in the kernel's row-major order."""
+        windows = self._windows(samples, fill)
+        for ky, kx in np.ndindex(self.y.kernel, self.x.kernel):
+            yield windows[:, :, :, ky, kx]
+
+    def patches(self, samples: Array, fill: float, groups: int) -> Array:
+        """The inputs of each result, as [group, result, tap and input] (im2col)."""
+        windows = self._windows(samples, fill)
+        grouped = np.moveaxis(windows.reshape(*windows.shape[:-1], groups, -1), -2, 0)
+        columns = self.taps * self.channels // groups
+        return np.ascontiguousarray(grouped).reshape(groups, -1, columns)

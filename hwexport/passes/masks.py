@@ -5,7 +5,7 @@ A large constant only proposes a mask. It may be a bias that cancels large sums,
 must show that the softmax keeps its results.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, between, rewrite
 from hwexport.ir.interpreter import chunks, run
-from hwexport.ir.movement import Movement
+from hwexport.ir.movement import Movement, Reshape, reshape
 from hwexport.ir.pointwise import Constant, Select, constant_of
 from hwexport.ir.real import MASK_FLOOR, Affine, Arithmetic, Clip, Function, Round, Softmax
 from hwexport.ir.scan import Scan
@@ -155,15 +155,22 @@ class _Tamer:
         return None
 
 
+def _before_reshapes(producers: Mapping[Value, Node], x: Value) -> Value:
+    while (node := producers.get(x)) and isinstance(node.op, Reshape):
+        x = node.inputs[0]
+    return x
+
+
 def _is_guard(graph: Graph, node: Node) -> bool:
     """`Where(IsNaN(p), 0, p)`, with which PyTorch mends a row that is masked throughout."""
     if not isinstance(node.op, Select):
         return False
-    test, zero, p = map(graph.producers.get, node.inputs)
+    test, zero, p = (graph.producers.get(_before_reshapes(graph.producers, x)) for x in node.inputs)
     return bool(
         (test and isinstance(test.op, Function) and test.op.title == "IsNaN")
         and (zero and isinstance(zero.op, Constant) and not zero.op.data.any())
-        and (p and isinstance(p.op, Softmax) and test.inputs == (p.output,))
+        and (p and isinstance(p.op, Softmax))
+        and _before_reshapes(graph.producers, test.inputs[0]) is p.output
     )
 
 
@@ -262,10 +269,13 @@ def tame_masks(graph: Graph, samples: Sequence[Array]) -> Graph:
         elif isinstance(op, Round) and op.compares and not op.step.ndim:
             found = _mask_test(tamer, node, op)
         elif _is_guard(graph, node):
-            source = builder.producers[found := operands[2]]
-            if node.inputs[2] in infinite and isinstance(source.op, Softmax):
+            found = operands[2]
+            source = builder.producers[_before_reshapes(builder.producers, found)]
+            shares = _before_reshapes(graph.producers, node.inputs[2])
+            if shares in infinite and isinstance(source.op, Softmax):
                 zeroed = replace(source.op, masked="zero")
                 found = builder.add(zeroed, *source.inputs, origin=source.origin + node.origin)
+                found = reshape(builder, found, node.output.shape)
         return found
 
     return rewrite(graph, rule, tamer.new)

@@ -1,5 +1,6 @@
 """What the real graph's tensors look like on the calibration samples."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -20,6 +21,7 @@ _MOST_ELEMENTS = 1 << 19
 """A tensor with very many channels gets fewer groups and rows."""
 _SAMPLED_ELEMENTS = 1 << 16
 _KEPT_ELEMENTS = 1 << 26
+_JOINED = 16
 _DOUBLE_WORK = 2e10
 """Past this many MACs in all, calibration runs in single precision, as the model's runtime does."""
 
@@ -48,7 +50,10 @@ class _Collector:
 
     def add(self, samples: Array) -> None:
         x = samples.reshape(len(samples), -1, self.lo.shape[1])
-        lo, hi = x.min(1), x.max(1)
+        # NumPy reduces long rows far faster, so several vectors of channels are joined first.
+        joined = x.reshape(len(x), -1, math.gcd(x.shape[1], _JOINED) * x.shape[2])
+        lo = joined.min(1).reshape(len(x), -1, x.shape[2]).min(1)
+        hi = joined.max(1).reshape(len(x), -1, x.shape[2]).max(1)
         if not (np.isfinite(lo).all() and np.isfinite(hi).all()):
             finite = np.isfinite(x)
             lo, hi = x.min(1, where=finite, initial=np.inf), x.max(1, where=finite, initial=-np.inf)

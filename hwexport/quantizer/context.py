@@ -286,7 +286,10 @@ def _no_finer_than_useful(to: Format, parts: Sequence[Linear]) -> Format:
     steps = np.concatenate([[np.inf], *(np.abs(t.scale).ravel() for p in parts for t in p.terms)])
     least = steps[steps > 0].min() * 2.0 ** -(to.bits + 4)
     if all(part.terms for part in parts) and to.scale.min() < least < np.inf:
-        return replace(to, scale=np.maximum(to.scale, 2.0 ** math.ceil(math.log2(least))))
+        scale = np.maximum(to.scale, 2.0 ** math.ceil(math.log2(least)))
+        nearest = np.clip(to.zero, to.lo, to.hi)  # this code keeps its value
+        zero = nearest + np.rint((to.zero - nearest) * to.scale / scale)
+        return Format.of(scale, zero, to.lo, to.hi)
     return to
 
 

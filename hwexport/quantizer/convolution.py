@@ -3,10 +3,10 @@
 import numpy as np
 
 from hwexport.ir.arrays import compact, is_per_channel
-from hwexport.ir.graph import Array, Node, Value
+from hwexport.ir.graph import Array, Node, Shape, Value
 from hwexport.ir.real import Affine, Clip, ExactConv
 from hwexport.ir.sums import Conv
-from hwexport.ir.window import is_padded
+from hwexport.ir.window import Geometry, is_padded
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.demands import Need, is_add, is_rounded
 from hwexport.quantizer.grids import common_step
@@ -23,6 +23,14 @@ def _columns(op: Conv, per_channel: Array) -> Array:
     _, taps, inputs = op.weights.shape
     spread = np.broadcast_to(per_channel, op.groups * inputs).reshape(op.groups, 1, inputs)
     return np.tile(spread, taps)
+
+
+def _sees_input(op: Conv, shape: Shape) -> Array:
+    """False for the columns of taps that only ever read padding. They must not set a step."""
+    geometry = Geometry.of(op.window, shape)
+    axes = (geometry.y, geometry.height), (geometry.x, geometry.width)
+    rows, columns = (((axis.taps(n) >= 0) & (axis.taps(n) < n)).any(0) for axis, n in axes)
+    return np.repeat(np.outer(rows, columns), op.weights.shape[2])
 
 
 def _destination(context: Context, node: Node) -> tuple[Value, Array | None]:
@@ -100,7 +108,8 @@ def lower_conv(context: Context, node: Node) -> Linear:
         codes, steps, bias, exact = _own_weights(w)
         steps = steps * x.scale
     else:
-        codes, steps, bias, exact = _float_weights(context, node, x, w * _columns(op, x.scale))
+        scaled = w * (_columns(op, x.scale) * _sees_input(op, x.value.shape))
+        codes, steps, bias, exact = _float_weights(context, node, x, scaled)
     codes, bounds, fill = codes.reshape(op.weights.shape), x.value.bounds, 0
     if is_padded(op.window):
         fill = int(np.rint(x.zero))

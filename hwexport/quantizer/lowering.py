@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.ir.channels import keeps_channels
-from hwexport.ir.graph import Node, Op
+from hwexport.ir.graph import Node, Op, Value
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.pointwise import Binary, Constant, Lookup, Select
 from hwexport.ir.real import (
@@ -27,7 +27,7 @@ from hwexport.quantizer.context import EXACT_PRECISION, Context
 from hwexport.quantizer.convolution import lower_conv
 from hwexport.quantizer.functions import lower_lookup, lower_map
 from hwexport.quantizer.grids import common_grid
-from hwexport.quantizer.linear import Format, Linear, Term, picked, reals
+from hwexport.quantizer.linear import Format, Linear, Term, is_whole, picked, reals
 from hwexport.quantizer.quotients import lower_divide, lower_normalize, lower_softmax, spread
 from hwexport.quantizer.rescale import UNBOUNDED, combine, rescale, without_low_bits
 from hwexport.quantizer.settings import WIDE
@@ -133,6 +133,15 @@ def _addend(context: Context, node: Node, index: int) -> Linear:
     return replace(form, shape=shape, terms=terms)
 
 
+def _unneeded_bits(context: Context, x: Value, term: Term) -> int:
+    """The low bits of an exact tensor that its values on the samples lie far above."""
+    if not context.calibration.genuine or is_whole(term.scale).all():
+        return 0
+    stats = context.calibration[x]
+    peak = max(-stats.lo.min(), stats.hi.max()) / term.scale.max()
+    return max(int(peak).bit_length() - EXACT_PRECISION, 0)
+
+
 def _factors(context: Context, node: Node, terms: int = 1) -> list[Term]:
     """Factors that we widened give up their low bits, if a sum of products could outgrow a word."""
     operands = [context.operand(node, index) for index in (0, 1)]
@@ -147,6 +156,11 @@ def _factors(context: Context, node: Node, terms: int = 1) -> list[Term]:
         if widths[widest] - spare[widest] <= WIDE:
             break
         spare[widest] += 1
+    for index, x in enumerate(pair):
+        excess = sum(widths) - sum(spare) + terms.bit_length() - _PRODUCT_BITS - 3
+        if excess > 0 and index not in rounded:
+            spare[index] = min(excess + 3, _unneeded_bits(context, node.inputs[index], x))
+            pair[index] = replace(x, exact=x.exact and not spare[index])
     return [without_low_bits(context.builder, x, bits) for x, bits in zip(pair, spare)]
 
 

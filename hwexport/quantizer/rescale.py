@@ -105,14 +105,24 @@ def _idle_bits(term: Term, ratio: Array) -> int:
     return count if 0 < count < term.value.bounds.bits else 0
 
 
-def _shortened(builder: Builder, term: Term, ratio: Array, farthest: float) -> Term:
+def _shortened(builder: Builder, term: Term, ratio: Array, farthest: float) -> Term | None:
     """Without its idle bits, or else those above `farthest` steps, where the result saturates."""
     if dropped := _idle_bits(term, ratio):
         return without_low_bits(builder, term, dropped)
     limit = farthest / np.abs(ratio[ratio != 0]).min() + np.abs(term.zero).max() + 1
     if limit > 2.0 ** (term.value.bounds.bits - 3):
-        raise RangeError("a value could need more than 64 bits")
+        return None
     return term.holding(combine(builder, [(term.value, 1)], lo=-int(limit), hi=int(limit)))
+
+
+def _rescaled_alone(builder: Builder, term: Term, to: Format, shift: Array) -> Term:
+    """On a finer grid of the result, from which a shift is enough to add it to the other terms."""
+    guard = min(int(shift.min()) - 1, _GUARD_BITS)
+    if guard < 2:
+        raise RangeError("a value could need more than 64 bits")
+    fine = Format.of(to.scale / 2.0**guard, 0, -UNBOUNDED, UNBOUNDED)
+    codes = rescale(builder, term.linear(), fine, precision=term.value.bounds.bits)
+    return Term.of(codes, fine.scale, 0, False)
 
 
 def _recentered(x: Linear) -> Linear:
@@ -160,7 +170,12 @@ def rescale(
         widest = max(range(len(terms)), key=sizes.__getitem__)
         index = next((i for i in cramped if _idle_bits(terms[i], ratios[i])), widest)
         rest = sum(sizes[:index] + sizes[index + 1 :]) + np.abs(offset + lift).max()
-        terms[index] = _shortened(builder, terms[index], ratios[index], rest + 2.0**to.bits + 2)
+        if shorter := _shortened(builder, terms[index], ratios[index], rest + 2.0**to.bits + 2):
+            terms[index] = shorter
+        elif others := [i for i in cramped if i != widest]:
+            terms[others[0]] = _rescaled_alone(builder, terms[others[0]], to, shift)
+        else:
+            raise RangeError("a value could need more than 64 bits")
         return rescale(builder, replace(x, terms=tuple(terms)), to, mode, precision)
     if mode == "even" and np.any((shift == 0) & is_whole(2 * offset) & ~is_whole(offset)):
         shift = np.maximum(shift, 1)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hwexport.ir.bounds import Bounds, IRError
+from hwexport.ir.bounds import Bounds, IRError, RangeError
 from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.model import Model, Port
 from hwexport.ir.movement import Reshape, Take
@@ -22,7 +22,7 @@ from hwexport.quantizer.context import Context
 from hwexport.quantizer.demands import OUTPUT, Need
 from hwexport.quantizer.linear import Format, Linear, Term
 from hwexport.quantizer.ranges import bits_under_mask, choose_format
-from hwexport.quantizer.rescale import rescale
+from hwexport.quantizer.rescale import rescale, without_low_bits
 from hwexport.quantizer.settings import WIDE
 from hwexport.quantizer.states import State, circuits
 from hwexport.quantizer.tables import Tolerance
@@ -149,13 +149,21 @@ class Scans:
             self._formats[node, index] = self._format([(node, index)])
         return context.in_format(start, self._formats[node, index])
 
+    def _sequence(self, x: Value) -> Term:
+        """A tensor that we widened gives up the low bits that a body cannot take."""
+        term = self._context.term(x, OUTPUT)
+        excess = term.value.bounds.bits - _MAX_BITS
+        if excess <= 0 or x not in self._context.rounded:
+            return term
+        return without_low_bits(self._context.builder, term, excess + 1)
+
     def lower(self, node: Node, lower_nodes: Callable[[Context], None]) -> None:
         """Give the scan's results their forms. `lower_nodes` lowers a graph whose inputs have."""
         op, context, cell = node.op, self._context, self._cells[node]
         assert isinstance(op, Scan)
         context.builder.origin = node.origin
         operands = [self._state(node, index) for index in range(op.states)]
-        operands += (context.term(x, OUTPUT) for x in node.inputs[op.states :])
+        operands += (self._sequence(x) for x in node.inputs[op.states :])
         formats = [self._formats[node, index] for index in range(op.states)]
         formats += (
             Format(x.scale, x.zero, x.value.bounds.min, x.value.bounds.max)
@@ -166,7 +174,7 @@ class Scans:
             op.body.inputs, operands, formats, cell.calibration.samples
         ):
             if to.bits > _MAX_BITS:
-                raise IRError(f"one of its inputs needs more than {_MAX_BITS} bits")
+                raise RangeError(f"one of its inputs needs more than {_MAX_BITS} bits")
             inputs.append(value := Value(x.shape, Bounds.of(to.lo, to.hi).per_channel(x.shape)))
             cell.forms[x] = term.holding(value).linear()
             codes = to.codes(np.nan_to_num(samples[: cell.calibration.kept]))

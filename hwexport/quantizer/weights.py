@@ -5,6 +5,7 @@ from the inputs that the integer graph really delivers. Weights are then rounded
 and the columns still to come make up for each error.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,7 @@ _SEARCH_WORK = 2e9
 _MAX_TRIALS = 24
 _SWEEPS = 3
 _JUDGED_COLUMNS = 640
+_JUDGED_ELEMENTS = 1 << 20
 _JUDGED_OUTPUTS = 64
 _FEWEST_EXAMPLES = 11
 _DOUBLE_WORK = 1e9
@@ -101,7 +103,8 @@ def _best_ridge(x: Array, miss: Array) -> Array:
 
     It depends on the examples for each column, so a large layer is judged by a part of both.
     """
-    part = min(ceil_div(x.shape[2], _JUDGED_COLUMNS), x.shape[1] // _FEWEST_EXAMPLES)
+    part = math.ceil(math.sqrt(x[0].size / _JUDGED_ELEMENTS))
+    part = min(max(part, ceil_div(x.shape[2], _JUDGED_COLUMNS)), x.shape[1] // _FEWEST_EXAMPLES)
     x = np.ascontiguousarray(x[:, ::part, : ceil_div(x.shape[2], part)])
     miss = np.ascontiguousarray(miss[:, ::part, :: ceil_div(miss.shape[2], _JUDGED_OUTPUTS)])
     cut = x.shape[1] * 3 // 4

@@ -54,7 +54,8 @@ def _stage(name):
 
 
 def _check_real(real, samples, expected):
-    limits = spread(real, samples, FLOAT_NOISE, least_result=TAIL)
+    # Every element is judged, so the noise must tip every near tie in some run.
+    limits = spread(real, samples, FLOAT_NOISE, least_result=TAIL, runs=32)
     for model in real, optimize(real, samples):
         for name, found in model.restore(run(model.graph, model.arrange(samples))).items():
             assert found.shape == expected[name].shape, f"{name} has the shape {found.shape}"

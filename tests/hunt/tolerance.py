@@ -10,11 +10,10 @@ from hwexport.ir.channels import channel_axes
 from hwexport.ir.interpreter import run
 from hwexport.ir.movement import Movement
 from hwexport.ir.pointwise import Lookup
-from hwexport.ir.real import Function, Map, Normalize, Softmax
+from hwexport.ir.real import Function, Map, Normalize, Round, Softmax
 from hwexport.ir.scan import Scan
 from hwexport.ir.sums import Conv
 
-_RUNS = 8
 _UNDEFINED = 1e30
 _INEXACT = Conv, Function, Map, Normalize, Scan, Softmax
 
@@ -35,7 +34,7 @@ def _channel_peaks(sizes):
     return peaks
 
 
-def spread(real, samples, level, by_channel=False, least_result=0):
+def spread(real, samples, level, by_channel=False, least_result=0, runs=8):
     """Each output element's greatest change under noise of `level` times each tensor's peak.
 
     With `by_channel`, the noise follows the peak of each channel and column.
@@ -45,7 +44,7 @@ def spread(real, samples, level, by_channel=False, least_result=0):
     clean = {x: np.concatenate(arrays) for x, arrays in parts.items()}
 
     def disturbed(x, array, least=0):
-        signs = generator.choice([-1.0, 1.0], (_RUNS // 2, *clean[x].shape))
+        signs = generator.choice([-1.0, 1.0], (runs // 2, *clean[x].shape))
         signs[0] = 1
         sizes = np.where(np.isfinite(clean[x]), np.abs(clean[x]), 0)  # a mask is infinite
         peak = np.maximum(_channel_peaks(sizes) if by_channel else sizes.max(), least)
@@ -55,11 +54,16 @@ def spread(real, samples, level, by_channel=False, least_result=0):
     noisy, changes = {}, []
     with np.errstate(all="ignore"):
         for port, x in zip(real.inputs, graph.inputs):
-            array = np.concatenate([clean[x]] * _RUNS)
+            array = np.concatenate([clean[x]] * runs)
             noisy[x] = disturbed(x, array) if port.dtype.startswith("float") else array
         for node in graph.nodes:
-            y, array = node.output, node.op.evaluate(*(noisy[x] for x in node.inputs))
-            array = np.broadcast_to(array, (_RUNS * len(clean[y]), *y.shape))
+            operands = [noisy[x] for x in node.inputs]
+            if isinstance(node.op, Round) and np.any(np.frexp(np.abs(node.op.step))[0] != 0.5):
+                # Its division is rounded to single precision, which can make a tie.
+                halves = np.repeat([1, -1], len(operands[0]) // 2)
+                operands[0] = (operands[0].T * (1 + 2.0**-23 * halves)).T
+            y, array = node.output, node.op.evaluate(*operands)
+            array = np.broadcast_to(array, (runs * len(clean[y]), *y.shape))
             full_scale = float(isinstance(node.op, Softmax))  # probabilities have a fixed format
             if isinstance(node.op, Function | Map):
                 full_scale = least_result
@@ -67,7 +71,7 @@ def spread(real, samples, level, by_channel=False, least_result=0):
                 full_scale = np.abs(node.op.rows).max()
             noisy[y] = array if _is_exact(node.op, clean[y]) else disturbed(y, array, full_scale)
         for port, y in zip(real.outputs, graph.outputs):
-            change = np.abs(noisy[y].reshape(_RUNS, *clean[y].shape) - clean[y]).max(0)
+            change = np.abs(noisy[y].reshape(runs, *clean[y].shape) - clean[y]).max(0)
             least = level * (np.abs(clean[y]).max() or 1) * port.dtype.startswith("float")
             least *= not by_channel
             changes.append(np.nan_to_num(change.clip(least), nan=_UNDEFINED, posinf=_UNDEFINED))

@@ -7,6 +7,7 @@ import numpy as np
 from hwexport.frontend.call import Call, lowers
 from hwexport.frontend.operators.activations import mapped
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
+from hwexport.ir.movement import Reshape
 from hwexport.ir.real import Normalize, Softmax
 
 
@@ -93,6 +94,8 @@ def softmax(call: Call) -> Tensor:
 def is_nan(call: Call) -> Tensor:
     """Only of a softmax, where PyTorch looks for rows that are masked throughout."""
     source = call.builder.producers.get(call[0].value)
+    if source and isinstance(source.op, Reshape):  # before opset 13, a softmax works on a matrix
+        source = call.builder.producers.get(source.inputs[0])
     if not (source and isinstance(source.op, Softmax)):
         raise Unsupported("integers have no NaN, so only a test of a softmax's result is supported")
     return call[0].map("IsNaN", np.isnan).typed(bool)
