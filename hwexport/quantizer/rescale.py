@@ -106,7 +106,14 @@ def _idle_bits(term: Term, ratio: Array) -> int:
 
 
 def _shortened(builder: Builder, term: Term, ratio: Array, farthest: float) -> Term | None:
-    """Without its idle bits, or else those above `farthest` steps, where the result saturates."""
+    """Without its idle bits, or else those above `farthest` steps, where the result saturates.
+
+    Codes that all lie far from zero are moved to start there.
+    """
+    least, greatest = term.value.bounds.min, term.value.bounds.max
+    if abs(least) > 16 * (greatest - least):
+        moved = combine(builder, [(term.value, 1)], -least)
+        return replace(term, value=moved, zero=reals(term.zero - least))
     if dropped := _idle_bits(term, ratio):
         return without_low_bits(builder, term, dropped)
     limit = farthest / np.abs(ratio[ratio != 0]).min() + np.abs(term.zero).max() + 1
