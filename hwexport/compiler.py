@@ -153,13 +153,15 @@ def _float_model(path: Path, options: Options) -> tuple[Model, Reference, _Data,
             )
             for port in imported.inputs
         }
-        reference = reference_for(source, imported, feeds, affordable)
         checked = {name: array[:affordable] for name, array in feeds.items()}
+        ours = evaluate(imported, checked)
+        reference = reference_for(source, imported, feeds, ours)
         if options.grad:
-            prepared = optimize_checked(imported, BEFORE_GRADIENTS, checked)
+            prepared = optimize_checked(imported, BEFORE_GRADIENTS, checked, ours)
             imported = with_gradients(prepared, options.grad)
+            ours = evaluate(imported, checked)
             reference = replace(reference, outputs=evaluate(imported, feeds) | reference.outputs)
-        return optimize_checked(imported, PASSES, checked), reference, data, formats
+        return optimize_checked(imported, PASSES, checked, ours), reference, data, formats
 
 
 def _check_search(options: Options, held: Array) -> None:

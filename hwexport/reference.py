@@ -39,9 +39,10 @@ class Reference:
     warnings: tuple[str, ...] = ()
 
 
-def optimize_checked(model: Model, passes: Sequence[Pass], samples: Samples) -> Model:
-    """Run the passes. If that changes an output, stop and name the first pass that does."""
-    expected = evaluate(model, samples)
+def optimize_checked(
+    model: Model, passes: Sequence[Pass], samples: Samples, expected: Samples
+) -> Model:
+    """Run the passes. If an output is no longer as `expected`, name the first pass at fault."""
 
     def changed(candidate: Model) -> list[str]:
         return list(differences(model, samples, expected, evaluate(candidate, samples), _PASSES))
@@ -97,17 +98,16 @@ def _first(samples: Samples, count: int, start: int = 0) -> dict[str, Array]:
     return {name: array[start : start + count] for name, array in samples.items()}
 
 
-def reference_for(source: Source, imported: Model, samples: Samples, checked: int) -> Reference:
-    """The file's outputs for the samples. The import is checked on the first `checked` of them."""
+def reference_for(source: Source, imported: Model, samples: Samples, ours: Samples) -> Reference:
+    """The file's outputs for the samples. `ours` has the imported graph's for the first few."""
     try:
         outputs = source.run(samples)
     except CannotRun:
         return Reference("imported graph", evaluate(imported, samples))
     tolerance = _HALF_FLOAT_IMPORT if source.has_half_floats else _IMPORT
+    checked = len(next(iter(ours.values())))
     some = _first(samples, checked)
-    wrong = differences(
-        imported, some, _first(outputs, checked), evaluate(imported, some), tolerance
-    )
+    wrong = differences(imported, some, _first(outputs, checked), ours, tolerance)
     if not wrong:
         return Reference("onnxruntime", {k: y.astype(np.float64) for k, y in outputs.items()})
     output, index = next(iter(wrong.items()))

@@ -11,12 +11,18 @@ from hwexport.ir.model import Model
 Observer = Callable[[Value, Array], None]
 
 _CHUNK_ELEMENTS = 1 << 19
+_MOST_CHUNK_ELEMENTS = 1 << 22
 
 
 def chunks(graph: Graph, count: int) -> Iterator[slice]:
-    """Split `count` samples so that memory does not grow with their number."""
+    """Split `count` samples so that memory does not grow with their number.
+
+    Small chunks stay in the cache. A model with many weights gets larger ones, since it reads all
+    its weights for each chunk.
+    """
     largest = max(value.size for value in graph.values)
-    step = max(1, _CHUNK_ELEMENTS // largest)
+    weights = sum(np.size(getattr(node.op, "weights", ())) for node in graph.nodes)
+    step = max(1, min(max(weights // 2, _CHUNK_ELEMENTS), _MOST_CHUNK_ELEMENTS) // largest)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 

@@ -84,7 +84,8 @@ class Rescale(Pointwise):
         return _common_shape(shapes, *self._constants)
 
     def evaluate(self, *arrays: Array) -> Array:
-        total = sum((x * m for x, m in zip(arrays, self.multipliers)), self.bias)
+        terms = (x if np.all(m == 1) else x * m for x, m in zip(arrays, self.multipliers))
+        total = sum(terms, self.bias)
         return np.asarray(np.clip(self._divide(total), self.lo, self.hi))
 
     def _divide(self, total: Array) -> Array:

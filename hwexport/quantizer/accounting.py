@@ -15,7 +15,9 @@ from hwexport.ir.sums import macs, run_cost
 from hwexport.progress import working
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.linear import Format, Term
+from hwexport.quantizer.settings import WIDE
 
+_DOUBLE_WORK = 1e10
 _BLAME_WORK = 6e10
 _BLAME_NODES = 100_000
 _BEST_DB = 300.0
@@ -28,7 +30,7 @@ def decibels(signal: float, noise: float) -> float:
 
 
 def _energy(array: Array) -> float:
-    return float(np.square(array[np.isfinite(array)]).sum())
+    return float(np.square(array[np.isfinite(array)], dtype=float).sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +160,8 @@ def layer_errors(
     stride = len(layers) * len(graph.nodes) // _BLAME_NODES + 1
     work = len(layers) / stride * run_cost(graph) / 2
     count = min(len(samples[0]), max(int(_BLAME_WORK / max(work, 1)), 2))
+    coarse = all(layer.format.bits <= WIDE for layer in layers) and context.settings.bits < WIDE
+    precision = np.float32 if coarse and count * work > _DOUBLE_WORK else np.float64
     tensors = [layer.tensor for layer in layers]
     exact = between(graph.producers, graph.inputs, [*tensors, *graph.outputs])
     rounded = between(
@@ -169,7 +173,7 @@ def layer_errors(
         for part in chunks(graph, count):
             known = dict(zip(graph.inputs, (array[part] for array in samples)))
             codes = dict(zip(integer.graph.inputs, integer.encode_arranged(list(known.values()))))
-            truths = run(exact, [known[x] for x in exact.inputs])
+            truths = run(exact, [known[x] for x in exact.inputs], precision=precision)
             before = truths[len(layers) :]
             power += list(map(_energy, before))
             for index, ours in enumerate(run(rounded, [codes[x] for x in rounded.inputs])):
@@ -184,7 +188,7 @@ def layer_errors(
                 if (index + 1) % stride and index + 1 < len(layers):
                     continue
                 rest, first = between(graph.producers, known, graph.outputs), index - index % stride
-                after = run(rest, [known[x] for x in rest.inputs])
+                after = run(rest, [known[x] for x in rest.inputs], precision=precision)
                 changes = np.array(
                     [_energy((a - b) * w) for a, b, w in zip(after, before, weights)]
                 )

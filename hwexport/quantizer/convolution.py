@@ -66,7 +66,9 @@ def _float_weights(
         targets = reals @ op.weights.reshape(w.shape).swapaxes(1, 2).astype(reals.dtype)
         if np.isfinite(targets).all():
             examples = Examples(codes - _columns(op, x.zero).astype(codes.dtype), targets)
-            power = np.square(examples.inputs).mean(1, float, keepdims=True)
+            power = np.einsum("gei,gei->gi", examples.inputs, examples.inputs)[:, None] / len(
+                codes[0]
+            )
             energy *= power + 0.01 * power.mean(2, keepdims=True) + 1e-9
     reach = (np.abs(w) * _columns(op, x.reach)).sum(2).ravel()
     if gain is not None:

@@ -105,7 +105,10 @@ def _search(
         bulk = np.zeros_like(limits)
         for index in np.flatnonzero(stretches < 1):  # all at once, they would leave the cache
             bulk[index] = np.square(np.maximum(rows - limits[index], 0) * row_reach).mean(0)
-        tails = sum(np.square(np.maximum(x - unseen, 0) * r).sum(1) for x, r in sides)
+        tails = np.zeros_like(limits)
+        for x, reach in sides:
+            for index in np.flatnonzero(stretches < (x / held_out).max()):
+                tails[index] += np.square(np.maximum(x - unseen[index], 0) * reach).sum(0)
         tails = (tails + sum(tail(limits) * r**2 for tail, r in beyond)) / 2
         errors = (rounding + bulk + tails / stats.count) @ weights[some]
         # With bits to spare, a channel that surprises costs more than a range of its own saves.

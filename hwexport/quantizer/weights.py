@@ -118,20 +118,29 @@ def _best_ridge(x: Array, miss: Array) -> Array:
     return np.asarray(1.5 * _RIDGES[np.argmin(left, 0)])
 
 
+def _plus_diagonal(matrices: Array, diagonals: Array) -> Array:
+    total = matrices.copy()
+    np.einsum("gii->gi", total)[:] += diagonals
+    return total
+
+
 def _correction(x: Array, gram: Array, miss: Array, ridge: Array) -> Array:
     """The change of weights that best explains `miss`, by ridge regression."""
     damping = ridge * np.einsum("gii->gi", gram).mean(1) + _surprise(x) / 2
-    damped = gram + damping[:, None, None] * np.eye(x.shape[2])
-    return _t(np.linalg.solve(damped, _t(x) @ miss)).astype(x.dtype)
+    damped = _plus_diagonal(gram, damping[:, None])
+    pull = _t(x) @ miss
+    if len(x) > 1 or x.dtype == np.float64:
+        return _t(np.linalg.solve(damped, pull))
+    from scipy.linalg import lu_factor, lu_solve  # NumPy would solve in double precision
+
+    return _t(lu_solve(lu_factor(damped[0], check_finite=False), pull[0], check_finite=False)[None])
 
 
 def _damped(x: Array, gram: Array) -> Array:
     """The fewer the examples, the less their correlations can be trusted."""
     energy, columns = np.einsum("gii->gi", gram), x.shape[2]
     doubt = min(0.001 + 0.1 * columns / x.shape[1], 1)
-    return np.asarray(
-        gram + (doubt * energy + _surprise(x)[:, None] / 20)[:, None] * np.eye(columns)
-    )
+    return _plus_diagonal(gram.astype(np.float64), doubt * energy + _surprise(x)[:, None] / 20)
 
 
 def _round_with_feedback(wanted: Array, gram: Array, bits: int) -> Array:
@@ -201,8 +210,8 @@ def round_weights(
             ridge = _best_ridge(part, miss) if ridge is None else ridge
             wanted = wanted + _correction(part, gram, miss, ridge) * live
         codes[..., span], factors = _best_of(wanted, factors, _damped(part, gram), bits)
-        miss -= part @ _t(codes[..., span] * factors[0, ..., None] - scaled[..., span]).astype(
-            x.dtype
-        )
+        if start + size < columns:
+            change = codes[..., span] * factors[0, ..., None] - scaled[..., span]
+            miss -= part @ _t(change).astype(x.dtype)
     step = steps[0] * factors[0]
     return codes, step, examples.targets.mean(1, dtype=float) - (means @ _t(codes))[:, 0] * step
