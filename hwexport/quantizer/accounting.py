@@ -14,6 +14,7 @@ from hwexport.ir.model import Model, Port
 from hwexport.ir.sums import macs, run_cost
 from hwexport.progress import working
 from hwexport.quantizer.context import Context
+from hwexport.quantizer.demands import mask_entries
 from hwexport.quantizer.linear import Format, Term
 from hwexport.quantizer.settings import WIDE
 
@@ -71,16 +72,23 @@ class OutputError:
     """The share of samples whose greatest element is in the right place."""
     variance: float
     """Of the sum of `noise`, which a few samples can dominate."""
+    masked: bool
+
+    def worst_channel(self, power: Array) -> "Channel":
+        """`power` is the least signal that counts. It knows nothing of masks."""
+        signal = self.signal if self.masked else np.maximum(power, self.signal)
+        return worst_channel(signal, self.noise)
 
 
 def output_errors(
     model: Model, samples: Sequence[Array], truths: Mapping[str, Array]
 ) -> list[OutputError]:
-    """The integer model's errors against `truths`. Infinite and undefined values do not count."""
+    """The integer model's errors against `truths`. Masks and undefined values do not count."""
     errors = []
     for port, codes in zip(model.outputs, run(model.graph, model.encode_arranged(samples))):
         ours = port.restore(port.real(codes))
-        finite = np.isfinite(truths[port.name])
+        masks = mask_entries(truths[port.name])
+        finite = np.isfinite(truths[port.name]) & ~masks
         truth = np.where(finite, truths[port.name], 0)
         noise = np.square(np.where(finite, ours - truth, 0))
         winners = [y.reshape(len(y), -1).argmax(1) for y in (truths[port.name], ours)]
@@ -90,6 +98,7 @@ def output_errors(
                 noise.mean(0),
                 float(np.mean(winners[0] == winners[1])),
                 float(np.square(noise.reshape(len(noise), -1).sum(1) / len(noise)).sum()),
+                bool(masks.any()),
             )
         )
     return errors
@@ -121,14 +130,14 @@ def worst_channel(signal: Array, noise: Array) -> Channel:
     return worst
 
 
-def _output_account(port: Port, error: OutputError) -> OutputAccount:
+def _output_account(port: Port, error: OutputError, power: Array) -> OutputAccount:
     scores = sum(n > 1 for n in port.shape) == 1  # only a vector has a top class
     level = decibels(error.signal.sum(), error.noise.sum())
     return OutputAccount(
         port.name,
         level,
         round(error.agreement, 4) if scores else None,
-        min(worst_channel(error.signal, error.noise).db, level),
+        min(error.worst_channel(power).db, level),
     )
 
 
@@ -234,9 +243,10 @@ def account_of(
     spans = {port.name: (float(x.min()), float(x.max())) for port, x in zip(real.inputs, given)}
     formats = context.settings.input_formats.items()
     fixed = {name: (float(to.real(to.lo)), float(to.real(to.hi))) for name, to in formats}
+    powers = context.outputs.powers if outputs else []
     return Account(
         _layer_accounts(context, errors),
-        tuple(map(_output_account, real.outputs, outputs)),
+        tuple(map(_output_account, real.outputs, outputs, powers)),
         len(calibration.samples[0]) if calibration.genuine else 0,
         measured,
         (spans if calibration.consulted else {}) | fixed,

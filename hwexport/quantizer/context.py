@@ -18,7 +18,7 @@ from hwexport.ir.pointwise import Rescale
 from hwexport.ir.real import Clip, Rounding, Softmax
 from hwexport.ir.sums import Conv, Pool
 from hwexport.quantizer.calibration import Calibration
-from hwexport.quantizer.demands import Demands, Need
+from hwexport.quantizer.demands import Demands, Need, is_add
 from hwexport.quantizer.grids import common_grid
 from hwexport.quantizer.linear import Format, Linear, Term, is_whole
 from hwexport.quantizer.ranges import bits_under_mask, choose_format, eased, stretched
@@ -45,7 +45,7 @@ class Context:
         steps: Mapping[Value, Array] | None = None,
     ) -> None:
         self.graph, self.calibration, self.settings = model.graph, calibration, settings
-        self.demands = Demands(model, settings)
+        self.demands = Demands(model, settings, calibration.samples)
         self.outputs = OutputRequirements(model, calibration)
         self.steps = dict(steps or {})
         """The tensors that need a finer step than their width gives, with that step."""
@@ -91,11 +91,15 @@ class Context:
             self.sensitivities[x],
             self._limits(x),
             self.settings.power_of_two,
-            may_change_sign=x in self.demands.sums,
+            may_change_sign=x in self.demands.sums or self._is_summed_output(x),
         )
         if need.per_channel and not self.settings.power_of_two:
             return self._for_narrow_weights(x, to)
         return to
+
+    def _is_summed_output(self, x: Value) -> bool:
+        node = self.graph.producers.get(x)
+        return bool(node and is_add(node) and x in self.graph.outputs)
 
     def requirement(self, x: Value, need: Need) -> Requirement:
         wanted = self.outputs.of(x) if need.wide else Requirement()

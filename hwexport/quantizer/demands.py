@@ -2,11 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from hwexport.ir.channels import keeps_channels
-from hwexport.ir.graph import Graph, Node, Value
+from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.model import Model
 from hwexport.ir.movement import Concat, Movement, Take
 from hwexport.ir.pointwise import Constant, Select
@@ -66,28 +68,31 @@ def is_rounded(graph: Graph, x: Value) -> bool:
     return False
 
 
-def _masked(graph: Graph) -> set[Value]:
+def mask_entries(array: Array) -> Array:
+    """Where an array holds a mask: huge negative values, with a wide gap up to all others."""
+    least = array.min(where=np.isfinite(array), initial=0)
+    masked = array <= least / 4
+    has_gap = least <= -10 * _MASK and np.all(masked | (np.abs(array) < -least / 64))
+    return np.asarray(masked & has_gap & ~masked.all())
+
+
+def _masked(graph: Graph, samples: Sequence[Array]) -> set[Value]:
     """The tensors that may hold a mask's huge constant beside their own values."""
-    found: set[Value] = set()
+    found = {x for x, array in zip(graph.inputs, samples) if mask_entries(array[:256]).any()}
     for node in graph.nodes:
         op = node.op
-        own = (
-            [op.data]
-            if isinstance(op, Constant)
-            else op.arrays.values()
-            if isinstance(op, Affine)
-            else []
-        )
+        own = [op.data] if isinstance(op, Constant) else []
+        own += op.arrays.values() if isinstance(op, Affine) else []
         passes = isinstance(op, Movement | Select | Affine | Clip | Pool) or is_add(node)
-        if any(array.min() <= -_MASK or array.max() >= _MASK for array in own) or (
-            passes and found.intersection(node.inputs)
-        ):
+        passes |= isinstance(op, Softmax) and op.log
+        huge = any(array.min() <= -_MASK or array.max() >= _MASK for array in own)
+        if huge or (passes and found.intersection(node.inputs)):
             found.add(node.output)
     return found
 
 
 class Demands:
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: Settings, samples: Sequence[Array]) -> None:
         self.graph = graph = model.graph
         self.settings = settings
         self.depth: dict[Value, int] = defaultdict(int)
@@ -97,7 +102,7 @@ class Demands:
         """The ONNX names by which a rule can reach a tensor: those of its whole layer."""
         self.summed: set[Value] = set()
         """Tensors that go into an addition as they are, with no rounding on the way."""
-        self.masked = _masked(graph)
+        self.masked = _masked(graph, samples)
         self.softmax_step = 2.0 ** -max(3 + settings.bits // 2, 6)
         self.sums = self._name_layers()
         """A layer's results before any clamp. They can have either sign, whatever was seen."""

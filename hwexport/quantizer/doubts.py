@@ -12,7 +12,6 @@ from hwexport.quantizer.accounting import (
     decibels,
     layer_errors,
     layers_of,
-    worst_channel,
 )
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.expectation import least_db, narrowest_width, stepwise_outputs
@@ -88,7 +87,7 @@ def _advice(
     elif narrowest_width(context) < WIDE:
         cure = "Try more --bits, or --min-sqnr."
     else:
-        cure = "More bits do not help. Cut the model before it with --outputs."
+        cure = "Give its input a wider format in a config, or cut the model there with --outputs."
     return f"Most of the error arises at {layer.name!r}. {cure}"
 
 
@@ -107,9 +106,7 @@ def about_outputs(
     for index, (port, error) in enumerate(zip(real.outputs, errors)):
         least = -np.inf if real.graph.outputs[index] in stepwise else least_db(bits)
         level = decibels(error.signal.sum(), error.noise.sum())
-        channel = worst_channel(
-            np.maximum(context.outputs.powers[index], error.signal), error.noise
-        )
+        channel = error.worst_channel(context.outputs.powers[index])
         if level < max(least, _RUINED_DB):
             what, focus = f"Output {port.name!r}", np.ones(port.shape)
         elif channel.db < max(least, _RUINED_CHANNEL_DB):

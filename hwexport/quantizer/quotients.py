@@ -20,7 +20,7 @@ from hwexport.quantizer.rescale import combine, rescale
 from hwexport.quantizer.tables import MANTISSA, USUAL, Curve, Tolerance, split_octaves, tabulate
 
 _WORD = 61
-_MAX_NORMALIZED_BITS = 18
+_MAX_NORMALIZED_BITS, _MAX_WIDENED_BITS = 18, 25
 _COARSEST_LOGIT = 1 / 16
 
 
@@ -123,14 +123,14 @@ def lower_normalize(context: Context, node: Node) -> Linear:
     op, builder, y = node.op, context.builder, node.output
     assert isinstance(op, Normalize)
     x, count = context.operand(node), y.shape[op.axis]
-    if x.value.bounds.bits > _MAX_NORMALIZED_BITS:  # a wide integer seldom uses its whole range
-        source = node.inputs[0]
-        to = context.forced_format(source) or context.calibrated(
-            source, context.demands.of(node, source), _MAX_NORMALIZED_BITS
-        )
+    source = node.inputs[0]
+    most = _MAX_WIDENED_BITS if source in context.steps else _MAX_NORMALIZED_BITS
+    if x.value.bounds.bits > most:  # a wide integer seldom uses its whole range
+        need = context.demands.of(node, source)
+        to = context.forced_format(source) or context.calibrated(source, need, most)
         x = context.in_format(x.linear(), to)
     if op.center:  # with more bits, so that the mean's rounding does not show
-        extra = _MAX_NORMALIZED_BITS + 2 - x.value.bounds.bits if x.exact else 2
+        extra = most + 2 - x.value.bounds.bits if x.exact else 2
         total = builder.add(Reduce("sum", op.axis), x.value)
         shift = x.value.bounds.bits + count.bit_length() + 2
         mean = combine(

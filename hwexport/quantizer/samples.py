@@ -16,9 +16,12 @@ _WILD = 20
 _NOISE_ELEMENTS = 1 << 21
 _SKETCH = 256
 """Samples are compared by a random projection on this many numbers."""
-_COMPARED = 4096
-"""Repeats are sought of so many samples, which include all that are held out or fitted to."""
-_NEAR = 1 / 3
+_COMPARED = 2304
+"""Repeats are sought among so many samples, as many as are held out or fitted to."""
+_NEAR, _VERY_NEAR = 1 / 3, 1 / 12
+"""A group's width over its distance from other samples: for a small group, and for a larger one."""
+_SMALL_GROUP = 12
+_FEWEST_GROUPS = 4
 
 
 def noise(
@@ -75,31 +78,24 @@ def _sketches(samples: Sequence[Array]) -> Array:
             sums[:, : block.shape[1]] += (block - block.mean(0)) * (signs / spread)
         parts.append(sums)
     points = np.concatenate(parts, 1)
-    return np.asarray(points - np.median(points, 0))
-
-
-def _squared_distances(a: Array, b: Array) -> Array:
-    return np.asarray(np.square(a).sum(1)[:, None] + np.square(b).sum(1) - 2 * a @ b.T)
+    return np.asarray(points)
 
 
 def _is_repeat(points: Array) -> Array:
-    """Whether each point lies far nearer to an earlier one than independent samples would.
+    """Whether each point repeats an earlier one, exactly or nearly.
 
-    Quiet samples lie near each other too, so a point's own size also limits what counts as near.
+    Near repeats are a few points that lie far closer to each other than to all the rest. They
+    count only if most points are in such groups. A class or a machine's state is a larger group.
     """
-    first = points[:_COMPARED]
-    shuffled = np.random.default_rng(0).permuted(first, axis=0)
-    apart = _squared_distances(shuffled[:_MAX_HELD_OUT], shuffled)
-    np.fill_diagonal(apart, np.inf)
-    usual = np.median(apart.min(1))
-    repeats = []
-    for start in range(0, len(points), 1024):
-        block = points[start : start + 1024]
-        earlier = np.arange(len(first)) < np.arange(start, start + len(block))[:, None]
-        nearest = _squared_distances(block, first).min(1, where=earlier, initial=np.inf)
-        sizes = np.square(block).sum(1)
-        repeats.append(nearest <= _NEAR**2 * np.clip(usual, 0, sizes) + 1e-14 * sizes)
-    return np.concatenate(repeats)
+    sizes = np.square(points).sum(1)
+    distances = np.maximum(sizes[:, None] + sizes - 2 * points @ points.T, 0)
+    ordered = np.sort(distances, 1)[:, : max(len(points) // _FEWEST_GROUPS, _SMALL_GROUP) + 1]
+    # Column k tells whether a gap parts a point's k + 1 nearest neighbours from the others.
+    limits = np.where(np.arange(ordered.shape[1] - 2) < _SMALL_GROUP - 1, _NEAR, _VERY_NEAR)
+    gaps = ordered[:, 1:-1] < limits**2 * ordered[:, 2:]
+    radii = ordered[:, 1:-1].max(1, where=gaps, initial=0) * (gaps.any(1).mean() > 0.5)
+    near = distances <= (radii + 1e-12 * (sizes + sizes.mean()))[:, None]
+    return np.asarray(np.tril(near, -1).any(1))
 
 
 def split(samples: Sequence[Array]) -> tuple[Array, Array]:
@@ -109,7 +105,8 @@ def split(samples: Sequence[Array]) -> tuple[Array, Array]:
     """
     order = np.random.default_rng(0).permutation(len(samples[0]))
     if len(order) >= FEW:
-        order = order[~_is_repeat(_sketches(samples)[order])]
+        compared = order[:_COMPARED]
+        order = np.delete(order, np.flatnonzero(_is_repeat(_sketches(samples)[compared])))
     held = min(len(order) // 8, _MAX_HELD_OUT) if len(order) >= FEW else 0
     return order[held:], order[:held]
 

@@ -104,3 +104,44 @@ def test_a_float_mask_needs_no_calibration(tmp_path):
     scores = g.op("Add", g.dense(g.input(8), 8, 6), g.op("Mul", g.op("Sub", 1, mask), -3e38))
     expected, found, _ = results(g.save(g.op("Softmax", scores), tmp_path), g.draw(64), bits=16)
     assert sqnr(expected, found) > 60
+
+
+@pytest.mark.parametrize("kind", ["classes", "states", "phases"])
+def test_independent_samples_with_correlated_features_are_all_kept(kind, tmp_path):
+    g = Net()
+    noise = g.rng.normal(0, 0.1, (400, 32))
+    centres = {
+        "classes": g.rng.normal(0, 1, (10, 32))[g.rng.randint(0, 10, 400)],
+        "states": 30.0 * (g.rng.rand(400, 1) < 0.2),
+        "phases": np.sin(np.arange(32) / 3 + g.rng.uniform(0, 6.3, (400, 1))),
+    }
+    path = g.save(g.dense(normal(g, 32), 32, 4), tmp_path)
+    accuracy = hwexport.inspect(path, calib=centres[kind] + noise)["accuracy"]
+    assert (accuracy["calibration_samples"], accuracy["held_out_samples"]) == (350, 50)
+
+
+@pytest.mark.parametrize("last", ["Identity", "LogSoftmax"])
+def test_a_mask_input_costs_an_output_nothing_and_is_not_counted_as_signal(last, tmp_path):
+    g = Net()
+
+    def masks(count):
+        return -1e9 * (np.arange(6) >= g.rng.randint(2, 7, (count, 1)))
+
+    logits = g.op("Add", g.dense(normal(g, 8), 8, 6), g.input(6, name="m", sampler=masks))
+    path = g.save(g.op(last, logits), tmp_path)
+    expected, found, report = results(path, g.draw(256), calib=g.draw(128), bits=16)
+    level = sqnr(expected[expected > -1e8], found[expected > -1e8])
+    assert level > 60
+    assert found[expected < -1e8].max() < -1e8
+    assert abs(report["accuracy"]["outputs"][0]["sqnr_db"] - level) < 6
+
+
+def test_a_normalization_serves_quiet_samples_too(tmp_path):
+    g = Net()
+
+    def sounds(count):
+        return g.rng.normal(0, 1, (count, 16)) * 10 ** g.rng.uniform(-4, 0, (count, 1))
+
+    path = g.save(g.op("LpNormalization", g.input(16, sampler=sounds)), tmp_path)
+    expected, found, _ = results(path, g.draw(256), calib=g.draw(128), bits=16)
+    assert worst_channel(expected, found) > 40
