@@ -15,11 +15,11 @@ from hwexport.frontend.gradient import with_gradients
 from hwexport.frontend.lengths import check_static_lengths
 from hwexport.frontend.reader import read_onnx
 from hwexport.frontend.source import Source
+from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array
 from hwexport.ir.interpreter import evaluate
 from hwexport.ir.model import Model
 from hwexport.ir.real import Rounding
-from hwexport.ir.sums import run_cost
 from hwexport.options import EVERY_INPUT, LayerOptions, Options, flag
 from hwexport.passes import BEFORE_GRADIENTS, PASSES
 from hwexport.passes.masks import flag_inputs

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from hwexport import folder, guides
 from hwexport.ir import hwx
+from hwexport.ir.cost import macs
 from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
-from hwexport.ir.sums import macs
 from hwexport.manifest import MANIFEST, Manifest, PortEntry, digest
 from hwexport.options import Options
 from hwexport.report.page import render

@@ -5,19 +5,11 @@ from dataclasses import asdict
 from typing import Any
 
 from hwexport.exporting import port_entry
+from hwexport.ir.cost import bit_operations, macs, weight_width
 from hwexport.ir.graph import Node
 from hwexport.ir.model import Model
 from hwexport.ir.movement import Reshape
-from hwexport.ir.pointwise import Lookup
-from hwexport.ir.scan import Result, Scan, every_node
-from hwexport.ir.sums import Conv, bit_operations, macs, weight_width
-
-
-def _weights(node: Node) -> int:
-    op = node.op
-    return (
-        op.weights.size if isinstance(op, Conv) else op.rows.size if isinstance(op, Lookup) else 0
-    )
+from hwexport.ir.scan import Scan
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -33,7 +25,7 @@ def describe(model: Model) -> dict[str, Any]:
         "inputs": inputs,
         "outputs": outputs,
         "macs": sum(map(macs, graph.nodes)),
-        "weights": sum(map(_weights, every_node(graph))),
+        "weights": sum(node.op.weight_count for node in graph.nodes),
         "bit_operations": bit_operations(graph),
         "layers": list(account.pop("layers")),
         "accuracy": {**account, "outputs": list(account["outputs"])},
@@ -61,5 +53,5 @@ def _entries(nodes: Sequence[Node], steps: int | None = None) -> list[dict[str, 
             "macs": macs(node) * (steps or 1),
         }
         for node in nodes
-        if not isinstance(node.op, Reshape | Result)
+        if not isinstance(node.op, Reshape)
     ]

@@ -11,7 +11,7 @@ from hwexport.frontend.operators.windows import transposed_convolution
 from hwexport.frontend.tensor import Tensor, Unsupported, concat
 from hwexport.ir.graph import Array, Op
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose, resized
-from hwexport.ir.pointwise import Select
+from hwexport.ir.pointwise import Constant, Lookup, Select
 from hwexport.ir.real import (
     Affine,
     ArgMax,
@@ -23,6 +23,8 @@ from hwexport.ir.real import (
     Round,
     Softmax,
 )
+from hwexport.ir.rules import Rules
+from hwexport.ir.scan import Scan
 from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.window import Slide
 
@@ -168,22 +170,36 @@ def _matmul(op: MatMul, p: Pass) -> Gradients:
     return product(p.g, b), second.move_axis(-1, -2) if op.transposed else second
 
 
-RULES: dict[type[Op], Rule] = {
-    Affine: lambda op, p: [p.g * op.scale],
-    Arithmetic: _arithmetic,
-    Clip: _clip,
-    Concat: _concat,
-    Conv: _conv,
-    ExactConv: _conv,
-    Function: _function,
-    MatMul: _matmul,
-    Normalize: _normalize,
-    Pool: _pool,
-    Reduce: _reduce,
-    Reshape: lambda op, p: [p.g.reshape(p.x.shape)],
-    Round: _round,
-    Select: lambda op, p: [None, p.where(p.x), p.where(1 - p.x)],
-    Softmax: _softmax,
-    Take: lambda op, p: [scatter(p.g, op.axis, op.indices, p.x.shape[op.axis])],
-    Transpose: lambda op, p: [p.g.transpose(np.argsort(op.axes))],
-}
+def _refusing(what: str) -> Rule:
+    def rule(op: Op, p: Pass) -> Gradients:
+        raise Unsupported(f"{what} has no gradient")
+
+    return rule
+
+
+RULES = Rules[Rule](
+    "Differentiation",
+    {
+        ArgMax: _refusing("an argmax"),
+        Constant: lambda op, p: [],
+        Lookup: _refusing("a lookup"),
+        Scan: _refusing("a recurrent layer or loop"),
+        Affine: lambda op, p: [p.g * op.scale],
+        Arithmetic: _arithmetic,
+        Clip: _clip,
+        Concat: _concat,
+        Conv: _conv,
+        ExactConv: _conv,
+        Function: _function,
+        MatMul: _matmul,
+        Normalize: _normalize,
+        Pool: _pool,
+        Reduce: _reduce,
+        Reshape: lambda op, p: [p.g.reshape(p.x.shape)],
+        Round: _round,
+        Select: lambda op, p: [None, p.where(p.x), p.where(1 - p.x)],
+        Softmax: _softmax,
+        Take: lambda op, p: [scatter(p.g, op.axis, op.indices, p.x.shape[op.axis])],
+        Transpose: lambda op, p: [p.g.transpose(np.argsort(op.axes))],
+    },
+)

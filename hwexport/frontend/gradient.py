@@ -7,14 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.errors import InputError
-from hwexport.frontend.adjoints import RULES, Gradients, Pass, Rule
+from hwexport.frontend.adjoints import RULES, Gradients, Pass
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Builder, Graph, Node, Op, Value, between
 from hwexport.ir.model import Model, Port
 from hwexport.ir.pointwise import constant_of
 from hwexport.ir.real import ArgMax, Map, Round
-from hwexport.ir.scan import Result
 
 
 def _tensor(builder: Builder, x: Value) -> Tensor:
@@ -28,6 +27,7 @@ def _continued(graph: Graph) -> Builder:
     return builder
 
 
+@RULES.rule(Map)
 def _map(op: Map, p: Pass) -> Gradients:
     """The derivative of a function of one number is another, and so one table."""
     builder, (x,) = _continued(op.body), op.body.inputs
@@ -35,9 +35,6 @@ def _map(op: Map, p: Pass) -> Gradients:
     if slope is None or slope.is_constant:
         return [slope and p.g * slope.array]
     return [p.g * p.x.apply(Map(builder.finish([x], [slope.value])))]
-
-
-_RULES: dict[type[Op], Rule] = {**RULES, Map: _map}
 
 
 @contextmanager
@@ -64,7 +61,7 @@ def _following(graph: Graph, inputs: Sequence[Value]) -> set[Value]:
     found = set(inputs)
     for node in graph.nodes:
         if found.intersection(node.inputs) and not _is_stepwise(node.op):
-            found.add(node.output)
+            found.update(node.outputs)
     return found
 
 
@@ -83,16 +80,15 @@ def _gradients(
     """Those of the sum of `y`, for each value between the inputs and `y` that has a say in it."""
     varying = _following(graph, inputs)
     found = {y: Tensor(builder, np.ones(y.shape), np.dtype(float))}
-    for node in (n for n in reversed(graph.nodes) if n.output in found and n.output in varying):
+    for node in reversed(graph.nodes):
+        reached = [result for result in node.outputs if result in found and result in varying]
+        if not reached:
+            continue
         builder.origin = tuple(f"grad/{name}" for name in node.origin)
         operands = [_tensor(builder, x) for x in node.inputs]
         with _blaming(node):
-            if (rule := _RULES.get(type(node.op))) is None:
-                kind = "recurrent layer or loop" if isinstance(node.op, Result) else node.op.name
-                raise Unsupported(f"a {kind} has no gradient")
-            shares = rule(
-                node.op, Pass(operands, _tensor(builder, node.output), found[node.output])
-            )
+            step = Pass(operands, _tensor(builder, reached[0]), found[reached[0]])
+            shares = RULES[node.op](node.op, step)
             for x, share in zip(node.inputs, shares):
                 if share and x in varying:
                     spread = [axis for axis, n in enumerate(x.shape) if n == 1]

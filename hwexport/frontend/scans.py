@@ -8,7 +8,7 @@ import numpy as np
 
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.scan import Scan, add_scan
+from hwexport.ir.scan import Scan
 
 
 def _on_integers(x: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def scan(
         x.reshape((steps,) * (index >= count) + inputs[index].shape).value
         for index, x in enumerate(given)
     ]
-    results = add_scan(outer, Scan(inner.finish(inputs, outputs), steps, count), values)
+    results = outer.add_all(Scan(inner.finish(inputs, outputs), steps, count), *values)
     return [
         Tensor(outer, result, y.dtype).reshape((steps,) * (index >= count) + y.shape)
         for index, (result, y) in enumerate(zip(results, found))

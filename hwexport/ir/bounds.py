@@ -73,11 +73,19 @@ class Bounds:
 
     @property
     def magnitude(self) -> NDArray[np.float64]:
-        return np.asarray(np.maximum(-self.lo, self.hi), np.float64)
+        return np.asarray(np.maximum(self.lo * -1.0, self.hi))
+
+    def times(self, other: Bounds) -> Bounds:
+        """The range of a product. The caller checks first that it cannot overflow."""
+        factors = (other.lo,) if other.lo is other.hi else (other.lo, other.hi)
+        return Bounds.around(*(x * y for x in (self.lo, self.hi) for y in factors))
 
     @property
     def overall(self) -> Bounds:
         return Bounds.of(self.min, self.max)
+
+    def holds(self, other: Bounds) -> bool:
+        return bool(np.all((self.lo <= other.lo) & (other.hi <= self.hi)))
 
     def per_channel(self, shape: tuple[int, ...]) -> Bounds:
         """One interval for each position on the last axis of `shape`."""

@@ -1,19 +1,21 @@
-"""The structure that the real and the integer graph share."""
+"""Values, operators, nodes and graphs. The float graph and the integer graph share them."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hwexport.ir.bounds import Bounds, IRError
+from hwexport.ir.parameters import Parameter
+from hwexport.ir.traits import Trait
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -53,10 +55,15 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Op(ABC):
-    """An operator with its constants. A field that holds a `Graph` is a nested body."""
+    """An operator with its attributes. An attribute that holds a `Graph` is a nested body."""
 
-    real: ClassVar[bool] = True
-    integer: ClassVar[bool] = True
+    traits: ClassVar[frozenset[Trait]]
+    in_float_graph: ClassVar[bool] = True
+    in_integer_graph: ClassVar[bool] = True
+    replaceable: ClassVar[tuple[str, ...]] = ()
+    """The attributes that can be parameters."""
+
+    parameters: tuple[Parameter, ...] = field(default=(), kw_only=True)
 
     @property
     def name(self) -> str:
@@ -64,7 +71,27 @@ class Op(ABC):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {x.name: getattr(self, x.name) for x in fields(self) if x.name != "parameters"}
+
+    def has(self, *traits: Trait) -> bool:
+        """Whether it has any of these traits."""
+        return not self.traits.isdisjoint(traits)
+
+    def declared_range(self, attribute: str) -> Bounds | None:
+        """The range of an attribute that is a parameter."""
+        return next((x.bounds for x in self.parameters if x.attribute == attribute), None)
+
+    def range_of(self, attribute: str, array: Array) -> Bounds:
+        """The range that proofs assume for an array. That of a constant is a point."""
+        return self.declared_range(attribute) or Bounds.of(array, array)
+
+    @property
+    def weight_count(self) -> int:
+        return 0
+
+    def macs(self, node: Node) -> int:
+        """The products that it adds up for one sample."""
+        return 0
 
     @abstractmethod
     def infer(self, *shapes: Shape) -> Shape:
@@ -74,18 +101,59 @@ class Op(ABC):
     def evaluate(self, *arrays: Array) -> Array:
         """The operator's meaning. Every array has an extra first axis of samples."""
 
+    @abstractmethod
+    def batched(self, count: int) -> Op:
+        """The same operator for operands and results that have a new first axis of this length."""
+
     def prove(self, *operands: Value) -> Bounds:
         """The interval that the result can reach, in the integer graph."""
-        raise IRError(f"{self.name} has no integer meaning")
+        if not self.has(Trait.MONOTONE):
+            raise IRError(f"{self.name} has no integer meaning")
+        lows = (x.bounds.lo for x in operands)
+        highs = (x.bounds.hi for x in operands)
+        return Bounds.of(self.evaluate(*lows), self.evaluate(*highs))
+
+    def infer_all(self, *shapes: Shape) -> tuple[Shape, ...]:
+        return (self.infer(*shapes),)
+
+    def evaluate_all(self, *arrays: Array) -> tuple[Array, ...]:
+        return (self.evaluate(*arrays),)
+
+    def prove_all(self, *operands: Value) -> tuple[Bounds, ...]:
+        return (self.prove(*operands),)
+
+
+class MultiResultOp(Op):
+    """An operator with any number of results. It defines the three `_all` methods."""
+
+    def _not_single(self) -> NoReturn:
+        raise TypeError(f"{self.name} has several results")
+
+    def infer(self, *shapes: Shape) -> Shape:
+        self._not_single()
+
+    def evaluate(self, *arrays: Array) -> Array:
+        self._not_single()
+
+
+def stacked(shape: Shape, count: int) -> Shape:
+    """The shape with a new first axis. A scalar gains a channel axis too."""
+    return (count, *(shape or (1,)))
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
     op: Op
     inputs: tuple[Value, ...]
-    output: Value
+    outputs: tuple[Value, ...]
     origin: tuple[str, ...]
     """The ONNX nodes that this one came from, the principal one first."""
+
+    @cached_property
+    def output(self) -> Value:
+        """The result of an operator that always has one."""
+        assert not isinstance(self.op, MultiResultOp), f"{self.op.name} has several results"
+        return self.outputs[0]
 
     @property
     def label(self) -> str:
@@ -102,11 +170,11 @@ class Graph:
 
     @cached_property
     def producers(self) -> dict[Value, Node]:
-        return {node.output: node for node in self.nodes}
+        return {y: node for node in self.nodes for y in node.outputs}
 
     @cached_property
     def values(self) -> tuple[Value, ...]:
-        """The inputs, and then each node's result."""
+        """The inputs, and then the results of each node."""
         return *self.inputs, *self.producers
 
     @cached_property
@@ -118,8 +186,19 @@ class Graph:
                 found[value].append(node)
         return found
 
+    def all_nodes(self) -> Iterator[Node]:
+        """Each node, and after a loop the nodes of its body."""
+        for node in self.nodes:
+            yield node
+            if node.op.has(Trait.LOOP):
+                yield from node.op.attributes["body"].all_nodes()
+
     def uses(self, value: Value) -> int:
         return len(self.consumers[value]) + self.outputs.count(value)
+
+    def used_outputs(self, node: Node) -> list[tuple[int, Value]]:
+        """The results of a node that something reads, each with its number."""
+        return [(index, y) for index, y in enumerate(node.outputs) if self.uses(y)]
 
     def sole_consumer(self, value: Value) -> Node | None:
         """The node that reads `value`, if nothing else does."""
@@ -137,16 +216,31 @@ def between(
             needed.add(x)
             pending += () if x in known else producers[x].inputs
     inputs = [x for x in known if x in needed] or [next(iter(known))]  # it counts the samples
-    nodes = (node for x, node in producers.items() if x in needed and x not in known)
-    return Graph(tuple(inputs), tuple(nodes), tuple(outputs))
+    nodes = dict.fromkeys(node for x, node in producers.items() if x in needed and x not in known)
+
+    def without_known(node: Node) -> Node:
+        """A known result must not be defined again, so an unused value takes its place."""
+        if not any(y in known for y in node.outputs):
+            return node
+        return replace(node, outputs=tuple(replace(y) if y in known else y for y in node.outputs))
+
+    return Graph(tuple(inputs), tuple(map(without_known, nodes)), tuple(outputs))
 
 
-def result_of(op: Op, operands: Sequence[Value], integer: bool) -> Value:
-    """A fresh value with the shape and the bounds that `op` gives."""
-    if not (op.integer if integer else op.real):
-        raise IRError(f"{op.name} does not belong in {'an integer' if integer else 'a real'} graph")
-    shape = checked_shape(op.infer(*(value.shape for value in operands)))
-    return Value(shape, op.prove(*operands).per_channel(shape) if integer else None)
+def results_of(op: Op, operands: Sequence[Value], integer: bool) -> tuple[Value, ...]:
+    """Fresh values with the shapes and the bounds that `op` gives."""
+    if not (op.in_integer_graph if integer else op.in_float_graph):
+        kind = "an integer" if integer else "a float"
+        raise IRError(f"{op.name} does not belong in {kind} graph")
+    for parameter in op.parameters:
+        if parameter.attribute not in op.replaceable:
+            raise IRError(f"the attribute {parameter.attribute!r} cannot be a parameter")
+        parameter.check(getattr(op, parameter.attribute))
+    shapes = [checked_shape(shape) for shape in op.infer_all(*(x.shape for x in operands))]
+    if not integer:
+        return tuple(map(Value, shapes))
+    proved = op.prove_all(*operands)
+    return tuple(Value(shape, bounds.per_channel(shape)) for shape, bounds in zip(shapes, proved))
 
 
 def checked_shape(shape: Iterable[int]) -> Shape:
@@ -177,35 +271,60 @@ class Builder:
         self.producers: dict[Value, Node] = {}
 
     def add(self, op: Op, *inputs: Value, origin: tuple[str, ...] | None = None) -> Value:
-        output = result_of(op, inputs, self.integer)
-        names = self.origin if origin is None else origin
-        self.producers[output] = Node(op, inputs, output, tuple(dict.fromkeys(names)))
+        (output,) = self.add_all(op, *inputs, origin=origin)
         return output
+
+    def add_all(
+        self, op: Op, *inputs: Value, origin: tuple[str, ...] | None = None
+    ) -> tuple[Value, ...]:
+        outputs = results_of(op, inputs, self.integer)
+        names = self.origin if origin is None else origin
+        self.put(Node(op, inputs, outputs, tuple(dict.fromkeys(names))))
+        return outputs
+
+    def put(self, node: Node) -> None:
+        """Add a node whose results exist already."""
+        for y in node.outputs:
+            self.producers[y] = node
 
     def finish(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> Graph:
         """The graph of the nodes that the outputs need."""
         results = tuple(outputs)
         needed = set(results)
-        for node in reversed(self.producers.values()):
-            if node.output in needed:
+        for y, node in reversed(self.producers.items()):
+            if y in needed:
                 needed.update(node.inputs)
-        nodes = tuple(node for node in self.producers.values() if node.output in needed)
-        return Graph(tuple(inputs), nodes, results)
+        nodes = dict.fromkeys(node for y, node in self.producers.items() if y in needed)
+        return Graph(tuple(inputs), tuple(nodes), results)
 
 
-Rule = Callable[[Builder, Node, tuple[Value, ...]], Value | None]
+RewriteRule = Callable[[Builder, Node, tuple[Value, ...]], Value | None]
+MultiResultRule = Callable[[Builder, Node, tuple[Value, ...]], Mapping[int, Value] | None]
 
 
-def rewrite(graph: Graph, rule: Rule, new: dict[Value, Value] | None = None) -> Graph:
-    """Rebuild a real graph, letting `rule` replace each node.
+def rewrite(
+    graph: Graph,
+    rule: RewriteRule | None = None,
+    new: dict[Value, Value] | None = None,
+    multi_result_rule: MultiResultRule | None = None,
+) -> Graph:
+    """Rebuild a float graph, letting a rule replace each node.
 
-    The rule gets the old node and its new operands, and returns None to keep the node. A rule
-    that looks further back passes `new`, which is filled with what each old value has become.
+    A rule gets the old node and its new operands, and returns None to keep the node. The rule for
+    nodes with several results returns the used ones by number. A rule that looks further back
+    passes `new`, which is filled with what each old value has become.
     """
-    builder, new = Builder(), {} if new is None else new
+    builder = Builder()
+    new = {} if new is None else new
     new |= {value: value for value in graph.inputs}
     for node in graph.nodes:
         builder.origin = node.origin
         operands = tuple(new[value] for value in node.inputs)
-        new[node.output] = rule(builder, node, operands) or builder.add(node.op, *operands)
+        if isinstance(node.op, MultiResultOp):
+            results = multi_result_rule(builder, node, operands) if multi_result_rule else None
+            results = results or dict(enumerate(builder.add_all(node.op, *operands)))
+            new |= {node.outputs[index]: y for index, y in results.items()}
+        else:
+            result = rule(builder, node, operands) if rule else None
+            new[node.output] = result or builder.add(node.op, *operands)
     return builder.finish(graph.inputs, (new[value] for value in graph.outputs))

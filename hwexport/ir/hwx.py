@@ -1,8 +1,10 @@
 """The `.hwx` file: a ZIP of `model.json` and `.npy` arrays. See docs/formats.md."""
 
 import io
+import itertools
 import json
 import zipfile
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache
 from operator import index
@@ -14,12 +16,13 @@ from pydantic import TypeAdapter
 
 from hwexport.ir.account import Account
 from hwexport.ir.bounds import Bounds, IRError
-from hwexport.ir.graph import Array, Builder, Graph, Op, Value, checked_shape
-from hwexport.ir.model import Model, Port
+from hwexport.ir.graph import Array, Builder, Graph, MultiResultOp, Node, Op, Value, checked_shape
+from hwexport.ir.model import Model, Port, State
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.npy import DAMAGE, read_member
+from hwexport.ir.parameters import Parameter
 from hwexport.ir.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
-from hwexport.ir.scan import Result, Scan
+from hwexport.ir.scan import Scan
 from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.verifier import verify
 from hwexport.ir.window import Slide
@@ -39,7 +42,6 @@ PRIMITIVES: dict[str, type[Op]] = {
     "reduce": Reduce,
     "rescale": Rescale,
     "reshape": Reshape,
-    "result": Result,
     "scan": Scan,
     "select": Select,
     "table": Table,
@@ -48,6 +50,7 @@ PRIMITIVES: dict[str, type[Op]] = {
 }
 
 _MAX_BYTES = 1 << 32
+_PARAMETERS = TypeAdapter(tuple[Parameter, ...])
 _hints = cache(get_type_hints)
 
 
@@ -63,6 +66,8 @@ def dumps(model: Model) -> bytes:
         "account": asdict(model.account),
         "graph": _encode_graph(model.graph, members),
     }
+    if model.states:
+        document["states"] = [asdict(state) for state in model.states]
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in {"model.json": json.dumps(document).encode(), **members}.items():
@@ -92,6 +97,7 @@ def load(path: Path) -> Model:
                 tuple(map(_decode_port, document["outputs"])),
                 tuple(map(str, document["warnings"])),
                 TypeAdapter(Account).validate_python(document["account"]),
+                TypeAdapter(tuple[State, ...]).validate_python(document.get("states", ())),
             )
         verify(model, integer=True)
     except IRError:
@@ -101,22 +107,42 @@ def load(path: Path) -> Model:
     return model
 
 
+def _result_attributes(values: Sequence[Value]) -> list[dict[str, Any]]:
+    """In the file, a node has one value. A scan's holds all its results end to end.
+
+    A `result` entry with these attributes picks one of them.
+    """
+    starts = itertools.accumulate((y.size for y in values), initial=0)
+    return [{"start": start, "shape": list(y.shape)} for start, y in zip(starts, values)]
+
+
 def _encode_graph(graph: Graph, members: dict[str, bytes]) -> dict[str, Any]:
-    number = {value: i for i, value in enumerate(graph.values)}
+    number = {x: place for place, x in enumerate(graph.inputs)}
+    entries: list[dict[str, Any]] = []
+
+    def add(op: str, inputs: list[int], attributes: dict[str, Any], node: Node) -> int:
+        entries.append(
+            {"op": op, "inputs": inputs, "attributes": attributes, "origin": node.origin}
+        )
+        return len(graph.inputs) + len(entries) - 1
+
+    for node in graph.nodes:
+        attributes = {key: _encode(item, members) for key, item in node.op.attributes.items()}
+        whole = add(node.op.name, [number[x] for x in node.inputs], attributes, node)
+        if node.op.parameters:
+            entries[-1]["parameters"] = list(map(asdict, node.op.parameters))
+        if isinstance(node.op, MultiResultOp):
+            picks = _result_attributes(node.outputs)
+            for place, y in graph.used_outputs(node):
+                number[y] = add("result", [whole], picks[place], node)
+        else:
+            number[node.output] = whole
     return {
         "inputs": [
-            {"shape": v.shape, "lo": v.bounds.min, "hi": v.bounds.max} for v in graph.inputs
+            {"shape": x.shape, "lo": x.bounds.min, "hi": x.bounds.max} for x in graph.inputs
         ],
-        "nodes": [
-            {
-                "op": node.op.name,
-                "inputs": [number[value] for value in node.inputs],
-                "attributes": {k: _encode(v, members) for k, v in node.op.attributes.items()},
-                "origin": node.origin,
-            }
-            for node in graph.nodes
-        ],
-        "outputs": [number[value] for value in graph.outputs],
+        "nodes": entries,
+        "outputs": [number[y] for y in graph.outputs],
     }
 
 
@@ -152,17 +178,34 @@ def _decode_graph(entry: dict[str, Any], archive: zipfile.ZipFile) -> Graph:
         if not -(1 << 31) <= index(item["lo"]) <= index(item["hi"]) < 1 << 32:
             raise IRError("an input's range is empty or wider than 32 bits")
         inputs.append(Value(shape, Bounds.of(item["lo"], item["hi"]).per_channel(shape)))
-    builder, values = Builder(integer=True), dict(enumerate(inputs))
-    for node in entry["nodes"]:
-        op = _decode_op(node["op"], node["attributes"], archive)
-        operands = (values[number] for number in node["inputs"])
-        values[len(values)] = builder.add(op, *operands, origin=tuple(map(str, node["origin"])))
+    builder = Builder(integer=True)
+    values = dict(enumerate(inputs))
+    several: dict[int, tuple[Value, ...]] = {}
+    for number, node in enumerate(entry["nodes"], len(inputs)):
+        if node["op"] == "result":
+            (source,) = node["inputs"]
+            picks = _result_attributes(several.get(source, ()))
+            if node["attributes"] not in picks:
+                raise IRError("a node reads a scan, and is not one of its results")
+            values[number] = several[source][picks.index(node["attributes"])]
+            continue
+        op = _decode_op(node, archive)
+        operands = (values[source] for source in node["inputs"])
+        results = builder.add_all(op, *operands, origin=tuple(map(str, node["origin"])))
+        if isinstance(op, MultiResultOp):
+            several[number] = results
+        else:
+            (values[number],) = results
     return builder.finish(inputs, (values[number] for number in entry["outputs"]))
 
 
-def _decode_op(name: str, attributes: dict[str, Any], archive: zipfile.ZipFile) -> Op:
-    hints = _hints(PRIMITIVES[name])
-    return PRIMITIVES[name](**{k: _decode(x, hints[k], archive) for k, x in attributes.items()})
+def _decode_op(node: dict[str, Any], archive: zipfile.ZipFile) -> Op:
+    kind = PRIMITIVES[node["op"]]
+    hints = _hints(kind)
+    attributes = {key: _decode(x, hints[key], archive) for key, x in node["attributes"].items()}
+    if "parameters" in node:
+        attributes["parameters"] = _PARAMETERS.validate_python(node["parameters"])
+    return kind(**attributes)
 
 
 def _decode(item: Any, hint: Any, archive: zipfile.ZipFile) -> Any:

@@ -21,7 +21,7 @@ def chunks(graph: Graph, count: int) -> Iterator[slice]:
     its weights for each chunk.
     """
     largest = max(value.size for value in graph.values)
-    weights = sum(np.size(getattr(node.op, "weights", ())) for node in graph.nodes)
+    weights = sum(node.op.weight_count for node in graph.nodes)
     step = max(1, min(max(weights // 2, _CHUNK_ELEMENTS), _MOST_CHUNK_ELEMENTS) // largest)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
@@ -48,6 +48,26 @@ def evaluate(model: Model, samples: Mapping[str, Array]) -> dict[str, Array]:
     return model.restore(run(model.graph, model.arrange(samples)))
 
 
+def initial_states(model: Model) -> list[Array]:
+    values = model.graph.inputs[len(model.inputs) :]
+    return [np.full((1, *x.shape), state.initial) for state, x in zip(model.states, values)]
+
+
+def run_in_order(
+    model: Model, inputs: Sequence[Array], states: Sequence[Array]
+) -> tuple[list[Array], list[Array]]:
+    """The outputs, and the states after the last sample. Each sample sees those before it."""
+    if not model.states:
+        return run(model.graph, inputs), []
+    count = len(model.outputs)
+    rows = []
+    for index in range(len(inputs[0])):
+        results = run(model.graph, [*(x[index : index + 1] for x in inputs), *states])
+        rows.append(results[:count])
+        states = results[count:]
+    return [np.concatenate(column) for column in zip(*rows)], list(states)
+
+
 def _run_chunk(
     graph: Graph, inputs: Sequence[Array], observe: Observer | None, precision: DTypeLike
 ) -> list[Array]:
@@ -63,7 +83,9 @@ def _run_chunk(
         define(value, array)
     with np.errstate(all="ignore"):  # infinities in the real graph are the quantizer's to judge
         for node in graph.nodes:
-            define(node.output, node.op.evaluate(*(live[value] for value in node.inputs)))
+            results = node.op.evaluate_all(*(live[value] for value in node.inputs))
+            for value, array in zip(node.outputs, results):
+                define(value, array)
             for value in set(node.inputs):
                 if graph.consumers[value][-1] is node and value not in graph.outputs:
                     del live[value]

@@ -91,6 +91,14 @@ class Port:
         return whole.astype(self.dtype)
 
 
+@dataclass(frozen=True)
+class State:
+    """A tensor that lasts from one sample to the next. All its codes start at `initial`."""
+
+    name: str
+    initial: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     graph: Graph
@@ -99,11 +107,15 @@ class Model:
     warnings: tuple[str, ...] = ()
     """What everyone who exports this model should know about how it was made."""
     account: Account = field(default_factory=Account)
+    states: tuple[State, ...] = ()
+    """After those of the ports, the graph has an input and an output for each state."""
 
     @property
     def format_version(self) -> int:
         """The oldest version of `.hwx` files and manifests that we write and that can hold it."""
-        return 3 if any(port.is_per_channel for port in (*self.inputs, *self.outputs)) else 2
+        per_channel = any(port.is_per_channel for port in (*self.inputs, *self.outputs))
+        parameters = any(node.op.parameters for node in self.graph.all_nodes())
+        return 3 if per_channel or parameters or self.states else 2
 
     def arrange(self, samples: Mapping[str, Array]) -> list[Array]:
         """The graph's inputs, from arrays keyed by ONNX name."""

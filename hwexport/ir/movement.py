@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hwexport.ir.bounds import Bounds, IRError
-from hwexport.ir.graph import Array, Builder, Op, Shape, Value
+from hwexport.ir.graph import Array, Builder, Op, Shape, Value, stacked
+from hwexport.ir.traits import Trait
 
 
 def check_axis(axis: int, shape: Shape) -> None:
@@ -20,7 +21,7 @@ def resized(shape: Shape, axis: int, length: int) -> Shape:
 
 
 class Movement(Op):
-    """Every element of the result is an element of an operand."""
+    traits = frozenset({Trait.MOVEMENT})
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,9 @@ class Reshape(Movement):
 
     def evaluate(self, *arrays: Array) -> Array:
         return arrays[0].reshape(-1, *self.shape)
+
+    def batched(self, count: int) -> Op:
+        return Reshape(stacked(self.shape, count))
 
     def prove(self, *operands: Value) -> Bounds:
         (x,) = operands
@@ -53,6 +57,9 @@ class Transpose(Movement):
 
     def evaluate(self, *arrays: Array) -> Array:
         return arrays[0].transpose(0, *(axis + 1 for axis in self.axes))
+
+    def batched(self, count: int) -> Op:
+        return Transpose((0, *(axis + 1 for axis in self.axes or (0,))))
 
     def prove(self, *operands: Value) -> Bounds:
         (x,) = operands
@@ -76,6 +83,9 @@ class Take(Movement):
     def evaluate(self, *arrays: Array) -> Array:
         return np.take(arrays[0], self.indices, self.axis + 1)
 
+    def batched(self, count: int) -> Op:
+        return replace(self, axis=self.axis + 1)
+
     def prove(self, *operands: Value) -> Bounds:
         (x,) = operands
         if self.axis < len(x.shape) - 1:
@@ -96,6 +106,9 @@ class Concat(Movement):
 
     def evaluate(self, *arrays: Array) -> Array:
         return np.concatenate(arrays, self.axis + 1)
+
+    def batched(self, count: int) -> Op:
+        return replace(self, axis=self.axis + 1)
 
     def prove(self, *operands: Value) -> Bounds:
         los, his = [x.bounds.lo for x in operands], [x.bounds.hi for x in operands]

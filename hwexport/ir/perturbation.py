@@ -55,8 +55,13 @@ class _Noise:
 
 @dataclass(frozen=True, eq=False)
 class _Noisy(RealOp):
+    traits = frozenset()
+
     op: Op
     noise: _Noise
+
+    def batched(self, count: int) -> Op:
+        return replace(self, op=self.op.batched(count))
 
     def infer(self, *shapes: Shape) -> Shape:
         return self.op.infer(*shapes)

@@ -4,13 +4,14 @@ Operands have the result's shape, or that shape with a last axis of one. Constan
 operator's fields may broadcast along any axis.
 """
 
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
 from hwexport.ir.bounds import Bounds, IRError, check_magnitude
-from hwexport.ir.graph import Array, Node, Op, Shape, Value, broadcast
+from hwexport.ir.graph import Array, Node, Op, Shape, Value, broadcast, stacked
+from hwexport.ir.traits import Trait
 
 MAX_SHIFT = 62
 
@@ -28,16 +29,20 @@ def _common_shape(operands: tuple[Shape, ...], *constants: Array) -> Shape:
 
 
 class Pointwise(Op):
-    """Each element of the result depends on the same position of the operands."""
+    traits = frozenset({Trait.POINTWISE})
+    in_float_graph = False
 
-    real: ClassVar[bool] = False
+    def batched(self, count: int) -> Op:
+        return self
 
 
 @dataclass(frozen=True, eq=False)
 class Constant(Pointwise):
     """`data`, broadcast to `shape`. The real graph uses it too."""
 
-    real: ClassVar[bool] = True
+    in_float_graph = True
+    replaceable = ("data",)
+
     data: Array
     shape: Shape
 
@@ -49,9 +54,12 @@ class Constant(Pointwise):
     def evaluate(self, *arrays: Array) -> Array:
         return np.broadcast_to(self.data, (1, *self.shape))
 
+    def batched(self, count: int) -> Op:
+        return replace(self, shape=stacked(self.shape, count))
+
     def prove(self, *operands: Value) -> Bounds:
         _require_integers(self.data)
-        return Bounds.of(self.data, self.data)
+        return self.range_of("data", self.data)
 
 
 def constant_of(node: Node | None) -> Array | None:
@@ -66,6 +74,8 @@ class Rescale(Pointwise):
     `floor` rounds down; half-up is `floor` with half a step in the bias. `even` rounds to the
     nearest, a tie to the even neighbour.
     """
+
+    replaceable = "multipliers", "bias"
 
     multipliers: tuple[Array, ...]
     bias: Array
@@ -99,13 +109,13 @@ class Rescale(Pointwise):
         _require_integers(*self._constants)
         if self.shift.min() < 0 or self.shift.max() > MAX_SHIFT or np.any(self.lo > self.hi):
             raise IRError("a rescale's shift or clamp is out of range")
-        pairs = [(x.bounds, m) for x, m in zip(operands, self.multipliers)]
-        slack = np.abs(self.bias * 1.0) + 2.0 ** (self.shift - 1)
-        check_magnitude(sum((x.magnitude * np.abs(m * 1.0) for x, m in pairs), slack))
-        terms = [Bounds.around(x.lo * m, x.hi * m) for x, m in pairs]
-        return Bounds.of(
-            sum((t.lo for t in terms), self.bias), sum((t.hi for t in terms), self.bias)
-        )
+        bias = self.range_of("bias", self.bias)
+        factors = (self.range_of("multipliers", m) for m in self.multipliers)
+        pairs = [(x.bounds, m) for x, m in zip(operands, factors)]
+        slack = bias.magnitude + 2.0 ** (self.shift - 1)
+        check_magnitude(sum((x.magnitude * m.magnitude for x, m in pairs), slack))
+        terms = [x.times(m) for x, m in pairs]
+        return Bounds.of(sum((t.lo for t in terms), bias.lo), sum((t.hi for t in terms), bias.hi))
 
     def unclamped(self, *operands: Value) -> Bounds:
         """The range of the quotient, before it is clamped."""
@@ -149,7 +159,7 @@ class Binary(Pointwise):
 class Select(Pointwise):
     """The second operand where the first is not zero, else the third. Both graphs use it."""
 
-    real: ClassVar[bool] = True
+    in_float_graph = True
 
     def infer(self, *shapes: Shape) -> Shape:
         condition, a, b = shapes
@@ -167,6 +177,8 @@ class Select(Pointwise):
 class BitLength(Pointwise):
     """The number of binary digits in the operand: 0 for zero and for a negative one."""
 
+    traits = frozenset({Trait.POINTWISE, Trait.MONOTONE})
+
     def infer(self, *shapes: Shape) -> Shape:
         (x,) = shapes
         return x
@@ -175,10 +187,6 @@ class BitLength(Pointwise):
         powers = 1 << np.arange(63, dtype=np.int64)
         return np.asarray(np.searchsorted(powers, arrays[0], side="right"), np.int64)
 
-    def prove(self, *operands: Value) -> Bounds:
-        x = operands[0].bounds
-        return Bounds.of(self.evaluate(x.lo), self.evaluate(x.hi))
-
 
 @dataclass(frozen=True, eq=False)
 class Table(Pointwise):
@@ -186,6 +194,8 @@ class Table(Pointwise):
 
     Between entries the result is interpolated, rounding half up. Outside them it is the nearest.
     """
+
+    replaceable = ("entries",)
 
     entries: Array
     start: int = 0
@@ -216,17 +226,24 @@ class Table(Pointwise):
 
     def prove(self, *operands: Value) -> Bounds:
         _require_integers(self.entries)
-        check_magnitude(np.abs(self.entries * 1.0).max() * 2.0 ** (self.shift + 1))
+        entries = self.range_of("entries", self.entries).overall
+        check_magnitude(entries.magnitude * 2.0 ** (self.shift + 1))
         check_magnitude(float(abs(self.start) + abs(self.end)))
-        return Bounds.of(self.entries.min(), self.entries.max())
+        return entries
 
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Pointwise):
     """Row x of `rows`, for an operand whose last axis is one. It clamps. Both graphs use it."""
 
-    real: ClassVar[bool] = True
+    in_float_graph = True
+    replaceable = ("rows",)
+
     rows: Array
+
+    @property
+    def weight_count(self) -> int:
+        return self.rows.size
 
     def infer(self, *shapes: Shape) -> Shape:
         (x,) = shapes
@@ -240,4 +257,4 @@ class Lookup(Pointwise):
     def prove(self, *operands: Value) -> Bounds:
         _require_integers(self.rows)
         check_magnitude(max(-float(self.rows.min()), float(self.rows.max())))
-        return Bounds.of(self.rows.min(0), self.rows.max(0))
+        return self.declared_range("rows") or Bounds.of(self.rows.min(0), self.rows.max(0))

@@ -1,8 +1,8 @@
 """Operators that only the real graph has. The quantizer turns each into integer primitives."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from hwexport.ir.graph import Array, Graph, Op, Shape, broadcast
 from hwexport.ir.interpreter import run
 from hwexport.ir.movement import check_axis, resized
 from hwexport.ir.sums import Conv
+from hwexport.ir.traits import Trait
 
 Rounding = Literal["even", "up", "floor", "ceil"]
 
@@ -31,11 +32,16 @@ def _like(x: Array, constant: Array) -> Array:
 
 
 class RealOp(Op):
-    integer: ClassVar[bool] = False
+    in_integer_graph = False
 
 
 class Elementwise(RealOp):
     """One operand, whose shape the result keeps. Array fields broadcast to it."""
+
+    traits = frozenset({Trait.POINTWISE})
+
+    def batched(self, count: int) -> Op:
+        return self
 
     def infer(self, *shapes: Shape) -> Shape:
         (x,) = shapes
@@ -52,7 +58,7 @@ class Elementwise(RealOp):
 class ExactConv(Conv):
     """A convolution whose weights the model has quantized already, and which keep their values."""
 
-    integer: ClassVar[bool] = False
+    in_integer_graph = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +74,8 @@ class Affine(Elementwise):
 
 @dataclass(frozen=True, eq=False)
 class Clip(Elementwise):
+    traits = frozenset({Trait.POINTWISE, Trait.MONOTONE})
+
     lo: Array
     hi: Array
 
@@ -129,7 +137,12 @@ class Map(Elementwise):
 class Arithmetic(RealOp):
     """Two operands of one rank, which broadcast."""
 
+    traits = frozenset({Trait.POINTWISE})
+
     kind: Literal["add", "multiply", "divide", "min", "max"]
+
+    def batched(self, count: int) -> Op:
+        return self
 
     def infer(self, *shapes: Shape) -> Shape:
         a, b = shapes
@@ -144,7 +157,12 @@ class Arithmetic(RealOp):
 
 @dataclass(frozen=True, eq=False)
 class AlongAxis(RealOp):
+    traits = frozenset({Trait.REDUCTION})
+
     axis: int
+
+    def batched(self, count: int) -> Op:
+        return replace(self, axis=self.axis + 1)
 
     def infer(self, *shapes: Shape) -> Shape:
         (x,) = shapes

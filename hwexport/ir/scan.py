@@ -1,149 +1,110 @@
-"""The one loop. Both graphs use it."""
+"""The IR's only loop. Both graphs use it."""
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from hwexport.ir.bounds import Bounds, IRError
-from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Shape, Value
+from hwexport.ir.graph import Array, Graph, MultiResultOp, Node, Op, Shape, Value
 from hwexport.ir.interpreter import run
+from hwexport.ir.traits import Trait
 
 MAX_STEPS = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
-class Result(Op):
-    """The result of a scan that lies from element `start` on."""
-
-    start: int
-    shape: Shape
-
-    @property
-    def _span(self) -> slice:
-        return slice(self.start, self.start + math.prod(self.shape))
-
-    def infer(self, *shapes: Shape) -> Shape:
-        ((size,),) = shapes
-        if not 0 <= self.start < self._span.stop <= size:
-            raise IRError("a result lies outside its scan")
-        return self.shape
-
-    def evaluate(self, *arrays: Array) -> Array:
-        return arrays[0][:, self._span].reshape(-1, *self.shape)
-
-    def prove(self, *operands: Value) -> Bounds:
-        x = operands[0].bounds
-        return Bounds.of(*(end[self._span].reshape(self.shape) for end in (x.lo, x.hi)))
-
-
-@dataclass(frozen=True, eq=False)
-class Scan(Op):
+class Scan(MultiResultOp):
     """Runs `body` `steps` times.
 
     The first `states` operands are carried: at each step, the body's first outputs take their
     place. The other operands are sequences, of which a step gets one entry of the first axis.
-    A node has one value, so this one holds the body's outputs end to end: the last of each state,
-    then all steps of each other output. Only `Result` nodes read it.
+    There is a result for each output of the body: the last value of each state, and then each
+    other output for all steps.
     """
+
+    traits = frozenset({Trait.LOOP})
 
     body: Graph
     steps: int
     states: int
 
-    @cached_property
-    def results(self) -> tuple[Result, ...]:
-        """One for each output of the body."""
-        shapes = [
-            y.shape if index < self.states else (self.steps, *y.shape)
-            for index, y in enumerate(self.body.outputs)
-        ]
-        return tuple(map(Result, itertools.accumulate(map(math.prod, shapes), initial=0), shapes))
+    @property
+    def weight_count(self) -> int:
+        return sum(node.op.weight_count for node in self.body.nodes)
 
-    def index_of(self, result: Op) -> int:
-        for index, own in enumerate(self.results):
-            if isinstance(result, Result) and result.attributes == own.attributes:
-                return index
-        raise IRError("it reads a scan, and is not one of its results")
+    def macs(self, node: Node) -> int:
+        return self.steps * sum(inner.op.macs(inner) for inner in self.body.nodes)
 
-    def infer(self, *shapes: Shape) -> Shape:
-        body, count = self.body, self.states
+    def _outer_shapes(self, values: tuple[Value, ...]) -> tuple[Shape, ...]:
+        """The shapes of the body's inputs or outputs, as they are outside the loop."""
+        return tuple(
+            x.shape if index < self.states else (self.steps, *x.shape)
+            for index, x in enumerate(values)
+        )
+
+    def infer_all(self, *shapes: Shape) -> tuple[Shape, ...]:
+        body = self.body
+        count = self.states
         if not 0 < self.steps <= MAX_STEPS:
             raise IRError(f"a loop takes 1 to {MAX_STEPS:,} steps, not {self.steps:,}")
-        if any(isinstance(node.op, Scan) for node in body.nodes):
+        if any(node.op.has(Trait.LOOP) for node in body.nodes):
             raise IRError("it holds another loop or recurrent layer; unroll one of the two")
         if not (body.inputs and body.outputs and 0 <= count <= len(body.inputs)):
             raise IRError("a scan's body needs an input for each state, and an output")
         if not all(x.shape for x in (*body.inputs, *body.outputs)):
             raise IRError("the inputs and outputs of a scan's body need an axis")
-        carried = [x.shape for x in body.inputs[:count]]
-        if carried != [y.shape for y in body.outputs[:count]]:
+        if [x.shape for x in body.inputs[:count]] != [y.shape for y in body.outputs[:count]]:
             raise IRError("a state changes its shape from step to step")
-        if list(shapes) != carried + [(self.steps, *x.shape) for x in body.inputs[count:]]:
+        if shapes != self._outer_shapes(body.inputs):
             raise IRError("the operands of a scan do not suit its body")
-        return (sum(math.prod(result.shape) for result in self.results),)
+        return self._outer_shapes(body.outputs)
 
-    def passes(self, *arrays: Array) -> Iterator[tuple[list[Array], list[Array]]]:
+    def iterations(self, *arrays: Array) -> Iterator[tuple[list[Array], list[Array]]]:
         """The body's inputs and outputs at each step."""
         states = list(arrays[: self.states])
         for step in range(self.steps):
             inputs = states + [sequence[:, step] for sequence in arrays[self.states :]]
-            yield inputs, (outputs := run(self.body, inputs))
+            outputs = run(self.body, inputs)
+            yield inputs, outputs
             states = outputs[: self.states]
 
-    def evaluate(self, *arrays: Array) -> Array:
-        count, columns = len(arrays[0]), [list[Array]() for _ in self.results]
-        for _, outputs in self.passes(*arrays):
-            for index, array in enumerate(outputs):
-                if index < self.states:
-                    columns[index].clear()
-                columns[index].append(array.reshape(count, -1))
-        return np.concatenate([part for column in columns for part in column], 1)
+    def evaluate_all(self, *arrays: Array) -> tuple[Array, ...]:
+        emitted = []
+        for _, outputs in self.iterations(*arrays):
+            emitted.append(outputs[self.states :])
+        return *outputs[: self.states], *(np.stack(steps, 1) for steps in zip(*emitted))
 
-    def prove(self, *operands: Value) -> Bounds:
+    def prove_all(self, *operands: Value) -> tuple[Bounds, ...]:
         """By induction: the body keeps each state within the range that it is proved for."""
         body = self.body
         pairs = [*zip(operands, body.inputs), *zip(body.outputs[: self.states], body.inputs)]
-        if any(np.any((x.bounds.lo < y.bounds.lo) | (x.bounds.hi > y.bounds.hi)) for x, y in pairs):
+        if not all(y.bounds.holds(x.bounds) for x, y in pairs):
             raise IRError("a value can leave the range that a scan's body is proved for")
-        ends = [
-            np.broadcast_to([y.bounds.lo, y.bounds.hi], (math.prod(r.shape[:-1]), 2, y.channels))
-            for y, r in zip(body.outputs, self.results)
-        ]
-        return Bounds.of(*(np.concatenate([x[:, side].ravel() for x in ends]) for side in (0, 1)))
+        return tuple(y.bounds for y in body.outputs)
+
+    def batched(self, count: int) -> Op:
+        return BatchedScan(self.body, self.steps, self.states, count)
 
 
-def add_scan(builder: Builder, op: Scan, operands: Sequence[Value]) -> list[Value]:
-    """Gives its results."""
-    whole = builder.add(op, *operands)
-    return [builder.add(result, whole) for result in op.results]
+@dataclass(frozen=True, eq=False)
+class BatchedScan(Scan):
+    """`count` independent scans, along the first axis of each operand and result."""
 
+    count: int
 
-def results_of(graph: Graph, scan: Node) -> list[tuple[int, Node]]:
-    """The nodes that read a scan, each with the number of the body's output that it gives."""
-    assert isinstance(scan.op, Scan)
-    return [(scan.op.index_of(node.op), node) for node in graph.consumers[scan.output]]
+    def macs(self, node: Node) -> int:
+        return self.count * super().macs(node)
 
+    def infer_all(self, *shapes: Shape) -> tuple[Shape, ...]:
+        if any(shape[:1] != (self.count,) for shape in shapes):
+            raise IRError("an operand of a scan lacks its batch axis")
+        results = super().infer_all(*(shape[1:] for shape in shapes))
+        return tuple((self.count, *shape) for shape in results)
 
-def check_results(graph: Graph) -> None:
-    """The targets never hold a scan's own value, only its results."""
-    for node in graph.nodes:
-        if isinstance(node.op, Scan):
-            results_of(graph, node)
-            if node.output in graph.outputs:
-                raise IRError("a scan is an output, in place of one of its results")
-        elif isinstance(node.op, Result):
-            source = graph.producers.get(node.inputs[0])
-            if not (source and isinstance(source.op, Scan)):
-                raise IRError("a result does not come from a scan")
+    def evaluate_all(self, *arrays: Array) -> tuple[Array, ...]:
+        results = super().evaluate_all(*(x.reshape(-1, *x.shape[2:]) for x in arrays))
+        return tuple(y.reshape(-1, self.count, *y.shape[1:]) for y in results)
 
-
-def every_node(graph: Graph) -> Iterator[Node]:
-    """With the nodes of each scan's body after it."""
-    for node in graph.nodes:
-        yield node
-        if isinstance(node.op, Scan):
-            yield from node.op.body.nodes
+    def batched(self, count: int) -> Op:
+        raise IRError("a scan can have only one batch axis")

@@ -20,7 +20,7 @@ def step_samples(graph: Graph, node: Node, samples: Sequence[Array]) -> list[Arr
     share = _KEPT_ELEMENTS / (count * op.steps * sum(x.size for x in op.body.inputs))
     kept, extremes = list[list[Array]](), dict[tuple[int, int], tuple[float, list[Array]]]()
     for part in chunks(graph, count):
-        for inputs, outputs in op.passes(*run(before, [array[part] for array in given])):
+        for inputs, outputs in op.iterations(*run(before, [array[part] for array in given])):
             picked = generator.random(len(inputs[0])) < share
             kept.append([array[picked] for array in inputs])
             for index, array in enumerate((*inputs, *outputs) if share < 1 else ()):

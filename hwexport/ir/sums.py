@@ -3,15 +3,15 @@
 import functools
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from hwexport.ir.bounds import Bounds, IRError, check_magnitude, width
-from hwexport.ir.graph import Array, Graph, Node, Op, Shape, Value
+from hwexport.ir.bounds import Bounds, IRError, check_magnitude
+from hwexport.ir.graph import Array, Node, Op, Shape, Value
 from hwexport.ir.movement import check_axis, resized
-from hwexport.ir.scan import Scan
+from hwexport.ir.traits import Trait
 from hwexport.ir.window import Geometry, Window, is_padded, slid_shape
 
 Combine = Literal["sum", "max"]
@@ -40,17 +40,35 @@ def _combined(bounds: Bounds, kind: Combine, count: int) -> Bounds:
     return Bounds.of(bounds.lo * count, bounds.hi * count)
 
 
+class _Reduction(Op):
+    traits = frozenset({Trait.REDUCTION})
+
+    def batched(self, count: int) -> Op:
+        """Windows and matrices lie on the last axes, and take any axes before them."""
+        return self
+
+
 @dataclass(frozen=True, eq=False)
-class Conv(Op):
+class Conv(_Reduction):
     """Products with constant weights [output, tap, input of the group], channels last.
 
     With an empty window it is a dense layer on the last axis.
     """
 
+    replaceable = ("weights",)
+
     weights: Array
     window: Window = ()
     groups: int = 1
     fill: float = 0
+    """The value of the padding."""
+
+    @property
+    def weight_count(self) -> int:
+        return self.weights.size
+
+    def macs(self, node: Node) -> int:
+        return node.output.rows * self.weights.size
 
     def infer(self, *shapes: Shape) -> Shape:
         (x,) = shapes
@@ -99,6 +117,12 @@ class Conv(Op):
         if self.weights.dtype.kind != "i":
             raise IRError("weights must be integers")
         x = _with_padding(operands[0], self.window, self.fill)
+        if declared := self.declared_range("weights"):
+            outputs, taps, _ = self.weights.shape
+            check_magnitude(x.magnitude.reshape(self.groups, -1).sum(1) * declared.magnitude * taps)
+            terms = x.times(declared)
+            sums = (end.reshape(self.groups, -1).sum(1) * taps for end in (terms.lo, terms.hi))
+            return Bounds.of(*(np.repeat(end, outputs // self.groups) for end in sums))
         shape = self.groups, -1, self.weights.shape[2]
         positive = np.maximum(self.weights, 0).sum(1, np.int64).reshape(shape)
         negative = np.minimum(self.weights, 0).sum(1, np.int64).reshape(shape)
@@ -111,7 +135,7 @@ class Conv(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Pool(Op):
+class Pool(_Reduction):
     """The sum or the maximum of each channel over a window. Padding holds `fill`."""
 
     kind: Combine
@@ -133,7 +157,7 @@ class Pool(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Reduce(Op):
+class Reduce(_Reduction):
     """The sum or the maximum along one axis, which keeps a length of one."""
 
     kind: Combine
@@ -147,6 +171,9 @@ class Reduce(Op):
     def evaluate(self, *arrays: Array) -> Array:
         return np.asarray(COMBINE[self.kind].reduce(arrays[0], self.axis + 1, keepdims=True))
 
+    def batched(self, count: int) -> Op:
+        return replace(self, axis=self.axis + 1)
+
     def prove(self, *operands: Value) -> Bounds:
         (x,) = operands
         if self.axis < len(x.shape) - 1:
@@ -158,10 +185,13 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class MatMul(Op):
+class MatMul(_Reduction):
     """[..., M, K] times [..., K, N], or times [..., N, K] if the second is `transposed`."""
 
     transposed: bool = False
+
+    def macs(self, node: Node) -> int:
+        return node.output.size * node.inputs[0].channels
 
     def infer(self, *shapes: Shape) -> Shape:
         a, b = shapes
@@ -183,44 +213,3 @@ class MatMul(Op):
         corners = (x[:, None] * y.reshape(right) for x in (a.lo, a.hi) for y in (b.lo, b.hi))
         terms = Bounds.around(*corners)
         return Bounds.of(terms.lo.sum(0), terms.hi.sum(0))
-
-
-def macs(node: Node) -> int:
-    """The products that a node adds up for one sample."""
-    if isinstance(node.op, Scan):
-        return node.op.steps * sum(map(macs, node.op.body.nodes))
-    if isinstance(node.op, MatMul):
-        return node.output.size * node.inputs[0].channels
-    return node.output.rows * node.op.weights.size if isinstance(node.op, Conv) else 0
-
-
-def weight_width(node: Node) -> int:
-    """The bits of a node's widest weight, or zero if it has none."""
-    op = node.op
-    return width(int(op.weights.min()), int(op.weights.max())) if isinstance(op, Conv) else 0
-
-
-def product_bits(node: Node) -> int:
-    """The widths of the two factors in each of a node's MACs, multiplied."""
-    if isinstance(node.op, MatMul):
-        return node.inputs[0].bounds.bits * node.inputs[1].bounds.bits
-    return weight_width(node) and weight_width(node) * node.inputs[0].bounds.bits
-
-
-def bit_operations(graph: Graph) -> int:
-    return sum(
-        node.op.steps * bit_operations(node.op.body)
-        if isinstance(node.op, Scan)
-        else macs(node) * product_bits(node)
-        for node in graph.nodes
-    )
-
-
-def run_cost(graph: Graph) -> int:
-    """Roughly what a sample costs the interpreter, in MACs."""
-    return 1 + sum(
-        node.op.steps * run_cost(node.op.body)
-        if isinstance(node.op, Scan)
-        else macs(node) + 100 * node.output.size
-        for node in graph.nodes
-    )

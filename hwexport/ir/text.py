@@ -25,9 +25,11 @@ def _lines(graph: Graph) -> Iterator[str]:
             for key, item in node.op.attributes.items()
             if key not in bodies and not callable(item)
         ]
+        arguments += [f"{p.attribute}: {p.name!r} in {p.lo}..{p.hi}" for p in node.op.parameters]
         call = f"{node.op.name}({', '.join(arguments)})"
         origin = f"  # {', '.join(map(repr, node.origin))}" if node.origin else ""
-        yield f"{names[node.output]}: {_type(node.output)} = {call}{origin}"
+        results = ", ".join(f"{names[y]}: {_type(y)}" for y in node.outputs)
+        yield f"{results} = {call}{origin}"
         for key, body in bodies.items():
             yield f"  {key}:"
             yield from (f"    {line}" for line in _lines(body))

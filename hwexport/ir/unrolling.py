@@ -6,7 +6,7 @@ import numpy as np
 
 from hwexport.ir.graph import Builder, Graph, Node, Value
 from hwexport.ir.movement import Concat, Reshape, Take, reshape
-from hwexport.ir.scan import Scan, results_of
+from hwexport.ir.scan import Scan
 
 
 def written_out(builder: Builder, op: Scan, operands: Sequence[Value]) -> list[Value]:
@@ -33,9 +33,8 @@ def without_scans(graph: Graph, longest: int) -> Graph:
         builder.origin = node.origin
         if isinstance(node.op, Scan) and node.op.steps <= longest:
             found = written_out(builder, node.op, node.inputs)
-            for index, result in results_of(graph, node):
-                y = result.output
-                builder.producers[y] = Node(Reshape(y.shape), (found[index],), y, result.origin)
+            for index, y in graph.used_outputs(node):
+                builder.put(Node(Reshape(y.shape), (found[index],), (y,), node.origin))
         else:
-            builder.producers.setdefault(node.output, node)
+            builder.put(node)
     return builder.finish(graph.inputs, graph.outputs)

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from hwexport.ir.bounds import IRError
-from hwexport.ir.graph import Graph, Node, result_of
+from hwexport.ir.bounds import Bounds, IRError
+from hwexport.ir.graph import Graph, Node, results_of
 from hwexport.ir.model import Model
-from hwexport.ir.scan import check_results
 
 _PORT_KINDS = "fiub"
 
@@ -20,34 +19,46 @@ def verify_graph(graph: Graph, integer: bool) -> None:
         try:
             if not defined.issuperset(node.inputs):
                 raise IRError("an operand is used before it is defined")
-            if node.output in defined:
+            if not defined.isdisjoint(node.outputs):
                 raise IRError("its result is defined twice")
             _verify_node(node, integer)
         except IRError as error:
             raise IRError(f"{node.op.name} from {node.label!r}: {error}") from None
-        defined.add(node.output)
+        defined.update(node.outputs)
     if not defined.issuperset(graph.outputs):
         raise IRError("an output is never defined")
-    check_results(graph)
 
 
 def _verify_node(node: Node, integer: bool) -> None:
     for attribute in node.op.attributes.values():
         if isinstance(attribute, Graph):
             verify_graph(attribute, integer)
-    expected = result_of(node.op, node.inputs, integer)
-    if expected.shape != node.output.shape:
-        raise IRError(f"its shape is {list(expected.shape)}, not {list(node.output.shape)}")
-    if integer:
-        claimed, proved = node.output.bounds, expected.bounds
-        if np.any(proved.lo < claimed.lo) or np.any(proved.hi > claimed.hi):
-            raise IRError("its result can leave the range that it claims")
+    expected = results_of(node.op, node.inputs, integer)
+    shapes, claimed = ([list(y.shape) for y in side] for side in (expected, node.outputs))
+    if shapes != claimed:
+        raise IRError(f"its results have the shapes {shapes}, not {claimed}")
+    if integer and not all(y.bounds.holds(x.bounds) for x, y in zip(expected, node.outputs)):
+        raise IRError("its result can leave the range that it claims")
+
+
+def _verify_states(model: Model, integer: bool) -> None:
+    """By induction: a state starts within its input's range, and each sample keeps it there."""
+    before = model.graph.inputs[len(model.inputs) :]
+    after = model.graph.outputs[len(model.outputs) :]
+    for state, x, y in zip(model.states, before, after):
+        if x.shape != y.shape:
+            raise IRError(f"state {state.name!r} changes its shape from sample to sample")
+        start = Bounds.of(state.initial, state.initial)
+        if integer and not (x.bounds.holds(start) and x.bounds.holds(y.bounds)):
+            raise IRError(f"state {state.name!r} can leave the range that it is proved for")
 
 
 def verify(model: Model, integer: bool) -> None:
     verify_graph(model.graph, integer)
+    _verify_states(model, integer)
     for ports, values in (model.inputs, model.graph.inputs), (model.outputs, model.graph.outputs):
-        if not ports or not len({port.name for port in ports}) == len(ports) == len(values):
+        count = len(values) - len(model.states)
+        if not ports or not len({port.name for port in ports}) == len(ports) == count:
             raise IRError("every input and output needs one port, with a name of its own")
         for port, value in zip(ports, values):
             permutes = sorted(port.axes) == list(range(len(port.shape)))

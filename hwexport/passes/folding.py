@@ -7,10 +7,11 @@ import numpy as np
 
 from hwexport.ir.arrays import compact, is_per_channel
 from hwexport.ir.graph import Array, Builder, Graph, Node, Value, rewrite
-from hwexport.ir.movement import Concat, Movement, Reshape, Transpose
+from hwexport.ir.movement import Concat, Reshape, Transpose
 from hwexport.ir.pointwise import constant_of
 from hwexport.ir.real import Affine, Clip, Elementwise
 from hwexport.ir.sums import Conv, Pool
+from hwexport.ir.traits import Trait
 
 _SMALL = 1 << 12
 
@@ -108,8 +109,9 @@ def _commutes(op: Elementwise, source: Node) -> bool:
     if isinstance(source.op, Reshape):
         return rank <= (source.output.channels == source.inputs[0].channels)
     if isinstance(source.op, Pool):
-        return isinstance(op, Clip) and source.op.kind == "max" and rank <= 1
-    return rank == 0 and isinstance(source.op, Transpose if type(op) is not Clip else Movement)
+        return op.has(Trait.MONOTONE) and source.op.kind == "max" and rank <= 1
+    moves = source.op.has(Trait.MOVEMENT) if isinstance(op, Clip) else type(source.op) is Transpose
+    return rank == 0 and moves
 
 
 def hoist_elementwise(graph: Graph) -> Graph:

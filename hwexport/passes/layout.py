@@ -4,16 +4,27 @@ A transpose is put off for as long as the operators after it can work on the per
 Most meet their inverse that way, and the rest end at a port or where they are needed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from hwexport.ir.arrays import aligned, compact
 from hwexport.ir.graph import Builder, Graph, Node, Shape, Value, rewrite
 from hwexport.ir.model import Model
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose, reshape
-from hwexport.ir.pointwise import Constant, Select
-from hwexport.ir.real import AlongAxis, Arithmetic, Elementwise
-from hwexport.ir.sums import MatMul, Reduce
+from hwexport.ir.pointwise import Constant, Lookup
+from hwexport.ir.real import (
+    AlongAxis,
+    ArgMax,
+    Elementwise,
+    ExactConv,
+    Normalize,
+    Softmax,
+)
+from hwexport.ir.rules import Rules
+from hwexport.ir.scan import Scan
+from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
+from hwexport.ir.traits import Trait
 
 Order = tuple[int, ...]
 
@@ -57,7 +68,7 @@ class _Layout:
         }
         for node in graph.nodes:
             self.builder.origin = node.origin
-            self.held[node.output] = self._place(node)
+            self.held |= zip(node.outputs, LAYOUT_RULES[node.op](self, node))
         self.outputs = [self.held[x] for x in graph.outputs]
         inputs = (self.held[x].value for x in graph.inputs)
         self.graph = self.builder.finish(inputs, (x.value for x in self.outputs))
@@ -81,29 +92,37 @@ class _Layout:
                 self.copies[x, axes] = self.builder.add(Transpose(axes), x)
         return self.copies[x, axes]
 
-    def _place(self, node: Node) -> _Held:
+    def transposed(self, node: Node) -> list[_Held]:
+        """No node is needed: the same tensor now counts as held in another order."""
+        assert isinstance(node.op, Transpose)
+        held = self.held[node.inputs[0]]
+        return [_Held(held.value, tuple(node.op.axes.index(axis) for axis in held.order))]
+
+    def reshaped(self, node: Node) -> list[_Held]:
+        return [self._reshape(node.inputs[0], node.output.shape)]
+
+    def multiplied(self, node: Node) -> list[_Held]:
+        assert isinstance(node.op, MatMul)
+        return [self._multiply(node.op, *node.inputs)]
+
+    def in_plain_order(self, node: Node) -> list[_Held]:
+        """For an operator that needs its operands in their original order."""
+        operands = (self.in_order(x, _plain(len(x.shape))) for x in node.inputs)
+        return [_Held(y, _plain(len(y.shape))) for y in self.builder.add_all(node.op, *operands)]
+
+    def in_any_order(self, node: Node) -> list[_Held]:
+        """For an operator that can work in the order of its largest operand."""
         op = node.op
-        if isinstance(op, Transpose):
-            held = self.held[node.inputs[0]]
-            return _Held(held.value, tuple(op.axes.index(axis) for axis in held.order))
-        if isinstance(op, Reshape):
-            return self._reshape(node.inputs[0], op.shape)
-        if isinstance(op, MatMul):
-            return self._multiply(op, *node.inputs)
-        if not isinstance(
-            op, Elementwise | Arithmetic | Select | Take | Concat | Reduce | AlongAxis
-        ):
-            operands = (self.in_order(x, _plain(len(x.shape))) for x in node.inputs)
-            return _Held(self.builder.add(op, *operands), _plain(len(node.output.shape)))
         order = self.held[max(node.inputs, key=self._weight)].order
         if isinstance(op, Elementwise):
-            arrays = {
+            arrays: dict[str, Any] = {
                 k: compact(aligned(a, len(order)).transpose(order)) for k, a in op.arrays.items()
             }
             op = replace(op, **arrays)
         elif isinstance(op, Take | Concat | Reduce | AlongAxis):
             op = replace(op, axis=order.index(op.axis))
-        return _Held(self.builder.add(op, *(self.in_order(x, order) for x in node.inputs)), order)
+        operands = (self.in_order(x, order) for x in node.inputs)
+        return [_Held(self.builder.add(op, *operands), order)]
 
     def _multiply(self, op: MatMul, a: Value, b: Value) -> _Held:
         """The second matrix keeps its channels last, whichever of its two axes they are."""
@@ -136,6 +155,20 @@ class _Layout:
     def _units_first(shape: Shape, others: list[int]) -> Order:
         """An order that keeps the channels last."""
         return (*(axis for axis, n in enumerate(shape) if n == 1), *others)
+
+
+LAYOUT_RULES = Rules[Callable[[_Layout, Node], list[_Held]]](
+    "The layout pass",
+    {
+        Transpose: _Layout.transposed,
+        Reshape: _Layout.reshaped,
+        MatMul: _Layout.multiplied,
+        **dict.fromkeys((Constant, Conv, ExactConv, Lookup, Pool, Scan), _Layout.in_plain_order),
+        **dict.fromkeys((Take, Concat, Reduce), _Layout.in_any_order),
+        **dict.fromkeys((ArgMax, Normalize, Softmax), _Layout.in_any_order),
+        Trait.POINTWISE: _Layout.in_any_order,
+    },
+)
 
 
 def choose_layout(model: Model) -> Model:
@@ -183,4 +216,4 @@ def absorb_port_reshapes(model: Model) -> Model:
         elif node.output not in inputs:
             gone.add(node.output)
     trimmed = Graph(tuple(inputs), tuple(nodes), tuple(outputs))
-    return replace(model, graph=rewrite(trimmed, lambda builder, node, operands: None))
+    return replace(model, graph=rewrite(trimmed))

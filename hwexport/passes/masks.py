@@ -13,12 +13,13 @@ import numpy as np
 
 from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, between, rewrite
 from hwexport.ir.interpreter import chunks, run
-from hwexport.ir.movement import Movement, Reshape, reshape
+from hwexport.ir.movement import Reshape, reshape
 from hwexport.ir.pointwise import Constant, Select, constant_of
 from hwexport.ir.real import MASK_FLOOR, Affine, Arithmetic, Clip, Function, Round, Softmax
 from hwexport.ir.scan import Scan
 from hwexport.ir.steps import step_samples
 from hwexport.ir.sums import Conv, MatMul, Reduce
+from hwexport.ir.traits import Trait
 
 _LEAST = 1000
 """A constant this far down is a mask."""
@@ -49,7 +50,7 @@ class _Tamer:
         """What follows from a sum of products."""
         for node in graph.nodes:
             if isinstance(node.op, Conv | MatMul) or self.scores.intersection(node.inputs):
-                self.scores.add(node.output)
+                self.scores.update(node.outputs)
 
     def tame(self, x: Value, added: bool = False) -> Value | None:
         self.infinite = False
@@ -64,7 +65,7 @@ class _Tamer:
         return bool(np.any(constant * gain <= -_LEAST))
 
     def _is_input(self, x: Value) -> bool:
-        while (node := self.graph.producers.get(x)) and isinstance(node.op, Movement):
+        while (node := self.graph.producers.get(x)) and node.op.has(Trait.MOVEMENT):
             x = node.inputs[0]
         return node is None
 
@@ -82,7 +83,7 @@ class _Tamer:
         if kind == "add":
             parts = [self._addend(node, x, gain, below) for x in node.inputs]
         elif (
-            isinstance(op, Movement | Clip | Select)
+            (op.has(Trait.MOVEMENT) or isinstance(op, Clip | Select))
             or kind in ("min", "max")
             or (added and kind == "multiply")
         ):
@@ -107,7 +108,7 @@ class _Tamer:
         return self._add(node, Clip(-limit, limit), found)
 
     def _follows_product(self, node: Node | None) -> bool:
-        while node and isinstance(node.op, Affine | Arithmetic | Movement):
+        while node and (node.op.has(Trait.MOVEMENT) or isinstance(node.op, Affine | Arithmetic)):
             scores = (self.graph.producers[x] for x in node.inputs if x in self.scores)
             node = next(scores, None)
         return node is not None and isinstance(node.op, MatMul)
@@ -237,7 +238,7 @@ def flag_inputs(graph: Graph) -> set[Value]:
         op, (source, *values) = node.op, ends[node.inputs[0]]
         if isinstance(op, Affine) and not (op.scale.ndim or op.offset.ndim):
             values = [x * float(op.scale) + float(op.offset) for x in values]
-        elif not isinstance(op, Movement):
+        elif not op.has(Trait.MOVEMENT):
             continue
         ends[node.output] = source, values[0], values[1]
         if min(values) <= -_LEAST and max(values) == 0:
@@ -250,10 +251,12 @@ def tame_masks(graph: Graph, samples: Sequence[Array]) -> Graph:
     confirmed = _confirmed(graph, samples)
     infinite: set[Value] = set()
 
-    def in_body(node: Node, op: Scan) -> Op:
-        if not any(isinstance(inner.op, Softmax | Round) for inner in op.body.nodes):
-            return op
-        return replace(op, body=tame_masks(op.body, step_samples(graph, node, samples)))
+    def in_body(builder: Builder, node: Node, operands: tuple[Value, ...]) -> dict[int, Value]:
+        op = node.op
+        assert isinstance(op, Scan)
+        if any(isinstance(inner.op, Softmax | Round) for inner in op.body.nodes):
+            op = replace(op, body=tame_masks(op.body, step_samples(graph, node, samples)))
+        return dict(enumerate(builder.add_all(op, *operands)))
 
     def masked(node: Node, op: Softmax) -> Value | None:
         logits = tamer.tame(node.inputs[0])
@@ -262,9 +265,7 @@ def tame_masks(graph: Graph, samples: Sequence[Array]) -> Graph:
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
         op, tamer.builder, found = node.op, builder, None
-        if isinstance(op, Scan):
-            found = builder.add(in_body(node, op), *operands)
-        elif isinstance(op, Softmax) and node in confirmed:
+        if isinstance(op, Softmax) and node in confirmed:
             found = masked(node, op)
         elif isinstance(op, Round) and op.compares and not op.step.ndim:
             found = _mask_test(tamer, node, op)
@@ -278,4 +279,4 @@ def tame_masks(graph: Graph, samples: Sequence[Array]) -> Graph:
                 found = reshape(builder, found, node.output.shape)
         return found
 
-    return rewrite(graph, rule, tamer.new)
+    return rewrite(graph, rule, tamer.new, in_body)

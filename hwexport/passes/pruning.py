@@ -6,6 +6,7 @@ tensors; what a channel can do is bounded from the weights.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -64,7 +65,10 @@ def _sliced(op: Op, keep: Array) -> Op:
     if isinstance(op, Conv):
         return replace(op, weights=op.weights[keep], groups=1 if op.groups == 1 else len(keep))
     if isinstance(op, Elementwise):
-        return replace(op, **{k: a[..., keep] if a.size > 1 else a for k, a in op.arrays.items()})
+        arrays: dict[str, Any] = {
+            k: a[..., keep] if a.size > 1 else a for k, a in op.arrays.items()
+        }
+        return replace(op, **arrays)
     return Reshape((*op.shape[:-1], len(keep))) if isinstance(op, Reshape) else op
 
 

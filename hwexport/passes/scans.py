@@ -5,42 +5,22 @@ from dataclasses import replace
 
 from hwexport.errors import InputError
 from hwexport.ir.graph import Builder, Graph, Node, Value, between, rewrite
-from hwexport.ir.lifting import lifted
 from hwexport.ir.model import Model
 from hwexport.ir.pointwise import Constant
-from hwexport.ir.scan import Result, Scan, add_scan, results_of
+from hwexport.ir.scan import Scan
 from hwexport.passes.gates import split_gates
 
 _MOST_AHEAD = 1 << 24
 """In elements. A larger tensor is not worth storing for all steps."""
 
-_Change = Callable[[Builder, Node, Scan, tuple[Value, ...]], dict[int, Value]]
-"""Gives the new results of a scan, by the numbers of the old ones."""
-
-
-def _rewrite_scans(graph: Graph, change: _Change) -> Graph:
-    found: dict[Value, dict[int, Value]] = {}
-
-    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
-        if isinstance(node.op, Scan):
-            found[node.output] = change(builder, node, node.op, operands)
-            return node.output
-        if isinstance(node.op, Result):
-            source = graph.producers[node.inputs[0]].op
-            assert isinstance(source, Scan)
-            return found[node.inputs[0]][source.index_of(node.op)]
-        return None
-
-    return rewrite(graph, rule)
-
 
 def rewrite_bodies(graph: Graph, improve: Callable[[Graph], Graph]) -> Graph:
-    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
-        if isinstance(node.op, Scan):
-            return builder.add(replace(node.op, body=improve(node.op.body)), *operands)
-        return None
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> dict[int, Value]:
+        assert isinstance(node.op, Scan)
+        improved = replace(node.op, body=improve(node.op.body))
+        return dict(enumerate(builder.add_all(improved, *operands)))
 
-    return rewrite(graph, rule)
+    return rewrite(graph, multi_result_rule=rule)
 
 
 def _needed(op: Scan, wanted: set[int]) -> list[int]:
@@ -57,10 +37,10 @@ def _needed(op: Scan, wanted: set[int]) -> list[int]:
 def _slim(graph: Graph) -> Graph:
     """Drop what nothing reads. What no state has a say in is done ahead, for all steps at once."""
 
-    def change(
-        builder: Builder, node: Node, op: Scan, operands: tuple[Value, ...]
-    ) -> dict[int, Value]:
-        kept = _needed(op, {index for index, _ in results_of(graph, node)})
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> dict[int, Value]:
+        op = node.op
+        assert isinstance(op, Scan)
+        kept = _needed(op, {index for index, _ in graph.used_outputs(node)})
         states = [index for index in kept if index < op.states]
         body, outputs = op.body, [op.body.outputs[index] for index in kept]
         ahead = dict(zip(body.inputs[op.states :], operands[op.states :]))
@@ -69,7 +49,7 @@ def _slim(graph: Graph) -> Graph:
             fits = inner.output.shape and inner.output.size * op.steps <= _MOST_AHEAD
             if fits and all(x in ahead for x in inner.inputs):
                 inputs = (ahead[x] for x in inner.inputs)
-                whole = lifted(inner.op, op.steps)
+                whole = inner.op.batched(op.steps)
                 ahead[inner.output] = builder.add(whole, *inputs, origin=inner.origin)
         found = {i: ahead[y] for i, y in zip(kept, outputs) if i >= op.states and y in ahead}
         if left := [index for index in kept if index not in found]:
@@ -79,10 +59,10 @@ def _slim(graph: Graph) -> Graph:
             sequences = [x for x in part.inputs if x in ahead]
             slim = Scan(replace(part, inputs=(*carried, *sequences)), op.steps, len(states))
             given = [operands[index] for index in states] + [ahead[x] for x in sequences]
-            found |= zip(left, add_scan(builder, slim, given))
+            found |= zip(left, builder.add_all(slim, *given))
         return found
 
-    return _rewrite_scans(graph, change)
+    return rewrite(graph, multi_result_rule=rule)
 
 
 def slim_scans(model: Model) -> Model:

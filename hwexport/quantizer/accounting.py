@@ -8,10 +8,10 @@ import numpy as np
 
 from hwexport.ir.account import Account, LayerAccount, OutputAccount, ReferenceName
 from hwexport.ir.channels import channel_axes, channel_means
+from hwexport.ir.cost import macs, run_cost
 from hwexport.ir.graph import Array, Node, Shape, Value, between
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.model import Model, Port
-from hwexport.ir.sums import macs, run_cost
 from hwexport.progress import working
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.demands import mask_entries

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.scan import Scan
 from hwexport.ir.steps import step_samples
-from hwexport.ir.sums import Conv, run_cost
+from hwexport.ir.sums import Conv
 from hwexport.progress import working
 from hwexport.quantizer.probes import Probe
 

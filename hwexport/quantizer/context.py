@@ -13,10 +13,11 @@ from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Array, Builder, Node, Value, between
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.model import Model
-from hwexport.ir.movement import Movement, Reshape
+from hwexport.ir.movement import Reshape
 from hwexport.ir.pointwise import Rescale
 from hwexport.ir.real import Clip, Rounding, Softmax
 from hwexport.ir.sums import Conv, Pool
+from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration import Calibration
 from hwexport.quantizer.demands import Demands, Need, is_add
 from hwexport.quantizer.grids import common_grid
@@ -203,9 +204,7 @@ class Context:
         while pending:
             if (node := self.builder.producers.get(pending.pop())) and node not in seen:
                 op = node.op
-                if not (
-                    isinstance(op, Movement) or (isinstance(op, Rescale) and not op.shift.any())
-                ):
+                if not (op.has(Trait.MOVEMENT) or (isinstance(op, Rescale) and not op.shift.any())):
                     return False
                 seen.add(node)
                 pending += node.inputs

@@ -10,10 +10,23 @@ import numpy as np
 from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.model import Model
-from hwexport.ir.movement import Concat, Movement, Take
-from hwexport.ir.pointwise import Constant, Select
-from hwexport.ir.real import Affine, Arithmetic, Clip, ExactConv, Map, Normalize, Round, Softmax
+from hwexport.ir.movement import Concat, Take
+from hwexport.ir.pointwise import Constant, Lookup, Select
+from hwexport.ir.real import (
+    Affine,
+    ArgMax,
+    Arithmetic,
+    Clip,
+    ExactConv,
+    Map,
+    Normalize,
+    Round,
+    Softmax,
+)
+from hwexport.ir.rules import Rules
+from hwexport.ir.scan import Scan
 from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
+from hwexport.ir.traits import Trait
 from hwexport.ir.window import is_padded
 from hwexport.quantizer.settings import WIDE, Settings
 
@@ -60,9 +73,8 @@ def is_rounded(graph: Graph, x: Value) -> bool:
             if isinstance(node.op, Round):
                 return True
             if (
-                isinstance(node.op, Movement | Affine | Clip | Arithmetic)
-                and node.output not in seen
-            ):
+                node.op.has(Trait.MOVEMENT) or isinstance(node.op, Affine | Clip | Arithmetic)
+            ) and node.output not in seen:
                 seen.add(node.output)
                 pending.append(node.output)
     return False
@@ -83,7 +95,9 @@ def _masked(graph: Graph, samples: Sequence[Array]) -> set[Value]:
         op = node.op
         own = [op.data] if isinstance(op, Constant) else []
         own += op.arrays.values() if isinstance(op, Affine) else []
-        passes = isinstance(op, Movement | Select | Affine | Clip | Pool) or is_add(node)
+        passes = (
+            op.has(Trait.MOVEMENT) or isinstance(op, Select | Affine | Clip | Pool)
+        ) or is_add(node)
         passes |= isinstance(op, Softmax) and op.log
         huge = any(array.min() <= -_MASK or array.max() >= _MASK for array in own)
         if huge or (passes and found.intersection(node.inputs)):
@@ -107,7 +121,7 @@ class Demands:
         self.sums = self._name_layers()
         """A layer's results before any clamp. They can have either sign, whatever was seen."""
         self._needs: dict[Value, dict[bool, Need]] = defaultdict(dict)
-        self._steps: dict[Node, float] = {}
+        self.table_steps: dict[Node, float] = {}
 
     def collect(self, resolution: Callable[[Node], float]) -> None:
         """`resolution` gives the step that a table's input needs, once its result's is known."""
@@ -115,7 +129,7 @@ class Demands:
             self._ask(x, OUTPUT)
         for node in reversed(self.graph.nodes):
             if isinstance(node.op, Map):
-                self._steps[node] = resolution(node)
+                self.table_steps[node] = resolution(node)
             for x in node.inputs:
                 self._ask(x, self._asked_by(node))
 
@@ -123,8 +137,11 @@ class Demands:
         open_sums: set[Value] = set()  # what comes from a convolution and is not yet rounded
         clamped: set[Value] = set()
         for node in self.graph.nodes:
-            op, y, sources = node.op, node.output, []
-            self.depth[y] = max((self.depth[x] for x in node.inputs), default=0)
+            op = node.op
+            depth = max((self.depth[x] for x in node.inputs), default=0)
+            self.depth.update(dict.fromkeys(node.outputs, depth))
+            y = node.outputs[0]
+            sources = []
             if isinstance(op, Conv):
                 self.depth[y] += 1
                 open_sums.add(y)
@@ -139,10 +156,13 @@ class Demands:
                 sources = list(node.inputs)
                 open_sums.update([y] if sources[0] in open_sums else [])
                 clamped.update([y] if isinstance(op, Clip) or sources[0] in clamped else [])
-            elif isinstance(op, Movement | Pool | Reduce) and not isinstance(op, Concat):
+            elif (op.has(Trait.MOVEMENT) or isinstance(op, Pool | Reduce)) and not isinstance(
+                op, Concat
+            ):
                 sources = list(node.inputs) if getattr(op, "kind", "max") == "max" else []
             inherited = (name for x in sources for name in self.names[x])
-            self.names[y] = tuple(dict.fromkeys((*inherited, *node.origin)))
+            names = tuple(dict.fromkeys((*inherited, *node.origin)))
+            self.names.update(dict.fromkeys(node.outputs, names))
         return open_sums - clamped
 
     def _ask(self, x: Value, need: Need) -> None:
@@ -153,32 +173,7 @@ class Demands:
         return need.wide or self.bits(x, Need()) == WIDE
 
     def _asked_by(self, node: Node) -> Need:
-        op, result = node.op, self.finest(node.output)
-        if isinstance(op, Conv):
-            return Need(per_channel=not isinstance(op, ExactConv), padded=is_padded(op.window))
-        if isinstance(op, Affine | Clip) or is_add(node):
-            gain = float(abs(op.scale).max()) if isinstance(op, Affine) else 1
-            return Need(result.wide, extra=result.extra, step=result.step / (gain or 1))
-        if isinstance(op, MatMul):
-            return Need(per_channel=False, padded=True, centered=True)
-        if isinstance(op, Softmax):
-            return replace(OUTPUT, step=self.softmax_step)
-        if isinstance(op, Movement | Pool | Reduce):
-            summing = isinstance(op, Pool) and op.kind == "sum" and is_padded(op.window)
-            per_channel = result.per_channel and keeps_channels(node)
-            if isinstance(op, Take | Concat):  # a channel takes its scale along
-                per_channel = (
-                    result.per_channel or isinstance(op, Concat) or node.output.channels == 1
-                )
-            return replace(result, per_channel=per_channel, padded=result.padded or summing)
-        if isinstance(op, Map):
-            return Need(result.wide, per_channel=False, extra=2, step=self._steps[node])
-        if isinstance(op, Normalize):
-            apart = op.center and op.axis < len(node.output.shape) - 1
-            return Need(result.wide, per_channel=apart, extra=4)
-        if isinstance(op, Arithmetic) and op.kind != "divide":
-            return Need(result.wide, per_channel=False, extra=result.extra)
-        return Need(result.wide, False, step=result.step) if isinstance(op, Select) else OUTPUT
+        return OPERAND_RULES[node.op](self, node)
 
     def finest(self, x: Value) -> Need:
         return self._needs[x].get(True) or self._needs[x][False]
@@ -196,3 +191,76 @@ class Demands:
     def weight_bits(self, names: tuple[str, ...]) -> int:
         settings = self.settings
         return int(settings.chosen(names, "weight_bits") or settings.weight_bits or settings.bits)
+
+
+OPERAND_RULES = Rules[Callable[[Demands, Node], Need]]("The choice of formats")
+"""What each operator needs of its operands, given what is needed of its result."""
+
+
+@OPERAND_RULES.rule(ArgMax, Constant, Lookup, Round, Scan)
+def _wide(demands: Demands, node: Node) -> Need:
+    return OUTPUT
+
+
+@OPERAND_RULES.rule(Conv, ExactConv)
+def _convolution(demands: Demands, node: Node) -> Need:
+    assert isinstance(node.op, Conv)
+    return Need(per_channel=not isinstance(node.op, ExactConv), padded=is_padded(node.op.window))
+
+
+@OPERAND_RULES.rule(Affine, Clip)
+def _linear(demands: Demands, node: Node) -> Need:
+    result = demands.finest(node.output)
+    gain = float(abs(node.op.scale).max()) if isinstance(node.op, Affine) else 1
+    return Need(result.wide, extra=result.extra, step=result.step / (gain or 1))
+
+
+@OPERAND_RULES.rule(Arithmetic)
+def _arithmetic(demands: Demands, node: Node) -> Need:
+    assert isinstance(node.op, Arithmetic)
+    if node.op.kind == "add":
+        return _linear(demands, node)
+    if node.op.kind == "divide":
+        return OUTPUT
+    result = demands.finest(node.output)
+    return Need(result.wide, per_channel=False, extra=result.extra)
+
+
+@OPERAND_RULES.rule(MatMul)
+def _matmul(demands: Demands, node: Node) -> Need:
+    return Need(per_channel=False, padded=True, centered=True)
+
+
+@OPERAND_RULES.rule(Softmax)
+def _softmax(demands: Demands, node: Node) -> Need:
+    return replace(OUTPUT, step=demands.softmax_step)
+
+
+@OPERAND_RULES.rule(Trait.MOVEMENT, Pool, Reduce)
+def _keeping_the_scale(demands: Demands, node: Node) -> Need:
+    op = node.op
+    result = demands.finest(node.output)
+    summing = isinstance(op, Pool) and op.kind == "sum" and is_padded(op.window)
+    per_channel = result.per_channel and keeps_channels(node)
+    if isinstance(op, Take | Concat):  # a channel takes its scale along
+        per_channel = result.per_channel or isinstance(op, Concat) or node.output.channels == 1
+    return replace(result, per_channel=per_channel, padded=result.padded or summing)
+
+
+@OPERAND_RULES.rule(Map)
+def _table(demands: Demands, node: Node) -> Need:
+    wide = demands.finest(node.output).wide
+    return Need(wide, per_channel=False, extra=2, step=demands.table_steps[node])
+
+
+@OPERAND_RULES.rule(Normalize)
+def _normalization(demands: Demands, node: Node) -> Need:
+    assert isinstance(node.op, Normalize)
+    apart = node.op.center and node.op.axis < len(node.output.shape) - 1
+    return Need(demands.finest(node.output).wide, per_channel=apart, extra=4)
+
+
+@OPERAND_RULES.rule(Select)
+def _select(demands: Demands, node: Node) -> Need:
+    result = demands.finest(node.output)
+    return Need(result.wide, per_channel=False, step=result.step)

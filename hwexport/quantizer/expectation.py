@@ -41,5 +41,5 @@ def stepwise_outputs(context: Context) -> set[Value]:
         exact = all(x in context.forms and context.forms[x].exact for x in node.inputs)
         quantizes = isinstance(node.op, Round) and node.op.hi - node.op.lo > 1
         if tipped.intersection(node.inputs) or (_is_stepwise(node) and (quantizes or not exact)):
-            tipped.add(node.output)
+            tipped.update(node.outputs)
     return tipped.intersection(graph.outputs)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.ir.channels import keeps_channels
-from hwexport.ir.graph import Node, Op, Value
+from hwexport.ir.graph import Node, Value
 from hwexport.ir.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.pointwise import Binary, Constant, Lookup, Select
 from hwexport.ir.real import (
@@ -21,6 +21,7 @@ from hwexport.ir.real import (
     Round,
     Softmax,
 )
+from hwexport.ir.rules import Rules
 from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.window import is_padded
 from hwexport.quantizer.context import EXACT_PRECISION, Context
@@ -204,25 +205,28 @@ def _argmax(context: Context, node: Node) -> Linear:
     return Term.of(index, exact=True).linear()
 
 
-LOWERINGS: dict[type[Op], Callable[[Context, Node], Linear]] = {
-    Affine: _affine,
-    ArgMax: _argmax,
-    Arithmetic: _arithmetic,
-    Clip: _clip,
-    Concat: _concat,
-    Constant: _constant,
-    Conv: lower_conv,
-    ExactConv: lower_conv,
-    Lookup: lower_lookup,
-    Map: lower_map,
-    MatMul: _matmul,
-    Normalize: lower_normalize,
-    Pool: _pool,
-    Reduce: _reduce,
-    Reshape: _move,
-    Round: _round,
-    Select: _select,
-    Softmax: lower_softmax,
-    Take: _move,
-    Transpose: _move,
-}
+LOWERINGS = Rules[Callable[[Context, Node], Linear]](
+    "The quantizer",
+    {
+        Affine: _affine,
+        ArgMax: _argmax,
+        Arithmetic: _arithmetic,
+        Clip: _clip,
+        Concat: _concat,
+        Constant: _constant,
+        Conv: lower_conv,
+        ExactConv: lower_conv,
+        Lookup: lower_lookup,
+        Map: lower_map,
+        MatMul: _matmul,
+        Normalize: lower_normalize,
+        Pool: _pool,
+        Reduce: _reduce,
+        Reshape: _move,
+        Round: _round,
+        Select: _select,
+        Softmax: lower_softmax,
+        Take: _move,
+        Transpose: _move,
+    },
+)

@@ -8,11 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.ir.bounds import Bounds
+from hwexport.ir.cost import macs
 from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.model import Port
-from hwexport.ir.movement import Movement
 from hwexport.ir.real import MASK_FLOOR, Affine, Clip, Round
-from hwexport.ir.sums import Conv, macs
+from hwexport.ir.sums import Conv
+from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration import Statistics
 from hwexport.quantizer.context import Context
 from hwexport.quantizer.demands import OUTPUT, is_rounded
@@ -52,7 +53,7 @@ def _roundings(graph: Graph, source: Value) -> Iterator[tuple[float, float, Roun
         elif isinstance(op, Round) and not (op.step.ndim or op.zero.ndim) and op.step > 0:
             yield gain / float(op.step), offset / float(op.step), op
             continue
-        elif not (isinstance(op, Movement) and len(node.inputs) == 1):
+        elif not (op.has(Trait.MOVEMENT) and len(node.inputs) == 1):
             yield None
             continue
         yield from [None] * (node.output in graph.outputs)
@@ -88,7 +89,7 @@ def _is_mask(graph: Graph, x: Value) -> bool:
     """Whether all that reads `x` is the clamp that a mask gets on its way to a softmax."""
     return x not in graph.outputs and all(
         _is_mask(graph, node.output)
-        if isinstance(node.op, Movement)
+        if node.op.has(Trait.MOVEMENT)
         else isinstance(node.op, Clip) and np.all(node.op.lo == 2 * MASK_FLOOR)
         for node in graph.consumers[x]
     )
@@ -135,7 +136,7 @@ def _copies(graph: Graph, x: Value) -> list[Value]:
     """`x`, and the tensors that hold its elements in another order."""
     found = [x]
     for y in found:
-        found += (n.output for n in graph.consumers[y] if isinstance(n.op, Movement))
+        found += (n.output for n in graph.consumers[y] if n.op.has(Trait.MOVEMENT))
     return found
 
 

@@ -9,7 +9,7 @@ from hwexport.errors import Problem, Refusal
 from hwexport.ir.bounds import IRError, RangeError
 from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.model import Model
-from hwexport.ir.scan import Result, Scan
+from hwexport.ir.scan import Scan
 from hwexport.ir.verifier import verify
 from hwexport.progress import working
 from hwexport.quantizer.calibration import Calibration
@@ -45,7 +45,7 @@ def _collect_demands(context: Context) -> None:
 
 def _lower(context: Context, node: Node) -> None:
     context.builder.origin, y = node.origin, node.output
-    context.forms[y] = LOWERINGS[type(node.op)](context, node)
+    context.forms[y] = LOWERINGS[node.op](context, node)
     if y in context.fixed:  # rounded once, for all its readers
         context.forms[y] = context.term(y, OUTPUT).linear()
 
@@ -76,7 +76,7 @@ def quantize(
         for node in graph.nodes:
             if isinstance(node.op, Scan):
                 scans.lower(node, _lower_body)
-            elif not isinstance(node.op, Result):
+            else:
                 _lower(context, node)
             advance(1)
         outputs = [lower_output(context, y) for y in graph.outputs]

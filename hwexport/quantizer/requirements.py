@@ -13,10 +13,10 @@ import numpy as np
 from hwexport.ir.channels import channel_means
 from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.model import Model
-from hwexport.ir.movement import Movement
 from hwexport.ir.pointwise import Select
 from hwexport.ir.real import Affine, ArgMax, Arithmetic, Clip, Map, Round, Softmax
 from hwexport.ir.sums import Pool, Reduce
+from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration import Calibration
 
 Interval = tuple[float, float]
@@ -64,7 +64,7 @@ def _passes_on(node: Node) -> bool:
     """Whether the size of the node's result follows from the sizes of its operands."""
     if isinstance(node.op, Arithmetic):
         return node.op.kind != "divide"
-    return isinstance(node.op, Movement | Affine | Pool | Reduce | Select)
+    return node.op.has(Trait.MOVEMENT) or isinstance(node.op, Affine | Pool | Reduce | Select)
 
 
 def _carried(node: Node, ranges: dict[Value, Interval]) -> Interval | None:
@@ -74,7 +74,7 @@ def _carried(node: Node, ranges: dict[Value, Interval]) -> Interval | None:
     known = [ranges[x] for x in operands if x in ranges]
     if not known or (isinstance(op, Arithmetic) and len(known) < 2):
         return None
-    if isinstance(op, Movement | Select):
+    if op.has(Trait.MOVEMENT) or isinstance(op, Select):
         ends = np.array(known)
     elif isinstance(op, Arithmetic):
         ends = op.evaluate(np.array(known[0])[:, None], np.array(known[1]))
@@ -91,7 +91,7 @@ def _spread_back(node: Node, steps: Array) -> Iterator[tuple[Value, Array]]:
         yield node.inputs[0], np.where(op.scale == 0, np.inf, steps / np.abs(op.scale))
     elif isinstance(op, Clip):
         yield node.inputs[0], steps
-    elif isinstance(op, Movement):
+    elif op.has(Trait.MOVEMENT):
         starts = np.cumsum([0, *(x.size for x in node.inputs)])
         places = [at + np.arange(x.size).reshape(1, *x.shape) for x, at in zip(node.inputs, starts)]
         finest = np.full(starts[-1], np.inf)
@@ -113,7 +113,7 @@ class OutputRequirements:
         """The nodes that only move, scale or combine what earlier layers give the outputs."""
         reached, tail = set(self._graph.outputs), []
         for node in reversed(self._graph.nodes):
-            if node.output in reached:
+            if not node.op.has(Trait.LOOP) and node.output in reached:
                 tail.append(node)
                 reached.update(node.inputs if _passes_on(node) else ())
         return tail[::-1]
@@ -188,8 +188,8 @@ class OutputRequirements:
     def _requirements(self) -> dict[Value, Requirement]:
         steps = {y: _STEP * size for y, size in self.sizes.items()}
         with np.errstate(all="ignore"):
-            for node in (node for node in reversed(self._graph.nodes) if node.output in steps):
-                for x, own in _spread_back(node, steps[node.output]):
+            for node in (node for node in reversed(self._graph.nodes) if node.outputs[0] in steps):
+                for x, own in _spread_back(node, steps[node.outputs[0]]):
                     steps[x] = np.minimum(steps.get(x, np.inf), own)
         found = {
             x: Requirement(np.broadcast_to(step, x.shape).reshape(-1, x.channels).min(0), _SLACK)

@@ -14,7 +14,7 @@ from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.model import Model, Port
 from hwexport.ir.movement import Reshape, Take
 from hwexport.ir.real import Affine, Arithmetic, Map, Round
-from hwexport.ir.scan import Scan, add_scan, results_of
+from hwexport.ir.scan import Scan
 from hwexport.ir.sums import Conv
 from hwexport.ir.unrolling import written_out
 from hwexport.quantizer.calibration import Statistics
@@ -191,16 +191,19 @@ class Scans:
         ]
         outputs += (cell.term(y, OUTPUT) for y in op.body.outputs[op.states :])
         scan = replace(op, body=cell.builder.finish(inputs, (y.value for y in outputs)))
-        add = add_scan if op.steps > 1 else written_out
-        results = add(context.builder, scan, [x.value for x in operands])
+        values = [x.value for x in operands]
+        if op.steps > 1:
+            results = list(context.builder.add_all(scan, *values))
+        else:
+            results = written_out(context.builder, scan, values)
         self._hand_back(node, [y.holding(value) for y, value in zip(outputs, results)])
 
     def _hand_back(self, node: Node, results: Sequence[Term]) -> None:
         """The whole cell counts as one layer, which ends in its last result."""
         context, cell = self._context, self._cells[node]
         context.calibration.consulted |= cell.calibration.consulted
-        for index, result in sorted(results_of(context.graph, node), key=lambda pair: pair[0]):
-            y, term = result.output, results[index]
+        for index, y in context.graph.used_outputs(node):
+            term = results[index]
             context.forms[y] = term.linear()
             if not term.exact:
                 bounds = term.value.bounds

@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hwexport.errors import TargetError
+from hwexport.ir.cost import bit_operations, macs
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
-from hwexport.ir.sums import Conv, bit_operations, macs
+from hwexport.ir.sums import Conv
 from hwexport.progress import working
 from hwexport.quantizer.accounting import decibels, layer_errors, layers_of, output_errors
 from hwexport.quantizer.calibration import Calibration

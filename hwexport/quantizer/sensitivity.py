@@ -11,9 +11,10 @@ import numpy as np
 from hwexport.ir.arrays import aligned
 from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Array, Node, Value
-from hwexport.ir.movement import Concat, Movement, Take
+from hwexport.ir.movement import Concat, Take
 from hwexport.ir.real import Affine, Arithmetic, Clip, Normalize
 from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration import Calibration
 
 _FAINT = 1 / 8
@@ -48,7 +49,7 @@ def _through(node: Node, x: Value, after: Array, calibration: Calibration) -> Ar
     if isinstance(op, Arithmetic) and op.kind == "multiply":
         other = node.inputs[node.inputs[0] is x]
         after = after * np.square(calibration[other].rows).mean(0)
-    mixes = isinstance(op, Movement | Pool | Reduce) and not keeps_channels(node)
+    mixes = (op.has(Trait.MOVEMENT) or isinstance(op, Pool | Reduce)) and not keeps_channels(node)
     return np.full(x.channels, after.mean()) if mixes or len(after) != x.channels else after
 
 
@@ -67,5 +68,8 @@ def sensitivities(calibration: Calibration, sizes: Mapping[Value, Array]) -> dic
         found[y] += _output_weights(sizes[y], y) if y in sizes else 1
     for node in reversed(graph.nodes):
         for x in node.inputs:
-            found[x] += _through(node, x, found[node.output], calibration)
+            if node.op.has(Trait.LOOP):  # every channel can reach every result
+                found[x] += sum(found[y].mean() for y in node.outputs)
+            else:
+                found[x] += _through(node, x, found[node.output], calibration)
     return {x: s / s.max() if 0 < s.max() < np.inf else np.ones(len(s)) for x, s in found.items()}

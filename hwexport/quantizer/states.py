@@ -9,8 +9,8 @@ from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Node, Value, between
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
-from hwexport.ir.movement import Movement
-from hwexport.ir.scan import Scan, results_of
+from hwexport.ir.scan import Scan
+from hwexport.ir.traits import Trait
 
 State = tuple[Node, int]
 """A scan, and the number of one of its states."""
@@ -35,14 +35,14 @@ def _from_input(graph: Graph, x: Value) -> set[Value]:
     """The values from an input port to `x`, if nothing but moves lie between."""
     path = {x}
     while node := graph.producers.get(x):
-        if not isinstance(node.op, Movement) or len(node.inputs) > 1:
+        if not node.op.has(Trait.MOVEMENT) or len(node.inputs) > 1:
             return set()
         path.add(x := node.inputs[0])
     return path
 
 
 def _to_outputs(graph: Graph, x: Value) -> set[Value]:
-    moves = (node for node in graph.consumers[x] if isinstance(node.op, Movement))
+    moves = (node for node in graph.consumers[x] if node.op.has(Trait.MOVEMENT))
     onward = {y for node in moves for y in _to_outputs(graph, node.output)}
     return onward | {x} if onward or x in graph.outputs else set()
 
@@ -53,9 +53,9 @@ def circuits(graph: Graph) -> list[Circuit]:
     for node in graph.nodes:
         if not isinstance(node.op, Scan):
             continue
-        for index, result in results_of(graph, node):
+        for index, result in graph.used_outputs(node):
             before = _from_input(graph, node.inputs[index]) if index < node.op.states else set()
-            if before and (after := _to_outputs(graph, result.output)):
+            if before and (after := _to_outputs(graph, result)):
                 joined = [other for other in found if other.values & (before | after)]
                 states = frozenset([(node, index)]).union(*(other.states for other in joined))
                 values = frozenset(before | after).union(*(other.values for other in joined))

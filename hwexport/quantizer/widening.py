@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from hwexport.errors import Refusal
+from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array, Graph, Value, between
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
-from hwexport.ir.sums import run_cost
 from hwexport.quantizer.accounting import Layer, layers_of, output_errors, worst_channel
 from hwexport.quantizer.calibration import Calibration
 from hwexport.quantizer.context import Context

@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from hwexport.ir.cost import macs
 from hwexport.ir.graph import Node, Value
 from hwexport.ir.model import Model
 from hwexport.ir.movement import Reshape
 from hwexport.ir.pointwise import Constant
-from hwexport.ir.scan import Result
-from hwexport.ir.sums import macs
 from hwexport.wording import format_shape
 
 PITCH, HEIGHT = 44, 30
@@ -45,13 +44,15 @@ def boxes_of(model: Model) -> list[Box]:
     inputs = list(owners.values())
     for node in graph.nodes:
         sources = [owners[x] for x in node.inputs if x in owners]
-        if isinstance(node.op, Reshape | Result | Constant):
+        if isinstance(node.op, Reshape | Constant):
             if sources:
                 owners[node.output] = sources[0]
             continue
-        box = owners[node.output] = layers.setdefault(node.label, Box(node.label, node.output))
+        result = graph.used_outputs(node)[-1][1]
+        box = layers.setdefault(node.label, Box(node.label, result))
+        owners |= dict.fromkeys(node.outputs, box)
         box.nodes.append(node)
-        box.result = node.output
+        box.result = result
         box.sources.update(dict.fromkeys(source for source in sources if source is not box))
     outputs = [
         Box(port.name, y, "output", sources={owners[y]: None} if y in owners else {})

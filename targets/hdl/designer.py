@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hwexport.errors import InputError
+from hwexport.ir.cost import macs, product_bits
 from hwexport.ir.graph import Graph, Node, Value
-from hwexport.ir.movement import Movement
-from hwexport.ir.sums import Conv, MatMul, Pool, macs, product_bits
+from hwexport.ir.sums import Conv, MatMul, Pool
+from hwexport.ir.traits import Trait
 from hwexport.targets.hdl.budget import Budget
 from hwexport.targets.hdl.cost import Cost
 from hwexport.targets.hdl.folds import Folding, Layer
@@ -168,7 +169,7 @@ class Designer:
                     yield from self._price(node, replace(choice, dsp=share), paces)
 
     def _choose(self, paces: Paces, fixed: Cost) -> tuple[dict[Node, Choice], Cost]:
-        nodes = [node for node in self.nodes if not isinstance(node.op, Movement)]
+        nodes = [node for node in self.nodes if not node.op.has(Trait.MOVEMENT)]
         for thrifty in False, True:
             options = [list(self._options(node, paces, thrifty)) for node in nodes]
             pieces = [[(x.cost, x.surcharge) for x in own] for own in options]

@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
+from hwexport.ir.cost import macs
 from hwexport.ir.model import Model
-from hwexport.ir.sums import macs
 from hwexport.targets.hdl.cost import Cost
 from hwexport.targets.hdl.designer import Design
 from hwexport.targets.hdl.families import Family

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hwexport.ir.graph import Array, Builder, Graph, Node, Shape, Value
-from hwexport.ir.lifting import lifted, stacked
+from hwexport.ir.batching import batched_node, batched_value
+from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Shape, Value
 from hwexport.ir.movement import Movement, Reshape, Take
-from hwexport.ir.scan import Result, Scan, results_of
-from hwexport.ir.sums import Pool, Reduce, macs
+from hwexport.ir.scan import Scan
+from hwexport.ir.traits import Trait
 from hwexport.ir.unrolling import without_scans
 
 _NODE_CYCLES = 4
@@ -25,6 +25,9 @@ class _Carry(Movement):
         raise NotImplementedError
 
     def evaluate(self, *arrays: Array) -> Array:
+        raise NotImplementedError
+
+    def batched(self, count: int) -> Op:
         raise NotImplementedError
 
 
@@ -62,7 +65,7 @@ class Loop:
 def _loop(steps: int, nodes: list[Node]) -> Loop:
     sums, length = dict[Value, int](), dict[Value, int]()
     for node in nodes:
-        own = macs(node) > 0 or isinstance(node.op, Pool | Reduce)
+        own = node.op.has(Trait.REDUCTION)
         sums[node.output] = own + max(sums.get(x, 0) for x in node.inputs)
         length[node.output] = 1 + max(length.get(x, 0) for x in node.inputs)
     return Loop(steps, tuple(nodes), max(*sums.values(), 1), max(length.values()))
@@ -71,31 +74,27 @@ def _loop(steps: int, nodes: list[Node]) -> Loop:
 def _open(graph: Graph, scan: Node, op: Scan) -> tuple[list[Node], list[Node], list[Node]]:
     """The nodes that no state has a say in, those that lead on to a state, and the rest."""
     body, count, origin = op.body, op.states, scan.origin
-    new = {
-        x: Value(shape := stacked(x.shape, op.steps), x.bounds.per_channel(shape))
-        for x in body.values
-    }
+    new = {x: batched_value(x, op.steps) for x in body.values}
     new |= zip(body.inputs[count:], scan.inputs[count:])
     states = [(new[x], new[y]) for x, y in zip(body.inputs[:count], body.outputs)]
-    nodes = [Node(Previous(y), (first,), x, origin) for (x, y), first in zip(states, scan.inputs)]
-    nodes += (
-        Node(lifted(n.op, op.steps), tuple(new[x] for x in n.inputs), new[n.output], n.origin)
-        for n in body.nodes
-    )
-    nodes += (Node(Feed(), (x, y), replace(x), origin) for x, y in states)
+    nodes = [
+        Node(Previous(y), (first,), (x,), origin) for (x, y), first in zip(states, scan.inputs)
+    ]
+    nodes += (batched_node(node, op.steps, new) for node in body.nodes)
+    nodes += (Node(Feed(), (x, y), (replace(x),), origin) for x, y in states)
     later, feeding = {x for x, _ in states}, {n.output for n in nodes if isinstance(n.op, Feed)}
     for node in nodes:
         later.update([node.output] if later.intersection(node.inputs) else [])
     for node in reversed(nodes):
         feeding.update(node.inputs if node.output in feeding else [])
     after = [node for node in nodes if node.output in later - feeding]
-    for index, result in results_of(graph, scan):
+    for index, result in graph.used_outputs(scan):
         y = new[body.outputs[index]]
         if index < count:
             last = Value((1, *y.shape[1:]), y.bounds)
-            after.append(Node(Take(0, np.array([op.steps - 1])), (y,), last, origin))
+            after.append(Node(Take(0, np.array([op.steps - 1])), (y,), (last,), origin))
             y = last
-        after.append(Node(Reshape(result.output.shape), (y,), result.output, origin))
+        after.append(Node(Reshape(result.shape), (y,), (result,), origin))
     before = [node for node in nodes if node.output not in later]
     return before, [node for node in nodes if node.output in later & feeding], after
 
@@ -107,7 +106,7 @@ def opened(graph: Graph) -> tuple[Graph, list[Loop]]:
             before, cycle, after = _open(graph, node, node.op)
             builder.producers |= {n.output: n for n in (*before, *cycle, *after)}
             loops += [_loop(node.op.steps, cycle)] if cycle else []
-        elif not isinstance(node.op, Result):
-            builder.producers[node.output] = node
+        else:
+            builder.put(node)
     ends = [*graph.outputs, *(node.output for loop in loops for node in loop.nodes)]
     return replace(builder.finish(graph.inputs, ends), outputs=graph.outputs), loops

@@ -67,7 +67,9 @@ class Lowering(Wiring):
 
     def _constant(self, data: Array, x: Value, lanes: int) -> Link:
         """Each reader gets a stream of its own, which is always ready."""
-        return self.add(Pointwise, [], Link.of(x, lanes), Node(Constant(data, x.shape), (), x, ()))
+        return self.add(
+            Pointwise, [], Link.of(x, lanes), Node(Constant(data, x.shape), (), (x,), ())
+        )
 
     def stream(self, x: Value, lanes: int) -> Link:
         if x in self.constants:

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div
-from hwexport.ir.sums import macs
 from hwexport.targets.hdl.budget import USABLE
 from hwexport.targets.hdl.designer import Design
 from hwexport.targets.hdl.search import MAX_MULTIPLIERS, Search

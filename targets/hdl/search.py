@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
+from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Graph, Value
-from hwexport.ir.sums import macs
 from hwexport.targets.hdl.designer import Design, Designer
 from hwexport.targets.hdl.latency import latency
 from hwexport.targets.hdl.request import Request

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hwexport.ir.batching import batched
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Shape, Value
 from hwexport.ir.movement import Take
 from hwexport.ir.pointwise import Rescale
-from hwexport.ir.scan import Scan, results_of
+from hwexport.ir.scan import BatchedScan, Scan
 from hwexport.ir.sums import Conv
-from hwexport.targets.spirv.batching import batched
 from hwexport.targets.spirv.elements import Elements, Position
 from hwexport.targets.spirv.fusion import partition
 from hwexport.targets.spirv.index import Index
@@ -29,7 +29,12 @@ from hwexport.targets.spirv.storage import Arena, element_bits
 class _Entry(Op):
     """The part of a tensor from outside that belongs to the chunk, and to the pass."""
 
+    traits = frozenset()
+
     shape: Shape
+
+    def batched(self, count: int) -> Op:
+        raise NotImplementedError("an entry is made for a chunk that is batched already")
 
     def infer(self, *shapes: Shape) -> Shape:
         return self.shape
@@ -52,7 +57,7 @@ def with_joint_products(body: Graph) -> Graph:
             joint = builder.add(Conv(weights), *node.inputs, origin=node.origin)
             for member, own in group:
                 op = Take(len(joint.shape) - 1, np.arange(start, start := start + len(own)))
-                builder.producers[member.output] = Node(op, (joint,), member.output, member.origin)
+                builder.put(Node(op, (joint,), member.outputs, member.origin))
         builder.producers.setdefault(node.output, node)
     return builder.finish(body.inputs, body.outputs)
 
@@ -65,7 +70,7 @@ class Cell:
         self.chunks = samples_of(step) // chunk
         body, operands = batched(body, chunk), [underlying(step.graph, x) for x in step.scan.inputs]
         entries = [
-            Node(_Entry(x.shape), (whole,), x, self._origin)
+            Node(_Entry(x.shape), (whole,), (x,), self._origin)
             for x, whole in zip(body.inputs, operands)
         ]
         states = body.inputs[: op.states]
@@ -79,9 +84,9 @@ class Cell:
         self._body, self._copies = body, list[Node]()
         for x, y in zip(states, body.outputs):
             self.feeds[self._stored(y, x.bounds)].append(x)
-        for index, node in results_of(step.graph, step.scan):
+        for index, result in step.graph.used_outputs(step.scan):
             y = body.outputs[index]
-            self.gives[self._stored(y, y.bounds)].append((node.output, index >= op.states))
+            self.gives[self._stored(y, y.bounds)].append((result, index >= op.states))
         nodes = (*entries[op.states :], *body.nodes, *self._copies)
         graph = Graph((*states, *operands[op.states :]), nodes, (*self.feeds, *self.gives))
         self.steps = partition(graph)
@@ -95,15 +100,14 @@ class Cell:
             return y
         one, zero = np.ones((), np.int64), np.zeros((), np.int64)
         op = Rescale((one,), zero, zero, one * bounds.min, one * bounds.max)
-        self._copies.append(Node(op, (y,), Value(y.shape, bounds), self._origin))
+        self._copies.append(Node(op, (y,), (Value(y.shape, bounds),), self._origin))
         return self._copies[-1].output
 
 
 def samples_of(step: Step) -> int:
     """How many a scan's operands hold."""
-    assert step.scan and isinstance(step.scan.op, Scan)
-    op = step.scan.op
-    return step.scan.inputs[0].size // (op.body.inputs[0].size * (1 if op.states else op.steps))
+    assert step.scan
+    return step.scan.op.count if isinstance(step.scan.op, BatchedScan) else 1
 
 
 class CellElements(Elements):

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Sequence
 
 from hwexport.errors import TargetError
+from hwexport.ir.batching import batched
 from hwexport.ir.graph import Graph, Value
 from hwexport.ir.names import identifier
 from hwexport.progress import working
-from hwexport.targets.spirv.batching import batched
 from hwexport.targets.spirv.choices import stage_for
 from hwexport.targets.spirv.dispatches import MAX_ITERATIONS, Kernel, Writer, chains
 from hwexport.targets.spirv.fusion import partition

@@ -4,10 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from hwexport.ir.graph import Graph, Node, Value
-from hwexport.ir.movement import Movement
-from hwexport.ir.pointwise import Pointwise
-from hwexport.ir.scan import Result, Scan
 from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
+from hwexport.ir.traits import Trait
 from hwexport.targets.spirv.steps import Step, is_row_reduction, is_view, underlying
 from hwexport.targets.spirv.strides import Strides, strides_of
 
@@ -20,14 +18,14 @@ def _epilogue_ends(graph: Graph, stored: set[Value]) -> tuple[set[Value], set[No
     """Follow each sum through the pointwise nodes that only it feeds."""
     ends, claimed = set(), set()
     for node in reversed(graph.nodes):
-        if not isinstance(node.op, Conv | MatMul | Pool | Reduce) or _stays_in_row(node):
+        if not node.op.has(Trait.REDUCTION) or _stays_in_row(node):
             continue
         x = node.output
         for _ in range(_MAX_EPILOGUE):
             user = None if x in stored else graph.sole_consumer(x)
-            if not user or user in claimed or user.output.size != x.size:
+            if not user or not (user.op.has(Trait.POINTWISE) or is_view(user)):
                 break
-            if not (isinstance(user.op, Pointwise) or is_view(user)):
+            if user in claimed or user.output.size != x.size:
                 break
             claimed.add(user)
             x = user.output
@@ -47,14 +45,14 @@ def _stored_values(graph: Graph) -> set[Value]:
     matrices = (x for n in graph.nodes if isinstance(n.op, MatMul) for x in n.inputs)
     factors = ((strides_of(graph, x) or Strides.plain(x)).source for x in matrices)
     stored = {underlying(graph, x) for x in (*graph.inputs, *graph.outputs, *windowed, *factors)}
-    loops = (n for n in graph.nodes if isinstance(n.op, Scan | Result))
-    stored |= {underlying(graph, x) for node in loops for x in (*node.inputs, node.output)}
+    loops = (n for n in graph.nodes if n.op.has(Trait.LOOP))
+    stored |= {underlying(graph, x) for node in loops for x in (*node.inputs, *node.outputs)}
     ends, epilogues = _epilogue_ends(graph, stored)
     stored |= ends
     code: dict[Value, set[Hashable]] = {}  # an operand at one position is computed once
     reduced: set[Value] = set()  # what is cheap only while the row stays the same
-    for node in graph.nodes:
-        moves = isinstance(node.op, Movement | Reduce) and not is_view(node)
+    for node in (node for node in graph.nodes if not node.op.has(Trait.LOOP)):
+        moves = (node.op.has(Trait.MOVEMENT) or isinstance(node.op, Reduce)) and not is_view(node)
         inline = [x for x in node.inputs if underlying(graph, x) not in stored]
         cost = len(set().union(*(code[x] for x in inline)))
         for x in inline:
@@ -78,7 +76,7 @@ def _wanted_twice(graph: Graph, stored: set[Value], costly: set[Value]) -> set[V
     steps: dict[Value, set[Value]] = defaultdict(set)
     found = set()
     for node in reversed(graph.nodes):
-        y = node.output
+        y = node.outputs[0]
         if y in costly and len(steps[y]) > 1 and not is_view(node):
             found.add(y)
         for x in node.inputs:
@@ -89,9 +87,7 @@ def _wanted_twice(graph: Graph, stored: set[Value], costly: set[Value]) -> set[V
 def partition(graph: Graph) -> list[Step]:
     stored, steps = _stored_values(graph), []
     position = {node: index for index, node in enumerate(graph.nodes)}
-    for last in (node for node in graph.nodes if node.output in stored):
-        if isinstance(last.op, Result):
-            continue
+    for last in (node for node in graph.nodes if node.outputs[0] in stored):
         nodes, reads, pending = {last}, dict[Value, None](), list(last.inputs)
         while pending:
             if (x := pending.pop()) in stored:
@@ -99,7 +95,7 @@ def partition(graph: Graph) -> list[Step]:
             elif (node := graph.producers[x]) not in nodes:
                 nodes.add(node)
                 pending += node.inputs
-        results = graph.consumers[last.output] if isinstance(last.op, Scan) else []
-        ordered = tuple(sorted([*nodes, *results], key=position.__getitem__))
-        steps.append(Step(last.output, ordered, tuple(reads), tuple(n.output for n in results)))
+        ordered = tuple(sorted(nodes, key=position.__getitem__))
+        used = graph.used_outputs(last) if last.op.has(Trait.LOOP) else []
+        steps.append(Step(last.outputs[0], ordered, tuple(reads), tuple(y for _, y in used)))
     return steps

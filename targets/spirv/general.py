@@ -2,8 +2,8 @@
 
 from hwexport.ir.factors import ceil_div, divisors
 from hwexport.ir.graph import Value
-from hwexport.ir.pointwise import Pointwise
 from hwexport.ir.sums import Reduce
+from hwexport.ir.traits import Trait
 from hwexport.targets.spirv.costs import GROUP
 from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.index import Index, repeat
@@ -19,7 +19,7 @@ def _of_whole_rows(step: Step) -> list[Value]:
     """The values of one channel that a row of the result needs the same row of."""
     in_row = {step.result}
     for node in reversed(step.nodes):
-        keeps = isinstance(node.op, Pointwise) or is_view(node) or is_row_reduction(node)
+        keeps = node.op.has(Trait.POINTWISE) or is_view(node) or is_row_reduction(node)
         if keeps and node.output in in_row:
             in_row.update(node.inputs)
     return [n.output for n in step.nodes if n.output in in_row and n.output.channels == 1]

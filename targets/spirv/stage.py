@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hwexport.ir.cost import macs
 from hwexport.ir.graph import Node
-from hwexport.ir.sums import macs
 from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.index import Index
 from hwexport.targets.spirv.integers import Int

@@ -18,7 +18,7 @@ class Step:
     nodes: tuple[Node, ...]
     reads: tuple[Value, ...]
     others: tuple[Value, ...] = ()
-    """A scan stores its results beside that."""
+    """The results of a scan that something reads. Its `result` is then its scratch memory."""
 
     @property
     def label(self) -> str:
@@ -26,7 +26,7 @@ class Step:
 
     @cached_property
     def graph(self) -> Graph:
-        return Graph(self.reads, self.nodes, (self.result,))
+        return Graph(self.reads, self.nodes, self.others or (self.result,))
 
     @property
     def source(self) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hwexport.ir.graph import Graph, Value
-from hwexport.ir.movement import Movement
+from hwexport.ir.traits import Trait
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Strides:
 def strides_of(graph: Graph, x: Value) -> Strides | None:
     """From the tensor that `x` was moved out of, unless the moves are too irregular."""
     source, moves = x, []
-    while (node := graph.producers.get(source)) and isinstance(node.op, Movement):
+    while (node := graph.producers.get(source)) and node.op.has(Trait.MOVEMENT):
         if len(node.inputs) > 1:
             break
         source = node.inputs[0]

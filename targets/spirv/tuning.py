@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from hwexport.errors import TargetError
+from hwexport.ir.batching import batched
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.interpreter import run
 from hwexport.progress import working
-from hwexport.targets.spirv.batching import batched
 from hwexport.targets.spirv.choices import ranked, work_of
 from hwexport.targets.spirv.devices import Device
 from hwexport.targets.spirv.export import Files, compile_steps, export

@@ -16,13 +16,12 @@ from hwexport.folder import Export, read_hwx
 from hwexport.frontend.gradient import with_gradients
 from hwexport.frontend.importer import import_model
 from hwexport.ir import hwx
+from hwexport.ir.batching import batched
 from hwexport.ir.channels import channel_means
 from hwexport.ir.interpreter import evaluate, run
 from hwexport.ir.real import ArgMax, Round
-from hwexport.ir.scan import every_node
 from hwexport.ir.stimuli import stimuli
 from hwexport.passes import BEFORE_GRADIENTS, optimize
-from hwexport.targets.spirv.batching import batched
 from hwexport.targets.spirv.choices import work_of
 from hwexport.targets.spirv.fusion import partition
 from hwexport.targets.spirv.plan import Tuning
@@ -81,7 +80,7 @@ def _check_accuracy(real, model, samples, options):
     level, warned = 2.0 ** (SPARE_BITS - bits), False
     limits, truths = spread(real, samples, level), evaluate(real, samples)
     # Behind the model's own rounding, a faint channel is as good as that rounding lets it be.
-    smooth = not any(isinstance(node.op, Round | ArgMax) for node in every_node(real.graph))
+    smooth = not any(isinstance(node.op, Round | ArgMax) for node in real.graph.all_nodes())
     by_channel = (
         spread(real, samples, level, by_channel=True, least_result=TAIL)
         if bits == 16 and smooth

@@ -62,14 +62,15 @@ def spread(real, samples, level, by_channel=False, least_result=0, runs=8):
                 # Its division is rounded to single precision, which can make a tie.
                 halves = np.repeat([1, -1], len(operands[0]) // 2)
                 operands[0] = (operands[0].T * (1 + 2.0**-23 * halves)).T
-            y, array = node.output, node.op.evaluate(*operands)
-            array = np.broadcast_to(array, (runs * len(clean[y]), *y.shape))
             full_scale = float(isinstance(node.op, Softmax))  # probabilities have a fixed format
             if isinstance(node.op, Function | Map):
                 full_scale = least_result
             if isinstance(node.op, Lookup):  # and a table's holds rows that no sample picks
                 full_scale = np.abs(node.op.rows).max()
-            noisy[y] = array if _is_exact(node.op, clean[y]) else disturbed(y, array, full_scale)
+            for y, array in zip(node.outputs, node.op.evaluate_all(*operands)):
+                array = np.broadcast_to(array, (runs * len(clean[y]), *y.shape))
+                exact = _is_exact(node.op, clean[y])
+                noisy[y] = array if exact else disturbed(y, array, full_scale)
         for port, y in zip(real.outputs, graph.outputs):
             change = np.abs(noisy[y].reshape(runs, *clean[y].shape) - clean[y]).max(0)
             least = level * (np.abs(clean[y]).max() or 1) * port.dtype.startswith("float")

@@ -8,7 +8,7 @@ from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.movement import Take, reshape
 from hwexport.ir.pointwise import Constant, Rescale
-from hwexport.ir.scan import Scan, add_scan
+from hwexport.ir.scan import Scan
 from tests.support.random_graphs import random_graph
 
 
@@ -51,5 +51,5 @@ def random_scan(seed, nodes=5):
             inputs.append(Value(shape, Bounds.of(lo, hi).per_channel(shape)))
             backwards = Take(0, np.arange(shape[0])[::-1])
             operands.append(b.add(backwards, inputs[-1]) if r.random() < 0.2 else inputs[-1])
-    results = add_scan(b, Scan(body, steps, count), operands)
+    results = b.add_all(Scan(body, steps, count), *operands)
     return b.finish(inputs, [y for y in results if y is results[0] or r.random() < 0.7])

@@ -5,11 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Graph
 from hwexport.ir.pointwise import Lookup, Table
 from hwexport.ir.scan import MAX_STEPS, Scan
-from hwexport.ir.sums import Conv, MatMul, Pool, macs
+from hwexport.ir.sums import Conv, MatMul, Pool
 from hwexport.ir.unrolling import without_scans
 from hwexport.progress import working
 from hwexport.targets.hdl.cost import Cost
@@ -60,7 +61,8 @@ def operations(graph: Graph) -> int:
     """Its products with weights that are not zero, and the elements of all else."""
     count = sum(x.size for x in graph.inputs)
     for node in graph.nodes:
-        op, y = node.op, node.output
+        op = node.op
+        y = node.outputs[0]
         if isinstance(op, Conv):
             count += y.rows * int(np.count_nonzero(op.weights))
         elif isinstance(op, Pool):
@@ -70,6 +72,7 @@ def operations(graph: Graph) -> int:
             count += y.size * ceil_div(len(entries), _TABLE_ENTRIES)
         elif isinstance(op, Scan):
             count += op.steps * operations(op.body)
+            count += sum(result.size for _, result in graph.used_outputs(node))
         elif isinstance(op, MatMul):
             count += macs(node)
         else:

@@ -9,9 +9,10 @@ import numpy as np
 from hwexport.ir.bounds import width
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Node, Value
-from hwexport.ir.movement import Movement, Reshape
+from hwexport.ir.movement import Reshape
 from hwexport.ir.pointwise import Constant, Lookup, Rescale, Table
 from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
+from hwexport.ir.traits import Trait
 from hwexport.ir.window import Geometry
 from hwexport.targets.hdl import arithmetic as do
 from hwexport.targets.hdl.datapath import Num
@@ -43,7 +44,9 @@ def needed_channels(graph: Graph) -> dict[Value, Array]:
             if isinstance(op, Conv):
                 used = np.any(op.weights != 0, 1) & needed[y][:, None]
                 needed[x] |= used.reshape(op.groups, -1, used.shape[1]).any(1).ravel()
-            elif isinstance(op, Movement | Reduce | MatMul) or x.channels != y.channels:
+            elif (
+                op.has(Trait.MOVEMENT) or isinstance(op, Reduce | MatMul)
+            ) or x.channels != y.channels:
                 needed[x] |= needed[y].any()
             else:
                 needed[x] |= needed[y]
@@ -101,7 +104,7 @@ class Unroller:
 
     def _lower(self, node: Node) -> Array:
         op, y, dp = node.op, node.output, self.dp
-        if isinstance(op, Movement):
+        if op.has(Trait.MOVEMENT):
             operands = (
                 self._tensors[x] if isinstance(op, Reshape) else self.numbers(x)
                 for x in node.inputs

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from hwexport.errors import InputError, TargetError
+from hwexport.ir.cost import macs
 from hwexport.ir.graph import Graph
-from hwexport.ir.sums import macs
 from hwexport.targets.hdl.budget import Budget
 from hwexport.targets.hdl.designer import Design
 from hwexport.targets.hdl.obstacles import RESOURCE_NAMES

@@ -6,7 +6,7 @@ import pytest
 
 from hwexport import InputError, TargetError, fpga
 from hwexport.config import gather
-from hwexport.ir.sums import macs
+from hwexport.ir.cost import macs
 from hwexport.options import VERILOG_OPTIONS
 from hwexport.targets.hdl.parts import find_part
 from hwexport.targets.hdl.planner import plan

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from hwexport.folder import read_hwx
+from hwexport.ir.batching import batched
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.pointwise import Table
 from hwexport.ir.sums import Conv
-from hwexport.targets.spirv.batching import batched
 from hwexport.targets.spirv.fusion import partition
 from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.profiles import PROFILES
