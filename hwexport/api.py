@@ -112,13 +112,13 @@ def _export(
 
 def spirv(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Report:
     """Export SPIR-V kernels, their weights, a dispatch plan and a C host to a folder."""
-    from hwexport.targets.spirv.export import export
+    from hwexport.targets.spirv.export import compile_kernels
 
     chosen = gather(options, SPIRV_OPTIONS)
     profile = choose_profile(chosen.profile, chosen.device)
 
     def make(quantized: Model, given: Report, extra: exporting.Files) -> _Made:
-        kernels = export(quantized.graph, profile, chosen.batch)
+        kernels = compile_kernels(quantized.graph, profile, chosen.batch)
         return exporting.spirv_files(quantized, kernels, given, extra)
 
     return _export("spirv", Path(model), output, chosen, options, make)

@@ -75,7 +75,7 @@ def _altered_data(export: Export) -> list[str]:
         return [f"{name} is not the file that was exported" for name in changed]
     manifest, notes = export.manifest, []
     if manifest.target == "spirv":
-        from hwexport.targets.spirv.export import export as compile_kernels
+        from hwexport.targets.spirv.export import compile_kernels
 
         plan = read_plan(export)
         _, files = compile_kernels(export.model.graph, plan.made_for, plan.batch, plan.tuning)

@@ -28,7 +28,7 @@ from hwexport.ir.model import Port
 from hwexport.ir.stimuli import stimuli
 from hwexport.manifest import digest
 from hwexport.stored import core_of, read_plan
-from hwexport.targets.spirv.export import export as compile_kernels
+from hwexport.targets.spirv.export import compile_kernels
 from hwexport.targets.spirv.profiles import PROFILES
 from tests.hunt.cases import draw
 from tests.support.host import build

@@ -93,6 +93,10 @@ class BatchedScan(Scan):
 
     count: int
 
+    @property
+    def name(self) -> str:
+        return "scan"
+
     def macs(self, node: Node) -> int:
         return self.count * super().macs(node)
 

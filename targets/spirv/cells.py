@@ -17,9 +17,10 @@ from hwexport.ir.movement import Take
 from hwexport.ir.pointwise import Rescale
 from hwexport.ir.scan import BatchedScan, Scan
 from hwexport.ir.sums import Conv
-from hwexport.targets.spirv.elements import Elements, Position
+from hwexport.kernels.codegen.ir import Id
+from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.fusion import partition
-from hwexport.targets.spirv.index import Index
+from hwexport.targets.spirv.index import Index, Position
 from hwexport.targets.spirv.integers import Int
 from hwexport.targets.spirv.steps import Step, underlying
 from hwexport.targets.spirv.storage import Arena, element_bits
@@ -148,7 +149,7 @@ class CellElements(Elements):
         row = self._outer_row(node.output, row, stacked=self._time is not None)
         return self.at(node.inputs[0], row, at[1])
 
-    def store(self, row: Index, plane: Index, words: Sequence[int]) -> None:
+    def store(self, row: Index, plane: Index, words: Sequence[Id]) -> None:
         cell, y = self._cell, self.step.result
         places = [(y, row)] if y in cell.read else []
         places += ((cell.twins[x], row) for x in cell.feeds.get(y, ()))

@@ -1,19 +1,28 @@
 """Turns stages into kernels: small ones are chained in one, and those past a limit are split."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 from hwexport.errors import TargetError
 from hwexport.ir.factors import ceil_div
+from hwexport.kernels.codegen.builder import KernelBuilder
+from hwexport.kernels.codegen.ir import Basic, Kernel, Opcode
 from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.index import Index, repeat
 from hwexport.targets.spirv.integers import Int
-from hwexport.targets.spirv.memory import AddressedMemory, BoundMemory, Memory, Span, cover
-from hwexport.targets.spirv.module import Module
-from hwexport.targets.spirv.opcodes import BuiltIn, Capability, Semantics
+from hwexport.targets.spirv.memory import (
+    ARGUMENT_BYTES,
+    ITERATION_OFFSET,
+    AddressedMemory,
+    BoundMemory,
+    Memory,
+    Span,
+    cover,
+)
 from hwexport.targets.spirv.profiles import Profile
-from hwexport.targets.spirv.stage import Stage
+from hwexport.targets.spirv.stage import Repetition, Stage
 from hwexport.targets.spirv.storage import Arena, ConstantPool
 
 MAX_GROUPS, MAX_BINDINGS = 65535, 4
@@ -23,17 +32,47 @@ _MAX_PARTS = 256
 _MAX_CHAIN_WORDS, _MAX_CHAIN = 120_000, 32  # longer kernels are slow to compile
 
 
+class Code(Protocol):
+    """A kernel in a target's own language."""
+
+    @property
+    def size(self) -> int:
+        """Roughly four for each instruction."""
+
+
+C = TypeVar("C", bound=Code)
+
+
 @dataclass(frozen=True)
-class Kernel:
+class Launch(Generic[C]):
+    """A kernel, with what a host needs to dispatch it."""
+
     stages: Sequence[Stage]
     share: float
     """Of its stages' work."""
     groups: tuple[int, int, int]
     bindings: Sequence[Span]
     touched: set[Span]
-    capabilities: set[Capability]
-    code: bytes
+    code: C
     iterations: int
+
+    @property
+    def label(self) -> str:
+        return self.stages[0].step.label
+
+    @property
+    def layers(self) -> list[str]:
+        """The ONNX nodes that it computes."""
+        nodes = (node for stage in self.stages for node in stage.step.nodes)
+        return list(dict.fromkeys(name for node in nodes for name in node.origin))
+
+    @property
+    def macs(self) -> int:
+        return round(sum(stage.macs for stage in self.stages) * self.share)
+
+    @property
+    def repetition(self) -> Repetition | None:
+        return self.stages[0].repetition
 
 
 def chains(stages: Sequence[Stage], profile: Profile, dispatch_cost: float) -> list[list[Stage]]:
@@ -50,12 +89,15 @@ def chains(stages: Sequence[Stage], profile: Profile, dispatch_cost: float) -> l
     return found
 
 
-class Writer:
-    def __init__(self, arena: Arena, pool: ConstantPool, profile: Profile) -> None:
+class Writer(Generic[C]):
+    def __init__(
+        self, arena: Arena, pool: ConstantPool, profile: Profile, render: Callable[[Kernel], C]
+    ) -> None:
+        self._render = render
         self.arena, self.pool, self.profile = arena, pool, profile
         self._longest = profile.traits.binding_bytes // 4
 
-    def kernels(self, chain: Sequence[Stage], part: range | None = None) -> Iterator[Kernel]:
+    def kernels(self, chain: Sequence[Stage], part: range | None = None) -> Iterator[Launch[C]]:
         """`part` is a range of the workgroups of a lone stage."""
         part = part or range(chain[0].groups)
         if kernel := self._fit(chain, part):
@@ -73,7 +115,7 @@ class Writer:
                 "the device that will run it, or a smaller --batch or --shape."
             )
 
-    def _fit(self, chain: Sequence[Stage], part: range) -> Kernel | None:
+    def _fit(self, chain: Sequence[Stage], part: range) -> Launch[C] | None:
         """Where the buffers fit a binding each, the kernel has just those two."""
         whole = [Span("arena", 0, self._longest), Span("weights", 0, self._longest)]
         bindings = [] if self.profile.addresses else whole
@@ -83,28 +125,26 @@ class Writer:
             if len(bindings) > MAX_BINDINGS:
                 return None
             memory, groups = self._emit(chain, part, bindings)
-        m = memory.module
-        if len(chain) > 1 and (m.iterations > MAX_ITERATIONS or m.size > _MAX_CHAIN_WORDS):
+        kernel = memory.builder.finish(ARGUMENT_BYTES if chain[0].repetition else ITERATION_OFFSET)
+        code = self._render(kernel)
+        if len(chain) > 1 and (kernel.iterations > MAX_ITERATIONS or code.size > _MAX_CHAIN_WORDS):
             return None
-        share, code = len(part) / chain[0].groups, m.assemble(self.profile.workgroup)
-        return Kernel(
-            chain, share, groups, bindings, memory.touched, m.capabilities, code, m.iterations
-        )
+        share = len(part) / chain[0].groups
+        return Launch(chain, share, groups, bindings, memory.touched, code, kernel.iterations)
 
     def _emit(
         self, chain: Sequence[Stage], part: range, bindings: Sequence[Span]
     ) -> tuple[Memory, tuple[int, int, int]]:
-        m, workgroup, chained = Module(), self.profile.workgroup, len(chain) > 1
+        m, chained = KernelBuilder(self.profile.workgroup), len(chain) > 1
         memory = (
-            BoundMemory(m, workgroup, bindings, chained or chain[0].has_barriers)
+            BoundMemory(m, bindings, chained or chain[0].has_barriers)
             if bindings
-            else AddressedMemory(m, workgroup)
+            else AddressedMemory(m)
         )
-        memory.repeated = chain[0].repetition is not None
         if chained:
             for index, stage in enumerate(chain):
                 if index:
-                    m.barrier(Semantics.UniformMemory)
+                    m.barrier("binding")
                 with m.scope(), repeat(m, stage.groups) as group:
                     stage.emit(Elements(stage.step, memory, self.arena, self.pool), group)
             return memory, (1, 1, 1)
@@ -113,8 +153,9 @@ class Writer:
         count = len(part) // each
         height = ceil_div(count, MAX_GROUPS)
         width = ceil_div(count, height)
+        place = m.built_in(Opcode.WORKGROUP_ID, Basic.WORDS3)
         x, y = (
-            Index.of(Int(m, (m.built_in(BuiltIn.WorkgroupId, axis),), 0, count - 1))
+            Index.of(Int(m, (m.extract(place, axis),), 0, count - 1))
             for axis, count in enumerate((width, height))
         )
         group = y * width + x

@@ -1,18 +1,14 @@
-"""From an integer graph to kernels, weights and a plan."""
+"""From an integer graph to SPIR-V kernels, their weights and a dispatch plan."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from hwexport.errors import TargetError
 from hwexport.ir.batching import batched
-from hwexport.ir.graph import Graph, Value
+from hwexport.ir.graph import Graph
 from hwexport.ir.names import identifier
-from hwexport.progress import working
-from hwexport.targets.spirv.choices import stage_for
-from hwexport.targets.spirv.dispatches import MAX_ITERATIONS, Kernel, Writer, chains
-from hwexport.targets.spirv.fusion import partition
-from hwexport.targets.spirv.loops import plan_loop
-from hwexport.targets.spirv.memory import Buffer
+from hwexport.kernels.codegen.ir import Buffer
+from hwexport.kernels.program import FusedGraph, build_program
+from hwexport.targets.spirv.dispatches import MAX_ITERATIONS, Launch
 from hwexport.targets.spirv.opcodes import FEATURES, Capability
 from hwexport.targets.spirv.plan import (
     FOLDER,
@@ -26,103 +22,63 @@ from hwexport.targets.spirv.plan import (
     Tuning,
 )
 from hwexport.targets.spirv.profiles import Profile
-from hwexport.targets.spirv.stage import Stage
-from hwexport.targets.spirv.steps import Step, underlying
-from hwexport.targets.spirv.storage import Arena, ConstantPool
+from hwexport.targets.spirv.renderer import Shader, render
 
 Files = dict[str, bytes]
 
-_MAX_BYTES = 1 << 31
 
-
-def export(
+def compile_kernels(
     graph: Graph, profile: Profile, batch: int = 1, tuning: Tuning | None = None
 ) -> tuple[Plan, Files]:
     """The plan, and the files by their paths in the export folder."""
-    graph = batched(graph, batch)
-    inputs, outputs = ([underlying(graph, x) for x in xs] for xs in (graph.inputs, graph.outputs))
-    plan, files = compile_steps(partition(graph), inputs, outputs, profile, tuning)
+    plan, files = compile_fused(FusedGraph.of(batched(graph, batch)), profile, tuning)
     plan.batch = batch
     files[PLAN_FILE] = plan.model_dump_json(indent=1, exclude_none=True).encode() + b"\n"
     return plan, files
 
 
-def compile_steps(
-    steps: Sequence[Step],
-    inputs: Sequence[Value],
-    outputs: Sequence[Value],
-    profile: Profile,
-    tuning: Tuning | None,
-) -> tuple[Plan, Files]:
-    longest = None if profile.addresses else profile.traits.binding_bytes // 4
-    pool, choices = ConstantPool(), tuning or Tuning()
-    threshold = profile.dispatch_cost if choices.dispatch_cost is None else choices.dispatch_cost
-    loops = {x: plan_loop(x, profile, threshold, longest) for x in steps if x.scan}
-    arena = Arena([loops[x].step if x.scan else x for x in steps], [*inputs, *outputs], longest)
-    _check_size("activations", arena.words)
-    stages: list[Stage] = []
-    for index, step in enumerate(steps):
-        if step.scan:
-            stages += loops[step].stages(pool)
-        else:
-            stages.append(stage_for(step, choices.schedules.get(index), profile, arena, pool))
-    _check_size("weights", pool.words)
-    writer, kernels = Writer(arena, pool, profile), list[Kernel]()
-    with working("Writing kernels", len(stages)) as advance:
-        for chain in chains(stages, profile, threshold):
-            kernels += writer.kernels(chain)
-            advance(len(chain))
-    # Spare invocations load a little past the last tensor and the last weight.
-    words: dict[Buffer, int] = {"arena": arena.words, "weights": max(pool.words, 1)}
-    for span in (span for kernel in kernels for span in kernel.touched):
-        words[span.buffer] = max(words[span.buffer], span.stop)
-    dispatches = [_dispatch(i, kernel, words, profile) for i, kernel in enumerate(kernels)]
-    pairs = zip(kernels, dispatches)
-    for repetition, run in itertools.groupby(pairs, lambda pair: pair[0].stages[0].repetition):
-        if repetition and (members := [dispatch for _, dispatch in run]):
+def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) -> tuple[Plan, Files]:
+    choices = tuning or Tuning()
+    program = build_program(fused, profile, render, choices.schedules, choices.dispatch_cost)
+    launches = program.launches
+    dispatches = [_dispatch(i, launch, program.words, profile) for i, launch in enumerate(launches)]
+    pairs = zip(launches, dispatches)
+    for repetition, run in itertools.groupby(pairs, lambda pair: pair[0].repetition):
+        if repetition:
+            members = [dispatch for _, dispatch in run]
             members[0].repeat = Repeat(dispatches=len(members), times=repetition.count)
-    files = {f"{FOLDER}/{d.file}": kernel.code for d, kernel in zip(dispatches, kernels)}
-    files[WEIGHTS_FILE] = pool.tobytes(words["weights"])
-    capabilities = {capability for kernel in kernels for capability in kernel.capabilities}
-    regions = {
-        x: Region(offset_words=arena.offsets[x], packing=arena.packing(x))
-        for x in (*inputs, *outputs)
-    }
+    files = {f"{FOLDER}/{d.file}": launch.code.code for d, launch in zip(dispatches, launches)}
+    files[WEIGHTS_FILE] = program.weights
+    capabilities = {capability for launch in launches for capability in launch.code.capabilities}
     plan = Plan(
         profile=profile.name,
         traits=profile.traits,
         device_addresses=profile.addresses,
         features=sorted(name for c in capabilities for name in FEATURES.get(c, ())),
-        long_loops=any(kernel.iterations > MAX_ITERATIONS for kernel in kernels),
-        arena_bytes=4 * words["arena"],
-        weights_bytes=4 * words["weights"],
-        inputs=[regions[x] for x in inputs],
-        outputs=[regions[x] for x in outputs],
+        long_loops=any(launch.iterations > MAX_ITERATIONS for launch in launches),
+        arena_bytes=4 * program.words["arena"],
+        weights_bytes=4 * program.words["weights"],
+        inputs=[Region(offset_words=x.offset_words, packing=x.packing) for x in program.inputs],
+        outputs=[Region(offset_words=x.offset_words, packing=x.packing) for x in program.outputs],
         dispatches=dispatches,
         tuning=tuning,
     )
     return plan, files
 
 
-def _check_size(what: str, words: int) -> None:
-    if 4 * words > _MAX_BYTES:
-        raise TargetError(
-            f"The {what} need more than 2 GiB. Use a smaller --batch or --shape, or cut the model "
-            "with --outputs."
-        )
-
-
-def _dispatch(index: int, kernel: Kernel, words: dict[Buffer, int], profile: Profile) -> Dispatch:
-    nodes, matrix = [n for stage in kernel.stages for n in stage.step.nodes], profile.traits.matrix
-    cooperates = matrix and Capability.CooperativeMatrix in kernel.capabilities
+def _dispatch(
+    index: int, launch: Launch[Shader], words: Mapping[Buffer, int], profile: Profile
+) -> Dispatch:
+    matrix = profile.traits.matrix
+    cooperates = Capability.CooperativeMatrix in launch.code.capabilities
     return Dispatch(
-        file=f"{index:03}_{identifier(kernel.stages[0].step.label)}.spv",
-        groups=kernel.groups,
+        file=f"{index:03}_{identifier(launch.label)}.spv",
+        groups=launch.groups,
         bindings=tuple(
             Binding(buffer=buffer, offset=4 * start, bytes=4 * (min(stop, words[buffer]) - start))
-            for buffer, start, stop in kernel.bindings
+            for buffer, start, stop in launch.bindings
         ),
         subgroup_size=matrix.subgroup if matrix and cooperates else None,
-        layers=list(dict.fromkeys(name for node in nodes for name in node.origin)),
-        macs=round(sum(stage.macs for stage in kernel.stages) * kernel.share),
+        layers=launch.layers,
+        macs=launch.macs,
     )

@@ -55,8 +55,8 @@ class GeneralStage(Stage):
             chunk, row = divmod(cell.clamped(0, rows * self._chunks - 1), rows)
         for value in _of_whole_rows(self.step):
             code.at(value, row, code.zero)  # once, ahead of the loops that use it
-        with repeat(code.module, self._planes) as i:
+        with repeat(code.builder, self._planes) as i:
             plane = chunk * self._planes + i
             words = code.result_cell(row, plane)
-            with code.module.when(wanted):
+            with code.builder.when(wanted):
                 code.store(row, plane, words)

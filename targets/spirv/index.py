@@ -10,20 +10,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from hwexport.kernels.codegen.builder import KernelBuilder
+from hwexport.kernels.codegen.ir import Id, Opcode
 from hwexport.targets.spirv.integers import Int
-from hwexport.targets.spirv.module import Module
-from hwexport.targets.spirv.opcodes import Op
 
 
 @dataclass(frozen=True)
 class Index:
-    module: Module
+    builder: KernelBuilder
     terms: tuple[tuple[Int, int], ...] = ()
     offset: int = 0
 
     @staticmethod
     def of(x: Int) -> Index:
-        return Index(x.module, offset=x.lo) if x.lo == x.hi else Index(x.module, ((x, 1),))
+        return Index(x.builder, offset=x.lo) if x.lo == x.hi else Index(x.builder, ((x, 1),))
 
     @property
     def lo(self) -> int:
@@ -35,20 +35,20 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
-            return Index(self.module, self.terms, self.offset + other)
+            return Index(self.builder, self.terms, self.offset + other)
         factors = dict(self.terms)
         for x, k in other.terms:
             factors[x] = factors.get(x, 0) + k
         terms = sorted(((x, k) for x, k in factors.items() if k), key=lambda term: term[0].low)
-        return Index(self.module, tuple(terms), self.offset + other.offset)
+        return Index(self.builder, tuple(terms), self.offset + other.offset)
 
     def __mul__(self, factor: int) -> Index:
         terms = tuple((x, k * factor) for x, k in self.terms if factor)
-        return Index(self.module, terms, self.offset * factor)
+        return Index(self.builder, terms, self.offset * factor)
 
     def __divmod__(self, n: int) -> tuple[Index, Index]:
         """For an index that is not negative."""
-        m = self.module
+        m = self.builder
         whole = Index(m, tuple((x, k // n) for x, k in self.terms if k % n == 0))
         rest = Index(m, tuple((x, k) for x, k in self.terms if k % n), self.offset)
         carried = rest.lo // n
@@ -56,14 +56,14 @@ class Index:
         if rest.hi >= n:
             shared = math.gcd(n, *(k for _, k in rest.terms))
             small = Index(m, tuple((x, k // shared) for x, k in rest.terms), rest.offset // shared)
-            word = m.compute(Op.UDiv, small.value().low, m.constant(n // shared))
+            word = m.compute(Opcode.DIVIDE_UNSIGNED, small.value().low, m.constant(n // shared))
             quotient = Int(m, (word,), 0, rest.hi // n)
             left = (small.value() - quotient * (n // shared)).within(0, n // shared - 1)
             whole, rest = whole + Index.of(quotient), Index.of(left) * shared + rest.offset % shared
         return whole, rest
 
     def value(self) -> Int:
-        total = Int.of(self.module, 0)
+        total = Int.of(self.builder, 0)
         for x, k in self.terms:
             total = total + x * k
         return total + self.offset
@@ -72,11 +72,13 @@ class Index:
         inside = lo <= self.lo and self.hi <= hi
         return self if inside else Index.of(self.value().max(lo).min(hi))
 
-    def inside(self, count: int) -> int | None:
+    def inside(self, count: int) -> Id | None:
         """The test for lying in 0..count-1, or None if that is certain."""
         if self.lo >= 0 and self.hi < count:
             return None
-        return self.module.test(Op.ULessThan, self.value().low, self.module.constant(count))
+        return self.builder.test(
+            Opcode.LESS_UNSIGNED, self.value().low, self.builder.constant(count)
+        )
 
     def unravel(self, shape: Sequence[int]) -> list[Index]:
         rest, parts = self, []
@@ -86,17 +88,21 @@ class Index:
         return [rest, *reversed(parts)] if shape else []
 
 
-def ravel(module: Module, parts: Sequence[Index], shape: Sequence[int]) -> Index:
-    flat = Index(module)
+Position = tuple[Index, Index]
+"""A row and a channel."""
+
+
+def ravel(builder: KernelBuilder, parts: Sequence[Index], shape: Sequence[int]) -> Index:
+    flat = Index(builder)
     for part, length in zip(parts, shape):
         flat = flat * length + part
     return flat
 
 
 @contextmanager
-def repeat(module: Module, count: int, unroll: bool = False) -> Iterator[Index]:
+def repeat(builder: KernelBuilder, count: int, unroll: bool = False) -> Iterator[Index]:
     if count == 1:
-        yield Index(module)
+        yield Index(builder)
     else:
-        with module.loop(count, unroll) as counter:
-            yield Index.of(Int(module, (counter,), 0, count - 1))
+        with builder.loop(count, unroll) as counter:
+            yield Index.of(Int(builder, (counter,), 0, count - 1))

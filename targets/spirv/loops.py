@@ -15,7 +15,6 @@ from hwexport.targets.spirv.cells import Cell, CellElements, samples_of, with_jo
 from hwexport.targets.spirv.choices import stage_for
 from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.index import Index, repeat
-from hwexport.targets.spirv.opcodes import Semantics
 from hwexport.targets.spirv.profiles import Profile
 from hwexport.targets.spirv.stage import Repetition, Stage, SumStage
 from hwexport.targets.spirv.steps import Step
@@ -70,13 +69,13 @@ class _Whole(Stage):
         return self.groups * self._loop.cell.passes * sum(x.macs for x in self._inner)
 
     def emit(self, code: Elements, group: Index) -> None:
-        m = code.module
+        m = code.builder
 
         def run(stages: Sequence[Stage], time: Index | None) -> None:
             for stage in stages:
                 with m.scope(), repeat(m, stage.groups) as part:
                     stage.emit(self._loop.elements(stage, code, group, time), part)
-                m.barrier(Semantics.UniformMemory)
+                m.barrier("binding")
 
         run(self._starts, None)
         with repeat(m, self._loop.cell.passes) as time:
@@ -96,7 +95,7 @@ class _Part(Stage):
         return self._stage.macs * self._loop.cell.passes
 
     def emit(self, code: Elements, group: Index) -> None:
-        time = code.memory.turn(self.repetition.count) if self.repetition else None
+        time = code.memory.iteration(self.repetition.count) if self.repetition else None
         self._stage.emit(self._loop.elements(self._stage, code, code.zero, time), group)
 
 

@@ -131,7 +131,7 @@ class MatrixStage(SumStage):
         return place.source, *divmod(flat, place.source.channels)
 
     def emit(self, code: Elements, group: Index) -> None:
-        s, m, (a, b), y = self.schedule, code.module, self.node.inputs, self.node.output.bounds
+        s, m, (a, b), y = self.schedule, code.builder, self.node.inputs, self.node.output.bounds
         matrix, rows, tile, wanted = self._locate(code, group)
         outer, terms = matrix.unravel(a.shape[:-2]), s.unroll[2]
         channels = self.channels(tile, min(s.channels, self.work.result.channels))
@@ -159,4 +159,4 @@ class MatrixStage(SumStage):
 def _dot(code: Elements, *operands: tuple[Value, Index, Index]) -> Int:
     signed, other = sorted(operands, key=lambda operand: not operand[0].bounds.signed)
     (a,), (b,) = (code.cell(x, row, divmod(at, 4)[0]) for x, row, at in (signed, other))
-    return Int(code.module, (code.module.dot(a, b, other[0].bounds.signed),), -(1 << 17), 1 << 17)
+    return Int(code.builder, (code.builder.dot(a, b, other[0].bounds.signed),), -(1 << 17), 1 << 17)

@@ -14,7 +14,7 @@ _FULL_SUBGROUPS = 0x2
 _KEPT, _DIGEST = 64, 32
 
 
-def compile_kernels(
+def create_pipelines(
     context: Context, layout: Any, kernels: list[tuple[bytes, int | None]], cached: bool
 ) -> list[Any]:
     """A pipeline for each kernel, which is its code and the subgroup size that it needs."""

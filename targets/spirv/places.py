@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from hwexport.ir.graph import Value
 from hwexport.ir.window import Geometry
+from hwexport.kernels.codegen.ir import Id, Opcode
 from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.index import Index, ravel
 from hwexport.targets.spirv.integers import Int, select
-from hwexport.targets.spirv.opcodes import Op
 from hwexport.targets.spirv.work import Work
 
 
@@ -17,7 +17,7 @@ class Place:
     """A pixel. One past the edge is computed like any other, and then not stored."""
 
     row: Index
-    wanted: int | None
+    wanted: Id | None
     y: Index
     x: Index
     corner: Index
@@ -35,20 +35,20 @@ class Place:
         corner = _corner(g, image, y, x)
         if (g.out_height - 1) * g.y.stride < g.height and (g.out_width - 1) * g.x.stride < g.width:
             # Then it grows with the row, which bounds it more tightly than its parts do.
-            ends = (Index(row.module, offset=end).unravel(shape) for end in (inside.lo, inside.hi))
+            ends = (Index(row.builder, offset=end).unravel(shape) for end in (inside.lo, inside.hi))
             corner = Index.of(corner.value().within(*(_corner(g, *end).offset for end in ends)))
         return Place(row, wanted, y, x, corner)
 
     @staticmethod
     def at(work: Work, image: Index, y: Index, x: Index) -> "Place":
-        g, m = work.geometry, y.module
+        g, m = work.geometry, y.builder
         row = ravel(m, (image, y, x), (g.images, g.out_height, g.out_width))
         wanted = m.both(y.inside(g.out_height), x.inside(g.out_width))
         return Place(row, wanted, y, x, _corner(g, image, y, x))
 
 
 def _corner(g: Geometry, image: Index, y: Index, x: Index) -> Index:
-    return ravel(y.module, (image, y * g.y.stride, x * g.x.stride), (g.images, g.height, g.width))
+    return ravel(y.builder, (image, y * g.y.stride, x * g.x.stride), (g.images, g.height, g.width))
 
 
 class Tap:
@@ -65,18 +65,18 @@ class Tap:
             self.row += distance * pitch
             if slide.before or slide.after:
                 test = (at * slide.stride + distance).inside(length)
-                self._inside = code.module.both(self._inside, test)
+                self._inside = code.builder.both(self._inside, test)
 
     def cell(self, plane: Index) -> list[int]:
         """With padding in place, if the source's type can hold it."""
-        code, m = self.code, self.code.module
+        code, m = self.code, self.code.builder
         words, packing = code.cell(self.source, self.row, plane), code.packing(self.source)
         if self._inside is None or not packing.holds(self.fill):
             return words
         mask = (1 << packing.bits) - 1
         border = sum((self.fill & mask) << at for at in range(0, 64, packing.bits))
         return [
-            m.compute(Op.Select, self._inside, word, m.constant(border >> 32 * i))
+            m.compute(Opcode.SELECT, self._inside, word, m.constant(border >> 32 * i))
             for i, word in enumerate(words)
         ]
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from hwexport.ir.scan import MAX_STEPS
-from hwexport.targets.spirv.memory import Buffer
+from hwexport.kernels.codegen.ir import Buffer
 from hwexport.targets.spirv.profiles import PROFILES, Name, Profile, Traits
 from hwexport.targets.spirv.schedules import Schedule
 from hwexport.targets.spirv.storage import Packing

@@ -11,11 +11,11 @@ import numpy as np
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Array
+from hwexport.kernels.codegen.ir import Basic, Opcode
 from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.index import Index
 from hwexport.targets.spirv.integers import Accumulator, Int
 from hwexport.targets.spirv.memory import AddressedMemory
-from hwexport.targets.spirv.opcodes import Glsl, Op
 from hwexport.targets.spirv.places import Tap
 from hwexport.targets.spirv.work import Floats
 
@@ -106,7 +106,7 @@ class DotProducts(Products):
     def take(
         self, taps: Sequence[Tap], inputs: Sequence[Index], unit: int, weights: Weights
     ) -> None:
-        m, word = self.code.module, self.code.memory.load("weights", weights.locate(0, 8)[0])
+        m, word = self.code.builder, self.code.memory.load("weights", weights.locate(0, 8)[0])
         for pixel, tap in zip(self.sums, taps):
             (cell,) = tap.cell(divmod(inputs[0], 4)[0])
             term = m.dot(word, cell, tap.source.bounds.signed)
@@ -122,6 +122,8 @@ class FloatProducts(Products):
 
     def __init__(self, cell_inputs: int, floats: Floats) -> None:
         self.per_cell, self.floats = cell_inputs, floats
+        self._type = Basic.DOUBLE if floats.bits == 64 else Basic.FLOAT
+        self._pattern_type = Basic.LONG if floats.bits == 64 else Basic.WORD
         self._current: dict[tuple[int, int], int] = {}
 
     def arrange(self, weights: Array) -> Array:
@@ -133,29 +135,31 @@ class FloatProducts(Products):
 
     @contextmanager
     def round(self, code: Elements, sums: Sequence[Sequence[Accumulator]]) -> Iterator[None]:
-        m, (bits, fields), width = code.module, self.floats, self.floats.width
-        self.code, self.sums, self._type = code, sums, m.float(bits)
+        m, (bits, fields), width = code.builder, self.floats, self.floats.width
+        self.code, self.sums = code, sums
         middle = sum(1 << width * (field + 1) - 1 for field in range(fields))
         pattern = np.array((1 << self.floats.fraction) + middle, f"f{bits // 8}")
-        start = m.constant(int(pattern.view(f"u{bits // 8}")), bits, self._type)
+        start = m.constant(int(pattern.view(f"u{bits // 8}")), self._type)
         units = range(len(sums[0]) // fields)
         self._variables = {
             (p, unit): m.variable(start, self._type) for p in range(len(sums)) for unit in units
         }
         yield
         for (p, unit), variable in self._variables.items():
-            whole = m.fresh(Op.Bitcast, m.integer(bits), m.get(variable, self._type))
+            whole = m.emit(Opcode.BITCAST, m.load(variable, self._type), type=self._pattern_type)
             for field in range(fields):
                 sums[p][unit * fields + field].take(self._field(whole, field))
         super().commit()
 
     def _field(self, whole: int, field: int) -> Int:
-        m, bits, width = self.code.module, self.floats.bits, self.floats.width
+        m, bits, width = self.code.builder, self.floats.bits, self.floats.width
 
         def part(at: int, count: int) -> int:
-            word = m.pure(Op.ShiftRightLogical, m.integer(bits), whole, m.constant(at))
-            word = m.compute(Op.UConvert, word) if bits > 32 else word
-            return m.compute(Op.BitwiseAnd, word, m.constant((1 << count) - 1))
+            word = m.compute(
+                Opcode.SHIFT_RIGHT_UNSIGNED, whole, m.constant(at), type=self._pattern_type
+            )
+            word = m.compute(Opcode.RESIZE, word) if bits > 32 else word
+            return m.compute(Opcode.AND, word, m.constant((1 << count) - 1))
 
         words = (part(field * width, width),) if width < 32 else (part(0, 32), part(32, width - 32))
         return Int(m, words, 0, (1 << width) - 1) - (1 << width - 1)
@@ -166,7 +170,7 @@ class FloatProducts(Products):
         memory, bits = self.code.memory, self.floats.bits
         assert isinstance(memory, AddressedMemory)
         for i, channel in enumerate(inputs):
-            weight = memory.load_float(weights.locate(i, bits)[0], bits)
+            weight = memory.load_float(weights.locate(i, bits)[0], self._type)
             for p, tap in enumerate(taps):
                 self._accumulate(p, unit, tap.element(channel), weight)
 
@@ -174,14 +178,14 @@ class FloatProducts(Products):
         self._accumulate(pixel, unit, x, self._converted(factor))
 
     def _converted(self, x: Int) -> int:
-        return self.code.module.pure(Op.ConvertSToF, self._type, x.low)
+        return self.code.builder.compute(Opcode.TO_FLOAT, x.low, type=self._type)
 
     def _accumulate(self, pixel: int, unit: int, x: Int, factor: int) -> None:
-        m, key, real = self.code.module, (pixel, unit), self._converted(x)
-        total = self._current.get(key) or m.get(self._variables[key], self._type)
-        self._current[key] = m.glsl(Glsl.Fma, real, factor, total, kind=self._type)
+        m, key, real = self.code.builder, (pixel, unit), self._converted(x)
+        total = self._current.get(key) or m.load(self._variables[key], self._type)
+        self._current[key] = m.compute(Opcode.FMA, real, factor, total, type=self._type)
 
     def commit(self) -> None:
         for key, total in self._current.items():
-            self.code.module.set(self._variables[key], total)
+            self.code.builder.store(self._variables[key], total)
         self._current = {}

@@ -12,8 +12,8 @@ from hwexport.targets.spirv.context import Buffer, Context
 from hwexport.targets.spirv.devices import Device
 from hwexport.targets.spirv.dispatches import MAX_BINDINGS
 from hwexport.targets.spirv.instance import binding
-from hwexport.targets.spirv.memory import PUSHED_BYTES
-from hwexport.targets.spirv.pipelines import compile_kernels
+from hwexport.targets.spirv.memory import ARGUMENT_BYTES
+from hwexport.targets.spirv.pipelines import create_pipelines
 from hwexport.targets.spirv.plan import FOLDER, WEIGHTS_FILE, Binding, Plan, Region
 
 
@@ -68,7 +68,7 @@ class Runtime:
             )
             self._bind_buffers()
             kernels = [(read(f"{FOLDER}/{d.file}"), d.subgroup_size) for d in plan.dispatches]
-            self._pipelines = compile_kernels(self._context, self._layout, kernels, cached)
+            self._pipelines = create_pipelines(self._context, self._layout, kernels, cached)
             self._submit = self._context.record(self._inference)
         except self.vk.VkError as error:
             self.close()
@@ -108,7 +108,7 @@ class Runtime:
         kind = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
         slots = [vk.VkDescriptorSetLayoutBinding(i, kind, 1, stage) for i in range(MAX_BINDINGS)]
         layouts = [context.create("DescriptorSetLayout", pBindings=slots)]
-        pushed = [vk.VkPushConstantRange(stage, 0, PUSHED_BYTES)]
+        pushed = [vk.VkPushConstantRange(stage, 0, ARGUMENT_BYTES)]
         self._layout = context.create(
             "PipelineLayout", pSetLayouts=layouts, pPushConstantRanges=pushed
         )
@@ -142,7 +142,7 @@ class Runtime:
                 vk.ffi.new("uint64_t[]", [*addresses, turn]),
                 vk.VK_SHADER_STAGE_COMPUTE_BIT,
             )
-            vk.vkCmdPushConstants(commands, self._layout, stage, 0, PUSHED_BYTES, data)
+            vk.vkCmdPushConstants(commands, self._layout, stage, 0, ARGUMENT_BYTES, data)
 
         push(0)
         if queries:

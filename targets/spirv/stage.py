@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hwexport.ir.cost import macs
 from hwexport.ir.graph import Node
+from hwexport.kernels.codegen.ir import Id
 from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.index import Index
 from hwexport.targets.spirv.integers import Int
@@ -54,10 +55,10 @@ class SumStage(Stage):
         return [(tile * self.schedule.channels + t).clamped(0, last) for t in range(count)]
 
     def finish_row(
-        self, code: Elements, row: Index, wanted: int | None, tile: Index, sums: Sequence[Int]
+        self, code: Elements, row: Index, wanted: Id | None, tile: Index, sums: Sequence[Int]
     ) -> None:
         """Take the sums through the rest of the step, and store the results."""
-        result, m = Packing.of(self.step.result), code.module
+        result, m = Packing.of(self.step.result), code.builder
         share = self.schedule.channels // result.lanes
         for channel, total in zip(self.channels(tile, len(sums)), sums):
             code.provide(self.node.output, row, channel, total)

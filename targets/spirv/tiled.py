@@ -4,10 +4,10 @@ import numpy as np
 
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.sums import Conv
+from hwexport.kernels.codegen.ir import Opcode
 from hwexport.targets.spirv.elements import Elements
 from hwexport.targets.spirv.index import Index, repeat
 from hwexport.targets.spirv.integers import Int
-from hwexport.targets.spirv.opcodes import Op
 from hwexport.targets.spirv.places import Place
 from hwexport.targets.spirv.profiles import Profile
 from hwexport.targets.spirv.schedules import TILE_DEPTH, TILE_WIDTH, Schedule
@@ -42,7 +42,7 @@ class TiledStage(WindowStage):
         self.correction = self.op.weights.sum((1, 2), np.int64) * 128 * (not work.source.signed)
 
     def emit(self, code: Elements, group: Index) -> None:
-        m, s, g, workgroup = code.module, self.schedule, self.work.geometry, code.memory.workgroup
+        m, s, g, workgroup = code.builder, self.schedule, self.work.geometry, code.memory.workgroup
         pixels, block = self.locate(group)
         matrix = self.profile.traits.matrix
         if s.product == "matrix" and matrix:
@@ -59,7 +59,7 @@ class TiledStage(WindowStage):
                 ky, kx, plane = at.unravel((g.y.kernel, g.x.kernel, self.work.cells))
                 (word,) = self.tap(code, loaded, ky, kx).cell(plane)
                 if not self.work.source.signed:
-                    word = m.compute(Op.BitwiseXor, word, m.constant(0x80808080))
+                    word = m.compute(Opcode.XOR, word, m.constant(0x80808080))
                 tiles.put(a_row, k, word)
             for k in (b_word + first for first in range(0, TILE_DEPTH, workgroup // self.n)):
                 at = ((block * self.steps + step) * TILE_DEPTH + k) * self.n + b_row
@@ -71,7 +71,7 @@ class TiledStage(WindowStage):
         extra = [code.lookup(self.correction, c).low for c in self.channels(tile, s.channels)]
         sums = [
             [
-                Int(m, (m.compute(Op.IAdd, word, more),), bounds.min, bounds.max)
+                Int(m, (m.compute(Opcode.ADD, word, more),), bounds.min, bounds.max)
                 for word, more in zip(pixel, extra)
             ]
             for pixel in tiles.results()

@@ -12,10 +12,11 @@ from hwexport.ir.batching import batched
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.interpreter import run
+from hwexport.kernels.program import FusedGraph
 from hwexport.progress import working
 from hwexport.targets.spirv.choices import ranked, work_of
 from hwexport.targets.spirv.devices import Device
-from hwexport.targets.spirv.export import Files, compile_steps, export
+from hwexport.targets.spirv.export import Files, compile_fused, compile_kernels
 from hwexport.targets.spirv.fusion import partition
 from hwexport.targets.spirv.matrices import MatrixWork
 from hwexport.targets.spirv.plan import Plan, Tuning
@@ -107,12 +108,11 @@ def try_schedules(
 ) -> Trial:
     inputs = _samples(step.reads)
     outputs = run(step.graph, inputs)
+    fused = FusedGraph([step], step.reads, [step.result])
     with ExitStack() as stack:
         right = {}
         for schedule in schedules:
-            alone = compile_steps(
-                [step], step.reads, [step.result], profile, Tuning(schedules={0: schedule})
-            )
+            alone = compile_fused(fused, profile, Tuning(schedules={0: schedule}))
             if _is_right(runtime := _load(stack, alone, device), inputs, outputs):
                 right[schedule] = runtime
         if not right:
@@ -144,7 +144,7 @@ def tune(
         tuning = Tuning(
             device=device.name, schedules=schedules, dispatch_cost=factor * profile.dispatch_cost
         )
-        plan, files = export(graph, profile, batch, tuning)
+        plan, files = compile_kernels(graph, profile, batch, tuning)
         rivals.setdefault(repr(plan.dispatches).encode(), (plan, files))
     field, inputs = [present, *rivals.values()], _samples(stacked.inputs)
     outputs = run(graph, [codes.reshape(-1, *x.shape) for codes, x in zip(inputs, graph.inputs)])

@@ -132,7 +132,7 @@ class RegisterStage(WindowStage):
                 weights + code.memory.lane,
             )
         channels = self.channels(tile, self.units * self.schedule.fields)
-        m, y, kind = code.module, self.node.output.bounds, getattr(self.op, "kind", "sum")
+        m, y, kind = code.builder, self.node.output.bounds, getattr(self.op, "kind", "sum")
         sums = [[Accumulator(m, kind, y.min, y.max) for _ in channels] for _ in places]
         rounds = self.work.rounds_of(self.schedule.product)
         with repeat(m, rounds) as outer, self.products.round(code, sums):

@@ -89,7 +89,9 @@ def test_values_stay_in_their_proved_ranges(seed):
 def test_the_verifier_refuses_a_claim_that_is_too_narrow():
     x, y = value(0, 100), value(0, 6)
     with pytest.raises(IRError, match="'culprit': its result can leave the range"):
-        verify_graph(Graph((x,), (Node(BitLength(), (x,), y, ("culprit",)),), (y,)), integer=True)
+        verify_graph(
+            Graph((x,), (Node(BitLength(), (x,), (y,), ("culprit",)),), (y,)), integer=True
+        )
 
 
 @pytest.mark.parametrize("bits", [22, 23, 24, 25, 51, 52, 53, 54])

@@ -20,7 +20,7 @@ from hwexport.ir.sums import Conv, Pool
 from hwexport.ir.window import Slide
 from hwexport.targets.spirv import devices
 from hwexport.targets.spirv.choices import ranked, work_of
-from hwexport.targets.spirv.export import export
+from hwexport.targets.spirv.export import compile_kernels
 from hwexport.targets.spirv.fusion import partition
 from hwexport.targets.spirv.instance import binding, complaints
 from hwexport.targets.spirv.plan import Tuning
@@ -98,7 +98,7 @@ def barriers_checked():
 
 def check_kernels(graph, profile, batch=1, tuning=None, staged=False, inputs=None):
     """The bits, spirv-val and the validation layer. Returns the plan."""
-    plan, files = export(graph, profile, batch, tuning)
+    plan, files = compile_kernels(graph, profile, batch, tuning)
     for code in (code for name, code in files.items() if name.endswith(".spv")):
         command = locate.find("spirv-val")[0], "--target-env", plan.environment, "-"
         done = subprocess.run(command, input=code, capture_output=True)

@@ -12,7 +12,7 @@ from hwexport.ir.movement import Concat, Transpose
 from hwexport.ir.pointwise import Rescale
 from hwexport.ir.sums import Conv, Pool, Reduce
 from hwexport.targets.spirv import dispatches
-from hwexport.targets.spirv.export import export
+from hwexport.targets.spirv.export import compile_kernels
 from hwexport.targets.spirv.memory import Span, cover
 from hwexport.targets.spirv.profiles import PROFILES
 from tests.support.kernels import SAME, check_kernels, layer_graph
@@ -59,7 +59,7 @@ def test_what_outgrows_a_binding_is_split(case, profile):
 
 def test_one_result_that_needs_more_than_the_bindings_hold_is_refused():
     with pytest.raises(TargetError, match=r"more data at once.*--profile auto"):
-        export(network((20000, 8), Reduce("sum", 0)), limited("portable"))
+        compile_kernels(network((20000, 8), Reduce("sum", 0)), limited("portable"))
 
 
 def test_a_split_into_countless_dispatches_is_refused():
@@ -68,7 +68,7 @@ def test_a_split_into_countless_dispatches_is_refused():
         [Value((40000, 4), Bounds.of(0, 9).per_channel((1, 4))) for _ in range(5)],
     )
     with pytest.raises(TargetError, match="4 bindings"):
-        export(b.finish(xs, [b.add(Concat(1), *xs)]), limited("portable"))
+        compile_kernels(b.finish(xs, [b.add(Concat(1), *xs)]), limited("portable"))
 
 
 def test_bindings_are_aligned_and_cover_every_span():
@@ -85,4 +85,4 @@ def test_too_many_workgroups_take_a_second_axis(profile, monkeypatch):
 
 def test_a_batch_that_is_too_large_names_the_largest():
     with pytest.raises(InputError, match=f"at most {2**28 // (7 * 11 * 17)}"):
-        export(layer_graph("primes"), PROFILES["portable"], batch=10**6)
+        compile_kernels(layer_graph("primes"), PROFILES["portable"], batch=10**6)
