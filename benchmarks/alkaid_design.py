@@ -10,8 +10,8 @@ import numpy as np
 from alkaid.codegen import RTLModel
 from alkaid.trace import FVArray, HWConfig, trace
 
-from hwexport.folder import read_hwx
-from hwexport.ir.sums import Conv
+from hwexport.bundle.folder import read_hwx
+from hwexport.ir.ops.reductions import Conv
 
 path, folder, latency, constraint = sys.argv[1:]
 graph = read_hwx(Path(path)).graph

@@ -12,17 +12,17 @@ import numpy as np
 from benchmarks.common import table
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.pointwise import Binary, BitLength, Rescale, Table
-from hwexport.ir.sums import Conv, Pool, Reduce
-from hwexport.ir.window import Slide
-from hwexport.targets.hdl.cost import RESOURCES, Cost
-from hwexport.targets.hdl.families import FAMILIES
-from hwexport.targets.hdl.parts import find_part
-from hwexport.targets.hdl.planner import plan
+from hwexport.ir.ops.pointwise import Binary, BitLength, Rescale, Table
+from hwexport.ir.ops.reductions import Conv, Pool, Reduce
+from hwexport.ir.ops.window import WindowAxis
+from hwexport.targets.hdl.dataflow.top import Top, stage_names, stream_ports
+from hwexport.targets.hdl.devices.cost import RESOURCES, Cost
+from hwexport.targets.hdl.devices.families import FAMILIES
+from hwexport.targets.hdl.devices.parts import find_part
+from hwexport.targets.hdl.explore.planner import plan
 from hwexport.targets.hdl.request import Override, Request
-from hwexport.targets.hdl.synthesis import synthesise
-from hwexport.targets.hdl.top import Top, stage_names, stream_ports
-from hwexport.targets.hdl.verilog import write_verilog
+from hwexport.targets.hdl.toolchain.synthesis import synthesise
+from hwexport.targets.hdl.toolchain.verilog import write_verilog
 
 CLOCKS = {"xc7": 100, "xcup": 300, "ecp5": 80, "ice40": 24}
 LAYERS, INTERVAL = 16, 10000
@@ -33,7 +33,7 @@ def add_layer(builder, r, arrays):
     bits, weight_bits = r.choice([(8, 8), (8, 8), (8, 8), (8, 4), (4, 4), (2, 2), (1, 2), (12, 10)])
     kind, work = r.choice(["dense", "conv", "conv", "depthwise"]), r.uniform(1, 96 / bits)
     kernel, stride = 1 if kind == "dense" else r.choice([1, 3, 3, 5]), r.choice([1, 1, 2])
-    window = (Slide(kernel, stride, 1, kernel // 2, kernel // 2),) * 2 * (kind != "dense")
+    window = (WindowAxis(kernel, stride, 1, kernel // 2, kernel // 2),) * 2 * (kind != "dense")
     inputs, outputs = (r.choice([3, 8, 12, 16, 24, 32, 50]) for _ in "io")
     groups, outputs = (inputs, inputs) if kind == "depthwise" else (1, outputs)
     shape = outputs, kernel**2, inputs // groups
@@ -49,7 +49,7 @@ def add_layer(builder, r, arrays):
     y = builder.add(Rescale((factors,), bias, shifts, np.array(0), np.array(top)), sums)
     last = r.choice(["pool", "reduce", "table", "scale", "none"])
     if last == "pool":
-        y = builder.add(Pool(r.choice(["max", "sum"]), (Slide(2, 2),) * 2), y)
+        y = builder.add(Pool(r.choice(["max", "sum"]), (WindowAxis(2, 2),) * 2), y)
     elif last == "reduce":
         y = builder.add(Reduce(r.choice(["max", "sum"]), r.choice([1, 2])), y)
     elif last == "table":

@@ -11,7 +11,7 @@ import numpy as np
 import hwexport
 from benchmarks.common import model_folder, table
 from hwexport import engines, timing
-from hwexport.folder import Export
+from hwexport.bundle.folder import Export
 from tests.support.host import Host
 
 INFERENCES, ROUNDS = 10_000, 200

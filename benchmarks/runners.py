@@ -13,7 +13,7 @@ def ours(folder, device, profile):
     import numpy as np
 
     from hwexport import engines, timing
-    from hwexport.folder import Export
+    from hwexport.bundle.folder import Export
 
     export = Export.open(folder / profile)
     model, samples = export.model, np.load(folder / "sample.npz").values()

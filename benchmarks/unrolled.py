@@ -13,14 +13,14 @@ import numpy as np
 import hwexport
 from benchmarks import peers
 from benchmarks.common import model_folder, table
-from hwexport.folder import Export
+from hwexport.bundle.folder import Export
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.sums import Conv
+from hwexport.ir.ops.reductions import Conv
 from hwexport.stored import core_of
-from hwexport.targets.hdl import routing, synthesis
-from hwexport.targets.hdl.families import XC7
-from hwexport.targets.hdl.parts import find_part
+from hwexport.targets.hdl.devices.families import XC7
+from hwexport.targets.hdl.devices.parts import find_part
+from hwexport.targets.hdl.toolchain import routing, synthesis
 from tests.support.targets import save_graph
 
 LATENCIES = {"matrix8": 4, "matrix16": 4, "matrix32": 4, "jet_logits_qonnx": 9}

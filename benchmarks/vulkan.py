@@ -13,7 +13,7 @@ import numpy as np
 import hwexport
 from benchmarks import networks, peers
 from benchmarks.common import model_folder, table
-from hwexport.targets.spirv.devices import choose_device
+from hwexport.targets.spirv.vulkan.devices import choose_device
 from hwexport.tools.locate import tool_folder
 from tests.support.builder import Net, sqnr
 

@@ -8,19 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from hwexport import engines, exporting, folder, recording, timing, verification
-from hwexport.config import gather, recorded, restored
-from hwexport.data import input_codes, npz_bytes
-from hwexport.errors import InputError, Refusal
-from hwexport.inspection import describe, list_nodes
-from hwexport.ir import hwx
-from hwexport.ir.graph import Array
-from hwexport.ir.model import Model
-from hwexport.ir.names import identifier
-from hwexport.ir.stimuli import stimuli
-from hwexport.ir.text import format_graph
-from hwexport.manifest import Manifest, read_manifest
-from hwexport.options import (
+from hwexport import engines, timing
+from hwexport.bundle import folder
+from hwexport.bundle.manifest import Manifest, read_manifest
+from hwexport.commands import exporting, recording, verification
+from hwexport.commands.inspection import describe, list_nodes
+from hwexport.config.gathering import gather, recorded, restored
+from hwexport.config.options import (
     SPIRV_OPTIONS,
     VERILOG_OPTIONS,
     HardwareOptions,
@@ -28,10 +22,18 @@ from hwexport.options import (
     Options,
     flag,
 )
+from hwexport.errors import InputError, Refusal
+from hwexport.io.samples import input_codes, npz_bytes
+from hwexport.io.swap import write_file
+from hwexport.ir import hwx
+from hwexport.ir.graph import Array
+from hwexport.ir.model import Model
+from hwexport.ir.names import identifier
+from hwexport.ir.stimuli import stimuli
+from hwexport.ir.text import format_graph
 from hwexport.progress import working
 from hwexport.stored import core_of
-from hwexport.swap import write_file
-from hwexport.targets.spirv.devices import choose_profile
+from hwexport.targets.spirv.vulkan.devices import choose_profile
 
 AnyPath = str | os.PathLike[str]
 Report = dict[str, Any]
@@ -112,7 +114,7 @@ def _export(
 
 def spirv(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Report:
     """Export SPIR-V kernels, their weights, a dispatch plan and a C host to a folder."""
-    from hwexport.targets.spirv.export import compile_kernels
+    from hwexport.targets.spirv.compiler import compile_kernels
 
     chosen = gather(options, SPIRV_OPTIONS)
     profile = choose_profile(chosen.profile, chosen.device)
@@ -127,7 +129,7 @@ def spirv(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Repo
 def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Report:
     """Export a Verilog pipeline to a folder."""
     from hwexport import fpga
-    from hwexport.targets.hdl.verilog import check_top, is_module_name
+    from hwexport.targets.hdl.toolchain.verilog import check_top, is_module_name
 
     chosen, stem = gather(options, VERILOG_OPTIONS), identifier(Path(model).stem)
     top = (

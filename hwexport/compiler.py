@@ -8,30 +8,30 @@ from typing import TypeVar
 
 import numpy as np
 
-from hwexport.config import as_toml
-from hwexport.data import load_samples
+from hwexport.autodiff.gradient import with_gradients
+from hwexport.config.gathering import as_toml
+from hwexport.config.options import EVERY_INPUT, LayerOptions, Options, flag
 from hwexport.errors import InputError
-from hwexport.frontend.gradient import with_gradients
 from hwexport.frontend.lengths import check_static_lengths
 from hwexport.frontend.reader import read_onnx
 from hwexport.frontend.source import Source
+from hwexport.io.samples import load_samples
 from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array
 from hwexport.ir.interpreter import evaluate
 from hwexport.ir.model import Model
-from hwexport.ir.real import Rounding
-from hwexport.options import EVERY_INPUT, LayerOptions, Options, flag
+from hwexport.ir.ops.floating import Rounding
 from hwexport.passes import BEFORE_GRADIENTS, PASSES
 from hwexport.passes.masks import flag_inputs
 from hwexport.passes.scans import slim_scans
 from hwexport.progress import working
 from hwexport.quantizer import doubts, samples
-from hwexport.quantizer.accounting import account_of, output_errors
+from hwexport.quantizer.accounting import error_report_of, output_errors
 from hwexport.quantizer.calibration import Calibration
 from hwexport.quantizer.linear import Format
 from hwexport.quantizer.ports import type_format
-from hwexport.quantizer.search import Choice, search, with_rules
-from hwexport.quantizer.settings import WIDE, Rule, Settings, parse_format
+from hwexport.quantizer.search import WidthChoice, search, with_rules
+from hwexport.quantizer.settings import WIDE, LayerRule, Settings, parse_format
 from hwexport.quantizer.states import with_streamed_states
 from hwexport.quantizer.widening import quantize_widened
 from hwexport.reference import Reference, optimize_checked, reference_for
@@ -50,7 +50,7 @@ _ROUNDINGS: dict[str | None, Rounding] = {
 @dataclass(frozen=True)
 class Compiled:
     model: Model
-    choice: Choice | None = None
+    choice: WidthChoice | None = None
     config: str = ""
     """The widths that `--min-sqnr` chose, as TOML."""
 
@@ -66,7 +66,7 @@ def _per_input(table: Mapping[str, _T], real: Model, option: str) -> dict[str, _
 
 def _settings(real: Model, options: Options, formats: Mapping[str, Format]) -> Settings:
     rules = tuple(
-        Rule(
+        LayerRule(
             name,
             x.bits,
             x.weight_bits,
@@ -196,13 +196,13 @@ def compile_onnx(path: Path, options: Options) -> Compiled:
     truths = {name: y[:count] for name, y in reference.outputs.items()}
     errors = output_errors(model, judged, truths) if data.genuine else []
     measured = errors if len(data.held) else []
-    account = account_of(real, model, context, held, given, measured, reference.name)
+    error_report = error_report_of(real, model, context, held, given, measured, reference.name)
     warnings += doubts.about_outputs(real, model, context, judged, errors)
-    model = replace(model, warnings=tuple(warnings), account=account)
+    model = replace(model, warnings=tuple(warnings), error_report=error_report)
     return Compiled(model, choice, _config(options, choice)) if choice else Compiled(model)
 
 
-def _config(options: Options, choice: Choice) -> str:
+def _config(options: Options, choice: WidthChoice) -> str:
     layers = {r.pattern: LayerOptions(bits=r.bits, weight_bits=r.weight_bits) for r in choice.rules}
     for pattern, own in options.layers.items():
         chosen = layers.pop(pattern, LayerOptions())

@@ -5,18 +5,18 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
+from hwexport.bundle.folder import Export
 from hwexport.errors import InputError, TargetError
-from hwexport.folder import Export
 from hwexport.ir.graph import Array
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
 from hwexport.progress import working
 from hwexport.sim import cosim, verilator
-from hwexport.sim.job import Core, Outcome, Stuck, tail
+from hwexport.sim.job import Outcome, SimulatedCore, Stuck, tail
 from hwexport.sim.stuck import explain
 from hwexport.stored import core_of, read_plan
-from hwexport.targets.spirv.devices import choose_device
-from hwexport.targets.spirv.runtime import Runtime
+from hwexport.targets.spirv.vulkan.devices import choose_device
+from hwexport.targets.spirv.vulkan.runtime import Runtime
 from hwexport.tools import locate
 
 ENGINES = {
@@ -71,7 +71,7 @@ def run_vulkan(runtime: Runtime, inputs: Sequence[Array]) -> list[Array]:
 
 
 def simulate(export: Export, engine: str, inputs: Sequence[Array], seed: int = 0) -> Outcome:
-    def start(core: Core) -> Outcome:
+    def start(core: SimulatedCore) -> Outcome:
         if engine == "verilator":
             return verilator.simulate(core, inputs, seed)
         return cosim.simulate(core, inputs, seed, icarus=engine == "icarus")

@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hwexport.bundle.folder import Export
+from hwexport.config.options import HardwareOptions, Options
 from hwexport.errors import InputError
-from hwexport.folder import Export
-from hwexport.options import HardwareOptions, Options
 from hwexport.progress import phases
-from hwexport.sim.job import Core
-from hwexport.targets.hdl import routing, synthesis
-from hwexport.targets.hdl.cost import RESOURCES
+from hwexport.sim.job import SimulatedCore
+from hwexport.targets.hdl.devices.cost import RESOURCES
+from hwexport.targets.hdl.devices.parts import find_part
 from hwexport.targets.hdl.figures import resources
-from hwexport.targets.hdl.parts import find_part
 from hwexport.targets.hdl.request import Override, Request
+from hwexport.targets.hdl.toolchain import routing, synthesis
 
 
 def request(options: Options) -> Request:
@@ -31,7 +31,7 @@ def request(options: Options) -> Request:
     return Request(options.ii, options.fps, part, options.clock, options.latency, overrides, plain)
 
 
-def synth(export: Export, core: Core, options: Options, route: bool) -> dict[str, Any]:
+def synth(export: Export, core: SimulatedCore, options: Options, route: bool) -> dict[str, Any]:
     asked = request(options)
     part, family, mhz = asked.part, asked.fabric.family, asked.mhz
     stages = export.manifest.design.get("stages", [])

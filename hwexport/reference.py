@@ -14,7 +14,7 @@ from hwexport.errors import InputError, TargetError
 from hwexport.frontend import nodes
 from hwexport.frontend.onnxruntime import CannotRun
 from hwexport.frontend.source import Source
-from hwexport.ir.account import ReferenceName
+from hwexport.ir.error_report import ReferenceName
 from hwexport.ir.graph import Array
 from hwexport.ir.interpreter import evaluate
 from hwexport.ir.model import Model

@@ -6,12 +6,12 @@ from itertools import starmap
 
 from pydantic import TypeAdapter, ValidationError
 
+from hwexport.bundle.folder import Export
+from hwexport.bundle.manifest import digest
 from hwexport.errors import InputError
-from hwexport.folder import Export
 from hwexport.ir.graph import Value
-from hwexport.manifest import digest
-from hwexport.sim.job import Core
-from hwexport.targets.hdl.ports import StreamPort
+from hwexport.sim.job import SimulatedCore
+from hwexport.sim.ports import StreamPort
 from hwexport.targets.spirv.plan import FOLDER, PLAN_FILE, Plan
 
 
@@ -47,7 +47,7 @@ def _is_stream_of(x: Value, port: StreamPort) -> bool:
     return bool(named and wide and port.beats > 0 and port.beats * port.lanes == x.size)
 
 
-def core_of(export: Export) -> Core:
+def core_of(export: Export) -> SimulatedCore:
     """Its names go into paths and into the harness's source, so they are checked first."""
     manifest, graph, design = export.manifest, export.model.graph, export.manifest.design
     with suppress(ValueError):
@@ -63,5 +63,5 @@ def core_of(export: Export) -> Core:
         ):
             cycles = design["ii_cycles"], design["latency_cycles"]
             layers = {x["name"]: x["layer"] for x in design["stages"] if "layer" in x}
-            return Core(export.path / "rtl", top, inputs, outputs, *cycles, layers)
+            return SimulatedCore(export.path / "rtl", top, inputs, outputs, *cycles, layers)
     raise InputError(f"The manifest of {export.path} is damaged. Export again.")

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from hwexport import engines, exporting
+from hwexport import engines
+from hwexport.bundle.folder import MODEL, Export, write_folder
+from hwexport.commands import exporting
 from hwexport.errors import InputError
-from hwexport.folder import MODEL, Export, write_folder
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.progress import working
 from hwexport.stored import read_plan
-from hwexport.targets.spirv.devices import choose_device
 from hwexport.targets.spirv.plan import FOLDER
-from hwexport.targets.spirv.runtime import Runtime, check_device
+from hwexport.targets.spirv.vulkan.devices import choose_device
+from hwexport.targets.spirv.vulkan.runtime import Runtime, check_device
 
 _BENCH_SECONDS = 1.0
 

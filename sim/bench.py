@@ -16,7 +16,7 @@ from cocotbext.axi import AxiStreamBus, AxiStreamSink, AxiStreamSource
 _PERIOD = 2  # in the simulator's steps
 
 
-class _Port:
+class _BenchPort:
     """A source or a sink, and what the monitor has seen of its pins."""
 
     def __init__(self, kind: Any, dut: Any, prefix: str, beats: int, beat_bytes: int) -> None:
@@ -39,14 +39,14 @@ class _Bench:
         self.pauses, self.samples = (work / "stalls.bin").read_bytes(), self.job["samples"]
         self.cycle = self.time = self.started = self.quiet = 0
         self.finished = [0] * self.samples
-        self.inputs: list[_Port] = []
-        self.outputs: list[_Port] = []
+        self.inputs: list[_BenchPort] = []
+        self.outputs: list[_BenchPort] = []
 
     def fault(self, what: str) -> NoReturn:
         (self.work / "fault.txt").write_text(f"{what} (cycle {self.cycle}).", "utf-8")
         raise AssertionError(what)
 
-    def read(self, port: _Port, pin: str) -> str:
+    def read(self, port: _BenchPort, pin: str) -> str:
         if set(bits := str(getattr(port.bus, pin).value)) - {"0", "1"}:
             self.fault(f"{port.name}_{pin} is unknown: {bits}")
         return bits
@@ -73,7 +73,7 @@ class _Bench:
                 beats = generator.randint(1, 2 * port.beats) if self.job["reset_at"] else port.beats
                 port.end.send_nowait(data[start : (start := start + beats * port.beat_bytes)])
 
-    def watch_input(self, port: _Port) -> tuple[bool, bool]:
+    def watch_input(self, port: _BenchPort) -> tuple[bool, bool]:
         """Whether a beat moved, and whether the bench held one back."""
         valid = port.bus.tvalid.value == 1
         moved = (not port.handshake or self.read(port, "tready") == "1") and valid
@@ -81,7 +81,7 @@ class _Bench:
         self.started = self.started or self.cycle * moved
         return moved, not valid and port.count < self.samples * port.beats
 
-    def watch_output(self, port: _Port) -> tuple[bool, bool]:
+    def watch_output(self, port: _BenchPort) -> tuple[bool, bool]:
         beat, last = "", "1"
         if self.read(port, "tvalid") == "1":
             last = self.read(port, "tlast") if port.handshake else last
@@ -113,7 +113,7 @@ class _Bench:
         if self.quiet > self.job["patience"]:
             self.fault(f"it stopped before all results of {self.unfinished()[0].name} were out")
 
-    def unfinished(self) -> list[_Port]:
+    def unfinished(self) -> list[_BenchPort]:
         return [port for port in self.outputs if port.count < self.samples * port.beats]
 
 
@@ -133,8 +133,8 @@ async def stream_samples(dut: Any) -> None:
 async def _stream(dut: Any, bench: _Bench) -> None:
     Clock(dut.aclk, _PERIOD, "step").start(start_high=False)
     await bench.idle(2, reset=True)
-    bench.inputs = [_Port(AxiStreamSource, dut, *port) for port in bench.job["inputs"]]
-    bench.outputs = [_Port(AxiStreamSink, dut, *port) for port in bench.job["outputs"]]
+    bench.inputs = [_BenchPort(AxiStreamSource, dut, *port) for port in bench.job["inputs"]]
+    bench.outputs = [_BenchPort(AxiStreamSink, dut, *port) for port in bench.job["outputs"]]
     for port in bench.outputs:  # a constant, or a loop's first state, is offered with no input
         port.end.pause = True
     await bench.idle(2, reset=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hwexport.errors import TargetError, ToolError
 from hwexport.progress import working
-from hwexport.sim.job import Core, tail
+from hwexport.sim.job import SimulatedCore, tail
 from hwexport.tools.locate import INSTALL_HINT, cache_folder, find, run
 
 _KEPT = 64
@@ -40,7 +40,7 @@ def _keep(source: Path, name: str) -> None:
 
 
 def _build(
-    core: Core, options: Sequence[str], names: Sequence[str], work: Path, level: int
+    core: SimulatedCore, options: Sequence[str], names: Sequence[str], work: Path, level: int
 ) -> None:
     """Verilator's own library takes most of the time, and is the same for every core."""
     library, make = _key(options), f"OPT_FAST=-O{level} OPT_GLOBAL=-O0"
@@ -65,7 +65,10 @@ def _build(
 
 
 def verilate(
-    core: Core, samples: int, options: Sequence[str], sources: Callable[[Path], Iterable[Path]]
+    core: SimulatedCore,
+    samples: int,
+    options: Sequence[str],
+    sources: Callable[[Path], Iterable[Path]],
 ) -> Path:
     """A program to run `samples`, from a core and the C++ files that `sources` puts in a folder.
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from hwexport.errors import TargetError, ToolError
 from hwexport.ir.graph import Array
 from hwexport.sim.builds import verilate
-from hwexport.sim.job import Core, Outcome, read_outcome, tail, write_inputs
-from hwexport.targets.hdl.ports import StreamPort
+from hwexport.sim.job import Outcome, SimulatedCore, read_outcome, tail, write_inputs
+from hwexport.sim.ports import StreamPort
 from hwexport.tools.locate import find, run
 
 
-def _on_verilator(core: Core, samples: int) -> list[str | Path]:
+def _on_verilator(core: SimulatedCore, samples: int) -> list[str | Path]:
     from cocotb_tools import config
 
     def sources(work: Path) -> list[Path]:
@@ -34,7 +34,7 @@ def _on_verilator(core: Core, samples: int) -> list[str | Path]:
     return [verilate(core, samples, options, sources)]
 
 
-def _on_icarus(core: Core, work: Path) -> list[str | Path]:
+def _on_icarus(core: SimulatedCore, work: Path) -> list[str | Path]:
     from cocotb_tools import config
 
     names = [path.name for path in core.sources]  # Icarus cannot cope with every folder name
@@ -45,7 +45,7 @@ def _on_icarus(core: Core, work: Path) -> list[str | Path]:
     return [Path(find("iverilog")[0]).with_name("vvp"), "-m", library, work / "core.vvp"]
 
 
-def _environment(core: Core, work: Path) -> dict[str, str]:
+def _environment(core: SimulatedCore, work: Path) -> dict[str, str]:
     import find_libpython
     from cocotb_tools import config
 
@@ -66,7 +66,7 @@ def _environment(core: Core, work: Path) -> dict[str, str]:
     }
 
 
-def simulate(core: Core, inputs: Sequence[Array], seed: int, icarus: bool) -> Outcome:
+def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int, icarus: bool) -> Outcome:
     """With a seed other than zero, the ports stall and the core is reset on the way."""
 
     def described(ports: Sequence[StreamPort]) -> list[tuple[str, int, int]]:

@@ -9,12 +9,12 @@ import numpy as np
 
 from hwexport.errors import TargetError
 from hwexport.ir.graph import Array
+from hwexport.sim.ports import StreamPort
 from hwexport.sim.stalls import Stalls, plan_stalls
-from hwexport.targets.hdl.ports import StreamPort
 
 
 @dataclass(frozen=True)
-class Core:
+class SimulatedCore:
     """An exported design."""
 
     folder: Path
@@ -56,7 +56,7 @@ class Stuck(TargetError):
         self.cycle, self.log = cycle, log
 
 
-def write_inputs(work: Path, core: Core, inputs: Sequence[Array], seed: int) -> Stalls:
+def write_inputs(work: Path, core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Stalls:
     for port, codes in zip(core.inputs, inputs):
         port.pack(codes).tofile(work / f"{port.prefix}.bin")
     count, handshake = len(core.inputs) + len(core.outputs), core.outputs[0].handshake
@@ -68,7 +68,7 @@ def write_inputs(work: Path, core: Core, inputs: Sequence[Array], seed: int) -> 
     return stalls
 
 
-def read_outcome(work: Path, core: Core, log: str) -> Outcome:
+def read_outcome(work: Path, core: SimulatedCore, log: str) -> Outcome:
     """A bench writes `cycles.txt` if all went well, and `fault.txt` if the design misbehaved."""
     if (work / "fault.txt").exists():
         message = (

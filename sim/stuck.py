@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hwexport.errors import Error
-from hwexport.sim.job import Core, Stuck
+from hwexport.sim.job import SimulatedCore, Stuck
 
 
 @dataclass(frozen=True)
-class _End:
+class _StreamEnd:
     """One side of a stream, at a stage."""
 
     valid: bool
@@ -42,7 +42,7 @@ def _probes(text: str, top: str, cycle: int) -> str:
     return text.replace(modules[top], "\n".join([modules[top], clock, *lines, ""]))
 
 
-def _verdict(stages: Mapping[str, Mapping[str, _End]], layers: Mapping[str, str]) -> str:
+def _verdict(stages: Mapping[str, Mapping[str, _StreamEnd]], layers: Mapping[str, str]) -> str:
     """A stage that only passes on the back-pressure of the next is not to blame."""
     blocked, silent, counts = [], [], []
     for name, ends in stages.items():
@@ -63,7 +63,7 @@ def _verdict(stages: Mapping[str, Mapping[str, _End]], layers: Mapping[str, str]
     return f"No stage holds up a beat, so some were lost: {', '.join(counts)}." if counts else ""
 
 
-def explain(core: Core, stuck: Stuck, again: Callable[[Core], object]) -> str:
+def explain(core: SimulatedCore, stuck: Stuck, again: Callable[[SimulatedCore], object]) -> str:
     """`again` repeats the simulation on another core. Edited Verilog may give nothing."""
     with tempfile.TemporaryDirectory(prefix="hwexport-") as scratch, suppress(KeyError, OSError):
         copy = replace(core, folder=shutil.copytree(core.folder, Path(scratch) / "rtl"))
@@ -75,11 +75,11 @@ def explain(core: Core, stuck: Stuck, again: Callable[[Core], object]) -> str:
         try:
             again(copy)
         except Stuck as probed:
-            stages: dict[str, dict[str, _End]] = {}
+            stages: dict[str, dict[str, _StreamEnd]] = {}
             for stage, side, *flags, beats in re.findall(
                 r"probe (\w+) (\w+) (.) (.) (\d+)", probed.log
             ):
-                end = _End(flags[0] == "1", flags[1] == "1", int(beats))
+                end = _StreamEnd(flags[0] == "1", flags[1] == "1", int(beats))
                 stages.setdefault(stage, {})[side] = end
             return _verdict(stages, core.layers)
         except Error:

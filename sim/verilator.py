@@ -7,13 +7,13 @@ from pathlib import Path
 
 from hwexport.ir.graph import Array
 from hwexport.sim.builds import verilate
-from hwexport.sim.job import Core, Outcome, read_outcome, write_inputs
+from hwexport.sim.job import Outcome, SimulatedCore, read_outcome, write_inputs
 from hwexport.tools.locate import run
 
 _OPTIONS = "--prefix", "Vcore", "--x-initial", "unique"
 
 
-def simulate(core: Core, inputs: Sequence[Array], seed: int) -> Outcome:
+def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Outcome:
     """With a seed other than zero, the ports stall and the core is reset on the way."""
 
     def sources(work: Path) -> list[Path]:

@@ -7,11 +7,11 @@ import pytest
 
 import hwexport
 from hwexport import TargetError, engines
-from hwexport.folder import Export
+from hwexport.bundle.folder import Export
 from hwexport.ir.stimuli import stimuli
 from hwexport.sim.stalls import plan_stalls
 from hwexport.stored import core_of
-from hwexport.targets.hdl import timing
+from hwexport.targets.hdl.dataflow import timing
 from tests.support.builder import Net
 
 
@@ -97,7 +97,7 @@ def test_a_fifo_that_is_too_shallow_ends_with_the_stuck_stage(engine, tmp_path, 
             fifo.depth = 4
 
     monkeypatch.setattr(timing._Scheduler, "place", shallow)
-    monkeypatch.setattr("hwexport.targets.hdl.designer.Design.latency", 40)
+    monkeypatch.setattr("hwexport.targets.hdl.explore.designer.Design.latency", 40)
     hwexport.verilog(skip_model(tmp_path), tmp_path / "out", ii=12)
     with pytest.raises(
         TargetError, match=r"Stage \w+, of 'Max_1', is stuck: it waits for its input 1"

@@ -4,8 +4,8 @@ import pytest
 
 import hwexport
 from hwexport import InputError
-from hwexport.config import gather
-from hwexport.data import load_samples, npz_bytes
+from hwexport.config.gathering import gather
+from hwexport.io.samples import load_samples, npz_bytes
 from hwexport.ir.model import Port
 from tests.support.builder import Net, quantized
 

@@ -10,8 +10,10 @@ from functools import partial
 import pytest
 
 import hwexport
-from hwexport import InputError, folder, swap
-from hwexport.manifest import digest, read_manifest
+from hwexport import InputError
+from hwexport.bundle import folder
+from hwexport.bundle.manifest import digest, read_manifest
+from hwexport.io import swap
 from tests.support.commands import small_cnn
 from tests.support.processes import in_child
 

@@ -19,17 +19,19 @@ import onnx
 import pytest
 
 import hwexport
-from hwexport import folder, fpga, options
+from hwexport import fpga
+from hwexport.bundle import folder
+from hwexport.bundle.manifest import digest
 from hwexport.cli import summary
-from hwexport.config import gather, restored
-from hwexport.data import load_samples
+from hwexport.config import options
+from hwexport.config.gathering import gather, restored
+from hwexport.io.samples import load_samples
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Port
 from hwexport.ir.stimuli import stimuli
-from hwexport.manifest import digest
+from hwexport.kernels.profiles import PROFILES
 from hwexport.stored import core_of, read_plan
-from hwexport.targets.spirv.export import compile_kernels
-from hwexport.targets.spirv.profiles import PROFILES
+from hwexport.targets.spirv.compiler import compile_kernels
 from tests.hunt.cases import draw
 from tests.support.host import build
 from tests.support.mutations import damaged_bytes, damaged_documents, damaged_json

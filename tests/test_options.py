@@ -8,7 +8,7 @@ import pytest
 
 import hwexport
 from hwexport import InputError, TargetError
-from hwexport.folder import read_hwx
+from hwexport.bundle.folder import read_hwx
 from hwexport.quantizer.settings import parse_format
 from tests.support.builder import Net, oracle, quantized, sqnr
 from tests.support.commands import report, small_cnn

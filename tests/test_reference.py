@@ -12,7 +12,7 @@ import hwexport
 from hwexport import compiler, passes
 from hwexport.frontend.operators.activations import FUNCTIONS
 from hwexport.ir.graph import Builder
-from hwexport.ir.real import Affine
+from hwexport.ir.ops.floating import Affine
 from tests.support.builder import Net, oracle, quantized, sqnr
 from tests.support.commands import command, report, small_cnn
 

@@ -14,13 +14,13 @@ import hwexport
 from hwexport.cli import summary
 from hwexport.cli.output import after_verify, show, show_export
 from hwexport.cli.parameters import (
-    Destination,
-    Device,
-    Folder,
-    Json,
-    Model,
-    Part,
-    Verify,
+    DeviceOption,
+    FolderArgument,
+    JsonOption,
+    ModelArgument,
+    OutputOption,
+    PartOption,
+    VerifyOption,
     takes_model_options,
 )
 from hwexport.errors import InputError, ToolError
@@ -70,8 +70,8 @@ def _main(
 )
 @takes_model_options
 def spirv(
-    model: Model,
-    output: Destination = None,
+    model: ModelArgument,
+    output: OutputOption = None,
     profile: Annotated[
         str | None,
         Option(
@@ -82,9 +82,9 @@ def spirv(
     batch: Annotated[
         int | None, Option(metavar="N", help="Independent samples in one submission (default 1).")
     ] = None,
-    device: Device = None,
-    verify: Verify = False,
-    as_json: Json = False,
+    device: DeviceOption = None,
+    verify: VerifyOption = False,
+    as_json: JsonOption = False,
     **options: Any,
 ) -> None:
     """Export SPIR-V kernels, weights, a dispatch plan and a C host."""
@@ -103,8 +103,8 @@ def spirv(
 )
 @takes_model_options
 def verilog(
-    model: Model,
-    output: Destination = None,
+    model: ModelArgument,
+    output: OutputOption = None,
     ii: Annotated[
         int | None,
         Option(
@@ -116,7 +116,7 @@ def verilog(
     fps: Annotated[
         float | None, Option(metavar="N", help="At least this many samples a second at --clock.")
     ] = None,
-    part: Part = None,
+    part: PartOption = None,
     clock: Annotated[
         float | None, Option(metavar="MHZ", help="Pipeline for this clock (default 100).")
     ] = None,
@@ -137,8 +137,8 @@ def verilog(
         str | None,
         Option(metavar="NAME", help="The top module's name, and the prefix of all others."),
     ] = None,
-    verify: Verify = False,
-    as_json: Json = False,
+    verify: VerifyOption = False,
+    as_json: JsonOption = False,
     **options: Any,
 ) -> None:
     """Export a Verilog pipeline with AXI4-Stream ports."""
@@ -149,12 +149,12 @@ def verilog(
 
 @app.command(epilog=_examples("synth core", "synth core --part lfe5u-85f-8 --route"))
 def synth(
-    path: Folder,
-    part: Part = None,
+    path: FolderArgument,
+    part: PartOption = None,
     route: Annotated[
         bool, Option("--route", help="Place, route and time it too (ECP5 and iCE40).")
     ] = False,
-    as_json: Json = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Synthesise a Verilog export with Yosys, and see whether it fits."""
     report, again = hwexport.synth(path, part=part, route=route), ["--part", part] if part else []
@@ -171,11 +171,11 @@ def synth(
 )
 @takes_model_options
 def quantize(
-    model: Model,
+    model: ModelArgument,
     output: Annotated[
         Path, Option("-o", "--output", metavar="FILE.hwx", help="The file to write.")
     ],
-    as_json: Json = False,
+    as_json: JsonOption = False,
     **options: Any,
 ) -> None:
     """Save the integer graph, to export one model to both targets."""
@@ -189,7 +189,7 @@ def quantize(
 def inspect(
     path: Annotated[Path, Argument(metavar="MODEL|DIR", help="A model or an export folder.")],
     ir: Annotated[bool, Option("--ir", help="Print the integer graph too.")] = False,
-    as_json: Json = False,
+    as_json: JsonOption = False,
     **options: Any,
 ) -> None:
     """Show ports, layers, formats, costs, and every node that is unsupported."""
@@ -217,8 +217,8 @@ def run(
         str | None, Option(metavar="ENGINE", help="reference, vulkan, verilator, cocotb or icarus.")
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Take and give integer codes.")] = False,
-    device: Device = None,
-    as_json: Json = False,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Run on your data."""
     arrays = hwexport.run(path, data, output, on=on, raw=raw, device=device)
@@ -229,7 +229,7 @@ def run(
 
 @app.command(epilog=_examples("verify kernels", "verify core --input test.npz --samples 4"))
 def verify(
-    path: Folder,
+    path: FolderArgument,
     data: Annotated[
         Path | None,
         Option("--input", metavar="DATA", help="Samples (default: random and extreme ones)."),
@@ -238,8 +238,8 @@ def verify(
     on: Annotated[
         str | None, Option(metavar="ENGINE", help="vulkan, verilator, cocotb or icarus.")
     ] = None,
-    device: Device = None,
-    as_json: Json = False,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Compare the exported files' output with the reference, bit for bit."""
     report = hwexport.verify(path, data, samples=samples, on=on, device=device)
@@ -247,17 +247,17 @@ def verify(
 
 
 @app.command(epilog=_examples("bench kernels --device 0"))
-def bench(path: Folder, device: Device = None, as_json: Json = False) -> None:
+def bench(path: FolderArgument, device: DeviceOption = None, as_json: JsonOption = False) -> None:
     """Time a SPIR-V export, in total and per kernel."""
     show(hwexport.bench(path, device=device), summary.timing, as_json, ("tune", path))
 
 
 @app.command(epilog=_examples("tune kernels --tries 16"))
 def tune(
-    path: Folder,
+    path: FolderArgument,
     tries: Annotated[int, Option(metavar="N", help="Schedules to try for each layer.")] = 8,
-    device: Device = None,
-    as_json: Json = False,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Search schedules on the local device, and keep the fastest in a SPIR-V export."""
     show(hwexport.tune(path, tries=tries, device=device), summary.tuning, as_json, ("verify", path))
@@ -272,7 +272,7 @@ def tools(
     action: Annotated[
         _Action | None, Argument(metavar="[install]", help="Install them first.")
     ] = None,
-    as_json: Json = False,
+    as_json: JsonOption = False,
 ) -> None:
     """List the tools and Vulkan devices found, or install the tools."""
     from hwexport.tools import libraries, locate
@@ -282,7 +282,7 @@ def tools(
 
         install()
         libraries.load_cxx_runtime()
-    from hwexport.targets.spirv.devices import devices
+    from hwexport.targets.spirv.vulkan.devices import devices
 
     report: dict[str, Any] = {"tools": dict.fromkeys(locate.PROGRAMS), "devices": []}
     for name in locate.PROGRAMS:

@@ -8,9 +8,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx or .hwx file.", readable=False)]
-Folder = Annotated[Path, Argument(metavar="DIR", help="An export folder.", readable=False)]
-Destination = Annotated[
+ModelArgument = Annotated[
+    Path, Argument(metavar="MODEL", help="An .onnx or .hwx file.", readable=False)
+]
+FolderArgument = Annotated[Path, Argument(metavar="DIR", help="An export folder.", readable=False)]
+OutputOption = Annotated[
     Path | None,
     Option(
         "-o",
@@ -19,13 +21,13 @@ Destination = Annotated[
         help="The export folder. By default it is named after the model.",
     ),
 ]
-Device = Annotated[str | None, Option(metavar="NAME|INDEX", help="The Vulkan device.")]
-Part = Annotated[
+DeviceOption = Annotated[str | None, Option(metavar="NAME|INDEX", help="The Vulkan device.")]
+PartOption = Annotated[
     str | None,
     Option("--part", metavar="PART", help="The FPGA, such as xc7z020, lfe5u-85f-8 or ice40up5k."),
 ]
-Verify = Annotated[bool, Option("--verify", help="Verify the export once it is written.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+VerifyOption = Annotated[bool, Option("--verify", help="Verify the export once it is written.")]
+JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 def _model_option(kind: Any, name: str, metavar: str | None, text: str) -> signatures.Parameter:

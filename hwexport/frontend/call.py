@@ -16,16 +16,16 @@ _REQUIRED = object()
 
 MICROSOFT = ("com.microsoft",)
 """The domain of onnxruntime's own operators."""
-Scope = dict[str, Tensor]
+NameScope = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Surroundings:
     """What it takes to lower a node's body."""
 
-    scope: Scope
+    scope: NameScope
     opsets: dict[str, int]
-    inline: Callable[[Sequence[onnx.NodeProto], list[str], Scope, Builder], list[Tensor]]
+    inline: Callable[[Sequence[onnx.NodeProto], list[str], NameScope, Builder], list[Tensor]]
     """Lowers the nodes that some outputs need, in a scope, with a builder."""
 
 
@@ -108,20 +108,20 @@ _L = TypeVar("_L", bound=Lower)
 
 
 @dataclass(frozen=True)
-class Lowering:
+class OnnxLowering:
     lower: Lower
     folds: bool
     """It takes constant operands too. Other constant nodes go to onnxruntime."""
 
 
-LOWERINGS: dict[tuple[str, str], Lowering] = {}
+LOWERINGS: dict[tuple[str, str], OnnxLowering] = {}
 
 
 def lowers(*types: str, domains: Sequence[str] = ("",), folds: bool = False) -> Callable[[_L], _L]:
     """Register a lowering. Its docstring, if any, is its note in docs/operators.md."""
 
     def register(lower: _L) -> _L:
-        LOWERINGS.update({(d, t): Lowering(lower, folds) for d in domains for t in types})
+        LOWERINGS.update({(d, t): OnnxLowering(lower, folds) for d in domains for t in types})
         return lower
 
     return register

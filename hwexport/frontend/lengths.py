@@ -10,7 +10,7 @@ import onnx
 from hwexport.errors import InputError
 from hwexport.frontend.importer import import_model
 from hwexport.ir.graph import Shape
-from hwexport.ir.scan import Scan
+from hwexport.ir.ops.scan import Scan
 
 _LOOPS = "GRU", "LSTM", "Loop", "RNN", "Scan"
 _LENGTHS = 2, 3

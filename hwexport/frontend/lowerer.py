@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from hwexport.frontend import limits, nodes, operators  # noqa: F401 (importing registers the operators)
-from hwexport.frontend.call import LOWERINGS, Call, Scope, Surroundings, numpy_type
+from hwexport.frontend.call import LOWERINGS, Call, NameScope, Surroundings, numpy_type
 from hwexport.frontend.folding import fold, initializers
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.bounds import IRError
@@ -38,7 +38,7 @@ class Lowerer:
             or nodes.is_function(nodes.schema_of(node, opsets.get(domain, 1)))
         )
 
-    def run(self, node: onnx.NodeProto, scope: Scope, opsets: dict[str, int]) -> None:
+    def run(self, node: onnx.NodeProto, scope: NameScope, opsets: dict[str, int]) -> None:
         """Lower one node, and put its results in `scope`."""
         try:
             with np.errstate(all="ignore"):
@@ -52,7 +52,7 @@ class Lowerer:
         scope.update(zip(node.output, results))
 
     def _results(
-        self, node: onnx.NodeProto, scope: Scope, opsets: dict[str, int]
+        self, node: onnx.NodeProto, scope: NameScope, opsets: dict[str, int]
     ) -> Sequence[Tensor]:
         domain = nodes.domain_of(node.domain)
         version, lowering = opsets.get(domain, 1), LOWERINGS.get((domain, node.op_type))
@@ -98,7 +98,9 @@ class Lowerer:
         inner_opsets = {**opsets, **nodes.opsets_of(function.opset_import)}
         return self._inline(nodes.bound_body(function, node), wanted, scope, inner_opsets)
 
-    def _branch(self, node: onnx.NodeProto, scope: Scope, opsets: dict[str, int]) -> list[Tensor]:
+    def _branch(
+        self, node: onnx.NodeProto, scope: NameScope, opsets: dict[str, int]
+    ) -> list[Tensor]:
         name = "then_branch" if scope[node.input[0]].array.item() else "else_branch"
         body = onnx.helper.get_node_attr_value(node, name)
         inner = {**scope, **initializers(body, self.builder)}
@@ -108,7 +110,7 @@ class Lowerer:
         self,
         body: Sequence[onnx.NodeProto],
         outputs: list[str],
-        scope: Scope,
+        scope: NameScope,
         opsets: dict[str, int],
     ) -> list[Tensor]:
         if self.depth >= limits.MAX_NESTING:
@@ -131,7 +133,7 @@ class Lowerer:
         opsets: dict[str, int],
         body: Sequence[onnx.NodeProto],
         outputs: list[str],
-        scope: Scope,
+        scope: NameScope,
         builder: Builder,
     ) -> list[Tensor]:
         outer, self.builder = self.builder, builder
@@ -140,7 +142,7 @@ class Lowerer:
         finally:
             self.builder = outer
 
-    def stand_in(self, node: onnx.NodeProto, scope: Scope, opsets: dict[str, int]) -> None:
+    def stand_in(self, node: onnx.NodeProto, scope: NameScope, opsets: dict[str, int]) -> None:
         """Give a refused node's results their shapes, so that later nodes can be judged too."""
         schema = nodes.schema_of(node, opsets.get(nodes.domain_of(node.domain), 1))
         for name, (shape, element) in limits.inferred(schema, node, scope).items():

@@ -8,7 +8,7 @@ import numpy as np
 
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.scan import Scan
+from hwexport.ir.ops.scan import Scan
 
 
 def _on_integers(x: Tensor) -> Tensor:

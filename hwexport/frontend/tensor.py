@@ -10,10 +10,10 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from hwexport.ir import movement, real
 from hwexport.ir.graph import Array, Builder, Op, Shape, Value, broadcast
-from hwexport.ir.pointwise import Constant, Select
-from hwexport.ir.sums import Combine, Reduce
+from hwexport.ir.ops import floating, movement
+from hwexport.ir.ops.pointwise import Constant, Select
+from hwexport.ir.ops.reductions import Combine, Reduce
 
 Operand: TypeAlias = "Tensor | ArrayLike"
 Curve = Callable[[Array], Array]
@@ -121,16 +121,16 @@ class Tensor:
 
     def affine(self, scale: ArrayLike, offset: ArrayLike) -> Tensor:
         a, b = floats(scale), floats(offset)
-        return self.expand(broadcast(a.shape, b.shape)).apply(real.Affine(a, b))
+        return self.expand(broadcast(a.shape, b.shape)).apply(floating.Affine(a, b))
 
     def clip(self, lo: ArrayLike = -np.inf, hi: ArrayLike = np.inf) -> Tensor:
         top = floats(hi)
         bottom = floats(np.minimum(floats(lo), top))
-        return self.expand(bottom.shape).apply(real.Clip(bottom, top))
+        return self.expand(bottom.shape).apply(floating.Clip(bottom, top))
 
     def round(
         self,
-        mode: real.Rounding = "even",
+        mode: floating.Rounding = "even",
         step: ArrayLike = 1,
         zero: ArrayLike = 0,
         lo: float = -np.inf,
@@ -139,13 +139,13 @@ class Tensor:
         if not np.all(np.isfinite(floats(step)) & (floats(step) != 0)):
             raise Unsupported("its scale is zero or not finite")
         x = self.expand(broadcast(np.shape(step), np.shape(zero)))
-        return x.apply(real.Round(floats(step), floats(zero), lo, hi, mode))
+        return x.apply(floating.Round(floats(step), floats(zero), lo, hi, mode))
 
     def truncate(self) -> Tensor:
         return self.round("floor", lo=0) + self.round("ceil", hi=0)
 
     def map(self, title: str, function: Curve, slope: Curve | None = None) -> Tensor:
-        return self.apply(real.Function(title, function, slope))
+        return self.apply(floating.Function(title, function, slope))
 
     def positive(self) -> Tensor:
         """One where the tensor is above zero, and zero elsewhere."""
@@ -164,7 +164,7 @@ class Tensor:
             a, b = b, a
         if not b.is_constant:
             rank = max(a.rank, b.rank)
-            return a.ranked(rank).apply(real.Arithmetic(kind), b.ranked(rank))
+            return a.ranked(rank).apply(floating.Arithmetic(kind), b.ranked(rank))
         constant = floats(b.array)
         if kind in ("min", "max"):
             return a.clip(hi=constant) if kind == "min" else a.clip(lo=constant)

@@ -7,8 +7,8 @@ along axis 1, as in NCHW, and by its columns along the last axis.
 import numpy as np
 
 from hwexport.ir.graph import Array, Node
-from hwexport.ir.movement import Reshape, Take, Transpose
-from hwexport.ir.sums import Pool, Reduce
+from hwexport.ir.ops.movement import Reshape, Take, Transpose
+from hwexport.ir.ops.reductions import Pool, Reduce
 
 
 def channel_axes(rank: int) -> list[int]:

@@ -2,8 +2,8 @@
 
 from hwexport.ir.bounds import width
 from hwexport.ir.graph import Graph, Node
-from hwexport.ir.scan import Scan
-from hwexport.ir.sums import Conv, MatMul
+from hwexport.ir.ops.reductions import Conv, MatMul
+from hwexport.ir.ops.scan import Scan
 
 
 def macs(node: Node) -> int:

@@ -14,18 +14,18 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import numpy as np
 from pydantic import TypeAdapter
 
-from hwexport.ir.account import Account
 from hwexport.ir.bounds import Bounds, IRError
+from hwexport.ir.error_report import ErrorReport
 from hwexport.ir.graph import Array, Builder, Graph, MultiResultOp, Node, Op, Value, checked_shape
 from hwexport.ir.model import Model, Port, State
-from hwexport.ir.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.npy import DAMAGE, read_member
+from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
+from hwexport.ir.ops.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
+from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
+from hwexport.ir.ops.scan import Scan
+from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.parameters import Parameter
-from hwexport.ir.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
-from hwexport.ir.scan import Scan
-from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.verifier import verify
-from hwexport.ir.window import Slide
 
 VERSION = 3
 
@@ -49,6 +49,10 @@ PRIMITIVES: dict[str, type[Op]] = {
     "transpose": Transpose,
 }
 
+# The attributes that have another name in the file.
+_STORED_NAMES = {"pad_value": "fill"}
+_FIELD_NAMES = {stored: field for field, stored in _STORED_NAMES.items()}
+
 _MAX_BYTES = 1 << 32
 _PARAMETERS = TypeAdapter(tuple[Parameter, ...])
 _hints = cache(get_type_hints)
@@ -63,7 +67,7 @@ def dumps(model: Model) -> bytes:
         "inputs": [asdict(port) for port in model.inputs],
         "outputs": [asdict(port) for port in model.outputs],
         "warnings": model.warnings,
-        "account": asdict(model.account),
+        "account": asdict(model.error_report),
         "graph": _encode_graph(model.graph, members),
     }
     if model.states:
@@ -96,7 +100,7 @@ def load(path: Path) -> Model:
                 tuple(map(_decode_port, document["inputs"])),
                 tuple(map(_decode_port, document["outputs"])),
                 tuple(map(str, document["warnings"])),
-                TypeAdapter(Account).validate_python(document["account"]),
+                TypeAdapter(ErrorReport).validate_python(document["account"]),
                 TypeAdapter(tuple[State, ...]).validate_python(document.get("states", ())),
             )
         verify(model, integer=True)
@@ -127,7 +131,10 @@ def _encode_graph(graph: Graph, members: dict[str, bytes]) -> dict[str, Any]:
         return len(graph.inputs) + len(entries) - 1
 
     for node in graph.nodes:
-        attributes = {key: _encode(item, members) for key, item in node.op.attributes.items()}
+        attributes = {
+            _STORED_NAMES.get(key, key): _encode(item, members)
+            for key, item in node.op.attributes.items()
+        }
         whole = add(node.op.name, [number[x] for x in node.inputs], attributes, node)
         if node.op.parameters:
             entries[-1]["parameters"] = list(map(asdict, node.op.parameters))
@@ -157,7 +164,7 @@ def _encode(item: Any, members: dict[str, bytes]) -> Any:
         return {"array": name}
     if isinstance(item, Graph):
         return {"graph": _encode_graph(item, members)}
-    if isinstance(item, Slide):
+    if isinstance(item, WindowAxis):
         return {"slide": asdict(item)}
     if isinstance(item, tuple):
         return [_encode(part, members) for part in item]
@@ -202,7 +209,8 @@ def _decode_graph(entry: dict[str, Any], archive: zipfile.ZipFile) -> Graph:
 def _decode_op(node: dict[str, Any], archive: zipfile.ZipFile) -> Op:
     kind = PRIMITIVES[node["op"]]
     hints = _hints(kind)
-    attributes = {key: _decode(x, hints[key], archive) for key, x in node["attributes"].items()}
+    stored = {_FIELD_NAMES.get(key, key): item for key, item in node["attributes"].items()}
+    attributes = {key: _decode(item, hints[key], archive) for key, item in stored.items()}
     if "parameters" in node:
         attributes["parameters"] = _PARAMETERS.validate_python(node["parameters"])
     return kind(**attributes)
@@ -215,8 +223,10 @@ def _decode(item: Any, hint: Any, archive: zipfile.ZipFile) -> Any:
             return read_member(archive, name).astype(np.int64, casting="safe")
         case {"graph": graph} if hint is Graph:
             return _decode_graph(graph, archive)
-        case {"slide": slide} if hint is Slide:
-            return Slide(**{key: _decode(number, int, archive) for key, number in slide.items()})
+        case {"slide": slide} if hint is WindowAxis:
+            return WindowAxis(
+                **{key: _decode(number, int, archive) for key, number in slide.items()}
+            )
         case list() if get_origin(hint) is tuple:
             return tuple(_decode(part, get_args(hint)[0], archive) for part in item)
         case bool() if hint is bool:

@@ -9,8 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from hwexport.ir.account import Account
 from hwexport.ir.bounds import Bounds
+from hwexport.ir.error_report import ErrorReport
 from hwexport.ir.graph import Array, Graph, Shape, Value
 
 
@@ -106,7 +106,7 @@ class Model:
     outputs: tuple[Port, ...]
     warnings: tuple[str, ...] = ()
     """What everyone who exports this model should know about how it was made."""
-    account: Account = field(default_factory=Account)
+    error_report: ErrorReport = field(default_factory=ErrorReport)
     states: tuple[State, ...] = ()
     """After those of the ports, the graph has an input and an output for each state."""
 

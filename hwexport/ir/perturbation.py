@@ -13,9 +13,18 @@ from hwexport.ir.channels import channel_means
 from hwexport.ir.graph import Array, Graph, Op, Shape
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
-from hwexport.ir.real import Affine, Arithmetic, Function, Map, Normalize, RealOp, Round, Softmax
-from hwexport.ir.scan import Scan
-from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
+from hwexport.ir.ops.floating import (
+    Affine,
+    Arithmetic,
+    FloatOp,
+    Function,
+    Map,
+    Normalize,
+    Round,
+    Softmax,
+)
+from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
+from hwexport.ir.ops.scan import Scan
 
 _PAIRS = 6
 _MARGIN = 4
@@ -54,7 +63,7 @@ class _Noise:
 
 
 @dataclass(frozen=True, eq=False)
-class _Noisy(RealOp):
+class _Noisy(FloatOp):
     traits = frozenset()
 
     op: Op

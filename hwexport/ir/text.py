@@ -6,7 +6,7 @@ from dataclasses import fields
 import numpy as np
 
 from hwexport.ir.graph import Graph, Value
-from hwexport.ir.window import Slide
+from hwexport.ir.ops.window import WindowAxis
 from hwexport.wording import format_shape
 
 
@@ -47,7 +47,7 @@ def _attribute(item: object) -> str:
         if item.size == 1:
             return str(item.item())
         return f"<{format_shape(item.shape)} in {item.min():g}..{item.max():g}>"
-    if isinstance(item, Slide):
+    if isinstance(item, WindowAxis):
         changed = (f for f in fields(item) if getattr(item, f.name) != f.default)
         return "{" + " ".join(f"{f.name}={getattr(item, f.name)}" for f in changed) + "}"
     if isinstance(item, tuple):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from hwexport.ir.graph import Builder, Graph, Node, Value
-from hwexport.ir.movement import Concat, Reshape, Take, reshape
-from hwexport.ir.scan import Scan
+from hwexport.ir.ops.movement import Concat, Reshape, Take, reshape
+from hwexport.ir.ops.scan import Scan
 
 
 def written_out(builder: Builder, op: Scan, operands: Sequence[Value]) -> list[Value]:

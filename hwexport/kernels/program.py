@@ -6,24 +6,24 @@ from typing import Generic
 
 from hwexport.errors import TargetError
 from hwexport.ir.graph import Graph, Value
-from hwexport.kernels.codegen.ir import Buffer, Kernel
+from hwexport.kernels.choices import stage_for
+from hwexport.kernels.codegen.ir import BufferName, Kernel
+from hwexport.kernels.dispatches import C, Launch, Writer, chains
+from hwexport.kernels.fusion import partition
+from hwexport.kernels.groups import FusionGroup, underlying
+from hwexport.kernels.profiles import Profile
+from hwexport.kernels.schedules import Schedule
+from hwexport.kernels.stages.base import KernelStage
+from hwexport.kernels.stages.scans import plan_loop
+from hwexport.kernels.storage import Arena, ConstantPool, Packing
 from hwexport.progress import working
-from hwexport.targets.spirv.choices import stage_for
-from hwexport.targets.spirv.dispatches import C, Launch, Writer, chains
-from hwexport.targets.spirv.fusion import partition
-from hwexport.targets.spirv.loops import plan_loop
-from hwexport.targets.spirv.profiles import Profile
-from hwexport.targets.spirv.schedules import Schedule
-from hwexport.targets.spirv.stage import Stage
-from hwexport.targets.spirv.steps import Step, underlying
-from hwexport.targets.spirv.storage import Arena, ConstantPool, Packing
 
 _MAX_BYTES = 1 << 31
 
 
 @dataclass(frozen=True)
 class FusedGraph:
-    steps: Sequence[Step]
+    steps: Sequence[FusionGroup]
     inputs: Sequence[Value]
     outputs: Sequence[Value]
 
@@ -46,7 +46,7 @@ class Placement:
 class Program(Generic[C]):
     launches: Sequence[Launch[C]]
     weights: bytes
-    words: Mapping[Buffer, int]
+    words: Mapping[BufferName, int]
     """The size of each buffer."""
     inputs: Sequence[Placement]
     outputs: Sequence[Placement]
@@ -68,7 +68,7 @@ def build_program(
     _check_size("activations", arena.words)
 
     pool = ConstantPool()
-    stages: list[Stage] = []
+    stages: list[KernelStage] = []
     for index, step in enumerate(fused.steps):
         if step.scan:
             stages += loops[step].stages(pool)
@@ -84,7 +84,7 @@ def build_program(
             advance(len(chain))
 
     # Spare invocations load a little past the last tensor and the last weight.
-    words: dict[Buffer, int] = {"arena": arena.words, "weights": max(pool.words, 1)}
+    words: dict[BufferName, int] = {"arena": arena.words, "weights": max(pool.words, 1)}
     for span in (span for launch in launches for span in launch.touched):
         words[span.buffer] = max(words[span.buffer], span.stop)
     inputs, outputs = (

@@ -8,7 +8,12 @@ from hwexport.ir.graph import Array, Graph
 from hwexport.ir.model import Model
 from hwexport.ir.verifier import verify
 from hwexport.passes.dense import absorb_flatten
-from hwexport.passes.folding import fold_affine, fold_padding, hoist_elementwise, share_duplicates
+from hwexport.passes.folding import (
+    eliminate_common_subexpressions,
+    fold_affine,
+    fold_padding,
+    hoist_elementwise,
+)
 from hwexport.passes.idioms import rewrite_idioms
 from hwexport.passes.layout import absorb_port_reshapes, choose_layout, with_plain_ends
 from hwexport.passes.masks import tame_masks
@@ -61,11 +66,11 @@ _IDIOMS = (
 
 PASSES = (
     _on_model(slim_scans),
-    _on_graph(share_duplicates),
+    _on_graph(eliminate_common_subexpressions),
     _on_graph(fold_padding),
     _on_model(choose_body_layouts),
     _on_model(choose_layout),
-    _on_graph(share_duplicates),
+    _on_graph(eliminate_common_subexpressions),
     _on_graph(absorb_flatten),
     _on_graph(hoist_elementwise),
     *_IDIOMS,
@@ -73,7 +78,7 @@ PASSES = (
     _with_samples(remove_dead_channels),
 )
 
-BEFORE_GRADIENTS = _on_graph(share_duplicates), *_IDIOMS
+BEFORE_GRADIENTS = _on_graph(eliminate_common_subexpressions), *_IDIOMS
 """They leave the ports alone. An idiom's gradient is simpler than those of its parts."""
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.ir.graph import Builder, Graph, Node, Value, rewrite
-from hwexport.ir.movement import Reshape, Transpose, reshape
-from hwexport.ir.real import Affine, Clip, Round
-from hwexport.ir.sums import Conv
-from hwexport.ir.window import Slide
+from hwexport.ir.ops.floating import Affine, Clip, Round
+from hwexport.ir.ops.movement import Reshape, Transpose, reshape
+from hwexport.ir.ops.reductions import Conv
+from hwexport.ir.ops.window import WindowAxis
 
 _MIN_CHANNELS = 4
 
@@ -44,7 +44,9 @@ def absorb_flatten(graph: Graph) -> Graph:
         taps, rest = divmod(flat.channels, x.channels)
         if rest or taps == 1 or x.channels < _MIN_CHANNELS:
             return builder.add(replace(op, weights=weights), reshape(builder, x, flat.shape))
-        whole = replace(op, weights=weights.reshape(-1, taps, x.channels), window=(Slide(taps),))
+        whole = replace(
+            op, weights=weights.reshape(-1, taps, x.channels), window=(WindowAxis(taps),)
+        )
         y = builder.add(whole, reshape(builder, x, (flat.rows, taps, x.channels)))
         return reshape(builder, y, node.output.shape)
 

@@ -7,16 +7,16 @@ import numpy as np
 
 from hwexport.ir.arrays import compact, is_per_channel
 from hwexport.ir.graph import Array, Builder, Graph, Node, Value, rewrite
-from hwexport.ir.movement import Concat, Reshape, Transpose
-from hwexport.ir.pointwise import constant_of
-from hwexport.ir.real import Affine, Clip, Elementwise
-from hwexport.ir.sums import Conv, Pool
+from hwexport.ir.ops.floating import Affine, Clip, Elementwise
+from hwexport.ir.ops.movement import Concat, Reshape, Transpose
+from hwexport.ir.ops.pointwise import constant_of
+from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.ir.traits import Trait
 
 _SMALL = 1 << 12
 
 
-def share_duplicates(graph: Graph) -> Graph:
+def eliminate_common_subexpressions(graph: Graph) -> Graph:
     """Compute once what the model computes twice, as exporters do for each user of a tensor."""
     seen: dict[Hashable, Value] = {}
 
@@ -70,10 +70,12 @@ def fold_affine(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _is_border(node: Node | None, fill: float) -> bool:
+def _is_border(node: Node | None, pad_value: float) -> bool:
     """Under a maximum, models write the least float32 for minus infinity."""
     data = constant_of(node)
-    return data is not None and bool(np.all(data <= -1e38 if fill == -np.inf else data == fill))
+    return data is not None and bool(
+        np.all(data <= -1e38 if pad_value == -np.inf else data == pad_value)
+    )
 
 
 def fold_padding(graph: Graph) -> Graph:
@@ -92,7 +94,9 @@ def fold_padding(graph: Graph) -> Graph:
             if not isinstance(source.op, Concat):
                 break
             index = axes.index(source.op.axis) - (len(axes) - 1 - len(window))
-            filled = [_is_border(builder.producers.get(part), op.fill) for part in source.inputs]
+            filled = [
+                _is_border(builder.producers.get(part), op.pad_value) for part in source.inputs
+            ]
             if not 0 <= index < len(window) or filled.count(False) != 1:
                 break
             lengths = [part.shape[source.op.axis] for part in source.inputs]

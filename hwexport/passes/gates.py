@@ -9,9 +9,9 @@ import numpy as np
 
 from hwexport.ir.arrays import compact
 from hwexport.ir.graph import Array, Builder, Graph, Node, Value, rewrite
-from hwexport.ir.movement import Take
-from hwexport.ir.real import Affine, Arithmetic
-from hwexport.ir.sums import Conv
+from hwexport.ir.ops.floating import Affine, Arithmetic
+from hwexport.ir.ops.movement import Take
+from hwexport.ir.ops.reductions import Conv
 
 
 def _picks(node: Node) -> Array | None:

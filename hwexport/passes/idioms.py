@@ -1,7 +1,7 @@
 """Rewrites idioms whose parts, taken one by one, need more range than fixed point has."""
 
 from hwexport.ir.graph import Builder, Graph, Node, Value, rewrite
-from hwexport.ir.real import ArgMax, Function, Softmax
+from hwexport.ir.ops.floating import ArgMax, Function, Softmax
 
 _RISING = "Exp", "Sigmoid", "Softplus", "Tanh"
 

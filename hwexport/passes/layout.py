@@ -11,19 +11,12 @@ from typing import Any
 from hwexport.ir.arrays import aligned, compact
 from hwexport.ir.graph import Builder, Graph, Node, Shape, Value, rewrite
 from hwexport.ir.model import Model
-from hwexport.ir.movement import Concat, Reshape, Take, Transpose, reshape
-from hwexport.ir.pointwise import Constant, Lookup
-from hwexport.ir.real import (
-    AlongAxis,
-    ArgMax,
-    Elementwise,
-    ExactConv,
-    Normalize,
-    Softmax,
-)
+from hwexport.ir.ops.floating import AlongAxis, ArgMax, Elementwise, ExactConv, Normalize, Softmax
+from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose, reshape
+from hwexport.ir.ops.pointwise import Constant, Lookup
+from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
+from hwexport.ir.ops.scan import Scan
 from hwexport.ir.rules import Rules
-from hwexport.ir.scan import Scan
-from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.traits import Trait
 
 Order = tuple[int, ...]
@@ -58,7 +51,7 @@ def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
         yield a, b
 
 
-class _Layout:
+class _LayoutAssignment:
     def __init__(self, graph: Graph, orders: Sequence[Order]) -> None:
         self.builder = Builder()
         self.copies: dict[tuple[Value, Order], Value] = {}
@@ -157,16 +150,18 @@ class _Layout:
         return (*(axis for axis, n in enumerate(shape) if n == 1), *others)
 
 
-LAYOUT_RULES = Rules[Callable[[_Layout, Node], list[_Held]]](
+LAYOUT_RULES = Rules[Callable[[_LayoutAssignment, Node], list[_Held]]](
     "The layout pass",
     {
-        Transpose: _Layout.transposed,
-        Reshape: _Layout.reshaped,
-        MatMul: _Layout.multiplied,
-        **dict.fromkeys((Constant, Conv, ExactConv, Lookup, Pool, Scan), _Layout.in_plain_order),
-        **dict.fromkeys((Take, Concat, Reduce), _Layout.in_any_order),
-        **dict.fromkeys((ArgMax, Normalize, Softmax), _Layout.in_any_order),
-        Trait.POINTWISE: _Layout.in_any_order,
+        Transpose: _LayoutAssignment.transposed,
+        Reshape: _LayoutAssignment.reshaped,
+        MatMul: _LayoutAssignment.multiplied,
+        **dict.fromkeys(
+            (Constant, Conv, ExactConv, Lookup, Pool, Scan), _LayoutAssignment.in_plain_order
+        ),
+        **dict.fromkeys((Take, Concat, Reduce), _LayoutAssignment.in_any_order),
+        **dict.fromkeys((ArgMax, Normalize, Softmax), _LayoutAssignment.in_any_order),
+        Trait.POINTWISE: _LayoutAssignment.in_any_order,
     },
 )
 
@@ -174,11 +169,11 @@ LAYOUT_RULES = Rules[Callable[[_Layout, Node], list[_Held]]](
 def choose_layout(model: Model) -> Model:
     """An input is held with its second axis last, if that saves transposes."""
     orders = [port.axes for port in model.inputs]
-    best = _Layout(model.graph, orders)
+    best = _LayoutAssignment(model.graph, orders)
     for index, order in enumerate(orders):
         if len(order) > 2 and best.cost:
             trial = [*orders[:index], (0, *order[2:], 1), *orders[index + 1 :]]
-            if (layout := _Layout(model.graph, trial)).cost < best.cost:
+            if (layout := _LayoutAssignment(model.graph, trial)).cost < best.cost:
                 best, orders[:] = layout, trial
     return replace(
         model,
@@ -190,7 +185,7 @@ def choose_layout(model: Model) -> Model:
 
 def with_plain_ends(graph: Graph) -> Graph:
     """The layout of a scan's body, whose inputs and outputs keep their order."""
-    layout = _Layout(graph, [_plain(len(x.shape)) for x in graph.inputs])
+    layout = _LayoutAssignment(graph, [_plain(len(x.shape)) for x in graph.inputs])
     outputs = [layout.in_order(y, _plain(len(y.shape))) for y in graph.outputs]
     return layout.builder.finish(layout.graph.inputs, outputs)
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, between, rewrite
 from hwexport.ir.interpreter import chunks, run
-from hwexport.ir.movement import Reshape, reshape
-from hwexport.ir.pointwise import Constant, Select, constant_of
-from hwexport.ir.real import MASK_FLOOR, Affine, Arithmetic, Clip, Function, Round, Softmax
-from hwexport.ir.scan import Scan
-from hwexport.ir.steps import step_samples
-from hwexport.ir.sums import Conv, MatMul, Reduce
+from hwexport.ir.ops.floating import MASK_FLOOR, Affine, Arithmetic, Clip, Function, Round, Softmax
+from hwexport.ir.ops.movement import Reshape, reshape
+from hwexport.ir.ops.pointwise import Constant, Select, constant_of
+from hwexport.ir.ops.reductions import Conv, MatMul, Reduce
+from hwexport.ir.ops.scan import Scan
+from hwexport.ir.step_samples import step_samples
 from hwexport.ir.traits import Trait
 
 _LEAST = 1000
@@ -135,20 +135,24 @@ class _Tamer:
         """A choice between a tensor and a mask becomes their sum, which needs no rounding."""
         condition, *choices = node.inputs
         for side, choice in enumerate(choices):
-            fill, other = constant_of(self.graph.producers.get(choice)), choices[1 - side]
-            if fill is None or not self._meets_mask(fill, gain) or np.any(fill * gain > -_LEAST):
+            pad_value, other = constant_of(self.graph.producers.get(choice)), choices[1 - side]
+            if (
+                pad_value is None
+                or not self._meets_mask(pad_value, gain)
+                or np.any(pad_value * gain > -_LEAST)
+            ):
                 continue
             kept, chosen = (
                 constant_of(self.graph.producers.get(other)),
                 constant_of(self.graph.producers.get(condition)),
             )
             if kept is None:
-                fill, kept = np.array(-_MASK / gain), np.zeros(())
+                pad_value, kept = np.array(-_MASK / gain), np.zeros(())
                 rest = self.tamed(other, gain, added, depth) or self.new[other]
             else:
                 self._note(kept, gain)
-                fill, kept, rest = _limited(fill, gain), _limited(kept, gain), None
-            yes, no = (kept, fill) if side else (fill, kept)
+                pad_value, kept, rest = _limited(pad_value, gain), _limited(kept, gain), None
+            yes, no = (kept, pad_value) if side else (pad_value, kept)
             if rest and chosen is not None:
                 return self._add(node, Affine(np.ones(()), np.where(chosen, yes, no)), rest)
             mask = self._add(node, Affine(np.asarray(yes - no), no), self.new[condition])

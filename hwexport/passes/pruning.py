@@ -15,10 +15,10 @@ from hwexport.ir.channels import keeps_channels
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, rewrite
 from hwexport.ir.interpreter import run
-from hwexport.ir.movement import Reshape
-from hwexport.ir.real import Affine, Clip, Elementwise
-from hwexport.ir.sums import Conv, Pool, Reduce
-from hwexport.ir.window import is_padded
+from hwexport.ir.ops.floating import Affine, Clip, Elementwise
+from hwexport.ir.ops.movement import Reshape
+from hwexport.ir.ops.reductions import Conv, Pool, Reduce
+from hwexport.ir.ops.window import is_padded
 
 _NEGLIGIBLE = 2.0**-24
 _SAMPLES = 8

@@ -6,8 +6,8 @@ from dataclasses import replace
 from hwexport.errors import InputError
 from hwexport.ir.graph import Builder, Graph, Node, Value, between, rewrite
 from hwexport.ir.model import Model
-from hwexport.ir.pointwise import Constant
-from hwexport.ir.scan import Scan
+from hwexport.ir.ops.pointwise import Constant
+from hwexport.ir.ops.scan import Scan
 from hwexport.passes.gates import split_gates
 
 _MOST_AHEAD = 1 << 24

@@ -13,10 +13,10 @@ import numpy as np
 from hwexport.ir.arrays import compact
 from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Shape, Value, rewrite
 from hwexport.ir.interpreter import run
-from hwexport.ir.movement import Reshape, Take, reshape
-from hwexport.ir.pointwise import Constant
-from hwexport.ir.real import Affine, Arithmetic, Clip, Function, Normalize, Softmax
-from hwexport.ir.sums import Reduce
+from hwexport.ir.ops.floating import Affine, Arithmetic, Clip, Function, Normalize, Softmax
+from hwexport.ir.ops.movement import Reshape, Take, reshape
+from hwexport.ir.ops.pointwise import Constant
+from hwexport.ir.ops.reductions import Reduce
 
 _MAX_NODES = 24
 _TOLERANCE = 1e-6
@@ -27,7 +27,7 @@ _SOFTMAX_PROBES = (0.1, 0), (30, 0), (1, -300), (1, 300)
 """The spread and the mean of each. The third shows any epsilon beside the sum."""
 
 
-class _Region(NamedTuple):
+class _ReductionRegion(NamedTuple):
     """A subgraph with one input, all of whose reductions see it in `shape` and run along `axis`."""
 
     graph: Graph
@@ -65,7 +65,7 @@ def _is_analytic(node: Node, inner: Graph) -> bool:
     return not isinstance(op, Function) or op.title in _ANALYTIC
 
 
-def _regions(graph: Graph, last: Node, places: dict[Value, int]) -> Iterator[_Region]:
+def _regions(graph: Graph, last: Node, places: dict[Value, int]) -> Iterator[_ReductionRegion]:
     """Those that end in `last`, each with a reduction or a function more than the one before."""
     frontier, nodes, grown = {last.output}, list[Node](), False
     while frontier and len(nodes) < _MAX_NODES:
@@ -87,7 +87,7 @@ def _regions(graph: Graph, last: Node, places: dict[Value, int]) -> Iterator[_Re
             (source,), ((shape, axis),) = frontier, views
             if source.size == last.output.size == np.prod(shape):
                 ordered = tuple(sorted(nodes, key=lambda n: places[n.output]))
-                yield _Region(Graph((source,), ordered, (last.output,)), shape, axis)
+                yield _ReductionRegion(Graph((source,), ordered, (last.output,)), shape, axis)
                 grown = False
 
 
@@ -99,7 +99,7 @@ def _smoothed(array: Array) -> Array:
     return compact(array)
 
 
-def _as_normalization(region: _Region, center: bool) -> list[Op]:
+def _as_normalization(region: _ReductionRegion, center: bool) -> list[Op]:
     """Loud inputs show the gain and the offset. The epsilon shows where it halves the result."""
     unit = Normalize(region.axis, 0, center).evaluate(region.probe(1, 0.5))
     up = region(unit * _SIZES[-1])
@@ -116,7 +116,7 @@ def _as_normalization(region: _Region, center: bool) -> list[Op]:
     ]
 
 
-def _meaning(region: _Region) -> list[Op] | None:
+def _meaning(region: _ReductionRegion) -> list[Op] | None:
     nodes = region.graph.nodes
     if not any(isinstance(node.op, Function) for node in nodes):
         return None

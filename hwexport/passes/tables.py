@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 
 from hwexport.ir.graph import Builder, Graph, Node, Value, rewrite
-from hwexport.ir.pointwise import Constant, Select
-from hwexport.ir.real import Affine, Arithmetic, Elementwise, Function, Map, Round
+from hwexport.ir.ops.floating import Affine, Arithmetic, Elementwise, Function, Map, Round
+from hwexport.ir.ops.pointwise import Constant, Select
 
 _MAX_FUSED = 128
 """Each node of a region gets a body of its own first, so a long chain would take quadratic time."""
 
 
 @dataclass(frozen=True)
-class _Region:
+class _PointwiseRegion:
     """The nodes that compute a value from `source` alone, element by element."""
 
     source: Value
@@ -28,11 +28,11 @@ def _is_scalar(node: Node) -> bool:
     return isinstance(node.op, Arithmetic | Select)
 
 
-def _regions(graph: Graph) -> dict[Value, _Region]:
+def _regions(graph: Graph) -> dict[Value, _PointwiseRegion]:
     constants = {
         n.output: n for n in graph.nodes if isinstance(n.op, Constant) and n.op.data.size == 1
     }
-    regions: dict[Value, _Region] = {}
+    regions: dict[Value, _PointwiseRegion] = {}
     for node in filter(_is_scalar, graph.nodes):
         parts = []
         for x in node.inputs:
@@ -40,16 +40,16 @@ def _regions(graph: Graph) -> dict[Value, _Region]:
                 # A rounding's result is exact and narrow, which makes it the best source.
                 starts = x not in regions or isinstance(graph.producers[x].op, Round)
                 starts = starts or len(regions[x].nodes) > _MAX_FUSED
-                parts.append(_Region(x) if starts else regions[x])
+                parts.append(_PointwiseRegion(x) if starts else regions[x])
         if len({part.source for part in parts}) == 1 and parts[0].source.shape == node.output.shape:
             own = {node, *(constants[x] for x in node.inputs if x in constants)}
-            regions[node.output] = _Region(
+            regions[node.output] = _PointwiseRegion(
                 parts[0].source, frozenset(own).union(*(p.nodes for p in parts))
             )
     return regions
 
 
-def _trimmed(region: _Region) -> _Region:
+def _trimmed(region: _PointwiseRegion) -> _PointwiseRegion:
     """Leave a leading scale or clamp outside, where it is free and narrows the table's input."""
     while True:
         readers = {node for node in region.nodes if region.source in node.inputs}
@@ -60,10 +60,10 @@ def _trimmed(region: _Region) -> _Region:
             or isinstance(first.op, Function | Map)
         ):
             return region
-        region = _Region(first.output, region.nodes - readers)
+        region = _PointwiseRegion(first.output, region.nodes - readers)
 
 
-def _body(graph: Graph, region: _Region, result: Value) -> Graph:
+def _body(graph: Graph, region: _PointwiseRegion, result: Value) -> Graph:
     builder, scalars = Builder(), {region.source: Value(())}
     for node in (node for node in graph.nodes if node in region.nodes):
         op = Constant(node.op.data.reshape(()), ()) if isinstance(node.op, Constant) else node.op

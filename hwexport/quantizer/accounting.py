@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hwexport.ir.account import Account, LayerAccount, OutputAccount, ReferenceName
 from hwexport.ir.channels import channel_axes, channel_means
 from hwexport.ir.cost import macs, run_cost
+from hwexport.ir.error_report import ErrorReport, LayerReport, OutputReport, ReferenceName
 from hwexport.ir.graph import Array, Node, Shape, Value, between
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.model import Model, Port
 from hwexport.progress import working
-from hwexport.quantizer.context import Context
+from hwexport.quantizer.context import LoweringContext
 from hwexport.quantizer.demands import mask_entries
 from hwexport.quantizer.linear import Format, Term
 from hwexport.quantizer.settings import WIDE
@@ -35,7 +35,7 @@ def _energy(array: Array) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class RoundedTensor:
     """A real tensor that we round, with the convolutions that end in it."""
 
     name: str
@@ -45,7 +45,7 @@ class Layer:
     convolutions: tuple[Node, ...]
 
 
-def layers_of(context: Context) -> list[Layer]:
+def layers_of(context: LoweringContext) -> list[RoundedTensor]:
     layers, graph = [], context.graph
     ending = defaultdict(list)
     for node, (_, end) in context.layers.items():
@@ -57,7 +57,7 @@ def layers_of(context: Context) -> list[Layer]:
             term = term or context.forms[x].as_term()
             names = context.demands.names[x]
             if term:
-                layers.append(Layer(own[0].label if own else names[-1], x, term, to, own))
+                layers.append(RoundedTensor(own[0].label if own else names[-1], x, term, to, own))
     return layers
 
 
@@ -130,10 +130,10 @@ def worst_channel(signal: Array, noise: Array) -> Channel:
     return worst
 
 
-def _output_account(port: Port, error: OutputError, power: Array) -> OutputAccount:
+def _output_account(port: Port, error: OutputError, power: Array) -> OutputReport:
     scores = sum(n > 1 for n in port.shape) == 1  # only a vector has a top class
     level = decibels(error.signal.sum(), error.noise.sum())
-    return OutputAccount(
+    return OutputReport(
         port.name,
         level,
         round(error.agreement, 4) if scores else None,
@@ -155,7 +155,7 @@ class LayerErrors:
 def layer_errors(
     real: Model,
     integer: Model,
-    context: Context,
+    context: LoweringContext,
     samples: Sequence[Array],
     weights: Sequence[Array] = (),
 ) -> LayerErrors:
@@ -207,7 +207,9 @@ def layer_errors(
     return LayerErrors(sums[0], sums[1], sums[2], blame / power)
 
 
-def _layer_accounts(context: Context, errors: LayerErrors | None) -> tuple[LayerAccount, ...]:
+def _layer_accounts(
+    context: LoweringContext, errors: LayerErrors | None
+) -> tuple[LayerReport, ...]:
     accounts = []
     for index, layer in enumerate(layers_of(context)):
         figures = {}
@@ -221,22 +223,22 @@ def _layer_accounts(context: Context, errors: LayerErrors | None) -> tuple[Layer
         weight_bits = max((context.layers[node][0] for node in layer.convolutions), default=None)
         count = sum(map(macs, layer.convolutions))
         accounts.append(
-            LayerAccount(
+            LayerReport(
                 layer.name, str(layer.format), layer.format.bits, weight_bits, count, **figures
             )
         )
     return tuple(accounts)
 
 
-def account_of(
+def error_report_of(
     real: Model,
     model: Model,
-    context: Context,
+    context: LoweringContext,
     held: Sequence[Array],
     given: Sequence[Array],
     outputs: Sequence[OutputError],
     reference: ReferenceName,
-) -> Account:
+) -> ErrorReport:
     """Layers are measured on the samples `held`, and the inputs' ranges on all `given`."""
     measured, calibration = len(held[0]), context.calibration
     errors = layer_errors(real, model, context, held) if measured and context.rounded else None
@@ -244,7 +246,7 @@ def account_of(
     formats = context.settings.input_formats.items()
     fixed = {name: (float(to.real(to.lo)), float(to.real(to.hi))) for name, to in formats}
     powers = context.outputs.powers if outputs else []
-    return Account(
+    return ErrorReport(
         _layer_accounts(context, errors),
         tuple(map(_output_account, real.outputs, outputs, powers)),
         len(calibration.samples[0]) if calibration.genuine else 0,

@@ -11,9 +11,9 @@ import numpy as np
 from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.interpreter import chunks, run
-from hwexport.ir.scan import Scan
-from hwexport.ir.steps import step_samples
-from hwexport.ir.sums import Conv
+from hwexport.ir.ops.reductions import Conv
+from hwexport.ir.ops.scan import Scan
+from hwexport.ir.step_samples import step_samples
 from hwexport.progress import working
 from hwexport.quantizer.probes import Probe
 
@@ -74,7 +74,7 @@ class _Collector:
         return Statistics(lo, hi, rows, self.count)
 
 
-class _Results(NamedTuple):
+class _Collected(NamedTuple):
     statistics: dict[Value, Statistics]
     activations: dict[Value, Array]
     powers: dict[Value, Array]
@@ -100,7 +100,7 @@ class Calibration:
         return Calibration(scan.op.body, step_samples(self.graph, scan, self.samples), self.genuine)
 
     @cached_property
-    def _results(self) -> _Results:
+    def _results(self) -> _Collected:
         graph, count = self.graph, len(self.samples[0])
         collectors = {x: _Collector(x, count) for x in graph.values}
         sources = self._sources if self.genuine else ()
@@ -122,7 +122,7 @@ class Calibration:
             for part in chunks(graph, count):
                 run(graph, [array[part] for array in self.samples], observe, precision)
                 advance(part.stop - part.start)
-        return _Results({x: c.finish() for x, c in collectors.items()}, whole, powers)
+        return _Collected({x: c.finish() for x, c in collectors.items()}, whole, powers)
 
     def __getitem__(self, x: Value) -> Statistics:
         self.consulted = True

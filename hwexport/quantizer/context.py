@@ -13,10 +13,10 @@ from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Array, Builder, Node, Value, between
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.model import Model
-from hwexport.ir.movement import Reshape
-from hwexport.ir.pointwise import Rescale
-from hwexport.ir.real import Clip, Rounding, Softmax
-from hwexport.ir.sums import Conv, Pool
+from hwexport.ir.ops.floating import Clip, Rounding, Softmax
+from hwexport.ir.ops.movement import Reshape
+from hwexport.ir.ops.pointwise import Rescale
+from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration import Calibration
 from hwexport.quantizer.demands import Demands, Need, is_add
@@ -37,7 +37,7 @@ _MAX_MASKED_BITS = 52
 _MAX_WIDENED_BITS = 40
 
 
-class Context:
+class LoweringContext:
     def __init__(
         self,
         model: Model,

@@ -4,10 +4,10 @@ import numpy as np
 
 from hwexport.ir.arrays import compact, is_per_channel
 from hwexport.ir.graph import Array, Node, Shape, Value
-from hwexport.ir.real import Affine, Clip, ExactConv
-from hwexport.ir.sums import Conv
-from hwexport.ir.window import Geometry, is_padded
-from hwexport.quantizer.context import Context
+from hwexport.ir.ops.floating import Affine, Clip, ExactConv
+from hwexport.ir.ops.reductions import Conv
+from hwexport.ir.ops.window import Geometry, is_padded
+from hwexport.quantizer.context import LoweringContext
 from hwexport.quantizer.demands import Need, is_add, is_rounded
 from hwexport.quantizer.grids import common_step
 from hwexport.quantizer.linear import Linear, Term
@@ -33,7 +33,7 @@ def _sees_input(op: Conv, shape: Shape) -> Array:
     return np.repeat(np.outer(rows, columns), op.weights.shape[2])
 
 
-def _destination(context: Context, node: Node) -> tuple[Value, Array | None]:
+def _destination(context: LoweringContext, node: Node) -> tuple[Value, Array | None]:
     """The tensor at which a layer's sums are rounded, and their gain on the way, if it is known."""
     x, gain = node.output, np.ones(())
     while user := context.graph.sole_consumer(x):
@@ -47,7 +47,7 @@ def _destination(context: Context, node: Node) -> tuple[Value, Array | None]:
 
 
 def _float_weights(
-    context: Context, node: Node, x: Term, w: Array
+    context: LoweringContext, node: Node, x: Term, w: Array
 ) -> tuple[Array, Array, Array, bool]:
     """Codes, steps and biases for `w`, the weights on the input's codes, and if they are exact."""
     op, calibration = node.op, context.calibration
@@ -102,7 +102,7 @@ def _own_weights(w: Array) -> tuple[Array, Array, Array, bool]:
     return np.rint(rows / steps[:, None]), steps, np.zeros(len(rows)), True
 
 
-def lower_conv(context: Context, node: Node) -> Linear:
+def lower_conv(context: LoweringContext, node: Node) -> Linear:
     op, x = node.op, context.operand(node)
     assert isinstance(op, Conv)
     w = op.weights.reshape(op.groups, len(op.weights) // op.groups, -1)
@@ -112,13 +112,15 @@ def lower_conv(context: Context, node: Node) -> Linear:
     else:
         scaled = w * (_columns(op, x.scale) * _sees_input(op, x.value.shape))
         codes, steps, bias, exact = _float_weights(context, node, x, scaled)
-    codes, bounds, fill = codes.reshape(op.weights.shape), x.value.bounds, 0
+    codes, bounds, pad_value = codes.reshape(op.weights.shape), x.value.bounds, 0
     if is_padded(op.window):
-        fill = int(np.rint(x.zero))
-        if fill != x.zero:
-            fill = min(max(fill, bounds.min), bounds.max)
-    conv = Conv(codes.astype(np.int64), op.window, op.groups, fill)
-    if is_padded(op.window) and fill != x.zero:  # no code means zero, so the border is corrected
+        pad_value = int(np.rint(x.zero))
+        if pad_value != x.zero:
+            pad_value = min(max(pad_value, bounds.min), bounds.max)
+    conv = Conv(codes.astype(np.int64), op.window, op.groups, pad_value)
+    if (
+        is_padded(op.window) and pad_value != x.zero
+    ):  # no code means zero, so the border is corrected
         zero = conv.evaluate(np.broadcast_to(x.zero, (1, *x.value.shape)))[0]
     else:
         zero = (codes.reshape(w.shape) * _columns(op, x.zero)).sum(2).ravel()

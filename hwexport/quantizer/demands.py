@@ -10,9 +10,7 @@ import numpy as np
 from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.model import Model
-from hwexport.ir.movement import Concat, Take
-from hwexport.ir.pointwise import Constant, Lookup, Select
-from hwexport.ir.real import (
+from hwexport.ir.ops.floating import (
     Affine,
     ArgMax,
     Arithmetic,
@@ -23,11 +21,13 @@ from hwexport.ir.real import (
     Round,
     Softmax,
 )
+from hwexport.ir.ops.movement import Concat, Take
+from hwexport.ir.ops.pointwise import Constant, Lookup, Select
+from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
+from hwexport.ir.ops.scan import Scan
+from hwexport.ir.ops.window import is_padded
 from hwexport.ir.rules import Rules
-from hwexport.ir.scan import Scan
-from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
 from hwexport.ir.traits import Trait
-from hwexport.ir.window import is_padded
 from hwexport.quantizer.settings import WIDE, Settings
 
 

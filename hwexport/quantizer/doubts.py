@@ -13,7 +13,7 @@ from hwexport.quantizer.accounting import (
     layer_errors,
     layers_of,
 )
-from hwexport.quantizer.context import Context
+from hwexport.quantizer.context import LoweringContext
 from hwexport.quantizer.expectation import least_db, narrowest_width, stepwise_outputs
 from hwexport.quantizer.settings import WIDE, Settings
 
@@ -27,7 +27,7 @@ UNCALIBRATED = (
 )
 
 
-def about_calibration(context: Context, given: int, distinct: int) -> list[str]:
+def about_calibration(context: LoweringContext, given: int, distinct: int) -> list[str]:
     """What is wrong with the calibration data, short of being unusable."""
     if not context.calibration.consulted:
         return []
@@ -66,7 +66,12 @@ def about_ports(model: Model, settings: Settings, given: Sequence[Array]) -> Ite
 
 
 def _advice(
-    real: Model, model: Model, context: Context, held: Sequence[Array], index: int, focus: Array
+    real: Model,
+    model: Model,
+    context: LoweringContext,
+    held: Sequence[Array],
+    index: int,
+    focus: Array,
 ) -> str:
     """The tensor to blame for the error at the elements `focus` of an output, and what helps."""
     layers = layers_of(context)
@@ -94,7 +99,7 @@ def _advice(
 def about_outputs(
     real: Model,
     model: Model,
-    context: Context,
+    context: LoweringContext,
     held: Sequence[Array],
     errors: Sequence[OutputError],
 ) -> Iterator[str]:

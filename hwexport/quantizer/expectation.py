@@ -1,9 +1,9 @@
 """What SQNR a quantization should reach, given its widths."""
 
 from hwexport.ir.graph import Node, Value
-from hwexport.ir.real import ArgMax, Map, Round
-from hwexport.ir.scan import Scan
-from hwexport.quantizer.context import Context
+from hwexport.ir.ops.floating import ArgMax, Map, Round
+from hwexport.ir.ops.scan import Scan
+from hwexport.quantizer.context import LoweringContext
 
 FROM_BITS = 10
 """Narrower widths are the user's choice of cost over accuracy, so no tensor is widened."""
@@ -19,7 +19,7 @@ def least_db(bits: int) -> float:
     return 6 * bits - 56
 
 
-def narrowest_width(context: Context) -> int:
+def narrowest_width(context: LoweringContext) -> int:
     settings = context.settings
     widths = [settings.bits, settings.weight_bits if context.layers else None]
     for rule in settings.rules:
@@ -34,7 +34,7 @@ def _is_stepwise(node: Node) -> bool:
     return isinstance(op, Round | ArgMax)
 
 
-def stepwise_outputs(context: Context) -> set[Value]:
+def stepwise_outputs(context: LoweringContext) -> set[Value]:
     """The outputs behind a rounding or a comparison that the least error can tip, at any width."""
     graph, tipped = context.graph, set[Value]()
     for node in graph.nodes:

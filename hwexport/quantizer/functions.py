@@ -7,9 +7,9 @@ import numpy as np
 
 from hwexport.ir.arrays import is_uniform
 from hwexport.ir.graph import Array, Node, Value, between
-from hwexport.ir.pointwise import Lookup, Table
-from hwexport.ir.real import Map, Round
-from hwexport.quantizer.context import Context
+from hwexport.ir.ops.floating import Map, Round
+from hwexport.ir.ops.pointwise import Lookup, Table
+from hwexport.quantizer.context import LoweringContext
 from hwexport.quantizer.demands import OUTPUT, Need
 from hwexport.quantizer.grids import common_grid
 from hwexport.quantizer.linear import Format, Linear, Term, reals
@@ -29,14 +29,14 @@ _MAX_EXACT_TABLE_BITS = 16
 _MAX_THRESHOLDS = 8
 _FRACTION_BITS = 10
 
-Function = Callable[[Array], Array]
+ArrayFunction = Callable[[Array], Array]
 
 
-def _function(op: Map) -> Function:
+def _function(op: Map) -> ArrayFunction:
     return lambda x: op.evaluate(np.asarray(x, np.float64)[None])[0]
 
 
-def _on_codes(function: Function, x: Term, domain: tuple[float, float]) -> Curve:
+def _on_codes(function: ArrayFunction, x: Term, domain: tuple[float, float]) -> Curve:
     """At a pole, a code stands for the values beside it. Outside the domain, its edge serves."""
 
     def curve(codes: Array) -> Array:
@@ -53,7 +53,7 @@ def _on_codes(function: Function, x: Term, domain: tuple[float, float]) -> Curve
     return curve
 
 
-def _narrow_operand(context: Context, node: Node, bits: int) -> Term | None:
+def _narrow_operand(context: LoweringContext, node: Node, bits: int) -> Term | None:
     """The operand, if it has so few codes that each can get an entry."""
     form = context.forms[node.inputs[0]]
     term = form.as_term()
@@ -63,12 +63,12 @@ def _narrow_operand(context: Context, node: Node, bits: int) -> Term | None:
     return context.operand(node) if grid and grid.bits <= bits else None
 
 
-def _seen(context: Context, x: Value) -> Array:
+def _seen(context: LoweringContext, x: Value) -> Array:
     stats = context.calibration[x]
     return np.unique(np.concatenate([stats.rows.ravel()[:4096], stats.lo.min(1), stats.hi.max(1)]))
 
 
-def _codes_in_use(context: Context, node: Node, x: Term) -> Array:
+def _codes_in_use(context: LoweringContext, node: Node, x: Term) -> Array:
     seen = np.rint(_seen(context, node.inputs[0]) / x.scale + x.zero).astype(np.int64)
     source = node.inputs[0]
     cover = context.requirement(source, context.demands.of(node, source)).cover or ()
@@ -76,12 +76,12 @@ def _codes_in_use(context: Context, node: Node, x: Term) -> Array:
     return np.concatenate([seen, probes(int(min(ends)), int(max(ends)))])
 
 
-def _result_format(context: Context, node: Node) -> Format:
+def _result_format(context: LoweringContext, node: Node) -> Format:
     y = node.output
     return context.format(y, replace(context.demands.finest(y), per_channel=False))
 
 
-def _operand_bits(context: Context, node: Node) -> tuple[int, Format]:
+def _operand_bits(context: LoweringContext, node: Node) -> tuple[int, Format]:
     """The bits at which the operand's rounding hardly shows in the result, and its usual format."""
     assert isinstance(node.op, Map)
     x, wide, function = node.inputs[0], context.demands.finest(node.output).wide, _function(node.op)
@@ -99,7 +99,7 @@ def _operand_bits(context: Context, node: Node) -> tuple[int, Format]:
     return bits, usual
 
 
-def resolution(context: Context, node: Node) -> float:
+def resolution(context: LoweringContext, node: Node) -> float:
     """The step that all roundings before a very steep function must keep, as before a logarithm."""
     assert isinstance(node.op, Map)
     if isinstance(node.op.body.nodes[-1].op, Round):
@@ -108,7 +108,7 @@ def resolution(context: Context, node: Node) -> float:
     return float(usual.scale) * 2.0 ** (usual.bits - bits) if bits > usual.bits + 4 else np.inf
 
 
-def _fine_operand(context: Context, node: Node) -> Term:
+def _fine_operand(context: LoweringContext, node: Node) -> Term:
     x, (bits, _) = node.inputs[0], _operand_bits(context, node)
     if term := _narrow_operand(context, node, bits):
         return term
@@ -118,7 +118,7 @@ def _fine_operand(context: Context, node: Node) -> Term:
     return term
 
 
-def _staircase(context: Context, node: Node, op: Map, last: Round) -> Linear:
+def _staircase(context: LoweringContext, node: Node, op: Map, last: Round) -> Linear:
     """A function that the model rounds. Each step must be in its place, however few there are."""
     builder, form = context.builder, context.forms[node.inputs[0]]
     narrow = _narrow_operand(context, node, _MAX_EXACT_TABLE_BITS if form.exact else DIRECT_BITS)
@@ -149,7 +149,7 @@ def _staircase(context: Context, node: Node, op: Map, last: Round) -> Linear:
     ).linear()
 
 
-def lower_map(context: Context, node: Node) -> Linear:
+def lower_map(context: LoweringContext, node: Node) -> Linear:
     op, y = node.op, node.output
     assert isinstance(op, Map)
     if isinstance(last := op.body.nodes[-1].op, Round):
@@ -174,7 +174,7 @@ def lower_map(context: Context, node: Node) -> Linear:
     return result.linear()
 
 
-def lower_lookup(context: Context, node: Node) -> Linear:
+def lower_lookup(context: LoweringContext, node: Node) -> Linear:
     op, builder = node.op, context.builder
     assert isinstance(op, Lookup)
     row = rescale(builder, context.forms[node.inputs[0]], Format.of(1, 0, 0, len(op.rows) - 1))

@@ -8,9 +8,7 @@ import numpy as np
 
 from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Node, Value
-from hwexport.ir.movement import Concat, Reshape, Take, Transpose
-from hwexport.ir.pointwise import Binary, Constant, Lookup, Select
-from hwexport.ir.real import (
+from hwexport.ir.ops.floating import (
     Affine,
     ArgMax,
     Arithmetic,
@@ -21,10 +19,12 @@ from hwexport.ir.real import (
     Round,
     Softmax,
 )
+from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
+from hwexport.ir.ops.pointwise import Binary, Constant, Lookup, Select
+from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
+from hwexport.ir.ops.window import is_padded
 from hwexport.ir.rules import Rules
-from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
-from hwexport.ir.window import is_padded
-from hwexport.quantizer.context import EXACT_PRECISION, Context
+from hwexport.quantizer.context import EXACT_PRECISION, LoweringContext
 from hwexport.quantizer.convolution import lower_conv
 from hwexport.quantizer.functions import lower_lookup, lower_map
 from hwexport.quantizer.grids import common_grid
@@ -36,22 +36,22 @@ from hwexport.quantizer.settings import WIDE
 _PRODUCT_BITS = 60
 
 
-def _constant(context: Context, node: Node) -> Linear:
+def _constant(context: LoweringContext, node: Node) -> Linear:
     assert isinstance(node.op, Constant)
     return Linear(node.output.shape, (), reals(node.op.data))
 
 
-def _affine(context: Context, node: Node) -> Linear:
+def _affine(context: LoweringContext, node: Node) -> Linear:
     assert isinstance(node.op, Affine)
     return context.forms[node.inputs[0]].affine(node.op.scale, node.op.offset)
 
 
-def _clip(context: Context, node: Node) -> Linear:
+def _clip(context: LoweringContext, node: Node) -> Linear:
     assert isinstance(node.op, Clip)
     return context.forms[node.inputs[0]].clip(node.op.lo, node.op.hi)
 
 
-def _round(context: Context, node: Node) -> Linear:
+def _round(context: LoweringContext, node: Node) -> Linear:
     op = node.op
     assert isinstance(op, Round)
     x = context.forms[node.inputs[0]].affine(np.sign(op.step))
@@ -73,14 +73,14 @@ def _round(context: Context, node: Node) -> Linear:
     return Term.of(rescale(context.builder, x, to, op.mode, precision), exact=True).linear()
 
 
-def _move(context: Context, node: Node) -> Linear:
+def _move(context: LoweringContext, node: Node) -> Linear:
     x = context.operand(node)
     if isinstance(node.op, Take) and not keeps_channels(node):
         x = replace(x, scale=picked(x.scale, node.op.indices), zero=picked(x.zero, node.op.indices))
     return x.holding(context.builder.add(node.op, x.value)).linear()
 
 
-def _joined(context: Context, node: Node, first: int = 0) -> list[Term]:
+def _joined(context: LoweringContext, node: Node, first: int = 0) -> list[Term]:
     """The operands from `first` on, in one format that suits the result."""
     y, forms = node.output, [context.forms[x] for x in node.inputs[first:]]
     need = context.demands.finest(y)
@@ -88,29 +88,29 @@ def _joined(context: Context, node: Node, first: int = 0) -> list[Term]:
     return context.in_one_format(forms, y, replace(need, per_channel=per_channel))
 
 
-def _concat(context: Context, node: Node) -> Linear:
+def _concat(context: LoweringContext, node: Node) -> Linear:
     parts = _joined(context, node)
     return parts[0].holding(context.builder.add(node.op, *(x.value for x in parts))).linear()
 
 
-def _select(context: Context, node: Node) -> Linear:
+def _select(context: LoweringContext, node: Node) -> Linear:
     condition = rescale(context.builder, context.forms[node.inputs[0]], Format.of(1, 0, 0, 1))
     a, b = _joined(context, node, 1)
     return a.holding(context.builder.add(Select(), condition, a.value, b.value)).linear()
 
 
-def _pool(context: Context, node: Node) -> Linear:
+def _pool(context: LoweringContext, node: Node) -> Linear:
     op, x = node.op, context.operand(node)
     assert isinstance(op, Pool)
     if op.kind == "max":
-        pool = replace(op, fill=x.value.bounds.min)
+        pool = replace(op, pad_value=x.value.bounds.min)
         return x.holding(context.builder.add(pool, x.value)).linear()
-    pool = replace(op, fill=int(np.rint(x.zero)) if is_padded(op.window) else 0)
+    pool = replace(op, pad_value=int(np.rint(x.zero)) if is_padded(op.window) else 0)
     zero = pool.evaluate(np.broadcast_to(x.zero, (1, *x.value.shape)))[0]
     return Term.of(context.builder.add(pool, x.value), x.scale, zero, x.exact).linear()
 
 
-def _reduce(context: Context, node: Node) -> Linear:
+def _reduce(context: LoweringContext, node: Node) -> Linear:
     op, source = node.op, node.inputs[0]
     assert isinstance(op, Reduce)
     # A sum takes products as they come: nothing is stored between the two.
@@ -123,7 +123,7 @@ def _reduce(context: Context, node: Node) -> Linear:
     return Term.of(context.builder.add(op, x.value), x.scale, x.zero * count, x.exact).linear()
 
 
-def _addend(context: Context, node: Node, index: int) -> Linear:
+def _addend(context: LoweringContext, node: Node, index: int) -> Linear:
     x, shape = node.inputs[index], node.output.shape
     form = context.forms[x]
     if form.is_clamped or not (
@@ -134,7 +134,7 @@ def _addend(context: Context, node: Node, index: int) -> Linear:
     return replace(form, shape=shape, terms=terms)
 
 
-def _unneeded_bits(context: Context, x: Value, term: Term) -> int:
+def _unneeded_bits(context: LoweringContext, x: Value, term: Term) -> int:
     """The low bits of an exact tensor that its values on the samples lie far above."""
     if not context.calibration.genuine or is_whole(term.scale).all():
         return 0
@@ -143,7 +143,7 @@ def _unneeded_bits(context: Context, x: Value, term: Term) -> int:
     return max(int(peak).bit_length() - EXACT_PRECISION, 0)
 
 
-def _factors(context: Context, node: Node, terms: int = 1) -> list[Term]:
+def _factors(context: LoweringContext, node: Node, terms: int = 1) -> list[Term]:
     """Factors that we widened give up their low bits, if a sum of products could outgrow a word."""
     operands = [context.operand(node, index) for index in (0, 1)]
     pair = list(map(context.centered, operands))
@@ -165,7 +165,7 @@ def _factors(context: Context, node: Node, terms: int = 1) -> list[Term]:
     return [without_low_bits(context.builder, x, bits) for x, bits in zip(pair, spare)]
 
 
-def _arithmetic(context: Context, node: Node) -> Linear:
+def _arithmetic(context: LoweringContext, node: Node) -> Linear:
     op, builder, shape = node.op, context.builder, node.output.shape
     assert isinstance(op, Arithmetic)
     if op.kind == "add":
@@ -186,13 +186,13 @@ def _arithmetic(context: Context, node: Node) -> Linear:
     return result.holding(value).linear()
 
 
-def _matmul(context: Context, node: Node) -> Linear:
+def _matmul(context: LoweringContext, node: Node) -> Linear:
     a, b = _factors(context, node, node.inputs[0].channels)
     sums = context.builder.add(node.op, a.value, b.value)
     return Term.of(sums, a.scale * b.scale, 0, a.exact and b.exact).linear()
 
 
-def _argmax(context: Context, node: Node) -> Linear:
+def _argmax(context: LoweringContext, node: Node) -> Linear:
     """Each element carries its position in its low bits, where the first one is greatest."""
     op, builder, x = node.op, context.builder, context.operand(node).value
     assert isinstance(op, ArgMax)
@@ -205,7 +205,7 @@ def _argmax(context: Context, node: Node) -> Linear:
     return Term.of(index, exact=True).linear()
 
 
-LOWERINGS = Rules[Callable[[Context, Node], Linear]](
+LOWERINGS = Rules[Callable[[LoweringContext, Node], Linear]](
     "The quantizer",
     {
         Affine: _affine,

@@ -11,11 +11,11 @@ from hwexport.ir.bounds import Bounds
 from hwexport.ir.cost import macs
 from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.model import Port
-from hwexport.ir.real import MASK_FLOOR, Affine, Clip, Round
-from hwexport.ir.sums import Conv
+from hwexport.ir.ops.floating import MASK_FLOOR, Affine, Clip, Round
+from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration import Statistics
-from hwexport.quantizer.context import Context
+from hwexport.quantizer.context import LoweringContext
 from hwexport.quantizer.demands import OUTPUT, is_rounded
 from hwexport.quantizer.linear import Format, Term, is_whole
 from hwexport.quantizer.ranges import bits_under_mask
@@ -111,7 +111,7 @@ def _are_unlike(peaks: Array, bits: int) -> bool:
     return bool(peaks.max() > peaks.min() * 2.0**bits)
 
 
-def _sticky_format(context: Context, x: Value) -> Format:
+def _sticky_format(context: LoweringContext, x: Value) -> Format:
     """On a binary grid, integers and halves stay what they are."""
     peaks = _peaks(context.calibration[x])
     if _are_unlike(peaks, 14) and not context.settings.power_of_two:
@@ -121,7 +121,7 @@ def _sticky_format(context: Context, x: Value) -> Format:
     return Format.of(scale, 0, -(1 << 30), (1 << 30) - 1)
 
 
-def _bits_for_channels(context: Context, x: Value) -> int:
+def _bits_for_channels(context: LoweringContext, x: Value) -> int:
     """The further bits that features in unlike units need, until each has a scale of its own."""
     stats, weights = context.calibration[x], context.sensitivities[x]
     spans = stats.hi.max(0) - stats.lo.min(0)
@@ -140,7 +140,7 @@ def _copies(graph: Graph, x: Value) -> list[Value]:
     return found
 
 
-def _bits_for_columns(context: Context, x: Value, bits: int) -> int:
+def _bits_for_columns(context: LoweringContext, x: Value, bits: int) -> int:
     """The further bits for columns of unlike size that a window slides over, as in an MFCC.
 
     No scale can even those out, so the first layer reads the wide codes.
@@ -173,7 +173,7 @@ def _through_integers(to: Format, samples: Array) -> Format:
     return Format.of(1 / math.floor(per_unit), zero, to.lo, to.hi)
 
 
-def _calibrated_format(context: Context, x: Value) -> tuple[Format, bool]:
+def _calibrated_format(context: LoweringContext, x: Value) -> tuple[Format, bool]:
     calibration, finest = context.calibration, context.demands.finest(x)
     need, free = replace(finest, per_channel=False), not context.settings.power_of_two
     if need.step < np.inf and _is_mask(context.graph, x):  # calibration may have masked nothing
@@ -198,7 +198,7 @@ def _calibrated_format(context: Context, x: Value) -> tuple[Format, bool]:
     return _through_integers(to, calibration.samples[context.graph.inputs.index(x)]), False
 
 
-def lower_input(context: Context, port: Port, x: Value) -> tuple[Port, Term]:
+def lower_input(context: LoweringContext, port: Port, x: Value) -> tuple[Port, Term]:
     given = context.settings.input_formats.get(port.name) or context.forced_format(x)
     given = given or type_format(port.dtype)
     own = (given, False) if given else _own_format(context.graph, x)
@@ -211,7 +211,7 @@ def lower_input(context: Context, port: Port, x: Value) -> tuple[Port, Term]:
     return replace(port, rounding="sticky" if sticky else "even"), term
 
 
-def lower_output(context: Context, y: Value) -> Term:
+def lower_output(context: LoweringContext, y: Value) -> Term:
     """An output that was widened past a port's 32 bits gives up low bits, or else its one scale.
 
     It stays wide if neither keeps its faint channels, and so does one that holds a mask.

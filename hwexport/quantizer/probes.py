@@ -13,7 +13,7 @@ import numpy as np
 from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.interpreter import run
-from hwexport.ir.real import Softmax
+from hwexport.ir.ops.floating import Softmax
 from hwexport.quantizer.linear import Format
 
 _WORK = 6e9

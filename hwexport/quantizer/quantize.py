@@ -9,11 +9,11 @@ from hwexport.errors import Problem, Refusal
 from hwexport.ir.bounds import IRError, RangeError
 from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.model import Model
-from hwexport.ir.scan import Scan
+from hwexport.ir.ops.scan import Scan
 from hwexport.ir.verifier import verify
 from hwexport.progress import working
 from hwexport.quantizer.calibration import Calibration
-from hwexport.quantizer.context import Context
+from hwexport.quantizer.context import LoweringContext
 from hwexport.quantizer.demands import OUTPUT
 from hwexport.quantizer.functions import resolution
 from hwexport.quantizer.lowering import LOWERINGS
@@ -23,7 +23,7 @@ from hwexport.quantizer.settings import Settings
 
 
 @contextmanager
-def _refusing(context: Context) -> Iterator[None]:
+def _refusing(context: LoweringContext) -> Iterator[None]:
     """Numbers that no format can hold are reported like any unsupported node."""
     try:
         with np.errstate(all="ignore"):
@@ -35,7 +35,7 @@ def _refusing(context: Context) -> Iterator[None]:
         raise Refusal([Problem(names[0] if names else "", "arithmetic", cause)], []) from error
 
 
-def _collect_demands(context: Context) -> None:
+def _collect_demands(context: LoweringContext) -> None:
     def step_for(node: Node) -> float:
         context.builder.origin = node.origin
         return resolution(context, node)
@@ -43,14 +43,14 @@ def _collect_demands(context: Context) -> None:
     context.demands.collect(step_for)
 
 
-def _lower(context: Context, node: Node) -> None:
+def _lower(context: LoweringContext, node: Node) -> None:
     context.builder.origin, y = node.origin, node.output
     context.forms[y] = LOWERINGS[node.op](context, node)
     if y in context.fixed:  # rounded once, for all its readers
         context.forms[y] = context.term(y, OUTPUT).linear()
 
 
-def _lower_body(cell: Context) -> None:
+def _lower_body(cell: LoweringContext) -> None:
     _collect_demands(cell)
     for node in cell.graph.nodes:
         _lower(cell, node)
@@ -61,9 +61,9 @@ def quantize(
     calibration: Calibration,
     settings: Settings,
     steps: Mapping[Value, Array] | None = None,
-) -> tuple[Model, Context]:
+) -> tuple[Model, LoweringContext]:
     """The integer model, and the record of how it was made. `steps` widens some tensors."""
-    context, graph = Context(real, calibration, settings, steps), real.graph
+    context, graph = LoweringContext(real, calibration, settings, steps), real.graph
 
     with _refusing(context), working("Quantizing", len(graph.nodes)) as advance:
         scans = Scans(context, real)

@@ -10,14 +10,21 @@ import numpy as np
 from hwexport.ir.bounds import IRError
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Builder, Node, Value
-from hwexport.ir.movement import expand
-from hwexport.ir.pointwise import Binary, Select, Table
-from hwexport.ir.real import MASK_FLOOR, Normalize, Round, Softmax
-from hwexport.ir.sums import Reduce
-from hwexport.quantizer.context import Context
+from hwexport.ir.ops.floating import MASK_FLOOR, Normalize, Round, Softmax
+from hwexport.ir.ops.movement import expand
+from hwexport.ir.ops.pointwise import Binary, Select, Table
+from hwexport.ir.ops.reductions import Reduce
+from hwexport.quantizer.context import LoweringContext
 from hwexport.quantizer.linear import Format, Linear, Term
 from hwexport.quantizer.rescale import combine, rescale
-from hwexport.quantizer.tables import MANTISSA, USUAL, Curve, Tolerance, split_octaves, tabulate
+from hwexport.quantizer.tables import (
+    MANTISSA,
+    USUAL,
+    Curve,
+    TableTolerance,
+    split_octaves,
+    tabulate,
+)
 
 _WORD = 61
 _MAX_NORMALIZED_BITS, _MAX_WIDENED_BITS = 18, 25
@@ -58,11 +65,11 @@ def _quotient(builder: Builder, a: Value, b: Value, octaves: int, step: float, b
     return Term.of(value, scale / 2**guard, -0.5 if guard else 0)  # the shift rounds down
 
 
-def _precision(context: Context, y: Value) -> int:
+def _precision(context: LoweringContext, y: Value) -> int:
     return min(context.demands.bits(y, context.demands.finest(y)) + 4, MANTISSA - 1)
 
 
-def lower_divide(context: Context, node: Node) -> Linear:
+def lower_divide(context: LoweringContext, node: Node) -> Linear:
     builder, y = context.builder, node.output
     a, b = (context.centered(context.operand(node, index)) for index in (0, 1))
     top, bottom = spread(builder, a.value, y.shape), b.value
@@ -76,7 +83,7 @@ def lower_divide(context: Context, node: Node) -> Linear:
     return _quotient(builder, top, bottom, 1, step, _precision(context, y)).linear().affine(ratio)
 
 
-def _masked_logits(context: Context, node: Node) -> Term:
+def _masked_logits(context: LoweringContext, node: Node) -> Term:
     """The format is for the masks. The values beside them need no more precision than usual."""
     step, calibration = context.demands.softmax_step, context.calibration
     if calibration.genuine and calibration[node.inputs[0]].hi.max() > -MASK_FLOOR:
@@ -86,7 +93,7 @@ def _masked_logits(context: Context, node: Node) -> Term:
     return Term.of(rescale(context.builder, form, to, precision=precision), step)
 
 
-def lower_softmax(context: Context, node: Node) -> Linear:
+def lower_softmax(context: LoweringContext, node: Node) -> Linear:
     op, builder, y = node.op, context.builder, node.output
     assert isinstance(op, Softmax)
     x = _masked_logits(context, node) if op.masked else context.operand(node)
@@ -99,7 +106,9 @@ def lower_softmax(context: Context, node: Node) -> Linear:
     gap = combine(builder, [(spread(builder, peak, y.shape), 1), (x.value, -1)], lo=0)
     users = context.graph.consumers[y]
     rounded_later = bool(users) and all(isinstance(user.op, Round) for user in users)
-    tolerance = USUAL if op.log or rounded_later else Tolerance(3)  # the result has two bits fewer
+    tolerance = (
+        USUAL if op.log or rounded_later else TableTolerance(3)
+    )  # the result has two bits fewer
     powers = tabulate(
         builder, gap, lambda d: 2.0**bits * np.exp(-scale * np.maximum(d, 0)), tolerance=tolerance
     )
@@ -119,7 +128,7 @@ def lower_softmax(context: Context, node: Node) -> Linear:
     return Term.of(value, 2.0**-16).linear()
 
 
-def lower_normalize(context: Context, node: Node) -> Linear:
+def lower_normalize(context: LoweringContext, node: Node) -> Linear:
     op, builder, y = node.op, context.builder, node.output
     assert isinstance(op, Normalize)
     x, count = context.operand(node), y.shape[op.axis]

@@ -22,7 +22,7 @@ _FAINTEST = 2.0**-26
 
 
 @dataclass(frozen=True)
-class _Range:
+class _ChannelRanges:
     """Channel c runs from anchor - down * factor[c] to anchor + up * factor[c]."""
 
     anchor: Array
@@ -76,7 +76,7 @@ def _shares(extents: Array, seen: Array, power: float) -> Array:
 
 def _search(
     stats: Statistics, anchor: Array, bits: int, powers: tuple[float, ...], weights: Array
-) -> _Range:
+) -> _ChannelRanges:
     up, down = max((stats.hi - anchor).max(), 0.0), max((anchor - stats.lo).max(), 0.0)
 
     def measured(x: Array) -> tuple[Array, Array]:
@@ -95,7 +95,7 @@ def _search(
     signal, step = np.square(rows * row_reach).mean(0), (up + down) / (2**bits - 1)
     beyond = [(_tail(x), reach) for (x, _), reach in zip(sides, (down, up))]
 
-    def attempts(power: float) -> Iterator[_Range]:
+    def attempts(power: float) -> Iterator[_ChannelRanges]:
         """One for each stretch, which is the first axis of these arrays."""
         stretches, whole = _stretches(bits), _shares(peaks.max(0), seen, power)
         held_out = _shares(_without_each(peaks[:, some]), seen[some], power)
@@ -114,7 +114,7 @@ def _search(
         # With bits to spare, a channel that surprises costs more than a range of its own saves.
         caution = 64 if power and bits > 12 else 1
         for stretch, error in zip(stretches, errors):
-            yield _Range(anchor, down, up, stretch * whole, float(error) * caution)
+            yield _ChannelRanges(anchor, down, up, stretch * whole, float(error) * caution)
 
     return min((x for power in powers for x in attempts(power)), key=lambda found: found.error)
 

@@ -13,9 +13,9 @@ import numpy as np
 from hwexport.ir.channels import channel_means
 from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.model import Model
-from hwexport.ir.pointwise import Select
-from hwexport.ir.real import Affine, ArgMax, Arithmetic, Clip, Map, Round, Softmax
-from hwexport.ir.sums import Pool, Reduce
+from hwexport.ir.ops.floating import Affine, ArgMax, Arithmetic, Clip, Map, Round, Softmax
+from hwexport.ir.ops.pointwise import Select
+from hwexport.ir.ops.reductions import Pool, Reduce
 from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration import Calibration
 

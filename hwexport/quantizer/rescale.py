@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from hwexport.ir.arrays import compact
 from hwexport.ir.bounds import RangeError
 from hwexport.ir.graph import Array, Builder, Value
-from hwexport.ir.pointwise import MAX_SHIFT, Constant, Rescale
-from hwexport.ir.real import ROUND, Rounding
+from hwexport.ir.ops.floating import ROUND, Rounding
+from hwexport.ir.ops.pointwise import MAX_SHIFT, Constant, Rescale
 from hwexport.quantizer.linear import Format, Linear, Term, is_whole, reals
 
 UNBOUNDED = 1 << 62

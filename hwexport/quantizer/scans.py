@@ -12,24 +12,24 @@ import numpy as np
 from hwexport.ir.bounds import Bounds, IRError, RangeError
 from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.model import Model, Port
-from hwexport.ir.movement import Reshape, Take
-from hwexport.ir.real import Affine, Arithmetic, Map, Round
-from hwexport.ir.scan import Scan
-from hwexport.ir.sums import Conv
+from hwexport.ir.ops.floating import Affine, Arithmetic, Map, Round
+from hwexport.ir.ops.movement import Reshape, Take
+from hwexport.ir.ops.reductions import Conv
+from hwexport.ir.ops.scan import Scan
 from hwexport.ir.unrolling import written_out
 from hwexport.quantizer.calibration import Statistics
-from hwexport.quantizer.context import Context
+from hwexport.quantizer.context import LoweringContext
 from hwexport.quantizer.demands import OUTPUT, Need
 from hwexport.quantizer.linear import Format, Linear, Term
 from hwexport.quantizer.ranges import bits_under_mask, choose_format
 from hwexport.quantizer.rescale import rescale, without_low_bits
 from hwexport.quantizer.settings import WIDE
-from hwexport.quantizer.states import State, circuits
-from hwexport.quantizer.tables import Tolerance
+from hwexport.quantizer.states import ScanState, circuits
+from hwexport.quantizer.tables import TableTolerance
 
 _GATE_BITS = 6
 """Beyond `--bits`. Two of them are the headroom of a wide format."""
-_GATE_TOLERANCE = Tolerance(steps=1)
+_GATE_TOLERANCE = TableTolerance(steps=1)
 """The error of interpolating has one sign over a wide range, so it adds up in a state."""
 _BYTE = 8
 """A state may pass 16 bits by as much as `--bits` passes this."""
@@ -80,10 +80,10 @@ def _whole_numbers(graph: Graph, x: Value) -> Format | None:
 class Scans:
     """It settles the formats around the scans first, since ports and earlier layers take them."""
 
-    def __init__(self, context: Context, model: Model) -> None:
+    def __init__(self, context: LoweringContext, model: Model) -> None:
         self._context, graph = context, model.graph
-        self._cells: dict[Node, Context] = {}
-        self._formats: dict[State, Format] = {}
+        self._cells: dict[Node, LoweringContext] = {}
+        self._formats: dict[ScanState, Format] = {}
         for node in graph.nodes:
             if isinstance(node.op, Scan):
                 self._cells[node] = self._cell(node, node.op.body)
@@ -103,10 +103,12 @@ class Scans:
                 self._formats |= dict.fromkeys(states, to)
                 context.fixed |= dict.fromkeys(circuit.values, to)
 
-    def _cell(self, node: Node, body: Graph) -> Context:
+    def _cell(self, node: Node, body: Graph) -> LoweringContext:
         ports = tuple(Port(node.label, "float64", x.shape, ()) for x in body.inputs)
         settings = replace(self._context.settings, power_of_two=True, input_formats={})
-        cell = Context(Model(body, ports, ()), self._context.calibration.body(node), settings)
+        cell = LoweringContext(
+            Model(body, ports, ()), self._context.calibration.body(node), settings
+        )
         cell.table_tolerance = _GATE_TOLERANCE
         return cell
 
@@ -117,7 +119,7 @@ class Scans:
             to = context.forced_format(sums) or _binary_format([context.calibration[sums]])
             context.fixed |= dict.fromkeys(path, to)
 
-    def _format(self, states: Sequence[State], outside: Sequence[Statistics] = ()) -> Format:
+    def _format(self, states: Sequence[ScanState], outside: Sequence[Statistics] = ()) -> Format:
         self._context.builder.origin = states[0][0].origin
         ends = [
             (cell, x)
@@ -157,7 +159,7 @@ class Scans:
             return term
         return without_low_bits(self._context.builder, term, excess + 1)
 
-    def lower(self, node: Node, lower_nodes: Callable[[Context], None]) -> None:
+    def lower(self, node: Node, lower_nodes: Callable[[LoweringContext], None]) -> None:
         """Give the scan's results their forms. `lower_nodes` lowers a graph whose inputs have."""
         op, context, cell = node.op, self._context, self._cells[node]
         assert isinstance(op, Scan)
@@ -215,7 +217,7 @@ class Scans:
             context.layers[node] = max(bits for bits, _ in cell.layers.values()), y
 
 
-def _narrow_gates(cell: Context) -> None:
+def _narrow_gates(cell: LoweringContext) -> None:
     """With few `--bits`, a wide result would only make a gate's table large."""
     for node in cell.graph.nodes:
         y = node.output

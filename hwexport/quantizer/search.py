@@ -15,14 +15,14 @@ from hwexport.ir.cost import bit_operations, macs
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
-from hwexport.ir.sums import Conv
+from hwexport.ir.ops.reductions import Conv
 from hwexport.progress import working
 from hwexport.quantizer.accounting import decibels, layer_errors, layers_of, output_errors
 from hwexport.quantizer.calibration import Calibration
-from hwexport.quantizer.context import Context
+from hwexport.quantizer.context import LoweringContext
 from hwexport.quantizer.quantize import quantize
 from hwexport.quantizer.samples import pick
-from hwexport.quantizer.settings import WIDE, Rule, Settings
+from hwexport.quantizer.settings import WIDE, LayerRule, Settings
 
 _PROBE_BITS = 7
 _ROUNDS = 6
@@ -34,19 +34,21 @@ Widths = dict[tuple[str, str], int]
 
 
 @dataclass(frozen=True)
-class Choice:
-    rules: tuple[Rule, ...]
+class WidthChoice:
+    rules: tuple[LayerRule, ...]
     sqnr_db: float
     """Of the worst output, cross-validated, less one standard error."""
     cost: int
 
 
-def _rules(widths: Widths) -> tuple[Rule, ...]:
+def _rules(widths: Widths) -> tuple[LayerRule, ...]:
     names = dict.fromkeys(name for name, _ in widths)
-    return tuple(Rule(n, widths.get((n, "bits")), widths.get((n, "weight_bits"))) for n in names)
+    return tuple(
+        LayerRule(n, widths.get((n, "bits")), widths.get((n, "weight_bits"))) for n in names
+    )
 
 
-def _cost_model(context: Context) -> Callable[[Widths], float]:
+def _cost_model(context: LoweringContext) -> Callable[[Widths], float]:
     """Products cost their two widths. A stored bit costs a little, which settles the rest."""
     layers, graph = layers_of(context), context.graph
     names = {layer.tensor: layer.name for layer in layers}
@@ -92,7 +94,7 @@ def _allocate(
         widths[max(gains, key=gains.__getitem__)] -= 1
 
 
-class _Search:
+class _WidthSearch:
     def __init__(self, real: Model, samples: Sequence[Array], settings: Settings) -> None:
         self.real, self.settings, self.folds = real, settings, []
         order = np.random.default_rng(1).permutation(len(samples[0]))
@@ -100,7 +102,7 @@ class _Search:
             rest = pick(samples, order[~np.isin(order, held)])
             self.folds.append((Calibration(real.graph, rest, genuine=True), pick(samples, held)))
 
-    def attempt(self, widths: Widths) -> Choice:
+    def attempt(self, widths: Widths) -> WidthChoice:
         rules = _rules(widths)
         settings = with_rules(self.settings, rules)
         models = [quantize(self.real, calibration, settings)[0] for calibration, _ in self.folds]
@@ -112,9 +114,9 @@ class _Search:
         for errors in zip(*folds):
             noise = sum(e.noise.sum() for e in errors) + np.sqrt(sum(e.variance for e in errors))
             levels.append(decibels(sum(e.signal.sum() for e in errors), noise))
-        return Choice(rules, min(levels), bit_operations(models[0].graph))
+        return WidthChoice(rules, min(levels), bit_operations(models[0].graph))
 
-    def probe(self, bits: int, weight_bits: int) -> tuple[dict[str, float], Context]:
+    def probe(self, bits: int, weight_bits: int) -> tuple[dict[str, float], LoweringContext]:
         blame: dict[str, float] = {}
         for calibration, held in self.folds:
             settings = replace(self.settings, bits=bits, weight_bits=weight_bits)
@@ -125,13 +127,13 @@ class _Search:
         return blame, context
 
 
-def with_rules(settings: Settings, rules: tuple[Rule, ...]) -> Settings:
+def with_rules(settings: Settings, rules: tuple[LayerRule, ...]) -> Settings:
     """The user's own rules come last, so they win."""
     return replace(settings, bits=WIDE, weight_bits=WIDE, rules=rules + settings.rules)
 
 
-def search(real: Model, samples: Sequence[Array], settings: Settings, target: float) -> Choice:
-    state = _Search(real, samples, settings)
+def search(real: Model, samples: Sequence[Array], settings: Settings, target: float) -> WidthChoice:
+    state = _WidthSearch(real, samples, settings)
     with working("Choosing widths", _ROUNDS + 3) as advance:
         best = state.attempt({})
         if best.sqnr_db < target:

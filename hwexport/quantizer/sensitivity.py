@@ -11,9 +11,9 @@ import numpy as np
 from hwexport.ir.arrays import aligned
 from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Array, Node, Value
-from hwexport.ir.movement import Concat, Take
-from hwexport.ir.real import Affine, Arithmetic, Clip, Normalize
-from hwexport.ir.sums import Conv, Pool, Reduce
+from hwexport.ir.ops.floating import Affine, Arithmetic, Clip, Normalize
+from hwexport.ir.ops.movement import Concat, Take
+from hwexport.ir.ops.reductions import Conv, Pool, Reduce
 from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration import Calibration
 

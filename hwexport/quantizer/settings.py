@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from hwexport.errors import InputError
-from hwexport.ir.real import Rounding
+from hwexport.ir.ops.floating import Rounding
 from hwexport.quantizer.linear import Format
 
 WIDE = 16
@@ -15,7 +15,7 @@ WIDE = 16
 
 
 @dataclass(frozen=True)
-class Rule:
+class LayerRule:
     """Choices for the layers that hold an ONNX node or input whose name matches `pattern`."""
 
     pattern: str
@@ -34,7 +34,7 @@ class Settings:
     weight_bits: int | None = None
     power_of_two: bool = False
     input_formats: Mapping[str, Format] = field(default_factory=dict)
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[LayerRule, ...] = ()
 
     def chosen(self, names: Iterable[str], key: str) -> Any:
         """What the last rule that matches one of the names says, or None."""

@@ -9,10 +9,10 @@ from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Node, Value, between
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
-from hwexport.ir.scan import Scan
+from hwexport.ir.ops.scan import Scan
 from hwexport.ir.traits import Trait
 
-State = tuple[Node, int]
+ScanState = tuple[Node, int]
 """A scan, and the number of one of its states."""
 
 _STREAMED_STEPS = 1024
@@ -24,10 +24,10 @@ _GIVEN_EVERY = 7
 
 
 @dataclass(frozen=True)
-class Circuit:
+class StateLoop:
     """States with the ports that start them and end them, and the moves in between."""
 
-    states: frozenset[State]
+    states: frozenset[ScanState]
     values: frozenset[Value]
 
 
@@ -47,9 +47,9 @@ def _to_outputs(graph: Graph, x: Value) -> set[Value]:
     return onward | {x} if onward or x in graph.outputs else set()
 
 
-def circuits(graph: Graph) -> list[Circuit]:
+def circuits(graph: Graph) -> list[StateLoop]:
     """Layers and directions whose states share a port are in one circuit."""
-    found: list[Circuit] = []
+    found: list[StateLoop] = []
     for node in graph.nodes:
         if not isinstance(node.op, Scan):
             continue
@@ -60,7 +60,7 @@ def circuits(graph: Graph) -> list[Circuit]:
                 states = frozenset([(node, index)]).union(*(other.states for other in joined))
                 values = frozenset(before | after).union(*(other.values for other in joined))
                 found = [other for other in found if other not in joined]
-                found.append(Circuit(states, values))
+                found.append(StateLoop(states, values))
     return found
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hwexport.ir.graph import Array, Builder, Value
-from hwexport.ir.pointwise import Binary, BitLength, Table
+from hwexport.ir.ops.pointwise import Binary, BitLength, Table
 from hwexport.quantizer.rescale import combine
 
 DIRECT_BITS = 10
@@ -22,7 +22,7 @@ Curve = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class TableTolerance:
     """How far a table may lie from the true value."""
 
     steps: float = 1.25
@@ -31,7 +31,7 @@ class Tolerance:
     """Of the value, if that allows more."""
 
 
-USUAL = Tolerance()
+USUAL = TableTolerance()
 
 
 def probes(lo: int, hi: int) -> Array:
@@ -49,7 +49,7 @@ def live_span(curve: Curve, lo: int, hi: int) -> tuple[int, int]:
 
 
 def _fit(
-    curve: Curve, lo: int, hi: int, judged: Array, tolerance: Tolerance
+    curve: Curve, lo: int, hi: int, judged: Array, tolerance: TableTolerance
 ) -> tuple[Table, float]:
     """The smallest table that is near enough at the codes `judged`, or else the largest."""
     span, truth = (hi - lo).bit_length(), curve(judged)
@@ -116,7 +116,7 @@ def tabulate(
     x: Value,
     curve: Curve,
     judged: Array | None = None,
-    tolerance: Tolerance = USUAL,
+    tolerance: TableTolerance = USUAL,
 ) -> Value:
     """Look `x` up, to within `tolerance` at the codes `judged`, or at all codes.
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
-from hwexport.ir.sums import Conv
-from hwexport.ir.window import Geometry
+from hwexport.ir.ops.reductions import Conv
+from hwexport.ir.ops.window import Geometry
 
 NARROW = 6
 """Up to this width, weights repay a wider search."""
@@ -61,7 +61,7 @@ def candidate_steps(
     return np.take_along_axis(steps, np.argsort(errors, 0, kind="stable"), 0)
 
 
-def patches(op: Conv, samples: Array, fill: float, bits: int) -> Array:
+def patches(op: Conv, samples: Array, pad_value: float, bits: int) -> Array:
     """The inputs of randomly chosen results, as [group, result, tap and input], in sample order."""
     geometry = Geometry.of(op.window, samples.shape[1:])
     images = samples.reshape(-1, geometry.height, geometry.width, geometry.channels)
@@ -76,7 +76,7 @@ def patches(op: Conv, samples: Array, fill: float, bits: int) -> Array:
     seen = images[image[:, None, None], ys % geometry.height, xs % geometry.width]
     single = bits <= _SINGLE_BITS and count * op.weights.size > _DOUBLE_WORK
     taken = seen.astype(np.float32 if single else np.float64)
-    taken[~inside] = fill
+    taken[~inside] = pad_value
     grouped = taken.reshape(count, geometry.taps, op.groups, -1).transpose(2, 0, 1, 3)
     return np.asarray(grouped.reshape(op.groups, count, -1))
 

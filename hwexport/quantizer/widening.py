@@ -14,9 +14,9 @@ from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array, Graph, Value, between
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
-from hwexport.quantizer.accounting import Layer, layers_of, output_errors, worst_channel
+from hwexport.quantizer.accounting import RoundedTensor, layers_of, output_errors, worst_channel
 from hwexport.quantizer.calibration import Calibration
-from hwexport.quantizer.context import Context
+from hwexport.quantizer.context import LoweringContext
 from hwexport.quantizer.expectation import FROM_BITS, aim_db, narrowest_width, stepwise_outputs
 from hwexport.quantizer.quantize import quantize
 from hwexport.quantizer.settings import Settings
@@ -32,10 +32,10 @@ _WORTHWHILE_DB = 3
 _MOST_BITS = 28
 
 
-class _Trial:
+class _Scorer:
     """Judges quantizations on some of the calibration samples."""
 
-    def __init__(self, real: Model, context: Context) -> None:
+    def __init__(self, real: Model, context: LoweringContext) -> None:
         self.real = real
         self.aim = aim_db(narrowest_width(context))
         count = min(max(int(_WORK / run_cost(real.graph)), _FEWEST), _MOST)
@@ -61,7 +61,7 @@ class _Trial:
             levels.append(worst_channel(self.powers[index], noise.mean(0)).db)
         return min(levels)
 
-    def steps(self, layers: Sequence[Layer]) -> dict[Value, Array]:
+    def steps(self, layers: Sequence[RoundedTensor]) -> dict[Value, Array]:
         """A finer step for each of the layers that needs one."""
         graph = self.real.graph
         count = max(int(_SEARCH_WORK / (len(layers) * run_cost(graph))), 2)
@@ -85,13 +85,13 @@ class _Trial:
 
 def quantize_widened(
     real: Model, calibration: Calibration, settings: Settings
-) -> tuple[Model, Context]:
+) -> tuple[Model, LoweringContext]:
     """As `quantize`, and again with finer steps for as long as that is needed and helps."""
     best = model, context = quantize(real, calibration, settings)
     if not (calibration.genuine and context.rounded and narrowest_width(context) >= FROM_BITS):
         return best
     with np.errstate(all="ignore"):
-        trial = _Trial(real, context)
+        trial = _Scorer(real, context)
         if not trial.judged:
             return best
         level = best_level = trial.level(model)

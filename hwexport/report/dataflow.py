@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from hwexport.ir.cost import macs
 from hwexport.ir.graph import Node, Value
 from hwexport.ir.model import Model
-from hwexport.ir.movement import Reshape
-from hwexport.ir.pointwise import Constant
+from hwexport.ir.ops.movement import Reshape
+from hwexport.ir.ops.pointwise import Constant
 from hwexport.wording import format_shape
 
 PITCH, HEIGHT = 44, 30

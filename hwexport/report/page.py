@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import jinja2
 
+from hwexport.bundle.manifest import Manifest
+from hwexport.bundle.results import KernelTime, Results
 from hwexport.ir.model import Model
-from hwexport.manifest import Manifest
 from hwexport.report import dataflow, tables
-from hwexport.report.results import Kernel, Results
 from hwexport.report.verdict import cards
 from hwexport.wording import layer_totals, shortened
 
@@ -47,7 +47,9 @@ def _load(manifest: Manifest, boxes: Sequence[dataflow.Box]) -> _Load:
     return _Load(unit, amounts, worst if amounts[worst] else None)
 
 
-def render(manifest: Manifest, model: Model, kernels: Sequence[Kernel], results: Results) -> bytes:
+def render(
+    manifest: Manifest, model: Model, kernels: Sequence[KernelTime], results: Results
+) -> bytes:
     design, boxes = manifest.design, dataflow.boxes_of(model)
     if manifest.target == "spirv":
         title = f"SPIR-V kernels for the {design['profile']} profile"
@@ -55,7 +57,7 @@ def render(manifest: Manifest, model: Model, kernels: Sequence[Kernel], results:
     else:
         title = f"Verilog core {manifest.top}"
         costs = [tables.resources(design, results.synth), tables.hardware(design)]
-    every = [*costs, tables.errors(model.account), tables.ports(manifest)]
+    every = [*costs, tables.errors(model.error_report), tables.ports(manifest)]
     links, room = dataflow.links_of(boxes)
     text = _template().render(
         title=title,

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from hwexport.ir.account import Account
+from hwexport.bundle.manifest import Manifest
+from hwexport.bundle.results import KernelTime, Synthesised
 from hwexport.ir.bounds import Bounds
-from hwexport.manifest import Manifest
-from hwexport.report.results import Kernel, Synthesised
+from hwexport.ir.error_report import ErrorReport
 from hwexport.wording import RESOURCES, format_scale, format_shape, layer_totals
 
 _CHARTED = 8
@@ -35,7 +35,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     title: str
     note: str
     columns: Sequence[Column]
@@ -45,7 +45,7 @@ class Table:
         return [c for c in self.columns if any(cell not in (None, "") for cell in c.cells)]
 
 
-def ports(manifest: Manifest) -> Table:
+def ports(manifest: Manifest) -> ReportTable:
     every, count = [*manifest.inputs, *manifest.outputs], len(manifest.inputs)
     columns = [
         Column("Name", [port.name for port in every]),
@@ -55,11 +55,11 @@ def ports(manifest: Manifest) -> Table:
         Column("Scale", [format_scale(port.scale) for port in every], "s"),
         Column("Zero point", [port.zero_point for port in every], "g"),
     ]
-    return Table("Ports", "real = scale * (code - zero point)", columns)
+    return ReportTable("Ports", "real = scale * (code - zero point)", columns)
 
 
-def errors(account: Account) -> Table:
-    layers = account.layers
+def errors(error_report: ErrorReport) -> ReportTable:
+    layers = error_report.layers
     columns = [
         Column("Layer", [x.name for x in layers]),
         Column("Format", [x.format for x in layers]),
@@ -71,10 +71,10 @@ def errors(account: Account) -> Table:
         ),
     ]
     note = "Each place where a value is rounded. More bits help most where the share is largest."
-    return Table("Formats and error", note, columns)
+    return ReportTable("Formats and error", note, columns)
 
 
-def kernels(found: Sequence[Kernel]) -> Table:
+def kernels(found: Sequence[KernelTime]) -> ReportTable:
     timed = any(k.ms for k in found)
     columns = [
         Column("Kernel", [k.file.removesuffix(".spv") for k in found]),
@@ -85,10 +85,10 @@ def kernels(found: Sequence[Kernel]) -> Table:
         Column("ms", [k.ms for k in found], ".3f", True, "Where the time goes"),
         Column("GMAC/s", [k.macs / k.ms / 1e6 if k.macs and k.ms else None for k in found], ".1f"),
     ]
-    return Table("Kernels", "One dispatch each, in the order in which they run.", columns)
+    return ReportTable("Kernels", "One dispatch each, in the order in which they run.", columns)
 
 
-def hardware(design: dict[str, Any]) -> Table:
+def hardware(design: dict[str, Any]) -> ReportTable:
     totals = layer_totals(design["stages"])
     charts = {"cycles": "Cycles a sample" * (design["ii_cycles"] > 1), "lut": "Where the LUTs go"}
     columns = [Column("Layer", list(totals))]
@@ -96,10 +96,10 @@ def hardware(design: dict[str, Any]) -> Table:
         cells = [layer[key] or None for layer in totals.values()]
         columns.append(Column(title, cells, ",", True, charts.get(key, "")))
     note = "The planner's estimates. All layers run at once, so the slowest sets the interval."
-    return Table("Cycles and resources", note, columns)
+    return ReportTable("Cycles and resources", note, columns)
 
 
-def resources(design: dict[str, Any], synth: Synthesised | None) -> Table:
+def resources(design: dict[str, Any], synth: Synthesised | None) -> ReportTable:
     """Synthesis for another part has another estimate, which we do not know."""
     same = not synth or synth.part == design.get("part")
     estimate, used = design["estimate"] if same else {}, synth.model_dump() if synth else {}
@@ -113,4 +113,4 @@ def resources(design: dict[str, Any], synth: Synthesised | None) -> Table:
         Column("In use", shares, ".0%"),
     ]
     path = " → ".join(f"{x.layer} ({x.ns:.1f} ns)" for x in synth.critical_path) if synth else ""
-    return Table("The whole core", path and f"Critical path: {path}", columns)
+    return ReportTable("The whole core", path and f"Critical path: {path}", columns)

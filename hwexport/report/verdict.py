@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from hwexport.ir.account import Account
+from hwexport.bundle.manifest import Manifest
+from hwexport.bundle.results import Results, Synthesised, Timed, Verified
+from hwexport.ir.error_report import ErrorReport
 from hwexport.ir.model import Model
-from hwexport.manifest import Manifest
-from hwexport.report.results import Results, Synthesised, Timed, Verified
 from hwexport.wording import RESOURCES, against, counted, shortened
 
 _POOR_DB = 20
@@ -32,23 +32,23 @@ def _bits(found: Verified | None) -> Card:
     return Card("Bits", "Mismatch", [wrong, *found.altered], "bad")
 
 
-def _accuracy(account: Account) -> Card:
-    checked = [f"The float graph was checked {against(account.reference)}."]
-    checked *= account.reference == "onnxruntime"
-    if not account.outputs and not account.layers:
+def _accuracy(error_report: ErrorReport) -> Card:
+    checked = [f"The float graph was checked {against(error_report.reference)}."]
+    checked *= error_report.reference == "onnxruntime"
+    if not error_report.outputs and not error_report.layers:
         note = "The model keeps its own integer formats."
         return Card("Accuracy", "As trained", [note, *checked], "good")
-    if not account.outputs:
+    if not error_report.outputs:
         note = "Give --calib with 16 or more real samples."
         return Card("Accuracy", "Unknown", [note, *checked], "open")
-    worst, notes = min(x.sqnr_db for x in account.outputs), []
-    for x in account.outputs:
+    worst, notes = min(x.sqnr_db for x in error_report.outputs), []
+    for x in error_report.outputs:
         top = "" if x.top1_agreement is None else f", same top class on {x.top1_agreement:.1%}"
         least = x.worst_channel_db
         channel = "" if least is None else f", worst channel {least:.1f} dB"
         notes.append(f"{shortened(x.name)}: {x.sqnr_db:.1f} dB{channel}{top}.")
-    held = counted(account.held_out_samples, "held-out sample")
-    notes.append(f"Measured {against(account.reference)}, on {held}.")
+    held = counted(error_report.held_out_samples, "held-out sample")
+    notes.append(f"Measured {against(error_report.reference)}, on {held}.")
     return Card("Accuracy", f"{worst:.1f} dB SQNR", notes, "bad" if worst < _POOR_DB else "plain")
 
 
@@ -101,7 +101,7 @@ def _fit(design: dict[str, Any], synth: Synthesised | None) -> Card:
 
 def cards(manifest: Manifest, model: Model, results: Results) -> Iterator[Card]:
     design = manifest.design
-    yield _accuracy(model.account)
+    yield _accuracy(model.error_report)
     if manifest.target == "spirv":
         yield from (_kernel_speed(design, results.bench), _memory(design))
     else:

@@ -6,22 +6,22 @@ from typing import Any
 
 from hwexport.ir.model import Model
 from hwexport.progress import working
+from hwexport.sim.ports import StreamPort
+from hwexport.targets.hdl.dataflow.top import Top, stream_ports
 from hwexport.targets.hdl.figures import (
     folded_figures,
     unrolled_figures,
 )
-from hwexport.targets.hdl.handover.benches import bench_files
-from hwexport.targets.hdl.handover.core import Core
-from hwexport.targets.hdl.handover.guide import guide
-from hwexport.targets.hdl.handover.hosts import host_files
-from hwexport.targets.hdl.handover.scripts import script_files
-from hwexport.targets.hdl.ports import StreamPort
+from hwexport.targets.hdl.integration.benches import bench_files
+from hwexport.targets.hdl.integration.core import ExportedCore
+from hwexport.targets.hdl.integration.guide import guide
+from hwexport.targets.hdl.integration.hosts import host_files
+from hwexport.targets.hdl.integration.scripts import script_files
 from hwexport.targets.hdl.request import Request
-from hwexport.targets.hdl.top import Top, stream_ports
+from hwexport.targets.hdl.toolchain.verilog import FOLDER, write_verilog
 from hwexport.targets.hdl.unrolled.design import Unrolled
 from hwexport.targets.hdl.unrolled.planner import plan_any
 from hwexport.targets.hdl.unrolled.top import UnrolledTop
-from hwexport.targets.hdl.verilog import FOLDER, write_verilog
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def export(model: Model, request: Request, top: str) -> Exported:
         files = write_verilog(lambda: Top(design.network, top, inputs, outputs), top, request.part)
         found = folded_figures(model, design, request)
     sources = [name.removeprefix(f"{FOLDER}/") for name in files if name.endswith(".v")]
-    core = Core(top, model, inputs, outputs, sources, request.part, found)
+    core = ExportedCore(top, model, inputs, outputs, sources, request.part, found)
     texts = bench_files(core) | script_files(core) | host_files(core)
     files |= {name: text.encode() for name, text in texts.items()}
     return Exported(inputs, outputs, core.figures, files, guide(core))

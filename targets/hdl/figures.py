@@ -5,13 +5,13 @@ from typing import Any
 
 from hwexport.ir.cost import macs
 from hwexport.ir.model import Model
-from hwexport.targets.hdl.cost import Cost
-from hwexport.targets.hdl.designer import Design
-from hwexport.targets.hdl.families import Family
+from hwexport.targets.hdl.dataflow.stage import Stage
+from hwexport.targets.hdl.dataflow.stages.window import SlidingWindow
+from hwexport.targets.hdl.dataflow.top import stage_names
+from hwexport.targets.hdl.devices.cost import Cost
+from hwexport.targets.hdl.devices.families import Family
+from hwexport.targets.hdl.explore.designer import Design
 from hwexport.targets.hdl.request import Request
-from hwexport.targets.hdl.stage import Stage
-from hwexport.targets.hdl.stages.window import Window
-from hwexport.targets.hdl.top import stage_names
 from hwexport.targets.hdl.unrolled.design import Unrolled
 from hwexport.targets.hdl.unrolled.top import layer_names
 
@@ -38,7 +38,7 @@ def _stage_figures(name: str, stage: Stage) -> dict[str, Any]:
         "layer": stage.label,
         "cycles": stage.cycles,
         "multipliers": stage.multipliers,
-        **({"lanes": stage.fold._asdict()} if isinstance(stage, Window) else {}),
+        **({"lanes": stage.fold._asdict()} if isinstance(stage, SlidingWindow) else {}),
         **resources(stage.cost, stage.fabric.family),
         "memories": memories,
     }

@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import Any, Literal
 
 from hwexport.ir.graph import Node
-from hwexport.targets.hdl.families import XC7, Fabric
-from hwexport.targets.hdl.parts import Part
+from hwexport.targets.hdl.devices.families import XC7, Fabric
+from hwexport.targets.hdl.devices.parts import Part
 
 DEFAULT_CLOCK = 100.0
 
-Place = Literal["block", "lut"]
+MemoryKind = Literal["block", "lut"]
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Override:
     output_lanes: int | None = None
     input_lanes: int | None = None
     multipliers: Literal["dsp", "fabric"] | None = None
-    weight_memory: Place | None = None
-    buffer_memory: Place | None = None
+    weight_memory: MemoryKind | None = None
+    buffer_memory: MemoryKind | None = None
 
     def matches(self, node: Node) -> bool:
         return any(name == self.pattern or fnmatchcase(name, self.pattern) for name in node.origin)

@@ -3,7 +3,14 @@
 import struct
 from collections.abc import Hashable
 
-from hwexport.targets.spirv.opcodes import EXTENSIONS, BuiltIn, Capability, Decoration, Op, Storage
+from hwexport.targets.spirv.opcodes import (
+    EXTENSIONS,
+    BuiltIn,
+    Capability,
+    Decoration,
+    SpvOp,
+    Storage,
+)
 
 _MAGIC, _VERSION = 0x07230203, 0x00010300
 _LOGICAL, _PHYSICAL_64, _GLSL450, _VULKAN = 0, 5348, 1, 3
@@ -16,7 +23,7 @@ def _text(string: str) -> tuple[int, ...]:
     return struct.unpack(f"<{len(data) // 4}I", data)
 
 
-def _encode(op: Op, *operands: int) -> list[int]:
+def _encode(op: SpvOp, *operands: int) -> list[int]:
     return [(len(operands) + 1) << 16 | op, *operands]
 
 
@@ -34,7 +41,7 @@ class Module:
         self.capabilities = {Capability.Shader}
         self.glsl = self.new_id()
         self.word = self.integer(32)
-        self.bool = self.type(Op.TypeBool)
+        self.bool = self.type(SpvOp.TypeBool)
 
     @property
     def size(self) -> int:
@@ -47,7 +54,7 @@ class Module:
 
     # Declarations
 
-    def type(self, op: Op, *operands: int, tag: Hashable = None) -> int:
+    def type(self, op: SpvOp, *operands: int, tag: Hashable = None) -> int:
         key = op, operands, tag
         if key not in self._shared:
             self._shared[key] = self.new_id()
@@ -57,17 +64,17 @@ class Module:
     def integer(self, bits: int, signed: bool = False) -> int:
         if bits != 32:
             self.capabilities.add(Capability.Int64 if bits == 64 else Capability.Int8)
-        return self.type(Op.TypeInt, bits, int(signed))
+        return self.type(SpvOp.TypeInt, bits, int(signed))
 
     def float(self, bits: int) -> int:
         if bits == 64:
             self.capabilities.add(Capability.Float64)
-        return self.type(Op.TypeFloat, bits)
+        return self.type(SpvOp.TypeFloat, bits)
 
     def pointer(self, storage: Storage, kind: int) -> int:
-        return self.type(Op.TypePointer, storage, kind)
+        return self.type(SpvOp.TypePointer, storage, kind)
 
-    def declare(self, op: Op, kind: int, *operands: int, tag: Hashable = None) -> int:
+    def declare(self, op: SpvOp, kind: int, *operands: int, tag: Hashable = None) -> int:
         """A constant, or a global variable, which `tag` tells from others of its type."""
         key = op, kind, operands, tag
         if key not in self._shared:
@@ -76,9 +83,9 @@ class Module:
         return self._shared[key]
 
     def global_variable(self, storage: Storage, kind: int, tag: Hashable = None) -> int:
-        return self.declare(Op.Variable, self.pointer(storage, kind), storage, tag=tag)
+        return self.declare(SpvOp.Variable, self.pointer(storage, kind), storage, tag=tag)
 
-    def decorate(self, target: int, *operands: int, op: Op = Op.Decorate) -> None:
+    def decorate(self, target: int, *operands: int, op: SpvOp = SpvOp.Decorate) -> None:
         if (key := (op, target, operands)) not in self._shared:
             self._shared[key] = target
             self._decorations += _encode(op, target, *operands)
@@ -86,13 +93,13 @@ class Module:
     def block(self, member: int, stride: int, length: int | None = None) -> int:
         """The type of a buffer that holds one array."""
         if length is None:
-            array = self.type(Op.TypeRuntimeArray, member)
+            array = self.type(SpvOp.TypeRuntimeArray, member)
         else:
-            array = self.type(Op.TypeArray, member, self.constant(length), tag="block")
-        block = self.type(Op.TypeStruct, array)
+            array = self.type(SpvOp.TypeArray, member, self.constant(length), tag="block")
+        block = self.type(SpvOp.TypeStruct, array)
         self.decorate(array, Decoration.ArrayStride, stride)
         self.decorate(block, Decoration.Block)
-        self.decorate(block, 0, Decoration.Offset, 0, op=Op.MemberDecorate)
+        self.decorate(block, 0, Decoration.Offset, 0, op=SpvOp.MemberDecorate)
         return block
 
     def constant(self, number: int, bits: int = 32, kind: int | None = None) -> int:
@@ -101,15 +108,15 @@ class Module:
         key = number, kind
         if key not in self._shared:
             words = (number >> at & 0xFFFFFFFF for at in range(0, bits, 32))
-            self._shared[key] = self.declare(Op.Constant, kind, *words)
+            self._shared[key] = self.declare(SpvOp.Constant, kind, *words)
         return self._shared[key]
 
     # Instructions
 
-    def emit(self, op: Op, *operands: int) -> None:
+    def emit(self, op: SpvOp, *operands: int) -> None:
         self._body += _encode(op, *operands)
 
-    def result(self, op: Op, kind: int, *operands: int) -> int:
+    def result(self, op: SpvOp, kind: int, *operands: int) -> int:
         """Emit an instruction that has a result of the type `kind`."""
         result = self._bound
         self._bound += 1
@@ -118,8 +125,8 @@ class Module:
 
     def begin(self, label: int) -> None:
         """End the current block with a branch to a new one."""
-        self.emit(Op.Branch, label)
-        self.emit(Op.Label, label)
+        self.emit(SpvOp.Branch, label)
+        self.emit(SpvOp.Label, label)
 
     def built_in(self, which: BuiltIn, kind: int) -> int:
         variable = self.global_variable(Storage.Input, kind, which)
@@ -133,27 +140,27 @@ class Module:
     def local_variable(self, kind: int, initial: int) -> int:
         result = self.new_id()
         pointer = self.pointer(Storage.Function, kind)
-        self._locals += _encode(Op.Variable, pointer, result, Storage.Function)
-        self.emit(Op.Store, result, initial)
+        self._locals += _encode(SpvOp.Variable, pointer, result, Storage.Function)
+        self.emit(SpvOp.Store, result, initial)
         return result
 
     def assemble(self, workgroup: int) -> bytes:
-        void, needs = self.type(Op.TypeVoid), sorted(self.capabilities)
-        signature, main, entry = self.type(Op.TypeFunction, void), self.new_id(), self.new_id()
+        void, needs = self.type(SpvOp.TypeVoid), sorted(self.capabilities)
+        signature, main, entry = self.type(SpvOp.TypeFunction, void), self.new_id(), self.new_id()
         words = [_MAGIC, _VERSION, 0, self._bound, 0]
         for capability in needs:
-            words += _encode(Op.Capability, capability)
+            words += _encode(SpvOp.Capability, capability)
         for capability in filter(EXTENSIONS.__contains__, needs):
-            words += _encode(Op.Extension, *_text(EXTENSIONS[capability]))
-        words += _encode(Op.ExtInstImport, self.glsl, *_text("GLSL.std.450"))
+            words += _encode(SpvOp.Extension, *_text(EXTENSIONS[capability]))
+        words += _encode(SpvOp.ExtInstImport, self.glsl, *_text("GLSL.std.450"))
         words += _encode(
-            Op.MemoryModel,
+            SpvOp.MemoryModel,
             _PHYSICAL_64 if Capability.PhysicalStorageBufferAddresses in needs else _LOGICAL,
             _VULKAN if Capability.VulkanMemoryModel in needs else _GLSL450,
         )
-        words += _encode(Op.EntryPoint, _COMPUTE, main, *_text("main"), *self._interface)
-        words += _encode(Op.ExecutionMode, main, _LOCAL_SIZE, workgroup, 1, 1)
+        words += _encode(SpvOp.EntryPoint, _COMPUTE, main, *_text("main"), *self._interface)
+        words += _encode(SpvOp.ExecutionMode, main, _LOCAL_SIZE, workgroup, 1, 1)
         words += self._decorations + self._globals
-        words += _encode(Op.Function, void, main, 0, signature) + _encode(Op.Label, entry)
-        words += self._locals + self._body + _encode(Op.Return) + _encode(Op.FunctionEnd)
+        words += _encode(SpvOp.Function, void, main, 0, signature) + _encode(SpvOp.Label, entry)
+        words += self._locals + self._body + _encode(SpvOp.Return) + _encode(SpvOp.FunctionEnd)
         return struct.pack(f"<{len(words)}I", *words)

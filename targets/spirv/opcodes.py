@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 
-class Op(IntEnum):
+class SpvOp(IntEnum):
     Extension = 10
     ExtInstImport = 11
     ExtInst = 12

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
-from hwexport.ir.scan import MAX_STEPS
-from hwexport.kernels.codegen.ir import Buffer
-from hwexport.targets.spirv.profiles import PROFILES, Name, Profile, Traits
-from hwexport.targets.spirv.schedules import Schedule
-from hwexport.targets.spirv.storage import Packing
+from hwexport.ir.ops.scan import MAX_STEPS
+from hwexport.kernels.codegen.ir import BufferName
+from hwexport.kernels.profiles import PROFILES, DeviceTraits, Name, Profile
+from hwexport.kernels.schedules import Schedule
+from hwexport.kernels.storage import Packing
 
 FOLDER = "kernels"
 PLAN_FILE = f"{FOLDER}/plan.json"
@@ -20,7 +20,7 @@ WEIGHTS_FILE = f"{FOLDER}/weights.bin"
 
 
 class Binding(BaseModel, frozen=True):
-    buffer: Buffer
+    buffer: BufferName
     offset: NonNegativeInt
     bytes: PositiveInt
 
@@ -42,7 +42,7 @@ class Dispatch(BaseModel):
     macs: NonNegativeInt
 
 
-class Region(BaseModel):
+class PortRegion(BaseModel):
     """A port's place in the arena."""
 
     offset_words: NonNegativeInt
@@ -60,7 +60,7 @@ class Tuning(BaseModel):
 
 class Plan(BaseModel):
     profile: Name
-    traits: Traits = Traits()
+    traits: DeviceTraits = DeviceTraits()
     device_addresses: bool
     features: list[str] = []
     long_loops: bool = False
@@ -68,8 +68,8 @@ class Plan(BaseModel):
     batch: PositiveInt = 1
     arena_bytes: PositiveInt
     weights_bytes: PositiveInt
-    inputs: list[Region]
-    outputs: list[Region]
+    inputs: list[PortRegion]
+    outputs: list[PortRegion]
     dispatches: list[Dispatch]
     tuning: Tuning | None = None
 
@@ -98,11 +98,11 @@ class Plan(BaseModel):
                 yield from ((index, turn) for index in run)
             first = run.stop
 
-    def size(self, buffer: Buffer) -> int:
+    def size(self, buffer: BufferName) -> int:
         return self.arena_bytes if buffer == "arena" else self.weights_bytes
 
     def bindings(self, dispatch: Dispatch) -> tuple[Binding, ...]:
         if dispatch.bindings is not None:
             return dispatch.bindings
-        whole: list[Buffer] = ["arena"] if self.device_addresses else ["arena", "weights"]
+        whole: list[BufferName] = ["arena"] if self.device_addresses else ["arena", "weights"]
         return tuple(Binding(buffer=b, offset=0, bytes=self.size(b)) for b in whole)

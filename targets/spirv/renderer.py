@@ -25,34 +25,34 @@ from hwexport.targets.spirv.opcodes import (
     Capability,
     Decoration,
     Glsl,
-    Op,
     Scope,
     Semantics,
+    SpvOp,
     Storage,
 )
 
 _DIRECT = {
-    Opcode.ADD: Op.IAdd,
-    Opcode.MULTIPLY: Op.IMul,
-    Opcode.DIVIDE_UNSIGNED: Op.UDiv,
-    Opcode.WIDE_MULTIPLY_SIGNED: Op.SMulExtended,
-    Opcode.WIDE_MULTIPLY_UNSIGNED: Op.UMulExtended,
-    Opcode.SHIFT_LEFT: Op.ShiftLeftLogical,
-    Opcode.SHIFT_RIGHT_SIGNED: Op.ShiftRightArithmetic,
-    Opcode.SHIFT_RIGHT_UNSIGNED: Op.ShiftRightLogical,
-    Opcode.AND: Op.BitwiseAnd,
-    Opcode.OR: Op.BitwiseOr,
-    Opcode.XOR: Op.BitwiseXor,
-    Opcode.EQUAL: Op.IEqual,
-    Opcode.NOT_EQUAL: Op.INotEqual,
-    Opcode.LESS_SIGNED: Op.SLessThan,
-    Opcode.LESS_UNSIGNED: Op.ULessThan,
-    Opcode.BOTH: Op.LogicalAnd,
-    Opcode.EITHER: Op.LogicalOr,
-    Opcode.SELECT: Op.Select,
-    Opcode.RESIZE: Op.UConvert,
-    Opcode.TO_FLOAT: Op.ConvertSToF,
-    Opcode.BITCAST: Op.Bitcast,
+    Opcode.ADD: SpvOp.IAdd,
+    Opcode.MULTIPLY: SpvOp.IMul,
+    Opcode.DIVIDE_UNSIGNED: SpvOp.UDiv,
+    Opcode.WIDE_MULTIPLY_SIGNED: SpvOp.SMulExtended,
+    Opcode.WIDE_MULTIPLY_UNSIGNED: SpvOp.UMulExtended,
+    Opcode.SHIFT_LEFT: SpvOp.ShiftLeftLogical,
+    Opcode.SHIFT_RIGHT_SIGNED: SpvOp.ShiftRightArithmetic,
+    Opcode.SHIFT_RIGHT_UNSIGNED: SpvOp.ShiftRightLogical,
+    Opcode.AND: SpvOp.BitwiseAnd,
+    Opcode.OR: SpvOp.BitwiseOr,
+    Opcode.XOR: SpvOp.BitwiseXor,
+    Opcode.EQUAL: SpvOp.IEqual,
+    Opcode.NOT_EQUAL: SpvOp.INotEqual,
+    Opcode.LESS_SIGNED: SpvOp.SLessThan,
+    Opcode.LESS_UNSIGNED: SpvOp.ULessThan,
+    Opcode.BOTH: SpvOp.LogicalAnd,
+    Opcode.EITHER: SpvOp.LogicalOr,
+    Opcode.SELECT: SpvOp.Select,
+    Opcode.RESIZE: SpvOp.UConvert,
+    Opcode.TO_FLOAT: SpvOp.ConvertSToF,
+    Opcode.BITCAST: SpvOp.Bitcast,
 }
 _GLSL = {
     Opcode.MIN_SIGNED: Glsl.SMin,
@@ -120,9 +120,9 @@ class _Renderer:
         m = self.module
         then = m.new_id()
         merge = m.new_id()
-        m.emit(Op.SelectionMerge, merge, 0)
-        m.emit(Op.BranchConditional, self._ids[statement.condition], then, merge)
-        m.emit(Op.Label, then)
+        m.emit(SpvOp.SelectionMerge, merge, 0)
+        m.emit(SpvOp.BranchConditional, self._ids[statement.condition], then, merge)
+        m.emit(SpvOp.Label, then)
         self.write(statement.body)
         m.begin(merge)
 
@@ -130,13 +130,13 @@ class _Renderer:
         m = self.module
         header, body, latch, merge = (m.new_id() for _ in range(4))
         m.begin(header)
-        m.emit(Op.LoopMerge, merge, latch, 0 if loop.unroll else 2)
+        m.emit(SpvOp.LoopMerge, merge, latch, 0 if loop.unroll else 2)
         m.begin(body)
         self.write(loop.body)
         m.begin(latch)
         self.write(loop.step)
-        m.emit(Op.BranchConditional, self._ids[loop.again], header, merge)
-        m.emit(Op.Label, merge)
+        m.emit(SpvOp.BranchConditional, self._ids[loop.again], header, merge)
+        m.emit(SpvOp.Label, merge)
 
     def _type(self, type: Type) -> int:
         if type not in self._types:
@@ -151,11 +151,11 @@ class _Renderer:
             m.capabilities |= {Capability.CooperativeMatrix, Capability.VulkanMemoryModel}
             element = m.integer(type.bits, signed=True)
             numbers = Scope.Subgroup, type.rows, type.columns, _FRAGMENT_USES[type.role]
-            return m.type(Op.TypeCooperativeMatrix, element, *map(m.constant, numbers))
+            return m.type(SpvOp.TypeCooperativeMatrix, element, *map(m.constant, numbers))
         if type is Basic.WORDS2:
-            return m.type(Op.TypeStruct, m.word, m.word)
+            return m.type(SpvOp.TypeStruct, m.word, m.word)
         if type is Basic.WORDS3:
-            return m.type(Op.TypeVector, m.word, 3)
+            return m.type(SpvOp.TypeVector, m.word, 3)
         return m.integer(64) if type is Basic.LONG else m.float(8 * _bytes(type))
 
     def _access(self, pointer: int) -> tuple[int, ...]:
@@ -178,7 +178,7 @@ class _Renderer:
 
     def glsl(self, x: Instruction, *operands: int) -> int:
         m = self.module
-        return m.result(Op.ExtInst, self._type(x.type), m.glsl, _GLSL[x.opcode], *operands)
+        return m.result(SpvOp.ExtInst, self._type(x.type), m.glsl, _GLSL[x.opcode], *operands)
 
     def declare(self, x: Instruction) -> int:
         return self._type(x.type)
@@ -188,13 +188,13 @@ class _Renderer:
         assert isinstance(x.attribute, int)
         if isinstance(x.type, Fragment):
             element = m.constant(x.attribute, kind=m.integer(x.type.bits, signed=True))
-            return m.declare(Op.ConstantComposite, self._type(x.type), element)
+            return m.declare(SpvOp.ConstantComposite, self._type(x.type), element)
         return m.constant(x.attribute, 8 * _bytes(x.type), self._type(x.type))
 
     def built_in(self, x: Instruction) -> int:
         kind = self._type(x.type)
         variable = self.module.built_in(_BUILT_INS[x.opcode], kind)
-        return self.module.result(Op.Load, kind, variable)
+        return self.module.result(SpvOp.Load, kind, variable)
 
     def argument(self, x: Instruction) -> int:
         """The arguments are push constants, seen as an array of the argument's type."""
@@ -206,16 +206,16 @@ class _Renderer:
         block = m.global_variable(Storage.PushConstant, array)
         pointer = m.pointer(Storage.PushConstant, kind)
         path = m.constant(0), m.constant(x.attribute // size)
-        return m.result(Op.Load, kind, m.result(Op.AccessChain, pointer, block, *path))
+        return m.result(SpvOp.Load, kind, m.result(SpvOp.AccessChain, pointer, block, *path))
 
     def extract(self, x: Instruction, words: int) -> int:
         assert isinstance(x.attribute, int)
-        return self.module.result(Op.CompositeExtract, self.module.word, words, x.attribute)
+        return self.module.result(SpvOp.CompositeExtract, self.module.word, words, x.attribute)
 
     def dot(self, x: Instruction, a: int, b: int) -> int:
         m = self.module
         m.capabilities |= {Capability.DotProduct, Capability.DotProductInput4x8BitPacked}
-        op = Op.SDot if x.opcode is Opcode.DOT_SIGNED else Op.SUDot
+        op = SpvOp.SDot if x.opcode is Opcode.DOT_SIGNED else SpvOp.SUDot
         return m.result(op, m.word, a, b, _PACKED_BYTES)
 
     def binding(self, x: Instruction) -> int:
@@ -236,12 +236,14 @@ class _Renderer:
         assert isinstance(x.type, Pointer)
         m.capabilities.add(Capability.PhysicalStorageBufferAddresses)
         block = m.block(self._type(x.type.element), _bytes(x.type.element))
-        return m.result(Op.ConvertUToPtr, m.pointer(Storage.PhysicalStorageBuffer, block), address)
+        return m.result(
+            SpvOp.ConvertUToPtr, m.pointer(Storage.PhysicalStorageBuffer, block), address
+        )
 
     def shared(self, x: Instruction) -> int:
         m = self.module
         assert isinstance(x.attribute, int)
-        array = m.type(Op.TypeArray, m.word, m.constant(x.attribute))
+        array = m.type(SpvOp.TypeArray, m.word, m.constant(x.attribute))
         return m.global_variable(Storage.Workgroup, array)
 
     def element(self, x: Instruction, array: int, index: int) -> int:
@@ -250,7 +252,7 @@ class _Renderer:
         assert isinstance(x.type, Pointer)
         kind = self._type(x.type)
         path = (index,) if x.type.space == "shared" else (m.constant(0), index)
-        pointer = m.result(Op.AccessChain, kind, array, *path)
+        pointer = m.result(SpvOp.AccessChain, kind, array, *path)
         self._pointers[pointer] = x.type
         return pointer
 
@@ -258,10 +260,10 @@ class _Renderer:
         return self.module.local_variable(self._type(x.type), initial)
 
     def load(self, x: Instruction, pointer: int) -> int:
-        return self.module.result(Op.Load, self._type(x.type), pointer, *self._access(pointer))
+        return self.module.result(SpvOp.Load, self._type(x.type), pointer, *self._access(pointer))
 
     def store(self, x: Instruction, pointer: int, value: int) -> int:
-        self.module.emit(Op.Store, pointer, value, *self._access(pointer))
+        self.module.emit(SpvOp.Store, pointer, value, *self._access(pointer))
         return 0
 
     def barrier(self, x: Instruction) -> int:
@@ -271,20 +273,22 @@ class _Renderer:
         if self._has_memory_model:
             semantics |= Semantics.MakeAvailable | Semantics.MakeVisible
         scope = m.constant(Scope.Workgroup)
-        m.emit(Op.ControlBarrier, scope, scope, m.constant(semantics))
+        m.emit(SpvOp.ControlBarrier, scope, scope, m.constant(semantics))
         return 0
 
     def fragment_load(self, x: Instruction, *operands: int) -> int:
         access = self._access(operands[0])
-        return self.module.result(Op.CooperativeMatrixLoad, self._type(x.type), *operands, *access)
+        return self.module.result(
+            SpvOp.CooperativeMatrixLoad, self._type(x.type), *operands, *access
+        )
 
     def fragment_store(self, x: Instruction, *operands: int) -> int:
-        self.module.emit(Op.CooperativeMatrixStore, *operands, *self._access(operands[0]))
+        self.module.emit(SpvOp.CooperativeMatrixStore, *operands, *self._access(operands[0]))
         return 0
 
     def fragment_multiply_add(self, x: Instruction, *operands: int) -> int:
         kind = self._type(x.type)
-        return self.module.result(Op.CooperativeMatrixMulAdd, kind, *operands, _ALL_SIGNED)
+        return self.module.result(SpvOp.CooperativeMatrixMulAdd, kind, *operands, _ALL_SIGNED)
 
 
 RULES: dict[Opcode, Callable[..., Any]] = {

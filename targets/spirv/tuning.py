@@ -12,19 +12,19 @@ from hwexport.ir.batching import batched
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.interpreter import run
+from hwexport.kernels.choices import problem_of, ranked
+from hwexport.kernels.fusion import partition
+from hwexport.kernels.groups import FusionGroup
+from hwexport.kernels.problem import ProblemShape
+from hwexport.kernels.profiles import Profile
 from hwexport.kernels.program import FusedGraph
+from hwexport.kernels.schedules import Schedule
+from hwexport.kernels.stages.matrices import MatrixProblem
 from hwexport.progress import working
-from hwexport.targets.spirv.choices import ranked, work_of
-from hwexport.targets.spirv.devices import Device
-from hwexport.targets.spirv.export import Files, compile_fused, compile_kernels
-from hwexport.targets.spirv.fusion import partition
-from hwexport.targets.spirv.matrices import MatrixWork
+from hwexport.targets.spirv.compiler import Files, compile_fused, compile_kernels
 from hwexport.targets.spirv.plan import Plan, Tuning
-from hwexport.targets.spirv.profiles import Profile
-from hwexport.targets.spirv.runtime import Runtime
-from hwexport.targets.spirv.schedules import Schedule
-from hwexport.targets.spirv.steps import Step
-from hwexport.targets.spirv.work import Work
+from hwexport.targets.spirv.vulkan.devices import Device
+from hwexport.targets.spirv.vulkan.runtime import Runtime
 
 _HOPELESS = 3
 """A schedule whose estimate is this many times the best one's is not tried."""
@@ -49,7 +49,7 @@ def _winner(times: Sequence[float]) -> int:
     return int(np.argmin([times[0] * _MARGIN, *times[1:]]))
 
 
-def shortlist(work: Work | MatrixWork, profile: Profile, count: int) -> list[Schedule]:
+def shortlist(work: ProblemShape | MatrixProblem, profile: Profile, count: int) -> list[Schedule]:
     """Each way of spreading and multiplying gets a turn before any gets a second tile."""
     costs = ranked(work, profile)
     limit = _HOPELESS * min(costs.values())
@@ -104,7 +104,7 @@ def _load(stack: ExitStack, compiled: tuple[Plan, Files], device: Device) -> Run
 
 
 def try_schedules(
-    step: Step, schedules: Sequence[Schedule], profile: Profile, device: Device
+    step: FusionGroup, schedules: Sequence[Schedule], profile: Profile, device: Device
 ) -> Trial:
     inputs = _samples(step.reads)
     outputs = run(step.graph, inputs)
@@ -126,12 +126,12 @@ def tune(
 ) -> tuple[tuple[Plan, Files] | None, list[Trial], tuple[float, float]]:
     """The new kernels, or None if the present ones are as fast, and the times before and after."""
     profile, batch = present[0].made_for, present[0].batch
-    schedules, trials = {}, dict[Work | MatrixWork, Trial]()
+    schedules, trials = {}, dict[ProblemShape | MatrixProblem, Trial]()
     stacked = batched(graph, batch)
     steps = partition(stacked)
     with working("Trying schedules", len(steps)) as advance:
         for index, step in enumerate(steps):
-            if work := work_of(step):
+            if work := problem_of(step):
                 if work not in trials:
                     trials[work] = try_schedules(
                         step, shortlist(work, profile, tries), profile, device

@@ -7,8 +7,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from onnx import numpy_helper
 
 import hwexport
-from hwexport.frontend import adjoints
-from hwexport.frontend.gradient import with_gradients
+from hwexport.autodiff import adjoints
+from hwexport.autodiff.gradient import with_gradients
 from hwexport.frontend.importer import import_model
 from hwexport.ir.interpreter import evaluate
 from hwexport.passes import BEFORE_GRADIENTS, optimize

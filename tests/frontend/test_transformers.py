@@ -6,7 +6,7 @@ import pytest
 import hwexport
 from hwexport.frontend.importer import import_model
 from hwexport.ir.interpreter import run
-from hwexport.ir.real import Function, Map, Normalize, Softmax
+from hwexport.ir.ops.floating import Function, Map, Normalize, Softmax
 from hwexport.passes import optimize
 from tests.support.builder import Net, assert_close, oracle, quantized, sqnr
 

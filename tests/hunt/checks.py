@@ -9,21 +9,21 @@ import onnx
 
 import hwexport
 from hwexport import engines
+from hwexport.autodiff.gradient import with_gradients
+from hwexport.bundle.folder import Export, read_hwx
 from hwexport.compiler import compile_onnx
-from hwexport.config import gather
+from hwexport.config.gathering import gather
 from hwexport.errors import Refusal
-from hwexport.folder import Export, read_hwx
-from hwexport.frontend.gradient import with_gradients
 from hwexport.frontend.importer import import_model
 from hwexport.ir import hwx
 from hwexport.ir.batching import batched
 from hwexport.ir.channels import channel_means
 from hwexport.ir.interpreter import evaluate, run
-from hwexport.ir.real import ArgMax, Round
+from hwexport.ir.ops.floating import ArgMax, Round
 from hwexport.ir.stimuli import stimuli
+from hwexport.kernels.choices import problem_of
+from hwexport.kernels.fusion import partition
 from hwexport.passes import BEFORE_GRADIENTS, optimize
-from hwexport.targets.spirv.choices import work_of
-from hwexport.targets.spirv.fusion import partition
 from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.tuning import shortlist
 from tests.hunt.tolerance import spread
@@ -123,7 +123,7 @@ def _compiled(path, case, options):
             name: f"int{int(abs(case.samples[name]).max()).bit_length() + 1}" for name in wide
         }
         model = compile_onnx(path, gather({"input_format": formats, **options})).model
-    assert not model.account.held_out_samples, "repeats of the samples were held out"
+    assert not model.error_report.held_out_samples, "repeats of the samples were held out"
     return model
 
 
@@ -138,7 +138,7 @@ def _check_ranges(model, codes):
 def _check_spirv(model, codes, profile, batch, schedules, dispatch_cost, staged):
     profile, r, chosen = profile_named(profile), random.Random(schedules), {}
     for index, step in enumerate(partition(batched(model.graph, batch))):
-        if schedules and (work := work_of(step)):
+        if schedules and (work := problem_of(step)):
             chosen[index] = r.choice(shortlist(work, profile, r.choice([8, sys.maxsize])))
     tuning = Tuning(schedules=chosen, dispatch_cost=dispatch_cost)
     inputs = [x[: len(x) // batch * batch] for x in codes]

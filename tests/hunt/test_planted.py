@@ -9,10 +9,12 @@ import textwrap
 import numpy as np
 import pytest
 
-from hwexport.ir.sums import Conv
-from hwexport.targets.hdl.stages import accumulator, rescale
-from hwexport.targets.spirv import context, elements, runtime, tiles
-from hwexport.targets.spirv.profiles import PROFILES
+from hwexport.ir.ops.reductions import Conv
+from hwexport.kernels.codegen import elements
+from hwexport.kernels.profiles import PROFILES
+from hwexport.kernels.stages import tiles
+from hwexport.targets.hdl.dataflow.stages import accumulator, rescale
+from hwexport.targets.spirv.vulkan import context, runtime
 from tests.hunt.cases import Case
 from tests.hunt.checks import Failure, check
 from tests.support.builder import Net
@@ -58,7 +60,7 @@ FAULTS = {  # the function, its text before and after, the stage that fails, and
         "no barrier after it",
     ),
     "barrier that omits the kernels' writes": (
-        context.Context.barrier,
+        context.DeviceContext.barrier,
         "vk.VK_ACCESS_SHADER_WRITE_BIT | ",
         "",
         "spirv",

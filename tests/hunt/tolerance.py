@@ -8,11 +8,11 @@ import numpy as np
 
 from hwexport.ir.channels import channel_axes
 from hwexport.ir.interpreter import run
-from hwexport.ir.movement import Movement
-from hwexport.ir.pointwise import Lookup
-from hwexport.ir.real import Function, Map, Normalize, Round, Softmax
-from hwexport.ir.scan import Scan
-from hwexport.ir.sums import Conv
+from hwexport.ir.ops.floating import Function, Map, Normalize, Round, Softmax
+from hwexport.ir.ops.movement import Movement
+from hwexport.ir.ops.pointwise import Lookup
+from hwexport.ir.ops.reductions import Conv
+from hwexport.ir.ops.scan import Scan
 
 _UNDEFINED = 1e30
 _INEXACT = Conv, Function, Map, Normalize, Scan, Softmax

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from hwexport.ir.bounds import Bounds, IRError, RangeError, width
 from hwexport.ir.graph import Builder, Graph, Node, Value
 from hwexport.ir.interpreter import run
-from hwexport.ir.pointwise import BitLength, Rescale, Table
-from hwexport.ir.sums import Conv, MatMul
+from hwexport.ir.ops.pointwise import BitLength, Rescale, Table
+from hwexport.ir.ops.reductions import Conv, MatMul
+from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.verifier import verify_graph
-from hwexport.ir.window import Slide
 from tests.support.random_graphs import random_graph
 
 AROUND_POWERS = [sign * (2**n + d) for n in range(40) for d in (-1, 0, 1) for sign in (1, -1)]
@@ -48,7 +48,7 @@ def test_table_interpolates_half_up_and_holds_its_ends():
 
 def test_convolution_stays_exact_past_double_precision():
     x = np.array([[[2**52 + 1], [3]]])
-    op = Conv(np.array([[[5], [7]]]), (Slide(2, before=1),), fill=-1)
+    op = Conv(np.array([[[5], [7]]]), (WindowAxis(2, before=1),), pad_value=-1)
     assert op.evaluate(x).ravel().tolist() == [7 * (2**52 + 1) - 5, 5 * (2**52 + 1) + 21]
 
 

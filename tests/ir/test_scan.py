@@ -8,7 +8,7 @@ import hwexport
 from hwexport import InputError
 from hwexport.ir import hwx
 from hwexport.ir.interpreter import run
-from hwexport.ir.scan import MAX_STEPS, Scan
+from hwexport.ir.ops.scan import MAX_STEPS, Scan
 from hwexport.ir.stimuli import stimuli
 from hwexport.ir.unrolling import without_scans
 from tests.support.random_scans import random_scan

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hwexport
-from hwexport.folder import read_hwx
+from hwexport.bundle.folder import read_hwx
 from tests.support.builder import Net, oracle, quantized, sqnr
 from tests.support.commands import small_cnn
 from tests.support.targets import check_both

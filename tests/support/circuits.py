@@ -3,8 +3,8 @@
 import numpy as np
 
 from hwexport.ir.bounds import width
-from hwexport.targets.hdl.datapath import Num
-from hwexport.targets.hdl.unrolled.sums import bits_of
+from hwexport.targets.hdl.adders.sums import bits_of
+from hwexport.targets.hdl.rtl.datapath import Num
 
 
 def inputs_of(circuit, ranges):

@@ -15,40 +15,54 @@ import numpy as np
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.interpreter import run
-from hwexport.ir.pointwise import Rescale
-from hwexport.ir.sums import Conv, Pool
-from hwexport.ir.window import Slide
-from hwexport.targets.spirv import devices
-from hwexport.targets.spirv.choices import ranked, work_of
-from hwexport.targets.spirv.export import compile_kernels
-from hwexport.targets.spirv.fusion import partition
-from hwexport.targets.spirv.instance import binding, complaints
+from hwexport.ir.ops.pointwise import Rescale
+from hwexport.ir.ops.reductions import Conv, Pool
+from hwexport.ir.ops.window import WindowAxis
+from hwexport.kernels.choices import problem_of, ranked
+from hwexport.kernels.fusion import partition
+from hwexport.kernels.profiles import PROFILES
+from hwexport.targets.spirv.compiler import compile_kernels
 from hwexport.targets.spirv.plan import Tuning
-from hwexport.targets.spirv.profiles import PROFILES
-from hwexport.targets.spirv.runtime import Runtime
 from hwexport.targets.spirv.tuning import shortlist
+from hwexport.targets.spirv.vulkan import devices
+from hwexport.targets.spirv.vulkan.instance import binding, complaints
+from hwexport.targets.spirv.vulkan.runtime import Runtime
 from hwexport.tools import locate
 
 VARIANTS = (*PROFILES, "mobile+dot", "gpu+matrix")
-SAME = Slide(3, 1, 1, 1, 1)
+SAME = WindowAxis(3, 1, 1, 1, 1)
 
 LAYERS = {  # the input's shape and range, outputs (None for a pool), window, groups, weight bits
     "primes": ((7, 11, 13), (0, 255), 17, (SAME, SAME), 1, 8),
-    "one channel": ((2, 13, 5, 1), (-128, 127), 1, (Slide(5, 3, 1, 2, 1), Slide(2, 1, 2)), 1, 8),
+    "one channel": (
+        (2, 13, 5, 1),
+        (-128, 127),
+        1,
+        (WindowAxis(5, 3, 1, 2, 1), WindowAxis(2, 1, 2)),
+        1,
+        8,
+    ),
     "odd strides": (
         (17, 19, 3),
         (-128, 127),
         10,
-        (Slide(3, 3, 1, 1, 0), Slide(4, 5, 1, 3, 3)),
+        (WindowAxis(3, 3, 1, 1, 0), WindowAxis(4, 5, 1, 3, 3)),
         1,
         4,
     ),
-    "depthwise": ((9, 7, 7), (0, 255), 7, (SAME, Slide(3, 2, 1, 0, 1)), 7, 8),
+    "depthwise": ((9, 7, 7), (0, 255), 7, (SAME, WindowAxis(3, 2, 1, 0, 1)), 7, 8),
     "groups": ((5, 11, 8), (-100, 100), 12, (SAME,), 2, 8),
-    "much padding": ((3, 2, 5, 4), (0, 255), 6, (Slide(2, 1, 4, 4, 4), Slide(1, 1, 1, 3, 3)), 1, 8),
+    "much padding": (
+        (3, 2, 5, 4),
+        (0, 255),
+        6,
+        (WindowAxis(2, 1, 4, 4, 4), WindowAxis(1, 1, 1, 3, 3)),
+        1,
+        8,
+    ),
     "dense": ((3, 67), (0, 255), 37, (), 1, 8),
     "wide": ((5, 5, 6), (-32768, 32767), 5, (SAME, SAME), 1, 16),
-    "pool": ((11, 13, 5), (-128, 127), None, (Slide(3, 2, 1, 1, 1), Slide(2, 3)), 1, 0),
+    "pool": ((11, 13, 5), (-128, 127), None, (WindowAxis(3, 2, 1, 1, 1), WindowAxis(2, 3)), 1, 0),
 }
 
 
@@ -79,7 +93,7 @@ def layer_graph(name, copies=1):
 
 def schedules_of(graph, profile):
     """The candidates of each step that has any, by its number."""
-    works = enumerate(map(work_of, partition(graph)))
+    works = enumerate(map(problem_of, partition(graph)))
     return {i: list(ranked(work, profile)) for i, work in works if work}
 
 
@@ -131,7 +145,7 @@ if __name__ == "__main__":
     for layer in LAYERS:
         for variant in VARIANTS:
             profile, (step,) = profile_named(variant), partition(layer_graph(layer))
-            every = shortlist(work_of(step), profile, sys.maxsize)
+            every = shortlist(problem_of(step), profile, sys.maxsize)
             for start in range(0, len(every), 32):
                 check_schedules(layer, profile, every[start : start + 32])
             print(f"{layer}, {variant}: {len(every)} schedules", flush=True)

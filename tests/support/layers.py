@@ -4,9 +4,9 @@ import numpy as np
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.pointwise import Rescale
-from hwexport.ir.sums import Conv
-from hwexport.ir.window import Slide
+from hwexport.ir.ops.pointwise import Rescale
+from hwexport.ir.ops.reductions import Conv
+from hwexport.ir.ops.window import WindowAxis
 
 VAST = {
     family: {"family": family, "lut": 10**7, "dsp": 10**4, "bram": 10**4}
@@ -22,7 +22,7 @@ def layers(shape, *convolutions, codes=(0, 255), weights=(-128, 127), rescaled=T
     y = x = Value(shape, Bounds.of(*codes).per_channel(shape))
     for number, (outputs, kernel, stride) in enumerate(convolutions):
         builder.origin, groups = (f"layer{number}",), 1 if outputs else y.channels
-        window = (Slide(kernel, stride, 1, kernel // 2, kernel // 2),) * 2 * (len(shape) > 2)
+        window = (WindowAxis(kernel, stride, 1, kernel // 2, kernel // 2),) * 2 * (len(shape) > 2)
         size = outputs or groups, kernel**2, y.channels // groups
         drawn = generator.integers(2 * weights[0], 2 * weights[1] + 1, size).clip(*weights)
         y = builder.add(Conv(drawn, window, groups), y)

@@ -7,10 +7,10 @@ import numpy as np
 
 from hwexport.ir.bounds import Bounds, IRError
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.movement import Concat, Reshape, Take, Transpose, expand
-from hwexport.ir.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
-from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
-from hwexport.ir.window import Slide
+from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose, expand
+from hwexport.ir.ops.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
+from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
+from hwexport.ir.ops.window import WindowAxis
 
 _LARGEST = 400
 
@@ -59,13 +59,13 @@ class _Generator:
     def window(self, x):
         def slide():
             pads = self.r.choice([(0, 0), (1, 1), (0, 1), (2, 0), (3, 3)])
-            return Slide(
+            return WindowAxis(
                 self.r.randint(1, 4), self.r.randint(1, 3), self.r.choice([1, 1, 2]), *pads
             )
 
         return tuple(slide() for _ in range(self.r.randint(0, min(len(x.shape) - 1, 2))))
 
-    def fill(self, x):
+    def pad_value(self, x):
         return self.r.choice([0, x.bounds.min, self.r.randint(x.bounds.min, x.bounds.max), -3])
 
     def conv(self, x):
@@ -74,11 +74,14 @@ class _Generator:
         outputs = groups * self.r.choice([1, 1, 2, 3, 4, 5, 8])
         shape = outputs, math.prod(s.kernel for s in window), x.channels // groups
         return self.b.add(
-            Conv(self.numbers(shape, self.r.choice([0, 3, 7, 15])), window, groups, self.fill(x)), x
+            Conv(
+                self.numbers(shape, self.r.choice([0, 3, 7, 15])), window, groups, self.pad_value(x)
+            ),
+            x,
         )
 
     def pool(self, x):
-        return self.b.add(Pool(self.r.choice(["sum", "max"]), self.window(x), self.fill(x)), x)
+        return self.b.add(Pool(self.r.choice(["sum", "max"]), self.window(x), self.pad_value(x)), x)
 
     def reduce(self, x):
         return self.b.add(Reduce(self.r.choice(["sum", "max"]), self.r.randrange(len(x.shape))), x)

@@ -6,9 +6,9 @@ import numpy as np
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.movement import Take, reshape
-from hwexport.ir.pointwise import Constant, Rescale
-from hwexport.ir.scan import Scan
+from hwexport.ir.ops.movement import Take, reshape
+from hwexport.ir.ops.pointwise import Constant, Rescale
+from hwexport.ir.ops.scan import Scan
 from tests.support.random_graphs import random_graph
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from hwexport.folder import read_hwx
+from hwexport.bundle.folder import read_hwx
 from hwexport.ir.interpreter import run
 from tests.support.builder import quantized, sqnr
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import hwexport
 from hwexport import engines
-from hwexport.folder import Export, read_hwx
+from hwexport.bundle.folder import Export, read_hwx
 from hwexport.ir import hwx
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model, Port

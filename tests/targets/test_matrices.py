@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import hwexport
-from hwexport.folder import read_hwx
+from hwexport.bundle.folder import read_hwx
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.movement import Reshape, Take, Transpose
-from hwexport.ir.sums import MatMul
-from hwexport.targets.spirv.fusion import partition
+from hwexport.ir.ops.movement import Reshape, Take, Transpose
+from hwexport.ir.ops.reductions import MatMul
+from hwexport.kernels.fusion import partition
 from hwexport.targets.spirv.plan import Tuning
 from tests.support.builder import Net, quantized
 from tests.support.kernels import check_kernels, profile_named, schedules_of

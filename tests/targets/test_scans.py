@@ -10,13 +10,13 @@ import onnx
 import pytest
 
 import hwexport
+from hwexport.bundle.folder import read_hwx
 from hwexport.errors import TargetError
-from hwexport.folder import read_hwx
 from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
-from hwexport.targets.hdl.planner import plan
+from hwexport.targets.hdl.explore.planner import plan
 from hwexport.targets.hdl.request import Request
-from hwexport.targets.spirv import export as kernels
+from hwexport.targets.spirv import compiler as kernels
 from hwexport.targets.spirv.plan import Tuning
 from tests.support.builder import quantized
 from tests.support.host import Host

@@ -10,7 +10,7 @@ import numpy as np
 from hwexport.frontend.call import MICROSOFT, Call, lowers
 from hwexport.frontend.tensor import Tensor
 from hwexport.ir.graph import Array
-from hwexport.ir.real import Rounding
+from hwexport.ir.ops.floating import Rounding
 
 
 def erf(x: Array) -> Array:

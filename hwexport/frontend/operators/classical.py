@@ -8,7 +8,7 @@ from hwexport.frontend.operators.gathers import gather_along
 from hwexport.frontend.operators.matrices import product
 from hwexport.frontend.operators.normalization import divide_by_norm
 from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
-from hwexport.ir.real import ArgMax, Softmax
+from hwexport.ir.ops.floating import ArgMax, Softmax
 
 ML = ("ai.onnx.ml",)
 

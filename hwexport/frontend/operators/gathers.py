@@ -6,8 +6,8 @@ import numpy as np
 
 from hwexport.frontend.call import Call, lowers
 from hwexport.frontend.tensor import Tensor, floats
-from hwexport.ir.pointwise import Lookup
-from hwexport.ir.sums import MatMul
+from hwexport.ir.ops.pointwise import Lookup
+from hwexport.ir.ops.reductions import MatMul
 
 
 def _position(indices: Tensor, length: int) -> Tensor:

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from hwexport.frontend import nodes
-from hwexport.frontend.call import Call, Scope, lowers
+from hwexport.frontend.call import Call, NameScope, lowers
 from hwexport.frontend.evaluator import Evaluator
 from hwexport.frontend.folding import initializers
 from hwexport.frontend.onnxruntime import CannotRun
@@ -21,7 +21,7 @@ from hwexport.frontend.operators.gathers import gather_along
 from hwexport.frontend.scans import scan, turned
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.graph import Array
-from hwexport.ir.scan import MAX_STEPS
+from hwexport.ir.ops.scan import MAX_STEPS
 
 _VARYING = (
     "its number of steps depends on the input, and must be static. Export the model with a fixed "
@@ -38,10 +38,10 @@ class _Body:
         self.fixed = {k: x for k, x in call.around.scope.items() if k not in self.inputs}
         self.fixed |= initializers(graph, call.builder)
         self.nodes = nodes.needed_nodes(graph.node, self.outputs, {*self.fixed, *self.inputs})
-        self.states: Scope = {}
+        self.states: NameScope = {}
         self.following: dict[str, str] = {}
         """For each carried input, the output that takes its place."""
-        self.sequences: Scope = {}
+        self.sequences: NameScope = {}
 
     def carry(self, names: Sequence[str], outputs: Sequence[str], starts: Sequence[Tensor]) -> None:
         """Exporters carry weights too, and hand them back unchanged."""
@@ -74,7 +74,7 @@ class _Body:
         self._inline(steady, names, self.fixed, self.call.builder)
         self._drop(steady)
 
-    def count(self, number: str, condition: str | None, limit: int) -> tuple[int, Scope]:
+    def count(self, number: str, condition: str | None, limit: int) -> tuple[int, NameScope]:
         """Run the counters. Gives the number of steps, and the counters' final values."""
         constants = {k: x for k, x in self.fixed.items() if x.is_constant}
         counters = [name for name, x in self.states.items() if x.is_constant]
@@ -129,7 +129,7 @@ class _Body:
                     done.append(node)
         self._drop(done)
 
-    def run(self, emitted: Sequence[str], steps: int) -> tuple[Scope, list[Tensor]]:
+    def run(self, emitted: Sequence[str], steps: int) -> tuple[NameScope, list[Tensor]]:
         """The final value of each state, and the stack of each `emitted` tensor."""
         wanted = [*(self.following[name] for name in self.states), *emitted]
         read = dict.fromkeys([*wanted, *(name for n in self.nodes for name in nodes.reads(n))])

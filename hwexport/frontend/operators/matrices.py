@@ -7,9 +7,9 @@ import numpy as np
 from hwexport.frontend.call import Call, lowers
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
 from hwexport.ir.graph import Array, broadcast
-from hwexport.ir.real import ExactConv
-from hwexport.ir.sums import Conv, MatMul
-from hwexport.ir.window import Window
+from hwexport.ir.ops.floating import ExactConv
+from hwexport.ir.ops.reductions import Conv, MatMul
+from hwexport.ir.ops.window import Window
 
 
 def weighted_sum(

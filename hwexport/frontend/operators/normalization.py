@@ -7,8 +7,8 @@ import numpy as np
 from hwexport.frontend.call import Call, lowers
 from hwexport.frontend.operators.activations import mapped
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
-from hwexport.ir.movement import Reshape
-from hwexport.ir.real import Normalize, Softmax
+from hwexport.ir.ops.floating import Normalize, Softmax
+from hwexport.ir.ops.movement import Reshape
 
 
 def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:

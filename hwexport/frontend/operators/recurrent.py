@@ -51,7 +51,7 @@ def _activations(call: Call, directions: int) -> list[Activation]:
 
 
 @dataclass(frozen=True)
-class _Cell:
+class _RecurrentCell:
     """One direction. Gates are in ONNX's order, and each has a product of its own."""
 
     recurrence: Tensor
@@ -154,7 +154,7 @@ def recurrent(call: Call) -> list[Tensor]:
     for d, backwards in enumerate(ways):
         own, recurring = biases[d].reshape(2, gates, units)
         functions = activations[d * len(activations) // count :]
-        cell = _Cell(replace(r, data=r.array[d]), recurring, functions, limit)
+        cell = _RecurrentCell(replace(r, data=r.array[d]), recurring, functions, limit)
         source, matrices = turned(x, backwards), w.array[d].reshape(gates, units, 1, features)
         sums = [weighted_sum(source, w, matrix) + bias for matrix, bias in zip(matrices, own)]
         states = [state.take(0, [d]).reshape((batch, units)) for state in initial]
@@ -168,7 +168,9 @@ def recurrent(call: Call) -> list[Tensor]:
     return [y, *finals]
 
 
-def _update(call: Call, cell: _Cell, direction: int, count: int) -> Callable[..., list[Tensor]]:
+def _update(
+    call: Call, cell: _RecurrentCell, direction: int, count: int
+) -> Callable[..., list[Tensor]]:
     """From the states and the inputs' sums of one step to the next states."""
     if call.type == "RNN":
         return cell.rnn

@@ -9,7 +9,7 @@ from hwexport.frontend.operators.activations import mapped
 from hwexport.frontend.operators.matrices import product
 from hwexport.frontend.tensor import Tensor, Unsupported, concat
 from hwexport.ir.graph import checked_shape
-from hwexport.ir.real import ArgMax
+from hwexport.ir.ops.floating import ArgMax
 
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:

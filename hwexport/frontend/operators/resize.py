@@ -21,7 +21,7 @@ _NEAREST: dict[str, Callable[[Array], Array]] = {
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _ResizedAxis:
     index: int
     length: int
     size: int
@@ -51,7 +51,7 @@ class _Axis:
         return np.where(np.abs(found - halves) <= 1.2e-7 * (np.abs(halves) + 1), halves, found)
 
 
-def _axes(call: Call, x: Tensor, cropping: bool) -> list[_Axis]:
+def _axes(call: Call, x: Tensor, cropping: bool) -> list[_ResizedAxis]:
     indices = [x.axis(axis) for axis in call.attribute("axes", range(x.rank))]
     lengths = np.array([x.shape[index] for index in indices])
     policy = call.choice(
@@ -71,7 +71,7 @@ def _axes(call: Call, x: Tensor, cropping: bool) -> list[_Axis]:
     whole = [0] * len(indices) + [1] * len(indices)
     starts, ends = floats(call.constant(1, "roi", whole) if cropping else whole).reshape(2, -1)
     rows = zip(indices, lengths.tolist(), map(int, sizes), scales, starts, ends, strict=True)
-    return [_Axis(*row) for row in rows]
+    return [_ResizedAxis(*row) for row in rows]
 
 
 def _kernel(distance: Array, cubic: float | None) -> Array:
@@ -82,7 +82,7 @@ def _kernel(distance: Array, cubic: float | None) -> Array:
     return np.where(d <= 1, near, np.where(d < 2, far, 0))
 
 
-def _along(vector: Array, axis: _Axis, x: Tensor) -> Array:
+def _along(vector: Array, axis: _ResizedAxis, x: Tensor) -> Array:
     return vector.reshape(-1, *(1,) * (x.rank - axis.index - 1))
 
 

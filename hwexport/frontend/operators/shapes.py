@@ -111,9 +111,9 @@ def slice_(call: Call) -> Tensor:
     return x
 
 
-def _pad_constant(x: Tensor, axis: int, before: int, after: int, fill: Tensor) -> Tensor:
+def _pad_constant(x: Tensor, axis: int, before: int, after: int, pad_value: Tensor) -> Tensor:
     def border(length: int) -> Tensor:
-        return fill.reshape(()).expand((*x.shape[:axis], length, *x.shape[axis + 1 :]))
+        return pad_value.reshape(()).expand((*x.shape[:axis], length, *x.shape[axis + 1 :]))
 
     parts = [border(before)] * (before > 0) + [x] + [border(after)] * (after > 0)
     return concat(parts, axis).typed(x.dtype)
@@ -123,13 +123,13 @@ def _pad_constant(x: Tensor, axis: int, before: int, after: int, fill: Tensor) -
 def pad(call: Call) -> Tensor:
     x, pads = call[0], call.setting("pads", 1, 11)
     mode = call.choice("mode", "constant", ("constant", "reflect", "edge", "wrap"))
-    fill = call.optional(2) or x.like(call.attribute("value", 0.0))
+    pad_value = call.optional(2) or x.like(call.attribute("value", 0.0))
     axes = [x.axis(axis) for axis in call.constant(3, "axes", range(x.rank))]
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
         before, after = max(before, 0), max(after, 0)
         if mode == "constant":
-            x = _pad_constant(_take(x, axis, kept), axis, before, after, fill)
+            x = _pad_constant(_take(x, axis, kept), axis, before, after, pad_value)
         else:
             x = x.take(axis, np.pad(kept, (before, after), mode))
     return x

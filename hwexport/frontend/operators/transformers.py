@@ -9,7 +9,7 @@ from hwexport.frontend.operators.activations import gelu_of, mapped
 from hwexport.frontend.operators.gathers import gather_along
 from hwexport.frontend.operators.matrices import general_product, product
 from hwexport.frontend.tensor import Tensor, Unsupported
-from hwexport.ir.real import Normalize, Softmax
+from hwexport.ir.ops.floating import Normalize, Softmax
 
 
 def _plus(x: Tensor, *others: Tensor | None) -> Tensor:
@@ -80,12 +80,12 @@ def _hidden(call: Call, mask: Tensor | None, scores: Tensor) -> Tensor:
 
 
 def _attend(call: Call, parts: list[Tensor], mask: Tensor | None, bias: Tensor | None) -> Tensor:
-    heads, fill = call.attribute("num_heads"), call.attribute("mask_filter_value", -10000.0)
+    heads, pad_value = call.attribute("num_heads"), call.attribute("mask_filter_value", -10000.0)
     if any(x.rank != 3 for x in parts):
         raise Unsupported("its queries, keys and values must each be [batch, token, channel]")
     q, k, v = (x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).move_axis(2, 1) for x in parts)
     scores = product(q, k.move_axis(2, 3)) * (call.attribute("scale", 0.0) or q.shape[3] ** -0.5)
-    scores = _plus(scores, bias) + _hidden(call, mask, scores).typed(scores.dtype) * fill
+    scores = _plus(scores, bias) + _hidden(call, mask, scores).typed(scores.dtype) * pad_value
     queries, keys = scores.shape[2:]
     if call.attribute("unidirectional", 0) and queries > 1:  # a lone query is the latest token
         if queries < keys:

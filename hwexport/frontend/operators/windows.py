@@ -13,8 +13,8 @@ from hwexport.frontend.operators.matrices import weighted_sum
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Shape
-from hwexport.ir.sums import Pool
-from hwexport.ir.window import Slide, Window
+from hwexport.ir.ops.reductions import Pool
+from hwexport.ir.ops.window import Window, WindowAxis
 
 _AUTO_PADS = "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"
 
@@ -30,10 +30,10 @@ def _written_window(call: Call, x: Tensor, kernel: Sequence[int]) -> Window:
     columns = kernel, strides, dilations, pads[:rank], pads[rank:]
     if any(len(column) != rank for column in columns):
         raise Unsupported(f"its attributes do not describe a window of {rank} axes")
-    return tuple(Slide(*row) for row in zip(*columns))
+    return tuple(WindowAxis(*row) for row in zip(*columns))
 
 
-def _split_padding(slide: Slide, total: int, extra_after: bool) -> Slide:
+def _split_padding(slide: WindowAxis, total: int, extra_after: bool) -> WindowAxis:
     before = total // 2 if extra_after else total - total // 2
     return replace(slide, before=before, after=total - before)
 
@@ -110,7 +110,7 @@ def transposed_convolution(
     weights = np.flip(split, tuple(tap_axes)).transpose(0, *phase_axes, 2, *tap_axes, 1)
     skips = [min(crop[0] // s, t - 1) for crop, s, t in zip(crops, strides, taps)]
     window = tuple(
-        Slide(t, before=t - 1 - skip, after=max(crop[-1] // s - n + 1, 0))
+        WindowAxis(t, before=t - 1 - skip, after=max(crop[-1] // s - n + 1, 0))
         for t, s, n, crop, skip in zip(taps, strides, x.shape[1:], crops, skips)
     )
     y = weighted_sum(x, source, weights.reshape(-1, math.prod(taps), inputs), window, groups)
@@ -160,7 +160,7 @@ def _pooled(x: Tensor, op: Pool) -> Tensor:
     """The result has its channels last. A third axis is pooled after the other two."""
     y = x.move_axis(1, -1).apply(replace(op, window=op.window[-2:]))
     if len(op.window) == 3:
-        deep = y.merged(2, 4).apply(replace(op, window=(op.window[0], Slide())))
+        deep = y.merged(2, 4).apply(replace(op, window=(op.window[0], WindowAxis())))
         return deep.reshape((*deep.shape[:2], *y.shape[2:]))
     return y
 

@@ -18,7 +18,7 @@ from typing import Literal, NamedTuple
 Id = int
 """Names the result of an instruction. It is never zero."""
 
-Buffer = Literal["arena", "weights"]
+BufferName = Literal["arena", "weights"]
 Space = Literal["binding", "address", "shared"]
 """A buffer that the host binds, a buffer at a device address, or a workgroup's own memory."""
 

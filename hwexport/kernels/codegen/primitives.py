@@ -12,18 +12,18 @@ import numpy as np
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Node, Value
-from hwexport.ir.movement import Concat, Reshape, Take, Transpose
-from hwexport.ir.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
+from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
+from hwexport.ir.ops.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
+from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
+from hwexport.ir.ops.scan import Scan
 from hwexport.ir.rules import Rules
-from hwexport.ir.scan import Scan
-from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
-from hwexport.targets.spirv.index import Index, Position, repeat
-from hwexport.targets.spirv.integers import Accumulator, Int, fits_word, select
-from hwexport.targets.spirv.steps import is_view
-from hwexport.targets.spirv.storage import Packing
+from hwexport.kernels.codegen.index import Index, Position, repeat
+from hwexport.kernels.codegen.integers import Int, RunningTotal, fits_word, select
+from hwexport.kernels.groups import is_view
+from hwexport.kernels.storage import Packing
 
 if TYPE_CHECKING:
-    from hwexport.targets.spirv.elements import Elements
+    from hwexport.kernels.codegen.elements import Elements
 
 ELEMENT_RULES = Rules[Callable[["Elements", Node, Position], Int]]("Kernel generation")
 
@@ -170,7 +170,7 @@ def _reduce(code: Elements, node: Node, at: Position) -> Int:
     assert isinstance(op, Reduce)
     (x,) = node.inputs
     line = _Line(code, y, at, op.axis)
-    total = Accumulator(code.builder, op.kind, y.bounds.min, y.bounds.max)
+    total = RunningTotal(code.builder, op.kind, y.bounds.min, y.bounds.max)
     lanes = Packing.of(x).lanes if line.is_row else 1
     together = lanes if x.shape[op.axis] % lanes == 0 else 1
     with repeat(code.builder, x.shape[op.axis] // together) as i:

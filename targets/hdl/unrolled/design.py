@@ -8,19 +8,19 @@ import numpy as np
 from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Graph
-from hwexport.ir.pointwise import Lookup, Table
-from hwexport.ir.scan import MAX_STEPS, Scan
-from hwexport.ir.sums import Conv, MatMul, Pool
+from hwexport.ir.ops.pointwise import Lookup, Table
+from hwexport.ir.ops.reductions import Conv, MatMul, Pool
+from hwexport.ir.ops.scan import MAX_STEPS, Scan
 from hwexport.ir.unrolling import without_scans
 from hwexport.progress import working
-from hwexport.targets.hdl.cost import Cost
+from hwexport.targets.hdl.adders.circuit import Bits, Circuit
+from hwexport.targets.hdl.adders.matrices import USUAL_HASTE
+from hwexport.targets.hdl.adders.pipeline import Pipeline, Timing, costs_by_layer
+from hwexport.targets.hdl.adders.sums import bits_of
+from hwexport.targets.hdl.dataflow.stage import StreamType
+from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.request import Request
-from hwexport.targets.hdl.stage import Link
-from hwexport.targets.hdl.unrolled.circuit import Bits, Circuit
 from hwexport.targets.hdl.unrolled.lowering import Unroller
-from hwexport.targets.hdl.unrolled.matrices import USUAL_HASTE
-from hwexport.targets.hdl.unrolled.pipeline import Pipeline, Timing, costs_by_layer
-from hwexport.targets.hdl.unrolled.sums import bits_of
 
 MAX_OPERATIONS = 1 << 15
 _GREAT_HASTE = 0.5
@@ -32,8 +32,8 @@ _TABLE_ENTRIES = 64
 
 @dataclass(frozen=True)
 class Unrolled:
-    inputs: list[Link]
-    outputs: list[Link]
+    inputs: list[StreamType]
+    outputs: list[StreamType]
     circuit: Circuit
     results: Bits
     """Those of all outputs, one after another."""
@@ -108,7 +108,7 @@ def _unroll(graph: Graph, request: Request, haste: float) -> Unrolled:
         least = timing.limit_for(stages)
         limit = max(least, limit if request.clock else min(limit, _IMBALANCE * least))
     inputs, outputs = (
-        [Link(1, x.size, x.size, x.bounds.overall) for x in side]
+        [StreamType(1, x.size, x.size, x.bounds.overall) for x in side]
         for side in (graph.inputs, graph.outputs)
     )
     return Unrolled(inputs, outputs, unroller.circuit, results, timing.cut(stages, limit), latency)

@@ -9,21 +9,21 @@ import numpy as np
 from hwexport.ir.bounds import width
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Node, Value
-from hwexport.ir.movement import Reshape
-from hwexport.ir.pointwise import Constant, Lookup, Rescale, Table
-from hwexport.ir.sums import Conv, MatMul, Pool, Reduce
+from hwexport.ir.ops.movement import Reshape
+from hwexport.ir.ops.pointwise import Constant, Lookup, Rescale, Table
+from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
+from hwexport.ir.ops.window import Geometry
 from hwexport.ir.traits import Trait
-from hwexport.ir.window import Geometry
-from hwexport.targets.hdl import arithmetic as do
-from hwexport.targets.hdl.datapath import Num
-from hwexport.targets.hdl.families import Fabric
-from hwexport.targets.hdl.products import multiply
-from hwexport.targets.hdl.roms import Rom
-from hwexport.targets.hdl.stages.pointwise import look_up, simple
-from hwexport.targets.hdl.stages.rescale import rescale, suits_thresholds
-from hwexport.targets.hdl.unrolled.matrices import Matrix
-from hwexport.targets.hdl.unrolled.recorder import Recorder
-from hwexport.targets.hdl.unrolled.sums import Sum, bits_of, given, narrowed, patterns
+from hwexport.targets.hdl.adders.matrices import ConstantMatrix
+from hwexport.targets.hdl.adders.recorder import Recorder
+from hwexport.targets.hdl.adders.sums import Sum, bits_of, given, narrowed, patterns
+from hwexport.targets.hdl.dataflow.stages.pointwise import look_up, simple
+from hwexport.targets.hdl.dataflow.stages.rescale import rescale, suits_thresholds
+from hwexport.targets.hdl.devices.families import Fabric
+from hwexport.targets.hdl.rtl import arithmetic as do
+from hwexport.targets.hdl.rtl.datapath import Num
+from hwexport.targets.hdl.rtl.products import multiply
+from hwexport.targets.hdl.rtl.roms import Rom
 
 Element = Num | Sum
 
@@ -140,7 +140,7 @@ class Unroller:
         """As [pixel, tap, channel]."""
         g, choices = (
             Geometry.of(op.window, x.shape),
-            _objects([*x.flat, self.dp.constant(int(op.fill))], -1),
+            _objects([*x.flat, self.dp.constant(int(op.pad_value))], -1),
         )
         views = g.views(np.arange(x.size).reshape(x.shape), x.size)
         return np.asarray(choices[np.stack(list(views), -2).reshape(g.pixels, g.taps, -1)])
@@ -155,7 +155,7 @@ class Unroller:
         sums = []
         for own, pixels in zip(weights, patches.reshape(op.groups, -1, taps * inputs).tolist()):
             ranges = [(min(x.lo for x in xs), max(x.hi for x in xs)) for xs in zip(*pixels)]
-            matrix = Matrix(own.T, ranges, self.circuit.fabric, self.haste)
+            matrix = ConstantMatrix(own.T, ranges, self.circuit.fabric, self.haste)
             sums += [total for pixel in pixels for total in matrix.times(self.circuit, pixel)]
         return _objects(sums, (op.groups, -1, weights.shape[1])).transpose(1, 0, 2)
 
@@ -221,7 +221,9 @@ class Unroller:
             total = x if isinstance(x, Sum) else Sum.of(x)
             return total.scaled(abs(factor).bit_length() - 1, 1 if factor > 0 else -1)
         x = self._number(x)
-        matrix = Matrix(np.array([[factor]]), [(x.lo, x.hi)], self.circuit.fabric, self.haste)
+        matrix = ConstantMatrix(
+            np.array([[factor]]), [(x.lo, x.hi)], self.circuit.fabric, self.haste
+        )
         return matrix.times(self.circuit, [x])[0]
 
     def _rounded(self, total: Sum, op: Rescale) -> Element:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from hwexport.errors import InputError, TargetError
 from hwexport.ir.cost import macs
 from hwexport.ir.graph import Graph
-from hwexport.targets.hdl.budget import Budget
-from hwexport.targets.hdl.designer import Design
-from hwexport.targets.hdl.obstacles import RESOURCE_NAMES
-from hwexport.targets.hdl.planner import plan, practical_interval
+from hwexport.targets.hdl.explore.budget import Budget
+from hwexport.targets.hdl.explore.designer import Design
+from hwexport.targets.hdl.explore.obstacles import RESOURCE_NAMES
+from hwexport.targets.hdl.explore.planner import plan, practical_interval
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import MAX_OPERATIONS, Unrolled, operations, unroll
 

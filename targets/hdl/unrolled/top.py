@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from amaranth import hdl
 
 from hwexport.ir.names import distinct_identifiers
-from hwexport.targets.hdl.datapath import Datapath
-from hwexport.targets.hdl.logic import Logic, Naming, Wire, split
-from hwexport.targets.hdl.ports import StreamPort
-from hwexport.targets.hdl.top import Shell, last_words
-from hwexport.targets.hdl.unrolled.building import CircuitBuilder
+from hwexport.sim.ports import StreamPort
+from hwexport.targets.hdl.adders.building import CircuitBuilder
+from hwexport.targets.hdl.dataflow.top import Shell, last_words
+from hwexport.targets.hdl.rtl.datapath import Datapath
+from hwexport.targets.hdl.rtl.logic import Logic, Naming, Wire, split
 from hwexport.targets.hdl.unrolled.design import Unrolled
 
 

@@ -6,14 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from hwexport.targets.hdl.digits import digit_counts, digits
-from hwexport.targets.hdl.families import ECP5, XC7, Fabric
-from hwexport.targets.hdl.unrolled.circuit import Circuit
-from hwexport.targets.hdl.unrolled.heap import add_up
-from hwexport.targets.hdl.unrolled.matrices import Matrix, shared_sums
-from hwexport.targets.hdl.unrolled.pipeline import Timing, costs_by_layer
-from hwexport.targets.hdl.unrolled.sharing import Method, adder_graph
-from hwexport.targets.hdl.unrolled.sums import bits_of
+from hwexport.targets.hdl.adders.circuit import Circuit
+from hwexport.targets.hdl.adders.compressor_tree import add_up
+from hwexport.targets.hdl.adders.matrices import ConstantMatrix, shared_sums
+from hwexport.targets.hdl.adders.pipeline import Timing, costs_by_layer
+from hwexport.targets.hdl.adders.sharing import Method, adder_graph
+from hwexport.targets.hdl.adders.sums import bits_of
+from hwexport.targets.hdl.devices.families import ECP5, XC7, Fabric
+from hwexport.targets.hdl.rtl.csd import digit_counts, digits
 from tests.support.circuits import Evaluated, inputs_of
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -30,7 +30,9 @@ def layers(draw):
         (draw(st.integers(1, 9)), draw(st.integers(1, 6))),
         draw(st.sampled_from([1, 7, 128, 2**15])),
     )
-    weights = draw(arrays(np.int64, shape, elements=st.integers(-peak, peak), fill=st.nothing()))
+    weights = draw(
+        arrays(np.int64, shape, elements=st.integers(-peak, peak), pad_value=st.nothing())
+    )
     reach = draw(st.sampled_from([1, 3, 200, 2**16]))
     ends = st.lists(st.integers(-reach, reach), min_size=2, max_size=2, unique=True)
     return weights, [tuple(sorted(draw(ends))) for _ in weights]
@@ -88,7 +90,7 @@ def test_every_node_is_wide_enough_at_the_extremes(layer, method, fabric):
 @quick
 def test_the_chosen_circuit_gives_the_product(layer, fabric):
     (weights, ranges), circuit = layer, Circuit(fabric)
-    sums = Matrix(weights, ranges, fabric, 0.04).times(circuit, inputs_of(circuit, ranges))
+    sums = ConstantMatrix(weights, ranges, fabric, 0.04).times(circuit, inputs_of(circuit, ranges))
     ys = [total.number(circuit) for total in sums]
     inside = np.random.default_rng(0).integers(
         *np.array(ranges).T, (50, len(ranges)), endpoint=True
@@ -116,7 +118,9 @@ def test_any_heap_adds_up(columns, fabric):
 
 def solved(weights, ranges):
     circuit = Circuit(Fabric(XC7, 100))
-    sums = Matrix(weights, ranges, circuit.fabric, 0.04).times(circuit, inputs_of(circuit, ranges))
+    sums = ConstantMatrix(weights, ranges, circuit.fabric, 0.04).times(
+        circuit, inputs_of(circuit, ranges)
+    )
     return circuit, [bit for total in sums for bit in bits_of(total.number(circuit))]
 
 
@@ -130,7 +134,9 @@ def test_a_matrix_of_several_blocks_gives_the_product():
     generator = np.random.default_rng(0)
     weights = generator.integers(-3, 4, (70, 66)) * (generator.random((70, 66)) < 0.1)
     circuit, ranges = Circuit(Fabric(XC7, 100)), [(-8, 7)] * 69 + [(5, 5)]
-    sums = Matrix(weights, ranges, circuit.fabric, 0).times(circuit, inputs_of(circuit, ranges))
+    sums = ConstantMatrix(weights, ranges, circuit.fabric, 0).times(
+        circuit, inputs_of(circuit, ranges)
+    )
     ys, samples = (
         [x.number(circuit) for x in sums],
         generator.integers(*np.array(ranges).T, (40, 70), endpoint=True),

@@ -10,7 +10,7 @@ import pytest
 
 import hwexport
 from hwexport import engines
-from hwexport.folder import Export
+from hwexport.bundle.folder import Export
 from hwexport.stored import core_of
 from hwexport.tools import locate
 from tests.support.builder import Net

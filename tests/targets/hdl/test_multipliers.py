@@ -7,10 +7,10 @@ import pytest
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.pointwise import Rescale
-from hwexport.targets.hdl.families import FAMILIES
-from hwexport.targets.hdl.products import SharedDsp
-from hwexport.targets.hdl.stages.rescale import thresholds
+from hwexport.ir.ops.pointwise import Rescale
+from hwexport.targets.hdl.dataflow.stages.rescale import thresholds
+from hwexport.targets.hdl.devices.families import FAMILIES
+from hwexport.targets.hdl.rtl.products import SharedDsp
 from tests.support.layers import VAST, layers
 from tests.support.targets import check_verilog, save_graph
 

@@ -5,11 +5,11 @@ import re
 import pytest
 
 from hwexport import InputError, TargetError, fpga
-from hwexport.config import gather
+from hwexport.config.gathering import gather
+from hwexport.config.options import VERILOG_OPTIONS
 from hwexport.ir.cost import macs
-from hwexport.options import VERILOG_OPTIONS
-from hwexport.targets.hdl.parts import find_part
-from hwexport.targets.hdl.planner import plan
+from hwexport.targets.hdl.devices.parts import find_part
+from hwexport.targets.hdl.explore.planner import plan
 from tests.support.layers import layers
 
 CNN = layers((16, 16, 3), (12, 3, 1), (0, 3, 2), (20, 1, 1), (24, 3, 1))

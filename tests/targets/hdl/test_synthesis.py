@@ -3,7 +3,7 @@ import pytest
 import hwexport
 from benchmarks import calibration
 from hwexport import InputError
-from hwexport.targets.hdl.families import FAMILIES
+from hwexport.targets.hdl.devices.families import FAMILIES
 from tests.support.commands import command, report
 from tests.support.layers import layers
 from tests.support.targets import save_graph

@@ -6,14 +6,14 @@ import pytest
 
 import hwexport
 from hwexport import engines
-from hwexport.folder import Export, read_hwx
+from hwexport.bundle.folder import Export, read_hwx
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.interpreter import run
-from hwexport.ir.pointwise import Binary, Rescale
+from hwexport.ir.ops.pointwise import Binary, Rescale
+from hwexport.ir.ops.reductions import Conv
+from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.stimuli import stimuli
-from hwexport.ir.sums import Conv
-from hwexport.ir.window import Slide
 from hwexport.targets.hdl.unrolled.design import operations
 from hwexport.tools import locate
 from tests.support.commands import command, report
@@ -161,7 +161,7 @@ def test_a_model_too_large_to_unroll_names_an_interval(tmp_path):
 
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_convolution_at_a_pixel_a_cycle_is_an_adder_graph(groups, tmp_path):
-    b, x, same = Builder(integer=True), source(5, 6, 2), Slide(3, 1, 1, 1, 1)
+    b, x, same = Builder(integer=True), source(5, 6, 2), WindowAxis(3, 1, 1, 1, 1)
     weights = np.random.default_rng(0).integers(-128, 128, (4, 9, 2 // groups))
     path = save_graph(b.finish([x], [b.add(Conv(weights, (same, same), groups, 3), x)]), tmp_path)
     design = simulated(path, stimuli(read_hwx(path), 4), ii=30)

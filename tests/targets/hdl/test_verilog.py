@@ -8,12 +8,12 @@ import pytest
 
 import hwexport
 from hwexport import engines
-from hwexport.folder import Export
+from hwexport.bundle.folder import Export
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.pointwise import Rescale
-from hwexport.ir.sums import Reduce
-from hwexport.targets.hdl.ports import StreamPort
+from hwexport.ir.ops.pointwise import Rescale
+from hwexport.ir.ops.reductions import Reduce
+from hwexport.sim.ports import StreamPort
 from hwexport.tools import locate
 from tests.support.builder import Net
 from tests.support.cases import CASES

@@ -8,9 +8,10 @@ import pytest
 import hwexport
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.sums import Reduce
-from hwexport.targets.spirv import devices, pipelines, tuning
-from hwexport.targets.spirv.profiles import Matrix, Traits
+from hwexport.ir.ops.reductions import Reduce
+from hwexport.kernels.profiles import DeviceTraits, MatrixShape
+from hwexport.targets.spirv import tuning
+from hwexport.targets.spirv.vulkan import devices, pipelines
 from tests.support.commands import command, report, small_cnn
 from tests.support.kernels import layer_graph
 from tests.support.targets import save_graph
@@ -35,11 +36,11 @@ def pretend(monkeypatch):
     ],
 )
 def test_auto_follows_the_best_device(pretend, kind, vendor, profile, matrix):
-    traits = Traits(True, Matrix(16, 16, 32, 32))
+    traits = DeviceTraits(True, MatrixShape(16, 16, 32, 32))
     pretend({}, {"kind": kind, "vendor": vendor, "traits": traits})
     chosen = devices.choose_profile("auto", None)
     assert (chosen.name, chosen.traits.matrix is not None) == (profile, matrix)
-    assert devices.choose_profile("gpu", None).traits == Traits(dot=True)  # the same anywhere
+    assert devices.choose_profile("gpu", None).traits == DeviceTraits(dot=True)  # the same anywhere
 
 
 def test_an_old_software_driver_gets_portable_kernels_and_no_long_loops(pretend, tmp_path):

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import hwexport
-from hwexport.folder import read_hwx
+from hwexport.bundle.folder import read_hwx
 from hwexport.ir import hwx
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Graph, Value
 from hwexport.ir.model import Model, Port
 from hwexport.ir.stimuli import stimuli
-from hwexport.targets.spirv.profiles import PROFILES
+from hwexport.kernels.profiles import PROFILES
 from hwexport.tools.locate import tool_folder
 from tests.support.commands import small_cnn
 from tests.support.host import Host, build

@@ -3,17 +3,17 @@ import random
 import numpy as np
 import pytest
 
-from hwexport.folder import read_hwx
+from hwexport.bundle.folder import read_hwx
 from hwexport.ir.batching import batched
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.pointwise import Table
-from hwexport.ir.sums import Conv
-from hwexport.targets.spirv.fusion import partition
+from hwexport.ir.ops.pointwise import Table
+from hwexport.ir.ops.reductions import Conv
+from hwexport.kernels.fusion import partition
+from hwexport.kernels.problem import FLOATS, ProblemShape
+from hwexport.kernels.profiles import PROFILES
+from hwexport.kernels.schedules import Schedule
 from hwexport.targets.spirv.plan import Tuning
-from hwexport.targets.spirv.profiles import PROFILES
-from hwexport.targets.spirv.schedules import Schedule
-from hwexport.targets.spirv.work import FLOATS, Work
 from tests.support import kernels
 from tests.support.builder import Net, quantized
 from tests.support.kernels import check_kernels, layer_graph, profile_named, schedules_of
@@ -59,7 +59,7 @@ def test_a_float_sum_is_split_just_when_it_would_leave_its_field(product, excess
     b, x = Builder(integer=True), Value((9, 8), Bounds.of(0, top).per_channel((9, 8)))
     y = b.add(Conv(np.stack([row, -row, row, row, -row, -row])[:, None]), x)
     graph, cpu = b.finish([x], [y]), PROFILES["cpu"]
-    assert dict(Work.of(graph.nodes[0], y).rounds)[product] == rounds
+    assert dict(ProblemShape.of(graph.nodes[0], y).rounds)[product] == rounds
     schedule = next(s for s in schedules_of(graph, cpu)[0] if s.product == product)
     inputs = np.random.default_rng(0).integers(0, top + 1, (2, 9, 8))
     inputs[0] = top

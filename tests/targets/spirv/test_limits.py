@@ -8,13 +8,13 @@ import pytest
 from hwexport.errors import InputError, TargetError
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.movement import Concat, Transpose
-from hwexport.ir.pointwise import Rescale
-from hwexport.ir.sums import Conv, Pool, Reduce
-from hwexport.targets.spirv import dispatches
-from hwexport.targets.spirv.export import compile_kernels
-from hwexport.targets.spirv.memory import Span, cover
-from hwexport.targets.spirv.profiles import PROFILES
+from hwexport.ir.ops.movement import Concat, Transpose
+from hwexport.ir.ops.pointwise import Rescale
+from hwexport.ir.ops.reductions import Conv, Pool, Reduce
+from hwexport.kernels import dispatches
+from hwexport.kernels.codegen.memory import Span, cover
+from hwexport.kernels.profiles import PROFILES
+from hwexport.targets.spirv.compiler import compile_kernels
 from tests.support.kernels import SAME, check_kernels, layer_graph
 
 LIMIT = 1 << 14

@@ -1,0 +1,1 @@
+"""Adds gradients to a float graph."""

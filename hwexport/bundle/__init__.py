@@ -1,0 +1,1 @@
+"""Export folders: the manifest, the README, and the results that commands record."""

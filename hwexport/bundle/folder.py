@@ -1,0 +1,165 @@
+"""Opens export folders, and writes them with no harm to the user's own files."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from hwexport.bundle.manifest import MANIFEST, Manifest, digest, read_manifest
+from hwexport.errors import InputError
+from hwexport.io import swap
+from hwexport.io.swap import beside, writing
+from hwexport.ir import hwx
+from hwexport.ir.bounds import IRError
+from hwexport.ir.model import Model
+from hwexport.progress import working
+
+MODEL = "model.hwx"
+README = "README.md"
+_NEW_README = "README.new.md"
+_NOT_MOVED = ".toml", ".bin", ".hwx", ".spv"
+"""A config stays in place, and a changed binary file is damage, not an edit."""
+REPORT = "report.html"
+"""It changes as results join it, so the manifest does not list it. We know ours by its start."""
+_REPORT_MARK = b'<meta name="generator" content="hwexport">'
+
+
+def read_hwx(path: Path) -> Model:
+    try:
+        with working("Reading the model"):
+            return hwx.load(path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except IRError as error:
+        raise InputError(f"{path} cannot be used: {error}.") from None
+
+
+@dataclass(frozen=True)
+class Export:
+    path: Path
+    manifest: Manifest
+    model: Model
+
+    @staticmethod
+    def open(path: Path) -> "Export":
+        manifest = read_manifest(path)
+        for name in manifest.files:
+            spare = name.endswith((".md", ".toml")) or name.startswith(("tb/", "syn/", "host/"))
+            if not spare and not (path / name).is_file():
+                raise InputError(f"{path / name} is missing. Export again.")
+        return Export(path, manifest, read_hwx(path / MODEL))
+
+    def read(self, name: str) -> bytes:
+        try:
+            return (self.path / name).read_bytes()
+        except OSError as error:
+            raise InputError(f"{self.path / name} cannot be read: {error.strerror}.") from None
+
+    def changed_files(self, suffix: str = "") -> list[str]:
+        named = (name for name in self.manifest.files if name.endswith(suffix))
+        present = (name for name in named if (self.path / name).is_file())
+        return [name for name in present if digest(self.read(name)) != self.manifest.files[name]]
+
+
+def has_report(folder: Path) -> bool:
+    try:
+        with (folder / REPORT).open("rb") as page:
+            return _REPORT_MARK in page.read(256)
+    except OSError:
+        return False
+
+
+def earlier_files(path: Path) -> list[str]:
+    """The files of the export that a new one would replace. Any other content is refused."""
+    with writing(path):
+        if not path.exists():
+            return []
+        with swap.held(path) if path.is_dir() else nullcontext():
+            return _earlier_files(path)
+
+
+def _earlier_files(path: Path) -> list[str]:
+    try:
+        if path.is_dir() and not any(path.iterdir()):
+            return []
+        return [MANIFEST, *read_manifest(path).files, *[REPORT] * has_report(path)]
+    except OSError as error:
+        raise InputError(f"{path} cannot be used: {error.strerror}. Choose another -o.") from None
+    except InputError:
+        raise InputError(
+            f"{path} exists and is not an export that this hwexport can replace. Choose another "
+            "-o, or remove it."
+        ) from None
+
+
+def _is_users_now(folder: Path, name: str, files: Mapping[str, bytes]) -> bool:
+    """A config is there to be used and edited. Only an untouched one gives way, to a new one."""
+    if not name.endswith(".toml") or not (folder / name).is_file():
+        return False
+    return (
+        name not in files
+        or digest((folder / name).read_bytes()) != read_manifest(folder).files[name]
+    )
+
+
+def _created(target: Path, files: Mapping[str, bytes]) -> bool:
+    """False if another run made the folder first."""
+    with beside(target) as scratch:
+        swap.write_files(scratch / "new", files)
+        try:
+            (scratch / "new").rename(target)
+        except OSError:
+            if not target.exists():
+                raise
+            return False
+    return True
+
+
+def _around_edits(path: Path, files: Mapping[str, bytes]) -> tuple[dict[str, bytes], list[str]]:
+    """The files to write so that no edit of the user's is lost, and a note on each edit.
+
+    An edited README stays where it is. Other text must match the new export, so the edit moves.
+    """
+    placed, notes = dict(files), []
+    listed = read_manifest(path).files if (path / MANIFEST).exists() else {}
+    for name in (name for name in listed if (path / name).is_file()):
+        data = (path / name).read_bytes()
+        if name.endswith(_NOT_MOVED) or digest(data) == listed[name] or data == files.get(name):
+            continue
+        if name == README:
+            placed[_NEW_README] = placed.pop(README)
+            notes.append(f"{path / name} has your edits, so the new one is {_NEW_README}")
+        else:
+            names = (f"{name}.edited{number or ''}" for number in itertools.count())
+            free = next(other for other in names if not os.path.lexists(path / other))
+            placed[free] = data
+            notes.append(f"{path / name} had your edits, which are now in {free}")
+    return placed, notes
+
+
+def write_folder(path: Path, files: Mapping[str, bytes]) -> list[str]:
+    """Gives a note on each file that the user had edited.
+
+    The manifest leaves first and comes last, so that no host can open a mixture.
+    """
+    target = path.resolve()
+    with writing(path):
+        if not target.exists() and _created(target, files):
+            return []
+        with swap.held(target):
+            old = [name for name in _earlier_files(path) if not _is_users_now(target, name, files)]
+            placed, notes = _around_edits(path, files)
+            if _NEW_README in placed:
+                old[old.index(README)] = _NEW_README
+            for name in placed.keys() - old:
+                if os.path.lexists(target / name):
+                    raise InputError(
+                        f"{path / name} is your own file, and the export needs its name. Move it."
+                    )
+            ordered = dict(sorted(placed.items(), key=lambda item: item[0] == MANIFEST))
+            swap.swap(
+                target, [name for name in dict.fromkeys(old) if (target / name).is_file()], ordered
+            )
+    return notes

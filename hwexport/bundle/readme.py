@@ -1,0 +1,52 @@
+"""The README of an export folder."""
+
+import re
+from collections.abc import Sequence
+
+from hwexport.bundle.manifest import Manifest
+from hwexport.wording import format_scale, format_shape
+
+_CODES = """\
+## Codes
+
+Ports carry integer codes: `real = scale * (code - zero_point)`. To make an input's codes, round
+`real / scale` to the nearest integer (a tie to the even one), add the zero point, and clamp to the
+range. If the zero point has a fraction, add that before rounding. A port marked `sticky` in
+`manifest.json` is rounded otherwise: with `y = real / scale + zero_point`, its code is
+`floor(y / 2) + ceil(y / 2)`.
+
+A port's elements come in row-major order, after its ONNX axes are put in the order `layout`.
+Where `manifest.json` gives a list of scales, they repeat in that order.
+"""
+
+
+def _code(text: str) -> str:
+    """A span of Markdown that shows any text as it is, on one line."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    fence = "`" * (max(map(len, re.findall("`+", shown)), default=0) + 1)
+    return f"{fence} {shown} {fence}" if "`" in shown else f"`{shown}`"
+
+
+def _prose(warning: str) -> str:
+    """A warning may quote a name."""
+    return re.sub(r"[\\`*\[\]<>&]", r"\\\g<0>", " ".join(warning.split()))
+
+
+def readme(manifest: Manifest, warnings: Sequence[str], usage: str) -> str:
+    """`usage` is the part that is the target's own."""
+    title = "SPIR-V kernels" if manifest.target == "spirv" else f"Verilog core `{manifest.top}`"
+    lines = [f"# {title}", "", "Made by hwexport. In this folder:", "", "```sh"]
+    lines += ["hwexport verify .", "hwexport run . --input samples.npz -o results.npz", "```", ""]
+    lines += [line for warning in warnings for line in (f"**Warning:** {_prose(warning)}", "")]
+    lines += [
+        "| Port | Name | Shape | `layout` | Scale | Zero point | Range | Packing |",
+        "|---" * 8 + "|",
+    ]
+    for side, ports in ("in", manifest.inputs), ("out", manifest.outputs):
+        for p in ports:
+            name = _code(p.name).replace("|", "\\|")
+            packing = ", ".join(f"`{k}` {v}" for k, v in p.packing.items())
+            scale = format_scale(p.scale) if isinstance(p.scale, list) else p.scale
+            cells = side, name, format_shape(p.shape), p.layout, scale, p.zero_point
+            lines.append(f"| {' | '.join(map(str, cells))} | {p.min}..{p.max} | {packing} |")
+    return "\n".join([*lines, "", _CODES, usage])

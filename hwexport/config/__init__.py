@@ -1,0 +1,1 @@
+"""Options: what they may hold, and how flags and config files are gathered."""

@@ -1,0 +1,1 @@
+"""Reads the user's samples and tables, and writes files safely."""

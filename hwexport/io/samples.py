@@ -1,0 +1,209 @@
+"""Reads the user's samples, in any of the accepted forms, and checks them against the ports."""
+
+import io
+import itertools
+import logging
+import math
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hwexport.errors import InputError
+from hwexport.io.sheets import read_rows
+from hwexport.ir.graph import Array
+from hwexport.ir.model import Model, Port
+from hwexport.ir.npy import DAMAGE, read_member
+
+_log = logging.getLogger("hwexport")
+_TEXT_SUFFIXES = ".csv", ".tsv", ".txt"
+
+
+@dataclass(frozen=True)
+class UserSamples:
+    arrays: dict[str, Array]
+    """By input name, as [sample, *shape]."""
+    in_batch_axis: bool
+    """They came in place of a batch axis of one, and results should go back that way."""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def like(self, results: Array) -> Array:
+        return results[:, 0] if self.in_batch_axis and results.shape[1:2] == (1,) else results
+
+
+def _read_table(path: Path, port: Port) -> Array:
+    rows = read_rows(path, port.name, math.prod(port.shape))
+    return np.array(rows, np.float64).reshape(-1, *port.shape[port.shape[:1] == (1,) :])
+
+
+def _read_test_sets(folder: Path, ports: Sequence[Port]) -> dict[str, Array]:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    def numbered(paths: Any) -> list[Path]:
+        return sorted(paths, key=lambda path: (len(path.name), path.name))
+
+    columns: dict[str, list[Array]] = {}
+    for case in numbered(folder.glob("test_data_set_*")) or [folder]:
+        paths = numbered(case.glob("input_*.pb"))
+        if not paths:
+            raise InputError(f"{case} holds no input_0.pb, nor test_data_set_* folders that do.")
+        for index, path in enumerate(paths):
+            try:
+                tensor = onnx.load_tensor(path)
+                array = onnx.numpy_helper.to_array(tensor)
+            except (DecodeError, LookupError, TypeError, ValueError):
+                raise InputError(f"{path} is not an ONNX tensor.") from None
+            by_place = len(paths) == len(ports) and all(tensor.name != port.name for port in ports)
+            columns.setdefault(ports[index].name if by_place else tensor.name, []).append(array)
+    for name, column in columns.items():
+        if len({array.shape for array in column}) > 1:
+            raise InputError(f"{folder}: the samples of {name!r} differ in shape.")
+    return {
+        n: np.concatenate(c) if c[0].shape[:1] == (1,) else np.stack(c) for n, c in columns.items()
+    }
+
+
+def _read(path: Path, ports: Sequence[Port]) -> Array | dict[str, Array]:
+    try:
+        if path.is_dir():
+            return _read_test_sets(path, ports)
+        if path.suffix.lower() in _TEXT_SUFFIXES:
+            return _read_table(path, _only(ports, str(path)))
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:  # other arrays, such as labels, are left unread
+            names = {name.removesuffix(".npy"): name for name in loaded.zip.namelist()}
+            wanted = {port.name for port in ports}
+            return {
+                key: read_member(loaded.zip, name) if key in wanted else np.empty(0)
+                for key, name in names.items()
+            }
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+    except DAMAGE:
+        raise InputError(
+            f"{path} is damaged, or holds no arrays of numbers. Give an .npz, .npy or .csv file, "
+            "or a folder of ONNX test data."
+        ) from None
+
+
+def _only(ports: Sequence[Port], source: str) -> Port:
+    if len(ports) > 1:
+        names = [port.name for port in ports]
+        raise InputError(
+            f"{source} can feed one input, and the model has {names}. Give an .npz file."
+        )
+    return ports[0]
+
+
+def _shaped(array: Array, port: Port, source: str) -> tuple[Array, bool]:
+    batched = port.shape[:1] == (1,)
+    sample = port.shape[batched:]
+    if array.ndim and array.shape[1:] in (sample, port.shape):
+        return array.reshape(len(array), *port.shape), batched and array.shape[1:] == sample
+    if array.shape in (sample, port.shape):
+        return array.reshape(1, *port.shape), batched
+    hint = ""
+    if array.ndim == len(sample) + 1 <= 7:
+        for axes in itertools.permutations(range(array.ndim)):
+            if tuple(array.shape[axis] for axis in axes[1:]) == sample:
+                hint = f" A transpose would fix it: numpy.transpose(x, {axes})."
+                break
+    if not hint and array.ndim and math.prod(array.shape[1:]) == math.prod(sample):
+        hint = " The number of elements is right, so a reshape may fix it."
+    wanted = ", ".join(["samples", *map(str, sample)])
+    raise InputError(
+        f"{source}: input {port.name!r} needs shape ({wanted}), and has {array.shape}.{hint}"
+    )
+
+
+def _check_values(array: Array, port: Port, source: str, whole: tuple[int, int] | None) -> None:
+    where = f"{source}: input {port.name!r}"
+    if array.dtype.kind not in "fiub":
+        raise InputError(f"{where} needs real numbers, and has {array.dtype.name}.")
+    if not len(array):
+        raise InputError(f"{where} needs at least one sample, and has none.")
+    for index, sample in (
+        enumerate(array) if not np.isfinite([array.min(), array.max()]).all() else ()
+    ):
+        if not np.isfinite(sample).all():
+            raise InputError(
+                f"{where} needs finite values, and sample {index} has NaN or infinity."
+            )
+    if whole:
+        fractional = array.dtype.kind == "f" and np.any(array != np.rint(array))
+        if fractional or array.min().item() < whole[0] or array.max().item() > whole[1]:
+            raise InputError(
+                f"{where} needs integers from {whole[0]} to {whole[1]}, and has "
+                f"{'fractions' if fractional else 'values'} from {array.min()} to {array.max()}."
+            )
+
+
+def load_samples(
+    given: Any, ports: Sequence[Port], integers: Mapping[str, tuple[int, int]]
+) -> UserSamples:
+    """From a path, a mapping of arrays or one array. `integers` has the range of integer inputs."""
+    from_file = isinstance(given, str | os.PathLike)
+    source, found = (str(given), _read(Path(given), ports)) if from_file else ("The data", given)
+    if not isinstance(found, Mapping):
+        found = {_only(ports, source).name: found}
+    if missing := [port.name for port in ports if port.name not in found]:
+        raise InputError(
+            f"{source} needs arrays named {missing}, and has {list(found)}. Name each after its "
+            f"input, as in numpy.savez(file, **{{{missing[0]!r}: samples}})."
+        )
+    arrays, forms = {}, []
+    for port in ports:
+        try:
+            array = np.asarray(found[port.name])
+        except ValueError:
+            raise InputError(f"{source}: the samples of {port.name!r} differ in shape.") from None
+        if array.size == 0:
+            array = np.empty((0, *port.shape))
+        arrays[port.name], in_batch_axis = _shaped(array, port, source)
+        _check_values(arrays[port.name], port, source, integers.get(port.name))
+        forms.append(in_batch_axis)
+    if len({len(array) for array in arrays.values()}) > 1:
+        counts = ", ".join(f"{name!r} has {len(array)}" for name, array in arrays.items())
+        raise InputError(f"{source}: all inputs need the same number of samples, but {counts}.")
+    return UserSamples(arrays, any(forms))
+
+
+def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
+    """As `numpy.savez`, which cannot take every name as a keyword."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def input_codes(model: Model, data: Any, raw: bool) -> tuple[UserSamples, list[Array]]:
+    """The samples, and the graph's inputs for them. With `raw`, they are codes already."""
+    ports = list(zip(model.inputs, model.graph.inputs))
+    limits = {
+        port.name: (x.bounds.min, x.bounds.max)
+        for port, x in ports
+        if raw or (not port.dtype.startswith("float") and port.scale == 1 and not port.zero_point)
+    }
+    samples = load_samples(data, model.inputs, limits)
+    if raw:
+        return samples, [codes.astype(np.int64) for codes in model.arrange(samples.arrays)]
+    for name, (lo, hi) in model.error_report.input_ranges.items():
+        array = samples.arrays[name]
+        if max(lo - float(array.min()), float(array.max()) - hi) > (hi - lo) / 2:
+            _log.warning(
+                f"Input {name!r} runs from {array.min():.4g} to {array.max():.4g}, well outside "
+                f"the range that it was exported for, {lo:.4g} to {hi:.4g}. Values will saturate. "
+                "Check its scaling, or export again for data like it."
+            )
+    return samples, model.encode(samples.arrays)

@@ -1,0 +1,211 @@
+"""Operators that only the real graph has. The quantizer turns each into integer primitives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from hwexport.ir.bounds import IRError
+from hwexport.ir.graph import Array, Graph, Op, Shape, broadcast
+from hwexport.ir.interpreter import run
+from hwexport.ir.ops.movement import check_axis, resized
+from hwexport.ir.ops.reductions import Conv
+from hwexport.ir.traits import Trait
+
+Rounding = Literal["even", "up", "floor", "ceil"]
+
+ROUND: dict[str, Callable[[Array], Array]] = {
+    "even": np.rint,
+    "up": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+MASK_FLOOR = -(2.0**15)
+
+
+def _like(x: Array, constant: Array) -> Array:
+    """A run in single precision stays in it, which halves its memory traffic."""
+    return constant.astype(x.dtype) if x.dtype == np.float32 else constant
+
+
+class FloatOp(Op):
+    in_integer_graph = False
+
+
+class Elementwise(FloatOp):
+    """One operand, whose shape the result keeps. Array fields broadcast to it."""
+
+    traits = frozenset({Trait.POINTWISE})
+
+    def batched(self, count: int) -> Op:
+        return self
+
+    def infer(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        if broadcast(x, *(array.shape for array in self.arrays.values())) != x:
+            raise IRError(f"a constant is larger than its operand of shape {list(x)}")
+        return x
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {k: v for k, v in self.attributes.items() if isinstance(v, np.ndarray)}
+
+
+@dataclass(frozen=True, eq=False)
+class ExactConv(Conv):
+    """A convolution whose weights the model has quantized already, and which keep their values."""
+
+    in_integer_graph = False
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Elementwise):
+    scale: Array
+    offset: Array
+
+    def evaluate(self, *arrays: Array) -> Array:
+        (x,) = arrays
+        scaled = x if np.all(self.scale == 1) else x * _like(x, self.scale)
+        return np.asarray(scaled + _like(x, self.offset))
+
+
+@dataclass(frozen=True, eq=False)
+class Clip(Elementwise):
+    traits = frozenset({Trait.POINTWISE, Trait.MONOTONE})
+
+    lo: Array
+    hi: Array
+
+    def evaluate(self, *arrays: Array) -> Array:
+        (x,) = arrays
+        return np.asarray(np.clip(x, _like(x, self.lo), _like(x, self.hi)))
+
+
+@dataclass(frozen=True, eq=False)
+class Round(Elementwise):
+    """The integer clamp(round(x / step) + zero, lo, hi): a rounding that the model asks for."""
+
+    step: Array
+    zero: Array
+    lo: float = -np.inf
+    hi: float = np.inf
+    mode: Rounding = "even"
+
+    @property
+    def compares(self) -> bool:
+        """It is one above zero, and zero elsewhere."""
+        return (self.mode, self.lo, self.hi) == ("ceil", 0, 1) and not self.zero.any()
+
+    @property
+    def takes_sign(self) -> bool:
+        """It has two levels, and changes between them at zero."""
+        level = {"ceil": self.lo, "floor": self.hi}.get(self.mode)
+        return self.hi - self.lo == 1 and bool(np.all(self.zero == level))
+
+    def evaluate(self, *arrays: Array) -> Array:
+        rounded = ROUND[self.mode](arrays[0] / self.step)
+        return np.asarray(np.clip(rounded + self.zero, self.lo, self.hi))
+
+
+@dataclass(frozen=True, eq=False)
+class Function(Elementwise):
+    """Any function of one number."""
+
+    title: str
+    apply: Callable[[Array], Array]
+    slope: Callable[[Array], Array] | None = None
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return self.apply(arrays[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Elementwise):
+    """A function of one number, given as a body graph on scalars."""
+
+    body: Graph
+
+    def evaluate(self, *arrays: Array) -> Array:
+        (x,) = arrays
+        return run(self.body, [x.ravel()])[0].reshape(x.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Arithmetic(FloatOp):
+    """Two operands of one rank, which broadcast."""
+
+    traits = frozenset({Trait.POINTWISE})
+
+    kind: Literal["add", "multiply", "divide", "min", "max"]
+
+    def batched(self, count: int) -> Op:
+        return self
+
+    def infer(self, *shapes: Shape) -> Shape:
+        a, b = shapes
+        if len(a) != len(b):
+            raise IRError("operands must have one rank")
+        return broadcast(a, b)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        name = {"min": "minimum", "max": "maximum"}.get(self.kind, self.kind)
+        return np.asarray(getattr(np, name)(*arrays))
+
+
+@dataclass(frozen=True, eq=False)
+class AlongAxis(FloatOp):
+    traits = frozenset({Trait.REDUCTION})
+
+    axis: int
+
+    def batched(self, count: int) -> Op:
+        return replace(self, axis=self.axis + 1)
+
+    def infer(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        check_axis(self.axis, x)
+        return x
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax(AlongAxis):
+    log: bool = False
+    masked: Literal["", "even", "zero"] = ""
+    """If set, the operand saturates at `MASK_FLOOR`. It names the result of a row at the floor."""
+
+    def evaluate(self, *arrays: Array) -> Array:
+        x = np.clip(arrays[0], MASK_FLOOR, -MASK_FLOOR) if self.masked else arrays[0]
+        peak = x.max(self.axis + 1, keepdims=True)
+        x = x - (np.maximum(peak, 0.99 * MASK_FLOOR) if self.masked == "zero" else peak)
+        if self.log:  # beside a peak that dwarfs them, the others would vanish from the sum
+            others = np.where(x == 0, 0, np.exp(x)).sum(self.axis + 1, keepdims=True)
+            return np.asarray(x - np.log1p((x == 0).sum(self.axis + 1, keepdims=True) - 1 + others))
+        return np.asarray(np.exp(x) / np.maximum(np.exp(x).sum(self.axis + 1, keepdims=True), 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize(AlongAxis):
+    """x / sqrt(mean(x^2) + epsilon), after taking off the mean if `center` is set."""
+
+    epsilon: float
+    center: bool = True
+
+    def evaluate(self, *arrays: Array) -> Array:
+        (x,) = arrays
+        if self.center:
+            x = x - x.mean(self.axis + 1, keepdims=True)
+        return np.asarray(x / np.sqrt((x * x).mean(self.axis + 1, keepdims=True) + self.epsilon))
+
+
+@dataclass(frozen=True, eq=False)
+class ArgMax(AlongAxis):
+    """The position of the first greatest element. The axis keeps a length of one."""
+
+    def infer(self, *shapes: Shape) -> Shape:
+        return resized(super().infer(*shapes), self.axis, 1)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return np.asarray(arrays[0].argmax(self.axis + 1, keepdims=True), np.float64)

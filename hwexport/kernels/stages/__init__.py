@@ -1,0 +1,1 @@
+"""One kind of kernel stage for each kind of fusion group."""

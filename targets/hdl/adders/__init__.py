@@ -1,0 +1,1 @@
+"""Adder graphs and compressor trees, as bit-level circuits that are pipelined afterwards."""

@@ -1,0 +1,111 @@
+"""Builds a pipelined circuit in Amaranth."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from amaranth import hdl
+
+from hwexport.ir.bounds import width
+from hwexport.targets.hdl.adders.circuit import Bit, Cell, Circuit
+from hwexport.targets.hdl.adders.pipeline import Pipeline
+from hwexport.targets.hdl.rtl.logic import Logic, Wire, in_luts
+
+_TRUTH_TABLE_BITS = 8
+
+
+class CircuitBuilder:
+    """`register(wire, stage)` gives what a wire of that stage is in the next one.
+
+    Signals have the names that `names` gives their layers.
+    """
+
+    def __init__(
+        self,
+        circuit: Circuit,
+        pipeline: Pipeline,
+        logic: Logic,
+        register: Callable[[Wire, int, str], Wire],
+        names: Mapping[str, str],
+    ) -> None:
+        self._circuit, self._pipeline, self._logic = circuit, pipeline, logic
+        self._register, self._names = register, names
+        self._places: list[dict[int, tuple[Wire, int]]] = [{} for _ in range(pipeline.stages)]
+        """For each stage, the signal and the index at which each net is."""
+
+    def build(self, inputs: Sequence[Wire]) -> None:
+        """`inputs` has a wire for each input cell."""
+        cells = self._circuit.cells
+        given = dict(zip((i for i, cell in enumerate(cells) if cell.kind == "input"), inputs))
+        for index, stage in self._pipeline.stage_of.items():
+            cell = cells[index]
+            name = self._names.get(cell.layer, "w")
+            value = given[index] if index in given else self._value(cell, stage)
+            signal, nets = self._logic.wire(value, len(cell.nets), name), list(cell.nets)
+            while nets:
+                self._places[stage] |= {net: (signal, at) for at, net in enumerate(nets)}
+                if nets := [net for net in nets if self._pipeline.last_read.get(net, 0) > stage]:
+                    signal = self._register(self.gather([2 * n for n in nets], stage), stage, name)
+                    stage += 1
+
+    def gather(self, bits: Sequence[Bit], stage: int) -> Wire:
+        places, parts = self._places[stage], []
+
+        def source(item: tuple[int, Bit]) -> tuple[int, int] | None:
+            position, bit = item
+            if bit <= 1:
+                return None
+            signal, at = places[bit >> 1]
+            return id(signal), at - position
+
+        for key, items in itertools.groupby(enumerate(bits), source):
+            run = [bit for _, bit in items]
+            if key is None:
+                parts.append(hdl.C(sum(bit << at for at, bit in enumerate(run)), len(run)))
+            else:
+                signal, at = places[run[0] >> 1]
+                parts.append(signal if len(run) == len(signal) else signal[at : at + len(run)])
+        word = parts[0] if len(parts) == 1 else hdl.Cat(*parts)
+        flips = sum((bit > 1 and bit & 1) << at for at, bit in enumerate(bits))
+        return word ^ hdl.C(flips, len(bits)) if flips else word
+
+    def _value(self, cell: Cell, stage: int) -> Wire:
+        if cell.kind == "add":
+            return self._add(cell, stage)
+        rows = [self.gather(row, stage) for row in cell.operands]
+        if cell.kind == "count":
+            return self._count([self._logic.wire(row) for row in rows])
+        if cell.kind == "table":
+            return self._table(self._logic.wire(rows[0]), cell.detail)
+        return cell.detail(*rows)
+
+    def _add(self, cell: Cell, stage: int) -> Wire:
+        """The carry comes from a spare low column, which also stops Yosys from merging adders.
+
+        Yosys may swap the operands of a sum, but not those of a difference, and only the second
+        one's logic can share the adder's LUTs.
+        """
+        a, b, (carry,) = cell.operands
+        live = [bit for bit in b if bit > 1]
+        if any(bit & 1 or self._circuit.is_virtual(bit) for bit in live):
+            inverse = [bit ^ 1 for bit in b]
+            total = self.gather([carry, *a], stage) - self.gather([1, *inverse], stage)
+        else:
+            total = self.gather([carry or 1, *a], stage) + self.gather([carry, *b], stage)
+        return total[1 : len(a) + 1]
+
+    def _count(self, rows: Sequence[Wire]) -> Wire:
+        def full_adder(a: Wire, b: Wire, c: Wire) -> tuple[Wire, Wire]:
+            odd = self._logic.wire(a ^ b)
+            return self._logic.wire(odd ^ c), self._logic.wire(a & b | odd & c)
+
+        ones, twos = full_adder(*rows[:3])
+        if len(rows) == 3:
+            return hdl.Cat(ones, twos)
+        ones, more = full_adder(ones, *rows[3:])
+        return hdl.Cat(ones, twos ^ more, twos & more)
+
+    def _table(self, index: Wire, entries: Sequence[int]) -> Wire:
+        if len(index) > _TRUTH_TABLE_BITS:
+            return self._logic.entry(np.array(entries), index)
+        return in_luts(index, entries, width(min(entries), max(entries)))

@@ -1,0 +1,122 @@
+"""Combinational logic as cells that are joined bit by bit. It has no registers yet."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from hwexport.ir.bounds import width
+from hwexport.targets.hdl.devices.families import Fabric
+
+Bit = int
+"""Twice the number of a net, plus one if it is inverted. Net 0 is low, so 0 and 1 are constants."""
+Bits = tuple[Bit, ...]
+"""The lowest first."""
+
+Kind = Literal["input", "add", "count", "table", "other"]
+
+
+class Cell(NamedTuple):
+    """`add` sums two rows and a carry. `count` gives the ones in each column of its rows, as a
+    row for each bit. `table` has its entries in `detail`, and `other` a function of wires."""
+
+    kind: Kind
+    operands: tuple[Bits, ...]
+    nets: range
+    delay: float
+    luts: float
+    dsps: int
+    layer: str
+    detail: Any
+
+
+class Circuit:
+    def __init__(self, fabric: Fabric) -> None:
+        self.fabric, self.layer = fabric, ""
+        self.cells: list[Cell] = []
+        self.drivers = [-1]
+        """The cell of each net."""
+        self.levels = [0]
+        """For each net, the cells with a delay that lie on the longest path to it."""
+        self._inverted: set[Bit] = set()
+
+    def cell(
+        self,
+        kind: Kind,
+        operands: Iterable[Sequence[Bit]],
+        count: int,
+        delay: float = 0,
+        luts: float = 0,
+        dsps: int = 0,
+        detail: Any = None,
+    ) -> Bits:
+        rows, nets = (
+            tuple(map(tuple, operands)),
+            range(len(self.drivers), len(self.drivers) + count),
+        )
+        level = max((self.levels[bit >> 1] for row in rows for bit in row), default=0)
+        self.levels += [level + (delay > 0)] * count
+        self.drivers += [len(self.cells)] * count
+        self.cells.append(Cell(kind, rows, nets, delay, luts, dsps, self.layer, detail))
+        return tuple(2 * net for net in nets)
+
+    def align(self, bits: Iterable[Bit]) -> None:
+        """Count these bits as arriving together, as they do if a layer starts at a register."""
+        nets = {bit >> 1 for bit in bits} - {0}
+        level = max((self.levels[net] for net in nets), default=0)
+        for net in nets:
+            self.levels[net] = level
+
+    def is_virtual(self, bit: Bit) -> bool:
+        """A counter's output takes no LUT of its own if it is the second operand of an adder."""
+        return bit > 1 and self.cells[self.drivers[bit >> 1]].kind == "count"
+
+    def _made(self, bits: Iterable[Bit]) -> int:
+        """The LUTs that it takes to have these bits on wires. All readers share an inverter."""
+        fresh = {bit for bit in bits if bit > 1 and bit & 1} - self._inverted
+        self._inverted |= fresh
+        return len(fresh) + sum(map(self.is_virtual, bits))
+
+    def add(self, a: Sequence[Bit], b: Sequence[Bit], carry: Bit) -> Bits:
+        """One carry chain, as wide as its rows. It takes the bits of `a` as they are on wires."""
+        extra, live = self._made([*a, carry]), [bit for bit in b if bit > 1]
+        if self.fabric.family.fuses:
+            luts = sum(
+                (max(x, y) > 1 and min(x, y) > 0) or self.is_virtual(y) for x, y in zip(a, b)
+            )
+            extra += self._made([y for x, y in zip(a, b) if not x and not self.is_virtual(y)])
+            slow = any(map(self.is_virtual, a))
+        else:
+            luts = len(a) + 1
+            mixed = len({bit & 1 for bit in live}) > 1
+            extra += self._made(live) if mixed else 0
+            slow = mixed or any(bit > 1 and bit & 1 for bit in a[:-2])
+        delay = self.fabric.adder_delay(len(a)) + slow * self.fabric.delays.lut / 2
+        return self.cell("add", (a, b, [carry]), len(a), delay, luts + extra)
+
+    def count(self, rows: Sequence[Sequence[Bit]]) -> list[Bits]:
+        size, digits = len(rows[0]), len(rows).bit_length()
+        made = sum(self.is_virtual(bit) for row in rows for bit in row)
+        bits = self.cell("count", rows, size * digits, luts=made)
+        return [bits[digit * size : (digit + 1) * size] for digit in range(digits)]
+
+    def table(self, index: Sequence[Bit], entries: Sequence[int]) -> Bits:
+        """`entries[index]`, as wide as the entries need."""
+        count, inputs = width(min(entries), max(entries)), self.fabric.family.lut_inputs
+        depth = 1 + max(len(index) - inputs, 0) / (inputs / 2)
+        luts = count * max(len(entries) / 2**inputs, 1)
+        delay = depth * self.fabric.delays.lut
+        return self.cell("table", [index], count, delay, luts, detail=tuple(entries))
+
+    def other(
+        self, make: Callable[..., Any], operands: Sequence[Bits], count: int, **costs: Any
+    ) -> Bits:
+        return self.cell("other", operands, count, detail=make, **costs)
+
+    def live(self, outputs: Iterable[Bit]) -> list[int]:
+        """The cells that the outputs need, in order."""
+        needed = {self.drivers[bit >> 1] for bit in outputs}
+        for index in reversed(range(len(self.cells))):
+            if index in needed:
+                needed.update(
+                    self.drivers[b >> 1] for row in self.cells[index].operands for b in row
+                )
+        return sorted(needed - {-1})

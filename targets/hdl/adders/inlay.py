@@ -1,0 +1,59 @@
+"""An adder graph inside a folded stage, for a layer that finishes a pixel every cycle."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from hwexport.ir.graph import Array
+from hwexport.targets.hdl.adders.building import CircuitBuilder
+from hwexport.targets.hdl.adders.circuit import Circuit
+from hwexport.targets.hdl.adders.matrices import USUAL_HASTE, ConstantMatrix
+from hwexport.targets.hdl.adders.pipeline import Pipeline, Timing, costs_by_layer
+from hwexport.targets.hdl.adders.sums import bits_of, given
+from hwexport.targets.hdl.devices.cost import Cost
+from hwexport.targets.hdl.devices.families import Fabric
+from hwexport.targets.hdl.rtl.csd import digit_counts
+from hwexport.targets.hdl.rtl.datapath import Datapath, Num
+from hwexport.targets.hdl.rtl.logic import fit, span
+from hwexport.targets.hdl.rtl.products import Range
+
+
+@lru_cache(maxsize=256)
+def _solved(
+    weights: tuple[tuple[int, ...], ...], ranges: tuple[Range, ...], fabric: Fabric
+) -> tuple[Circuit, Pipeline, list[Num], Cost]:
+    circuit = Circuit(fabric)
+    xs = [given(circuit, *span) for span in ranges]
+    sums = ConstantMatrix(np.array(weights), ranges, fabric, USUAL_HASTE).times(circuit, xs)
+    results = [total.number(circuit) for total in sums]
+    timing = Timing(circuit, [bit for y in results for bit in bits_of(y)])
+    pipeline = timing.cut(timing.stages_for(fabric.budget), fabric.budget)
+    return circuit, pipeline, results, Cost.total(costs_by_layer(circuit, pipeline).values())
+
+
+def wired_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> list[Num]:
+    """`xs @ weights`."""
+    xs = dp.registered(xs)
+    rows, ranges = tuple(map(tuple, weights.tolist())), tuple((x.lo, x.hi) for x in xs)
+    circuit, pipeline, results, cost = _solved(rows, ranges, dp.fabric)
+    first, last, logic = max(x.level for x in xs), pipeline.stages - 1, dp.logic
+    dp.bill.add(lut=cost.lut, ff=cost.ff)
+    dp.slowest, wires = max(dp.slowest, pipeline.slowest), [None] * len(results)
+    if logic:
+        builder = CircuitBuilder(
+            circuit, pipeline, logic, lambda wire, n, _: logic.held(wire, dp.moves[first + n]), {}
+        )
+        builder.build([x.wire for x in xs])
+        wires = [fit(builder.gather(bits_of(y), last), span(y.lo, y.hi)) for y in results]
+    return [
+        dp.number(y.lo, y.hi, w, first + last, pipeline.slowest) for y, w in zip(results, wires)
+    ]
+
+
+def rough_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> list[Num]:
+    """Bills about what `wired_products` would, with no search."""
+    bits = int(digit_counts(weights).sum(1) @ np.array([x.bits for x in xs]))
+    dp.bill.add(lut=bits * (0.6 if dp.fabric.family.fuses else 1), ff=bits * 0.4)
+    peak = int(np.abs(weights).sum(0).max()) * max(max(-x.lo, x.hi) for x in xs)
+    return [Num(-peak, peak, None, max(x.level for x in xs) + 1)] * weights.shape[1]

@@ -1,0 +1,149 @@
+"""Cuts a circuit into stages: no path is longer than a limit, with the fewest registers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hwexport.targets.hdl.adders.circuit import Bit, Circuit
+from hwexport.targets.hdl.devices.cost import Cost
+
+_SPLIT_LUT = 6
+"""In flip-flops: a register between a counter and its adder takes a LUT for the counter."""
+_OUTPUTS = -1
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A bit that is made in stage s and read in stage t passes t - s registers."""
+
+    stages: int
+    stage_of: dict[int, int]
+    """For each cell that is needed, in order."""
+    last_read: dict[int, int]
+    """The last stage that reads each net. Outputs are read in the last stage of all."""
+    slowest: float
+
+
+class Timing:
+    def __init__(self, circuit: Circuit, outputs: Sequence[Bit]) -> None:
+        self.circuit, self.cells = circuit, circuit.live(outputs)
+        self._readers: dict[int, set[int]] = defaultdict(set)
+        self._sources: dict[int, list[int]] = {}
+        self._sinks: dict[int, list[int]] = {cell: [] for cell in self.cells}
+        for cell in self.cells:
+            nets = {bit >> 1 for row in circuit.cells[cell].operands for bit in row} - {0}
+            self._sources[cell] = sorted({circuit.drivers[net] for net in nets})
+            for net in nets:
+                self._readers[net].add(cell)
+            for source in self._sources[cell]:
+                self._sinks[source].append(cell)
+        for bit in outputs:
+            if bit > 1:
+                self._readers[bit >> 1].add(_OUTPUTS)
+        self._delay = {cell: circuit.cells[cell].delay for cell in self.cells}
+        self.longest_cell = max(self._delay.values(), default=0)
+
+    def _soonest(self, limit: float, backwards: bool = False) -> dict[int, int]:
+        """The first stage that each cell can be in, counted from the inputs or from the outputs."""
+        before, found = self._sinks if backwards else self._sources, dict[int, tuple[int, float]]()
+        for cell in reversed(self.cells) if backwards else self.cells:
+            stage, time = max((found[other] for other in before[cell]), default=(0, 0))
+            time += self._delay[cell]
+            found[cell] = (stage, time) if time <= limit + 1e-9 else (stage + 1, self._delay[cell])
+        return {cell: stage for cell, (stage, _) in found.items()}
+
+    def stages_for(self, limit: float) -> int:
+        return 1 + max(self._soonest(max(limit, self.longest_cell)).values(), default=0)
+
+    def limit_for(self, stages: int) -> float:
+        """About the shortest paths that so many stages allow."""
+        lo, hi = self.longest_cell, sum(self._delay.values())
+        while hi - lo > 0.01 * hi:
+            middle = (lo * hi) ** 0.5
+            lo, hi = (lo, middle) if self.stages_for(middle) <= stages else (middle, hi)
+        return hi
+
+    def cut(self, stages: int, limit: float) -> Pipeline:
+        limit = max(limit, self.longest_cell)
+        first = self._soonest(limit)
+        last = {cell: stages - 1 - n for cell, n in self._soonest(limit, backwards=True).items()}
+        last |= {cell: 0 for cell in self.cells if self.circuit.cells[cell].kind == "input"}
+        stage_of = first | self._fewest_registers(first, last, stages, limit)
+        reads, times = stage_of | {_OUTPUTS: stages - 1}, dict[int, float]()
+        for cell in self.cells:
+            same = (times[x] for x in self._sources[cell] if stage_of[x] == stage_of[cell])
+            times[cell] = self._delay[cell] + max(same, default=0)
+        last_read = {
+            net: max(map(reads.__getitem__, cells)) for net, cells in self._readers.items()
+        }
+        return Pipeline(stages, stage_of, last_read, max(times.values(), default=0))
+
+    def _gaps(
+        self, first: dict[int, int], last: dict[int, int], limit: float
+    ) -> list[tuple[int, int, int]]:
+        """Pairs of cells, and the stages by which the second must follow the first."""
+        gaps, paths = [], dict[int, dict[int, float]]()
+        for cell in self.cells:
+            movable, longest = first[cell] < last[cell], dict[int, float]()
+            for source in self._sources[cell]:
+                gaps += [(source, cell, 0)] * (first[cell] < last[source])
+                for start, time in paths[source].items():
+                    if last[start] >= first[cell] and time > longest.get(start, -1):
+                        longest[start] = time
+            paths[cell] = {cell: self._delay[cell]} if movable else {}
+            for start, time in longest.items():
+                if time + self._delay[cell] > limit + 1e-9:
+                    gaps.append((start, cell, 1))
+                else:
+                    paths[cell][start] = time + self._delay[cell]
+        return gaps
+
+    def _fewest_registers(
+        self, first: dict[int, int], last: dict[int, int], stages: int, limit: float
+    ) -> dict[int, int]:
+        """A linear program in differences of stages, whose optimum is in whole numbers."""
+        if first == last:
+            return {}
+        from scipy import optimize, sparse
+
+        column = {cell: index for index, cell in enumerate([*self.cells, _OUTPUTS])}
+        bounds = [(first[cell], last[cell]) for cell in self.cells] + [(stages - 1, stages - 1)]
+        gaps = [(column[a], column[b], gap) for a, b, gap in self._gaps(first, last, limit)]
+        bundles: dict[tuple[int, frozenset[int]], int] = defaultdict(int)
+        for net, readers in self._readers.items():
+            weight = 1 + _SPLIT_LUT * self.circuit.is_virtual(2 * net)
+            bundles[self.circuit.drivers[net], frozenset(readers)] += weight
+        costs = [0] * len(bounds)
+        for (driver, cells), weight in bundles.items():
+            costs[column[driver]] -= weight
+            ends = [column[cell] for cell in sorted(cells)]
+            earliest = max(bounds[end][0] for end in ends)
+            ends = [end for end in ends if bounds[end][1] > earliest]
+            if len(ends) == 1 and bounds[ends[0]][0] == earliest:
+                costs[ends[0]] += weight
+            elif ends:  # a variable for the stage of the last reader
+                gaps += [(end, len(costs), 0) for end in ends]
+                costs.append(weight)
+                bounds.append((earliest, stages - 1))
+        earlier, later, least = np.array(gaps, int).reshape(-1, 3).T
+        rows, signs = np.tile(np.arange(len(gaps)), 2), np.repeat([1, -1], len(gaps))
+        matrix = sparse.csr_array(
+            (signs, (rows, np.append(earlier, later))), (len(gaps), len(costs))
+        )
+        # Of equal solutions the earliest wins. It is unique, so the solver's version cannot matter.
+        weights = np.array(costs) * (len(costs) + 1) + 1
+        solved = optimize.linprog(weights, matrix, -least, bounds=bounds, method="highs-ds")
+        assert solved.success, solved.message
+        return dict(zip(self.cells, np.rint(solved.x).astype(int).tolist()))
+
+
+def costs_by_layer(circuit: Circuit, pipeline: Pipeline) -> dict[str, Cost]:
+    costs: dict[str, Cost] = defaultdict(Cost)
+    for index, stage in pipeline.stage_of.items():
+        cell = circuit.cells[index]
+        waits = [pipeline.last_read.get(net, stage) - stage for net in cell.nets]
+        parted = sum(map(bool, waits)) * (cell.kind == "count")
+        costs[cell.layer] += Cost(cell.luts + parted, sum(waits), cell.dsps)
+    return dict(costs)

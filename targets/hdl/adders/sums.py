@@ -1,0 +1,123 @@
+"""Sums that are not yet added up, so that biases and further terms can join the same heap.
+
+Every row of bits is unsigned, and a constant makes up the difference. No sign is ever extended, so
+an adder takes LUTs only where both operands have bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from hwexport.ir.bounds import width
+from hwexport.ir.graph import Array
+from hwexport.targets.hdl.adders.circuit import Bits, Circuit
+from hwexport.targets.hdl.adders.compressor_tree import Columns, add_up
+from hwexport.targets.hdl.rtl.datapath import Num
+
+
+def bits_of(x: Num, count: int | None = None) -> Bits:
+    """In two's complement, cut or extended to `count`. A number's `wire` holds its bits."""
+    count = x.bits if count is None else count
+    if x.is_constant:
+        return tuple(x.lo >> at & 1 for at in range(count))
+    return (*x.wire, *[x.wire[-1] if x.lo < 0 else 0] * count)[:count]
+
+
+def narrowed(x: Num, lo: int, hi: int) -> Num:
+    """`x`, which is known to lie from `lo` to `hi`."""
+    lo, hi = max(lo, x.lo), min(hi, x.hi)
+    return Num(lo, hi, bits_of(x, width(lo, hi)))
+
+
+def given(circuit: Circuit, lo: int, hi: int) -> Num:
+    """A new input of the circuit."""
+    return Num(lo, hi, circuit.cell("input", (), width(lo, hi)))
+
+
+def patterns(operands: Iterable[Num]) -> list[Array]:
+    """Each operand's value for every pattern of all their bits."""
+    operands, values = list(operands), []
+    rest = np.arange(1 << sum(x.bits for x in operands))
+    for x in operands:
+        rest, code = np.divmod(rest, size := 1 << x.bits)
+        values.append(
+            np.where((x.lo < 0) & (code >= size // 2), code - size, code).clip(x.lo, x.hi)
+        )
+    return values
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    rows: tuple[tuple[int, Bits], ...]
+    """Each with the column of its lowest bit."""
+    constant: int
+    lo: int
+    hi: int
+    products: tuple[tuple[Num, int], ...] | None = None
+    """If it depends on few numbers: those, and their factors. Then `offset` is the rest of it."""
+    offset: int = 0
+
+    @staticmethod
+    def of(x: Num) -> Sum:
+        if x.is_constant:
+            return Sum.fixed(x.lo)
+        signed = x.lo < 0
+        row = (*x.wire[:-1], x.wire[-1] ^ signed)
+        return Sum(((0, row),), -signed << x.bits - 1, x.lo, x.hi, ((x, 1),))
+
+    @staticmethod
+    def fixed(value: int) -> Sum:
+        return Sum((), value, value, value, (), value)
+
+    def scaled(self, shift: int, sign: int = 1) -> Sum:
+        rows, factor = tuple((at + shift, row) for at, row in self.rows), sign << shift
+        constant, (lo, hi) = self.constant * factor, sorted((self.lo * factor, self.hi * factor))
+        if sign < 0:  # -u is its inverted bits, less all ones
+            constant -= sum((1 << len(row)) - 1 << at for at, row in rows)
+            rows = tuple((at, tuple(bit ^ 1 for bit in row)) for at, row in rows)
+        products = self.products and tuple((x, k * factor) for x, k in self.products)
+        return Sum(rows, constant, lo, hi, products, self.offset * factor)
+
+    @staticmethod
+    def total(parts: Iterable[Sum]) -> Sum:
+        parts = list(parts)
+        known = all(x.products is not None for x in parts)
+        return Sum(
+            tuple(row for x in parts for row in x.rows),
+            sum(x.constant for x in parts),
+            sum(x.lo for x in parts),
+            sum(x.hi for x in parts),
+            tuple(product for x in parts for product in x.products or ()) if known else None,
+            sum(x.offset for x in parts),
+        )
+
+    @property
+    def _fixed(self) -> int:
+        """Its constant, with the bits of its rows that are."""
+        ones = (1 << at for start, row in self.rows for at, b in enumerate(row, start) if b == 1)
+        return self.constant + sum(ones)
+
+    def _added(self, circuit: Circuit, constant: int, count: int) -> Bits:
+        """The bits that vary, plus `constant`, modulo 2^count."""
+        columns: Columns = [[1] * (constant >> at & 1) for at in range(count)]
+        for start, row in self.rows:
+            for bit, column in zip(row, columns[start:]):
+                column += [bit] * (bit > 1)
+        return add_up(circuit, columns)
+
+    def number(self, circuit: Circuit) -> Num:
+        """Bits above its range cannot matter, and are never made."""
+        if self.lo == self.hi:
+            return Num(self.lo, self.hi)
+        return Num(self.lo, self.hi, self._added(circuit, self._fixed, width(self.lo, self.hi)))
+
+    def row(self, circuit: Circuit) -> Sum:
+        """The same sum as a single row, for several outputs to share."""
+        if self.lo == self.hi:
+            return Sum.fixed(self.lo)
+        fixed = self._fixed
+        bits = self._added(circuit, 0, (self.hi - fixed).bit_length())
+        return Sum(((0, bits),), fixed, self.lo, self.hi)

@@ -1,0 +1,1 @@
+"""A folded design: streaming stages, the network that joins them, and its timing model."""

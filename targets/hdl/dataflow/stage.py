@@ -1,0 +1,199 @@
+"""What the planner knows of every stage, without elaborating it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+from amaranth import hdl
+
+from hwexport.ir.bounds import Bounds
+from hwexport.ir.factors import ceil_div
+from hwexport.ir.graph import Array, Value
+from hwexport.targets.hdl.devices.cost import Cost, Memory, ResourceEstimate
+from hwexport.targets.hdl.devices.families import Fabric
+from hwexport.targets.hdl.devices.layouts import MemoryLayout
+from hwexport.targets.hdl.rtl.datapath import Datapath, Num
+from hwexport.targets.hdl.rtl.logic import Logic, Wire, fit, shape_of
+
+
+@dataclass(frozen=True, eq=False)
+class StreamType:
+    """A stream. It carries a tensor row by row, `lanes` channels a beat, the first one lowest.
+
+    A row starts on a new beat. The spare lanes of its last beat hold anything.
+    """
+
+    rows: int
+    channels: int
+    lanes: int
+    bounds: Bounds
+
+    @staticmethod
+    def of(x: Value, lanes: int) -> StreamType:
+        return StreamType(x.rows, x.channels, lanes, x.bounds.overall)
+
+    @property
+    def planes(self) -> int:
+        """The beats of one row."""
+        return ceil_div(self.channels, self.lanes)
+
+    @property
+    def beats(self) -> int:
+        return self.rows * self.planes
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.bounds.bits
+
+    def with_lanes(self, lanes: int) -> StreamType:
+        return replace(self, lanes=lanes)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A stage takes the same steps for every sample, at most one a cycle. They count from 0."""
+
+    needs: Sequence[Array]
+    """For each input and beat, the first step that waits for it."""
+    frees: Sequence[Array]
+    """For each input and beat, the last step that uses it."""
+    emits: Array
+    """For each output beat, the step that completes it. Those of one step leave one by one."""
+
+    @staticmethod
+    def in_step(beats: int, inputs: int) -> Steps:
+        """A beat out for each beat in."""
+        each = np.arange(beats)
+        return Steps([each] * inputs, [each] * inputs, each)
+
+
+@dataclass(frozen=True)
+class StageEstimate:
+    """What a dry run of a stage shows."""
+
+    bill: ResourceEstimate
+    latency: int
+    """The cycles from a step until the beat that it completes is offered."""
+    slowest: float
+
+
+def count_loops(dp: Datapath, *lengths: int) -> None:
+    """Bill for `Logic.loops`."""
+    for length in (n for n in lengths if n > 1):
+        bits = (length - 1).bit_length()
+        dp.bill.add(counter=bits, gate=2, ff=bits + 1)
+
+
+@dataclass(eq=False)
+class Stage(ABC):
+    """Streams follow AXI4-Stream's handshake. No stage lets its `valid` depend on `ready`."""
+
+    label: str
+    fabric: Fabric
+    inputs: list[StreamType]
+    output: StreamType
+
+    depth: int = field(default=0, kw_only=True)
+    """The beats that its input buffer holds. With one, its `ready` comes from a register."""
+    layouts: dict[str, MemoryLayout] = field(default_factory=dict, kw_only=True)
+    """Where each of its memories lies, by role."""
+
+    write_delay: ClassVar[int] = 1
+    """The cycles from a beat's arrival in the buffer until it can be read."""
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.removesuffix("Stage").lower()
+
+    @property
+    def multipliers(self) -> int:
+        """Its lanes of MACs."""
+        return 0
+
+    @property
+    def step_count(self) -> int:
+        return max(x.beats for x in (*self.inputs, self.output))
+
+    @property
+    def cycles(self) -> int:
+        """The least interval between samples."""
+        return max(self.step_count, *(x.beats for x in (*self.inputs, self.output)))
+
+    @cached_property
+    def steps(self) -> Steps:
+        return self.list_steps()
+
+    @cached_property
+    def sketch(self) -> StageEstimate:
+        dp = Datapath(self.fabric)
+        latency = self.describe(dp)
+        dp.bill.add(gate=latency + len(self.inputs), ff=latency)
+        return StageEstimate(dp.bill, latency, dp.slowest)
+
+    @property
+    def latency(self) -> int:
+        return self.sketch.latency
+
+    @cached_property
+    def offers(self) -> Array:
+        """For each output beat, the cycles from its step until it is offered."""
+        emits = self.steps.emits
+        return np.asarray(self.latency + np.arange(len(emits)) - np.searchsorted(emits, emits))
+
+    @property
+    def holds(self) -> Array:
+        """For each output beat, the first step that has to wait until it is taken."""
+        emits = self.steps.emits
+        following = np.append(emits, emits[0] + self.step_count)
+        return np.asarray(following[np.searchsorted(emits, emits, "right")] + self.latency - 1)
+
+    @property
+    def bill(self) -> ResourceEstimate:
+        return self.sketch.bill
+
+    @property
+    def memories(self) -> list[Memory]:
+        return self.bill.memories
+
+    @property
+    def cost(self) -> Cost:
+        """With the memories that have been placed."""
+        memories = Cost.total(layout.cost for layout in self.layouts.values())
+        return Cost.of(self.bill.amounts, self.fabric.family) + memories
+
+    def list_steps(self) -> Steps:
+        return Steps.in_step(self.output.beats, len(self.inputs))
+
+    @abstractmethod
+    def describe(self, dp: Datapath) -> int:
+        """Put the stage on `dp`, and give its latency. Control is built if `dp` has a logic."""
+
+    def build(self, logic: Logic) -> None:
+        latency = self.describe(Datapath(self.fabric, logic))
+        assert latency == self.latency, f"{latency} registers, but {self.latency} were planned"
+
+    def operands(self, dp: Datapath) -> list[list[Num]]:
+        words = [i.payload for i in dp.logic.i] if dp.logic else [None] * len(self.inputs)
+        return [dp.lanes(word, x.lanes, x.bounds) for word, x in zip(words, self.inputs)]
+
+    def joined(self, dp: Datapath) -> Wire:
+        """The `valid` of a step that takes a beat from every input."""
+        if not (logic := dp.logic):
+            return None
+        valid = logic.wire(hdl.Cat(i.valid for i in logic.i).all(), name="valid")
+        logic.m.d.comb += [i.ready.eq(valid & dp.moves[0]) for i in logic.i]
+        return valid
+
+    def finish(self, dp: Datapath, valid: Wire, lanes: Sequence[Num]) -> int:
+        """Register the lanes and drive the output with them. Gives the latency."""
+        lanes, latency = dp.results(lanes)
+        if logic := dp.logic:
+            word = hdl.Cat(fit(x.wire, shape_of(self.output.bounds)) for x in lanes)
+            offered = dp.connect(valid, latency, logic.o.ready)
+            logic.m.d.comb += [logic.o.payload.eq(word), logic.o.valid.eq(offered)]
+        return latency

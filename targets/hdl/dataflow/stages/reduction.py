@@ -1,0 +1,84 @@
+"""Sums and maxima along one axis, as the tensor streams by."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from amaranth import hdl
+
+from hwexport.ir.bounds import Bounds
+from hwexport.ir.ops.reductions import Combine
+from hwexport.targets.hdl.dataflow.stage import Stage, Steps, count_loops
+from hwexport.targets.hdl.dataflow.stages.accumulator import Accumulator, combined
+from hwexport.targets.hdl.devices.cost import Memory
+from hwexport.targets.hdl.rtl.arithmetic import extreme, total, tree
+from hwexport.targets.hdl.rtl.datapath import Datapath, Num
+from hwexport.targets.hdl.rtl.logic import Logic, fit, shape_of, split
+
+_TOTALS = "totals"
+
+
+def combine_all(dp: Datapath, combine: Combine, lanes: Sequence[Num]) -> Num:
+    return total(dp, lanes) if combine == "sum" else tree(dp, lanes, lambda a, b: extreme(dp, a, b))
+
+
+@dataclass(eq=False)
+class ReductionStage(Stage):
+    """Combines `length` beats that lie `stride` apart and, for an output of one lane, the lanes."""
+
+    combine: Combine
+    length: int
+    stride: int
+
+    def list_steps(self) -> Steps:
+        outer, inner = np.divmod(np.arange(self.output.beats), self.stride)
+        each = np.arange(self.inputs[0].beats)
+        return Steps([each], [each], ((outer + 1) * self.length - 1) * self.stride + inner)
+
+    @property
+    def _running(self) -> Bounds:
+        return self.output.bounds if self.combine == "sum" else self.inputs[0].bounds
+
+    def describe(self, dp: Datapath) -> int:
+        (lanes,), logic = self.operands(dp), dp.logic
+        if logic:
+            logic.m.d.comb += logic.i[0].ready.eq(dp.moves[0])
+        if self.stride == 1:
+            terms = [combine_all(dp, self.combine, lanes)] if self.output.lanes == 1 else lanes
+            beats = self.output.with_lanes(len(terms))
+            accumulator = Accumulator(self.combine, self.length, len(terms), beats)
+            return accumulator.describe(dp, logic and logic.i[0].valid, terms)
+        # A total must be written back before it is read again, which leaves time for a register
+        # behind the memory only from a stride of three.
+        level, bits = min(self.stride - 1, 2), self._running.bits * len(lanes)
+        lanes = [dp.at(x, level) for x in lanes]
+        dp.bill.memories.append(Memory(_TOTALS, self.stride, bits, writable=True))
+        dp.bill.add(ff=bits * (level - 1) + self.output.width, mask=bits, gate=3)
+        dp.bill.add(**{"adder": bits} if self.combine == "sum" else {"compare": bits, "mux": bits})
+        count_loops(dp, self.length, self.stride, self.stride)
+        if logic:
+            self._build(logic, dp, lanes, level)
+        return level + 1
+
+    def _build(self, logic: Logic, dp: Datapath, lanes: Sequence[Num], level: int) -> None:
+        (i,), o, shape = logic.i, logic.o, shape_of(self._running)
+        ready, first = hdl.Signal(name="ready"), hdl.Signal(init=1, name="first")
+        valid, word = dp.connect(i.valid, level, ready), hdl.Signal(shape.width * len(lanes))
+        taken, moves = logic.wire(valid & ready, name="taken"), logic.wire(~o.valid | o.ready)
+        (head,) = logic.loops(logic.wire(i.valid & dp.moves[0]), self.stride)
+        along, slot = logic.loops(taken, self.length, self.stride)
+        logic.load(first, along.last, along.step)
+
+        stored = logic.ram(_TOTALS, self.stride, (taken, slot.value, word), head.value, dp.moves[0])
+        stored = logic.held(stored, dp.moves[1]) if level > 1 else stored
+        start = hdl.C(0 if self.combine == "sum" else self._running.min, shape)
+        totals = [
+            logic.wire(
+                combined(self.combine, logic.wire(hdl.Mux(first, start, old)), x.wire), shape
+            )
+            for old, x in zip(split(stored, shape), lanes)
+        ]
+        results = hdl.Cat(fit(x, shape_of(self.output.bounds)) for x in totals)
+        logic.load(o.valid, valid & along.last, moves)
+        logic.m.d.comb += [word.eq(hdl.Cat(totals)), ready.eq(moves | ~along.last)]
+        logic.m.d.comb += o.payload.eq(logic.held(results, moves))

@@ -1,0 +1,150 @@
+"""Joins the stages under an AXI4-Stream top level."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from amaranth import hdl
+from amaranth.lib import stream
+
+from hwexport.ir.names import distinct_identifiers, identifier
+from hwexport.sim.ports import StreamPort
+from hwexport.targets.hdl.dataflow.network import Network
+from hwexport.targets.hdl.dataflow.stage import StreamType
+from hwexport.targets.hdl.rtl.logic import Logic, Naming, Wire, at_least, fit, shape_of, split
+
+_LABEL = 28
+
+
+def stream_ports(
+    side: str, names: Sequence[str], links: Sequence[StreamType], handshake: bool = True
+) -> list[StreamPort]:
+    plain = list(map(identifier, names))
+    macros = {f"{name}_{size}" for name in plain for size in ("BYTES", "ELEMENTS")}  # of the C host
+    taken = sorted(macros.intersection(plain))
+    return [
+        StreamPort(
+            f"{side}_axis_{name}",
+            x.beats,
+            x.lanes,
+            1 << (x.bounds.bits - 1).bit_length(),
+            x.bounds.signed,
+            handshake,
+        )
+        for name, x in zip(distinct_identifiers([*taken, *names])[len(taken) :], links)
+    ]
+
+
+def last_words(label: str) -> str:
+    """The end of a long name, from where a word begins."""
+    name = identifier(label)
+    return name if len(name) <= _LABEL else name[-_LABEL - 1 :].split("_", 1)[-1]
+
+
+def stage_names(network: Network) -> list[str]:
+    return distinct_identifiers(f"{s.kind}_{last_words(s.label)}" for s in network.stages)
+
+
+class Shell(hdl.Elaboratable):
+    """The clock, the reset and the ports. Building a design in it fills `files` with its ROMs."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        self.m = m = hdl.Module()
+        clock, self.released = hdl.Signal(name="aclk"), hdl.Signal(name="aresetn")
+        self.ports, self._running = [clock, self.released], hdl.Signal(name="running")
+        m.domains.sync = domain = hdl.ClockDomain()
+        # From a register of its own, the reset has a whole cycle to reach every stage.
+        reset = hdl.Signal(reset_less=True, name="reset")
+        m.d.sync += reset.eq(~self.released)
+        m.d.comb += [domain.clk.eq(clock), domain.rst.eq(reset)]
+        m.d.comb += self._running.eq(self.released & ~reset)
+
+    def elaborate(self, platform: Any) -> Any:
+        return self.m
+
+    def _pins(self, port: StreamPort) -> list[Wire]:
+        """With no handshake, `tready` and `tlast` are inner wires, and `tready` stays high."""
+        pins = [hdl.Signal(bits, name=f"{port.prefix}_{pin}") for pin, bits in port.pins.items()]
+        self.ports += pins
+        return pins if port.handshake else [*pins, hdl.Signal(init=1, name="high"), hdl.Signal()]
+
+    def input(self, port: StreamPort, link: StreamType) -> Any:
+        """Samples are told apart by counting, so a host need not drive `tlast`."""
+        data, valid, ready, _ = self._pins(port)
+        inner = stream.Signature(link.width).create(path=(f"from_{port.prefix}",))
+        fields = split(
+            data[: port.lanes * port.element_bits], hdl.Shape(port.element_bits, port.signed)
+        )
+        lo, hi, lanes = link.bounds.min, link.bounds.max, []
+        for x in fields:  # every width inside counts on the range, so stray codes saturate
+            whole = (
+                range(-(1 << len(x) - 1), 1 << len(x) - 1) if port.signed else range(1 << len(x))
+            )
+            capped = hdl.Mux(at_least(x, hi + 1), hi, x) if whole[-1] > hi else x
+            lanes.append(
+                fit(
+                    hdl.Mux(at_least(x, lo), capped, lo) if whole[0] < lo else capped,
+                    shape_of(link.bounds),
+                )
+            )
+        self.m.d.comb += [
+            inner.payload.eq(hdl.Cat(lanes)),
+            inner.valid.eq(valid),
+            ready.eq(inner.ready & self._running),
+        ]
+        return inner
+
+    def output(self, port: StreamPort, link: StreamType) -> Any:
+        data, valid, ready, last = self._pins(port)
+        m, inner = self.m, stream.Signature(link.width).create(path=(f"to_{port.prefix}",))
+        lanes = split(inner.payload, shape_of(link.bounds))
+        beat = hdl.Signal(range(max(port.beats, 2)))
+        m.d.comb += [
+            data.eq(hdl.Cat(fit(lane, hdl.unsigned(port.element_bits)) for lane in lanes)),
+            valid.eq(inner.valid & self._running),
+            inner.ready.eq(ready),
+            last.eq(beat == port.beats - 1),
+        ]
+        with m.If(valid & ready):
+            m.d.sync += beat.eq(hdl.Mux(last, 0, beat + 1))
+        return inner
+
+    def fork(self, source: Any, sinks: Sequence[Any], parts: Sequence[slice] = ()) -> None:
+        """Each reader takes a beat, or its part of it, when it can. The beat goes once all have."""
+        m, settled = self.m, []
+        for sink, part in zip(sinks, parts or [slice(None)] * len(sinks)):
+            served = hdl.Signal() if len(sinks) > 1 else hdl.C(0)
+            m.d.comb += [
+                sink.payload.eq(source.payload[part]),
+                sink.valid.eq(source.valid & ~served),
+            ]
+            settled.append(served | sink.ready)
+            if len(sinks) > 1:
+                m.d.sync += served.eq(source.valid & ~source.ready & settled[-1])
+        m.d.comb += source.ready.eq(hdl.Cat(settled).all() if settled else 1)
+
+
+class Top(Shell):
+    def __init__(
+        self,
+        network: Network,
+        name: str,
+        inputs: Sequence[StreamPort],
+        outputs: Sequence[StreamPort],
+    ) -> None:
+        super().__init__()
+        sources = {link: self.input(port, link) for port, link in zip(inputs, network.inputs)}
+        sinks = defaultdict(list)
+        for stage, label in zip(network.stages, stage_names(network)):
+            widths, naming = [x.width for x in stage.inputs], Naming(name, label, self.files)
+            logic = Logic(widths, stage.output.width, naming, stage.layouts)
+            stage.build(logic)
+            self.m.submodules[label] = logic
+            sources[stage.output] = logic.o
+            for link, i in zip(stage.inputs, logic.i):
+                sinks[network.wires(link)].append(i)
+        for port, link in zip(outputs, network.outputs):
+            sinks[network.wires(link)].append(self.output(port, link))
+        for link, source in sources.items():
+            self.fork(source, sinks[link])

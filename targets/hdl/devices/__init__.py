@@ -1,0 +1,1 @@
+"""FPGA families and parts, and what logic and memory cost on them."""

@@ -1,0 +1,105 @@
+"""Shapes a memory to a family's block RAMs or to its LUTs."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from hwexport.ir.factors import ceil_div
+from hwexport.targets.hdl.devices.cost import Cost, Memory, ResourceEstimate
+from hwexport.targets.hdl.devices.families import Fabric, Family
+
+_MOST_TILE_BITS, _MOST_MUX_LEVELS = 4, 10
+
+Style = Literal["block", "lut", "deep"]
+"""`deep` is a ROM in LUTs that synthesis maps by itself. Amid other logic, Yosys spends four times
+the 6-input LUTs on it."""
+
+
+@dataclass(frozen=True)
+class MemoryLayout:
+    """How a memory lies in the part."""
+
+    style: Style
+    depth: int
+    """Of a tile. In a ROM of several tiles they lie side by side, and a mux picks one."""
+    amounts: tuple[tuple[str, float], ...]
+    cost: Cost
+
+    @property
+    def block(self) -> bool:
+        return self.style == "block"
+
+
+def _layout(
+    memory: Memory, fabric: Fabric, style: Style, depth: int, **each: float
+) -> MemoryLayout:
+    bill = ResourceEstimate()
+    bill.add(**{kind: amount * memory.copies for kind, amount in each.items()})
+    return MemoryLayout(
+        style, depth, tuple(bill.amounts.items()), Cost.of(bill.amounts, fabric.family)
+    )
+
+
+def _tiled_width(memory: Memory, depth: int) -> int:
+    if memory.contents:
+        return memory.contents.tiled(depth).width
+    return ceil_div(memory.depth, depth) * memory.width
+
+
+def _in_blocks(memory: Memory, fabric: Fabric) -> MemoryLayout:
+    family, delays, options = fabric.family, fabric.delays, []
+    levels = min(max(int((fabric.budget - delays.block) / delays.lut), 0), _MOST_MUX_LEVELS)
+    most = (family.lut_inputs // 2) ** levels
+    for depth, width in family.blocks:
+        tiles = ceil_div(memory.depth, depth)
+        if memory.writable:  # tiles can share a block only where it has write enables
+            unit = 9 if width % 9 == 0 else 1 if width == 16 else width
+            bits = tiles * ceil_div(memory.width, unit) * unit
+        elif tiles <= most or width <= 2:  # there is time for the mux
+            bits = _tiled_width(memory, depth)
+        else:
+            continue
+        blocks, select = ceil_div(bits, width), min((tiles - 1) * memory.width, bits)
+        # Yosys weighs a mux like this, and so keeps the shape.
+        options.append((blocks + select / (14 * family.block_kbit), blocks, select, depth))
+    _, blocks, select, depth = min(options)
+    return _layout(memory, fabric, "block", depth, bram=blocks, select=select)
+
+
+def _rom_in_luts(memory: Memory, fabric: Fabric) -> MemoryLayout:
+    family, depth, width = fabric.family, memory.depth, memory.width
+    one = 2**family.lut_inputs
+    if family.lut_inputs == 6 and depth > one // 2:  # a slice's muxes join four LUTs
+        tile = max(4 * one, 1 << max((depth - 1).bit_length() - _MOST_TILE_BITS, 0))
+        depth, width = min(depth, tile), _tiled_width(memory, tile)
+        size, select = 1 << ((depth - 1) // one).bit_length(), max(width - memory.width, 0)
+        return _layout(memory, fabric, "deep", depth, ff=width, lut=width * size, select=select)
+    if depth > one:
+        return _layout(memory, fabric, "lut", depth, ff=width, rom=width * depth / one)
+    patterns = 2**depth - 2  # equal columns are built once
+    width = round(patterns * -math.expm1(-width / patterns))
+    return _layout(memory, fabric, "lut", depth, ff=width, table=width * (depth > 2))
+
+
+def _ram_in_luts(memory: Memory, fabric: Fabric) -> MemoryLayout:
+    family, depth, width = fabric.family, memory.depth, memory.width
+    if not family.lut_rams:
+        amounts = {"ff": width * (depth + 1), "select": width * (depth - 1), "gate": depth}
+        return _layout(memory, fabric, "lut", depth, **amounts)
+    options = []
+    for rows, bits, luts in family.lut_rams:
+        tiles = ceil_div(depth, rows)
+        amounts = {"lut": tiles * ceil_div(width, bits) * luts, "select": (tiles - 1) * width}
+        options.append(_layout(memory, fabric, "lut", depth, ff=width, gate=tiles - 1, **amounts))
+    return min(options, key=lambda layout: layout.cost.lut)
+
+
+def lay_out(memory: Memory, fabric: Fabric, block: bool) -> MemoryLayout:
+    if block:
+        return _in_blocks(memory, fabric)
+    return _ram_in_luts(memory, fabric) if memory.writable else _rom_in_luts(memory, fabric)
+
+
+def may_use_blocks(memory: Memory, family: Family) -> bool:
+    """A shallow ROM stays in LUTs, so that what reads it need not allow for a block's delay."""
+    return memory.writable or memory.depth > 2**family.lut_inputs // 2

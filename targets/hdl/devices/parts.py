@@ -1,0 +1,98 @@
+"""The FPGAs that can be named, and what each holds."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from functools import cache
+from importlib import resources
+from typing import Any
+
+from hwexport.errors import InputError
+from hwexport.targets.hdl.devices.cost import Cost
+from hwexport.targets.hdl.devices.families import FAMILIES, Fabric, Family
+
+PartTable = Mapping[str, Mapping[str, Any]]
+
+# By family, how much faster each speed grade is than the first, which is the default.
+_GRADES = {
+    "xc7": {"1": 1.0, "2": 1.15, "3": 1.3},
+    "xcup": {"1": 1.0, "2": 1.15, "3": 1.25},
+    "ecp5": {"6": 1.0, "7": 1.12, "8": 1.27},
+    "ice40": {"": 1.0},
+}
+# What may follow a name in an ordering code, as in xc7z020clg400-1 or LFE5U-85F-8BG381C.
+_SUFFIXES = {
+    "xc7": r"(?:-?(?P<package>[a-z]{3,4}\d{3,4}))?(?:-(?P<grade>\d[a-z]{0,2}))?",
+    "xcup": r"(?:-?(?P<package>[a-z]{4}\d{3,4}))?(?:-(?P<grade>\d[a-z]{0,2}(?:-[a-z])?))?",
+    "ecp5": r"(?:-(?P<grade>\d)(?:[a-z]{2}\d{3}[a-z]?)?)?",
+    "ice40": r"(?:-(?P<package>[a-z]{2,3}\d{2,3})[a-z]?)?",
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    family: Family
+    lut: int
+    ff: int
+    dsp: int
+    bram: int
+    device: str = ""
+    """Its name in nextpnr or Vivado."""
+    package: str = ""
+    grade: str = ""
+    speed: float = 1
+
+    @property
+    def capacity(self) -> Cost:
+        return Cost(self.lut, self.ff, self.dsp, self.bram)
+
+    def fabric(self, mhz: float) -> Fabric:
+        return Fabric(self.family, mhz, self.speed * _GRADES[self.family.name][self.grade[:1]])
+
+
+@cache
+def _known() -> dict[str, dict[str, Any]]:
+    table = tomllib.loads((resources.files(__package__) / "parts.toml").read_text("utf-8"))
+    return {name: {"device": name, **entry} for name, entry in table.items()}
+
+
+def _from_entry(name: str, entry: Mapping[str, Any]) -> Part:
+    fields = dict(entry)
+    if "like" in fields:
+        return replace(find_part(fields.pop("like")), name=name, **fields)
+    family = FAMILIES[fields.pop("family")]
+    fields.setdefault("ff", fields["lut"] * (2 if family.lut_inputs == 6 else 1))
+    fields.setdefault("grade", next(iter(_GRADES[family.name])))
+    return Part(name, family, **fields)
+
+
+def find_part(name: str, own: PartTable | None = None) -> Part:
+    """A part by its name or its ordering code. `own` parts, from a config, come first."""
+    wanted, table = name.strip().lower(), _known() | {k.lower(): v for k, v in (own or {}).items()}
+    for base in sorted((base for base in table if wanted.startswith(base)), key=len, reverse=True):
+        part = _from_entry(wanted, table[base])
+        if found := re.fullmatch(_SUFFIXES[part.family.name], wanted[len(base) :]):
+            given: dict[str, Any] = {k: v for k, v in found.groupdict().items() if v}
+            part = replace(part, **given)
+            if part.grade[:1] not in (grades := _GRADES[part.family.name]):
+                raise InputError(
+                    f"The part {name!r} has no such speed grade. There are {', '.join(grades)}."
+                )
+            return part
+    near = get_close_matches(wanted, table, 4, cutoff=0)
+    raise InputError(
+        f"The part {name!r} is unknown. The closest names are {', '.join(near)}. A config can add "
+        "a part under [parts.NAME]."
+    )
+
+
+def larger_parts(part: Part, cost: Cost) -> list[Part]:
+    """Known parts with room for `cost`: those of the same family first, and small before large."""
+    parts = (find_part(name) for name in _known())
+    roomy = (p for p in parts if p.lut > max(cost.lut, part.lut - 1) and p.name != part.name)
+    kbit = cost.bram * part.family.block_kbit
+    enough = [p for p in roomy if p.bram * p.family.block_kbit >= 0.8 * kbit]
+    return sorted(enough, key=lambda p: (p.family is not part.family, p.lut, p.name))

@@ -1,0 +1,1 @@
+"""Design-space exploration: finds the folding that meets a request."""

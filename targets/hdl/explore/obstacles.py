@@ -1,0 +1,72 @@
+"""Says why a design is too slow or too large."""
+
+from collections import Counter
+
+from hwexport.ir.cost import macs
+from hwexport.ir.factors import ceil_div
+from hwexport.targets.hdl.dataflow.stages.feedback import Feedback
+from hwexport.targets.hdl.explore.budget import USABLE
+from hwexport.targets.hdl.explore.designer import Design
+from hwexport.targets.hdl.explore.search import MAX_MULTIPLIERS, IntervalSearch
+from hwexport.wording import shortened
+
+RESOURCE_NAMES = {"lut": "LUTs", "ff": "flip-flops", "dsp": "DSPs", "bram": "block RAMs"}
+
+
+def quoted(label: str) -> str:
+    return repr(shortened(label))
+
+
+def obstacle(search: IntervalSearch, interval: int) -> str | None:
+    """Why there is no design for an interval."""
+    request, tallest = search.request, search.tallest
+    if interval < tallest.rows:
+        source = search.graph.producers.get(tallest)
+        name = quoted(source.label) if source else "an input"
+        clock = f" at {request.mhz:g} MHz" if request.fps else ""
+        return f"{name} has {tallest.rows:,} position(s), which take a cycle each{clock}"
+    if interval < search.quickest(interval):
+        return _too_many_multipliers(search, interval)
+    if (design := search.at(interval)).interval > interval:
+        stage = max(design.network.stages, key=lambda stage: stage.cycles)
+        if isinstance(stage, Feedback):
+            return (
+                f"{quoted(stage.label)} takes {stage.turns:,} steps of {stage.period:,} cycles, "
+                "since each has to wait for the one before"
+            )
+        return f"as the config has it, {quoted(stage.label)} takes {stage.cycles:,} cycles"
+    return None if search.fits(design) else shortage(search, design)
+
+
+def _too_many_multipliers(search: IntervalSearch, interval: int) -> str:
+    work = sorted(search.nodes, key=macs, reverse=True)
+    needs = ", ".join(
+        f"{quoted(n.label)} {ceil_div(macs(n), interval):,}" for n in work[:3] if macs(n)
+    )
+    limit = f"the limit of {MAX_MULTIPLIERS:,}"
+    count, part = search.multipliers(search.uniform(interval)), search.request.part
+    if part and (count <= MAX_MULTIPLIERS or 4 * part.dsp + part.lut < 4 * MAX_MULTIPLIERS):
+        limit = f"the {part.dsp:,} DSPs and {part.lut:,} LUTs of {part.name} can hold"
+    return f"it would take {count:,} multipliers ({needs}), more than {limit}"
+
+
+def shortage(search: IntervalSearch, design: Design) -> str:
+    """Each resource that is short, and who uses it."""
+    part, notes, short = search.request.part, [], search.budget.short(design.cost)
+    assert part
+    for resource in short:
+        users: Counter[str] = Counter()
+        for stage in design.network.stages:
+            users[stage.label] += round(getattr(search.budget.used(stage.cost), resource))
+        most = ", ".join(f"{quoted(name)} {n:,}" for name, n in users.most_common(3) if n)
+        has = f"{getattr(part, resource):,}"
+        has += f", of which {USABLE:.0%} can be planned on" if resource in ("lut", "ff") else ""
+        notes.append(
+            f"{users.total():,} {RESOURCE_NAMES[resource]} ({most}), and {part.name} has {has}"
+        )
+    hard = ("dsp", "bram") if short[0] == "lut" else ()  # what they cannot hold is in LUTs
+    full = [r for r in hard if getattr(design.cost, r) > 0.9 * getattr(part, r) > 0]
+    spent = " and ".join(
+        f"{getattr(part, r):,} {RESOURCE_NAMES[r]}" for r in full if r not in short
+    )
+    return (f"with the part's {spent} spent, " if spent else "") + "it needs " + "; ".join(notes)

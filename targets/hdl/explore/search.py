@@ -1,0 +1,149 @@
+"""Searches the intervals: for a number of multipliers, for a part, and for a latency."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from hwexport.ir.cost import macs
+from hwexport.ir.factors import ceil_div
+from hwexport.ir.graph import Graph, Value
+from hwexport.targets.hdl.dataflow.latency import latency
+from hwexport.targets.hdl.explore.designer import Design, Designer
+from hwexport.targets.hdl.request import Request
+
+DEFAULT_MULTIPLIERS = 64
+MAX_MULTIPLIERS = 1 << 15
+_DEFAULT_LANES = 16
+_LOOP_TRIES = 3
+_RELAXING_WORK = 3 * 10**6
+"""In beats of all the designs that are tried, which keeps that search to seconds."""
+
+
+def _least(good: Callable[[int], bool], lo: int, hi: int, within: float = 0) -> int:
+    """About the least number from `lo` on that is good, or `hi`. It tries large ones first, since
+    slow designs are quick to plan."""
+    lo -= 1
+    while hi - lo > max(within * hi, 1):
+        middle = min(max(math.isqrt(max(lo, 1) * hi), hi // 8, lo + 1), hi - 1)
+        lo, hi = (lo, middle) if good(middle) else (middle, hi)
+    return hi
+
+
+class IntervalSearch(Designer):
+    def __init__(self, graph: Graph, request: Request) -> None:
+        super().__init__(graph, request)
+        values = self.graph.values
+        self.tallest = max(values, key=lambda x: x.rows)
+        self.largest = max(x.size for x in values)
+        work = (layer.geometry.pixels * layer.whole.size for layer in self.layers.values())
+        self.slowest = max([self.largest, *work, *map(macs, self.nodes)])
+        """From this interval on, nothing gets smaller."""
+        turns = (loop.interval_for(self.slowest // loop.steps) for loop in self.loops)
+        self.slowest = max([self.slowest, *turns])
+        self._designs: dict[int, Design] = {}
+
+    def at(self, interval: int) -> Design:
+        if interval not in self._designs:
+            self._designs[interval] = self._nearest(interval)
+        return self._designs[interval]
+
+    def _nearest(self, interval: int) -> Design:
+        """The cheapest design within the interval, or else the fastest. How long a loop takes
+        shows only in a design, so its stages are made faster or slower until it just keeps up."""
+        tried: dict[tuple[int, ...], Design] = {}
+        floors = [
+            ceil_div(sum(map(macs, x.nodes)), x.steps * MAX_MULTIPLIERS) or 1 for x in self.loops
+        ]
+        turns = tuple(max(x.turn_for(interval), n) for x, n in zip(self.loops, floors))
+        while turns not in tried:
+            tried[turns] = design = self.design(self.uniform(interval, turns))
+            if len(tried) >= _LOOP_TRIES and any(x.interval <= interval for x in tried.values()):
+                break
+            changed = []
+            for loop, cell, turn, floor in zip(self.loops, design.network.cells, turns, floors):
+                spare = (interval // loop.steps - cell.period) // loop.sums
+                if spare < 0:
+                    most = turn if len(tried) < _LOOP_TRIES else turn * 3 // 4
+                    turn = min(min(turn, cell.busiest) + spare, most)
+                elif len(tried) < _LOOP_TRIES:
+                    turn += spare
+                changed.append(max(turn, floor))
+            turns = tuple(changed)
+        return min(tried.values(), key=lambda x: (max(x.interval, interval), *self._rank(x)))
+
+    def fits(self, design: Design) -> bool:
+        return not self.budget.short(design.cost)
+
+    def price(self, design: Design) -> float:
+        return design.cost.price(self.budget.prices)
+
+    def _rank(self, design: Design) -> tuple[bool, float]:
+        return not self.fits(design), self.price(design)
+
+    def _with_multipliers(self, count: int, least: int) -> int:
+        """The shortest interval, from `least` on, that needs no more multipliers than given."""
+        count = max(count, 2 * sum(n in self.layers or macs(n) > 0 for n in self.nodes))
+
+        def affordable(interval: int) -> bool:
+            return self.multipliers(self.uniform(interval)) <= count
+
+        if affordable(least) or not affordable(self.slowest):  # a config can fix the lanes
+            return least
+        return _least(affordable, least, self.slowest)
+
+    def default(self) -> int:
+        least = max(self.tallest.rows, self.largest // _DEFAULT_LANES)
+        interval = self._with_multipliers(DEFAULT_MULTIPLIERS, least)
+        return self.design(self.uniform(interval)).interval if self.loops else interval
+
+    def quickest(self, least: int = 1) -> int:
+        """No shorter interval is worth a try, since the part could not hold its multipliers."""
+        work = [(macs(node), bits) for node, bits in self.partial_products.items()]
+        luts = sum(n * bits for n, bits in work) / max(sum(n for n, _ in work), 1) / 2
+        lanes = 4 * self.budget.limits.dsp + self.budget.limits.lut / max(luts, 1)
+        least = max(least, self.tallest.rows)
+        return self._with_multipliers(int(min(lanes, MAX_MULTIPLIERS)), least)
+
+    def fastest(self, least: int = 1) -> int:
+        """The shortest interval whose design fits, or `slowest` if none does."""
+
+        def seems_to_fit(interval: int) -> bool:
+            return not self.budget.short(self.guess(self.uniform(interval)))
+
+        least = self.quickest(least)
+        interval, growth = _least(seems_to_fit, least, max(self.slowest, least), 0.02), 1.03
+        while not self.fits(self.at(interval)) and interval < self.slowest:
+            interval, growth = min(math.ceil(interval * growth), self.slowest), growth**2
+        # The guess is too high for sparse weights, and then only whole designs can tell.
+        if (sooner := interval * 5 // 6) >= least and self.fits(self.at(sooner)):
+            interval = _least(lambda n: self.fits(self.at(n)), least, sooner, 0.04)
+        exact = self.at(interval).interval
+        return exact if least <= exact < interval and self.fits(self.at(exact)) else interval
+
+    def for_latency(self, interval: int, limit: int) -> list[Design]:
+        """All the designs that were tried. Everything is sped up until the result is soon enough,
+        and then what can afford it is slowed down again."""
+        floor, pace, tried = self.quickest(), interval, [self.at(interval)]
+        while pace > floor and self.fits(tried[-1]) and tried[-1].latency > limit:
+            tried.append(self.at(pace := max(pace * 2 // 3, floor)))
+        # With time to spare in the cheap layers, the costly ones can stay slow.
+        starts = dict.fromkeys([pace, max(pace // 2, floor)] if self.fits(tried[-1]) else [pace])
+        soon = (n for n in starts if self.at(n).latency <= limit)
+        return tried + [self._relaxed(self.at(n), interval, limit) for n in soon]
+
+    def _relaxed(self, design: Design, interval: int, limit: int) -> Design:
+        """Slow the costliest layers down first, for as long as the latency holds."""
+        paces, prices = dict(design.paces), Counter[Value]()
+        tries = _RELAXING_WORK // sum(x.output.beats + 2000 for x in design.network.stages)
+        for stage, node in design.network.nodes.items():
+            prices[node.output] += round(stage.cost.price(self.budget.prices))
+        for x in sorted(paces, key=lambda x: -prices[x]):
+            slower = interval
+            while slower > 1.1 * paces[x] and tries >= 0:
+                trial, tries = self.design({**paces, x: slower}), tries - 1
+                better = self._rank(trial) <= self._rank(design)
+                better &= trial.interval <= max(interval, design.interval)
+                if better and latency(trial.network, unhindered=True) <= limit >= trial.latency:
+                    paces[x], design = slower, trial
+                slower = math.isqrt(slower * paces[x])
+        return design

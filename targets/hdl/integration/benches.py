@@ -1,0 +1,53 @@
+"""A plain Verilog test bench and a cocotb bench, with the vectors that they share."""
+
+from hwexport.ir.interpreter import run
+from hwexport.ir.stimuli import stimuli
+from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
+
+_MOST_SAMPLES, _CYCLES = 8, 20_000
+"""Samples are added while they take no more cycles than this, so that Icarus stays quick."""
+
+
+def _instance(core: ExportedCore, end: CorePort, seed: int) -> str:
+    stream, kind = end.stream, "source" if end.is_input else "sink"
+    prefix, bits = stream.prefix, 8 * stream.beat_bytes
+    pins = ", ".join(f"{prefix}_{pin}" for pin in ("tdata", "tvalid", "tready", "tlast"))
+    tied, stalls = "", "" if end.is_input else f", {int(stream.handshake)}"
+    if not stream.handshake:  # and the inputs keep in step
+        tied, seed = f"  assign {prefix}_{'tready' if end.is_input else 'tlast'} = 1;\n", 1
+    flags = "" if end.is_input else f", {prefix}_done, {prefix}_wrong"
+    file = f'{{VECTORS, "{core.top}_{prefix}.mem"}}'
+    return (
+        f"  wire [{bits - 1}:0] {prefix}_tdata;\n"
+        f"  wire {prefix}_tvalid, {prefix}_tready, {prefix}_tlast{flags};\n{tied}"
+        f"  {core.top}_tb_{kind} #({file}, {bits}, {stream.beats}, SAMPLES, {seed}{stalls})\n"
+        f"      {kind}_{prefix} (aclk, aresetn, {pins}{flags});\n"
+    )
+
+
+def bench_files(core: ExportedCore) -> dict[str, str]:
+    interval, latency, top = core.figures["ii_cycles"], core.figures["latency_cycles"], core.top
+    samples, ends = min(max(_CYCLES // interval, 2), _MOST_SAMPLES), core.ends
+    inputs, files = stimuli(core.model, samples), {}
+    for end, codes in zip(ends, (*inputs, *run(core.model.graph, inputs))):
+        lines = (beat[::-1].tobytes().hex() + "\n" for beat in end.stream.pack(codes))
+        files[f"tb/{top}_{end.stream.prefix}.mem"] = "".join(lines)
+    pins = [f"{end.stream.prefix}_{pin}" for end in ends for pin in end.stream.pins]
+    shared = {"top": top, "samples": samples, "limit": 8 * (samples * interval + latency) + 1000}
+    files[f"tb/{top}_tb.v"] = filled(
+        "bench.v",
+        **shared,
+        sources=" ".join(core.sources),
+        ends="\n".join(_instance(core, end, seed) for seed, end in enumerate(ends, 1)),
+        pins=",\n".join(f"      .{pin}({pin})" for pin in ("aclk", "aresetn", *pins)),
+        done=" && ".join(f"{port.prefix}_done" for port in core.outputs),
+        wrong=" || ".join(f"{port.prefix}_wrong" for port in core.outputs),
+    )
+    files[f"tb/test_{top}.py"] = filled(
+        "bench.py.in",
+        **shared,
+        sources=list(core.sources),
+        inputs=[port.prefix for port in core.inputs],
+        outputs=[port.prefix for port in core.outputs],
+    )
+    return files

@@ -1,0 +1,58 @@
+"""An exported core, as its benches, scripts and helpers see it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from string import Template
+from typing import Any
+
+from hwexport.ir.model import Model, Port
+from hwexport.sim.ports import StreamPort
+from hwexport.targets.hdl.devices.parts import Part
+
+
+class _Template(Template):
+    delimiter = "@@"  # both Verilog and Tcl are full of dollars
+
+
+def filled(template: str, **values: object) -> str:
+    text = (resources.files(__package__) / "templates" / template).read_text("utf-8")
+    return _Template(text).substitute(values)
+
+
+@dataclass(frozen=True)
+class CorePort:
+    """One port, as the model and as the hardware has it."""
+
+    port: Port
+    stream: StreamPort
+    lo: int
+    hi: int
+    is_input: bool
+
+    @property
+    def name(self) -> str:
+        return self.stream.prefix.split("_", 2)[2]
+
+
+@dataclass(frozen=True)
+class ExportedCore:
+    top: str
+    model: Model
+    inputs: Sequence[StreamPort]
+    outputs: Sequence[StreamPort]
+    sources: Sequence[str]
+    """The names of its Verilog files."""
+    part: Part | None
+    figures: dict[str, Any]
+
+    @property
+    def ends(self) -> list[CorePort]:
+        model, streams = self.model, (*self.inputs, *self.outputs)
+        values = *model.graph.inputs, *model.graph.outputs
+        return [
+            CorePort(port, stream, x.bounds.min, x.bounds.max, index < len(self.inputs))
+            for index, (port, stream, x) in enumerate(
+                zip(model.inputs + model.outputs, streams, values)
+            )
+        ]

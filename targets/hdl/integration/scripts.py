@@ -1,0 +1,34 @@
+"""Synthesis scripts for Yosys, Vivado and Quartus, with the clock's constraint."""
+
+from hwexport.targets.hdl.devices.families import XC7
+from hwexport.targets.hdl.devices.parts import Part
+from hwexport.targets.hdl.integration.core import ExportedCore, filled
+from hwexport.targets.hdl.toolchain.synthesis import yosys_commands
+
+_VIVADO_DEFAULT = "xc7z020clg400-1"
+
+
+def _vivado_part(part: Part | None) -> str:
+    if part is None or not part.device.startswith("xc"):
+        return _VIVADO_DEFAULT
+    if part.family is XC7:
+        return f"{part.device}{part.package}-{part.grade}"
+    return f"{part.device}-{part.package}-{part.grade}{'' if '-' in part.grade else '-e'}"
+
+
+def script_files(core: ExportedCore) -> dict[str, str]:
+    part, mhz = core.part, core.figures["clock_mhz"]
+    commands = yosys_commands(part.family if part else XC7, core.top, not part or part.dsp > 0)
+    values = {
+        "top": core.top,
+        "sources": " ".join(core.sources),
+        "paths": " ".join(f"rtl/{name}" for name in core.sources),
+        "commands": "\n".join(commands),
+        "part": _vivado_part(part),
+        "mhz": f"{mhz:g}",
+    }
+    clock = f"create_clock -name aclk -period {1000 / mhz:.3f} [get_ports aclk]\n"
+    files = {
+        f"syn/{name}": filled(name, **values) for name in ("yosys.ys", "vivado.tcl", "quartus.tcl")
+    }
+    return files | {f"syn/{core.top}.{kind}": clock for kind in ("xdc", "sdc")}

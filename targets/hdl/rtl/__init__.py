@@ -1,0 +1,1 @@
+"""The Amaranth building blocks of a stage: datapaths, multipliers, counters and ROMs."""

@@ -1,0 +1,218 @@
+"""Sums, comparisons and shifts on a `Datapath`, each as wide as its range."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from amaranth import hdl
+
+from hwexport.ir.bounds import width
+from hwexport.targets.hdl.rtl import logic
+from hwexport.targets.hdl.rtl.datapath import Datapath, Num
+from hwexport.targets.hdl.rtl.logic import Wire, fit, span
+
+
+def _shifted(wire: Wire, amount: int) -> Wire:
+    """Amaranth would leave no bits at all of a short unsigned value."""
+    if amount < len(wire) or wire.shape().signed:
+        return wire.shift_right(amount)
+    return hdl.C(0, 1)
+
+
+def plain(dp: Datapath, x: Num, zeros: int = 0) -> Num:
+    """`x` with its low zeros in its wire, but for `zeros` of them."""
+    if (amount := x.zeros - zeros) == 0:
+        return x
+    wide = dp.apply(lambda w: w.shift_left(amount), [x], x.lo << amount, x.hi << amount)
+    return wide << zeros
+
+
+def within(dp: Datapath, x: Num, lo: int, hi: int) -> Num:
+    """`x`, which is proved to lie from `lo` to `hi`."""
+    x = plain(dp, x)
+    if x.is_constant or (lo <= x.lo and x.hi <= hi):
+        return x
+    return dp.apply(lambda w: w, [x], max(x.lo, lo), min(x.hi, hi))
+
+
+def low_bits(dp: Datapath, x: Num, count: int) -> Num:
+    x, mask = plain(dp, x), (1 << count) - 1
+    if x.is_constant:
+        return dp.constant(x.lo & mask)
+    return x if x.lo >= 0 and x.hi <= mask else dp.apply(lambda w: w, [x], 0, mask)
+
+
+def floor_shift(dp: Datapath, x: Num, amount: int) -> Num:
+    if not amount:
+        return plain(dp, x)
+    x = plain(dp, x)
+    return dp.apply(lambda w: _shifted(w, amount), [x], x.lo >> amount, x.hi >> amount)
+
+
+def add(dp: Datapath, a: Num, b: Num, subtract: bool = False) -> Num:
+    """Low bits that only one operand has go round the adder."""
+    if b.lo == b.hi == 0:
+        return a
+    if not subtract:
+        if a.lo == a.hi == 0:
+            return b
+        a, b = sorted((a, b), key=lambda x: x.zeros)
+    zeros = min(a.zeros, b.zeros)
+    a, gap = plain(dp, a, zeros), b.zeros - zeros
+    lo, hi = (-b.hi, -b.lo) if subtract else (b.lo, b.hi)
+    lo, hi = a.lo + (lo << gap), a.hi + (hi << gap)
+    bits = max(width(lo, hi) - gap, 1)
+
+    def make(x: Wire, y: Wire) -> Wire:
+        # The spare low bit stops Yosys from merging adders into a tree of three times the LUTs.
+        top, y = fit(_shifted(x, gap), hdl.signed(bits)), fit(y, hdl.signed(bits))
+        total = logic.add_with_carry(top, ~y if subtract else y, hdl.C(subtract, 1))
+        return hdl.Cat(fit(x, hdl.unsigned(gap)), total) if gap else total
+
+    amounts: dict[str, float] = {"adder": min(bits, max(a.bits - gap, b.bits) + 1)}
+    if a.is_constant or b.is_constant:
+        amounts = {"counter": bits / 2}
+    return dp.apply(make, [a, b], lo, hi, dp.fabric.adder_delay(bits), **amounts) << zeros
+
+
+def tree(dp: Datapath, operands: Sequence[Num], combine: Callable[[Num, Num], Num]) -> Num:
+    def join(pair: tuple[Num, Num]) -> Num:
+        return combine(*(pair if dp.logic else map(replace, pair)))  # one can stand for many
+
+    while len(operands) > 1:
+        pairs = zip(operands[::2], operands[1::2])
+        alike = itertools.groupby(pairs, lambda pair: (pair[0].kind, pair[1].kind))
+        joined = [x for _, run in alike for x in dp.each(list(run), join)]
+        operands = [*joined, *operands[len(operands) & ~1 :]]
+    return operands[0]
+
+
+def total(dp: Datapath, plus: Sequence[Num], minus: Sequence[Num] = ()) -> Num:
+    def summed(terms: Sequence[Num]) -> Num:
+        terms = sorted((x for x in terms if x.lo or x.hi), key=lambda x: (x.zeros, x.level))
+        return tree(dp, terms or [dp.constant(0)], lambda a, b: add(dp, a, b))
+
+    return add(dp, summed(plus), summed(minus), subtract=True)
+
+
+def at_least(dp: Datapath, a: Num, b: Num) -> Num:
+    lo, hi, bits = int(a.lo >= b.hi), int(a.hi >= b.lo), max(a.bits, b.bits)
+    if not b.is_constant:
+        return dp.apply(
+            lambda x, y: x >= y, [a, b], lo, hi, dp.fabric.adder_delay(bits), compare=bits
+        )
+    seen = bits - max((b.lo & -b.lo).bit_length() - 1, 0) if b.lo else 1
+    delay = dp.fabric.delays.lut * (1 + (seen > dp.fabric.family.lut_inputs))
+    return dp.apply(lambda x: logic.at_least(x, b.lo), [a], lo, hi, delay, gate=(seen - 1) / 4)
+
+
+def choose(dp: Datapath, condition: Num, a: Num, b: Num, kind: str = "mux") -> Num:
+    """`a` where the condition is not zero, else `b`."""
+    if condition.is_constant:
+        return a if condition.lo else b
+    lo, hi = min(a.lo, b.lo), max(a.hi, b.hi)
+    return _mux(dp, condition, a, b, lo, hi, "mask" if a.is_constant or b.is_constant else kind)
+
+
+def _mux(dp: Datapath, condition: Num, a: Num, b: Num, lo: int, hi: int, kind: str) -> Num:
+    def make(c: Wire, x: Wire, y: Wire) -> Wire:
+        return hdl.Mux(c, fit(x, span(lo, hi)), fit(y, span(lo, hi)))
+
+    delay = dp.fabric.delays.lut * (0.7 if kind == "select" else 1)
+    return dp.apply(make, [condition, a, b], lo, hi, delay, **{kind: width(lo, hi)})
+
+
+def pick(dp: Datapath, index: Num, options: Sequence[Sequence[Num]]) -> Sequence[Num]:
+    """The lanes of `options[index]`."""
+    for place in range((len(options) - 1).bit_length()):
+        bit = low_bits(dp, floor_shift(dp, index, place), 1)
+        chosen = [
+            [choose(dp, bit, b, a, "select") for a, b in zip(*pair)]
+            for pair in zip(options[::2], options[1::2])
+        ]
+        options = [*chosen, *options[len(options) & ~1 :]]
+    return options[0]
+
+
+def extreme(dp: Datapath, a: Num, b: Num, greater: bool = True) -> Num:
+    best, ahead = max if greater else min, at_least(dp, a, b)
+    first, second = (a, b) if greater else (b, a)
+    if ahead.is_constant:
+        return first if ahead.lo else second
+    return _mux(dp, ahead, first, second, best(a.lo, b.lo), best(a.hi, b.hi), "mux")
+
+
+def clamp(dp: Datapath, x: Num, lo: Num, hi: Num) -> Num:
+    """Both comparisons are made at once."""
+    above = at_least(dp, x, dp.constant(hi.lo + 1) if hi.is_constant else hi)
+    inside = at_least(dp, x, lo)
+    least, most = min(max(x.lo, lo.lo), hi.lo), min(max(x.hi, lo.hi), hi.hi)
+    if (above.hi, inside.lo) == (0, 1):
+        return within(dp, x, least, most)
+
+    def make(over: Wire, enough: Wire, *values: Wire) -> Wire:
+        value, floor, ceiling = (fit(v, span(least, most)) for v in values)
+        return hdl.Mux(over, ceiling, hdl.Mux(enough, value, floor))
+
+    x = x if x.is_constant else dp.apply(lambda w: w, [x], least, most)  # fewer bits to delay
+    delay, bits = dp.fabric.delays.lut, width(least, most)
+    return dp.apply(make, [above, inside, x, lo, hi], least, most, delay, mux=bits)
+
+
+def _amount_bits(dp: Datapath, amount: Num) -> tuple[int, list[Num]]:
+    """A fixed part of a shift, and the bits of the rest."""
+    fixed = amount.lo if (amount.hi - amount.lo).bit_length() < amount.hi.bit_length() else 0
+    rest = add(dp, amount, dp.constant(-fixed))
+    return fixed, [low_bits(dp, floor_shift(dp, rest, n), 1) for n in range(rest.hi.bit_length())]
+
+
+def shift_left(dp: Datapath, x: Num, amount: Num) -> Num:
+    fixed, bits = _amount_bits(dp, amount)
+    lo, hi = min(x.lo << amount.hi - fixed, x.lo), max(x.hi << amount.hi - fixed, x.hi)
+    for place, bit in enumerate(bits):
+        x = within(dp, choose(dp, bit, plain(dp, x << (1 << place)), x, "select"), lo, hi)
+    return x << fixed
+
+
+def shift_right(dp: Datapath, x: Num, amount: Num, lo: int, hi: int) -> Num:
+    """A quotient that is proved to lie from `lo` to `hi`. Each step drops the bits it can."""
+    fixed, bits = _amount_bits(dp, amount)
+    x = floor_shift(dp, x, fixed)
+    for place, bit in reversed(list(enumerate(bits))):
+        moved, rest = floor_shift(dp, x, 1 << place), (1 << place) - 1
+        least = max(min(x.lo, moved.lo), min(lo << rest, lo))
+        most = min(max(x.hi, moved.hi), max((hi + 1 << rest) - 1, hi))
+        x = _mux(dp, bit, moved, x, least, most, "select")
+    return within(dp, x, lo, hi)
+
+
+def bit_length(dp: Datapath, x: Num) -> Num:
+    """Halves are searched side by side, so the depth grows with the logarithm of the width."""
+
+    def search(start: int, count: int) -> Num:
+        if count == 1:
+            bit = low_bits(dp, floor_shift(dp, x, start), 1)
+            return dp.apply(
+                lambda b: hdl.Mux(b, start + 1, 0),
+                [bit],
+                bit.lo * (start + 1),
+                bit.hi * (start + 1),
+            )
+        low, high = search(start, count // 2), search(start + count // 2, count - count // 2)
+        return choose(dp, high, high, low, "select")
+
+    if x.hi <= 0:
+        return dp.constant(0)
+    zero = dp.constant(0)
+    return choose(dp, at_least(dp, x, zero), search(0, x.hi.bit_length()), zero)
+
+
+def held_in_dsp(dp: Datapath, x: Num) -> Num:
+    """`x` after a register that is part of the DSP which computes it."""
+    inside = dp.fabric.family.dsp_adds
+    return dp.at(replace(x, in_dsp=inside), x.level + 1)
+
+
+def bit_at(dp: Datapath, x: Num, place: Num) -> Num:
+    bits = [[low_bits(dp, floor_shift(dp, x, n), 1)] for n in range(place.hi + 1)]
+    return pick(dp, place, bits)[0]

@@ -1,0 +1,167 @@
+"""Arithmetic that pipelines itself for a clock, and keeps a bill of what it is made of.
+
+The planner runs a stage's arithmetic with no `Logic`, which builds nothing but gives its latency
+and its cost. The export runs the same code with one, so the three cannot drift apart.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from amaranth import hdl
+
+from hwexport.ir.bounds import Bounds, width
+from hwexport.targets.hdl.devices.cost import Memory, ResourceEstimate
+from hwexport.targets.hdl.devices.families import Fabric
+from hwexport.targets.hdl.devices.layouts import may_use_blocks
+from hwexport.targets.hdl.rtl.logic import Logic, Wire, fit, shape_of, span, split
+from hwexport.targets.hdl.rtl.roms import Rom
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Num:
+    """The integer `wire << zeros`, where `wire` lies from `lo` to `hi`."""
+
+    lo: int
+    hi: int
+    wire: Wire = None
+    level: int = 0
+    """The registers that it has passed."""
+    time: float = 0
+    """The nanoseconds of logic since the last of them."""
+    zeros: int = 0
+    in_dsp: bool = False
+
+    @property
+    def bits(self) -> int:
+        return width(self.lo, self.hi)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.lo == self.hi
+
+    @property
+    def kind(self) -> tuple[float, ...]:
+        """Numbers of one kind cost the same to work on."""
+        return self.lo, self.hi, self.level, self.time, self.zeros
+
+    def __lshift__(self, amount: int) -> Num:
+        return replace(self, zeros=self.zeros + amount) if amount else self
+
+
+class Datapath:
+    """A chain of register levels, each of which moves whenever the next is free. Gaps close up."""
+
+    def __init__(self, fabric: Fabric, logic: Logic | None = None) -> None:
+        self.fabric, self.logic, self.bill = fabric, logic, ResourceEstimate()
+        self.slowest = 0.0
+        """The most nanoseconds of logic between two registers."""
+        self.moves: dict[int, Wire] = defaultdict(lambda: hdl.Signal(name="moves"))
+        """High when what is at a level can go on. `moves[0]` is the pipeline's `ready`."""
+        self._later: dict[Num, Num] = {}
+
+    def constant(self, value: int) -> Num:
+        return Num(value, value, hdl.C(value, span(value, value)) if self.logic else None)
+
+    def number(self, lo: int, hi: int, wire: Wire, level: int = 0, time: float = 0) -> Num:
+        """A wire from outside, whose range is known."""
+        if lo == hi:
+            return self.constant(lo)
+        return Num(lo, hi, fit(wire, span(lo, hi)) if self.logic else None, level, time)
+
+    def lanes(self, word: Wire, count: int, bounds: Bounds, level: int = 0) -> list[Num]:
+        """The elements of a beat: from a stream at level 0, or else from a memory."""
+        time = self.fabric.delays.block if level else self.fabric.delays.lut
+        wires = split(word, shape_of(bounds)) if self.logic else [None] * count
+        return [self.number(bounds.min, bounds.max, wire, level, time) for wire in wires]
+
+    def at(self, x: Num, level: int, free: bool = False) -> Num:
+        """`x`, through as many registers as bring it to `level`."""
+        while x.level < level and not x.is_constant:
+            if x not in self._later:
+                wire = self.logic and self.logic.held(x.wire, self.moves[x.level])
+                self._later[x] = Num(x.lo, x.hi, wire, x.level + 1, 0, x.zeros)
+                self.bill.add(ff=0 if free or x.in_dsp else x.bits)
+            x = self._later[x]
+        return x
+
+    def level_for(self, operands: Sequence[Num], delay: float) -> int:
+        """The first level at which all operands are there, with `delay` to spare."""
+        level, time = max((x.level, x.time) for x in operands)
+        return level + (time > 0 and time + delay > self.fabric.budget)
+
+    def registered(self, operands: Sequence[Num], free: bool = False) -> list[Num]:
+        """The operands at one level, straight from registers."""
+        level = self.level_for(operands, float("inf"))
+        return [self.at(x, level, free) for x in operands]
+
+    def apply(
+        self,
+        make: Callable[..., Wire],
+        operands: Sequence[Num],
+        lo: int,
+        hi: int,
+        delay: float = 0,
+        **amounts: float,
+    ) -> Num:
+        """An operation on the operands' wires, whose result lies from `lo` to `hi`."""
+        if lo == hi:
+            return self.constant(lo)
+        level = self.level_for(operands, delay) if delay else max(x.level for x in operands)
+        operands = [self.at(x, level) for x in operands]
+        time = max(x.time for x in operands) + delay
+        self.slowest = max(self.slowest, time)
+        self.bill.add(**amounts)
+        if not self.logic:
+            return Num(lo, hi, None, level, time)
+        value = make(*(x.wire for x in operands))
+        wire = self.logic.wire(value, span(lo, hi)) if delay else fit(value, span(lo, hi))
+        return Num(lo, hi, wire, level, time)
+
+    def look_up(self, role: str, rom: Rom, addresses: Sequence[Num]) -> list[list[Num]]:
+        """The fields of a row for each address, a level later."""
+        level = self.level_for(addresses, 2 * self.fabric.delays.lut)
+        memory = Memory(role, rom.depth, rom.width, copies=len(addresses), contents=rom)
+        self.bill.memories += [memory] if rom.width else []
+        time = self.fabric.delays.block * may_use_blocks(memory, self.fabric.family)
+        ranges, rows = list(zip(rom.lo.tolist(), rom.hi.tolist())), []
+        for address in addresses:
+            wire, fields = self.at(address, level).wire, [None] * len(ranges)
+            if self.logic:
+                wire = fit(wire, span(0, rom.depth - 1))
+                fields = self.logic.rom(role, rom, wire, self.moves[level])
+            rows.append(
+                [self.number(*r, field, level + 1, time) for r, field in zip(ranges, fields)]
+            )
+        return rows
+
+    def each(self, items: Sequence[T], make: Callable[[T], R]) -> list[R]:
+        """`make` for items that cost the same, so that the planner need try only one."""
+        if self.logic or len(items) < 2:
+            return [make(item) for item in items]
+        before, result = self.bill.amounts.copy(), make(items[0])
+        spent = self.bill.amounts - before
+        self.bill.add(**{kind: amount * (len(items) - 1) for kind, amount in spent.items()})
+        return [result] * len(items)
+
+    def results(self, lanes: Sequence[Num]) -> tuple[list[Num], int]:
+        """The lanes in the output register, and its level."""
+        level = max(self.level_for(lanes, float("inf")), 1)
+        return [self.at(x, level) for x in lanes], level
+
+    def connect(self, valid: Wire, depth: int, ready: Wire) -> Wire:
+        """Build the handshake from level 0 to `depth`, and give the `valid` there."""
+        assert self.logic
+        m, fulls = self.logic.m, [hdl.Signal(name="valid") for _ in range(depth)]
+        for level, full in enumerate(fulls):
+            m.d.comb += self.moves[level].eq(~hdl.Cat(fulls[level:]).all() | ready)
+            self.logic.load(full, valid, self.moves[level])
+            valid = full
+        m.d.comb += self.moves[depth].eq(ready)
+        return valid

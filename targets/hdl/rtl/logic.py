@@ -1,0 +1,212 @@
+"""The module of one stage, and the pieces of its control: counters, tables and memories."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from amaranth import hdl
+from amaranth.lib import memory, stream, wiring
+
+from hwexport.ir.bounds import Bounds, width
+from hwexport.ir.graph import Array
+from hwexport.targets.hdl.devices.layouts import MemoryLayout
+from hwexport.targets.hdl.rtl.roms import Rom
+
+Wire: TypeAlias = Any
+"""An Amaranth value."""
+
+MOST_RUNS = 6
+"""A table of more runs of equal values than this is a ROM, and not a few comparisons."""
+
+
+def shape_of(bounds: Bounds) -> Any:
+    return hdl.Shape(bounds.bits, bounds.signed)
+
+
+def span(lo: int, hi: int) -> Any:
+    """The shape for a range. It is never empty, since Verilog has no such wire."""
+    return hdl.Shape(width(int(lo), int(hi)), lo < 0)
+
+
+def split(word: Wire, shape: Any) -> list[Wire]:
+    fields = (word[at : at + shape.width] for at in range(0, len(word), shape.width))
+    return [field.as_signed() if shape.signed else field for field in fields]
+
+
+def fit(value: Wire, shape: Any) -> Wire:
+    """`value` in a shape that is known to hold it."""
+    value = hdl.Value.cast(value)
+    if value.shape() == shape:
+        return value
+    if len(value) < shape.width:
+        sign = value[-1] if value.shape().signed else hdl.C(0, 1)
+        value = hdl.Cat(value, sign.replicate(shape.width - len(value)))
+    return value[: shape.width].as_signed() if shape.signed else value[: shape.width]
+
+
+def at_least(x: Wire, limit: int) -> Wire:
+    """`x >= limit` as gates. Synthesis would spend a carry chain on the comparison."""
+    if x.shape().signed:
+        x, limit = hdl.Cat(x[:-1], ~x[-1]), limit + (1 << len(x) - 1)
+    if not 0 < limit < 1 << len(x):
+        return hdl.C(limit <= 0, 1)
+    result, at = None, 0
+    for one, run in itertools.groupby(limit >> bit & 1 for bit in range(len(x))):
+        bits = x[at : (at := at + len(list(run)))]
+        if one:
+            result = bits.all() if result is None else bits.all() & result
+        elif result is not None:
+            result = bits.any() | result
+    return result
+
+
+def in_luts(index: Wire, entries: Sequence[int], bits: int) -> Wire:
+    """A truth table for each bit of the entry, which synthesis maps to a LUT as it is."""
+    columns = (sum((x >> bit & 1) << at for at, x in enumerate(entries)) for bit in range(bits))
+    return hdl.Cat((hdl.C(column, 1 << len(index)) >> index)[0] for column in columns)
+
+
+def add_with_carry(a: Wire, b: Wire, carry: Wire) -> Wire:
+    """One carry chain, as wide as `a`. Three operands would become two rows of logic."""
+    return (hdl.Cat(1, a) + hdl.Cat(carry, fit(b, a.shape())))[1 : len(a) + 1]
+
+
+@dataclass(frozen=True)
+class LoopCounter:
+    """One loop of a nest."""
+
+    value: Wire
+    last: Wire
+    step: Wire
+    """High when the loop moves on."""
+
+
+@dataclass(frozen=True)
+class Naming:
+    top: str
+    stage: str
+    files: dict[str, bytes]
+    """The contents of the ROMs, which stages add to."""
+
+
+class Logic(wiring.Component):
+    """The module of one stage, with input streams `i` and the output stream `o`."""
+
+    def __init__(
+        self,
+        inputs: Sequence[int],
+        output: int,
+        naming: Naming,
+        layouts: Mapping[str, MemoryLayout],
+    ) -> None:
+        members = {f"i{n}": wiring.In(stream.Signature(bits)) for n, bits in enumerate(inputs)}
+        super().__init__({**members, "o": wiring.Out(stream.Signature(output))})
+        self.i = [getattr(self, member) for member in members]
+        self.m = hdl.Module()
+        self._naming, self._layouts, self._memories = naming, layouts, 0
+
+    def elaborate(self, platform: Any) -> Any:
+        return self.m
+
+    def wire(self, value: Wire, shape: Any = None, name: str = "w") -> Wire:
+        """A name for an expression, so that it is built once however often it is used."""
+        signal = hdl.Signal(shape or hdl.Value.cast(value).shape(), name=name)
+        self.m.d.comb += signal.eq(value)
+        return signal
+
+    def load(self, register: Wire, value: Wire, enable: Wire) -> None:
+        self.m.d.sync += register.eq(hdl.Mux(enable, fit(value, register.shape()), register))
+
+    def held(self, value: Wire, enable: Wire, name: str = "r") -> Wire:
+        """A data register. It has no reset, which lets it move into a DSP."""
+        if isinstance(value, hdl.Const):
+            return value
+        register = hdl.Signal(value.shape(), name=name, reset_less=True)
+        self.load(register, value, enable)
+        return register
+
+    def loops(self, advance: Wire, *lengths: int) -> list[LoopCounter]:
+        """Nested counters, the outermost first."""
+        counts: list[LoopCounter] = []
+        for length in reversed(lengths):
+            lasts = [count.last for count in counts if not isinstance(count.last, hdl.Const)]
+            step = self.wire(advance & hdl.Cat(lasts).all(), name="step") if lasts else advance
+            value, last = hdl.C(0, 1), hdl.C(1, 1)
+            if length > 1:
+                value, last = hdl.Signal(range(length), name="count"), hdl.Signal(name="last")
+                self.load(value, hdl.Mux(last, 0, value + 1), step)
+                self.load(last, value == length - 2, step)
+            counts.insert(0, LoopCounter(value, last, step))
+        return counts
+
+    def entry(self, table: Array, index: Wire) -> Wire:
+        """`table[index]`, in the same cycle."""
+        shape, changes = span(table.min(), table.max()), np.flatnonzero(np.diff(table)) + 1
+        if len(changes) < MOST_RUNS:
+            value = hdl.C(int(table[0]), shape)
+            for start in changes.tolist():
+                value = hdl.Mux(at_least(index, start), hdl.C(int(table[start]), shape), value)
+            return value
+        whole = np.pad(table, (0, (1 << len(index)) - len(table)), "edge").tolist()
+        self.m.submodules += (rom := memory.Memory(shape=shape, depth=len(whole), init=whole))
+        port = rom.read_port(domain="comb")
+        self.m.d.comb += port.addr.eq(index)
+        return port.data
+
+    def _memory(self, kind: str, role: str, depth: int, bits: int, **ports: Wire) -> Wire:
+        data, address_bits = hdl.Signal(bits, name=role), width(0, depth - 1)
+        for name in (name for name in ports if name.endswith("address")):
+            ports[name] = fit(ports[name], hdl.unsigned(address_bits))
+        self._memories += 1
+        self.m.submodules[f"{kind}{self._memories}"] = hdl.Instance(
+            f"{self._naming.top}_{self._layouts[role].style}_{kind}",
+            p_DEPTH=depth,
+            p_WIDTH=bits,
+            p_ADDRESS=address_bits,
+            i_clk=hdl.ClockSignal(),
+            o_data=data,
+            **ports,
+        )
+        return data
+
+    def rom(self, role: str, rom: Rom, address: Wire, enable: Wire) -> list[Wire]:
+        """The fields of row `address`, a cycle after `enable`."""
+        tiled, word = rom.tiled(self._layouts[role].depth) if rom.width else rom, None
+        if tiled.width:
+            file = f"{self._naming.top}_{self._naming.stage}_{role}.hex"
+            if file not in self._naming.files:
+                self._naming.files[file] = tiled.hex_lines()
+            ports = {"p_FILE": file, "i_enable": enable, "i_address": address}
+            word = self._memory("rom", role, tiled.depth, tiled.width, **ports)
+        if tiled is rom:
+            return rom.fields(word)
+        shapes, fields = list(map(span, rom.lo, rom.hi)), tiled.fields(word)
+        tiles = [
+            hdl.Cat(map(fit, fields[at : at + len(shapes)], shapes))
+            for at in range(0, len(fields), len(shapes))
+        ]
+        for bit in self.held(address[width(0, tiled.depth - 1) :], enable, "tile"):
+            pairs = zip(tiles[::2], [*tiles[1::2], tiles[-1]])
+            tiles = [self.wire(hdl.Mux(bit, b, a)) for a, b in pairs]
+        starts = itertools.accumulate((shape.width for shape in shapes), initial=0)
+        return [fit(tiles[0][at : at + shape.width], shape) for at, shape in zip(starts, shapes)]
+
+    def ram(
+        self, role: str, depth: int, write: tuple[Wire, Wire, Wire], address: Wire, enable: Wire
+    ) -> Wire:
+        """`write` is an enable, an address and a word. The word at `address` comes a cycle late."""
+        return self._memory(
+            "ram",
+            role,
+            depth,
+            len(write[2]),
+            i_write=write[0],
+            i_write_address=write[1],
+            i_write_data=write[2],
+            i_enable=enable,
+            i_address=address,
+        )

@@ -1,0 +1,202 @@
+"""Multipliers: in DSPs, several to a DSP, or in LUTs. Only those in DSPs are written with `*`."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+from amaranth import hdl
+
+from hwexport.ir.bounds import width
+from hwexport.ir.graph import Array
+from hwexport.targets.hdl.devices.families import Family
+from hwexport.targets.hdl.rtl.arithmetic import floor_shift, held_in_dsp, low_bits, total, within
+from hwexport.targets.hdl.rtl.csd import digits
+from hwexport.targets.hdl.rtl.datapath import Datapath, Num
+from hwexport.targets.hdl.rtl.logic import Wire, fit, in_luts, span
+
+Range = tuple[int, int]
+
+_LEAST_PRODUCT = 11
+"""Synthesis gives no DSP to a product of fewer bits."""
+_MOST_DIGITS = 3
+"""A constant with up to so many signed digits is cheaper as shifts and adds."""
+
+
+@dataclass
+class Terms:
+    """A sum that is not yet added up, so that many products can share one tree."""
+
+    plus: list[Num] = field(default_factory=list)
+    minus: list[Num] = field(default_factory=list)
+
+    def extend(self, other: "Terms", shift: int = 0) -> None:
+        self.plus += [x << shift for x in other.plus]
+        self.minus += [x << shift for x in other.minus]
+
+    def total(self, dp: Datapath) -> Num:
+        return total(dp, self.plus, self.minus)
+
+
+def product_range(a: Range, b: Range) -> Range:
+    corners = [x * y for x in a for y in b]
+    return min(corners), max(corners)
+
+
+def _range(x: Num) -> Range:
+    return x.lo, x.hi
+
+
+def _signed_bits(lo: int, hi: int) -> int:
+    return width(min(lo, -1), hi)
+
+
+def suits_dsp(a: Range, b: Range, narrowest: int = 3) -> bool:
+    wide_enough = min(width(*a), width(*b)) >= narrowest
+    return wide_enough and width(*product_range(a, b)) >= _LEAST_PRODUCT
+
+
+def _by_constant(x: Num, factor: int) -> Terms:
+    found = list(digits(factor))
+    return Terms(*([x << place for place, sign in found if sign == side] for side in (1, -1)))
+
+
+def _by_rows(dp: Datapath, a: Num, b: Num) -> Terms:
+    """A copy of the wider operand for each bit of the other."""
+    a, b = sorted((a, b), key=lambda x: (-x.bits, x.lo >= 0))
+    terms, lo, hi = Terms(), min(a.lo, 0), max(a.hi, 0)
+    for place in range(b.bits):
+        bit = low_bits(dp, floor_shift(dp, b, place), 1)
+        row = dp.apply(lambda c, x: hdl.Mux(c, x, 0), [bit, a], lo, hi, mask=a.bits)
+        (terms.minus if b.lo < 0 and place == b.bits - 1 else terms.plus).append(row << place)
+    return terms
+
+
+@cache
+def _sums_of_products(ranges: tuple[Range, ...]) -> tuple[int, ...]:
+    """For each pattern of the operands' bits."""
+    patterns, operands = np.arange(1 << sum(width(*r) for r in ranges)), []
+    for lo, hi in ranges:
+        size = 1 << width(lo, hi)
+        patterns, code = np.divmod(patterns, size)
+        operands.append(np.where((lo < 0) & (code >= size // 2), code - size, code))
+    return tuple(np.sum(np.multiply(operands[::2], operands[1::2]), 0).tolist())
+
+
+def _by_table(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Num:
+    """Products so narrow that each bit of their sum is one LUT."""
+    operands = [x for pair in pairs for x in pair]
+    lo, hi = map(sum, zip(*(product_range(_range(a), _range(b)) for a, b in pairs)))
+
+    def make(*wires: Wire) -> Wire:
+        index = dp.logic.wire(hdl.Cat(wires)) if dp.logic else hdl.Cat(wires)  # unrolled: no logic
+        return in_luts(index, _sums_of_products(tuple(map(_range, operands))), width(lo, hi))
+
+    return dp.apply(make, operands, lo, hi, dp.fabric.delays.lut, table=width(lo, hi))
+
+
+def in_fabric(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Terms:
+    """The sum of the pairs' products, with no DSP."""
+    terms, room = Terms(), dp.fabric.family.lut_inputs
+    tabled: list[tuple[Num, Num]] = []
+    for a, b in pairs:
+        if a.is_constant or b.is_constant:
+            terms.extend(_by_constant(b, a.lo) if a.is_constant else _by_constant(a, b.lo))
+        elif a.bits + b.bits > room:
+            terms.extend(_by_rows(dp, a, b))
+        else:
+            if sum(x.bits + y.bits for x, y in tabled) + a.bits + b.bits > room:
+                terms.plus.append(_by_table(dp, tabled))
+                tabled = []
+            tabled.append((a, b))
+    terms.plus += [_by_table(dp, tabled)] if tabled else []
+    return terms
+
+
+def _in_dsp(dp: Datapath, a: Num, b: Num) -> Num:
+    operands = dp.registered([a, b], free=dp.fabric.family.dsp_adds)
+    lo, hi = product_range(_range(a), _range(b))
+    return held_in_dsp(dp, dp.apply(lambda x, y: x * y, operands, lo, hi, 1e-3, dsp=1))
+
+
+def _pieces(dp: Datapath, x: Num, bits: int) -> list[tuple[Num, int]]:
+    """Parts of `x` that fit a signed operand of `bits`, each with its place."""
+    if _signed_bits(x.lo, x.hi) <= bits:
+        return [(x, 0)]
+    rest = _pieces(dp, floor_shift(dp, x, bits - 1), bits)
+    return [(low_bits(dp, x, bits - 1), 0), *((part, at + bits - 1) for part, at in rest)]
+
+
+def multiply(dp: Datapath, a: Num, b: Num, dsp: bool) -> Terms:
+    """With `dsp`, all of the product that is worth a DSP gets one."""
+
+    def worth(x: Num, y: Num) -> bool:
+        easy = any(z.is_constant and len(list(digits(z.lo))) <= _MOST_DIGITS for z in (x, y))
+        return dsp and not easy and suits_dsp(_range(x), _range(y))
+
+    if not worth(a, b):
+        return in_fabric(dp, [(a, b)])
+    operands, terms = sorted((a, b), key=lambda x: -_signed_bits(x.lo, x.hi)), Terms()
+    pieces = (_pieces(dp, x, bits) for x, bits in zip(operands, dp.fabric.family.dsp))
+    for (x, here), (y, there) in itertools.product(*pieces):
+        part = Terms([_in_dsp(dp, x, y)]) if worth(x, y) else in_fabric(dp, [(x, y)])
+        terms.extend(part, here + there)
+    return terms
+
+
+@dataclass(frozen=True)
+class SharedDsp:
+    """Weights side by side in one operand of a DSP, which multiplies them all by one input."""
+
+    x: Range
+    weights: Range
+
+    @property
+    def products(self) -> Range:
+        """With zero, which a lane with no work gives."""
+        return product_range(self.x, (min(self.weights[0], 0), max(self.weights[1], 0)))
+
+    @property
+    def pitch(self) -> int:
+        lo, hi = self.products
+        return max((hi - lo).bit_length(), width(*self.weights) + 1)
+
+    def packed(self, count: int) -> Range:
+        ones = sum(1 << self.pitch * n for n in range(count))
+        return min(self.weights[0], 0) * ones, max(self.weights[1], 0) * ones
+
+    def most(self, family: Family) -> int:
+        """How many products share a DSP."""
+        wide, narrow = family.dsp
+        if _signed_bits(*self.x) > narrow or min(width(*self.x), width(*self.weights)) < 2:
+            return 1
+        return next(n for n in itertools.count(1) if _signed_bits(*self.packed(n + 1)) > wide)
+
+    @staticmethod
+    def stored(weights: Array) -> Array:
+        """Along the last axis each weight pays for the sign of the one before, so that the
+        operand is just their bits in a row."""
+        fields = weights.astype(np.int64)
+        for n in range(1, fields.shape[-1]):
+            fields[..., n] -= fields[..., n - 1] < 0
+        return fields
+
+    def multiply(self, dp: Datapath, x: Num, fields: Sequence[Num]) -> list[Num]:
+        """The products. All but the last are less `products[0]`, which keeps them apart."""
+        pitch, (lo, hi), count = self.pitch, self.products, len(fields)
+
+        def join(*wires: Wire) -> Wire:
+            return hdl.Cat(
+                *(fit(w, hdl.signed(pitch)) for w in wires[:-1]), fit(wires[-1], hdl.signed(pitch))
+            )
+
+        word = _in_dsp(dp, dp.apply(join, fields, *self.packed(count)), x)
+        if offset := sum(-lo << pitch * n for n in range(count - 1)):
+            bits = 0 if dp.fabric.family.dsp_adds else word.bits - pitch
+            ends, shape = (word.lo + offset, word.hi + offset), span(-1, offset)
+            lifted = dp.apply(lambda w: w + hdl.C(offset, shape), [word], *ends, 1e-3, counter=bits)
+            word = held_in_dsp(dp, lifted)
+        parts = [floor_shift(dp, word, pitch * n) for n in range(count)]
+        lower = (within(dp, low_bits(dp, part, pitch), 0, hi - lo) for part in parts[:-1])
+        return [*lower, within(dp, parts[-1], lo, hi)]

@@ -1,0 +1,1 @@
+"""Yosys and nextpnr: writes Verilog, synthesises it, and routes it."""

@@ -1,0 +1,116 @@
+"""Places, routes and times a synthesised core with nextpnr."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hwexport.errors import InputError, TargetError
+from hwexport.sim.ports import StreamPort
+from hwexport.targets.hdl.devices.parts import Part
+from hwexport.targets.hdl.toolchain.synthesis import NETLIST
+from hwexport.tools.locate import find, follow
+
+_PHASES = {
+    "Packing ": "packing",
+    "Creating initial analytic placement|Running Static placer": "placing",
+    "Running simulated annealing placer": "refining the placement",
+    r"Routing \d+ arcs": "routing",
+}
+_NO_ROOM = r"Unable to (place|find (a |legal )?placement)|no BELs remaining|Failed to expand region"
+# The static placer keeps DSPs near their registers. The other is there for when it gives up.
+_PLACERS = {"ecp5": ("static", "heap"), "ice40": ("heap",)}
+_PORTS = "the ports"
+
+
+@dataclass(frozen=True)
+class Routed:
+    fmax_mhz: float
+    critical_path: list[dict[str, Any]]
+    """The stages that it passes, each with its layer and its nanoseconds."""
+
+
+def router(part: Part | None) -> str:
+    """The program that routes a part, which is known to be there."""
+    if part is None or part.family.name not in ("ecp5", "ice40"):
+        raise InputError(
+            f"--route needs a Lattice ECP5 or iCE40 --part, since nextpnr cannot route "
+            f"{part.name if part else 'the default, a 7-series part'}. For Xilinx parts, run the "
+            "export's syn/vivado.tcl."
+        )
+    if not part.device:
+        raise InputError(f"nextpnr does not know {part.name}. In the config, give it `like`.")
+    find(name := f"yowasp-nextpnr-{part.family.name}")
+    return name
+
+
+def harness(
+    top: str, inputs: Sequence[StreamPort], outputs: Sequence[StreamPort]
+) -> tuple[str, str]:
+    """A module with three pins that puts a register on every port bit of the core, so that any
+    core can be placed, and its ports are timed. Gives its name and its Verilog."""
+    pins, widths = [".aclk(clock)", ".aresetn(driven[0])"], {"driven": 1, "seen": 0}
+    for ports, (forward, backward) in (inputs, ("driven", "seen")), (outputs, ("seen", "driven")):
+        for port in ports:
+            for pin, bits in port.pins.items():
+                bus = backward if pin == "tready" else forward
+                pins.append(f".{port.prefix}_{pin}({bus}[{widths[bus]} +: {bits}])")
+                widths[bus] += bits
+    name, driven, seen = f"{top}_routing_harness", widths["driven"], widths["seen"]
+    text = f"""\
+module {name}(input clock, input first, output last);
+  reg [{driven - 1}:0] driven;
+  wire [{seen - 1}:0] seen;
+  reg [{seen - 1}:0] folded;
+  always @(posedge clock) begin
+    driven <= {{driven, first}};
+    folded <= (folded << 1) ^ seen;
+  end
+  assign last = folded[{seen - 1}];
+  {top} core({", ".join(pins)});
+endmodule
+"""
+    return name, text
+
+
+def _by_stage(path: Sequence[Mapping[str, Any]], layers: Mapping[str, str]) -> list[dict[str, Any]]:
+    """Mapping renames most logic, so each hop goes to the stage of the last name that is known."""
+
+    def stage_of(hop: Mapping[str, Any]) -> str | None:
+        for name in hop.get("net", ""), hop["to"]["cell"]:
+            if known := [word for word in re.split(r"[.\\$]", name) if word in layers]:
+                return known[0]
+        return None
+
+    owners = [stage_of(hop) for hop in path]
+    stage, stages = next(filter(None, owners), _PORTS), list[dict[str, Any]]()
+    for hop, owner in zip(path, owners):
+        stage = owner or stage
+        if not stages or stages[-1]["stage"] != stage:
+            stages.append({"stage": stage, "layer": layers.get(stage, stage), "ns": 0})
+        stages[-1]["ns"] = round(stages[-1]["ns"] + hop["delay"], 3)
+    return stages
+
+
+def route(
+    work: Path, part: Part, mhz: float, layers: Mapping[str, str], say: Callable[[str], None]
+) -> Routed | None:
+    """Route the netlist in `work`. `layers` has each stage's layer. None if there is no room."""
+    options = [f"--{part.device}", "--json", NETLIST, "--freq", f"{mhz:g}", "--seed", "1"]
+    options += ["--timing-allow-fail", "--report", "report.json"]
+    options += ["--speed", part.grade] if part.family.name == "ecp5" else []
+    options += ["--package", part.package or "CABGA381"]  # every ECP5 comes in that one
+    for placer in _PLACERS[part.family.name]:
+        status, log = follow([router(part), *options, "--placer", placer], work, _PHASES, say)
+        if not status:
+            break
+    if status and re.search(_NO_ROOM, log):
+        return None
+    if status:
+        raise TargetError(f"nextpnr could not route the design on {part.name}:\n{log}")
+    report = json.loads((work / "report.json").read_text("utf-8"))
+    clocked = (p["path"] for p in report["critical_paths"] if "async" not in p["from"] + p["to"])
+    fmax = min(clock["achieved"] for clock in report["fmax"].values())
+    return Routed(round(fmax, 2), _by_stage(next(clocked), layers))

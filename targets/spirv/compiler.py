@@ -1,0 +1,86 @@
+"""From an integer graph to SPIR-V kernels, their weights and a dispatch plan."""
+
+import itertools
+from collections.abc import Mapping
+
+from hwexport.ir.batching import batched
+from hwexport.ir.graph import Graph
+from hwexport.ir.names import identifier
+from hwexport.kernels.codegen.ir import BufferName
+from hwexport.kernels.dispatches import MAX_ITERATIONS, Launch
+from hwexport.kernels.profiles import Profile
+from hwexport.kernels.program import FusedGraph, build_program
+from hwexport.targets.spirv.opcodes import FEATURES, Capability
+from hwexport.targets.spirv.plan import (
+    FOLDER,
+    PLAN_FILE,
+    WEIGHTS_FILE,
+    Binding,
+    Dispatch,
+    Plan,
+    PortRegion,
+    Repeat,
+    Tuning,
+)
+from hwexport.targets.spirv.renderer import Shader, render
+
+Files = dict[str, bytes]
+
+
+def compile_kernels(
+    graph: Graph, profile: Profile, batch: int = 1, tuning: Tuning | None = None
+) -> tuple[Plan, Files]:
+    """The plan, and the files by their paths in the export folder."""
+    plan, files = compile_fused(FusedGraph.of(batched(graph, batch)), profile, tuning)
+    plan.batch = batch
+    files[PLAN_FILE] = plan.model_dump_json(indent=1, exclude_none=True).encode() + b"\n"
+    return plan, files
+
+
+def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) -> tuple[Plan, Files]:
+    choices = tuning or Tuning()
+    program = build_program(fused, profile, render, choices.schedules, choices.dispatch_cost)
+    launches = program.launches
+    dispatches = [_dispatch(i, launch, program.words, profile) for i, launch in enumerate(launches)]
+    pairs = zip(launches, dispatches)
+    for repetition, run in itertools.groupby(pairs, lambda pair: pair[0].repetition):
+        if repetition:
+            members = [dispatch for _, dispatch in run]
+            members[0].repeat = Repeat(dispatches=len(members), times=repetition.count)
+    files = {f"{FOLDER}/{d.file}": launch.code.code for d, launch in zip(dispatches, launches)}
+    files[WEIGHTS_FILE] = program.weights
+    capabilities = {capability for launch in launches for capability in launch.code.capabilities}
+    plan = Plan(
+        profile=profile.name,
+        traits=profile.traits,
+        device_addresses=profile.addresses,
+        features=sorted(name for c in capabilities for name in FEATURES.get(c, ())),
+        long_loops=any(launch.iterations > MAX_ITERATIONS for launch in launches),
+        arena_bytes=4 * program.words["arena"],
+        weights_bytes=4 * program.words["weights"],
+        inputs=[PortRegion(offset_words=x.offset_words, packing=x.packing) for x in program.inputs],
+        outputs=[
+            PortRegion(offset_words=x.offset_words, packing=x.packing) for x in program.outputs
+        ],
+        dispatches=dispatches,
+        tuning=tuning,
+    )
+    return plan, files
+
+
+def _dispatch(
+    index: int, launch: Launch[Shader], words: Mapping[BufferName, int], profile: Profile
+) -> Dispatch:
+    matrix = profile.traits.matrix
+    cooperates = Capability.CooperativeMatrix in launch.code.capabilities
+    return Dispatch(
+        file=f"{index:03}_{identifier(launch.label)}.spv",
+        groups=launch.groups,
+        bindings=tuple(
+            Binding(buffer=buffer, offset=4 * start, bytes=4 * (min(stop, words[buffer]) - start))
+            for buffer, start, stop in launch.bindings
+        ),
+        subgroup_size=matrix.subgroup if matrix and cooperates else None,
+        layers=launch.layers,
+        macs=launch.macs,
+    )

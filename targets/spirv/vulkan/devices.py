@@ -1,0 +1,122 @@
+"""What each Vulkan device can do, and the choice of a device and a profile."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hwexport.errors import InputError, ToolError
+from hwexport.kernels.profiles import PROFILES, DeviceTraits, MatrixShape, Profile
+from hwexport.targets.spirv.vulkan import features
+from hwexport.targets.spirv.vulkan.instance import binding, instance
+from hwexport.tools.locate import INSTALL_HINT
+
+_KINDS = {2: "discrete", 1: "integrated", 3: "virtual", 4: "cpu", 0: "other"}  # the best first
+_CPU_FEATURES = {"shaderInt64", "shaderFloat64", "bufferDeviceAddress"}
+_DESKTOP_VENDORS = 0x1002, 0x106B, 0x10DE, 0x8086  # AMD, Apple, NVIDIA, Intel
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int
+    name: str
+    kind: str
+    version: int
+    vendor: int
+    extensions: frozenset[str]
+    features: frozenset[str]
+    """Those of its features that a plan can ask for."""
+    matrices: tuple[MatrixShape, ...]
+    traits: DeviceTraits
+    """What makes it faster, of the features that it has."""
+    largest_binding: int
+    cache_id: str
+    tick_ns: float
+    handle: Any = field(repr=False)
+
+    @property
+    def is_old_software(self) -> bool:
+        """Before Vulkan 1.4. Debian 12's compiles `cpu` kernels slowly, and cuts loops short."""
+        return self.kind == "cpu" and self.version < 1 << 22 | 4 << 12
+
+    @property
+    def profile(self) -> str:
+        """The one that suits it best."""
+        if self.kind == "cpu":
+            return (
+                "cpu" if self.features >= _CPU_FEATURES and not self.is_old_software else "portable"
+            )
+        if self.kind == "discrete" or self.vendor in _DESKTOP_VENDORS:
+            return "gpu"
+        return "mobile" if self.kind == "integrated" else "portable"
+
+
+def _describe(index: int, handle: Any, validate: bool) -> Device | None:
+    vk = binding()
+    properties = vk.vkGetPhysicalDeviceProperties(handle)
+    version, limits = properties.apiVersion, properties.limits
+    if version < vk.VK_MAKE_VERSION(1, 1, 0):
+        return None
+    extensions = {e.extensionName for e in vk.vkEnumerateDeviceExtensionProperties(handle, None)}
+    found = features.supported(vk, handle, version, extensions)
+    matrices = features.matrices(vk, instance(validate), handle, found)
+    traits = DeviceTraits(
+        "shaderIntegerDotProduct" in found and features.has_fast_dot(vk, handle),
+        max(matrices, key=lambda m: (m.m * m.n * m.k, -m.subgroup), default=None),
+        min(1 << limits.maxStorageBufferRange.bit_length() - 1, 1 << 31),
+    )
+    return Device(
+        index,
+        properties.deviceName,
+        _KINDS.get(properties.deviceType, "other"),
+        version,
+        properties.vendorID,
+        frozenset(extensions),
+        frozenset(found),
+        tuple(matrices),
+        traits,
+        limits.maxStorageBufferRange,
+        bytes(properties.pipelineCacheUUID).hex(),
+        limits.timestampPeriod if limits.timestampComputeAndGraphics else 0,
+        handle,
+    )
+
+
+def devices(validate: bool = False) -> list[Device]:
+    vk = binding()
+    try:
+        handles = vk.vkEnumeratePhysicalDevices(instance(validate))
+    except vk.VkError:
+        return []
+    return [d for index, handle in enumerate(handles) if (d := _describe(index, handle, validate))]
+
+
+def choose_device(wanted: str | None, validate: bool = False) -> Device:
+    """The device with this index or part of a name, or else the best kind's newest driver."""
+    found = devices(validate)
+    if not found:
+        raise ToolError(f"There is no Vulkan 1.1 device. {INSTALL_HINT} It brings a software one.")
+    if wanted is not None:
+        if not wanted:
+            raise InputError("--device needs a name or an index; `hwexport tools` lists them.")
+        listing = "; ".join(f"{d.index}: {d.name}" for d in found)
+        by_index = wanted.isdecimal()
+        found = [
+            d
+            for d in found
+            if (d.index == int(wanted) if by_index else wanted.lower() in d.name.lower())
+        ]
+        if not found:
+            raise ToolError(f"No Vulkan device matches {wanted!r}. The devices are {listing}.")
+    return min(found, key=lambda d: (list(_KINDS.values()).index(d.kind), -d.version))
+
+
+def choose_profile(name: str, wanted: str | None) -> Profile:
+    """Only `auto`, or naming a device, makes an export depend on the machine that makes it."""
+    if name != "auto" and (wanted is None or not PROFILES[name].adapts):
+        return PROFILES[name]
+    try:
+        device = choose_device(wanted)
+    except ToolError:
+        if wanted is not None:
+            raise
+        return PROFILES["portable"]
+    return PROFILES[device.profile if name == "auto" else name].fitted(device.traits)
