@@ -37,11 +37,13 @@ def yardsticks():
 
 
 def by_width(work):
-    theirs, gains = yardsticks(), []
+    theirs = yardsticks()
+    gains = []
     for name in MODELS:
         folder = model_folder(name)
         (scores,) = np.load(folder / "expected.npz").values()
-        narrow, wide = measure(name, work), measure(name, work, bits=16)
+        narrow = measure(name, work)
+        wide = measure(name, work, bits=16)
         gains.append(narrow[0] - theirs[name])
         classes = (
             (top1(folder, scores), narrow[1], measure(name, work, weight_bits=4)[1])

@@ -16,7 +16,8 @@ from hwexport.ir.ops.reductions import Conv
 path, folder, latency, constraint = sys.argv[1:]
 graph = read_hwx(Path(path)).graph
 (port,) = graph.inputs
-signed, ones = int(port.bounds.signed), np.ones(port.size, int)
+signed = int(port.bounds.signed)
+ones = np.ones(port.size, int)
 settings = {"hwconf": HWConfig(1, -1, -1), "solver_options": {"hard_dc": int(constraint)}}
 x = y = FVArray.from_kif(signed * ones, (port.bounds.bits - signed) * ones, 0 * ones, **settings)
 for node in graph.nodes:

@@ -25,14 +25,17 @@ from hwexport.targets.hdl.toolchain.synthesis import synthesise
 from hwexport.targets.hdl.toolchain.verilog import write_verilog
 
 CLOCKS = {"xc7": 100, "xcup": 300, "ecp5": 80, "ice40": 24}
-LAYERS, INTERVAL = 16, 10000
+LAYERS = 16
+INTERVAL = 10000
 
 
 def add_layer(builder, r, arrays):
     """A convolution of any kind with its rescale, and one more operator. Gives both ends."""
     bits, weight_bits = r.choice([(8, 8), (8, 8), (8, 8), (8, 4), (4, 4), (2, 2), (1, 2), (12, 10)])
-    kind, work = r.choice(["dense", "conv", "conv", "depthwise"]), r.uniform(1, 96 / bits)
-    kernel, stride = 1 if kind == "dense" else r.choice([1, 3, 3, 5]), r.choice([1, 1, 2])
+    kind = r.choice(["dense", "conv", "conv", "depthwise"])
+    work = r.uniform(1, 96 / bits)
+    kernel = 1 if kind == "dense" else r.choice([1, 3, 3, 5])
+    stride = r.choice([1, 1, 2])
     window = (WindowAxis(kernel, stride, 1, kernel // 2, kernel // 2),) * 2 * (kind != "dense")
     inputs, outputs = (r.choice([3, 8, 12, 16, 24, 32, 50]) for _ in "io")
     groups, outputs = (inputs, inputs) if kind == "depthwise" else (1, outputs)
@@ -43,9 +46,11 @@ def add_layer(builder, r, arrays):
     weights = np.rint(arrays.normal(0, limit / 3, shape)).clip(-limit, limit - 1).astype(np.int64)
     sums = builder.add(Conv(weights, window, groups), x)
     factors = arrays.integers(500, 4000, outputs) if r.random() < 0.3 else np.array(1)
-    size, out = sums.bounds.bits + int(factors.max()).bit_length() - 1, max(bits, 2)
+    size = sums.bounds.bits + int(factors.max()).bit_length() - 1
+    out = max(bits, 2)
     shifts = np.maximum(size - out - arrays.integers(2, 6, outputs), 0)
-    bias, top = arrays.integers(-(2**size) // 16 - 1, 2**size // 16 + 2, outputs), 2**out - 1
+    bias = arrays.integers(-(2**size) // 16 - 1, 2**size // 16 + 2, outputs)
+    top = 2**out - 1
     y = builder.add(Rescale((factors,), bias, shifts, np.array(0), np.array(top)), sums)
     last = r.choice(["pool", "reduce", "table", "scale", "none"])
     if last == "pool":
@@ -64,8 +69,11 @@ def add_layer(builder, r, arrays):
 
 def sweep(family, seed, work):
     """For each stage: its kind, its bill, the planner's cost and Yosys's."""
-    r, arrays, builder = random.Random(seed), np.random.default_rng(seed), Builder(integer=True)
-    ends, overrides = [], []
+    r = random.Random(seed)
+    arrays = np.random.default_rng(seed)
+    builder = Builder(integer=True)
+    ends = []
+    overrides = []
     for name in (f"layer{n}" for n in range(LAYERS)):
         builder.origin = (name,)
         ends.append(add_layer(builder, r, arrays))

@@ -32,13 +32,17 @@ def lints_clean(folder, top):
 
 def measure(name, options, limits, work):
     """A row of each table, and the targets that were missed."""
-    folder, out, start = model_folder(name), work / name, time.perf_counter()
+    folder = model_folder(name)
+    out = work / name
+    start = time.perf_counter()
     calib = folder / "calib.npz" if name.endswith("float") else None
     design = hwexport.verilog(folder / "model.onnx", out, calib=calib, **options)
-    seconds, estimate = time.perf_counter() - start, design["estimate"]
+    seconds = time.perf_counter() - start
+    estimate = design["estimate"]
     verdict = hwexport.verify(out, folder / "test.npz", samples=8)
     cells = hwexport.synth(out, route="clock" in options)
-    interval, latency = verdict["ii_cycles"], verdict["latency_cycles"]
+    interval = verdict["ii_cycles"]
+    latency = verdict["latency_cycles"]
     busy = design["macs"] / (design["multipliers"] * interval)
     targets = {
         "bit-exact": verdict["passed"],

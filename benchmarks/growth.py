@@ -32,7 +32,8 @@ def _cost(*arguments):
 
 
 def _row(name, work):
-    g, saved = Net("growth"), work / "model.hwx"
+    g = Net("growth")
+    saved = work / "model.hwx"
     path = g.save(MODELS[name](g), work)
     np.savez(work / "calib.npz", **g.draw(32))
     return (

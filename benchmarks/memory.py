@@ -14,7 +14,8 @@ from hwexport import engines, timing
 from hwexport.bundle.folder import Export
 from tests.support.host import Host
 
-INFERENCES, ROUNDS = 10_000, 200
+INFERENCES = 10_000
+ROUNDS = 200
 
 
 def resident_kib():
@@ -36,9 +37,11 @@ def growth(action, count):
 def main(work):
     folder = model_folder("mnist8_float")
     hwexport.spirv(folder / "model.onnx", work / "out", calib=folder / "calib.npz")
-    export, host = Export.open(work / "out"), Host(work / "out", work)
+    export = Export.open(work / "out")
+    host = Host(work / "out", work)
     ((name, samples),) = np.load(folder / "test.npz").items()
-    sample, result = samples[:1], np.empty(10, np.float32)
+    sample = samples[:1]
+    result = np.empty(10, np.float32)
 
     @contextmanager
     def python():

@@ -14,7 +14,8 @@ from benchmarks import peers, vulkan
 from benchmarks.common import table
 from tests.support.builder import oracle
 
-REPOSITORY, TOKENS = "Xenova/all-MiniLM-L6-v2", 64
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+TOKENS = 64
 OPTIONS = {"dim": {"sequence_length": TOKENS}, "bits": 16, "weight_bits": 8}
 RIVALS = {"ncnn": ["fp32"], "wonnx": ["fp32"], "onnxruntime": ["NHWC"]}
 """Their other settings concern convolutions."""
@@ -50,7 +51,8 @@ def for_peers(source, sample, folder):
     del model.graph.output[1:], model.graph.input[:]
     model.graph.input.append(onnx.helper.make_tensor_value_info(cut, 1, embedded.shape))
     model.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in sample.items())
-    needed, nodes = {model.graph.output[0].name}, []
+    needed = {model.graph.output[0].name}
+    nodes = []
     for node in reversed(model.graph.node):
         if needed.intersection(node.output) - {cut}:
             needed.update(node.input)
@@ -65,9 +67,11 @@ def for_peers(source, sample, folder):
 
 def main(work):
     source = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    test, start = tokenized((HERE / "sentences.txt").read_text().splitlines()), time.perf_counter()
+    test = tokenized((HERE / "sentences.txt").read_text().splitlines())
+    start = time.perf_counter()
     hwexport.quantize(source, work / "model.hwx", calib=calibration(), **OPTIONS)
-    seconds, export_seconds = time.perf_counter() - start, vulkan.export(work)
+    seconds = time.perf_counter() - start
+    export_seconds = vulkan.export(work)
     report = hwexport.verify(work / "auto", input=test)
     assert report["passed"], report
     (expected,) = oracle(source, {name: x[:, None] for name, x in test.items()}).values()

@@ -17,13 +17,15 @@ def _classifier(g, x, channels):
 
 
 def resnet18(g):
-    x, width = g.relu(_conv(g, g.input(3, 224, 224), 3, 64, 7, 2)), 64
+    x = g.relu(_conv(g, g.input(3, 224, 224), 3, 64, 7, 2))
+    width = 64
     x = g.pool("MaxPool", x, 3, 2, [1] * 4)
     for channels in 64, 64, 128, 128, 256, 256, 512, 512:
         stride = channels // width
         y = _conv(g, g.relu(_conv(g, x, width, channels, 3, stride)), channels, channels, 3)
         skip = x if stride == 1 else _conv(g, x, width, channels, 1, stride)
-        x, width = g.relu(g.op("Add", y, skip)), channels
+        x = g.relu(g.op("Add", y, skip))
+        width = channels
     return _classifier(g, x, 512)
 
 
@@ -31,27 +33,31 @@ def mobilenetv2(g):
     def activated(x, *shape):
         return g.op("Clip", _conv(g, x, *shape, gain=RELU_GAIN), g.const(0), g.const(6))
 
-    x, width = activated(g.input(3, 224, 224), 3, 32, 3, 2), 32
+    x = activated(g.input(3, 224, 224), 3, 32, 3, 2)
+    width = 32
     stages = zip((16, 24, 32, 64, 96, 160, 320), (1, 2, 3, 4, 3, 3, 1), (1, 2, 2, 2, 1, 2, 1))
     for channels, repeats, first_stride in stages:
         for stride in [first_stride] + [1] * (repeats - 1):
             inner = width if channels == 16 else 6 * width
             y = x if inner == width else activated(x, width, inner)
             y = _conv(g, activated(y, inner, inner, 3, stride, inner), inner, channels)
-            x, width = g.op("Add", x, y) if (stride, width) == (1, channels) else y, channels
+            x = g.op("Add", x, y) if (stride, width) == (1, channels) else y
+            width = channels
     return _classifier(g, activated(x, width, 1280), 1280)
 
 
 def resnet8(g, depth=1, width=1.0):
     """MLPerf Tiny's, with `depth` times its blocks and `width` times its channels."""
     widths = [round(n * width) for n in (16, 32, 64)]
-    x, before = g.relu(_conv(g, g.input(3, 32, 32), 3, widths[0], 3)), widths[0]
+    x = g.relu(_conv(g, g.input(3, 32, 32), 3, widths[0], 3))
+    before = widths[0]
     for channels in (n for n in widths for _ in range(depth)):
         stride = 1 + (channels > before)
         y = g.relu(_conv(g, x, before, channels, 3, stride))
         y = _conv(g, y, channels, channels, 3, gain=depth**-0.5)
         skip = x if stride == 1 else _conv(g, x, before, channels, 1, stride)
-        x, before = g.relu(g.op("Add", y, skip)), channels
+        x = g.relu(g.op("Add", y, skip))
+        before = channels
     return g.op("Softmax", g.dense(g.op("Flatten", g.op("GlobalAveragePool", x)), before, 10))
 
 

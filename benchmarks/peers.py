@@ -22,7 +22,8 @@ def write_onnx(source, sample, folder):
     (name,) = (info.name for info in model.graph.input if info.name not in weights)
     first = next(node for node in model.graph.node if name in node.input)
     if first.op_type in ("Transpose", "Reshape"):
-        name, sample = first.output[0], np.ascontiguousarray(sample.transpose(0, 3, 1, 2))
+        name = first.output[0]
+        sample = np.ascontiguousarray(sample.transpose(0, 3, 1, 2))
         model.graph.node.remove(first)
     for node in model.graph.node:
         node.input[:] = ["x" if operand == name else operand for operand in node.input]
@@ -31,9 +32,11 @@ def write_onnx(source, sample, folder):
     model.graph.output[0].type.CopyFrom(onnx.helper.make_tensor_type_proto(1, None))
     model.ir_version = 8
     onnx.save(onnx.shape_inference.infer_shapes(model), folder / "float.onnx")  # pnnx folds it
-    options, path = onnxruntime.SessionOptions(), str(folder / "peer.onnx")
+    options = onnxruntime.SessionOptions()
+    path = str(folder / "peer.onnx")
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.optimized_model_filepath, options.log_severity_level = path, 3
+    options.optimized_model_filepath = path
+    options.log_severity_level = 3
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     model = onnx.load(path)
     del model.opset_import[1:]
@@ -53,12 +56,14 @@ def _write_ncnn_int8(folder):
     sys.path.append(str(PACKAGES))
     import ncnn
 
-    net, sample = ncnn.Net(), np.load(folder / "peer.npy")[0]
+    net = ncnn.Net()
+    sample = np.load(folder / "peer.npy")[0]
     net.opt.lightmode = False
     net.load_param(str(folder / "float.ncnn.param"))
     net.load_model(str(folder / "float.ncnn.bin"))
     lines = (folder / "float.ncnn.param").read_text().splitlines()
-    rest, written = np.fromfile(folder / "float.ncnn.bin", np.float32), []
+    rest = np.fromfile(folder / "float.ncnn.bin", np.float32)
+    written = []
     with net.create_extractor() as extractor:
         extractor.input("in0", ncnn.Mat(sample))
         for index, (kind, _, _, _, source, *fields) in enumerate(map(str.split, lines[2:]), 2):

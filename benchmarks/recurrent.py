@@ -16,7 +16,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def quantized_gru(steps, work):
     """The `.hwx` file, and its number of weights."""
     sys.path.append(str(EXAMPLES))
-    gru, path = runpy.run_path(EXAMPLES / "gru.py"), work / f"gru{steps}.hwx"
+    gru = runpy.run_path(EXAMPLES / "gru.py")
+    path = work / f"gru{steps}.hwx"
     onnx.save(gru["build"](steps), work / "gru.onnx")
     calib = gru["draw"](64, 1, steps)
     return path, hwexport.quantize(work / "gru.onnx", path, calib=calib, bits=16)["weights"]

@@ -16,9 +16,11 @@ def ours(folder, device, profile):
     from hwexport.bundle.folder import Export
 
     export = Export.open(folder / profile)
-    model, samples = export.model, np.load(folder / "sample.npz").values()
+    model = export.model
+    samples = np.load(folder / "sample.npz").values()
     with engines.vulkan(export, device) as runtime:
-        feed, name = {port.name: x for port, x in zip(model.inputs, samples)}, model.outputs[0].name
+        feed = {port.name: x for port, x in zip(model.inputs, samples)}
+        name = model.outputs[0].name
         serve(lambda: timing.infer(model, runtime, feed)[name])
 
 
@@ -27,7 +29,8 @@ def ncnn(folder, device, setting):
     import numpy as np
 
     names = [ncnn.get_gpu_info(index).device_name() for index in range(ncnn.get_gpu_count())]
-    net, sample = ncnn.Net(), np.load(folder / "peer.npy")[0]
+    net = ncnn.Net()
+    sample = np.load(folder / "peer.npy")[0]
     net.opt.use_vulkan_compute = True
     for kind in "packed", "storage", "arithmetic":  # with these it compiles for minutes
         setattr(net.opt, f"use_fp16_{kind}", False)
@@ -77,7 +80,8 @@ def serve(run):
     np.save(Path(sys.argv[2]) / "result.npy", run())
     print("ready", flush=True)
     for line in sys.stdin:
-        times, end = [], time.perf_counter() + float(line)
+        times = []
+        end = time.perf_counter() + float(line)
         while (start := time.perf_counter()) < end or not times:
             run()
             times.append(1e3 * (time.perf_counter() - start))

@@ -30,7 +30,8 @@ def main(work):
     child = subprocess.Popen([sys.executable, *command], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     assert status == 0, "the quantization failed"
-    seconds, gigabytes = time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+    seconds = time.perf_counter() - start
+    gigabytes = usage.ru_maxrss * 1024 / 1e9
     table(
         ("Model", "Seconds", "Peak GB"),
         [("ResNet-18, seeded weights", f"{seconds:.0f}", f"{gigabytes:.2f}")],

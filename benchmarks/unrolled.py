@@ -29,7 +29,8 @@ FRESH = {  # inputs, outputs, the bits of inputs and of weights, and the share o
     "24x10, 4 by 4 bits": (24, 10, 4, 4, 1),
     "20x12, 8 by 8 bits, 70% zeros": (20, 12, 8, 8, 0.3),
 }
-ROUTED, PART = "matrix16", "lfe5u-85f-6"
+ROUTED = "matrix16"
+PART = "lfe5u-85f-6"
 
 
 def prepare(name, work):
@@ -38,16 +39,19 @@ def prepare(name, work):
         hwexport.quantize(model_folder(name) / "model.onnx", work / "graph.hwx")
         return work / "graph.hwx"
     inputs, outputs, bits, weight_bits, kept = FRESH.get(name, (64, 64, 8, 8, 1))
-    generator, size = np.random.default_rng(1), (outputs, 1, inputs)
+    generator = np.random.default_rng(1)
+    size = (outputs, 1, inputs)
     weights = generator.integers(-1 << weight_bits - 1, 1 << weight_bits - 1, size)
     x = Value((inputs,), Bounds.of(-1 << bits - 1, (1 << bits - 1) - 1).per_channel((inputs,)))
-    b, op = Builder(integer=True), Conv(weights * (generator.random(size) < kept))
+    b = Builder(integer=True)
+    op = Conv(weights * (generator.random(size) < kept))
     return save_graph(b.finish([x], [b.add(op, x)]), work)
 
 
 def ours(model, latency, *options):
     """The export, its adders and the seconds that the command took."""
-    out, start = model.with_name("ours"), time.perf_counter()
+    out = model.with_name("ours")
+    start = time.perf_counter()
     flags = "--ii", "1", "--interface", "plain", "--latency", str(latency), "--json", *options
     command = sys.executable, "-m", "hwexport", "verilog", model, "-o", out, *flags
     design = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
@@ -90,10 +94,13 @@ def check(name, out, latency):
 
 
 def row(name, work):
-    model, latency = prepare(name, work), LATENCIES.get(name, 4)
-    (out, adders, seconds), (peer, peer_adders) = ours(model, latency), theirs(model, latency)
+    model = prepare(name, work)
+    latency = LATENCIES.get(name, 4)
+    (out, adders, seconds) = ours(model, latency)
+    (peer, peer_adders) = theirs(model, latency)
     check(name, out, latency)
-    a, b = cells(out / "rtl", "graph"), cells(peer, "peer")
+    a = cells(out / "rtl", "graph")
+    b = cells(peer, "peer")
     pairs = *zip(a, b), (adders, peer_adders)
     figures = (f"{x:,.0f} ({y:,.0f})" for x, y in pairs)
     return name, latency, *figures, f"{1 - a[0] / b[0]:.0%}", f"{seconds:.0f}"
@@ -101,10 +108,13 @@ def row(name, work):
 
 def clocks(work):
     """alkaid's design gets our ports, so that one harness times both."""
-    model, part = prepare(ROUTED, work), find_part(PART, {})
-    out, peer = ours(model, 4, "--part", PART)[0], theirs(model, 4)[0]
+    model = prepare(ROUTED, work)
+    part = find_part(PART, {})
+    out = ours(model, 4, "--part", PART)[0]
+    peer = theirs(model, 4)[0]
     core = core_of(Export.open(out))
-    (i,), (o,) = core.inputs, core.outputs
+    (i,) = core.inputs
+    (o,) = core.outputs
     o = replace(o, element_bits=20)
     (peer / "core.v").write_text(
         f"module core(input aclk, aresetn, {i.prefix}_tvalid, output {o.prefix}_tvalid,\n"

@@ -24,7 +24,9 @@ PEERS = {
     "wonnx": ("fp32",),
     "onnxruntime": ("NHWC", "NCHW"),
 }
-HEATS, ROUNDS, SECONDS = 2, 9, 0.2
+HEATS = 2
+ROUNDS = 9
+SECONDS = 0.2
 PATIENCE = 45
 """The seconds that a contestant has for its first result."""
 LEAST_SQNR = {"hwexport": 15, "int8": 10, "float": 50}
@@ -34,7 +36,10 @@ class Contestant:
     """`failure` says why it cannot take part. Shader caches are in `cache`."""
 
     def __init__(self, name, folder, device, cache):
-        self.name, self.folder, self.times, self.failure = name, folder, [], None
+        self.name = name
+        self.folder = folder
+        self.times = []
+        self.failure = None
         paths = {"PYTHONPATH": str(peers.PACKAGES), "XDG_CACHE_HOME": str(cache)}
         if name in OURS:
             del paths["PYTHONPATH"]
@@ -80,10 +85,12 @@ def prepare(name, folder):
     folder.mkdir()
     if hasattr(networks, name):
         g = Net(name)
-        source, calib = g.save(getattr(networks, name)(g), folder), g.draw(16)
+        source = g.save(getattr(networks, name)(g), folder)
+        calib = g.draw(16)
         sample = g.draw(1)["x"][0]
     else:
-        source, calib = model_folder(name) / "model.onnx", model_folder(name) / "calib.npz"
+        source = model_folder(name) / "model.onnx"
+        calib = model_folder(name) / "calib.npz"
         (samples,) = np.load(model_folder(name) / "test.npz").values()
         sample = samples[:1]
     np.savez(folder / "sample.npz", sample)
@@ -118,7 +125,8 @@ def take_turns(field, rounds):
 
 
 def race(name, prepared, rivals, device, notes):
-    (folder, expected, export_seconds), field = prepared, {}
+    (folder, expected, export_seconds) = prepared
+    field = {}
     with ExitStack() as stack:
         for who in (*OURS, *(f"{peer} {s}" for peer, settings in rivals.items() for s in settings)):
             one = stack.enter_context(Contestant(who, folder, device, empty_cache(folder / who)))
@@ -144,7 +152,10 @@ def race(name, prepared, rivals, device, notes):
 
 def compare(models, rivals=PEERS):
     """`models` has a function for each name, which prepares it."""
-    device, notes, speed_ups, starts = choose_device(None), [], [], []
+    device = choose_device(None)
+    notes = []
+    speed_ups = []
+    starts = []
 
     def row(name):
         (ours, portable), best, start = race(name, models[name](), rivals, device, notes)

@@ -3,7 +3,9 @@
 import numpy as np
 from common import demonstrate, in_float, parse
 
-HEADS, TOKENS, WIDTH = 4, 16, 32
+HEADS = 4
+TOKENS = 16
+WIDTH = 32
 
 _GRAPH = f"""
     attention (float[1, {TOKENS}, {WIDTH}] x, bool[1, {TOKENS}] keep)
@@ -55,5 +57,6 @@ def draw(count, seed):
 
 
 if __name__ == "__main__":
-    model, test = build(), draw(16, seed=2)
+    model = build()
+    test = draw(16, seed=2)
     demonstrate(model, draw(128, seed=1), test, in_float(model, test))

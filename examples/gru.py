@@ -3,7 +3,8 @@
 import numpy as np
 from common import demonstrate, in_float, parse
 
-FEATURES, UNITS = 8, 32
+FEATURES = 8
+UNITS = 32
 
 
 def build(steps=64):
@@ -27,5 +28,6 @@ def draw(count, seed, steps=64):
 
 
 if __name__ == "__main__":
-    model, test = build(), {"x": draw(16, seed=2)}
+    model = build()
+    test = {"x": draw(16, seed=2)}
     demonstrate(model, draw(64, seed=1), test, in_float(model, test))

@@ -7,7 +7,10 @@ networks, and a small network gives its energy.
 import numpy as np
 from common import demonstrate, in_float, parse
 
-ATOMS, FEATURES, UNITS, CUTOFF = 8, 8, 16, 3.0
+ATOMS = 8
+FEATURES = 8
+UNITS = 16
+CUTOFF = 3.0
 
 _GRAPH = f"""
     potential (float[{ATOMS}, 3] positions) => (float[1, 1] energy) {{
@@ -73,6 +76,7 @@ def slopes(model, positions, step=0.005):
 
 
 if __name__ == "__main__":
-    model, test = build(), draw(16, seed=2)
+    model = build()
+    test = draw(16, seed=2)
     truth = {**in_float(model, {"positions": test}), "grad_positions": slopes(model, test)}
     demonstrate(model, draw(256, seed=1), test, truth, grad="energy:positions")

@@ -12,7 +12,9 @@ from common import parse
 from numpy.lib.stride_tricks import sliding_window_view
 
 CLASSES = "level bar", "upright bar", "slanted bar", "ring"
-SIZE, STEPS, BATCH = 16, 300, 32
+SIZE = 16
+STEPS = 300
+BATCH = 32
 
 _GRAPH = """
     shapes (float[batch, 1, 16, 16] image) => (float[batch, 4] scores) {

@@ -53,12 +53,15 @@ def _load(path: Path, options: Options, given: Mapping[str, Any]) -> tuple[Model
     """The integer model, its description, and the config that `--min-sqnr` chose."""
     if path.suffix.lower() == ".hwx":
         _refuse_model_options(path, given)
-        model, config, found = folder.read_hwx(path), "", {}
+        model = folder.read_hwx(path)
+        config = ""
+        found = {}
     else:
         from hwexport.compiler import compile_onnx  # it brings in onnx, which is slow to load
 
         compiled = compile_onnx(path, options)
-        model, config = compiled.model, compiled.config
+        model = compiled.model
+        config = compiled.config
         found = {"cross_validated_sqnr_db": compiled.choice.sqnr_db} if compiled.choice else {}
     _logged(model.warnings)
     return model, describe(model) | found, config
@@ -131,7 +134,8 @@ def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Re
     from hwexport import fpga
     from hwexport.targets.hdl.toolchain.verilog import check_top, is_module_name
 
-    chosen, stem = gather(options, VERILOG_OPTIONS), identifier(Path(model).stem)
+    chosen = gather(options, VERILOG_OPTIONS)
+    stem = identifier(Path(model).stem)
     top = (
         chosen.top if chosen.top is not None else stem if is_module_name(stem) else f"model_{stem}"
     )
@@ -146,15 +150,15 @@ def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Re
 
 def inspect(path: AnyPath, *, ir: bool = False, **options: Any) -> Report:
     """Describe a model or an export. `unsupported` lists the nodes that cannot be compiled."""
-    source, design, warnings = Path(path), {}, []
+    source = Path(path)
+    design = {}
+    warnings = []
     if source.is_dir():
         _refuse_model_options(source, options)
         manifest = read_manifest(source)
         warnings = manifest.warnings
-        source, design = (
-            source / folder.MODEL,
-            {"target": manifest.target, "top": manifest.top, **manifest.design},
-        )
+        source = source / folder.MODEL
+        design = {"target": manifest.target, "top": manifest.top, **manifest.design}
     try:
         model, report, _ = _load(source, gather(options), options)
     except Refusal as refusal:
@@ -191,7 +195,8 @@ def run(
         results = engines.run_reference(model, codes)
     else:
         export = folder.Export.open(source)
-        engine, model = engines.choose_engine(export.manifest.target, on, device), export.model
+        engine = engines.choose_engine(export.manifest.target, on, device)
+        model = export.model
         samples, codes = input_codes(model, input, raw)
         results = engines.run_export(export, engine, codes, device)
     named = model.restore(results) if raw else model.decode(results)

@@ -106,7 +106,8 @@ class _Data:
 def _user_samples(real: Model, options: Options) -> tuple[list[Array], list[str]]:
     integers = {p.name: (to.lo, to.hi) for p in real.inputs if (to := type_format(p.dtype))}
     arrays = real.arrange(load_samples(options.calib, real.inputs, integers).arrays)
-    kept, warnings = samples.ordinary(arrays), []
+    kept = samples.ordinary(arrays)
+    warnings = []
     if options.input_range:
         warnings.append("--input-range has no effect, because --calib gives the ranges.")
     if wild := sorted(set(range(len(arrays[0]))) - set(kept.tolist())):
@@ -126,8 +127,10 @@ def _data(real: Model, options: Options, formats: Mapping[str, Format]) -> _Data
         arrays, warnings = _user_samples(real, options)
         used, held = samples.split(arrays)
     else:
-        arrays, warnings = samples.noise(real, formats, ranges, flag_inputs(real.graph)), []
-        used, held = np.arange(len(arrays[0])), np.arange(0)
+        arrays = samples.noise(real, formats, ranges, flag_inputs(real.graph))
+        warnings = []
+        used = np.arange(len(arrays[0]))
+        held = np.arange(0)
     arrays = with_streamed_states(real, arrays, genuine)
     named = {port.name: array for port, array in zip(real.inputs, arrays)}
     return _Data(named, used, held, genuine, warnings)
@@ -177,8 +180,10 @@ def _check_search(options: Options, held: Array) -> None:
 
 def compile_onnx(path: Path, options: Options) -> Compiled:
     real, reference, data, formats = _float_model(path, options)
-    settings, choice = _settings(real, options, formats), None
-    given, held = real.arrange(data.arrays), real.arrange(data.pick(data.held))
+    settings = _settings(real, options, formats)
+    choice = None
+    given = real.arrange(data.arrays)
+    held = real.arrange(data.pick(data.held))
     if options.min_sqnr is not None:
         _check_search(options, data.held)
         distinct = np.sort(np.concatenate([data.used, data.held]))

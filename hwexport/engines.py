@@ -61,7 +61,9 @@ def vulkan(export: Export, device: str | None, validate: bool = False) -> Iterat
 
 def run_vulkan(runtime: Runtime, inputs: Sequence[Array]) -> list[Array]:
     """The last batch is filled up with copies of the last sample."""
-    results, count, batch = [], len(inputs[0]), runtime.plan.batch
+    results = []
+    count = len(inputs[0])
+    batch = runtime.plan.batch
     with working("Running", count) as advance:
         for start in range(0, count, batch):
             chosen = np.arange(start, start + batch).clip(max=count - 1)

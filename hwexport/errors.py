@@ -38,7 +38,8 @@ class Refusal(InputError):
     """A model with nodes that cannot be compiled."""
 
     def __init__(self, problems: list[Problem], cut: list[str]) -> None:
-        self.problems, self.cut = problems, cut
+        self.problems = problems
+        self.cut = cut
         lines = [f"{len(problems)} part(s) of the model cannot be compiled:"]
         lines += [f"  {p.node!r} ({p.operator}): {p.cause}" for p in problems]
         if cut:

@@ -33,10 +33,14 @@ def request(options: Options) -> Request:
 
 def synth(export: Export, core: SimulatedCore, options: Options, route: bool) -> dict[str, Any]:
     asked = request(options)
-    part, family, mhz = asked.part, asked.fabric.family, asked.mhz
+    part = asked.part
+    family = asked.fabric.family
+    mhz = asked.mhz
     stages = export.manifest.design.get("stages", [])
     layers = {stage["name"]: stage.get("layer", stage["name"]) for stage in stages}
-    top, apart, routed = core.top, [], None
+    top = core.top
+    apart = []
+    routed = None
     with tempfile.TemporaryDirectory(prefix="hwexport-") as scratch:
         synthesis.copy_sources(core.folder, core.sources, work := Path(scratch))
         if route:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_FIRST_LINE, _NEXT_LINE = 1.5, 20.0
+_FIRST_LINE = 1.5
+_NEXT_LINE = 20.0
 """In seconds. Quick work stays silent."""
 
 
@@ -43,7 +44,8 @@ def log_slow_work() -> None:
     def watch() -> None:
         while True:
             time.sleep(0.25)
-            tasks, now = list(_tasks), time.monotonic()
+            tasks = list(_tasks)
+            now = time.monotonic()
             if due := [task for task in tasks if task.due <= now]:
                 task = due[-1]
                 _say(task.label + (f", {task.done / task.total:.0%}" if task.total else ""))
@@ -72,7 +74,8 @@ def _bars() -> "Progress":
 @contextmanager
 def working(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Show progress while the block runs. Yields a function that advances it."""
-    task, bars = _Task(label, total), _bars() if _has_bars() else None
+    task = _Task(label, total)
+    bars = _bars() if _has_bars() else None
     with ExitStack() as stack:
         if bars:
             if not _tasks:

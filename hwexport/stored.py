@@ -25,7 +25,8 @@ def read_plan(export: Export) -> Plan:
     stored = export.read(PLAN_FILE).replace(b"\r\n", b"\n")
     if export.manifest.files.get(PLAN_FILE) not in (digest(stored), digest(tidy)):
         raise InputError(f"{export.path / PLAN_FILE} does not belong to this export. Export again.")
-    graph, regions = export.model.graph, plan.inputs + plan.outputs
+    graph = export.model.graph
+    regions = plan.inputs + plan.outputs
     sizes = [region.packing.rows * region.packing.channels for region in regions]
     if (
         sizes != [plan.batch * x.size for x in (*graph.inputs, *graph.outputs)]
@@ -49,7 +50,9 @@ def _is_stream_of(x: Value, port: StreamPort) -> bool:
 
 def core_of(export: Export) -> SimulatedCore:
     """Its names go into paths and into the harness's source, so they are checked first."""
-    manifest, graph, design = export.manifest, export.model.graph, export.manifest.design
+    manifest = export.manifest
+    graph = export.model.graph
+    design = export.manifest.design
     with suppress(ValueError):
         inputs, outputs = (
             TypeAdapter(list[StreamPort]).validate_python([port.packing for port in side])

@@ -28,9 +28,12 @@ def infer(model: Model, runtime: Runtime, samples: Mapping[str, Array]) -> dict[
 
 
 def bench(export: Export, device: str | None) -> dict[str, Any]:
-    model, generator, times = export.model, np.random.default_rng(0), list[float]()
+    model = export.model
+    generator = np.random.default_rng(0)
+    times = list[float]()
     with engines.vulkan(export, device) as runtime, working("Timing"):
-        batch, timer = runtime.plan.batch, runtime.timer()
+        batch = runtime.plan.batch
+        timer = runtime.timer()
         samples = {
             p.name: p.decode(generator.integers(x.bounds.min, x.bounds.max + 1, (batch, *p.shape)))
             for p, x in zip(model.inputs, model.graph.inputs)
@@ -59,7 +62,9 @@ def tune(export: Export, tries: int, wanted: str | None) -> dict[str, Any]:
     """Files that the user has edited stay as they are, so edited kernels cannot be tuned."""
     from hwexport.targets.spirv import tuning
 
-    plan, device, edited = read_plan(export), choose_device(wanted), export.changed_files()
+    plan = read_plan(export)
+    device = choose_device(wanted)
+    edited = export.changed_files()
     check_device(plan, device)
     names = [name for name in export.manifest.files if name.startswith(f"{FOLDER}/")]
     for name in (name for name in edited if name in (*names, MODEL)):

@@ -21,22 +21,28 @@ class _BenchPort:
 
     def __init__(self, kind: Any, dut: Any, prefix: str, beats: int, beat_bytes: int) -> None:
         logging.getLogger(f"cocotb.{dut._name}.{prefix}").setLevel(logging.ERROR)
-        self.name, self.beats, self.beat_bytes = prefix, beats, beat_bytes
+        self.name = prefix
+        self.beats = beats
+        self.beat_bytes = beat_bytes
         self.bus = AxiStreamBus.from_prefix(dut, prefix, case_insensitive=False)
         self.end = kind(self.bus, dut.aclk, dut.aresetn, reset_active_level=False)
         self.handshake = hasattr(self.bus, "tready")
         self.restart()
 
     def restart(self) -> None:
-        self.count, self.seen_valid, self.offered = 0, False, ""
+        self.count = 0
+        self.seen_valid = False
+        self.offered = ""
         self.end.clear()
 
 
 class _Bench:
     def __init__(self, dut: Any, work: Path) -> None:
-        self.dut, self.work = dut, work
+        self.dut = dut
+        self.work = work
         self.job = json.loads((work / "job.json").read_text("utf-8"))
-        self.pauses, self.samples = (work / "stalls.bin").read_bytes(), self.job["samples"]
+        self.pauses = (work / "stalls.bin").read_bytes()
+        self.samples = self.job["samples"]
         self.cycle = self.time = self.started = self.quiet = 0
         self.finished = [0] * self.samples
         self.inputs: list[_BenchPort] = []
@@ -66,8 +72,10 @@ class _Bench:
         for port in (*self.inputs, *self.outputs):
             port.restart()
         for port in self.inputs:
-            data, size = (self.work / f"{port.name}.bin").read_bytes(), port.beats * port.beat_bytes
-            data, generator = data[first * size :] + data[: first * size], random.Random(port.name)
+            data = (self.work / f"{port.name}.bin").read_bytes()
+            size = port.beats * port.beat_bytes
+            data = data[first * size :] + data[: first * size]
+            generator = random.Random(port.name)
             start = 0
             while start < len(data):
                 beats = generator.randint(1, 2 * port.beats) if self.job["reset_at"] else port.beats
@@ -82,10 +90,12 @@ class _Bench:
         return moved, not valid and port.count < self.samples * port.beats
 
     def watch_output(self, port: _BenchPort) -> tuple[bool, bool]:
-        beat, last = "", "1"
+        beat = ""
+        last = "1"
         if self.read(port, "tvalid") == "1":
             last = self.read(port, "tlast") if port.handshake else last
-            beat, port.seen_valid = self.read(port, "tdata") + last, True
+            beat = self.read(port, "tdata") + last
+            port.seen_valid = True
         if port.offered and beat != port.offered:
             self.fault(f"{port.name} changed a beat before it was taken")
         port.offered = beat if port.handshake and port.bus.tready.value != 1 else ""

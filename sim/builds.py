@@ -43,7 +43,8 @@ def _build(
     core: SimulatedCore, options: Sequence[str], names: Sequence[str], work: Path, level: int
 ) -> None:
     """Verilator's own library takes most of the time, and is the same for every core."""
-    library, make = _key(options), f"OPT_FAST=-O{level} OPT_GLOBAL=-O0"
+    library = _key(options)
+    make = f"OPT_FAST=-O{level} OPT_GLOBAL=-O0"
     if sum(path.stat().st_size for path in core.sources) < _LARGE:
         make += " VM_PARALLEL_BUILDS=0"
     for name in _LIBRARY:

@@ -53,13 +53,15 @@ class Stuck(TargetError):
 
     def __init__(self, message: str, cycle: int, log: str) -> None:
         super().__init__(message)
-        self.cycle, self.log = cycle, log
+        self.cycle = cycle
+        self.log = log
 
 
 def write_inputs(work: Path, core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Stalls:
     for port, codes in zip(core.inputs, inputs):
         port.pack(codes).tofile(work / f"{port.prefix}.bin")
-    count, handshake = len(core.inputs) + len(core.outputs), core.outputs[0].handshake
+    count = len(core.inputs) + len(core.outputs)
+    handshake = core.outputs[0].handshake
     # With no handshake, only the inputs can pause, and only together.
     stalls = plan_stalls(
         seed, count if handshake else 1, len(inputs[0]), core.interval, core.latency

@@ -32,7 +32,8 @@ def plan_stalls(seed: int, ports: int, samples: int, interval: int, latency: int
     """
     if not seed:
         return Stalls(np.zeros((1, ports), bool))
-    generator, filled = np.random.default_rng(seed), min(interval + latency, _LONGEST)
+    generator = np.random.default_rng(seed)
+    filled = min(interval + latency, _LONGEST)
     length = min((samples * interval + latency) // (2 * ports + 2) + 2, _LONGEST)
     episodes = [np.stack([_bursts(generator, 2 * length) for _ in range(ports)], 1)]
     episodes.append(np.zeros((length, ports), bool))

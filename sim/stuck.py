@@ -44,7 +44,9 @@ def _probes(text: str, top: str, cycle: int) -> str:
 
 def _verdict(stages: Mapping[str, Mapping[str, _StreamEnd]], layers: Mapping[str, str]) -> str:
     """A stage that only passes on the back-pressure of the next is not to blame."""
-    blocked, silent, counts = [], [], []
+    blocked = []
+    silent = []
+    counts = []
     for name, ends in stages.items():
         title = f"{name}, of {layers[name]!r}," if name in layers else name
         inputs = {side[1:]: end for side, end in ends.items() if side != "o"}

@@ -16,7 +16,8 @@ from hwexport import cli, compiler  # noqa: F401 (imported once, and not in each
 from tests.support.builder import Net
 from tests.support.processes import in_child
 
-CPU_SECONDS, MEMORY = 10, 1 << 30
+CPU_SECONDS = 10
+MEMORY = 1 << 30
 HUGE = 4096, 4096, 4096
 STORED = Path(__file__).with_name("version1")
 
@@ -30,7 +31,8 @@ def refusal(capfd, *arguments):
         cli.main()
 
     before = set(Path().rglob("*"))
-    status, message = in_child(command)(), capfd.readouterr().err
+    status = in_child(command)()
+    message = capfd.readouterr().err
     assert status == 2, message
     assert "Traceback" not in message
     assert set(Path().rglob("*")) == before
@@ -187,7 +189,8 @@ MODELS |= {f"huge {k}": (lambda build=v: model_of(build), LIMIT) for k, v in GRO
 
 @pytest.mark.parametrize("name", MODELS)
 def test_model(name, here, capfd):
-    (make, cause), path = MODELS[name], Path("folder/model.onnx")
+    (make, cause) = MODELS[name]
+    path = Path("folder/model.onnx")
     path.parent.mkdir()
     for data in here / "outside.bin", path.with_name("inside.bin"):
         data.write_bytes(np.ones(4, np.float32).tobytes())

@@ -33,12 +33,14 @@ def sound(tmp_path_factory):
 def wrapped(export, folder, **pins):
     """The export, with a wrapper that alters pins. `{}` stands for a pin's true value."""
     export = Export.open(shutil.copytree(export, folder / "out"))
-    source, core = export.path / "rtl" / "model.v", core_of(export)
+    source = export.path / "rtl" / "model.v"
+    core = core_of(export)
     widths = {
         f"{p.prefix}_{k}": n for p in (*core.inputs, *core.outputs) for k, n in p.pins.items()
     }
     widths |= {"aclk": 1, "aresetn": 1}
-    ports, lines = [], ["reg awake = 0; always @(posedge aclk) awake <= awake | aresetn;"]
+    ports = []
+    lines = ["reg awake = 0; always @(posedge aclk) awake <= awake | aresetn;"]
     for pin, bits in widths.items():
         leaves = pin.startswith("m_") != pin.endswith("tready")
         near, far = (pin, f"inner_{pin}") if leaves else (f"inner_{pin}", pin)

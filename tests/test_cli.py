@@ -57,7 +57,8 @@ def test_every_engine_writes_the_same_results(model):
 def test_raw_codes_mean_what_the_manifest_says(model, here):
     command("spirv", model, "--calib", "calib.npz", "-o", "out")
     manifest = json.loads((here / "out" / "manifest.json").read_text())
-    (x,), (y,) = manifest["inputs"], manifest["outputs"]
+    (x,) = manifest["inputs"]
+    (y,) = manifest["outputs"]
     codes = np.rint(np.load("test.npz")["x"] / np.float32(x["scale"])) + x["zero_point"]
     np.save("codes.npy", codes.clip(x["min"], x["max"]).astype(int))
     command("run", "out", "--input", "codes.npy", "--raw", "-o", "raw.npz")

@@ -20,7 +20,8 @@ STORED = Path(__file__).with_name("version1")
     ],
 )
 def test_it_still_gives_its_results(name, data, engine):
-    results, stored = hwexport.run(STORED / name, STORED / data, on=engine), np.load(STORED / data)
+    results = hwexport.run(STORED / name, STORED / data, on=engine)
+    stored = np.load(STORED / data)
     assert "y" in results
     for output, found in results.items():
         np.testing.assert_array_equal(found, stored[output], strict=True)
@@ -31,13 +32,15 @@ def test_it_still_gives_its_results(name, data, engine):
 
 @pytest.mark.parametrize("profile", ["cpu", "gpu"])
 def test_a_batched_export_of_version_2_still_gives_its_results(profile):
-    folder, stored = STORED.with_name("version2") / profile, np.load(STORED / "dense.npz")
+    folder = STORED.with_name("version2") / profile
+    stored = np.load(STORED / "dense.npz")
     np.testing.assert_array_equal(hwexport.run(folder, STORED / "dense.npz")["y"], stored["y"])
     assert hwexport.verify(folder, samples=4)["passed"]
 
 
 def test_verilog_of_version_2_still_gives_its_results():
-    folder, stored = STORED.with_name("version2") / "verilog", np.load(STORED / "dense.npz")
+    folder = STORED.with_name("version2") / "verilog"
+    stored = np.load(STORED / "dense.npz")
     found = hwexport.run(folder, STORED / "dense.npz", on="icarus")["y"]
     np.testing.assert_array_equal(found, stored["y"])
     assert hwexport.verify(folder, on="icarus")["passed"]
@@ -45,10 +48,8 @@ def test_verilog_of_version_2_still_gives_its_results():
 
 def test_a_graph_of_version_2_still_gives_its_results():
     folder = STORED.with_name("version2")
-    results, stored = (
-        hwexport.run(folder / "model.hwx", folder / "model.npz"),
-        np.load(folder / "model.npz"),
-    )
+    results = hwexport.run(folder / "model.hwx", folder / "model.npz")
+    stored = np.load(folder / "model.npz")
     for name in "y", "h":
         np.testing.assert_array_equal(results[name], stored[name], strict=True)
 

@@ -80,7 +80,8 @@ def test_any_type_and_order_gives_the_same_model_and_results(dtype, tmp_path):
     path = g.save(g.op("Tanh", g.conv(g.input(2, 3, 4), 2, 2, (2, 2))), tmp_path)
     clean = g.rng.randint(0, 2 if dtype == "?" else 120, (20, 2, 3, 4)).astype(np.float32)
     saved = quantized(path, calib=clean)
-    model, results = saved.read_bytes(), hwexport.run(saved, clean)
+    model = saved.read_bytes()
+    results = hwexport.run(saved, clean)
     np.save(tmp_path / "x.npy", np.asfortranarray(clean, dtype))
     np.savez_compressed(tmp_path / "x.npz", x=np.asfortranarray(clean, dtype))
     for data in tmp_path / "x.npy", tmp_path / "x.npz", clean[::-1].astype(dtype)[::-1]:

@@ -43,7 +43,8 @@ def test_the_tutorial(samples, here):
 
 
 def test_the_python_example(samples):
-    (code,), names = blocks(ROOT / "docs/usage.md", "python"), {"samples": samples}
+    (code,) = blocks(ROOT / "docs/usage.md", "python")
+    names = {"samples": samples}
     exec(code, names)
     assert [y.shape for y in names["results"].values()] == [(len(samples), 2)]
 

@@ -150,7 +150,8 @@ def test_a_failure_at_any_step_leaves_one_whole_export(earlier, failure, tmp_pat
 
 def test_a_full_disk_is_named_and_leaves_the_old_files(export):
     hwexport.quantize("model.onnx", export / "mine.hwx")
-    before, limits = contents(export), resource.getrlimit(resource.RLIMIT_FSIZE)
+    before = contents(export)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))  # a write stops half way
     try:
         with pytest.raises(InputError, match="cannot be written: File too large"):

@@ -36,8 +36,10 @@ from tests.hunt.cases import draw
 from tests.support.host import build
 from tests.support.mutations import damaged_bytes, damaged_documents, damaged_json
 
-TESTS, EFFORT = Path(__file__).parent, int(os.environ.get("HWEXPORT_FUZZ", "1"))
-FIRST, SECOND = TESTS / "version1", TESTS / "version2"
+TESTS = Path(__file__).parent
+EFFORT = int(os.environ.get("HWEXPORT_FUZZ", "1"))
+FIRST = TESTS / "version1"
+SECOND = TESTS / "version2"
 PLAN = "kernels/plan.json"
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -49,7 +51,8 @@ def r():
 
 
 def fuzz(path, versions, use):
-    outcomes, crashes = Counter(), {}
+    outcomes = Counter()
+    crashes = {}
     for number, data in enumerate(versions):
         path.write_bytes(data)
         try:
@@ -185,7 +188,9 @@ def test_config(r, tmp_path):
 
 @pytest.mark.parametrize("name", ["x.npz", "x.npy", "x.csv", "input_0.pb"])
 def test_data(name, r, tmp_path):
-    x, path, count = np.arange(12.0).reshape(4, 3), tmp_path / name, 300 * EFFORT
+    x = np.arange(12.0).reshape(4, 3)
+    path = tmp_path / name
+    count = 300 * EFFORT
     if name == "x.npz":
         np.savez_compressed(path, x=x)
     elif name == "x.npy":
@@ -215,7 +220,8 @@ def test_the_c_loader_under_sanitizers(r, tmp_path):
     host = TESTS.parent / "targets" / "spirv" / "host"
     checks = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O0"
     program = build(tmp_path / "loader", *checks, "-I", host, TESTS / "support" / "loader.c")
-    out, statuses = shutil.copytree(SECOND / "gpu", tmp_path / "out"), Counter()
+    out = shutil.copytree(SECOND / "gpu", tmp_path / "out")
+    statuses = Counter()
     settings = {"ASAN_OPTIONS": "detect_leaks=0"}  # the driver has leaks of its own
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen([program, out], env=os.environ | settings, **pipes) as loader:

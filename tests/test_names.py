@@ -32,7 +32,8 @@ def model(tmp_path_factory):
     """Every name is that of a node, and of an input or of an output."""
     folder = tmp_path_factory.mktemp("names") / f'it\'s "$(touch {MARK})" größe\n;'
     folder.mkdir()
-    g, outputs = Net(), []
+    g = Net()
+    outputs = []
     for one, other in zip(PORTS[::2], PORTS[1::2]):
         outputs.append(g.op("Relu", g.dense(g.input(2, name=one), 2, 2), out=other))
     for node, name in zip(g.nodes[::2] + g.nodes[1::2], NAMES[1::2] + NAMES[::2]):
@@ -48,7 +49,8 @@ def outside_code(markdown):
 
 
 def assert_harmless(export, tmp_path_factory):
-    tags, shown = [], []
+    tags = []
+    shown = []
     for path in (path for path in export.rglob("*") if path.is_file()):
         assert re.fullmatch(r"[\w.]{1,200}", path.name, re.ASCII)
         if path.suffix in (".v", ".h", ".c", ".tcl", ".ys", ".xdc", ".sdc"):  # only as identifiers
@@ -68,7 +70,8 @@ def assert_harmless(export, tmp_path_factory):
 
 
 def test_spirv(model, tmp_path_factory):
-    (path, samples), out = model, model[0].with_name("-spirv $x")
+    (path, samples) = model
+    out = model[0].with_name("-spirv $x")
     hwexport.spirv(path, out, calib=samples, bits=16, profile="portable")
     results = hwexport.run(out, samples, saved := out.with_name("y.npz"))
     assert_close(oracle(path, samples), results, 40)
@@ -85,7 +88,8 @@ def test_spirv(model, tmp_path_factory):
 
 @pytest.mark.parametrize(("ii", "engine"), [(4, "icarus"), (1, "verilator")])
 def test_verilog(ii, engine, model, tmp_path_factory):
-    (path, samples), out = model, model[0].with_name(f"verilog {ii}")
+    (path, samples) = model
+    out = model[0].with_name(f"verilog {ii}")
     top = hwexport.verilog(path, out, calib=samples, ii=ii, bits=3)["top"]
     assert hwexport.verify(out, on=engine, samples=2)["passed"]
     sources = f"../tb/{top}_tb.v", *(path.name for path in out.glob("rtl/*.v"))
@@ -110,7 +114,8 @@ def test_chosen_widths_name_any_layer(tmp_path):
     for name in "".join(NAMES[:7]), "\x7f\N{GRINNING FACE}", "x[0]", "x0":
         x = g.relu(g.op("Add", g.op("MatMul", x, np.eye(2) + 0.1 * g.weights(2, 2)), 1))
         g.nodes[-3].name = name
-    path, calib = g.save(x, tmp_path), g.draw(32)
+    path = g.save(x, tmp_path)
+    calib = g.draw(32)
     chosen = hwexport.quantize(path, tmp_path / "m.hwx", calib=calib, min_sqnr=25)
     assert (
         hwexport.inspect(path, calib=calib, config=chosen["config"])["layers"] == chosen["layers"]

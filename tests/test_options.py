@@ -43,10 +43,8 @@ def test_one_config_serves_both_targets_and_flags_win(here):
     (config := here / "settings" / "net.toml").write_bytes(
         b"\xef\xbb\xbf" + CONFIG.replace("\n", "\r\n").encode()
     )
-    kernels, core = (
-        report("spirv", "model.onnx", "--config", config),
-        report("verilog", "model.onnx", "--config", config, "--bits", 9),
-    )
+    kernels = report("spirv", "model.onnx", "--config", config)
+    core = report("verilog", "model.onnx", "--config", config, "--bits", 9)
     assert widths(kernels) == {
         "x": (6, None),
         "Conv_0": (5, 5),
@@ -142,7 +140,8 @@ def lopsided(folder):
 
 def test_min_sqnr_beats_a_single_width_and_its_config_repeats_it(tmp_path):
     g, path = lopsided(tmp_path)
-    calib, test = g.draw(256), g.draw(300)
+    calib = g.draw(256)
+    test = g.draw(300)
     found = hwexport.quantize(path, saved := tmp_path / "chosen.hwx", calib=calib, min_sqnr=40)
     assert found["cross_validated_sqnr_db"] >= 40
     assert 38.5 < sqnr(oracle(path, test)["y"], hwexport.run(saved, test)["y"]) < 46

@@ -21,10 +21,8 @@ def test_demo(tmp_path):
 
 
 def test_the_wheel_holds_every_source_file(tmp_path):
-    source, junk = (
-        tmp_path / "source",
-        shutil.ignore_patterns(".*", "build", "__pycache__", "*.egg-info"),
-    )
+    source = tmp_path / "source"
+    junk = shutil.ignore_patterns(".*", "build", "__pycache__", "*.egg-info")
     shutil.copytree(ROOT, source, symlinks=True, ignore=junk)
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "-o", tmp_path, source],

@@ -52,7 +52,8 @@ def on_both_targets(folder, work, ii=None, **options):
 
 @pytest.mark.parametrize("name", FLOAT)
 def test_float_model(name, models, tmp_path):
-    folder, (ii, yardstick) = models / name, FLOAT[name]
+    folder = models / name
+    (ii, yardstick) = FLOAT[name]
     expected, found = on_both_targets(folder, tmp_path, ii, calib=folder / "calib.npz")
     assert sqnr(expected, found) > yardstick + 3
     if (folder / "labels.npy").exists():

@@ -23,7 +23,8 @@ def spoiled(step):
     """The same pass, but it scales one channel of the output by a thousandth too much."""
 
     def run(model, samples):
-        model, builder = step.run(model, samples), Builder()
+        model = step.run(model, samples)
+        builder = Builder()
         builder.producers.update(model.graph.producers)
         y = builder.add(Affine(np.array([1, 1.001, 1]), np.zeros(())), *model.graph.outputs)
         return replace(model, graph=builder.finish(model.graph.inputs, [y]))
@@ -37,7 +38,8 @@ def test_a_wrong_pass_stops_the_export_and_is_named(index, calibrated, tmp_path,
     planted = list(passes.PASSES)
     planted[index] = spoiled(planted[index])
     monkeypatch.setattr(compiler, "PASSES", planted)
-    path, calib = small_cnn(tmp_path), tmp_path / "calib.npz" if calibrated else None
+    path = small_cnn(tmp_path)
+    calib = tmp_path / "calib.npz" if calibrated else None
     with pytest.raises(hwexport.TargetError, match=f"pass {planted[index].name} changes .*'y'"):
         hwexport.spirv(path, tmp_path / "out", calib=calib, profile="portable")
     assert not (tmp_path / "out").exists()
@@ -83,7 +85,8 @@ def test_a_quantized_average_does_not_count_what_lies_beyond_the_padding(tmp_pat
 
 def causal_attention(queries, folder):
     g = Net()
-    q, k = g.input(queries, 4, name="q"), g.input(5, 4, name="k")
+    q = g.input(queries, 4, name="q")
+    k = g.input(5, 4, name="k")
     y = g.op("MultiHeadAttention", q, k, k, domain=MS, num_heads=2, unidirectional=1, out="y")
     return g, g.save(y, folder)
 

@@ -17,7 +17,8 @@ ODD = '</script><img src=x onerror="document.title=1">&amp; é'
 def show():
     """Opens an export's page, and fails on a script error or a request for another file."""
     with browser() as chromium:
-        tab, troubles = chromium.new_page(viewport={"width": 1100, "height": 800}), []
+        tab = chromium.new_page(viewport={"width": 1100, "height": 800})
+        troubles = []
         tab.on("pageerror", lambda error: troubles.append(error))
         tab.on("request", lambda r: r.url.endswith("/report.html") or troubles.append(r.url))
 
@@ -42,10 +43,8 @@ def column(page, title, index):
 
 def test_results_join_the_page_until_the_next_export(show, here):
     made = hwexport.spirv(small_cnn(here), "out", calib="calib.npz")
-    first, level = (
-        (here / "out/report.html").read_bytes(),
-        made["accuracy"]["outputs"][0]["sqnr_db"],
-    )
+    first = (here / "out/report.html").read_bytes()
+    level = made["accuracy"]["outputs"][0]["sqnr_db"]
     found = answers(show(here / "out"))
     assert found["Accuracy"] == f"{level:.1f} dB SQNR"
     assert (found["Speed"], found["Bits"]) == ("Not timed yet", "Not verified yet")

@@ -40,7 +40,8 @@ def start(path="any", **pipes):
 @pytest.mark.parametrize("plain", [False, True])
 def test_a_terminal_gets_bars_unless_it_wants_no_colour(plain):
     ours, theirs = pty.openpty()
-    env, seen = os.environ | {"TERM": "xterm", "NO_COLOR": "1" * plain}, b""
+    env = os.environ | {"TERM": "xterm", "NO_COLOR": "1" * plain}
+    seen = b""
     with start(stderr=theirs, env=env):
         os.close(theirs)
         while b"25%" not in seen:

@@ -63,7 +63,8 @@ def scatter(g: Tensor, axis: int, indices: Array, length: int) -> Tensor:
     if not inside.size:
         return _zeros(g, axis, length)
     order = inside[np.argsort(indices[inside], kind="stable")]
-    first, last = int(indices[order[0]]), int(indices[order[-1]])
+    first = int(indices[order[0]])
+    last = int(indices[order[-1]])
     counts = np.bincount(indices[order] - first)
     sources = np.full((len(counts), counts.max()), len(indices))  # a zero lies there
     sources[np.arange(counts.max()) < counts[:, None]] = order
@@ -130,7 +131,8 @@ def _reduce(op: Reduce, p: Backward) -> Gradients:
 
 
 def _conv(op: Conv, p: Backward) -> Gradients:
-    rank, source = len(op.window), p.g.like(op.weights)
+    rank = len(op.window)
+    source = p.g.like(op.weights)
     weights = op.weights.reshape(-1, *(slide.kernel for slide in op.window), op.weights.shape[2])
     lengths = p.x.shape[p.x.rank - 1 - rank : -1]
     crops = [range(slide.before, slide.before + n) for slide, n in zip(op.window, lengths)]
@@ -147,7 +149,8 @@ def _pool(op: Pool, p: Backward) -> Gradients:
     def back(x: Tensor, slides: Sequence[WindowAxis], axis: int) -> Tensor:
         if not slides:
             return p.g
-        taps, length = slides[-1].taps(x.shape[axis]), x.shape[axis]
+        taps = slides[-1].taps(x.shape[axis])
+        length = x.shape[axis]
         inside = (taps >= 0) & (taps < length)
         if op.kind == "max":  # in place of padding, the first element comes again
             first = np.take_along_axis(taps, inside.argmax(1)[:, None], 1).clip(0, length - 1)

@@ -30,7 +30,8 @@ def _continued(graph: Graph) -> Builder:
 @RULES.rule(Map)
 def _map(op: Map, p: Backward) -> Gradients:
     """The derivative of a function of one number is another, and so one table."""
-    builder, (x,) = _continued(op.body), op.body.inputs
+    builder = _continued(op.body)
+    (x,) = op.body.inputs
     slope = _gradients(builder, op.body, op.body.outputs[0], [x]).get(x)
     if slope is None or slope.is_constant:
         return [slope and p.g * slope.array]
@@ -66,7 +67,8 @@ def _following(graph: Graph, inputs: Sequence[Value]) -> set[Value]:
 
 
 def _why_none(graph: Graph, y: Value, x: Value) -> str:
-    smooth, before = _following(graph, [x]), between(graph.producers, graph.inputs, [y])
+    smooth = _following(graph, [x])
+    before = between(graph.producers, graph.inputs, [y])
     for node in (node for node in before.nodes if smooth.intersection(node.inputs)):
         inner = node.op.body.nodes if isinstance(node.op, Map) else [node]
         for step in (n for n in inner if _is_stepwise(n.op)):
@@ -120,8 +122,11 @@ def _pair(model: Model, request: str) -> tuple[int, int]:
 
 def with_gradients(model: Model, requests: Sequence[str]) -> Model:
     """Adds the output `grad_INPUT` for each `OUTPUT:INPUT`. Ports must have their ONNX layout."""
-    graph, pairs = model.graph, [_pair(model, request) for request in dict.fromkeys(requests)]
-    builder, results, ports = _continued(graph), list(graph.outputs), list(model.outputs)
+    graph = model.graph
+    pairs = [_pair(model, request) for request in dict.fromkeys(requests)]
+    builder = _continued(graph)
+    results = list(graph.outputs)
+    ports = list(model.outputs)
     found = {
         y: _gradients(
             builder, graph, graph.outputs[y], [graph.inputs[x] for of, x in pairs if of == y]
@@ -129,7 +134,8 @@ def with_gradients(model: Model, requests: Sequence[str]) -> Model:
         for y in dict(pairs)
     }
     for y, x in pairs:
-        source, gradient = model.inputs[x], found[y].get(graph.inputs[x])
+        source = model.inputs[x]
+        gradient = found[y].get(graph.inputs[x])
         name = f"grad_{source.name}"
         if name in (port.name for port in ports):
             raise InputError(f"--grad would add a second output {name!r}. Name each input once.")

@@ -122,7 +122,8 @@ def _around_edits(path: Path, files: Mapping[str, bytes]) -> tuple[dict[str, byt
 
     An edited README stays where it is. Other text must match the new export, so the edit moves.
     """
-    placed, notes = dict(files), []
+    placed = dict(files)
+    notes = []
     listed = read_manifest(path).files if (path / MANIFEST).exists() else {}
     for name in (name for name in listed if (path / name).is_file()):
         data = (path / name).read_bytes()

@@ -110,7 +110,8 @@ class Manifest(_Header):
     @property
     def warnings(self) -> list[str]:
         """Those about the design. The model has its own."""
-        design, latency = self.design, self.options.get("latency")
+        design = self.design
+        latency = self.options.get("latency")
         if design.get("expected_mhz", math.inf) >= design.get("clock_mhz", 0):
             return []
         reach = f"is expected to reach about {design['expected_mhz']:.0f} MHz"

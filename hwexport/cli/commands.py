@@ -157,7 +157,8 @@ def synth(
     as_json: JsonOption = False,
 ) -> None:
     """Synthesise a Verilog export with Yosys, and see whether it fits."""
-    report, again = hwexport.synth(path, part=part, route=route), ["--part", part] if part else []
+    report = hwexport.synth(path, part=part, route=route)
+    again = ["--part", part] if part else []
     routable = not route and report["part"] and report["family"] in ("ecp5", "ice40")
     rest = ["--route", *again] if routable else ["--input", "samples.npz", "-o", "results.npz"]
     show(report, summary.synthesis, as_json, ("synth" if routable else "run", path, *rest))

@@ -184,7 +184,8 @@ def model(report: Report) -> Iterator[str]:
 
 
 def verdict(report: Report) -> Iterator[str]:
-    count, where = report["samples"], report.get("device", report["engine"])
+    count = report["samples"]
+    where = report.get("device", report["engine"])
     if first := report["first_difference"]:
         yield f"MISMATCH: {report['mismatches']} of {count} samples are wrong on {where}"
         yield (

@@ -38,7 +38,8 @@ def _finish(
     ports = zip(
         (*model.inputs, *model.outputs), (*model.graph.inputs, *model.graph.outputs), packings
     )
-    entries, count = [port_entry(*port) for port in ports], len(model.inputs)
+    entries = [port_entry(*port) for port in ports]
+    count = len(model.inputs)
     manifest = Manifest(
         format="hwexport",
         version=model.format_version,
@@ -93,6 +94,7 @@ def verilog_files(
     from hwexport.targets.hdl.export import export
 
     made = export(model, request(chosen), top)
-    files, packings = made.files | extra, list(map(asdict, made.inputs + made.outputs))
+    files = made.files | extra
+    packings = list(map(asdict, made.inputs + made.outputs))
     fields: dict[str, Any] = {"options": options, "design": made.figures, "top": top}
     return _finish("verilog", model, files, packings, made.guide, **fields)

@@ -13,7 +13,8 @@ from hwexport.ir.ops.scan import Scan
 
 
 def describe(model: Model) -> dict[str, Any]:
-    graph, error_report = model.graph, asdict(model.error_report)
+    graph = model.graph
+    error_report = asdict(model.error_report)
     inputs, outputs = (
         [
             {**port_entry(port, x, {}).model_dump(exclude={"packing"}), "format": str(x.bounds)}

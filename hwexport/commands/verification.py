@@ -25,8 +25,10 @@ _DATA_SUFFIXES = ".bin", ".hex", ".hwx"
 def _compare(
     model: Model, expected: Sequence[Array], runs: dict[str, Sequence[Array]]
 ) -> dict[str, Any]:
-    count, truths = len(expected[0]), model.restore(expected)
-    wrong, first = np.zeros(count, bool), None
+    count = len(expected[0])
+    truths = model.restore(expected)
+    wrong = np.zeros(count, bool)
+    first = None
     for condition, outputs in runs.items():
         for name, found in model.restore(outputs).items():
             differs = found[:count] != truths[name]
@@ -74,7 +76,8 @@ def _altered_data(export: Export) -> list[str]:
     changed = [name for name in export.changed_files() if name.endswith(_DATA_SUFFIXES)]
     if not changed or MODEL in changed:
         return [f"{name} is not the file that was exported" for name in changed]
-    manifest, notes = export.manifest, []
+    manifest = export.manifest
+    notes = []
     if manifest.target == "spirv":
         from hwexport.targets.spirv.compiler import compile_kernels
 
@@ -87,7 +90,8 @@ def _altered_data(export: Export) -> list[str]:
         if digest(files.get(name, b"")) != manifest.files[name]:  # another version wrote it
             notes.append(f"{name} is not the file that was exported")
             continue
-        found, expected = (export.path / name).read_bytes(), files.get(name, b"")
+        found = (export.path / name).read_bytes()
+        expected = files.get(name, b"")
         unit = "line" if name.endswith(".hex") else "byte"
         ours, theirs = (d.lower().split() if unit == "line" else [*d] for d in (expected, found))
         pairs = enumerate(zip([*ours, "the end"], [*theirs, "the end"]), unit == "line")

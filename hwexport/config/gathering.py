@@ -66,7 +66,8 @@ def gather(given: Mapping[str, Any], extra: Iterable[str] = ()) -> Options:
     A config may serve both targets, so it can hold options that this command has no use for.
     """
     values = {name: item for name, item in given.items() if item is not None}
-    config, allowed = values.pop("config", None), {*ModelOptions.model_fields, *extra}
+    config = values.pop("config", None)
+    allowed = {*ModelOptions.model_fields, *extra}
     for name in values.keys() & Options.model_fields.keys() - allowed:
         raise InputError(f"{flag(name)} is not an option of this command.")
     stored = _read_config(Path(config)) if config is not None else {}

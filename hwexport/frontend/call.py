@@ -45,7 +45,8 @@ class Call:
         """The model's opset for the node's domain."""
         self.operands = operands
         self.outputs: list[str] = list(node.output)
-        self.builder, self.around = builder, around
+        self.builder = builder
+        self.around = around
         self._attributes = {attribute.name: attribute for attribute in node.attribute}
         self.unread = set(self._attributes)
 

@@ -16,7 +16,8 @@ _RANDOM = "Random", "Multinomial", "Bernoulli"
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> Array:
-    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    values = numpy_helper.to_array(sparse.values)
+    indices = numpy_helper.to_array(sparse.indices)
     array = np.zeros(tuple(sparse.dims), values.dtype)
     array[np.unravel_index(indices, array.shape) if indices.ndim == 1 else tuple(indices.T)] = (
         values

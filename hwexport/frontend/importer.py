@@ -60,10 +60,13 @@ def import_model(
     outputs: Sequence[str] = (),
 ) -> Model:
     """The real graph. Only the inputs' shapes are trusted, and unused inputs are left out."""
-    graph, lowerer, opsets = model.graph, Lowerer(model), nodes.opsets_of(model.opset_import)
+    graph = model.graph
+    lowerer = Lowerer(model)
+    opsets = nodes.opsets_of(model.opset_import)
     if standard := {node.op_type for node in graph.node if not nodes.domain_of(node.domain)}:
         check_opset(opsets.get("", 1), standard)
-    builder, wanted = lowerer.builder, output_names(graph, outputs)
+    builder = lowerer.builder
+    wanted = output_names(graph, outputs)
     try:
         scope = initializers(graph, builder)
     except (LookupError, TypeError, ValueError) as error:
@@ -73,7 +76,8 @@ def import_model(
     order = nodes.needed_nodes(graph.node, wanted, {*scope, *pinned})
     used = {*wanted, *(name for node in order for name in nodes.reads(node))}
 
-    problems, spoiled = [], set()
+    problems = []
+    spoiled = set()
     for info in (info for info in declared if info.name in used):
         try:
             scope[info.name] = _input_tensor(info, pinned[info.name], builder)
@@ -82,7 +86,9 @@ def import_model(
             spoiled.add(info.name)
     frontier: list[str] = []
     for node in order:
-        builder.origin, needs, before = (nodes.label_of(node),), nodes.reads(node), len(problems)
+        builder.origin = (nodes.label_of(node),)
+        needs = nodes.reads(node)
+        before = len(problems)
         trimmed = (
             onnx.NodeProto.FromString(node.SerializeToString()) if len(node.output) > 1 else node
         )

@@ -55,13 +55,12 @@ class Lowerer:
         self, node: onnx.NodeProto, scope: NameScope, opsets: dict[str, int]
     ) -> Sequence[Tensor]:
         domain = nodes.domain_of(node.domain)
-        version, lowering = opsets.get(domain, 1), LOWERINGS.get((domain, node.op_type))
+        version = opsets.get(domain, 1)
+        lowering = LOWERINGS.get((domain, node.op_type))
         operands = [scope[name] if name else None for name in node.input]
         known = {name: scope[name] for name in nodes.reads(node)}
-        constant, schema = (
-            all(t.is_constant for t in known.values()),
-            nodes.schema_of(node, version),
-        )
+        constant = all(t.is_constant for t in known.values())
+        schema = nodes.schema_of(node, version)
         limits.check_results(schema, node, scope, constant)
         if (function := self.function_for(node)) and not lowering:
             return self._call(function, node, operands, opsets)
@@ -136,7 +135,8 @@ class Lowerer:
         scope: NameScope,
         builder: Builder,
     ) -> list[Tensor]:
-        outer, self.builder = self.builder, builder
+        outer = self.builder
+        self.builder = builder
         try:
             return self._inline(body, outputs, scope, opsets)
         finally:

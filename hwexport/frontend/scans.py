@@ -29,8 +29,11 @@ def scan(
 
     The results are the final states, and the others of all steps along a new first axis.
     """
-    operands, inner, count = [*states, *sequences], Builder(), len(states)
-    outer, steps = operands[0].builder, steps or sequences[0].shape[0]
+    operands = [*states, *sequences]
+    inner = Builder()
+    count = len(states)
+    outer = operands[0].builder
+    steps = steps or sequences[0].shape[0]
     inner.origin = outer.origin
     if any(x.shape[:1] != (steps,) for x in sequences):
         raise Unsupported("its sequences differ in length")

@@ -120,7 +120,8 @@ class Tensor:
     # Arithmetic
 
     def affine(self, scale: ArrayLike, offset: ArrayLike) -> Tensor:
-        a, b = floats(scale), floats(offset)
+        a = floats(scale)
+        b = floats(offset)
         return self.expand(broadcast(a.shape, b.shape)).apply(floating.Affine(a, b))
 
     def clip(self, lo: ArrayLike = -np.inf, hi: ArrayLike = np.inf) -> Tensor:
@@ -159,7 +160,8 @@ class Tensor:
     def _combine(
         self, kind: Literal["add", "multiply", "divide", "min", "max"], other: Operand
     ) -> Tensor:
-        a, b = self, self.like(other)
+        a = self
+        b = self.like(other)
         if a.is_constant and not b.is_constant and kind != "divide":
             a, b = b, a
         if not b.is_constant:
@@ -178,7 +180,8 @@ class Tensor:
     def __mul__(self, other: Operand) -> Tensor:
         return self._combine("multiply", other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __neg__(self) -> Tensor:
         return self * -1

@@ -160,7 +160,8 @@ def load_samples(
             f"{source} needs arrays named {missing}, and has {list(found)}. Name each after its "
             f"input, as in numpy.savez(file, **{{{missing[0]!r}: samples}})."
         )
-    arrays, forms = {}, []
+    arrays = {}
+    forms = []
     for port in ports:
         try:
             array = np.asarray(found[port.name])

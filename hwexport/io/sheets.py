@@ -84,7 +84,8 @@ def read_rows(path: Path, name: str, size: int) -> list[list[float]]:
     """The samples of input `name`, which has `size` elements."""
     numbered = enumerate(read_text(path).split("\n"), 1)
     lines = [(n, x.strip()) for n, x in numbered if x.strip(' \t,;"') and not _REMARK.match(x)]
-    delimiter, rows = _delimiter(lines[-1][1] if lines else "", size), []
+    delimiter = _delimiter(lines[-1][1] if lines else "", size)
+    rows = []
     for n, line in lines:
         try:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -93,7 +94,8 @@ def read_rows(path: Path, name: str, size: int) -> list[list[float]]:
         rows.append(_Row(n, [cell.strip() for cell in cells]))
     rows = rows[_headings(rows, size) :]
     used = {column for row in rows for column, cell in enumerate(row.cells) if cell}
-    decimal_comma, samples = _has_decimal_commas(path, rows, delimiter), []
+    decimal_comma = _has_decimal_commas(path, rows, delimiter)
+    samples = []
     for n, cells in rows:
         kept = {i: cell for i, cell in enumerate(cells) if i in used or len(cells) == size}
         if len(kept) != size:

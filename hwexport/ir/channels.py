@@ -26,7 +26,8 @@ def channel_means(array: Array) -> list[Array]:
 
 def keeps_channels(node: Node) -> bool:
     """Whether a move or a reduction leaves each channel where it is."""
-    op, last = node.op, len(node.inputs[0].shape) - 1
+    op = node.op
+    last = len(node.inputs[0].shape) - 1
     if isinstance(op, Transpose):
         return op.axes[-1] == last
     if isinstance(op, Reshape):

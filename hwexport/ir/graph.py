@@ -210,7 +210,8 @@ def between(
     producers: Mapping[Value, Node], known: Collection[Value], outputs: Sequence[Value]
 ) -> Graph:
     """The part of a graph that computes `outputs` from the nearest of the `known` values."""
-    pending, needed = list(outputs), set()
+    pending = list(outputs)
+    needed = set()
     while pending:
         if (x := pending.pop()) not in needed:
             needed.add(x)

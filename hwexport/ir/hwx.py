@@ -172,8 +172,10 @@ def _encode(item: Any, members: dict[str, bytes]) -> Any:
 
 
 def _decode_port(entry: dict[str, Any]) -> Port:
-    shape, axes = checked_shape(entry["shape"]), tuple(map(int, entry["axes"]))
-    name, dtype = str(entry["name"]).encode().decode(), np.dtype(str(entry["dtype"])).name
+    shape = checked_shape(entry["shape"])
+    axes = tuple(map(int, entry["axes"]))
+    name = str(entry["name"]).encode().decode()
+    dtype = np.dtype(str(entry["dtype"])).name
     scale = tuple(entry["scale"]) if isinstance(entry["scale"], list) else entry["scale"]
     return Port(name, dtype, shape, axes, scale, entry["zero_point"], entry["rounding"])
 

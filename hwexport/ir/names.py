@@ -16,7 +16,8 @@ def identifier(name: str) -> str:
 def distinct_identifiers(names: Iterable[str]) -> list[str]:
     taken: dict[str, str] = {}
     for name in map(identifier, names):
-        choice, count = name, 1
+        choice = name
+        count = 1
         while choice.lower() in taken:
             count += 1
             choice = f"{name}_{count}"

@@ -76,7 +76,8 @@ class _Noisy(FloatOp):
         return self.op.infer(*shapes)
 
     def evaluate(self, *arrays: Array) -> Array:
-        op, x = self.op, arrays[0]
+        op = self.op
+        x = arrays[0]
         if isinstance(op, Round):
             steps = self.noise.tolerance.step_noise * self.noise.draw(x.shape)
             return op.evaluate(x + steps * op.step)
@@ -162,7 +163,8 @@ def differences(
         return {name: wrong[name] for name in found if name in wrong}
 
     with np.errstate(all="ignore"):
-        wrong, rounds = beyond({}), _spreads(model, samples, tolerance)
+        wrong = beyond({})
+        rounds = _spreads(model, samples, tolerance)
         while len(wrong) > len(misshapen) and (spreads := next(rounds, None)):
             wrong = beyond(spreads)
     return wrong

@@ -13,12 +13,15 @@ _KEPT_ELEMENTS = 1 << 22
 
 def step_samples(graph: Graph, node: Node, samples: Sequence[Array]) -> list[Array]:
     """All steps, or else a random share of them and those at which a value is at its extremes."""
-    op, count, generator = node.op, len(samples[0]), np.random.default_rng(0)
+    op = node.op
+    count = len(samples[0])
+    generator = np.random.default_rng(0)
     assert isinstance(op, Scan)
     before = between(graph.producers, graph.inputs, node.inputs)
     given = [samples[graph.inputs.index(x)] for x in before.inputs]
     share = _KEPT_ELEMENTS / (count * op.steps * sum(x.size for x in op.body.inputs))
-    kept, extremes = list[list[Array]](), dict[tuple[int, int], tuple[float, list[Array]]]()
+    kept = list[list[Array]]()
+    extremes = dict[tuple[int, int], tuple[float, list[Array]]]()
     for part in chunks(graph, count):
         for inputs, outputs in op.iterations(*run(before, [array[part] for array in given])):
             picked = generator.random(len(inputs[0])) < share

@@ -8,13 +8,13 @@ from hwexport.ir.model import Model
 
 def stimuli(model: Model, count: int) -> list[Array]:
     """Extremes, and random codes of several amplitudes: full-range noise saturates most layers."""
-    generator, inputs = np.random.default_rng(0), []
+    generator = np.random.default_rng(0)
+    inputs = []
     for port, x in zip(model.inputs, model.graph.inputs):
-        lo, hi = x.bounds.min, x.bounds.max
-        centre, codes = (
-            min(max(round(port.zero_point), lo), hi),
-            np.empty((count, *x.shape), np.int64),
-        )
+        lo = x.bounds.min
+        hi = x.bounds.max
+        centre = min(max(round(port.zero_point), lo), hi)
+        codes = np.empty((count, *x.shape), np.int64)
         for index in range(count):
             reach = (
                 max((hi - lo) >> int(generator.integers(1, max(x.bounds.bits, 2))), 1)

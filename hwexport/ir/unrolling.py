@@ -11,7 +11,9 @@ from hwexport.ir.ops.scan import Scan
 
 def written_out(builder: Builder, op: Scan, operands: Sequence[Value]) -> list[Value]:
     """Add a copy of the body for each step. Gives the scan's results."""
-    body, states, emitted = op.body, list(operands[: op.states]), list[list[Value]]()
+    body = op.body
+    states = list(operands[: op.states])
+    emitted = list[list[Value]]()
     for step in range(op.steps):
         new = dict(zip(body.inputs, states))
         for x, sequence in zip(body.inputs[op.states :], operands[op.states :]):

@@ -7,7 +7,9 @@ from hwexport.kernels.problem import ProblemShape
 from hwexport.kernels.profiles import Profile
 from hwexport.kernels.schedules import TILE_DEPTH, TILE_WIDTH, Schedule, blocks
 
-EPILOGUE, PASS, GROUP = 12, 60, 150
+EPILOGUE = 12
+PASS = 60
+GROUP = 150
 """The overheads of a result, of a pass of a loop, and of a workgroup."""
 _SCATTERED = 10
 
@@ -27,9 +29,11 @@ def _load_cost(work: ProblemShape, s: Schedule, profile: Profile) -> float:
 
 def group_cost(work: ProblemShape, s: Schedule, profile: Profile) -> float:
     """The instructions that one workgroup runs, roughly."""
-    g, (uy, ux, cells) = work.geometry, s.unroll
+    g = work.geometry
+    (uy, ux, cells) = s.unroll
     channels = min(s.channels, work.result.channels)
-    outputs, units = s.pixels * channels, ceil_div(channels, s.fields)
+    outputs = s.pixels * channels
+    units = ceil_div(channels, s.fields)
     packed = s.product in ("dot", "matrix")
     terms = g.taps * (work.cells if packed else work.inputs)
     each = {"integer": 3 * work.words**3, "dot": 1, "matrix": 0.125}.get(s.product, 1)
@@ -43,13 +47,15 @@ def group_cost(work: ProblemShape, s: Schedule, profile: Profile) -> float:
     rows = s.pixels * uy
     if s.spread == "patch" and g.y.dilation == 1:  # pixels above each other share their inputs
         rows = min(rows, (s.pixels - 1) * g.y.stride + uy)
-    reads, starts = g.taps * rows / uy, ceil_div(channels, work.sharing)
+    reads = g.taps * rows / uy
+    starts = ceil_div(channels, work.sharing)
     words = max(ceil_div(starts * work.inputs, work.source.lanes), work.cells)
     cost += reads * (words * _load_cost(work, s, profile) + starts * work.inputs * 3 * (not packed))
     if work.weight_bits:
         widened = profile.addresses and s.spread != "channels"
         cost += units * terms * (0.4 if widened else profile.load_cost / 4 if packed else 3)
-    passes, rounds = g.taps * work.cells // (uy * ux * cells), work.rounds_of(s.product)
+    passes = g.taps * work.cells // (uy * ux * cells)
+    rounds = work.rounds_of(s.product)
     cost += (passes > 1) * passes * (PASS + s.pixels * units * work.words)
     return cost + (rounds - 1) * outputs * 6
 

@@ -25,11 +25,14 @@ from hwexport.kernels.profiles import Profile
 from hwexport.kernels.stages.base import KernelStage, Repetition
 from hwexport.kernels.storage import Arena, ConstantPool
 
-MAX_GROUPS, MAX_BINDINGS = 65535, 4
+MAX_GROUPS = 65535
+MAX_BINDINGS = 4
 _MAX_MERGED = 16
 MAX_ITERATIONS = 65_000  # older Mesa drivers silently stop an invocation at 65,535
 _MAX_PARTS = 256
-_MAX_CHAIN_WORDS, _MAX_CHAIN = 120_000, 32  # longer kernels are slow to compile
+# Longer kernels are slow to compile.
+_MAX_CHAIN_WORDS = 120_000
+_MAX_CHAIN = 32
 
 
 class Code(Protocol):
@@ -86,7 +89,8 @@ def chains(
 
     found = []
     for (small, _), members in itertools.groupby(stages, lambda x: (is_small(x), x.repetition)):
-        run, most = list(members), _MAX_CHAIN if small else 1
+        run = list(members)
+        most = _MAX_CHAIN if small else 1
         found += [run[i : i + most] for i in range(0, len(run), most)]
     return found
 
@@ -96,7 +100,9 @@ class Writer(Generic[C]):
         self, arena: Arena, pool: ConstantPool, profile: Profile, render: Callable[[Kernel], C]
     ) -> None:
         self._render = render
-        self.arena, self.pool, self.profile = arena, pool, profile
+        self.arena = arena
+        self.pool = pool
+        self.profile = profile
         self._longest = profile.traits.binding_bytes // 4
 
     def kernels(
@@ -139,7 +145,8 @@ class Writer(Generic[C]):
     def _emit(
         self, chain: Sequence[KernelStage], part: range, bindings: Sequence[Span]
     ) -> tuple[MemoryAccess, tuple[int, int, int]]:
-        m, chained = KernelBuilder(self.profile.workgroup), len(chain) > 1
+        m = KernelBuilder(self.profile.workgroup)
+        chained = len(chain) > 1
         memory = (
             BoundMemory(m, bindings, chained or chain[0].has_barriers)
             if bindings

@@ -9,14 +9,16 @@ from hwexport.ir.traits import Trait
 from hwexport.kernels.groups import FusionGroup, is_row_reduction, is_view, underlying
 from hwexport.kernels.strides import Strides, strides_of
 
-_MAX_INLINE_COST, _MAX_REPEATED_COST = 64, 8
+_MAX_INLINE_COST = 64
+_MAX_REPEATED_COST = 8
 _MAX_EPILOGUE = 8
 _SHORT_ROW = 256
 
 
 def _epilogue_ends(graph: Graph, stored: set[Value]) -> tuple[set[Value], set[Node]]:
     """Follow each sum through the pointwise nodes that only it feeds."""
-    ends, claimed = set(), set()
+    ends = set()
+    claimed = set()
     for node in reversed(graph.nodes):
         if not node.op.has(Trait.REDUCTION) or _stays_in_row(node):
             continue
@@ -85,10 +87,13 @@ def _wanted_twice(graph: Graph, stored: set[Value], costly: set[Value]) -> set[V
 
 
 def partition(graph: Graph) -> list[FusionGroup]:
-    stored, steps = _stored_values(graph), []
+    stored = _stored_values(graph)
+    steps = []
     position = {node: index for index, node in enumerate(graph.nodes)}
     for last in (node for node in graph.nodes if node.outputs[0] in stored):
-        nodes, reads, pending = {last}, dict[Value, None](), list(last.inputs)
+        nodes = {last}
+        reads = dict[Value, None]()
+        pending = list(last.inputs)
         while pending:
             if (x := pending.pop()) in stored:
                 reads[x] = None

@@ -56,18 +56,24 @@ class ProblemShape:
 
     @staticmethod
     def of(node: Node, result: Value) -> "ProblemShape":
-        op, x, y = node.op, node.inputs[0], node.output
+        op = node.op
+        x = node.inputs[0]
+        y = node.output
         assert isinstance(op, Conv | Pool)
-        groups, source = op.groups if isinstance(op, Conv) else y.channels, Packing.of(x)
-        inputs, lanes = x.channels // groups, source.lanes
+        groups = op.groups if isinstance(op, Conv) else y.channels
+        source = Packing.of(x)
+        inputs = x.channels // groups
+        lanes = source.lanes
         together = min(lanes, inputs) if groups == 1 or inputs % lanes == 0 else 1
-        bits, rounds = 0, {}
+        bits = 0
+        rounds = {}
         if isinstance(op, Conv):
             bits = Bounds.around(op.weights.min(), op.weights.max(), -1).bits
             if bits > 32:
                 raise InputError(f"Node {node.label!r} has weights of more than 32 bits.")
             rounds = _rounds(op, x.bounds, together)
-        geometry, words = Geometry.of(op.window, x.shape), words_for(y.bounds.min, y.bounds.max)
+        geometry = Geometry.of(op.window, x.shape)
+        words = words_for(y.bounds.min, y.bounds.max)
         parts = tuple(rounds.items())
         return ProblemShape(
             geometry,
@@ -115,7 +121,8 @@ class ProblemShape:
 
 def _rounds(op: Conv, x: Bounds, cell_inputs: int) -> dict[str, int]:
     """No partial sum of a round, in any order, may leave its field."""
-    lo, hi = min(x.min, int(op.pad_value), 0), max(x.max, int(op.pad_value), 1)
+    lo = min(x.min, int(op.pad_value), 0)
+    hi = max(x.max, int(op.pad_value), 1)
     if not fits_word(lo, hi):
         return {}
     starts = np.arange(0, op.weights.shape[2], cell_inputs)

@@ -11,10 +11,12 @@ from hwexport.kernels.profiles import Profile
 
 ThreadMapping = Literal["flat", "patch", "channels", "tiled"]
 
-TILE_WIDTH, TILE_DEPTH = 16, 8
+TILE_WIDTH = 16
+TILE_DEPTH = 8
 """A tiled workgroup's invocations along the pixels, and the words of one step along the sum."""
 
-_PIXELS, _PLANES = (1, 2, 3, 4, 5, 7), (1, 2, 3, 4, 6, 8, 12, 16)
+_PIXELS = (1, 2, 3, 4, 5, 7)
+_PLANES = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class Schedule:
 
 def blocks(work: ProblemShape, s: Schedule, workgroup: int) -> tuple[tuple[int, ...], int]:
     """The workgroups along the pixels (for `patch`: images, down, across), and the channels."""
-    g, tiles = work.geometry, ceil_div(work.result.channels, s.channels)
+    g = work.geometry
+    tiles = ceil_div(work.result.channels, s.channels)
     if s.spread == "patch":
         down = ceil_div(g.out_height, s.pixels * workgroup // s.width)
         return (g.images, down, ceil_div(g.out_width, s.width)), tiles
@@ -70,7 +73,8 @@ def _tiled(work: ProblemShape, profile: Profile) -> Iterator[Schedule]:
     matrix = profile.traits.matrix
     for pixels, channels in itertools.product((1, 2, 4), (4, 8)):
         yield Schedule("tiled", "dot" if profile.traits.dot else "integer", pixels, channels)
-        m, n = pixels * TILE_WIDTH, channels * profile.workgroup // TILE_WIDTH
+        m = pixels * TILE_WIDTH
+        n = channels * profile.workgroup // TILE_WIDTH
         if not matrix or m % matrix.m or n % matrix.n or 4 * TILE_DEPTH % matrix.k:
             continue
         if m // matrix.m * n // matrix.n % (profile.workgroup // matrix.subgroup) == 0:
@@ -79,7 +83,8 @@ def _tiled(work: ProblemShape, profile: Profile) -> Iterator[Schedule]:
 
 def _unrolled(work: ProblemShape, s: Schedule, profile: Profile) -> Iterator[Schedule]:
     """The longest passes that the profile allows, for each box of taps."""
-    g, units = work.geometry, ceil_div(min(s.channels, work.result.channels), s.fields)
+    g = work.geometry
+    units = ceil_div(min(s.channels, work.result.channels), s.fields)
     each = 1 if s.product == "dot" else work.cell_inputs
     each *= work.words**3 if s.product == "integer" else 1
     each *= (
@@ -105,7 +110,9 @@ def _fits_registers(work: ProblemShape, s: Schedule, profile: Profile) -> bool:
 
 
 def candidates(work: ProblemShape, profile: Profile) -> list[Schedule]:
-    g, lanes, found = work.geometry, work.result.lanes, list(_tiled(work, profile))
+    g = work.geometry
+    lanes = work.result.lanes
+    found = list(_tiled(work, profile))
     spreads: list[tuple[ThreadMapping, int]] = [("flat", 0), ("channels", 0)]
     banded = (
         not profile.addresses

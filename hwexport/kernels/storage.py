@@ -114,7 +114,9 @@ class Arena:
         placed: list[tuple[int, int, int, int]] = []
         self.offsets: dict[Value, int] = {}
         for x in sorted(lives, key=lambda x: -Packing.of(x).words):
-            (first, final), size, start = lives[x], _aligned(Packing.of(x).words), margin
+            (first, final) = lives[x]
+            size = _aligned(Packing.of(x).words)
+            start = margin
             for begin, end, born, dead in sorted(placed):
                 if born <= final and first <= dead and begin < start + size:
                     start = max(start, end)

@@ -24,7 +24,8 @@ class Strides:
 
 def strides_of(graph: Graph, x: Value) -> Strides | None:
     """From the tensor that `x` was moved out of, unless the moves are too irregular."""
-    source, moves = x, []
+    source = x
+    moves = []
     while (node := graph.producers.get(source)) and node.op.has(Trait.MOVEMENT):
         if len(node.inputs) > 1:
             break

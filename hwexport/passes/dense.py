@@ -20,7 +20,9 @@ def absorb_flatten(graph: Graph) -> Graph:
         op = node.op
         if not isinstance(op, Conv) or op.window or op.groups > 1:
             return None
-        (flat,), moves, uniform = operands, [], []
+        (flat,) = operands
+        moves = []
+        uniform = []
         x = flat
         while source := builder.producers.get(x):
             if isinstance(source.op, Reshape | Transpose):

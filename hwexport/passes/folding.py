@@ -48,14 +48,18 @@ def fold_affine(graph: Graph) -> Graph:
         return None if x in shared else builder.producers.get(x)
 
     def affine(builder: Builder, op: Affine, x: Value) -> Value:
-        scale, offset, origin = op.scale, op.offset, builder.origin
+        scale = op.scale
+        offset = op.offset
+        origin = builder.origin
         if (source := private(builder, x)) and isinstance(source.op, Affine):
             scale, offset = source.op.scale * scale, source.op.offset * scale + offset
-            x, origin = source.inputs[0], source.origin + origin
+            x = source.inputs[0]
+            origin = source.origin + origin
         source = private(builder, x)
         if source and type(source.op) is Conv and _takes_scale(source.op, scale):
             conv = replace(source.op, weights=source.op.weights * compact(scale).reshape(-1, 1, 1))
-            x, scale = builder.add(conv, *source.inputs, origin=source.origin + origin), np.ones(())
+            x = builder.add(conv, *source.inputs, origin=source.origin + origin)
+            scale = np.ones(())
         if np.all(scale == 1) and not np.any(offset):
             return x
         return builder.add(Affine(compact(scale), compact(offset)), x, origin=origin)
@@ -85,11 +89,13 @@ def fold_padding(graph: Graph) -> Graph:
         op = node.op
         if not isinstance(op, Conv | Pool):
             return None
-        (x,), window = operands, list(op.window)
+        (x,) = operands
+        window = list(op.window)
         axes = tuple(range(len(x.shape)))  # the window reads `x` with its axes in this order
         while source := builder.producers.get(x):
             if isinstance(source.op, Transpose):
-                x, axes = source.inputs[0], tuple(source.op.axes[axis] for axis in axes)
+                x = source.inputs[0]
+                axes = tuple(source.op.axes[axis] for axis in axes)
                 continue
             if not isinstance(source.op, Concat):
                 break
@@ -100,9 +106,12 @@ def fold_padding(graph: Graph) -> Graph:
             if not 0 <= index < len(window) or filled.count(False) != 1:
                 break
             lengths = [part.shape[source.op.axis] for part in source.inputs]
-            at, slide = filled.index(False), window[index]
-            before, after = slide.before + sum(lengths[:at]), slide.after + sum(lengths[at + 1 :])
-            x, window[index] = source.inputs[at], replace(slide, before=before, after=after)
+            at = filled.index(False)
+            slide = window[index]
+            before = slide.before + sum(lengths[:at])
+            after = slide.after + sum(lengths[at + 1 :])
+            x = source.inputs[at]
+            window[index] = replace(slide, before=before, after=after)
         return builder.add(replace(op, window=tuple(window)), builder.add(Transpose(axes), x))
 
     return rewrite(graph, rule)

@@ -46,7 +46,8 @@ def split_gates(graph: Graph) -> Graph:
 
     def taken(builder: Builder, x: Value, picks: Array) -> Value:
         node = graph.producers[x]
-        op, operands = node.op, []
+        op = node.op
+        operands = []
         if isinstance(op, Conv):
             own = replace(op, weights=op.weights[picks])
             return builder.add(own, new[node.inputs[0]], origin=node.origin)
@@ -59,7 +60,8 @@ def split_gates(graph: Graph) -> Graph:
             if _is_addend(graph, y, x):
                 operands.append(taken(builder, y, picks))
             else:
-                whole, last = new[y], len(y.shape) - 1
+                whole = new[y]
+                last = len(y.shape) - 1
                 operands.append(builder.add(Take(last, picks), whole) if y.channels > 1 else whole)
         return builder.add(op, *operands, origin=node.origin)
 

@@ -16,7 +16,8 @@ def rewrite_idioms(graph: Graph) -> Graph:
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
         if not operands or not (first := builder.producers.get(operands[0])):
             return None
-        op, origin = node.op, node.origin + first.origin
+        op = node.op
+        origin = node.origin + first.origin
         softmax = first.op if isinstance(first.op, Softmax) else None
         if _applies(node, "Log") and softmax and not (softmax.log or softmax.masked):
             return builder.add(Softmax(softmax.axis, log=True), *first.inputs, origin=origin)

@@ -39,8 +39,10 @@ def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     sources = [axis for axis, n in enumerate(old) if n > 1]
     targets = [axis for axis, n in enumerate(new) if n > 1]
     while sources:
-        a, b = [sources.pop(0)], [targets.pop(0)]
-        have, want = old[a[0]], new[b[0]]
+        a = [sources.pop(0)]
+        b = [targets.pop(0)]
+        have = old[a[0]]
+        want = new[b[0]]
         while have != want:
             if have < want:
                 a.append(sources.pop(0))
@@ -72,9 +74,11 @@ class _LayoutAssignment:
 
     def in_order(self, original: Value, order: Order) -> Value:
         held = self.held[original]
-        x, axes = held.value, tuple(held.order.index(axis) for axis in order)
+        x = held.value
+        axes = tuple(held.order.index(axis) for axis in order)
         if (x, axes) not in self.copies:
-            shape, source = tuple(x.shape[axis] for axis in axes), self.builder.producers.get(x)
+            shape = tuple(x.shape[axis] for axis in axes)
+            source = self.builder.producers.get(x)
             moved = [axis for axis in axes if x.shape[axis] > 1]
             if source and isinstance(source.op, Constant):
                 data = aligned(compact(source.op.data), len(axes)).transpose(axes)
@@ -135,13 +139,16 @@ class _LayoutAssignment:
         stored = [axis for axis in held.order if original.shape[axis] > 1]
         groups = sorted(_groups(original.shape, shape), key=lambda g: stored.index(g[0][0]))
         if stored == sorted(stored):
-            x, order = held.value, _plain(len(shape))
+            x = held.value
+            order = _plain(len(shape))
             if stored and shape[-1] == 1 and original.shape[stored[-1]] == x.channels:
                 order = self._units_first(shape, [axis for _, b in groups for axis in b])
         elif stored == [axis for a, _ in groups for axis in a]:
-            x, order = held.value, self._units_first(shape, [axis for _, b in groups for axis in b])
+            x = held.value
+            order = self._units_first(shape, [axis for _, b in groups for axis in b])
         else:
-            x, order = self.in_order(original, _plain(len(original.shape))), _plain(len(shape))
+            x = self.in_order(original, _plain(len(original.shape)))
+            order = _plain(len(shape))
         return _Held(reshape(self.builder, x, [shape[axis] for axis in order]), order)
 
     @staticmethod
@@ -174,7 +181,8 @@ def choose_layout(model: Model) -> Model:
         if len(order) > 2 and best.cost:
             trial = [*orders[:index], (0, *order[2:], 1), *orders[index + 1 :]]
             if (layout := _LayoutAssignment(model.graph, trial)).cost < best.cost:
-                best, orders[:] = layout, trial
+                best = layout
+                orders[:] = trial
     return replace(
         model,
         graph=best.graph,

@@ -41,7 +41,8 @@ class _Tamer:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.new = graph, dict[Value, Value]()
+        self.graph = graph
+        self.new = dict[Value, Value]()
         self.builder = Builder()
         self.infinite = False
         """Whether a mask of minus infinity has been met."""
@@ -72,7 +73,8 @@ class _Tamer:
     def _tamed(self, x: Value, gain: float, added: bool, depth: int) -> Value | None:
         if (node := self.graph.producers.get(x)) is None or depth > _MAX_DEPTH:
             return None
-        op, below = node.op, depth + 1
+        op = node.op
+        below = depth + 1
         if isinstance(op, Constant) and self._meets_mask(op.data, gain):
             return self._add(node, replace(op, data=_limited(op.data, gain)))
         if isinstance(op, Affine):
@@ -114,7 +116,8 @@ class _Tamer:
         return node is not None and isinstance(node.op, MatMul)
 
     def _affine(self, node: Node, op: Affine, gain: float, added: bool, depth: int) -> Value | None:
-        (x,), size = node.inputs, float(np.abs(op.scale).max())
+        (x,) = node.inputs
+        size = float(np.abs(op.scale).max())
         if added and x not in self.scores and _LEAST <= size * abs(gain) < np.inf:
             if (small := _MASK / abs(gain)) >= size:  # as in (1 - m) * -10000
                 return self._add(
@@ -135,23 +138,25 @@ class _Tamer:
         """A choice between a tensor and a mask becomes their sum, which needs no rounding."""
         condition, *choices = node.inputs
         for side, choice in enumerate(choices):
-            pad_value, other = constant_of(self.graph.producers.get(choice)), choices[1 - side]
+            pad_value = constant_of(self.graph.producers.get(choice))
+            other = choices[1 - side]
             if (
                 pad_value is None
                 or not self._meets_mask(pad_value, gain)
                 or np.any(pad_value * gain > -_LEAST)
             ):
                 continue
-            kept, chosen = (
-                constant_of(self.graph.producers.get(other)),
-                constant_of(self.graph.producers.get(condition)),
-            )
+            kept = constant_of(self.graph.producers.get(other))
+            chosen = constant_of(self.graph.producers.get(condition))
             if kept is None:
-                pad_value, kept = np.array(-_MASK / gain), np.zeros(())
+                pad_value = np.array(-_MASK / gain)
+                kept = np.zeros(())
                 rest = self.tamed(other, gain, added, depth) or self.new[other]
             else:
                 self._note(kept, gain)
-                pad_value, kept, rest = _limited(pad_value, gain), _limited(kept, gain), None
+                pad_value = _limited(pad_value, gain)
+                kept = _limited(kept, gain)
+                rest = None
             yes, no = (kept, pad_value) if side else (pad_value, kept)
             if rest and chosen is not None:
                 return self._add(node, Affine(np.ones(()), np.where(chosen, yes, no)), rest)
@@ -181,11 +186,15 @@ def _is_guard(graph: Graph, node: Node) -> bool:
 
 def _mask_test(tamer: _Tamer, node: Node, op: Round) -> Value | None:
     """A comparison with minus infinity or the least float, which asks what is masked."""
-    x, gain, offset, builder = node.inputs[0], float(1 / op.step), 0.0, tamer.builder
+    x = node.inputs[0]
+    gain = float(1 / op.step)
+    offset = 0.0
+    builder = tamer.builder
     while (source := tamer.graph.producers.get(x)) and isinstance(source.op, Affine):
         if source.op.scale.ndim or source.op.offset.ndim or abs(offset) > _EXTREME:
             break
-        offset, gain = offset + gain * float(source.op.offset), gain * float(source.op.scale)
+        offset = offset + gain * float(source.op.offset)
+        gain = gain * float(source.op.scale)
         x = source.inputs[0]
     if not gain or not offset / gain > _EXTREME:
         return None
@@ -239,7 +248,8 @@ def flag_inputs(graph: Graph) -> set[Value]:
     for node in graph.nodes:
         if len(node.inputs) != 1 or node.inputs[0] not in ends:
             continue
-        op, (source, *values) = node.op, ends[node.inputs[0]]
+        op = node.op
+        (source, *values) = ends[node.inputs[0]]
         if isinstance(op, Affine) and not (op.scale.ndim or op.offset.ndim):
             values = [x * float(op.scale) + float(op.offset) for x in values]
         elif not op.has(Trait.MOVEMENT):
@@ -268,7 +278,9 @@ def tame_masks(graph: Graph, samples: Sequence[Array]) -> Graph:
         return logits and tamer.builder.add(replace(op, masked="even"), logits)
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
-        op, tamer.builder, found = node.op, builder, None
+        op = node.op
+        tamer.builder = builder
+        found = None
         if isinstance(op, Softmax) and node in confirmed:
             found = masked(node, op)
         elif isinstance(op, Round) and op.compares and not op.step.ndim:

@@ -31,7 +31,8 @@ def _is_mixing(node: Node) -> bool:
 
 def _gain(node: Node) -> Array | float | None:
     """How much a node can amplify a change in a channel, if it keeps channels apart."""
-    op, (x, *_) = node.op, node.inputs
+    op = node.op
+    (x, *_) = node.inputs
     if isinstance(op, Affine | Clip) and is_per_channel(*op.arrays.values()):
         return np.abs(compact(op.scale)) if isinstance(op, Affine) else 1
     if type(op) is Conv and op.groups == x.channels == node.output.channels > 1:
@@ -93,7 +94,8 @@ def remove_dead_channels(graph: Graph, samples: Sequence[Array]) -> Graph:
         swing = _sizes(first, (1, 2)) * 2 * np.abs(extremes[first.inputs[0]]).max()
         for node in middle:
             swing = swing * _gain(node)
-        seen, rows = np.array(extremes[last.inputs[0]]), kept.get(last, slice(None))
+        seen = np.array(extremes[last.inputs[0]])
+        rows = kept.get(last, slice(None))
         swing += np.abs(seen).max(0) if is_padded(last.op.window) else np.ptp(seen, axis=0)
         effect = np.abs(last.op.weights[rows]).sum(1) * swing
         scale = np.abs(extremes[last.output]).max(0)[rows]

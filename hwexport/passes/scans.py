@@ -42,7 +42,8 @@ def _slim(graph: Graph) -> Graph:
         assert isinstance(op, Scan)
         kept = _needed(op, {index for index, _ in graph.used_outputs(node)})
         states = [index for index in kept if index < op.states]
-        body, outputs = op.body, [op.body.outputs[index] for index in kept]
+        body = op.body
+        outputs = [op.body.outputs[index] for index in kept]
         ahead = dict(zip(body.inputs[op.states :], operands[op.states :]))
         constants = {n.output for n in body.nodes if isinstance(n.op, Constant)}
         for inner in body.nodes:

@@ -67,7 +67,9 @@ def _is_analytic(node: Node, inner: Graph) -> bool:
 
 def _regions(graph: Graph, last: Node, places: dict[Value, int]) -> Iterator[_ReductionRegion]:
     """Those that end in `last`, each with a reduction or a function more than the one before."""
-    frontier, nodes, grown = {last.output}, list[Node](), False
+    frontier = {last.output}
+    nodes = list[Node]()
+    grown = False
     while frontier and len(nodes) < _MAX_NODES:
         frontier.remove(latest := max(frontier, key=places.__getitem__))
         node = graph.producers.get(latest)
@@ -84,7 +86,8 @@ def _regions(graph: Graph, last: Node, places: dict[Value, int]) -> Iterator[_Re
         grown |= isinstance(node.op, Reduce | Function)
         views = {(n.inputs[0].shape, n.op.axis) for n in nodes if isinstance(n.op, Reduce)}
         if grown and len(frontier) == len(views) == 1:
-            (source,), ((shape, axis),) = frontier, views
+            (source,) = frontier
+            ((shape, axis),) = views
             if source.size == last.output.size == np.prod(shape):
                 ordered = tuple(sorted(nodes, key=lambda n: places[n.output]))
                 yield _ReductionRegion(Graph((source,), ordered, (last.output,)), shape, axis)

@@ -64,7 +64,8 @@ def _trimmed(region: _PointwiseRegion) -> _PointwiseRegion:
 
 
 def _body(graph: Graph, region: _PointwiseRegion, result: Value) -> Graph:
-    builder, scalars = Builder(), {region.source: Value(())}
+    builder = Builder()
+    scalars = {region.source: Value(())}
     for node in (node for node in graph.nodes if node in region.nodes):
         op = Constant(node.op.data.reshape(()), ()) if isinstance(node.op, Constant) else node.op
         operands = (scalars[x] for x in node.inputs)

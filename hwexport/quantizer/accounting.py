@@ -46,7 +46,8 @@ class RoundedTensor:
 
 
 def layers_of(context: LoweringContext) -> list[RoundedTensor]:
-    layers, graph = [], context.graph
+    layers = []
+    graph = context.graph
     ending = defaultdict(list)
     for node, (_, end) in context.layers.items():
         ending[end].append(node)
@@ -164,7 +165,8 @@ def layer_errors(
     What each step changes at the outputs is that layer's doing. In a very deep graph, a step takes
     several layers, which share its blame. `weights` says how much each output element counts.
     """
-    layers, graph = layers_of(context), real.graph
+    layers = layers_of(context)
+    graph = real.graph
     weights = weights or [np.ones(())] * len(graph.outputs)
     stride = len(layers) * len(graph.nodes) // _BLAME_NODES + 1
     work = len(layers) / stride * run_cost(graph) / 2
@@ -176,7 +178,8 @@ def layer_errors(
     rounded = between(
         context.builder.producers, integer.graph.inputs, [x.term.value for x in layers]
     )
-    sums, power = np.zeros((3, len(layers))), np.full(len(graph.outputs), 1e-100)
+    sums = np.zeros((3, len(layers)))
+    power = np.full(len(graph.outputs), 1e-100)
     blame = np.zeros((len(layers), len(graph.outputs)))
     with working("Measuring the error", count) as advance:
         for part in chunks(graph, count):
@@ -186,7 +189,9 @@ def layer_errors(
             before = truths[len(layers) :]
             power += list(map(_energy, before))
             for index, ours in enumerate(run(rounded, [codes[x] for x in rounded.inputs])):
-                layer, truth, to = layers[index], truths[index], layers[index].format
+                layer = layers[index]
+                truth = truths[index]
+                to = layers[index].format
                 known[layer.tensor] = ours = layer.term.scale * (ours - layer.term.zero)
                 outside = (truth < to.real(to.lo - 0.5)) | (truth > to.real(to.hi + 0.5))
                 sums[:, index] += (
@@ -196,7 +201,8 @@ def layer_errors(
                 )
                 if (index + 1) % stride and index + 1 < len(layers):
                     continue
-                rest, first = between(graph.producers, known, graph.outputs), index - index % stride
+                rest = between(graph.producers, known, graph.outputs)
+                first = index - index % stride
                 after = run(rest, [known[x] for x in rest.inputs], precision=precision)
                 changes = np.array(
                     [_energy((a - b) * w) for a, b, w in zip(after, before, weights)]
@@ -240,7 +246,8 @@ def error_report_of(
     reference: ReferenceName,
 ) -> ErrorReport:
     """Layers are measured on the samples `held`, and the inputs' ranges on all `given`."""
-    measured, calibration = len(held[0]), context.calibration
+    measured = len(held[0])
+    calibration = context.calibration
     errors = layer_errors(real, model, context, held) if measured and context.rounded else None
     spans = {port.name: (float(x.min()), float(x.max())) for port, x in zip(real.inputs, given)}
     formats = context.settings.input_formats.items()

@@ -17,7 +17,8 @@ from hwexport.ir.step_samples import step_samples
 from hwexport.progress import working
 from hwexport.quantizer.probes import Probe
 
-_GROUPS, _FEWEST_GROUPS = 64, 8
+_GROUPS = 64
+_FEWEST_GROUPS = 8
 _MOST_ELEMENTS = 1 << 19
 """A tensor with very many channels gets fewer groups and rows."""
 _SAMPLED_ELEMENTS = 1 << 16
@@ -42,7 +43,8 @@ class _Collector:
     def __init__(self, value: Value, samples: int) -> None:
         most = min(max(_MOST_ELEMENTS // value.channels, _FEWEST_GROUPS), _GROUPS)
         shape = min(samples, most), value.channels
-        self.lo, self.hi = np.full(shape, np.inf), np.full(shape, -np.inf)
+        self.lo = np.full(shape, np.inf)
+        self.hi = np.full(shape, -np.inf)
         self.count = samples * value.rows
         wanted = min(max(_SAMPLED_ELEMENTS // value.channels, most), self.count)
         self.picks = np.sort(np.random.default_rng(0).choice(self.count, wanted, replace=False))
@@ -57,7 +59,8 @@ class _Collector:
         hi = joined.max(1).reshape(len(x), -1, x.shape[2]).max(1)
         if not (np.isfinite(lo).all() and np.isfinite(hi).all()):
             finite = np.isfinite(x)
-            lo, hi = x.min(1, where=finite, initial=np.inf), x.max(1, where=finite, initial=-np.inf)
+            lo = x.min(1, where=finite, initial=np.inf)
+            hi = x.max(1, where=finite, initial=-np.inf)
         groups = np.arange(self.seen, self.seen + len(x)) % len(self.lo)
         np.minimum.at(self.lo, groups, lo)
         np.maximum.at(self.hi, groups, hi)
@@ -69,7 +72,8 @@ class _Collector:
     def finish(self) -> Statistics:
         seen = self.lo <= self.hi
         usual = float(self.lo[seen].min()) if seen.any() else 0.0
-        lo, hi = np.where(seen, self.lo, usual), np.where(seen, self.hi, usual)
+        lo = np.where(seen, self.lo, usual)
+        hi = np.where(seen, self.hi, usual)
         rows = np.clip(np.nan_to_num(np.concatenate(self.rows), nan=usual), lo.min(), hi.max())
         return Statistics(lo, hi, rows, self.count)
 
@@ -84,7 +88,8 @@ class Calibration:
     """Samples stream through the graph once, when the first statistic is asked for."""
 
     def __init__(self, graph: Graph, samples: Sequence[Array], genuine: bool) -> None:
-        self.graph, self.samples = graph, samples
+        self.graph = graph
+        self.samples = samples
         self.genuine = genuine
         """The samples are the user's, not noise, so weights may be fitted to them."""
         self.consulted = False
@@ -101,7 +106,8 @@ class Calibration:
 
     @cached_property
     def _results(self) -> _Collected:
-        graph, count = self.graph, len(self.samples[0])
+        graph = self.graph
+        count = len(self.samples[0])
         collectors = {x: _Collector(x, count) for x in graph.values}
         sources = self._sources if self.genuine else ()
         whole = {x: np.empty((self.kept, *x.shape), np.float32) for x in sources}

@@ -45,7 +45,9 @@ class LoweringContext:
         settings: Settings,
         steps: Mapping[Value, Array] | None = None,
     ) -> None:
-        self.graph, self.calibration, self.settings = model.graph, calibration, settings
+        self.graph = model.graph
+        self.calibration = calibration
+        self.settings = settings
         self.demands = Demands(model, settings, calibration.samples)
         self.outputs = OutputRequirements(model, calibration)
         self.steps = dict(steps or {})
@@ -115,7 +117,8 @@ class LoweringContext:
         return x in self.steps or (steep and x not in self.demands.masked)
 
     def _widened(self, x: Value, need: Need, bits: int) -> Format:
-        wanted, to = self.requirement(x, need), self.calibrated(x, need, bits)
+        wanted = self.requirement(x, need)
+        to = self.calibrated(x, need, bits)
         if wanted.cover:
             to = stretched(to, wanted.cover, _MAX_WIDENED_BITS, self.settings.power_of_two)
         coarseness = float(np.max(to.scale / wanted.step))
@@ -165,14 +168,16 @@ class LoweringContext:
     def term(self, x: Value, need: Need) -> Term:
         """A real tensor as one integer tensor, rounded here if it has to be."""
         if (x, need) not in self._terms:
-            outer, self.builder.origin = self.builder.origin, self.demands.names[x]
+            outer = self.builder.origin
+            self.builder.origin = self.demands.names[x]
             term = self.forms[x].as_term()
             if term is None or not self._suits(term, x, need):
                 (term,) = self.in_one_format([self.forms[x]], x, need)
             if x not in self.rounded and any(end is x for _, end in self.layers.values()):
                 bounds = term.value.bounds  # the sums fit as they are, but it is still a layer
                 self.note_rounding(x, term, Format(term.scale, term.zero, bounds.min, bounds.max))
-            self._terms[x, need], self.builder.origin = term, outer
+            self._terms[x, need] = term
+            self.builder.origin = outer
         return self._terms[x, need]
 
     def _suits(self, term: Term, x: Value, need: Need) -> bool:
@@ -200,7 +205,8 @@ class LoweringContext:
 
     def is_from_ports(self, form: Linear | None) -> bool:
         """Whether nothing has rounded a tensor since the ports."""
-        pending, seen = [term.value for term in form.terms] if form else [], set()
+        pending = [term.value for term in form.terms] if form else []
+        seen = set()
         while pending:
             if (node := self.builder.producers.get(pending.pop())) and node not in seen:
                 op = node.op
@@ -225,7 +231,8 @@ class LoweringContext:
             return [self.in_format(part, proved) for part in parts]
         to = self.forced_format(x) or _no_finer_than_useful(self.format(x, need), parts)
         mode: Rounding = self.settings.chosen(self.demands.names[x], "rounding") or "up"
-        terms, start = [], 0
+        terms = []
+        start = 0
         for part in parts:
             width = part.shape[-1] if part.shape else 1
             own = to.channels(slice(start, start + width)) if width < x.channels else to

@@ -35,7 +35,8 @@ def _sees_input(op: Conv, shape: Shape) -> Array:
 
 def _destination(context: LoweringContext, node: Node) -> tuple[Value, Array | None]:
     """The tensor at which a layer's sums are rounded, and their gain on the way, if it is known."""
-    x, gain = node.output, np.ones(())
+    x = node.output
+    gain = np.ones(())
     while user := context.graph.sole_consumer(x):
         if isinstance(user.op, Affine):
             gain = gain * user.op.scale
@@ -50,15 +51,19 @@ def _float_weights(
     context: LoweringContext, node: Node, x: Term, w: Array
 ) -> tuple[Array, Array, Array, bool]:
     """Codes, steps and biases for `w`, the weights on the input's codes, and if they are exact."""
-    op, calibration = node.op, context.calibration
+    op = node.op
+    calibration = context.calibration
     assert isinstance(op, Conv)
     end, gain = _destination(context, node)
-    bits, rows = context.demands.weight_bits(context.demands.names[end]), w.reshape(-1, w.shape[2])
+    bits = context.demands.weight_bits(context.demands.names[end])
+    rows = w.reshape(-1, w.shape[2])
     top = (1 << bits - 1) - 1
     if x.exact and np.all(w == np.rint(w)) and np.abs(w).max() <= top:  # small integers already
         return w, np.ones(len(rows)), np.zeros(len(rows)), True
 
-    examples, energy, unit = None, np.ones(w.shape), None
+    examples = None
+    energy = np.ones(w.shape)
+    unit = None
     if calibration.genuine and not context.small_values_matter(end):
         widest = max(bits, x.value.bounds.bits)
         codes = patches(op, context.trace(x.value), float(x.zero.flat[0]), widest)
@@ -77,11 +82,13 @@ def _float_weights(
         )
         if not is_rounded(context.graph, end):  # the model's own rounding may tell any size apart
             rows = rows * (reach >= unit / 4)[:, None]  # such a channel is a constant
-    fallback, digits = np.ones(len(rows)) if unit is None else unit, 9 - bits if bits < 8 else 1
+    fallback = np.ones(len(rows)) if unit is None else unit
+    digits = 9 - bits if bits < 8 else 1
     if min(x.value.bounds.bits, context.demands.bits(end, Need())) >= bits + _SPARE_BITS:
         digits = max(digits, 4)  # the weights then make all the error, so their steps must fit well
     if context.settings.power_of_two:
-        unit, digits = np.full(len(rows), x.scale.max()), 1
+        unit = np.full(len(rows), x.scale.max())
+        digits = 1
     candidates = candidate_steps(rows, bits, energy.reshape(rows.shape), unit, digits)
     candidates = np.where(np.abs(rows).max(1) > 1e-100, candidates, fallback)
     codes, steps, bias = round_weights(rows.reshape(w.shape), candidates, bits, examples)
@@ -103,7 +110,8 @@ def _own_weights(w: Array) -> tuple[Array, Array, Array, bool]:
 
 
 def lower_conv(context: LoweringContext, node: Node) -> Linear:
-    op, x = node.op, context.operand(node)
+    op = node.op
+    x = context.operand(node)
     assert isinstance(op, Conv)
     w = op.weights.reshape(op.groups, len(op.weights) // op.groups, -1)
     if isinstance(op, ExactConv):
@@ -112,7 +120,9 @@ def lower_conv(context: LoweringContext, node: Node) -> Linear:
     else:
         scaled = w * (_columns(op, x.scale) * _sees_input(op, x.value.shape))
         codes, steps, bias, exact = _float_weights(context, node, x, scaled)
-    codes, bounds, pad_value = codes.reshape(op.weights.shape), x.value.bounds, 0
+    codes = codes.reshape(op.weights.shape)
+    bounds = x.value.bounds
+    pad_value = 0
     if is_padded(op.window):
         pad_value = int(np.rint(x.zero))
         if pad_value != x.zero:

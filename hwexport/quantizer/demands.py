@@ -67,7 +67,8 @@ def is_add(node: Node) -> bool:
 
 def is_rounded(graph: Graph, x: Value) -> bool:
     """Whether the model rounds or compares `x` before any weights have touched it."""
-    pending, seen = [x], {x}
+    pending = [x]
+    seen = {x}
     while pending:
         for node in graph.consumers[pending.pop()]:
             if isinstance(node.op, Round):

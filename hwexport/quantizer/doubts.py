@@ -113,9 +113,11 @@ def about_outputs(
         level = decibels(error.signal.sum(), error.noise.sum())
         channel = error.worst_channel(context.outputs.powers[index])
         if level < max(least, _RUINED_DB):
-            what, focus = f"Output {port.name!r}", np.ones(port.shape)
+            what = f"Output {port.name!r}"
+            focus = np.ones(port.shape)
         elif channel.db < max(least, _RUINED_CHANNEL_DB):
-            what, focus = f"Output {port.name!r}, at {channel},", channel.mask(port.shape)
+            what = f"Output {port.name!r}, at {channel},"
+            focus = channel.mask(port.shape)
             level = decibels((error.signal * focus).sum(), (error.noise * focus).sum())
         else:
             continue

@@ -36,7 +36,8 @@ def _is_stepwise(node: Node) -> bool:
 
 def stepwise_outputs(context: LoweringContext) -> set[Value]:
     """The outputs behind a rounding or a comparison that the least error can tip, at any width."""
-    graph, tipped = context.graph, set[Value]()
+    graph = context.graph
+    tipped = set[Value]()
     for node in graph.nodes:
         exact = all(x in context.forms and context.forms[x].exact for x in node.inputs)
         quantizes = isinstance(node.op, Round) and node.op.hi - node.op.lo > 1

@@ -84,18 +84,20 @@ def _result_format(context: LoweringContext, node: Node) -> Format:
 def _operand_bits(context: LoweringContext, node: Node) -> tuple[int, Format]:
     """The bits at which the operand's rounding hardly shows in the result, and its usual format."""
     assert isinstance(node.op, Map)
-    x, wide, function = node.inputs[0], context.demands.finest(node.output).wide, _function(node.op)
-    usual, seen = context.format(x, Need(wide, per_channel=False, extra=2)), _seen(context, x)
-    bits, nudge, step = (
-        usual.bits,
-        float(usual.scale) / 4,
-        float(_result_format(context, node).scale),
-    )
+    x = node.inputs[0]
+    wide = context.demands.finest(node.output).wide
+    function = _function(node.op)
+    usual = context.format(x, Need(wide, per_channel=False, extra=2))
+    seen = _seen(context, x)
+    bits = usual.bits
+    nudge = float(usual.scale) / 4
+    step = float(_result_format(context, node).scale)
     while bits < _MAX_INPUT_BITS and not context.forced_format(x):
         errors = np.abs(function(seen + nudge) - function(seen))
         if np.square(errors[np.isfinite(errors)]).sum() <= len(seen) * (step / 4) ** 2:
             break
-        bits, nudge = bits + 2, nudge / 4
+        bits = bits + 2
+        nudge = nudge / 4
     return bits, usual
 
 
@@ -109,7 +111,8 @@ def resolution(context: LoweringContext, node: Node) -> float:
 
 
 def _fine_operand(context: LoweringContext, node: Node) -> Term:
-    x, (bits, _) = node.inputs[0], _operand_bits(context, node)
+    x = node.inputs[0]
+    (bits, _) = _operand_bits(context, node)
     if term := _narrow_operand(context, node, bits):
         return term
     to = context.format(x, replace(context.demands.of(node, x), per_channel=False), bits)
@@ -120,11 +123,14 @@ def _fine_operand(context: LoweringContext, node: Node) -> Term:
 
 def _staircase(context: LoweringContext, node: Node, op: Map, last: Round) -> Linear:
     """A function that the model rounds. Each step must be in its place, however few there are."""
-    builder, form = context.builder, context.forms[node.inputs[0]]
+    builder = context.builder
+    form = context.forms[node.inputs[0]]
     narrow = _narrow_operand(context, node, _MAX_EXACT_TABLE_BITS if form.exact else DIRECT_BITS)
     x = narrow or context.term(node.inputs[0], OUTPUT)
-    lo, hi = max(last.lo, -(2.0**31)), min(last.hi, 2.0**31 - 1)
-    domain, bounds = form.range(), x.value.bounds
+    lo = max(last.lo, -(2.0**31))
+    hi = min(last.hi, 2.0**31 - 1)
+    domain = form.range()
+    bounds = x.value.bounds
     stairs = _on_codes(lambda v: np.clip(_function(op)(v), lo, hi), x, domain)
     places = jumps(stairs, bounds.min, bounds.max, _MAX_THRESHOLDS if bounds.bits > 6 else 1)
     if places is not None:
@@ -139,7 +145,8 @@ def _staircase(context: LoweringContext, node: Node, op: Map, last: Round) -> Li
         entries = stairs(np.arange(first, final + 1)).astype(np.int64)
         return Term.of(builder.add(Table(entries, first), x.value), exact=True).linear()
     before = _function(Map(between(op.body.producers, op.body.inputs, op.body.nodes[-1].inputs)))
-    unit, ends = 2.0**_FRACTION_BITS, (lo - last.zero - 1, hi - last.zero + 1)
+    unit = 2.0**_FRACTION_BITS
+    ends = (lo - last.zero - 1, hi - last.zero + 1)
     slope = _on_codes(lambda v: np.clip(before(v) / last.step, *ends) * unit, x, domain)
     wide = x.exact and bounds.bits > _MAX_EXACT_TABLE_BITS and context.calibration.genuine
     judged = _codes_in_use(context, node, x) if wide else None
@@ -150,12 +157,15 @@ def _staircase(context: LoweringContext, node: Node, op: Map, last: Round) -> Li
 
 
 def lower_map(context: LoweringContext, node: Node) -> Linear:
-    op, y = node.op, node.output
+    op = node.op
+    y = node.output
     assert isinstance(op, Map)
     if isinstance(last := op.body.nodes[-1].op, Round):
         return _staircase(context, node, op, last)
-    to, function = _result_format(context, node), _function(op)
-    judged, x = None, _narrow_operand(context, node, DIRECT_BITS)
+    to = _result_format(context, node)
+    function = _function(op)
+    judged = None
+    x = _narrow_operand(context, node, DIRECT_BITS)
     if x is None:
         x = _fine_operand(context, node)
         judged = _codes_in_use(context, node, x)
@@ -175,10 +185,12 @@ def lower_map(context: LoweringContext, node: Node) -> Linear:
 
 
 def lower_lookup(context: LoweringContext, node: Node) -> Linear:
-    op, builder = node.op, context.builder
+    op = node.op
+    builder = context.builder
     assert isinstance(op, Lookup)
     row = rescale(builder, context.forms[node.inputs[0]], Format.of(1, 0, 0, len(op.rows) - 1))
-    need, whole = context.demands.finest(node.output), np.all(op.rows == np.rint(op.rows))
+    need = context.demands.finest(node.output)
+    whole = np.all(op.rows == np.rint(op.rows))
     bits = context.demands.bits(node.output, need)
     few = whole or len(np.unique(op.rows.ravel()[: 2 << bits])) <= 1 << bits  # a quick test
     to = common_grid([Linear(op.rows.shape, (), reals(op.rows))]) if few else None
@@ -186,7 +198,8 @@ def lower_lookup(context: LoweringContext, node: Node) -> Linear:
     if to is None or not exact:  # every row can be asked for, whatever calibration saw
         finite = np.where(np.isfinite(op.rows), op.rows, 0)
         axis = 0 if need.per_channel and not need.padded else None
-        lo, hi = np.minimum(finite.min(axis), 0), np.maximum(finite.max(axis), 0)
+        lo = np.minimum(finite.min(axis), 0)
+        hi = np.maximum(finite.max(axis), 0)
         scale = np.where(hi > lo, hi - lo, 1) / (2**bits - 1)
         to = Format.of(scale, np.rint(-lo / scale), 0, 2**bits - 1)
     value = builder.add(Lookup(to.codes(np.nan_to_num(op.rows)).astype(np.int64)), row)

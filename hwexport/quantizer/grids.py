@@ -38,17 +38,21 @@ def _denominator(ratio: float, tolerance: float) -> int:
 
 def common_grid(parts: Sequence[Linear], through_zero: bool = False) -> Format | None:
     """A format that holds every value of every part exactly."""
-    steps, points = [], []
+    steps = []
+    points = []
     for part in parts:
         steps += [term.scale.ravel() for term in part.terms]
         origin = part.offset + sum(t.scale * (np.rint(t.zero) - t.zero) for t in part.terms)
         points += [np.ravel(origin), *(end[np.isfinite(end)] for end in (part.lo, part.hi))]
-    scales, anchors = np.concatenate([[0.0], *steps]), np.concatenate(points)
+    scales = np.concatenate([[0.0], *steps])
+    anchors = np.concatenate(points)
     if not np.isfinite(anchors).all():
         return None
-    lo, hi = min(p.range()[0] for p in parts), max(p.range()[1] for p in parts)
+    lo = min(p.range()[0] for p in parts)
+    hi = max(p.range()[1] for p in parts)
     if np.all(is_whole(scales)) and np.all(is_whole(anchors)) and np.abs(scales).max() >= 0.5:
-        scales, anchors = np.rint(scales), np.rint(anchors)
+        scales = np.rint(scales)
+        anchors = np.rint(anchors)
     base = 0.0 if through_zero else float(anchors[0])
     gaps = anchors - base
     gaps = gaps[np.abs(gaps) > 1e-9 * np.abs(scales).max()]

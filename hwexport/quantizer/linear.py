@@ -116,7 +116,8 @@ class Linear:
             raise IRError("a constant is infinite or NaN; for a mask, use one like -10000")
 
     def affine(self, scale: ArrayLike, offset: ArrayLike = 0) -> Linear:
-        a, b = reals(scale), reals(offset)
+        a = reals(scale)
+        b = reals(offset)
         with np.errstate(invalid="ignore"):  # a factor of zero leaves nothing to clamp
             lo = np.where(a == 0, -np.inf, np.where(a > 0, self.lo, self.hi) * a + b)
             hi = np.where(a == 0, np.inf, np.where(a > 0, self.hi, self.lo) * a + b)
@@ -126,7 +127,8 @@ class Linear:
     def clip(self, lo: ArrayLike, hi: ArrayLike) -> Linear:
         """A clamp that can never act is dropped."""
         least, greatest = self.unclamped_range()
-        bottom, top = np.clip(self.lo, lo, hi), np.clip(self.hi, lo, hi)
+        bottom = np.clip(self.lo, lo, hi)
+        top = np.clip(self.hi, lo, hi)
         return replace(
             self,
             lo=reals(-np.inf if np.all(bottom <= least) else bottom),
@@ -139,7 +141,8 @@ class Linear:
 
     def __add__(self, other: Linear) -> Linear:
         assert not self.is_clamped and not other.is_clamped
-        merged, offset = {term.value: term for term in self.terms}, self.offset + other.offset
+        merged = {term.value: term for term in self.terms}
+        offset = self.offset + other.offset
         for term in other.terms:
             if twin := merged.get(term.value):
                 offset = offset + term.scale * (twin.zero - term.zero)
@@ -153,8 +156,10 @@ class Linear:
         lo = hi = self.offset
         for term in self.terms:
             bounds = term.value.bounds
-            a, b = term.scale * (bounds.lo - term.zero), term.scale * (bounds.hi - term.zero)
-            lo, hi = lo + np.minimum(a, b), hi + np.maximum(a, b)
+            a = term.scale * (bounds.lo - term.zero)
+            b = term.scale * (bounds.hi - term.zero)
+            lo = lo + np.minimum(a, b)
+            hi = hi + np.maximum(a, b)
         return lo, hi
 
     def range(self) -> tuple[float, float]:

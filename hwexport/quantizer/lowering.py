@@ -82,7 +82,8 @@ def _move(context: LoweringContext, node: Node) -> Linear:
 
 def _joined(context: LoweringContext, node: Node, first: int = 0) -> list[Term]:
     """The operands from `first` on, in one format that suits the result."""
-    y, forms = node.output, [context.forms[x] for x in node.inputs[first:]]
+    y = node.output
+    forms = [context.forms[x] for x in node.inputs[first:]]
     need = context.demands.finest(y)
     per_channel = need.per_channel and isinstance(node.op, Concat)
     return context.in_one_format(forms, y, replace(need, per_channel=per_channel))
@@ -100,7 +101,8 @@ def _select(context: LoweringContext, node: Node) -> Linear:
 
 
 def _pool(context: LoweringContext, node: Node) -> Linear:
-    op, x = node.op, context.operand(node)
+    op = node.op
+    x = context.operand(node)
     assert isinstance(op, Pool)
     if op.kind == "max":
         pool = replace(op, pad_value=x.value.bounds.min)
@@ -111,7 +113,8 @@ def _pool(context: LoweringContext, node: Node) -> Linear:
 
 
 def _reduce(context: LoweringContext, node: Node) -> Linear:
-    op, source = node.op, node.inputs[0]
+    op = node.op
+    source = node.inputs[0]
     assert isinstance(op, Reduce)
     # A sum takes products as they come: nothing is stored between the two.
     x = context.forms[source].as_term()
@@ -124,7 +127,8 @@ def _reduce(context: LoweringContext, node: Node) -> Linear:
 
 
 def _addend(context: LoweringContext, node: Node, index: int) -> Linear:
-    x, shape = node.inputs[index], node.output.shape
+    x = node.inputs[index]
+    shape = node.output.shape
     form = context.forms[x]
     if form.is_clamped or not (
         x in context.demands.summed or form.exact or context.is_from_ports(form)
@@ -166,7 +170,9 @@ def _factors(context: LoweringContext, node: Node, terms: int = 1) -> list[Term]
 
 
 def _arithmetic(context: LoweringContext, node: Node) -> Linear:
-    op, builder, shape = node.op, context.builder, node.output.shape
+    op = node.op
+    builder = context.builder
+    shape = node.output.shape
     assert isinstance(op, Arithmetic)
     if op.kind == "add":
         return _addend(context, node, 0) + _addend(context, node, 1)
@@ -194,7 +200,9 @@ def _matmul(context: LoweringContext, node: Node) -> Linear:
 
 def _argmax(context: LoweringContext, node: Node) -> Linear:
     """Each element carries its position in its low bits, where the first one is greatest."""
-    op, builder, x = node.op, context.builder, context.operand(node).value
+    op = node.op
+    builder = context.builder
+    x = context.operand(node).value
     assert isinstance(op, ArgMax)
     last = x.shape[op.axis] - 1
     bits = last.bit_length()

@@ -49,7 +49,8 @@ def _roundings(graph: Graph, source: Value) -> Iterator[tuple[float, float, Roun
         node, gain, offset = pending.pop()
         op = node.op
         if isinstance(op, Affine) and not (op.scale.ndim or op.offset.ndim) and op.scale:
-            gain, offset = gain * float(op.scale), offset * float(op.scale) + float(op.offset)
+            gain = gain * float(op.scale)
+            offset = offset * float(op.scale) + float(op.offset)
         elif isinstance(op, Round) and not (op.step.ndim or op.zero.ndim) and op.step > 0:
             yield gain / float(op.step), offset / float(op.step), op
             continue
@@ -67,19 +68,23 @@ def _own_format(graph: Graph, x: Value) -> tuple[Format, bool] | None:
     if not uses or len(found) < len(uses):
         return None
     # Each rounding in terms of u = gain * x + offset, which are those of the first.
-    gain, offset, first = abs(found[0][0]), found[0][1] * np.sign(found[0][0]), found[0][2]
+    gain = abs(found[0][0])
+    offset = found[0][1] * np.sign(found[0][0])
+    first = found[0][2]
     ends: list[float] = []
     for own_gain, own_offset, op in found:
         sign = math.copysign(1, own_gain)
         if abs(own_gain) != gain or not is_whole(2 * (sign * own_offset - offset)):
             return None
         ends += (sign * (end - float(op.zero) - own_offset) + offset for end in (op.lo, op.hi))
-    lo, hi = min(ends), max(ends)
+    lo = min(ends)
+    hi = max(ends)
     if not hi - lo < 1 << 24:
         return None
     alike = all(use[:2] == (gain, offset) and use[2].mode == "even" for use in found)
     if alike and (0 <= offset < 1 or is_whole(offset / 2)):
-        step, zero = float(first.step) if gain == 1 / first.step else 1 / gain, float(first.zero)
+        step = float(first.step) if gain == 1 / first.step else 1 / gain
+        zero = float(first.zero)
         return Format.of(step, offset + zero, round(lo + zero), round(hi + zero)), False
     finer = 1 << max(2, 8 - int(hi - lo + 2).bit_length())
     return Format.of(1 / gain / finer, offset * finer, (lo - 1) * finer, (hi + 1) * finer), True
@@ -123,7 +128,8 @@ def _sticky_format(context: LoweringContext, x: Value) -> Format:
 
 def _bits_for_channels(context: LoweringContext, x: Value) -> int:
     """The further bits that features in unlike units need, until each has a scale of its own."""
-    stats, weights = context.calibration[x], context.sensitivities[x]
+    stats = context.calibration[x]
+    weights = context.sensitivities[x]
     spans = stats.hi.max(0) - stats.lo.min(0)
     spans = np.where(spans > 0, spans, spans.max())  # a constant tells nothing of its unit
     fair = math.sqrt(weights @ np.square(spans) / weights.sum())
@@ -174,8 +180,10 @@ def _through_integers(to: Format, samples: Array) -> Format:
 
 
 def _calibrated_format(context: LoweringContext, x: Value) -> tuple[Format, bool]:
-    calibration, finest = context.calibration, context.demands.finest(x)
-    need, free = replace(finest, per_channel=False), not context.settings.power_of_two
+    calibration = context.calibration
+    finest = context.demands.finest(x)
+    need = replace(finest, per_channel=False)
+    free = not context.settings.power_of_two
     if need.step < np.inf and _is_mask(context.graph, x):  # calibration may have masked nothing
         end = 2 * MASK_FLOOR / context.demands.softmax_step
         return Format.of(context.demands.softmax_step, 0, end, -end - 1), False

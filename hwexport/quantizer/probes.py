@@ -17,7 +17,8 @@ from hwexport.ir.ops.floating import Softmax
 from hwexport.quantizer.linear import Format
 
 _WORK = 6e9
-_FEWEST, _MOST = 32, 256
+_FEWEST = 32
+_MOST = 256
 _SHARES = 0.85, 0.7, 0.6, 0.5, 0.4, 0.3
 _CAUTION = 3.0
 """Clipping harms few samples, so it is weighed more than they show."""
@@ -68,15 +69,18 @@ class Probe:
         rounding = np.square(to.real(to.codes(self.values)) - self.values).mean()
         if rounding < to.scale**2 / 1000:  # the samples lie on this grid
             return to
-        gain, ends = self._gain / 12 / (to.hi - to.lo) ** 2, [lo, hi]
+        gain = self._gain / 12 / (to.hi - to.lo) ** 2
+        ends = [lo, hi]
         for side, seen in enumerate((float(self.values.min()), float(self.values.max()))):
-            best, worst = 0.9 * gain * (ends[1] - ends[0]) ** 2, 0.0
+            best = 0.9 * gain * (ends[1] - ends[0]) ** 2
+            worst = 0.0
             for end in (seen * share for share in _SHARES if seen * (2 * side - 1) > 0):
                 worst = max(worst, self._clipped(*((-np.inf, end) if side else (end, np.inf))))
                 if not worst < best:
                     break
                 if (total := worst + gain * (end - ends[1 - side]) ** 2) < best:
-                    best, ends[side] = total, end
+                    best = total
+                    ends[side] = end
         scale = (ends[1] - ends[0]) / (to.hi - to.lo)
         return (
             to

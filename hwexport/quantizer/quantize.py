@@ -44,7 +44,8 @@ def _collect_demands(context: LoweringContext) -> None:
 
 
 def _lower(context: LoweringContext, node: Node) -> None:
-    context.builder.origin, y = node.origin, node.output
+    context.builder.origin = node.origin
+    y = node.output
     context.forms[y] = LOWERINGS[node.op](context, node)
     if y in context.fixed:  # rounded once, for all its readers
         context.forms[y] = context.term(y, OUTPUT).linear()
@@ -63,7 +64,8 @@ def quantize(
     steps: Mapping[Value, Array] | None = None,
 ) -> tuple[Model, LoweringContext]:
     """The integer model, and the record of how it was made. `steps` widens some tensors."""
-    context, graph = LoweringContext(real, calibration, settings, steps), real.graph
+    context = LoweringContext(real, calibration, settings, steps)
+    graph = real.graph
 
     with _refusing(context), working("Quantizing", len(graph.nodes)) as advance:
         scans = Scans(context, real)

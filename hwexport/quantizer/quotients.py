@@ -27,7 +27,8 @@ from hwexport.quantizer.tables import (
 )
 
 _WORD = 61
-_MAX_NORMALIZED_BITS, _MAX_WIDENED_BITS = 18, 25
+_MAX_NORMALIZED_BITS = 18
+_MAX_WIDENED_BITS = 25
 _COARSEST_LOGIT = 1 / 16
 
 
@@ -70,9 +71,11 @@ def _precision(context: LoweringContext, y: Value) -> int:
 
 
 def lower_divide(context: LoweringContext, node: Node) -> Linear:
-    builder, y = context.builder, node.output
+    builder = context.builder
+    y = node.output
     a, b = (context.centered(context.operand(node, index)) for index in (0, 1))
-    top, bottom = spread(builder, a.value, y.shape), b.value
+    top = spread(builder, a.value, y.shape)
+    bottom = b.value
     if bottom.bounds.signed:
         negative = spread(builder, combine(builder, [(bottom, -1)], lo=0, hi=1), y.shape)
         top = builder.add(Select(), negative, combine(builder, [(top, -1)]), top)
@@ -85,19 +88,24 @@ def lower_divide(context: LoweringContext, node: Node) -> Linear:
 
 def _masked_logits(context: LoweringContext, node: Node) -> Term:
     """The format is for the masks. The values beside them need no more precision than usual."""
-    step, calibration = context.demands.softmax_step, context.calibration
+    step = context.demands.softmax_step
+    calibration = context.calibration
     if calibration.genuine and calibration[node.inputs[0]].hi.max() > -MASK_FLOOR:
         raise IRError("beside a mask, its inputs must stay under 32,768; scale them down")
     to = Format.of(step, 0, MASK_FLOOR / step, -MASK_FLOOR / step - 1)
-    form, precision = context.forms[node.inputs[0]], context.settings.bits + 6
+    form = context.forms[node.inputs[0]]
+    precision = context.settings.bits + 6
     return Term.of(rescale(context.builder, form, to, precision=precision), step)
 
 
 def lower_softmax(context: LoweringContext, node: Node) -> Linear:
-    op, builder, y = node.op, context.builder, node.output
+    op = node.op
+    builder = context.builder
+    y = node.output
     assert isinstance(op, Softmax)
     x = _masked_logits(context, node) if op.masked else context.operand(node)
-    scale, bits = float(x.scale), MANTISSA
+    scale = float(x.scale)
+    bits = MANTISSA
     if scale > _COARSEST_LOGIT and not x.exact and x.value.bounds.bits > 30:
         raise IRError("the inputs span too wide a range; for a mask, use a constant like -10000")
     peak = builder.add(Reduce("max", op.axis), x.value)
@@ -129,9 +137,12 @@ def lower_softmax(context: LoweringContext, node: Node) -> Linear:
 
 
 def lower_normalize(context: LoweringContext, node: Node) -> Linear:
-    op, builder, y = node.op, context.builder, node.output
+    op = node.op
+    builder = context.builder
+    y = node.output
     assert isinstance(op, Normalize)
-    x, count = context.operand(node), y.shape[op.axis]
+    x = context.operand(node)
+    count = y.shape[op.axis]
     source = node.inputs[0]
     most = _MAX_WIDENED_BITS if source in context.steps else _MAX_NORMALIZED_BITS
     if x.value.bounds.bits > most:  # a wide integer seldom uses its whole range
@@ -153,7 +164,8 @@ def lower_normalize(context: LoweringContext, node: Node) -> Linear:
     squares, dropped = _narrowed(builder, squares, _WORD - 1 - count.bit_length(), 2)
     floor = np.minimum(np.rint(op.epsilon * count / x.scale**2 / 2**dropped), 2.0 ** (_WORD - 1))
     energy = combine(builder, [(builder.add(Reduce("sum", op.axis), squares), 1)], floor)
-    bits, gain = _precision(context, y), math.sqrt(count / 2**dropped)
+    bits = _precision(context, y)
+    gain = math.sqrt(count / 2**dropped)
     share = _quotient(builder, x.value, energy, 2, 2.0**-bits / gain, bits)
     most = math.ceil(1.01 * 2 ** (dropped / 2) / share.scale)  # intervals cannot see this limit
     return (

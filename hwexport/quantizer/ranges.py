@@ -77,7 +77,8 @@ def _shares(extents: Array, seen: Array, power: float) -> Array:
 def _search(
     stats: Statistics, anchor: Array, bits: int, powers: tuple[float, ...], weights: Array
 ) -> _ChannelRanges:
-    up, down = max((stats.hi - anchor).max(), 0.0), max((anchor - stats.lo).max(), 0.0)
+    up = max((stats.hi - anchor).max(), 0.0)
+    down = max((anchor - stats.lo).max(), 0.0)
 
     def measured(x: Array) -> tuple[Array, Array]:
         """The distance from the anchor as a share of the reach on that side, and that reach."""
@@ -92,14 +93,17 @@ def _search(
     rows, row_reach = (part[:, some] for part in measured(stats.rows))
     sides = [(x[:, some], reach[:, some]) for x, reach in sides]
     active = (np.count_nonzero(rows, 0) + 1) / (len(rows) + 1)  # the anchor itself has a code
-    signal, step = np.square(rows * row_reach).mean(0), (up + down) / (2**bits - 1)
+    signal = np.square(rows * row_reach).mean(0)
+    step = (up + down) / (2**bits - 1)
     beyond = [(_tail(x), reach) for (x, _), reach in zip(sides, (down, up))]
 
     def attempts(power: float) -> Iterator[_ChannelRanges]:
         """One for each stretch, which is the first axis of these arrays."""
-        stretches, whole = _stretches(bits), _shares(peaks.max(0), seen, power)
+        stretches = _stretches(bits)
+        whole = _shares(peaks.max(0), seen, power)
         held_out = _shares(_without_each(peaks[:, some]), seen[some], power)
-        limits, unseen = np.outer(stretches, whole[some]), np.multiply.outer(stretches, held_out)
+        limits = np.outer(stretches, whole[some])
+        unseen = np.multiply.outer(stretches, held_out)
         noise = np.square(limits * step) / 12
         rounding = np.minimum(noise * active, signal + noise / (len(rows) + 1))
         bulk = np.zeros_like(limits)
@@ -143,7 +147,8 @@ def choose_format(
         plain = need.wide or need.centered
         return _covering(max(lo, limits[0]), min(hi, limits[1]), bits, plain, power_of_two)
 
-    lo, hi = float(stats.lo.min()), float(stats.hi.max())
+    lo = float(stats.lo.min())
+    hi = float(stats.hi.max())
     swing = (stats.hi.max(0) - stats.lo.min(0)).max()
     if swing <= 1e-12 * max(-lo, hi) or max(-lo, hi) < 1e-30:  # it never varied
         size = 2 * max(-lo, hi) if max(-lo, hi) >= 1e-30 else 1
@@ -167,7 +172,8 @@ def choose_format(
         return Format.of(
             scale, np.rint((best.down * best.factors - best.anchor) / scale), 0, 2**bits - 1
         )
-    top, anchor = float(best.factors.max()), float(best.anchor)
+    top = float(best.factors.max())
+    anchor = float(best.anchor)
     least = max(best.down, best.up) / 4 if bits > 10 and may_change_sign else 0
     whole = covering(anchor - max(best.down, least) * top, anchor + max(best.up, least) * top)
     scale = whole.scale * best.factors / top
@@ -178,10 +184,12 @@ def choose_format(
 
 def stretched(to: Format, cover: tuple[float, float], most: int, power_of_two: bool) -> Format:
     """A format that holds `cover` too. It gets up to `most` bits, to keep its resolution."""
-    bottoms, tops = to.real(to.lo), to.real(to.hi)
+    bottoms = to.real(to.lo)
+    tops = to.real(to.hi)
     if np.all(bottoms - to.scale <= cover[0]) and np.all(tops + to.scale >= cover[1]):
         return to
-    lo, hi = min(float(bottoms.min()), cover[0]), max(float(tops.max()), cover[1])
+    lo = min(float(bottoms.min()), cover[0])
+    hi = max(float(tops.max()), cover[1])
     spare = 2 if to.bits >= WIDE else 0  # its headroom is no longer needed
     bits = math.ceil(math.log2((hi - lo) / to.scale.min())) - spare
     return _covering(lo, hi, max(min(bits, most), to.bits), True, power_of_two)
@@ -204,7 +212,8 @@ def eased(to: Format, stats: Statistics, weights: Array, room: float) -> Format:
 def _covering(lo: float, hi: float, bits: int, plain: bool, power_of_two: bool) -> Format:
     """Unsigned with a zero point, or if it is to be `plain` and holds zero, with none."""
     if hi <= lo:
-        lo, hi = min(lo, 0.0) - 1, max(hi, 0.0) + 1
+        lo = min(lo, 0.0) - 1
+        hi = max(hi, 0.0) + 1
     top = (1 << bits) - 1
     if power_of_two or (plain and lo <= 0 <= hi):
         bottom, top = (0, top) if lo >= 0 else (-(top + 1) // 2, top // 2)

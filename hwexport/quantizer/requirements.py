@@ -111,7 +111,8 @@ class OutputRequirements:
     @cached_property
     def _tail(self) -> list[Node]:
         """The nodes that only move, scale or combine what earlier layers give the outputs."""
-        reached, tail = set(self._graph.outputs), []
+        reached = set(self._graph.outputs)
+        tail = []
         for node in reversed(self._graph.nodes):
             if not node.op.has(Trait.LOOP) and node.output in reached:
                 tail.append(node)
@@ -126,7 +127,8 @@ class OutputRequirements:
             return levels[0]
         if isinstance(op, Clip):
             seen = self._calibration[node.inputs[0]]
-            lo, hi = float(op.lo.min()), float(op.hi.max())
+            lo = float(op.lo.min())
+            hi = float(op.hi.max())
             if hi - lo <= _LOOSE_CLIP * max(-seen.lo.min(), seen.hi.max()):
                 return lo, hi
         return None

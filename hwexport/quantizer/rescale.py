@@ -39,7 +39,8 @@ def combine(
 def _emit(builder: Builder, op: Rescale, operands: Sequence[Value]) -> Value:
     """Add a rescale, unless it changes nothing. An idle clamp becomes the proved range."""
     free = op.unclamped(*operands)
-    keeps_lo, keeps_hi = np.any(free.lo < op.lo), np.any(free.hi > op.hi)
+    keeps_lo = np.any(free.lo < op.lo)
+    keeps_hi = np.any(free.hi > op.hi)
     trivial = (
         len(operands) == 1
         and np.all(op.multipliers[0] == 1)
@@ -110,7 +111,8 @@ def _shortened(builder: Builder, term: Term, ratio: Array, farthest: float) -> T
 
     Codes that all lie far from zero are moved to start there.
     """
-    least, greatest = term.value.bounds.min, term.value.bounds.max
+    least = term.value.bounds.min
+    greatest = term.value.bounds.max
     if abs(least) > 16 * (greatest - least):
         moved = combine(builder, [(term.value, 1)], -least)
         return replace(term, value=moved, zero=reals(term.zero - least))
@@ -137,7 +139,8 @@ def _recentered(x: Linear) -> Linear:
 
     It would otherwise multiply the error of the multiplier, and take bits from the sum.
     """
-    terms, offset = [], x.offset
+    terms = []
+    offset = x.offset
     for term in x.terms:
         bounds = term.value.bounds
         span = float(bounds.max - bounds.min)
@@ -205,13 +208,16 @@ def rescale(
         slack = np.minimum(slack, np.ldexp(0.125, shift))
     ties = (error == 0) & is_whole(bias) & (shift > 0)
 
-    operands, late = [term.value for term in terms], np.zeros((), np.int64)
+    operands = [term.value for term in terms]
+    late = np.zeros((), np.int64)
     if to_even := mode == "even" and ties.any():
         late = integers(lift % 2)  # an odd zero point is added afterwards, or it would tip the ties
         sticky = not is_whole(bias).all()  # one more bit tells a near tie from a true one
         total = integers(_rounded(bias, "floor")) + whole
         if sticky:
-            total, shift, factors = 2 * total + ~is_whole(bias), shift + 1, [2 * m for m in factors]
+            total = 2 * total + ~is_whole(bias)
+            shift = shift + 1
+            factors = [2 * m for m in factors]
     elif mode == "ceil":
         total = integers(_rounded(bias - slack, "ceil")) + whole + (1 << shift) - 1
     else:

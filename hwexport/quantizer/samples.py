@@ -18,7 +18,8 @@ _SKETCH = 256
 """Samples are compared by a random projection on this many numbers."""
 _COMPARED = 2304
 """Repeats are sought among so many samples, as many as are held out or fitted to."""
-_NEAR, _VERY_NEAR = 1 / 3, 1 / 12
+_NEAR = 1 / 3
+_VERY_NEAR = 1 / 12
 """A group's width over its distance from other samples: for a small group, and for a larger one."""
 _SMALL_GROUP = 12
 _FEWEST_GROUPS = 4
@@ -35,7 +36,8 @@ def noise(
     The inputs in `flags` get zeros and ones.
     """
     largest = max(x.size for x in model.graph.values)
-    generator, count = np.random.default_rng(0), min(max(_NOISE_ELEMENTS // largest, 8), 256)
+    generator = np.random.default_rng(0)
+    count = min(max(_NOISE_ELEMENTS // largest, 8), 256)
     samples = []
     for port, x in zip(model.inputs, model.graph.inputs):
         given = formats.get(port.name)
@@ -67,7 +69,8 @@ def ordinary(samples: Sequence[Array]) -> Array:
 
 def _sketches(samples: Sequence[Array]) -> Array:
     """A short vector for each sample that keeps distances. Every feature counts alike."""
-    generator, parts = np.random.default_rng(0), []
+    generator = np.random.default_rng(0)
+    parts = []
     for array in samples:
         flat = array.reshape(len(array), -1)
         sums = np.zeros((len(flat), min(flat.shape[1], _SKETCH)))

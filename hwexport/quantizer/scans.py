@@ -81,7 +81,8 @@ class Scans:
     """It settles the formats around the scans first, since ports and earlier layers take them."""
 
     def __init__(self, context: LoweringContext, model: Model) -> None:
-        self._context, graph = context, model.graph
+        self._context = context
+        graph = model.graph
         self._cells: dict[Node, LoweringContext] = {}
         self._formats: dict[ScanState, Format] = {}
         for node in graph.nodes:
@@ -114,7 +115,8 @@ class Scans:
 
     def _fix_sums(self, path: Sequence[Value]) -> None:
         """A layer whose sums go into the cell rounds them to a format of the cell's kind."""
-        context, sums = self._context, path[-1]
+        context = self._context
+        sums = path[-1]
         if sums in context.demands.sums and _has_float_weights(context.graph, sums):
             to = context.forced_format(sums) or _binary_format([context.calibration[sums]])
             context.fixed |= dict.fromkeys(path, to)
@@ -141,8 +143,10 @@ class Scans:
 
     def _state(self, node: Node, index: int) -> Term:
         """A state before its first step. One of whole numbers stays exact."""
-        context, body = self._context, self._cells[node].graph
-        start, own = context.forms[node.inputs[index]], _whole_numbers(body, body.outputs[index])
+        context = self._context
+        body = self._cells[node].graph
+        start = context.forms[node.inputs[index]]
+        own = _whole_numbers(body, body.outputs[index])
         whole = start.exact and _is_whole(start) and (node, index) not in self._formats
         if own and whole and own.lo <= start.range()[0] and start.range()[1] <= own.hi:
             self._formats[node, index] = own
@@ -161,7 +165,9 @@ class Scans:
 
     def lower(self, node: Node, lower_nodes: Callable[[LoweringContext], None]) -> None:
         """Give the scan's results their forms. `lower_nodes` lowers a graph whose inputs have."""
-        op, context, cell = node.op, self._context, self._cells[node]
+        op = node.op
+        context = self._context
+        cell = self._cells[node]
         assert isinstance(op, Scan)
         context.builder.origin = node.origin
         operands = [self._state(node, index) for index in range(op.states)]
@@ -202,7 +208,8 @@ class Scans:
 
     def _hand_back(self, node: Node, results: Sequence[Term]) -> None:
         """The whole cell counts as one layer, which ends in its last result."""
-        context, cell = self._context, self._cells[node]
+        context = self._context
+        cell = self._cells[node]
         context.calibration.consulted |= cell.calibration.consulted
         for index, y in context.graph.used_outputs(node):
             term = results[index]

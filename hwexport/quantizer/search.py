@@ -50,7 +50,8 @@ def _rules(widths: Widths) -> tuple[LayerRule, ...]:
 
 def _cost_model(context: LoweringContext) -> Callable[[Widths], float]:
     """Products cost their two widths. A stored bit costs a little, which settles the rest."""
-    layers, graph = layers_of(context), context.graph
+    layers = layers_of(context)
+    graph = context.graph
     names = {layer.tensor: layer.name for layer in layers}
     owners = {node: layer.name for layer in layers for node in layer.convolutions}
 
@@ -84,7 +85,8 @@ def _allocate(
         )  # few bits do worse
 
     while True:
-        room, now = budget - sum(error(*item) for item in widths.items()), cost(widths)
+        room = budget - sum(error(*item) for item in widths.items())
+        now = cost(widths)
         added = {k: error(k, n - 1) - error(k, n) for k, n in widths.items() if n > _NARROWEST}
         gains = {
             k: (now - cost({**widths, k: widths[k] - 1})) / e for k, e in added.items() if e <= room
@@ -96,7 +98,9 @@ def _allocate(
 
 class _WidthSearch:
     def __init__(self, real: Model, samples: Sequence[Array], settings: Settings) -> None:
-        self.real, self.settings, self.folds = real, settings, []
+        self.real = real
+        self.settings = settings
+        self.folds = []
         order = np.random.default_rng(1).permutation(len(samples[0]))
         for held in np.array_split(order, _FOLDS):
             rest = pick(samples, order[~np.isin(order, held)])
@@ -161,11 +165,14 @@ def search(real: Model, samples: Sequence[Array], settings: Settings, target: fl
             ):
                 blame[layer.name, "weight_bits"] = weights.get(layer.name, 1e-30)
         best = replace(best, rules=_rules(dict.fromkeys(blame, WIDE)))
-        cost, aim, tried = _cost_model(context), target, set()
+        cost = _cost_model(context)
+        aim = target
+        tried = set()
         for turn in range(3 * _ROUNDS):
             choice = state.attempt(_allocate(blame, cost, 10 ** (-aim / 10)))
             advance(1)
-            reached, excess = choice.sqnr_db >= target, choice.sqnr_db - target
+            reached = choice.sqnr_db >= target
+            excess = choice.sqnr_db - target
             if reached and choice.cost <= best.cost:
                 best = choice
             tried.add(reached)

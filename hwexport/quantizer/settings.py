@@ -50,9 +50,11 @@ def parse_format(text: str) -> Format:
         return Format.of(2, 0.5, 0, 1)
     try:
         if found := re.fullmatch(r"(u?)int(\d+)(?:\*([^/]+)(?:/(.+))?)?", text):
-            bits, scale = int(found[2]), float(found[3] or 1) / float(found[4] or 1)
+            bits = int(found[2])
+            scale = float(found[3] or 1) / float(found[4] or 1)
         elif found := re.fullmatch(r"(U?)Q(-?\d+)\.(\d+)", text):
-            bits, scale = int(found[2]) + int(found[3]), 2.0 ** -int(found[3])
+            bits = int(found[2]) + int(found[3])
+            scale = 2.0 ** -int(found[3])
     except (ValueError, ZeroDivisionError):
         found = None
     if not found or not 1 <= bits <= 32 or not 1e-30 < scale < 1e30:

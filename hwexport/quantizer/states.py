@@ -66,7 +66,8 @@ def circuits(graph: Graph) -> list[StateLoop]:
 
 def _feedback(model: Model) -> dict[int, int]:
     """For each input that holds a state, the output that a host would feed to it."""
-    graph, pairs = model.graph, {}
+    graph = model.graph
+    pairs = {}
     for circuit in circuits(graph):
         inputs = [index for index, x in enumerate(graph.inputs) if x in circuit.values]
         outputs = [index for index, y in enumerate(graph.outputs) if y in circuit.values]
@@ -89,7 +90,9 @@ def with_streamed_states(model: Model, samples: Sequence[Array], genuine: bool) 
     }
     if len(pairs) in (0, len(samples)):  # with no other input there are no frames
         return list(samples)
-    graph, count, found = model.graph, len(samples[0]), list(samples)
+    graph = model.graph
+    count = len(samples[0])
+    found = list(samples)
     ends = [graph.outputs[output] for output in pairs.values()]
     cell = replace(between(graph.producers, graph.inputs, ends), inputs=graph.inputs)
     scans = [node.op for node in cell.nodes if isinstance(node.op, Scan)]
@@ -98,7 +101,8 @@ def with_streamed_states(model: Model, samples: Sequence[Array], genuine: bool) 
     length = min(wanted, max(_MOST_EVALUATIONS // evaluations, _FEWEST_FRAMES))
     # If one stream through all samples would take too long, several run side by side.
     segment = ceil_div(count, ceil_div(count, length))
-    starts, rounds = np.arange(0, count, segment), ceil_div(length, segment)
+    starts = np.arange(0, count, segment)
+    rounds = ceil_div(length, segment)
     states = {index: samples[index][starts] * genuine for index in pairs}
     for index in pairs:
         found[index] = samples[index].astype(np.float64)

@@ -52,7 +52,8 @@ def _fit(
     curve: Curve, lo: int, hi: int, judged: Array, tolerance: TableTolerance
 ) -> tuple[Table, float]:
     """The smallest table that is near enough at the codes `judged`, or else the largest."""
-    span, truth = (hi - lo).bit_length(), curve(judged)
+    span = (hi - lo).bit_length()
+    truth = curve(judged)
     allowed = np.maximum(tolerance.steps, tolerance.share * np.abs(truth))
     finest = min(max(span - _MAX_INDEX_BITS, 0), 30)
     for shift in range(min(span - 4, 30) if span > DIRECT_BITS else 0, finest - 1, -1):
@@ -70,7 +71,8 @@ def split_octaves(builder: Builder, x: Value, octaves: int = 1) -> tuple[Value, 
     exponent = combine(builder, [(builder.add(BitLength(), x), 1)], octaves - 1, octaves - 1)
     lifted = combine(builder, [(x, 1 << MANTISSA)])
     shifted = builder.add(Binary("shift"), lifted, combine(builder, [(exponent, octaves)]))
-    lo, hi = 1 << MANTISSA - octaves, (1 << MANTISSA) - 1
+    lo = 1 << MANTISSA - octaves
+    hi = (1 << MANTISSA) - 1
     return combine(builder, [(shifted, 1)], lo=lo, hi=hi), exponent
 
 
@@ -137,7 +139,9 @@ def tabulate(
                 _by_distance(curve, origin, sign), next(ends), next(ends), distances, tolerance
             )
             if (its_error, 2 * len(floating.entries)) < (error, len(table.entries)):
-                table, error, pole = floating, its_error, (origin, sign)
+                table = floating
+                error = its_error
+                pole = (origin, sign)
     both_sides = False
     if error and lo < 0 < hi and x.bounds.bits <= 61 - MANTISSA:
         start, end = _signed_float(np.array([lo, hi])).tolist()
@@ -145,8 +149,11 @@ def tabulate(
             _by_signed_size(curve), start, end, _signed_float(judged), tolerance
         )
         if both_sides := 4 * its_error < error:
-            table, error = around, its_error
-    first, last, margin = int(judged[0]), int(judged[-1]), max(2 * int(np.ptp(judged)), _ROOM)
+            table = around
+            error = its_error
+    first = int(judged[0])
+    last = int(judged[-1])
+    margin = max(2 * int(np.ptp(judged)), _ROOM)
     if error and 4 * (last - first + 2 * margin) < hi - lo:  # an integer uses little of its type
         within = combine(builder, [(x, 1)], lo=first - margin, hi=last + margin)
         return tabulate(builder, within, curve, judged, tolerance)
@@ -162,7 +169,8 @@ def jumps(curve: Curve, lo: int, hi: int, most: int) -> Array | None:
     """The codes at which a staircase takes a new value, unless there are more than `most`."""
     points = probes(lo, hi)
     while len(at := np.flatnonzero(np.diff(curve(points)))) <= most:
-        left, right = points[at], points[at + 1]
+        left = points[at]
+        right = points[at + 1]
         if np.all(right - left == 1):
             return np.asarray(right)
         points = np.unique([*left, *(left + right) // 2, *right])

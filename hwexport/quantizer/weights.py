@@ -110,7 +110,8 @@ def _best_ridge(x: Array, miss: Array) -> Array:
     cut = x.shape[1] * 3 // 4
     levels, basis = np.linalg.eigh(_t(x[:, :cut]) @ x[:, :cut])
     levels, typical = np.maximum(levels, 0), np.abs(levels).mean(1)[:, None] + 1e-9
-    pull, held = _t(basis) @ (_t(x[:, :cut]) @ miss[:, :cut]), x[:, cut:] @ basis
+    pull = _t(basis) @ (_t(x[:, :cut]) @ miss[:, :cut])
+    held = x[:, cut:] @ basis
     left = []
     for ridge in _RIDGES.tolist():
         explained = held @ (pull / (levels + ridge * typical)[..., None])
@@ -138,14 +139,16 @@ def _correction(x: Array, gram: Array, miss: Array, ridge: Array) -> Array:
 
 def _damped(x: Array, gram: Array) -> Array:
     """The fewer the examples, the less their correlations can be trusted."""
-    energy, columns = np.einsum("gii->gi", gram), x.shape[2]
+    energy = np.einsum("gii->gi", gram)
+    columns = x.shape[2]
     doubt = min(0.001 + 0.1 * columns / x.shape[1], 1)
     return _plus_diagonal(gram.astype(np.float64), doubt * energy + _surprise(x)[:, None] / 20)
 
 
 def _round_with_feedback(wanted: Array, gram: Array, bits: int) -> Array:
     """Round [group, output, column] so that the error is least in the metric `gram`."""
-    (lo, hi), columns = _code_range(bits), wanted.shape[2]
+    (lo, hi) = _code_range(bits)
+    columns = wanted.shape[2]
     # The columns that matter most go first, and so have the most helpers.
     order = np.argsort(-np.einsum("gii->gi", gram), 1, kind="stable")
     gram = np.take_along_axis(np.take_along_axis(gram, order[:, None], 2), order[:, :, None], 1)
@@ -153,7 +156,8 @@ def _round_with_feedback(wanted: Array, gram: Array, bits: int) -> Array:
     # With gram = U D U', column j of U says how the errors before it are made up for there.
     upper = np.linalg.cholesky(gram[:, ::-1, ::-1])[:, ::-1, ::-1]
     feedback = np.ascontiguousarray(_t(upper / np.einsum("gii->gi", upper)[:, None]), wanted.dtype)
-    w, left = wanted.copy(), np.zeros_like(wanted)
+    w = wanted.copy()
+    left = np.zeros_like(wanted)
     for start in range(0, columns, _BATCH):
         stop = min(start + _BATCH, columns)
         w[:, start:stop] += feedback[:, start:stop, :start] @ left[:, :start]
@@ -191,21 +195,26 @@ def round_weights(
         codes = np.clip(np.rint(w / steps[0, ..., None]), *_code_range(bits))
         return codes, steps[0], np.zeros((groups, outputs))
     trials = min(int(_SEARCH_WORK / (w.size * columns)), _MAX_TRIALS) if columns <= _BLOCK else 1
-    steps, count = steps[: max(trials, 1)], examples.inputs.shape[1]
+    steps = steps[: max(trials, 1)]
+    count = examples.inputs.shape[1]
     means = examples.inputs.mean(1, keepdims=True)
-    x, codes, live = examples.inputs - means, np.zeros_like(w), w.any(2, keepdims=True)
+    x = examples.inputs - means
+    codes = np.zeros_like(w)
+    live = w.any(2, keepdims=True)
     # Each row is taken in its first step, which keeps single precision far from its limits.
     unit = steps[0, ..., None]
     scaled = (w / unit).astype(x.dtype)
     targets = (examples.targets - examples.targets.mean(1, keepdims=True)) / _t(unit)
     miss = targets.astype(x.dtype) - x @ _t(scaled)
-    factors, ridge = steps / steps[0], None
+    factors = steps / steps[0]
+    ridge = None
     # A block that is far wider than the examples are many costs time, and tells no more.
     block = columns if columns <= _BLOCK else min(_BLOCK, max(2 * count, 2 * _BATCH))
     for start in range(0, columns, size := ceil_div(columns, ceil_div(columns, block))):
         span = slice(start, start + size)
         part = np.ascontiguousarray(x[:, :, span])
-        gram, wanted = _t(part) @ part, scaled[..., span]
+        gram = _t(part) @ part
+        wanted = scaled[..., span]
         if count >= _FEWEST_EXAMPLES:
             ridge = _best_ridge(part, miss) if ridge is None else ridge
             wanted = wanted + _correction(part, gram, miss, ridge) * live

@@ -22,7 +22,8 @@ from hwexport.quantizer.quantize import quantize
 from hwexport.quantizer.settings import Settings
 
 _WORK = 2e10
-_FEWEST, _MOST = 4, 128
+_FEWEST = 4
+_MOST = 128
 _SEARCH_WORK = 2e11
 _SEARCH_NODES = 200_000
 _ROUNDS = 3
@@ -72,7 +73,8 @@ class _Scorer:
         outputs = [graph.outputs[index] for index in self.judged]
         found = {}
         for layer in layers:
-            x, bits = layer.tensor, 0
+            x = layer.tensor
+            bits = 0
             rest = between(graph.producers, dict.fromkeys([x, *graph.inputs]), outputs)
             while bits < _MOST_BITS:
                 level = self._level_with(rest, known, x, layer.format.scale / 2.0**bits)
@@ -109,5 +111,6 @@ def quantize_widened(
                 break
             level = trial.level(model)
             if level > best_level + _WORTHWHILE_DB:
-                best, best_level = (model, context), level
+                best = (model, context)
+                best_level = level
     return best

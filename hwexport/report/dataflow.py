@@ -10,9 +10,11 @@ from hwexport.ir.ops.movement import Reshape
 from hwexport.ir.ops.pointwise import Constant
 from hwexport.wording import format_shape
 
-PITCH, HEIGHT = 44, 30
+PITCH = 44
+HEIGHT = 30
 """From one box to the next, and of a box, in pixels."""
-_TRACK, _MOST_TRACKS = 9, 20
+_TRACK = 9
+_MOST_TRACKS = 20
 
 
 @dataclass(eq=False)
@@ -39,7 +41,8 @@ class Box:
 
 
 def boxes_of(model: Model) -> list[Box]:
-    graph, layers = model.graph, dict[str, Box]()
+    graph = model.graph
+    layers = dict[str, Box]()
     owners = {x: Box(port.name, x, "input") for port, x in zip(model.inputs, graph.inputs)}
     inputs = list(owners.values())
     for node in graph.nodes:
@@ -73,7 +76,8 @@ def _tracks(spans: Sequence[tuple[int, int]]) -> Iterator[int]:
 
 def links_of(boxes: Sequence[Box]) -> tuple[list[str], int]:
     """SVG paths that end at a box, with the boxes' left edge at 0, and the room that they need."""
-    rows, paths = {box: row for row, box in enumerate(boxes)}, []
+    rows = {box: row for row, box in enumerate(boxes)}
+    paths = []
     far: dict[int, list[int]] = {}
     for box, row in rows.items():
         for source in map(rows.__getitem__, box.sources):
@@ -82,9 +86,11 @@ def links_of(boxes: Sequence[Box]) -> tuple[list[str], int]:
             else:
                 far.setdefault(source, []).append(row)
     spans = {source: (min(source, *ends), max(source, *ends)) for source, ends in far.items()}
-    order, room = sorted(far, key=lambda source: spans[source][1] - spans[source][0]), 2
+    order = sorted(far, key=lambda source: spans[source][1] - spans[source][0])
+    room = 2
     for source, track in zip(order, _tracks([spans[source] for source in order])):
         x = _TRACK * track + 16
-        start, room = source * PITCH + HEIGHT - 8, max(room, x + 2)
+        start = source * PITCH + HEIGHT - 8
+        room = max(room, x + 2)
         paths += [f"M0 {start}H{-x}V{end * PITCH + 8}H-1" for end in far[source]]
     return paths, room

@@ -37,7 +37,9 @@ def _template() -> jinja2.Template:
 
 
 def _load(manifest: Manifest, boxes: Sequence[dataflow.Box]) -> _Load:
-    design, unit, amounts = manifest.design, "MACs", [box.macs for box in boxes]
+    design = manifest.design
+    unit = "MACs"
+    amounts = [box.macs for box in boxes]
     if manifest.target == "verilog":
         totals = layer_totals(design["stages"])
         key, unit = ("cycles", "cycles") if design["ii_cycles"] > 1 else ("lut", "LUTs")
@@ -50,7 +52,8 @@ def _load(manifest: Manifest, boxes: Sequence[dataflow.Box]) -> _Load:
 def render(
     manifest: Manifest, model: Model, kernels: Sequence[KernelTime], results: Results
 ) -> bytes:
-    design, boxes = manifest.design, dataflow.boxes_of(model)
+    design = manifest.design
+    boxes = dataflow.boxes_of(model)
     if manifest.target == "spirv":
         title = f"SPIR-V kernels for the {design['profile']} profile"
         costs = [tables.kernels(results.bench.kernels if results.bench else kernels)]

@@ -46,7 +46,8 @@ class ReportTable:
 
 
 def ports(manifest: Manifest) -> ReportTable:
-    every, count = [*manifest.inputs, *manifest.outputs], len(manifest.inputs)
+    every = [*manifest.inputs, *manifest.outputs]
+    count = len(manifest.inputs)
     columns = [
         Column("Name", [port.name for port in every]),
         Column("Side", ["input" if n < count else "output" for n in range(len(every))]),
@@ -102,7 +103,8 @@ def hardware(design: dict[str, Any]) -> ReportTable:
 def resources(design: dict[str, Any], synth: Synthesised | None) -> ReportTable:
     """Synthesis for another part has another estimate, which we do not know."""
     same = not synth or synth.part == design.get("part")
-    estimate, used = design["estimate"] if same else {}, synth.model_dump() if synth else {}
+    estimate = design["estimate"] if same else {}
+    used = synth.model_dump() if synth else {}
     room = synth.capacity if synth else design.get("capacity", {})
     shares = [(used or estimate)[key] / room[key] if room.get(key) else None for key in RESOURCES]
     columns = [

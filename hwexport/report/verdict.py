@@ -41,7 +41,8 @@ def _accuracy(error_report: ErrorReport) -> Card:
     if not error_report.outputs:
         note = "Give --calib with 16 or more real samples."
         return Card("Accuracy", "Unknown", [note, *checked], "open")
-    worst, notes = min(x.sqnr_db for x in error_report.outputs), []
+    worst = min(x.sqnr_db for x in error_report.outputs)
+    notes = []
     for x in error_report.outputs:
         top = "" if x.top1_agreement is None else f", same top class on {x.top1_agreement:.1%}"
         least = x.worst_channel_db
@@ -61,14 +62,17 @@ def _kernel_speed(design: dict[str, Any], timed: Timed | None) -> Card:
 
 
 def _memory(design: dict[str, Any]) -> Card:
-    weights, arena = design["weights_bytes"] / 1024, design["arena_bytes"] / 1024
+    weights = design["weights_bytes"] / 1024
+    arena = design["arena_bytes"] / 1024
     needs = ", ".join(design["features"]) or "nothing beyond Vulkan 1.1"
     notes = [f"{weights:,.0f} KiB of constants and {arena:,.0f} KiB of activations."]
     return Card("Fit", f"{weights + arena:,.0f} KiB", [*notes, f"The device needs {needs}."])
 
 
 def _core_speed(design: dict[str, Any], results: Results) -> Card:
-    mhz, synth, measured = design["clock_mhz"], results.synth, results.verify
+    mhz = design["clock_mhz"]
+    synth = results.synth
+    measured = results.verify
     cycles = f"A sample every {counted(design['ii_cycles'], 'cycle')} at {mhz:g} MHz"
     notes = [f"{cycles}, with a latency of {design['latency_cycles']:,}."]
     if measured and measured.ii_cycles:

@@ -117,7 +117,9 @@ def follow(
 
     Gives its exit status and its last lines.
     """
-    program, pending, last = find(command[0])[0], dict(phases), deque[str](maxlen=15)
+    program = find(command[0])[0]
+    pending = dict(phases)
+    last = deque[str](maxlen=15)
     with subprocess.Popen(
         [program, *command[1:]],
         cwd=cwd,

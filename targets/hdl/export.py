@@ -36,7 +36,8 @@ class Exported:
 def export(model: Model, request: Request, top: str) -> Exported:
     with working("Planning") if request.interval != 1 else nullcontext():
         design = plan_any(model.graph, request)
-    links, handshake = design if isinstance(design, Unrolled) else design.network, not request.plain
+    links = design if isinstance(design, Unrolled) else design.network
+    handshake = not request.plain
     inputs = stream_ports("s", [port.name for port in model.inputs], links.inputs, handshake)
     outputs = stream_ports("m", [port.name for port in model.outputs], links.outputs, handshake)
     if isinstance(design, Unrolled):

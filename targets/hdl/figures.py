@@ -47,7 +47,8 @@ def _stage_figures(name: str, stage: Stage) -> dict[str, Any]:
 def _shared_figures(
     request: Request, interval: int, slowest: float, cost: Cost, top_mhz: float
 ) -> dict[str, Any]:
-    fabric, part = request.fabric, request.part
+    fabric = request.fabric
+    part = request.part
     return {
         "ii_cycles": interval,
         "clock_mhz": request.mhz,
@@ -75,7 +76,8 @@ def folded_figures(model: Model, design: Design, request: Request) -> dict[str, 
 
 def unrolled_figures(model: Model, design: Unrolled, request: Request) -> dict[str, Any]:
     """`macs` and `multipliers` count folded layers, and there are none."""
-    fabric, names = request.fabric, layer_names(design)
+    fabric = request.fabric
+    names = layer_names(design)
     top_mhz = fabric.family.limit_mhz if request.plain else fabric.top_mhz
     stage = {"cycles": 1, "multipliers": 0, "memories": []}
     return {

@@ -12,9 +12,14 @@ from hwexport.targets.spirv.opcodes import (
     Storage,
 )
 
-_MAGIC, _VERSION = 0x07230203, 0x00010300
-_LOGICAL, _PHYSICAL_64, _GLSL450, _VULKAN = 0, 5348, 1, 3
-_COMPUTE, _LOCAL_SIZE = 5, 17
+_MAGIC = 0x07230203
+_VERSION = 0x00010300
+_LOGICAL = 0
+_PHYSICAL_64 = 5348
+_GLSL450 = 1
+_VULKAN = 3
+_COMPUTE = 5
+_LOCAL_SIZE = 17
 _FIRST_ID = 128
 
 
@@ -145,8 +150,11 @@ class Module:
         return result
 
     def assemble(self, workgroup: int) -> bytes:
-        void, needs = self.type(SpvOp.TypeVoid), sorted(self.capabilities)
-        signature, main, entry = self.type(SpvOp.TypeFunction, void), self.new_id(), self.new_id()
+        void = self.type(SpvOp.TypeVoid)
+        needs = sorted(self.capabilities)
+        signature = self.type(SpvOp.TypeFunction, void)
+        main = self.new_id()
+        entry = self.new_id()
         words = [_MAGIC, _VERSION, 0, self._bound, 0]
         for capability in needs:
             words += _encode(SpvOp.Capability, capability)

@@ -30,7 +30,8 @@ _HOPELESS = 3
 """A schedule whose estimate is this many times the best one's is not tried."""
 _MARGIN = 0.97
 """A rival must take less than this share of the time, so that noise changes nothing."""
-_TURNS, _SECONDS = 7, 0.03
+_TURNS = 7
+_SECONDS = 0.03
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ def _race(runtimes: Sequence[Runtime], whole: bool) -> list[float]:
 
         return measure
 
-    clocks, times = list(map(clock, runtimes)), list[list[float]]()
+    clocks = list(map(clock, runtimes))
+    times = list[list[float]]()
     end = time.perf_counter() + _SECONDS * len(runtimes) * (10 if whole else 1)
     while len(times) < _TURNS or time.perf_counter() < end:
         times.append([measure() for measure in clocks])
@@ -83,7 +85,8 @@ def _race(runtimes: Sequence[Runtime], whole: bool) -> list[float]:
 
 def _samples(inputs: Sequence[Value]) -> list[Array]:
     """Codes of the full range, which saturate many results, and small ones, which do not."""
-    generator, found = np.random.default_rng(0), []
+    generator = np.random.default_rng(0)
+    found = []
     for x in inputs:
         full = generator.integers(x.bounds.lo, x.bounds.hi, (2, *x.shape), endpoint=True)
         found.append(np.stack([full[0], (full[1] >> 3).clip(x.bounds.lo, x.bounds.hi)]))
@@ -125,8 +128,10 @@ def tune(
     graph: Graph, present: tuple[Plan, Files], device: Device, tries: int
 ) -> tuple[tuple[Plan, Files] | None, list[Trial], tuple[float, float]]:
     """The new kernels, or None if the present ones are as fast, and the times before and after."""
-    profile, batch = present[0].made_for, present[0].batch
-    schedules, trials = {}, dict[ProblemShape | MatrixProblem, Trial]()
+    profile = present[0].made_for
+    batch = present[0].batch
+    schedules = {}
+    trials = dict[ProblemShape | MatrixProblem, Trial]()
     stacked = batched(graph, batch)
     steps = partition(stacked)
     with working("Trying schedules", len(steps)) as advance:
@@ -146,7 +151,8 @@ def tune(
         )
         plan, files = compile_kernels(graph, profile, batch, tuning)
         rivals.setdefault(repr(plan.dispatches).encode(), (plan, files))
-    field, inputs = [present, *rivals.values()], _samples(stacked.inputs)
+    field = [present, *rivals.values()]
+    inputs = _samples(stacked.inputs)
     outputs = run(graph, [codes.reshape(-1, *x.shape) for codes, x in zip(inputs, graph.inputs)])
     outputs = [codes.reshape(len(inputs[0]), -1) for codes in outputs]
     with ExitStack() as stack, working("Comparing plans"):

@@ -92,7 +92,8 @@ def check_against_differences(g, y, x):
     """The results are weighted, since the plain sum of a softmax or a norm is constant."""
     shape = import_model(g.model(y)).outputs[0].shape
     model = g.model(g.op("Mul", y, g.rng.normal(size=shape), out="y"))
-    plain, nudges = import_model(model), 1e-6 * np.eye(x.size).reshape(-1, *x.shape)
+    plain = import_model(model)
+    nudges = 1e-6 * np.eye(x.size).reshape(-1, *x.shape)
     up, down = (evaluate(plain, {"x": x + sign * nudges})["y"] for sign in (1, -1))
     expected = (up - down).reshape(x.size, -1).sum(1) / 2e-6
     found = differentiated(model, "y:x", {"x": x[None]})
@@ -183,7 +184,8 @@ def test_mnist_matches_an_independent_implementation(models, tmp_path):
     stored = {x.name: numpy_helper.to_array(x).astype(float) for x in model.graph.initializer}
     weights = [stored[f"Parameter{n}"] for n in (5, 6, 87, 88, 193)]
     images = np.load(folder / "test.npz")["Input3"][:8].astype(float)
-    expected, request = [mnist_by_hand(weights, x) for x in images], "Plus214_Output_0:Input3"
+    expected = [mnist_by_hand(weights, x) for x in images]
+    request = "Plus214_Output_0:Input3"
     found = differentiated(model, request, {"Input3": images})
     assert sqnr(expected, found["grad_Input3"]) > 200
     hwexport.quantize(
@@ -206,7 +208,8 @@ def test_mnist_matches_an_independent_implementation(models, tmp_path):
 )
 def test_what_has_no_gradient_is_refused(request_, words, tmp_path):
     g = Net()
-    x, ids = g.input(4), g.input(name="ids", dtype=np.int64)
+    x = g.input(4)
+    ids = g.input(name="ids", dtype=np.int64)
     y = g.op("Mul", x, found := g.op("Gather", g.weights(5, 4), ids, out="found"), out="y")
     stairs = g.op("Floor", x, out="stairs")
     rounded = g.op("DequantizeLinear", g.op("QuantizeLinear", x, 0.1), 0.1, out="rounded")

@@ -24,7 +24,8 @@ def test_untidy_file_computes_what_the_tidy_one_does(tmp_path):
     shift = g.op("Constant", value_floats=[0.5, -1, 2])
     path = g.save(g.op("Add", g.relu(g.dense(g.input(4), 4, 3)), shift, out="y"), tmp_path)
     calib, test = g.calibration_and_test()
-    expected, model = oracle(path, test), onnx.load(path)
+    expected = oracle(path, test)
+    model = onnx.load(path)
     model.graph.node.append(helper.make_node("NonZero", ["x"], ["unused"]))
     model.graph.node.reverse()
     for node in model.graph.node:
@@ -64,10 +65,8 @@ def test_a_gelu_written_as_a_local_function_ends_as_one_table(tmp_path):
 
 def test_control_flow_on_shapes_folds_away(tmp_path):
     def branch(op_type):
-        node, result = (
-            helper.make_node(op_type, ["x"], [op_type]),
-            helper.make_empty_tensor_value_info(op_type),
-        )
+        node = helper.make_node(op_type, ["x"], [op_type])
+        result = helper.make_empty_tensor_value_info(op_type)
         return helper.make_graph([node], op_type, [], [result])
 
     g = Net()

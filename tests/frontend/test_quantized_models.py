@@ -66,7 +66,8 @@ def test_requantizing_rounds_ties_to_even_before_the_zero_point(zero_point, tmp_
 
 def test_integer_convolution_and_product(tmp_path):
     g = Net()
-    x, zero = g.input(2, 4, 5, dtype=np.uint8, low=0, high=255), g.const(17, np.uint8)
+    x = g.input(2, 4, 5, dtype=np.uint8, low=0, high=255)
+    zero = g.const(17, np.uint8)
     w = g.const(g.rng.randint(0, 256, (3, 2, 2, 2)), np.uint8)
     matrix = g.const(g.rng.randint(0, 256, (5, 2)), np.uint8)
     outputs = [
@@ -125,7 +126,8 @@ def test_qonnx_operators_in_each_domain(domain, tmp_path):
 
 def test_binary_convolution_pads_with_a_zero_that_has_no_code(tmp_path):
     g = Net()
-    x, w = g.input(2, 4, 3, sampler=lambda n: g.rng.choice([-1, 1], (n, 24))), g.weights(3, 2, 3, 3)
+    x = g.input(2, 4, 3, sampler=lambda n: g.rng.choice([-1, 1], (n, 24)))
+    w = g.weights(3, 2, 3, 3)
     samples = g.draw(8)
     expected = oracle(g.save(g.op("Conv", x, 0.5 * np.sign(w), pads=[1] * 4), tmp_path), samples)
     g.nodes.clear()

@@ -40,7 +40,8 @@ def real_results(model, samples):
 )
 def test_a_layer_means_what_it_does_in_onnxruntime(kind, settings):
     g, outputs = layer(kind, **settings)
-    model, samples = g.model(outputs), g.draw(4)
+    model = g.model(outputs)
+    samples = g.draw(4)
     assert_close(oracle(model, samples), real_results(model, samples), 100)
 
 
@@ -59,14 +60,16 @@ def test_a_layer_means_what_it_does_in_onnxruntime(kind, settings):
 )
 def test_an_attribute_means_what_it_does_in_onnxruntime(kind, settings):
     g, outputs = layer(kind, states=True, **settings)
-    model, samples = g.model(outputs), g.draw(4)
+    model = g.model(outputs)
+    samples = g.draw(4)
     assert_close(oracle(model, samples), real_results(model, samples), 100)
 
 
 def test_the_batch_can_come_first():
     """onnxruntime lacks that layout, so it is the same layer with its ports turned."""
     g, outputs = layer("LSTM", states=True, **BOTH_WAYS)
-    samples, turned = g.draw(2), g.model(outputs)
+    samples = g.draw(2)
+    turned = g.model(outputs)
     expected = oracle(turned, samples)
     turned.graph.node[0].attribute.append(onnx.helper.make_attribute("layout", 1))
     for first, second, _ in (port.type.tensor_type.shape.dim for port in turned.graph.input):
@@ -82,7 +85,8 @@ def masked_gru():
 @pytest.mark.parametrize("make", [*LOOPS, masked_gru])
 def test_a_loop_is_right(make, tmp_path):
     g, outputs = make()
-    path, (calib, test) = g.save(outputs, tmp_path), g.calibration_and_test()
+    path = g.save(outputs, tmp_path)
+    (calib, test) = g.calibration_and_test()
     expected = oracle(path, test)
     assert_close(expected, real_results(g.model(outputs), test), 100)
     assert_close(expected, hwexport.run(saved := quantized(path, calib=calib, bits=16), test), 55)
@@ -120,10 +124,12 @@ def test_what_cannot_be_a_scan_is_refused(make, settings, cause):
 def test_a_state_can_start_from_a_huge_constant(tmp_path):
     def running_maximum(start):
         g = Net()
-        x, b = g.input(3, batch=STEPS), Body(g, best=(np.float32, 3), entry=(np.float32, 3))
+        x = g.input(3, batch=STEPS)
+        b = Body(g, best=(np.float32, 3), entry=(np.float32, 3))
         body = b.graph(best := b.op("Max", "best", "entry"), best)
         outputs = g.op("Scan", np.full(3, start), x, results=2, body=body, num_scan_inputs=1)
-        path, (calib, test) = g.save(outputs, tmp_path), g.calibration_and_test()
+        path = g.save(outputs, tmp_path)
+        (calib, test) = g.calibration_and_test()
         return oracle(path, test), hwexport.run(quantized(path, calib=calib), test)
 
     assert_close(*running_maximum(-10_000), 55)

@@ -10,7 +10,8 @@ from hwexport.ir.ops.floating import Function, Map, Normalize, Softmax
 from hwexport.passes import optimize
 from tests.support.builder import Net, assert_close, oracle, quantized, sqnr
 
-LEAST, TOKENS = float(np.finfo(np.float32).min), 6
+LEAST = float(np.finfo(np.float32).min)
+TOKENS = 6
 CAUSAL = np.tri(TOKENS, dtype=bool)
 
 
@@ -70,7 +71,8 @@ def norm_with_epsilon_outside(g, x):
 def test_a_spelled_out_operator_becomes_one(build, kind):
     g = Net()
     model = g.model(build(g, g.op("Add", g.input(5, 8), g.bias(8))))
-    plain, real = import_model(model), optimize(import_model(model), g.draw(8))
+    plain = import_model(model)
+    real = optimize(import_model(model), g.draw(8))
     curved = Function | Map | Normalize | Softmax
     assert [type(n.op) for n in real.graph.nodes if isinstance(n.op, curved)] == [kind]
     for size in 0.01, 1, 50:
@@ -135,13 +137,15 @@ def given_by_the_user(g, scores):
 def test_a_mask_works_though_calibration_masked_nothing(build, bits, decibels, tmp_path):
     """The first test sample is masked throughout."""
     g = Net()
-    q, k = g.input(TOKENS, 4, name="q"), g.input(4, TOKENS, name="k")
+    q = g.input(TOKENS, 4, name="q")
+    k = g.input(4, TOKENS, name="k")
     path = g.save(build(g, g.op("Mul", g.op("MatMul", q, k), 0.5)), tmp_path)
     calib, test = g.calibration_and_test()
     kept = g.rng.random(test["mask"].shape) < 0.7
     kept[0] = False
     on, off = (0, LEAST) if build is given_by_the_user else (1, 0)
-    calib["mask"][:], test["mask"][:] = on, np.where(kept, on, off)
+    calib["mask"][:] = on
+    test["mask"][:] = np.where(kept, on, off)
     found = hwexport.run(quantized(path, calib=calib, bits=bits), test)
     assert sqnr(*oracle(path, test).values(), *found.values()) > decibels
 
@@ -149,7 +153,8 @@ def test_a_mask_works_though_calibration_masked_nothing(build, bits, decibels, t
 def check(g, y, folder, decibels=55):
     path = g.save(y, folder)
     calib, test = g.calibration_and_test()
-    expected, found = oracle(path, test), hwexport.run(quantized(path, calib=calib, bits=16), test)
+    expected = oracle(path, test)
+    found = hwexport.run(quantized(path, calib=calib, bits=16), test)
     assert_close(expected, {k: v.reshape(expected[k].shape) for k, v in found.items()}, decibels)
 
 
@@ -190,7 +195,8 @@ def test_the_operators_of_an_optimised_encoder(tmp_path):
 
     ids = g.input(TOKENS, name="ids", low=0, high=19, dtype=np.int32)
     mask = g.input(TOKENS, name="mask", sampler=prefixes, dtype=np.int32)
-    tables, gain = (g.weights(20, 8), g.weights(9, 8), ""), 1 + g.bias(8)
+    tables = (g.weights(20, 8), g.weights(9, 8), "")
+    gain = 1 + g.bias(8)
     x, lengths = op("EmbedLayerNormalization", ids, "", *tables, gain, g.bias(8), mask, results=2)
     y = op("Attention", x, g.weights(8, 24), g.bias(24), lengths, num_heads=2)
     y = op("SkipLayerNormalization", y, x, gain, g.bias(8), g.bias(8))
@@ -204,8 +210,10 @@ def test_a_huge_bias_is_no_mask():
     g = Net()
     weights = np.array([[1e5, -2e5, 0], [1, 2, 3]]) / 1000
     sums = g.op("Gemm", g.input(2, low=999.99, high=1000.01), weights, [-1e5, 2e5, 0])
-    model, x = g.model(g.op("Softmax", sums)), g.draw(8)
-    plain, real = import_model(model), optimize(import_model(model), g.draw(8))
+    model = g.model(g.op("Softmax", sums))
+    x = g.draw(8)
+    plain = import_model(model)
+    real = optimize(import_model(model), g.draw(8))
     expected, found = (run(m.graph, m.arrange(x))[0] for m in (plain, real))
     assert sqnr(expected, found) > 100
 

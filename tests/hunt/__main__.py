@@ -26,19 +26,22 @@ def main(first=0, count=2100):
 
     logging.getLogger("hwexport").addHandler(logging.NullHandler())
     signal.signal(signal.SIGPROF, _give_up)
-    tally, unseen = Counter(), {name for _, name in LOWERINGS}
+    tally = Counter()
+    unseen = {name for _, name in LOWERINGS}
     for seed in range(first, first + count):
         print(seed, end=" ", flush=True)  # first, since a driver's crash leaves no other trace
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS, _CPU_SECONDS)
         with tempfile.TemporaryDirectory() as work:
-            case, note = draw(seed), ""
+            case = draw(seed)
+            note = ""
             unseen -= {node.op_type for node in case.model.graph.node}
             try:
                 outcome = check(case, Path(work))
             except Failure as failure:
                 small, cause = shrink(case, failure, Path(work))
                 small.save(path := FOUND / f"seed{seed}.npz")
-                outcome, note = ["failed"], f"{cause}\n{small}\nIt is now the test case {path}."
+                outcome = ["failed"]
+                note = f"{cause}\n{small}\nIt is now the test case {path}."
         tally.update(outcome)
         print(*outcome, note)
     print(", ".join(f"{number} {name}" for name, number in tally.items()))

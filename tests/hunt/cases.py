@@ -42,7 +42,8 @@ class Case:
 
 def cut(model, values, outputs, choices, inputs=()):
     """The part of a model between tensors. `values` has the samples of each."""
-    graph, given = model.graph, {*values, *(c.name for c in model.graph.initializer)}
+    graph = model.graph
+    given = {*values, *(c.name for c in model.graph.initializer)}
     nodes = [node for node in graph.node if not set(inputs).intersection(node.output)]
     nodes = needed_nodes(nodes, outputs, given)
     made = {name for node in nodes for name in node.output}
@@ -84,7 +85,8 @@ def _verilog_options(r):
     """`pace` is the interval as a multiple of the least that the tensors' rows allow."""
     options = {"part": r.choice([None, None, *PARTS]), "clock": r.choice([None, 20, 50, 150, 250])}
     if r.random() < 0.35:
-        latency, interface = r.choice([None, None, 1, 2, 3, 9]), r.choice(["axis", "plain"])
+        latency = r.choice([None, None, 1, 2, 3, 9])
+        interface = r.choice(["axis", "plain"])
         return options | {"ii": 1, "latency": latency, "interface": interface}
     options["pace"] = r.choice([None, 1, 1, 2, 3, 7, 30])
     if r.random() < 0.2:
@@ -103,9 +105,11 @@ def _verilog_options(r):
 
 def draw(seed):
     """Every sixth case is for the Verilog target too, and is smaller."""
-    r, rtl = random.Random(f"choices {seed}"), seed % RTL_EVERY == 0
+    r = random.Random(f"choices {seed}")
+    rtl = seed % RTL_EVERY == 0
     m = Sketch(seed, r.choice([24, 64, 150] if rtl else [64, 300, 2000]))
-    made, steps = [m.source()], r.randint(1, 5 if rtl else 7)
+    made = [m.source()]
+    steps = r.randint(1, 5 if rtl else 7)
     while len(made) <= steps:
         x = made[-1] if m.odds(0.8) else m.pick(*made)
         if y := m.attempt(m.pick(*RULES), x):

@@ -41,7 +41,8 @@ SPARE_BITS = 6
 class Failure(Exception):
     def __init__(self, stage, error):
         super().__init__(f"{stage}: {type(error).__name__}: {error}")
-        self.stage, self.kind = stage, type(error)
+        self.stage = stage
+        self.kind = type(error)
 
 
 @contextmanager
@@ -77,8 +78,10 @@ def _check_accuracy(real, model, samples, options):
     bits = min(options["bits"], options.get("weight_bits", 16))
     if bits <= SPARE_BITS + 1:
         return False
-    level, warned = 2.0 ** (SPARE_BITS - bits), False
-    limits, truths = spread(real, samples, level), evaluate(real, samples)
+    level = 2.0 ** (SPARE_BITS - bits)
+    warned = False
+    limits = spread(real, samples, level)
+    truths = evaluate(real, samples)
     # Behind the model's own rounding, a faint channel is as good as that rounding lets it be.
     smooth = not any(isinstance(node.op, Round | ArgMax) for node in real.graph.all_nodes())
     by_channel = (
@@ -136,7 +139,9 @@ def _check_ranges(model, codes):
 
 
 def _check_spirv(model, codes, profile, batch, schedules, dispatch_cost, staged):
-    profile, r, chosen = profile_named(profile), random.Random(schedules), {}
+    profile = profile_named(profile)
+    r = random.Random(schedules)
+    chosen = {}
     for index, step in enumerate(partition(batched(model.graph, batch))):
         if schedules and (work := problem_of(step)):
             chosen[index] = r.choice(shortlist(work, profile, r.choice([8, sys.maxsize])))
@@ -162,7 +167,8 @@ def _check_verilog(path, model, codes, stalls, options):
     design, asked = _design(path, model.graph, **options)
     assert design["ii_cycles"] <= (asked.get("ii") or np.inf), "the design is too slow"
     assert design["latency_cycles"] <= (asked.get("latency") or np.inf), "the design is too late"
-    export, codes = Export.open(path.parent / "verilog"), [x[[0, 2, 4, 6, -1]] for x in codes]
+    export = Export.open(path.parent / "verilog")
+    codes = [x[[0, 2, 4, 6, -1]] for x in codes]
     for seed in (stalls, 0)[: 1 + (stalls % 3 == 0)]:
         outcome = engines.simulate(export, "icarus", codes, seed)
         for found, expected in zip(outcome.outputs, run(model.graph, codes), strict=True):
@@ -179,7 +185,9 @@ def check(case, folder, last=None):
     Raises `Failure`.
     """
     onnx.save(case.model, path := folder / "model.onnx")
-    samples, options, done = case.samples, case.choices["quantize"], []
+    samples = case.samples
+    options = case.choices["quantize"]
+    done = []
     expected = oracle(case.model, samples)
     with _stage("real"):
         _check_real(real := import_model(case.model), samples, expected)
@@ -203,6 +211,7 @@ def check(case, folder, last=None):
         done.append("vulkan")
     if last in (None, "verilog") and "verilog" in case.choices:
         with _stage("verilog"):
-            stalls, request = case.choices["stalls"], case.choices["verilog"]
+            stalls = case.choices["stalls"]
+            request = case.choices["verilog"]
             done.append(_check_verilog(saved, model, codes, stalls, request))
     return done

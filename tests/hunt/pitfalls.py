@@ -17,7 +17,8 @@ def mean(m, x):
 def nearly_a_softmax(m, x):
     x = m.within(m.ranked(x, max(x.rank, 1)), -4, 4)
     powers = m.op("Exp", m.op("Add", x, m.pick(0, 0, -6, -14)))
-    guard, epsilon = m.pick("Add", "Max"), m.pick(0, 1e-8, 1e-6, 1e-2)
+    guard = m.pick("Add", "Max")
+    epsilon = m.pick(0, 1e-8, 1e-6, 1e-2)
     return m.op("Div", powers, m.op(guard, total(m, powers), epsilon))
 
 

@@ -9,7 +9,8 @@ from tests.hunt.sketch import SIZES, Discard, value_info
 
 RULES = []
 """Each is here as many times as its weight."""
-ML, MS = "ai.onnx.ml", "com.microsoft"
+ML = "ai.onnx.ml"
+MS = "com.microsoft"
 
 
 def rule(weight=1, takes="f4"):
@@ -47,7 +48,8 @@ def window(m, x):
 
 def filters(m, x):
     """The shape of a convolution's weights, and its attributes."""
-    c, settings = x.shape[1], window(m, x)
+    c = x.shape[1]
+    settings = window(m, x)
     group = m.pick(1, 1, c, m.pick(*(n for n in range(1, c + 1) if c % n == 0)))
     outputs = m.pick(*SIZES) if group == 1 else group * m.pick(1, 1, 2, 3)
     return (outputs, c // group, *settings["kernel_shape"]), settings | {"group": group}
@@ -65,7 +67,8 @@ def conv(m, x):
 def conv_transpose(m, x):
     x = m.ranked(x, m.pick(3, 4))
     (outputs, inputs, *kernel), settings = filters(m, x)
-    group, strides = settings["group"], settings["strides"] or [1] * len(kernel)
+    group = settings["group"]
+    strides = settings["strides"] or [1] * len(kernel)
     if "pads" in settings and m.odds(0.2):
         settings |= {"pads": None, "output_shape": [n * s for n, s in zip(x.shape[2:], strides)]}
     elif m.odds():
@@ -87,7 +90,9 @@ def pool(m, x):
 @rule(6)
 def gemm(m, x):
     x = m.op("Flatten", x, axis=m.pick(min(x.rank, 1), m.axis(x)))
-    flip_a, flip_b, n = int(m.odds(0.2)), m.pick(0, 1), m.pick(*SIZES)
+    flip_a = int(m.odds(0.2))
+    flip_b = m.pick(0, 1)
+    n = m.pick(*SIZES)
     w = m.weights(n, x.shape[1 - flip_a])
     factors = {"alpha": maybe(m, m.r.uniform(-2, 2)), "beta": maybe(m, m.r.uniform(-2, 2))}
     bias = m.numbers(*m.narrower([x.shape[flip_a], n]))
@@ -101,7 +106,8 @@ def swapped(m, x):
 
 @rule(5)
 def matmul(m, x):
-    x, n = m.ranked(x, max(x.rank, 2)), m.pick(*SIZES)
+    x = m.ranked(x, max(x.rank, 2))
+    n = m.pick(*SIZES)
     match m.pick("right", "right", "left", "vector", "stacked", "live", "live"):
         case "right":
             return m.op("MatMul", x, m.weights(n, x.shape[-1]).T)
@@ -209,7 +215,8 @@ def condition(m, x):
 
 @rule(2, takes=None)
 def logic(m, x):
-    x, name = condition(m, x), m.pick("And", "Or", "Xor", "Not")
+    x = condition(m, x)
+    name = m.pick("And", "Or", "Xor", "Not")
     return m.op(name, x) if name == "Not" else m.op(name, x, m.partner(x))
 
 
@@ -254,15 +261,18 @@ def softmax(m, x):
 @rule(2)
 def batch_norm(m, x):
     x = m.ranked(x, max(x.rank, 2))
-    c, epsilon = x.shape[1], maybe(m, m.pick(1e-3, 0.5))
+    c = x.shape[1]
+    epsilon = maybe(m, m.pick(1e-3, 0.5))
     parameters = m.numbers(c), m.numbers(c), m.numbers(c, size=x.peak), m.rng.uniform(0, 2, c)
     return m.op("BatchNormalization", x, *parameters, epsilon=epsilon, momentum=maybe(m, 0.8))
 
 
 @rule(4)
 def normalize(m, x):
-    x, epsilon = m.ranked(x, max(x.rank, 3)), maybe(m, m.pick(1e-3, 0.5))
-    axis, c = m.axis(x), x.shape[1]
+    x = m.ranked(x, max(x.rank, 3))
+    epsilon = maybe(m, m.pick(1e-3, 0.5))
+    axis = m.axis(x)
+    c = x.shape[1]
     name = m.pick("Layer", "Layer", "RMS", "Instance", "Group", "Lp") + "Normalization"
     if name == "RMSNormalization" and m.opset < 23:  # onnxruntime's own name for it
         return m.op("SimplifiedLayerNormalization", x, m.numbers(x.shape[-1]))
@@ -276,7 +286,8 @@ def normalize(m, x):
 
 @rule(3)
 def resize(m, x):
-    x, mode = m.ranked(x, 4), m.pick("nearest", "nearest", "linear", "cubic")
+    x = m.ranked(x, 4)
+    mode = m.pick("nearest", "nearest", "linear", "cubic")
     scales = [1.0, 1.0, *m.each(2, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)]
     if m.opset < 11:
         return m.op("Upsample" if m.opset < 10 else "Resize", x, scales, mode=mode)
@@ -345,7 +356,8 @@ def crop(m, x):
 
 @rule(3)
 def pad(m, x):
-    x, mode = m.ranked(x, max(x.rank, 1)), m.pick("constant", "constant", "edge", "reflect", "wrap")
+    x = m.ranked(x, max(x.rank, 1))
+    mode = m.pick("constant", "constant", "edge", "reflect", "wrap")
     amounts = (0, 0, 0, 1, 2) + (-1,) * (mode == "constant")
     pads = [min(m.pick(*amounts), n - (mode == "reflect")) for n in x.shape * 2]
     if (mode == "wrap" and m.opset < 19) or any(n < 3 and p < 0 for n, p in zip(x.shape * 2, pads)):
@@ -359,7 +371,8 @@ def gather(m, x):
     axis = m.axis(x)
     if m.odds(0.2):
         return m.op("GatherND", x, indices=m.rng.randint(0, x.shape[:2], (3, len(x.shape[:2]))))
-    length, shape = x.shape[axis], m.each(m.pick(0, 1, 1, 2), 1, 2, 5)
+    length = x.shape[axis]
+    shape = m.each(m.pick(0, 1, 1, 2), 1, 2, 5)
     return m.op("Gather", x, indices=m.rng.randint(-length, length, shape), axis=axis)
 
 
@@ -381,7 +394,8 @@ def repeat(m, x):
 
 @rule(2)
 def depth_and_space(m, x):
-    name, mode = m.pick("DepthToSpace", "SpaceToDepth"), m.pick("DCR", "CRD")
+    name = m.pick("DepthToSpace", "SpaceToDepth")
+    mode = m.pick("DCR", "CRD")
     return m.op(name, m.ranked(x, 4), blocksize=m.pick(2, 2, 3), mode=mode)
 
 
@@ -397,7 +411,9 @@ def constant_branch(m, x):
 @rule(2)
 def classical(m, x):
     x = m.ranked(x, 2)
-    c, n, transform = x.shape[1], m.pick(2, 3, 5), m.pick("NONE", "LOGISTIC", "SOFTMAX")
+    c = x.shape[1]
+    n = m.pick(2, 3, 5)
+    transform = m.pick("NONE", "LOGISTIC", "SOFTMAX")
     linear = {"coefficients": m.weights(n, c).ravel().tolist(), "intercepts": m.numbers(n).tolist()}
     match m.pick("scaler", "normalizer", "binarizer", "regressor", "classifier", "extractor"):
         case "scaler":
@@ -459,7 +475,9 @@ def integer_layer(m, x):
     name = m.pick("QLinearConv", "ConvInteger", "QLinearMatMul", "MatMulInteger", "QGemm")
     x = m.ranked(x, 4 if "Conv" in name else 2)
     shape, settings = filters(m, x) if "Conv" in name else ((x.shape[1], m.pick(*SIZES)), {})
-    a, w, form = codes(m, x), integer_weights(m, shape, m.pick("u1", "i1")), grid(m, x.peak, "u1")
+    a = codes(m, x)
+    w = integer_weights(m, shape, m.pick("u1", "i1"))
+    form = grid(m, x.peak, "u1")
     if "Integer" in name:
         return m.cast(m.op(name, a[0], w[0], a[2], w[2], **settings), "f4")
     bias = m.const(m.rng.randint(-999, 999, shape["Conv" not in name]), "i4")
@@ -475,11 +493,9 @@ def integer_operator(m, x):
     x = m.ranked(x, 4) if "Pool" in name else x
     peak = {"Sigmoid": 1, "Softmax": 2, "Mul": x.peak**2}.get(name, x.peak)
     # A scale with no ties, which these kernels of onnxruntime round in ways of their own.
-    operands, form, settings = (
-        list(codes(m, x)),
-        (m.const(peak / m.r.uniform(20, 300)), m.const(100, "u1")),
-        {},
-    )
+    operands = list(codes(m, x))
+    form = (m.const(peak / m.r.uniform(20, 300)), m.const(100, "u1"))
+    settings = {}
     if name in ("Add", "Mul", "Concat", "Where"):
         operands += codes(m, m.twin(x))
     match name:
@@ -518,10 +534,13 @@ def qonnx(m, x):
         return f"{name} = Constant <value = float {{{value}}}> ()"
 
     def quant(x):
-        bits, signed, narrow = m.pick(2, 2, 3, 4, 8), m.pick(0, 1), m.pick(0, 1)
+        bits = m.pick(2, 2, 3, 4, 8)
+        signed = m.pick(0, 1)
+        narrow = m.pick(0, 1)
         lo = -(1 << bits - 1) + narrow if signed else 0
         hi = (1 << bits - signed) - 1 - narrow * (not signed)
-        mode, scale = m.pick("Round", "Floor", "Ceil"), 2.0 ** np.round(np.log2(x.peak / hi))
+        mode = m.pick("Round", "Floor", "Ceil")
+        scale = 2.0 ** np.round(np.log2(x.peak / hi))
         body = f"""{number("lo", lo)} {number("hi", hi)} t = Div(x, s) u = Add(t, z) v = Max(u, lo)
             w = Min(v, hi) q = {mode}(w) r = Sub(q, z) y = Mul(r, s)"""
         settings = {"signed": signed, "narrow": narrow, "rounding_mode": mode.upper()}

@@ -25,10 +25,13 @@ def tame(m, *shape):
 
 @rule(4)
 def recurrent(m, x):
-    x, name = sequence(m, x), m.pick("LSTM", "GRU", "RNN")
+    x = sequence(m, x)
+    name = m.pick("LSTM", "GRU", "RNN")
     direction = m.pick("forward", "forward", "reverse", "bidirectional")
-    (steps, batch, features), units = x.shape, m.pick(1, 2, 3, 5)
-    ways, rows = 1 + (direction == "bidirectional"), units * {"LSTM": 4, "GRU": 3, "RNN": 1}[name]
+    (steps, batch, features) = x.shape
+    units = m.pick(1, 2, 3, 5)
+    ways = 1 + (direction == "bidirectional")
+    rows = units * {"LSTM": 4, "GRU": 3, "RNN": 1}[name]
     curve = m.pick("Tanh", "Softsign")
     curves = {"LSTM": ["Sigmoid", curve, "Tanh"], "GRU": ["Sigmoid", curve], "RNN": [curve]}[name]
     settings = {
@@ -50,7 +53,8 @@ def recurrent(m, x):
 
 def cell(m, x, entry):
     """The nodes that take `state` and an entry of `x` to `next` and `emitted`."""
-    width, tag = x.shape[-1], len(m.nodes)
+    width = x.shape[-1]
+    tag = len(m.nodes)
     state, mixed, both, after, emitted = (
         f"{n}{tag}" for n in ("state", "mixed", "both", "next", "emitted")
     )
@@ -65,7 +69,8 @@ def cell(m, x, entry):
 
 @rule(3)
 def loop(m, x):
-    x, entry = sequence(m, x), f"entry{len(m.nodes)}"
+    x = sequence(m, x)
+    entry = f"entry{len(m.nodes)}"
     start = m.op("Gather", x, indices=0) if m.odds() else m.const(tame(m, *x.shape[1:]))
     nodes, state, *outputs = cell(m, x, entry)
     if m.odds():
@@ -112,7 +117,8 @@ def einsum(m, x):
     x = m.ranked(x, m.pick(2, 3, 4))
     first = "abcd"[: x.rank]
     if m.odds():
-        other, second = m.twin(x), "".join(m.pick(c, c, own) for c, own in zip(first, "wxyz"))
+        other = m.twin(x)
+        second = "".join(m.pick(c, c, own) for c, own in zip(first, "wxyz"))
     else:
         second = "".join(m.r.sample(first, m.pick(1, 2)))
         other = m.numbers(*(x.shape[first.index(c)] for c in second), 3)
@@ -148,7 +154,8 @@ def attention(m, x):
 @rule(2)
 def fused(m, x):
     x = m.ranked(x, 3)
-    gain, bias = m.numbers(x.shape[-1]), m.numbers(x.shape[-1])
+    gain = m.numbers(x.shape[-1])
+    bias = m.numbers(x.shape[-1])
     name = m.pick("BiasGelu", "FastGelu", "QuickGelu", "Skip", "SkipSimplified", "Embed")
     if "Gelu" in name:
         return m.op(name, m.within(x, -9, 9), *[bias] * (name != "QuickGelu"), domain=MS)

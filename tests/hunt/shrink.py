@@ -11,8 +11,10 @@ from tests.support.builder import oracle
 
 def _smaller(case):
     """One output in place of all, then an input in place of some nodes, then an option less."""
-    graph, probe = case.model.graph, onnx.ModelProto.FromString(case.model.SerializeToString())
-    names, outputs = [y for node in graph.node for y in node.output], [y.name for y in graph.output]
+    graph = case.model.graph
+    probe = onnx.ModelProto.FromString(case.model.SerializeToString())
+    names = [y for node in graph.node for y in node.output]
+    outputs = [y.name for y in graph.output]
     del probe.graph.output[:]
     probe.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
     values = oracle(probe, case.samples) | case.samples

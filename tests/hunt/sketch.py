@@ -27,7 +27,9 @@ class Tensor(str):
 
     def __new__(cls, name, data):
         self = super().__new__(cls, name)
-        self.data, self.shape, self.dtype = data, data.shape[1:], data.dtype
+        self.data = data
+        self.shape = data.shape[1:]
+        self.dtype = data.dtype
         self.rank, self.size = len(self.shape), math.prod(self.shape)
         return self
 
@@ -44,7 +46,9 @@ def value_info(name, data):
 class Sketch(Net):
     def __init__(self, seed, largest):
         """No tensor has more than `largest` elements."""
-        self.r, self.largest, self.tensors = random.Random(seed), largest, {}
+        self.r = random.Random(seed)
+        self.largest = largest
+        self.tensors = {}
         super().__init__(f"hunt{seed}", self.pick(9, 10, 11, 13, 13, 17, 18, 19, 20, 21, 23, 23))
         self.extreme = self.odds(0.25)
 
@@ -74,7 +78,8 @@ class Sketch(Net):
 
     def numbers(self, *shape, size=1.0):
         """Weights as training leaves them, and in an extreme model, as it should not."""
-        w, rows = self.rng.uniform(-1, 1, shape), (*shape[:1], *[1] * len(shape[1:]))
+        w = self.rng.uniform(-1, 1, shape)
+        rows = (*shape[:1], *[1] * len(shape[1:]))
         plain = "plain", "plain", "plain", "sparse", "ternary", "positive"
         match self.pick(*plain, *("rows", "outlier", "dead", "scaled", "alike") * self.extreme):
             case "sparse":
@@ -156,7 +161,8 @@ class Sketch(Net):
         """`x`, reshaped if it has another rank."""
         if x.rank == rank:
             return x
-        shape, rest = [], x.size
+        shape = []
+        rest = x.size
         for axis in range(rank - 1):
             divisors = [n for n in range(1, rest + 1) if rest % n == 0 and n * n <= 2 * rest]
             shape.append(1 if not axis and self.odds(0.8) else self.pick(*divisors))
@@ -165,7 +171,8 @@ class Sketch(Net):
 
     def within(self, x, lo, hi):
         """`x`, scaled and shifted if its values leave a range."""
-        least, most = float(x.data.min()), float(x.data.max())
+        least = float(x.data.min())
+        most = float(x.data.max())
         if lo <= least and most <= hi:
             return x
         gain = min((hi - lo) / (most - least or 1), 1)
@@ -176,7 +183,8 @@ class Sketch(Net):
 
         `function` is the node's body, if onnxruntime does not know the operator.
         """
-        inputs, settings = list(inputs), {k: v for k, v in settings.items() if v is not None}
+        inputs = list(inputs)
+        settings = {k: v for k, v in settings.items() if v is not None}
         if not domain and onnx.defs.has(op_type):
             if not onnx.defs.has(op_type, self.opset):
                 raise Discard
@@ -190,17 +198,20 @@ class Sketch(Net):
         super().op(op_type, *inputs, results=results, domain=domain, **settings)
         node = self.nodes[-1]
         if function:
-            function.name, function.domain = op_type, domain
+            function.name = op_type
+            function.domain = domain
             function.overload = node.overload = node.name
             self.functions.append(function)
         made = self._evaluate(node, [function] if function else [])
         return made if results else made[0]
 
     def _evaluate(self, node, functions):
-        alone, needs = Net(opset=self.opset), reads(node)
+        alone = Net(opset=self.opset)
+        needs = reads(node)
         feeds = {name: self.tensors[name].data for name in needs if name in self.tensors}
         feeds = feeds or {"x0": self.tensors["x0"].data}
-        alone.nodes, alone.functions = [node], functions
+        alone.nodes = [node]
+        alone.functions = functions
         alone.inputs = [value_info(*item) for item in feeds.items()]
         alone.constants = [c for c in self.constants if c.name in needs]
         try:
@@ -217,7 +228,8 @@ class Sketch(Net):
     def attempt(self, rule, x):
         """The rule's result, or None if the model is as it was."""
         parts = self.inputs, self.nodes, self.constants, self.functions
-        lengths, tensors = list(map(len, parts)), dict(self.tensors)
+        lengths = list(map(len, parts))
+        tensors = dict(self.tensors)
         try:
             y = rule(self, x)
             if y in tensors or (np.all(y.data == y.data[0]) and self.odds(0.95)):

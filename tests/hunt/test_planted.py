@@ -70,7 +70,8 @@ FAULTS = {  # the function, its text before and after, the stage that fails, and
 
 
 def plant(monkeypatch, function, before, after):
-    source, scope = textwrap.dedent(inspect.getsource(function)), dict(function.__globals__)
+    source = textwrap.dedent(inspect.getsource(function))
+    scope = dict(function.__globals__)
     assert before in source
     exec(source.replace(before, after), scope)
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)

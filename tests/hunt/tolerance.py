@@ -39,7 +39,9 @@ def spread(real, samples, level, by_channel=False, least_result=0, runs=8):
 
     With `by_channel`, the noise follows the peak of each channel and column.
     """
-    graph, parts, generator = real.graph, {}, np.random.default_rng(0)
+    graph = real.graph
+    parts = {}
+    generator = np.random.default_rng(0)
     run(graph, real.arrange(samples), lambda x, array: parts.setdefault(x, []).append(array))
     clean = {x: np.concatenate(arrays) for x, arrays in parts.items()}
 
@@ -51,7 +53,8 @@ def spread(real, samples, level, by_channel=False, least_result=0, runs=8):
         moved = array + level * peak * np.concatenate([*signs, *-signs])
         return np.where((moved < 0) & (clean[x].min() >= 0), array, moved)  # a root may follow
 
-    noisy, changes = {}, []
+    noisy = {}
+    changes = []
     with np.errstate(all="ignore"):
         for port, x in zip(real.inputs, graph.inputs):
             array = np.concatenate([clean[x]] * runs)

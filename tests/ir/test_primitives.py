@@ -72,7 +72,9 @@ def test_what_could_pass_64_bits_is_refused():
 
 @pytest.mark.parametrize("seed", range(40))
 def test_values_stay_in_their_proved_ranges(seed):
-    graph, rng, seen = random_graph(seed), np.random.default_rng(seed), []
+    graph = random_graph(seed)
+    rng = np.random.default_rng(seed)
+    seen = []
 
     def check(x, array):
         seen.append(x)
@@ -87,7 +89,8 @@ def test_values_stay_in_their_proved_ranges(seed):
 
 
 def test_the_verifier_refuses_a_claim_that_is_too_narrow():
-    x, y = value(0, 100), value(0, 6)
+    x = value(0, 100)
+    y = value(0, 6)
     with pytest.raises(IRError, match="'culprit': its result can leave the range"):
         verify_graph(
             Graph((x,), (Node(BitLength(), (x,), (y,), ("culprit",)),), (y,)), integer=True
@@ -96,10 +99,8 @@ def test_the_verifier_refuses_a_claim_that_is_too_narrow():
 
 @pytest.mark.parametrize("bits", [22, 23, 24, 25, 51, 52, 53, 54])
 def test_sums_are_exact_on_both_sides_of_each_floats_limit(bits):
-    x, weights = (
-        np.array([[[(1 << bits) - 1, 1 - (1 << bits), 2]]]),
-        np.array([[1, 0, 1], [1, -1, 1]]),
-    )
+    x = np.array([[[(1 << bits) - 1, 1 - (1 << bits), 2]]])
+    weights = np.array([[1, 0, 1], [1, -1, 1]])
     expected = [[[(1 << bits) + 1, (2 << bits)]]]
     assert Conv(weights[:, None]).evaluate(x).tolist() == expected
     assert MatMul(transposed=True).evaluate(x, weights[None]).tolist() == expected

@@ -20,7 +20,8 @@ def test_a_stored_scan_equals_its_steps_written_out(seed, tmp_path):
     graph = random_scan(seed)
     model = hwx.load(path := save_graph(graph, tmp_path))
     assert hwx.dumps(model) == path.read_bytes()
-    plain, codes = without_scans(graph, MAX_STEPS), stimuli(model, 4)
+    plain = without_scans(graph, MAX_STEPS)
+    codes = stimuli(model, 4)
     assert not any(isinstance(node.op, Scan) for node in plain.nodes)
     for y, found, expected in zip(graph.outputs, run(model.graph, codes), run(plain, codes)):
         np.testing.assert_array_equal(found, expected)

@@ -11,7 +11,8 @@ from tests.support.targets import check_both
 
 def results(path, samples, **options):
     saved = quantized(path, **options)
-    (expected,), (found,) = oracle(path, samples).values(), hwexport.run(saved, samples).values()
+    (expected,) = oracle(path, samples).values()
+    (found,) = hwexport.run(saved, samples).values()
     return expected, found, hwexport.inspect(saved)
 
 
@@ -51,7 +52,8 @@ def test_an_event_that_calibration_never_saw_can_fire(last, bits, tmp_path):
 def test_repeated_samples_neither_overfit_nor_flatter(jitter, tmp_path):
     g = Net()
     hidden = g.relu(g.dense(g.relu(g.dense(normal(g, 32), 32, 64)), 64, 64))
-    path, calib = g.save(g.dense(hidden, 64, 8), tmp_path), g.draw(32)["x"].repeat(4, 0)
+    path = g.save(g.dense(hidden, 64, 8), tmp_path)
+    calib = g.draw(32)["x"].repeat(4, 0)
     calib += g.rng.normal(0, jitter, calib.shape)
     expected, found, report = results(path, g.draw(256), calib=calib)
     assert sqnr(expected, found) > 30
@@ -61,9 +63,11 @@ def test_repeated_samples_neither_overfit_nor_flatter(jitter, tmp_path):
 
 @pytest.mark.parametrize("weights", ["whole", "float"])
 def test_faint_channels_keep_their_sign(weights, tmp_path):
-    g, domain = Net(), "qonnx.custom_op.general"
+    g = Net()
+    domain = "qonnx.custom_op.general"
     w = g.rng.choice([-1.0, 1.0], (64, 4)) * (1 if weights == "whole" else 0.37)
-    gain, offset = np.array([1, 0.8, 1e-6, -2e-6]), np.array([0.1, -0.2, -3e-7, -1e-6])
+    gain = np.array([1, 0.8, 1e-6, -2e-6])
+    offset = np.array([0.1, -0.2, -3e-7, -1e-6])
     sums = g.op("MatMul", g.op("BipolarQuant", g.input(64), 1.0, domain=domain), w)
     normed = g.op("BatchNormalization", sums, gain, offset, np.full(4, 0.5), np.full(4, 64.0))
     path = g.save(g.op("BipolarQuant", normed, 1.0, domain=domain, out="y"), tmp_path)
@@ -87,12 +91,11 @@ def test_a_wide_column_under_a_window_gets_a_wider_port(tmp_path):
 def test_a_poor_channel_is_reported_and_warned_of_with_its_cause(tmp_path):
     g = Net()
     hidden = g.op("Mul", g.dense(normal(g, 8), 8, 3), [100, 100, 0.01])
-    path, layers = (
-        g.save(g.relu(g.op("Neg", hidden), "y"), tmp_path),
-        {"Relu_3": {"format": "UQ9.3"}},
-    )
+    path = g.save(g.relu(g.op("Neg", hidden), "y"), tmp_path)
+    layers = {"Relu_3": {"format": "UQ9.3"}}
     report = hwexport.inspect(path, calib=g.draw(256), bits=16, layers=layers)
-    (output,), (warning,) = report["accuracy"]["outputs"], report["warnings"]
+    (output,) = report["accuracy"]["outputs"]
+    (warning,) = report["warnings"]
     assert output["worst_channel_db"] < 3 < 50 < output["sqnr_db"]
     assert "'y', at index 2 of axis 1," in warning
     assert "arises at 'Gemm_0'. Give it a wider format." in warning

@@ -13,10 +13,8 @@ from tests.support.targets import check_both
 
 
 def quality(path, test, **options):
-    (expected,), (found,) = (
-        oracle(path, test).values(),
-        hwexport.run(quantized(path, **options), test).values(),
-    )
+    (expected,) = oracle(path, test).values()
+    (found,) = hwexport.run(quantized(path, **options), test).values()
     return sqnr(expected, found)
 
 
@@ -45,8 +43,10 @@ def test_any_width_is_kept_to_and_bit_exact(bits, weight_bits, tmp_path):
 
 def test_two_more_bits_give_better_results_from_larger_hardware(tmp_path):
     g = Net()
-    path, calib = g.save(mlp(g, g.input(16), 16), tmp_path), g.draw(256)
-    levels, sizes = [], []
+    path = g.save(mlp(g, g.input(16), 16), tmp_path)
+    calib = g.draw(256)
+    levels = []
+    sizes = []
     for bits in 4, 6, 8, 10:
         levels.append(quality(path, g.draw(200), calib=calib, bits=bits))
         cells = hwexport.verilog(path.with_suffix(".hwx"), tmp_path / "out", ii=32)["estimate"]
@@ -65,7 +65,9 @@ def test_error_feedback_makes_up_for_narrow_weights_on_correlated_inputs(tmp_pat
     g = Net()
     mix = g.rng.normal(size=(4, 48))
     x = g.input(48, sampler=lambda n: g.rng.uniform(-1, 1, (n, 4)) @ mix + 1)
-    path, test, calib = g.save(g.dense(x, 48, 8), tmp_path), g.draw(200), g.draw(256)
+    path = g.save(g.dense(x, 48, 8), tmp_path)
+    test = g.draw(200)
+    calib = g.draw(256)
     nearest = quality(path, test, weight_bits=3, input_range=(calib["x"].min(), calib["x"].max()))
     assert quality(path, test, weight_bits=3, calib=calib) > nearest + 12
 
@@ -75,7 +77,8 @@ def test_spare_activation_bits_even_out_narrow_weights(tmp_path):
     hidden = g.op("MatMul", g.input(24), np.eye(24))
     w = g.weights(8, 24) * np.where(np.arange(24) < 2, 12, 1)  # two columns set every row's step
     path = g.save(g.op("Gemm", hidden, w, transB=1), tmp_path)
-    calib, test = g.draw(256), g.draw(200)
+    calib = g.draw(256)
+    test = g.draw(200)
     layers = {"Gemm_1": {"weight_bits": 3}}
     uniform = {**layers, "MatMul_0": {"format": "Q2.10"}}
     levels = [quality(path, test, calib=calib, bits=12, layers=x) for x in (layers, uniform)]
@@ -93,7 +96,8 @@ def test_channels_of_unlike_size_get_ranges_of_their_own(tmp_path):
 @pytest.mark.parametrize(("bits", "decibels"), [(8, 32), (16, 55)])
 def test_raw_features_in_unlike_units(bits, decibels, tmp_path):
     g = Net()
-    units, means = np.array([0.01, 1, 300, 2]), np.array([0.03, 0, -900, 400])
+    units = np.array([0.01, 1, 300, 2])
+    means = np.array([0.03, 0, -900, 400])
     x = g.input(4, sampler=lambda n: means + units * g.rng.uniform(-1, 1, (n, 4)))
     w = g.weights(3, 4) / units
     path = g.save(g.op("Gemm", x, w, -w @ means, transB=1), tmp_path)
@@ -112,7 +116,8 @@ def test_a_port_gives_up_values_that_the_model_does_not_tell_apart(tmp_path):
 
 def test_one_wild_sample_does_not_ruin_the_ranges(tmp_path, caplog):
     g = Net()
-    path, calib = g.save(mlp(g, g.input(16), 16), tmp_path), g.draw(128)
+    path = g.save(mlp(g, g.input(16), 16), tmp_path)
+    calib = g.draw(128)
     calib["x"][77] *= 1e4
     assert quality(path, g.draw(200), calib=calib) > 33
     assert "number 77" in caplog.text
@@ -126,7 +131,9 @@ def test_sixteen_bits_leave_room_for_what_calibration_did_not_see(tmp_path):
 
 def test_dead_channels_are_removed_and_quiet_ones_are_kept(tmp_path):
     g = Net()
-    w, b, last = g.weights(16, 2, 1, 1), g.bias(16), g.weights(3, 16, 1, 1)
+    w = g.weights(16, 2, 1, 1)
+    b = g.bias(16)
+    last = g.weights(3, 16, 1, 1)
     w[:6] *= 1e-30  # constants, of either sign before the ReLU
     last[:, 6:9] *= 1e-30  # never read
     b[9] = -3  # quiet until the input grows
@@ -153,7 +160,8 @@ def test_the_account_blames_the_narrow_layer_and_foretells_the_error(tmp_path):
         path, g.draw(400), calib=g.draw(800), bits=10, layers={"Gemm_2": {"bits": 4}}
     )
     report = hwexport.inspect(path.with_suffix(".hwx"))
-    layers, accuracy = {layer["name"]: layer for layer in report["layers"]}, report["accuracy"]
+    layers = {layer["name"]: layer for layer in report["layers"]}
+    accuracy = report["accuracy"]
     assert [layer["bits"] for layer in layers.values()] == [10, 10, 4, 16]
     assert layers["Gemm_2"]["error_share"] > 0.95
     assert layers["Gemm_2"]["sqnr_db"] < 30 < 45 < layers["Gemm_0"]["sqnr_db"]

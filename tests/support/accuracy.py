@@ -35,7 +35,8 @@ def worst_channel(expected, found):
 
 @case
 def logit_on_raw_pressure(g):
-    w, means = np.array([[0, 0], [0.7, 0.5]]), np.array([101325, 3])
+    w = np.array([[0, 0], [0.7, 0.5]])
+    means = np.array([101325, 3])
     x = g.input(2, sampler=lambda n: g.rng.normal(means, 2, (n, 2)))
     return g.op("Softmax", g.op("Gemm", x, w, -w @ means, transB=1))
 
@@ -112,13 +113,15 @@ def masked_logits_output(g):
 
 def table(g, count):
     """Age, income and a rate."""
-    ages, incomes = g.rng.randint(18, 90, count), g.rng.lognormal(10.5, 0.5, count)
+    ages = g.rng.randint(18, 90, count)
+    incomes = g.rng.lognormal(10.5, 0.5, count)
     return np.stack([ages, incomes, g.rng.normal(0.002, 0.0005, count)], 1)
 
 
 @case
 def raw_table(g):
-    rows, x = table(g, 5000), g.input(3, sampler=lambda n: table(g, n))
+    rows = table(g, 5000)
+    x = g.input(3, sampler=lambda n: table(g, n))
     standard = g.op("Div", g.op("Sub", x, rows.mean(0)), rows.std(0))
     return g.dense(g.relu(g.dense(standard, 3, 32)), 32, 3)
 
@@ -137,7 +140,9 @@ def log_mel(g):
             -2.5, -0.3, (n, 1)
         )
 
-    x, t, k = g.input(1, 1024, sampler=tones), np.arange(128), np.arange(65)[:, None]
+    x = g.input(1, 1024, sampler=tones)
+    t = np.arange(128)
+    k = np.arange(65)[:, None]
     waves = (f(2 * np.pi * k * t / 128) * np.hanning(128) for f in (np.cos, np.sin))
     re, im = (g.op("Conv", x, w[:, None], strides=[64]) for w in waves)
     bank = np.maximum(0, 1 - np.abs(k.T - np.linspace(2, 62, 16)[:, None]) / 4)

@@ -14,9 +14,13 @@ class Net:
     """A model under construction."""
 
     def __init__(self, name="net", opset=17):
-        self.name, self.opset = name, opset
+        self.name = name
+        self.opset = opset
         self.rng = np.random.RandomState(zlib.crc32(name.encode()))
-        self.inputs, self.nodes, self.constants, self.functions = [], [], [], []
+        self.inputs = []
+        self.nodes = []
+        self.constants = []
+        self.functions = []
         self.samplers = {}
         self.external_data = False
 
@@ -112,7 +116,8 @@ def oracle(model, samples):
     """onnxruntime's results, with its optimisations off, as [sample, *shape]."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     count = len(next(iter(samples.values())))

@@ -136,7 +136,8 @@ def zero_point_padding(g):
         params = g.const(scale), g.const(zero_point, np.uint8)
         return g.op("DequantizeLinear", g.op("QuantizeLinear", x, *params), *params, out=out)
 
-    x_scale, w_scale = np.float32(1.5 / 255), np.float32(0.4 / 127)
+    x_scale = np.float32(1.5 / 255)
+    w_scale = np.float32(0.4 / 127)
     x = requantized(g.input(2, 5, 6, low=-0.6, high=0.9), x_scale, 102)
     w = dequantized(g.rng.randint(-127, 128, (3, 2, 3, 3)), np.int8, w_scale)
     b = dequantized(g.rng.randint(-9000, 9000, 3), np.int32, x_scale * w_scale)

@@ -15,10 +15,8 @@ class Evaluated:
     """`samples` is [sample, input]."""
 
     def __init__(self, circuit, samples):
-        self.nets, columns = (
-            np.zeros((len(circuit.drivers), len(samples)), np.int64),
-            iter(samples.T),
-        )
+        self.nets = np.zeros((len(circuit.drivers), len(samples)), np.int64)
+        columns = iter(samples.T)
         for cell in circuit.cells:
             if cell.kind == "count":
                 ones = sum(map(self.bits, cell.operands))

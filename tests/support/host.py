@@ -15,7 +15,8 @@ STRICT = "-std=c99", "-O1", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wcon
 def build(output, *arguments):
     """With the system's compiler, against the tool folder's Vulkan loader and headers."""
     expose_vulkan()
-    include, lib = tool_folder() / "include", tool_folder() / "lib"
+    include = tool_folder() / "include"
+    lib = tool_folder() / "lib"
     link = f"-L{lib}", f"-Wl,-rpath,{lib}", "-lvulkan", "-lm"
     command = os.environ.get("CC", "cc"), *STRICT, "-isystem", include, *arguments, *link
     done = subprocess.run([*command, "-o", output], capture_output=True, text=True)

@@ -77,8 +77,10 @@ def profile_named(name):
 def layer_graph(name, copies=1):
     """Each copy of the layer is an output. It is rescaled so that few results saturate."""
     shape, (lo, hi), outputs, window, groups, bits = LAYERS[name]
-    b, x = Builder(integer=True), Value(shape, Bounds.of(lo, hi).per_channel(shape))
-    op, generator = Pool("max", window, lo), np.random.default_rng(0)
+    b = Builder(integer=True)
+    x = Value(shape, Bounds.of(lo, hi).per_channel(shape))
+    op = Pool("max", window, lo)
+    generator = np.random.default_rng(0)
     if outputs:
         size = outputs, math.prod(s.kernel for s in window), shape[-1] // groups
         op = Conv(generator.integers(-1 << bits - 1, 1 << bits - 1, size), window, groups, 3)
@@ -100,7 +102,8 @@ def schedules_of(graph, profile):
 @contextmanager
 def barriers_checked():
     """The validation layer cannot tell hazards between kernels that read and write one binding."""
-    vk, commands = binding(), mock.Mock()
+    vk = binding()
+    commands = mock.Mock()
     for name in (names := ("vkCmdDispatch", "vkCmdPipelineBarrier")):
         getattr(commands, name).side_effect = getattr(vk, name)
     with mock.patch.multiple(vk, **{name: getattr(commands, name) for name in names}):
@@ -122,7 +125,8 @@ def check_kernels(graph, profile, batch=1, tuning=None, staged=False, inputs=Non
         generator.integers(x.bounds.lo, x.bounds.hi, (2 * batch, *x.shape), endpoint=True)
         for x in graph.inputs
     ]
-    expected, device = run(graph, inputs), devices.choose_device(None, validate=True)
+    expected = run(graph, inputs)
+    device = devices.choose_device(None, validate=True)
     complaints.clear()
     with (
         barriers_checked(),
@@ -144,7 +148,8 @@ def check_schedules(name, profile, schedules):
 if __name__ == "__main__":
     for layer in LAYERS:
         for variant in VARIANTS:
-            profile, (step,) = profile_named(variant), partition(layer_graph(layer))
+            profile = profile_named(variant)
+            (step,) = partition(layer_graph(layer))
             every = shortlist(problem_of(step), profile, sys.maxsize)
             for start in range(0, len(every), 32):
                 check_schedules(layer, profile, every[start : start + 32])

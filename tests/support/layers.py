@@ -18,10 +18,12 @@ VAST = {
 def layers(shape, *convolutions, codes=(0, 255), weights=(-128, 127), rescaled=True):
     """Each convolution is (outputs, kernel, stride), with 0 outputs for a depthwise one. They are
     named `layer0` and so on. Half of the weights are at an end of their range."""
-    builder, generator = Builder(integer=True), np.random.default_rng(0)
+    builder = Builder(integer=True)
+    generator = np.random.default_rng(0)
     y = x = Value(shape, Bounds.of(*codes).per_channel(shape))
     for number, (outputs, kernel, stride) in enumerate(convolutions):
-        builder.origin, groups = (f"layer{number}",), 1 if outputs else y.channels
+        builder.origin = (f"layer{number}",)
+        groups = 1 if outputs else y.channels
         window = (WindowAxis(kernel, stride, 1, kernel // 2, kernel // 2),) * 2 * (len(shape) > 2)
         size = outputs or groups, kernel**2, y.channels // groups
         drawn = generator.integers(2 * weights[0], 2 * weights[1] + 1, size).clip(*weights)

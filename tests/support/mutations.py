@@ -26,7 +26,8 @@ def damaged_documents(document, r, count):
         return at(root[path[0]], path[1:]) if path else root
 
     for index in range(count):
-        changed, (*path, key) = copy.deepcopy(document), places[index % len(places)]
+        changed = copy.deepcopy(document)
+        (*path, key) = places[index % len(places)]
         value = r.choice([*ODD, *[_GONE] * 4, *(at(document, r.choice(places)) for _ in range(4))])
         if value is _GONE:
             del at(changed, path)[key]
@@ -38,8 +39,11 @@ def damaged_documents(document, r, count):
 def damaged_bytes(data, r, count):
     """Copies that are cut short, or in which some bytes are changed, lost or repeated."""
     for _ in range(count):
-        at, length = r.randrange(len(data)), r.choice([1, 1, 1, 2, 8, 100])
-        head, part, tail = data[:at], data[at : at + length], data[at + length :]
+        at = r.randrange(len(data))
+        length = r.choice([1, 1, 1, 2, 8, 100])
+        head = data[:at]
+        part = data[at : at + length]
+        tail = data[at + length :]
         flipped = bytes([part[0] ^ 1 << r.randrange(8)]) + part[1:]
         middle = r.choice(
             [flipped, flipped, r.randbytes(len(part)), b"", part * 2, b"\xff" * len(part)]

@@ -67,7 +67,8 @@ def conv_transpose_grouped(g):
 
 @model()
 def conv_transpose_1d(g):
-    x, w = g.input(2, 5), g.weights(2, 3, 4)
+    x = g.input(2, 5)
+    w = g.weights(2, 3, 4)
     return [
         g.op("ConvTranspose", x, w, strides=[2], auto_pad="SAME_UPPER"),
         g.op("ConvTranspose", x, w, strides=[3], auto_pad="SAME_LOWER"),
@@ -77,20 +78,23 @@ def conv_transpose_1d(g):
 
 @model()
 def matmul_of_two_inputs(g):
-    a, b = g.input(2, 3, 4), g.input(1, 5, 4, name="b")
+    a = g.input(2, 3, 4)
+    b = g.input(1, 5, 4, name="b")
     return g.op("MatMul", a, g.op("Transpose", b, perm=[0, 1, 3, 2]))
 
 
 @model()
 def matmul_with_constants(g):
     x = g.input(3, 4, batch=2)
-    left, stacked = g.op("MatMul", g.weights(5, 3), x), g.op("MatMul", x, g.weights(2, 4, 2))
+    left = g.op("MatMul", g.weights(5, 3), x)
+    stacked = g.op("MatMul", x, g.weights(2, 4, 2))
     return [left, stacked, g.op("MatMul", x, g.bias(4))]
 
 
 @model()
 def gemm_transposed(g):
-    a, c = g.input(3, batch=4), g.input(2, batch=None, name="c")
+    a = g.input(3, batch=4)
+    c = g.input(2, batch=None, name="c")
     return g.op("Gemm", a, g.weights(4, 2), c, transA=1, alpha=0.5, beta=-2.0)
 
 
@@ -109,7 +113,8 @@ def pools(g):
 
 @model()
 def pools_1d_and_3d(g):
-    x, v = g.input(2, 9), g.input(2, 3, 4, 3, name="v")
+    x = g.input(2, 9)
+    v = g.input(2, 3, 4, 3, name="v")
     return [
         g.op("AveragePool", x, kernel_shape=[4], strides=[2], auto_pad="SAME_UPPER"),
         g.op("MaxPool", v, kernel_shape=[2, 2, 2], strides=[1, 2, 1], pads=[1, 0, 0, 0, 1, 0]),
@@ -128,7 +133,8 @@ def resize_nearest(g):
 
 @model()
 def resize_linear(g):
-    x, corners = g.input(2, 3, 4), {"coordinate_transformation_mode": "align_corners"}
+    x = g.input(2, 3, 4)
+    corners = {"coordinate_transformation_mode": "align_corners"}
     return [
         g.op("Resize", x, "", [1, 1, 2, 1.5], mode="linear"),
         g.op("Resize", x, "", "", g.ints(1, 2, 5, 3), mode="linear", **corners),
@@ -137,10 +143,8 @@ def resize_linear(g):
 
 @model()
 def resize_by_scales_that_float32_cannot_hold(g):
-    x, settings = (
-        g.input(1, 15, 12),
-        {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
-    )
+    x = g.input(1, 15, 12)
+    settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     return [
         g.op("Resize", x, "", [1, 1, a, b], **settings) for a, b in ((0.4, 1 / 3), (1.2, 2 / 3))
     ]
@@ -202,7 +206,8 @@ def softmax_of_opset_11(g):
 
 @model()
 def softmax_under_a_mask(g):
-    x, mask = g.input(4, 4, low=-5, high=5), np.tri(4)
+    x = g.input(4, 4, low=-5, high=5)
+    mask = np.tri(4)
     chosen = g.op("Where", g.const(mask, bool), x, -1e9)
     return [g.op("Softmax", g.op("Add", x, -1e4 * (1 - mask))), g.op("Softmax", chosen)]
 
@@ -224,7 +229,8 @@ def arg_max_of_a_saturated_function(g):
 
 @model()
 def masks_before_other_operators(g):
-    x, mask = g.input(4, 4, low=-3, high=3), np.tri(4)
+    x = g.input(4, 4, low=-3, high=3)
+    mask = np.tri(4)
     padded = g.op("Pad", g.op("Unsqueeze", x, g.ints(0)), g.ints(0, 0, 1, 0, 0, 0, 0, 1), -3.4e38)
     return [
         g.op("ReduceMax", g.op("Where", g.const(mask, bool), x, -1e9), axes=[2]),
@@ -259,10 +265,8 @@ def logarithms_over_many_decades(g):
 
 @model()
 def normalized_integers(g):
-    wide, narrow = (
-        g.input(8, dtype=np.int64, low=-40, high=40),
-        g.input(8, name="v", dtype=np.uint8, low=99, high=104),
-    )
+    wide = g.input(8, dtype=np.int64, low=-40, high=40)
+    narrow = g.input(8, name="v", dtype=np.uint8, low=99, high=104)
     return [g.op("LayerNormalization", g.op("Cast", x, to=1), np.ones(8)) for x in (wide, narrow)]
 
 
@@ -322,7 +326,8 @@ def rounding_of_doubles_next_to_integers(g):
 
 @model()
 def arithmetic_with_broadcasting(g):
-    a, b = g.input(2, 3, 4), g.input(3, 1, batch=None, name="b", low=0.5, high=2)
+    a = g.input(2, 3, 4)
+    b = g.input(3, 1, batch=None, name="b", low=0.5, high=2)
     return [g.op(name, a, b) for name in ("Add", "Sub", "Mul", "Div", "Min", "Max")]
 
 
@@ -334,7 +339,8 @@ def division_by_either_sign(g):
 
 @model()
 def variadic(g):
-    a, b = g.input(2, 3), g.input(3, name="b")
+    a = g.input(2, 3)
+    b = g.input(3, name="b")
     return [g.op(name, a, b, g.bias((2, 1))) for name in ("Sum", "Mean", "Min", "Max")]
 
 
@@ -346,7 +352,8 @@ def powers(g):
 
 @model()
 def comparisons_and_logic(g):
-    a, b = steps(g, 2, 8, low=-1, high=1), steps(g, 8, name="b", low=-2, high=2)
+    a = steps(g, 2, 8, low=-1, high=1)
+    b = steps(g, 8, name="b", low=-2, high=2)
     tests = [
         g.op(name, a, b) for name in ("Less", "LessOrEqual", "Equal", "Greater", "GreaterOrEqual")
     ]
@@ -360,10 +367,8 @@ def integers(g):
     def draw(n):
         return g.rng.randint(-(2**31), 2**31, (n, 8)) >> g.rng.randint(0, 31, (n, 8))
 
-    x, divisors = (
-        g.input(8, dtype=np.int32, sampler=draw),
-        g.const([1, 2, 3, 7, -7, 10, 255, 1000003], np.int32),
-    )
+    x = g.input(8, dtype=np.int32, sampler=draw)
+    divisors = g.const([1, 2, 3, 7, -7, 10, 255, 1000003], np.int32)
     return [
         g.op("Div", x, divisors),
         g.op("Mod", x, divisors),
@@ -428,7 +433,8 @@ def slices_and_joins(g):
 
 @model(opset=19)
 def pads(g):
-    x, amounts = g.input(2, 4, 3), g.ints(0, 0, 2, 1, 0, 0, 1, 2)
+    x = g.input(2, 4, 3)
+    amounts = g.ints(0, 0, 2, 1, 0, 0, 1, 2)
     cropped = g.op("Pad", x, g.ints(1, -1, 0, 2), 0.5, g.ints(1, -1))
     return [cropped, *(g.op("Pad", x, amounts, mode=mode) for mode in ("reflect", "edge", "wrap"))]
 

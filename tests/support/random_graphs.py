@@ -17,11 +17,9 @@ _LARGEST = 400
 
 class _Generator:
     def __init__(self, seed):
-        self.r, self.arrays, self.b = (
-            random.Random(seed),
-            np.random.default_rng(seed),
-            Builder(integer=True),
-        )
+        self.r = random.Random(seed)
+        self.arrays = np.random.default_rng(seed)
+        self.b = Builder(integer=True)
         self.inputs = [self.source(self.shape())]
         self.values = list(self.inputs)
 
@@ -88,7 +86,8 @@ class _Generator:
 
     def rescale(self, x):
         operands = [x, *(self.partner(x) for _ in range(self.r.choice([0, 0, 1, 2])))]
-        bits, out = self.r.choice([0, 3, 12, 24]), self.r.choice([2, 7, 8, 15, 16, 31, 40])
+        bits = self.r.choice([0, 3, 12, 24])
+        out = self.r.choice([2, 7, 8, 15, 16, 31, 40])
         factors = [self.numbers(self.spread(x), bits) for _ in operands]
         if self.r.random() < 0.2:
             factors[0] = 1 << self.arrays.integers(0, bits + 1, self.spread(x))
@@ -105,13 +104,15 @@ class _Generator:
 
     def offset(self, x):
         """Channels with ranges far apart."""
-        bias, limit = self.numbers(x.shape[-1:], x.bounds.bits + 4), np.array(1 << 62)
+        bias = self.numbers(x.shape[-1:], x.bounds.bits + 4)
+        limit = np.array(1 << 62)
         return self.b.add(
             Rescale((np.array(1),), np.asarray(bias), np.array(0), np.array(-limit), limit), x
         )
 
     def binary(self, x):
-        kind, other = self.r.choice(["multiply", "min", "max", "shift"]), self.partner(x)
+        kind = self.r.choice(["multiply", "min", "max", "shift"])
+        other = self.partner(x)
         return self.b.add(
             Binary(kind), x, self.b.add(BitLength(), other) if kind == "shift" else other
         )
@@ -132,7 +133,9 @@ class _Generator:
 
     def matmul(self, x):
         """The second factor has the first one's shape, or is a slice or a transpose of such."""
-        last, other, transposed = len(x.shape) - 1, self.partner(x), self.r.random() < 0.5
+        last = len(x.shape) - 1
+        other = self.partner(x)
+        transposed = self.r.random() < 0.5
         if self.r.random() < 0.5:
             other = self.b.add(Take(last - 1, self.picks(x.shape[last - 1])), other)
         if not transposed:
@@ -140,7 +143,8 @@ class _Generator:
         return self.b.add(MatMul(transposed), x, other)
 
     def reshape(self, x):
-        dims, rest = [], x.size
+        dims = []
+        rest = x.size
         for _ in range(self.r.randint(0, 3)):
             dims.append(self.r.choice([d for d in range(1, rest + 1) if rest % d == 0]))
             rest //= dims[-1]

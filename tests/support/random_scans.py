@@ -31,7 +31,8 @@ def _body(seed, r, nodes):
     b.producers |= g.producers
     states, sequences = np.split(np.array(g.inputs), [r.integers(len(g.inputs)) + 1])
     following = [_fitted(b, g.outputs[n % len(g.outputs)], x) for n, x in enumerate(states)]
-    states, emitted = list(states), [g.outputs[-1], following[0]]
+    states = list(states)
+    emitted = [g.outputs[-1], following[0]]
     if r.random() < 0.3:
         states.append(Value(states[0].shape, states[0].bounds))
         following.append(states[0])
@@ -40,11 +41,16 @@ def _body(seed, r, nodes):
 
 
 def random_scan(seed, nodes=5):
-    r, b = np.random.default_rng(seed), Builder(integer=True)
-    (body, count), steps = _body(seed, r, nodes), int(r.choice([1, 2, 3, 4, 7]))
-    operands, inputs = [], []
+    r = np.random.default_rng(seed)
+    b = Builder(integer=True)
+    (body, count) = _body(seed, r, nodes)
+    steps = int(r.choice([1, 2, 3, 4, 7]))
+    operands = []
+    inputs = []
     for index, x in enumerate(body.inputs):
-        shape, lo, hi = (steps,) * (index >= count) + x.shape, x.bounds.min, x.bounds.max
+        shape = (steps,) * (index >= count) + x.shape
+        lo = x.bounds.min
+        hi = x.bounds.max
         if (inputs or index < len(body.inputs) - 1) and r.random() < 0.4:
             operands.append(b.add(Constant(r.integers(lo, hi + 1, shape), shape)))
         else:

@@ -5,14 +5,18 @@ from onnx import TensorProto, helper
 
 from tests.support.builder import Net
 
-STEPS, FEATURES, UNITS = 5, 3, 4
+STEPS = 5
+FEATURES = 3
+UNITS = 4
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 
 
 def layer(kind, batch=2, steps=STEPS, states=False, lengths=None, peepholes=False, **attributes):
     """`lengths` is a list, or True for an input. Gives the net and its outputs."""
-    g, ways = Net(kind), 1 + (attributes.get("direction") == "bidirectional")
-    x, rows = g.input(batch, FEATURES, batch=steps), _GATES[kind] * UNITS
+    g = Net(kind)
+    ways = 1 + (attributes.get("direction") == "bidirectional")
+    x = g.input(batch, FEATURES, batch=steps)
+    rows = _GATES[kind] * UNITS
     weights = [g.weights(ways, rows, n, fan_in=n) for n in (FEATURES, UNITS)]
     inputs = [x, *weights, g.bias((ways, 2 * rows)), ""]
     if lengths is True:
@@ -52,11 +56,13 @@ def _loop_body(g, **types):
 def filter_scan():
     """A second-order filter along the middle axis, backwards, whose states change places."""
     g = Net("filter")
-    x, gain = g.input(STEPS, FEATURES, batch=2), g.input(FEATURES, name="gain", batch=None)
+    x = g.input(STEPS, FEATURES, batch=2)
+    gain = g.input(FEATURES, name="gain", batch=None)
     b = Body(g, **dict.fromkeys(("a", "b", "entry"), (np.float32, 2, FEATURES)))
     y = b.op("Sum", b.op("Mul", "entry", gain), b.op("Mul", "a", 0.9), b.op("Mul", "b", -0.4))
     layout = {"scan_input_axes": [1], "scan_input_directions": [1], "scan_output_axes": [-1, 0]}
-    body, zeros = b.graph(y, "a", y, b.op("Softmax", "b")), np.zeros((2, FEATURES))
+    body = b.graph(y, "a", y, b.op("Softmax", "b"))
+    zeros = np.zeros((2, FEATURES))
     layout["scan_output_directions"] = [1, 0]
     return g, g.op("Scan", zeros, zeros, x, results=4, body=body, num_scan_inputs=1, **layout)
 
@@ -78,7 +84,8 @@ def counting_scan():
 def sliding_loop():
     """It slices at its counter, and ends by a condition on it."""
     g = Net("sliding")
-    x, b = g.input(9, FEATURES), _loop_body(g, at=(np.int64, 1), h=(np.float32, 1, UNITS))
+    x = g.input(9, FEATURES)
+    b = _loop_body(g, at=(np.int64, 1), h=(np.float32, 1, UNITS))
     pair = b.op("Slice", x, "at", end := b.op("Add", "at", g.ints(2)), g.ints(1))
     joined = b.op("Concat", b.op("Flatten", pair), "h", axis=1)
     h = b.op("Tanh", b.op("MatMul", joined, g.weights(2 * FEATURES + UNITS, UNITS)))
@@ -91,7 +98,8 @@ def sliding_loop():
 def image_loop():
     """Diffusion: a padded convolution, applied to its own result."""
     g = Net("diffusion")
-    x, b = g.input(2, 4, 3), _loop_body(g, u=(np.float32, 1, 2, 4, 3))
+    x = g.input(2, 4, 3)
+    b = _loop_body(g, u=(np.float32, 1, 2, 4, 3))
     u = b.op("Add", b.op("Mul", "u", 0.5), b.op("Relu", b.conv("u", 2, 2, pads=[1] * 4)))
     return g, g.op("Loop", g.const(3, np.int64), "", x, results=1, body=b.graph("going", u))
 
@@ -99,7 +107,8 @@ def image_loop():
 def attending_loop():
     """A decoder, which looks at a tensor from outside at each step."""
     g = Net("attending")
-    memory, b = g.input(UNITS, batch=6), _loop_body(g, h=(np.float32, 1, UNITS))
+    memory = g.input(UNITS, batch=6)
+    b = _loop_body(g, h=(np.float32, 1, UNITS))
     scores = b.op("Softmax", b.op("MatMul", "h", b.op("Transpose", memory)))
     h = b.op("Tanh", b.dense(b.op("MatMul", scores, memory), UNITS, UNITS))
     starts = g.const(3, np.int64), "", g.weights(1, UNITS)
@@ -112,7 +121,8 @@ LOOPS = filter_scan, counting_scan, sliding_loop, image_loop, attending_loop
 def halving_loop(count=4, stops=False, nested=False):
     """`count` may name an input. With `stops`, it ends once its state is small."""
     g = Net("halving")
-    x, b = g.input(1, 1), _loop_body(g, h=(np.float32, 1, 1, 1))
+    x = g.input(1, 1)
+    b = _loop_body(g, h=(np.float32, 1, 1, 1))
     h = b.op("Mul", "h", 0.5)
     if nested:
         h = b.op("Reshape", b.op("RNN", h, [[[1]]], [[[1]]], hidden_size=1), g.ints(1, 1, 1))

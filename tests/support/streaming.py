@@ -23,7 +23,8 @@ def frames(count, seed):
 
 def stream(step, xs):
     """Each output over all frames."""
-    states, results = REST, []
+    states = REST
+    results = []
     for x in xs:
         results.append(step({"x": x, **states}))
         states = dict(zip("hc", results[-1][1:]))
@@ -43,8 +44,10 @@ def drift(model):
         codes = run(model.graph, model.encode({name: x[None] for name, x in feeds.items()}))
         return [y[0] for y in model.decode(codes).values()]
 
-    session, xs = onnxruntime.InferenceSession(MODEL), frames(1000, 2)
-    expected, parts = stream(lambda feeds: session.run(None, feeds), xs), len(xs) // SPAN
+    session = onnxruntime.InferenceSession(MODEL)
+    xs = frames(1000, 2)
+    expected = stream(lambda feeds: session.run(None, feeds), xs)
+    parts = len(xs) // SPAN
     pairs = zip(expected, stream(step, xs), strict=True)
     levels = [list(map(sqnr, np.split(a, parts), np.split(b, parts))) for a, b in pairs]
     return np.array(levels), np.abs(expected[2]).max()

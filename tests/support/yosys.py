@@ -73,7 +73,8 @@ def _cell_models(vendor):
 
 def run_bench(export, top, sources, *options):
     """The export's plain Verilog bench, on any sources."""
-    program, bench = export / "tb" / "bench.vvp", export / "tb" / f"{top}_tb.v"
+    program = export / "tb" / "bench.vvp"
+    bench = export / "tb" / f"{top}_tb.v"
     line = ["iverilog", *options, "-s", f"{top}_tb", "-o", program, bench, *sources]
     done = locate.run(line)
     assert done.returncode == 0, done.stdout
@@ -83,7 +84,8 @@ def run_bench(export, top, sources, *options):
 
 def simulate_netlist(export, top, vendor):
     """Run the export's Yosys script, and then its bench on the netlist. Gives the cells too."""
-    netlist, models = export / "netlist.v", export / "cells.v"
+    netlist = export / "netlist.v"
+    models = export / "cells.v"
     script = f"script syn/yosys.ys; splitnets; opt_clean -purge; write_verilog -noattr {netlist}"
     done = locate.run(["yosys", "-q", "-p", script], cwd=export)
     assert done.returncode == 0, done.stdout

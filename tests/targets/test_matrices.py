@@ -38,7 +38,8 @@ def heads_graph(tokens, heads, width, ranges, transposed, copies=1):
     ],
 )
 def test_each_way_to_spread_and_multiply_gives_the_same_bits(layer, products):
-    r, seen = random.Random(0), set()
+    r = random.Random(0)
+    seen = set()
     for profile in map(profile_named, ("cpu", "gpu", "portable")):
         (every,) = schedules_of(heads_graph(*layer), profile).values()
         ways = {(s.spread, s.width > 1, s.product): s for s in r.sample(every, len(every))}

@@ -31,7 +31,8 @@ FREE_DISPATCHES = Tuning(dispatch_cost=-1e9)
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_scan_on_vulkan(seed):
-    repeated, batch = seed % 4 == 3, (1, 3, 16, 1, 2)[seed % 5]
+    repeated = seed % 4 == 3
+    batch = (1, 3, 16, 1, 2)[seed % 5]
     profile = profile_named(VARIANTS[seed % len(VARIANTS)])
     made = check_kernels(random_scan(seed), profile, batch, FREE_DISPATCHES if repeated else None)
     assert any(dispatch.repeat for dispatch in made.dispatches) == repeated
@@ -43,8 +44,10 @@ def test_the_c_host_repeats_dispatches(tmp_path, monkeypatch):
     model = read_hwx(path := save_graph(random_scan(7), tmp_path))
     hwexport.spirv(path, folder := tmp_path / "out", profile="cpu", batch=2)
     assert '"repeat"' in (folder / "kernels" / "plan.json").read_text()
-    inputs, host = stimuli(model, 2), Host(folder, tmp_path)
-    expected, (status, handle) = run(model.graph, inputs), host.create(folder)
+    inputs = stimuli(model, 2)
+    host = Host(folder, tmp_path)
+    expected = run(model.graph, inputs)
+    (status, handle) = host.create(folder)
     assert status == 0
     found = [np.zeros(y.shape, np.int64) for y in expected]
     host.run(handle, [np.ascontiguousarray(x, np.int64) for x in inputs], found)

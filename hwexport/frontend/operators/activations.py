@@ -148,7 +148,9 @@ def prelu(call: Call) -> Tensor:
 def clip(call: Call) -> Tensor:
     if call.version < 11:
         return call[0].clip(call.attribute("min", -np.inf), call.attribute("max", np.inf))
-    x, lo, hi = call[0], call.optional(1), call.optional(2)
+    x = call[0]
+    lo = call.optional(1)
+    hi = call.optional(2)
     x = x if lo is None else x.maximum(lo.reshape(()))
     return x if hi is None else x.minimum(hi.reshape(()))
 

@@ -82,11 +82,13 @@ def _exponential(x: Tensor, base: float) -> Tensor:
 @lowers("Pow")
 def power(call: Call) -> Tensor:
     """The exponent, or else a float base, must be constant."""
-    x, y = call[0], call[1]
+    x = call[0]
+    y = call[1]
     if not (y.is_constant or (x.is_constant and not x.is_integer)):
         raise Unsupported("its exponent is computed at run time, and must be constant")
     fixed, free = (y, x) if y.is_constant else (x, y.typed(x.dtype))
-    numbers, results = np.unique(floats(fixed.array)).tolist(), []
+    numbers = np.unique(floats(fixed.array)).tolist()
+    results = []
     if len(numbers) > _MAX_POWERS:
         raise Unsupported(f"it would need a table for each of more than {_MAX_POWERS} constants")
     for number in numbers:
@@ -132,7 +134,8 @@ def where(call: Call) -> Tensor:
 @lowers("Mod")
 def modulo(call: Call) -> Tensor:
     """The divisor must be constant."""
-    x, divisor = call[0], floats(call.constant(1, "B"))
+    x = call[0]
+    divisor = floats(call.constant(1, "B"))
     if call.attribute("fmod", 0):
         size = np.abs(divisor)
         return sign_of(x) * (abs(x) - _floor_divide(abs(x), size) * size).clip(0, size)

@@ -25,7 +25,8 @@ def scaler(call: Call) -> Tensor:
 
 @lowers("Normalizer", domains=ML)
 def normalizer(call: Call) -> Tensor:
-    x, kind = call[0].typed(np.float32), call.choice("norm", "MAX", ("MAX", "L1", "L2"))
+    x = call[0].typed(np.float32)
+    kind = call.choice("norm", "MAX", ("MAX", "L1", "L2"))
     if kind == "MAX":  # unlike the others, this one takes no magnitudes
         return x / x.reduce("max", [-1])
     return divide_by_norm(x, x.rank - 1, kind)
@@ -68,7 +69,8 @@ def linear_classifier(call: Call) -> list[Tensor]:
     scores = _scores(call)
     if scores.shape[1] == 1 and labels.shape[0] == 2:
         call.choice("post_transform", "NONE", ("NONE",))  # runtimes disagree on the others
-        winner, scores = scores.positive(), concat([1 - scores, scores], 1)
+        winner = scores.positive()
+        scores = concat([1 - scores, scores], 1)
     else:
         winner = scores.apply(ArgMax(1))
     label = gather_along(labels, winner.reshape(winner.shape[:1]), 0) if not names else labels

@@ -41,7 +41,8 @@ def _factor(x: Tensor, term: str) -> _Factor:
         raise Unsupported(f"the term {term!r} does not suit shape {list(x.shape)}")
     for letter, count in Counter(letters).items():
         for _ in range(count - 1):
-            first, last = letters.index(letter), letters.rindex(letter)
+            first = letters.index(letter)
+            last = letters.rindex(letter)
             pair = x.move_axis(last, first + 1).merged(first, first + 2)
             x = pair.take(first, np.arange(x.shape[first]) * (x.shape[last] + 1))
             letters = letters[:last] + letters[last + 1 :]
@@ -72,7 +73,8 @@ def einsum(call: Call) -> Tensor:
     dots = "".join(c for c in _DOTS if any(c in x.letters for x in factors))
     if not arrow:
         result = "..." + "".join(sorted(c for c in terms if c.isalpha() and terms.count(c) == 1))
-    result, total = result.replace("...", dots), factors[0]
+    result = result.replace("...", dots)
+    total = factors[0]
     for index, factor in enumerate(factors[1:], 2):
         total = _multiplied(total, factor, result + "".join(x.letters for x in factors[index:]))
     return total.only(result).arranged(*result).typed(call[0].dtype)

@@ -17,7 +17,8 @@ def _position(indices: Tensor, length: int) -> Tensor:
 
 def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     length = x.shape[axis]
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    before = x.shape[:axis]
+    after = x.shape[axis + 1 :]
     if indices.is_constant:
         picks = indices.array.astype(np.int64).ravel()
         picked = x.take(axis, np.where(picks < 0, picks + length, picks))
@@ -43,14 +44,16 @@ def gather(call: Call) -> Tensor:
 def gather_nd(call: Call) -> Tensor:
     """With constant indices and no batch axes."""
     call.choice("batch_dims", 0, (0,))
-    x, indices = call[0], np.moveaxis(call.constant(1, "indices").astype(np.int64), -1, 0)
+    x = call[0]
+    indices = np.moveaxis(call.constant(1, "indices").astype(np.int64), -1, 0)
     places = np.arange(math.prod(x.shape[: len(indices)])).reshape(x.shape[: len(indices)])
     return gather_along(x.merged(0, len(indices)), call.tensor(places[tuple(indices)]), 0)
 
 
 @lowers("GatherElements")
 def gather_elements(call: Call) -> Tensor:
-    x, picks = call[0], call[1]
+    x = call[0]
+    picks = call[1]
     axis = x.axis(call.attribute("axis", 0))
     position = _position(picks, x.shape[axis])
     if x.is_constant or picks.is_constant:
@@ -60,7 +63,8 @@ def gather_elements(call: Call) -> Tensor:
         return gather_along(x.merged(0, x.rank), flat, 0)
     for other in set(range(x.rank)) - {axis}:
         x = x.take(other, range(picks.shape[other]))
-    rows, position = x.move_axis(axis, -1), position.move_axis(axis, -1)
+    rows = x.move_axis(axis, -1)
+    position = position.move_axis(axis, -1)
     chosen = position.reshape((*position.shape, 1)).one_hot(rows.shape[-1])
     found = chosen.apply(
         MatMul(transposed=True), rows.reshape((*rows.shape[:-1], 1, rows.shape[-1]))

@@ -33,7 +33,9 @@ class _Body:
     def __init__(self, call: Call) -> None:
         assert call.around
         graph: onnx.GraphProto = call.attribute("body")
-        self.call, self._inline, self._opsets = call, call.around.inline, call.around.opsets
+        self.call = call
+        self._inline = call.around.inline
+        self._opsets = call.around.opsets
         self.inputs, self.outputs = ([x.name for x in xs] for xs in (graph.input, graph.output))
         self.fixed = {k: x for k, x in call.around.scope.items() if k not in self.inputs}
         self.fixed |= initializers(graph, call.builder)
@@ -53,11 +55,13 @@ class _Body:
             if source == name:
                 self.fixed[name] = start
             else:
-                self.states[name], self.following[name] = start, output
+                self.states[name] = start
+                self.following[name] = output
 
     def _determined(self, given: Iterable[str]) -> tuple[set[str], list[onnx.NodeProto]]:
         """The tensors that follow from the given ones, and the nodes that make them."""
-        known, found = set(given), []
+        known = set(given)
+        found = []
         for node in self.nodes:
             if known.issuperset(nodes.reads(node)):
                 known.update(node.output)
@@ -162,11 +166,13 @@ def _sliced(
     call: Call, starts: Array, ends: Array, axes: Array | None = None, strides: Array | None = None
 ) -> Tensor | None:
     """Unless it moves along several axes, or changes its size."""
-    x, moving = call[0], {}
+    x = call[0]
+    moving = {}
     if axes is not None and np.any(axes != axes[0]):
         return None
     for at, axis in enumerate(map(x.axis, range(starts.shape[1]) if axes is None else axes[0])):
-        length, each = x.shape[axis], itertools.repeat(1) if strides is None else strides[:, at]
+        length = x.shape[axis]
+        each = itertools.repeat(1) if strides is None else strides[:, at]
         spans = zip(np.maximum(starts[:, at], -length), ends[:, at], each)
         picks = [range(length)[start:end:stride] for start, end, stride in spans]
         if len(set(map(len, picks))) > 1 or not picks[0]:
@@ -192,12 +198,11 @@ _READS: dict[tuple[str, str], Callable[..., Tensor | None]] = {
 def loop(call: Call) -> list[Tensor]:
     """With a static number of steps. See [loops](recurrent.md#scan-and-loop)."""
     body = _Body(call)
-    (number, going, *carried), (again, *results) = body.inputs, body.outputs
-    most, first, starts = (
-        call.optional(0),
-        call.optional(1),
-        [*map(call.__getitem__, range(2, 2 + len(carried)))],
-    )
+    (number, going, *carried) = body.inputs
+    (again, *results) = body.outputs
+    most = call.optional(0)
+    first = call.optional(1)
+    starts = [*map(call.__getitem__, range(2, 2 + len(carried)))]
     if not all(x.is_constant for x in (most, first) if x):
         raise Unsupported(_VARYING)
     limit = int(most.array.item()) if most else MAX_STEPS + 1
@@ -228,7 +233,8 @@ def scan_(call: Call) -> list[Tensor]:
         keys = f"scan_{side}_axes", f"scan_{side}_directions"
         return zip(*(call.attribute(key, [0] * length) for key in keys), strict=True)
 
-    names, emitted = body.inputs[count:], body.outputs[count:]
+    names = body.inputs[count:]
+    emitted = body.outputs[count:]
     given = zip(names, call.inputs[count:], layout("input", len(names)), strict=True)
     body.sequences = {name: turned(x.move_axis(axis, 0), way) for name, x, (axis, way) in given}
     if len(lengths := {x.shape[0] for x in body.sequences.values()}) != 1:

@@ -49,7 +49,8 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 def _by_constant(a: Tensor, b: Tensor) -> Tensor:
     """A dense layer, with a group for each of the constant's matrices."""
     rank = max(a.rank, b.rank)
-    a, b = a.ranked(rank), b.ranked(rank)
+    a = a.ranked(rank)
+    b = b.ranked(rank)
     weights = b.array.swapaxes(-1, -2).reshape(-1, 1, a.shape[-1])
     own = [axis for axis in range(rank - 2) if b.shape[axis] > 1]
     if not own:
@@ -75,6 +76,7 @@ def general_product(call: Call, a: Tensor, b: Tensor) -> Tensor:
 
 @lowers("Gemm")
 def gemm(call: Call) -> Tensor:
-    y, addend = general_product(call, call[0], call[1]), call.optional(2)
+    y = general_product(call, call[0], call[1])
+    addend = call.optional(2)
     beta = call.attribute("beta", 1.0)
     return y if addend is None else y + addend * beta

@@ -41,7 +41,8 @@ def instance_norm(call: Call) -> Tensor:
 @lowers("GroupNormalization")
 def group_norm(call: Call) -> Tensor:
     call.without_effect("stash_type")
-    x, groups = call[0], call.attribute("num_groups")
+    x = call[0]
+    groups = call.attribute("num_groups")
     grouped = x.reshape((x.shape[0], groups, math.prod(x.shape[1:]) // groups))
     # Before opset 21 there is a scale and a bias for each group, and then for each channel.
     spread = np.arange(x.shape[1]) * call[1].shape[0] // x.shape[1]
@@ -52,10 +53,12 @@ def group_norm(call: Call) -> Tensor:
 @lowers("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def layer_norm(call: Call) -> list[Tensor]:
     call.without_effect("stash_type")  # the precision of a float implementation
-    x, bias = call[0], call.optional(2)
+    x = call[0]
+    bias = call.optional(2)
     start = x.axis(call.attribute("axis", -1))
     y = _normalized(call, x, start, center=call.type == "LayerNormalization") * call[1]
-    axes, epsilon = range(start, x.rank), call.attribute("epsilon", 1e-5)
+    axes = range(start, x.rank)
+    epsilon = call.attribute("epsilon", 1e-5)
     mean = x.mean(axes)
     centered = x - mean
     inverse = mapped(mapped((centered * centered).mean(axes) + epsilon, "Sqrt"), "Reciprocal")

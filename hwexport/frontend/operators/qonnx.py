@@ -53,8 +53,10 @@ def _bipolar(x: Tensor) -> Tensor:
 
 @lowers("Quant", "IntQuant", domains=QONNX, folds=True)
 def quant(call: Call) -> Tensor:
-    scale, zero = floats(call.constant(1, "scale")), floats(call.constant(2, "zeropoint"))
-    x, bits = call[0] + zero * scale, _bit_width(call, 3)
+    scale = floats(call.constant(1, "scale"))
+    zero = floats(call.constant(2, "zeropoint"))
+    x = call[0] + zero * scale
+    bits = _bit_width(call, 3)
     lo, hi = _code_range(call, bits)
     if bits == 1 and call.attribute("signed", 1):
         call.without_effect("rounding_mode")  # one signed bit is the sign
@@ -69,8 +71,10 @@ def bipolar_quant(call: Call) -> Tensor:
 
 @lowers("Trunc", domains=QONNX, folds=True)
 def trunc(call: Call) -> Tensor:
-    scale, zero = floats(call.constant(1, "scale")), floats(call.constant(2, "zeropoint"))
-    codes, bits = (call[0] + zero * scale).round("even", scale), _bit_width(call, 3)
+    scale = floats(call.constant(1, "scale"))
+    zero = floats(call.constant(2, "zeropoint"))
+    codes = (call[0] + zero * scale).round("even", scale)
+    bits = _bit_width(call, 3)
     if len(call.operands) == 5:  # the first version drops low bits and keeps the scale
         step = floats(2.0 ** (bits - _bit_width(call, 4)))
         return on_grid(_qonnx_round(call, "FLOOR", codes, step, -np.inf, np.inf), scale, zero)

@@ -28,7 +28,8 @@ def _spread(parameter: Any, x: Tensor, axis: int, block: int = 0) -> Array:
 
 
 def _format(call: Call, x: Tensor, at: int, axis: int, block: int) -> tuple[Array, Array]:
-    scale, zero = call.constant(at, "scale"), call.constant(at + 1, "zero_point", 0)
+    scale = call.constant(at, "scale")
+    zero = call.constant(at + 1, "zero_point", 0)
     return _spread(scale, x, axis, block), _spread(zero, x, axis, block)
 
 
@@ -59,7 +60,8 @@ def _quantized(
 def rounded(x: Tensor, mode: Any, scale: Array, zero: Any, lo: float, hi: float) -> Tensor:
     if x.is_constant and np.all(scale) and x.dtype == np.float32:
         # A tie falls where the single-precision quotient puts it.
-        x, scale = x.like(x.array.astype(np.float32) / scale.astype(np.float32)), floats(1)
+        x = x.like(x.array.astype(np.float32) / scale.astype(np.float32))
+        scale = floats(1)
     return x.round(mode, scale, zero, lo, hi)
 
 
@@ -68,7 +70,8 @@ def quantize_linear(call: Call) -> Tensor:
     """To integers, with a constant format."""
     call.without_effect("saturate", "precision")  # for 8-bit floats, and for a float division
     dtype = numpy_type(call.attribute("output_dtype", 0) or 2)
-    axis, block = call.attribute("axis", 1), call.attribute("block_size", 0)
+    axis = call.attribute("axis", 1)
+    block = call.attribute("block_size", 0)
     return _quantized(call, call[0], 1, dtype, axis, block)
 
 
@@ -130,7 +133,8 @@ def qgemm(call: Call) -> Tensor:
 
 @lowers("QLinearAdd", "QLinearMul", domains=MICROSOFT)
 def qlinear_binary(call: Call) -> Tensor:
-    a, b = _dequantized(call, 0), _dequantized(call, 3)
+    a = _dequantized(call, 0)
+    b = _dequantized(call, 3)
     return _quantized(call, a + b if call.type == "QLinearAdd" else a * b, 6, call[0].dtype)
 
 

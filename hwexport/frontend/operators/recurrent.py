@@ -86,7 +86,8 @@ class _RecurrentCell:
                 total += cell * peepholes[index]
             return self.apply(0, total)
 
-        let_in, new = gate(0, c), self.apply(1, xs[3] + self.product(3, h))
+        let_in = gate(0, c)
+        new = self.apply(1, xs[3] + self.product(3, h))
         c = (1 - let_in if coupled else gate(2, c)) * c + let_in * new
         return [gate(1, c) * self.activations[2](c), c]
 
@@ -136,12 +137,15 @@ def recurrent(call: Call) -> list[Tensor]:
     way = call.choice("direction", "forward", ("forward", "reverse", "bidirectional"))
     ways = [False, True] if way == "bidirectional" else [way == "reverse"]
     x = call[0].move_axis(1, 0) if batch_first else call[0]
-    (steps, batch, features), count, gates = x.shape, len(ways), _GATES[call.type]
+    (steps, batch, features) = x.shape
+    count = len(ways)
+    gates = _GATES[call.type]
     units = call.attribute("hidden_size", call[2].shape[-1])
     w = _weights(call, 1, "W", (count, gates * units, features))
     r = _weights(call, 2, "R", (count, gates * units, units))
     biases = floats(_weights(call, 3, "B", (count, 2 * gates * units)).array)
-    activations, limit = _activations(call, count), call.attribute("clip", np.inf)
+    activations = _activations(call, count)
+    limit = call.attribute("clip", np.inf)
     initial = []
     for index in (5, 6) if call.type == "LSTM" else (5,):
         given = call.optional(index)
@@ -150,12 +154,14 @@ def recurrent(call: Call) -> list[Tensor]:
             raise Unsupported(f"its input {index} does not hold {count}x{batch}x{units} states")
         initial.append(state or call.tensor(np.zeros((count, batch, units)), x.dtype))
 
-    results, valid = [], _validity(call, steps, batch)
+    results = []
+    valid = _validity(call, steps, batch)
     for d, backwards in enumerate(ways):
         own, recurring = biases[d].reshape(2, gates, units)
         functions = activations[d * len(activations) // count :]
         cell = _RecurrentCell(replace(r, data=r.array[d]), recurring, functions, limit)
-        source, matrices = turned(x, backwards), w.array[d].reshape(gates, units, 1, features)
+        source = turned(x, backwards)
+        matrices = w.array[d].reshape(gates, units, 1, features)
         sums = [weighted_sum(source, w, matrix) + bias for matrix, bias in zip(matrices, own)]
         states = [state.take(0, [d]).reshape((batch, units)) for state in initial]
         results.append(_direction(_update(call, cell, d, count), states, sums, valid, backwards))
@@ -184,8 +190,10 @@ def _update(
 @lowers("ReverseSequence")
 def reverse_sequence(call: Call) -> Tensor:
     """With constant lengths."""
-    time, batch = call.attribute("time_axis", 0), call.attribute("batch_axis", 1)
-    x, lengths = call[0], call.constant(1, "sequence_lens").astype(np.int64)
+    time = call.attribute("time_axis", 0)
+    batch = call.attribute("batch_axis", 1)
+    x = call[0]
+    lengths = call.constant(1, "sequence_lens").astype(np.int64)
     each = np.arange(x.shape[time])
     orders = [np.where(each < length, length - 1 - each, each) for length in lengths]
     if np.all(lengths == lengths[0]):

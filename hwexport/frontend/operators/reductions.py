@@ -60,7 +60,8 @@ def reduction(call: Call) -> Tensor:
 @lowers("CumSum")
 def cumulative_sum(call: Call) -> Tensor:
     """A product with a triangle of ones, so its cost grows with the square of the length."""
-    x, axis = call[0], call.constant(1, "axis").item()
+    x = call[0]
+    axis = call.constant(1, "axis").item()
     length, _ = checked_shape([x.shape[x.axis(axis)]] * 2)
     ones = np.tri(length, length, -call.attribute("exclusive", 0), np.int8)
     triangle = call.tensor(ones if call.attribute("reverse", 0) else ones.T)

@@ -31,7 +31,8 @@ class _ResizedAxis:
 
     def sources(self, transform: str) -> Array:
         """Where in the input each output position lies."""
-        out, last = np.arange(self.size, dtype=np.float64), self.length - 1
+        out = np.arange(self.size, dtype=np.float64)
+        last = self.length - 1
         centered = (out + 0.5) / self.scale - 0.5
         spread = out / max(self.size - 1, 1)
         crop = spread if self.size > 1 else out + 0.5
@@ -47,7 +48,8 @@ class _ResizedAxis:
         if transform not in positions:
             raise Unsupported(f"coordinate_transformation_mode={transform} is not supported")
         # A scale like 1/3 is stored with an error, which must not tip a tie or a whole position.
-        found, halves = positions[transform], np.rint(2 * positions[transform]) / 2
+        found = positions[transform]
+        halves = np.rint(2 * positions[transform]) / 2
         return np.where(np.abs(found - halves) <= 1.2e-7 * (np.abs(halves) + 1), halves, found)
 
 
@@ -58,7 +60,8 @@ def _axes(call: Call, x: Tensor, cropping: bool) -> list[_ResizedAxis]:
         "keep_aspect_ratio_policy", "stretch", ("stretch", "not_larger", "not_smaller")
     )
     if call.version < 11 or call.type == "Upsample":
-        scales, sizes = floats(call.setting("scales", 1, 9)), floats([])
+        scales = floats(call.setting("scales", 1, 9))
+        sizes = floats([])
     else:
         scales, sizes = (floats(call.constant(i, n, [])) for i, n in ((2, "scales"), (3, "sizes")))
     if sizes.size:
@@ -78,7 +81,8 @@ def _kernel(distance: Array, cubic: float | None) -> Array:
     d = np.abs(distance)
     if cubic is None:
         return np.asarray(np.maximum(1 - d, 0))
-    near, far = ((cubic + 2) * d - cubic - 3) * d * d + 1, cubic * (((d - 5) * d + 8) * d - 4)
+    near = ((cubic + 2) * d - cubic - 3) * d * d + 1
+    far = cubic * (((d - 5) * d + 8) * d - 4)
     return np.where(d <= 1, near, np.where(d < 2, far, 0))
 
 
@@ -88,20 +92,25 @@ def _along(vector: Array, axis: _ResizedAxis, x: Tensor) -> Array:
 
 @lowers("Resize", "Upsample")
 def resize(call: Call) -> Tensor:
-    x, old = call[0], call.version < 11 or call.type == "Upsample"
+    x = call[0]
+    old = call.version < 11 or call.type == "Upsample"
     mode = call.choice("mode", "nearest", ("nearest", "linear", "bilinear", "cubic"))
     default = "asymmetric" if old else "half_pixel"
     transform = call.attribute("coordinate_transformation_mode", default)
     nearest = call.choice("nearest_mode", "round_prefer_floor", _NEAREST)
-    cubic, antialias = call.attribute("cubic_coeff_a", -0.75), call.attribute("antialias", 0)
-    exclude, beyond = call.attribute("exclude_outside", 0), call.attribute("extrapolation_value", 0)
-    cropping, inside = transform == "tf_crop_and_resize", floats(1)
+    cubic = call.attribute("cubic_coeff_a", -0.75)
+    antialias = call.attribute("antialias", 0)
+    exclude = call.attribute("exclude_outside", 0)
+    beyond = call.attribute("extrapolation_value", 0)
+    cropping = transform == "tf_crop_and_resize"
+    inside = floats(1)
     if x.is_integer and mode != "nearest":
         raise Unsupported("it interpolates integers, which runtimes round in different ways")
     for axis in _axes(call, x, cropping):
         if axis.scale == 1 and not cropping:
             continue
-        sources, last = axis.sources(transform), axis.length - 1
+        sources = axis.sources(transform)
+        last = axis.length - 1
         if cropping:
             inside = inside * _along((sources >= 0) & (sources <= last), axis, x)
         if mode == "nearest":

@@ -39,7 +39,8 @@ def dropout(call: Call) -> list[Tensor]:
 
 @lowers("Reshape", folds=True)
 def reshape(call: Call) -> Tensor:
-    x, dims = call[0], [int(n) for n in call.constant(1, "shape")]
+    x = call[0]
+    dims = [int(n) for n in call.constant(1, "shape")]
     if not call.attribute("allowzero", 0):
         dims = [n or x.shape[i] for i, n in enumerate(dims)]
     if dims.count(-1) == 1:
@@ -49,14 +50,16 @@ def reshape(call: Call) -> Tensor:
 
 @lowers("Flatten", folds=True)
 def flatten(call: Call) -> Tensor:
-    x, axis = call[0], call.attribute("axis", 1)
+    x = call[0]
+    axis = call.attribute("axis", 1)
     axis = axis if axis == x.rank else x.axis(axis)
     return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @lowers("Squeeze", folds=True)
 def squeeze(call: Call) -> Tensor:
-    x, axes = call[0], call.setting("axes", 1, 13, None)
+    x = call[0]
+    axes = call.setting("axes", 1, 13, None)
     units = [i for i, n in enumerate(x.shape) if n == 1]
     gone = units if axes is None else [x.axis(axis) for axis in np.ravel(axes)]
     return x.reshape(n for i, n in enumerate(x.shape) if i not in gone)
@@ -82,7 +85,8 @@ def concatenate(call: Call) -> Tensor:
 def split(call: Call) -> list[Tensor]:
     x = call[0]
     axis = x.axis(call.attribute("axis", 0))
-    length, count = x.shape[axis], call.attribute("num_outputs", len(call.outputs))
+    length = x.shape[axis]
+    count = call.attribute("num_outputs", len(call.outputs))
     sizes = call.setting("split", 1, 13, None)
     if not sizes:
         share = ceil_div(length, count)
@@ -101,7 +105,9 @@ def _take(x: Tensor, axis: int, indices: Array) -> Tensor:
 
 @lowers("Slice")
 def slice_(call: Call) -> Tensor:
-    x, starts, ends = call[0], call.setting("starts", 1, 10), call.setting("ends", 2, 10)
+    x = call[0]
+    starts = call.setting("starts", 1, 10)
+    ends = call.setting("ends", 2, 10)
     axes = call.setting("axes", 3, 10, range(len(starts)))
     steps = call.constant(4, "steps", [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
@@ -121,13 +127,15 @@ def _pad_constant(x: Tensor, axis: int, before: int, after: int, pad_value: Tens
 
 @lowers("Pad")
 def pad(call: Call) -> Tensor:
-    x, pads = call[0], call.setting("pads", 1, 11)
+    x = call[0]
+    pads = call.setting("pads", 1, 11)
     mode = call.choice("mode", "constant", ("constant", "reflect", "edge", "wrap"))
     pad_value = call.optional(2) or x.like(call.attribute("value", 0.0))
     axes = [x.axis(axis) for axis in call.constant(3, "axes", range(x.rank))]
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
-        before, after = max(before, 0), max(after, 0)
+        before = max(before, 0)
+        after = max(after, 0)
         if mode == "constant":
             x = _pad_constant(_take(x, axis, kept), axis, before, after, pad_value)
         else:
@@ -137,7 +145,8 @@ def pad(call: Call) -> Tensor:
 
 @lowers("Trilu")
 def triangle(call: Call) -> Tensor:
-    x, k = call[0], np.asarray(call.constant(1, "k", 0)).item()
+    x = call[0]
+    k = np.asarray(call.constant(1, "k", 0)).item()
     rows, columns = np.indices(x.shape[-2:])
     kept = columns - rows >= k if call.attribute("upper", 1) else columns - rows <= k
     return call.tensor(kept).select(x, x.like(0)) if not x.is_integer else x * kept
@@ -164,7 +173,8 @@ def _regroup(x: Tensor, dims: Sequence[int], axes: Sequence[int], result: Sequen
 
 @lowers("DepthToSpace")
 def depth_to_space(call: Call) -> Tensor:
-    (n, c, h, w), b = call[0].shape, call.attribute("blocksize")
+    (n, c, h, w) = call[0].shape
+    b = call.attribute("blocksize")
     result = n, h * b, w * b, c // b**2
     if call.choice("mode", "DCR", ("DCR", "CRD")) == "DCR":
         return _regroup(call[0], (n, h, w, b, b, c // b**2), (0, 1, 3, 2, 4, 5), result)
@@ -173,7 +183,8 @@ def depth_to_space(call: Call) -> Tensor:
 
 @lowers("SpaceToDepth")
 def space_to_depth(call: Call) -> Tensor:
-    (n, c, h, w), b = call[0].shape, call.attribute("blocksize")
+    (n, c, h, w) = call[0].shape
+    b = call.attribute("blocksize")
     blocks_first = call.choice("mode", "DCR", ("DCR", "CRD")) == "DCR"
     axes = (0, 1, 3, 2, 4, 5) if blocks_first else (0, 1, 3, 5, 2, 4)
     return _regroup(call[0], (n, h // b, b, w // b, b, c), axes, (n, h // b, w // b, c * b**2))

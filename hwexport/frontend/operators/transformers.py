@@ -57,7 +57,8 @@ def skip_norm(call: Call) -> list[Tensor]:
 @lowers("EmbedLayerNormalization", domains=MICROSOFT)
 def embed(call: Call) -> list[Tensor]:
     call.choice("mask_index_type", 1, (0, 1))
-    ids, mask = call[0], call.optional(7)
+    ids = call[0]
+    mask = call.optional(7)
     positions = call.optional(8) or call.tensor(np.arange(ids.shape[1]))
     total = gather_along(call[2], ids, 0) + gather_along(call[3], positions, 0)
     if segments := call.optional(1):
@@ -80,7 +81,8 @@ def _hidden(call: Call, mask: Tensor | None, scores: Tensor) -> Tensor:
 
 
 def _attend(call: Call, parts: list[Tensor], mask: Tensor | None, bias: Tensor | None) -> Tensor:
-    heads, pad_value = call.attribute("num_heads"), call.attribute("mask_filter_value", -10000.0)
+    heads = call.attribute("num_heads")
+    pad_value = call.attribute("mask_filter_value", -10000.0)
     if any(x.rank != 3 for x in parts):
         raise Unsupported("its queries, keys and values must each be [batch, token, channel]")
     q, k, v = (x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).move_axis(2, 1) for x in parts)
@@ -102,7 +104,8 @@ def attention(call: Call) -> Tensor:
     """With no cache and no rotary embedding."""
     _only(call, 0, 1, 2, 3, 5)
     call.choice("do_rotary", 0, (0,))
-    weights, bias = call[1], call.optional(2)
+    weights = call[1]
+    bias = call.optional(2)
     sizes = call.attribute("qkv_hidden_sizes", [weights.shape[1] // 3] * 3)
     columns = np.split(np.arange(sum(sizes)), np.cumsum(sizes[:2]))
     parts = [_plus(product(call[0], weights.take(1, c)), bias and bias.take(0, c)) for c in columns]
@@ -113,7 +116,8 @@ def attention(call: Call) -> Tensor:
 def multi_head_attention(call: Call) -> Tensor:
     """With separate queries, keys and values, and no cache. If causal, with one query or all."""
     _only(call, 0, 1, 2, 3, 4, 5)
-    parts, bias = [call[0], call[1], call[2]], call.optional(3)
+    parts = [call[0], call[1], call[2]]
+    bias = call.optional(3)
     ends = np.cumsum([x.shape[-1] for x in parts])
     biases = (bias and bias.take(0, range(end - x.shape[-1], end)) for x, end in zip(parts, ends))
     return _attend(call, list(map(_plus, parts, biases)), call.optional(4), call.optional(5))

@@ -20,7 +20,8 @@ _AUTO_PADS = "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"
 
 
 def _written_window(call: Call, x: Tensor, kernel: Sequence[int]) -> Window:
-    rank, most = x.rank - 2, 2 if "Conv" in call.type else 3
+    rank = x.rank - 2
+    most = 2 if "Conv" in call.type else 3
     if not 1 <= rank <= most:
         raise Unsupported(f"its window has {rank} axes, and 1 to {most} are supported")
     if list(call.attribute("kernel_shape", kernel)) != list(kernel):
@@ -39,7 +40,8 @@ def _split_padding(slide: WindowAxis, total: int, extra_after: bool) -> WindowAx
 
 
 def _window(call: Call, x: Tensor, kernel: Sequence[int]) -> Window:
-    window, mode = _written_window(call, x, kernel), call.choice("auto_pad", "NOTSET", _AUTO_PADS)
+    window = _written_window(call, x, kernel)
+    mode = call.choice("auto_pad", "NOTSET", _AUTO_PADS)
     if mode == "VALID":
         return tuple(replace(slide, before=0, after=0) for slide in window)
     if not mode.startswith("SAME"):
@@ -100,13 +102,16 @@ def transposed_convolution(
 
     Each phase of the stride is an ordinary convolution, so no product is spent on a zero.
     """
-    rank, strides = len(written), [slide.stride for slide in written]
+    rank = len(written)
+    strides = [slide.stride for slide in written]
     taps = [ceil_div(slide.span, slide.stride) for slide in written]
     spread = np.zeros((*w.shape[:2], *(t * s for t, s in zip(taps, strides))))
     spread[slice(None), slice(None), *(slice(0, s.span, s.dilation) for s in written)] = w
-    inputs, outputs = w.shape[0] // groups, w.shape[1]
+    inputs = w.shape[0] // groups
+    outputs = w.shape[1]
     split = spread.reshape(groups, inputs, outputs, *itertools.chain(*zip(taps, strides)))
-    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
+    tap_axes = range(3, 3 + 2 * rank, 2)
+    phase_axes = range(4, 4 + 2 * rank, 2)
     weights = np.flip(split, tuple(tap_axes)).transpose(0, *phase_axes, 2, *tap_axes, 1)
     skips = [min(crop[0] // s, t - 1) for crop, s, t in zip(crops, strides, taps)]
     window = tuple(
@@ -131,9 +136,12 @@ def transposed_convolution(
 @lowers("ConvTranspose")
 def conv_transpose(call: Call) -> Tensor:
     """1-D and 2-D, with constant weights."""
-    x, w, groups = call[0], call[1], call.attribute("group", 1)
+    x = call[0]
+    w = call[1]
+    groups = call.attribute("group", 1)
     written = _written_window(call, x, w.shape[2:])
-    crops, weights = _cropping(call, x, written), _constant_weights(w)
+    crops = _cropping(call, x, written)
+    weights = _constant_weights(w)
     y = transposed_convolution(
         x.move_axis(1, -1), w, weights, written, crops, groups, call.optional(2)
     )

@@ -111,7 +111,8 @@ class Concat(Movement):
         return replace(self, axis=self.axis + 1)
 
     def prove(self, *operands: Value) -> Bounds:
-        los, his = [x.bounds.lo for x in operands], [x.bounds.hi for x in operands]
+        los = [x.bounds.lo for x in operands]
+        his = [x.bounds.hi for x in operands]
         if self.axis < len(operands[0].shape) - 1:
             return Bounds.around(*los, *his)
         return Bounds.of(np.concatenate(los), np.concatenate(his))

@@ -220,7 +220,8 @@ class Table(Pointwise):
         offset = np.clip(arrays[0], self.start, self.end) - self.start
         if not self.shift:
             return np.asarray(self.entries[offset])
-        index, fraction = offset >> self.shift, offset & ((1 << self.shift) - 1)
+        index = offset >> self.shift
+        fraction = offset & ((1 << self.shift) - 1)
         rise = (self.slopes[index] * fraction + (1 << self.shift >> 1)) >> self.shift
         return np.asarray(self.entries[index] + rise)
 

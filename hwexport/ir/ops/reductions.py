@@ -204,7 +204,8 @@ class MatMul(_Reduction):
         raise IRError(f"shapes {list(a)} and {list(b)} do not multiply")
 
     def evaluate(self, *arrays: Array) -> Array:
-        a, b = arrays[0], arrays[1].swapaxes(-1, -2) if self.transposed else arrays[1]
+        a = arrays[0]
+        b = arrays[1].swapaxes(-1, -2) if self.transposed else arrays[1]
         dtype = _exact_type(_peak(a) * _peak(b) * a.shape[-1]) if a.dtype.kind == "i" else a.dtype
         return np.asarray(a.astype(dtype, copy=False) @ b.astype(dtype, copy=False), a.dtype)
 

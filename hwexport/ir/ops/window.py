@@ -49,7 +49,8 @@ def windowed_shape(window: Window, shape: Shape) -> Shape:
         raise IRError(f"a window of {len(window)} axes does not suit shape {list(shape)}")
     if any(min(s.kernel, s.stride, s.dilation) < 1 or min(s.before, s.after) < 0 for s in window):
         raise IRError("kernels, strides and dilations must be positive, and pads not negative")
-    batch, lengths = shape[: -len(window) - 1], shape[-len(window) - 1 : -1]
+    batch = shape[: -len(window) - 1]
+    lengths = shape[-len(window) - 1 : -1]
     positions = tuple(slide.positions(n) for slide, n in zip(window, lengths))
     if any(n < 1 for n in positions):
         raise IRError(f"the window is larger than the padded input of size {list(lengths)}")
@@ -92,7 +93,8 @@ class Geometry:
 
     def _windows(self, samples: Array, pad_value: float) -> Array:
         """A view as [image, y, x, kernel y, kernel x, channel]."""
-        y, x = self.y, self.x
+        y = self.y
+        x = self.x
         images = samples.reshape(-1, self.height, self.width, self.channels)
         if is_padded((y, x)):
             pads = (0, 0), (y.before, y.after), (x.before, x.after), (0, 0)

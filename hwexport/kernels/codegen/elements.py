@@ -24,7 +24,10 @@ class Elements:
     def __init__(
         self, step: FusionGroup, memory: MemoryAccess, arena: Arena, pool: ConstantPool
     ) -> None:
-        self.step, self.memory, self.builder, self.pool = step, memory, memory.builder, pool
+        self.step = step
+        self.memory = memory
+        self.builder = memory.builder
+        self.pool = pool
         self.packing = cache(arena.packing)
         self.offsets: Mapping[Value, Index | int] = arena.offsets
         self.zero = Index(self.builder)
@@ -34,7 +37,8 @@ class Elements:
     # Memory
 
     def field(self, word: Id, bits: int, lane: Index, signed: bool) -> Int:
-        m, at = self.builder, lane * bits
+        m = self.builder
+        at = lane * bits
         if signed:
             top = m.compute(Opcode.SHIFT_LEFT, word, (at * -1 + (32 - bits)).value().low)
             word = m.compute(Opcode.SHIFT_RIGHT_SIGNED, top, m.constant(32 - bits))
@@ -59,7 +63,8 @@ class Elements:
         return self.unpack(words, self.packing(x).bits, lane, x.bounds)
 
     def to_cell(self, x: Value, lanes: Sequence[Int]) -> list[int]:
-        m, bits = self.builder, element_bits(x.bounds)
+        m = self.builder
+        bits = element_bits(x.bounds)
         if bits >= 32:
             return [lanes[0].low, lanes[0].high] if bits == 64 else [lanes[0].low]
         word = m.constant(0)
@@ -72,7 +77,8 @@ class Elements:
 
     def result_cell(self, row: Index, plane: Index) -> list[int]:
         """Lanes past the last channel repeat it, so that they too stay in range."""
-        y, packing = self.step.result, Packing.of(self.step.result)
+        y = self.step.result
+        packing = Packing.of(self.step.result)
         lanes = range(min(packing.lanes, y.channels))
         channels = ((plane * packing.lanes + lane).clamped(0, y.channels - 1) for lane in lanes)
         return self.to_cell(y, [self.at(y, row, channel) for channel in channels])
@@ -86,7 +92,8 @@ class Elements:
 
     def lookup(self, array: Array, index: Index) -> Int:
         """An element of a constant array."""
-        bounds, index = Bounds.of(array.min(), array.max()), index.clamped(0, array.size - 1)
+        bounds = Bounds.of(array.min(), array.max())
+        index = index.clamped(0, array.size - 1)
         if not index.terms or bounds.min == bounds.max:
             return Int.of(self.builder, int(array.flat[0 if index.terms else index.offset]))
         count = words_for(bounds.min, bounds.max)

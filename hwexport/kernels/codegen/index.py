@@ -52,14 +52,16 @@ class Index:
         whole = Index(m, tuple((x, k // n) for x, k in self.terms if k % n == 0))
         rest = Index(m, tuple((x, k) for x, k in self.terms if k % n), self.offset)
         carried = rest.lo // n
-        whole, rest = whole + carried, rest + -carried * n
+        whole = whole + carried
+        rest = rest + -carried * n
         if rest.hi >= n:
             shared = math.gcd(n, *(k for _, k in rest.terms))
             small = Index(m, tuple((x, k // shared) for x, k in rest.terms), rest.offset // shared)
             word = m.compute(Opcode.DIVIDE_UNSIGNED, small.value().low, m.constant(n // shared))
             quotient = Int(m, (word,), 0, rest.hi // n)
             left = (small.value() - quotient * (n // shared)).within(0, n // shared - 1)
-            whole, rest = whole + Index.of(quotient), Index.of(left) * shared + rest.offset % shared
+            whole = whole + Index.of(quotient)
+            rest = Index.of(left) * shared + rest.offset % shared
         return whole, rest
 
     def value(self) -> Int:
@@ -81,7 +83,8 @@ class Index:
         )
 
     def unravel(self, shape: Sequence[int]) -> list[Index]:
-        rest, parts = self, []
+        rest = self
+        parts = []
         for length in reversed(shape[1:]):
             rest, part = divmod(rest, length)
             parts.append(part)

@@ -57,7 +57,8 @@ class Int:
 
     def within(self, lo: int, hi: int) -> Int:
         """The same number, whose range is known to be no wider than this."""
-        lo, hi = max(lo, self.lo), min(hi, self.hi)
+        lo = max(lo, self.lo)
+        hi = min(hi, self.hi)
         if lo >= hi:
             return self.like(lo)
         return Int(self.builder, self.words[: words_for(lo, hi)], lo, hi)
@@ -70,10 +71,14 @@ class Int:
         return self.builder.compute(Opcode.SELECT, condition, self.like(1).low, self.like(0).low)
 
     def __add__(self, other: Int | int) -> Int:
-        a, b, m = self, self.like(other), self.builder
+        a = self
+        b = self.like(other)
+        m = self.builder
         if b.lo == b.hi == 0 or a.lo == a.hi == 0:
             return a if b.lo == b.hi == 0 else b
-        lo, hi, low = a.lo + b.lo, a.hi + b.hi, m.compute(Opcode.ADD, a.low, b.low)
+        lo = a.lo + b.lo
+        hi = a.hi + b.hi
+        low = m.compute(Opcode.ADD, a.low, b.low)
         if fits_word(lo, hi):
             return self._result(lo, hi, low)
         carry = self._bit(m.test(Opcode.LESS_UNSIGNED, low, a.low))
@@ -85,11 +90,14 @@ class Int:
         return self + self.like(other) * -1
 
     def __mul__(self, other: Int | int) -> Int:
-        a, b, m = self, self.like(other), self.builder
+        a = self
+        b = self.like(other)
+        m = self.builder
         if b.lo == b.hi == 1:
             return a
         corners = [x * y for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
-        lo, hi = min(corners), max(corners)
+        lo = min(corners)
+        hi = max(corners)
         if fits_word(lo, hi):
             return self._result(lo, hi, m.compute(Opcode.MULTIPLY, a.low, b.low))
         if len(a.words) == len(b.words) == 1:
@@ -101,10 +109,13 @@ class Int:
 
     def __rshift__(self, other: Int | int) -> Int:
         """Division by a power of two, rounding down. The amount lies in 0..63."""
-        a, n, m = self, self.like(other), self.builder
+        a = self
+        n = self.like(other)
+        m = self.builder
         if n.hi == 0:
             return a
-        lo, hi = min(a.lo >> n.lo, a.lo >> n.hi), max(a.hi >> n.lo, a.hi >> n.hi)
+        lo = min(a.lo >> n.lo, a.lo >> n.hi)
+        hi = max(a.hi >> n.lo, a.hi >> n.hi)
         if len(a.words) == 1:
             return self._result(lo, hi, m.compute(Opcode.SHIFT_RIGHT_SIGNED, a.low, n.min(31).low))
         part = n.low_bits(5)
@@ -127,7 +138,9 @@ class Int:
 
     def less(self, other: Int | int) -> Id:
         """The id of a boolean."""
-        a, b, m = self, self.like(other), self.builder
+        a = self
+        b = self.like(other)
+        m = self.builder
         if len(a.words) == len(b.words) == 1:
             return m.test(Opcode.LESS_SIGNED, a.low, b.low)
         tied = m.test(
@@ -142,25 +155,30 @@ class Int:
         return self.builder.test(Opcode.NOT_EQUAL, word, self.builder.constant(0))
 
     def min(self, other: Int | int) -> Int:
-        a, b = self, self.like(other)
+        a = self
+        b = self.like(other)
         if a.hi <= b.lo or b.hi <= a.lo:
             return a if a.hi <= b.lo else b
-        lo, hi = min(a.lo, b.lo), min(a.hi, b.hi)
+        lo = min(a.lo, b.lo)
+        hi = min(a.hi, b.hi)
         if len(a.words) == len(b.words) == 1:
             return self._result(lo, hi, self.builder.compute(Opcode.MIN_SIGNED, a.low, b.low))
         return select(a.less(b), a, b).within(lo, hi)
 
     def max(self, other: Int | int) -> Int:
-        a, b = self, self.like(other)
+        a = self
+        b = self.like(other)
         if a.hi <= b.lo or b.hi <= a.lo:
             return b if a.hi <= b.lo else a
-        lo, hi = max(a.lo, b.lo), max(a.hi, b.hi)
+        lo = max(a.lo, b.lo)
+        hi = max(a.hi, b.hi)
         if len(a.words) == len(b.words) == 1:
             return self._result(lo, hi, self.builder.compute(Opcode.MAX_SIGNED, a.low, b.low))
         return select(a.less(b), b, a).within(lo, hi)
 
     def bit_length(self) -> Int:
-        x, m = self.max(0), self.builder
+        x = self.max(0)
+        m = self.builder
         lengths = [Int(m, (m.compute(Opcode.HIGHEST_BIT, word),), -1, 31) + 1 for word in x.words]
         if len(lengths) == 2:
             lengths[0] = select(lengths[1].is_nonzero(), lengths[1] + 32, lengths[0])
@@ -168,7 +186,8 @@ class Int:
 
 
 def select(condition: Id, a: Int, b: Int) -> Int:
-    lo, hi = min(a.lo, b.lo), max(a.hi, b.hi)
+    lo = min(a.lo, b.lo)
+    hi = max(a.hi, b.hi)
     pairs = [(a.low, b.low)] if fits_word(lo, hi) else [(a.low, b.low), (a.high, b.high)]
     return Int(
         a.builder, tuple(a.builder.compute(Opcode.SELECT, condition, *p) for p in pairs), lo, hi
@@ -182,7 +201,10 @@ class RunningTotal:
     """
 
     def __init__(self, builder: KernelBuilder, kind: str, lo: int, hi: int) -> None:
-        self.builder, self.kind, self.lo, self.hi = builder, kind, lo, hi
+        self.builder = builder
+        self.kind = kind
+        self.lo = lo
+        self.hi = hi
         self.wide = not fits_word(lo, hi)
         start = Int.of(builder, lo if kind == "max" else 0)
         self._variables = [builder.variable(w) for w in (start.low, start.high)[: 1 + self.wide]]
@@ -193,7 +215,8 @@ class RunningTotal:
         return Int(self.builder, words, self.lo, self.hi)
 
     def take(self, x: Int, factor: Int | None = None) -> None:
-        total, m = self._current or self._read(), self.builder
+        total = self._current or self._read()
+        m = self.builder
         if self.kind == "max":
             self._current = total.max(x)
         elif self.wide:

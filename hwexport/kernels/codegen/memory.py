@@ -71,10 +71,12 @@ class MemoryAccess(ABC):
 
     def lanes(self, width: int) -> tuple[Index, Index]:
         """An invocation's row and column, in a workgroup whose width is this power of two."""
-        m, each = self.builder, range(self.workgroup)
+        m = self.builder
+        each = range(self.workgroup)
         row = m.compute(Opcode.SHIFT_RIGHT_UNSIGNED, self._lane, m.constant(width.bit_length() - 1))
         column = m.compute(Opcode.AND, self._lane, m.constant(width - 1))
-        y, x = Int(m, (row,), 0, self.workgroup // width - 1), Int(m, (column,), 0, width - 1)
+        y = Int(m, (row,), 0, self.workgroup // width - 1)
+        x = Int(m, (column,), 0, width - 1)
         self._patterns |= {y: [i // width for i in each], x: [i % width for i in each]}
         return Index.of(y), Index.of(x)
 
@@ -99,7 +101,8 @@ class BoundMemory(MemoryAccess):
 
     def __init__(self, builder: KernelBuilder, bindings: Sequence[Span], coherent: bool) -> None:
         super().__init__(builder)
-        self._bindings, self._coherent = bindings, coherent
+        self._bindings = bindings
+        self._coherent = coherent
 
     def _holders(self, span: Span) -> list[tuple[int, Span]]:
         return [
@@ -109,7 +112,8 @@ class BoundMemory(MemoryAccess):
         ]
 
     def _element(self, slot: int, index: Index) -> Id:
-        m, held = self.builder, self._bindings[slot]
+        m = self.builder
+        held = self._bindings[slot]
         writable = held.buffer == "arena"
         binding = BindingSlot(slot, writable, writable and self._coherent)
         array = m.declare(Opcode.BINDING, attribute=binding)
@@ -118,7 +122,8 @@ class BoundMemory(MemoryAccess):
         return m.compute(Opcode.ELEMENT, array, inside.value().low, type=pointer)
 
     def load(self, buffer: BufferName, index: Index) -> Id:
-        m, word = self.builder, None
+        m = self.builder
+        word = None
         for slot, held in self._holders(self._touch(buffer, index)):
             found = m.compute(Opcode.LOAD, self._element(slot, index))
             before = word and index.value().less(held.start)

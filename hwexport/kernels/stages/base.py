@@ -58,7 +58,8 @@ class SumStage(KernelStage):
         self, code: Elements, row: Index, wanted: Id | None, tile: Index, sums: Sequence[Int]
     ) -> None:
         """Take the sums through the rest of the step, and store the results."""
-        result, m = Packing.of(self.step.result), code.builder
+        result = Packing.of(self.step.result)
+        m = code.builder
         share = self.schedule.channels // result.lanes
         for channel, total in zip(self.channels(tile, len(sums)), sums):
             code.provide(self.node.output, row, channel, total)

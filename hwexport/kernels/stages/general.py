@@ -12,7 +12,8 @@ from hwexport.kernels.profiles import Profile
 from hwexport.kernels.stages.base import KernelStage
 from hwexport.kernels.storage import Packing
 
-_ELEMENT, _PLANES = 8, 4
+_ELEMENT = 8
+_PLANES = 4
 
 
 def _of_whole_rows(step: FusionGroup) -> list[Value]:
@@ -29,7 +30,9 @@ class GeneralStage(KernelStage):
     """An invocation computes a few cells of a row, or all of it if it is reduced on the way."""
 
     def __init__(self, step: FusionGroup, profile: Profile) -> None:
-        self.step, y, workgroup = step, Packing.of(step.result), profile.workgroup
+        self.step = step
+        y = Packing.of(step.result)
+        workgroup = profile.workgroup
         self._row_blocks = ceil_div(y.rows, workgroup) if y.rows >= 4 * workgroup else 0
         """With enough rows to fill them, workgroups keep to the same planes."""
         few = max(d for d in divisors(y.planes) if d <= _PLANES) if self._row_blocks else 1
@@ -44,7 +47,8 @@ class GeneralStage(KernelStage):
         self.cost = GROUP + elements * (_ELEMENT + profile.load_cost / y.lanes)
 
     def emit(self, code: Elements, group: Index) -> None:
-        rows, memory = self.step.result.rows, code.memory
+        rows = self.step.result.rows
+        memory = code.memory
         if self._row_blocks:
             block, chunk = divmod(group, self._chunks)
             row = block * memory.workgroup + memory.lane

@@ -21,7 +21,8 @@ from hwexport.kernels.stages.products import FloatProducts, IntegerProducts, Pro
 from hwexport.kernels.storage import Packing
 from hwexport.kernels.strides import Strides
 
-_ROWS, _PLANES = (1, 2, 3, 4), (1, 2, 3, 4, 6, 8)
+_ROWS = (1, 2, 3, 4)
+_PLANES = (1, 2, 3, 4, 6, 8)
 _UNPACK = 3
 
 
@@ -40,7 +41,9 @@ class MatrixProblem:
     def of(step: FusionGroup) -> "MatrixProblem":
         node = step.product
         assert node and isinstance(node.op, MatMul)
-        (a, b), y, products = node.inputs, node.output.bounds, ["integer"]
+        (a, b) = node.inputs
+        y = node.output.bounds
+        products = ["integer"]
         if all(fits_word(x.bounds.min, x.bounds.max) for x in (a, b)):
             peak = a.channels * math.prod(max(x.bounds.magnitude.max(), 1) for x in (a, b))
             products += [n for n in ("float", "double") if peak < 1 << FLOATS[n].width - 1]
@@ -49,7 +52,8 @@ class MatrixProblem:
         signed = any(p and p.source.bounds.signed for p in places)
         if packed and signed and node.op.transposed and fits_word(y.min, y.max):
             products.append("dot")
-        words, result = words_for(y.min, y.max), Packing.of(step.result)
+        words = words_for(y.min, y.max)
+        result = Packing.of(step.result)
         matrices = math.prod(a.shape[:-2])
         return MatrixProblem(matrices, a.shape[-2], a.channels, result, words, tuple(products))
 
@@ -59,7 +63,8 @@ class MatrixProblem:
         `flat` has an invocation for each matrix, tile of rows and tile of channels.
         """
         width, height = (s.width, workgroup // s.width) if s.spread == "patch" else (1, 1)
-        tall, wide = s.pixels * width, s.channels * height
+        tall = s.pixels * width
+        wide = s.channels * height
         return self.matrices, ceil_div(self.rows, tall), ceil_div(self.result.channels, wide)
 
     def groups(self, s: Schedule, workgroup: int) -> int:
@@ -84,7 +89,8 @@ class MatrixProblem:
         products = [name for name in self.products if allowed.get(name, profile.addresses)]
         widths = [0, *(n for n in divisors(profile.workgroup) if n < 2 * self.rows)]
         for product, rows, planes in itertools.product(products, _ROWS, _PLANES):
-            channels, words = planes * self.result.lanes, self.words if product == "integer" else 1
+            channels = planes * self.result.lanes
+            words = self.words if product == "integer" else 1
             fits = rows * channels * words <= profile.accumulators or rows == planes == 1
             if fits and rows <= self.rows and planes <= self.result.planes:
                 unit = 4 if product == "dot" else 1
@@ -108,7 +114,10 @@ class MatrixStage(SumStage):
         self, step: FusionGroup, work: MatrixProblem, schedule: Schedule, profile: Profile
     ) -> None:
         assert step.product and isinstance(step.product.op, MatMul)
-        self.step, self.node, self.work, self.schedule = step, step.product, work, schedule
+        self.step = step
+        self.node = step.product
+        self.work = work
+        self.schedule = schedule
         self.groups = work.groups(schedule, profile.workgroup)
         self.cost = work.group_cost(schedule, profile)
         self._transposed = step.product.op.transposed
@@ -116,13 +125,16 @@ class MatrixStage(SumStage):
 
     def _locate(self, code: Elements, group: Index) -> tuple[Index, list[Index], Index, int | None]:
         """An invocation's matrix, rows and tile of channels, and the test that it has any."""
-        s, memory = self.schedule, code.memory
+        s = self.schedule
+        memory = code.memory
         blocks = self.work.blocks(s, memory.workgroup)
         if s.spread == "flat":
-            at, count = group * memory.workgroup + memory.lane, math.prod(blocks)
+            at = group * memory.workgroup + memory.lane
+            count = math.prod(blocks)
             tile, matrix, down = at.clamped(0, count - 1).unravel((blocks[2], *blocks[:2]))
             return matrix, [down + p * blocks[1] for p in range(s.pixels)], tile, at.inside(count)
-        (matrix, down, across), (y, x) = group.unravel(blocks), memory.lanes(s.width)
+        (matrix, down, across) = group.unravel(blocks)
+        (y, x) = memory.lanes(s.width)
         rows = [(down * s.pixels + p) * s.width + x for p in range(s.pixels)]
         return matrix, rows, across * (memory.workgroup // s.width) + y, None
 
@@ -133,9 +145,13 @@ class MatrixStage(SumStage):
         return place.source, *divmod(flat, place.source.channels)
 
     def emit(self, code: Elements, group: Index) -> None:
-        s, m, (a, b), y = self.schedule, code.builder, self.node.inputs, self.node.output.bounds
+        s = self.schedule
+        m = code.builder
+        (a, b) = self.node.inputs
+        y = self.node.output.bounds
         matrix, rows, tile, wanted = self._locate(code, group)
-        outer, terms = matrix.unravel(a.shape[:-2]), s.unroll[2]
+        outer = matrix.unravel(a.shape[:-2])
+        terms = s.unroll[2]
         channels = self.channels(tile, min(s.channels, self.work.result.channels))
         sums = [[RunningTotal(m, "sum", y.min, y.max) for _ in channels] for _ in rows]
         products: Products = (

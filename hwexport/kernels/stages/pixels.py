@@ -26,7 +26,8 @@ class OutputPixel:
     @staticmethod
     def of_row(work: ProblemShape, row: Index) -> "OutputPixel":
         g = work.geometry
-        wanted, shape = row.inside(g.pixels), (g.images, g.out_height, g.out_width)
+        wanted = row.inside(g.pixels)
+        shape = (g.images, g.out_height, g.out_width)
         if work.keeps_pixels:
             _, y, x = row.unravel(shape)
             return OutputPixel(row, wanted, y, x, row)
@@ -41,7 +42,8 @@ class OutputPixel:
 
     @staticmethod
     def at(work: ProblemShape, image: Index, y: Index, x: Index) -> "OutputPixel":
-        g, m = work.geometry, y.builder
+        g = work.geometry
+        m = y.builder
         row = ravel(m, (image, y, x), (g.images, g.out_height, g.out_width))
         wanted = m.both(y.inside(g.out_height), x.inside(g.out_width))
         return OutputPixel(row, wanted, y, x, _corner(g, image, y, x))
@@ -62,8 +64,12 @@ class Tap:
         place: OutputPixel,
         k: Sequence[Index],
     ) -> None:
-        g, self.code, self.source, self.pad_value = work.geometry, code, source, work.pad_value
-        self.row, self._inside = place.corner, None
+        g = work.geometry
+        self.code = code
+        self.source = source
+        self.pad_value = work.pad_value
+        self.row = place.corner
+        self._inside = None
         axes = (place.y, k[0], g.y, g.height, g.width), (place.x, k[1], g.x, g.width, 1)
         for at, tap, slide, length, pitch in axes:
             distance = tap * slide.dilation + -slide.before
@@ -74,8 +80,10 @@ class Tap:
 
     def cell(self, plane: Index) -> list[int]:
         """With padding in place, if the source's type can hold it."""
-        code, m = self.code, self.code.builder
-        words, packing = code.cell(self.source, self.row, plane), code.packing(self.source)
+        code = self.code
+        m = self.code.builder
+        words = code.cell(self.source, self.row, plane)
+        packing = code.packing(self.source)
         if self._inside is None or not packing.holds(self.pad_value):
             return words
         mask = (1 << packing.bits) - 1
@@ -86,7 +94,8 @@ class Tap:
         ]
 
     def element(self, channel: Index) -> Int:
-        code, packing = self.code, self.code.packing(self.source)
+        code = self.code
+        packing = self.code.packing(self.source)
         plane, lane = divmod(channel, packing.lanes)
         x = code.from_cell(self.source, self.cell(plane), lane)
         if self._inside is None or packing.holds(self.pad_value):

@@ -31,7 +31,8 @@ class Products(ABC):
     @contextmanager
     def round(self, code: Elements, sums: Sequence[Sequence[RunningTotal]]) -> Iterator[None]:
         """When the block ends, its products are in the sums, which are [pixel][channel]."""
-        self.code, self.sums = code, sums
+        self.code = code
+        self.sums = sums
         yield
 
     @abstractmethod
@@ -55,7 +56,9 @@ class Weights:
     """Those of a pass, from element `first` on. Its words lie `pitch` apart from `start`."""
 
     def __init__(self, start: Index, pitch: int, first: int) -> None:
-        self.start, self.pitch, self.first = start, pitch, first
+        self.start = start
+        self.pitch = pitch
+        self.first = first
 
     def locate(self, i: int, bits: int) -> tuple[Index, int]:
         """The word of an element, and its lane in that."""
@@ -78,7 +81,8 @@ class PoolingProducts(Products):
 
 class IntegerProducts(Products):
     def __init__(self, cell_inputs: int, bits: int) -> None:
-        self.per_cell, self.bits = cell_inputs, bits
+        self.per_cell = cell_inputs
+        self.bits = bits
 
     def arrange(self, weights: Array) -> Array:
         self._bounds = Bounds.around(weights.min(), weights.max(), -1)
@@ -106,7 +110,8 @@ class DotProducts(Products):
     def take(
         self, taps: Sequence[Tap], inputs: Sequence[Index], unit: int, weights: Weights
     ) -> None:
-        m, word = self.code.builder, self.code.memory.load("weights", weights.locate(0, 8)[0])
+        m = self.code.builder
+        word = self.code.memory.load("weights", weights.locate(0, 8)[0])
         for pixel, tap in zip(self.sums, taps):
             (cell,) = tap.cell(divmod(inputs[0], 4)[0])
             term = m.dot(word, cell, tap.source.bounds.signed)
@@ -121,7 +126,8 @@ class FloatProducts(Products):
     """
 
     def __init__(self, cell_inputs: int, floats: Floats) -> None:
-        self.per_cell, self.floats = cell_inputs, floats
+        self.per_cell = cell_inputs
+        self.floats = floats
         self._type = Basic.DOUBLE if floats.bits == 64 else Basic.FLOAT
         self._pattern_type = Basic.LONG if floats.bits == 64 else Basic.WORD
         self._current: dict[tuple[int, int], int] = {}
@@ -135,8 +141,11 @@ class FloatProducts(Products):
 
     @contextmanager
     def round(self, code: Elements, sums: Sequence[Sequence[RunningTotal]]) -> Iterator[None]:
-        m, (bits, fields), width = code.builder, self.floats, self.floats.width
-        self.code, self.sums = code, sums
+        m = code.builder
+        (bits, fields) = self.floats
+        width = self.floats.width
+        self.code = code
+        self.sums = sums
         middle = sum(1 << width * (field + 1) - 1 for field in range(fields))
         pattern = np.array((1 << self.floats.fraction) + middle, f"f{bits // 8}")
         start = m.constant(int(pattern.view(f"u{bits // 8}")), self._type)
@@ -152,7 +161,9 @@ class FloatProducts(Products):
         super().commit()
 
     def _field(self, whole: int, field: int) -> Int:
-        m, bits, width = self.code.builder, self.floats.bits, self.floats.width
+        m = self.code.builder
+        bits = self.floats.bits
+        width = self.floats.width
 
         def part(at: int, count: int) -> int:
             word = m.compute(
@@ -167,7 +178,8 @@ class FloatProducts(Products):
     def take(
         self, taps: Sequence[Tap], inputs: Sequence[Index], unit: int, weights: Weights
     ) -> None:
-        memory, bits = self.code.memory, self.floats.bits
+        memory = self.code.memory
+        bits = self.floats.bits
         assert isinstance(memory, AddressedMemory)
         for i, channel in enumerate(inputs):
             weight = memory.load_float(weights.locate(i, bits)[0], self._type)
@@ -181,7 +193,9 @@ class FloatProducts(Products):
         return self.code.builder.compute(Opcode.TO_FLOAT, x.low, type=self._type)
 
     def _accumulate(self, pixel: int, unit: int, x: Int, factor: int) -> None:
-        m, key, real = self.code.builder, (pixel, unit), self._converted(x)
+        m = self.code.builder
+        key = (pixel, unit)
+        real = self._converted(x)
         total = self._current.get(key) or m.load(self._variables[key], self._type)
         self._current[key] = m.compute(Opcode.FMA, real, factor, total, type=self._type)
 

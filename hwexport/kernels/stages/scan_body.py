@@ -54,7 +54,8 @@ def with_joint_products(body: Graph) -> Graph:
     for node in body.nodes:
         group = siblings.get(node.inputs[0], []) if node.inputs else []
         if len(group) > 1 and group[0][0] is node:
-            weights, start = np.concatenate([own for _, own in group]), 0
+            weights = np.concatenate([own for _, own in group])
+            start = 0
             joint = builder.add(Conv(weights), *node.inputs, origin=node.origin)
             for member, own in group:
                 op = Take(len(joint.shape) - 1, np.arange(start, start := start + len(own)))
@@ -67,9 +68,12 @@ class ScanBody:
     def __init__(self, step: FusionGroup, body: Graph, chunk: int, longest: int | None) -> None:
         assert step.scan and isinstance(step.scan.op, Scan)
         op = step.scan.op
-        self.passes, self.chunk, self._origin = op.steps, chunk, step.scan.origin
+        self.passes = op.steps
+        self.chunk = chunk
+        self._origin = step.scan.origin
         self.chunks = samples_of(step) // chunk
-        body, operands = batched(body, chunk), [underlying(step.graph, x) for x in step.scan.inputs]
+        body = batched(body, chunk)
+        operands = [underlying(step.graph, x) for x in step.scan.inputs]
         entries = [
             Node(_Entry(x.shape), (whole,), (x,), self._origin)
             for x, whole in zip(body.inputs, operands)
@@ -82,7 +86,8 @@ class ScanBody:
         """For a step's result, the states that it is the next value of."""
         self.gives: dict[Value, list[tuple[Value, bool]]] = defaultdict(list)
         """And the scan's results that it is part of, with whether they stack the passes."""
-        self._body, self._copies = body, list[Node]()
+        self._body = body
+        self._copies = list[Node]()
         for x, y in zip(states, body.outputs):
             self.feeds[self._stored(y, x.bounds)].append(x)
         for index, result in step.graph.used_outputs(step.scan):
@@ -99,7 +104,8 @@ class ScanBody:
         y = underlying(self._body, y)
         if y not in self.twins and element_bits(y.bounds) == element_bits(bounds):
             return y
-        one, zero = np.ones((), np.int64), np.zeros((), np.int64)
+        one = np.ones((), np.int64)
+        zero = np.zeros((), np.int64)
         op = Rescale((one,), zero, zero, one * bounds.min, one * bounds.max)
         self._copies.append(Node(op, (y,), (Value(y.shape, bounds),), self._origin))
         return self._copies[-1].output
@@ -124,13 +130,16 @@ class ScanBodyElements(Elements):
         time: Index | None,
     ) -> None:
         super().__init__(step, outer.memory, cell.arena, outer.pool)
-        self._cell, self._chunk, self._time = cell, chunk, time
+        self._cell = cell
+        self._chunk = chunk
+        self._time = time
         base = chunk * cell.arena.words + outer.offsets[scratch]
         own = {x: base + offset for x, offset in cell.arena.offsets.items()}
         odd = divmod(time or self.zero, 2)[1]
         for x, twin in cell.twins.items():
             gap = cell.arena.offsets[twin] - cell.arena.offsets[x]
-            own[x], own[twin] = own[x] + odd * gap, own[twin] + odd * -gap
+            own[x] = own[x] + odd * gap
+            own[twin] = own[twin] + odd * -gap
         self.offsets = {**outer.offsets, **own}
 
     def _outer_row(self, x: Value, row: Index, stacked: bool) -> Index:
@@ -150,7 +159,8 @@ class ScanBodyElements(Elements):
         return self.at(node.inputs[0], row, at[1])
 
     def store(self, row: Index, plane: Index, words: Sequence[Id]) -> None:
-        cell, y = self._cell, self.step.result
+        cell = self._cell
+        y = self.step.result
         places = [(y, row)] if y in cell.read else []
         places += ((cell.twins[x], row) for x in cell.feeds.get(y, ()))
         places += ((z, self._outer_row(y, row, stacked)) for z, stacked in cell.gives.get(y, ()))

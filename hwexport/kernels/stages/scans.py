@@ -25,7 +25,8 @@ from hwexport.kernels.stages.scan_body import (
 )
 from hwexport.kernels.storage import ConstantPool
 
-_BARRIER, _NODE = 100, 8
+_BARRIER = 100
+_NODE = 8
 
 
 def _cost(stage: KernelStage) -> float:
@@ -72,8 +73,11 @@ class _WholeScanStage(KernelStage):
     def __init__(
         self, loop: ScanSchedule, starts: Sequence[KernelStage], inner: Sequence[KernelStage]
     ) -> None:
-        self.step, self.groups = loop.step, loop.cell.chunks
-        self._loop, self._starts, self._inner = loop, starts, inner
+        self.step = loop.step
+        self.groups = loop.cell.chunks
+        self._loop = loop
+        self._starts = starts
+        self._inner = inner
         self.cost = loop.cell.passes * sum(x.groups * _cost(x) + _BARRIER for x in inner)
 
     @property
@@ -100,9 +104,13 @@ class _GroupStage(KernelStage):
     def __init__(
         self, loop: ScanSchedule, stage: KernelStage, repetition: Repetition | None
     ) -> None:
-        self.step, self.groups, self.cost = stage.step, stage.groups, _cost(stage)
-        self.uses_shared_memory, self.repetition = stage.uses_shared_memory, repetition
-        self._loop, self._stage = loop, stage
+        self.step = stage.step
+        self.groups = stage.groups
+        self.cost = _cost(stage)
+        self.uses_shared_memory = stage.uses_shared_memory
+        self.repetition = repetition
+        self._loop = loop
+        self._stage = stage
 
     @property
     def macs(self) -> int:
@@ -115,7 +123,8 @@ class _GroupStage(KernelStage):
 
 def _ways(step: FusionGroup, profile: Profile, longest: int | None) -> Iterator[ScanSchedule]:
     assert step.scan and isinstance(step.scan.op, Scan)
-    samples, bodies = samples_of(step), [step.scan.op.body]
+    samples = samples_of(step)
+    bodies = [step.scan.op.body]
     if len((joint := with_joint_products(bodies[0])).nodes) > len(bodies[0].nodes):
         bodies.append(joint)
     lone = replace(profile, parallel=1, shared_memory=False)

@@ -47,7 +47,10 @@ class TiledStage(WindowStage):
         self.correction = self.op.weights.sum((1, 2), np.int64) * 128 * (not work.source.signed)
 
     def emit(self, code: Elements, group: Index) -> None:
-        m, s, g, workgroup = code.builder, self.schedule, self.work.geometry, code.memory.workgroup
+        m = code.builder
+        s = self.schedule
+        g = self.work.geometry
+        workgroup = code.memory.workgroup
         pixels, block = self.locate(group)
         matrix = self.profile.traits.matrix
         if s.product == "matrix" and matrix:
@@ -56,7 +59,8 @@ class TiledStage(WindowStage):
             )
         else:
             tiles = RegisterTiles(code, s, self.m, self.n)
-        (a_word, a_row), (b_word, b_row) = code.memory.lanes(self.m), code.memory.lanes(self.n)
+        (a_word, a_row) = code.memory.lanes(self.m)
+        (b_word, b_row) = code.memory.lanes(self.n)
         loaded = OutputPixel.of_row(self.work, pixels * self.m + a_row)
         with repeat(m, self.steps) as step:
             for k in (a_word + first for first in range(0, TILE_DEPTH, workgroup // self.m)):
@@ -72,7 +76,8 @@ class TiledStage(WindowStage):
             tiles.multiply()
         y, x = code.memory.lanes(TILE_WIDTH)
         rows = [x + p * TILE_WIDTH for p in range(s.pixels)]
-        tile, bounds = block * (workgroup // TILE_WIDTH) + y, self.node.output.bounds
+        tile = block * (workgroup // TILE_WIDTH) + y
+        bounds = self.node.output.bounds
         extra = [code.lookup(self.correction, c).low for c in self.channels(tile, s.channels)]
         sums = [
             [

@@ -12,7 +12,8 @@ from hwexport.kernels.codegen.ir import Basic, Fragment, Id, Opcode, Pointer, Ty
 from hwexport.kernels.profiles import MatrixShape
 from hwexport.kernels.schedules import TILE_DEPTH, TILE_WIDTH, Schedule
 
-_ROW_MAJOR, _COLUMN_MAJOR = 0, 1
+_ROW_MAJOR = 0
+_COLUMN_MAJOR = 1
 
 
 class Tiles(ABC):
@@ -20,7 +21,11 @@ class Tiles(ABC):
     """The words from one row to the next. It is longer than a row, to spread rows over banks."""
 
     def __init__(self, code: Elements, schedule: Schedule, m: int, n: int, words: Id = 0) -> None:
-        self.code, self.builder, self.schedule, self.m, self.n = code, code.builder, schedule, m, n
+        self.code = code
+        self.builder = code.builder
+        self.schedule = schedule
+        self.m = m
+        self.n = n
         self._array = code.builder.declare(
             Opcode.SHARED, attribute=max((m + n) * self.pitch, words)
         )
@@ -93,7 +98,8 @@ class CooperativeTiles(Tiles):
         self, code: Elements, schedule: Schedule, m: int, n: int, matrix: MatrixShape
     ) -> None:
         super().__init__(code, schedule, m, n, words=m * n)
-        builder, self.matrix = self.builder, matrix
+        builder = self.builder
+        self.matrix = matrix
         self._a = builder.uses(Fragment("left", 8, matrix.m, matrix.k))
         self._b = builder.uses(Fragment("right", 8, matrix.k, matrix.n))
         self._c = builder.uses(Fragment("sum", 32, matrix.m, matrix.n))

@@ -36,8 +36,12 @@ class WindowStage(SumStage):
         self, step: FusionGroup, work: ProblemShape, schedule: Schedule, profile: Profile
     ) -> None:
         assert step.window and isinstance(step.window.op, Conv | Pool)
-        self.step, self.work, self.schedule, self.profile = step, work, schedule, profile
-        self.node, self.op = step.window, step.window.op
+        self.step = step
+        self.work = work
+        self.schedule = schedule
+        self.profile = profile
+        self.node = step.window
+        self.op = step.window.op
         self.source: Value = step.source
         self.along, self.across = blocks(work, schedule, profile.workgroup)
         self.groups = math.prod(self.along) * self.across
@@ -45,7 +49,8 @@ class WindowStage(SumStage):
 
     def locate(self, group: Index) -> tuple[Index, Index]:
         """A workgroup's block of pixels and of channels. The larger operand changes least often."""
-        g, work = self.work.geometry, self.work
+        g = self.work.geometry
+        work = self.work
         weights = g.taps * work.inputs * work.result.channels
         if (
             work.source.interleaved
@@ -82,7 +87,9 @@ class RegisterStage(WindowStage):
         pool: ConstantPool,
     ) -> None:
         super().__init__(step, work, schedule, profile)
-        g, fields, (uy, ux, cells) = work.geometry, schedule.fields, schedule.unroll
+        g = work.geometry
+        fields = schedule.fields
+        (uy, ux, cells) = schedule.unroll
         self.units = ceil_div(min(schedule.channels, work.result.channels), fields)
         self.passes = work.cells // cells, g.y.kernel // uy, g.x.kernel // ux
         tiles = ceil_div(work.result.channels, schedule.channels)
@@ -92,10 +99,12 @@ class RegisterStage(WindowStage):
         self.weight_start = self.pass_words = 0
         if isinstance(self.op, Conv):
             words = self._arrange(self.op.weights)
-            self.weight_start, self.pass_words = pool.add(words), words.shape[2]
+            self.weight_start = pool.add(words)
+            self.pass_words = words.shape[2]
 
     def _choose_products(self) -> Products:
-        work, product = self.work, self.schedule.product
+        work = self.work
+        product = self.schedule.product
         if not work.weight_bits:
             return PoolingProducts()
         if product in FLOATS:
@@ -108,11 +117,14 @@ class RegisterStage(WindowStage):
 
     def _arrange(self, weights: Array) -> Array:
         """As [block of tiles, pass, word, tile of the block], and in a pass in the order of use."""
-        work, s, tiles = self.work, self.schedule, self.across * self.pitch
+        work = self.work
+        s = self.schedule
+        tiles = self.across * self.pitch
         outputs = np.arange(tiles)[:, None] * s.channels + np.arange(self.units * s.fields)
         spare = work.cells * work.cell_inputs - work.inputs
         chosen = np.pad(weights, ((0, 0), (0, 0), (0, spare)))[outputs.clip(max=len(weights) - 1)]
-        (nc, ny, nx), (uy, ux, cells) = self.passes, s.unroll
+        (nc, ny, nx) = self.passes
+        (uy, ux, cells) = s.unroll
         split = chosen.reshape(tiles, -1, ny, uy, nx, ux, nc, cells, work.cell_inputs)
         stored = self.products.arrange(split.transpose(0, 6, 2, 4, 7, 5, 3, 1, 8))
         data = np.ascontiguousarray(stored).reshape(tiles, nc * ny * nx, -1).view(np.uint8)
@@ -122,28 +134,33 @@ class RegisterStage(WindowStage):
         return words.transpose(0, 2, 3, 1)
 
     def _places(self, code: Elements, block: Index) -> list[OutputPixel]:
-        s, work, each = self.schedule, self.work, range(self.schedule.pixels)
+        s = self.schedule
+        work = self.work
+        each = range(self.schedule.pixels)
         workgroup = code.memory.workgroup
         if s.spread == "channels":
             return [OutputPixel.of_row(work, block * s.pixels + p) for p in each]
         if s.spread == "flat":
             first = block * s.pixels * workgroup + code.memory.lane
             return [OutputPixel.of_row(work, first + p * workgroup) for p in each]
-        (image, down, across), (y, x) = block.unravel(self.along), code.memory.lanes(s.width)
+        (image, down, across) = block.unravel(self.along)
+        (y, x) = code.memory.lanes(s.width)
         top = (down * (workgroup // s.width) + y) * s.pixels
         return [OutputPixel.at(work, image, top + p, across * s.width + x) for p in each]
 
     def emit(self, code: Elements, group: Index) -> None:
         pixels, block = self.locate(group)
-        places, tile, passes = self._places(code, pixels), block, math.prod(self.passes)
+        places = self._places(code, pixels)
+        tile = block
+        passes = math.prod(self.passes)
         weights = block * (passes * self.pass_words * self.pitch) + self.weight_start
         if self.schedule.spread == "channels":
-            tile, weights = (
-                block * code.memory.workgroup + code.memory.lane,
-                weights + code.memory.lane,
-            )
+            tile = block * code.memory.workgroup + code.memory.lane
+            weights = weights + code.memory.lane
         channels = self.channels(tile, self.units * self.schedule.fields)
-        m, y, kind = code.builder, self.node.output.bounds, getattr(self.op, "kind", "sum")
+        m = code.builder
+        y = self.node.output.bounds
+        kind = getattr(self.op, "kind", "sum")
         sums = [[RunningTotal(m, kind, y.min, y.max) for _ in channels] for _ in places]
         rounds = self.work.rounds_of(self.schedule.product)
         with repeat(m, rounds) as outer, self.products.round(code, sums):
@@ -163,7 +180,9 @@ class RegisterStage(WindowStage):
         weights: Index,
     ) -> None:
         """The order keeps few values live: a group of channels, and in it a cell, at a time."""
-        work, (uy, ux, cells), readers = self.work, self.schedule.unroll, defaultdict(list)
+        work = self.work
+        (uy, ux, cells) = self.schedule.unroll
+        readers = defaultdict(list)
         for unit, channel in enumerate(channels[:: self.schedule.fields]):
             readers[divmod(channel, work.sharing)[0] * work.inputs].append(unit)
         first, top, left = (at * n for at, n in zip(turn.unravel(self.passes), (cells, uy, ux)))

@@ -28,8 +28,11 @@ class CircuitBuilder:
         register: Callable[[Wire, int, str], Wire],
         names: Mapping[str, str],
     ) -> None:
-        self._circuit, self._pipeline, self._logic = circuit, pipeline, logic
-        self._register, self._names = register, names
+        self._circuit = circuit
+        self._pipeline = pipeline
+        self._logic = logic
+        self._register = register
+        self._names = names
         self._places: list[dict[int, tuple[Wire, int]]] = [{} for _ in range(pipeline.stages)]
         """For each stage, the signal and the index at which each net is."""
 
@@ -41,7 +44,8 @@ class CircuitBuilder:
             cell = cells[index]
             name = self._names.get(cell.layer, "w")
             value = given[index] if index in given else self._value(cell, stage)
-            signal, nets = self._logic.wire(value, len(cell.nets), name), list(cell.nets)
+            signal = self._logic.wire(value, len(cell.nets), name)
+            nets = list(cell.nets)
             while nets:
                 self._places[stage] |= {net: (signal, at) for at, net in enumerate(nets)}
                 if nets := [net for net in nets if self._pipeline.last_read.get(net, 0) > stage]:
@@ -49,7 +53,8 @@ class CircuitBuilder:
                     stage += 1
 
     def gather(self, bits: Sequence[Bit], stage: int) -> Wire:
-        places, parts = self._places[stage], []
+        places = self._places[stage]
+        parts = []
 
         def source(item: tuple[int, Bit]) -> tuple[int, int] | None:
             position, bit = item

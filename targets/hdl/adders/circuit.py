@@ -30,7 +30,8 @@ class Cell(NamedTuple):
 
 class Circuit:
     def __init__(self, fabric: Fabric) -> None:
-        self.fabric, self.layer = fabric, ""
+        self.fabric = fabric
+        self.layer = ""
         self.cells: list[Cell] = []
         self.drivers = [-1]
         """The cell of each net."""
@@ -48,10 +49,8 @@ class Circuit:
         dsps: int = 0,
         detail: Any = None,
     ) -> Bits:
-        rows, nets = (
-            tuple(map(tuple, operands)),
-            range(len(self.drivers), len(self.drivers) + count),
-        )
+        rows = tuple(map(tuple, operands))
+        nets = range(len(self.drivers), len(self.drivers) + count)
         level = max((self.levels[bit >> 1] for row in rows for bit in row), default=0)
         self.levels += [level + (delay > 0)] * count
         self.drivers += [len(self.cells)] * count
@@ -77,7 +76,8 @@ class Circuit:
 
     def add(self, a: Sequence[Bit], b: Sequence[Bit], carry: Bit) -> Bits:
         """One carry chain, as wide as its rows. It takes the bits of `a` as they are on wires."""
-        extra, live = self._made([*a, carry]), [bit for bit in b if bit > 1]
+        extra = self._made([*a, carry])
+        live = [bit for bit in b if bit > 1]
         if self.fabric.family.fuses:
             luts = sum(
                 (max(x, y) > 1 and min(x, y) > 0) or self.is_virtual(y) for x, y in zip(a, b)
@@ -93,14 +93,16 @@ class Circuit:
         return self.cell("add", (a, b, [carry]), len(a), delay, luts + extra)
 
     def count(self, rows: Sequence[Sequence[Bit]]) -> list[Bits]:
-        size, digits = len(rows[0]), len(rows).bit_length()
+        size = len(rows[0])
+        digits = len(rows).bit_length()
         made = sum(self.is_virtual(bit) for row in rows for bit in row)
         bits = self.cell("count", rows, size * digits, luts=made)
         return [bits[digit * size : (digit + 1) * size] for digit in range(digits)]
 
     def table(self, index: Sequence[Bit], entries: Sequence[int]) -> Bits:
         """`entries[index]`, as wide as the entries need."""
-        count, inputs = width(min(entries), max(entries)), self.fabric.family.lut_inputs
+        count = width(min(entries), max(entries))
+        inputs = self.fabric.family.lut_inputs
         depth = 1 + max(len(index) - inputs, 0) / (inputs / 2)
         luts = count * max(len(entries) / 2**inputs, 1)
         delay = depth * self.fabric.delays.lut

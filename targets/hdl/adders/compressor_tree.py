@@ -21,7 +21,8 @@ def add_up(circuit: Circuit, columns: Columns) -> Bits:
         (circuit.levels[bit >> 1] for bits in columns for bit in bits if bit > 1), default=0
     )
     while not _is_low(columns):
-        columns, level = _Level(circuit, columns, level).reduced(), level + 1
+        columns = _Level(circuit, columns, level).reduced()
+        level = level + 1
     start = next((c for c, bits in enumerate(columns) if len(bits) > 1), len(columns))
     low = tuple(bits[0] if bits else 0 for bits in columns[:start])
     if start == len(columns):
@@ -55,7 +56,8 @@ def _take(pool: list[Bit], wishes: Sequence[tuple[Bit, int]]) -> list[Bit]:
 
     Following a word keeps it in one piece.
     """
-    free, taken = dict.fromkeys(pool), []
+    free = dict.fromkeys(pool)
+    taken = []
     for before, _ in wishes:
         taken.append(before + 2 if before > 1 and before + 2 in free else -1)
         free.pop(taken[-1], None)
@@ -85,7 +87,8 @@ class _Level:
     """One adder's delay, in which the bits that have arrived are reduced."""
 
     def __init__(self, circuit: Circuit, columns: Columns, level: int) -> None:
-        self.circuit, self.width = circuit, len(columns)
+        self.circuit = circuit
+        self.width = len(columns)
         self.real: Columns = [[] for _ in columns]
         self.virtual: Columns = [[] for _ in columns]
         self.later: Columns = [[] for _ in columns]
@@ -109,7 +112,8 @@ class _Level:
         for c, real in enumerate(self.real):
             # A count of five and its adders take eight bits, and one of three takes five.
             fives, rest = divmod(max(len(real) - len(self.virtual[c]), 0), 8)
-            n, v = len(real) - 5 * fives, coming[c] + fives
+            n = len(real) - 5 * fives
+            v = coming[c] + fives
             if tallest > 5 and len(real) >= 5:
                 threes = rest // 5
             else:  # near the end, the lowest column saves a level
@@ -133,19 +137,23 @@ class _Level:
 
     def _height(self, c: int) -> int:
         """Of a column afterwards, if no chain ends in it."""
-        n, v = len(self.real[c]), len(self.virtual[c])
+        n = len(self.real[c])
+        v = len(self.virtual[c])
         return len(self.later[c]) + (
             max(n, v) if self.circuit.fabric.family.fuses else ceil_div(n, 2)
         )
 
     def _add(self) -> None:
-        target, chains = max(2, *map(self._height, range(self.width))), list[_Chain]()
+        target = max(2, *map(self._height, range(self.width)))
+        chains = list[_Chain]()
         for c, (real, virtual) in enumerate(zip(self.real, self.virtual)):
-            room, fused = target - self._height(c), min(len(real), len(virtual))
+            room = target - self._height(c)
+            fused = min(len(real), len(virtual))
             if target > 2 and room > 0 and 2 * fused - len(chains) > len(real):
                 # A new chain should find a bit for its carry, which makes up for its carry out.
                 less = min(fused - max((len(real) + len(chains)) // 2, 0), room)
-                fused, room = fused - less, room - less
+                fused = fused - less
+                room = room - less
             pairs = (len(real) - fused) // 2
             if (
                 self.circuit.fabric.family.fuses

@@ -35,11 +35,15 @@ def _solved(
 def wired_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> list[Num]:
     """`xs @ weights`."""
     xs = dp.registered(xs)
-    rows, ranges = tuple(map(tuple, weights.tolist())), tuple((x.lo, x.hi) for x in xs)
+    rows = tuple(map(tuple, weights.tolist()))
+    ranges = tuple((x.lo, x.hi) for x in xs)
     circuit, pipeline, results, cost = _solved(rows, ranges, dp.fabric)
-    first, last, logic = max(x.level for x in xs), pipeline.stages - 1, dp.logic
+    first = max(x.level for x in xs)
+    last = pipeline.stages - 1
+    logic = dp.logic
     dp.bill.add(lut=cost.lut, ff=cost.ff)
-    dp.slowest, wires = max(dp.slowest, pipeline.slowest), [None] * len(results)
+    dp.slowest = max(dp.slowest, pipeline.slowest)
+    wires = [None] * len(results)
     if logic:
         builder = CircuitBuilder(
             circuit, pipeline, logic, lambda wire, n, _: logic.held(wire, dp.moves[first + n]), {}

@@ -80,7 +80,8 @@ class _Candidate(NamedTuple):
 def _candidates(
     block: tuple[tuple[int, ...], ...], ranges: tuple[Range, ...], fabric: Fabric
 ) -> list[_Candidate]:
-    spans, weights = [hi - lo for lo, hi in ranges], np.array(block)
+    spans = [hi - lo for lo, hi in ranges]
+    weights = np.array(block)
     tries = max(_EFFORT // (int(digit_counts(weights).sum()) + 1), 1)
     graphs: list[AdderGraph] = []
     for method in _methods(fabric.family.fuses)[:tries]:
@@ -108,7 +109,8 @@ def _exact(total: Sum, xs: Sequence[Num], factors: Sequence[int]) -> Sum:
 
 def shared_sums(circuit: Circuit, xs: Sequence[Num], graph: AdderGraph) -> list[Sum]:
     """A row for each node of the graph."""
-    nodes, forms = list(map(Sum.of, xs)), list(np.eye(len(xs), dtype=int).astype(object))
+    nodes = list(map(Sum.of, xs))
+    forms = list(np.eye(len(xs), dtype=int).astype(object))
     for terms in graph.adders:
         a, b = (forms[t.node] * (t.sign << t.shift) for t in terms)
         forms.append(a + b)

@@ -28,7 +28,8 @@ class Pipeline:
 
 class Timing:
     def __init__(self, circuit: Circuit, outputs: Sequence[Bit]) -> None:
-        self.circuit, self.cells = circuit, circuit.live(outputs)
+        self.circuit = circuit
+        self.cells = circuit.live(outputs)
         self._readers: dict[int, set[int]] = defaultdict(set)
         self._sources: dict[int, list[int]] = {}
         self._sinks: dict[int, list[int]] = {cell: [] for cell in self.cells}
@@ -47,7 +48,8 @@ class Timing:
 
     def _soonest(self, limit: float, backwards: bool = False) -> dict[int, int]:
         """The first stage that each cell can be in, counted from the inputs or from the outputs."""
-        before, found = self._sinks if backwards else self._sources, dict[int, tuple[int, float]]()
+        before = self._sinks if backwards else self._sources
+        found = dict[int, tuple[int, float]]()
         for cell in reversed(self.cells) if backwards else self.cells:
             stage, time = max((found[other] for other in before[cell]), default=(0, 0))
             time += self._delay[cell]
@@ -59,7 +61,8 @@ class Timing:
 
     def limit_for(self, stages: int) -> float:
         """About the shortest paths that so many stages allow."""
-        lo, hi = self.longest_cell, sum(self._delay.values())
+        lo = self.longest_cell
+        hi = sum(self._delay.values())
         while hi - lo > 0.01 * hi:
             middle = (lo * hi) ** 0.5
             lo, hi = (lo, middle) if self.stages_for(middle) <= stages else (middle, hi)
@@ -71,7 +74,8 @@ class Timing:
         last = {cell: stages - 1 - n for cell, n in self._soonest(limit, backwards=True).items()}
         last |= {cell: 0 for cell in self.cells if self.circuit.cells[cell].kind == "input"}
         stage_of = first | self._fewest_registers(first, last, stages, limit)
-        reads, times = stage_of | {_OUTPUTS: stages - 1}, dict[int, float]()
+        reads = stage_of | {_OUTPUTS: stages - 1}
+        times = dict[int, float]()
         for cell in self.cells:
             same = (times[x] for x in self._sources[cell] if stage_of[x] == stage_of[cell])
             times[cell] = self._delay[cell] + max(same, default=0)
@@ -84,9 +88,11 @@ class Timing:
         self, first: dict[int, int], last: dict[int, int], limit: float
     ) -> list[tuple[int, int, int]]:
         """Pairs of cells, and the stages by which the second must follow the first."""
-        gaps, paths = [], dict[int, dict[int, float]]()
+        gaps = []
+        paths = dict[int, dict[int, float]]()
         for cell in self.cells:
-            movable, longest = first[cell] < last[cell], dict[int, float]()
+            movable = first[cell] < last[cell]
+            longest = dict[int, float]()
             for source in self._sources[cell]:
                 gaps += [(source, cell, 0)] * (first[cell] < last[source])
                 for start, time in paths[source].items():
@@ -128,7 +134,8 @@ class Timing:
                 costs.append(weight)
                 bounds.append((earliest, stages - 1))
         earlier, later, least = np.array(gaps, int).reshape(-1, 3).T
-        rows, signs = np.tile(np.arange(len(gaps)), 2), np.repeat([1, -1], len(gaps))
+        rows = np.tile(np.arange(len(gaps)), 2)
+        signs = np.repeat([1, -1], len(gaps))
         matrix = sparse.csr_array(
             (signs, (rows, np.append(earlier, later))), (len(gaps), len(costs))
         )

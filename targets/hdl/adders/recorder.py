@@ -47,7 +47,8 @@ class Recorder(Datapath):
 
         cost = Cost.of(Counter(amounts), self.fabric.family)
         delay = _DSP_DELAY * self.fabric.adder_delay(16) if cost.dsp else delay
-        rows, count = list(map(bits_of, operands)), width(lo, hi)
+        rows = list(map(bits_of, operands))
+        count = width(lo, hi)
         bits = self.circuit.other(
             build, rows, count, delay=delay, luts=cost.lut, dsps=int(cost.dsp)
         )
@@ -56,7 +57,9 @@ class Recorder(Datapath):
     def look_up(self, role: str, rom: Rom, addresses: Sequence[Num]) -> list[list[Num]]:
         def field(address: Num, column: list[int]) -> Num:
             reached = column[max(address.lo, 0) : address.hi + 1]
-            lo, hi, count = min(reached), max(reached), width(0, min(address.hi, len(column) - 1))
+            lo = min(reached)
+            hi = max(reached)
+            count = width(0, min(address.hi, len(column) - 1))
             if lo == hi:
                 return self.constant(lo)
             entries = [min(max(entry, lo), hi) for entry in column[: 1 << count]]

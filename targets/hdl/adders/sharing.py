@@ -49,7 +49,8 @@ Pattern = tuple[int, int, int, int]
 
 class _SubexpressionSearch:
     def __init__(self, spans: Sequence[int], method: Method) -> None:
-        self.method, self._spans = method, np.array(spans, float)
+        self.method = method
+        self._spans = np.array(spans, float)
         self.adders: list[tuple[ShiftedNode, ShiftedNode]] = []
         self.forms = list(np.eye(len(spans)))
         self.widths = [span.bit_length() for span in spans]
@@ -75,7 +76,9 @@ class _SubexpressionSearch:
 
     def take_differences(self, matrix: Array) -> list[int]:
         """a*r + b*s is (a + b)*r + b*(s - r). Changes the matrix, and gives each row's node."""
-        nodes, own, offers = list(range(len(matrix))), digit_counts(matrix).sum(1), []
+        nodes = list(range(len(matrix)))
+        own = digit_counts(matrix).sum(1)
+        offers = []
         for sign in 1, -1:
             left = digit_counts(matrix[None] - sign * matrix[:, None]).sum(2)
             for i, j in zip(*np.nonzero(own - left > 1 + own[:, None] / 8)):
@@ -94,7 +97,9 @@ class _SubexpressionSearch:
     ) -> list[Pattern]:
         """Count the pairs of a term with those of a column."""
         node, shift, sign = term
-        depths, limit, counts = self.depths, self.method.depth, self.counts
+        depths = self.depths
+        limit = self.method.depth
+        counts = self.counts
         if depths[node] >= limit:
             return []
         patterns = [
@@ -134,7 +139,9 @@ class _SubexpressionSearch:
                     heapq.heappush(queue, (-self._saving(new), new))
 
     def _substitute(self, pattern: Pattern) -> dict[Pattern, None]:
-        (i, j, gap, sign), (node, flip), fresh = pattern, self.adder(pattern), []
+        (i, j, gap, sign) = pattern
+        (node, flip) = self.adder(pattern)
+        fresh = []
         for column in self.columns:
             for at in sorted(at for n, at in column if n == i):
                 if (i, at) in column and column.get((j, at + gap)) == (own := column[i, at]) * sign:
@@ -146,7 +153,8 @@ class _SubexpressionSearch:
 
 def adder_graph(matrix: Array, spans: Sequence[int], method: Method) -> AdderGraph:
     """For `x @ matrix`, where each input's greatest value is `spans` above its least."""
-    search, matrix = _SubexpressionSearch(spans, method), matrix.astype(np.int64)
+    search = _SubexpressionSearch(spans, method)
+    matrix = matrix.astype(np.int64)
     nodes = search.take_differences(matrix) if method.differences else range(len(matrix))
     for weights in matrix.T.tolist():
         search.columns.append(column := dict[tuple[int, int], int]())

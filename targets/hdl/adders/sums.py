@@ -28,7 +28,8 @@ def bits_of(x: Num, count: int | None = None) -> Bits:
 
 def narrowed(x: Num, lo: int, hi: int) -> Num:
     """`x`, which is known to lie from `lo` to `hi`."""
-    lo, hi = max(lo, x.lo), min(hi, x.hi)
+    lo = max(lo, x.lo)
+    hi = min(hi, x.hi)
     return Num(lo, hi, bits_of(x, width(lo, hi)))
 
 
@@ -39,7 +40,8 @@ def given(circuit: Circuit, lo: int, hi: int) -> Num:
 
 def patterns(operands: Iterable[Num]) -> list[Array]:
     """Each operand's value for every pattern of all their bits."""
-    operands, values = list(operands), []
+    operands = list(operands)
+    values = []
     rest = np.arange(1 << sum(x.bits for x in operands))
     for x in operands:
         rest, code = np.divmod(rest, size := 1 << x.bits)
@@ -73,8 +75,10 @@ class Sum:
         return Sum((), value, value, value, (), value)
 
     def scaled(self, shift: int, sign: int = 1) -> Sum:
-        rows, factor = tuple((at + shift, row) for at, row in self.rows), sign << shift
-        constant, (lo, hi) = self.constant * factor, sorted((self.lo * factor, self.hi * factor))
+        rows = tuple((at + shift, row) for at, row in self.rows)
+        factor = sign << shift
+        constant = self.constant * factor
+        (lo, hi) = sorted((self.lo * factor, self.hi * factor))
         if sign < 0:  # -u is its inverted bits, less all ones
             constant -= sum((1 << len(row)) - 1 << at for at, row in rows)
             rows = tuple((at, tuple(bit ^ 1 for bit in row)) for at, row in rows)

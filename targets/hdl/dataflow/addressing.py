@@ -69,7 +69,8 @@ class Track:
 
     def strides(self, lengths: Sequence[int], period: int) -> TrackStrides:
         """For a track that lies `period` further on in each sample."""
-        tables, back = {}, 0
+        tables = {}
+        back = 0
         for place in (n for n in reversed(range(len(lengths))) if lengths[n] > 1):
             table = self.tables.get(place, np.zeros(2, np.int64))
             tables[place] = np.diff(table) - back
@@ -104,19 +105,22 @@ class AddressGenerator:
     @staticmethod
     def of(offsets: Sequence[Array], floors: Sequence[Array]) -> AddressGenerator:
         """Each step waits for just the beat that it reads."""
-        read, keep = Track(dict(enumerate(offsets))), Track(dict(enumerate(floors)))
+        read = Track(dict(enumerate(offsets)))
+        keep = Track(dict(enumerate(floors)))
         return AddressGenerator([len(table) for table in offsets], read, read, keep)
 
     @property
     def reach(self) -> int:
         """No less than the distance from the beat that is kept to the one that is needed."""
-        need, keep = self.need.tables, self.keep.tables
+        need = self.need.tables
+        keep = self.keep.tables
         gaps = (need.get(n, 0) - keep.get(n, 0) for n in need.keys() | keep.keys())
         return 1 + sum(int(np.abs(gap).max()) for gap in gaps)
 
     def kept(self, beats: int) -> tuple[Array, Array]:
         """The values of `keep` over three samples, since padding can keep the tail of one."""
-        (steps, keeps), samples = self.keep.values(self.lengths), np.arange(3)[:, None]
+        (steps, keeps) = self.keep.values(self.lengths)
+        samples = np.arange(3)[:, None]
         return np.ravel(steps + samples * self.count), np.ravel(keeps + samples * beats)
 
     @property
@@ -125,7 +129,8 @@ class AddressGenerator:
 
     def uses(self, beats: int) -> tuple[Array, Array]:
         """For each beat, the first step that waits for it and the last that keeps it."""
-        each, (steps, needs) = np.arange(beats), self.need.first_pass(self.lengths)
+        each = np.arange(beats)
+        (steps, needs) = self.need.first_pass(self.lengths)
         needed = np.searchsorted(np.maximum.accumulate(needs), each)
         starts, keeps = self.kept(beats)
         freed = np.searchsorted(np.minimum.accumulate(keeps[::-1])[::-1], each, "right")

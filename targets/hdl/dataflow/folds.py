@@ -95,7 +95,8 @@ class LoopNest:
         return self.flat if folding.gathered else self.whole
 
     def cycles(self, folding: Folding) -> int:
-        g, lanes = self.geometry, folding.lanes
+        g = self.geometry
+        lanes = folding.lanes
         planes = ceil_div(g.channels, folding.gathered or lanes.groups * lanes.inputs)
         steps = max(self.loops(folding).turns(lanes).size, g.taps * planes * bool(folding.gathered))
         return max(g.pixels * steps, self.rows * planes)
@@ -134,9 +135,13 @@ class LoopNest:
 
     def _ungrouped(self, pace: int, outputs: int | None, operands: int | None) -> Iterator[Folding]:
         """Each has the fewest lanes of inputs that will do, or a few more that adapt cheaply."""
-        g, whole, patch = self.geometry, self.whole, self.flat.inputs
-        steps, planes = max(pace // g.pixels, 1), max(pace // self.rows, 1)
-        beats, gathered = min(planes, steps // g.taps), 0
+        g = self.geometry
+        whole = self.whole
+        patch = self.flat.inputs
+        steps = max(pace // g.pixels, 1)
+        planes = max(pace // self.rows, 1)
+        beats = min(planes, steps // g.taps)
+        gathered = 0
         if isinstance(self.op, Conv) and g.taps > 1:
             gathered = next((n for n in divisors(g.channels) if g.channels // n <= beats), 0)
         for o in [min(outputs, whole.outputs)] if outputs else _shares(whole.outputs):
@@ -175,9 +180,12 @@ def window_walk(g: Geometry, whole: Fold, lanes: Fold, pad_value: int) -> Addres
     turns = whole.turns(lanes)
     if g.y == g.x == WindowAxis():
         return dense_walk(g.pixels, turns)
-    planes, across = turns.groups * turns.inputs, min(lanes.taps, g.x.kernel)
-    line, down = g.width * planes, lanes.taps // across
-    ys, xs = _starts(g.y, g.height), _starts(g.x, g.width)
+    planes = turns.groups * turns.inputs
+    across = min(lanes.taps, g.x.kernel)
+    line = g.width * planes
+    down = lanes.taps // across
+    ys = _starts(g.y, g.height)
+    xs = _starts(g.x, g.width)
     dy = np.arange(g.y.kernel).reshape(-1, down) * g.y.dilation
     dx = np.arange(g.x.kernel).reshape(-1, across) * g.x.dilation
     ports = [(y, x) for y in dy[0].tolist() for x in dx[0].tolist()]

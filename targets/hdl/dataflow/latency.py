@@ -12,7 +12,8 @@ from hwexport.targets.hdl.dataflow.stage import Stage, StreamType
 
 _HEAD_START = 7
 """The cycles that constants get before the first beat, as in the Verilator harness."""
-_MOST_SWEEPS, _MOST_WORK = 500, 10**8
+_MOST_SWEEPS = 500
+_MOST_WORK = 10**8
 
 
 def _one_by_one(cycles: Array) -> Array:
@@ -40,17 +41,22 @@ class _Runner:
     """One stage, with the order of all that its steps wait for worked out once."""
 
     def __init__(self, stage: Stage, inputs: list[_Stream], output: _Stream) -> None:
-        self.stage, self.inputs, self.output, steps = stage, inputs, output, stage.steps
+        self.stage = stage
+        self.inputs = inputs
+        self.output = output
+        steps = stage.steps
         self.waiting = np.concatenate([[-1], *steps.needs, stage.holds])
         self.order = np.argsort(self.waiting, kind="stable")
-        self.offers, ordered = stage.offers, self.waiting[self.order]
+        self.offers = stage.offers
+        ordered = self.waiting[self.order]
         self.emits, *self.frees = (
             (wanted, np.searchsorted(ordered, wanted, "right") - 1)
             for wanted in (steps.emits, *steps.frees)
         )
 
     def update(self) -> None:
-        stage, offered = self.stage, [x.offered for x in self.inputs]
+        stage = self.stage
+        offered = [x.offered for x in self.inputs]
         if stage.depth:
             stored = np.maximum(offered[0], self.inputs[0].taken.get((stage, 0), offered[0]))
             arrivals = [stored + stage.write_delay]
@@ -84,11 +90,13 @@ def latency(network: Network, unhindered: bool = False) -> int:
     for stage in network.stages:
         inputs = [streams[network.wires(link)] for link in stage.inputs]
         runners.append(_Runner(stage, inputs, streams[stage.output]))
-    beats, state = sum(len(x.made) for x in streams.values()), None
+    beats = sum(len(x.made) for x in streams.values())
+    state = None
     for _ in range(max(min(_MOST_SWEEPS, _MOST_WORK // (8 * beats)), 2)):
         for runner in runners if unhindered else [*runners, *reversed(runners)]:
             runner.update()
-        before, state = state, [int(np.maximum(x.gone, 0).sum()) for x in streams.values()]
+        before = state
+        state = [int(np.maximum(x.gone, 0).sum()) for x in streams.values()]
         if unhindered or state == before:
             break
     ends = (max(streams[network.wires(x)].offered[-1], x.beats - 1) for x in network.outputs)

@@ -63,7 +63,8 @@ class ScanLoop:
 
 
 def _loop(steps: int, nodes: list[Node]) -> ScanLoop:
-    sums, length = dict[Value, int](), dict[Value, int]()
+    sums = dict[Value, int]()
+    length = dict[Value, int]()
     for node in nodes:
         own = node.op.has(Trait.REDUCTION)
         sums[node.output] = own + max(sums.get(x, 0) for x in node.inputs)
@@ -73,7 +74,9 @@ def _loop(steps: int, nodes: list[Node]) -> ScanLoop:
 
 def _open(graph: Graph, scan: Node, op: Scan) -> tuple[list[Node], list[Node], list[Node]]:
     """The nodes that no state has a say in, those that lead on to a state, and the rest."""
-    body, count, origin = op.body, op.states, scan.origin
+    body = op.body
+    count = op.states
+    origin = scan.origin
     new = {x: batched_value(x, op.steps) for x in body.values}
     new |= zip(body.inputs[count:], scan.inputs[count:])
     states = [(new[x], new[y]) for x, y in zip(body.inputs[:count], body.outputs)]
@@ -82,7 +85,8 @@ def _open(graph: Graph, scan: Node, op: Scan) -> tuple[list[Node], list[Node], l
     ]
     nodes += (batched_node(node, op.steps, new) for node in body.nodes)
     nodes += (Node(Feed(), (x, y), (replace(x),), origin) for x, y in states)
-    later, feeding = {x for x, _ in states}, {n.output for n in nodes if isinstance(n.op, Feed)}
+    later = {x for x, _ in states}
+    feeding = {n.output for n in nodes if isinstance(n.op, Feed)}
     for node in nodes:
         later.update([node.output] if later.intersection(node.inputs) else [])
     for node in reversed(nodes):
@@ -100,7 +104,9 @@ def _open(graph: Graph, scan: Node, op: Scan) -> tuple[list[Node], list[Node], l
 
 
 def opened(graph: Graph) -> tuple[Graph, list[ScanLoop]]:
-    graph, builder, loops = without_scans(graph, 1), Builder(integer=True), []
+    graph = without_scans(graph, 1)
+    builder = Builder(integer=True)
+    loops = []
     for node in graph.nodes:
         if isinstance(node.op, Scan):
             before, cycle, after = _open(graph, node, node.op)

@@ -61,7 +61,8 @@ class StageLowering(Wiring):
         self, fabric: Fabric, constants: Mapping[Value, Array], rough: bool = False
     ) -> None:
         super().__init__(fabric, 1)
-        self.constants, self.rough = constants, rough
+        self.constants = constants
+        self.rough = rough
         self.links: dict[Value, StreamType] = {}
         self._returning: dict[Value, StreamType] = {}
 
@@ -81,11 +82,13 @@ class StageLowering(Wiring):
         return self.stream(x, self.lanes(x.size, x.channels))
 
     def lower(self, node: Node, choice: NodeChoice, layer: LoopNest | None) -> None:
-        self.node, self.pace = node, choice.pace
+        self.node = node
+        self.pace = choice.pace
         self.links[node.output] = self._lower(node, choice, layer)
 
     def _lower(self, node: Node, choice: NodeChoice, layer: LoopNest | None) -> StreamType:
-        op, y = node.op, node.output
+        op = node.op
+        y = node.output
         if layer and choice.folding:
             return self._window(layer, choice.folding, choice.dsp)
         if isinstance(op, MatMul):
@@ -113,7 +116,8 @@ class StageLowering(Wiring):
 
     def _previous(self, node: Node, following: Value) -> StreamType:
         """The stream that comes back is tied to its source once that is made."""
-        y, stages = node.output, self.network.stages
+        y = node.output
+        stages = self.network.stages
         first = self.stream(node.inputs[0], lanes := self.lanes(y.size, y.channels))
         self._returning[y] = back = StreamType.of(following, lanes)
         held, walk = Backlog.parts(back, self.turns)
@@ -128,7 +132,9 @@ class StageLowering(Wiring):
         self, loop: ScanLoop, choices: Mapping[Node, NodeChoice], layers: Mapping[Node, LoopNest]
     ) -> None:
         for node in (node for node in loop.nodes if isinstance(node.op, Previous)):
-            self.node, self.pace, (first,) = node, choices[node].pace, node.inputs
+            self.node = node
+            self.pace = choices[node].pace
+            (first,) = node.inputs
             if first not in self.constants:  # its adapters work once a sample, so they stay outside
                 self.stream(first, self.lanes(node.output.size, first.channels))
         self.turns, start = loop.steps, len(self.network.stages)
@@ -139,21 +145,27 @@ class StageLowering(Wiring):
 
     def _gather(self, layer: LoopNest, link: StreamType, lanes: int) -> StreamType:
         """Each patch of a convolution as a row."""
-        g, pad_value = layer.geometry, int(layer.op.pad_value)
+        g = layer.geometry
+        pad_value = int(layer.op.pad_value)
         walk = window_walk(g, layer.whole._replace(outputs=1), Fold(1, 1, 1, lanes), pad_value)
         ends = link.bounds.min, link.bounds.max, *([pad_value] if walk and walk.borders else [])
         patches = StreamType(g.pixels, layer.flat.inputs, lanes, Bounds.of(min(ends), max(ends)))
         return self.add(Reorder, [self.adapt(link, lanes)], patches, walk=walk)
 
     def _window(self, layer: LoopNest, folding: Folding, dsp: float) -> StreamType:
-        op, g, y, lanes = layer.op, layer.geometry, layer.node.output, folding.lanes
+        op = layer.op
+        g = layer.geometry
+        y = layer.node.output
+        lanes = folding.lanes
         link = self.regroup(self.links[layer.node.inputs[0]], g.channels)
         turns = (whole := layer.loops(folding)).turns(lanes)
         if folding.gathered:
-            link, walk = self._gather(layer, link, folding.gathered), dense_walk(g.pixels, turns)
+            link = self._gather(layer, link, folding.gathered)
+            walk = dense_walk(g.pixels, turns)
         else:
             walk = window_walk(g, whole, lanes, int(op.pad_value))
-        count, steps = lanes.groups * lanes.outputs, turns.taps * turns.inputs
+        count = lanes.groups * lanes.outputs
+        steps = turns.taps * turns.inputs
         inputs = [self.adapt(link, lanes.groups * lanes.inputs)]
         output = StreamType.of(y, _output_lanes(count, steps, self.lanes(y.size, y.channels)))
         if not isinstance(op, Conv):
@@ -162,7 +174,9 @@ class StageLowering(Wiring):
         return self.add(Convolution, inputs, output, *fields, walk=walk, rough=self.rough)
 
     def _matmul(self, node: Node, dsp: bool) -> StreamType:
-        (a, b), y, fold = node.inputs, node.output, MatrixFold.of(node, self.pace)
+        (a, b) = node.inputs
+        y = node.output
+        fold = MatrixFold.of(node, self.pace)
         across, down = fold.loops[2:]
         lanes = fold.size
         second = self.plain(b) if lanes > b.channels else self.stream(b, lanes)
@@ -185,7 +199,8 @@ class StageLowering(Wiring):
         return self.add(MatrixProduct, repeated, output, fold, dsp)
 
     def _reduce(self, node: Node, kind: Combine, length: int, inner: int) -> StreamType:
-        link, y = self.plain(node.inputs[0]), node.output
+        link = self.plain(node.inputs[0])
+        y = node.output
         if y.channels < link.channels:
             return self.add(ReductionStage, [link], StreamType.of(y, 1), kind, link.planes, 1)
         return self.add(
@@ -193,17 +208,21 @@ class StageLowering(Wiring):
         )
 
     def _reorder(self, node: Node, op: Transpose | Take) -> StreamType:
-        (x,), y, rank = node.inputs, node.output, len(node.output.shape)
+        (x,) = node.inputs
+        y = node.output
+        rank = len(node.output.shape)
         size = max(x.size, y.size)
         if isinstance(op, Take):
-            first, in_rows = op.axis, op.axis < rank - 1
+            first = op.axis
+            in_rows = op.axis < rank - 1
         else:
             first = next((axis for axis in range(rank) if op.axes[axis] != axis), rank)
             in_rows = first == rank or op.axes[-1] == rank - 1
         if not in_rows and size > self.pace:
             return self._shuffle(node, first)
         lanes = self.lanes(size, x.channels) if in_rows else 1
-        link, dims = self.stream(x, lanes), (*x.shape[:-1], x.channels // lanes)
+        link = self.stream(x, lanes)
+        dims = (*x.shape[:-1], x.channels // lanes)
         offsets = [np.arange(n) * math.prod(dims[axis + 1 :]) for axis, n in enumerate(dims)]
         floors = [table * (axis < first) for axis, table in enumerate(offsets)]
         if isinstance(op, Take):
@@ -225,7 +244,9 @@ class StageLowering(Wiring):
 
     def _shuffle(self, node: Node, first: int) -> StreamType:
         """Hold all axes from `first` on in one beat, where moving them is only wiring."""
-        blocks, places, start = [], [], 0
+        blocks = []
+        places = []
+        start = 0
         for x in node.inputs:
             size = math.prod(x.shape[first:])
             if x in self.constants:
@@ -235,7 +256,8 @@ class StageLowering(Wiring):
                 blocks.append(self.adapt(self.regroup(self.links[x], size), size))
             places.append(start + np.arange(size).reshape(1, *(1,) * first, *x.shape[first:]))
             start += size
-        picks, y = node.op.evaluate(*places).ravel(), node.output
+        picks = node.op.evaluate(*places).ravel()
+        y = node.output
         block = StreamType(blocks[0].rows, len(picks), len(picks), y.bounds.overall)
         return self.regroup(self.add(Shuffle, blocks, block, picks), y.channels)
 
@@ -251,7 +273,8 @@ class StageLowering(Wiring):
     def ports(
         self, values: tuple[Value, ...], paces: Mapping[Value, int], inward: bool
     ) -> list[StreamType]:
-        self.node, links = None, []
+        self.node = None
+        links = []
         for x in values:
             self.pace = paces[x]
             if inward:

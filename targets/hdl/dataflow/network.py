@@ -63,7 +63,9 @@ class Wiring:
     """Adds the stages of one node after another, each within `pace` cycles a sample."""
 
     def __init__(self, fabric: Fabric, pace: int) -> None:
-        self.fabric, self.pace, self.network = fabric, pace, Network()
+        self.fabric = fabric
+        self.pace = pace
+        self.network = Network()
         self.node: Node | None = None
         self.turns = 1
         """In a loop, its steps. No beat may span two of them."""

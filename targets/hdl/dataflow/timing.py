@@ -72,7 +72,8 @@ def _next(arrivals: Array, interval: int) -> Array:
 
 class _Scheduler:
     def __init__(self, network: Network, interval: int) -> None:
-        self.network, self.interval = network, interval
+        self.network = network
+        self.interval = interval
         self.offers: dict[StreamType, _Offer] = {}
         """Constant streams have none: they are always there."""
         for link in network.inputs:
@@ -107,7 +108,8 @@ class _Scheduler:
 
     def place_cell(self, cell: LoopStages) -> int:
         """Place its stages as if each state came back in time. Gives the period for that."""
-        starts, paces = [(np.arange(cell.turns) * cell.period, self._starts(cell))], {}
+        starts = [(np.arange(cell.turns) * cell.period, self._starts(cell))]
+        paces = {}
         for stage in cell.stages:
             if stage in cell.returns:
                 first = self.offers.get(self.network.wires(stage.inputs[0]))
@@ -129,8 +131,11 @@ class _Scheduler:
 
     def _buffered(self, stage: Stage, offer: _Offer, hurried: bool) -> Times:
         """It passes bursts on, or unless `hurried` evens them out, whichever stores fewer bits."""
-        (x,), y, steps = stage.inputs, stage.output, stage.steps
-        waits, options = [(steps.needs[0], offer.arrivals + stage.write_delay)], []
+        (x,) = stage.inputs
+        y = stage.output
+        steps = stage.steps
+        waits = [(steps.needs[0], offer.arrivals + stage.write_delay)]
+        options = []
         copies = sum(memory.copies for memory in stage.memories if memory.writable)
         for pace in [_eager] if hurried else [_even, _eager]:
             times = pace(waits, stage.step_count, self.interval)
@@ -142,15 +147,14 @@ class _Scheduler:
 
     def _direct(self, stage: Stage, offers: dict[int, _Offer], others: Waits = ()) -> Times:
         """An input whose beats cannot wait gets a register, and one whose beats pile up a FIFO."""
-        steps, before = stage.steps, dict[int, Stage]()
+        steps = stage.steps
+        before = dict[int, Stage]()
         while True:  # either takes time, which can make another input wait
             late = {n: x.latency + x.write_delay * bool(x.depth) for n, x in before.items()}
             arrivals = {n: x.arrivals + late.get(n, 0) for n, x in offers.items()}
             waits = [(steps.needs[n], cycles) for n, cycles in arrivals.items()]
-            times, added = (
-                _eager([*waits, *others], stage.step_count, self.interval),
-                dict[int, Stage](),
-            )
+            times = _eager([*waits, *others], stage.step_count, self.interval)
+            added = dict[int, Stage]()
             for n in (n for n in offers if not isinstance(before.get(n), Fifo)):
                 taken = times(steps.frees[n])
                 if np.any(taken >= _next(arrivals[n], self.interval)):
@@ -173,8 +177,10 @@ def _place_all(network: Network) -> tuple[int, list[int]]:
     """The interval, and the period that each loop turns out to need."""
     ports = (*network.inputs, *network.outputs)
     interval = max([stage.cycles for stage in network.stages] + [link.beats for link in ports])
-    stages, network.stages = network.stages, []
-    scheduler, periods = _Scheduler(network, interval), []
+    stages = network.stages
+    network.stages = []
+    scheduler = _Scheduler(network, interval)
+    periods = []
     cells = {stage: cell for cell in network.cells for stage in cell.stages}
     for stage in stages:
         if stage not in cells:
@@ -189,7 +195,8 @@ def schedule(network: Network) -> int:
 
     A loop's period decides which buffers it gets, and they take time, so that takes a few rounds.
     """
-    inputs, nodes = {stage: tuple(stage.inputs) for stage in network.stages}, dict(network.nodes)
+    inputs = {stage: tuple(stage.inputs) for stage in network.stages}
+    nodes = dict(network.nodes)
     periods = [cell.busiest + 1 for cell in network.cells]
     for attempt in range(_MOST_ROUNDS):
         for cell, period in zip(network.cells, periods):
@@ -199,7 +206,9 @@ def schedule(network: Network) -> int:
         needed = needed if attempt < 2 else list(map(max, needed, periods))
         if needed == periods:
             return interval
-        periods, network.stages, network.nodes = needed, list(inputs), dict(nodes)
+        periods = needed
+        network.stages = list(inputs)
+        network.nodes = dict(nodes)
         for stage, links in inputs.items():
             stage.inputs = list(links)
     raise AssertionError("a stage of a loop waits for a later step")
@@ -216,11 +225,13 @@ def cut_ready_paths(network: Network) -> None:
     for backlog in (x for cell in network.cells for x in cell.returns.values()):
         levels[network.wires(backlog.inputs[0])].append(0)  # it comes before its source
     for index, stage in reversed(list(enumerate(network.stages))):
-        link, fabric = stage.output, stage.fabric
+        link = stage.output
+        fabric = stage.fabric
         after = max(levels[link], default=0) + (len(levels[link]) > 1)
         own = 1 + (stage.latency + len(stage.inputs) > fabric.family.lut_inputs)
         if after and after + own > fabric.ready_levels:
-            stage.output, after = replace(link), 0
+            stage.output = replace(link)
+            after = 0
             network.insert(index + 1, Skid(stage.label, fabric, [stage.output], link), stage)
         for x in stage.inputs:
             levels[network.wires(x)].append(0 if stage.depth else after + own)

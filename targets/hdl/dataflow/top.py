@@ -51,8 +51,10 @@ class Shell(hdl.Elaboratable):
     def __init__(self) -> None:
         self.files: dict[str, bytes] = {}
         self.m = m = hdl.Module()
-        clock, self.released = hdl.Signal(name="aclk"), hdl.Signal(name="aresetn")
-        self.ports, self._running = [clock, self.released], hdl.Signal(name="running")
+        clock = hdl.Signal(name="aclk")
+        self.released = hdl.Signal(name="aresetn")
+        self.ports = [clock, self.released]
+        self._running = hdl.Signal(name="running")
         m.domains.sync = domain = hdl.ClockDomain()
         # From a register of its own, the reset has a whole cycle to reach every stage.
         reset = hdl.Signal(reset_less=True, name="reset")
@@ -76,7 +78,9 @@ class Shell(hdl.Elaboratable):
         fields = split(
             data[: port.lanes * port.element_bits], hdl.Shape(port.element_bits, port.signed)
         )
-        lo, hi, lanes = link.bounds.min, link.bounds.max, []
+        lo = link.bounds.min
+        hi = link.bounds.max
+        lanes = []
         for x in fields:  # every width inside counts on the range, so stray codes saturate
             whole = (
                 range(-(1 << len(x) - 1), 1 << len(x) - 1) if port.signed else range(1 << len(x))
@@ -97,7 +101,8 @@ class Shell(hdl.Elaboratable):
 
     def output(self, port: StreamPort, link: StreamType) -> Any:
         data, valid, ready, last = self._pins(port)
-        m, inner = self.m, stream.Signature(link.width).create(path=(f"to_{port.prefix}",))
+        m = self.m
+        inner = stream.Signature(link.width).create(path=(f"to_{port.prefix}",))
         lanes = split(inner.payload, shape_of(link.bounds))
         beat = hdl.Signal(range(max(port.beats, 2)))
         m.d.comb += [
@@ -112,7 +117,8 @@ class Shell(hdl.Elaboratable):
 
     def fork(self, source: Any, sinks: Sequence[Any], parts: Sequence[slice] = ()) -> None:
         """Each reader takes a beat, or its part of it, when it can. The beat goes once all have."""
-        m, settled = self.m, []
+        m = self.m
+        settled = []
         for sink, part in zip(sinks, parts or [slice(None)] * len(sinks)):
             served = hdl.Signal() if len(sinks) > 1 else hdl.C(0)
             m.d.comb += [
@@ -137,7 +143,8 @@ class Top(Shell):
         sources = {link: self.input(port, link) for port, link in zip(inputs, network.inputs)}
         sinks = defaultdict(list)
         for stage, label in zip(network.stages, stage_names(network)):
-            widths, naming = [x.width for x in stage.inputs], Naming(name, label, self.files)
+            widths = [x.width for x in stage.inputs]
+            naming = Naming(name, label, self.files)
             logic = Logic(widths, stage.output.width, naming, stage.layouts)
             stage.build(logic)
             self.m.submodules[label] = logic

@@ -32,7 +32,8 @@ class Cost:
         return Cost(self.lut * count, self.ff * count, self.dsp * count, self.bram * count)
 
     def price(self, prices: Cost) -> float:
-        lut, ff = self.lut * prices.lut, self.ff * prices.ff
+        lut = self.lut * prices.lut
+        ff = self.ff * prices.ff
         return lut + ff + self.dsp * prices.dsp + self.bram * prices.bram
 
     @staticmethod

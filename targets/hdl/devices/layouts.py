@@ -8,7 +8,8 @@ from hwexport.ir.factors import ceil_div
 from hwexport.targets.hdl.devices.cost import Cost, Memory, ResourceEstimate
 from hwexport.targets.hdl.devices.families import Fabric, Family
 
-_MOST_TILE_BITS, _MOST_MUX_LEVELS = 4, 10
+_MOST_TILE_BITS = 4
+_MOST_MUX_LEVELS = 10
 
 Style = Literal["block", "lut", "deep"]
 """`deep` is a ROM in LUTs that synthesis maps by itself. Amid other logic, Yosys spends four times
@@ -47,7 +48,9 @@ def _tiled_width(memory: Memory, depth: int) -> int:
 
 
 def _in_blocks(memory: Memory, fabric: Fabric) -> MemoryLayout:
-    family, delays, options = fabric.family, fabric.delays, []
+    family = fabric.family
+    delays = fabric.delays
+    options = []
     levels = min(max(int((fabric.budget - delays.block) / delays.lut), 0), _MOST_MUX_LEVELS)
     most = (family.lut_inputs // 2) ** levels
     for depth, width in family.blocks:
@@ -59,7 +62,8 @@ def _in_blocks(memory: Memory, fabric: Fabric) -> MemoryLayout:
             bits = _tiled_width(memory, depth)
         else:
             continue
-        blocks, select = ceil_div(bits, width), min((tiles - 1) * memory.width, bits)
+        blocks = ceil_div(bits, width)
+        select = min((tiles - 1) * memory.width, bits)
         # Yosys weighs a mux like this, and so keeps the shape.
         options.append((blocks + select / (14 * family.block_kbit), blocks, select, depth))
     _, blocks, select, depth = min(options)
@@ -67,12 +71,16 @@ def _in_blocks(memory: Memory, fabric: Fabric) -> MemoryLayout:
 
 
 def _rom_in_luts(memory: Memory, fabric: Fabric) -> MemoryLayout:
-    family, depth, width = fabric.family, memory.depth, memory.width
+    family = fabric.family
+    depth = memory.depth
+    width = memory.width
     one = 2**family.lut_inputs
     if family.lut_inputs == 6 and depth > one // 2:  # a slice's muxes join four LUTs
         tile = max(4 * one, 1 << max((depth - 1).bit_length() - _MOST_TILE_BITS, 0))
-        depth, width = min(depth, tile), _tiled_width(memory, tile)
-        size, select = 1 << ((depth - 1) // one).bit_length(), max(width - memory.width, 0)
+        depth = min(depth, tile)
+        width = _tiled_width(memory, tile)
+        size = 1 << ((depth - 1) // one).bit_length()
+        select = max(width - memory.width, 0)
         return _layout(memory, fabric, "deep", depth, ff=width, lut=width * size, select=select)
     if depth > one:
         return _layout(memory, fabric, "lut", depth, ff=width, rom=width * depth / one)
@@ -82,7 +90,9 @@ def _rom_in_luts(memory: Memory, fabric: Fabric) -> MemoryLayout:
 
 
 def _ram_in_luts(memory: Memory, fabric: Fabric) -> MemoryLayout:
-    family, depth, width = fabric.family, memory.depth, memory.width
+    family = fabric.family
+    depth = memory.depth
+    width = memory.width
     if not family.lut_rams:
         amounts = {"ff": width * (depth + 1), "select": width * (depth - 1), "gate": depth}
         return _layout(memory, fabric, "lut", depth, **amounts)

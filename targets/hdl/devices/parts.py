@@ -71,7 +71,8 @@ def _from_entry(name: str, entry: Mapping[str, Any]) -> Part:
 
 def find_part(name: str, own: PartTable | None = None) -> Part:
     """A part by its name or its ordering code. `own` parts, from a config, come first."""
-    wanted, table = name.strip().lower(), _known() | {k.lower(): v for k, v in (own or {}).items()}
+    wanted = name.strip().lower()
+    table = _known() | {k.lower(): v for k, v in (own or {}).items()}
     for base in sorted((base for base in table if wanted.startswith(base)), key=len, reverse=True):
         part = _from_entry(wanted, table[base])
         if found := re.fullmatch(_SUFFIXES[part.family.name], wanted[len(base) :]):

@@ -26,7 +26,8 @@ from hwexport.targets.hdl.request import Request
 _LANE_PRICE = 2.5
 """In LUTs, for each partial product of each multiplier. It keeps idle ones out of a design, which
 would look free where they share a DSP."""
-_FOLDINGS_TRIED, _FOLDINGS_IN_FABRIC = 20, 3
+_FOLDINGS_TRIED = 20
+_FOLDINGS_IN_FABRIC = 3
 _NARROW_PRODUCT = 30
 """Up to so many partial products, a multiplier in LUTs may be cheaper even with DSPs to spare."""
 _RETRIES = 3
@@ -65,8 +66,10 @@ class Designer:
     """It remembers what each choice for each node costs, since a search asks again and again."""
 
     def __init__(self, graph: Graph, request: Request) -> None:
-        self.given, (graph, self.loops) = graph, opened(graph)
-        self.graph, self.request = graph, request
+        self.given = graph
+        (graph, self.loops) = opened(graph)
+        self.graph = graph
+        self.request = request
         self.budget = Budget(request.fabric.family, request.part)
         self._constants = folded_constants(graph)
         self.nodes = [node for node in graph.nodes if node.output not in self._constants]
@@ -127,7 +130,8 @@ class Designer:
 
     def _price(self, node: Node, choice: NodeChoice, paces: Paces) -> list[_Option]:
         """With the adapters around it."""
-        trial, ends = StageLowering(self.request.fabric, self._constants, rough=True), []
+        trial = StageLowering(self.request.fabric, self._constants, rough=True)
+        ends = []
         for x in (*node.inputs, node.output):
             trial.pace = paces[x]
             ends.append((trial.lanes(x.size, x.channels), x.size <= choice.pace))
@@ -148,7 +152,8 @@ class Designer:
 
     def _options(self, node: Node, paces: Paces, thrifty: bool) -> Iterator[_Option]:
         """`thrifty` adds those that take more LUTs to save DSPs."""
-        pace, place = paces[node.output], self.request.chosen(node, "multipliers")
+        pace = paces[node.output]
+        place = self.request.chosen(node, "multipliers")
         no_dsp = place == "fabric" or (place is None and not self.budget.limits.dsp)
         choices = [NodeChoice(pace, None, 0 if no_dsp else 1)]
         if node in self.layers:
@@ -189,7 +194,8 @@ class Designer:
 
     def design(self, paces: Paces) -> Design:
         """One that fits the part if it can find one, and otherwise the nearest."""
-        every, unseen = self._spread(paces), Cost()
+        every = self._spread(paces)
+        unseen = Cost()
         previous: dict[Node, NodeChoice] | None = None
         for _ in range(_RETRIES):
             choices, guessed = self._choose(every, unseen)
@@ -200,7 +206,8 @@ class Designer:
             interval = schedule(network)
             cut_ready_paths(network)
             place_memories(network, self.request, self.budget)
-            design, previous = Design(network, interval, paces), choices
+            design = Design(network, interval, paces)
+            previous = choices
             if not self.budget.short(design.cost):
                 break
             unseen = design.cost - guessed

@@ -19,7 +19,8 @@ def quoted(label: str) -> str:
 
 def obstacle(search: IntervalSearch, interval: int) -> str | None:
     """Why there is no design for an interval."""
-    request, tallest = search.request, search.tallest
+    request = search.request
+    tallest = search.tallest
     if interval < tallest.rows:
         source = search.graph.producers.get(tallest)
         name = quoted(source.label) if source else "an input"
@@ -44,7 +45,8 @@ def _too_many_multipliers(search: IntervalSearch, interval: int) -> str:
         f"{quoted(n.label)} {ceil_div(macs(n), interval):,}" for n in work[:3] if macs(n)
     )
     limit = f"the limit of {MAX_MULTIPLIERS:,}"
-    count, part = search.multipliers(search.uniform(interval)), search.request.part
+    count = search.multipliers(search.uniform(interval))
+    part = search.request.part
     if part and (count <= MAX_MULTIPLIERS or 4 * part.dsp + part.lut < 4 * MAX_MULTIPLIERS):
         limit = f"the {part.dsp:,} DSPs and {part.lut:,} LUTs of {part.name} can hold"
     return f"it would take {count:,} multipliers ({needs}), more than {limit}"
@@ -52,7 +54,9 @@ def _too_many_multipliers(search: IntervalSearch, interval: int) -> str:
 
 def shortage(search: IntervalSearch, design: Design) -> str:
     """Each resource that is short, and who uses it."""
-    part, notes, short = search.request.part, [], search.budget.short(design.cost)
+    part = search.request.part
+    notes = []
+    short = search.budget.short(design.cost)
     assert part
     for resource in short:
         users: Counter[str] = Counter()

@@ -29,7 +29,8 @@ def _logic_cost(stage: Stage) -> Cost:
 
 
 def _ways(stage: Stage, memory: Memory, request: Request, node: Node | None) -> list[_Way]:
-    fabric, family = stage.fabric, stage.fabric.family
+    fabric = stage.fabric
+    family = stage.fabric.family
     place = request.chosen(node, "buffer_memory" if memory.writable else "weight_memory")
     blocks = [place == "block"] if place else [False, True][: 1 + may_use_blocks(memory, family)]
     shapes = [(memory, Cost())]

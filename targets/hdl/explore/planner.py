@@ -17,7 +17,8 @@ _ENDLESS = 10**9
 
 def plan(graph: Graph, request: Request) -> Design:
     _check(graph, request)
-    search, interval = IntervalSearch(graph, request), request.interval
+    search = IntervalSearch(graph, request)
+    interval = request.interval
     if interval is not None:
         if cause := obstacle(search, interval):
             asked = f"--ii {interval}" if request.fps is None else f"--fps {request.fps:g}"

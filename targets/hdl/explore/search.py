@@ -111,9 +111,11 @@ class IntervalSearch(Designer):
             return not self.budget.short(self.guess(self.uniform(interval)))
 
         least = self.quickest(least)
-        interval, growth = _least(seems_to_fit, least, max(self.slowest, least), 0.02), 1.03
+        interval = _least(seems_to_fit, least, max(self.slowest, least), 0.02)
+        growth = 1.03
         while not self.fits(self.at(interval)) and interval < self.slowest:
-            interval, growth = min(math.ceil(interval * growth), self.slowest), growth**2
+            interval = min(math.ceil(interval * growth), self.slowest)
+            growth = growth**2
         # The guess is too high for sparse weights, and then only whole designs can tell.
         if (sooner := interval * 5 // 6) >= least and self.fits(self.at(sooner)):
             interval = _least(lambda n: self.fits(self.at(n)), least, sooner, 0.04)
@@ -123,7 +125,9 @@ class IntervalSearch(Designer):
     def for_latency(self, interval: int, limit: int) -> list[Design]:
         """All the designs that were tried. Everything is sped up until the result is soon enough,
         and then what can afford it is slowed down again."""
-        floor, pace, tried = self.quickest(), interval, [self.at(interval)]
+        floor = self.quickest()
+        pace = interval
+        tried = [self.at(interval)]
         while pace > floor and self.fits(tried[-1]) and tried[-1].latency > limit:
             tried.append(self.at(pace := max(pace * 2 // 3, floor)))
         # With time to spare in the cheap layers, the costly ones can stay slow.
@@ -133,17 +137,20 @@ class IntervalSearch(Designer):
 
     def _relaxed(self, design: Design, interval: int, limit: int) -> Design:
         """Slow the costliest layers down first, for as long as the latency holds."""
-        paces, prices = dict(design.paces), Counter[Value]()
+        paces = dict(design.paces)
+        prices = Counter[Value]()
         tries = _RELAXING_WORK // sum(x.output.beats + 2000 for x in design.network.stages)
         for stage, node in design.network.nodes.items():
             prices[node.output] += round(stage.cost.price(self.budget.prices))
         for x in sorted(paces, key=lambda x: -prices[x]):
             slower = interval
             while slower > 1.1 * paces[x] and tries >= 0:
-                trial, tries = self.design({**paces, x: slower}), tries - 1
+                trial = self.design({**paces, x: slower})
+                tries = tries - 1
                 better = self._rank(trial) <= self._rank(design)
                 better &= trial.interval <= max(interval, design.interval)
                 if better and latency(trial.network, unhindered=True) <= limit >= trial.latency:
-                    paces[x], design = slower, trial
+                    paces[x] = slower
+                    design = trial
                 slower = math.isqrt(slower * paces[x])
         return design

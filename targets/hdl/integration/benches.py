@@ -4,17 +4,22 @@ from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
 from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
 
-_MOST_SAMPLES, _CYCLES = 8, 20_000
+_MOST_SAMPLES = 8
+_CYCLES = 20_000
 """Samples are added while they take no more cycles than this, so that Icarus stays quick."""
 
 
 def _instance(core: ExportedCore, end: CorePort, seed: int) -> str:
-    stream, kind = end.stream, "source" if end.is_input else "sink"
-    prefix, bits = stream.prefix, 8 * stream.beat_bytes
+    stream = end.stream
+    kind = "source" if end.is_input else "sink"
+    prefix = stream.prefix
+    bits = 8 * stream.beat_bytes
     pins = ", ".join(f"{prefix}_{pin}" for pin in ("tdata", "tvalid", "tready", "tlast"))
-    tied, stalls = "", "" if end.is_input else f", {int(stream.handshake)}"
+    tied = ""
+    stalls = "" if end.is_input else f", {int(stream.handshake)}"
     if not stream.handshake:  # and the inputs keep in step
-        tied, seed = f"  assign {prefix}_{'tready' if end.is_input else 'tlast'} = 1;\n", 1
+        tied = f"  assign {prefix}_{'tready' if end.is_input else 'tlast'} = 1;\n"
+        seed = 1
     flags = "" if end.is_input else f", {prefix}_done, {prefix}_wrong"
     file = f'{{VECTORS, "{core.top}_{prefix}.mem"}}'
     return (
@@ -26,9 +31,13 @@ def _instance(core: ExportedCore, end: CorePort, seed: int) -> str:
 
 
 def bench_files(core: ExportedCore) -> dict[str, str]:
-    interval, latency, top = core.figures["ii_cycles"], core.figures["latency_cycles"], core.top
-    samples, ends = min(max(_CYCLES // interval, 2), _MOST_SAMPLES), core.ends
-    inputs, files = stimuli(core.model, samples), {}
+    interval = core.figures["ii_cycles"]
+    latency = core.figures["latency_cycles"]
+    top = core.top
+    samples = min(max(_CYCLES // interval, 2), _MOST_SAMPLES)
+    ends = core.ends
+    inputs = stimuli(core.model, samples)
+    files = {}
     for end, codes in zip(ends, (*inputs, *run(core.model.graph, inputs))):
         lines = (beat[::-1].tobytes().hex() + "\n" for beat in end.stream.pack(codes))
         files[f"tb/{top}_{end.stream.prefix}.mem"] = "".join(lines)

@@ -48,7 +48,8 @@ class ExportedCore:
 
     @property
     def ends(self) -> list[CorePort]:
-        model, streams = self.model, (*self.inputs, *self.outputs)
+        model = self.model
+        streams = (*self.inputs, *self.outputs)
         values = *model.graph.inputs, *model.graph.outputs
         return [
             CorePort(port, stream, x.bounds.min, x.bounds.max, index < len(self.inputs))

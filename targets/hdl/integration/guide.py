@@ -20,7 +20,8 @@ def _row(end: CorePort) -> str:
 
 
 def guide(core: ExportedCore) -> str:
-    figures, size = core.figures, core.figures["estimate"]
+    figures = core.figures
+    size = core.figures["estimate"]
     return filled(
         "guide.md",
         top=core.top,

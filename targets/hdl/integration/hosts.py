@@ -9,7 +9,8 @@ from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
 
 
 def _description(end: CorePort) -> dict[str, Any]:
-    port, stream = end.port, end.stream
+    port = end.port
+    stream = end.stream
     return {
         "shape": tuple(port.shape),
         "layout": tuple(port.axes),
@@ -25,7 +26,9 @@ def _description(end: CorePort) -> dict[str, Any]:
 
 
 def _declaration(top: str, end: CorePort) -> str:
-    port, stream, name = end.port, end.stream, f"{top}_{end.stream.prefix}"
+    port = end.port
+    stream = end.stream
+    name = f"{top}_{end.stream.prefix}"
     strides = [math.prod(port.shape[axis + 1 :]) for axis in port.axes] or [1]
     lengths = [port.shape[axis] for axis in port.axes] or [1]
     scales = port.scale if isinstance(port.scale, tuple) else ()
@@ -61,7 +64,8 @@ def _declaration(top: str, end: CorePort) -> str:
 
 
 def host_files(core: ExportedCore) -> dict[str, str]:
-    top, ends = core.top, core.ends
+    top = core.top
+    ends = core.ends
     tables = {
         side: pformat(
             {

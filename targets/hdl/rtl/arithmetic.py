@@ -36,7 +36,8 @@ def within(dp: Datapath, x: Num, lo: int, hi: int) -> Num:
 
 
 def low_bits(dp: Datapath, x: Num, count: int) -> Num:
-    x, mask = plain(dp, x), (1 << count) - 1
+    x = plain(dp, x)
+    mask = (1 << count) - 1
     if x.is_constant:
         return dp.constant(x.lo & mask)
     return x if x.lo >= 0 and x.hi <= mask else dp.apply(lambda w: w, [x], 0, mask)
@@ -58,14 +59,17 @@ def add(dp: Datapath, a: Num, b: Num, subtract: bool = False) -> Num:
             return b
         a, b = sorted((a, b), key=lambda x: x.zeros)
     zeros = min(a.zeros, b.zeros)
-    a, gap = plain(dp, a, zeros), b.zeros - zeros
+    a = plain(dp, a, zeros)
+    gap = b.zeros - zeros
     lo, hi = (-b.hi, -b.lo) if subtract else (b.lo, b.hi)
-    lo, hi = a.lo + (lo << gap), a.hi + (hi << gap)
+    lo = a.lo + (lo << gap)
+    hi = a.hi + (hi << gap)
     bits = max(width(lo, hi) - gap, 1)
 
     def make(x: Wire, y: Wire) -> Wire:
         # The spare low bit stops Yosys from merging adders into a tree of three times the LUTs.
-        top, y = fit(_shifted(x, gap), hdl.signed(bits)), fit(y, hdl.signed(bits))
+        top = fit(_shifted(x, gap), hdl.signed(bits))
+        y = fit(y, hdl.signed(bits))
         total = logic.add_with_carry(top, ~y if subtract else y, hdl.C(subtract, 1))
         return hdl.Cat(fit(x, hdl.unsigned(gap)), total) if gap else total
 
@@ -96,7 +100,9 @@ def total(dp: Datapath, plus: Sequence[Num], minus: Sequence[Num] = ()) -> Num:
 
 
 def at_least(dp: Datapath, a: Num, b: Num) -> Num:
-    lo, hi, bits = int(a.lo >= b.hi), int(a.hi >= b.lo), max(a.bits, b.bits)
+    lo = int(a.lo >= b.hi)
+    hi = int(a.hi >= b.lo)
+    bits = max(a.bits, b.bits)
     if not b.is_constant:
         return dp.apply(
             lambda x, y: x >= y, [a, b], lo, hi, dp.fabric.adder_delay(bits), compare=bits
@@ -110,7 +116,8 @@ def choose(dp: Datapath, condition: Num, a: Num, b: Num, kind: str = "mux") -> N
     """`a` where the condition is not zero, else `b`."""
     if condition.is_constant:
         return a if condition.lo else b
-    lo, hi = min(a.lo, b.lo), max(a.hi, b.hi)
+    lo = min(a.lo, b.lo)
+    hi = max(a.hi, b.hi)
     return _mux(dp, condition, a, b, lo, hi, "mask" if a.is_constant or b.is_constant else kind)
 
 
@@ -135,7 +142,8 @@ def pick(dp: Datapath, index: Num, options: Sequence[Sequence[Num]]) -> Sequence
 
 
 def extreme(dp: Datapath, a: Num, b: Num, greater: bool = True) -> Num:
-    best, ahead = max if greater else min, at_least(dp, a, b)
+    best = max if greater else min
+    ahead = at_least(dp, a, b)
     first, second = (a, b) if greater else (b, a)
     if ahead.is_constant:
         return first if ahead.lo else second
@@ -146,7 +154,8 @@ def clamp(dp: Datapath, x: Num, lo: Num, hi: Num) -> Num:
     """Both comparisons are made at once."""
     above = at_least(dp, x, dp.constant(hi.lo + 1) if hi.is_constant else hi)
     inside = at_least(dp, x, lo)
-    least, most = min(max(x.lo, lo.lo), hi.lo), min(max(x.hi, lo.hi), hi.hi)
+    least = min(max(x.lo, lo.lo), hi.lo)
+    most = min(max(x.hi, lo.hi), hi.hi)
     if (above.hi, inside.lo) == (0, 1):
         return within(dp, x, least, most)
 
@@ -155,7 +164,8 @@ def clamp(dp: Datapath, x: Num, lo: Num, hi: Num) -> Num:
         return hdl.Mux(over, ceiling, hdl.Mux(enough, value, floor))
 
     x = x if x.is_constant else dp.apply(lambda w: w, [x], least, most)  # fewer bits to delay
-    delay, bits = dp.fabric.delays.lut, width(least, most)
+    delay = dp.fabric.delays.lut
+    bits = width(least, most)
     return dp.apply(make, [above, inside, x, lo, hi], least, most, delay, mux=bits)
 
 
@@ -168,7 +178,8 @@ def _amount_bits(dp: Datapath, amount: Num) -> tuple[int, list[Num]]:
 
 def shift_left(dp: Datapath, x: Num, amount: Num) -> Num:
     fixed, bits = _amount_bits(dp, amount)
-    lo, hi = min(x.lo << amount.hi - fixed, x.lo), max(x.hi << amount.hi - fixed, x.hi)
+    lo = min(x.lo << amount.hi - fixed, x.lo)
+    hi = max(x.hi << amount.hi - fixed, x.hi)
     for place, bit in enumerate(bits):
         x = within(dp, choose(dp, bit, plain(dp, x << (1 << place)), x, "select"), lo, hi)
     return x << fixed
@@ -179,7 +190,8 @@ def shift_right(dp: Datapath, x: Num, amount: Num, lo: int, hi: int) -> Num:
     fixed, bits = _amount_bits(dp, amount)
     x = floor_shift(dp, x, fixed)
     for place, bit in reversed(list(enumerate(bits))):
-        moved, rest = floor_shift(dp, x, 1 << place), (1 << place) - 1
+        moved = floor_shift(dp, x, 1 << place)
+        rest = (1 << place) - 1
         least = max(min(x.lo, moved.lo), min(lo << rest, lo))
         most = min(max(x.hi, moved.hi), max((hi + 1 << rest) - 1, hi))
         x = _mux(dp, bit, moved, x, least, most, "select")
@@ -198,7 +210,8 @@ def bit_length(dp: Datapath, x: Num) -> Num:
                 bit.lo * (start + 1),
                 bit.hi * (start + 1),
             )
-        low, high = search(start, count // 2), search(start + count // 2, count - count // 2)
+        low = search(start, count // 2)
+        high = search(start + count // 2, count - count // 2)
         return choose(dp, high, high, low, "select")
 
     if x.hi <= 0:

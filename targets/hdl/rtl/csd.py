@@ -17,7 +17,8 @@ def digits(value: int, compact: bool = False) -> Iterator[tuple[int, int]]:
                 sign = -sign
             yield place, sign
             value -= sign
-        value, place = value >> 1, place + 1
+        value = value >> 1
+        place = place + 1
 
 
 def digit_counts(values: Array) -> Array:

@@ -59,7 +59,9 @@ class Datapath:
     """A chain of register levels, each of which moves whenever the next is free. Gaps close up."""
 
     def __init__(self, fabric: Fabric, logic: Logic | None = None) -> None:
-        self.fabric, self.logic, self.bill = fabric, logic, ResourceEstimate()
+        self.fabric = fabric
+        self.logic = logic
+        self.bill = ResourceEstimate()
         self.slowest = 0.0
         """The most nanoseconds of logic between two registers."""
         self.moves: dict[int, Wire] = defaultdict(lambda: hdl.Signal(name="moves"))
@@ -130,9 +132,11 @@ class Datapath:
         memory = Memory(role, rom.depth, rom.width, copies=len(addresses), contents=rom)
         self.bill.memories += [memory] if rom.width else []
         time = self.fabric.delays.block * may_use_blocks(memory, self.fabric.family)
-        ranges, rows = list(zip(rom.lo.tolist(), rom.hi.tolist())), []
+        ranges = list(zip(rom.lo.tolist(), rom.hi.tolist()))
+        rows = []
         for address in addresses:
-            wire, fields = self.at(address, level).wire, [None] * len(ranges)
+            wire = self.at(address, level).wire
+            fields = [None] * len(ranges)
             if self.logic:
                 wire = fit(wire, span(0, rom.depth - 1))
                 fields = self.logic.rom(role, rom, wire, self.moves[level])
@@ -145,7 +149,8 @@ class Datapath:
         """`make` for items that cost the same, so that the planner need try only one."""
         if self.logic or len(items) < 2:
             return [make(item) for item in items]
-        before, result = self.bill.amounts.copy(), make(items[0])
+        before = self.bill.amounts.copy()
+        result = make(items[0])
         spent = self.bill.amounts - before
         self.bill.add(**{kind: amount * (len(items) - 1) for kind, amount in spent.items()})
         return [result] * len(items)
@@ -158,7 +163,8 @@ class Datapath:
     def connect(self, valid: Wire, depth: int, ready: Wire) -> Wire:
         """Build the handshake from level 0 to `depth`, and give the `valid` there."""
         assert self.logic
-        m, fulls = self.logic.m, [hdl.Signal(name="valid") for _ in range(depth)]
+        m = self.logic.m
+        fulls = [hdl.Signal(name="valid") for _ in range(depth)]
         for level, full in enumerate(fulls):
             m.d.comb += self.moves[level].eq(~hdl.Cat(fulls[level:]).all() | ready)
             self.logic.load(full, valid, self.moves[level])

@@ -54,7 +54,8 @@ def at_least(x: Wire, limit: int) -> Wire:
         x, limit = hdl.Cat(x[:-1], ~x[-1]), limit + (1 << len(x) - 1)
     if not 0 < limit < 1 << len(x):
         return hdl.C(limit <= 0, 1)
-    result, at = None, 0
+    result = None
+    at = 0
     for one, run in itertools.groupby(limit >> bit & 1 for bit in range(len(x))):
         bits = x[at : (at := at + len(list(run)))]
         if one:
@@ -107,7 +108,9 @@ class Logic(wiring.Component):
         super().__init__({**members, "o": wiring.Out(stream.Signature(output))})
         self.i = [getattr(self, member) for member in members]
         self.m = hdl.Module()
-        self._naming, self._layouts, self._memories = naming, layouts, 0
+        self._naming = naming
+        self._layouts = layouts
+        self._memories = 0
 
     def elaborate(self, platform: Any) -> Any:
         return self.m
@@ -135,9 +138,11 @@ class Logic(wiring.Component):
         for length in reversed(lengths):
             lasts = [count.last for count in counts if not isinstance(count.last, hdl.Const)]
             step = self.wire(advance & hdl.Cat(lasts).all(), name="step") if lasts else advance
-            value, last = hdl.C(0, 1), hdl.C(1, 1)
+            value = hdl.C(0, 1)
+            last = hdl.C(1, 1)
             if length > 1:
-                value, last = hdl.Signal(range(length), name="count"), hdl.Signal(name="last")
+                value = hdl.Signal(range(length), name="count")
+                last = hdl.Signal(name="last")
                 self.load(value, hdl.Mux(last, 0, value + 1), step)
                 self.load(last, value == length - 2, step)
             counts.insert(0, LoopCounter(value, last, step))
@@ -145,7 +150,8 @@ class Logic(wiring.Component):
 
     def entry(self, table: Array, index: Wire) -> Wire:
         """`table[index]`, in the same cycle."""
-        shape, changes = span(table.min(), table.max()), np.flatnonzero(np.diff(table)) + 1
+        shape = span(table.min(), table.max())
+        changes = np.flatnonzero(np.diff(table)) + 1
         if len(changes) < MOST_RUNS:
             value = hdl.C(int(table[0]), shape)
             for start in changes.tolist():
@@ -158,7 +164,8 @@ class Logic(wiring.Component):
         return port.data
 
     def _memory(self, kind: str, role: str, depth: int, bits: int, **ports: Wire) -> Wire:
-        data, address_bits = hdl.Signal(bits, name=role), width(0, depth - 1)
+        data = hdl.Signal(bits, name=role)
+        address_bits = width(0, depth - 1)
         for name in (name for name in ports if name.endswith("address")):
             ports[name] = fit(ports[name], hdl.unsigned(address_bits))
         self._memories += 1
@@ -175,7 +182,8 @@ class Logic(wiring.Component):
 
     def rom(self, role: str, rom: Rom, address: Wire, enable: Wire) -> list[Wire]:
         """The fields of row `address`, a cycle after `enable`."""
-        tiled, word = rom.tiled(self._layouts[role].depth) if rom.width else rom, None
+        tiled = rom.tiled(self._layouts[role].depth) if rom.width else rom
+        word = None
         if tiled.width:
             file = f"{self._naming.top}_{self._naming.stage}_{role}.hex"
             if file not in self._naming.files:
@@ -184,7 +192,8 @@ class Logic(wiring.Component):
             word = self._memory("rom", role, tiled.depth, tiled.width, **ports)
         if tiled is rom:
             return rom.fields(word)
-        shapes, fields = list(map(span, rom.lo, rom.hi)), tiled.fields(word)
+        shapes = list(map(span, rom.lo, rom.hi))
+        fields = tiled.fields(word)
         tiles = [
             hdl.Cat(map(fit, fields[at : at + len(shapes)], shapes))
             for at in range(0, len(fields), len(shapes))

@@ -65,7 +65,9 @@ def _by_constant(x: Num, factor: int) -> Terms:
 def _by_rows(dp: Datapath, a: Num, b: Num) -> Terms:
     """A copy of the wider operand for each bit of the other."""
     a, b = sorted((a, b), key=lambda x: (-x.bits, x.lo >= 0))
-    terms, lo, hi = Terms(), min(a.lo, 0), max(a.hi, 0)
+    terms = Terms()
+    lo = min(a.lo, 0)
+    hi = max(a.hi, 0)
     for place in range(b.bits):
         bit = low_bits(dp, floor_shift(dp, b, place), 1)
         row = dp.apply(lambda c, x: hdl.Mux(c, x, 0), [bit, a], lo, hi, mask=a.bits)
@@ -76,7 +78,8 @@ def _by_rows(dp: Datapath, a: Num, b: Num) -> Terms:
 @cache
 def _sums_of_products(ranges: tuple[Range, ...]) -> tuple[int, ...]:
     """For each pattern of the operands' bits."""
-    patterns, operands = np.arange(1 << sum(width(*r) for r in ranges)), []
+    patterns = np.arange(1 << sum(width(*r) for r in ranges))
+    operands = []
     for lo, hi in ranges:
         size = 1 << width(lo, hi)
         patterns, code = np.divmod(patterns, size)
@@ -98,7 +101,8 @@ def _by_table(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Num:
 
 def in_fabric(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Terms:
     """The sum of the pairs' products, with no DSP."""
-    terms, room = Terms(), dp.fabric.family.lut_inputs
+    terms = Terms()
+    room = dp.fabric.family.lut_inputs
     tabled: list[tuple[Num, Num]] = []
     for a, b in pairs:
         if a.is_constant or b.is_constant:
@@ -137,7 +141,8 @@ def multiply(dp: Datapath, a: Num, b: Num, dsp: bool) -> Terms:
 
     if not worth(a, b):
         return in_fabric(dp, [(a, b)])
-    operands, terms = sorted((a, b), key=lambda x: -_signed_bits(x.lo, x.hi)), Terms()
+    operands = sorted((a, b), key=lambda x: -_signed_bits(x.lo, x.hi))
+    terms = Terms()
     pieces = (_pieces(dp, x, bits) for x, bits in zip(operands, dp.fabric.family.dsp))
     for (x, here), (y, there) in itertools.product(*pieces):
         part = Terms([_in_dsp(dp, x, y)]) if worth(x, y) else in_fabric(dp, [(x, y)])
@@ -184,7 +189,9 @@ class SharedDsp:
 
     def multiply(self, dp: Datapath, x: Num, fields: Sequence[Num]) -> list[Num]:
         """The products. All but the last are less `products[0]`, which keeps them apart."""
-        pitch, (lo, hi), count = self.pitch, self.products, len(fields)
+        pitch = self.pitch
+        (lo, hi) = self.products
+        count = len(fields)
 
         def join(*wires: Wire) -> Wire:
             return hdl.Cat(
@@ -194,7 +201,8 @@ class SharedDsp:
         word = _in_dsp(dp, dp.apply(join, fields, *self.packed(count)), x)
         if offset := sum(-lo << pitch * n for n in range(count - 1)):
             bits = 0 if dp.fabric.family.dsp_adds else word.bits - pitch
-            ends, shape = (word.lo + offset, word.hi + offset), span(-1, offset)
+            ends = (word.lo + offset, word.hi + offset)
+            shape = span(-1, offset)
             lifted = dp.apply(lambda w: w + hdl.C(offset, shape), [word], *ends, 1e-3, counter=bits)
             word = held_in_dsp(dp, lifted)
         parts = [floor_shift(dp, word, pitch * n) for n in range(count)]

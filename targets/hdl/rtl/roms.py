@@ -60,9 +60,11 @@ class Rom:
 
     def fields(self, word: Any) -> list[Any]:
         """From the wires of a word."""
-        fields, at = [], 0
+        fields = []
+        at = 0
         for first, lo, bits, stored in zip(self.words[0], self.lo, self._widths, self._stored):
-            parts, place = [], 0
+            parts = []
+            place = 0
             for kept, run in itertools.groupby(stored[:bits]):
                 count = len(list(run))
                 fixed = hdl.C(int(first) >> place & (1 << count) - 1, count)
@@ -74,7 +76,9 @@ class Rom:
 
     def hex_lines(self) -> bytes:
         """What `$readmemh` reads."""
-        (columns, places), rows, lines = np.nonzero(self._stored), _CHUNK // self.width + 1, []
+        (columns, places) = np.nonzero(self._stored)
+        rows = _CHUNK // self.width + 1
+        lines = []
         for start in range(0, self.depth, rows):
             bits = (self.words[start : start + rows, columns] >> places & 1).astype(np.uint8)
             nibbles = np.pad(bits, ((0, 0), (0, -self.width % 4))).reshape(len(bits), -1, 4)

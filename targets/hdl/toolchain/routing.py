@@ -51,14 +51,17 @@ def harness(
 ) -> tuple[str, str]:
     """A module with three pins that puts a register on every port bit of the core, so that any
     core can be placed, and its ports are timed. Gives its name and its Verilog."""
-    pins, widths = [".aclk(clock)", ".aresetn(driven[0])"], {"driven": 1, "seen": 0}
+    pins = [".aclk(clock)", ".aresetn(driven[0])"]
+    widths = {"driven": 1, "seen": 0}
     for ports, (forward, backward) in (inputs, ("driven", "seen")), (outputs, ("seen", "driven")):
         for port in ports:
             for pin, bits in port.pins.items():
                 bus = backward if pin == "tready" else forward
                 pins.append(f".{port.prefix}_{pin}({bus}[{widths[bus]} +: {bits}])")
                 widths[bus] += bits
-    name, driven, seen = f"{top}_routing_harness", widths["driven"], widths["seen"]
+    name = f"{top}_routing_harness"
+    driven = widths["driven"]
+    seen = widths["seen"]
     text = f"""\
 module {name}(input clock, input first, output last);
   reg [{driven - 1}:0] driven;
@@ -85,7 +88,8 @@ def _by_stage(path: Sequence[Mapping[str, Any]], layers: Mapping[str, str]) -> l
         return None
 
     owners = [stage_of(hop) for hop in path]
-    stage, stages = next(filter(None, owners), _PORTS), list[dict[str, Any]]()
+    stage = next(filter(None, owners), _PORTS)
+    stages = list[dict[str, Any]]()
     for hop, owner in zip(path, owners):
         stage = owner or stage
         if not stages or stages[-1]["stage"] != stage:

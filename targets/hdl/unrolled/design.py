@@ -101,7 +101,8 @@ def _unroll(graph: Graph, request: Request, haste: float) -> Unrolled:
         for x in unroller.numbers(y).flat
         for bit in bits_of(x, y.bounds.bits)
     )
-    timing, limit = Timing(unroller.circuit, results), request.fabric.budget
+    timing = Timing(unroller.circuit, results)
+    limit = request.fabric.budget
     latency = request.latency or timing.stages_for(limit) + 1
     stages = max(latency - 1, 1)
     if request.latency:

@@ -38,7 +38,8 @@ def needed_channels(graph: Graph) -> dict[Value, Array]:
     for y in graph.outputs:
         needed[y][:] = True
     for node in reversed(graph.nodes):
-        op, y = node.op, node.output
+        op = node.op
+        y = node.output
         needed[y] &= (y.bounds.lo < y.bounds.hi).ravel()
         for x in node.inputs:
             if isinstance(op, Conv):
@@ -57,8 +58,11 @@ class Unroller:
     """A tensor is an array of elements. A sum stays open while only one node reads it."""
 
     def __init__(self, graph: Graph, fabric: Fabric, haste: float, dsp: bool) -> None:
-        self.graph, self.haste, self.dsp = graph, haste, dsp
-        self.dp, self._needed = Recorder(fabric), needed_channels(graph)
+        self.graph = graph
+        self.haste = haste
+        self.dsp = dsp
+        self.dp = Recorder(fabric)
+        self._needed = needed_channels(graph)
         self.circuit = self.dp.circuit
         self._tensors: dict[Value, Array] = {}
         self._numbers: dict[Sum, Num] = {}
@@ -67,7 +71,8 @@ class Unroller:
             self._tensors[x] = self._within_bounds(_objects(inputs, x.shape), x)
 
     def lower(self, node: Node) -> None:
-        self.circuit.layer, y = node.label, node.output
+        self.circuit.layer = node.label
+        y = node.output
         tensor = self._within_bounds(self._lower(node).reshape(y.shape), y)
         self._tensors[y] = tensor
         if self.graph.uses(y) > 1 or y in self.graph.outputs:
@@ -75,7 +80,8 @@ class Unroller:
 
     def numbers(self, x: Value) -> Array:
         """With its sums added up, as a part of the layer that made them."""
-        layer, maker = self.circuit.layer, self.graph.producers.get(x)
+        layer = self.circuit.layer
+        maker = self.graph.producers.get(x)
         self.circuit.layer = maker.label if maker else layer
         found = _objects(map(self._number, self._tensors[x].flat), x.shape)
         self.circuit.layer = layer
@@ -91,7 +97,8 @@ class Unroller:
         los, his, needed = (a.ravel().tolist() for a in (y.bounds.lo, y.bounds.hi, self._needed[y]))
 
         def within(index: int, x: Element) -> Element:
-            lo, hi = los[c := index % y.channels], his[c]
+            lo = los[c := index % y.channels]
+            hi = his[c]
             if not needed[c] or max(lo, x.lo) >= min(hi, x.hi):
                 return self.dp.constant(min(max(lo, x.lo), hi) if needed[c] else lo)
             if isinstance(x, Num):
@@ -103,7 +110,9 @@ class Unroller:
         return _objects(map(within, range(y.size), tensor.flat), y.shape)
 
     def _lower(self, node: Node) -> Array:
-        op, y, dp = node.op, node.output, self.dp
+        op = node.op
+        y = node.output
+        dp = self.dp
         if op.has(Trait.MOVEMENT):
             operands = (
                 self._tensors[x] if isinstance(op, Reshape) else self.numbers(x)
@@ -138,15 +147,14 @@ class Unroller:
 
     def _windows(self, op: Conv | Pool, x: Array) -> Array:
         """As [pixel, tap, channel]."""
-        g, choices = (
-            Geometry.of(op.window, x.shape),
-            _objects([*x.flat, self.dp.constant(int(op.pad_value))], -1),
-        )
+        g = Geometry.of(op.window, x.shape)
+        choices = _objects([*x.flat, self.dp.constant(int(op.pad_value))], -1)
         views = g.views(np.arange(x.size).reshape(x.shape), x.size)
         return np.asarray(choices[np.stack(list(views), -2).reshape(g.pixels, g.taps, -1)])
 
     def _convolve(self, node: Node, op: Conv) -> Array:
-        x, (_, taps, inputs) = self.numbers(node.inputs[0]), op.weights.shape
+        x = self.numbers(node.inputs[0])
+        (_, taps, inputs) = op.weights.shape
         self.circuit.align(bit for element in x.flat for bit in bits_of(element))
         weights = (op.weights * self._needed[node.output][:, None, None]).reshape(
             op.groups, -1, taps * inputs
@@ -196,10 +204,8 @@ class Unroller:
             ]
         tensors = [self._tensors[x] if x.size == y.size else self.numbers(x) for x in node.inputs]
         arrays = (*tensors, *op.multipliers, op.bias, op.shift, op.lo, op.hi)
-        columns, count = (
-            (np.broadcast_to(a, y.shape).ravel().tolist() for a in arrays),
-            len(tensors),
-        )
+        columns = (np.broadcast_to(a, y.shape).ravel().tolist() for a in arrays)
+        count = len(tensors)
         results: list[Element] = []
         if (maker := self.graph.producers.get(node.inputs[0])) and isinstance(maker.op, Conv):
             self.circuit.layer = maker.label  # the sums that are added up here are that layer's
@@ -228,7 +234,9 @@ class Unroller:
 
     def _rounded(self, total: Sum, op: Rescale) -> Element:
         """`op` shifts, rounds and clamps it."""
-        dp, shift, inputs = self.dp, int(op.shift), self.circuit.fabric.family.lut_inputs
+        dp = self.dp
+        shift = int(op.shift)
+        inputs = self.circuit.fabric.family.lut_inputs
         least, most = op.evaluate(np.array([total.lo, total.hi])).tolist()
         if least == most:
             return dp.constant(least)
@@ -238,11 +246,13 @@ class Unroller:
             return total
         even = int(op.rounding == "even" and shift > 0)
         x = Sum.total([total, Sum.fixed(even << shift >> 1)]).number(self.circuit)
-        lo, hi = x.lo >> shift & ~even, x.hi >> shift
+        lo = x.lo >> shift & ~even
+        hi = x.hi >> shift
         bits = bits_of(x, shift + width(lo, hi))
         quotient = bits[shift:]
         if even:  # half a step was added, so a tie has no low bit set, and goes down if it is odd
-            lut, luts = self.circuit.fabric.delays.lut, ceil_div(shift, inputs - 1)
+            lut = self.circuit.fabric.delays.lut
+            luts = ceil_div(shift, inputs - 1)
             operands = [quotient[:1], bits[:shift]]
             last = self.circuit.other(
                 lambda x, low: x & low.any(), operands, 1, delay=lut / 2, luts=luts

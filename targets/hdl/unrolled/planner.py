@@ -38,7 +38,8 @@ def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
             f"{MAX_OPERATIONS:,} can be unrolled"
         )
     else:
-        design, part = unroll(graph, request), request.part
+        design = unroll(graph, request)
+        part = request.part
         if not part or not (short := Budget(part.family, part).short(design.cost)):
             return design
         needs = (

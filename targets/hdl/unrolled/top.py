@@ -29,7 +29,8 @@ class UnrolledTop(Shell):
         outputs: Sequence[StreamPort],
     ) -> None:
         super().__init__()
-        widths, self._handshake = [x.width for x in design.inputs], outputs[0].handshake
+        widths = [x.width for x in design.inputs]
+        self._handshake = outputs[0].handshake
         logic = Logic(widths, len(design.results), Naming(name, "unrolled", self.files), {})
         self.m.submodules.unrolled = self._logic = logic
         self._dp = Datapath(design.circuit.fabric, logic)
@@ -37,7 +38,8 @@ class UnrolledTop(Shell):
             self.fork(self.input(port, link), [sink])
         self._build_data(design)
         self._build_control(design.latency)
-        sinks, start = [], 0
+        sinks = []
+        start = 0
         for port, link in zip(outputs, design.outputs):
             sinks.append((self.output(port, link), slice(start, start := start + link.width)))
         self.fork(logic.o, *zip(*sinks))
@@ -50,7 +52,8 @@ class UnrolledTop(Shell):
         return register
 
     def _build_data(self, design: Unrolled) -> None:
-        logic, first = self._logic, int(design.latency > 1)
+        logic = self._logic
+        first = int(design.latency > 1)
         elements = [
             self._register(x, 0, "ports") if first else x
             for i, link in zip(logic.i, design.inputs)
@@ -68,7 +71,8 @@ class UnrolledTop(Shell):
         logic.m.d.comb += logic.o.payload.eq(self._register(results, design.latency - 1, "ports"))
 
     def _build_control(self, latency: int) -> None:
-        logic, m = self._logic, self._logic.m
+        logic = self._logic
+        m = self._logic.m
         valid = logic.wire(hdl.Cat(i.valid for i in logic.i).all(), name="valid")
         if self._handshake:
             for i in logic.i:

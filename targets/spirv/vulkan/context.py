@@ -14,7 +14,9 @@ from hwexport.targets.spirv.vulkan.devices import Device
 from hwexport.targets.spirv.vulkan.instance import binding
 
 _FOREVER = (1 << 64) - 1
-_ADDRESS_USAGE, _ADDRESS_MEMORY = 0x20000, 0x2  # Vulkan 1.2 flags that the binding lacks
+# Vulkan 1.2 flags that the binding lacks.
+_ADDRESS_USAGE = 0x20000
+_ADDRESS_MEMORY = 0x2
 
 _idle: dict[Hashable, Any] = {}
 """Logical devices for the next context. Making one is slow, and lavapipe leaks with each."""
@@ -28,7 +30,9 @@ class DeviceBuffer:
 
 class DeviceContext:
     def __init__(self, device: Device, needs: Collection[str], cleanup: ExitStack) -> None:
-        self.device, self.vk, self._cleanup = device, (vk := binding()), cleanup
+        self.device = device
+        self.vk = (vk := binding())
+        self._cleanup = cleanup
         self._addressed = "bufferDeviceAddress" in needs
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(device.handle)
         family = next(i for i, f in enumerate(families) if f.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
@@ -91,7 +95,9 @@ class DeviceContext:
 
     def record(self, commands: Callable[[Any], None]) -> Callable[[], None]:
         """A function that runs the commands and waits for them."""
-        vk, raw, fences = self.vk, self.vk.lib, self._fences
+        vk = self.vk
+        raw = self.vk.lib
+        fences = self._fences
         request = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
         buffer = vk.vkAllocateCommandBuffers(self.handle, request)[0]
         vk.vkBeginCommandBuffer(buffer, vk.VkCommandBufferBeginInfo())

@@ -52,7 +52,8 @@ class Device:
 def _describe(index: int, handle: Any, validate: bool) -> Device | None:
     vk = binding()
     properties = vk.vkGetPhysicalDeviceProperties(handle)
-    version, limits = properties.apiVersion, properties.limits
+    version = properties.apiVersion
+    limits = properties.limits
     if version < vk.VK_MAKE_VERSION(1, 1, 0):
         return None
     extensions = {e.extensionName for e in vk.vkEnumerateDeviceExtensionProperties(handle, None)}

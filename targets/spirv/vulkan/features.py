@@ -8,7 +8,9 @@ from hwexport.kernels.profiles import MatrixShape
 from hwexport.targets.spirv.opcodes import FEATURES, Capability
 
 _CORE = "shaderInt64", "shaderFloat64"
-_SINT8, _SINT32, _SUBGROUP = 3, 5, 3
+_SINT8 = 3
+_SINT32 = 5
+_SUBGROUP = 3
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ def supported(vk: Any, device: Any, version: int, extensions: Collection[str]) -
 
 def request(vk: Any, names: Collection[str], extensions: Collection[str]) -> dict[str, Any]:
     """The fields of a VkDeviceCreateInfo that enable these features."""
-    wanted, chain = {"VK_KHR_portability_subset"}, None
+    wanted = {"VK_KHR_portability_subset"}
+    chain = None
     for group in _GROUPS:
         if fields := {name: True for name in group.names if name in names}:
             chain = getattr(vk, f"VkPhysicalDevice{group.structure}")(pNext=chain, **fields)

@@ -11,14 +11,16 @@ from hwexport.targets.spirv.vulkan.context import DeviceContext
 from hwexport.tools.locate import cache_folder
 
 _FULL_SUBGROUPS = 0x2
-_KEPT, _DIGEST = 64, 32
+_KEPT = 64
+_DIGEST = 32
 
 
 def create_pipelines(
     context: DeviceContext, layout: Any, kernels: list[tuple[bytes, int | None]], cached: bool
 ) -> list[Any]:
     """A pipeline for each kernel, which is its code and the subgroup size that it needs."""
-    vk, key = context.vk, hashlib.sha256(b"".join(code for code, _ in kernels)).hexdigest()
+    vk = context.vk
+    key = hashlib.sha256(b"".join(code for code, _ in kernels)).hexdigest()
     path = cache_folder() / "pipelines" / f"{context.device.cache_id}-{key[:32]}"
     stored = _read(path) if cached else b""
     data = vk.ffi.from_buffer(stored) if stored else None
@@ -36,7 +38,8 @@ def create_pipelines(
 def _pipeline(
     context: DeviceContext, layout: Any, cache: Any, code: bytes, subgroup: int | None
 ) -> Any:
-    vk, fields = context.vk, dict[str, Any]()
+    vk = context.vk
+    fields = dict[str, Any]()
     if subgroup:
         size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=subgroup)
         fields = {"pNext": size, "flags": _FULL_SUBGROUPS}

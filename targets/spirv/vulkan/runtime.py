@@ -23,7 +23,8 @@ def check_device(plan: Plan, device: Device) -> None:
             f"This export has longer loops than {device.name} is known to finish. Use a newer "
             "driver: `hwexport tools install` brings one."
         )
-    lacking, matrix = sorted(plan.needs - device.features), plan.traits.matrix
+    lacking = sorted(plan.needs - device.features)
+    matrix = plan.traits.matrix
     if "cooperativeMatrix" in plan.needs & device.features and matrix not in device.matrices:
         lacking.append("the cooperative matrices of the device that it was made for")
     longest = max((b.bytes for d in plan.dispatches for b in plan.bindings(d)), default=0)
@@ -56,7 +57,9 @@ class Runtime:
         cached: bool = True,
     ) -> None:
         check_device(plan, device)
-        self.plan, self.device, self.vk = plan, device, binding()
+        self.plan = plan
+        self.device = device
+        self.vk = binding()
         self._cleanup = ExitStack()
         self._inputs: list[Array] = []
         self._outputs: list[Array] = []
@@ -80,11 +83,15 @@ class Runtime:
             raise
 
     def close(self) -> None:
-        self._inputs, self._outputs, self._submit = [], [], None  # the memory is about to go
+        # The views must go before their memory does.
+        self._inputs = []
+        self._outputs = []
+        self._submit = None
         self._cleanup.close()
 
     def _fill_buffers(self, weights: bytes, staged: bool) -> None:
-        context, plan = self._context, self.plan
+        context = self._context
+        plan = self.plan
         if len(weights) != plan.weights_bytes:
             raise TargetError(
                 f"{WEIGHTS_FILE} has {len(weights)} bytes and not {plan.weights_bytes}. "
@@ -104,7 +111,9 @@ class Runtime:
         self._outputs = [r.packing.view(ports, r.offset_words) for r in plan.outputs]
 
     def _bind_buffers(self) -> None:
-        vk, context, stage = self.vk, self._context, self.vk.VK_SHADER_STAGE_COMPUTE_BIT
+        vk = self.vk
+        context = self._context
+        stage = self.vk.VK_SHADER_STAGE_COMPUTE_BIT
         kind = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
         slots = [vk.VkDescriptorSetLayoutBinding(i, kind, 1, stage) for i in range(MAX_BINDINGS)]
         layouts = [context.create("DescriptorSetLayout", pBindings=slots)]
@@ -130,18 +139,21 @@ class Runtime:
                 vk.vkUpdateDescriptorSets(context.handle, 1, [write], 0, None)
 
     def _inference(self, commands: Any, queries: Any = None) -> None:
-        vk, context, plan, bound = self.vk, self._context, self.plan, None
-        compute, end = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+        vk = self.vk
+        context = self._context
+        plan = self.plan
+        bound = None
+        compute = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+        end = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
         if self._staging:
             context.copy(commands, self._staging, self._arena, _spans(plan.inputs))
         buffers = (self._weights, self._arena) if plan.device_addresses else ()
-        addresses, order = list(map(context.address, buffers)) or [0, 0], list(plan.order())
+        addresses = list(map(context.address, buffers)) or [0, 0]
+        order = list(plan.order())
 
         def push(turn: int) -> None:
-            data, stage = (
-                vk.ffi.new("uint64_t[]", [*addresses, turn]),
-                vk.VK_SHADER_STAGE_COMPUTE_BIT,
-            )
+            data = vk.ffi.new("uint64_t[]", [*addresses, turn])
+            stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
             vk.vkCmdPushConstants(commands, self._layout, stage, 0, ARGUMENT_BYTES, data)
 
         push(0)
@@ -149,7 +161,8 @@ class Runtime:
             vk.vkCmdResetQueryPool(commands, queries, 0, len(order) + 1)
             vk.vkCmdWriteTimestamp(commands, end, queries, 0)
         for index, (number, turn) in enumerate(order, 1):
-            pipeline, dispatch = self._pipelines[number], plan.dispatches[number]
+            pipeline = self._pipelines[number]
+            dispatch = plan.dispatches[number]
             if turn is not None:
                 push(turn)
             if (sets := self._sets.get(plan.bindings(dispatch))) is not None and sets is not bound:
@@ -189,17 +202,17 @@ class Runtime:
     def timer(self) -> Callable[[], Array] | None:
         """A function that runs again and gives each kernel's milliseconds, if the device can."""
         order = [index for index, _ in self.plan.order()]
-        vk, context, count = self.vk, self._context, len(order) + 1
+        vk = self.vk
+        context = self._context
+        count = len(order) + 1
         if not self.device.tick_ns:
             return None
         queries = context.create(
             "QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count
         )
         submit = context.record(lambda commands: self._inference(commands, queries))
-        ticks, flags = (
-            np.zeros(count, np.int64),
-            vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT,
-        )
+        ticks = np.zeros(count, np.int64)
+        flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
 
         def measure() -> Array:
             submit()

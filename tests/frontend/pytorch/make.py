@@ -54,10 +54,8 @@ class UNet(nn.Module):
 
 
 def unit(inputs, outputs, kernel, activation, **settings):
-    conv, norm = (
-        nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False, **settings),
-        nn.BatchNorm2d(outputs),
-    )
+    conv = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False, **settings)
+    norm = nn.BatchNorm2d(outputs)
     norm.running_mean.uniform_(-0.2, 0.2)
     norm.running_var.uniform_(0.1, 0.3)
     return nn.Sequential(conv, norm, activation)

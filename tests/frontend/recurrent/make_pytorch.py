@@ -23,7 +23,8 @@ class Streaming(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.lstm, self.head = nn.LSTM(3, 8, 2, batch_first=True), nn.Linear(8, 2, bias=False)
+        self.lstm = nn.LSTM(3, 8, 2, batch_first=True)
+        self.head = nn.Linear(8, 2, bias=False)
         for bias in self.lstm.bias_hh_l0, self.lstm.bias_hh_l1:
             bias.data[8:16] = torch.linspace(0, 5, 8)
 
@@ -35,7 +36,8 @@ class Streaming(nn.Module):
 class Scripted(nn.Module):
     def __init__(self):
         super().__init__()
-        self.inner, self.outer = nn.Linear(3, 4), nn.Linear(4, 4)
+        self.inner = nn.Linear(3, 4)
+        self.outer = nn.Linear(4, 4)
 
     def forward(self, x):
         h = torch.zeros(x.size(0), 4)
@@ -57,7 +59,8 @@ def save(name, model, example, **settings):
 
 
 torch.manual_seed(0)
-x, state = torch.zeros(1, 6, 3), torch.zeros(2, 1, 8)
+x = torch.zeros(1, 6, 3)
+state = torch.zeros(2, 1, 8)
 open_axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch", 1: "time"}}, "dynamo": False}
 save("stack", Stack(), (x,), **open_axes)
 save("scripted", torch.jit.script(Scripted()), (x,), **open_axes)

@@ -26,10 +26,8 @@ methods = st.builds(
 @st.composite
 def layers(draw):
     """A matrix, and the range of each input."""
-    shape, peak = (
-        (draw(st.integers(1, 9)), draw(st.integers(1, 6))),
-        draw(st.sampled_from([1, 7, 128, 2**15])),
-    )
+    shape = (draw(st.integers(1, 9)), draw(st.integers(1, 6)))
+    peak = draw(st.sampled_from([1, 7, 128, 2**15]))
     weights = draw(
         arrays(np.int64, shape, elements=st.integers(-peak, peak), pad_value=st.nothing())
     )
@@ -77,7 +75,8 @@ def test_a_graph_equals_its_matrix_and_keeps_to_its_depth(layer, method):
 @given(layers(), methods, fabrics)
 @quick
 def test_every_node_is_wide_enough_at_the_extremes(layer, method, fabric):
-    (weights, ranges), circuit = layer, Circuit(fabric)
+    (weights, ranges) = layer
+    circuit = Circuit(fabric)
     graph = adder_graph(weights, [hi - lo for lo, hi in ranges], method)
     nodes = shared_sums(circuit, inputs_of(circuit, ranges), graph)
     found = Evaluated(circuit, samples := corners(ranges))
@@ -89,7 +88,8 @@ def test_every_node_is_wide_enough_at_the_extremes(layer, method, fabric):
 @given(layers(), fabrics)
 @quick
 def test_the_chosen_circuit_gives_the_product(layer, fabric):
-    (weights, ranges), circuit = layer, Circuit(fabric)
+    (weights, ranges) = layer
+    circuit = Circuit(fabric)
     sums = ConstantMatrix(weights, ranges, fabric, 0.04).times(circuit, inputs_of(circuit, ranges))
     ys = [total.number(circuit) for total in sums]
     inside = np.random.default_rng(0).integers(
@@ -106,7 +106,8 @@ def test_the_chosen_circuit_gives_the_product(layer, fabric):
 @quick
 def test_any_heap_adds_up(columns, fabric):
     """Its bits are constants, or those of one input, inverted or not and repeated at will."""
-    circuit, samples = Circuit(fabric), np.random.default_rng(0).integers(0, 1 << 20, (64, 1))
+    circuit = Circuit(fabric)
+    samples = np.random.default_rng(0).integers(0, 1 << 20, (64, 1))
     circuit.cell("input", (), 20)
     total = add_up(circuit, [[bit or 1 for bit in column] for column in columns])
     found = Evaluated(circuit, samples)
@@ -133,14 +134,13 @@ def test_a_matrix_costs_far_less_than_an_adder_for_each_digit():
 def test_a_matrix_of_several_blocks_gives_the_product():
     generator = np.random.default_rng(0)
     weights = generator.integers(-3, 4, (70, 66)) * (generator.random((70, 66)) < 0.1)
-    circuit, ranges = Circuit(Fabric(XC7, 100)), [(-8, 7)] * 69 + [(5, 5)]
+    circuit = Circuit(Fabric(XC7, 100))
+    ranges = [(-8, 7)] * 69 + [(5, 5)]
     sums = ConstantMatrix(weights, ranges, circuit.fabric, 0).times(
         circuit, inputs_of(circuit, ranges)
     )
-    ys, samples = (
-        [x.number(circuit) for x in sums],
-        generator.integers(*np.array(ranges).T, (40, 70), endpoint=True),
-    )
+    ys = [x.number(circuit) for x in sums]
+    samples = generator.integers(*np.array(ranges).T, (40, 70), endpoint=True)
     found = Evaluated(circuit, samples)
     np.testing.assert_array_equal(np.stack([found.number(y) for y in ys], 1), samples @ weights)
 

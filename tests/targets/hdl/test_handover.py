@@ -36,8 +36,10 @@ _STAND_IN = "proc unknown args {puts $args}; set argc 0; source [lindex $argv 0]
 @pytest.fixture(scope="module")
 def export(tmp_path_factory):
     """Its ports change the layout, have several lanes, and one has codes of under a byte."""
-    g, folder = Net(), tmp_path_factory.mktemp("handover")
-    x, z = g.input(3, 4, 5), g.input(2, 2, 3, name="z")
+    g = Net()
+    folder = tmp_path_factory.mktemp("handover")
+    x = g.input(3, 4, 5)
+    z = g.input(2, 2, 3, name="z")
     path = g.save(g.op("Sub", g.conv(x, 3, 2), z, out="y"), folder)
     formats = {"x": "int4*0.125", "z": "int8*0.01"}
     hwexport.verilog(path, folder / "out", ii=30, top="core", input_format=formats, clock=80)
@@ -75,14 +77,17 @@ def test_host_helpers_agree_with_the_reference(per_channel, export, tmp_path):
     if per_channel:
         saved = with_channel_scales(export / "model.hwx", tmp_path / "scaled.hwx")
         hwexport.verilog(saved, export := tmp_path / "out", ii=30, top="core")
-    helper, opened = runpy.run_path(export / "host" / "core_streams.py"), Export.open(export)
-    generator, core = np.random.default_rng(0), core_of(opened)
+    helper = runpy.run_path(export / "host" / "core_streams.py")
+    opened = Export.open(export)
+    generator = np.random.default_rng(0)
+    core = core_of(opened)
     shapes = {port.name: port.shape for port in opened.model.inputs}
     data = {name: generator.uniform(-1.2, 1.2, s).astype("f") for name, s in shapes.items()}
     sent = [helper["pack"](name, array) for name, array in data.items()]
     assert sent == [p.pack(x).tobytes() for p, x in zip(core.inputs, opened.model.encode(data))]
     results = engines.run_export(opened, "reference", opened.model.encode(data), None)
-    received, expected = core.outputs[0].pack(results[0]).tobytes(), opened.model.decode(results)
+    received = core.outputs[0].pack(results[0]).tobytes()
+    expected = opened.model.decode(results)
     np.testing.assert_array_equal(helper["unpack"]("y", received).astype("f"), expected["y"])
 
     (tmp_path / "host.c").write_text(_HOST)
@@ -113,7 +118,8 @@ def test_vendor_scripts_are_tcl_that_names_the_sources_and_the_clock(
 
 
 def test_the_readme_gives_ports_and_timing(export):
-    text, design = (export / "README.md").read_text(), Export.open(export).manifest.design
+    text = (export / "README.md").read_text()
+    design = Export.open(export).manifest.design
     assert "| `s_axis_x` | in | 16 | 3 | signed, 4 bit(s) | 20 |" in text
     assert f"| {design['ii_cycles']} |" in text
     assert f"| {design['latency_cycles']} |" in text

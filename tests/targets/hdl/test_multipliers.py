@@ -39,7 +39,8 @@ def test_twelve_multipliers_take_so_many_dsps(family, codes, weights, dsps, tmp_
 
 
 def test_a_layer_too_large_for_the_dsps_shares_them_with_luts(tmp_path):
-    graph, part = layers((16,), (4, 1, 1), codes=(-128, 127)), {"own": VAST["xc7"] | {"dsp": 3}}
+    graph = layers((16,), (4, 1, 1), codes=(-128, 127))
+    part = {"own": VAST["xc7"] | {"dsp": 3}}
     design = check_verilog(save_graph(graph, tmp_path), 4, part="own", parts=part)
     assert design["multipliers"] == 16
     assert 0 < design["estimate"]["dsp"] <= 3
@@ -47,9 +48,11 @@ def test_a_layer_too_large_for_the_dsps_shares_them_with_luts(tmp_path):
 
 def test_packed_weights_are_their_bits_in_a_row():
     packing = SharedDsp((0, 7), (-4, 3))
-    count, pitch = packing.most(FAMILIES["xc7"]), packing.pitch
+    count = packing.most(FAMILIES["xc7"])
+    pitch = packing.pitch
     weights = np.array(list(itertools.product(range(-4, 4), repeat=count)))
-    fields, places = SharedDsp.stored(weights), pitch * np.arange(count)
+    fields = SharedDsp.stored(weights)
+    places = pitch * np.arange(count)
     fields[:, :-1] &= (1 << pitch) - 1
     assert count == 4
     np.testing.assert_array_equal((fields << places).sum(1), (weights << places).sum(1))

@@ -48,7 +48,8 @@ def test_fps_is_an_interval_at_the_clock():
 
 @pytest.mark.parametrize("name", ["xc7s15", "lfe5u-12f", "ice40up5k", "ice40hx8k"])
 def test_a_part_alone_gives_the_fastest_design_that_fits(name):
-    design, part = planned(CNN, part=name, clock=24), find_part(name)
+    design = planned(CNN, part=name, clock=24)
+    part = find_part(name)
     assert design.cost.lut < part.lut
     assert design.cost.dsp <= part.dsp
     assert design.cost.bram <= part.bram
@@ -74,7 +75,8 @@ def test_a_refusal_names_the_cause_and_a_request_that_works(graph, asked, told):
 
 
 def test_latency_buys_lanes_only_as_needed():
-    easy, tight = planned(MLP, ii=600), planned(MLP, ii=600, latency=900)
+    easy = planned(MLP, ii=600)
+    tight = planned(MLP, ii=600, latency=900)
     assert tight.latency <= 900 < easy.latency
     assert easy.multipliers < tight.multipliers < planned(MLP, ii=300).multipliers
 
@@ -132,7 +134,8 @@ def test_a_bad_request_is_explained(asked, told):
 
 
 def test_ordering_codes_name_parts():
-    zynq, ecp5 = find_part("XC7Z020CLG484-2"), find_part("LFE5U-85F-8BG381C")
+    zynq = find_part("XC7Z020CLG484-2")
+    ecp5 = find_part("LFE5U-85F-8BG381C")
     assert (zynq.dsp, zynq.package, zynq.grade) == (220, "clg484", "2")
     assert (ecp5.dsp, ecp5.device, ecp5.grade) == (156, "85k", "8")
     assert find_part("xczu9eg-ffvb1156-2-e").grade == "2-e"

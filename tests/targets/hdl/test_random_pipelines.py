@@ -9,8 +9,10 @@ from tests.support.targets import check_verilog, save_graph
 
 
 def some_request(graph, seed):
-    r, least = random.Random(seed), max(x.rows for x in graph.values)
-    ii, family = least * r.choice([1, 2, 3, 7, 30]), r.choice(list(VAST))
+    r = random.Random(seed)
+    least = max(x.rows for x in graph.values)
+    ii = least * r.choice([1, 2, 3, 7, 30])
+    family = r.choice(list(VAST))
     part = VAST[family] | {"dsp": r.choice([2, 10**4, 10**4])}
     return {"ii": ii, "part": "own", "parts": {"own": part}, "clock": r.choice([20, 100, 250])}
 

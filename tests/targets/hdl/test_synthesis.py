@@ -13,7 +13,8 @@ IN_BLOCKS = {"layer0": {"weight_memory": "block", "buffer_memory": "block"}}
 
 
 def test_the_netlist_with_packed_dsps_and_block_ram_gives_the_same_bits(tmp_path):
-    path, out = save_graph(layers((4, 4, 2), (4, 3, 2)), tmp_path), tmp_path / "out"
+    path = save_graph(layers((4, 4, 2), (4, 3, 2)), tmp_path)
+    out = tmp_path / "out"
     tables = {"layer0": IN_BLOCKS["layer0"] | {"output_lanes": 2, "input_lanes": 2}}
     design = hwexport.verilog(path, out, part="xc7z020", layers=tables)
     cells, bench = simulate_netlist(out, "graph", "xilinx")

@@ -25,7 +25,8 @@ SMALL = [seed for seed in range(60) if 20 < operations(random_graph(seed)) < 250
 
 def simulated(path, codes=None, **options):
     """Exports it, and checks its bits in Icarus under stalls."""
-    design, model = hwexport.verilog(path, out := path.parent / "out", **options), read_hwx(path)
+    design = hwexport.verilog(path, out := path.parent / "out", **options)
+    model = read_hwx(path)
     codes = codes or stimuli(model, 12)
     outcome = engines.simulate(Export.open(out), "icarus", codes, seed=1)
     for found, expected in zip(outcome.outputs, run(model.graph, codes), strict=True):
@@ -46,12 +47,10 @@ def dense(b, x, weights, shift=0, lo=-(2**30), hi=2**30, **rest):
 
 def two_ports(folder):
     """Two inputs and two outputs."""
-    b, x, z, generator = (
-        Builder(integer=True),
-        source(4),
-        source(3, lo=0, hi=50),
-        np.random.default_rng(0),
-    )
+    b = Builder(integer=True)
+    x = source(4)
+    z = source(3, lo=0, hi=50)
+    generator = np.random.default_rng(0)
     hidden = dense(b, x, generator.integers(-31, 32, (4, 3)), 5, 0, 63, rounding="even")
     y = dense(b, b.add(Binary("max"), hidden, z), generator.integers(-7, 8, (3, 2)))
     return save_graph(b.finish([x, z], [hidden, y]), folder)
@@ -107,21 +106,24 @@ def test_the_benches_of_a_plain_export_pass(here):
 
 
 def test_every_tie_rounds_to_even(tmp_path):
-    b, x = Builder(integer=True), source(1)
+    b = Builder(integer=True)
+    x = source(1)
     ys = [dense(b, x, [[1, -3, 2]], shift, -9, 20, rounding="even") for shift in (1, 3)]
     simulated(save_graph(b.finish([x], ys), tmp_path), [np.arange(-128, 128)[:, None]], ii=1)
 
 
 def test_a_tie_can_round_below_the_least_quotient(tmp_path):
     """From -1.5, the quotient with half a step added is -1, and the result is -2."""
-    b, x = Builder(integer=True), source(1, lo=-96, hi=20)
+    b = Builder(integer=True)
+    x = source(1, lo=-96, hi=20)
     y = dense(b, x, [[1]], 6, rounding="even")
     simulated(save_graph(b.finish([x], [y]), tmp_path), [np.arange(-96, 21)[:, None]], ii=1)
 
 
 def test_a_neuron_that_nothing_reads_costs_nothing(tmp_path):
     def size(first):
-        b, x = Builder(integer=True), source(2)
+        b = Builder(integer=True)
+        x = source(2)
         y = dense(b, dense(b, x, first, 4, 0, 255), [[3], [-5], [0]])
         return hwexport.verilog(save_graph(b.finish([x], [y]), tmp_path), tmp_path / "out", ii=1)
 
@@ -132,7 +134,8 @@ def test_a_neuron_that_nothing_reads_costs_nothing(tmp_path):
 
 
 def test_neurons_of_few_bits_are_tables(tmp_path):
-    b, x = Builder(integer=True), source(3, lo=-2, hi=1)
+    b = Builder(integer=True)
+    x = source(3, lo=-2, hi=1)
     y = dense(b, x, [[11, -90], [37, 5], [-61, 77]], 5, 0, 3)
     assert simulated(save_graph(b.finish([x], [y]), tmp_path), ii=1)["adders"] == 0
 
@@ -149,7 +152,8 @@ def test_a_faster_clock_takes_more_stages_or_gets_a_warning(here):
 
 
 def test_a_model_too_large_to_unroll_names_an_interval(tmp_path):
-    b, x = Builder(integer=True), source(40, 30)
+    b = Builder(integer=True)
+    x = source(40, 30)
     path = save_graph(b.finish([x], [dense(b, x, np.full((30, 30), 3))]), tmp_path)
     with pytest.raises(hwexport.TargetError, match=r"36,000 MACs.*practical is --ii 40\."):
         hwexport.verilog(path, tmp_path / "out", ii=1)
@@ -161,7 +165,9 @@ def test_a_model_too_large_to_unroll_names_an_interval(tmp_path):
 
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_convolution_at_a_pixel_a_cycle_is_an_adder_graph(groups, tmp_path):
-    b, x, same = Builder(integer=True), source(5, 6, 2), WindowAxis(3, 1, 1, 1, 1)
+    b = Builder(integer=True)
+    x = source(5, 6, 2)
+    same = WindowAxis(3, 1, 1, 1, 1)
     weights = np.random.default_rng(0).integers(-128, 128, (4, 9, 2 // groups))
     path = save_graph(b.finish([x], [b.add(Conv(weights, (same, same), groups, 3), x)]), tmp_path)
     design = simulated(path, stimuli(read_hwx(path), 4), ii=30)

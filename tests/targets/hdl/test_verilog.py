@@ -49,7 +49,8 @@ def test_a_long_skip_keeps_the_pace(ii, tmp_path):
 
 
 def test_a_maximum_sees_candidates_below_its_own_range(tmp_path):
-    builder, x = Builder(integer=True), Value((3, 4), Bounds.of(0, 7).per_channel((4,)))
+    builder = Builder(integer=True)
+    x = Value((3, 4), Bounds.of(0, 7).per_channel((4,)))
     constants = np.array([0, -1000, -993, -70000]), np.array(0), np.array(-(10**6)), np.array(10**6)
     peak = builder.add(Reduce("max", 1), builder.add(Rescale((np.array(1),), *constants), x))
     assert peak.bounds.bits == 3

@@ -44,7 +44,8 @@ def test_auto_follows_the_best_device(pretend, kind, vendor, profile, matrix):
 
 
 def test_an_old_software_driver_gets_portable_kernels_and_no_long_loops(pretend, tmp_path):
-    b, x = Builder(integer=True), Value((70001, 1), Bounds.of(0, 9).per_channel((1, 1)))
+    b = Builder(integer=True)
+    x = Value((70001, 1), Bounds.of(0, 9).per_channel((1, 1)))
     path = save_graph(b.finish([x], [b.add(Reduce("sum", 0), x)]), tmp_path)
     pretend({"version": 1 << 22 | 3 << 12})
     assert hwexport.spirv(path, tmp_path / "out")["profile"] == "portable"
@@ -118,7 +119,8 @@ def test_tune_keeps_the_fastest_and_leaves_the_users_files(here, monkeypatch):
 
 def test_tune_leaves_out_a_schedule_that_the_device_gets_wrong(here, monkeypatch):
     hwexport.spirv(save_graph(layer_graph("dense"), here), "out")
-    compile_steps, calls = tuning.compile_steps, []
+    compile_steps = tuning.compile_steps
+    calls = []
 
     def faulty(*arguments):
         plan, files = compile_steps(*arguments)

@@ -23,7 +23,10 @@ from tests.support.kernels import layer_graph
 from tests.support.random_graphs import random_graph
 from tests.support.targets import save_graph, with_channel_scales
 
-FILE, FORMAT, NO_DEVICE, FEATURE = 2, 3, 4, 5
+FILE = 2
+FORMAT = 3
+NO_DEVICE = 4
+FEATURE = 5
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +70,8 @@ def test_the_example_gives_the_bits_of_the_reference(export, example, tmp_path):
 
 
 def test_ports_with_a_scale_for_each_channel(export, example, tmp_path):
-    saved, out = with_channel_scales(export / "model.hwx", tmp_path / "m.hwx"), tmp_path / "out"
+    saved = with_channel_scales(export / "model.hwx", tmp_path / "m.hwx")
+    out = tmp_path / "out"
     hwexport.spirv(saved, out, batch=2)
     versions = [json.loads((x / "manifest.json").read_text())["version"] for x in (export, out)]
     assert versions == [2, 3]
@@ -96,11 +100,14 @@ def test_it_enables_the_features_of_a_gpu_export(example, options, tmp_path):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_codes_of_every_width_pass_through(host, seed, tmp_path, monkeypatch):
-    graph, name = random_graph(seed), list(PROFILES)[seed % 4]
+    graph = random_graph(seed)
+    name = list(PROFILES)[seed % 4]
     if seed == 1:  # a split plan with interleaved ports
-        graph, narrow = layer_graph("primes"), replace(PROFILES[name].traits, binding_bytes=1 << 13)
+        graph = layer_graph("primes")
+        narrow = replace(PROFILES[name].traits, binding_bytes=1 << 13)
         monkeypatch.setitem(PROFILES, name, replace(PROFILES[name], traits=narrow))
-    path, batch = save_graph(graph, tmp_path), 20 if seed == 1 else 2
+    path = save_graph(graph, tmp_path)
+    batch = 20 if seed == 1 else 2
     hwexport.spirv(path, tmp_path / "out", profile=name, batch=batch)
     inputs = stimuli(read_hwx(path), batch)
     expected = hwexport.run(path, {f"x{i}": x for i, x in enumerate(inputs)}, raw=True)

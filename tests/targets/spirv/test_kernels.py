@@ -28,8 +28,10 @@ def test_random_graph_is_bit_exact(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", range(100, 124))
 def test_any_schedule_batch_and_chaining_gives_the_same_bits(seed):
-    r, graph = random.Random(seed), random_graph(seed)
-    profile, batch = profile_named(kernels.VARIANTS[seed % 6]), r.choice([1, 2, 5])
+    r = random.Random(seed)
+    graph = random_graph(seed)
+    profile = profile_named(kernels.VARIANTS[seed % 6])
+    batch = r.choice([1, 2, 5])
     chosen = {i: r.choice(s) for i, s in schedules_of(batched(graph, batch), profile).items()}
     tuning = Tuning(schedules=chosen, dispatch_cost=r.choice([-1, 1e9]))
     check_kernels(graph, profile, batch, tuning, staged=True)
@@ -37,7 +39,8 @@ def test_any_schedule_batch_and_chaining_gives_the_same_bits(seed):
 
 @pytest.mark.parametrize("layer", kernels.LAYERS)
 def test_each_way_to_spread_and_multiply_handles_an_awkward_layer(layer):
-    r, seen = random.Random(layer), set()
+    r = random.Random(layer)
+    seen = set()
     for variant in "cpu", "mobile+dot", "gpu", "gpu+matrix":
         (every,) = schedules_of(layer_graph(layer), profile := profile_named(variant)).values()
         ways = {(variant == "cpu", s.spread, s.product): s for s in r.sample(every, len(every))}
@@ -56,9 +59,11 @@ def test_a_float_sum_is_split_just_when_it_would_leave_its_field(product, excess
     top = 1 << 24 if product == "double" else 1
     total = ((1 << FLOATS[product].width - 1) - 1) // top + excess
     row = np.array([total // 8] * 7 + [total - 7 * (total // 8)])
-    b, x = Builder(integer=True), Value((9, 8), Bounds.of(0, top).per_channel((9, 8)))
+    b = Builder(integer=True)
+    x = Value((9, 8), Bounds.of(0, top).per_channel((9, 8)))
     y = b.add(Conv(np.stack([row, -row, row, row, -row, -row])[:, None]), x)
-    graph, cpu = b.finish([x], [y]), PROFILES["cpu"]
+    graph = b.finish([x], [y])
+    cpu = PROFILES["cpu"]
     assert dict(ProblemShape.of(graph.nodes[0], y).rounds)[product] == rounds
     schedule = next(s for s in schedules_of(graph, cpu)[0] if s.product == product)
     inputs = np.random.default_rng(0).integers(0, top + 1, (2, 9, 8))
@@ -68,10 +73,12 @@ def test_a_float_sum_is_split_just_when_it_would_leave_its_field(product, excess
 
 def test_a_spare_invocation_cannot_read_far_outside_a_table():
     """Past the rows of `x` lies `loud`, whose values would be indices of gigabytes."""
-    b, ranges = Builder(integer=True), ((48, 1 << 17), (48, 2**31 - 1))
+    b = Builder(integer=True)
+    ranges = ((48, 1 << 17), (48, 2**31 - 1))
     x, loud = (Value((n, 1), Bounds.of(0, hi).per_channel((n, 1))) for n, hi in ranges)
     y = b.add(Table(np.arange(2**17 + 1) * 3), b.add(Conv(np.ones((1, 1, 1), int)), x))
-    graph, schedule = b.finish([x, loud], [y, loud]), Schedule("flat", "integer", 5, 1)
+    graph = b.finish([x, loud], [y, loud])
+    schedule = Schedule("flat", "integer", 5, 1)
     plan = check_kernels(graph, PROFILES["cpu"], tuning=Tuning(schedules={0: schedule}))
     assert plan.inputs[1].offset_words < plan.inputs[0].offset_words + 80
 

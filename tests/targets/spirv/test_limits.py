@@ -63,10 +63,8 @@ def test_one_result_that_needs_more_than_the_bindings_hold_is_refused():
 
 
 def test_a_split_into_countless_dispatches_is_refused():
-    b, xs = (
-        Builder(integer=True),
-        [Value((40000, 4), Bounds.of(0, 9).per_channel((1, 4))) for _ in range(5)],
-    )
+    b = Builder(integer=True)
+    xs = [Value((40000, 4), Bounds.of(0, 9).per_channel((1, 4))) for _ in range(5)]
     with pytest.raises(TargetError, match="4 bindings"):
         compile_kernels(b.finish(xs, [b.add(Concat(1), *xs)]), limited("portable"))
 

@@ -50,17 +50,21 @@ class Accumulator:
         self, dp: Datapath, valid: Wire, terms: Sequence[Num], starts: Sequence[int] = ()
     ) -> int:
         """Each sum begins from its `starts`. Gives the stage's latency."""
-        lo, hi = self.output.bounds.min, self.output.bounds.max
+        lo = self.output.bounds.min
+        hi = self.output.bounds.max
         if self.combine == "max":  # a candidate can lie below the range of the maximum
-            lo, hi = min(x.lo << x.zeros for x in terms), max(x.hi << x.zeros for x in terms)
-        bits, adds = width(lo, hi), self.length > 1 or any(starts)
+            lo = min(x.lo << x.zeros for x in terms)
+            hi = max(x.hi << x.zeros for x in terms)
+        bits = width(lo, hi)
+        adds = self.length > 1 or any(starts)
         luts = (self._beats > 1) + (self.combine == "max")
         delay = adds * dp.fabric.adder_delay(bits) + luts * dp.fabric.delays.lut
         level = dp.level_for(terms, delay)
         terms = dp.each(terms, lambda x: plain(dp, dp.at(x, level)))
         dp.slowest = max(dp.slowest, delay)
 
-        running, kept = bits * self.count * (self.length > 1), self.output.bounds.bits * self.count
+        running = bits * self.count * (self.length > 1)
+        kept = self.output.bounds.bits * self.count
         dp.bill.add(ff=running + kept, mux=kept - self.output.width, gate=4)
         dp.bill.add(
             **{"compare": running, "mux": running} if self.combine == "max" else {"adder": running}
@@ -83,15 +87,20 @@ class Accumulator:
         terms: Sequence[Num],
         firsts: Sequence[Wire],
     ) -> None:
-        m, o, lanes = logic.m, logic.o, self.output.lanes
-        ready, more = hdl.Signal(name="ready"), hdl.Signal(name="more")
+        m = logic.m
+        o = logic.o
+        lanes = self.output.lanes
+        ready = hdl.Signal(name="ready")
+        more = hdl.Signal(name="more")
         valid = dp.connect(*source, ready)
-        taken, moves = logic.wire(valid & ready, name="taken"), logic.wire(~o.valid | o.ready)
+        taken = logic.wire(valid & ready, name="taken")
+        moves = logic.wire(~o.valid | o.ready)
         turn, step = logic.loops(taken, self._rounds, self.length)
         m.d.comb += ready.eq(~step.last | (moves & ~more))
         logic.load(o.valid, more | (valid & step.last), moves)
 
-        results, restart = [], logic.wire(hdl.ResetSignal() | turn.step, name="restart")
+        results = []
+        restart = logic.wire(hdl.ResetSignal() | turn.step, name="restart")
         for term, first in zip(terms, firsts):
             total = first
             if self.length > 1:
@@ -116,7 +125,8 @@ class Accumulator:
         if self._beats > 1:
             # The beats behind the first, of which a row's last round may have fewer.
             left = hdl.Signal(range(self._beats), name="left")
-            usual, short = self._beats - 1, (self.output.planes - 1) % self._beats
+            usual = self._beats - 1
+            short = (self.output.planes - 1) % self._beats
             fresh = usual if short == usual else hdl.Mux(turn.last, short, usual)
             logic.load(left, hdl.Mux(more, left - 1, fresh), moves)
             logic.load(more, hdl.Mux(more, left != 1, valid & step.last & (fresh != 0)), moves)

@@ -32,7 +32,8 @@ class _Split:
     def ends(self) -> tuple[Array, Array]:
         """For each wide beat, its first and its last narrow one."""
         row, plane = np.divmod(np.arange(self.wide.beats), self.wide.planes)
-        start, planes = row * self.narrow.planes, self.narrow.planes
+        start = row * self.narrow.planes
+        planes = self.narrow.planes
         return start + plane * self.parts, start + np.minimum((plane + 1) * self.parts, planes) - 1
 
     def count(self, dp: Datapath) -> None:
@@ -44,7 +45,8 @@ class _Split:
             (count,) = logic.loops(taken, self.parts)
             return count.value, count.last
         (plane,) = logic.loops(taken, self.narrow.planes)
-        part, full = hdl.Signal(range(self.parts), name="part"), hdl.Signal(name="full")
+        part = hdl.Signal(range(self.parts), name="part")
+        full = hdl.Signal(name="full")
         done = logic.wire(plane.last | full, name="done")
         logic.load(part, hdl.Mux(done, 0, part + 1), taken)
         logic.load(full, ~done & (part == self.parts - 2), taken)
@@ -59,13 +61,16 @@ class Narrow(Stage):
         return Steps([first], [last], np.arange(self.output.beats))
 
     def describe(self, dp: Datapath) -> int:
-        split, valid, part = _Split(self.output, self.inputs[0]), None, None
+        split = _Split(self.output, self.inputs[0])
+        valid = None
+        part = None
         split.count(dp)
         if logic := dp.logic:
             valid = logic.i[0].valid
             part, done = split.counter(logic, logic.wire(valid & dp.moves[0], name="taken"))
             logic.m.d.comb += logic.i[0].ready.eq(dp.moves[0] & done)
-        (lanes,), size = self.operands(dp), self.output.lanes
+        (lanes,) = self.operands(dp)
+        size = self.output.lanes
         lanes += lanes[len(lanes) - size : len(lanes) - len(lanes) % size][: -len(lanes) % size]
         options = [lanes[at : at + size] for at in range(0, len(lanes), size)]
         return self.finish(dp, valid, pick(dp, dp.number(0, split.parts - 1, part), options))
@@ -87,7 +92,8 @@ class Widen(Stage):
         split.count(dp)
         dp.bill.add(ff=self.output.width, gate=split.parts * split.ragged)
         if logic := dp.logic:
-            (i,), o = logic.i, logic.o
+            (i,) = logic.i
+            o = logic.o
             taken = logic.wire(i.valid & dp.moves[0], name="taken")
             part, done = split.counter(logic, taken)
             if split.ragged:
@@ -117,7 +123,9 @@ class Skid(Stage):
     def describe(self, dp: Datapath) -> int:
         dp.bill.add(mux=self.output.width, ff=self.output.width + 1, gate=1)
         if logic := dp.logic:
-            (i,), o, empty = logic.i, logic.o, hdl.Signal(init=1, name="empty")
+            (i,) = logic.i
+            o = logic.o
+            empty = hdl.Signal(init=1, name="empty")
             word = hdl.Mux(empty, i.payload, logic.held(i.payload, empty, "waiting"))
             logic.m.d.comb += [i.ready.eq(empty), o.valid.eq(i.valid | ~empty), o.payload.eq(word)]
             logic.m.d.sync += empty.eq(o.ready | ~o.valid)

@@ -39,12 +39,15 @@ class Buffered(Stage):
 
     @property
     def bill(self) -> ResourceEstimate:
-        own, more = self.sketch.bill, self.buffer_bill(self.depth)
+        own = self.sketch.bill
+        more = self.buffer_bill(self.depth)
         return ResourceEstimate(own.amounts + more.amounts, own.memories + more.memories)
 
     def read(self, dp: Datapath) -> tuple[Wire, list[list[Num]]]:
         """A `valid` for level 0 of `dp`, and the lanes that each port reads."""
-        (x,), walk, logic = self.inputs, self.walk, dp.logic
+        (x,) = self.inputs
+        walk = self.walk
+        logic = dp.logic
         if walk is None:
             if logic:
                 logic.m.d.comb += logic.i[0].ready.eq(dp.moves[0])
@@ -56,10 +59,8 @@ class Buffered(Stage):
             lanes = dp.lanes(ring and ring.words[index], x.lanes, x.bounds, level=1)
             if not walk.borders:
                 return lanes
-            inside, pad_value = (
-                dp.number(0, 1, ring and ring.insides[index]),
-                dp.constant(walk.pad_value),
-            )
+            inside = dp.number(0, 1, ring and ring.insides[index])
+            pad_value = dp.constant(walk.pad_value)
             return [choose(dp, inside, lane, pad_value) for lane in lanes]
 
         return ring and ring.valid, dp.each(range(len(walk.ports)), port)

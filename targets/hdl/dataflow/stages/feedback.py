@@ -54,11 +54,13 @@ class Feedback(Stage):
         return Steps(uses, uses, each.ravel())
 
     def describe(self, dp: Datapath) -> int:
-        valid, again = None, None
+        valid = None
+        again = None
         count_loops(dp, self.turns, self.period)
         dp.bill.add(gate=6, ff=2)
         if logic := dp.logic:
-            (first, back), again = logic.i, hdl.Signal(name="again")
+            (first, back) = logic.i
+            again = hdl.Signal(name="again")
             open_ = hdl.Signal(init=1, name="passing")
             valid = logic.wire(open_ & hdl.Mux(again, back.valid, first.valid), name="valid")
             advance = logic.wire(~open_ | valid & dp.moves[0], name="advance")

@@ -46,7 +46,8 @@ class MatrixFold(NamedTuple):
     @property
     def loops(self) -> tuple[int, int, int, int]:
         """Matrices, rows, and the turns of outputs and of terms."""
-        a, y = self.node.inputs[0], self.node.output
+        a = self.node.inputs[0]
+        y = self.node.output
         turns = y.channels // self.outputs, a.channels // self.terms
         return a.rows // a.shape[-2], a.shape[-2], *turns
 
@@ -56,10 +57,8 @@ class MatrixFold(NamedTuple):
         matrices, rows, across, down = self.loops
         if rows == 1 and (self.transposed or across == 1 or down == 1):
             return None
-        start, steps = (
-            np.arange(matrices) * across * down,
-            (down, 1) if self.transposed else (1, across),
-        )
+        start = np.arange(matrices) * across * down
+        steps = (down, 1) if self.transposed else (1, across)
         read = Track({0: start, 2: np.arange(across) * steps[0], 3: np.arange(down) * steps[1]})
         return AddressGenerator(self.loops, read, read, Track({0: start}))
 
@@ -88,7 +87,9 @@ class MatrixProduct(Stage):
         return Steps(each, each, self._accumulator.emits())
 
     def describe(self, dp: Datapath) -> int:
-        valid, (a, b), (_, outputs, terms) = self.joined(dp), self.operands(dp), self.fold
+        valid = self.joined(dp)
+        (a, b) = self.operands(dp)
+        (_, outputs, terms) = self.fold
 
         def product(pair: tuple[Num, Num]) -> Terms:
             return multiply(dp, *pair, self.dsp)

@@ -66,7 +66,9 @@ class Interleave(Stage):
         return Steps(uses, uses, each)
 
     def describe(self, dp: Datapath) -> int:
-        valid, turn, runs = None, None, np.array(self.runs)
+        valid = None
+        turn = None
+        runs = np.array(self.runs)
         count_loops(dp, len(runs), max(self.runs) + 1)
         dp.bill.add(gate=2 * len(runs))
         if logic := dp.logic:

@@ -24,12 +24,16 @@ class _Constants:
     """Reads a node's constants from ROMs, at the position of the beat that is passing."""
 
     def __init__(self, dp: Datapath, shape: Sequence[int], lanes: int, taken: Wire) -> None:
-        self._dp, self._shape, self._lanes, self._taken = dp, shape, lanes, taken
+        self._dp = dp
+        self._shape = shape
+        self._lanes = lanes
+        self._taken = taken
         self._addresses: dict[tuple[int, ...], Num] = {}
 
     def _address(self, varying: tuple[int, ...]) -> Num:
         """The row of a table that has these lengths along the last axes, or a length of one."""
-        dp, lengths = self._dp, self._shape[-len(varying) :]
+        dp = self._dp
+        lengths = self._shape[-len(varying) :]
         loops = [(n, own > 1) for n, own in zip(lengths, varying) if n > 1]
         alike = itertools.groupby(loops, lambda loop: loop[1])
         runs = [(math.prod(n for n, _ in run), varies) for varies, run in alike]
@@ -45,7 +49,8 @@ class _Constants:
 
     def fetch(self, role: str, array: Array, beside: Sequence[Num]) -> list[Num]:
         """A value for each lane, read in time to meet `beside`."""
-        dp, array = self._dp, compact(array)
+        dp = self._dp
+        array = compact(array)
         array = aligned(array, max(array.ndim, 1))
         words = array.reshape(*array.shape[:-1], -1, self._lanes if array.shape[-1] > 1 else 1)
         if (varying := words.shape[:-1]) not in self._addresses:
@@ -56,7 +61,8 @@ class _Constants:
 
     def row(self, rows: Array, index: Num) -> list[Num]:
         """The passing beat's part of a row."""
-        dp, planes = self._dp, self._shape[-1]
+        dp = self._dp
+        planes = self._shape[-1]
         index = do.clamp(dp, index, dp.constant(0), dp.constant(len(rows) - 1))
         terms = multiply(dp, index, dp.constant(planes), dsp=False)
         address = do.total(dp, [*terms.plus, self._address((planes,))], terms.minus)
@@ -81,7 +87,10 @@ class PointwiseStage(Stage):
         return Steps([each[::n] for n in repeats], [each[n - 1 :: n] for n in repeats], each)
 
     def describe(self, dp: Datapath) -> int:
-        op, y, valid, taken = self.node.op, self.output, None, None
+        op = self.node.op
+        y = self.output
+        valid = None
+        taken = None
         holding = any(x.planes < y.planes for x in self.inputs)
         count_loops(dp, y.planes if holding else 1)
         if logic := dp.logic:
@@ -110,7 +119,8 @@ class PointwiseStage(Stage):
 
 
 def simple(dp: Datapath, node: Node, dsp: bool, a: Num, *others: Num) -> Num:
-    op, bounds = node.op, node.output.bounds
+    op = node.op
+    bounds = node.output.bounds
     if isinstance(op, BitLength):
         return do.bit_length(dp, a)
     if isinstance(op, Select):

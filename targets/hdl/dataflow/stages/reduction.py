@@ -40,7 +40,8 @@ class ReductionStage(Stage):
         return self.output.bounds if self.combine == "sum" else self.inputs[0].bounds
 
     def describe(self, dp: Datapath) -> int:
-        (lanes,), logic = self.operands(dp), dp.logic
+        (lanes,) = self.operands(dp)
+        logic = dp.logic
         if logic:
             logic.m.d.comb += logic.i[0].ready.eq(dp.moves[0])
         if self.stride == 1:
@@ -50,7 +51,8 @@ class ReductionStage(Stage):
             return accumulator.describe(dp, logic and logic.i[0].valid, terms)
         # A total must be written back before it is read again, which leaves time for a register
         # behind the memory only from a stride of three.
-        level, bits = min(self.stride - 1, 2), self._running.bits * len(lanes)
+        level = min(self.stride - 1, 2)
+        bits = self._running.bits * len(lanes)
         lanes = [dp.at(x, level) for x in lanes]
         dp.bill.memories.append(Memory(_TOTALS, self.stride, bits, writable=True))
         dp.bill.add(ff=bits * (level - 1) + self.output.width, mask=bits, gate=3)
@@ -61,10 +63,15 @@ class ReductionStage(Stage):
         return level + 1
 
     def _build(self, logic: Logic, dp: Datapath, lanes: Sequence[Num], level: int) -> None:
-        (i,), o, shape = logic.i, logic.o, shape_of(self._running)
-        ready, first = hdl.Signal(name="ready"), hdl.Signal(init=1, name="first")
-        valid, word = dp.connect(i.valid, level, ready), hdl.Signal(shape.width * len(lanes))
-        taken, moves = logic.wire(valid & ready, name="taken"), logic.wire(~o.valid | o.ready)
+        (i,) = logic.i
+        o = logic.o
+        shape = shape_of(self._running)
+        ready = hdl.Signal(name="ready")
+        first = hdl.Signal(init=1, name="first")
+        valid = dp.connect(i.valid, level, ready)
+        word = hdl.Signal(shape.width * len(lanes))
+        taken = logic.wire(valid & ready, name="taken")
+        moves = logic.wire(~o.valid | o.ready)
         (head,) = logic.loops(logic.wire(i.valid & dp.moves[0]), self.stride)
         along, slot = logic.loops(taken, self.length, self.stride)
         logic.load(first, along.last, along.step)

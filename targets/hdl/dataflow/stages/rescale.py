@@ -26,9 +26,11 @@ def _is_shift(factors: Array) -> bool:
 def thresholds(op: Rescale, x: Value, levels: range) -> tuple[list[Array], Array]:
     """For each level, the least operand from which the result has reached it, or where the
     result falls, has left it. Also gives where it falls."""
-    falls, found = op.multipliers[0] < 0, []
+    falls = op.multipliers[0] < 0
+    found = []
     for level in levels:
-        lo, hi = x.bounds.lo, x.bounds.hi + 1
+        lo = x.bounds.lo
+        hi = x.bounds.hi + 1
         while np.any(lo < hi):
             middle = np.minimum(lo + (hi - lo) // 2, x.bounds.hi)
             crossed = (op.evaluate(middle) >= level) != falls
@@ -40,7 +42,8 @@ def thresholds(op: Rescale, x: Value, levels: range) -> tuple[list[Array], Array
 
 def _by_thresholds(dp: Datapath, node: Node, lanes: Sequence[Num], fetch: Fetch) -> list[Num]:
     assert isinstance(node.op, Rescale)
-    lo, hi = node.output.bounds.min, node.output.bounds.max
+    lo = node.output.bounds.min
+    hi = node.output.bounds.max
     limits, falls = thresholds(node.op, node.inputs[0], range(lo + 1, hi + 1))
     columns = [fetch(f"threshold{n}", limit, lanes) for n, limit in enumerate(limits)]
     passed = [[do.at_least(dp, x, limit) for limit in own] for x, *own in zip(lanes, *columns)]
@@ -74,7 +77,8 @@ def _sums(
 
 
 def suits_thresholds(node: Node) -> bool:
-    op, y = node.op, node.output.bounds
+    op = node.op
+    y = node.output.bounds
     assert isinstance(op, Rescale)
     few = 0 < y.max - y.min <= _MOST_THRESHOLDS
     return few and len(node.inputs) == 1 and not _is_shift(op.multipliers[0])
@@ -87,7 +91,9 @@ def rescale(
     assert isinstance(op, Rescale)
     if suits_thresholds(node):
         return _by_thresholds(dp, node, operands[0], fetch)
-    total, free, least = op.total(*node.inputs), op.unclamped(*node.inputs), int(op.shift.min())
+    total = op.total(*node.inputs)
+    free = op.unclamped(*node.inputs)
+    least = int(op.shift.min())
     sums = [do.within(dp, x, total.min, total.max) for x in _sums(dp, op, operands, fetch, dsp)]
     shifts = fetch("shift", op.shift - least, sums)
     if op.rounding == "even" and op.shift.any():

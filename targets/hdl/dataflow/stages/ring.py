@@ -47,7 +47,9 @@ def count_walk(dp: Datapath, walk: AddressGenerator, link: StreamType) -> None:
 
 def ring_bill(walk: AddressGenerator, link: StreamType, depth: int) -> ResourceEstimate:
     """The buffer, and the logic that grows with it."""
-    bits, ports, wraps = (depth - 1).bit_length(), len(walk.ports), not _wraps_freely(depth)
+    bits = (depth - 1).bit_length()
+    ports = len(walk.ports)
+    wraps = not _wraps_freely(depth)
     bill = ResourceEstimate(
         memories=[Memory(BUFFER, depth, link.width, writable=True, copies=ports)]
     )
@@ -65,8 +67,12 @@ class Ring:
     def __init__(
         self, logic: Logic, walk: AddressGenerator, link: StreamType, depth: int, ready: Wire
     ) -> None:
-        self._logic, self._walk, self._beats, self._depth = logic, walk, link.beats, depth
-        (i,), primed = logic.i, hdl.Signal(name="primed")
+        self._logic = logic
+        self._walk = walk
+        self._beats = link.beats
+        self._depth = depth
+        (i,) = logic.i
+        primed = hdl.Signal(name="primed")
         self.valid = hdl.Signal(name="valid")
         self._push = logic.wire(i.valid & i.ready, name="push")
         self._taken = logic.wire(self.valid & ready, name="taken")
@@ -101,7 +107,9 @@ class Ring:
 
         Each is negative while its side has to wait, so both handshakes start from a register.
         """
-        walk, taken, push = self._walk, self._taken, self._push
+        walk = self._walk
+        taken = self._taken
+        push = self._push
         needs, keeps = (t.strides(walk.lengths, self._beats) for t in (walk.need, walk.keep))
         longest = max(int(np.abs(strides.distinct).max()) for strides in (needs, keeps))
         kept = walk.kept(self._beats)[1]
@@ -123,7 +131,9 @@ class Ring:
         return tail
 
     def _heads(self) -> Sequence[Wire]:
-        walk, depth, heads = self._walk, self._depth, []
+        walk = self._walk
+        depth = self._depth
+        heads = []
         strides = walk.read.strides(walk.lengths, self._beats).map(lambda n: n % depth)
         forward = self._pending(strides)
         back = None if _wraps_freely(depth) else self._pending(strides.map(lambda n: n - depth))

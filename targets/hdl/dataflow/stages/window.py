@@ -49,7 +49,8 @@ class SlidingWindow(Buffered):
         return self.whole.turns(self.fold)
 
     def accumulator(self, combine: Combine) -> Accumulator:
-        length, count = self.turns.taps * self.turns.inputs, self.fold.groups * self.fold.outputs
+        length = self.turns.taps * self.turns.inputs
+        count = self.fold.groups * self.fold.outputs
         return Accumulator(combine, length, count, self.output)
 
     def list_steps(self) -> Steps:
@@ -57,7 +58,8 @@ class SlidingWindow(Buffered):
 
     def read_groups(self, dp: Datapath) -> tuple[Wire, list[list[Num]]]:
         """For each lane of groups, its operands by tap and input."""
-        (valid, ports), size = self.read(dp), self.fold.inputs
+        (valid, ports) = self.read(dp)
+        size = self.fold.inputs
         starts = range(0, self.fold.groups * size, size)
         return valid, [[x for port in ports for x in port[at : at + size]] for at in starts]
 
@@ -95,17 +97,16 @@ class Convolution(SlidingWindow):
 
     @cached_property
     def _dsp(self) -> SharedDsp:
-        x, pad_value = (
-            self.inputs[0].bounds,
-            self.walk.pad_value if self.walk and self.walk.borders else None,
-        )
+        x = self.inputs[0].bounds
+        pad_value = self.walk.pad_value if self.walk and self.walk.borders else None
         ends = [x.min, x.max] if pad_value is None else [x.min, x.max, pad_value]
         return SharedDsp((min(ends), max(ends)), self.weight_range)
 
     @cached_property
     def _shares(self) -> list[range]:
         """The lanes of outputs that share each DSP."""
-        dsp, outputs = self._dsp, self.fold.outputs
+        dsp = self._dsp
+        outputs = self.fold.outputs
         most = min(dsp.most(self.fabric.family), outputs)
         worthwhile = suits_dsp(dsp.x, dsp.packed(most), narrowest=2)
         most = most if worthwhile and self.hard and self.turns.size > 1 else 1
@@ -132,13 +133,17 @@ class Convolution(SlidingWindow):
 
     def _read_weights(self, dp: Datapath, valid: Wire) -> list[Num]:
         """By group, operand and output."""
-        depth, logic, count = self.turns.size, dp.logic, self.fold.size
-        lo, hi = min(self.weight_range[0], 0), max(self.weight_range[1], 1)
+        depth = self.turns.size
+        logic = dp.logic
+        count = self.fold.size
+        lo = min(self.weight_range[0], 0)
+        hi = max(self.weight_range[1], 1)
         rom = None if self.rough and self._alike else Rom(self._words())
         memory = Memory(WEIGHTS, depth, rom.width if rom else count * width(lo, hi), contents=rom)
         dp.bill.memories += [memory] if memory.width else []
         count_loops(dp, depth)
-        time, wires = dp.fabric.delays.block * may_use_blocks(memory, dp.fabric.family), [None]
+        time = dp.fabric.delays.block * may_use_blocks(memory, dp.fabric.family)
+        wires = [None]
         if logic and rom:
             (turn,) = logic.loops(logic.wire(valid & dp.moves[0], name="taken"), depth)
             wires = logic.rom(WEIGHTS, rom, turn.value, dp.moves[0])
@@ -187,8 +192,10 @@ class Convolution(SlidingWindow):
     def describe(self, dp: Datapath) -> int:
         if self.turns.size == 1 and not self.hard:  # each lane has one weight for good
             return self._describe_wired(dp)
-        (valid, groups), outputs = self.read_groups(dp), self.fold.outputs
-        weights, size = self._read_weights(dp, valid), len(groups[0])
+        (valid, groups) = self.read_groups(dp)
+        outputs = self.fold.outputs
+        weights = self._read_weights(dp, valid)
+        size = len(groups[0])
         full = [share for share in self._shares if len(share) == len(self._shares[0])]
 
         def group_sums(group: int) -> list[Num]:
