@@ -1,6 +1,6 @@
 """Faults planted in the product, each of which the hunt's checks must catch.
 
-`tests/test_benches.py` plants a FIFO that is too shallow, and broken streams.
+`tests/sim/test_benches.py` plants a FIFO that is too shallow, and broken streams.
 """
 
 import inspect
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from hwexport.ir.ops.reductions import Conv
-from hwexport.kernels.codegen import elements
+from hwexport.kernels.codegen import primitives
 from hwexport.kernels.profiles import PROFILES
 from hwexport.kernels.stages import tiles
 from hwexport.targets.hdl.dataflow.stages import accumulator, rescale
@@ -25,7 +25,7 @@ CHOICES = {"quantize": {"bits": 8}, "spirv": SPIRV, "verilog": {"ii": 64}, "stal
 
 FAULTS = {  # the function, its text before and after, the stage that fails, and its message
     "rounding in a kernel": (
-        elements.Elements._rescale,
+        primitives._rescale,
         "at) + odd",
         "at) + odd + 1",
         "spirv",
@@ -73,7 +73,8 @@ def plant(monkeypatch, function, before, after):
     source = textwrap.dedent(inspect.getsource(function))
     scope = dict(function.__globals__)
     assert before in source
-    exec(source.replace(before, after), scope)
+    source = source[source.index("def ") :]  # a decorator would register the copy
+    exec(f"from __future__ import annotations\n{source.replace(before, after)}", scope)
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
 
 
@@ -105,8 +106,6 @@ def test_fault(name, tmp_path, monkeypatch):
 def test_no_barrier_in_a_workgroup(monkeypatch):
     (schedules,) = schedules_of(layer_graph("primes"), PROFILES["gpu"]).values()
     tiled = [schedule for schedule in schedules if schedule.spread == "tiled"][:1]
-    plant(
-        monkeypatch, tiles.Tiles.multiply, "self.module.barrier(Semantics.WorkgroupMemory)", "pass"
-    )
+    plant(monkeypatch, tiles.Tiles.multiply, 'self.builder.barrier("shared")', "pass")
     with pytest.raises(AssertionError, match="Mismatched"):
         check_schedules("primes", PROFILES["gpu"], tiled)

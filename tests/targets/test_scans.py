@@ -16,7 +16,7 @@ from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
 from hwexport.targets.hdl.explore.planner import plan
 from hwexport.targets.hdl.request import Request
-from hwexport.targets.spirv import compiler as kernels
+from hwexport.targets.spirv import compiler
 from hwexport.targets.spirv.plan import Tuning
 from tests.support.builder import quantized
 from tests.support.host import Host
@@ -39,8 +39,8 @@ def test_a_random_scan_on_vulkan(seed):
 
 
 def test_the_c_host_repeats_dispatches(tmp_path, monkeypatch):
-    export = kernels.export
-    monkeypatch.setattr(kernels, "export", lambda *given: export(*given, FREE_DISPATCHES))
+    original = compiler.compile_kernels
+    monkeypatch.setattr(compiler, "compile_kernels", lambda *x: original(*x, FREE_DISPATCHES))
     model = read_hwx(path := save_graph(random_scan(7), tmp_path))
     hwexport.spirv(path, folder := tmp_path / "out", profile="cpu", batch=2)
     assert '"repeat"' in (folder / "kernels" / "plan.json").read_text()

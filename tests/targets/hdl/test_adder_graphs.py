@@ -28,9 +28,7 @@ def layers(draw):
     """A matrix, and the range of each input."""
     shape = (draw(st.integers(1, 9)), draw(st.integers(1, 6)))
     peak = draw(st.sampled_from([1, 7, 128, 2**15]))
-    weights = draw(
-        arrays(np.int64, shape, elements=st.integers(-peak, peak), pad_value=st.nothing())
-    )
+    weights = draw(arrays(np.int64, shape, elements=st.integers(-peak, peak), fill=st.nothing()))
     reach = draw(st.sampled_from([1, 3, 200, 2**16]))
     ends = st.lists(st.integers(-reach, reach), min_size=2, max_size=2, unique=True)
     return weights, [tuple(sorted(draw(ends))) for _ in weights]

@@ -119,16 +119,16 @@ def test_tune_keeps_the_fastest_and_leaves_the_users_files(here, monkeypatch):
 
 def test_tune_leaves_out_a_schedule_that_the_device_gets_wrong(here, monkeypatch):
     hwexport.spirv(save_graph(layer_graph("dense"), here), "out")
-    compile_steps = tuning.compile_steps
+    compile_fused = tuning.compile_fused
     calls = []
 
     def faulty(*arguments):
-        plan, files = compile_steps(*arguments)
+        plan, files = compile_fused(*arguments)
         calls.append(arguments[-1].schedules[0])
         if len(calls) == 2:
             files["kernels/weights.bin"] = bytes(plan.weights_bytes)
         return plan, files
 
-    monkeypatch.setattr(tuning, "compile_steps", faulty)
+    monkeypatch.setattr(tuning, "compile_fused", faulty)
     (layer,) = hwexport.tune("out", tries=2)["layers"]
     assert (layer["wrong"], layer["schedule"]) == ([str(calls[1])], str(calls[0]))

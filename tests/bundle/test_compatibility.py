@@ -8,7 +8,7 @@ import pytest
 import hwexport
 from hwexport.ir import hwx
 
-STORED = Path(__file__).with_name("version1")
+STORED = Path(__file__).parents[1] / "version1"
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,9 @@ def test_every_rule_is_tested():
         g = Net()
         model = g.model(build(g, g.input(4, 5, 6)))
         used.update(type(node.op) for node in import_model(model).graph.nodes)
-    assert used >= set(adjoints.RULES)
+    # These have no operand or no gradient, or only the passes make them.
+    others = {"ArgMax", "Constant", "Lookup", "Map", "Scan"}
+    assert {kind.__name__ for kind in adjoints.RULES.rows.keys() - used} == others
 
 
 def test_a_tie_goes_to_the_first_element(tmp_path):

@@ -19,7 +19,7 @@ from tests.support.processes import in_child
 CPU_SECONDS = 10
 MEMORY = 1 << 30
 HUGE = 4096, 4096, 4096
-STORED = Path(__file__).with_name("version1")
+STORED = Path(__file__).parents[1] / "version1"
 
 
 def refusal(capfd, *arguments):
