@@ -10,7 +10,7 @@ import numpy as np
 
 from hwexport.autodiff.gradient import with_gradients
 from hwexport.config.gathering import as_toml
-from hwexport.config.options import EVERY_INPUT, LayerOptions, Options, flag
+from hwexport.config.options import EVERY_INPUT, LayerOptions, ModelOptions, flag
 from hwexport.errors import InputError
 from hwexport.frontend.lengths import check_static_lengths
 from hwexport.frontend.reader import read_onnx
@@ -25,19 +25,23 @@ from hwexport.passes import BEFORE_GRADIENTS, PASSES
 from hwexport.passes.masks import flag_inputs
 from hwexport.passes.scans import slim_scans
 from hwexport.progress import working
-from hwexport.quantizer import doubts, samples
-from hwexport.quantizer.accounting import error_report_of, output_errors
-from hwexport.quantizer.calibration import Calibration
-from hwexport.quantizer.linear import Format
-from hwexport.quantizer.ports import type_format
-from hwexport.quantizer.search import WidthChoice, search, with_rules
-from hwexport.quantizer.settings import WIDE, LayerRule, Settings, parse_format
-from hwexport.quantizer.states import with_streamed_states
+from hwexport.quantizer.analysis.report import analyze
+from hwexport.quantizer.calibration.samples import (
+    MIN_SAMPLES,
+    SampleSet,
+    noise_samples,
+    user_samples,
+)
+from hwexport.quantizer.calibration.statistics import Calibration
+from hwexport.quantizer.number_format import Format, parse_format, type_format
+from hwexport.quantizer.search import WidthChoice, search_widths, with_widths
+from hwexport.quantizer.settings import WIDE, LayerRule, Settings
 from hwexport.quantizer.widening import quantize_widened
 from hwexport.reference import Reference, optimize_checked, reference_for
 
-_CHECK_WORK = 1e10
-_MOST_CHECKED = 64
+_CHECK_MACS = 1e10
+"""The checks of the float graph run on as many samples as fit in this many MACs."""
+_MAX_CHECKED_SAMPLES = 64
 _T = TypeVar("_T")
 _ROUNDINGS: dict[str | None, Rounding] = {
     "half-up": "up",
@@ -55,8 +59,8 @@ class Compiled:
     """The widths that `--min-sqnr` chose, as TOML."""
 
 
-def _per_input(table: Mapping[str, _T], real: Model, option: str) -> dict[str, _T]:
-    names = [port.name for port in real.inputs]
+def _per_input(table: Mapping[str, _T], model: Model, option: str) -> dict[str, _T]:
+    names = [port.name for port in model.inputs]
     for name in table.keys() - {*names, EVERY_INPUT}:
         raise InputError(f"{flag(option)} names {name!r}, but the inputs are {names}.")
     return {
@@ -64,7 +68,7 @@ def _per_input(table: Mapping[str, _T], real: Model, option: str) -> dict[str, _
     }
 
 
-def _settings(real: Model, options: Options, formats: Mapping[str, Format]) -> Settings:
+def _settings(model: Model, options: ModelOptions, formats: Mapping[str, Format]) -> Settings:
     rules = tuple(
         LayerRule(
             name,
@@ -75,8 +79,8 @@ def _settings(real: Model, options: Options, formats: Mapping[str, Format]) -> S
         )
         for name, x in options.layers.items()
     )
-    names = [port.name for port in real.inputs] + [
-        n for node in real.graph.nodes for n in node.origin
+    names = [port.name for port in model.inputs] + [
+        n for node in model.graph.nodes for n in node.origin
     ]
     for rule in rules:
         if not any(map(rule.matches, names)):
@@ -88,126 +92,95 @@ def _settings(real: Model, options: Options, formats: Mapping[str, Format]) -> S
     return Settings(options.bits, options.weight_bits, options.power_of_two, formats, rules)
 
 
-@dataclass(frozen=True)
-class _Data:
-    """The samples, by input name and in the ONNX shapes."""
-
-    arrays: dict[str, Array]
-    used: Array
-    held: Array
-    """The indices of those that calibrate, and of those that measure the result."""
-    genuine: bool
-    warnings: list[str]
-
-    def pick(self, indices: Array) -> dict[str, Array]:
-        return {name: array[indices] for name, array in self.arrays.items()}
-
-
-def _user_samples(real: Model, options: Options) -> tuple[list[Array], list[str]]:
-    integers = {p.name: (to.lo, to.hi) for p in real.inputs if (to := type_format(p.dtype))}
-    arrays = real.arrange(load_samples(options.calib, real.inputs, integers).arrays)
-    kept = samples.ordinary(arrays)
-    warnings = []
+def _samples(model: Model, options: ModelOptions, formats: Mapping[str, Format]) -> SampleSet:
+    """The samples of `--calib`, or else seeded noise. The ports must have their ONNX layout."""
+    ranges = _per_input(options.input_range, model, "input_range")
+    if options.calib is None:
+        return noise_samples(model, formats, ranges, flag_inputs(model.graph))
+    integers = {p.name: (to.lo, to.hi) for p in model.inputs if (to := type_format(p.dtype))}
+    arrays = load_samples(options.calib, model.inputs, integers).arrays
+    samples = user_samples(model, model.arrange(arrays))
     if options.input_range:
-        warnings.append("--input-range has no effect, because --calib gives the ranges.")
-    if wild := sorted(set(range(len(arrays[0]))) - set(kept.tolist())):
-        warnings.append(
-            f"Calibration left out {len(wild)} sample(s), from number {wild[0]} on, whose values "
-            "dwarf those of the others. Inputs like them will saturate."
-        )
-        arrays = samples.pick(arrays, kept)
-    return arrays, warnings
+        unused = "--input-range has no effect, because --calib gives the ranges."
+        return replace(samples, warnings=(unused, *samples.warnings))
+    return samples
 
 
-def _data(real: Model, options: Options, formats: Mapping[str, Format]) -> _Data:
-    """The model's ports must still have their ONNX layout."""
-    ranges = _per_input(options.input_range, real, "input_range")
-    genuine = options.calib is not None
-    if genuine:
-        arrays, warnings = _user_samples(real, options)
-        used, held = samples.split(arrays)
-    else:
-        arrays = samples.noise(real, formats, ranges, flag_inputs(real.graph))
-        warnings = []
-        used = np.arange(len(arrays[0]))
-        held = np.arange(0)
-    arrays = with_streamed_states(real, arrays, genuine)
-    named = {port.name: array for port, array in zip(real.inputs, arrays)}
-    return _Data(named, used, held, genuine, warnings)
-
-
-def _float_model(path: Path, options: Options) -> tuple[Model, Reference, _Data, dict[str, Format]]:
-    """The float graph after the passes, checked against the file."""
+def _import(path: Path, options: ModelOptions) -> tuple[Source, Model]:
     with working("Reading the model"):
         source = Source(read_onnx(path), options.dim, options.shape, options.outputs)
         check_static_lengths(source.model, options.dim, options.shape, options.outputs)
-        imported = source.imported()
-        slimmed = slim_scans(imported)  # the data need not hold the inputs that this drops
-    texts = _per_input(options.input_format, slimmed, "input_format")
-    formats = {name: parse_format(text) for name, text in texts.items()}
-    data = _data(slimmed, options, formats)
+        return source, source.imported()
+
+
+def _feeds(imported: Model, samples: SampleSet, count: int) -> dict[str, Array]:
+    """The first `count` samples, held-out ones first. Inputs that the passes drop get zeros."""
+    indices = np.concatenate([samples.held_out, samples.calibrating])[:count]
+    arrays = samples.subset(indices)
+    return {
+        port.name: arrays.get(port.name, np.zeros((len(indices), *port.shape))).astype(port.dtype)
+        for port in imported.inputs
+    }
+
+
+def _optimize(
+    source: Source, imported: Model, samples: SampleSet, grad: list[str]
+) -> tuple[Model, Reference]:
+    """The float model after the passes, checked against the file, and the reference outputs."""
     with working("Checking against the file"):
-        affordable = min(max(int(_CHECK_WORK / run_cost(imported.graph)), 2), _MOST_CHECKED)
-        chosen = np.concatenate([data.held, data.used])[: max(len(data.held), affordable)]
-        picked = data.pick(chosen)
-        feeds = {
-            port.name: picked.get(port.name, np.zeros((len(chosen), *port.shape))).astype(
-                port.dtype
-            )
-            for port in imported.inputs
-        }
-        checked = {name: array[:affordable] for name, array in feeds.items()}
+        count = min(max(int(_CHECK_MACS / run_cost(imported.graph)), 2), _MAX_CHECKED_SAMPLES)
+        feeds = _feeds(imported, samples, max(len(samples.held_out), count))
+        checked = {name: array[:count] for name, array in feeds.items()}
         ours = evaluate(imported, checked)
         reference = reference_for(source, imported, feeds, ours)
-        if options.grad:
+        if grad:
             prepared = optimize_checked(imported, BEFORE_GRADIENTS, checked, ours)
-            imported = with_gradients(prepared, options.grad)
+            imported = with_gradients(prepared, grad)
             ours = evaluate(imported, checked)
             reference = replace(reference, outputs=evaluate(imported, feeds) | reference.outputs)
-        return optimize_checked(imported, PASSES, checked, ours), reference, data, formats
+        return optimize_checked(imported, PASSES, checked, ours), reference
 
 
-def _check_search(options: Options, held: Array) -> None:
-    if not len(held):
+def _choose_widths(
+    float_model: Model, samples: SampleSet, settings: Settings, options: ModelOptions
+) -> WidthChoice | None:
+    if options.min_sqnr is None:
+        return None
+    if not len(samples.held_out):
         raise InputError(
-            f"--min-sqnr needs --calib with at least {samples.FEW} samples to measure on."
+            f"--min-sqnr needs --calib with at least {MIN_SAMPLES} samples to measure on."
         )
     for name in options.model_fields_set & {"bits", "weight_bits"}:
         raise InputError(
             f"--min-sqnr chooses the widths itself, so it cannot go with {flag(name)}."
         )
+    distinct = np.sort(np.concatenate([samples.calibrating, samples.held_out]))
+    arrays = float_model.arrange(samples.subset(distinct))
+    return search_widths(float_model, arrays, settings, options.min_sqnr)
 
 
-def compile_onnx(path: Path, options: Options) -> Compiled:
-    real, reference, data, formats = _float_model(path, options)
-    settings = _settings(real, options, formats)
-    choice = None
-    given = real.arrange(data.arrays)
-    held = real.arrange(data.pick(data.held))
-    if options.min_sqnr is not None:
-        _check_search(options, data.held)
-        distinct = np.sort(np.concatenate([data.used, data.held]))
-        choice = search(real, samples.pick(given, distinct), settings, options.min_sqnr)
-        settings = with_rules(settings, choice.rules)
+def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
+    source, imported = _import(path, options)
+    interface = slim_scans(imported)  # the samples need not hold the inputs that this pass drops
+    texts = _per_input(options.input_format, interface, "input_format")
+    input_formats = {name: parse_format(text) for name, text in texts.items()}
+    samples = _samples(interface, options, input_formats)
+    float_model, reference = _optimize(source, imported, samples, options.grad)
 
-    calibration = Calibration(real.graph, real.arrange(data.pick(data.used)), data.genuine)
-    model, context = quantize_widened(real, calibration, settings)
-    warnings = [*data.warnings, *reference.warnings]
-    warnings += doubts.about_calibration(context, len(given[0]), len(data.used) + len(data.held))
-    warnings += doubts.about_ports(model, settings, given if data.genuine else [])
-    # With no sample held out, those that calibrated can still show that a result is poor.
-    count = len(data.held) or len(next(iter(reference.outputs.values())))
-    judged = held if len(data.held) else [array[:count] for array in calibration.samples]
-    truths = {name: y[:count] for name, y in reference.outputs.items()}
-    errors = output_errors(model, judged, truths) if data.genuine else []
-    measured = errors if len(data.held) else []
-    error_report = error_report_of(real, model, context, held, given, measured, reference.name)
-    warnings += doubts.about_outputs(real, model, context, judged, errors)
-    model = replace(model, warnings=tuple(warnings), error_report=error_report)
-    return Compiled(model, choice, _config(options, choice)) if choice else Compiled(model)
+    settings = _settings(float_model, options, input_formats)
+    if choice := _choose_widths(float_model, samples, settings, options):
+        settings = with_widths(settings, choice.rules)
+    calibrating = float_model.arrange(samples.subset(samples.calibrating))
+    calibration = Calibration(float_model.graph, calibrating, samples.from_user)
+    lowered = quantize_widened(float_model, calibration, settings)
+    analysis = analyze(lowered, samples, reference.outputs, reference.name)
+
+    warnings = (*samples.warnings, *reference.warnings, *analysis.warnings)
+    model = replace(lowered.model, warnings=warnings, error_report=analysis.report)
+    return Compiled(model, choice, _config(options, choice) if choice else "")
 
 
-def _config(options: Options, choice: WidthChoice) -> str:
+def _config(options: ModelOptions, choice: WidthChoice) -> str:
     layers = {r.pattern: LayerOptions(bits=r.bits, weight_bits=r.weight_bits) for r in choice.rules}
     for pattern, own in options.layers.items():
         chosen = layers.pop(pattern, LayerOptions())

@@ -76,7 +76,7 @@ def gather(given: Mapping[str, Any], extra: Iterable[str] = ()) -> Options:
     return _validated({**{k: v for k, v in stored.items() if k in allowed}, **values}, None)
 
 
-def recorded(options: Options) -> dict[str, Any]:
+def recorded(options: ModelOptions) -> dict[str, Any]:
     """The options that were given, for a manifest. It holds no path."""
     values = options.model_dump(
         mode="json", exclude_unset=True, exclude_none=True, exclude={"calib", "device", "verify"}
@@ -95,7 +95,7 @@ def restored(values: Mapping[str, Any], source: Path) -> Options:
     )
 
 
-def as_toml(options: Options, heading: str) -> str:
+def as_toml(options: ModelOptions, heading: str) -> str:
     """A config that repeats a quantization."""
     values = {k: v for k, v in recorded(options).items() if k in ModelOptions.model_fields}
     values.pop("calib", None)  # an export folder can be moved, so it names no file outside

@@ -17,11 +17,12 @@ from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
 from hwexport.ir.ops.reductions import Conv
 from hwexport.progress import working
-from hwexport.quantizer.accounting import decibels, layer_errors, layers_of, output_errors
-from hwexport.quantizer.calibration import Calibration
-from hwexport.quantizer.context import LoweringContext
+from hwexport.quantizer.analysis.attribution import layer_errors
+from hwexport.quantizer.analysis.outputs import decibels, output_errors
+from hwexport.quantizer.calibration.samples import pick
+from hwexport.quantizer.calibration.statistics import Calibration
+from hwexport.quantizer.lowering.result import LoweredModel
 from hwexport.quantizer.quantize import quantize
-from hwexport.quantizer.samples import pick
 from hwexport.quantizer.settings import WIDE, LayerRule, Settings
 
 _PROBE_BITS = 7
@@ -48,12 +49,12 @@ def _rules(widths: Widths) -> tuple[LayerRule, ...]:
     )
 
 
-def _cost_model(context: LoweringContext) -> Callable[[Widths], float]:
+def _cost_model(lowered: LoweredModel) -> Callable[[Widths], float]:
     """Products cost their two widths. A stored bit costs a little, which settles the rest."""
-    layers = layers_of(context)
-    graph = context.graph
+    layers = lowered.layers
+    graph = lowered.float_model.graph
     names = {layer.tensor: layer.name for layer in layers}
-    owners = {node: layer.name for layer in layers for node in layer.convolutions}
+    owners = {node: layer.name for layer in layers for node in layer.weight_bits}
 
     def source(x: Value) -> str:
         while x not in names and x in graph.producers and graph.producers[x].inputs:
@@ -74,14 +75,14 @@ def _cost_model(context: LoweringContext) -> Callable[[Widths], float]:
 
 
 def _allocate(
-    blame: dict[tuple[str, str], float], cost: Callable[[Widths], float], budget: float
+    contributions: dict[tuple[str, str], float], cost: Callable[[Widths], float], budget: float
 ) -> Widths:
     """Take bits away, always where that saves most for the error it adds."""
-    widths = dict.fromkeys(blame, WIDE)
+    widths = dict.fromkeys(contributions, WIDE)
 
     def error(key: tuple[str, str], bits: int) -> float:
         return (
-            blame[key] * 4.0 ** (_PROBE_BITS - bits) * (1 + 4.0 ** (3 - bits))
+            contributions[key] * 4.0 ** (_PROBE_BITS - bits) * (1 + 4.0 ** (3 - bits))
         )  # few bits do worse
 
     while True:
@@ -97,22 +98,28 @@ def _allocate(
 
 
 class _WidthSearch:
-    def __init__(self, real: Model, samples: Sequence[Array], settings: Settings) -> None:
-        self.real = real
+    def __init__(self, float_model: Model, samples: Sequence[Array], settings: Settings) -> None:
+        self.float_model = float_model
         self.settings = settings
         self.folds = []
         order = np.random.default_rng(1).permutation(len(samples[0]))
-        for held in np.array_split(order, _FOLDS):
-            rest = pick(samples, order[~np.isin(order, held)])
-            self.folds.append((Calibration(real.graph, rest, genuine=True), pick(samples, held)))
+        for held_out in np.array_split(order, _FOLDS):
+            rest = pick(samples, order[~np.isin(order, held_out)])
+            self.folds.append(
+                (Calibration(float_model.graph, rest, from_user=True), pick(samples, held_out))
+            )
 
     def attempt(self, widths: Widths) -> WidthChoice:
         rules = _rules(widths)
-        settings = with_rules(self.settings, rules)
-        models = [quantize(self.real, calibration, settings)[0] for calibration, _ in self.folds]
+        settings = with_widths(self.settings, rules)
+        models = [
+            quantize(self.float_model, calibration, settings).model for calibration, _ in self.folds
+        ]
         folds = [
-            output_errors(model, held, self.real.restore(run(self.real.graph, held)))
-            for model, (_, held) in zip(models, self.folds)
+            output_errors(
+                model, held_out, self.float_model.restore(run(self.float_model.graph, held_out))
+            )
+            for model, (_, held_out) in zip(models, self.folds)
         ]
         levels = []
         for errors in zip(*folds):
@@ -120,24 +127,26 @@ class _WidthSearch:
             levels.append(decibels(sum(e.signal.sum() for e in errors), noise))
         return WidthChoice(rules, min(levels), bit_operations(models[0].graph))
 
-    def probe(self, bits: int, weight_bits: int) -> tuple[dict[str, float], LoweringContext]:
-        blame: dict[str, float] = {}
-        for calibration, held in self.folds:
+    def probe(self, bits: int, weight_bits: int) -> tuple[dict[str, float], LoweredModel]:
+        contributions: dict[str, float] = {}
+        for calibration, held_out in self.folds:
             settings = replace(self.settings, bits=bits, weight_bits=weight_bits)
-            model, context = quantize(self.real, calibration, settings)
-            shares = layer_errors(self.real, model, context, held).blame.max(1) / len(self.folds)
-            for layer, share in zip(layers_of(context), shares):
-                blame[layer.name] = blame.get(layer.name, 1e-30) + share
-        return blame, context
+            lowered = quantize(self.float_model, calibration, settings)
+            shares = layer_errors(lowered, held_out).contributions.max(1) / len(self.folds)
+            for layer, share in zip(lowered.layers, shares):
+                contributions[layer.name] = contributions.get(layer.name, 1e-30) + share
+        return contributions, lowered
 
 
-def with_rules(settings: Settings, rules: tuple[LayerRule, ...]) -> Settings:
+def with_widths(settings: Settings, rules: tuple[LayerRule, ...]) -> Settings:
     """The user's own rules come last, so they win."""
     return replace(settings, bits=WIDE, weight_bits=WIDE, rules=rules + settings.rules)
 
 
-def search(real: Model, samples: Sequence[Array], settings: Settings, target: float) -> WidthChoice:
-    state = _WidthSearch(real, samples, settings)
+def search_widths(
+    float_model: Model, samples: Sequence[Array], settings: Settings, target: float
+) -> WidthChoice:
+    state = _WidthSearch(float_model, samples, settings)
     with working("Choosing widths", _ROUNDS + 3) as advance:
         best = state.attempt({})
         if best.sqnr_db < target:
@@ -151,25 +160,21 @@ def search(real: Model, samples: Sequence[Array], settings: Settings, target: fl
                 f"Most of the error arises in {culprits or 'the formats of the model'}. Ask for "
                 "less, or calibrate on more samples."
             )
-        activations, context = state.probe(_PROBE_BITS, WIDE)
+        activations, lowered = state.probe(_PROBE_BITS, WIDE)
         weights, _ = state.probe(WIDE, _PROBE_BITS)
         advance(3)
-        blame = {}
-        for layer in layers_of(context):
-            if layer.format.bits < WIDE and not settings.chosen(
-                context.demands.names[layer.tensor], "bits"
-            ):
-                blame[layer.name, "bits"] = activations[layer.name]
-            if layer.convolutions and not settings.chosen(
-                context.demands.names[layer.tensor], "weight_bits"
-            ):
-                blame[layer.name, "weight_bits"] = weights.get(layer.name, 1e-30)
-        best = replace(best, rules=_rules(dict.fromkeys(blame, WIDE)))
-        cost = _cost_model(context)
+        contributions = {}
+        for layer in lowered.layers:
+            if layer.format.bits < WIDE and not settings.chosen(layer.onnx_names, "bits"):
+                contributions[layer.name, "bits"] = activations[layer.name]
+            if layer.weight_bits and not settings.chosen(layer.onnx_names, "weight_bits"):
+                contributions[layer.name, "weight_bits"] = weights.get(layer.name, 1e-30)
+        best = replace(best, rules=_rules(dict.fromkeys(contributions, WIDE)))
+        cost = _cost_model(lowered)
         aim = target
         tried = set()
         for turn in range(3 * _ROUNDS):
-            choice = state.attempt(_allocate(blame, cost, 10 ** (-aim / 10)))
+            choice = state.attempt(_allocate(contributions, cost, 10 ** (-aim / 10)))
             advance(1)
             reached = choice.sqnr_db >= target
             excess = choice.sqnr_db - target

@@ -14,13 +14,19 @@ from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array, Graph, Value, between
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
-from hwexport.quantizer.accounting import RoundedTensor, layers_of, output_errors, worst_channel
-from hwexport.quantizer.calibration import Calibration
-from hwexport.quantizer.context import LoweringContext
-from hwexport.quantizer.expectation import FROM_BITS, aim_db, narrowest_width, stepwise_outputs
+from hwexport.quantizer.analysis.expectation import (
+    discontinuous_outputs,
+    narrowest_width,
+    target_db,
+)
+from hwexport.quantizer.analysis.outputs import output_errors, worst_channel
+from hwexport.quantizer.calibration.statistics import Calibration
+from hwexport.quantizer.lowering.result import LoweredModel, RoundedTensor
 from hwexport.quantizer.quantize import quantize
 from hwexport.quantizer.settings import Settings
 
+_MIN_BITS = 10
+"""Narrower widths are the user's choice of cost over accuracy, so no tensor is widened."""
 _WORK = 2e10
 _FEWEST = 4
 _MOST = 128
@@ -36,41 +42,44 @@ _MOST_BITS = 28
 class _Scorer:
     """Judges quantizations on some of the calibration samples."""
 
-    def __init__(self, real: Model, context: LoweringContext) -> None:
-        self.real = real
-        self.aim = aim_db(narrowest_width(context))
-        count = min(max(int(_WORK / run_cost(real.graph)), _FEWEST), _MOST)
-        self.samples = [array[:count] for array in context.calibration.samples]
-        self.truths = run(real.graph, self.samples)
-        self.powers = context.outputs.powers
-        stepwise = stepwise_outputs(context)
-        self.judged = [i for i, y in enumerate(real.graph.outputs) if y not in stepwise]
+    def __init__(self, lowered: LoweredModel) -> None:
+        self.float_model = lowered.float_model
+        graph = self.float_model.graph
+        self.target = target_db(narrowest_width(lowered))
+        count = min(max(int(_WORK / run_cost(graph)), _FEWEST), _MOST)
+        self.samples = [array[:count] for array in lowered.calibration.samples]
+        self.expected = run(graph, self.samples)
+        self.powers = lowered.output_requirements.powers
+        discontinuous = discontinuous_outputs(lowered)
+        self.outputs = [i for i, y in enumerate(graph.outputs) if y not in discontinuous]
 
     def level(self, model: Model) -> float:
         """The SQNR of the worst channel."""
-        errors = output_errors(model, self.samples, self.real.restore(self.truths))
-        return min(worst_channel(self.powers[i], errors[i].noise).db for i in self.judged)
+        errors = output_errors(model, self.samples, self.float_model.restore(self.expected))
+        return min(worst_channel(self.powers[i], errors[i].noise).db for i in self.outputs)
 
     def _level_with(self, rest: Graph, known: dict[Value, Array], x: Value, step: Array) -> float:
         """The same, if nothing is rounded but `x`."""
         rounded = known | {x: np.rint(known[x] / step) * step}
         levels = []
-        for index, y in zip(self.judged, run(rest, [rounded[x] for x in rest.inputs])):
-            truth = self.truths[index][: len(y)]
-            error = np.where(np.isfinite(truth), np.nan_to_num(y - truth, nan=1e30), 0)
-            noise = np.square(np.clip(self.real.outputs[index].restore(error), -1e30, 1e30))
+        for index, y in zip(self.outputs, run(rest, [rounded[x] for x in rest.inputs])):
+            exact_values = self.expected[index][: len(y)]
+            error = np.where(
+                np.isfinite(exact_values), np.nan_to_num(y - exact_values, nan=1e30), 0
+            )
+            noise = np.square(np.clip(self.float_model.outputs[index].restore(error), -1e30, 1e30))
             levels.append(worst_channel(self.powers[index], noise.mean(0)).db)
         return min(levels)
 
-    def steps(self, layers: Sequence[RoundedTensor]) -> dict[Value, Array]:
+    def finer_steps(self, layers: Sequence[RoundedTensor]) -> dict[Value, Array]:
         """A finer step for each of the layers that needs one."""
-        graph = self.real.graph
+        graph = self.float_model.graph
         count = max(int(_SEARCH_WORK / (len(layers) * run_cost(graph))), 2)
         tensors = [*graph.inputs, *(layer.tensor for layer in layers)]
         samples = [array[:count] for array in self.samples]
         exact = run(Graph(graph.inputs, graph.nodes, tuple(tensors)), samples)
         known = dict(zip(tensors, exact))
-        outputs = [graph.outputs[index] for index in self.judged]
+        outputs = [graph.outputs[index] for index in self.outputs]
         found = {}
         for layer in layers:
             x = layer.tensor
@@ -78,7 +87,7 @@ class _Scorer:
             rest = between(graph.producers, dict.fromkeys([x, *graph.inputs]), outputs)
             while bits < _MOST_BITS:
                 level = self._level_with(rest, known, x, layer.format.scale / 2.0**bits)
-                if (short := self.aim + _MARGIN_DB - level) <= 0:
+                if (short := self.target + _MARGIN_DB - level) <= 0:
                     break
                 bits += min(math.ceil(short / 6), 8)
                 found[x] = layer.format.scale / 2.0**bits
@@ -86,31 +95,32 @@ class _Scorer:
 
 
 def quantize_widened(
-    real: Model, calibration: Calibration, settings: Settings
-) -> tuple[Model, LoweringContext]:
-    """As `quantize`, and again with finer steps for as long as that is needed and helps."""
-    best = model, context = quantize(real, calibration, settings)
-    if not (calibration.genuine and context.rounded and narrowest_width(context) >= FROM_BITS):
+    float_model: Model, calibration: Calibration, settings: Settings
+) -> LoweredModel:
+    """Quantize, and repeat with finer steps while an output is below its target SQNR."""
+    best = latest = quantize(float_model, calibration, settings)
+    if not (calibration.from_user and best.layers and narrowest_width(best) >= _MIN_BITS):
         return best
     with np.errstate(all="ignore"):
-        trial = _Scorer(real, context)
-        if not trial.judged:
+        scorer = _Scorer(best)
+        if not scorer.outputs:
             return best
-        level = best_level = trial.level(model)
-        steps: dict[Value, Array] = {}
+        level = best_level = scorer.level(best.model)
+        max_steps: dict[Value, Array] = {}
         for _ in range(_ROUNDS):
-            free = [x for x in layers_of(context) if not context.is_fixed(x.tensor)]
-            if level >= trial.aim or not 0 < len(free) * len(real.graph.nodes) < _SEARCH_NODES:
+            free = [layer for layer in latest.layers if not layer.has_forced_width]
+            node_runs = len(free) * len(float_model.graph.nodes)
+            if level >= scorer.target or not 0 < node_runs < _SEARCH_NODES:
                 break
-            if not (finer := trial.steps(free)):
+            if not (finer := scorer.finer_steps(free)):
                 break
-            steps |= finer
+            max_steps |= finer
             try:
-                model, context = quantize(real, calibration, settings, steps)
-            except Refusal:  # its sums would pass 64 bits
+                latest = quantize(float_model, calibration, settings, max_steps)
+            except Refusal:  # a sum would need more than 64 bits
                 break
-            level = trial.level(model)
+            level = scorer.level(latest.model)
             if level > best_level + _WORTHWHILE_DB:
-                best = (model, context)
+                best = latest
                 best_level = level
     return best

@@ -9,7 +9,7 @@ import pytest
 import hwexport
 from hwexport import InputError, TargetError
 from hwexport.bundle.folder import read_hwx
-from hwexport.quantizer.settings import parse_format
+from hwexport.quantizer.number_format import parse_format
 from tests.support.builder import Net, oracle, quantized, sqnr
 from tests.support.commands import report, small_cnn
 from tests.support.targets import check_both

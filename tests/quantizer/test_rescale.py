@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.interpreter import run
-from hwexport.quantizer.grids import common_grid, common_step
-from hwexport.quantizer.linear import Format, Linear, Term
-from hwexport.quantizer.rescale import rescale
+from hwexport.quantizer.lowering.grids import common_grid, common_step
+from hwexport.quantizer.lowering.linear import Linear, Term
+from hwexport.quantizer.lowering.rescale import rescale
+from hwexport.quantizer.number_format import Format
 
 ROUND = {
     "even": round,

@@ -8,9 +8,9 @@ import numpy as np
 
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
-from hwexport.quantizer.calibration import Statistics
-from hwexport.quantizer.demands import Need
-from hwexport.quantizer.linear import Format
+from hwexport.quantizer.calibration.statistics import Statistics
+from hwexport.quantizer.formats.need import Need
+from hwexport.quantizer.number_format import Format
 from hwexport.quantizer.settings import WIDE
 
 _STRETCHES = 2.0 ** (np.arange(-20, 9) / 8)
@@ -182,7 +182,7 @@ def choose_format(
     )
 
 
-def stretched(to: Format, cover: tuple[float, float], most: int, power_of_two: bool) -> Format:
+def extended(to: Format, cover: tuple[float, float], most: int, power_of_two: bool) -> Format:
     """A format that holds `cover` too. It gets up to `most` bits, to keep its resolution."""
     bottoms = to.real(to.lo)
     tops = to.real(to.hi)
@@ -195,7 +195,7 @@ def stretched(to: Format, cover: tuple[float, float], most: int, power_of_two: b
     return _covering(lo, hi, max(min(bits, most), to.bits), True, power_of_two)
 
 
-def eased(to: Format, stats: Statistics, weights: Array, room: float) -> Format:
+def smoothed(to: Format, stats: Statistics, weights: Array, room: float) -> Format:
     """Scales up to `room` times coarser, which suit the narrow `weights` that they fold into.
 
     An error in a weight matters by its input's spread, and a large weight widens its row's step.

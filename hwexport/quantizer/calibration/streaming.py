@@ -47,7 +47,7 @@ def _to_outputs(graph: Graph, x: Value) -> set[Value]:
     return onward | {x} if onward or x in graph.outputs else set()
 
 
-def circuits(graph: Graph) -> list[StateLoop]:
+def state_loops(graph: Graph) -> list[StateLoop]:
     """Layers and directions whose states share a port are in one circuit."""
     found: list[StateLoop] = []
     for node in graph.nodes:
@@ -68,16 +68,16 @@ def _feedback(model: Model) -> dict[int, int]:
     """For each input that holds a state, the output that a host would feed to it."""
     graph = model.graph
     pairs = {}
-    for circuit in circuits(graph):
-        inputs = [index for index, x in enumerate(graph.inputs) if x in circuit.values]
-        outputs = [index for index, y in enumerate(graph.outputs) if y in circuit.values]
+    for loop in state_loops(graph):
+        inputs = [index for index, x in enumerate(graph.inputs) if x in loop.values]
+        outputs = [index for index, y in enumerate(graph.outputs) if y in loop.values]
         ends = [graph.inputs[i] for i in inputs] + [graph.outputs[i] for i in outputs]
         if len(ends) == 2 and ends[0].size == ends[1].size:
             pairs[inputs[0]] = outputs[0]
     return pairs
 
 
-def with_streamed_states(model: Model, samples: Sequence[Array], genuine: bool) -> list[Array]:
+def with_streamed_states(model: Model, samples: Sequence[Array], from_user: bool) -> list[Array]:
     """Samples whose states are those of a stream, where the given ones are noise or all alike.
 
     The samples are taken as its frames, over and over if they are few. A state that builds up
@@ -86,7 +86,7 @@ def with_streamed_states(model: Model, samples: Sequence[Array], genuine: bool) 
     pairs = {
         index: output
         for index, output in _feedback(model).items()
-        if not genuine or np.all(samples[index] == samples[index][0])
+        if not from_user or np.all(samples[index] == samples[index][0])
     }
     if len(pairs) in (0, len(samples)):  # with no other input there are no frames
         return list(samples)
@@ -103,7 +103,7 @@ def with_streamed_states(model: Model, samples: Sequence[Array], genuine: bool) 
     segment = ceil_div(count, ceil_div(count, length))
     starts = np.arange(0, count, segment)
     rounds = ceil_div(length, segment)
-    states = {index: samples[index][starts] * genuine for index in pairs}
+    states = {index: samples[index][starts] * from_user for index in pairs}
     for index in pairs:
         found[index] = samples[index].astype(np.float64)
     for turn, offset in np.ndindex(rounds, segment):

@@ -14,17 +14,18 @@ from hwexport.ir.ops.floating import MASK_FLOOR, Normalize, Round, Softmax
 from hwexport.ir.ops.movement import expand
 from hwexport.ir.ops.pointwise import Binary, Select, Table
 from hwexport.ir.ops.reductions import Reduce
-from hwexport.quantizer.context import LoweringContext
-from hwexport.quantizer.linear import Format, Linear, Term
-from hwexport.quantizer.rescale import combine, rescale
-from hwexport.quantizer.tables import (
+from hwexport.quantizer.lowering.context import LoweringContext
+from hwexport.quantizer.lowering.linear import Linear, Term
+from hwexport.quantizer.lowering.rescale import combine, rescale
+from hwexport.quantizer.lowering.tables import (
+    DEFAULT_TOLERANCE,
     MANTISSA,
-    USUAL,
     Curve,
     TableTolerance,
     split_octaves,
     tabulate,
 )
+from hwexport.quantizer.number_format import Format
 
 _WORD = 61
 _MAX_NORMALIZED_BITS = 18
@@ -67,7 +68,7 @@ def _quotient(builder: Builder, a: Value, b: Value, octaves: int, step: float, b
 
 
 def _precision(context: LoweringContext, y: Value) -> int:
-    return min(context.demands.bits(y, context.demands.finest(y)) + 4, MANTISSA - 1)
+    return min(context.chooser.nominal_bits(y, context.needs.finest[y]) + 4, MANTISSA - 1)
 
 
 def lower_divide(context: LoweringContext, node: Node) -> Linear:
@@ -82,15 +83,15 @@ def lower_divide(context: LoweringContext, node: Node) -> Linear:
         size = builder.add(Binary("max"), bottom, combine(builder, [(bottom, -1)]))
         bottom = combine(builder, [(size, 1)], lo=0)
     ratio = float(a.scale / b.scale)
-    step = context.format(y, context.demands.finest(y)).scale.min() / ratio / 16
+    step = context.chooser.format(y, context.needs.finest[y]).scale.min() / ratio / 16
     return _quotient(builder, top, bottom, 1, step, _precision(context, y)).linear().affine(ratio)
 
 
 def _masked_logits(context: LoweringContext, node: Node) -> Term:
     """The format is for the masks. The values beside them need no more precision than usual."""
-    step = context.demands.softmax_step
+    step = context.settings.softmax_step
     calibration = context.calibration
-    if calibration.genuine and calibration[node.inputs[0]].hi.max() > -MASK_FLOOR:
+    if calibration.from_user and context.chooser.statistics(node.inputs[0]).hi.max() > -MASK_FLOOR:
         raise IRError("beside a mask, its inputs must stay under 32,768; scale them down")
     to = Format.of(step, 0, MASK_FLOOR / step, -MASK_FLOOR / step - 1)
     form = context.forms[node.inputs[0]]
@@ -115,7 +116,7 @@ def lower_softmax(context: LoweringContext, node: Node) -> Linear:
     users = context.graph.consumers[y]
     rounded_later = bool(users) and all(isinstance(user.op, Round) for user in users)
     tolerance = (
-        USUAL if op.log or rounded_later else TableTolerance(3)
+        DEFAULT_TOLERANCE if op.log or rounded_later else TableTolerance(3)
     )  # the result has two bits fewer
     powers = tabulate(
         builder, gap, lambda d: 2.0**bits * np.exp(-scale * np.maximum(d, 0)), tolerance=tolerance
@@ -144,10 +145,10 @@ def lower_normalize(context: LoweringContext, node: Node) -> Linear:
     x = context.operand(node)
     count = y.shape[op.axis]
     source = node.inputs[0]
-    most = _MAX_WIDENED_BITS if source in context.steps else _MAX_NORMALIZED_BITS
+    most = _MAX_WIDENED_BITS if source in context.chooser.max_steps else _MAX_NORMALIZED_BITS
     if x.value.bounds.bits > most:  # a wide integer seldom uses its whole range
-        need = context.demands.of(node, source)
-        to = context.forced_format(source) or context.calibrated(source, need, most)
+        need = context.needs.operands[node, source]
+        to = context.chooser.forced_format(source) or context.chooser.calibrated(source, need, most)
         x = context.in_format(x.linear(), to)
     if op.center:  # with more bits, so that the mean's rounding does not show
         extra = most + 2 - x.value.bounds.bits if x.exact else 2
@@ -169,5 +170,7 @@ def lower_normalize(context: LoweringContext, node: Node) -> Linear:
     share = _quotient(builder, x.value, energy, 2, 2.0**-bits / gain, bits)
     most = math.ceil(1.01 * 2 ** (dropped / 2) / share.scale)  # intervals cannot see this limit
     return (
-        share.holding(combine(builder, [(share.value, 1)], lo=-most, hi=most)).linear().affine(gain)
+        share.with_value(combine(builder, [(share.value, 1)], lo=-most, hi=most))
+        .linear()
+        .affine(gain)
     )

@@ -1,15 +1,16 @@
 """The samples that calibrate a model: the user's, or else seeded noise."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.model import Model
-from hwexport.quantizer.linear import Format
-from hwexport.quantizer.ports import type_format
+from hwexport.quantizer.calibration.streaming import with_streamed_states
+from hwexport.quantizer.number_format import Format, type_format
 
-FEW = 16
+MIN_SAMPLES = 16
 """With fewer samples than this, none is held out."""
 _MAX_HELD_OUT = 256
 _WILD = 20
@@ -25,12 +26,52 @@ _SMALL_GROUP = 12
 _FEWEST_GROUPS = 4
 
 
-def noise(
+@dataclass(frozen=True)
+class SampleSet:
+    """Samples by input name, in the ONNX shapes, split into calibration and held-out samples."""
+
+    arrays: Mapping[str, Array]
+    calibrating: Array
+    """The indices of the samples that calibrate the model."""
+    held_out: Array
+    """The indices of the samples that measure the result. Duplicates are in neither list."""
+    from_user: bool
+    """False for seeded noise."""
+    warnings: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def subset(self, indices: Array) -> dict[str, Array]:
+        return {name: array[indices] for name, array in self.arrays.items()}
+
+
+def _by_name(model: Model, samples: Sequence[Array]) -> dict[str, Array]:
+    return {port.name: array for port, array in zip(model.inputs, samples)}
+
+
+def user_samples(model: Model, samples: Sequence[Array]) -> SampleSet:
+    """Drop outliers and duplicates, and split the rest. The ports must have their ONNX layout."""
+    is_outlier = _is_outlier(samples)
+    warnings = []
+    if is_outlier.any():
+        warnings.append(
+            f"Calibration left out {is_outlier.sum()} sample(s), from number "
+            f"{is_outlier.argmax()} on, whose values are far larger than those of the others. "
+            "Inputs like them will saturate."
+        )
+        samples = pick(samples, np.flatnonzero(~is_outlier))
+    calibrating, held_out = _split(samples)
+    arrays = _by_name(model, with_streamed_states(model, samples, from_user=True))
+    return SampleSet(arrays, calibrating, held_out, from_user=True, warnings=tuple(warnings))
+
+
+def noise_samples(
     model: Model,
     formats: Mapping[str, Format],
     ranges: Mapping[str, tuple[float, float]],
     flags: Collection[Value],
-) -> list[Array]:
+) -> SampleSet:
     """Uniform over the given range, else over a fixed format or a narrow type, else -1 to 1.
 
     The inputs in `flags` get zeros and ones.
@@ -44,27 +85,28 @@ def noise(
         fixed = given or type_format(port.dtype)
         if x in flags and not fixed and ranges.get(port.name, (0, 1)) == (0, 1):
             fixed = type_format("bool")
-        span = (
-            fixed.real([fixed.lo, fixed.hi]) if fixed and (given or fixed.bits <= 16) else (-1, 1)
-        )
+        span = np.array([-1, 1])
+        if fixed and (given or fixed.bits <= 16):
+            span = fixed.real([fixed.lo, fixed.hi])
         lo, hi = ranges.get(port.name, span)
         if fixed:
             first, last = fixed.codes(np.array([lo, hi])).astype(np.int64)
             samples.append(fixed.real(generator.integers(first, last + 1, (count, *x.shape))))
         else:
             samples.append(generator.uniform(lo, hi, (count, *x.shape)))
-    return samples
+    arrays = _by_name(model, with_streamed_states(model, samples, from_user=False))
+    return SampleSet(arrays, np.arange(count), np.arange(0), from_user=False)
 
 
-def ordinary(samples: Sequence[Array]) -> Array:
+def _is_outlier(samples: Sequence[Array]) -> Array:
     """The indices of all samples but those few that dwarf the rest, as a glitch does."""
     keep = np.ones(len(samples[0]), bool)
-    for array in samples if len(keep) >= FEW else ():
+    for array in samples if len(keep) >= MIN_SAMPLES else ():
         flat = array.reshape(len(array), -1)
         peaks = np.maximum(flat.max(1).astype(float), -flat.min(1).astype(float))
         usual = np.quantile(peaks, 0.95, method="lower")
         keep &= (peaks <= _WILD * usual) | (usual == 0)
-    return np.flatnonzero(keep)
+    return ~keep
 
 
 def _sketches(samples: Sequence[Array]) -> Array:
@@ -101,17 +143,17 @@ def _is_repeat(points: Array) -> Array:
     return np.asarray(np.tril(near, -1).any(1))
 
 
-def split(samples: Sequence[Array]) -> tuple[Array, Array]:
+def _split(samples: Sequence[Array]) -> tuple[Array, Array]:
     """The indices to calibrate on and those to judge by, both in a random order.
 
     Repeats and near repeats are left out. They would let the weights overfit, and hide that.
     """
     order = np.random.default_rng(0).permutation(len(samples[0]))
-    if len(order) >= FEW:
+    if len(order) >= MIN_SAMPLES:
         compared = order[:_COMPARED]
         order = np.delete(order, np.flatnonzero(_is_repeat(_sketches(samples)[compared])))
-    held = min(len(order) // 8, _MAX_HELD_OUT) if len(order) >= FEW else 0
-    return order[held:], order[:held]
+    held_out = min(len(order) // 8, _MAX_HELD_OUT) if len(order) >= MIN_SAMPLES else 0
+    return order[held_out:], order[:held_out]
 
 
 def pick(samples: Sequence[Array], indices: Array) -> list[Array]:

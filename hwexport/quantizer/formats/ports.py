@@ -2,25 +2,25 @@
 
 import functools
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from hwexport.ir.bounds import Bounds
 from hwexport.ir.cost import macs
 from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.model import Port
 from hwexport.ir.ops.floating import MASK_FLOOR, Affine, Clip, Round
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.traits import Trait
-from hwexport.quantizer.calibration import Statistics
-from hwexport.quantizer.context import LoweringContext
-from hwexport.quantizer.demands import OUTPUT, is_rounded
-from hwexport.quantizer.linear import Format, Term, is_whole
-from hwexport.quantizer.ranges import bits_under_mask
+from hwexport.quantizer.calibration.statistics import Statistics
+from hwexport.quantizer.formats.chooser import FormatChooser
+from hwexport.quantizer.formats.layers import reaches_rounding
+from hwexport.quantizer.formats.need import OUTPUT, Need
+from hwexport.quantizer.formats.ranges import bits_under_mask
+from hwexport.quantizer.number_format import Format, is_whole, type_format
 
-PORT_BITS = 32
+_PORT_BITS = 32
 _UNLIKE = 4
 _TOLERATED_LOSS = 2
 """A port keeps one scale unless that costs its finest channel more bits than this."""
@@ -31,19 +31,21 @@ _MOST_PROBED = 4
 """Each probe runs the whole model, so only the largest ports get one."""
 
 
-def type_format(dtype: str) -> Format | None:
-    """The format that an integer or boolean input has by its type. Ports have 32 bits at most."""
-    if dtype.startswith("float"):
-        return None
-    if dtype == "bool":
-        return Format.of(1, 0, 0, 1)
-    limits = np.iinfo(dtype.replace("64", "32"))
-    return Format.of(1, 0, limits.min, limits.max)
+@dataclass(frozen=True)
+class InputFormat:
+    format: Format
+    exact: bool = False
+    """The user, the input's type or the model's own quantizer set it, so it adds no error."""
+    sticky: bool = False
+    """The port rounds to odd, so that the model's own rounding afterwards is still exact."""
+    max_steps: Mapping[Value, Array] = field(default_factory=dict)
+    """The tensors that must keep the port's fine step on their way to the first layer."""
 
 
 def _roundings(graph: Graph, source: Value) -> Iterator[tuple[float, float, Round] | None]:
     """For each use of `source`: the Round that it leads to, with a gain and an offset, or None."""
-    yield from [None] * (source in graph.outputs)
+    if source in graph.outputs:
+        yield None
     pending = [(node, 1.0, 0.0) for node in reversed(graph.consumers[source])]
     while pending:
         node, gain, offset = pending.pop()
@@ -57,11 +59,12 @@ def _roundings(graph: Graph, source: Value) -> Iterator[tuple[float, float, Roun
         elif not (op.has(Trait.MOVEMENT) and len(node.inputs) == 1):
             yield None
             continue
-        yield from [None] * (node.output in graph.outputs)
+        if node.output in graph.outputs:
+            yield None
         pending += [(user, gain, offset) for user in reversed(graph.consumers[node.output])]
 
 
-def _own_format(graph: Graph, x: Value) -> tuple[Format, bool] | None:
+def _own_format(graph: Graph, x: Value) -> InputFormat | None:
     """The format that the model's quantizer on an input implies, and whether it is sticky."""
     uses = list(_roundings(graph, x))
     found = [use for use in uses if use]
@@ -85,9 +88,11 @@ def _own_format(graph: Graph, x: Value) -> tuple[Format, bool] | None:
     if alike and (0 <= offset < 1 or is_whole(offset / 2)):
         step = float(first.step) if gain == 1 / first.step else 1 / gain
         zero = float(first.zero)
-        return Format.of(step, offset + zero, round(lo + zero), round(hi + zero)), False
+        to = Format.of(step, offset + zero, round(lo + zero), round(hi + zero))
+        return InputFormat(to, exact=True)
     finer = 1 << max(2, 8 - int(hi - lo + 2).bit_length())
-    return Format.of(1 / gain / finer, offset * finer, (lo - 1) * finer, (hi + 1) * finer), True
+    to = Format.of(1 / gain / finer, offset * finer, (lo - 1) * finer, (hi + 1) * finer)
+    return InputFormat(to, exact=True, sticky=True)
 
 
 def _is_mask(graph: Graph, x: Value) -> bool:
@@ -108,7 +113,7 @@ def _peaks(stats: Statistics) -> Array:
 
 def _per_channel_format(peaks: Array) -> Format:
     """Scales that are powers of two, with room for four times the peaks."""
-    top = 1 << PORT_BITS - 1
+    top = 1 << _PORT_BITS - 1
     return Format.of(2.0 ** np.ceil(np.log2(4 * peaks / top)), 0, -top, top - 1)
 
 
@@ -116,20 +121,20 @@ def _are_unlike(peaks: Array, bits: int) -> bool:
     return bool(peaks.max() > peaks.min() * 2.0**bits)
 
 
-def _sticky_format(context: LoweringContext, x: Value) -> Format:
+def _sticky_format(chooser: FormatChooser, x: Value) -> Format:
     """On a binary grid, integers and halves stay what they are."""
-    peaks = _peaks(context.calibration[x])
-    if _are_unlike(peaks, 14) and not context.settings.power_of_two:
+    peaks = _peaks(chooser.statistics(x))
+    if _are_unlike(peaks, 14) and not chooser.settings.power_of_two:
         return _per_channel_format(peaks)
-    to = context.format(x, OUTPUT)
+    to = chooser.format(x, OUTPUT)
     scale = 2.0 ** math.ceil(math.log2(float(np.abs(to.real([to.lo, to.hi])).max()) / 2**30))
     return Format.of(scale, 0, -(1 << 30), (1 << 30) - 1)
 
 
-def _bits_for_channels(context: LoweringContext, x: Value) -> int:
+def _bits_for_channels(chooser: FormatChooser, x: Value) -> int:
     """The further bits that features in unlike units need, until each has a scale of its own."""
-    stats = context.calibration[x]
-    weights = context.sensitivities[x]
+    stats = chooser.statistics(x)
+    weights = chooser.outputs.sensitivities[x]
     spans = stats.hi.max(0) - stats.lo.min(0)
     spans = np.where(spans > 0, spans, spans.max())  # a constant tells nothing of its unit
     fair = math.sqrt(weights @ np.square(spans) / weights.sum())
@@ -146,16 +151,16 @@ def _copies(graph: Graph, x: Value) -> list[Value]:
     return found
 
 
-def _bits_for_columns(context: LoweringContext, x: Value, bits: int) -> int:
+def _bits_for_columns(chooser: FormatChooser, x: Value, bits: int) -> int:
     """The further bits for columns of unlike size that a window slides over, as in an MFCC.
 
     No scale can even those out, so the first layer reads the wide codes.
     """
-    if not context.calibration.genuine or bits > _MAX_CLIPPED_BITS or context.is_fixed(x):
+    if not chooser.calibration.from_user or bits > _MAX_CLIPPED_BITS or chooser.has_forced_width(x):
         return 0
-    graph = context.graph
+    graph = chooser.graph
     readers = [n for y in _copies(graph, x) for n in graph.consumers[y] if type(n.op) is Conv]
-    samples = context.calibration.samples[graph.inputs.index(x)][:256]
+    samples = chooser.calibration.samples[graph.inputs.index(x)][:256]
     ratios = [1.0]
     for axis in range(1, samples.ndim):
         others = tuple(other for other in range(samples.ndim) if other != axis)
@@ -179,80 +184,69 @@ def _through_integers(to: Format, samples: Array) -> Format:
     return Format.of(1 / math.floor(per_unit), zero, to.lo, to.hi)
 
 
-def _calibrated_format(context: LoweringContext, x: Value) -> tuple[Format, bool]:
-    calibration = context.calibration
-    finest = context.demands.finest(x)
+def _calibrated_format(chooser: FormatChooser, x: Value, finest: Need) -> InputFormat:
+    graph = chooser.graph
+    calibration = chooser.calibration
     need = replace(finest, per_channel=False)
-    free = not context.settings.power_of_two
-    if need.step < np.inf and _is_mask(context.graph, x):  # calibration may have masked nothing
-        end = 2 * MASK_FLOOR / context.demands.softmax_step
-        return Format.of(context.demands.softmax_step, 0, end, -end - 1), False
-    if is_rounded(context.graph, x):
-        return _sticky_format(context, x), True
-    to = context.format(x, need)
-    extra = _bits_for_channels(context, x) if finest.per_channel and free else 0
-    peaks = _peaks(calibration[x])
-    nominal = context.demands.bits(x, need)
-    if max(to.bits, nominal + extra) > PORT_BITS + _TOLERATED_LOSS and _are_unlike(peaks, 4):
-        return _per_channel_format(peaks), False
-    if extra or to.bits > PORT_BITS:
-        to = context.calibrated(x, need, min(max(nominal + extra + 5, to.bits), PORT_BITS))
-    elif extra := _bits_for_columns(context, x, to.bits):
-        to = context.calibrated(x, need, to.bits + extra)
-        context.steps.update(dict.fromkeys(_copies(context.graph, x), to.scale))
-    probed = sorted(context.graph.inputs, key=lambda port: -port.size)[:_MOST_PROBED]
-    if calibration.genuine and to.bits <= _MAX_CLIPPED_BITS and free and x in probed:
-        to = calibration.probe(x).tightened(to)
-    return _through_integers(to, calibration.samples[context.graph.inputs.index(x)]), False
+    any_scale = not chooser.settings.power_of_two
+    if need.step < np.inf and _is_mask(graph, x):  # the samples may have masked nothing
+        step = chooser.settings.softmax_step
+        end = 2 * MASK_FLOOR / step
+        return InputFormat(Format.of(step, 0, end, -end - 1))
+    if reaches_rounding(graph, x):
+        return InputFormat(_sticky_format(chooser, x), sticky=True)
+    to = chooser.format(x, need)
+    extra = _bits_for_channels(chooser, x) if finest.per_channel and any_scale else 0
+    peaks = _peaks(chooser.statistics(x))
+    nominal = chooser.nominal_bits(x, need)
+    if max(to.bits, nominal + extra) > _PORT_BITS + _TOLERATED_LOSS and _are_unlike(peaks, 4):
+        return InputFormat(_per_channel_format(peaks))
+    max_steps = {}
+    if extra or to.bits > _PORT_BITS:
+        to = chooser.calibrated(x, need, min(max(nominal + extra + 5, to.bits), _PORT_BITS))
+    elif extra := _bits_for_columns(chooser, x, to.bits):
+        to = chooser.calibrated(x, need, to.bits + extra)
+        max_steps = dict.fromkeys(_copies(graph, x), to.scale)
+    probed = sorted(graph.inputs, key=lambda port: -port.size)[:_MOST_PROBED]
+    if calibration.from_user and to.bits <= _MAX_CLIPPED_BITS and any_scale and x in probed:
+        to = calibration.clipping_probe(x).tightened(to)
+    to = _through_integers(to, calibration.samples[graph.inputs.index(x)])
+    return InputFormat(to, max_steps=max_steps)
 
 
-def lower_input(context: LoweringContext, port: Port, x: Value) -> tuple[Port, Term]:
-    given = context.settings.input_formats.get(port.name) or context.forced_format(x)
-    given = given or type_format(port.dtype)
-    own = (given, False) if given else _own_format(context.graph, x)
-    to, sticky = own or _calibrated_format(context, x)
-    value = Value(x.shape, Bounds.of(to.lo, to.hi).per_channel(x.shape))
-    term = Term(value, to.scale, to.zero, exact=own is not None)
-    if not own:
-        context.note_rounding(x, term, to)
-    port = with_format(port, term)
-    return replace(port, rounding="sticky" if sticky else "even"), term
+def input_format(chooser: FormatChooser, port: Port, x: Value, finest: Need) -> InputFormat:
+    """The user's format comes first, then the type's, the model's own, and a calibrated one."""
+    given = chooser.settings.input_formats.get(port.name) or chooser.forced_format(x)
+    if given := given or type_format(port.dtype):
+        return InputFormat(given, exact=True)
+    return _own_format(chooser.graph, x) or _calibrated_format(chooser, x, finest)
 
 
-def lower_output(context: LoweringContext, y: Value) -> Term:
-    """An output that was widened past a port's 32 bits gives up low bits, or else its one scale.
+def narrowed_output_format(
+    chooser: FormatChooser, y: Value, wide: Format, bits: int, scales: Sequence[Array]
+) -> Format | None:
+    """A 32-bit format for an output that was widened to `bits` bits in the format `wide`.
 
-    It stays wide if neither keeps its faint channels, and so does one that holds a mask.
+    The output loses its low bits, or else gets a scale for each channel. The result is None if it
+    fits already, if it holds a mask, or if neither way resolves its smallest channels. `scales`
+    are those of the integer tensors that the output is summed from.
     """
-    term = context.term(y, OUTPUT)
-    excess = term.value.bounds.bits - PORT_BITS
-    if excess <= 0 or term.exact or y not in context.rounded:
-        return term
-    stats = context.calibration[y]
+    excess = bits - _PORT_BITS
+    if excess <= 0:
+        return None
+    stats = chooser.statistics(y)
     peaks = _peaks(stats)
-    loudest = stats.rows[:, peaks >= peaks.max() / 4]
-    if y in context.demands.masked and bits_under_mask(replace(stats, rows=loudest)):
-        return term
-    wanted = context.requirement(y, OUTPUT)
+    largest = stats.rows[:, peaks >= peaks.max() / 4]
+    if y in chooser.layers.masked and bits_under_mask(replace(stats, rows=largest)):
+        return None
+    wanted = chooser.requirement(y, OUTPUT)
     coarsest = wanted.step * wanted.slack * 2**_TOLERATED_LOSS
-    wide = context.rounded[y][1]
     to = Format.of(
         wide.scale * 2**excess, wide.zero // 2**excess, wide.lo >> excess, wide.hi >> excess
     )
     if np.any(to.scale > coarsest):
-        terms = context.forms[y].terms
         known = max(map(abs, wanted.cover or [0])) / 4
-        steps = (np.abs(part.scale).reshape(-1, *part.scale.shape[-1:]).min(0) for part in terms)
-        useful = functools.reduce(np.minimum, steps) * 2.0 ** (PORT_BITS - 8)
+        steps = (np.abs(scale).reshape(-1, *scale.shape[-1:]).min(0) for scale in scales)
+        useful = functools.reduce(np.minimum, steps) * 2.0 ** (_PORT_BITS - 8)
         to = _per_channel_format(np.maximum(np.maximum(peaks, known), useful))
-    if np.any(to.scale > coarsest):
-        return term
-    narrow = context.in_format(context.forms[y], to)
-    context.note_rounding(y, narrow, to)
-    return narrow
-
-
-def with_format(port: Port, term: Term) -> Port:
-    zero = float(term.zero)
-    scale = tuple(term.scale.tolist()) if term.scale.ndim else float(term.scale)
-    return replace(port, scale=scale, zero_point=int(zero) if zero.is_integer() else zero)
+    return None if np.any(to.scale > coarsest) else to

@@ -12,7 +12,8 @@ from hwexport.ir.bounds import RangeError
 from hwexport.ir.graph import Array, Builder, Value
 from hwexport.ir.ops.floating import ROUND, Rounding
 from hwexport.ir.ops.pointwise import MAX_SHIFT, Constant, Rescale
-from hwexport.quantizer.linear import Format, Linear, Term, is_whole, reals
+from hwexport.quantizer.lowering.linear import Linear, Term
+from hwexport.quantizer.number_format import Format, as_floats, is_whole
 
 UNBOUNDED = 1 << 62
 _GUARD_BITS = 16
@@ -115,13 +116,13 @@ def _shortened(builder: Builder, term: Term, ratio: Array, farthest: float) -> T
     greatest = term.value.bounds.max
     if abs(least) > 16 * (greatest - least):
         moved = combine(builder, [(term.value, 1)], -least)
-        return replace(term, value=moved, zero=reals(term.zero - least))
+        return replace(term, value=moved, zero=as_floats(term.zero - least))
     if dropped := _idle_bits(term, ratio):
         return without_low_bits(builder, term, dropped)
     limit = farthest / np.abs(ratio[ratio != 0]).min() + np.abs(term.zero).max() + 1
     if limit > 2.0 ** (term.value.bounds.bits - 3):
         return None
-    return term.holding(combine(builder, [(term.value, 1)], lo=-int(limit), hi=int(limit)))
+    return term.with_value(combine(builder, [(term.value, 1)], lo=-int(limit), hi=int(limit)))
 
 
 def _rescaled_alone(builder: Builder, term: Term, to: Format, shift: Array) -> Term:
@@ -147,7 +148,7 @@ def _recentered(x: Linear) -> Linear:
         zero = np.clip(term.zero, bounds.min, bounds.max)
         if not term.exact and np.abs(zero - term.zero).max() > 16 * span:
             offset = offset + term.scale * (zero - term.zero)
-            term = replace(term, zero=reals(zero))
+            term = replace(term, zero=as_floats(zero))
         terms.append(term)
     return replace(x, terms=tuple(terms), offset=offset)
 

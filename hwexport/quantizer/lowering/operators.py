@@ -24,13 +24,20 @@ from hwexport.ir.ops.pointwise import Binary, Constant, Lookup, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.window import is_padded
 from hwexport.ir.rules import Rules
-from hwexport.quantizer.context import EXACT_PRECISION, LoweringContext
-from hwexport.quantizer.convolution import lower_conv
-from hwexport.quantizer.functions import lower_lookup, lower_map
-from hwexport.quantizer.grids import common_grid
-from hwexport.quantizer.linear import Format, Linear, Term, is_whole, picked, reals
-from hwexport.quantizer.quotients import lower_divide, lower_normalize, lower_softmax, spread
-from hwexport.quantizer.rescale import UNBOUNDED, combine, rescale, without_low_bits
+from hwexport.quantizer.formats.need import OUTPUT
+from hwexport.quantizer.lowering.context import EXACT_PRECISION, LoweringContext
+from hwexport.quantizer.lowering.convolution import lower_conv
+from hwexport.quantizer.lowering.functions import lower_lookup, lower_map
+from hwexport.quantizer.lowering.grids import common_grid
+from hwexport.quantizer.lowering.linear import Linear, Term
+from hwexport.quantizer.lowering.quotients import (
+    lower_divide,
+    lower_normalize,
+    lower_softmax,
+    spread,
+)
+from hwexport.quantizer.lowering.rescale import UNBOUNDED, combine, rescale, without_low_bits
+from hwexport.quantizer.number_format import Format, as_floats, is_whole, select_channels
 from hwexport.quantizer.settings import WIDE
 
 _PRODUCT_BITS = 60
@@ -38,7 +45,7 @@ _PRODUCT_BITS = 60
 
 def _constant(context: LoweringContext, node: Node) -> Linear:
     assert isinstance(node.op, Constant)
-    return Linear(node.output.shape, (), reals(node.op.data))
+    return Linear(node.output.shape, (), as_floats(node.op.data))
 
 
 def _affine(context: LoweringContext, node: Node) -> Linear:
@@ -76,28 +83,32 @@ def _round(context: LoweringContext, node: Node) -> Linear:
 def _move(context: LoweringContext, node: Node) -> Linear:
     x = context.operand(node)
     if isinstance(node.op, Take) and not keeps_channels(node):
-        x = replace(x, scale=picked(x.scale, node.op.indices), zero=picked(x.zero, node.op.indices))
-    return x.holding(context.builder.add(node.op, x.value)).linear()
+        x = replace(
+            x,
+            scale=select_channels(x.scale, node.op.indices),
+            zero=select_channels(x.zero, node.op.indices),
+        )
+    return x.with_value(context.builder.add(node.op, x.value)).linear()
 
 
 def _joined(context: LoweringContext, node: Node, first: int = 0) -> list[Term]:
     """The operands from `first` on, in one format that suits the result."""
     y = node.output
     forms = [context.forms[x] for x in node.inputs[first:]]
-    need = context.demands.finest(y)
+    need = context.needs.finest[y]
     per_channel = need.per_channel and isinstance(node.op, Concat)
     return context.in_one_format(forms, y, replace(need, per_channel=per_channel))
 
 
 def _concat(context: LoweringContext, node: Node) -> Linear:
     parts = _joined(context, node)
-    return parts[0].holding(context.builder.add(node.op, *(x.value for x in parts))).linear()
+    return parts[0].with_value(context.builder.add(node.op, *(x.value for x in parts))).linear()
 
 
 def _select(context: LoweringContext, node: Node) -> Linear:
     condition = rescale(context.builder, context.forms[node.inputs[0]], Format.of(1, 0, 0, 1))
     a, b = _joined(context, node, 1)
-    return a.holding(context.builder.add(Select(), condition, a.value, b.value)).linear()
+    return a.with_value(context.builder.add(Select(), condition, a.value, b.value)).linear()
 
 
 def _pool(context: LoweringContext, node: Node) -> Linear:
@@ -106,7 +117,7 @@ def _pool(context: LoweringContext, node: Node) -> Linear:
     assert isinstance(op, Pool)
     if op.kind == "max":
         pool = replace(op, pad_value=x.value.bounds.min)
-        return x.holding(context.builder.add(pool, x.value)).linear()
+        return x.with_value(context.builder.add(pool, x.value)).linear()
     pool = replace(op, pad_value=int(np.rint(x.zero)) if is_padded(op.window) else 0)
     zero = pool.evaluate(np.broadcast_to(x.zero, (1, *x.value.shape)))[0]
     return Term.of(context.builder.add(pool, x.value), x.scale, zero, x.exact).linear()
@@ -131,18 +142,18 @@ def _addend(context: LoweringContext, node: Node, index: int) -> Linear:
     shape = node.output.shape
     form = context.forms[x]
     if form.is_clamped or not (
-        x in context.demands.summed or form.exact or context.is_from_ports(form)
+        x in context.chooser.layers.fused_addends or form.exact or context.is_from_ports(form)
     ):
         form = context.operand(node, index).linear()
-    terms = tuple(t.holding(spread(context.builder, t.value, shape)) for t in form.terms)
+    terms = tuple(t.with_value(spread(context.builder, t.value, shape)) for t in form.terms)
     return replace(form, shape=shape, terms=terms)
 
 
 def _unneeded_bits(context: LoweringContext, x: Value, term: Term) -> int:
     """The low bits of an exact tensor that its values on the samples lie far above."""
-    if not context.calibration.genuine or is_whole(term.scale).all():
+    if not context.calibration.from_user or is_whole(term.scale).all():
         return 0
-    stats = context.calibration[x]
+    stats = context.chooser.statistics(x)
     peak = max(-stats.lo.min(), stats.hi.max()) / term.scale.max()
     return max(int(peak).bit_length() - EXACT_PRECISION, 0)
 
@@ -189,7 +200,7 @@ def _arithmetic(context: LoweringContext, node: Node) -> Linear:
         value = combine(
             builder, [(value, 1)], lo=0
         )  # intervals cannot see that a square is positive
-    return result.holding(value).linear()
+    return result.with_value(value).linear()
 
 
 def _matmul(context: LoweringContext, node: Node) -> Linear:
@@ -238,3 +249,12 @@ LOWERINGS = Rules[Callable[[LoweringContext, Node], Linear]](
         Transpose: _move,
     },
 )
+
+
+def lower_node(context: LoweringContext, node: Node) -> None:
+    """Record the form of the node's result. Scans have several results, and go to `lower_scan`."""
+    context.builder.origin = node.origin
+    y = node.output
+    context.forms[y] = LOWERINGS[node.op](context, node)
+    if y in context.chooser.fixed:  # rounded once, for all its readers
+        context.forms[y] = context.term(y, OUTPUT).linear()

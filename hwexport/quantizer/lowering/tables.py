@@ -7,7 +7,7 @@ import numpy as np
 
 from hwexport.ir.graph import Array, Builder, Value
 from hwexport.ir.ops.pointwise import Binary, BitLength, Table
-from hwexport.quantizer.rescale import combine
+from hwexport.quantizer.lowering.rescale import combine
 
 DIRECT_BITS = 10
 """Up to this width, every code gets an entry."""
@@ -31,7 +31,7 @@ class TableTolerance:
     """Of the value, if that allows more."""
 
 
-USUAL = TableTolerance()
+DEFAULT_TOLERANCE = TableTolerance()
 
 
 def probes(lo: int, hi: int) -> Array:
@@ -53,14 +53,14 @@ def _fit(
 ) -> tuple[Table, float]:
     """The smallest table that is near enough at the codes `judged`, or else the largest."""
     span = (hi - lo).bit_length()
-    truth = curve(judged)
-    allowed = np.maximum(tolerance.steps, tolerance.share * np.abs(truth))
+    exact_values = curve(judged)
+    allowed = np.maximum(tolerance.steps, tolerance.share * np.abs(exact_values))
     finest = min(max(span - _MAX_INDEX_BITS, 0), 30)
     for shift in range(min(span - 4, 30) if span > DIRECT_BITS else 0, finest - 1, -1):
         start = lo >> shift << shift  # then the index is a slice of the operand's bits
         knots = np.arange(start, hi + (1 << shift), 1 << shift)
         table = Table(np.floor(curve(knots) + 0.5).astype(np.int64), start, shift)
-        errors = np.abs(table.evaluate(judged) - truth) / allowed
+        errors = np.abs(table.evaluate(judged) - exact_values) / allowed
         if errors.max() <= 1:
             return table, 0
     return table, float(np.square(errors).mean())
@@ -118,7 +118,7 @@ def tabulate(
     x: Value,
     curve: Curve,
     judged: Array | None = None,
-    tolerance: TableTolerance = USUAL,
+    tolerance: TableTolerance = DEFAULT_TOLERANCE,
 ) -> Value:
     """Look `x` up, to within `tolerance` at the codes `judged`, or at all codes.
 

@@ -7,11 +7,12 @@ from hwexport.ir.graph import Array, Node, Shape, Value
 from hwexport.ir.ops.floating import Affine, Clip, ExactConv
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.ops.window import Geometry, is_padded
-from hwexport.quantizer.context import LoweringContext
-from hwexport.quantizer.demands import Need, is_add, is_rounded
-from hwexport.quantizer.grids import common_step
-from hwexport.quantizer.linear import Linear, Term
-from hwexport.quantizer.weights import Examples, candidate_steps, patches, round_weights
+from hwexport.quantizer.formats.layers import is_add, reaches_rounding
+from hwexport.quantizer.lowering.context import LoweringContext
+from hwexport.quantizer.lowering.grids import common_step
+from hwexport.quantizer.lowering.linear import Linear, Term
+from hwexport.quantizer.lowering.weights import Examples, candidate_steps, patches, round_weights
+from hwexport.quantizer.settings import WIDE
 
 _FLOAT32_NOISE = 3e-7
 _SPARE_BITS = 6
@@ -40,11 +41,22 @@ def _destination(context: LoweringContext, node: Node) -> tuple[Value, Array | N
     while user := context.graph.sole_consumer(x):
         if isinstance(user.op, Affine):
             gain = gain * user.op.scale
-        elif not (isinstance(user.op, Clip) or (is_add(user) and x in context.demands.summed)):
+        elif not (
+            isinstance(user.op, Clip)
+            or (is_add(user) and x in context.chooser.layers.fused_addends)
+        ):
             break
         x = user.output
     known = is_per_channel(gain) and x.channels == node.output.channels and np.all(gain)
     return x, np.abs(compact(gain)) if known else None
+
+
+def _small_values_matter(context: LoweringContext, x: Value) -> bool:
+    """True before a logarithm, for one. A least-squares fit would trade them for the large ones."""
+    chooser = context.chooser
+    need = context.needs.finest[x]
+    steep = need.step < np.inf and chooser.required_bits(x, need) > WIDE + 4
+    return x in chooser.max_steps or (steep and x not in chooser.layers.masked)
 
 
 def _float_weights(
@@ -55,7 +67,7 @@ def _float_weights(
     calibration = context.calibration
     assert isinstance(op, Conv)
     end, gain = _destination(context, node)
-    bits = context.demands.weight_bits(context.demands.names[end])
+    bits = context.chooser.weight_bits(end)
     rows = w.reshape(-1, w.shape[2])
     top = (1 << bits - 1) - 1
     if x.exact and np.all(w == np.rint(w)) and np.abs(w).max() <= top:  # small integers already
@@ -64,11 +76,11 @@ def _float_weights(
     examples = None
     energy = np.ones(w.shape)
     unit = None
-    if calibration.genuine and not context.small_values_matter(end):
+    if calibration.from_user and not _small_values_matter(context, end):
         widest = max(bits, x.value.bounds.bits)
         codes = patches(op, context.trace(x.value), float(x.zero.flat[0]), widest)
-        reals = patches(op, calibration.activations(node.inputs[0]), 0, widest)
-        targets = reals @ op.weights.reshape(w.shape).swapaxes(1, 2).astype(reals.dtype)
+        floats = patches(op, calibration.statistics.activations[node.inputs[0]], 0, widest)
+        targets = floats @ op.weights.reshape(w.shape).swapaxes(1, 2).astype(floats.dtype)
         if np.isfinite(targets).all():
             examples = Examples(codes - _columns(op, x.zero).astype(codes.dtype), targets)
             power = np.einsum("gei,gei->gi", examples.inputs, examples.inputs)[:, None] / len(
@@ -78,13 +90,15 @@ def _float_weights(
     reach = (np.abs(w) * _columns(op, x.reach)).sum(2).ravel()
     if gain is not None:
         unit = np.broadcast_to(
-            context.format(end, context.demands.finest(end)).scale / gain, len(rows)
+            context.chooser.format(end, context.needs.finest[end]).scale / gain, len(rows)
         )
-        if not is_rounded(context.graph, end):  # the model's own rounding may tell any size apart
+        if not reaches_rounding(
+            context.graph, end
+        ):  # the model's own rounding may tell any size apart
             rows = rows * (reach >= unit / 4)[:, None]  # such a channel is a constant
     fallback = np.ones(len(rows)) if unit is None else unit
     digits = 9 - bits if bits < 8 else 1
-    if min(x.value.bounds.bits, context.demands.bits(end, Need())) >= bits + _SPARE_BITS:
+    if min(x.value.bounds.bits, context.chooser.nominal_bits(end)) >= bits + _SPARE_BITS:
         digits = max(digits, 4)  # the weights then make all the error, so their steps must fit well
     if context.settings.power_of_two:
         unit = np.full(len(rows), x.scale.max())
@@ -92,7 +106,7 @@ def _float_weights(
     candidates = candidate_steps(rows, bits, energy.reshape(rows.shape), unit, digits)
     candidates = np.where(np.abs(rows).max(1) > 1e-100, candidates, fallback)
     codes, steps, bias = round_weights(rows.reshape(w.shape), candidates, bits, examples)
-    context.layers[node] = bits, end
+    context.float_layers[node] = bits, end
     return codes, steps.ravel(), bias.ravel(), False
 
 

@@ -14,7 +14,7 @@ from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.interpreter import run
 from hwexport.ir.ops.floating import Softmax
-from hwexport.quantizer.linear import Format
+from hwexport.quantizer.number_format import Format
 
 _WORK = 6e9
 _FEWEST = 32
@@ -30,7 +30,7 @@ def _before_softmax(graph: Graph, y: Value) -> Value:
     return node.inputs[0] if node and isinstance(node.op, Softmax) else y
 
 
-class Probe:
+class ClippingProbe:
     def __init__(self, graph: Graph, samples: Sequence[Array], x: Value) -> None:
         count = min(int(_WORK / run_cost(graph)), _MOST)
         self.graph = replace(graph, outputs=tuple(_before_softmax(graph, y) for y in graph.outputs))
@@ -40,13 +40,13 @@ class Probe:
         self._clipping: dict[tuple[float, float], float] = {}
 
     @cached_property
-    def _truths(self) -> list[Array]:
+    def _expected(self) -> list[Array]:
         return run(self.graph, self.samples)
 
     def _error(self, altered: Array) -> float:
         """Relative to the signal, summed over the outputs."""
         inputs = [altered if i == self.index else array for i, array in enumerate(self.samples)]
-        pairs = zip(run(self.graph, inputs), self._truths)
+        pairs = zip(run(self.graph, inputs), self._expected)
         return float(sum(np.square(a - b).sum() / (np.square(b).sum() + 1e-300) for a, b in pairs))
 
     @cached_property

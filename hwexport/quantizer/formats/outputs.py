@@ -17,7 +17,8 @@ from hwexport.ir.ops.floating import Affine, ArgMax, Arithmetic, Clip, Map, Roun
 from hwexport.ir.ops.pointwise import Select
 from hwexport.ir.ops.reductions import Pool, Reduce
 from hwexport.ir.traits import Trait
-from hwexport.quantizer.calibration import Calibration
+from hwexport.quantizer.calibration.statistics import Calibration
+from hwexport.quantizer.formats.sensitivity import channel_sensitivities
 
 Interval = tuple[float, float]
 
@@ -171,7 +172,9 @@ class OutputRequirements:
             found[node.output] = np.broadcast_to(self._potential(node, found), node.output.shape)
         powers = []
         for port, y in zip(self._model.outputs, self._graph.outputs):
-            power = np.maximum(self._calibration.power(y), np.square(_QUIET * found.get(y, 0)))
+            power = np.maximum(
+                self._calibration.statistics.output_powers[y], np.square(_QUIET * found.get(y, 0))
+            )
             powers.append(port.restore(np.where(power < _DEAD**2 * power.max(), 0, power))[0])
         return powers
 
@@ -200,6 +203,10 @@ class OutputRequirements:
         for x, interval in self._ranges.items():
             found[x] = replace(found.get(x, Requirement()), cover=interval)
         return found
+
+    @cached_property
+    def sensitivities(self) -> dict[Value, Array]:
+        return channel_sensitivities(self._calibration, self.sizes)
 
     def of(self, x: Value) -> Requirement:
         return self._requirements.get(x, Requirement())

@@ -111,10 +111,10 @@ def _best_ridge(x: Array, miss: Array) -> Array:
     levels, basis = np.linalg.eigh(_t(x[:, :cut]) @ x[:, :cut])
     levels, typical = np.maximum(levels, 0), np.abs(levels).mean(1)[:, None] + 1e-9
     pull = _t(basis) @ (_t(x[:, :cut]) @ miss[:, :cut])
-    held = x[:, cut:] @ basis
+    held_out = x[:, cut:] @ basis
     left = []
     for ridge in _RIDGES.tolist():
-        explained = held @ (pull / (levels + ridge * typical)[..., None])
+        explained = held_out @ (pull / (levels + ridge * typical)[..., None])
         left.append(np.square(miss[:, cut:] - explained).sum((1, 2)))
     return np.asarray(1.5 * _RIDGES[np.argmin(left, 0)])
 

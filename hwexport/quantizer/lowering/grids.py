@@ -6,7 +6,8 @@ from fractions import Fraction
 import numpy as np
 
 from hwexport.ir.graph import Array
-from hwexport.quantizer.linear import Format, Linear, is_whole
+from hwexport.quantizer.lowering.linear import Linear
+from hwexport.quantizer.number_format import Format, is_whole
 
 _MAX_FACTOR = 1 << 20
 

@@ -1,0 +1,1 @@
+"""Phase 2: from a float model and its calibration to a `FormatPlan`. See `plan`."""

@@ -1,0 +1,132 @@
+"""Propagates `Need`s backward through a float graph, from the outputs to the inputs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from hwexport.ir.channels import keeps_channels
+from hwexport.ir.graph import Node, Value
+from hwexport.ir.ops.floating import (
+    Affine,
+    ArgMax,
+    Arithmetic,
+    Clip,
+    ExactConv,
+    Map,
+    Normalize,
+    Round,
+    Softmax,
+)
+from hwexport.ir.ops.movement import Concat, Take
+from hwexport.ir.ops.pointwise import Constant, Lookup, Select
+from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
+from hwexport.ir.ops.scan import Scan
+from hwexport.ir.ops.window import is_padded
+from hwexport.ir.rules import Rules
+from hwexport.ir.traits import Trait
+from hwexport.quantizer.formats.chooser import FormatChooser
+from hwexport.quantizer.formats.functions import table_input_step
+from hwexport.quantizer.formats.need import OUTPUT, Need
+from hwexport.quantizer.formats.refusal import refusing
+from hwexport.quantizer.settings import WIDE
+
+OPERAND_RULES = Rules[Callable[[FormatChooser, Node, Need], Need]]("The choice of formats")
+"""What each operator needs of its operands, given what is needed of its result."""
+
+
+@dataclass(frozen=True)
+class GraphNeeds:
+    """A tensor has at most two integer forms: one for its 16-bit readers, one for the others."""
+
+    operands: Mapping[tuple[Node, Value], Need]
+    """The need of the form in which each node reads each operand."""
+    finest: Mapping[Value, Need]
+    """The need of each tensor's widest form."""
+
+
+def propagate_needs(chooser: FormatChooser) -> GraphNeeds:
+    graph = chooser.graph
+    merged: dict[tuple[Value, bool], Need] = {}  # by tensor, and by whether the form is wide
+    forms: dict[tuple[Node, Value], tuple[Value, bool]] = {}
+
+    def request(x: Value, need: Need) -> tuple[Value, bool]:
+        form = x, need.wide or chooser.nominal_bits(x) == WIDE
+        merged[form] = merged.get(form, need) | need
+        return form
+
+    def finest(x: Value) -> Need:
+        return merged.get((x, True)) or merged.get((x, False)) or Need()
+
+    for y in graph.outputs:
+        request(y, OUTPUT)
+    for node in reversed(graph.nodes):
+        with refusing(node.origin):
+            need = OPERAND_RULES[node.op](chooser, node, finest(node.outputs[0]))
+        for x in node.inputs:
+            forms[node, x] = request(x, need)
+    operands = {use: merged[form] for use, form in forms.items()}
+    return GraphNeeds(operands, {x: finest(x) for x in graph.values})
+
+
+@OPERAND_RULES.rule(ArgMax, Constant, Lookup, Round, Scan)
+def _wide(chooser: FormatChooser, node: Node, result: Need) -> Need:
+    return OUTPUT
+
+
+@OPERAND_RULES.rule(Conv, ExactConv)
+def _convolution(chooser: FormatChooser, node: Node, result: Need) -> Need:
+    assert isinstance(node.op, Conv)
+    return Need(per_channel=not isinstance(node.op, ExactConv), padded=is_padded(node.op.window))
+
+
+@OPERAND_RULES.rule(Affine, Clip)
+def _linear(chooser: FormatChooser, node: Node, result: Need) -> Need:
+    gain = float(abs(node.op.scale).max()) if isinstance(node.op, Affine) else 1
+    return Need(result.wide, extra=result.extra, step=result.step / (gain or 1))
+
+
+@OPERAND_RULES.rule(Arithmetic)
+def _arithmetic(chooser: FormatChooser, node: Node, result: Need) -> Need:
+    assert isinstance(node.op, Arithmetic)
+    if node.op.kind == "add":
+        return _linear(chooser, node, result)
+    if node.op.kind == "divide":
+        return OUTPUT
+    return Need(result.wide, per_channel=False, extra=result.extra)
+
+
+@OPERAND_RULES.rule(MatMul)
+def _matmul(chooser: FormatChooser, node: Node, result: Need) -> Need:
+    return Need(per_channel=False, padded=True, centered=True)
+
+
+@OPERAND_RULES.rule(Softmax)
+def _softmax(chooser: FormatChooser, node: Node, result: Need) -> Need:
+    return replace(OUTPUT, step=chooser.settings.softmax_step)
+
+
+@OPERAND_RULES.rule(Trait.MOVEMENT, Pool, Reduce)
+def _same_scale(chooser: FormatChooser, node: Node, result: Need) -> Need:
+    op = node.op
+    sums_padding = isinstance(op, Pool) and op.kind == "sum" and is_padded(op.window)
+    per_channel = result.per_channel and keeps_channels(node)
+    if isinstance(op, Take | Concat):  # each channel's scale moves with the channel
+        per_channel = result.per_channel or isinstance(op, Concat) or node.output.channels == 1
+    return replace(result, per_channel=per_channel, padded=result.padded or sums_padding)
+
+
+@OPERAND_RULES.rule(Map)
+def _table(chooser: FormatChooser, node: Node, result: Need) -> Need:
+    step = table_input_step(chooser, node, result)
+    return Need(result.wide, per_channel=False, extra=2, step=step)
+
+
+@OPERAND_RULES.rule(Normalize)
+def _normalization(chooser: FormatChooser, node: Node, result: Need) -> Need:
+    assert isinstance(node.op, Normalize)
+    within_channels = node.op.center and node.op.axis < len(node.output.shape) - 1
+    return Need(result.wide, per_channel=within_channels, extra=4)
+
+
+@OPERAND_RULES.rule(Select)
+def _select(chooser: FormatChooser, node: Node, result: Need) -> Need:
+    return Need(result.wide, per_channel=False, step=result.step)

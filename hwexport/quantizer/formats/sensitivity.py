@@ -1,0 +1,121 @@
+"""How much an error in each channel of each tensor matters to the outputs.
+
+Errors are taken as independent, so one backward sweep over the graph gives all the figures.
+They are only ever compared within one tensor.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from hwexport.ir.arrays import aligned
+from hwexport.ir.channels import keeps_channels
+from hwexport.ir.graph import Array, Node, Value
+from hwexport.ir.ops.floating import Affine, Arithmetic, Clip, ExactConv, Normalize
+from hwexport.ir.ops.movement import Concat, Take
+from hwexport.ir.ops.reductions import Conv, Pool, Reduce
+from hwexport.ir.rules import Rules
+from hwexport.ir.traits import Trait
+from hwexport.quantizer.calibration.statistics import Calibration
+
+_FAINT = 1 / 8
+
+
+def _per_channel(array: Array, x: Value) -> Array:
+    full = aligned(array, max(len(x.shape), 1))
+    return np.asarray(full.mean(tuple(range(full.ndim - 1))))
+
+
+SENSITIVITY_RULES = Rules[Callable[[Calibration, Node, Value, Array], Array]]("The sensitivities")
+"""The sensitivity of each channel of an operand, given that of the node's result."""
+
+
+@SENSITIVITY_RULES.rule(Trait.POINTWISE, Trait.REDUCTION)
+def _same_channel(calibration: Calibration, node: Node, x: Value, result: Array) -> Array:
+    return result if len(result) == x.channels else np.full(x.channels, result.mean())
+
+
+@SENSITIVITY_RULES.rule(Trait.MOVEMENT, Pool, Reduce)
+def _movement(calibration: Calibration, node: Node, x: Value, result: Array) -> Array:
+    if keeps_channels(node):
+        return _same_channel(calibration, node, x, result)
+    return np.full(x.channels, result.mean())
+
+
+@SENSITIVITY_RULES.rule(Conv, ExactConv)
+def _convolution(calibration: Calibration, node: Node, x: Value, result: Array) -> Array:
+    assert isinstance(node.op, Conv)
+    energy = np.square(node.op.weights).sum(1) * result[:, None]
+    return np.asarray(energy.reshape(node.op.groups, -1, energy.shape[1]).sum(1).ravel())
+
+
+@SENSITIVITY_RULES.rule(Affine)
+def _affine(calibration: Calibration, node: Node, x: Value, result: Array) -> Array:
+    assert isinstance(node.op, Affine)
+    return result * _per_channel(np.square(node.op.scale), x)
+
+
+@SENSITIVITY_RULES.rule(Clip)
+def _clip(calibration: Calibration, node: Node, x: Value, result: Array) -> Array:
+    assert isinstance(node.op, Clip)
+    rows = calibration[x].rows
+    unclipped = (rows > node.op.lo.min()) & (rows < node.op.hi.max())
+    return np.asarray(result * (unclipped.sum(0) + 1) / (len(rows) + 1))
+
+
+@SENSITIVITY_RULES.rule(Take)
+def _take(calibration: Calibration, node: Node, x: Value, result: Array) -> Array:
+    assert isinstance(node.op, Take)
+    if node.op.axis == len(x.shape) - 1:
+        return np.bincount(node.op.indices, result, x.channels)
+    return _movement(calibration, node, x, result)
+
+
+@SENSITIVITY_RULES.rule(Concat)
+def _concat(calibration: Calibration, node: Node, x: Value, result: Array) -> Array:
+    assert isinstance(node.op, Concat)
+    if node.op.axis != len(x.shape) - 1:
+        return result
+    start = sum(part.channels for part in node.inputs[: node.inputs.index(x)])
+    return result[start : start + x.channels]
+
+
+@SENSITIVITY_RULES.rule(Normalize)
+def _normalization(calibration: Calibration, node: Node, x: Value, result: Array) -> Array:
+    assert isinstance(node.op, Normalize)
+    if node.op.axis == len(x.shape) - 1:
+        return result
+    return np.asarray(result / (calibration[x].rows.var(0) + node.op.epsilon + 1e-60))
+
+
+@SENSITIVITY_RULES.rule(Arithmetic)
+def _arithmetic(calibration: Calibration, node: Node, x: Value, result: Array) -> Array:
+    assert isinstance(node.op, Arithmetic)
+    if node.op.kind == "multiply":
+        a, b = node.inputs
+        result = result * np.square(calibration[b if a is x else a].rows).mean(0)
+    return _same_channel(calibration, node, x, result)
+
+
+def _output_weights(sizes: Array, y: Value) -> Array:
+    """Errors count alike, but more in a channel that is far fainter than the others."""
+    faintest = sizes.reshape(-1, y.channels).min(0)
+    loudest = faintest.max(where=np.isfinite(faintest), initial=0)
+    return np.asarray(np.maximum(np.square(_FAINT * loudest / faintest), 1))
+
+
+def channel_sensitivities(
+    calibration: Calibration, sizes: Mapping[Value, Array]
+) -> dict[Value, Array]:
+    """`sizes` has the RMS against which each element of an output is judged."""
+    graph = calibration.graph
+    found = {x: np.zeros(x.channels) for x in graph.values}
+    for y in graph.outputs:
+        found[y] += _output_weights(sizes[y], y) if y in sizes else 1
+    for node in reversed(graph.nodes):
+        for x in node.inputs:
+            if node.op.has(Trait.LOOP):  # every channel can reach every result
+                found[x] += sum(found[y].mean() for y in node.outputs)
+            else:
+                found[x] += SENSITIVITY_RULES[node.op](calibration, node, x, found[node.output])
+    return {x: s / s.max() if 0 < s.max() < np.inf else np.ones(len(s)) for x, s in found.items()}
