@@ -1,4 +1,4 @@
-"""From an ONNX file to the integer graph: import, passes, calibration, quantization."""
+"""Compiles an ONNX file to an integer model: import, passes, quantization and error analysis."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -55,20 +55,22 @@ _ROUNDINGS: dict[str | None, Rounding] = {
 class Compiled:
     model: Model
     choice: WidthChoice | None = None
+    """The widths that `--min-sqnr` chose, if it was given."""
     config: str = ""
-    """The widths that `--min-sqnr` chose, as TOML."""
+    """The same widths as the text of a TOML config file."""
 
 
 def _per_input(table: Mapping[str, _T], model: Model, option: str) -> dict[str, _T]:
+    """Expand an option's table to one entry for each input that it covers."""
     names = [port.name for port in model.inputs]
     for name in table.keys() - {*names, EVERY_INPUT}:
         raise InputError(f"{flag(option)} names {name!r}, but the inputs are {names}.")
-    return {
-        n: table[n if n in table else EVERY_INPUT] for n in names if {n, EVERY_INPUT} & table.keys()
-    }
+    defaults = dict.fromkeys(names, table[EVERY_INPUT]) if EVERY_INPUT in table else {}
+    return defaults | {name: table[name] for name in names if name in table}
 
 
 def _settings(model: Model, options: ModelOptions, formats: Mapping[str, Format]) -> Settings:
+    """The quantizer's settings. A layer pattern that matches nothing is an error."""
     rules = tuple(
         LayerRule(
             name,
@@ -79,9 +81,8 @@ def _settings(model: Model, options: ModelOptions, formats: Mapping[str, Format]
         )
         for name, x in options.layers.items()
     )
-    names = [port.name for port in model.inputs] + [
-        n for node in model.graph.nodes for n in node.origin
-    ]
+    names = [port.name for port in model.inputs]
+    names += (name for node in model.graph.nodes for name in node.origin)
     for rule in rules:
         if not any(map(rule.matches, names)):
             near = get_close_matches(rule.pattern, set(names), cutoff=0.3) or sorted(set(names))[:3]
@@ -181,6 +182,7 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
 
 
 def _config(options: ModelOptions, choice: WidthChoice) -> str:
+    """A config that reproduces the chosen widths. The user's own layer tables win."""
     layers = {r.pattern: LayerOptions(bits=r.bits, weight_bits=r.weight_bits) for r in choice.rules}
     for pattern, own in options.layers.items():
         chosen = layers.pop(pattern, LayerOptions())

@@ -16,16 +16,21 @@ from hwexport.ir.graph import Array
 
 
 def as_floats(data: ArrayLike) -> Array:
+    """A float64 array, without the axes along which it is constant."""
     return compact(np.asarray(data, np.float64))
 
 
 def select_channels(per_channel: Array, picks: slice | Array) -> Array:
+    """Index a per-channel array. A scalar stands for all channels, and stays as it is."""
     return as_floats(per_channel[picks]) if per_channel.ndim else per_channel
 
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """real = scale * (code - zero), for codes from `lo` to `hi`."""
+    """real value = scale * (code - zero), for integer codes from `lo` to `hi`.
+
+    `scale` and `zero` are scalars, or have one entry for each channel.
+    """
 
     scale: Array
     zero: Array
@@ -41,7 +46,7 @@ class Format:
         return width(self.lo, self.hi)
 
     def __str__(self) -> str:
-        """As `--input-format` takes it, with the zero point if there is one."""
+        """The notation of `--input-format`, followed by the zero point if there is one."""
         name = f"{'int' if self.lo < 0 else 'uint'}{self.bits}"
         mantissa, exponent = np.frexp(self.scale.max())
         if mantissa == 0.5 and exponent < 1 and not (self.scale.ndim or self.zero.any()):
@@ -55,7 +60,7 @@ class Format:
         return f"{name} zero {self.zero:g}" if self.zero else name
 
     def refined(self, bits: int) -> Format:
-        """The same range in more bits."""
+        """The same range with `bits` more bits of resolution."""
         factor = 1 << bits
         return Format.of(
             self.scale / factor, self.zero * factor, self.lo * factor, (self.hi + 1) * factor - 1
@@ -67,14 +72,16 @@ class Format:
         )
 
     def real(self, codes: ArrayLike) -> Array:
+        """Dequantize."""
         return np.asarray(self.scale * (np.asarray(codes) - self.zero))
 
     def codes(self, real: Array) -> Array:
+        """Quantize: round half up and saturate. The codes are returned as floats."""
         return np.asarray(np.clip(np.floor(real / self.scale + self.zero + 0.5), self.lo, self.hi))
 
 
 def parse_format(text: str) -> Format:
-    """`uintN`, `intN`, either with `*SCALE`, `Qm.n` (m counts the sign bit), or `bipolar`."""
+    """Parse `uintN` or `intN` with optional `*SCALE`, `Qm.n` (m counts the sign), or `bipolar`."""
     if text == "bipolar":
         return Format.of(2, 0.5, 0, 1)
     try:
@@ -96,7 +103,7 @@ def parse_format(text: str) -> Format:
 
 
 def type_format(dtype: str) -> Format | None:
-    """The format that an integer or boolean input has by its type. Ports have 32 bits at most."""
+    """The format that an integer or boolean input has by its type, limited to 32 bits."""
     if dtype.startswith("float"):
         return None
     if dtype == "bool":
@@ -106,6 +113,6 @@ def type_format(dtype: str) -> Format | None:
 
 
 def is_whole(numbers: ArrayLike) -> Array:
-    """True where a number is an integer, but for the rounding errors of double precision."""
+    """True where a number is an integer, apart from float64 rounding errors."""
     x = np.asarray(numbers)
     return np.asarray(np.abs(x - np.rint(x)) <= 1e-9 + 1e-14 * np.abs(x))

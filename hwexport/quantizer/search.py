@@ -1,8 +1,9 @@
-"""Finds the cheapest widths that reach a given output quality.
+"""Mixed-precision search for `--min-sqnr`: the cheapest widths that reach a target SQNR.
 
-Two probes tell how much each layer's activations and weights add to the outputs' error. A bit
-more quarters that, so widths can be chosen on paper. Each choice is then tried for real, with
-every sample held out in turn, and the next one aims off by what it missed.
+Two probe quantizations measure how much error each layer's activations and weights add to the
+outputs. Each further bit divides that error by four, so a greedy allocation can choose widths for
+an error budget. The choice is checked by two-fold cross-validation, and the budget is corrected by
+the amount that it missed the target.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,18 +29,19 @@ from hwexport.quantizer.settings import WIDE, LayerRule, Settings
 _PROBE_BITS = 7
 _ROUNDS = 6
 _FOLDS = 2
-_NARROWEST = 2
+_MIN_BITS = 2
 
 Widths = dict[tuple[str, str], int]
-"""By layer name, and `bits` or `weight_bits`."""
+"""Widths by layer name and by kind, which is `bits` or `weight_bits`."""
 
 
 @dataclass(frozen=True)
 class WidthChoice:
     rules: tuple[LayerRule, ...]
     sqnr_db: float
-    """Of the worst output, cross-validated, less one standard error."""
+    """The cross-validated SQNR of the worst output, less one standard error."""
     cost: int
+    """In bit operations."""
 
 
 def _rules(widths: Widths) -> tuple[LayerRule, ...]:
@@ -50,7 +52,7 @@ def _rules(widths: Widths) -> tuple[LayerRule, ...]:
 
 
 def _cost_model(lowered: LoweredModel) -> Callable[[Widths], float]:
-    """Products cost their two widths. A stored bit costs a little, which settles the rest."""
+    """A MAC costs the product of its two widths. A stored bit costs 1, which breaks ties."""
     layers = lowered.layers
     graph = lowered.float_model.graph
     names = {layer.tensor: layer.name for layer in layers}
@@ -67,8 +69,8 @@ def _cost_model(lowered: LoweredModel) -> Callable[[Widths], float]:
     def cost(widths: Widths) -> float:
         stored = sum(x.size * widths.get((name, "bits"), 0) for x, name in names.items())
         return stored + sum(
-            count * widths.get((own, "weight_bits"), 8) * widths.get((fed, "bits"), 8)
-            for count, own, fed in products
+            count * widths.get((owner, "weight_bits"), 8) * widths.get((feeder, "bits"), 8)
+            for count, owner, feeder in products
         )
 
     return cost
@@ -77,18 +79,17 @@ def _cost_model(lowered: LoweredModel) -> Callable[[Widths], float]:
 def _allocate(
     contributions: dict[tuple[str, str], float], cost: Callable[[Widths], float], budget: float
 ) -> Widths:
-    """Take bits away, always where that saves most for the error it adds."""
+    """Starting from 16 bits, keep removing the bit that saves most for the error that it adds."""
     widths = dict.fromkeys(contributions, WIDE)
 
     def error(key: tuple[str, str], bits: int) -> float:
-        return (
-            contributions[key] * 4.0 ** (_PROBE_BITS - bits) * (1 + 4.0 ** (3 - bits))
-        )  # few bits do worse
+        penalty = 1 + 4.0 ** (3 - bits)  # very narrow widths lose more than 6 dB a bit
+        return contributions[key] * 4.0 ** (_PROBE_BITS - bits) * penalty
 
     while True:
         room = budget - sum(error(*item) for item in widths.items())
         now = cost(widths)
-        added = {k: error(k, n - 1) - error(k, n) for k, n in widths.items() if n > _NARROWEST}
+        added = {k: error(k, n - 1) - error(k, n) for k, n in widths.items() if n > _MIN_BITS}
         gains = {
             k: (now - cost({**widths, k: widths[k] - 1})) / e for k, e in added.items() if e <= room
         }
@@ -105,22 +106,19 @@ class _WidthSearch:
         order = np.random.default_rng(1).permutation(len(samples[0]))
         for held_out in np.array_split(order, _FOLDS):
             rest = pick(samples, order[~np.isin(order, held_out)])
-            self.folds.append(
-                (Calibration(float_model.graph, rest, from_user=True), pick(samples, held_out))
-            )
+            calibration = Calibration(float_model.graph, rest, from_user=True)
+            self.folds.append((calibration, pick(samples, held_out)))
 
     def attempt(self, widths: Widths) -> WidthChoice:
+        """Quantize with these widths, and measure the result by cross-validation."""
         rules = _rules(widths)
         settings = with_widths(self.settings, rules)
-        models = [
-            quantize(self.float_model, calibration, settings).model for calibration, _ in self.folds
-        ]
-        folds = [
-            output_errors(
-                model, held_out, self.float_model.restore(run(self.float_model.graph, held_out))
-            )
-            for model, (_, held_out) in zip(models, self.folds)
-        ]
+        models = []
+        folds = []
+        for calibration, held_out in self.folds:
+            models.append(quantize(self.float_model, calibration, settings).model)
+            expected = self.float_model.restore(run(self.float_model.graph, held_out))
+            folds.append(output_errors(models[-1], held_out, expected))
         levels = []
         for errors in zip(*folds):
             noise = sum(e.noise.sum() for e in errors) + np.sqrt(sum(e.variance for e in errors))
@@ -128,6 +126,7 @@ class _WidthSearch:
         return WidthChoice(rules, min(levels), bit_operations(models[0].graph))
 
     def probe(self, bits: int, weight_bits: int) -> tuple[dict[str, float], LoweredModel]:
+        """Each layer's contribution to the output error at uniform widths, and the last model."""
         contributions: dict[str, float] = {}
         for calibration, held_out in self.folds:
             settings = replace(self.settings, bits=bits, weight_bits=weight_bits)
@@ -139,18 +138,19 @@ class _WidthSearch:
 
 
 def with_widths(settings: Settings, rules: tuple[LayerRule, ...]) -> Settings:
-    """The user's own rules come last, so they win."""
+    """Settings with the chosen widths. The user's own rules come last, so they win."""
     return replace(settings, bits=WIDE, weight_bits=WIDE, rules=rules + settings.rules)
 
 
 def search_widths(
     float_model: Model, samples: Sequence[Array], settings: Settings, target: float
 ) -> WidthChoice:
-    state = _WidthSearch(float_model, samples, settings)
+    """Raises `TargetError` if even 16 bits do not reach `target`, in dB."""
+    search = _WidthSearch(float_model, samples, settings)
     with working("Choosing widths", _ROUNDS + 3) as advance:
-        best = state.attempt({})
+        best = search.attempt({})
         if best.sqnr_db < target:
-            shares = state.probe(WIDE, WIDE)[0]
+            shares = search.probe(WIDE, WIDE)[0]
             worst = sorted(shares, key=shares.__getitem__, reverse=True)[:3]
             culprits = ", ".join(
                 f"{name!r} ({shares[name] / sum(shares.values()):.0%})" for name in worst
@@ -160,8 +160,8 @@ def search_widths(
                 f"Most of the error arises in {culprits or 'the formats of the model'}. Ask for "
                 "less, or calibrate on more samples."
             )
-        activations, lowered = state.probe(_PROBE_BITS, WIDE)
-        weights, _ = state.probe(WIDE, _PROBE_BITS)
+        activations, lowered = search.probe(_PROBE_BITS, WIDE)
+        weights, _ = search.probe(WIDE, _PROBE_BITS)
         advance(3)
         contributions = {}
         for layer in lowered.layers:
@@ -171,17 +171,19 @@ def search_widths(
                 contributions[layer.name, "weight_bits"] = weights.get(layer.name, 1e-30)
         best = replace(best, rules=_rules(dict.fromkeys(contributions, WIDE)))
         cost = _cost_model(lowered)
-        aim = target
-        tried = set()
-        for turn in range(3 * _ROUNDS):
-            choice = state.attempt(_allocate(contributions, cost, 10 ** (-aim / 10)))
+        budget_db = target
+        has_reached = has_missed = False
+        for iteration in range(3 * _ROUNDS):
+            choice = search.attempt(_allocate(contributions, cost, 10 ** (-budget_db / 10)))
             advance(1)
             reached = choice.sqnr_db >= target
             excess = choice.sqnr_db - target
             if reached and choice.cost <= best.cost:
                 best = choice
-            tried.add(reached)
-            if 0 <= excess < 0.4 or (turn + 1 >= _ROUNDS and True in tried):
+            has_reached |= reached
+            has_missed |= not reached
+            if 0 <= excess < 0.4 or (iteration + 1 >= _ROUNDS and has_reached):
                 break
-            aim -= float(np.clip(excess - 0.2, -6, 6)) * (0.6 if len(tried) == 2 else 1)
+            damping = 0.6 if has_reached and has_missed else 1
+            budget_db -= float(np.clip(excess - 0.2, -6, 6)) * damping
     return best

@@ -1,4 +1,4 @@
-"""What the user can choose about a quantization."""
+"""The user's choices for a quantization: global widths, and rules for single layers."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from hwexport.ir.ops.floating import Rounding
 from hwexport.quantizer.number_format import Format
 
 WIDE = 16
-"""The bits of an output, and of what a softmax or the model's own rounding reads."""
+"""The width of an output, and of the input of a softmax or of the model's own rounding."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Settings:
     def chosen(
         self, names: Iterable[str], key: Literal["bits", "weight_bits", "format", "rounding"]
     ) -> Any:
-        """What the last rule that matches one of the names says, or None."""
+        """The field `key` of the last rule that sets it and matches one of `names`, or None."""
         for rule in reversed(self.rules):
             if getattr(rule, key) is not None and any(map(rule.matches, names)):
                 return getattr(rule, key)

@@ -153,7 +153,7 @@ def test_poor_calibration_gives_a_warning_and_a_valid_export(samples, warning, t
     assert warning in caplog.text
 
 
-def test_the_account_blames_the_narrow_layer_and_foretells_the_error(tmp_path):
+def test_the_error_report_names_the_narrow_layer_and_predicts_the_error(tmp_path):
     g = Net()
     path = g.save(g.dense(g.relu(mlp(g, g.input(16), 16)), 6, 5), tmp_path)
     measured = quality(
@@ -178,7 +178,7 @@ def test_a_ruined_output_and_a_format_that_is_too_small_are_warned_of(tmp_path):
     assert "'y' is FAR FROM" in second
 
 
-def test_the_account_counts_clipped_values(tmp_path):
+def test_the_error_report_counts_clipped_values(tmp_path):
     g = Net()
     path = g.save(g.op("Mul", g.input(64, low=-2, high=2), 1.1), tmp_path)
     report = hwexport.inspect(path, calib=g.draw(400), layers={"Mul_0": {"format": "Q1.7"}})

@@ -1,4 +1,4 @@
-"""Measures what a quantization cost, layer by layer, on samples that it has not seen."""
+"""Measures each layer's error, and attributes the error at the outputs to the layers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +12,12 @@ from hwexport.progress import working
 from hwexport.quantizer.lowering.result import LoweredModel
 from hwexport.quantizer.settings import WIDE
 
-_DOUBLE_WORK = 1e10
-_BLAME_WORK = 6e10
-_BLAME_NODES = 100_000
+_MAX_FLOAT64_MACS = 1e10
+"""Beyond this many MACs, a model of under 16 bits is measured in float32."""
+_MAX_MACS = 6e10
+"""The attribution uses as many samples as fit in this many MACs."""
+_MAX_NODE_RUNS = 100_000
+"""Beyond this many node evaluations for a batch, layers are attributed in groups."""
 
 
 def _energy(array: Array) -> float:
@@ -23,32 +26,34 @@ def _energy(array: Array) -> float:
 
 @dataclass(frozen=True)
 class LayerErrors:
-    """For each layer, over all samples."""
+    """Figures for each layer. `signal` and `noise` are energies, summed over the samples."""
 
     signal: Array
     noise: Array
     clipped: Array
+    """The share of values outside the format's range."""
     contributions: Array
-    """The error power that it adds to each output, over that output's signal power."""
+    """As [layer, output]: the error power that the layer adds, over the output's signal power."""
 
 
 def layer_errors(
     lowered: LoweredModel, samples: Sequence[Array], weights: Sequence[Array] = ()
 ) -> LayerErrors:
-    """The integer graph takes over from the real one a layer at a time.
+    """Substitute the integer graph's values into the float graph, one layer at a time.
 
-    What each step changes at the outputs is that layer's doing. In a very deep graph, a step takes
-    several layers, which share its blame. `weights` says how much each output element counts.
+    The change at the outputs after each substitution is that layer's contribution. In a very deep
+    graph, several layers are substituted together and share it. `weights` gives the importance of
+    each output element.
     """
     layers = lowered.layers
     graph = lowered.float_model.graph
     integer = lowered.model
     weights = weights or [np.ones(())] * len(graph.outputs)
-    stride = len(layers) * len(graph.nodes) // _BLAME_NODES + 1
+    stride = len(layers) * len(graph.nodes) // _MAX_NODE_RUNS + 1
     work = len(layers) / stride * run_cost(graph) / 2
-    count = min(len(samples[0]), max(int(_BLAME_WORK / max(work, 1)), 2))
+    count = min(len(samples[0]), max(int(_MAX_MACS / max(work, 1)), 2))
     coarse = all(layer.format.bits <= WIDE for layer in layers) and lowered.settings.bits < WIDE
-    precision = np.float32 if coarse and count * work > _DOUBLE_WORK else np.float64
+    precision = np.float32 if coarse and count * work > _MAX_FLOAT64_MACS else np.float64
     tensors = [layer.tensor for layer in layers]
     exact = between(graph.producers, graph.inputs, [*tensors, *graph.outputs])
     rounded = lowered.layer_graph
@@ -64,16 +69,14 @@ def layer_errors(
             power += list(map(_energy, before))
             for index, ours in enumerate(run(rounded, [codes[x] for x in rounded.inputs])):
                 layer = layers[index]
-                exact_values = expected[index]
+                floats = expected[index]
                 to = layer.format
                 known[layer.tensor] = ours = layer.term.scale * (ours - layer.term.zero)
-                outside = (exact_values < to.real(to.lo - 0.5)) | (
-                    exact_values > to.real(to.hi + 0.5)
-                )
+                outside = (floats < to.real(to.lo - 0.5)) | (floats > to.real(to.hi + 0.5))
                 sums[:, index] += (
-                    _energy(exact_values),
-                    _energy(ours - exact_values),
-                    outside.mean() * len(exact_values) / count,
+                    _energy(floats),
+                    _energy(ours - floats),
+                    outside.mean() * len(floats) / count,
                 )
                 if (index + 1) % stride and index + 1 < len(layers):
                     continue

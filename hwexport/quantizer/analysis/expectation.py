@@ -1,4 +1,4 @@
-"""What SQNR a quantization should reach, given its widths."""
+"""The SQNR that a quantization should reach, given its widths."""
 
 from hwexport.ir.graph import Node, Value
 from hwexport.ir.ops.floating import ArgMax, Map, Round
@@ -7,16 +7,17 @@ from hwexport.quantizer.lowering.result import LoweredModel
 
 
 def target_db(bits: int) -> float:
-    """For every channel. A bit gives 6 dB, and headroom and a long chain of layers take some."""
+    """The SQNR that widening aims for: 6 dB a bit, less 44 for headroom and accumulated error."""
     return 6 * bits - 44
 
 
 def warning_db(bits: int) -> float:
-    """Under this, a channel is far worse than the width should give."""
+    """A channel below this SQNR is far worse than the width should give."""
     return 6 * bits - 56
 
 
 def narrowest_width(lowered: LoweredModel) -> int:
+    """The smallest width in the settings, of activations or of rounded weights."""
     settings = lowered.settings
     widths = [settings.bits, settings.weight_bits if lowered.has_rounded_weights else None]
     for rule in settings.rules:
@@ -32,7 +33,7 @@ def _is_discontinuous(node: Node) -> bool:
 
 
 def discontinuous_outputs(lowered: LoweredModel) -> set[Value]:
-    """The outputs behind a rounding or a comparison that the least error can tip, at any width."""
+    """The outputs that depend on a rounding or a comparison, which the smallest error can flip."""
     graph = lowered.float_model.graph
     affected = set[Value]()
     for node in graph.nodes:

@@ -11,30 +11,30 @@ from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
 from hwexport.quantizer.formats.layers import mask_entries
 
-_BEST_DB = 300.0
+_EXACT_DB = 300.0
 
 
 def decibels(signal: float, noise: float) -> float:
-    """An exact result counts as 300 dB, since JSON has no infinity."""
-    level = 10 * (np.log10(max(signal, 1e-300)) - np.log10(noise)) if noise else _BEST_DB
-    return round(float(np.clip(np.nan_to_num(level), -_BEST_DB, _BEST_DB)), 2)
+    """The SQNR in dB. An exact result counts as 300 dB, since JSON has no infinity."""
+    level = 10 * (np.log10(max(signal, 1e-300)) - np.log10(noise)) if noise else _EXACT_DB
+    return round(float(np.clip(np.nan_to_num(level), -_EXACT_DB, _EXACT_DB)), 2)
 
 
 @dataclass(frozen=True)
 class OutputError:
-    """Of one output, over some samples."""
+    """The error of one output over some samples."""
 
     signal: Array
     noise: Array
-    """Both are the mean square of each element, in the ONNX shape."""
+    """`signal` and `noise` hold the mean square of each element, in the ONNX shape."""
     agreement: float
-    """The share of samples whose greatest element is in the right place."""
+    """Top-1 agreement: the share of samples whose largest element is at the right index."""
     variance: float
-    """Of the sum of `noise`, which a few samples can dominate."""
+    """The variance of the sum of `noise` as an estimate. A few samples can dominate that sum."""
     masked: bool
 
     def worst_channel(self, power: Array) -> "Channel":
-        """`power` is the least signal that counts. It knows nothing of masks."""
+        """`power` is a floor on the signal. It includes masks, so masked outputs ignore it."""
         signal = self.signal if self.masked else np.maximum(power, self.signal)
         return worst_channel(signal, self.noise)
 
@@ -42,18 +42,18 @@ class OutputError:
 def output_errors(
     model: Model, samples: Sequence[Array], expected: Mapping[str, Array]
 ) -> list[OutputError]:
-    """The integer model's errors against `truths`. Masks and undefined values do not count."""
+    """The integer model's errors against `expected`, ignoring masked and non-finite entries."""
     errors = []
     for port, codes in zip(model.outputs, run(model.graph, model.encode_arranged(samples))):
         ours = port.restore(port.real(codes))
         masks = mask_entries(expected[port.name])
         finite = np.isfinite(expected[port.name]) & ~masks
-        exact_values = np.where(finite, expected[port.name], 0)
-        noise = np.square(np.where(finite, ours - exact_values, 0))
+        signal = np.where(finite, expected[port.name], 0)
+        noise = np.square(np.where(finite, ours - signal, 0))
         winners = [y.reshape(len(y), -1).argmax(1) for y in (expected[port.name], ours)]
         errors.append(
             OutputError(
-                np.square(exact_values).mean(0),
+                np.square(signal).mean(0),
                 noise.mean(0),
                 float(np.mean(winners[0] == winners[1])),
                 float(np.square(noise.reshape(len(noise), -1).sum(1) / len(noise)).sum()),
@@ -79,8 +79,8 @@ class Channel:
 
 
 def worst_channel(signal: Array, noise: Array) -> Channel:
-    """Of those that carry any signal."""
-    worst = Channel(_BEST_DB)
+    """The channel or column with the lowest SQNR, among those that carry any signal."""
+    worst = Channel(_EXACT_DB)
     pairs = zip(channel_means(signal), channel_means(noise))
     for axis, (signals, noises) in zip(channel_axes(signal.ndim) or [0], pairs):
         ratios = np.divide(noises, signals, np.zeros(signals.shape), where=signals > 0).ravel()

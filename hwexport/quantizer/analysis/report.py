@@ -56,9 +56,10 @@ def _layer_reports(lowered: LoweredModel, errors: LayerErrors | None) -> Iterato
 
 
 def _input_ranges(lowered: LoweredModel, samples: SampleSet) -> dict[str, tuple[float, float]]:
-    """The range of the format that the user gave an input, or else the range that was calibrated."""
+    """The range of the format that the user gave an input, or else its calibrated range."""
     ranges = {}
-    if lowered.used_statistics:
+    has_clamp_figures = len(samples.held_out) and lowered.output_requirements.clamps_outputs
+    if lowered.used_statistics or has_clamp_figures:
         for port in lowered.float_model.inputs:
             array = samples.arrays[port.name]
             ranges[port.name] = float(array.min()), float(array.max())

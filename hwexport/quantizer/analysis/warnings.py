@@ -69,7 +69,7 @@ def port_warnings(lowered: LoweredModel, samples: SampleSet) -> Iterator[str]:
 def _advice(lowered: LoweredModel, samples: Sequence[Array], index: int, focus: Array) -> str:
     """Name the layer that causes most error in the elements `focus` of an output, and a remedy."""
     if not lowered.layers:
-        return "The model's own roundings fall otherwise there. Check it on your data."
+        return "Some of the model's own roundings go the other way. Check it on your data."
     outputs = lowered.float_model.graph.outputs
     weights = [np.zeros(y.shape) for y in outputs]
     weights[index] = lowered.float_model.outputs[index].arrange(focus, outputs[index])[0]
@@ -80,7 +80,7 @@ def _advice(lowered: LoweredModel, samples: Sequence[Array], index: int, focus: 
     if layer.has_forced_format:
         remedy = "Give it a wider format."
     elif errors.clipped[worst] > _TOLERATED_CLIPPING and layer.format.bits >= WIDE:
-        remedy = "Its values pass the calibrated range, so give --calib more samples."
+        remedy = "Its values exceed the calibrated range, so give --calib more samples."
     elif weight_bits < min(layer.format.bits, lowered.settings.bits):
         remedy = "Try more --weight-bits, or --min-sqnr."
     elif narrowest_width(lowered) < WIDE:

@@ -1,4 +1,4 @@
-"""The samples that calibrate a model: the user's, or else seeded noise."""
+"""Prepares the samples that calibrate a model: the user's data, or else seeded noise."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,17 +13,18 @@ from hwexport.quantizer.number_format import Format, type_format
 MIN_SAMPLES = 16
 """With fewer samples than this, none is held out."""
 _MAX_HELD_OUT = 256
-_WILD = 20
+_OUTLIER_RATIO = 20
+"""A sample is an outlier if its peak is this many times the 95th percentile of all peaks."""
 _NOISE_ELEMENTS = 1 << 21
-_SKETCH = 256
-"""Samples are compared by a random projection on this many numbers."""
-_COMPARED = 2304
-"""Repeats are sought among so many samples, as many as are held out or fitted to."""
+_PROJECTED_SIZE = 256
+"""Samples are compared after a random projection to this many dimensions."""
+_MAX_COMPARED = 2304
+"""Duplicates are sought among this many samples: 256 held out and 2,048 to fit weights to."""
 _NEAR = 1 / 3
 _VERY_NEAR = 1 / 12
-"""A group's width over its distance from other samples: for a small group, and for a larger one."""
-_SMALL_GROUP = 12
-_FEWEST_GROUPS = 4
+"""Limits on a cluster's radius over its distance to other samples: small and larger clusters."""
+_SMALL_CLUSTER = 12
+_MIN_CLUSTERS = 4
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,9 @@ def noise_samples(
     ranges: Mapping[str, tuple[float, float]],
     flags: Collection[Value],
 ) -> SampleSet:
-    """Uniform over the given range, else over a fixed format or a narrow type, else -1 to 1.
+    """Uniform noise over an input's range, else its format or a type of up to 16 bits, else -1..1.
 
-    The inputs in `flags` get zeros and ones.
+    The inputs in `flags` get zeros and ones. No sample is held out.
     """
     largest = max(x.size for x in model.graph.values)
     generator = np.random.default_rng(0)
@@ -99,44 +100,46 @@ def noise_samples(
 
 
 def _is_outlier(samples: Sequence[Array]) -> Array:
-    """The indices of all samples but those few that dwarf the rest, as a glitch does."""
-    keep = np.ones(len(samples[0]), bool)
-    for array in samples if len(keep) >= MIN_SAMPLES else ():
+    """True for the few samples that are far larger than the rest, such as a sensor glitch."""
+    outliers = np.zeros(len(samples[0]), bool)
+    if len(outliers) < MIN_SAMPLES:
+        return outliers
+    for array in samples:
         flat = array.reshape(len(array), -1)
         peaks = np.maximum(flat.max(1).astype(float), -flat.min(1).astype(float))
         usual = np.quantile(peaks, 0.95, method="lower")
-        keep &= (peaks <= _WILD * usual) | (usual == 0)
-    return ~keep
+        outliers |= (peaks > _OUTLIER_RATIO * usual) & (usual != 0)
+    return outliers
 
 
-def _sketches(samples: Sequence[Array]) -> Array:
-    """A short vector for each sample that keeps distances. Every feature counts alike."""
+def _projections(samples: Sequence[Array]) -> Array:
+    """A random projection of each sample that keeps distances. Features are standardized first."""
     generator = np.random.default_rng(0)
     parts = []
     for array in samples:
         flat = array.reshape(len(array), -1)
-        sums = np.zeros((len(flat), min(flat.shape[1], _SKETCH)))
-        for start in range(0, flat.shape[1], _SKETCH):
-            block = flat[:, start : start + _SKETCH].astype(np.float64)
+        sums = np.zeros((len(flat), min(flat.shape[1], _PROJECTED_SIZE)))
+        for start in range(0, flat.shape[1], _PROJECTED_SIZE):
+            block = flat[:, start : start + _PROJECTED_SIZE].astype(np.float64)
             signs = generator.choice([-1, 1], block.shape[1])
-            spread = np.where(np.ptp(block, axis=0) > 0, block.std(0), np.inf)
-            sums[:, : block.shape[1]] += (block - block.mean(0)) * (signs / spread)
+            deviation = np.where(np.ptp(block, axis=0) > 0, block.std(0), np.inf)
+            sums[:, : block.shape[1]] += (block - block.mean(0)) * (signs / deviation)
         parts.append(sums)
-    points = np.concatenate(parts, 1)
-    return np.asarray(points)
+    return np.concatenate(parts, 1)
 
 
-def _is_repeat(points: Array) -> Array:
-    """Whether each point repeats an earlier one, exactly or nearly.
+def _is_duplicate(points: Array) -> Array:
+    """Whether each point is an exact or a near duplicate of an earlier one.
 
-    Near repeats are a few points that lie far closer to each other than to all the rest. They
-    count only if most points are in such groups. A class or a machine's state is a larger group.
+    Near duplicates are a small cluster of points that lie far closer to each other than to all the
+    rest. They count only if most points are in such clusters. The samples of one class form a
+    larger cluster, and are kept.
     """
     sizes = np.square(points).sum(1)
     distances = np.maximum(sizes[:, None] + sizes - 2 * points @ points.T, 0)
-    ordered = np.sort(distances, 1)[:, : max(len(points) // _FEWEST_GROUPS, _SMALL_GROUP) + 1]
-    # Column k tells whether a gap parts a point's k + 1 nearest neighbours from the others.
-    limits = np.where(np.arange(ordered.shape[1] - 2) < _SMALL_GROUP - 1, _NEAR, _VERY_NEAR)
+    ordered = np.sort(distances, 1)[:, : max(len(points) // _MIN_CLUSTERS, _SMALL_CLUSTER) + 1]
+    # Column k tells whether a gap separates a point's k + 1 nearest neighbours from the others.
+    limits = np.where(np.arange(ordered.shape[1] - 2) < _SMALL_CLUSTER - 1, _NEAR, _VERY_NEAR)
     gaps = ordered[:, 1:-1] < limits**2 * ordered[:, 2:]
     radii = ordered[:, 1:-1].max(1, where=gaps, initial=0) * (gaps.any(1).mean() > 0.5)
     near = distances <= (radii + 1e-12 * (sizes + sizes.mean()))[:, None]
@@ -144,16 +147,17 @@ def _is_repeat(points: Array) -> Array:
 
 
 def _split(samples: Sequence[Array]) -> tuple[Array, Array]:
-    """The indices to calibrate on and those to judge by, both in a random order.
+    """The indices of the calibration samples and of the held-out ones, in a random order.
 
-    Repeats and near repeats are left out. They would let the weights overfit, and hide that.
+    Duplicates are left out. They would let the weights overfit, and the held-out samples would not
+    show it.
     """
     order = np.random.default_rng(0).permutation(len(samples[0]))
     if len(order) >= MIN_SAMPLES:
-        compared = order[:_COMPARED]
-        order = np.delete(order, np.flatnonzero(_is_repeat(_sketches(samples)[compared])))
-    held_out = min(len(order) // 8, _MAX_HELD_OUT) if len(order) >= MIN_SAMPLES else 0
-    return order[held_out:], order[:held_out]
+        compared = order[:_MAX_COMPARED]
+        order = np.delete(order, np.flatnonzero(_is_duplicate(_projections(samples)[compared])))
+    count = min(len(order) // 8, _MAX_HELD_OUT) if len(order) >= MIN_SAMPLES else 0
+    return order[count:], order[:count]
 
 
 def pick(samples: Sequence[Array], indices: Array) -> list[Array]:

@@ -1,4 +1,4 @@
-"""What the real graph's tensors look like on the calibration samples."""
+"""Runs the float graph on the calibration samples, and collects statistics of every tensor."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -19,26 +19,30 @@ from hwexport.quantizer.calibration.clipping import ClippingProbe
 _MAX_GROUPS = 64
 _MIN_GROUPS = 8
 _MAX_ELEMENTS = 1 << 19
-"""A tensor with very many channels gets fewer groups and rows."""
+"""The limit on groups times channels, so a tensor with very many channels gets fewer groups."""
 _SAMPLED_ELEMENTS = 1 << 16
 _MAX_STORED_ELEMENTS = 1 << 26
 _JOINED = 16
 _MAX_FLOAT64_MACS = 2e10
-"""Past this many MACs in all, calibration runs in single precision, as the model's runtime does."""
+"""Beyond this many MACs over all samples, calibration runs in float32."""
 
 
 @dataclass(frozen=True)
 class Statistics:
+    """One tensor's values on the calibration samples."""
+
     lo: Array
     hi: Array
-    """The finite extremes, as [group of samples, channel]. Groups are held out in turn."""
+    """The finite extremes, as [group of samples, channel]. The groups serve cross-validation."""
     rows: Array
-    """Vectors of channels, drawn at random."""
+    """A random sample of the tensor's vectors of channels, as [vector, channel]."""
     count: int
-    """How many vectors there were."""
+    """The number of vectors that `rows` was drawn from."""
 
 
 class _Collector:
+    """Accumulates one tensor's `Statistics` over batches of samples."""
+
     def __init__(self, value: Value, samples: int) -> None:
         groups = min(max(_MAX_ELEMENTS // value.channels, _MIN_GROUPS), _MAX_GROUPS)
         shape = min(samples, groups), value.channels

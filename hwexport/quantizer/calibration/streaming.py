@@ -1,4 +1,4 @@
-"""The states that a model takes at one port and gives back at another, to be fed back by a host."""
+"""Finds the states that a host feeds back from an output to an input, and samples for them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,26 +13,26 @@ from hwexport.ir.ops.scan import Scan
 from hwexport.ir.traits import Trait
 
 ScanState = tuple[Node, int]
-"""A scan, and the number of one of its states."""
+"""A scan, and the index of one of its states."""
 
 _STREAMED_STEPS = 1024
-_MOST_EVALUATIONS = 150_000
-"""Of a node, over all frames."""
-_FEWEST_FRAMES = 8
+_MAX_EVALUATIONS = 150_000
+"""The limit on node evaluations, summed over all frames of a simulated stream."""
+_MIN_FRAMES = 8
 _GIVEN_EVERY = 7
-"""One sample in so many keeps the state that it came with."""
+"""Every seventh sample keeps the state that it came with."""
 
 
 @dataclass(frozen=True)
 class StateLoop:
-    """States with the ports that start them and end them, and the moves in between."""
+    """Scan states that a host feeds back, and the tensors between them and their ports."""
 
     states: frozenset[ScanState]
     values: frozenset[Value]
 
 
 def _from_input(graph: Graph, x: Value) -> set[Value]:
-    """The values from an input port to `x`, if nothing but moves lie between."""
+    """The tensors from an input port to `x`, if only data movement lies between them."""
     path = {x}
     while node := graph.producers.get(x):
         if not node.op.has(Trait.MOVEMENT) or len(node.inputs) > 1:
@@ -42,13 +42,14 @@ def _from_input(graph: Graph, x: Value) -> set[Value]:
 
 
 def _to_outputs(graph: Graph, x: Value) -> set[Value]:
+    """The tensors from `x` to the output ports that it reaches by data movement alone."""
     moves = (node for node in graph.consumers[x] if node.op.has(Trait.MOVEMENT))
     onward = {y for node in moves for y in _to_outputs(graph, node.output)}
     return onward | {x} if onward or x in graph.outputs else set()
 
 
 def state_loops(graph: Graph) -> list[StateLoop]:
-    """Layers and directions whose states share a port are in one circuit."""
+    """States that share a port, as stacked layers or two directions do, are in one loop."""
     found: list[StateLoop] = []
     for node in graph.nodes:
         if not isinstance(node.op, Scan):
@@ -78,10 +79,10 @@ def _feedback(model: Model) -> dict[int, int]:
 
 
 def with_streamed_states(model: Model, samples: Sequence[Array], from_user: bool) -> list[Array]:
-    """Samples whose states are those of a stream, where the given ones are noise or all alike.
+    """Replace state inputs that are noise, or the same in all samples, by realistic states.
 
-    The samples are taken as its frames, over and over if they are few. A state that builds up
-    slowly would otherwise outgrow its format.
+    The samples are run in order as the frames of a stream, repeatedly if they are few. A state that
+    builds up slowly would otherwise overflow its format.
     """
     pairs = {
         index: output
@@ -94,25 +95,27 @@ def with_streamed_states(model: Model, samples: Sequence[Array], from_user: bool
     count = len(samples[0])
     found = list(samples)
     ends = [graph.outputs[output] for output in pairs.values()]
-    cell = replace(between(graph.producers, graph.inputs, ends), inputs=graph.inputs)
-    scans = [node.op for node in cell.nodes if isinstance(node.op, Scan)]
-    evaluations = len(cell.nodes) + sum(op.steps * len(op.body.nodes) for op in scans)
+    update = replace(between(graph.producers, graph.inputs, ends), inputs=graph.inputs)
+    scans = [node.op for node in update.nodes if isinstance(node.op, Scan)]
+    evaluations = len(update.nodes) + sum(op.steps * len(op.body.nodes) for op in scans)
     wanted = max(ceil_div(_STREAMED_STEPS, min(op.steps for op in scans)), count)
-    length = min(wanted, max(_MOST_EVALUATIONS // evaluations, _FEWEST_FRAMES))
+    length = min(wanted, max(_MAX_EVALUATIONS // evaluations, _MIN_FRAMES))
     # If one stream through all samples would take too long, several run side by side.
     segment = ceil_div(count, ceil_div(count, length))
     starts = np.arange(0, count, segment)
-    rounds = ceil_div(length, segment)
-    states = {index: samples[index][starts] * from_user for index in pairs}
+    repeats = ceil_div(length, segment)
+    states = {index: samples[index][starts] for index in pairs}
+    if not from_user:
+        states = {index: np.zeros_like(state) for index, state in states.items()}
     for index in pairs:
         found[index] = samples[index].astype(np.float64)
-    for turn, offset in np.ndindex(rounds, segment):
+    for repeat, offset in np.ndindex(repeats, segment):
         frames = (starts + offset) % count
-        taken = (frames % rounds == turn) & (frames % _GIVEN_EVERY > 0)
+        taken = (frames % repeats == repeat) & (frames % _GIVEN_EVERY > 0)
         for index, state in states.items():
             found[index][frames[taken]] = state[taken]
         inputs = [states.get(i, array[frames]) for i, array in enumerate(samples)]
-        for (index, output), y in zip(pairs.items(), run(cell, inputs)):
+        for (index, output), y in zip(pairs.items(), run(update, inputs)):
             state = model.outputs[output].restore(np.nan_to_num(y))
             states[index] = model.inputs[index].arrange(state, graph.inputs[index])
     return found

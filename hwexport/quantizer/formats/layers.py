@@ -39,7 +39,7 @@ def is_add(node: Node) -> bool:
 
 
 def reaches_rounding(graph: Graph, x: Value) -> bool:
-    """Whether the model rounds or compares `x` before any weights have touched it."""
+    """Whether the model itself rounds or compares `x` before any weights are applied to it."""
     pending = [x]
     seen = {x}
     while pending:
@@ -55,7 +55,7 @@ def reaches_rounding(graph: Graph, x: Value) -> bool:
 
 
 def mask_entries(array: Array) -> Array:
-    """Where an array holds a mask: huge negative values, with a wide gap up to all others."""
+    """True where an array holds a mask: huge negative values, far from all its other values."""
     least = array.min(where=np.isfinite(array), initial=0)
     masked = array <= least / 4
     has_gap = least <= -10 * _MASK_MAGNITUDE and np.all(masked | (np.abs(array) < -least / 64))

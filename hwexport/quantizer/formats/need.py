@@ -6,17 +6,20 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Need:
+    """What a reader needs of a tensor's format. `a | b` satisfies both readers."""
+
     wide: bool = False
+    """The tensor gets 16 bits, whatever `--bits` says."""
     per_channel: bool = True
     """Each channel may have a scale of its own."""
     padded: bool = False
-    """One code must stand for zero in all channels."""
+    """The tensor is padded with zeros, so one code must stand for zero in all channels."""
     extra: int = 0
-    """Bits beyond the layer's own."""
+    """Bits to add to the layer's own width."""
     step: float = math.inf
-    """The coarsest step that will do. A softmax sees differences, however large its inputs."""
+    """The coarsest step allowed. A softmax needs one, since it reads differences of inputs."""
     centered: bool = False
-    """It is a factor, which a zero point would make a bit wider."""
+    """The tensor is a factor of a product. Subtracting a zero point would cost it a bit."""
 
     def __or__(self, other: "Need") -> "Need":
         return Need(

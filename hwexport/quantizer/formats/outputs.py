@@ -1,7 +1,8 @@
-"""What the outputs ask of the formats that lead to them, beyond a width.
+"""Derives the step and the range that the outputs require of the tensors that lead to them.
 
-A format must resolve an output's faintest channel, as where scores lie beside boxes. It must also
-hold the whole of a known range, so that an event that calibration never saw can still fire.
+A format must resolve an output's smallest channel, as when scores share a tensor with box
+coordinates. It must also hold the whole of a known range, such as a sigmoid's, so that an event
+that calibration never saw can still show in the output.
 """
 
 from collections.abc import Iterator
@@ -22,30 +23,31 @@ from hwexport.quantizer.formats.sensitivity import channel_sensitivities
 
 Interval = tuple[float, float]
 
-_STEP = 2.0**-9
-"""The step that a channel asks for, over its RMS. That is 65 dB."""
+_RELATIVE_STEP = 2.0**-9
+"""The step that a channel requires, as a fraction of its RMS. It gives an SQNR of 65 dB."""
 _SLACK = 4
-"""A step may be this much coarser, so that channels of like size cause no wider port."""
-_QUIET = 1 / 64
-"""A probability or a ReLU's result counts as at least this share of what it could be."""
-_DEAD = 2.0**-40
-"""A channel this much fainter than the loudest carries nothing."""
+"""A step may be this many times coarser, so that similar channels do not widen a port."""
+_MIN_ACTIVITY = 1 / 64
+"""The RMS of a probability or a ReLU's result counts as at least this share of its potential."""
+_UNUSED = 2.0**-40
+"""A channel whose RMS is under this share of the largest channel's counts as unused."""
 _SATURATED = 2.0**-13
+"""A function has saturated once it is within this share of its range from its limit."""
 _LOOSE_CLIP = 2.0**10
-"""A clamp this much wider than its operand is a safeguard, and no range of the output."""
+"""A clamp this many times wider than its operand is only a safeguard, and sets no range."""
 
 
 @dataclass(frozen=True)
 class Requirement:
     step: Array = field(default_factory=lambda: np.array(np.inf))
-    """For each channel. A format whose step is over `slack` times this gets more bits."""
+    """The step for each channel. A format whose step exceeds `slack` times this gets more bits."""
     slack: float = 1
     cover: Interval | None = None
-    """The values that the format must hold."""
+    """An interval that the format must hold."""
 
 
-def _levels(op: Map) -> tuple[Interval, Interval] | None:
-    """For a function that levels off on both sides: its range, and where its operand matters."""
+def _saturation(op: Map) -> tuple[Interval, Interval] | None:
+    """For a function that saturates on both sides: its range, and the inputs where it varies."""
     if isinstance(op.body.nodes[-1].op, Round):
         return None
     far = np.geomspace(1e-6, 1e9, 481)
@@ -61,15 +63,15 @@ def _levels(op: Map) -> tuple[Interval, Interval] | None:
     return (float(y.min()), float(y.max())), (float(x[first - 1]), float(x[last + 1]))
 
 
-def _passes_on(node: Node) -> bool:
-    """Whether the size of the node's result follows from the sizes of its operands."""
+def _propagates_magnitude(node: Node) -> bool:
+    """Whether the magnitude of the node's result follows from those of its operands."""
     if isinstance(node.op, Arithmetic):
         return node.op.kind != "divide"
     return node.op.has(Trait.MOVEMENT) or isinstance(node.op, Affine | Pool | Reduce | Select)
 
 
-def _carried(node: Node, ranges: dict[Value, Interval]) -> Interval | None:
-    """The known range of a result, from those of its operands."""
+def _result_range(node: Node, ranges: dict[Value, Interval]) -> Interval | None:
+    """The known range of a node's result, given the known ranges of its operands."""
     op = node.op
     operands = node.inputs[1:] if isinstance(op, Select) else node.inputs
     known = [ranges[x] for x in operands if x in ranges]
@@ -85,8 +87,8 @@ def _carried(node: Node, ranges: dict[Value, Interval]) -> Interval | None:
     return float(ends.min()), float(ends.max())
 
 
-def _spread_back(node: Node, steps: Array) -> Iterator[tuple[Value, Array]]:
-    """The step that each element of an operand needs, from those of the result."""
+def _operand_steps(node: Node, steps: Array) -> Iterator[tuple[Value, Array]]:
+    """The step that each element of an operand requires, given the steps of the result."""
     op = node.op
     if isinstance(op, Affine):
         yield node.inputs[0], np.where(op.scale == 0, np.inf, steps / np.abs(op.scale))
@@ -102,7 +104,7 @@ def _spread_back(node: Node, steps: Array) -> Iterator[tuple[Value, Array]]:
 
 
 class OutputRequirements:
-    """Worked out on first use, since a model that is quantized already needs no calibration."""
+    """Computed on first use, since a model that is already quantized needs no calibration."""
 
     def __init__(self, model: Model, calibration: Calibration) -> None:
         self._model = model
@@ -111,21 +113,22 @@ class OutputRequirements:
 
     @cached_property
     def _tail(self) -> list[Node]:
-        """The nodes that only move, scale or combine what earlier layers give the outputs."""
+        """The nodes that only move, scale or combine values for the outputs, and their sources."""
         reached = set(self._graph.outputs)
         tail = []
         for node in reversed(self._graph.nodes):
             if not node.op.has(Trait.LOOP) and node.output in reached:
                 tail.append(node)
-                reached.update(node.inputs if _passes_on(node) else ())
+                reached.update(node.inputs if _propagates_magnitude(node) else ())
         return tail[::-1]
 
     def _own_range(self, node: Node) -> Interval | None:
+        """The range that the operator itself gives its result, whatever its operand is."""
         op = node.op
         if isinstance(op, Softmax) and not op.log:
             return 0.0, 1.0
-        if isinstance(op, Map) and (levels := _levels(op)):
-            return levels[0]
+        if isinstance(op, Map) and (saturation := _saturation(op)):
+            return saturation[0]
         if isinstance(op, Clip):
             seen = self._calibration[node.inputs[0]]
             lo = float(op.lo.min())
@@ -138,20 +141,24 @@ class OutputRequirements:
     def _ranges(self) -> dict[Value, Interval]:
         ranges: dict[Value, Interval] = {}
         for node in self._tail:
-            found = _carried(node, ranges) if _passes_on(node) else self._own_range(node)
+            found = (
+                _result_range(node, ranges)
+                if _propagates_magnitude(node)
+                else self._own_range(node)
+            )
             if found and np.isfinite(found).all():
                 ranges[node.output] = found
         for node in self._tail:
-            if isinstance(node.op, Map) and (levels := _levels(node.op)):
-                ranges.setdefault(node.inputs[0], levels[1])
+            if isinstance(node.op, Map) and (saturation := _saturation(node.op)):
+                ranges.setdefault(node.inputs[0], saturation[1])
         return ranges
 
     def _potential(self, node: Node, found: dict[Value, Array]) -> Array | float:
-        """How large each element could well be, though the samples keep it near zero."""
+        """How large each element could plausibly be, even if the samples keep it near zero."""
         op = node.op
         if isinstance(op, Round | ArgMax):
-            return 0.5 / _QUIET
-        if _passes_on(node):
+            return 0.5 / _MIN_ACTIVITY
+        if _propagates_magnitude(node):
             operands = [found.get(x, np.zeros(x.shape))[None] for x in node.inputs]
             if isinstance(op, Affine):
                 return np.asarray(operands[0][0] * np.abs(op.scale))
@@ -166,35 +173,36 @@ class OutputRequirements:
 
     @cached_property
     def powers(self) -> list[Array]:
-        """The mean square against which each element's error counts, in the ONNX shapes."""
+        """The signal power that each output element's error is compared with, in ONNX shapes."""
         found: dict[Value, Array] = {}
         for node in self._tail:
             found[node.output] = np.broadcast_to(self._potential(node, found), node.output.shape)
         powers = []
         for port, y in zip(self._model.outputs, self._graph.outputs):
             power = np.maximum(
-                self._calibration.statistics.output_powers[y], np.square(_QUIET * found.get(y, 0))
+                self._calibration.statistics.output_powers[y],
+                np.square(_MIN_ACTIVITY * found.get(y, 0)),
             )
-            powers.append(port.restore(np.where(power < _DEAD**2 * power.max(), 0, power))[0])
+            powers.append(port.restore(np.where(power < _UNUSED**2 * power.max(), 0, power))[0])
         return powers
 
     @cached_property
     def sizes(self) -> dict[Value, Array]:
-        """For each output element, the RMS of its channel or its column, whichever is fainter."""
+        """For each output element, the RMS of its channel or its column, whichever is smaller."""
         sizes = {}
         for port, y, power in zip(self._model.outputs, self._graph.outputs, self.powers):
-            faintest = np.full(power.shape, np.inf)
+            smallest = np.full(power.shape, np.inf)
             for mean in channel_means(power):
-                faintest = np.minimum(faintest, np.where(mean > 0, mean, np.inf))
-            sizes[y] = np.sqrt(port.arrange(faintest, y)[0])
+                smallest = np.minimum(smallest, np.where(mean > 0, mean, np.inf))
+            sizes[y] = np.sqrt(port.arrange(smallest, y)[0])
         return sizes
 
     @cached_property
     def _requirements(self) -> dict[Value, Requirement]:
-        steps = {y: _STEP * size for y, size in self.sizes.items()}
+        steps = {y: _RELATIVE_STEP * size for y, size in self.sizes.items()}
         with np.errstate(all="ignore"):
             for node in (node for node in reversed(self._graph.nodes) if node.outputs[0] in steps):
-                for x, own in _spread_back(node, steps[node.outputs[0]]):
+                for x, own in _operand_steps(node, steps[node.outputs[0]]):
                     steps[x] = np.minimum(steps.get(x, np.inf), own)
         found = {
             x: Requirement(np.broadcast_to(step, x.shape).reshape(-1, x.channels).min(0), _SLACK)
@@ -207,6 +215,11 @@ class OutputRequirements:
     @cached_property
     def sensitivities(self) -> dict[Value, Array]:
         return channel_sensitivities(self._calibration, self.sizes)
+
+    @property
+    def clamps_outputs(self) -> bool:
+        """Whether an output comes from a clamp, whose potential depends on calibration."""
+        return any(isinstance(node.op, Clip) for node in self._tail)
 
     def of(self, x: Value) -> Requirement:
         return self._requirements.get(x, Requirement())

@@ -1,4 +1,4 @@
-"""The formats of the model's inputs and outputs."""
+"""Chooses the formats of the model's input ports, and narrows outputs to fit a 32-bit port."""
 
 import functools
 import math
@@ -21,14 +21,16 @@ from hwexport.quantizer.formats.ranges import bits_under_mask
 from hwexport.quantizer.number_format import Format, is_whole, type_format
 
 _PORT_BITS = 32
-_UNLIKE = 4
+_UNEVEN_RATIO = 4
+"""Channels or columns whose ranges differ by this factor get a wider port."""
 _TOLERATED_LOSS = 2
-"""A port keeps one scale unless that costs its finest channel more bits than this."""
-_SPARE_WORK = 0.1
+"""A port keeps a single scale unless that costs its smallest channel more bits than this."""
+_MAX_ADDED_COST = 0.1
 """The share by which a wider port may raise the model's bit operations."""
 _MAX_CLIPPED_BITS = 10
-_MOST_PROBED = 4
-"""Each probe runs the whole model, so only the largest ports get one."""
+"""Only ports of up to this width are clipped for a finer step, or widened for their columns."""
+_MAX_PROBED_PORTS = 4
+"""Each clipping probe runs the whole model, so only this many ports, the largest, get one."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,10 @@ class InputFormat:
 
 
 def _roundings(graph: Graph, source: Value) -> Iterator[tuple[float, float, Round] | None]:
-    """For each use of `source`: the Round that it leads to, with a gain and an offset, or None."""
+    """For each use of `source`: the gain and offset on the way to a `Round`, and that `Round`.
+
+    A use that does not lead to a `Round` gives None.
+    """
     if source in graph.outputs:
         yield None
     pending = [(node, 1.0, 0.0) for node in reversed(graph.consumers[source])]
@@ -65,12 +70,12 @@ def _roundings(graph: Graph, source: Value) -> Iterator[tuple[float, float, Roun
 
 
 def _own_format(graph: Graph, x: Value) -> InputFormat | None:
-    """The format that the model's quantizer on an input implies, and whether it is sticky."""
+    """The format that the model's own quantizer implies, if every use of the input has one."""
     uses = list(_roundings(graph, x))
     found = [use for use in uses if use]
     if not uses or len(found) < len(uses):
         return None
-    # Each rounding in terms of u = gain * x + offset, which are those of the first.
+    # Express every rounding in terms of the first one's operand, u = gain * x + offset.
     gain = abs(found[0][0])
     offset = found[0][1] * np.sign(found[0][0])
     first = found[0][2]
@@ -96,7 +101,7 @@ def _own_format(graph: Graph, x: Value) -> InputFormat | None:
 
 
 def _is_mask(graph: Graph, x: Value) -> bool:
-    """Whether all that reads `x` is the clamp that a mask gets on its way to a softmax."""
+    """Whether `x` is read only by the clamp that a mask gets on its way to a softmax."""
     return x not in graph.outputs and all(
         _is_mask(graph, node.output)
         if node.op.has(Trait.MOVEMENT)
@@ -106,25 +111,25 @@ def _is_mask(graph: Graph, x: Value) -> bool:
 
 
 def _peaks(stats: Statistics) -> Array:
-    """Each channel's greatest magnitude. One that stayed zero counts as the largest."""
+    """Each channel's greatest magnitude. A channel that stayed zero gets the largest peak."""
     peaks = np.maximum(stats.hi, -stats.lo).max(0)
     return np.where(peaks > 0, peaks, peaks.max() or 1)
 
 
 def _per_channel_format(peaks: Array) -> Format:
-    """Scales that are powers of two, with room for four times the peaks."""
+    """A 32-bit format with a power-of-two scale for each channel, and headroom of 4 times."""
     top = 1 << _PORT_BITS - 1
     return Format.of(2.0 ** np.ceil(np.log2(4 * peaks / top)), 0, -top, top - 1)
 
 
-def _are_unlike(peaks: Array, bits: int) -> bool:
+def _are_uneven(peaks: Array, bits: int) -> bool:
     return bool(peaks.max() > peaks.min() * 2.0**bits)
 
 
 def _sticky_format(chooser: FormatChooser, x: Value) -> Format:
-    """On a binary grid, integers and halves stay what they are."""
+    """A fine format for an input that the model rounds. Integers and halves stay exact on it."""
     peaks = _peaks(chooser.statistics(x))
-    if _are_unlike(peaks, 14) and not chooser.settings.power_of_two:
+    if _are_uneven(peaks, 14) and not chooser.settings.power_of_two:
         return _per_channel_format(peaks)
     to = chooser.format(x, OUTPUT)
     scale = 2.0 ** math.ceil(math.log2(float(np.abs(to.real([to.lo, to.hi])).max()) / 2**30))
@@ -132,15 +137,15 @@ def _sticky_format(chooser: FormatChooser, x: Value) -> Format:
 
 
 def _bits_for_channels(chooser: FormatChooser, x: Value) -> int:
-    """The further bits that features in unlike units need, until each has a scale of its own."""
+    """The extra bits for features in different units, until a rescale gives each its own scale."""
     stats = chooser.statistics(x)
     weights = chooser.outputs.sensitivities[x]
     spans = stats.hi.max(0) - stats.lo.min(0)
-    spans = np.where(spans > 0, spans, spans.max())  # a constant tells nothing of its unit
-    fair = math.sqrt(weights @ np.square(spans) / weights.sum())
+    spans = np.where(spans > 0, spans, spans.max())  # a constant channel's unit is unknown
+    typical = math.sqrt(weights @ np.square(spans) / weights.sum())
     whole = float(stats.hi.max() - stats.lo.min())
-    unlike = len(stats.lo) > 3 and whole > _UNLIKE * fair > 0
-    return math.ceil(math.log2(whole / fair)) if unlike else 0
+    uneven = len(stats.lo) > 3 and whole > _UNEVEN_RATIO * typical > 0
+    return math.ceil(math.log2(whole / typical)) if uneven else 0
 
 
 def _copies(graph: Graph, x: Value) -> list[Value]:
@@ -152,9 +157,9 @@ def _copies(graph: Graph, x: Value) -> list[Value]:
 
 
 def _bits_for_columns(chooser: FormatChooser, x: Value, bits: int) -> int:
-    """The further bits for columns of unlike size that a window slides over, as in an MFCC.
+    """The extra bits for columns of very different size under a convolution, as in an MFCC.
 
-    No scale can even those out, so the first layer reads the wide codes.
+    Per-channel scales cannot equalize columns, so the first layer reads the wide codes.
     """
     if not chooser.calibration.from_user or bits > _MAX_CLIPPED_BITS or chooser.has_forced_width(x):
         return 0
@@ -166,14 +171,14 @@ def _bits_for_columns(chooser: FormatChooser, x: Value, bits: int) -> int:
         others = tuple(other for other in range(samples.ndim) if other != axis)
         spans = samples.max(others).astype(np.float64) - samples.min(others)
         ratios.append(spans.max() / (np.median(spans) or np.inf))
-    if not readers or len(samples) < 8 or max(ratios) < _UNLIKE:
+    if not readers or len(samples) < 8 or max(ratios) < _UNEVEN_RATIO:
         return 0
-    affordable = _SPARE_WORK * bits * sum(map(macs, graph.nodes)) / sum(map(macs, readers))
+    affordable = _MAX_ADDED_COST * bits * sum(map(macs, graph.nodes)) / sum(map(macs, readers))
     return min(math.ceil(math.log2(max(ratios))) + 2, int(affordable))
 
 
-def _through_integers(to: Format, samples: Array) -> Format:
-    """A slightly coarser step that puts whole numbers on the grid, as a mask's 1.0 must be."""
+def _with_exact_integers(to: Format, samples: Array) -> Format:
+    """Coarsen the step slightly so that whole numbers, such as a mask's 1.0, are exact."""
     per_unit = float(1 / to.scale)
     if is_whole(per_unit) or per_unit < 1:
         return to
@@ -199,7 +204,7 @@ def _calibrated_format(chooser: FormatChooser, x: Value, finest: Need) -> InputF
     extra = _bits_for_channels(chooser, x) if finest.per_channel and any_scale else 0
     peaks = _peaks(chooser.statistics(x))
     nominal = chooser.nominal_bits(x, need)
-    if max(to.bits, nominal + extra) > _PORT_BITS + _TOLERATED_LOSS and _are_unlike(peaks, 4):
+    if max(to.bits, nominal + extra) > _PORT_BITS + _TOLERATED_LOSS and _are_uneven(peaks, 4):
         return InputFormat(_per_channel_format(peaks))
     max_steps = {}
     if extra or to.bits > _PORT_BITS:
@@ -207,10 +212,10 @@ def _calibrated_format(chooser: FormatChooser, x: Value, finest: Need) -> InputF
     elif extra := _bits_for_columns(chooser, x, to.bits):
         to = chooser.calibrated(x, need, to.bits + extra)
         max_steps = dict.fromkeys(_copies(graph, x), to.scale)
-    probed = sorted(graph.inputs, key=lambda port: -port.size)[:_MOST_PROBED]
+    probed = sorted(graph.inputs, key=lambda port: -port.size)[:_MAX_PROBED_PORTS]
     if calibration.from_user and to.bits <= _MAX_CLIPPED_BITS and any_scale and x in probed:
         to = calibration.clipping_probe(x).tightened(to)
-    to = _through_integers(to, calibration.samples[graph.inputs.index(x)])
+    to = _with_exact_integers(to, calibration.samples[graph.inputs.index(x)])
     return InputFormat(to, max_steps=max_steps)
 
 

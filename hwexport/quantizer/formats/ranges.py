@@ -1,4 +1,9 @@
-"""Chooses a calibrated tensor's format: the range with the least error on held-out samples."""
+"""Chooses a tensor's range from its statistics, by minimizing the mean squared error.
+
+Candidates run from clipping to headroom, and from one range for all channels to one for each. The
+clipping error is cross-validated over the groups of samples, and extrapolated with an exponential
+tail.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,16 +19,18 @@ from hwexport.quantizer.number_format import Format
 from hwexport.quantizer.settings import WIDE
 
 _STRETCHES = 2.0 ** (np.arange(-20, 9) / 8)
+"""The factors on the observed range that are tried. Those under 1 clip."""
 _EQUALIZATIONS = 0.0, 0.25, 0.5, 0.75
-_MOST_PULL = 2
-"""With the last of these powers, a channel has at most this many times its own range."""
-_JUDGED_CHANNELS = 2048
-_FAINTEST = 2.0**-26
+"""Exponents on a channel's share of the widest range. 0 gives all channels one range."""
+_MAX_RANGE_RATIO = 2
+"""With the last exponent, a channel's range is at most this many times its observed one."""
+_MAX_MEASURED_CHANNELS = 2048
+_MIN_SHARE = 2.0**-26
 
 
 @dataclass(frozen=True)
 class _ChannelRanges:
-    """Channel c runs from anchor - down * factor[c] to anchor + up * factor[c]."""
+    """Channel c runs from anchor - down * factors[c] to anchor + up * factors[c]."""
 
     anchor: Array
     down: float
@@ -33,23 +40,24 @@ class _ChannelRanges:
 
 
 def _stretches(bits: int) -> Array:
-    """Past 10 bits, a value that calibration did not see costs more than a coarser step."""
+    """Above 10 bits there is always headroom: clipping would cost more than a coarser step."""
     if bits <= 10:
         return np.asarray(_STRETCHES)
     return np.unique(np.maximum(2 * _STRETCHES, 2 ** ((min(bits, 16) - 10) / 3)))
 
 
-def _without_each(peaks: Array) -> Array:
-    """For each group, the peak of all the other groups."""
+def _leave_one_out(peaks: Array) -> Array:
+    """Leave-one-out peaks: for each group, the peak of all the other groups."""
     ordered = np.sort(peaks, 0)
     return np.asarray(np.where(peaks == ordered[-1], ordered[-min(len(peaks), 2)], ordered[-1]))
 
 
 def _tail(peaks: Array) -> Callable[[Array], Array]:
-    """The squared excess over a limit that as much data again is expected to have.
+    """A function from a limit to the squared clipping error expected in as many new samples.
 
-    About one value will pass the highest so far. How far shows in the gaps between the highest
-    peaks. One channel's gaps are too few to trust, so all channels share the tail's shape.
+    About one new value will exceed the highest so far. The gaps between the highest peaks give the
+    decay of an exponential tail. One channel has too few gaps, so all channels share the tail's
+    shape.
     """
     ordered = np.sort(peaks, 0)[::-1][: max(len(peaks) // 6, 1) + 1]
     excess = ordered - ordered[-1]
@@ -59,72 +67,75 @@ def _tail(peaks: Array) -> Callable[[Array], Array]:
     return lambda limit: 2 * decay**2 * np.exp(-np.maximum(limit - ordered[0], 0) / decay)
 
 
-def _shares(extents: Array, seen: Array, power: float) -> Array:
-    """Each channel's part of the widest range, pulled towards the whole by a power under one.
+def _channel_ranges(extents: Array, seen: Array, power: float) -> Array:
+    """Each channel's range: the widest one, times the channel's share of it to the `power`.
 
-    The less often a channel was `seen` to move, the more it is taken to be a typical one.
+    `seen` is the fraction of groups in which a channel left its anchor. The smaller that is, the
+    closer the channel's range is moved to the median.
     """
     peak = np.maximum(extents.max(-1, keepdims=True), 1e-300)
     typical = np.median(extents[extents > 0]) if extents.any() else 0
     likely = extents + np.maximum(typical - extents, 0) * np.where(extents > 0, (1 - seen) ** 2, 1)
-    shares = np.clip(likely / peak, _FAINTEST, 1)
+    shares = np.clip(likely / peak, _MIN_SHARE, 1)
     pulled = shares**power
     return np.asarray(
-        peak * (np.minimum(pulled, _MOST_PULL * shares) if power == _EQUALIZATIONS[-1] else pulled)
+        peak
+        * (np.minimum(pulled, _MAX_RANGE_RATIO * shares) if power == _EQUALIZATIONS[-1] else pulled)
     )
 
 
 def _search(
     stats: Statistics, anchor: Array, bits: int, powers: tuple[float, ...], weights: Array
 ) -> _ChannelRanges:
+    """The ranges around `anchor` with the least weighted error, over all stretches and `powers`."""
     up = max((stats.hi - anchor).max(), 0.0)
     down = max((anchor - stats.lo).max(), 0.0)
 
     def measured(x: Array) -> tuple[Array, Array]:
-        """The distance from the anchor as a share of the reach on that side, and that reach."""
-        reach = np.where(x > anchor, up, down)
-        return np.abs(x - anchor) / np.where(reach > 0, reach, 1), reach
+        """The distance from the anchor as a share of the extent on that side, and that extent."""
+        extent = np.where(x > anchor, up, down)
+        return np.abs(x - anchor) / np.where(extent > 0, extent, 1), extent
 
     sides = [measured(np.minimum(stats.lo, anchor)), measured(np.maximum(stats.hi, anchor))]
     peaks = np.maximum(sides[0][0], sides[1][0])
     seen = np.mean(peaks > 0, 0)
-    # Of very many channels, some stand for all.
-    some = slice(None, None, ceil_div(peaks.shape[1], _JUDGED_CHANNELS))
-    rows, row_reach = (part[:, some] for part in measured(stats.rows))
-    sides = [(x[:, some], reach[:, some]) for x, reach in sides]
-    active = (np.count_nonzero(rows, 0) + 1) / (len(rows) + 1)  # the anchor itself has a code
-    signal = np.square(rows * row_reach).mean(0)
+    # With very many channels, the error is measured on a subset.
+    subset = slice(None, None, ceil_div(peaks.shape[1], _MAX_MEASURED_CHANNELS))
+    rows, row_extent = (part[:, subset] for part in measured(stats.rows))
+    sides = [(x[:, subset], extent[:, subset]) for x, extent in sides]
+    active = (np.count_nonzero(rows, 0) + 1) / (len(rows) + 1)  # the anchor is exact
+    signal = np.square(rows * row_extent).mean(0)
     step = (up + down) / (2**bits - 1)
-    beyond = [(_tail(x), reach) for (x, _), reach in zip(sides, (down, up))]
+    beyond = [(_tail(x), extent) for (x, _), extent in zip(sides, (down, up))]
 
     def attempts(power: float) -> Iterator[_ChannelRanges]:
-        """One for each stretch, which is the first axis of these arrays."""
+        """One candidate for each stretch. The stretch is the first axis of these arrays."""
         stretches = _stretches(bits)
-        whole = _shares(peaks.max(0), seen, power)
-        held_out = _shares(_without_each(peaks[:, some]), seen[some], power)
-        limits = np.outer(stretches, whole[some])
+        whole = _channel_ranges(peaks.max(0), seen, power)
+        held_out = _channel_ranges(_leave_one_out(peaks[:, subset]), seen[subset], power)
+        limits = np.outer(stretches, whole[subset])
         unseen = np.multiply.outer(stretches, held_out)
         noise = np.square(limits * step) / 12
         rounding = np.minimum(noise * active, signal + noise / (len(rows) + 1))
         bulk = np.zeros_like(limits)
-        for index in np.flatnonzero(stretches < 1):  # all at once, they would leave the cache
-            bulk[index] = np.square(np.maximum(rows - limits[index], 0) * row_reach).mean(0)
+        for index in np.flatnonzero(stretches < 1):  # a loop, to stay in the CPU cache
+            bulk[index] = np.square(np.maximum(rows - limits[index], 0) * row_extent).mean(0)
         tails = np.zeros_like(limits)
-        for x, reach in sides:
+        for x, extent in sides:
             for index in np.flatnonzero(stretches < (x / held_out).max()):
-                tails[index] += np.square(np.maximum(x - unseen[index], 0) * reach).sum(0)
+                tails[index] += np.square(np.maximum(x - unseen[index], 0) * extent).sum(0)
         tails = (tails + sum(tail(limits) * r**2 for tail, r in beyond)) / 2
-        errors = (rounding + bulk + tails / stats.count) @ weights[some]
-        # With bits to spare, a channel that surprises costs more than a range of its own saves.
-        caution = 64 if power and bits > 12 else 1
+        errors = (rounding + bulk + tails / stats.count) @ weights[subset]
+        # Above 12 bits, per-channel ranges save little, and risk clipping an unusual channel.
+        penalty = 64 if power and bits > 12 else 1
         for stretch, error in zip(stretches, errors):
-            yield _ChannelRanges(anchor, down, up, stretch * whole, float(error) * caution)
+            yield _ChannelRanges(anchor, down, up, stretch * whole, float(error) * penalty)
 
     return min((x for power in powers for x in attempts(power)), key=lambda found: found.error)
 
 
 def bits_under_mask(stats: Statistics) -> int:
-    """The further bits that it takes to resolve the values that a huge constant leaves alone."""
+    """The extra bits needed to resolve a tensor's ordinary values beside a huge mask constant."""
     sizes = np.abs(stats.rows)
     small = sizes[sizes < sizes.max() / 64]
     if not small.any() or np.any((sizes >= sizes.max() / 64) & (sizes < sizes.max() / 4)):
@@ -141,11 +152,15 @@ def choose_format(
     power_of_two: bool = False,
     may_change_sign: bool = False,
 ) -> Format:
-    """`weights` says how much each channel matters. The tensor cannot leave `limits`."""
+    """The format of `bits` bits with the least error.
+
+    `weights` gives the importance of each channel, and the tensor cannot leave `limits`. With
+    `may_change_sign`, a format of over 10 bits leaves room on both sides of its anchor.
+    """
 
     def covering(lo: float, hi: float) -> Format:
-        plain = need.wide or need.centered
-        return _covering(max(lo, limits[0]), min(hi, limits[1]), bits, plain, power_of_two)
+        symmetric = need.wide or need.centered
+        return _covering(max(lo, limits[0]), min(hi, limits[1]), bits, symmetric, power_of_two)
 
     lo = float(stats.lo.min())
     hi = float(stats.hi.max())
@@ -153,7 +168,7 @@ def choose_format(
     if swing <= 1e-12 * max(-lo, hi) or max(-lo, hi) < 1e-30:  # it never varied
         size = 2 * max(-lo, hi) if max(-lo, hi) >= 1e-30 else 1
         return covering(-size, size)
-    if bits <= 10:  # an extreme that comes again and again is a limit of the data
+    if bits <= 10:  # an extreme that recurs in 3 groups is a hard limit of the data
         floor, ceiling = (
             np.sum(x == end) >= 3 for x, end in ((stats.lo.min(1), lo), (stats.hi.max(1), hi))
         )
@@ -182,8 +197,8 @@ def choose_format(
     )
 
 
-def extended(to: Format, cover: tuple[float, float], most: int, power_of_two: bool) -> Format:
-    """A format that holds `cover` too. It gets up to `most` bits, to keep its resolution."""
+def extended(to: Format, cover: tuple[float, float], max_bits: int, power_of_two: bool) -> Format:
+    """A format that also holds `cover`. To keep its resolution, it grows up to `max_bits`."""
     bottoms = to.real(to.lo)
     tops = to.real(to.hi)
     if np.all(bottoms - to.scale <= cover[0]) and np.all(tops + to.scale >= cover[1]):
@@ -192,14 +207,15 @@ def extended(to: Format, cover: tuple[float, float], most: int, power_of_two: bo
     hi = max(float(tops.max()), cover[1])
     spare = 2 if to.bits >= WIDE else 0  # its headroom is no longer needed
     bits = math.ceil(math.log2((hi - lo) / to.scale.min())) - spare
-    return _covering(lo, hi, max(min(bits, most), to.bits), True, power_of_two)
+    return _covering(lo, hi, max(min(bits, max_bits), to.bits), True, power_of_two)
 
 
 def smoothed(to: Format, stats: Statistics, weights: Array, room: float) -> Format:
-    """Scales up to `room` times coarser, which suit the narrow `weights` that they fold into.
+    """Make scales up to `room` times coarser, to even out the `weights` that they fold into.
 
-    An error in a weight matters by its input's spread, and a large weight widens its row's step.
-    The two balance where a channel's scale is the root of their ratio.
+    The idea is that of SmoothQuant. A weight's error counts by the standard deviation of its input,
+    and a large weight coarsens the step of its row. The two balance where a channel's scale is the
+    square root of their ratio.
     """
     shares = np.square(weights).sum(1)
     sizes = np.sqrt((shares / (shares.sum(1, keepdims=True) + 1e-300)).mean(0)) + 1e-30
@@ -209,13 +225,13 @@ def smoothed(to: Format, stats: Statistics, weights: Array, room: float) -> Form
     )
 
 
-def _covering(lo: float, hi: float, bits: int, plain: bool, power_of_two: bool) -> Format:
-    """Unsigned with a zero point, or if it is to be `plain` and holds zero, with none."""
+def _covering(lo: float, hi: float, bits: int, symmetric: bool, power_of_two: bool) -> Format:
+    """A format for `lo` to `hi`: symmetric if asked and possible, else with a zero point."""
     if hi <= lo:
         lo = min(lo, 0.0) - 1
         hi = max(hi, 0.0) + 1
     top = (1 << bits) - 1
-    if power_of_two or (plain and lo <= 0 <= hi):
+    if power_of_two or (symmetric and lo <= 0 <= hi):
         bottom, top = (0, top) if lo >= 0 else (-(top + 1) // 2, top // 2)
         scale = max(-lo, hi) / top
         if power_of_two:  # a step that clips a little beats one that is twice as coarse

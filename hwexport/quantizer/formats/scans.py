@@ -36,13 +36,13 @@ _DEFAULT_BITS = 8
 class ScanFormats:
     bodies: Mapping[Node, FormatChooser]
     streamed_states: Mapping[ScanState, Format]
-    """The states that a host feeds back from an output to an input. They share the ports' format."""
+    """The states that a host feeds back from an output to an input, with the ports' format."""
     fixed: Mapping[Value, Format]
     """The formats that the scans impose on the graph around them."""
 
 
 def _pooled_format(statistics: Sequence[Statistics], bits: int = WIDE) -> Format:
-    """One wide format for several tensors."""
+    """One power-of-two format that holds several tensors."""
     pooled = Statistics(
         np.concatenate([s.lo.min(1, keepdims=True) for s in statistics]),
         np.concatenate([s.hi.max(1, keepdims=True) for s in statistics]),
@@ -53,14 +53,14 @@ def _pooled_format(statistics: Sequence[Statistics], bits: int = WIDE) -> Format
 
 
 def _channel_spread(statistics: Sequence[Statistics]) -> int:
-    """The bits by which the largest channel outgrows the small ones, as a long memory does."""
+    """The bits by which the largest channel exceeds the lower quartile, as in an LSTM's cell."""
     peaks = np.concatenate([np.maximum(s.hi, -s.lo).max(0) for s in statistics])
     peaks = peaks[peaks > 0]
     return int(np.log2(peaks.max() / np.quantile(peaks, 0.25))) if peaks.size else 0
 
 
 def _moved_from(graph: Graph, x: Value) -> list[Value]:
-    """`x`, and the tensors that it is a rearranged part of."""
+    """`x`, and the tensors that it was reshaped or sliced from, back to the first."""
     node = graph.producers.get(x)
     moved = node and isinstance(node.op, Reshape | Take)
     return [x, *_moved_from(graph, node.inputs[0])] if node and moved else [x]
@@ -74,7 +74,7 @@ def _has_float_weights(graph: Graph, sums: Value) -> bool:
 
 
 def whole_number_format(graph: Graph, x: Value) -> Format | None:
-    """The format of a tensor that the model rounds, if it also bounds it."""
+    """The format of a tensor that the model rounds to whole numbers within 32 bits, or None."""
     node = graph.producers.get(_moved_from(graph, x)[-1])
     if node and isinstance(op := node.op, Round) and op.hi - op.lo < 2**MAX_BODY_INPUT_BITS:
         return Format.of(1, 0, op.lo, op.hi)

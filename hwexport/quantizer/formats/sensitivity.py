@@ -1,7 +1,7 @@
-"""How much an error in each channel of each tensor matters to the outputs.
+"""Estimates how much an error in each channel of each tensor affects the outputs.
 
-Errors are taken as independent, so one backward sweep over the graph gives all the figures.
-They are only ever compared within one tensor.
+Errors are assumed to be independent, so one backward pass over the graph propagates their
+variances. The figures are relative: they only compare the channels of one tensor.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,7 +18,8 @@ from hwexport.ir.rules import Rules
 from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration.statistics import Calibration
 
-_FAINT = 1 / 8
+_SMALL_CHANNEL = 1 / 8
+"""An output channel whose RMS is under this share of the largest gets a higher weight."""
 
 
 def _per_channel(array: Array, x: Value) -> Array:
@@ -98,16 +99,16 @@ def _arithmetic(calibration: Calibration, node: Node, x: Value, result: Array) -
 
 
 def _output_weights(sizes: Array, y: Value) -> Array:
-    """Errors count alike, but more in a channel that is far fainter than the others."""
-    faintest = sizes.reshape(-1, y.channels).min(0)
-    loudest = faintest.max(where=np.isfinite(faintest), initial=0)
-    return np.asarray(np.maximum(np.square(_FAINT * loudest / faintest), 1))
+    """The weight of each output channel's error: 1, or more for a very small channel."""
+    smallest = sizes.reshape(-1, y.channels).min(0)
+    largest = smallest.max(where=np.isfinite(smallest), initial=0)
+    return np.asarray(np.maximum(np.square(_SMALL_CHANNEL * largest / smallest), 1))
 
 
 def channel_sensitivities(
     calibration: Calibration, sizes: Mapping[Value, Array]
 ) -> dict[Value, Array]:
-    """`sizes` has the RMS against which each element of an output is judged."""
+    """A weight of at most 1 for each channel. `sizes` has the RMS of each output element."""
     graph = calibration.graph
     found = {x: np.zeros(x.channels) for x in graph.values}
     for y in graph.outputs:

@@ -1,4 +1,8 @@
-"""The state of one quantization: the integer graph so far, and each real tensor's form in it."""
+"""The mutable state of one lowering, which no code outside this package sees.
+
+It holds the integer graph so far, and each float tensor's form: a `Linear` expression in integer
+tensors. A form is rounded to a single integer tensor, a `Term`, only when a reader needs that.
+"""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +27,7 @@ from hwexport.quantizer.number_format import Format, is_whole
 from hwexport.quantizer.settings import WIDE
 
 EXACT_PRECISION = 24
-"""Multipliers for the model's own scales are as true as a float32."""
+"""The significant bits of a multiplier for one of the model's own scales, as in a float32."""
 
 
 class LoweringContext:
@@ -55,16 +59,17 @@ class LoweringContext:
         self._traces[term.value] = codes.astype(term.value.bounds.dtype)
 
     def operand(self, node: Node, index: int = 0) -> Term:
+        """An operand of `node` as one integer tensor, in the format that the node needs."""
         x = node.inputs[index]
         return self.term(x, self.needs.operands[node, x])
 
     def term(self, x: Value, need: Need) -> Term:
-        """A real tensor as one integer tensor, rounded here if it has to be."""
+        """A float tensor as one integer tensor that meets `need`, rounded here if necessary."""
         if (x, need) not in self._terms:
             outer = self.builder.origin
             self.builder.origin = self.chooser.layers.names[x]
             term = self.forms[x].as_term()
-            if term is None or not self._suits(term, x, need):
+            if term is None or not self._meets(term, x, need):
                 (term,) = self.in_one_format([self.forms[x]], x, need)
             if x not in self.rounded and any(end is x for _, end in self.float_layers.values()):
                 self.note_rounding(x, term, term.format)  # the sums fit, but the weights changed
@@ -72,23 +77,28 @@ class LoweringContext:
             self.builder.origin = outer
         return self._terms[x, need]
 
-    def _suits(self, term: Term, x: Value, need: Need) -> bool:
+    def _meets(self, term: Term, x: Value, need: Need) -> bool:
+        """Whether `term` already meets `need`, so that no rescale is necessary."""
         if forced := self.chooser.forced_format(x):
-            return bool(
-                np.all(term.scale == forced.scale) and np.all(term.zero == forced.zero)
-            ) and (forced.lo <= term.value.bounds.min and term.value.bounds.max <= forced.hi)
-        varies = is_per_channel if need.per_channel else is_uniform
-        pads = is_uniform(term.zero) and (term.exact or is_whole(term.zero).all())
-        if self.settings.power_of_two and not term.exact and not _is_plain(term.scale, term.zero):
+            bounds = term.value.bounds
+            same_grid = np.all(term.scale == forced.scale) and np.all(term.zero == forced.zero)
+            return bool(same_grid and forced.lo <= bounds.min and bounds.max <= forced.hi)
+        has_allowed_scales = is_per_channel if need.per_channel else is_uniform
+        can_pad = is_uniform(term.zero) and (term.exact or is_whole(term.zero).all())
+        if (
+            self.settings.power_of_two
+            and not term.exact
+            and not _is_fixed_point(term.scale, term.zero)
+        ):
             return False
         return (
-            varies(term.scale, term.zero)
-            and bool(pads or not need.padded)
+            has_allowed_scales(term.scale, term.zero)
+            and bool(can_pad or not need.padded)
             and self._may_keep(x, need, term.value.bounds.bits, term.exact, term.scale)
         )
 
     def _may_keep(self, x: Value, need: Need, bits: int, exact: bool, scale: Array) -> bool:
-        """Whether `x` can stay on a grid of this width, and need not be rounded."""
+        """Whether `x` may stay on a grid of `bits` bits without being rounded."""
         if exact:
             return bits <= (64 if is_whole(scale).all() and scale.min() > 0.5 else MAX_EXACT_BITS)
         if need.wide and self.is_from_ports(self.forms.get(x)) and bits <= MAX_EXACT_BITS:
@@ -98,7 +108,7 @@ class LoweringContext:
         )
 
     def is_from_ports(self, form: Linear | None) -> bool:
-        """Whether nothing has rounded a tensor since the ports."""
+        """Whether a form comes from the input ports with no rounding on the way."""
         pending = [term.value for term in form.terms] if form else []
         seen = set()
         while pending:
@@ -111,15 +121,16 @@ class LoweringContext:
         return form is not None
 
     def in_one_format(self, parts: Sequence[Linear], x: Value, need: Need) -> list[Term]:
-        """Put `parts` in a format that suits `x`, which takes all its values from them.
+        """Put `parts` in one format that suits `x`, whose values all come from them.
 
-        If each channel may have its own scale, narrower parts are runs of the channels of `x`.
+        The format is a grid that holds them exactly, else one for their proved range, else a
+        calibrated one. A part with fewer channels than `x` is the next slice of its channels.
         """
         exact = all(part.exact for part in parts)
         grid = None if self.chooser.forced_format(x) else common_grid(parts)
         if grid and self._may_keep(x, need, grid.bits, exact, grid.scale):
-            plain = _is_plain(grid.scale, grid.zero) or not self.settings.power_of_two
-            if exact or (plain and (is_whole(grid.zero) or not need.padded)):
+            allowed = _is_fixed_point(grid.scale, grid.zero) or not self.settings.power_of_two
+            if exact or (allowed and (is_whole(grid.zero) or not need.padded)):
                 return [replace(self.on_grid(part, grid), exact=exact) for part in parts]
         if (
             exact
@@ -127,9 +138,7 @@ class LoweringContext:
             and (proved := self._proved_format(parts, x, need))
         ):
             return [self.in_format(part, proved) for part in parts]
-        to = self.chooser.forced_format(x) or _no_finer_than_useful(
-            self.chooser.format(x, need), parts
-        )
+        to = self.chooser.forced_format(x) or _limit_resolution(self.chooser.format(x, need), parts)
         mode: Rounding = self.settings.chosen(self.chooser.layers.names[x], "rounding") or "up"
         terms = []
         start = 0
@@ -149,12 +158,12 @@ class LoweringContext:
         return Term(rescale(self.builder, x, grid, precision=40), grid.scale, grid.zero, x.exact)
 
     def note_rounding(self, x: Value, term: Term | None, to: Format) -> None:
-        """Without a term, it is the form that `x` is about to get."""
+        """Record that `x` was rounded. With no `term`, the final form of `x` stands for it."""
         if x not in self.rounded or to.bits < self.rounded[x][1].bits:
             self.rounded[x] = term, to
 
     def _proved_format(self, parts: Sequence[Linear], x: Value, need: Need) -> Format | None:
-        """Room for all that exact parts can reach, so that a quantized model needs no samples."""
+        """A format for the proved range of exact parts, so a quantized model needs no samples."""
         size = max(abs(end) for part in parts for end in part.range())
         widest = max((t.value.bounds.bits for part in parts for t in part.terms), default=0)
         if self.chooser.nominal_bits(x, need) < WIDE or not 0 < size < np.inf or widest > 28:
@@ -169,10 +178,10 @@ class LoweringContext:
         return Format.of(2.0 ** np.ceil(np.log2(size / top)), 0, -top - 1, top)
 
     def centered(self, term: Term) -> Term:
-        """The same tensor with no zero point, as a product needs it."""
+        """The same tensor with a zero point of 0, as a factor of a product needs."""
         grid = common_grid([term.linear()], through_zero=True)
         if grid is None or grid.bits > term.value.bounds.bits + 8:
-            # An exact step says nothing of the precision: a constant or a flag has a huge one.
+            # An exact tensor can have a huge step, as a flag does, so it is refined to 16 bits.
             extra = WIDE - np.frexp(term.reach.max())[1] if term.exact else 0
             if term.exact and term.value.bounds.bits > WIDE:  # it seldom uses its whole range
                 extra = 10
@@ -181,18 +190,18 @@ class LoweringContext:
         return self.on_grid(term.linear(), grid)
 
     def trace(self, value: Value) -> Array:
-        """Run the integer graph from the tensors traced before up to `value`."""
+        """The codes of `value` on the samples that weights are fitted to. Results are cached."""
         if value not in self._traces:
             part = between(self.builder.producers, self._traces, [value])
             codes = np.empty((self.calibration.fit_count, *value.shape), value.bounds.dtype)
-            for some in chunks(part, len(codes)):
-                codes[some] = run(part, [self._traces[x][some] for x in part.inputs])[0]
+            for batch in chunks(part, len(codes)):
+                codes[batch] = run(part, [self._traces[x][batch] for x in part.inputs])[0]
             self._traces[value] = codes
         return self._traces[value]
 
 
-def _no_finer_than_useful(to: Format, parts: Sequence[Linear]) -> Format:
-    """A tensor whose terms cancel holds only float noise, far below a step of any of them."""
+def _limit_resolution(to: Format, parts: Sequence[Linear]) -> Format:
+    """Limit how fine `to` is. If terms cancel, calibration saw only float rounding noise."""
     steps = np.concatenate([[np.inf], *(np.abs(t.scale).ravel() for p in parts for t in p.terms)])
     least = steps[steps > 0].min() * 2.0 ** -(to.bits + 4)
     if all(part.terms for part in parts) and to.scale.min() < least < np.inf:
@@ -203,6 +212,6 @@ def _no_finer_than_useful(to: Format, parts: Sequence[Linear]) -> Format:
     return to
 
 
-def _is_plain(scale: Array, zero: Array) -> bool:
-    """A Qm.n format."""
+def _is_fixed_point(scale: Array, zero: Array) -> bool:
+    """Whether this is a Qm.n format: a power-of-two scale and no zero point."""
     return bool(np.all(np.frexp(scale)[0] == 0.5) and not zero.any())

@@ -1,4 +1,4 @@
-"""Convolutions and dense layers: float weights are rounded, and quantized ones are kept."""
+"""Lowers convolutions and dense layers. Float weights are rounded, and quantized ones kept."""
 
 import numpy as np
 
@@ -20,22 +20,22 @@ _MAX_CODE = 1 << 17
 
 
 def _columns(op: Conv, per_channel: Array) -> Array:
-    """A number for each input channel, as [group, 1, tap and input]."""
+    """Repeat a value for each input channel over the weight columns: [group, 1, tap * input]."""
     _, taps, inputs = op.weights.shape
-    spread = np.broadcast_to(per_channel, op.groups * inputs).reshape(op.groups, 1, inputs)
-    return np.tile(spread, taps)
+    grouped = np.broadcast_to(per_channel, op.groups * inputs).reshape(op.groups, 1, inputs)
+    return np.tile(grouped, taps)
 
 
 def _sees_input(op: Conv, shape: Shape) -> Array:
-    """False for the columns of taps that only ever read padding. They must not set a step."""
+    """False for the weight columns whose taps only read padding. They must not affect a step."""
     geometry = Geometry.of(op.window, shape)
     axes = (geometry.y, geometry.height), (geometry.x, geometry.width)
     rows, columns = (((axis.taps(n) >= 0) & (axis.taps(n) < n)).any(0) for axis, n in axes)
     return np.repeat(np.outer(rows, columns), op.weights.shape[2])
 
 
-def _destination(context: LoweringContext, node: Node) -> tuple[Value, Array | None]:
-    """The tensor at which a layer's sums are rounded, and their gain on the way, if it is known."""
+def _layer_end(context: LoweringContext, node: Node) -> tuple[Value, Array | None]:
+    """The tensor that ends the node's layer, and the per-channel gain up to it if there is one."""
     x = node.output
     gain = np.ones(())
     while user := context.graph.sole_consumer(x):
@@ -62,11 +62,14 @@ def _small_values_matter(context: LoweringContext, x: Value) -> bool:
 def _float_weights(
     context: LoweringContext, node: Node, x: Term, w: Array
 ) -> tuple[Array, Array, Array, bool]:
-    """Codes, steps and biases for `w`, the weights on the input's codes, and if they are exact."""
+    """Round `w`, the weights with the input's scale folded in.
+
+    Returns their codes, a step and a bias for each output channel, and whether they are exact.
+    """
     op = node.op
     calibration = context.calibration
     assert isinstance(op, Conv)
-    end, gain = _destination(context, node)
+    end, gain = _layer_end(context, node)
     bits = context.chooser.weight_bits(end)
     rows = w.reshape(-1, w.shape[2])
     top = (1 << bits - 1) - 1
@@ -83,27 +86,26 @@ def _float_weights(
         targets = floats @ op.weights.reshape(w.shape).swapaxes(1, 2).astype(floats.dtype)
         if np.isfinite(targets).all():
             examples = Examples(codes - _columns(op, x.zero).astype(codes.dtype), targets)
-            power = np.einsum("gei,gei->gi", examples.inputs, examples.inputs)[:, None] / len(
-                codes[0]
-            )
+            squares = np.einsum("gei,gei->gi", examples.inputs, examples.inputs)
+            power = squares[:, None] / len(codes[0])
             energy *= power + 0.01 * power.mean(2, keepdims=True) + 1e-9
     reach = (np.abs(w) * _columns(op, x.reach)).sum(2).ravel()
     if gain is not None:
         unit = np.broadcast_to(
             context.chooser.format(end, context.needs.finest[end]).scale / gain, len(rows)
         )
-        if not reaches_rounding(
-            context.graph, end
-        ):  # the model's own rounding may tell any size apart
-            rows = rows * (reach >= unit / 4)[:, None]  # such a channel is a constant
+        if not reaches_rounding(context.graph, end):  # a rounding could amplify a tiny channel
+            rows = rows * (reach >= unit / 4)[:, None]  # under a quarter step: a constant
     fallback = np.ones(len(rows)) if unit is None else unit
-    digits = 9 - bits if bits < 8 else 1
+    multiplier_bits = 9 - bits if bits < 8 else 1
     if min(x.value.bounds.bits, context.chooser.nominal_bits(end)) >= bits + _SPARE_BITS:
-        digits = max(digits, 4)  # the weights then make all the error, so their steps must fit well
+        multiplier_bits = max(
+            multiplier_bits, 4
+        )  # the weights dominate the error, so their steps must fit well
     if context.settings.power_of_two:
         unit = np.full(len(rows), x.scale.max())
-        digits = 1
-    candidates = candidate_steps(rows, bits, energy.reshape(rows.shape), unit, digits)
+        multiplier_bits = 1
+    candidates = candidate_steps(rows, bits, energy.reshape(rows.shape), unit, multiplier_bits)
     candidates = np.where(np.abs(rows).max(1) > 1e-100, candidates, fallback)
     codes, steps, bias = round_weights(rows.reshape(w.shape), candidates, bits, examples)
     context.float_layers[node] = bits, end
@@ -111,7 +113,7 @@ def _float_weights(
 
 
 def _own_weights(w: Array) -> tuple[Array, Array, Array, bool]:
-    """The integers behind weights that the model has quantized."""
+    """Recover the codes and steps of weights that the model has quantized."""
     rows = w.reshape(-1, w.shape[2])
     shared = common_step(rows, _FLOAT32_NOISE, 1 << 8)
     steps = np.array(
@@ -142,9 +144,8 @@ def lower_conv(context: LoweringContext, node: Node) -> Linear:
         if pad_value != x.zero:
             pad_value = min(max(pad_value, bounds.min), bounds.max)
     conv = Conv(codes.astype(np.int64), op.window, op.groups, pad_value)
-    if (
-        is_padded(op.window) and pad_value != x.zero
-    ):  # no code means zero, so the border is corrected
+    if is_padded(op.window) and pad_value != x.zero:
+        # No code stands for zero, so the results at the border get a zero point of their own.
         zero = conv.evaluate(np.broadcast_to(x.zero, (1, *x.value.shape)))[0]
     else:
         zero = (codes.reshape(w.shape) * _columns(op, x.zero)).sum(2).ravel()

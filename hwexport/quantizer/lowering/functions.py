@@ -1,4 +1,4 @@
-"""Functions of one number, and lookups in a constant matrix."""
+"""Lowers functions of one number (`Map`) to tables or thresholds, and embedding lookups."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,10 +23,10 @@ from hwexport.quantizer.lowering.rescale import combine, rescale
 from hwexport.quantizer.lowering.tables import (
     DIRECT_BITS,
     Curve,
-    jumps,
-    live_span,
-    probes,
+    spread_codes,
     tabulate,
+    thresholds,
+    varying_span,
 )
 from hwexport.quantizer.number_format import Format, as_floats
 from hwexport.quantizer.settings import WIDE
@@ -37,7 +37,11 @@ _FRACTION_BITS = 10
 
 
 def _on_codes(function: Callable[[Array], Array], x: Term, domain: tuple[float, float]) -> Curve:
-    """At a pole, a code stands for the values beside it. Outside the domain, its edge serves."""
+    """`function` as a curve over the codes of `x`, with inputs clamped to `domain`.
+
+    An inexact code at a pole is evaluated a quarter step beside it. A code with an undefined result
+    takes the next defined one.
+    """
 
     def curve(codes: Array) -> Array:
         values = function(np.clip(x.scale * (codes - x.zero), *domain))
@@ -54,7 +58,7 @@ def _on_codes(function: Callable[[Array], Array], x: Term, domain: tuple[float, 
 
 
 def _narrow_operand(context: LoweringContext, node: Node, bits: int) -> Term | None:
-    """The operand, if it has so few codes that each can get an entry."""
+    """The operand as a term of at most `bits` bits, if that needs no rounding."""
     form = context.forms[node.inputs[0]]
     term = form.as_term()
     if term and is_uniform(term.scale, term.zero) and term.value.bounds.bits <= bits:
@@ -64,15 +68,17 @@ def _narrow_operand(context: LoweringContext, node: Node, bits: int) -> Term | N
 
 
 def _codes_in_use(context: LoweringContext, node: Node, x: Term) -> Array:
+    """The codes at which a table must be accurate: the calibrated and the required range."""
     source = node.inputs[0]
     values = observed_values(context.chooser.statistics(source))
     seen = np.rint(values / x.scale + x.zero).astype(np.int64)
     cover = context.chooser.requirement(source, context.needs.operands[node, source]).cover or ()
     ends = [*seen[[0, -1]], *np.rint(np.array(cover) / x.scale + x.zero)]
-    return np.concatenate([seen, probes(int(min(ends)), int(max(ends)))])
+    return np.concatenate([seen, spread_codes(int(min(ends)), int(max(ends)))])
 
 
 def _fine_operand(context: LoweringContext, node: Node) -> Term:
+    """The operand, rounded finely enough for the function's slope."""
     x = node.inputs[0]
     bits, _ = table_input_bits(context.chooser, node, context.needs.finest[node.output])
     if term := _narrow_operand(context, node, bits):
@@ -85,8 +91,12 @@ def _fine_operand(context: LoweringContext, node: Node) -> Term:
     return term
 
 
-def _staircase(context: LoweringContext, node: Node, op: Map, last: Round) -> Linear:
-    """A function that the model rounds. Each step must be in its place, however few there are."""
+def _step_function(context: LoweringContext, node: Node, op: Map, last: Round) -> Linear:
+    """Lower a function whose result the model rounds, keeping each threshold in its place.
+
+    Few thresholds become comparisons, and a narrow input gets one entry for each code. Otherwise
+    the function is interpolated before its rounding, and rounded afterwards.
+    """
     builder = context.builder
     form = context.forms[node.inputs[0]]
     narrow = _narrow_operand(context, node, _MAX_EXACT_TABLE_BITS if form.exact else DIRECT_BITS)
@@ -95,26 +105,26 @@ def _staircase(context: LoweringContext, node: Node, op: Map, last: Round) -> Li
     hi = min(last.hi, 2.0**31 - 1)
     domain = form.range()
     bounds = x.value.bounds
-    stairs = _on_codes(lambda v: np.clip(function_of(op)(v), lo, hi), x, domain)
-    places = jumps(stairs, bounds.min, bounds.max, _MAX_THRESHOLDS if bounds.bits > 6 else 1)
+    steps = _on_codes(lambda v: np.clip(function_of(op)(v), lo, hi), x, domain)
+    places = thresholds(steps, bounds.min, bounds.max, _MAX_THRESHOLDS if bounds.bits > 6 else 1)
     if places is not None:
-        levels = stairs(np.array([bounds.min, *places]))
+        levels = steps(np.array([bounds.min, *places]))
         passed = (combine(builder, [(x.value, 1)], 1 - place, lo=0, hi=1) for place in places)
         terms = (Term.of(bit, rise, exact=True) for bit, rise in zip(passed, np.diff(levels)))
         return Linear(node.output.shape, tuple(terms), as_floats(levels[0])).clip(
             levels.min(), levels.max()
         )
     if narrow:
-        first, final = live_span(stairs, bounds.min, bounds.max)
-        entries = stairs(np.arange(first, final + 1)).astype(np.int64)
+        first, final = varying_span(steps, bounds.min, bounds.max)
+        entries = steps(np.arange(first, final + 1)).astype(np.int64)
         return Term.of(builder.add(Table(entries, first), x.value), exact=True).linear()
     before = function_of(Map(between(op.body.producers, op.body.inputs, op.body.nodes[-1].inputs)))
     unit = 2.0**_FRACTION_BITS
     ends = (lo - last.zero - 1, hi - last.zero + 1)
-    slope = _on_codes(lambda v: np.clip(before(v) / last.step, *ends) * unit, x, domain)
+    unrounded = _on_codes(lambda v: np.clip(before(v) / last.step, *ends) * unit, x, domain)
     wide = x.exact and bounds.bits > _MAX_EXACT_TABLE_BITS and context.calibration.from_user
-    judged = _codes_in_use(context, node, x) if wide else None
-    fine = Term.of(tabulate(builder, x.value, slope, judged), 1 / unit).linear()
+    checked = _codes_in_use(context, node, x) if wide else None
+    fine = Term.of(tabulate(builder, x.value, unrounded, checked), 1 / unit).linear()
     return Term.of(
         rescale(builder, fine, Format.of(1, last.zero, lo, hi), last.mode), exact=True
     ).linear()
@@ -125,30 +135,31 @@ def lower_map(context: LoweringContext, node: Node) -> Linear:
     y = node.output
     assert isinstance(op, Map)
     if isinstance(last := op.body.nodes[-1].op, Round):
-        return _staircase(context, node, op, last)
+        return _step_function(context, node, op, last)
     to = table_result_format(context.chooser, node, context.needs.finest[y])
     function = function_of(op)
-    judged = None
+    checked = None
     x = _narrow_operand(context, node, DIRECT_BITS)
     if x is None:
         x = _fine_operand(context, node)
-        judged = _codes_in_use(context, node, x)
+        checked = _codes_in_use(context, node, x)
     curve = _on_codes(
         lambda v: function(v) / to.scale + to.zero, x, context.forms[node.inputs[0]].range()
     )
-    # A format that was stretched to a known range has its fine step for the small values alone.
-    stretched = (
+    # A format that was extended to a known range needs its fine step only for small values.
+    is_extended = (
         to.bits > WIDE
         and context.chooser.outputs.of(y).cover
         and y not in context.chooser.max_steps
     )
     tolerance = replace(
-        context.table_tolerance, share=2.0**-WIDE if stretched and not to.zero else 0
+        context.table_tolerance, share=2.0**-WIDE if is_extended and not to.zero else 0
     )
     value = tabulate(
-        context.builder, x.value, lambda c: np.clip(curve(c), to.lo, to.hi), judged, tolerance
+        context.builder, x.value, lambda c: np.clip(curve(c), to.lo, to.hi), checked, tolerance
     )
-    context.note_rounding(y, result := Term(value, to.scale, to.zero), to)
+    result = Term(value, to.scale, to.zero)
+    context.note_rounding(y, result, to)
     return result.linear()
 
 
@@ -160,10 +171,10 @@ def lower_lookup(context: LoweringContext, node: Node) -> Linear:
     need = context.needs.finest[node.output]
     whole = np.all(op.rows == np.rint(op.rows))
     bits = context.chooser.nominal_bits(node.output, need)
-    few = whole or len(np.unique(op.rows.ravel()[: 2 << bits])) <= 1 << bits  # a quick test
+    few = whole or len(np.unique(op.rows.ravel()[: 2 << bits])) <= 1 << bits  # a cheap pre-check
     to = common_grid([Linear(op.rows.shape, (), as_floats(op.rows))]) if few else None
     exact = to is not None and bool(to.bits <= bits or whole)
-    if to is None or not exact:  # every row can be asked for, whatever calibration saw
+    if to is None or not exact:  # the format covers all rows, not only those calibration saw
         finite = np.where(np.isfinite(op.rows), op.rows, 0)
         axis = 0 if need.per_channel and not need.padded else None
         lo = np.minimum(finite.min(axis), 0)

@@ -1,4 +1,4 @@
-"""Finds the grid that numbers lie on already, so that they can be kept without error."""
+"""Finds a uniform grid that given numbers already lie on, so that they can be kept exact."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -13,7 +13,10 @@ _MAX_FACTOR = 1 << 20
 
 
 def common_step(numbers: Array, tolerance: float, limit: int) -> float | None:
-    """The greatest step of which all numbers are multiples, none more than `limit` times it."""
+    """An approximate greatest common divisor, with no number more than `limit` times as large.
+
+    `tolerance` is relative. The `limit` does not apply to whole numbers.
+    """
     sizes = np.unique(np.abs(numbers))
     sizes = sizes[sizes > 0]
     if not sizes.size:
@@ -38,7 +41,10 @@ def _denominator(ratio: float, tolerance: float) -> int:
 
 
 def common_grid(parts: Sequence[Linear], through_zero: bool = False) -> Format | None:
-    """A format that holds every value of every part exactly."""
+    """A format that holds every value of every part exactly, or None.
+
+    With `through_zero`, its zero point is 0.
+    """
     steps = []
     points = []
     for part in parts:

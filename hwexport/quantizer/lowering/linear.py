@@ -1,5 +1,8 @@
-"""Real tensors in terms of integer ones. Scales, offsets, sums and clamps are kept symbolic, so
-that a run of them costs one rescale and one rounding."""
+"""Symbolic expressions for float tensors in terms of integer tensors.
+
+Scales, offsets, sums and clamps only change the expression, so a whole chain of them costs one
+`Rescale` and one rounding.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +18,13 @@ from hwexport.quantizer.number_format import Format, as_floats, is_whole
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """scale * (value - zero)."""
+    """The float tensor scale * (value - zero), where `value` is an integer tensor."""
 
     value: Value
     scale: Array
     zero: Array
     exact: bool = False
-    """It is the model's own number, with no error of ours in it."""
+    """It equals the float model's tensor: the quantizer has added no rounding error."""
 
     @staticmethod
     def of(value: Value, scale: ArrayLike = 1, zero: ArrayLike = 0, exact: bool = False) -> Term:
@@ -29,7 +32,7 @@ class Term:
 
     @property
     def reach(self) -> Array:
-        """The greatest distance of a code from `zero`."""
+        """The greatest distance of a code from `zero`, for each channel."""
         bounds = self.value.bounds
         return np.asarray(np.maximum(bounds.hi - self.zero, self.zero - bounds.lo))
 
@@ -47,7 +50,7 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """clamp(sum of the terms + offset, lo, hi)."""
+    """The float tensor clamp(sum of the terms + offset, lo, hi)."""
 
     shape: Shape
     terms: tuple[Term, ...]
@@ -75,7 +78,7 @@ class Linear:
         )
 
     def clip(self, lo: ArrayLike, hi: ArrayLike) -> Linear:
-        """A clamp that can never act is dropped."""
+        """Add a clamp, unless the proved range shows that it has no effect."""
         least, greatest = self.unclamped_range()
         bottom = np.clip(self.lo, lo, hi)
         top = np.clip(self.hi, lo, hi)
@@ -102,7 +105,7 @@ class Linear:
         return Linear(shape, tuple(merged.values()), as_floats(offset))
 
     def unclamped_range(self) -> tuple[Array, Array]:
-        """What the proved ranges of the terms allow."""
+        """The range before the clamp, from the proved ranges of the terms."""
         lo = hi = self.offset
         for term in self.terms:
             bounds = term.value.bounds

@@ -1,4 +1,4 @@
-"""From each real operator to integer primitives."""
+"""The table of rules that lower each float operator to integer primitives, and the short rules."""
 
 import functools
 from collections.abc import Callable
@@ -31,10 +31,10 @@ from hwexport.quantizer.lowering.functions import lower_lookup, lower_map
 from hwexport.quantizer.lowering.grids import common_grid
 from hwexport.quantizer.lowering.linear import Linear, Term
 from hwexport.quantizer.lowering.quotients import (
+    broadcast_operand,
     lower_divide,
     lower_normalize,
     lower_softmax,
-    spread,
 )
 from hwexport.quantizer.lowering.rescale import UNBOUNDED, combine, rescale, without_low_bits
 from hwexport.quantizer.number_format import Format, as_floats, is_whole, select_channels
@@ -62,7 +62,7 @@ def _round(context: LoweringContext, node: Node) -> Linear:
     op = node.op
     assert isinstance(op, Round)
     x = context.forms[node.inputs[0]].affine(np.sign(op.step))
-    if op.takes_sign and x.terms:  # a sign has no scale, however faint a channel is
+    if op.takes_sign and x.terms:  # a sign ignores scale, so tiny channels are scaled up
         steps = functools.reduce(np.maximum, (np.abs(term.scale) for term in x.terms))
         gains = np.ldexp(1.0, np.frexp(op.step)[1] - np.frexp(steps)[1])
         x = x.affine(np.maximum(gains, 1) if x.exact else gains)
@@ -74,7 +74,7 @@ def _round(context: LoweringContext, node: Node) -> Linear:
         np.abs(op.step), op.zero, int(max(op.lo, -UNBOUNDED)), int(min(op.hi, UNBOUNDED))
     )
     size = max(np.abs(end / to.scale).max() for end in x.unclamped_range())
-    if op.mode == "even" or not x.exact:  # the others lean to one side by the worst error
+    if op.mode == "even" or not x.exact:  # other exact modes need precision over the whole range
         size = min(size, max(-to.lo, to.hi))
     precision = max(EXACT_PRECISION if x.exact else 16, int(size).bit_length() + 8)
     return Term.of(rescale(context.builder, x, to, op.mode, precision), exact=True).linear()
@@ -92,7 +92,7 @@ def _move(context: LoweringContext, node: Node) -> Linear:
 
 
 def _joined(context: LoweringContext, node: Node, first: int = 0) -> list[Term]:
-    """The operands from `first` on, in one format that suits the result."""
+    """The operands from index `first` on, in one common format that suits the result."""
     y = node.output
     forms = [context.forms[x] for x in node.inputs[first:]]
     need = context.needs.finest[y]
@@ -127,17 +127,18 @@ def _reduce(context: LoweringContext, node: Node) -> Linear:
     op = node.op
     source = node.inputs[0]
     assert isinstance(op, Reduce)
-    # A sum takes products as they come: nothing is stored between the two.
+    # A sum of products reads them unrounded, since they are never stored.
     x = context.forms[source].as_term()
     producer = context.graph.producers.get(source)
-    fresh = producer and isinstance(producer.op, Arithmetic | Reduce) and op.kind == "sum"
-    if not (fresh and x and max(x.scale.ndim, x.zero.ndim) <= keeps_channels(node)):
+    fused = producer and isinstance(producer.op, Arithmetic | Reduce) and op.kind == "sum"
+    if not (fused and x and max(x.scale.ndim, x.zero.ndim) <= keeps_channels(node)):
         x = context.operand(node)
     count = source.shape[op.axis] if op.kind == "sum" else 1
     return Term.of(context.builder.add(op, x.value), x.scale, x.zero * count, x.exact).linear()
 
 
 def _addend(context: LoweringContext, node: Node, index: int) -> Linear:
+    """An operand of an addition, broadcast to the result. It stays symbolic where it may."""
     x = node.inputs[index]
     shape = node.output.shape
     form = context.forms[x]
@@ -145,12 +146,14 @@ def _addend(context: LoweringContext, node: Node, index: int) -> Linear:
         x in context.chooser.layers.fused_addends or form.exact or context.is_from_ports(form)
     ):
         form = context.operand(node, index).linear()
-    terms = tuple(t.with_value(spread(context.builder, t.value, shape)) for t in form.terms)
+    terms = tuple(
+        t.with_value(broadcast_operand(context.builder, t.value, shape)) for t in form.terms
+    )
     return replace(form, shape=shape, terms=terms)
 
 
 def _unneeded_bits(context: LoweringContext, x: Value, term: Term) -> int:
-    """The low bits of an exact tensor that its values on the samples lie far above."""
+    """How many low bits of an exact tensor lie over 24 bits below its calibrated peak."""
     if not context.calibration.from_user or is_whole(term.scale).all():
         return 0
     stats = context.chooser.statistics(x)
@@ -159,7 +162,7 @@ def _unneeded_bits(context: LoweringContext, x: Value, term: Term) -> int:
 
 
 def _factors(context: LoweringContext, node: Node, terms: int = 1) -> list[Term]:
-    """Factors that we widened give up their low bits, if a sum of products could outgrow a word."""
+    """A product's two factors, less their low bits if a sum of `terms` products could overflow."""
     operands = [context.operand(node, index) for index in (0, 1)]
     pair = list(map(context.centered, operands))
     widths = [x.value.bounds.bits for x in pair]
@@ -193,13 +196,13 @@ def _arithmetic(context: LoweringContext, node: Node) -> Linear:
         a, b = _factors(context, node)
         result = Term.of(a.value, a.scale * b.scale, 0, a.exact and b.exact)
     else:
-        result, b = a, b = _joined(context, node)
-    operands = (spread(builder, x.value, shape) for x in (a, b))
+        a, b = _joined(context, node)
+        result = a
+    operands = (broadcast_operand(builder, x.value, shape) for x in (a, b))
     value = builder.add(Binary(op.kind), *operands)
     if op.kind == "multiply" and node.inputs[0] is node.inputs[1]:
-        value = combine(
-            builder, [(value, 1)], lo=0
-        )  # intervals cannot see that a square is positive
+        # Interval arithmetic cannot prove that a square is not negative.
+        value = combine(builder, [(value, 1)], lo=0)
     return result.with_value(value).linear()
 
 
@@ -210,7 +213,7 @@ def _matmul(context: LoweringContext, node: Node) -> Linear:
 
 
 def _argmax(context: LoweringContext, node: Node) -> Linear:
-    """Each element carries its position in its low bits, where the first one is greatest."""
+    """Append each element's reversed index as low bits, so that a maximum finds the first peak."""
     op = node.op
     builder = context.builder
     x = context.operand(node).value

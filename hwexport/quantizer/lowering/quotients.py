@@ -1,6 +1,7 @@
-"""Division, softmax and normalisation.
+"""Lowers division, softmax and normalization.
 
-A divisor is first shifted into one octave, so that one small table serves any range.
+A divisor is first split into a mantissa and an exponent, so that one small table of reciprocals
+serves any range.
 """
 
 import math
@@ -33,27 +34,27 @@ _MAX_WIDENED_BITS = 25
 _COARSEST_LOGIT = 1 / 16
 
 
-def spread(builder: Builder, x: Value, shape: tuple[int, ...]) -> Value:
-    """`x` as an operand for a result of `shape`. The last axis broadcasts by itself."""
+def broadcast_operand(builder: Builder, x: Value, shape: tuple[int, ...]) -> Value:
+    """Expand `x` to `shape` on all axes but the last, which primitives broadcast themselves."""
     return expand(builder, x, (*shape[:-1], *x.shape[-1:]))
 
 
 def _narrowed(builder: Builder, x: Value, bits: int, multiple: int = 1) -> tuple[Value, int]:
-    """`x` without the low bits that keep it from fitting, and their number."""
+    """`x` rounded to about `bits` bits, and the number of low bits that were dropped."""
     dropped = ceil_div(max(x.bounds.bits - bits, 0), multiple) * multiple
     return combine(builder, [(x, 1)], 1 << dropped >> 1, dropped), dropped
 
 
 def _of_mantissa(builder: Builder, x: Value, octaves: int, function: Curve) -> tuple[Value, Value]:
-    """Split x into m * 2^(octaves * n), with m under one. Gives function(m), rounded, and n."""
+    """Split x into m * 2^(octaves * n) with m < 1. Returns function(m), rounded, and n."""
     mantissa, exponent = split_octaves(builder, x, octaves)
     return tabulate(builder, mantissa, lambda m: function(m / 2**MANTISSA)), exponent
 
 
 def _quotient(builder: Builder, a: Value, b: Value, octaves: int, step: float, bits: int) -> Term:
-    """a / b, or a / sqrt(b) with two octaves, to `bits` bits and at least as fine as `step`.
+    """a / b, or a / sqrt(b) if `octaves` is 2, to `bits` bits and as fine as `step` if it fits.
 
-    `b` is not negative, and zero counts as a half or less.
+    `b` must not be negative. A `b` of zero counts as a half or less.
     """
     b, dropped = _narrowed(builder, b, _WORD - MANTISSA, octaves)
     a, lost = _narrowed(builder, a, _WORD - bits - 4)
@@ -61,9 +62,9 @@ def _quotient(builder: Builder, a: Value, b: Value, octaves: int, step: float, b
     scale = 2.0 ** (lost - bits - dropped // octaves)
     room = _WORD - a.bounds.bits - inverse.bounds.bits
     guard = min(max(math.ceil(math.log2(scale / step)), 0), room)
-    factor = spread(builder, combine(builder, [(inverse, 1 << guard)]), a.shape)
+    factor = broadcast_operand(builder, combine(builder, [(inverse, 1 << guard)]), a.shape)
     product = builder.add(Binary("multiply"), a, factor)
-    value = builder.add(Binary("shift"), product, spread(builder, exponent, a.shape))
+    value = builder.add(Binary("shift"), product, broadcast_operand(builder, exponent, a.shape))
     return Term.of(value, scale / 2**guard, -0.5 if guard else 0)  # the shift rounds down
 
 
@@ -75,24 +76,30 @@ def lower_divide(context: LoweringContext, node: Node) -> Linear:
     builder = context.builder
     y = node.output
     a, b = (context.centered(context.operand(node, index)) for index in (0, 1))
-    top = spread(builder, a.value, y.shape)
-    bottom = b.value
-    if bottom.bounds.signed:
-        negative = spread(builder, combine(builder, [(bottom, -1)], lo=0, hi=1), y.shape)
-        top = builder.add(Select(), negative, combine(builder, [(top, -1)]), top)
-        size = builder.add(Binary("max"), bottom, combine(builder, [(bottom, -1)]))
-        bottom = combine(builder, [(size, 1)], lo=0)
+    numerator = broadcast_operand(builder, a.value, y.shape)
+    denominator = b.value
+    if denominator.bounds.signed:
+        negative = broadcast_operand(
+            builder, combine(builder, [(denominator, -1)], lo=0, hi=1), y.shape
+        )
+        numerator = builder.add(Select(), negative, combine(builder, [(numerator, -1)]), numerator)
+        size = builder.add(Binary("max"), denominator, combine(builder, [(denominator, -1)]))
+        denominator = combine(builder, [(size, 1)], lo=0)
     ratio = float(a.scale / b.scale)
     step = context.chooser.format(y, context.needs.finest[y]).scale.min() / ratio / 16
-    return _quotient(builder, top, bottom, 1, step, _precision(context, y)).linear().affine(ratio)
+    return (
+        _quotient(builder, numerator, denominator, 1, step, _precision(context, y))
+        .linear()
+        .affine(ratio)
+    )
 
 
 def _masked_logits(context: LoweringContext, node: Node) -> Term:
-    """The format is for the masks. The values beside them need no more precision than usual."""
+    """Logits in a fixed format that reaches down to the mask, with the usual softmax step."""
     step = context.settings.softmax_step
     calibration = context.calibration
     if calibration.from_user and context.chooser.statistics(node.inputs[0]).hi.max() > -MASK_FLOOR:
-        raise IRError("beside a mask, its inputs must stay under 32,768; scale them down")
+        raise IRError("the inputs of a masked softmax must stay under 32,768; scale them down")
     to = Format.of(step, 0, MASK_FLOOR / step, -MASK_FLOOR / step - 1)
     form = context.forms[node.inputs[0]]
     precision = context.settings.bits + 6
@@ -112,12 +119,11 @@ def lower_softmax(context: LoweringContext, node: Node) -> Linear:
     peak = builder.add(Reduce("max", op.axis), x.value)
     if op.masked == "zero":
         peak = combine(builder, [(peak, 1)], lo=round(0.99 * MASK_FLOOR / scale))
-    gap = combine(builder, [(spread(builder, peak, y.shape), 1), (x.value, -1)], lo=0)
+    gap = combine(builder, [(broadcast_operand(builder, peak, y.shape), 1), (x.value, -1)], lo=0)
     users = context.graph.consumers[y]
     rounded_later = bool(users) and all(isinstance(user.op, Round) for user in users)
-    tolerance = (
-        DEFAULT_TOLERANCE if op.log or rounded_later else TableTolerance(3)
-    )  # the result has two bits fewer
+    # A plain softmax has two bits fewer than this table, which may therefore be coarser.
+    tolerance = DEFAULT_TOLERANCE if op.log or rounded_later else TableTolerance(3)
     powers = tabulate(
         builder, gap, lambda d: 2.0**bits * np.exp(-scale * np.maximum(d, 0)), tolerance=tolerance
     )
@@ -127,13 +133,17 @@ def lower_softmax(context: LoweringContext, node: Node) -> Linear:
         logarithm, exponent = _of_mantissa(builder, total, 1, lambda m: 2.0**16 * np.log(m))
         octaves = np.rint(2.0**16 * math.log(2) * (np.arange(exponent.bounds.max + 1) - bits))
         whole = builder.add(Table(octaves.astype(np.int64)), exponent)
-        lift = spread(builder, combine(builder, [(logarithm, 1), (whole, 1)]), y.shape)
-        return Linear(y.shape, (Term.of(gap, -scale), Term.of(lift, -(2.0**-16)))).clip(-np.inf, 0)
-    share = _quotient(builder, powers, total, 1, 2.0**-20, MANTISSA - 1)
+        log_sum = broadcast_operand(
+            builder, combine(builder, [(logarithm, 1), (whole, 1)]), y.shape
+        )
+        return Linear(y.shape, (Term.of(gap, -scale), Term.of(log_sum, -(2.0**-16)))).clip(
+            -np.inf, 0
+        )
+    quotient = _quotient(builder, powers, total, 1, 2.0**-20, MANTISSA - 1)
     if rounded_later:
-        return share.linear().clip(0, 1)
-    shift = round(-math.log2(share.scale)) - 16
-    value = combine(builder, [(share.value, 1)], 1 << shift >> 1, shift, 0, (1 << 16) - 1)
+        return quotient.linear().clip(0, 1)
+    shift = round(-math.log2(quotient.scale)) - 16
+    value = combine(builder, [(quotient.value, 1)], 1 << shift >> 1, shift, 0, (1 << 16) - 1)
     return Term.of(value, 2.0**-16).linear()
 
 
@@ -145,32 +155,36 @@ def lower_normalize(context: LoweringContext, node: Node) -> Linear:
     x = context.operand(node)
     count = y.shape[op.axis]
     source = node.inputs[0]
-    most = _MAX_WIDENED_BITS if source in context.chooser.max_steps else _MAX_NORMALIZED_BITS
-    if x.value.bounds.bits > most:  # a wide integer seldom uses its whole range
+    max_bits = _MAX_WIDENED_BITS if source in context.chooser.max_steps else _MAX_NORMALIZED_BITS
+    if x.value.bounds.bits > max_bits:  # a wide integer seldom uses its whole range
         need = context.needs.operands[node, source]
-        to = context.chooser.forced_format(source) or context.chooser.calibrated(source, need, most)
+        to = context.chooser.forced_format(source) or context.chooser.calibrated(
+            source, need, max_bits
+        )
         x = context.in_format(x.linear(), to)
-    if op.center:  # with more bits, so that the mean's rounding does not show
-        extra = most + 2 - x.value.bounds.bits if x.exact else 2
+    if op.center:  # with extra bits, so that rounding the mean adds little error
+        extra = max_bits + 2 - x.value.bounds.bits if x.exact else 2
         total = builder.add(Reduce("sum", op.axis), x.value)
         shift = x.value.bounds.bits + count.bit_length() + 2
         mean = combine(
             builder, [(total, round(2 ** (shift + extra) / count))], 1 << shift - 1, shift
         )
-        value = combine(builder, [(x.value, 1 << extra), (spread(builder, mean, y.shape), -1)])
+        value = combine(
+            builder, [(x.value, 1 << extra), (broadcast_operand(builder, mean, y.shape), -1)]
+        )
         x = Term.of(value, x.scale / 2**extra)
     else:
         x = context.centered(x)
     squares = combine(builder, [(builder.add(Binary("multiply"), x.value, x.value), 1)], lo=0)
     squares, dropped = _narrowed(builder, squares, _WORD - 1 - count.bit_length(), 2)
-    floor = np.minimum(np.rint(op.epsilon * count / x.scale**2 / 2**dropped), 2.0 ** (_WORD - 1))
-    energy = combine(builder, [(builder.add(Reduce("sum", op.axis), squares), 1)], floor)
+    epsilon = np.minimum(np.rint(op.epsilon * count / x.scale**2 / 2**dropped), 2.0 ** (_WORD - 1))
+    energy = combine(builder, [(builder.add(Reduce("sum", op.axis), squares), 1)], epsilon)
     bits = _precision(context, y)
     gain = math.sqrt(count / 2**dropped)
-    share = _quotient(builder, x.value, energy, 2, 2.0**-bits / gain, bits)
-    most = math.ceil(1.01 * 2 ** (dropped / 2) / share.scale)  # intervals cannot see this limit
+    quotient = _quotient(builder, x.value, energy, 2, 2.0**-bits / gain, bits)
+    limit = math.ceil(1.01 * 2 ** (dropped / 2) / quotient.scale)  # interval arithmetic misses this
     return (
-        share.with_value(combine(builder, [(share.value, 1)], lo=-most, hi=most))
+        quotient.with_value(combine(builder, [(quotient.value, 1)], lo=-limit, hi=limit))
         .linear()
         .affine(gain)
     )

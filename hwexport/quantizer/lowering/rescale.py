@@ -1,4 +1,8 @@
-"""Turns a `Linear` into codes of a format, with one `Rescale` and the narrowest multipliers."""
+"""Requantization: turns a `Linear` into the codes of a `Format`.
+
+The result is usually one `Rescale`, a fixed-point multiply, add and shift, with the narrowest
+multipliers that are precise enough.
+"""
 
 import math
 from collections.abc import Sequence
@@ -38,7 +42,7 @@ def combine(
 
 
 def _emit(builder: Builder, op: Rescale, operands: Sequence[Value]) -> Value:
-    """Add a rescale, unless it changes nothing. An idle clamp becomes the proved range."""
+    """Add a rescale, unless it is the identity. A clamp with no effect becomes the proved range."""
     free = op.unclamped(*operands)
     keeps_lo = np.any(free.lo < op.lo)
     keeps_hi = np.any(free.hi > op.hi)
@@ -60,9 +64,12 @@ def _rounded(numbers: Array, mode: Rounding) -> Array:
 
 
 def _shifts(
-    terms: Sequence[Term], ratios: list[Array], offset: Array, precision: int, leeway: float
+    terms: Sequence[Term], ratios: list[Array], offset: Array, precision: int, tolerance: float
 ) -> Array:
-    """The least shifts at which multipliers are true to `precision` bits, or `leeway` steps."""
+    """The smallest shifts that make each multiplier precise enough.
+
+    That is to `precision` significant bits, or to an error of `tolerance` steps in the result.
+    """
     sizes = [t.value.bounds.magnitude * np.abs(r) for t, r in zip(terms, ratios)]
     size = sum(sizes, np.abs(offset) + sum(np.abs(t.zero * r) for t, r in zip(terms, ratios)) + 1)
     room = np.floor(np.log2(1.45 * 2.0**62 / size))
@@ -74,14 +81,14 @@ def _shifts(
         good = np.ones(shape, bool)
         for term, ratio in zip(terms, ratios):
             error = np.abs(np.rint(np.ldexp(ratio, trial)) / 2.0**trial - ratio)
-            harmless = error * term.reach.max() <= leeway
+            harmless = error * term.reach.max() <= tolerance
             good &= harmless | (error <= np.abs(ratio) * 2.0**-precision)
         shift[good] = trial
     shift = np.minimum(shift, room).astype(np.int64)
     only_shifts = len(terms) == 1 and np.abs(np.rint(np.ldexp(ratios[0], shift))).max() <= 1
     if only_shifts or shift.max() > room.min():
         return compact(shift)
-    # One shift for all saves the shifter, unless it pushes the numbers past a machine word.
+    # One shift for all channels saves a variable shifter, unless it makes numbers exceed 32 bits.
     top = int(shift.max())
     wider = (size * 2.0**shift).max() < 2**31 <= size.max() * 2.0**top
     too_long = max(np.abs(ratio).max() for ratio in ratios) * 2.0**top >= 2**31
@@ -93,31 +100,32 @@ def without_low_bits(builder: Builder, term: Term, dropped: int) -> Term:
     return Term.of(value, term.scale * 2.0**dropped, term.zero / 2.0**dropped, term.exact)
 
 
-def _is_cramped(term: Term, ratio: Array, shift: Array, precision: int, leeway: float) -> bool:
-    """Whether a term is so wide that 64 bits leave no room for a true multiplier."""
+def _lacks_room(term: Term, ratio: Array, shift: Array, precision: int, tolerance: float) -> bool:
+    """Whether a term is so wide that 64 bits leave no room for a precise multiplier."""
     wanted = np.ldexp(ratio, shift)
     error = np.abs(np.rint(wanted) - wanted)
     coarse = error > np.abs(wanted) * 2.0 ** -min(precision - 1, _GUARD_BITS)
-    return bool(np.any(coarse & (error * term.reach.max() > np.ldexp(2 * leeway + 0.25, shift))))
+    return bool(np.any(coarse & (error * term.reach.max() > np.ldexp(2 * tolerance + 0.25, shift))))
 
 
-def _idle_bits(term: Term, ratio: Array) -> int:
-    """How many of its low bits lie far below a step of the result."""
+def _negligible_bits(term: Term, ratio: Array) -> int:
+    """How many low bits of a term lie more than 16 bits below a step of the result."""
     count = -_GUARD_BITS - int(np.frexp(np.abs(ratio).max())[1])
     return count if 0 < count < term.value.bounds.bits else 0
 
 
 def _shortened(builder: Builder, term: Term, ratio: Array, farthest: float) -> Term | None:
-    """Without its idle bits, or else those above `farthest` steps, where the result saturates.
+    """A narrower term with the same effect on the result, or None.
 
-    Codes that all lie far from zero are moved to start there.
+    Codes that all lie far from zero are shifted to start at zero. Otherwise negligible low bits are
+    dropped, or else the term is clamped at `farthest` steps, where the result saturates anyway.
     """
     least = term.value.bounds.min
     greatest = term.value.bounds.max
     if abs(least) > 16 * (greatest - least):
         moved = combine(builder, [(term.value, 1)], -least)
         return replace(term, value=moved, zero=as_floats(term.zero - least))
-    if dropped := _idle_bits(term, ratio):
+    if dropped := _negligible_bits(term, ratio):
         return without_low_bits(builder, term, dropped)
     limit = farthest / np.abs(ratio[ratio != 0]).min() + np.abs(term.zero).max() + 1
     if limit > 2.0 ** (term.value.bounds.bits - 3):
@@ -126,7 +134,7 @@ def _shortened(builder: Builder, term: Term, ratio: Array, farthest: float) -> T
 
 
 def _rescaled_alone(builder: Builder, term: Term, to: Format, shift: Array) -> Term:
-    """On a finer grid of the result, from which a shift is enough to add it to the other terms."""
+    """Rescale one term to a finer grid of the result, so that adding it takes only a shift."""
     guard = min(int(shift.min()) - 1, _GUARD_BITS)
     if guard < 2:
         raise RangeError("a value could need more than 64 bits")
@@ -136,9 +144,10 @@ def _rescaled_alone(builder: Builder, term: Term, to: Format, shift: Array) -> T
 
 
 def _recentered(x: Linear) -> Linear:
-    """A zero point far outside a term's codes, as a raw sensor has, moves into the offset.
+    """Move a zero point that lies far outside a term's codes, as a raw sensor's does, to the
+    offset.
 
-    It would otherwise multiply the error of the multiplier, and take bits from the sum.
+    It would otherwise amplify the multiplier's error, and use up bits of the sum.
     """
     terms = []
     offset = x.offset
@@ -156,34 +165,41 @@ def _recentered(x: Linear) -> Linear:
 def rescale(
     builder: Builder, x: Linear, to: Format, mode: Rounding = "up", precision: int | None = None
 ) -> Value:
-    """clamp(round(x / scale) + zero). Multipliers are true to `precision` bits."""
+    """The codes clamp(round(x / to.scale) + to.zero), with multipliers of `precision` bits.
+
+    The default precision is 3 bits more than the format has.
+    """
     x = _recentered(x)
-    lift = to.zero if mode == "even" else np.zeros(())  # a tie looks at x / scale alone
-    inner = to.zero - lift
-    ends = (_rounded(end / to.scale + inner, mode) + lift for end in (x.lo, x.hi))
+    outer_zero = to.zero if mode == "even" else np.zeros(())  # ties depend on x / scale alone
+    inner_zero = to.zero - outer_zero
+    ends = (_rounded(end / to.scale + inner_zero, mode) + outer_zero for end in (x.lo, x.hi))
     lo, hi = (np.clip(end, to.lo, to.hi) for end in ends)
-    lo, hi, offset = np.minimum(lo, hi), np.maximum(lo, hi), x.offset / to.scale + inner
+    lo, hi = np.minimum(lo, hi), np.maximum(lo, hi)
+    offset = x.offset / to.scale + inner_zero
     terms = [term for term in x.terms if term.scale.any()]
     if not terms:
-        codes = np.clip(_rounded(offset, mode) + lift, lo, hi)
+        codes = np.clip(_rounded(offset, mode) + outer_zero, lo, hi)
         return builder.add(Constant(integers(codes), x.shape))
     ratios = [term.scale / to.scale for term in terms]
     swing = sum(term.reach * np.abs(ratio) for term, ratio in zip(terms, ratios))
-    if np.any(np.abs(offset) > swing + max(-to.lo, to.hi) + np.abs(lift) + 2):  # it saturates
-        offset = np.clip(offset, to.lo - lift - swing - 2, to.hi - lift + swing + 2)
-    leeway = 2.0 ** (8 - precision) if precision else 1 / 32
-    if precision and mode in ("floor", "ceil"):  # a faint channel can lie on a threshold
-        leeway *= min(float(np.min(swing, where=swing > 0, initial=1)), 1)
-    shift = _shifts(terms, ratios, offset + lift, bits := precision or to.bits + 3, leeway)
-    tight = (_is_cramped(term, ratio, shift, bits, leeway) for term, ratio in zip(terms, ratios))
-    if cramped := np.flatnonzero(list(tight)).tolist():
+    if np.any(np.abs(offset) > swing + max(-to.lo, to.hi) + np.abs(outer_zero) + 2):  # it saturates
+        offset = np.clip(offset, to.lo - outer_zero - swing - 2, to.hi - outer_zero + swing + 2)
+    tolerance = 2.0 ** (8 - precision) if precision else 1 / 32
+    if precision and mode in ("floor", "ceil"):  # a tiny channel can lie on a threshold
+        tolerance *= min(float(np.min(swing, where=swing > 0, initial=1)), 1)
+    bits = precision or to.bits + 3
+    shift = _shifts(terms, ratios, offset + outer_zero, bits, tolerance)
+    lacking = (
+        _lacks_room(term, ratio, shift, bits, tolerance) for term, ratio in zip(terms, ratios)
+    )
+    if too_wide := np.flatnonzero(list(lacking)).tolist():
         sizes = [float((term.reach * np.abs(ratio)).max()) for term, ratio in zip(terms, ratios)]
         widest = max(range(len(terms)), key=sizes.__getitem__)
-        index = next((i for i in cramped if _idle_bits(terms[i], ratios[i])), widest)
-        rest = sum(sizes[:index] + sizes[index + 1 :]) + np.abs(offset + lift).max()
+        index = next((i for i in too_wide if _negligible_bits(terms[i], ratios[i])), widest)
+        rest = sum(sizes[:index] + sizes[index + 1 :]) + np.abs(offset + outer_zero).max()
         if shorter := _shortened(builder, terms[index], ratios[index], rest + 2.0**to.bits + 2):
             terms[index] = shorter
-        elif others := [i for i in cramped if i != widest]:
+        elif others := [i for i in too_wide if i != widest]:
             terms[others[0]] = _rescaled_alone(builder, terms[others[0]], to, shift)
         else:
             raise RangeError("a value could need more than 64 bits")
@@ -203,16 +219,17 @@ def rescale(
     reaches = [np.minimum(term.reach, 1 << 24) for term in terms]  # where float32 is exact
     error = sum(np.abs(m - w) * reach for m, w, reach in zip(factors, wanted, reaches))
     error = np.where(error < 1e-3, 0, error)
-    # So that an exact multiple never falls on the wrong side, though `error` is itself rounded.
+    # Bias by the multipliers' worst error, so an exact multiple never floors to the wrong side.
     slack = error * (1 + 1e-6) if x.exact else 0
-    if precision is None:  # our own format, in which most of a wide integer's reach saturates
+    if precision is None:  # in a calibrated format, most of a wide integer's range saturates
         slack = np.minimum(slack, np.ldexp(0.125, shift))
     ties = (error == 0) & is_whole(bias) & (shift > 0)
 
     operands = [term.value for term in terms]
-    late = np.zeros((), np.int64)
-    if to_even := mode == "even" and ties.any():
-        late = integers(lift % 2)  # an odd zero point is added afterwards, or it would tip the ties
+    odd_zero = np.zeros((), np.int64)
+    to_even = mode == "even" and ties.any()
+    if to_even:
+        odd_zero = integers(outer_zero % 2)  # added afterwards, or it would flip the ties
         sticky = not is_whole(bias).all()  # one more bit tells a near tie from a true one
         total = integers(_rounded(bias, "floor")) + whole
         if sticky:
@@ -224,11 +241,11 @@ def rescale(
     else:
         nudge = slack if mode == "floor" else np.ldexp(0.5, shift)
         total = integers(_rounded(bias + nudge, "floor")) + whole
-    total = total + ((integers(lift) - late) << shift)
+    total = total + ((integers(outer_zero) - odd_zero) << shift)
     multipliers = tuple(map(integers, factors))
-    limits = integers(integers(lo) - late), integers(integers(hi) - late)
+    limits = integers(integers(lo) - odd_zero), integers(integers(hi) - odd_zero)
     total = integers(total)
-    if max(value.channels for value in operands) < math.prod(x.shape[-1:]):  # one feeds them all
+    if max(value.channels for value in operands) < math.prod(x.shape[-1:]):  # broadcast a channel
         total = total + np.zeros(x.shape[-1:], np.int64)
     op = Rescale(multipliers, total, integers(shift), *limits, "even" if to_even else "floor")
-    return combine(builder, [(_emit(builder, op, operands), 1)], late)
+    return combine(builder, [(_emit(builder, op, operands), 1)], odd_zero)

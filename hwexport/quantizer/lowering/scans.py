@@ -26,7 +26,7 @@ from hwexport.quantizer.lowering.tables import TableTolerance
 from hwexport.quantizer.number_format import Format
 
 _GATE_TOLERANCE = TableTolerance(steps=1)
-"""Tighter than usual: interpolation errors have one sign over a wide range, so a state sums them."""
+"""Tighter than usual: interpolation errors keep one sign, so they add up in a state."""
 
 
 def _holds_whole_numbers(x: Linear) -> bool:

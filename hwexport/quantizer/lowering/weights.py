@@ -1,8 +1,8 @@
-"""Rounds float weights.
+"""Rounds float weights to integers, by ridge regression and GPTQ-style error feedback.
 
-With real calibration data, a layer is first refitted so that it gives the float model's results
-from the inputs that the integer graph really delivers. Weights are then rounded a column at a time,
-and the columns still to come make up for each error.
+With the user's samples, a layer is first refitted so that it gives the float model's results from
+the inputs that the integer graph delivers. The weights are then rounded one column at a time, and
+the remaining columns compensate for each error. With no samples, they are rounded to nearest.
 """
 
 import math
@@ -15,24 +15,24 @@ from hwexport.ir.graph import Array
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.ops.window import Geometry
 
-NARROW = 6
-"""Up to this width, weights repay a wider search."""
+_NARROW_BITS = 6
+"""Up to this width, more steps are tried and the rounding is refined by coordinate descent."""
 
 _PATCH_ELEMENTS = 1 << 23
 _MAX_PATCHES = 1 << 15
 _BLOCK = 1152
 _BATCH = 64
 _RIDGES = 10.0 ** np.arange(-5, 3.1, 0.5)
-_SEARCH_WORK = 2e9
+_SEARCH_MACS = 2e9
 _MAX_TRIALS = 24
 _SWEEPS = 3
-_JUDGED_COLUMNS = 640
-_JUDGED_ELEMENTS = 1 << 20
-_JUDGED_OUTPUTS = 64
-_FEWEST_EXAMPLES = 11
-_DOUBLE_WORK = 1e9
-"""Past this many MACs over all examples, a narrow layer is fitted in single precision."""
-_SINGLE_BITS = 10
+_VALIDATION_COLUMNS = 640
+_VALIDATION_ELEMENTS = 1 << 20
+_VALIDATION_OUTPUTS = 64
+_MIN_EXAMPLES = 11
+_MAX_FLOAT64_MACS = 1e9
+"""Beyond this many MACs over all examples, a layer of up to 10 bits is fitted in float32."""
+_MAX_FLOAT32_BITS = 10
 
 
 def _code_range(bits: int) -> tuple[int, int]:
@@ -40,20 +40,23 @@ def _code_range(bits: int) -> tuple[int, int]:
 
 
 def candidate_steps(
-    weights: Array, bits: int, energy: Array, unit: Array | None, digits: int
+    weights: Array, bits: int, energy: Array, unit: Array | None, multiplier_bits: int
 ) -> Array:
-    """Steps for the rows of `weights`, as [rank, row], best first. `energy` weighs the columns.
+    """Candidate steps for each row of `weights`, as [rank, row], best first.
 
-    With a `unit`, a step is that times a power of two and an integer of `digits` bits.
-    The rescale after the layer then needs no multiplier, or a very short one.
+    `energy` weights the error of each column. With a `unit`, each step is `unit` times a power of
+    two times an integer of `multiplier_bits` bits. The rescale after the layer then needs no
+    multiplier, or a very short one.
     """
     lo, hi = _code_range(bits)
     full = np.maximum(np.maximum(weights.max(1) / hi, weights.min(1) / lo), 1e-300)
-    shrinks = 2.0 ** (-np.arange(-4, 32) / 16) if bits <= NARROW else np.array([1.0, 0.9])
+    shrinks = 2.0 ** (-np.arange(-4, 32) / 16) if bits <= _NARROW_BITS else np.array([1.0, 0.9])
     steps = full * shrinks[:, None]
     if unit is not None:
         fraction, exponent = np.frexp(steps / unit)
-        steps = unit * np.ldexp(np.ceil(np.ldexp(fraction, digits)), exponent - digits)
+        steps = unit * np.ldexp(
+            np.ceil(np.ldexp(fraction, multiplier_bits)), exponent - multiplier_bits
+        )
     errors = [
         (np.square(weights - s * np.clip(np.rint(weights / s), lo, hi)) * energy).sum(1)
         for s in steps[:, :, None]
@@ -62,7 +65,7 @@ def candidate_steps(
 
 
 def patches(op: Conv, samples: Array, pad_value: float, bits: int) -> Array:
-    """The inputs of randomly chosen results, as [group, result, tap and input], in sample order."""
+    """im2col for a random subset of output pixels: [group, pixel, tap * input], in sample order."""
     geometry = Geometry.of(op.window, samples.shape[1:])
     images = samples.reshape(-1, geometry.height, geometry.width, geometry.channels)
     shape = len(images), geometry.out_height, geometry.out_width
@@ -74,7 +77,7 @@ def patches(op: Conv, samples: Array, pad_value: float, bits: int) -> Array:
     xs = geometry.x.taps(geometry.width)[column][:, None, :]
     inside = (ys >= 0) & (ys < geometry.height) & (xs >= 0) & (xs < geometry.width)
     seen = images[image[:, None, None], ys % geometry.height, xs % geometry.width]
-    single = bits <= _SINGLE_BITS and count * op.weights.size > _DOUBLE_WORK
+    single = bits <= _MAX_FLOAT32_BITS and count * op.weights.size > _MAX_FLOAT64_MACS
     taken = seen.astype(np.float32 if single else np.float64)
     taken[~inside] = pad_value
     grouped = taken.reshape(count, geometry.taps, op.groups, -1).transpose(2, 0, 1, 3)
@@ -83,7 +86,7 @@ def patches(op: Conv, samples: Array, pad_value: float, bits: int) -> Array:
 
 @dataclass(frozen=True)
 class Examples:
-    """What a layer gets from the integer graph, and what it should make of that."""
+    """A layer's inputs in the integer graph, and the float model's results for them."""
 
     inputs: Array  # [group, example, column]
     targets: Array  # [group, example, output]
@@ -93,30 +96,33 @@ def _t(matrices: Array) -> Array:
     return matrices.swapaxes(-1, -2)
 
 
-def _surprise(x: Array) -> Array:
-    """The energy of one full-scale value. A column that was quiet may yet get one."""
+def _peak_energy(x: Array) -> Array:
+    """The energy of one full-scale value, which even a column that was always zero may get."""
     return np.asarray(np.maximum(x.max((1, 2)), -x.min((1, 2))) ** 2 + 1e-9)
 
 
-def _best_ridge(x: Array, miss: Array) -> Array:
-    """The damping that held-out rows advise, relative to a column's typical energy.
+def _best_ridge(x: Array, residual: Array) -> Array:
+    """The ridge parameter with the least held-out error, relative to a column's mean energy.
 
-    It depends on the examples for each column, so a large layer is judged by a part of both.
+    It depends on the ratio of examples to columns, so a large layer uses a subset of both.
     """
-    part = math.ceil(math.sqrt(x[0].size / _JUDGED_ELEMENTS))
-    part = min(max(part, ceil_div(x.shape[2], _JUDGED_COLUMNS)), x.shape[1] // _FEWEST_EXAMPLES)
+    part = math.ceil(math.sqrt(x[0].size / _VALIDATION_ELEMENTS))
+    part = min(max(part, ceil_div(x.shape[2], _VALIDATION_COLUMNS)), x.shape[1] // _MIN_EXAMPLES)
     x = np.ascontiguousarray(x[:, ::part, : ceil_div(x.shape[2], part)])
-    miss = np.ascontiguousarray(miss[:, ::part, :: ceil_div(miss.shape[2], _JUDGED_OUTPUTS)])
+    residual = np.ascontiguousarray(
+        residual[:, ::part, :: ceil_div(residual.shape[2], _VALIDATION_OUTPUTS)]
+    )
     cut = x.shape[1] * 3 // 4
-    levels, basis = np.linalg.eigh(_t(x[:, :cut]) @ x[:, :cut])
-    levels, typical = np.maximum(levels, 0), np.abs(levels).mean(1)[:, None] + 1e-9
-    pull = _t(basis) @ (_t(x[:, :cut]) @ miss[:, :cut])
+    eigenvalues, basis = np.linalg.eigh(_t(x[:, :cut]) @ x[:, :cut])
+    typical = np.abs(eigenvalues).mean(1)[:, None] + 1e-9
+    eigenvalues = np.maximum(eigenvalues, 0)
+    gradient = _t(basis) @ (_t(x[:, :cut]) @ residual[:, :cut])
     held_out = x[:, cut:] @ basis
-    left = []
+    errors = []
     for ridge in _RIDGES.tolist():
-        explained = held_out @ (pull / (levels + ridge * typical)[..., None])
-        left.append(np.square(miss[:, cut:] - explained).sum((1, 2)))
-    return np.asarray(1.5 * _RIDGES[np.argmin(left, 0)])
+        explained = held_out @ (gradient / (eigenvalues + ridge * typical)[..., None])
+        errors.append(np.square(residual[:, cut:] - explained).sum((1, 2)))
+    return np.asarray(1.5 * _RIDGES[np.argmin(errors, 0)])
 
 
 def _plus_diagonal(matrices: Array, diagonals: Array) -> Array:
@@ -125,50 +131,55 @@ def _plus_diagonal(matrices: Array, diagonals: Array) -> Array:
     return total
 
 
-def _correction(x: Array, gram: Array, miss: Array, ridge: Array) -> Array:
-    """The change of weights that best explains `miss`, by ridge regression."""
-    damping = ridge * np.einsum("gii->gi", gram).mean(1) + _surprise(x) / 2
+def _correction(x: Array, gram: Array, residual: Array, ridge: Array) -> Array:
+    """The change of weights that best explains `residual`, by ridge regression."""
+    damping = ridge * np.einsum("gii->gi", gram).mean(1) + _peak_energy(x) / 2
     damped = _plus_diagonal(gram, damping[:, None])
-    pull = _t(x) @ miss
+    gradient = _t(x) @ residual
     if len(x) > 1 or x.dtype == np.float64:
-        return _t(np.linalg.solve(damped, pull))
+        return _t(np.linalg.solve(damped, gradient))
     from scipy.linalg import lu_factor, lu_solve  # NumPy would solve in double precision
 
-    return _t(lu_solve(lu_factor(damped[0], check_finite=False), pull[0], check_finite=False)[None])
+    return _t(
+        lu_solve(lu_factor(damped[0], check_finite=False), gradient[0], check_finite=False)[None]
+    )
 
 
 def _damped(x: Array, gram: Array) -> Array:
-    """The fewer the examples, the less their correlations can be trusted."""
+    """The Gram matrix with a larger diagonal: few examples give unreliable correlations."""
     energy = np.einsum("gii->gi", gram)
     columns = x.shape[2]
-    doubt = min(0.001 + 0.1 * columns / x.shape[1], 1)
-    return _plus_diagonal(gram.astype(np.float64), doubt * energy + _surprise(x)[:, None] / 20)
+    shrinkage = min(0.001 + 0.1 * columns / x.shape[1], 1)
+    return _plus_diagonal(
+        gram.astype(np.float64), shrinkage * energy + _peak_energy(x)[:, None] / 20
+    )
 
 
 def _round_with_feedback(wanted: Array, gram: Array, bits: int) -> Array:
-    """Round [group, output, column] so that the error is least in the metric `gram`."""
-    (lo, hi) = _code_range(bits)
+    """Round [group, output, column] greedily, to minimize the error in the metric `gram`."""
+    lo, hi = _code_range(bits)
     columns = wanted.shape[2]
-    # The columns that matter most go first, and so have the most helpers.
+    # The columns that matter most go first, so that the most columns can compensate.
     order = np.argsort(-np.einsum("gii->gi", gram), 1, kind="stable")
     gram = np.take_along_axis(np.take_along_axis(gram, order[:, None], 2), order[:, :, None], 1)
     wanted = np.take_along_axis(_t(wanted), order[:, :, None], 1)
-    # With gram = U D U', column j of U says how the errors before it are made up for there.
+    # With gram = U D U', column j of U says how column j compensates for the earlier errors.
     upper = np.linalg.cholesky(gram[:, ::-1, ::-1])[:, ::-1, ::-1]
     feedback = np.ascontiguousarray(_t(upper / np.einsum("gii->gi", upper)[:, None]), wanted.dtype)
     w = wanted.copy()
-    left = np.zeros_like(wanted)
+    errors = np.zeros_like(wanted)
     for start in range(0, columns, _BATCH):
         stop = min(start + _BATCH, columns)
-        w[:, start:stop] += feedback[:, start:stop, :start] @ left[:, :start]
+        w[:, start:stop] += feedback[:, start:stop, :start] @ errors[:, :start]
         for column in range(start, stop):
-            near = (feedback[:, None, column, start:column] @ left[:, start:column])[:, 0]
+            near = (feedback[:, None, column, start:column] @ errors[:, start:column])[:, 0]
             w[:, column] = np.clip(np.rint(w[:, column] + near), lo, hi)
-            left[:, column] = wanted[:, column] - w[:, column]
-    for column in list(range(columns)) * _SWEEPS * (bits <= NARROW):  # second thoughts
-        pull = (gram[:, None, column] @ left)[:, 0] / gram[:, column, column, None]
-        w[:, column] = np.clip(np.rint(w[:, column] + pull), lo, hi)
-        left[:, column] = wanted[:, column] - w[:, column]
+            errors[:, column] = wanted[:, column] - w[:, column]
+    sweeps = _SWEEPS if bits <= _NARROW_BITS else 0
+    for column in list(range(columns)) * sweeps:  # coordinate descent
+        gradient = (gram[:, None, column] @ errors)[:, 0] / gram[:, column, column, None]
+        w[:, column] = np.clip(np.rint(w[:, column] + gradient), lo, hi)
+        errors[:, column] = wanted[:, column] - w[:, column]
     return _t(np.take_along_axis(w, np.argsort(order, 1)[:, :, None], 1))
 
 
@@ -194,33 +205,34 @@ def round_weights(
     if examples is None:
         codes = np.clip(np.rint(w / steps[0, ..., None]), *_code_range(bits))
         return codes, steps[0], np.zeros((groups, outputs))
-    trials = min(int(_SEARCH_WORK / (w.size * columns)), _MAX_TRIALS) if columns <= _BLOCK else 1
+    trials = min(int(_SEARCH_MACS / (w.size * columns)), _MAX_TRIALS) if columns <= _BLOCK else 1
     steps = steps[: max(trials, 1)]
     count = examples.inputs.shape[1]
     means = examples.inputs.mean(1, keepdims=True)
     x = examples.inputs - means
     codes = np.zeros_like(w)
     live = w.any(2, keepdims=True)
-    # Each row is taken in its first step, which keeps single precision far from its limits.
+    # Each row is expressed in units of its best step, so that float32 cannot over- or underflow.
     unit = steps[0, ..., None]
     scaled = (w / unit).astype(x.dtype)
     targets = (examples.targets - examples.targets.mean(1, keepdims=True)) / _t(unit)
-    miss = targets.astype(x.dtype) - x @ _t(scaled)
+    residual = targets.astype(x.dtype) - x @ _t(scaled)
     factors = steps / steps[0]
     ridge = None
-    # A block that is far wider than the examples are many costs time, and tells no more.
+    # A block with far more columns than there are examples costs time and gains nothing.
     block = columns if columns <= _BLOCK else min(_BLOCK, max(2 * count, 2 * _BATCH))
-    for start in range(0, columns, size := ceil_div(columns, ceil_div(columns, block))):
+    size = ceil_div(columns, ceil_div(columns, block))
+    for start in range(0, columns, size):
         span = slice(start, start + size)
         part = np.ascontiguousarray(x[:, :, span])
         gram = _t(part) @ part
         wanted = scaled[..., span]
-        if count >= _FEWEST_EXAMPLES:
-            ridge = _best_ridge(part, miss) if ridge is None else ridge
-            wanted = wanted + _correction(part, gram, miss, ridge) * live
+        if count >= _MIN_EXAMPLES:
+            ridge = _best_ridge(part, residual) if ridge is None else ridge
+            wanted = wanted + _correction(part, gram, residual, ridge) * live
         codes[..., span], factors = _best_of(wanted, factors, _damped(part, gram), bits)
         if start + size < columns:
             change = codes[..., span] * factors[0, ..., None] - scaled[..., span]
-            miss -= part @ _t(change).astype(x.dtype)
+            residual -= part @ _t(change).astype(x.dtype)
     step = steps[0] * factors[0]
     return codes, step, examples.targets.mean(1, dtype=float) - (means @ _t(codes))[:, 0] * step
