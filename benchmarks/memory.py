@@ -10,8 +10,8 @@ import numpy as np
 
 import hwexport
 from benchmarks.common import model_folder, table
-from hwexport import engines, timing
-from hwexport.bundle.folder import Export
+from hwexport.targets.spirv.runner import VulkanRunner
+from hwexport.targets.table import open_export
 from tests.support.host import Host
 
 INFERENCES = 10_000
@@ -37,7 +37,7 @@ def growth(action, count):
 def main(work):
     folder = model_folder("mnist8_float")
     hwexport.spirv(folder / "model.onnx", work / "out", calib=folder / "calib.npz")
-    export = Export.open(work / "out")
+    _, export = open_export(work / "out")
     host = Host(work / "out", work)
     ((name, samples),) = np.load(folder / "test.npz").items()
     sample = samples[:1]
@@ -45,8 +45,8 @@ def main(work):
 
     @contextmanager
     def python():
-        with engines.vulkan(export, None) as runtime:
-            yield lambda: timing.infer(export.model, runtime, {name: sample})
+        with VulkanRunner(export, None) as runner:
+            yield lambda: runner.infer({name: sample})
 
     @contextmanager
     def c():

@@ -4,6 +4,7 @@ It saves its first result and prints a line. Then, for each number of seconds th
 for that long and prints the milliseconds of every run.
 """
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -12,16 +13,16 @@ from pathlib import Path
 def ours(folder, device, profile):
     import numpy as np
 
-    from hwexport import engines, timing
-    from hwexport.bundle.folder import Export
+    from hwexport.targets.spirv.runner import VulkanRunner
+    from hwexport.targets.table import open_export
 
-    export = Export.open(folder / profile)
+    _, export = open_export(folder / profile)
     model = export.model
     samples = np.load(folder / "sample.npz").values()
-    with engines.vulkan(export, device) as runtime:
+    with VulkanRunner(export, device) as runner:
         feed = {port.name: x for port, x in zip(model.inputs, samples)}
         name = model.outputs[0].name
-        serve(lambda: timing.infer(model, runtime, feed)[name])
+        serve(lambda: runner.infer(feed)[name])
 
 
 def ncnn(folder, device, setting):
@@ -89,10 +90,11 @@ def serve(run):
 
 
 if __name__ == "__main__":
-    from hwexport.tools.libraries import expose_vulkan, load_cxx_runtime
+    from hwexport.tools.libraries import load_cxx_runtime, load_vulkan_loader, vulkan_variables
 
     load_cxx_runtime()
-    expose_vulkan()
+    load_vulkan_loader()
+    os.environ.update(vulkan_variables())  # so that the peers find the same driver
     name, _, setting = sys.argv[1].partition(" ")
     contestants = {"hwexport": ours, "ncnn": ncnn, "wonnx": wonnx, "onnxruntime": onnxruntime}
     contestants[name](Path(sys.argv[2]), sys.argv[3], setting)

@@ -13,14 +13,14 @@ import numpy as np
 import hwexport
 from benchmarks import peers
 from benchmarks.common import model_folder, table
-from hwexport.bundle.folder import Export
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.ops.reductions import Conv
-from hwexport.stored import core_of
 from hwexport.targets.hdl.devices.families import XC7
 from hwexport.targets.hdl.devices.parts import find_part
+from hwexport.targets.hdl.runner import core_of
 from hwexport.targets.hdl.toolchain import routing, synthesis
+from hwexport.targets.table import open_export
 from tests.support.targets import save_graph
 
 LATENCIES = {"matrix8": 4, "matrix16": 4, "matrix32": 4, "jet_logits_qonnx": 9}
@@ -112,7 +112,8 @@ def clocks(work):
     part = find_part(PART, {})
     out = ours(model, 4, "--part", PART)[0]
     peer = theirs(model, 4)[0]
-    core = core_of(Export.open(out))
+    _, export = open_export(out)
+    core = core_of(export)
     (i,) = core.inputs
     (o,) = core.outputs
     o = replace(o, element_bits=20)

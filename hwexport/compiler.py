@@ -10,7 +10,7 @@ import numpy as np
 
 from hwexport.autodiff.gradient import with_gradients
 from hwexport.config.gathering import as_toml
-from hwexport.config.options import EVERY_INPUT, LayerOptions, Options, flag
+from hwexport.config.options import EVERY_INPUT, LayerOptions, ModelOptions, flag
 from hwexport.errors import InputError
 from hwexport.frontend.lengths import check_static_lengths
 from hwexport.frontend.reader import read_onnx
@@ -64,7 +64,7 @@ def _per_input(table: Mapping[str, _T], real: Model, option: str) -> dict[str, _
     }
 
 
-def _settings(real: Model, options: Options, formats: Mapping[str, Format]) -> Settings:
+def _settings(real: Model, options: ModelOptions, formats: Mapping[str, Format]) -> Settings:
     rules = tuple(
         LayerRule(
             name,
@@ -103,7 +103,7 @@ class _Data:
         return {name: array[indices] for name, array in self.arrays.items()}
 
 
-def _user_samples(real: Model, options: Options) -> tuple[list[Array], list[str]]:
+def _user_samples(real: Model, options: ModelOptions) -> tuple[list[Array], list[str]]:
     integers = {p.name: (to.lo, to.hi) for p in real.inputs if (to := type_format(p.dtype))}
     arrays = real.arrange(load_samples(options.calib, real.inputs, integers).arrays)
     kept = samples.ordinary(arrays)
@@ -119,7 +119,7 @@ def _user_samples(real: Model, options: Options) -> tuple[list[Array], list[str]
     return arrays, warnings
 
 
-def _data(real: Model, options: Options, formats: Mapping[str, Format]) -> _Data:
+def _data(real: Model, options: ModelOptions, formats: Mapping[str, Format]) -> _Data:
     """The model's ports must still have their ONNX layout."""
     ranges = _per_input(options.input_range, real, "input_range")
     genuine = options.calib is not None
@@ -136,7 +136,9 @@ def _data(real: Model, options: Options, formats: Mapping[str, Format]) -> _Data
     return _Data(named, used, held, genuine, warnings)
 
 
-def _float_model(path: Path, options: Options) -> tuple[Model, Reference, _Data, dict[str, Format]]:
+def _float_model(
+    path: Path, options: ModelOptions
+) -> tuple[Model, Reference, _Data, dict[str, Format]]:
     """The float graph after the passes, checked against the file."""
     with working("Reading the model"):
         source = Source(read_onnx(path), options.dim, options.shape, options.outputs)
@@ -167,7 +169,7 @@ def _float_model(path: Path, options: Options) -> tuple[Model, Reference, _Data,
         return optimize_checked(imported, PASSES, checked, ours), reference, data, formats
 
 
-def _check_search(options: Options, held: Array) -> None:
+def _check_search(options: ModelOptions, held: Array) -> None:
     if not len(held):
         raise InputError(
             f"--min-sqnr needs --calib with at least {samples.FEW} samples to measure on."
@@ -178,7 +180,7 @@ def _check_search(options: Options, held: Array) -> None:
         )
 
 
-def compile_onnx(path: Path, options: Options) -> Compiled:
+def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     real, reference, data, formats = _float_model(path, options)
     settings = _settings(real, options, formats)
     choice = None
@@ -207,7 +209,7 @@ def compile_onnx(path: Path, options: Options) -> Compiled:
     return Compiled(model, choice, _config(options, choice)) if choice else Compiled(model)
 
 
-def _config(options: Options, choice: WidthChoice) -> str:
+def _config(options: ModelOptions, choice: WidthChoice) -> str:
     layers = {r.pattern: LayerOptions(bits=r.bits, weight_bits=r.weight_bits) for r in choice.rules}
     for pattern, own in options.layers.items():
         chosen = layers.pop(pattern, LayerOptions())

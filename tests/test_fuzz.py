@@ -19,19 +19,21 @@ import onnx
 import pytest
 
 import hwexport
-from hwexport import fpga
 from hwexport.bundle import folder
 from hwexport.bundle.manifest import digest
 from hwexport.cli import summary
-from hwexport.config import options
-from hwexport.config.gathering import gather, restored
+from hwexport.commands.inspection import inspect
+from hwexport.config.gathering import restored
 from hwexport.io.samples import load_samples
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Port
 from hwexport.ir.stimuli import stimuli
 from hwexport.kernels.profiles import PROFILES
-from hwexport.stored import core_of, read_plan
+from hwexport.targets.hdl.options import VerilogOptions
+from hwexport.targets.hdl.runner import core_of
 from hwexport.targets.spirv.compiler import compile_kernels
+from hwexport.targets.spirv.stored import read_plan
+from hwexport.targets.table import gather_options, open_export
 from tests.hunt.cases import draw
 from tests.support.host import build
 from tests.support.mutations import damaged_bytes, damaged_documents, damaged_json
@@ -95,7 +97,7 @@ def archives(path, r, count):
 )
 def test_hwx(path, r, tmp_path):
     def use(path):
-        list(summary.model(hwexport.inspect(path, ir=True)))
+        list(summary.model(inspect(path, True, {})))
         model = folder.read_hwx(path)
         model.decode(run(model.graph, stimuli(model, 1)))
         if r.random() < 0.05:
@@ -105,8 +107,8 @@ def test_hwx(path, r, tmp_path):
 
 
 def use_export(path):
-    list(summary.model(hwexport.inspect(path)))
-    export = folder.Export.open(path)
+    list(summary.model(inspect(path, False, {})))
+    _, export = open_export(path)
     export.changed_files()
     if export.manifest.target == "spirv":
         plan = read_plan(export)
@@ -114,7 +116,7 @@ def use_export(path):
     else:
         core = core_of(export)
         assert core.sources and core.inputs[0].pack(stimuli(export.model, 1)[0]).size
-        fpga.request(restored(export.manifest.options, path))
+        restored(VerilogOptions, export.manifest.options, path).request()
 
 
 @pytest.mark.parametrize("name", ["verilog/manifest.json", "gpu/manifest.json", f"gpu/{PLAN}"])
@@ -176,7 +178,7 @@ def as_toml(item):
 
 def test_config(r, tmp_path):
     def use(path):
-        fpga.request(gather({"config": path}, options.VERILOG_OPTIONS))
+        gather_options(VerilogOptions, {"config": path}).request()
         hwexport.inspect(FIRST / "dense.onnx", config=path)
 
     shutil.copy(FIRST / "dense.npz", tmp_path)

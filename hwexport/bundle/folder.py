@@ -6,8 +6,16 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic
 
-from hwexport.bundle.manifest import MANIFEST, Manifest, digest, read_manifest
+from hwexport.bundle.manifest import (
+    MANIFEST,
+    F,
+    Manifest,
+    digest,
+    read_manifest,
+    read_typed_manifest,
+)
 from hwexport.errors import InputError
 from hwexport.io import swap
 from hwexport.io.swap import beside, writing
@@ -16,13 +24,16 @@ from hwexport.ir.bounds import IRError
 from hwexport.ir.model import Model
 from hwexport.progress import working
 
+Files = dict[str, bytes]
+"""The content of each file, by its path in the export folder."""
+
 MODEL = "model.hwx"
 README = "README.md"
 _NEW_README = "README.new.md"
 _NOT_MOVED = ".toml", ".bin", ".hwx", ".spv"
 """A config stays in place, and a changed binary file is damage, not an edit."""
 REPORT = "report.html"
-"""It changes as results join it, so the manifest does not list it. We know ours by its start."""
+"""Commands add their results to it, so the manifest has no checksum of it."""
 _REPORT_MARK = b'<meta name="generator" content="hwexport">'
 
 
@@ -37,17 +48,19 @@ def read_hwx(path: Path) -> Model:
 
 
 @dataclass(frozen=True)
-class Export:
+class Export(Generic[F]):
+    """An export folder whose manifest and model have been read."""
+
     path: Path
-    manifest: Manifest
+    manifest: Manifest[F]
     model: Model
 
     @staticmethod
-    def open(path: Path) -> "Export":
-        manifest = read_manifest(path)
+    def open(path: Path, figures: type[F]) -> "Export[F]":
+        manifest = read_typed_manifest(path, figures)
         for name in manifest.files:
-            spare = name.endswith((".md", ".toml")) or name.startswith(("tb/", "syn/", "host/"))
-            if not spare and not (path / name).is_file():
+            optional = name.endswith((".md", ".toml")) or name.startswith(("tb/", "syn/", "host/"))
+            if not optional and not (path / name).is_file():
                 raise InputError(f"{path / name} is missing. Export again.")
         return Export(path, manifest, read_hwx(path / MODEL))
 
@@ -84,7 +97,8 @@ def _earlier_files(path: Path) -> list[str]:
     try:
         if path.is_dir() and not any(path.iterdir()):
             return []
-        return [MANIFEST, *read_manifest(path).files, *[REPORT] * has_report(path)]
+        names = [MANIFEST, *read_manifest(path).files]
+        return [*names, REPORT] if has_report(path) else names
     except OSError as error:
         raise InputError(f"{path} cannot be used: {error.strerror}. Choose another -o.") from None
     except InputError:
@@ -94,8 +108,8 @@ def _earlier_files(path: Path) -> list[str]:
         ) from None
 
 
-def _is_users_now(folder: Path, name: str, files: Mapping[str, bytes]) -> bool:
-    """A config is there to be used and edited. Only an untouched one gives way, to a new one."""
+def _keeps_config(folder: Path, name: str, files: Mapping[str, bytes]) -> bool:
+    """Whether to keep a config. One is replaced only if it is unedited and there is a new one."""
     if not name.endswith(".toml") or not (folder / name).is_file():
         return False
     return (
@@ -120,7 +134,8 @@ def _created(target: Path, files: Mapping[str, bytes]) -> bool:
 def _around_edits(path: Path, files: Mapping[str, bytes]) -> tuple[dict[str, bytes], list[str]]:
     """The files to write so that no edit of the user's is lost, and a note on each edit.
 
-    An edited README stays where it is. Other text must match the new export, so the edit moves.
+    An edited README stays where it is. Other text files must match the new export, so an edited
+    one is renamed.
     """
     placed = dict(files)
     notes = []
@@ -143,14 +158,15 @@ def _around_edits(path: Path, files: Mapping[str, bytes]) -> tuple[dict[str, byt
 def write_folder(path: Path, files: Mapping[str, bytes]) -> list[str]:
     """Gives a note on each file that the user had edited.
 
-    The manifest leaves first and comes last, so that no host can open a mixture.
+    The old manifest is removed first and the new one written last, so that no host can open a
+    mixture of two exports.
     """
     target = path.resolve()
     with writing(path):
         if not target.exists() and _created(target, files):
             return []
         with swap.held(target):
-            old = [name for name in _earlier_files(path) if not _is_users_now(target, name, files)]
+            old = [name for name in _earlier_files(path) if not _keeps_config(target, name, files)]
             placed, notes = _around_edits(path, files)
             if _NEW_README in placed:
                 old[old.index(README)] = _NEW_README

@@ -1,71 +1,31 @@
-"""An export's `manifest.json`. See docs/formats.md."""
+"""An export's `manifest.json`, as typed data. See docs/formats.md."""
 
 import hashlib
-import math
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Generic, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from hwexport.errors import InputError
 from hwexport.io import swap
+from hwexport.ir.graph import Value
+from hwexport.ir.model import Port
 
 VERSION = 3
 MANIFEST = "manifest.json"
-Figure = Annotated[int, Field(ge=0, lt=1 << 60)]
+
+Figure = Annotated[int, Field(ge=0, lt=1 << 60, strict=True)]
+JsonObject = dict[str, JsonValue]
 
 
-class _Kernels(BaseModel):
-    profile: str
-    kernels: Figure
-    weights_bytes: Figure
-    arena_bytes: Figure
-    features: list[str] = []
-    batch: Figure = 1
-    macs: Figure = 0
+class Figures(BaseModel):
+    """The manifest's `design`: what a target says of its export. Each target has a subclass."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
 
 
-class _Resources(BaseModel):
-    lut: Figure
-    ff: Figure
-    dsp: Figure
-    bram_kbit: Figure
-
-
-class _Stage(BaseModel):
-    name: str
-    cycles: Figure
-    layer: str = ""
-    multipliers: Figure = 0
-    lut: Figure = 0
-    ff: Figure = 0
-    dsp: Figure = 0
-    bram_kbit: Figure = 0
-
-
-class _Pipeline(BaseModel):
-    ii_cycles: Figure
-    latency_cycles: Figure
-    macs: Figure
-    multipliers: Figure
-    estimate: _Resources
-    stages: list[_Stage]
-    capacity: dict[str, Figure] = {}
-    adders: Figure = 0
-    unrolled_macs: Figure = 0
-    fps: float = 0
-    clock_mhz: float = 0
-    expected_mhz: float = 0
-
-    @model_validator(mode="after")
-    def _has_the_clock_of_its_rate(self) -> Self:
-        if self.fps and not self.clock_mhz:
-            raise ValueError("fps needs clock_mhz")
-        return self
-
-
-_DESIGNS: dict[str, type[BaseModel]] = {"spirv": _Kernels, "verilog": _Pipeline}
-"""The figures of a `design` that commands read back. Version 1 has fewer of them."""
+F = TypeVar("F", bound=Figures)
 
 
 def _inside(name: str) -> str:
@@ -74,7 +34,9 @@ def _inside(name: str) -> str:
     return name
 
 
-class PortEntry(BaseModel):
+class PortFormat(BaseModel):
+    """How a port's values map to integer codes."""
+
     name: str
     dtype: str
     shape: list[int]
@@ -84,7 +46,16 @@ class PortEntry(BaseModel):
     min: int
     max: int
     layout: list[int]
-    packing: dict[str, Any]
+
+    @classmethod
+    def of(cls, port: Port, x: Value, **more: object) -> Self:
+        limits = {"min": x.bounds.min, "max": x.bounds.max}
+        return cls.model_validate({**asdict(port), **limits, "layout": port.axes, **more})
+
+
+class PortEntry(PortFormat):
+    packing: JsonObject
+    """Where the codes lie. Only the target can interpret it."""
 
 
 class _Header(BaseModel):
@@ -92,54 +63,45 @@ class _Header(BaseModel):
     version: int
 
 
-class Manifest(_Header):
-    target: Literal["spirv", "verilog"]
-    options: dict[str, Any]
+class Manifest(_Header, Generic[F]):
+    target: str
+    options: JsonObject
+    """The options that were given. `config.gathering.restored` types them again."""
     top: str | None = None
     inputs: list[PortEntry]
     outputs: list[PortEntry]
-    design: dict[str, Any]
+    design: F
     files: dict[Annotated[str, AfterValidator(_inside)], str]
     """The SHA-256 of every file that the export wrote, by its path."""
 
-    @model_validator(mode="after")
-    def _has_its_figures(self) -> Self:
-        _DESIGNS[self.target].model_validate(self.design, strict=True)
-        return self
+    def dumps(self) -> bytes:
+        return self.model_dump_json(indent=1, exclude_none=True, by_alias=True).encode() + b"\n"
 
-    @property
-    def warnings(self) -> list[str]:
-        """Those about the design. The model has its own."""
-        design = self.design
-        latency = self.options.get("latency")
-        if design.get("expected_mhz", math.inf) >= design.get("clock_mhz", 0):
-            return []
-        reach = f"is expected to reach about {design['expected_mhz']:.0f} MHz"
-        reach += f", not {design['clock_mhz']:g}"
-        if latency and "adders" in design:
-            return [
-                f"With --latency {latency}, the design {reach}. Give a longer --latency, or none."
-            ]
-        return [
-            f"The design is pipelined as deeply as it can be, and {reach}. Give a lower --clock "
-            "for a smaller design and a true sample rate."
-        ]
+
+def manifest_type(figures: type[F]) -> type[Manifest[F]]:
+    return Manifest[figures]  # type: ignore[valid-type]
 
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> Manifest[Figures]:
+    """The manifest of any target, with its figures unchecked."""
+    return read_typed_manifest(folder, Figures)
+
+
+def read_typed_manifest(folder: Path, figures: type[F]) -> Manifest[F]:
     try:
         swap.settle(folder)
         text = (folder / MANIFEST).read_bytes()
-        if (version := _Header.model_validate_json(text).version) > VERSION:
+        version = _Header.model_validate_json(text).version
+        if version > VERSION:
             raise InputError(
                 f"{folder} has format version {version}, and this hwexport reads up to {VERSION}. "
                 "Upgrade hwexport."
             )
-        return Manifest.model_validate_json(text)
+        return manifest_type(figures).model_validate_json(text)
     except OSError:
         raise InputError(
             f"{folder} is not an export folder: it has no {MANIFEST}. Make one with "

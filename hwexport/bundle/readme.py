@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from hwexport.bundle.manifest import Manifest
+from hwexport.bundle.manifest import F, Manifest
 from hwexport.wording import format_scale, format_shape
 
 _CODES = """\
@@ -28,13 +28,12 @@ def _code(text: str) -> str:
 
 
 def _prose(warning: str) -> str:
-    """A warning may quote a name."""
+    """Escape Markdown, since a warning may quote a name from the model."""
     return re.sub(r"[\\`*\[\]<>&]", r"\\\g<0>", " ".join(warning.split()))
 
 
-def readme(manifest: Manifest, warnings: Sequence[str], usage: str) -> str:
-    """`usage` is the part that is the target's own."""
-    title = "SPIR-V kernels" if manifest.target == "spirv" else f"Verilog core `{manifest.top}`"
+def readme(manifest: Manifest[F], title: str, warnings: Sequence[str], usage: str) -> str:
+    """The target gives `title` and `usage`."""
     lines = [f"# {title}", "", "Made by hwexport. In this folder:", "", "```sh"]
     lines += ["hwexport verify .", "hwexport run . --input samples.npz -o results.npz", "```", ""]
     lines += [line for warning in warnings for line in (f"**Warning:** {_prose(warning)}", "")]

@@ -1,23 +1,62 @@
-"""What `verify`, `bench` and `synth` found. The page keeps it, so a new export starts clean."""
+"""What `verify`, `bench`, `tune` and `synth` find. The field names are the keys of `--json`.
+
+`report.html` stores the results of an export. A field has a default if it is optional, or if a page
+of an earlier release lacks it.
+"""
 
 import re
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from hwexport.targets.spirv.plan import Plan
+from hwexport.bundle.manifest import Figure
 
 _STORED = re.compile(rb'<script id="results" type="application/json">(.*?)</script>')
 
 
-class Verified(BaseModel):
-    passed: bool
+class Result(BaseModel):
+    def as_dict(self) -> dict[str, Any]:
+        """The form that the API returns and `--json` prints. It omits what was never set."""
+        return self.model_dump(exclude_unset=True)
+
+    @property
+    def failed(self) -> bool:
+        """Whether the command line should exit with 1."""
+        return False
+
+
+class Difference(BaseModel):
+    output: str
+    sample: int
+    index: list[int]
+    run: str
+    expected: int
+    found: int
+
+
+class Measurements(BaseModel):
+    """What an engine can tell about a run, besides its outputs."""
+
+    device: str | None = None
+    checks: list[str] = []
+    """The validators that found no fault."""
+    ii_cycles: int | None = None
+    latency_cycles: int | None = None
+
+
+class VerifyResult(Result, Measurements):
     engine: str
     samples: int
     mismatches: int
+    first_difference: Difference | None = None
     altered: list[str]
-    device: str | None = None
-    ii_cycles: int | None = None
-    latency_cycles: int | None = None
+    """A note on each data file that is not as it was exported."""
+    passed: bool
+    next_command: str = Field(default="", exclude=True)
+
+    @property
+    def failed(self) -> bool:
+        return not self.passed
 
 
 class KernelTime(BaseModel):
@@ -26,47 +65,91 @@ class KernelTime(BaseModel):
     macs: int
     ms: float | None = None
 
+    @property
+    def gmacs_per_second(self) -> float | None:
+        return self.macs / self.ms / 1e6 if self.macs and self.ms else None
 
-def kernels_of(plan: Plan) -> list[KernelTime]:
-    return [KernelTime(file=d.file, layers=list(d.layers), macs=d.macs) for d in plan.dispatches]
 
-
-class Timed(BaseModel):
+class BenchResult(Result):
     device: str
+    profile: str = ""
     batch: int
+    runs: int = 0
     latency_ms: float
+    min_ms: float = 0
     kernels: list[KernelTime]
 
+    @property
+    def samples_per_second(self) -> float:
+        return self.batch / self.latency_ms * 1e3
 
-class Hop(BaseModel):
+
+class TunedLayer(BaseModel):
+    name: str
+    tried: int
+    wrong: list[str]
+    """The schedules for which the device gave wrong bits."""
+    schedule: str
+    default_ms: float
+    ms: float
+
+
+class TuneResult(Result):
+    output: str
+    device: str
+    changed: bool
+    before_ms: float
+    after_ms: float
+    layers: list[TunedLayer]
+
+
+class Resources(BaseModel):
+    lut: Figure
+    ff: Figure
+    dsp: Figure
+    bram_kbit: Figure
+
+
+class PathSegment(BaseModel):
+    """The part of a critical path that lies in one stage."""
+
     layer: str
+    stage: str = ""
     ns: float
 
 
-class Synthesised(BaseModel):
+class SynthResult(Result, Resources):
     part: str | None
+    family: str = ""
+    logic_cells: int = 0
     fits: bool | None
     short: list[str]
-    lut: int
-    ff: int
-    dsp: int
-    bram_kbit: int
-    capacity: dict[str, int] = {}
+    """The resources of which the part has too few."""
+    cells: dict[str, int] = {}
+    # An earlier page has an empty object where there was no part.
+    capacity: Annotated[Resources | None, BeforeValidator(lambda stored: stored or None)] = None
+    estimate: Resources | None = None
     clock_mhz: float | None = None
     fmax_mhz: float | None = None
-    critical_path: list[Hop] = []
+    critical_path: list[PathSegment] = []
+    passed: bool = True
+    routable: bool = Field(default=False, exclude=True)
+
+    @property
+    def failed(self) -> bool:
+        return not self.passed
 
 
-class Results(BaseModel):
-    verify: Verified | None = None
-    bench: Timed | None = None
-    synth: Synthesised | None = None
+class RecordedResults(BaseModel):
+    verify: VerifyResult | None = None
+    bench: BenchResult | None = None
+    synth: SynthResult | None = None
 
 
-def stored_in(page: bytes) -> Results:
-    """None of them, if the page was damaged."""
+def stored_in(page: bytes) -> RecordedResults:
+    """A damaged page has no results."""
     found = _STORED.search(page)
     try:
-        return Results.model_validate_json(found[1] if found else b"")
+        return RecordedResults.model_validate_json(found[1] if found else b"")
     except ValidationError:
-        return Results()
+        return RecordedResults()

@@ -1,8 +1,5 @@
-"""Each command's flags and help, and the function that it calls."""
+"""Each command's flags and help. `actions` is imported late, so that `--help` is quick."""
 
-import json
-import sys
-from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,9 +7,6 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-import hwexport
-from hwexport.cli import summary
-from hwexport.cli.output import after_verify, show, show_export
 from hwexport.cli.parameters import (
     DeviceOption,
     FolderArgument,
@@ -23,7 +17,6 @@ from hwexport.cli.parameters import (
     VerifyOption,
     takes_model_options,
 )
-from hwexport.errors import InputError, ToolError
 
 
 def _examples(*lines: str) -> str:
@@ -88,10 +81,10 @@ def spirv(
     **options: Any,
 ) -> None:
     """Export SPIR-V kernels, weights, a dispatch plan and a C host."""
-    report = hwexport.spirv(
-        model, output, profile=profile, batch=batch, device=device, verify=verify or None, **options
-    )
-    show_export(report, as_json)
+    from hwexport.cli import actions
+
+    options |= {"profile": profile, "batch": batch, "device": device, "verify": verify or None}
+    actions.export("spirv", model, output, options, as_json)
 
 
 @app.command(
@@ -142,9 +135,11 @@ def verilog(
     **options: Any,
 ) -> None:
     """Export a Verilog pipeline with AXI4-Stream ports."""
+    from hwexport.cli import actions
+
     options |= {"ii": ii, "fps": fps, "part": part, "clock": clock, "latency": latency}
-    options |= {"interface": interface, "top": top}
-    show_export(hwexport.verilog(model, output, verify=verify or None, **options), as_json)
+    options |= {"interface": interface, "top": top, "verify": verify or None}
+    actions.export("verilog", model, output, options, as_json)
 
 
 @app.command(epilog=_examples("synth core", "synth core --part lfe5u-85f-8 --route"))
@@ -157,11 +152,9 @@ def synth(
     as_json: JsonOption = False,
 ) -> None:
     """Synthesise a Verilog export with Yosys, and see whether it fits."""
-    report = hwexport.synth(path, part=part, route=route)
-    again = ["--part", part] if part else []
-    routable = not route and report["part"] and report["family"] in ("ecp5", "ice40")
-    rest = ["--route", *again] if routable else ["--input", "samples.npz", "-o", "results.npz"]
-    show(report, summary.synthesis, as_json, ("synth" if routable else "run", path, *rest))
+    from hwexport.cli import actions
+
+    actions.synth(path, part, route, as_json)
 
 
 @app.command(
@@ -180,7 +173,9 @@ def quantize(
     **options: Any,
 ) -> None:
     """Save the integer graph, to export one model to both targets."""
-    show(hwexport.quantize(model, output, **options), summary.model, as_json, ("spirv", output))
+    from hwexport.cli import actions
+
+    actions.quantize(model, output, options, as_json)
 
 
 @app.command(
@@ -194,12 +189,9 @@ def inspect(
     **options: Any,
 ) -> None:
     """Show ports, layers, formats, costs, and every node that is unsupported."""
-    report = hwexport.inspect(path, ir=ir, **options)
-    if report["unsupported"]:
-        print(json.dumps(report, indent=1) if as_json else report["error"])
-        print(f"error: {path} cannot be exported as it is.", file=sys.stderr)
-        raise typer.Exit(InputError.exit_code)
-    show(report, summary.model, as_json)
+    from hwexport.cli import actions
+
+    actions.inspect(path, ir, options, as_json)
 
 
 @app.command(
@@ -222,10 +214,9 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run on your data."""
-    arrays = hwexport.run(path, data, output, on=on, raw=raw, device=device)
-    outputs = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()}
-    count = len(next(iter(arrays.values())))
-    show({"output": str(output), "samples": count, "outputs": outputs}, summary.results, as_json)
+    from hwexport.cli import actions
+
+    actions.run(path, data, output, on, raw, device, as_json)
 
 
 @app.command(epilog=_examples("verify kernels", "verify core --input test.npz --samples 4"))
@@ -243,14 +234,17 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Compare the exported files' output with the reference, bit for bit."""
-    report = hwexport.verify(path, data, samples=samples, on=on, device=device)
-    show(report, summary.verdict, as_json, after_verify(path, report))
+    from hwexport.cli import actions
+
+    actions.verify(path, data, samples, on, device, as_json)
 
 
 @app.command(epilog=_examples("bench kernels --device 0"))
 def bench(path: FolderArgument, device: DeviceOption = None, as_json: JsonOption = False) -> None:
     """Time a SPIR-V export, in total and per kernel."""
-    show(hwexport.bench(path, device=device), summary.timing, as_json, ("tune", path))
+    from hwexport.cli import actions
+
+    actions.bench(path, device, as_json)
 
 
 @app.command(epilog=_examples("tune kernels --tries 16"))
@@ -261,7 +255,9 @@ def tune(
     as_json: JsonOption = False,
 ) -> None:
     """Search schedules on the local device, and keep the fastest in a SPIR-V export."""
-    show(hwexport.tune(path, tries=tries, device=device), summary.tuning, as_json, ("verify", path))
+    from hwexport.cli import actions
+
+    actions.tune(path, tries, device, as_json)
 
 
 class _Action(StrEnum):
@@ -276,19 +272,12 @@ def tools(
     as_json: JsonOption = False,
 ) -> None:
     """List the tools and Vulkan devices found, or install the tools."""
-    from hwexport.tools import libraries, locate
-
     if action:
         from hwexport.tools.install import install
+        from hwexport.tools.libraries import load_cxx_runtime
 
         install()
-        libraries.load_cxx_runtime()
-    from hwexport.targets.spirv.vulkan.devices import devices
+        load_cxx_runtime()
+    from hwexport.cli import actions
 
-    report: dict[str, Any] = {"tools": dict.fromkeys(locate.PROGRAMS), "devices": []}
-    for name in locate.PROGRAMS:
-        with suppress(ToolError):
-            report["tools"][name] = dict(zip(("path", "version"), locate.find(name)))
-    with suppress(ToolError):
-        report["devices"] = [{"index": d.index, "kind": d.kind, "name": d.name} for d in devices()]
-    show(report, summary.tools, as_json)
+    actions.tools(as_json)

@@ -3,13 +3,12 @@
 import json
 import logging
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-import typer
-
-from hwexport.cli import summary
+Command = Sequence[str | Path]
+"""The words after `hwexport`."""
 
 
 class _Warnings(logging.StreamHandler[TextIO]):
@@ -29,27 +28,17 @@ collected = _Warnings()
 
 
 def show(
-    report: dict[str, Any],
-    lines: Callable[[Any], Iterator[str]],
-    as_json: bool,
-    following: Sequence[str | Path] = (),
+    report: Mapping[str, Any], lines: Iterable[str], as_json: bool, following: Command = ()
 ) -> None:
     """`following` is the command that a user is likely to want next."""
-    if logged := collected.messages:
-        report = {**report, "warnings": list(dict.fromkeys([*report.get("warnings", ()), *logged]))}
-    print(json.dumps(report, indent=1) if as_json else "\n".join(lines(report)).rstrip())
-    if not report.get("verify", report).get("passed", True):
-        raise typer.Exit(1)
-    if following and not as_json:
+    if as_json:
+        if collected.messages:
+            warnings = [*report.get("warnings", ()), *collected.messages]
+            report = {**report, "warnings": list(dict.fromkeys(warnings))}
+        print(json.dumps(report, indent=1))
+        return
+    print("\n".join(lines).rstrip())
+    if following:
+        # A path that starts with a dash would be taken for a flag.
         words = (f"./{x}" if isinstance(x, Path) and str(x)[0] == "-" else x for x in following)
         print(f"\nNext: hwexport {shlex.join(map(str, words))}")
-
-
-def after_verify(path: Path, verdict: dict[str, Any]) -> tuple[str, Path]:
-    return "bench" if verdict["engine"] == "vulkan" else "synth", path
-
-
-def show_export(report: dict[str, Any], as_json: bool) -> None:
-    path = Path(report["output"])
-    following = after_verify(path, report["verify"]) if "verify" in report else ("verify", path)
-    show(report, summary.model, as_json, following)

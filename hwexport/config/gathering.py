@@ -2,100 +2,114 @@
 
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TypeVar, get_args
 
 import tomli_w
-from pydantic import ValidationError
+from pydantic import JsonValue, ValidationError
 
-from hwexport.config.options import (
-    VERILOG_OPTIONS,
-    LayerOptions,
-    ModelOptions,
-    Options,
-    PartOptions,
-    flag,
-)
+from hwexport.config.options import ModelOptions, flag
 from hwexport.errors import InputError
 from hwexport.io.sheets import read_text
 
+OptionsType = TypeVar("OptionsType", bound=ModelOptions)
 
-def _validated(values: Mapping[str, Any], source: Path | None) -> Options:
+
+def _place(keys: Sequence[str], source: Path | None) -> str:
+    return f"{source}: {'.'.join(keys)}" if source else " ".join([flag(keys[0]), *keys[1:]])
+
+
+def _refuse_unknown(keys: Sequence[str], source: Path | None, known: Iterable[str]) -> NoReturn:
+    names = list(dict.fromkeys(known))
+    near = get_close_matches(keys[-1], names) or names
+    raise InputError(f"{_place(keys, source)} is not an option. Try {', '.join(near)}.")
+
+
+def _validated(
+    kind: type[OptionsType], values: Mapping[str, object], source: Path | None
+) -> OptionsType:
     try:
-        return Options(**values)
+        return kind.model_validate(values)
     except ValidationError as errors:
         error = errors.errors()[0]
-    path = [str(part) for part in error["loc"]]
-    place = f"{source}: {'.'.join(path)}" if source else " ".join([flag(path[0]), *path[1:]])
+    keys = [str(key) for key in error["loc"]]
     if error["type"] == "extra_forbidden":
-        table = PartOptions if path[0] == "parts" else LayerOptions
-        known = list((table if len(path) > 1 else Options).model_fields)
-        near = get_close_matches(path[-1], known) or known
-        raise InputError(f"{place} is not an option. Try {', '.join(near)}.")
+        # In a table such as [layers.NAME], the known keys are those of the entries' class.
+        table = get_args(kind.model_fields[keys[0]].annotation)[-1] if keys[1:] else kind
+        _refuse_unknown(keys, source, table.model_fields)
     cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     given = error["input"]
     shown = " ".join(map(str, given)) if isinstance(given, list) else given
-    raise InputError(f"{place} cannot be {shown!r}: {cause}.")
+    raise InputError(f"{_place(keys, source)} cannot be {shown!r}: {cause}.")
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    def underscored(table: Any) -> Any:
-        return (
-            {k.replace("-", "_"): v for k, v in table.items()} if isinstance(table, dict) else table
-        )
+def _underscored(table: Any) -> Any:
+    if not isinstance(table, dict):
+        return table
+    return {key.replace("-", "_"): item for key, item in table.items()}
 
+
+def _read_config(path: Path, kinds: Sequence[type[ModelOptions]]) -> dict[str, object]:
+    """Each key is checked by the first of `kinds` that has it."""
     try:
-        values: dict[str, Any] = underscored(tomllib.loads(read_text(path)))
+        values = _underscored(tomllib.loads(read_text(path)))
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
     if isinstance(values.get("layers"), dict):
-        values["layers"] = {name: underscored(table) for name, table in values["layers"].items()}
+        values["layers"] = {name: _underscored(table) for name, table in values["layers"].items()}
     if "calib" in values:
         if not isinstance(values["calib"], str) or "\0" in values["calib"]:
             raise InputError(f"{path}: calib must be the path of a data file.")
         values["calib"] = path.parent / values["calib"]
-    _validated(values, path)
-    return values
+    unchecked = dict(values)
+    for kind in kinds:
+        own = {name: unchecked.pop(name) for name in kind.model_fields if name in unchecked}
+        _validated(kind, own, path)
+    for name in unchecked:
+        _refuse_unknown([name], path, (name for kind in kinds for name in kind.model_fields))
+    return dict(values)
 
 
-def gather(given: Mapping[str, Any], extra: Iterable[str] = ()) -> Options:
+def gather(
+    kind: type[OptionsType], given: Mapping[str, Any], others: Sequence[type[ModelOptions]] = ()
+) -> OptionsType:
     """The options of one command. What is given directly wins over the config file.
 
-    A config may serve both targets, so it can hold options that this command has no use for.
+    One config can serve several commands, so it may hold the options of `others` too.
     """
     values = {name: item for name, item in given.items() if item is not None}
     config = values.pop("config", None)
-    allowed = {*ModelOptions.model_fields, *extra}
-    for name in values.keys() & Options.model_fields.keys() - allowed:
-        raise InputError(f"{flag(name)} is not an option of this command.")
-    stored = _read_config(Path(config)) if config is not None else {}
-    if values.keys() & {"ii", "fps"}:  # they are two ways to say one thing
-        allowed -= {"ii", "fps"}
-    return _validated({**{k: v for k, v in stored.items() if k in allowed}, **values}, None)
+    for name in values.keys() - kind.model_fields.keys():
+        if any(name in other.model_fields for other in others):
+            raise InputError(f"{flag(name)} is not an option of this command.")
+    stored = {} if config is None else _read_config(Path(config), [kind, *others])
+    wanted = set(kind.model_fields)
+    for group in kind.exclusive:
+        if not group.isdisjoint(values):
+            wanted -= group
+    return _validated(kind, {k: v for k, v in stored.items() if k in wanted} | values, None)
 
 
-def recorded(options: Options) -> dict[str, Any]:
-    """The options that were given, for a manifest. It holds no path."""
+def recorded(options: ModelOptions) -> dict[str, JsonValue]:
+    """The options that were given, for a manifest. They hold no path and no device."""
     values = options.model_dump(
         mode="json", exclude_unset=True, exclude_none=True, exclude={"calib", "device", "verify"}
     )
     if options.calib is not None:
-        values["calib"] = (
-            Path(options.calib).name if isinstance(options.calib, str | os.PathLike) else "arrays"
-        )
+        is_path = isinstance(options.calib, str | os.PathLike)
+        values["calib"] = Path(options.calib).name if is_path else "arrays"
     return dict(sorted(values.items()))
 
 
-def restored(values: Mapping[str, Any], source: Path) -> Options:
-    """The options that `recorded` gave, as far as the Verilog target reads them."""
-    return _validated(
-        {k: v for k, v in values.items() if k in (*VERILOG_OPTIONS, "layers")}, source
-    )
+def restored(kind: type[OptionsType], values: Mapping[str, object], source: Path) -> OptionsType:
+    """The target's own options and the layer tables, from what `recorded` gave."""
+    wanted = kind.model_fields.keys() - ModelOptions.model_fields.keys() | {"layers"}
+    return _validated(kind, {k: v for k, v in values.items() if k in wanted}, source)
 
 
-def as_toml(options: Options, heading: str) -> str:
+def as_toml(options: ModelOptions, heading: str) -> str:
     """A config that repeats a quantization."""
     values = {k: v for k, v in recorded(options).items() if k in ModelOptions.model_fields}
     values.pop("calib", None)  # an export folder can be moved, so it names no file outside

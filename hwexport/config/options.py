@@ -1,22 +1,24 @@
-"""The options of an export, and the values that each may have."""
+"""The options that all targets share, and the values that each may have.
+
+A target adds its own in a subclass of `ExportOptions`.
+"""
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 EVERY_INPUT = ""
 
 BitWidth = Annotated[int, Field(ge=2, le=16, strict=True)]
 Size = Annotated[int, Field(gt=0)]
 PositiveCount = Annotated[int, Field(gt=0, strict=True)]
-Rate = Annotated[float, Field(ge=1e-6, le=1e12, strict=True)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
 def _named(parse: Callable[[Any], Any], form: str, unnamed: bool = False) -> BeforeValidator:
-    """A table by name, from `NAME=VALUE` strings or a mapping."""
+    """Reads `NAME=VALUE` strings or a mapping. With `unnamed`, a bare value is for every input."""
 
     def convert(given: Any) -> Any:
         if isinstance(given, Mapping):
@@ -51,12 +53,12 @@ def _names(given: Any) -> Any:
     return [name for name in given.split(",") if name] if isinstance(given, str) else given
 
 
-class _Strict(BaseModel):
+class StrictOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class HardwareOptions(_Strict):
-    """What a layer's table can say to the Verilog target."""
+class HardwareOptions(StrictOptions):
+    """The keys of a layer's table that shape its hardware. They apply to an `.hwx` file too."""
 
     ii: PositiveCount | None = None
     output_lanes: PositiveCount | None = None
@@ -66,22 +68,6 @@ class HardwareOptions(_Strict):
     buffer_memory: Literal["block", "lut"] | None = None
 
 
-class PartOptions(_Strict):
-    like: str | None = None
-    family: Literal["xc7", "xcup", "ecp5", "ice40"] | None = None
-    lut: PositiveCount | None = None
-    ff: PositiveCount | None = None
-    dsp: Annotated[int, Field(ge=0, strict=True)] | None = None
-    bram: Annotated[int, Field(ge=0, strict=True)] | None = None
-
-    @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        counted = None not in (self.family, self.lut, self.dsp, self.bram)
-        if (self.like is None and not counted) or (self.like is not None and self.family):
-            raise ValueError("give either like, or family with lut, dsp and bram")
-        return self
-
-
 class LayerOptions(HardwareOptions):
     bits: BitWidth | None = None
     weight_bits: BitWidth | None = None
@@ -89,8 +75,11 @@ class LayerOptions(HardwareOptions):
     rounding: Literal["half-up", "half-even", "floor", "ceil"] | None = None
 
 
-class ModelOptions(_Strict):
-    """Those that concern an ONNX model, and that an `.hwx` file has settled."""
+class ModelOptions(StrictOptions):
+    """How to import and quantize an ONNX model. An `.hwx` file has these settled."""
+
+    exclusive: ClassVar[tuple[frozenset[str], ...]] = ()
+    """Groups of options that set the same thing. A flag overrides its whole group in a config."""
 
     calib: Any = None
     input_range: Annotated[dict[str, tuple[float, float]], _named(_range, "", unnamed=True)] = {}
@@ -106,23 +95,13 @@ class ModelOptions(_Strict):
     layers: dict[str, LayerOptions] = {}
 
 
-class Options(ModelOptions):
-    profile: Literal["auto", "portable", "cpu", "gpu", "mobile"] = "auto"
-    batch: Annotated[int, Field(gt=0, strict=True)] = 1
-    device: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
-    ii: PositiveCount | None = None
-    fps: Rate | None = None
-    part: str | None = None
-    parts: dict[str, PartOptions] = {}
-    clock: Rate | None = None
-    latency: PositiveCount | None = None
-    interface: Literal["axis", "plain"] = "axis"
-    top: str | None = None
+class ExportOptions(ModelOptions):
     verify: bool = False
 
-
-SPIRV_OPTIONS = "profile", "batch", "device", "verify"
-VERILOG_OPTIONS = "ii", "fps", "part", "parts", "clock", "latency", "interface", "top", "verify"
+    @property
+    def verify_device(self) -> str | None:
+        """The device on which `--verify` runs the export."""
+        return None
 
 
 def flag(name: str) -> str:

@@ -1,6 +1,5 @@
 """Text files as editors save them, and tables of numbers as spreadsheets do."""
 
-import codecs
 import csv
 import re
 from collections.abc import Sequence
@@ -19,15 +18,14 @@ class _Row(NamedTuple):
 
 
 def read_text(path: Path) -> str:
+    """The text, with plain line feeds and without the end-of-file mark of DOS."""
+    from bs4 import UnicodeDammit  # slow to import, and most commands read no text
+
     try:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
 
 

@@ -1,4 +1,4 @@
-"""Fills the page's template."""
+"""Renders `report.html` from a manifest, a model, and the section that the target gives."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import jinja2
 
-from hwexport.bundle.manifest import Manifest
-from hwexport.bundle.results import KernelTime, Results
+from hwexport.bundle.manifest import F, Manifest
+from hwexport.bundle.results import RecordedResults
 from hwexport.ir.model import Model
 from hwexport.report import dataflow, tables
-from hwexport.report.verdict import cards
-from hwexport.wording import layer_totals, shortened
+from hwexport.report.section import LayerCosts, TargetSection
+from hwexport.report.verdict import accuracy_card, bits_card
+from hwexport.wording import shortened
 
 
 class _Load(NamedTuple):
-    """What each box of the graph costs, and the box that sets the speed."""
+    """What each box of the graph costs, and the row of the box to highlight."""
 
     unit: str
     amounts: list[int]
@@ -36,44 +37,36 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def _load(manifest: Manifest, boxes: Sequence[dataflow.Box]) -> _Load:
-    design = manifest.design
-    unit = "MACs"
-    amounts = [box.macs for box in boxes]
-    if manifest.target == "verilog":
-        totals = layer_totals(design["stages"])
-        key, unit = ("cycles", "cycles") if design["ii_cycles"] > 1 else ("lut", "LUTs")
-        amounts = [0 if box.port else totals.get(box.name, {}).get(key, 0) for box in boxes]
-    named = [not box.port and box.name == design.get("bottleneck") for box in boxes]
+def _load(costs: LayerCosts | None, boxes: Sequence[dataflow.Box]) -> _Load:
+    costs = costs or LayerCosts("MACs", {box.name: box.macs for box in boxes if not box.port})
+    amounts = [0 if box.port else costs.amounts.get(box.name, 0) for box in boxes]
+    named = [not box.port and box.name == costs.bottleneck for box in boxes]
     worst = max(range(len(boxes)), key=lambda row: (named[row], amounts[row]))
-    return _Load(unit, amounts, worst if amounts[worst] else None)
+    return _Load(costs.unit, amounts, worst if amounts[worst] else None)
 
 
 def render(
-    manifest: Manifest, model: Model, kernels: Sequence[KernelTime], results: Results
+    manifest: Manifest[F],
+    model: Model,
+    section: TargetSection,
+    warnings: Sequence[str],
+    results: RecordedResults,
 ) -> bytes:
-    design = manifest.design
     boxes = dataflow.boxes_of(model)
-    if manifest.target == "spirv":
-        title = f"SPIR-V kernels for the {design['profile']} profile"
-        costs = [tables.kernels(results.bench.kernels if results.bench else kernels)]
-    else:
-        title = f"Verilog core {manifest.top}"
-        costs = [tables.resources(design, results.synth), tables.hardware(design)]
-    every = [*costs, tables.errors(model.error_report), tables.ports(manifest)]
+    every = [*section.tables, tables.errors(model.error_report), tables.ports(manifest)]
     links, room = dataflow.links_of(boxes)
     text = _template().render(
-        title=title,
+        title=section.title,
         version=version("hwexport"),
         options=manifest.options,
-        cards=list(cards(manifest, model, results)),
-        warnings=[*model.warnings, *manifest.warnings],
+        cards=[accuracy_card(model.error_report), *section.cards, bits_card(results.verify)],
+        warnings=warnings,
         boxes=boxes,
         links=links,
         room=room,
         pitch=dataflow.PITCH,
         height=dataflow.HEIGHT,
-        load=_load(manifest, boxes),
+        load=_load(section.costs, boxes),
         tables=[table for table in every if len(table.filled) > 2],
         results=results.model_dump(mode="json"),
     )

@@ -1,11 +1,16 @@
-"""Makes the tool folder's Vulkan loader, driver and layer visible to this process."""
+"""Lets Vulkan find the tool folder's loader, software driver and validation layer."""
 
 import ctypes
 import os
-from contextlib import suppress
-from functools import cache
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from hwexport.tools.locate import receipt, tool_folder
+
+_VULKAN_FOLDERS = {
+    "VK_ADD_DRIVER_FILES": "share/vulkan/icd.d",
+    "VK_ADD_LAYER_PATH": "share/vulkan/explicit_layer.d",
+}
 
 
 def _load(name: str) -> bool:
@@ -15,24 +20,41 @@ def _load(name: str) -> bool:
     return False
 
 
-def _extend(variable: str, folder: str) -> None:
-    known = [part for part in os.environ.get(variable, "").split(os.pathsep) if part]
-    os.environ[variable] = os.pathsep.join(dict.fromkeys([*known, str(tool_folder() / folder)]))
-
-
 def load_cxx_runtime() -> None:
     """The validation layer needs a newer libstdc++ than NumPy would load, so this goes first."""
     if receipt().exists():
         _load("libstdc++.so.6")
 
 
-@cache
-def expose_vulkan() -> None:
-    """Add to the system's drivers, so that the software driver never hides a GPU."""
+def load_vulkan_loader() -> None:
     if receipt().exists():
         _load("libvulkan.so.1")
-        _extend("VK_ADD_DRIVER_FILES", "share/vulkan/icd.d")
-        _extend("VK_ADD_LAYER_PATH", "share/vulkan/explicit_layer.d")
+
+
+def vulkan_variables() -> dict[str, str]:
+    """They add to the system's drivers and layers, so the software driver never hides a GPU."""
+    if not receipt().exists():
+        return {}
+    variables = {}
+    for name, folder in _VULKAN_FOLDERS.items():
+        known = filter(None, os.environ.get(name, "").split(os.pathsep))
+        variables[name] = os.pathsep.join(dict.fromkeys([*known, str(tool_folder() / folder)]))
+    return variables
+
+
+@contextmanager
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    """For a library that takes its settings only from the environment. They are then put back."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 def validation_layer_loads() -> bool:

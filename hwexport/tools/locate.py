@@ -55,6 +55,11 @@ def receipt() -> Path:
     return tool_folder() / "installed"
 
 
+def tail(log: str) -> str:
+    """The end of a program's output, for an error message."""
+    return "\n".join(log.strip().splitlines()[-15:])
+
+
 def environment() -> dict[str, str]:
     """The environment for a tool. The tool folder has a Python, which must not hide ours."""
     folders = [str(Path(sys.executable).parent)]

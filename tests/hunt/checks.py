@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 
 import hwexport
-from hwexport import engines
 from hwexport.autodiff.gradient import with_gradients
-from hwexport.bundle.folder import Export, read_hwx
+from hwexport.bundle.folder import read_hwx
 from hwexport.compiler import compile_onnx
 from hwexport.config.gathering import gather
+from hwexport.config.options import ModelOptions
 from hwexport.errors import Refusal
 from hwexport.frontend.importer import import_model
 from hwexport.ir import hwx
@@ -29,6 +29,7 @@ from hwexport.targets.spirv.tuning import shortlist
 from tests.hunt.tolerance import spread
 from tests.support.builder import oracle
 from tests.support.kernels import check_kernels, profile_named
+from tests.support.targets import simulate
 
 FLOAT_NOISE = 2.0**-17
 TAIL = 1 / 16
@@ -117,7 +118,7 @@ def _compiled(path, case, options):
     repeats = case.choices.get("repeats", 1)
     options = {"calib": {k: x.repeat(repeats, 0) for k, x in case.samples.items()}, **options}
     try:
-        model = compile_onnx(path, gather(options)).model
+        model = compile_onnx(path, gather(ModelOptions, options)).model
     except Refusal as refusal:
         wide = [k for k, x in case.samples.items() if x.dtype.kind in "iu" and x.itemsize >= 4]
         if not wide or "--input-format" not in str(refusal):
@@ -125,7 +126,7 @@ def _compiled(path, case, options):
         formats = {
             name: f"int{int(abs(case.samples[name]).max()).bit_length() + 1}" for name in wide
         }
-        model = compile_onnx(path, gather({"input_format": formats, **options})).model
+        model = compile_onnx(path, gather(ModelOptions, {"input_format": formats, **options})).model
     assert not model.error_report.held_out_samples, "repeats of the samples were held out"
     return model
 
@@ -167,10 +168,9 @@ def _check_verilog(path, model, codes, stalls, options):
     design, asked = _design(path, model.graph, **options)
     assert design["ii_cycles"] <= (asked.get("ii") or np.inf), "the design is too slow"
     assert design["latency_cycles"] <= (asked.get("latency") or np.inf), "the design is too late"
-    export = Export.open(path.parent / "verilog")
     codes = [x[[0, 2, 4, 6, -1]] for x in codes]
     for seed in (stalls, 0)[: 1 + (stalls % 3 == 0)]:
-        outcome = engines.simulate(export, "icarus", codes, seed)
+        outcome = simulate(path.parent / "verilog", "icarus", codes, seed)
         for found, expected in zip(outcome.outputs, run(model.graph, codes), strict=True):
             np.testing.assert_array_equal(found.reshape(expected.shape), expected)
         if not seed:

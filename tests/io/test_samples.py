@@ -4,9 +4,10 @@ import pytest
 
 import hwexport
 from hwexport import InputError
-from hwexport.config.gathering import gather
+from hwexport.config.options import ModelOptions
 from hwexport.io.samples import load_samples, npz_bytes
 from hwexport.ir.model import Port
+from hwexport.targets.table import gather_options
 from tests.support.builder import Net, quantized
 
 X = Port("x", "float32", (1, 3), (0, 1))
@@ -94,14 +95,14 @@ def test_any_type_and_order_gives_the_same_model_and_results(dtype, tmp_path):
 def test_toml_as_people_save_it(encoding, newline, tmp_path):
     lines = "# Größen", "", "weight-bits\t= 4 ", '[layers."Höhe*"]', "  bits = 6", ""
     (tmp_path / "c.toml").write_bytes(newline.join(lines).encode(encoding))
-    options = gather({"config": tmp_path / "c.toml"})
+    options = gather_options(ModelOptions, {"config": tmp_path / "c.toml"})
     assert (options.weight_bits, options.layers["Höhe*"].bits) == (4, 6)
 
 
 def test_a_decimal_comma_in_toml_is_refused_with_its_line(tmp_path):
     (tmp_path / "c.toml").write_text("bits = 4\nclock = 62,5\n")
     with pytest.raises(InputError, match=r"not valid TOML.* line 2"):
-        gather({"config": tmp_path / "c.toml"})
+        gather_options(ModelOptions, {"config": tmp_path / "c.toml"})
 
 
 def test_npz_takes_any_name_and_ignores_other_arrays(tmp_path):

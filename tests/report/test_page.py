@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 import hwexport
-from hwexport import fpga
+from hwexport.bundle.results import SynthResult
+from hwexport.targets.hdl.target import VERILOG
 from tests.support.browser import browser
 from tests.support.builder import Net
 from tests.support.commands import small_cnn
@@ -79,7 +80,8 @@ def test_a_core_shows_its_bottleneck_its_warnings_and_its_fit(show, here, monkey
         assert luts() == sorted(luts(), reverse=falling)
 
     figures = {"part": "xc7a35t", "fits": False, "short": ["dsp"], "capacity": made["capacity"]}
-    monkeypatch.setattr(fpga, "synth", lambda *_: made["estimate"] | figures | {"dsp": 180})
+    result = SynthResult(**made["estimate"] | figures | {"dsp": 180})
+    monkeypatch.setattr(VERILOG, "synth", lambda *_: result)
     hwexport.synth("out")
     assert answers(show(here / "out"))["Fit"] == "Too large for xc7a35t"
     assert column(page, "The whole core", 5)[2] == "200%"

@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 import hwexport
-from hwexport import TargetError, engines
-from hwexport.bundle.folder import Export
+from hwexport import TargetError
 from hwexport.ir.stimuli import stimuli
 from hwexport.sim.stalls import plan_stalls
-from hwexport.stored import core_of
+from hwexport.targets.hdl import runner
 from hwexport.targets.hdl.dataflow import timing
+from hwexport.targets.hdl.runner import core_of
+from hwexport.targets.table import open_export
 from tests.support.builder import Net
+from tests.support.targets import simulate
 
 
 def skip_model(folder):
@@ -32,7 +34,7 @@ def sound(tmp_path_factory):
 
 def wrapped(export, folder, **pins):
     """The export, with a wrapper that alters pins. `{}` stands for a pin's true value."""
-    export = Export.open(shutil.copytree(export, folder / "out"))
+    _, export = open_export(shutil.copytree(export, folder / "out"))
     source = export.path / "rtl" / "model.v"
     core = core_of(export)
     widths = {
@@ -67,10 +69,10 @@ BROKEN = [
     ("engine", "pin", "value", "cause"), [(e, *row[1:]) for row in BROKEN for e in row[0].split()]
 )
 def test_a_broken_rule_is_named(engine, pin, value, cause, sound, tmp_path, monkeypatch):
-    monkeypatch.setattr(engines, "explain", lambda *_: "")  # it has a test of its own
+    monkeypatch.setattr(runner, "explain", lambda *_: "")  # it has a test of its own
     export = wrapped(sound, tmp_path, **{pin: value})
     with pytest.raises(TargetError, match=cause):
-        engines.simulate(export, engine, stimuli(export.model, 3), seed=1)
+        simulate(export.path, engine, stimuli(export.model, 3), seed=1)
 
 
 def test_a_missing_tlast_at_an_input_changes_nothing(sound, tmp_path):
@@ -83,9 +85,9 @@ def test_a_core_that_ignores_later_resets_fails(engine, sound, tmp_path):
     export = wrapped(sound, tmp_path, aresetn="{} | awake", m_axis_y_tvalid="{} & aresetn")
     (codes,) = stimuli(export.model, 3)
     expected = np.maximum(codes, codes.reshape(3, 12)[:, ::-1].reshape(codes.shape)).reshape(3, 12)
-    np.testing.assert_array_equal(engines.simulate(export, engine, [codes]).outputs[0], expected)
+    np.testing.assert_array_equal(simulate(export.path, engine, [codes]).outputs[0], expected)
     with pytest.raises((TargetError, AssertionError)):
-        outcome = engines.simulate(export, engine, [codes], seed=1)
+        outcome = simulate(export.path, engine, [codes], seed=1)
         np.testing.assert_array_equal(outcome.outputs[0], expected)
 
 

@@ -6,7 +6,7 @@ import subprocess
 
 import numpy as np
 
-from hwexport.tools.libraries import expose_vulkan
+from hwexport.tools.libraries import load_vulkan_loader, vulkan_variables
 from hwexport.tools.locate import tool_folder
 
 STRICT = "-std=c99", "-O1", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror"
@@ -14,7 +14,8 @@ STRICT = "-std=c99", "-O1", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wcon
 
 def build(output, *arguments):
     """With the system's compiler, against the tool folder's Vulkan loader and headers."""
-    expose_vulkan()
+    load_vulkan_loader()
+    os.environ.update(vulkan_variables())  # for the host, here or in a child process
     include = tool_folder() / "include"
     lib = tool_folder() / "lib"
     link = f"-L{lib}", f"-Wl,-rpath,{lib}", "-lvulkan", "-lm"

@@ -25,7 +25,7 @@ from hwexport.targets.spirv.compiler import compile_kernels
 from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.tuning import shortlist
 from hwexport.targets.spirv.vulkan import devices
-from hwexport.targets.spirv.vulkan.instance import binding, complaints
+from hwexport.targets.spirv.vulkan.instance import binding, validation_messages
 from hwexport.targets.spirv.vulkan.runtime import Runtime
 from hwexport.tools import locate
 
@@ -127,8 +127,8 @@ def check_kernels(graph, profile, batch=1, tuning=None, staged=False, inputs=Non
     ]
     expected = run(graph, inputs)
     device = devices.choose_device(None, validate=True)
-    complaints.clear()
     with (
+        validation_messages() as complaints,
         barriers_checked(),
         closing(Runtime(files.__getitem__, plan, device, staged, cached=False)) as runtime,
     ):

@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 import hwexport
-from hwexport import engines
-from hwexport.bundle.folder import Export, read_hwx
+from hwexport.bundle.folder import read_hwx
 from hwexport.ir import hwx
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model, Port
 from hwexport.ir.stimuli import stimuli
+from hwexport.targets.hdl.runner import Simulation
+from hwexport.targets.table import open_export
 
 
 def save_graph(graph, folder):
@@ -40,6 +41,11 @@ def with_channel_scales(source, path):
     return path
 
 
+def simulate(folder, engine, codes, seed=0):
+    _, export = open_export(folder)
+    return Simulation(export, engine).simulate(codes, seed)
+
+
 def check_spirv(path, profiles=("cpu", "portable")):
     for profile in profiles:
         hwexport.spirv(path, path.parent / profile, profile=profile)
@@ -53,7 +59,7 @@ def check_verilog(path, ii=None, **options):
     design = hwexport.verilog(path, path.parent / "verilog", ii=ii, **options)
     model = read_hwx(path)
     codes = stimuli(model, 3)
-    outcome = engines.simulate(Export.open(path.parent / "verilog"), "icarus", codes, seed=1)
+    outcome = simulate(path.parent / "verilog", "icarus", codes, seed=1)
     for found, expected in zip(outcome.outputs, run(model.graph, codes), strict=True):
         np.testing.assert_array_equal(found.reshape(expected.shape), expected)
     return design

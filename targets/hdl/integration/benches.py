@@ -31,8 +31,8 @@ def _instance(core: ExportedCore, end: CorePort, seed: int) -> str:
 
 
 def bench_files(core: ExportedCore) -> dict[str, str]:
-    interval = core.figures["ii_cycles"]
-    latency = core.figures["latency_cycles"]
+    interval = core.figures.ii_cycles
+    latency = core.figures.latency_cycles
     top = core.top
     samples = min(max(_CYCLES // interval, 2), _MOST_SAMPLES)
     ends = core.ends

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from string import Template
-from typing import Any
 
 from hwexport.ir.model import Model, Port
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.devices.parts import Part
+from hwexport.targets.hdl.figures import VerilogFigures
 
 
 class _Template(Template):
@@ -44,7 +44,7 @@ class ExportedCore:
     sources: Sequence[str]
     """The names of its Verilog files."""
     part: Part | None
-    figures: dict[str, Any]
+    figures: VerilogFigures
 
     @property
     def ends(self) -> list[CorePort]:

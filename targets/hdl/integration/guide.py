@@ -21,7 +21,7 @@ def _row(end: CorePort) -> str:
 
 def guide(core: ExportedCore) -> str:
     figures = core.figures
-    size = core.figures["estimate"]
+    size = core.figures.estimate
     return filled(
         "guide.md",
         top=core.top,
@@ -29,11 +29,11 @@ def guide(core: ExportedCore) -> str:
         rules=_HANDSHAKE if core.outputs[0].handshake else _PLAIN,
         sources=" ".join(core.sources),
         ports="\n".join(map(_row, core.ends)),
-        interval=f"{figures['ii_cycles']:,}",
-        latency=f"{figures['latency_cycles']:,}",
-        mhz=f"{figures['clock_mhz']:g}",
-        fps=f"{figures['fps']:,.1f}",
-        microseconds=f"{figures['latency_cycles'] / figures['clock_mhz']:,.2f}",
+        interval=f"{figures.ii_cycles:,}",
+        latency=f"{figures.latency_cycles:,}",
+        mhz=f"{figures.clock_mhz:g}",
+        fps=f"{figures.fps:,.1f}",
+        microseconds=f"{figures.latency_cycles / figures.clock_mhz:,.2f}",
         part=f"`{core.part.name}`" if core.part else "a Xilinx 7-series part, since none was named",
-        **{name: f"{amount:,}" for name, amount in size.items()},
+        **{name: f"{amount:,}" for name, amount in size},
     )

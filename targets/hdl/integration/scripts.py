@@ -18,7 +18,7 @@ def _vivado_part(part: Part | None) -> str:
 
 def script_files(core: ExportedCore) -> dict[str, str]:
     part = core.part
-    mhz = core.figures["clock_mhz"]
+    mhz = core.figures.clock_mhz
     commands = yosys_commands(part.family if part else XC7, core.top, not part or part.dsp > 0)
     values = {
         "top": core.top,

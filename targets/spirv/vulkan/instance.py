@@ -1,22 +1,23 @@
 """The Vulkan binding and instance, with the validation layer if it is wanted."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from hwexport.errors import ToolError
-from hwexport.tools.libraries import expose_vulkan, validation_layer_loads
+from hwexport.tools import libraries
 from hwexport.tools.locate import INSTALL_HINT
 
 _VALIDATION = "VK_LAYER_KHRONOS_validation"
-
-complaints: list[str] = []
-"""What the validation layer has said. The binding has one callback for the whole process."""
+# Without it the layer ignores what kernels read and write, and so overlooks a missing barrier.
+_SHADER_ACCESSES = "VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC"
 
 
 @cache
 def binding() -> Any:
-    expose_vulkan()
+    libraries.load_vulkan_loader()
     try:
         import vulkan
     except OSError:
@@ -25,18 +26,12 @@ def binding() -> Any:
 
 
 def can_validate() -> bool:
-    layers = binding().vkEnumerateInstanceLayerProperties()
-    return any(layer.layerName == _VALIDATION for layer in layers) and validation_layer_loads()
+    with libraries.variables_set(libraries.vulkan_variables()):
+        names = [layer.layerName for layer in binding().vkEnumerateInstanceLayerProperties()]
+    return _VALIDATION in names and libraries.validation_layer_loads()
 
 
-def _complain(severity: int, kind: int, data: Any, user: Any) -> int:
-    complaints.append(binding().ffi.string(data.pMessage).decode(errors="replace"))
-    return 0
-
-
-@cache
-def instance(validate: bool) -> Any:
-    """It lasts as long as the process."""
+def _create_instance(validate: bool) -> Any:
     vk = binding()
     application = vk.VkApplicationInfo(
         pApplicationName="hwexport", apiVersion=vk.VK_MAKE_VERSION(1, 3, 0)
@@ -45,8 +40,6 @@ def instance(validate: bool) -> Any:
     extensions = list(available & {"VK_KHR_portability_enumeration"})  # MoltenVK hides without it
     settings: dict[str, Any] = {"flags": len(extensions)}
     if validate:
-        # Without this the layer ignores what kernels read and write, and so a missing barrier.
-        os.environ.setdefault("VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1")
         extensions += ["VK_EXT_debug_utils", "VK_EXT_validation_features"]
         checks = [vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT]
         features = vk.VkValidationFeaturesEXT(pEnabledValidationFeatures=checks)
@@ -55,17 +48,47 @@ def instance(validate: bool) -> Any:
         pApplicationInfo=application, ppEnabledExtensionNames=extensions, **settings
     )
     try:
-        handle = vk.vkCreateInstance(info, None)
+        return vk.vkCreateInstance(info, None)
     except vk.VkError as error:
         raise ToolError(
             f"No Vulkan driver works ({type(error).__name__}). {INSTALL_HINT}"
         ) from None
-    if validate:
-        messenger = vk.VkDebugUtilsMessengerCreateInfoEXT(
-            messageSeverity=vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT
-            | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
-            messageType=vk.VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT,
-            pfnUserCallback=_complain,
-        )
-        vk.vkGetInstanceProcAddr(handle, "vkCreateDebugUtilsMessengerEXT")(handle, messenger, None)
-    return handle
+
+
+@cache
+def instance(validate: bool) -> Any:
+    """An instance is slow to create, so each is kept for as long as the process runs."""
+    variables = libraries.vulkan_variables()
+    if validate and _SHADER_ACCESSES not in os.environ:
+        variables[_SHADER_ACCESSES] = "1"
+    with libraries.variables_set(variables):
+        return _create_instance(validate)
+
+
+def _collect(severity: int, kind: int, data: Any, messages: Any) -> int:
+    ffi = binding().ffi
+    ffi.from_handle(messages).append(ffi.string(data.pMessage).decode(errors="replace"))
+    return 0
+
+
+@contextmanager
+def validation_messages() -> Iterator[list[str]]:
+    """Collects the warnings and errors that the validation layer gives during the block."""
+    vk = binding()
+    handle = instance(True)
+    messages: list[str] = []
+    user_data = vk.ffi.new_handle(messages)
+    info = vk.VkDebugUtilsMessengerCreateInfoEXT(
+        messageSeverity=vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT
+        | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
+        messageType=vk.VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT,
+        pfnUserCallback=_collect,
+        pUserData=user_data,
+    )
+    create = vk.vkGetInstanceProcAddr(handle, "vkCreateDebugUtilsMessengerEXT")
+    destroy = vk.vkGetInstanceProcAddr(handle, "vkDestroyDebugUtilsMessengerEXT")
+    messenger = create(handle, info, None)
+    try:
+        yield messages
+    finally:
+        destroy(handle, messenger, None)

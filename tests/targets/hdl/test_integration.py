@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import hwexport
-from hwexport import engines
-from hwexport.bundle.folder import Export
-from hwexport.stored import core_of
+from hwexport.ir.interpreter import run
+from hwexport.targets.hdl.runner import core_of
+from hwexport.targets.table import open_export
 from hwexport.tools import locate
 from tests.support.builder import Net
 from tests.support.targets import with_channel_scales
@@ -78,14 +78,14 @@ def test_host_helpers_agree_with_the_reference(per_channel, export, tmp_path):
         saved = with_channel_scales(export / "model.hwx", tmp_path / "scaled.hwx")
         hwexport.verilog(saved, export := tmp_path / "out", ii=30, top="core")
     helper = runpy.run_path(export / "host" / "core_streams.py")
-    opened = Export.open(export)
+    _, opened = open_export(export)
     generator = np.random.default_rng(0)
     core = core_of(opened)
     shapes = {port.name: port.shape for port in opened.model.inputs}
     data = {name: generator.uniform(-1.2, 1.2, s).astype("f") for name, s in shapes.items()}
     sent = [helper["pack"](name, array) for name, array in data.items()]
     assert sent == [p.pack(x).tobytes() for p, x in zip(core.inputs, opened.model.encode(data))]
-    results = engines.run_export(opened, "reference", opened.model.encode(data), None)
+    results = run(opened.model.graph, opened.model.encode(data))
     received = core.outputs[0].pack(results[0]).tobytes()
     expected = opened.model.decode(results)
     np.testing.assert_array_equal(helper["unpack"]("y", received).astype("f"), expected["y"])
@@ -119,7 +119,7 @@ def test_vendor_scripts_are_tcl_that_names_the_sources_and_the_clock(
 
 def test_the_readme_gives_ports_and_timing(export):
     text = (export / "README.md").read_text()
-    design = Export.open(export).manifest.design
+    design = hwexport.inspect(export)
     assert "| `s_axis_x` | in | 16 | 3 | signed, 4 bit(s) | 20 |" in text
     assert f"| {design['ii_cycles']} |" in text
     assert f"| {design['latency_cycles']} |" in text

@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from hwexport import InputError, TargetError, fpga
+from hwexport import InputError, TargetError
 from hwexport.config.gathering import gather
-from hwexport.config.options import VERILOG_OPTIONS
 from hwexport.ir.cost import macs
 from hwexport.targets.hdl.devices.parts import find_part
 from hwexport.targets.hdl.explore.planner import plan
+from hwexport.targets.hdl.options import VerilogOptions
 from tests.support.layers import layers
 
 CNN = layers((16, 16, 3), (12, 3, 1), (0, 3, 2), (20, 1, 1), (24, 3, 1))
@@ -17,7 +17,7 @@ MLP = layers((200,), (48, 1, 1), (48, 1, 1), (10, 1, 1))
 
 
 def planned(graph, **options):
-    return plan(graph, fpga.request(gather(options, VERILOG_OPTIONS)))
+    return plan(graph, gather(VerilogOptions, options).request())
 
 
 def refusal(graph, **options):

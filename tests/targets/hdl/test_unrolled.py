@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import hwexport
-from hwexport import engines
-from hwexport.bundle.folder import Export, read_hwx
+from hwexport.bundle.folder import read_hwx
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.interpreter import run
@@ -18,7 +17,7 @@ from hwexport.targets.hdl.unrolled.design import operations
 from hwexport.tools import locate
 from tests.support.commands import command, report
 from tests.support.random_graphs import random_graph
-from tests.support.targets import save_graph
+from tests.support.targets import save_graph, simulate
 
 SMALL = [seed for seed in range(60) if 20 < operations(random_graph(seed)) < 250][:12]
 
@@ -28,7 +27,7 @@ def simulated(path, codes=None, **options):
     design = hwexport.verilog(path, out := path.parent / "out", **options)
     model = read_hwx(path)
     codes = codes or stimuli(model, 12)
-    outcome = engines.simulate(Export.open(out), "icarus", codes, seed=1)
+    outcome = simulate(out, "icarus", codes, seed=1)
     for found, expected in zip(outcome.outputs, run(model.graph, codes), strict=True):
         np.testing.assert_array_equal(found.reshape(expected.shape), expected)
     return design

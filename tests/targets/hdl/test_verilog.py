@@ -7,18 +7,17 @@ import numpy as np
 import pytest
 
 import hwexport
-from hwexport import engines
-from hwexport.bundle.folder import Export
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.ops.pointwise import Rescale
 from hwexport.ir.ops.reductions import Reduce
 from hwexport.sim.ports import StreamPort
+from hwexport.targets.table import open_export
 from hwexport.tools import locate
 from tests.support.builder import Net
 from tests.support.cases import CASES
 from tests.support.commands import small_cnn
-from tests.support.targets import check_both, save_graph
+from tests.support.targets import check_both, save_graph, simulate
 
 
 def test_two_cores_pass_lint_side_by_side(tmp_path):
@@ -62,8 +61,8 @@ def test_a_code_outside_a_ports_range_saturates(tmp_path):
     hwexport.verilog(
         g.save(g.op("Neg", g.input(4)), tmp_path), tmp_path / "out", input_format="int3"
     )
-    export = Export.open(tmp_path / "out")
-    (codes,) = engines.simulate(export, "icarus", [np.array([[-8, -4, 3, 7]])]).outputs
+    _, export = open_export(tmp_path / "out")
+    (codes,) = simulate(export.path, "icarus", [np.array([[-8, -4, 3, 7]])]).outputs
     assert export.model.outputs[0].decode(codes).tolist() == [[4, 4, -3, -3]]
 
 

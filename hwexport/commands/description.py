@@ -1,0 +1,117 @@
+"""What `inspect`, `quantize` and the export commands say about a model, as typed data."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, Self
+
+from pydantic import BaseModel, Field
+
+from hwexport.bundle.manifest import Manifest, PortFormat
+from hwexport.bundle.results import Result, VerifyResult
+from hwexport.errors import Problem
+from hwexport.ir.cost import bit_operations, macs, weight_width
+from hwexport.ir.error_report import ErrorReport
+from hwexport.ir.graph import Node, Value
+from hwexport.ir.model import Model, Port
+from hwexport.ir.ops.movement import Reshape
+from hwexport.ir.ops.scan import Scan
+
+
+class PortDescription(PortFormat):
+    format: str
+
+
+class NodeDescription(BaseModel):
+    names: list[str]
+    primitive: str
+    shape: list[int]
+    format: str
+    weight_bits: int | None
+    macs: int
+
+
+def _ports(ports: Sequence[Port], values: Sequence[Value]) -> list[PortDescription]:
+    return [PortDescription.of(port, x, format=str(x.bounds)) for port, x in zip(ports, values)]
+
+
+class ModelDescription(Result):
+    """Each command sets those of the optional fields that apply to it."""
+
+    output: str | None = None
+    target: str | None = None
+    top: str | None = None
+    inputs: list[PortDescription]
+    outputs: list[PortDescription]
+    macs: int
+    weights: int
+    bit_operations: int
+    error_report: ErrorReport = Field(exclude=True)
+    manifest: Manifest[Any] | None = Field(default=None, exclude=True)
+    warnings: list[str]
+    cross_validated_sqnr_db: float | None = None
+    nodes: list[NodeDescription] | None = None
+    unsupported: list[Problem] | None = None
+    ir: str | None = None
+    notes: list[str] | None = None
+    config: str | None = None
+    verify: VerifyResult | None = None
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        graph = model.graph
+        return cls(
+            inputs=_ports(model.inputs, graph.inputs),
+            outputs=_ports(model.outputs, graph.outputs),
+            macs=sum(map(macs, graph.nodes)),
+            weights=sum(node.op.weight_count for node in graph.nodes),
+            bit_operations=bit_operations(graph),
+            error_report=model.error_report,
+            warnings=list(model.warnings),
+        )
+
+    @property
+    def failed(self) -> bool:
+        return self.verify is not None and self.verify.failed
+
+    def as_dict(self) -> dict[str, Any]:
+        """The error report and the manifest's figures are spread over the top level."""
+        accuracy = asdict(self.error_report)
+        accuracy["outputs"] = list(accuracy["outputs"])
+        found = super().as_dict() | {"layers": list(accuracy.pop("layers")), "accuracy": accuracy}
+        if self.manifest:
+            figures = self.manifest.design
+            found |= figures.model_dump(exclude_unset=True, exclude_none=True, by_alias=True)
+        return found
+
+
+class RefusalDescription(Result):
+    """What `inspect` gives for a model that cannot be compiled."""
+
+    unsupported: list[Problem]
+    cut: list[str]
+    """The outputs of the largest part that can be compiled."""
+    error: str
+
+
+def list_nodes(model: Model) -> list[NodeDescription]:
+    """A scan is listed as the nodes of its body, each with the steps as its first axis."""
+    found = []
+    for node in model.graph.nodes:
+        op = node.op
+        found += _entries(op.body.nodes, op.steps) if isinstance(op, Scan) else _entries([node])
+    return found
+
+
+def _entries(nodes: Sequence[Node], steps: int | None = None) -> list[NodeDescription]:
+    return [
+        NodeDescription(
+            names=list(node.origin),
+            primitive=f"scan: {node.op.name}" if steps else node.op.name,
+            shape=[steps, *node.output.shape] if steps else list(node.output.shape),
+            format=str(node.output.bounds),
+            weight_bits=weight_width(node) or None,
+            macs=macs(node) * (steps or 1),
+        )
+        for node in nodes
+        if not isinstance(node.op, Reshape)
+    ]

@@ -1,0 +1,186 @@
+"""What a back end provides. The commands reach a target only through these classes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Generic, NamedTuple, NoReturn, Self, TypeVar
+
+from hwexport.bundle.folder import Export, Files
+from hwexport.bundle.manifest import F, JsonObject, Manifest
+from hwexport.bundle.results import (
+    BenchResult,
+    Measurements,
+    RecordedResults,
+    SynthResult,
+    TuneResult,
+)
+from hwexport.config.gathering import restored
+from hwexport.config.options import ExportOptions
+from hwexport.errors import InputError
+from hwexport.ir.graph import Array
+from hwexport.ir.interpreter import initial_states, run_in_order
+from hwexport.ir.model import Model
+from hwexport.progress import working
+from hwexport.report.section import TargetSection
+
+OptionsT = TypeVar("OptionsT", bound=ExportOptions)
+
+
+class Engine(NamedTuple):
+    """Something that can run an export. `--on` chooses one by name."""
+
+    name: str
+    default_samples: int = 8
+    """How many samples `verify` runs."""
+    takes_device: bool = False
+
+
+REFERENCE = Engine("reference")
+
+
+@dataclass(frozen=True)
+class DeviceEntry:
+    """A device that `--device` can choose."""
+
+    index: int
+    kind: str
+    name: str
+
+
+class Runner(ABC):
+    """A model that is loaded on an engine. Use it in a `with` block."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """From integer codes to integer codes: an array for each port, with the samples first."""
+
+    def reset(self) -> None:  # noqa: B027 (only a target that holds state has work to do)
+        """Return the model's states to their initial values."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release the device."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class ReferenceRunner(Runner):
+    """The NumPy interpreter. Every other runner must return the same bits."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.reset()
+
+    def reset(self) -> None:
+        self._states = initial_states(self._model)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        with working("Running the reference"):
+            outputs, self._states = run_in_order(self._model, inputs, self._states)
+        return outputs
+
+
+@dataclass(frozen=True)
+class Exported(Generic[F]):
+    """A target's part of an export. The caller adds the model, manifest, README and report."""
+
+    files: Files
+    figures: F
+    packings: Sequence[JsonObject]
+    """One for each input, and then one for each output."""
+    guide: str = ""
+    """Markdown for the README, on how to integrate the files."""
+    top: str | None = None
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What `verify` compares with the reference."""
+
+    runs: Mapping[str, Sequence[Array]]
+    """The outputs, by the name of the conditions under which the inputs ran."""
+    measurements: Measurements = field(default_factory=Measurements)
+
+
+class Target(ABC, Generic[OptionsT, F]):
+    """A back end. Only `export` and `open` lack a default. `targets/table.py` lists them all."""
+
+    name: ClassVar[str]
+    """As it stands in a manifest."""
+    noun: ClassVar[str]
+    """For messages, as in "a SPIR-V export"."""
+    engines: ClassVar[tuple[Engine, ...]]
+    """The default comes first."""
+    holds_state: ClassVar[bool] = False
+    """Whether its exports can keep a model's states from one sample to the next."""
+    after_verify: ClassVar[str] = ""
+    """The command to suggest once an export is verified."""
+    alternatives: ClassVar[Mapping[str, str]] = {}
+    """For a command that it lacks, what to do instead."""
+    options: type[OptionsT]
+    figures: type[F]
+
+    def resolve(self, options: OptionsT, source: Path) -> OptionsT:
+        """Fill in defaults and refuse bad options, before the slow work of quantizing `source`."""
+        return options
+
+    @abstractmethod
+    def export(self, model: Model, options: OptionsT) -> Exported[F]:
+        """Compile the integer model. The options have been through `resolve`."""
+
+    def rebuild(self, export: Export[F]) -> Files:
+        """The files as they were exported, so that `verify` can say where one was changed."""
+        options = restored(self.options, export.manifest.options, export.path)
+        return self.export(export.model, self.resolve(options, export.path)).files
+
+    @abstractmethod
+    def open(self, export: Export[F], engine: Engine, device: str | None) -> Runner:
+        """Load the export's files, as they are on disk, on one of `engines`."""
+
+    def observe(
+        self, export: Export[F], engine: Engine, inputs: Sequence[Array], device: str | None
+    ) -> Observation:
+        """Run the inputs for `verify`, with any checks that the engine has."""
+        with self.open(export, engine, device) as runner:
+            return Observation({engine.name: runner.run(inputs)})
+
+    def devices(self) -> list[DeviceEntry]:
+        return []
+
+    def bench(self, export: Export[F], device: str | None) -> BenchResult:
+        self._refuse("bench", export)
+
+    def tune(
+        self, export: Export[F], tries: int, device: str | None
+    ) -> tuple[TuneResult, Exported[F] | None]:
+        """The second result is a faster export, if one was found."""
+        self._refuse("tune", export)
+
+    def synth(self, export: Export[F], part: str | None, route: bool) -> SynthResult:
+        self._refuse("synth", export)
+
+    def _refuse(self, command: str, export: Export[F]) -> NoReturn:
+        advice = self.alternatives.get(command, f"`hwexport {command}` does not apply to it.")
+        raise InputError(f"{export.path} is {self.noun}. {advice}")
+
+    def title(self, manifest: Manifest[F]) -> str:
+        """The heading of the export's README, in Markdown."""
+        return self.noun[0].upper() + self.noun[1:]
+
+    def warnings(self, manifest: Manifest[F]) -> list[str]:
+        """Warnings about the export. Those about the quantization are in the model."""
+        return []
+
+    def summary(self, manifest: Manifest[F], brief: bool) -> Iterator[str]:
+        """Lines for the terminal."""
+        return iter(())
+
+    def report(
+        self, manifest: Manifest[F], read: Callable[[str], bytes], results: RecordedResults
+    ) -> TargetSection:
+        """Its part of `report.html`. `read` gives a file of the export."""
+        return TargetSection(self.title(manifest))

@@ -1,0 +1,90 @@
+"""Runs an export's Verilog in a simulator."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import starmap
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from hwexport.bundle.folder import Export
+from hwexport.bundle.results import Measurements
+from hwexport.errors import InputError, TargetError
+from hwexport.ir.graph import Array, Value
+from hwexport.progress import working
+from hwexport.sim import cosim, verilator
+from hwexport.sim.job import Outcome, SimulatedCore, Stuck
+from hwexport.sim.ports import StreamPort
+from hwexport.sim.stuck import explain
+from hwexport.targets.base import Observation, Runner
+from hwexport.targets.hdl.figures import VerilogFigures
+
+VerilogExport = Export[VerilogFigures]
+
+# The interval can be measured only once the pipeline has filled, which takes a few samples.
+_TIMED_SAMPLES = {"verilator": 6, "cocotb": 3, "icarus": 3}
+
+
+def _is_stream_of(x: Value, port: StreamPort) -> bool:
+    is_named = re.fullmatch(r"[sm]_axis_\w+", port.prefix, re.ASCII) is not None
+    has_width = port.element_bits in (1, 2, 4, 8, 16, 32, 64)
+    return is_named and has_width and port.beats > 0 and port.beats * port.lanes == x.size
+
+
+def core_of(export: VerilogExport) -> SimulatedCore:
+    """The manifest's names go into paths and into the harness's source, so they are checked."""
+    manifest = export.manifest
+    graph = export.model.graph
+    figures = manifest.design
+    top = str(manifest.top)
+    with suppress(ValueError):
+        inputs, outputs = (
+            TypeAdapter(list[StreamPort]).validate_python([port.packing for port in side])
+            for side in (manifest.inputs, manifest.outputs)
+        )
+        pairs = [*zip(graph.inputs, inputs, strict=True), *zip(graph.outputs, outputs, strict=True)]
+        has_top = re.fullmatch(r"\w+", top, re.ASCII) and f"rtl/{top}.v" in manifest.files
+        if has_top and all(starmap(_is_stream_of, pairs)):
+            layers = {x.name: x.layer for x in figures.stages if x.layer is not None}
+            cycles = figures.ii_cycles, figures.latency_cycles
+            return SimulatedCore(export.path / "rtl", top, inputs, outputs, *cycles, layers)
+    raise InputError(f"The manifest of {export.path} is damaged. Export again.")
+
+
+class Simulation(Runner):
+    """Each call starts the simulator anew, from a reset."""
+
+    def __init__(self, export: VerilogExport, engine: str) -> None:
+        self._core = core_of(export)
+        self._engine = engine
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self.simulate(inputs).outputs
+
+    def simulate(self, inputs: Sequence[Array], seed: int = 0) -> Outcome:
+        """With a seed other than zero, the ports stall at random and a reset comes on the way."""
+
+        def start(core: SimulatedCore) -> Outcome:
+            if self._engine == "verilator":
+                return verilator.simulate(core, inputs, seed)
+            return cosim.simulate(core, inputs, seed, icarus=self._engine == "icarus")
+
+        with working("Simulating with stalls" if seed else "Simulating"):
+            try:
+                return start(self._core)
+            except Stuck as stuck:
+                message = f"{stuck}\n{explain(self._core, stuck, start)}"
+                raise TargetError(message.strip()) from None
+
+    def observe(self, inputs: Sequence[Array]) -> Observation:
+        """Runs at full rate, which gives the interval and the latency, and then with stalls."""
+        count = len(inputs[0])
+        order = np.arange(max(count, _TIMED_SAMPLES[self._engine])) % count
+        full = self.simulate([codes[order] for codes in inputs])
+        stalled = self.simulate(inputs, seed=1)
+        measurements = Measurements(
+            ii_cycles=int(full.finished[-1] - full.finished[-2]),
+            latency_cycles=int(full.finished[0] - full.started),
+        )
+        return Observation({"full rate": full.outputs, "stalls": stalled.outputs}, measurements)

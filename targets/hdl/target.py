@@ -1,0 +1,86 @@
+"""The Verilog target. It imports Amaranth late, so that running an export starts quickly."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from hwexport.bundle.folder import Files
+from hwexport.bundle.manifest import Manifest
+from hwexport.bundle.results import RecordedResults, SynthResult
+from hwexport.config.gathering import restored
+from hwexport.ir.graph import Array
+from hwexport.ir.model import Model
+from hwexport.ir.names import identifier
+from hwexport.report.section import TargetSection
+from hwexport.targets.base import Engine, Exported, Observation, Target
+from hwexport.targets.hdl import report
+from hwexport.targets.hdl.figures import VerilogFigures
+from hwexport.targets.hdl.options import VerilogOptions
+from hwexport.targets.hdl.runner import Simulation, VerilogExport
+
+
+class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
+    name = "verilog"
+    noun = "a Verilog export"
+    engines = (Engine("verilator", 8), Engine("cocotb", 4), Engine("icarus", 4))
+    after_verify = "synth"
+    alternatives: ClassVar[Mapping[str, str]] = {
+        "bench": "`hwexport verify` measures its cycles.",
+        "tune": "Export it again with a lower --ii.",
+    }
+    options = VerilogOptions
+    figures = VerilogFigures
+
+    def resolve(self, options: VerilogOptions, source: Path) -> VerilogOptions:
+        from hwexport.targets.hdl.toolchain.verilog import check_top, is_module_name
+
+        top = options.top
+        if top is None:
+            stem = identifier(source.stem)
+            top = stem if is_module_name(stem) else f"model_{stem}"
+        check_top(top)
+        options.request()  # refuses an unknown part
+        return options.model_copy(update={"top": top})
+
+    def export(self, model: Model, options: VerilogOptions) -> Exported[VerilogFigures]:
+        from hwexport.targets.hdl.export import export
+
+        return export(model, options.request(), str(options.top))
+
+    def rebuild(self, export: VerilogExport) -> Files:
+        given = export.manifest.options | {"top": export.manifest.top}
+        return self.export(export.model, restored(VerilogOptions, given, export.path)).files
+
+    def open(self, export: VerilogExport, engine: Engine, device: str | None) -> Simulation:
+        return Simulation(export, engine.name)
+
+    def observe(
+        self, export: VerilogExport, engine: Engine, inputs: Sequence[Array], device: str | None
+    ) -> Observation:
+        return Simulation(export, engine.name).observe(inputs)
+
+    def synth(self, export: VerilogExport, part: str | None, route: bool) -> SynthResult:
+        from hwexport.targets.hdl.synth import synthesise
+
+        given = export.manifest.options | ({} if part is None else {"part": part})
+        return synthesise(export, restored(VerilogOptions, given, export.path).request(), route)
+
+    def title(self, manifest: Manifest[VerilogFigures]) -> str:
+        return f"Verilog core `{manifest.top}`"
+
+    def warnings(self, manifest: Manifest[VerilogFigures]) -> list[str]:
+        return report.clock_warnings(manifest)
+
+    def summary(self, manifest: Manifest[VerilogFigures], brief: bool) -> Iterator[str]:
+        return report.summary(manifest, brief)
+
+    def report(
+        self,
+        manifest: Manifest[VerilogFigures],
+        read: Callable[[str], bytes],
+        results: RecordedResults,
+    ) -> TargetSection:
+        return report.section(manifest, results)
+
+
+VERILOG = VerilogTarget()

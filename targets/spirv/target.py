@@ -1,0 +1,113 @@
+"""The SPIR-V target. It imports its compiler late, so that running an export starts quickly."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import ClassVar
+
+from hwexport.bundle.folder import Files
+from hwexport.bundle.manifest import Manifest
+from hwexport.bundle.results import BenchResult, RecordedResults, TuneResult
+from hwexport.errors import ToolError
+from hwexport.ir.cost import macs
+from hwexport.ir.graph import Array
+from hwexport.ir.model import Model
+from hwexport.report.section import TargetSection
+from hwexport.targets.base import DeviceEntry, Engine, Exported, Observation, Target
+from hwexport.targets.spirv import integration, report
+from hwexport.targets.spirv.options import SpirvFigures, SpirvOptions
+from hwexport.targets.spirv.plan import PLAN_FILE, Plan
+from hwexport.targets.spirv.runner import VulkanRunner, run_validated
+from hwexport.targets.spirv.stored import SpirvExport, read_plan
+from hwexport.targets.spirv.vulkan.devices import choose_profile, devices
+
+
+def _exported(model: Model, plan: Plan, files: Files) -> Exported[SpirvFigures]:
+    figures = SpirvFigures(
+        profile=plan.profile,
+        features=sorted(plan.needs),
+        batch=plan.batch,
+        macs=sum(map(macs, model.graph.nodes)),
+        kernels=len(plan.dispatches),
+        weights_bytes=plan.weights_bytes,
+        arena_bytes=plan.arena_bytes,
+        tuned_on=plan.tuning.device if plan.tuning else None,
+    )
+    packings = [
+        {"offset_words": region.offset_words, **asdict(region.packing)}
+        for region in plan.inputs + plan.outputs
+    ]
+    return Exported(files | integration.host_files(), figures, packings, integration.guide(plan))
+
+
+class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
+    name = "spirv"
+    noun = "a SPIR-V export"
+    engines = (Engine("vulkan", default_samples=64, takes_device=True),)
+    after_verify = "bench"
+    alternatives: ClassVar[Mapping[str, str]] = {"synth": "Make a core with `hwexport verilog`."}
+    options = SpirvOptions
+    figures = SpirvFigures
+
+    def resolve(self, options: SpirvOptions, source: Path) -> SpirvOptions:
+        choose_profile(options.profile, options.device)  # refuses a device that is not there
+        return options
+
+    def export(self, model: Model, options: SpirvOptions) -> Exported[SpirvFigures]:
+        from hwexport.targets.spirv.compiler import compile_kernels
+
+        profile = choose_profile(options.profile, options.device)
+        return _exported(model, *compile_kernels(model.graph, profile, options.batch))
+
+    def rebuild(self, export: SpirvExport) -> Files:
+        """The plan records the device's traits and the tuning, which the options do not."""
+        from hwexport.targets.spirv.compiler import compile_kernels
+
+        plan = read_plan(export)
+        _, files = compile_kernels(export.model.graph, plan.made_for, plan.batch, plan.tuning)
+        return files
+
+    def open(self, export: SpirvExport, engine: Engine, device: str | None) -> VulkanRunner:
+        return VulkanRunner(export, device)
+
+    def observe(
+        self, export: SpirvExport, engine: Engine, inputs: Sequence[Array], device: str | None
+    ) -> Observation:
+        return run_validated(export, inputs, device)
+
+    def devices(self) -> list[DeviceEntry]:
+        try:
+            return [DeviceEntry(device.index, device.kind, device.name) for device in devices()]
+        except ToolError:
+            return []
+
+    def bench(self, export: SpirvExport, device: str | None) -> BenchResult:
+        from hwexport.targets.spirv import timing
+
+        return timing.bench(export, device)
+
+    def tune(
+        self, export: SpirvExport, tries: int, device: str | None
+    ) -> tuple[TuneResult, Exported[SpirvFigures] | None]:
+        from hwexport.targets.spirv import timing
+
+        result, faster = timing.tune(export, tries, device)
+        return result, _exported(export.model, *faster) if faster else None
+
+    def title(self, manifest: Manifest[SpirvFigures]) -> str:
+        return "SPIR-V kernels"
+
+    def summary(self, manifest: Manifest[SpirvFigures], brief: bool) -> Iterator[str]:
+        return report.summary(manifest.design)
+
+    def report(
+        self,
+        manifest: Manifest[SpirvFigures],
+        read: Callable[[str], bytes],
+        results: RecordedResults,
+    ) -> TargetSection:
+        plan = Plan.model_validate_json(read(PLAN_FILE))
+        return report.section(manifest.design, plan, results.bench)
+
+
+SPIRV = SpirvTarget()

@@ -1,0 +1,87 @@
+"""`bench` and `tune`: times an export on a Vulkan device, and makes it faster there."""
+
+import time
+
+import numpy as np
+
+from hwexport.bundle.folder import MODEL, Files
+from hwexport.bundle.results import BenchResult, KernelTime, TunedLayer, TuneResult
+from hwexport.errors import InputError
+from hwexport.progress import working
+from hwexport.targets.spirv import tuning
+from hwexport.targets.spirv.plan import FOLDER, Plan
+from hwexport.targets.spirv.runner import VulkanRunner
+from hwexport.targets.spirv.stored import SpirvExport, read_plan
+from hwexport.targets.spirv.vulkan.devices import choose_device
+from hwexport.targets.spirv.vulkan.runtime import check_device
+
+_BENCH_SECONDS = 1.0
+_FEWEST_RUNS = 10
+_MOST_KERNEL_RUNS = 100
+
+
+def bench(export: SpirvExport, device: str | None) -> BenchResult:
+    model = export.model
+    generator = np.random.default_rng(0)
+    times: list[float] = []
+    with VulkanRunner(export, device) as runner, working("Timing"):
+        plan = runner.runtime.plan
+        timer = runner.runtime.timer()
+        samples = {}
+        for port, x in zip(model.inputs, model.graph.inputs):
+            codes = generator.integers(x.bounds.min, x.bounds.max + 1, (plan.batch, *port.shape))
+            samples[port.name] = port.decode(codes)
+        runner.infer(samples)  # drivers compile at the first dispatch
+        end = time.perf_counter() + _BENCH_SECONDS
+        while (start := time.perf_counter()) < end or len(times) < _FEWEST_RUNS:
+            runner.infer(samples)
+            times.append(1e3 * (time.perf_counter() - start))
+        kernel_ms = [None] * len(plan.dispatches)
+        if timer:
+            kernel_ms = np.median([timer() for _ in times[:_MOST_KERNEL_RUNS]], 0).tolist()
+    return BenchResult(
+        device=runner.runtime.device.name,
+        profile=plan.profile,
+        batch=plan.batch,
+        runs=len(times),
+        latency_ms=float(np.median(times)),
+        min_ms=min(times),
+        kernels=[
+            KernelTime(file=d.file, layers=d.layers, macs=d.macs, ms=ms)
+            for d, ms in zip(plan.dispatches, kernel_ms)
+        ],
+    )
+
+
+def tune(
+    export: SpirvExport, tries: int, wanted: str | None
+) -> tuple[TuneResult, tuple[Plan, Files] | None]:
+    """Edited kernels are refused, since new ones would replace the user's edits."""
+    plan = read_plan(export)
+    device = choose_device(wanted)
+    check_device(plan, device)
+    names = [name for name in export.manifest.files if name.startswith(f"{FOLDER}/")]
+    for name in (name for name in export.changed_files() if name in (*names, MODEL)):
+        raise InputError(f"{export.path / name} is not the file that was exported. Export again.")
+    present = plan, {name: export.read(name) for name in names}
+    faster, trials, (before, after) = tuning.tune(export.model.graph, present, device, tries)
+    layers = [
+        TunedLayer(
+            name=trial.layer,
+            tried=len(trial.ms) + len(trial.wrong),
+            wrong=list(map(str, trial.wrong)),
+            schedule=str(trial.best),
+            default_ms=next(iter(trial.ms.values())),
+            ms=trial.ms[trial.best],
+        )
+        for trial in trials
+    ]
+    result = TuneResult(
+        output=str(export.path),
+        device=device.name,
+        changed=faster is not None,
+        before_ms=before,
+        after_ms=after,
+        layers=layers,
+    )
+    return result, faster
