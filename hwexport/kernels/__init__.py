@@ -1,5 +1,9 @@
-"""Turns the integer graph into compute kernels, for any target that runs them.
+"""Compiles the integer graph to compute kernels, in an IR that knows no target.
 
-The graph is cut into fusion groups. Each group gets a schedule, and each stored tensor a place in
-memory. `codegen` then writes the kernel IR, which a target renders in its own language.
+`program.build_program` runs these phases:
+
+1. `fusion` cuts the graph into fusion groups, each of which stores one tensor.
+2. `storage` gives each stored tensor its offset in the arena.
+3. `choices` picks a schedule for each group, and makes the group's kernel stage (`stages`).
+4. `dispatches` has the stages emit the kernel IR (`codegen`), which a target's renderer translates.
 """

@@ -1,4 +1,4 @@
-"""The schedules among which a step can choose, whatever kind of sum it holds, and its stage."""
+"""Ranks the schedules of a fusion group by cost, and makes the kernel stage for one of them."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -16,31 +16,45 @@ from hwexport.kernels.stages.windows import RegisterStage
 from hwexport.kernels.storage import Arena, ConstantPool
 
 
-def problem_of(step: FusionGroup) -> ProblemShape | MatrixProblem | None:
-    """Steps with equal work are equally fast with each schedule. Some have no choice."""
-    if step.window:
-        return ProblemShape.of(step.window, step.result)
-    return MatrixProblem.of(step) if step.product else None
+def problem_of(group: FusionGroup) -> ProblemShape | MatrixProblem | None:
+    """All that the group's schedule depends on, or None if the group has no schedules.
+
+    Groups with equal problem shapes can share the result of tuning.
+    """
+    if group.window:
+        return ProblemShape.of(group.window, group.result)
+    return MatrixProblem.of(group) if group.matmul else None
 
 
 @lru_cache(maxsize=256)
-def ranked(work: ProblemShape | MatrixProblem, profile: Profile) -> dict[Schedule, float]:
-    """Every schedule that suits, with its estimated cost, the most promising first."""
-    if isinstance(work, ProblemShape):
-        costs = {s: cost(work, s, profile) for s in candidates(work, profile)}
+def ranked(problem: ProblemShape | MatrixProblem, profile: Profile) -> dict[Schedule, float]:
+    """Every valid schedule with its estimated cost, the cheapest first."""
+    if isinstance(problem, ProblemShape):
+        costs = {
+            schedule: cost(problem, schedule, profile) for schedule in candidates(problem, profile)
+        }
     else:
-        costs = {s: work.cost(s, profile) for s in work.schedules(profile)}
+        costs = {
+            schedule: problem.cost(schedule, profile) for schedule in problem.schedules(profile)
+        }
     return dict(sorted(costs.items(), key=lambda item: item[1]))
 
 
 def stage_for(
-    step: FusionGroup, schedule: Schedule | None, profile: Profile, arena: Arena, pool: ConstantPool
+    group: FusionGroup,
+    schedule: Schedule | None,
+    profile: Profile,
+    arena: Arena,
+    pool: ConstantPool,
 ) -> KernelStage:
-    if (work := problem_of(step)) is None:
-        return GeneralStage(step, profile)
-    schedule = schedule or next(iter(ranked(work, profile)))
-    if isinstance(work, MatrixProblem):
-        return MatrixStage(step, work, schedule, profile)
-    placed = replace(work, source=arena.packing(step.source), result=arena.packing(step.result))
-    kind = TiledStage if schedule.spread == "tiled" else RegisterStage
-    return kind(step, placed, schedule, profile, pool)
+    """With no `schedule`, the stage gets the cheapest one."""
+    if (problem := problem_of(group)) is None:
+        return GeneralStage(group, profile)
+    schedule = schedule or next(iter(ranked(problem, profile)))
+    if isinstance(problem, MatrixProblem):
+        return MatrixStage(group, problem, schedule, profile)
+    in_arena = replace(
+        problem, source=arena.packing(group.source), result=arena.packing(group.result)
+    )
+    stage = TiledStage if schedule.mapping == "tiled" else RegisterStage
+    return stage(group, in_arena, schedule, profile, pool)

@@ -1,4 +1,4 @@
-"""What a schedule of a convolution or pool is likely to cost, in instructions."""
+"""The cost model for the schedules of a convolution or pool. Costs count instructions, roughly."""
 
 import math
 
@@ -7,59 +7,92 @@ from hwexport.kernels.problem import ProblemShape
 from hwexport.kernels.profiles import Profile
 from hwexport.kernels.schedules import TILE_DEPTH, TILE_WIDTH, Schedule, blocks
 
-EPILOGUE = 12
-PASS = 60
-GROUP = 150
-"""The overheads of a result, of a pass of a loop, and of a workgroup."""
-_SCATTERED = 10
+RESULT_COST = 12
+"""The epilogue of one result."""
+ITERATION_COST = 60
+"""The overhead of one iteration of a loop."""
+WORKGROUP_COST = 150
+"""The overhead of starting a workgroup."""
+_SCATTERED_LOAD_COST = 10
+_UNPACK_COST = 3
+_SPLIT_COST = 6
+"""Moving one partial sum from a float to its integer accumulator."""
 
 
-def _load_cost(work: ProblemShape, s: Schedule, profile: Profile) -> float:
-    """Of one word for every invocation, with the test for padding."""
-    g = work.geometry
-    if s.spread == "channels":
-        return 2 if work.groups == 1 else min(_SCATTERED, profile.load_cost)
-    if not profile.addresses:
+def cost(problem: ProblemShape, schedule: Schedule, profile: Profile) -> float:
+    """The estimated time of the whole layer."""
+    pixel_blocks, channel_blocks = blocks(problem, schedule, profile.workgroup_size)
+    workgroups = math.prod(pixel_blocks) * channel_blocks
+    return profile.waves(workgroups) * workgroup_cost(problem, schedule, profile)
+
+
+def workgroup_cost(problem: ProblemShape, schedule: Schedule, profile: Profile) -> float:
+    """The instructions that one workgroup runs."""
+    geometry = problem.geometry
+    channels = min(schedule.channels, problem.result.channels)
+    outputs = schedule.pixels * channels
+    packs = ceil_div(channels, schedule.fields)
+    in_bytes = schedule.product in ("dot", "matrix")
+    terms = geometry.taps * (problem.cells if in_bytes else problem.inputs_per_group)
+    cost = schedule.pixels * packs * terms * _term_cost(problem, schedule)
+    cost += WORKGROUP_COST + outputs * (RESULT_COST + profile.load_cost / problem.result.lanes / 2)
+    if schedule.mapping == "tiled":
+        return cost + _staging_cost(problem, schedule, profile)
+    cost += _input_cost(problem, schedule, profile)
+    if problem.weight_bits:
+        cost += packs * terms * _weight_cost(schedule, profile)
+    iterations = geometry.taps * problem.cells // math.prod(schedule.unroll)
+    if iterations > 1:
+        cost += iterations * (ITERATION_COST + schedule.pixels * packs * problem.accumulator_words)
+    return cost + (problem.splits_for(schedule.product) - 1) * outputs * _SPLIT_COST
+
+
+def _term_cost(problem: ProblemShape, schedule: Schedule) -> float:
+    """The cost of adding one product, or one input of a pool, to an accumulator."""
+    if problem.weight_bits and schedule.product == "integer":
+        return 3 * problem.accumulator_words**3
+    return 0.125 if schedule.product == "matrix" else 1
+
+
+def _staging_cost(problem: ProblemShape, schedule: Schedule, profile: Profile) -> float:
+    """The cost of copying both operands to shared memory, and of reading them back."""
+    depth = ceil_div(problem.geometry.taps * problem.cells, TILE_DEPTH) * TILE_DEPTH
+    staged = schedule.pixels * TILE_WIDTH / profile.workgroup_size + schedule.channels / TILE_WIDTH
+    read = (schedule.pixels + schedule.channels) * (0.25 if schedule.product == "matrix" else 2)
+    return depth * (staged * profile.load_cost + read + ITERATION_COST / TILE_DEPTH)
+
+
+def _input_cost(problem: ProblemShape, schedule: Schedule, profile: Profile) -> float:
+    """The cost of loading and unpacking the inputs of a register tile."""
+    geometry = problem.geometry
+    unroll_y = schedule.unroll[0]
+    rows = schedule.pixels * unroll_y
+    if schedule.mapping == "patch" and geometry.y.dilation == 1:
+        # The pixels form a column, so their windows overlap.
+        rows = min(rows, (schedule.pixels - 1) * geometry.y.stride + unroll_y)
+    positions = geometry.taps * rows / unroll_y
+    channels = min(schedule.channels, problem.result.channels)
+    inputs = ceil_div(channels, problem.outputs_per_group) * problem.inputs_per_group
+    words = max(ceil_div(inputs, problem.source.lanes), problem.cells)
+    unpacking = 0 if schedule.product == "dot" else inputs * _UNPACK_COST
+    return positions * (words * _load_cost(problem, schedule, profile) + unpacking)
+
+
+def _load_cost(problem: ProblemShape, schedule: Schedule, profile: Profile) -> float:
+    """The cost of loading one input word in every invocation, with the test for padding."""
+    if schedule.mapping == "channels":
+        return 2 if problem.groups == 1 else min(_SCATTERED_LOAD_COST, profile.load_cost)
+    if not profile.device_addresses:
         return profile.load_cost
-    if s.spread == "flat":
-        return 3 if work.keeps_pixels else profile.load_cost
-    runs = profile.workgroup // s.width if g.x.stride == 1 else profile.workgroup
-    return 3 if runs == 1 else min(2 + 2 * runs, _SCATTERED)
+    if schedule.mapping == "flat":
+        return 3 if problem.keeps_pixels else profile.load_cost
+    contiguous = schedule.width if problem.geometry.x.stride == 1 else 1
+    vector_loads = profile.workgroup_size // contiguous
+    return 3 if vector_loads == 1 else min(2 + 2 * vector_loads, _SCATTERED_LOAD_COST)
 
 
-def group_cost(work: ProblemShape, s: Schedule, profile: Profile) -> float:
-    """The instructions that one workgroup runs, roughly."""
-    g = work.geometry
-    (uy, ux, cells) = s.unroll
-    channels = min(s.channels, work.result.channels)
-    outputs = s.pixels * channels
-    units = ceil_div(channels, s.fields)
-    packed = s.product in ("dot", "matrix")
-    terms = g.taps * (work.cells if packed else work.inputs)
-    each = {"integer": 3 * work.words**3, "dot": 1, "matrix": 0.125}.get(s.product, 1)
-    cost = s.pixels * units * terms * (each if work.weight_bits else 1)
-    cost += GROUP + outputs * (EPILOGUE + profile.load_cost / work.result.lanes / 2)
-    if s.spread == "tiled":
-        depth = ceil_div(g.taps * work.cells, TILE_DEPTH) * TILE_DEPTH
-        staged = s.pixels * TILE_WIDTH / profile.workgroup + s.channels / TILE_WIDTH
-        read = (s.pixels + s.channels) * (0.25 if s.product == "matrix" else 2)
-        return cost + depth * (staged * profile.load_cost + read + PASS / TILE_DEPTH)
-    rows = s.pixels * uy
-    if s.spread == "patch" and g.y.dilation == 1:  # pixels above each other share their inputs
-        rows = min(rows, (s.pixels - 1) * g.y.stride + uy)
-    reads = g.taps * rows / uy
-    starts = ceil_div(channels, work.sharing)
-    words = max(ceil_div(starts * work.inputs, work.source.lanes), work.cells)
-    cost += reads * (words * _load_cost(work, s, profile) + starts * work.inputs * 3 * (not packed))
-    if work.weight_bits:
-        widened = profile.addresses and s.spread != "channels"
-        cost += units * terms * (0.4 if widened else profile.load_cost / 4 if packed else 3)
-    passes = g.taps * work.cells // (uy * ux * cells)
-    rounds = work.rounds_of(s.product)
-    cost += (passes > 1) * passes * (PASS + s.pixels * units * work.words)
-    return cost + (rounds - 1) * outputs * 6
-
-
-def cost(work: ProblemShape, s: Schedule, profile: Profile) -> float:
-    along, across = blocks(work, s, profile.workgroup)
-    return profile.waves(math.prod(along) * across) * group_cost(work, s, profile)
+def _weight_cost(schedule: Schedule, profile: Profile) -> float:
+    """The cost of fetching the weight of one term."""
+    if profile.device_addresses and schedule.mapping != "channels":
+        return 0.4  # a uniform load of a weight that is stored at full width
+    return profile.load_cost / 4 if schedule.product == "dot" else _UNPACK_COST

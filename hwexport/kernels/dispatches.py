@@ -1,4 +1,4 @@
-"""Turns stages into kernels: small ones are chained in one, and those past a limit are split."""
+"""From kernel stages to launches: small stages share a kernel, and large ones are split."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,10 +8,10 @@ from typing import Generic, Protocol, TypeVar
 from hwexport.errors import TargetError
 from hwexport.ir.factors import ceil_div
 from hwexport.kernels.codegen.builder import KernelBuilder
-from hwexport.kernels.codegen.elements import Elements
+from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.codegen.integers import Int
-from hwexport.kernels.codegen.ir import Basic, Kernel, Opcode
+from hwexport.kernels.codegen.ir import BasicType, Kernel, Opcode
 from hwexport.kernels.codegen.memory import (
     ARGUMENT_BYTES,
     ITERATION_OFFSET,
@@ -25,25 +25,25 @@ from hwexport.kernels.profiles import Profile
 from hwexport.kernels.stages.base import KernelStage, Repetition
 from hwexport.kernels.storage import Arena, ConstantPool
 
-MAX_GROUPS = 65535
+MAX_WORKGROUPS = 65535
+"""The limit along one axis of a dispatch."""
 MAX_BINDINGS = 4
-_MAX_MERGED = 16
-MAX_ITERATIONS = 65_000  # older Mesa drivers silently stop an invocation at 65,535
+MAX_ITERATIONS = 65_000
+"""Older Mesa drivers silently stop an invocation after 65,535 loop iterations."""
+_MAX_MERGED_WORKGROUPS = 16
 _MAX_PARTS = 256
-# Longer kernels are slow to compile.
-_MAX_CHAIN_WORDS = 120_000
-_MAX_CHAIN = 32
+_MAX_CHAINED_STAGES = 32
 
 
-class Code(Protocol):
+class RenderedKernel(Protocol):
     """A kernel in a target's own language."""
 
     @property
-    def size(self) -> int:
-        """Roughly four for each instruction."""
+    def slow_to_compile(self) -> bool:
+        """If true, and the kernel chains several stages, it is split and rendered again."""
 
 
-C = TypeVar("C", bound=Code)
+C = TypeVar("C", bound=RenderedKernel)
 
 
 @dataclass(frozen=True)
@@ -51,51 +51,60 @@ class Launch(Generic[C]):
     """A kernel, with what a host needs to dispatch it."""
 
     stages: Sequence[KernelStage]
-    share: float
-    """Of its stages' work."""
-    groups: tuple[int, int, int]
+    fraction: float
+    """The part of its stages' work that this launch does: below 1 if a stage was split."""
+    workgroups: tuple[int, int, int]
+    """The size of the grid along x, y and z."""
     bindings: Sequence[Span]
+    """The span for each slot, or none with device addresses. Clip each to its buffer's size."""
     touched: set[Span]
     code: C
     iterations: int
 
     @property
     def label(self) -> str:
-        return self.stages[0].step.label
+        return self.stages[0].group.label
 
     @property
     def layers(self) -> list[str]:
         """The ONNX nodes that it computes."""
-        nodes = (node for stage in self.stages for node in stage.step.nodes)
+        nodes = (node for stage in self.stages for node in stage.group.nodes)
         return list(dict.fromkeys(name for node in nodes for name in node.origin))
 
     @property
     def macs(self) -> int:
-        return round(sum(stage.macs for stage in self.stages) * self.share)
+        return round(sum(stage.macs for stage in self.stages) * self.fraction)
 
     @property
     def repetition(self) -> Repetition | None:
+        """Adjacent launches with the same repetition run in a loop on the host."""
         return self.stages[0].repetition
 
 
 def chains(
     stages: Sequence[KernelStage], profile: Profile, dispatch_cost: float
 ) -> list[list[KernelStage]]:
-    """Neighbours share a kernel where one workgroup does each in less time than a dispatch."""
+    """Group the stages into kernels.
+
+    Adjacent stages share a kernel if running each in a single workgroup loses less time than a
+    dispatch costs.
+    """
 
     def is_small(stage: KernelStage) -> bool:
-        saved = (stage.groups - profile.waves(stage.groups)) * stage.cost
-        return saved < dispatch_cost and not stage.uses_shared_memory
+        serial_penalty = (stage.workgroups - profile.waves(stage.workgroups)) * stage.cost
+        return serial_penalty < dispatch_cost and not stage.uses_shared_memory
 
     found = []
     for (small, _), members in itertools.groupby(stages, lambda x: (is_small(x), x.repetition)):
         run = list(members)
-        most = _MAX_CHAIN if small else 1
+        most = _MAX_CHAINED_STAGES if small else 1
         found += [run[i : i + most] for i in range(0, len(run), most)]
     return found
 
 
-class Writer(Generic[C]):
+class KernelWriter(Generic[C]):
+    """Emits and renders the kernels for chains of stages."""
+
     def __init__(
         self, arena: Arena, pool: ConstantPool, profile: Profile, render: Callable[[Kernel], C]
     ) -> None:
@@ -103,74 +112,89 @@ class Writer(Generic[C]):
         self.arena = arena
         self.pool = pool
         self.profile = profile
-        self._longest = profile.traits.binding_bytes // 4
+        self._binding_words = profile.traits.binding_bytes // 4
 
-    def kernels(
+    def launches(
         self, chain: Sequence[KernelStage], part: range | None = None
     ) -> Iterator[Launch[C]]:
-        """`part` is a range of the workgroups of a lone stage."""
-        part = part or range(chain[0].groups)
-        if kernel := self._fit(chain, part):
-            yield kernel
+        """One launch for the chain if it fits the limits, or else the launches of its halves.
+
+        `part` is a range of the workgroups of a single stage.
+        """
+        part = part or range(chain[0].workgroups)
+        if launch := self._fit(chain, part):
+            yield launch
         elif len(chain) > 1:
-            yield from self.kernels(chain[: len(chain) // 2])
-            yield from self.kernels(chain[len(chain) // 2 :])
-        elif len(part) > max(chain[0].groups // _MAX_PARTS, 1):
-            yield from self.kernels(chain, part[: len(part) // 2])
-            yield from self.kernels(chain, part[len(part) // 2 :])
+            yield from self.launches(chain[: len(chain) // 2])
+            yield from self.launches(chain[len(chain) // 2 :])
+        elif len(part) > max(chain[0].workgroups // _MAX_PARTS, 1):
+            yield from self.launches(chain, part[: len(part) // 2])
+            yield from self.launches(chain, part[len(part) // 2 :])
         else:
             raise TargetError(
-                f"Node {chain[0].step.label!r} needs more data at once than "
-                f"{MAX_BINDINGS} bindings of {self._longest >> 18} MiB hold. Use --profile auto on "
+                f"Node {chain[0].group.label!r} needs more data at once than "
+                f"{MAX_BINDINGS} bindings of {self._binding_words >> 18} MiB hold. Use --profile auto on "
                 "the device that will run it, or a smaller --batch or --shape."
             )
 
     def _fit(self, chain: Sequence[KernelStage], part: range) -> Launch[C] | None:
-        """Where the buffers fit a binding each, the kernel has just those two."""
-        whole = [Span("arena", 0, self._longest), Span("weights", 0, self._longest)]
-        bindings = [] if self.profile.addresses else whole
-        memory, groups = self._emit(chain, part, bindings)
-        if bindings and any(span.stop > self._longest for span in memory.touched):
-            bindings = cover(memory.touched, self._longest)
+        """The launch, or None if it passes a limit.
+
+        The first attempt binds each buffer from its start. If the kernel touches words past those
+        two bindings, it is emitted again with bindings that cover what it touches.
+        """
+        whole = [Span("arena", 0, self._binding_words), Span("weights", 0, self._binding_words)]
+        bindings = [] if self.profile.device_addresses else whole
+        memory, workgroups = self._emit(chain, part, bindings)
+        if bindings and any(span.stop > self._binding_words for span in memory.touched):
+            bindings = cover(memory.touched, self._binding_words)
             if len(bindings) > MAX_BINDINGS:
                 return None
-            memory, groups = self._emit(chain, part, bindings)
+            memory, workgroups = self._emit(chain, part, bindings)
         kernel = memory.builder.finish(ARGUMENT_BYTES if chain[0].repetition else ITERATION_OFFSET)
         code = self._render(kernel)
-        if len(chain) > 1 and (kernel.iterations > MAX_ITERATIONS or code.size > _MAX_CHAIN_WORDS):
+        if len(chain) > 1 and (kernel.iterations > MAX_ITERATIONS or code.slow_to_compile):
             return None
-        share = len(part) / chain[0].groups
-        return Launch(chain, share, groups, bindings, memory.touched, code, kernel.iterations)
+        fraction = len(part) / chain[0].workgroups
+        return Launch(
+            chain, fraction, workgroups, bindings, memory.touched, code, kernel.iterations
+        )
 
     def _emit(
         self, chain: Sequence[KernelStage], part: range, bindings: Sequence[Span]
     ) -> tuple[MemoryAccess, tuple[int, int, int]]:
-        m = KernelBuilder(self.profile.workgroup)
+        """Emit the kernel. Returns its memory accesses and the size of its grid."""
+        builder = KernelBuilder(self.profile.workgroup_size)
         chained = len(chain) > 1
         memory = (
-            BoundMemory(m, bindings, chained or chain[0].has_barriers)
+            BoundMemory(builder, bindings, chained or chain[0].has_barriers)
             if bindings
-            else AddressedMemory(m)
+            else AddressedMemory(builder)
         )
         if chained:
             for index, stage in enumerate(chain):
                 if index:
-                    m.barrier("binding")
-                with m.scope(), repeat(m, stage.groups) as group:
-                    stage.emit(Elements(stage.step, memory, self.arena, self.pool), group)
+                    builder.barrier("binding")
+                with builder.scope(), repeat(builder, stage.workgroups) as workgroup:
+                    stage.emit(
+                        ElementEmitter(stage.group, memory, self.arena, self.pool), workgroup
+                    )
             return memory, (1, 1, 1)
-        most = min(max(int(self.profile.least_cost / chain[0].cost), 1), _MAX_MERGED)
-        each = max(n for n in range(1, most + 1) if len(part) % n == 0)
-        count = len(part) // each
-        height = ceil_div(count, MAX_GROUPS)
-        width = ceil_div(count, height)
-        place = m.built_in(Opcode.WORKGROUP_ID, Basic.WORDS3)
-        x, y = (
-            Index.of(Int(m, (m.extract(place, axis),), 0, count - 1))
-            for axis, count in enumerate((width, height))
+        # Cheap workgroups are merged, and a long row of them is folded into a second axis.
+        most = min(
+            max(int(self.profile.min_workgroup_cost / chain[0].cost), 1), _MAX_MERGED_WORKGROUPS
         )
-        group = y * width + x
-        with m.when(group.inside(count)), repeat(m, each) as i:
-            code = Elements(chain[0].step, memory, self.arena, self.pool)
-            chain[0].emit(code, group.clamped(0, count - 1) * each + i + part.start)
+        merged = max(n for n in range(1, most + 1) if len(part) % n == 0)
+        count = len(part) // merged
+        height = ceil_div(count, MAX_WORKGROUPS)
+        width = ceil_div(count, height)
+        workgroup_id = builder.built_in(Opcode.WORKGROUP_ID, BasicType.WORD_TRIPLE)
+        x, y = (
+            Index.of(Int(builder, (builder.extract(workgroup_id, axis),), 0, length - 1))
+            for axis, length in enumerate((width, height))
+        )
+        workgroup = y * width + x
+        with builder.when(workgroup.inside(count)), repeat(builder, merged) as i:
+            emitter = ElementEmitter(chain[0].group, memory, self.arena, self.pool)
+            chain[0].emit(emitter, workgroup.clamped(0, count - 1) * merged + i + part.start)
         return memory, (width, height, 1)

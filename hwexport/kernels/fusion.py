@@ -1,94 +1,37 @@
-"""Decides which tensors are stored. The step for each computes the rest inline."""
+"""Operator fusion: cuts an integer graph into fusion groups.
+
+Fusion decides which tensors are stored. Each stored tensor gets a group, which computes all other
+values that it needs inline. A cheap node may therefore belong to several groups.
+
+The cost of an inline value is the number of nodes that are evaluated for one of its elements.
+"""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from hwexport.ir.graph import Graph, Node, Value
-from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.traits import Trait
-from hwexport.kernels.groups import FusionGroup, is_row_reduction, is_view, underlying
-from hwexport.kernels.strides import Strides, strides_of
+from hwexport.kernels.groups import (
+    FUSION_KINDS,
+    FusionGroup,
+    FusionKind,
+    is_row_reduction,
+    is_view,
+    view_source,
+)
+from hwexport.kernels.strides import StridedView, strided_view
 
 _MAX_INLINE_COST = 64
-_MAX_REPEATED_COST = 8
-_MAX_EPILOGUE = 8
+_MAX_RECOMPUTED_COST = 8
+_MAX_EPILOGUE_NODES = 8
 _SHORT_ROW = 256
-
-
-def _epilogue_ends(graph: Graph, stored: set[Value]) -> tuple[set[Value], set[Node]]:
-    """Follow each sum through the pointwise nodes that only it feeds."""
-    ends = set()
-    claimed = set()
-    for node in reversed(graph.nodes):
-        if not node.op.has(Trait.REDUCTION) or _stays_in_row(node):
-            continue
-        x = node.output
-        for _ in range(_MAX_EPILOGUE):
-            user = None if x in stored else graph.sole_consumer(x)
-            if not user or not (user.op.has(Trait.POINTWISE) or is_view(user)):
-                break
-            if user in claimed or user.output.size != x.size:
-                break
-            claimed.add(user)
-            x = user.output
-        ends.add(underlying(graph, x))
-    return ends, claimed
-
-
-def _stays_in_row(node: Node) -> bool:
-    """A reduction that one invocation does for itself, as in a softmax."""
-    return is_row_reduction(node) and (
-        node.inputs[0].channels <= _SHORT_ROW or node.output.rows >= 64
-    )
-
-
-def _stored_values(graph: Graph) -> set[Value]:
-    windowed = (n.inputs[0] for n in graph.nodes if isinstance(n.op, Conv | Pool))
-    matrices = (x for n in graph.nodes if isinstance(n.op, MatMul) for x in n.inputs)
-    factors = ((strides_of(graph, x) or Strides.plain(x)).source for x in matrices)
-    stored = {underlying(graph, x) for x in (*graph.inputs, *graph.outputs, *windowed, *factors)}
-    loops = (n for n in graph.nodes if n.op.has(Trait.LOOP))
-    stored |= {underlying(graph, x) for node in loops for x in (*node.inputs, *node.outputs)}
-    ends, epilogues = _epilogue_ends(graph, stored)
-    stored |= ends
-    code: dict[Value, set[Hashable]] = {}  # an operand at one position is computed once
-    reduced: set[Value] = set()  # what is cheap only while the row stays the same
-    for node in (node for node in graph.nodes if not node.op.has(Trait.LOOP)):
-        moves = (node.op.has(Trait.MOVEMENT) or isinstance(node.op, Reduce)) and not is_view(node)
-        inline = [x for x in node.inputs if underlying(graph, x) not in stored]
-        cost = len(set().union(*(code[x] for x in inline)))
-        for x in inline:
-            if x in reduced:
-                spoils = (moves and not _stays_in_row(node)) or node in epilogues
-            else:  # each loop over the row would compute it again
-                spoils = _stays_in_row(node) and graph.uses(x) > 1 and cost > _MAX_REPEATED_COST
-            if spoils or (cost > _MAX_INLINE_COST and node not in epilogues):
-                stored.add(underlying(graph, x))
-        inline = [x for x in inline if underlying(graph, x) not in stored]
-        parts = {(node, part) if moves else part for x in inline for part in code[x]}
-        code[node.output] = {node, *parts}
-        if _stays_in_row(node) or reduced.intersection(inline):
-            reduced.add(node.output)
-    long = {x for x, parts in code.items() if len(parts) > _MAX_REPEATED_COST}
-    return stored | _wanted_twice(graph, stored, reduced | long)
-
-
-def _wanted_twice(graph: Graph, stored: set[Value], costly: set[Value]) -> set[Value]:
-    """The costly values that more than one step would compute."""
-    steps: dict[Value, set[Value]] = defaultdict(set)
-    found = set()
-    for node in reversed(graph.nodes):
-        y = node.outputs[0]
-        if y in costly and len(steps[y]) > 1 and not is_view(node):
-            found.add(y)
-        for x in node.inputs:
-            steps[x] |= {y} if y in stored or y in found else steps[y]
-    return found
+_MANY_ROWS = 64
 
 
 def partition(graph: Graph) -> list[FusionGroup]:
+    """The fusion groups, in an order in which they can run."""
     stored = _stored_values(graph)
-    steps = []
+    groups = []
     position = {node: index for index, node in enumerate(graph.nodes)}
     for last in (node for node in graph.nodes if node.outputs[0] in stored):
         nodes = {last}
@@ -101,6 +44,98 @@ def partition(graph: Graph) -> list[FusionGroup]:
                 nodes.add(node)
                 pending += node.inputs
         ordered = tuple(sorted(nodes, key=position.__getitem__))
-        used = graph.used_outputs(last) if last.op.has(Trait.LOOP) else []
-        steps.append(FusionGroup(last.outputs[0], ordered, tuple(reads), tuple(y for _, y in used)))
-    return steps
+        used = graph.used_outputs(last) if FUSION_KINDS[last.op] is FusionKind.SCAN else []
+        scan_results = tuple(y for _, y in used)
+        groups.append(FusionGroup(last.outputs[0], ordered, tuple(reads), scan_results))
+    return groups
+
+
+def _stored_values(graph: Graph) -> set[Value]:
+    stored = {view_source(graph, x) for x in _must_be_stored(graph)}
+    ends, epilogue_nodes = _epilogues(graph, stored)
+    stored |= ends
+    # The evaluations behind one element of each value. Those at the same position are shared.
+    evaluations: dict[Value, set[Hashable]] = {}
+    # Values that contain a row reduction, which is cheap only if it runs once for each row.
+    row_reduced: set[Value] = set()
+    for node in graph.nodes:
+        kind = FUSION_KINDS[node.op]
+        if kind is FusionKind.SCAN:
+            continue
+        moves = node.op.has(Trait.MOVEMENT) and not is_view(node)
+        reindexes = moves or kind is FusionKind.INLINE_LOOP
+        fused_reduction = _is_fused_row_reduction(node)
+        inline = [x for x in node.inputs if view_source(graph, x) not in stored]
+        cost = len(set().union(*(evaluations[x] for x in inline)))
+        for x in inline:
+            if x in row_reduced:
+                recomputed = (reindexes and not fused_reduction) or node in epilogue_nodes
+            else:  # each loop over the row would compute it again
+                recomputed = fused_reduction and graph.uses(x) > 1 and cost > _MAX_RECOMPUTED_COST
+            if recomputed or (cost > _MAX_INLINE_COST and node not in epilogue_nodes):
+                stored.add(view_source(graph, x))
+        inline = [x for x in inline if view_source(graph, x) not in stored]
+        parts = {(node, part) if reindexes else part for x in inline for part in evaluations[x]}
+        evaluations[node.output] = {node, *parts}
+        if fused_reduction or row_reduced.intersection(inline):
+            row_reduced.add(node.output)
+    costly = {x for x, parts in evaluations.items() if len(parts) > _MAX_RECOMPUTED_COST}
+    return stored | _shared_between_groups(graph, stored, row_reduced | costly)
+
+
+def _must_be_stored(graph: Graph) -> Iterator[Value]:
+    """The ports, and the tensors that a specialised stage reads or writes in memory."""
+    yield from (*graph.inputs, *graph.outputs)
+    for node in graph.nodes:
+        match FUSION_KINDS[node.op]:
+            case FusionKind.WINDOW:
+                yield node.inputs[0]
+            case FusionKind.MATMUL:
+                for x in node.inputs:
+                    yield (strided_view(graph, x) or StridedView.plain(x)).source
+            case FusionKind.SCAN:
+                yield from (*node.inputs, *node.outputs)
+
+
+def _epilogues(graph: Graph, stored: set[Value]) -> tuple[set[Value], set[Node]]:
+    """The last value of each reduction's epilogue, and the nodes of all epilogues.
+
+    An epilogue is the chain of pointwise nodes after a reduction, such as a bias and a rescale, in
+    which each node is the only consumer of the one before.
+    """
+    ends = set()
+    claimed = set()
+    for node in reversed(graph.nodes):
+        if not node.op.has(Trait.REDUCTION) or _is_fused_row_reduction(node):
+            continue
+        x = node.output
+        for _ in range(_MAX_EPILOGUE_NODES):
+            user = None if x in stored else graph.sole_consumer(x)
+            if not user or not (user.op.has(Trait.POINTWISE) or is_view(user)):
+                break
+            if user in claimed or user.output.size != x.size:
+                break
+            claimed.add(user)
+            x = user.output
+        ends.add(view_source(graph, x))
+    return ends, claimed
+
+
+def _is_fused_row_reduction(node: Node) -> bool:
+    """Whether the invocation that uses a row's reduction also computes it, as in a softmax."""
+    return is_row_reduction(node) and (
+        node.inputs[0].channels <= _SHORT_ROW or node.output.rows >= _MANY_ROWS
+    )
+
+
+def _shared_between_groups(graph: Graph, stored: set[Value], costly: set[Value]) -> set[Value]:
+    """The costly values that more than one group would compute."""
+    users: dict[Value, set[Value]] = defaultdict(set)  # the results of the groups that need a value
+    found = set()
+    for node in reversed(graph.nodes):
+        y = node.outputs[0]
+        if y in costly and len(users[y]) > 1 and not is_view(node):
+            found.add(y)
+        for x in node.inputs:
+            users[x] |= {y} if y in stored or y in found else users[y]
+    return found

@@ -1,4 +1,4 @@
-"""What a schedule needs to know of a convolution or pool."""
+"""The problem shape of a convolution or pool: all that its schedules and their costs depend on."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,8 +15,8 @@ from hwexport.kernels.codegen.integers import fits_word, words_for
 from hwexport.kernels.storage import Packing
 
 
-class Floats(NamedTuple):
-    """Integer sums that lie side by side in the fraction of one floating-point number."""
+class PackedFloat(NamedTuple):
+    """A float whose fraction holds `fields` integer sums side by side, each `width` bits wide."""
 
     bits: int
     fields: int
@@ -31,10 +31,10 @@ class Floats(NamedTuple):
 
 
 FLOATS = {
-    "float": Floats(32, 1),
-    "double": Floats(64, 1),
-    "double2": Floats(64, 2),
-    "double3": Floats(64, 3),
+    "float": PackedFloat(32, 1),
+    "double": PackedFloat(64, 1),
+    "double2": PackedFloat(64, 2),
+    "double3": PackedFloat(64, 3),
 }
 
 
@@ -44,83 +44,85 @@ class ProblemShape:
     source: Packing
     result: Packing
     groups: int
+    """The convolution's groups. A pool has one for each channel."""
     cell_inputs: int
-    """The inputs of one tap come in `cells` loads of this many each."""
-    words: int
-    """Of one integer accumulator."""
+    """The input channels that one load brings. A tap needs `cells` such loads."""
+    accumulator_words: int
+    """The size of an integer accumulator: 1 or 2."""
     pad_value: int
     weight_bits: int
-    """As signed numbers. A pool has none."""
-    rounds: tuple[tuple[str, int], ...]
-    """For each kind of float that can hold the sums exactly, the parts to split the cells in."""
+    """The width of the weights as signed integers, or 0 for a pool."""
+    splits: tuple[tuple[str, int], ...]
+    """For each key of `FLOATS` that can be exact: the number of partial sums that it needs."""
 
     @staticmethod
     def of(node: Node, result: Value) -> "ProblemShape":
+        """`result` is the tensor that the node's fusion group stores."""
         op = node.op
-        x = node.inputs[0]
-        y = node.output
         assert isinstance(op, Conv | Pool)
+        (x,) = node.inputs
+        y = node.output
         groups = op.groups if isinstance(op, Conv) else y.channels
         source = Packing.of(x)
         inputs = x.channels // groups
-        lanes = source.lanes
-        together = min(lanes, inputs) if groups == 1 or inputs % lanes == 0 else 1
-        bits = 0
-        rounds = {}
+        aligned = groups == 1 or inputs % source.lanes == 0
+        cell_inputs = min(source.lanes, inputs) if aligned else 1
+        weight_bits = 0
+        splits = {}
         if isinstance(op, Conv):
-            bits = Bounds.around(op.weights.min(), op.weights.max(), -1).bits
-            if bits > 32:
+            weight_bits = Bounds.around(op.weights.min(), op.weights.max(), -1).bits
+            if weight_bits > 32:
                 raise InputError(f"Node {node.label!r} has weights of more than 32 bits.")
-            rounds = _rounds(op, x.bounds, together)
-        geometry = Geometry.of(op.window, x.shape)
-        words = words_for(y.bounds.min, y.bounds.max)
-        parts = tuple(rounds.items())
+            splits = _splits(op, x.bounds, cell_inputs)
         return ProblemShape(
-            geometry,
-            source,
-            Packing.of(result),
-            groups,
-            together,
-            words,
-            int(op.pad_value),
-            bits,
-            parts,
+            geometry=Geometry.of(op.window, x.shape),
+            source=source,
+            result=Packing.of(result),
+            groups=groups,
+            cell_inputs=cell_inputs,
+            accumulator_words=words_for(y.bounds.min, y.bounds.max),
+            pad_value=int(op.pad_value),
+            weight_bits=weight_bits,
+            splits=tuple(splits.items()),
         )
 
-    def rounds_of(self, product: str) -> int:
-        return dict(self.rounds).get(product, 1)
+    def splits_for(self, product: str) -> int:
+        return dict(self.splits).get(product, 1)
 
     @property
-    def inputs(self) -> int:
-        """The channels that one output reads."""
+    def inputs_per_group(self) -> int:
+        """The input channels that one output channel reads."""
         return self.source.channels // self.groups
 
     @property
     def cells(self) -> int:
-        return ceil_div(self.inputs, self.cell_inputs)
+        return ceil_div(self.inputs_per_group, self.cell_inputs)
 
     @property
-    def sharing(self) -> int:
-        """How many neighbouring output channels read the same inputs."""
+    def outputs_per_group(self) -> int:
+        """The number of adjacent output channels that read the same inputs."""
         return self.result.channels // self.groups
 
     @property
     def keeps_pixels(self) -> bool:
-        """Each tap lies at a fixed distance from its output's row."""
-        g = self.geometry
-        same_size = (g.height, g.width) == (g.out_height, g.out_width)
-        return same_size and g.y.stride == g.x.stride == 1
+        """Whether input and output have the same pixels, so that a tap is a constant row offset."""
+        geometry = self.geometry
+        same_size = (geometry.height, geometry.width) == (geometry.out_height, geometry.out_width)
+        return same_size and geometry.y.stride == geometry.x.stride == 1
 
     @property
-    def in_bytes(self) -> bool:
-        """A word of inputs times a word of weights is a packed dot product."""
+    def suits_dot_product(self) -> bool:
+        """Whether inputs and weights are bytes, four to a word, and the sum fits one word."""
         aligned = self.groups == 1 or self.cell_inputs == 4
-        narrow = self.source.bits == 8 and 0 < self.weight_bits <= 8 and self.words == 1
+        narrow = self.source.bits == 8 and 0 < self.weight_bits <= 8 and self.accumulator_words == 1
         return aligned and narrow and self.source.holds(self.pad_value)
 
 
-def _rounds(op: Conv, x: Bounds, cell_inputs: int) -> dict[str, int]:
-    """No partial sum of a round, in any order, may leave its field."""
+def _splits(op: Conv, x: Bounds, cell_inputs: int) -> dict[str, int]:
+    """For each float format, the fewest equal parts to split the input cells into.
+
+    The sum over a part must stay within the format's field, in whatever order its terms are added.
+    """
     lo = min(x.min, int(op.pad_value), 0)
     hi = max(x.max, int(op.pad_value), 1)
     if not fits_word(lo, hi):

@@ -1,4 +1,4 @@
-"""Profiles: the device features that kernels may use, and what things cost on such a device."""
+"""Profiles: the device features that kernels may use, and the constants of the cost model."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,12 +8,13 @@ Name = Literal["portable", "cpu", "gpu", "mobile"]
 
 @dataclass(frozen=True)
 class MatrixShape:
-    """A cooperative product of an m-by-k and a k-by-n matrix of signed bytes, by one subgroup."""
+    """A cooperative matrix product, m-by-k times k-by-n signed bytes, in one subgroup."""
 
     m: int
     n: int
     k: int
     subgroup: int
+    """The subgroup size that the product needs."""
 
 
 @dataclass(frozen=True)
@@ -21,42 +22,43 @@ class DeviceTraits:
     """What differs between the devices of one profile. The defaults are what Vulkan guarantees."""
 
     dot: bool = False
-    """Packed dot products of bytes."""
+    """Whether to use packed dot products of bytes."""
     matrix: MatrixShape | None = None
     binding_bytes: int = 1 << 27
+    """The size of the largest binding."""
 
 
 @dataclass(frozen=True)
 class Profile:
-    """Costs count the arithmetic instructions that a workgroup could run in the same time."""
+    """The unit of cost is the time of one arithmetic instruction in a whole workgroup."""
 
     name: Name
-    workgroup: int
-    accumulators: int
-    """The most that one invocation holds."""
-    body: int
-    """The most multiplications in one pass of a loop."""
-    parallel: int
-    """How many workgroups run at once."""
+    workgroup_size: int
+    max_accumulators: int
+    """The limit on the accumulators of one invocation."""
+    max_unrolled: int
+    """The limit on the multiplications in one iteration of a loop."""
+    concurrent_workgroups: int
     dispatch_cost: int
     load_cost: int = 16
-    least_cost: int = 0
-    """Starting a workgroup takes time, so cheaper ones are merged into a loop."""
-    addresses: bool = False
-    """Kernels use device addresses, and multiply widened weights in floating point."""
+    min_workgroup_cost: int = 0
+    """Workgroups that cost less are merged into a loop, since starting one takes time."""
+    device_addresses: bool = False
+    """Whether kernels use device addresses and 64-bit integers, and may multiply in floats."""
     shared_memory: bool = False
     traits: DeviceTraits = DeviceTraits()
 
-    def waves(self, groups: int) -> float:
-        """The time of this many workgroups, in units of one's."""
-        return 1 + (groups - 1) / self.parallel
+    def waves(self, workgroups: int) -> float:
+        """The time of this many workgroups, as a multiple of the time of one."""
+        return 1 + (workgroups - 1) / self.concurrent_workgroups
 
     @property
     def adapts(self) -> bool:
-        """Whether it makes use of a device's traits."""
+        """Whether `fitted` takes over a device's traits."""
         return self.name in ("gpu", "mobile")
 
     def fitted(self, traits: DeviceTraits) -> "Profile":
+        """The profile for one device. Cooperative matrices need shared memory."""
         if not self.adapts:
             return self
         return replace(self, traits=traits if self.shared_memory else replace(traits, matrix=None))
@@ -64,27 +66,37 @@ class Profile:
 
 _CPU = Profile(
     "cpu",
-    workgroup=8,
-    accumulators=24,
-    body=600,
-    parallel=2,
+    workgroup_size=8,
+    max_accumulators=24,
+    max_unrolled=600,
+    concurrent_workgroups=2,
     dispatch_cost=200_000,
     load_cost=40,
-    least_cost=15_000,
-    addresses=True,
+    min_workgroup_cost=15_000,
+    device_addresses=True,
 )
 _PORTABLE = Profile(
-    "portable", workgroup=64, accumulators=32, body=400, parallel=8, dispatch_cost=4000
+    "portable",
+    workgroup_size=64,
+    max_accumulators=32,
+    max_unrolled=400,
+    concurrent_workgroups=8,
+    dispatch_cost=4000,
 )
 _MOBILE = Profile(
-    "mobile", workgroup=64, accumulators=16, body=128, parallel=16, dispatch_cost=8000
+    "mobile",
+    workgroup_size=64,
+    max_accumulators=16,
+    max_unrolled=128,
+    concurrent_workgroups=16,
+    dispatch_cost=8000,
 )
 _GPU = Profile(
     "gpu",
-    workgroup=128,
-    accumulators=32,
-    body=512,
-    parallel=48,
+    workgroup_size=128,
+    max_accumulators=32,
+    max_unrolled=512,
+    concurrent_workgroups=48,
     dispatch_cost=3000,
     shared_memory=True,
     traits=DeviceTraits(dot=True),

@@ -1,4 +1,4 @@
-"""From fusion groups to a program: kernels in running order, their constants and a memory plan."""
+"""From fusion groups to a program: kernels in running order, their weights and a memory plan."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from hwexport.errors import TargetError
 from hwexport.ir.graph import Graph, Value
 from hwexport.kernels.choices import stage_for
 from hwexport.kernels.codegen.ir import BufferName, Kernel
-from hwexport.kernels.dispatches import C, Launch, Writer, chains
+from hwexport.kernels.dispatches import C, KernelWriter, Launch, chains
 from hwexport.kernels.fusion import partition
-from hwexport.kernels.groups import FusionGroup, underlying
+from hwexport.kernels.groups import FusionGroup, view_source
 from hwexport.kernels.profiles import Profile
 from hwexport.kernels.schedules import Schedule
 from hwexport.kernels.stages.base import KernelStage
-from hwexport.kernels.stages.scans import plan_loop
+from hwexport.kernels.stages.scans import schedule_scan
 from hwexport.kernels.storage import Arena, ConstantPool, Packing
 from hwexport.progress import working
 
@@ -23,20 +23,22 @@ _MAX_BYTES = 1 << 31
 
 @dataclass(frozen=True)
 class FusedGraph:
-    steps: Sequence[FusionGroup]
+    """A graph's fusion groups, and the stored tensors of its ports."""
+
+    groups: Sequence[FusionGroup]
     inputs: Sequence[Value]
     outputs: Sequence[Value]
 
     @staticmethod
     def of(graph: Graph) -> "FusedGraph":
-        inputs = [underlying(graph, x) for x in graph.inputs]
-        outputs = [underlying(graph, y) for y in graph.outputs]
+        inputs = [view_source(graph, x) for x in graph.inputs]
+        outputs = [view_source(graph, y) for y in graph.outputs]
         return FusedGraph(partition(graph), inputs, outputs)
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a port lies in the arena."""
+    """Where a port lies in the arena, and its layout."""
 
     offset_words: int
     packing: Packing
@@ -44,10 +46,15 @@ class Placement:
 
 @dataclass(frozen=True)
 class Program(Generic[C]):
+    """A host binds the buffers, writes the inputs, and dispatches the launches in order.
+
+    Each dispatch must see the stores of those before it.
+    """
+
     launches: Sequence[Launch[C]]
     weights: bytes
     words: Mapping[BufferName, int]
-    """The size of each buffer."""
+    """The size of each buffer, in 32-bit words."""
     inputs: Sequence[Placement]
     outputs: Sequence[Placement]
 
@@ -59,31 +66,37 @@ def build_program(
     schedules: Mapping[int, Schedule] | None = None,
     dispatch_cost: float | None = None,
 ) -> Program[C]:
-    """`schedules`, by the number of the group, and `dispatch_cost` overrule the profile."""
-    longest = None if profile.addresses else profile.traits.binding_bytes // 4
-    threshold = profile.dispatch_cost if dispatch_cost is None else dispatch_cost
-    loops = {x: plan_loop(x, profile, threshold, longest) for x in fused.steps if x.scan}
-    stored = [loops[x].step if x.scan else x for x in fused.steps]
-    arena = Arena(stored, [*fused.inputs, *fused.outputs], longest)
+    """The entry point for a target, whose `render` translates each kernel.
+
+    `schedules`, keyed by the index of the fusion group, and `dispatch_cost` override the profile.
+    """
+    binding_words = None if profile.device_addresses else profile.traits.binding_bytes // 4
+    if dispatch_cost is None:
+        dispatch_cost = profile.dispatch_cost
+    scan_schedules = {
+        x: schedule_scan(x, profile, dispatch_cost, binding_words) for x in fused.groups if x.scan
+    }
+    stored = [scan_schedules[x].group if x.scan else x for x in fused.groups]
+    arena = Arena(stored, [*fused.inputs, *fused.outputs], binding_words)
     _check_size("activations", arena.words)
 
     pool = ConstantPool()
     stages: list[KernelStage] = []
-    for index, step in enumerate(fused.steps):
-        if step.scan:
-            stages += loops[step].stages(pool)
+    for index, group in enumerate(fused.groups):
+        if group.scan:
+            stages += scan_schedules[group].stages(pool)
         else:
-            stages.append(stage_for(step, (schedules or {}).get(index), profile, arena, pool))
+            stages.append(stage_for(group, (schedules or {}).get(index), profile, arena, pool))
     _check_size("weights", pool.words)
 
-    writer = Writer(arena, pool, profile, render)
+    writer = KernelWriter(arena, pool, profile, render)
     launches: list[Launch[C]] = []
     with working("Writing kernels", len(stages)) as advance:
-        for chain in chains(stages, profile, threshold):
-            launches += writer.kernels(chain)
+        for chain in chains(stages, profile, dispatch_cost):
+            launches += writer.launches(chain)
             advance(len(chain))
 
-    # Spare invocations load a little past the last tensor and the last weight.
+    # Out-of-range invocations load a little past the last tensor and the last weight.
     words: dict[BufferName, int] = {"arena": arena.words, "weights": max(pool.words, 1)}
     for span in (span for launch in launches for span in launch.touched):
         words[span.buffer] = max(words[span.buffer], span.stop)

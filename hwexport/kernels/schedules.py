@@ -1,4 +1,4 @@
-"""The ways to spread a convolution or pool over a device. All give the same bits."""
+"""Schedules: the ways to map a convolution or pool onto a device. All give the same bits."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,10 +10,18 @@ from hwexport.kernels.problem import FLOATS, ProblemShape
 from hwexport.kernels.profiles import Profile
 
 ThreadMapping = Literal["flat", "patch", "channels", "tiled"]
+"""What the invocations of a workgroup compute.
+
+- `flat`: consecutive pixels.
+- `patch`: the pixels of a rectangle.
+- `channels`: different output channels of the same pixels.
+- `tiled`: a block of pixels by channels, with both operands staged in shared memory.
+"""
 
 TILE_WIDTH = 16
+"""In a `tiled` workgroup, the number of invocations along the pixels."""
 TILE_DEPTH = 8
-"""A tiled workgroup's invocations along the pixels, and the words of one step along the sum."""
+"""In a `tiled` workgroup, the words of each operand row that one iteration stages."""
 
 _PIXELS = (1, 2, 3, 4, 5, 7)
 _PLANES = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -21,110 +29,142 @@ _PLANES = (1, 2, 3, 4, 6, 8, 12, 16)
 
 @dataclass(frozen=True)
 class Schedule:
-    spread: ThreadMapping
-    """What the invocations of a workgroup differ in.
+    """The field names are the keys under which a tuned plan stores a schedule."""
 
-    `flat`: consecutive pixels. `patch`: the pixels of a rectangle, `width` across. `channels`:
-    their outputs. `tiled`: both, with the operands staged in shared memory.
-    """
+    spread: ThreadMapping
+    """The stored name of `mapping`."""
     product: str
-    """`integer`, `dot`, `matrix`, or a kind of float."""
+    """How to multiply: `integer`, `dot`, `matrix`, or a key of `FLOATS`."""
     pixels: int
     channels: int
-    """An invocation computes this many output channels for that many pixels."""
+    """An invocation's register tile is `pixels` by this many output channels."""
     unroll: tuple[int, int, int] = (1, 1, 1)
-    """Kernel rows, kernel columns and input cells in one pass of the loop."""
+    """The window rows, window columns and input cells that one iteration of the loop covers."""
     width: int = 0
+    """For `patch`, the number of invocations across the rectangle."""
 
     def __str__(self) -> str:
         unroll = "x".join(map(str, self.unroll))
-        return (
-            f"{self.spread}{self.width or ''} {self.product} {self.pixels}x{self.channels} {unroll}"
-        )
+        tile = f"{self.pixels}x{self.channels}"
+        return f"{self.mapping}{self.width or ''} {self.product} {tile} {unroll}"
+
+    @property
+    def mapping(self) -> ThreadMapping:
+        return self.spread
 
     @property
     def fields(self) -> int:
-        """The channels that one multiplication serves."""
+        """The number of output channels that one multiplication serves."""
         return FLOATS[self.product].fields if self.product in FLOATS else 1
 
 
-def blocks(work: ProblemShape, s: Schedule, workgroup: int) -> tuple[tuple[int, ...], int]:
-    """The workgroups along the pixels (for `patch`: images, down, across), and the channels."""
-    g = work.geometry
-    tiles = ceil_div(work.result.channels, s.channels)
-    if s.spread == "patch":
-        down = ceil_div(g.out_height, s.pixels * workgroup // s.width)
-        return (g.images, down, ceil_div(g.out_width, s.width)), tiles
-    along = {"flat": workgroup, "channels": 1, "tiled": TILE_WIDTH}[s.spread]
-    return (ceil_div(g.pixels, s.pixels * along),), ceil_div(tiles, workgroup // along)
+def blocks(
+    problem: ProblemShape, schedule: Schedule, workgroup_size: int
+) -> tuple[tuple[int, ...], int]:
+    """The numbers of workgroups along the pixels and along the channels.
+
+    The first is a shape: (images, down, across) for `patch`, and one axis for other mappings.
+    """
+    geometry = problem.geometry
+    tiles = ceil_div(problem.result.channels, schedule.channels)
+    if schedule.mapping == "patch":
+        down = ceil_div(geometry.out_height, schedule.pixels * workgroup_size // schedule.width)
+        return (geometry.images, down, ceil_div(geometry.out_width, schedule.width)), tiles
+    along_pixels = {"flat": workgroup_size, "channels": 1, "tiled": TILE_WIDTH}[schedule.mapping]
+    pixel_blocks = ceil_div(geometry.pixels, schedule.pixels * along_pixels)
+    return (pixel_blocks,), ceil_div(tiles, workgroup_size // along_pixels)
 
 
-def _products(work: ProblemShape, spread: ThreadMapping, profile: Profile) -> list[str]:
-    found = ["integer"] + ["dot"] * (profile.traits.dot and work.in_bytes)
-    if profile.addresses and spread != "channels":
-        fitting = (name for name, _ in work.rounds)
-        found += [n for n in fitting if work.groups == 1 or work.sharing % FLOATS[n].fields == 0]
+def candidates(problem: ProblemShape, profile: Profile) -> list[Schedule]:
+    """Every schedule that is exact for the problem and within the profile's limits."""
+    geometry = problem.geometry
+    found = list(_tiled(problem, profile))
+    for mapping, width in _register_mappings(problem, profile):
+        max_pixels = geometry.out_height if mapping == "patch" else geometry.pixels
+        products = _products(problem, mapping, profile)
+        for product, pixels, planes in itertools.product(products, _PIXELS, _PLANES):
+            channels = planes * problem.result.lanes
+            schedule = Schedule(mapping, product, pixels, channels, width=width)
+            if pixels <= max_pixels and _fits_registers(problem, schedule, profile):
+                found += _unrolled(problem, schedule, profile)
     return found
 
 
-def _tiled(work: ProblemShape, profile: Profile) -> Iterator[Schedule]:
-    if not (profile.shared_memory and work.in_bytes and work.groups == 1):
+def _tiled(problem: ProblemShape, profile: Profile) -> Iterator[Schedule]:
+    if not (profile.shared_memory and problem.suits_dot_product and problem.groups == 1):
         return
     matrix = profile.traits.matrix
     for pixels, channels in itertools.product((1, 2, 4), (4, 8)):
         yield Schedule("tiled", "dot" if profile.traits.dot else "integer", pixels, channels)
-        m = pixels * TILE_WIDTH
-        n = channels * profile.workgroup // TILE_WIDTH
-        if not matrix or m % matrix.m or n % matrix.n or 4 * TILE_DEPTH % matrix.k:
+        rows = pixels * TILE_WIDTH
+        columns = channels * profile.workgroup_size // TILE_WIDTH
+        if not matrix or rows % matrix.m or columns % matrix.n or 4 * TILE_DEPTH % matrix.k:
             continue
-        if m // matrix.m * n // matrix.n % (profile.workgroup // matrix.subgroup) == 0:
+        fragments = (rows // matrix.m) * (columns // matrix.n)
+        subgroups = profile.workgroup_size // matrix.subgroup
+        if fragments % subgroups == 0:
             yield Schedule("tiled", "matrix", pixels, channels)
 
 
-def _unrolled(work: ProblemShape, s: Schedule, profile: Profile) -> Iterator[Schedule]:
-    """The longest passes that the profile allows, for each box of taps."""
-    g = work.geometry
-    units = ceil_div(min(s.channels, work.result.channels), s.fields)
-    each = 1 if s.product == "dot" else work.cell_inputs
-    each *= work.words**3 if s.product == "integer" else 1
-    each *= (
-        4 if profile.addresses and s.spread == "channels" else 1
-    )  # its weights are picked by lane
-    room = profile.body // (s.pixels * max(units * each, 4))
-    cells = divisors(work.cells // work.rounds_of(s.product))
-    columns = max(d for d in divisors(g.x.kernel) if d <= max(room, 1))
-    for uy, ux in dict.fromkeys([(1, 1), (1, columns), (g.y.kernel, 1), (g.y.kernel, g.x.kernel)]):
-        if uy * ux <= max(room, 1):
-            most = max(d for d in cells if uy * ux * d <= max(room, 1))
-            yield replace(s, unroll=(uy, ux, most))
-
-
-def _fits_registers(work: ProblemShape, s: Schedule, profile: Profile) -> bool:
-    planes = s.channels // work.result.lanes
-    if s.channels % s.fields or planes >= work.result.planes + s.fields:
-        return False
-    held = s.pixels * s.channels // s.fields * (work.words if s.product == "integer" else 1)
-    if work.sharing == 1 and s.spread == "patch":  # the channels are summed one after another
-        held = min(held, 3 * s.pixels * planes)
-    return held <= profile.accumulators or (s.pixels == 1 and planes <= s.fields)
-
-
-def candidates(work: ProblemShape, profile: Profile) -> list[Schedule]:
-    g = work.geometry
-    lanes = work.result.lanes
-    found = list(_tiled(work, profile))
-    spreads: list[tuple[ThreadMapping, int]] = [("flat", 0), ("channels", 0)]
-    banded = (
-        not profile.addresses
-        and 4 * max(work.source.words, work.result.words) > profile.traits.binding_bytes
-    )
-    if (g.taps > 1 or not work.keeps_pixels) and not banded:  # a patch spans many rows
-        spreads += [("patch", w) for w in divisors(profile.workgroup) if w < 2 * g.out_width]
-    for spread, width in spreads:
-        most = g.out_height if spread == "patch" else g.pixels
-        for product in _products(work, spread, profile):
-            for pixels, planes in itertools.product(_PIXELS, _PLANES):
-                s = Schedule(spread, product, pixels, planes * lanes, width=width)
-                if pixels <= most and _fits_registers(work, s, profile):
-                    found += _unrolled(work, s, profile)
+def _register_mappings(problem: ProblemShape, profile: Profile) -> list[tuple[ThreadMapping, int]]:
+    """The thread mappings that use no shared memory, each with its `width`."""
+    geometry = problem.geometry
+    found: list[tuple[ThreadMapping, int]] = [("flat", 0), ("channels", 0)]
+    # A tensor that outgrows a binding is bound in bands of rows, and a patch spans many rows.
+    largest_bytes = 4 * max(problem.source.words, problem.result.words)
+    banded = not profile.device_addresses and largest_bytes > profile.traits.binding_bytes
+    if (geometry.taps > 1 or not problem.keeps_pixels) and not banded:
+        widths = divisors(profile.workgroup_size)
+        found += [("patch", width) for width in widths if width < 2 * geometry.out_width]
     return found
+
+
+def _products(problem: ProblemShape, mapping: ThreadMapping, profile: Profile) -> list[str]:
+    found = ["integer"]
+    if profile.traits.dot and problem.suits_dot_product:
+        found.append("dot")
+    if profile.device_addresses and mapping != "channels":
+        for name, _ in problem.splits:
+            # The channels that share a float must read the same inputs.
+            if problem.groups == 1 or problem.outputs_per_group % FLOATS[name].fields == 0:
+                found.append(name)
+    return found
+
+
+def _fits_registers(problem: ProblemShape, schedule: Schedule, profile: Profile) -> bool:
+    """The smallest tile always fits, so that every problem has a schedule."""
+    planes = schedule.channels // problem.result.lanes
+    if schedule.channels % schedule.fields or planes >= problem.result.planes + schedule.fields:
+        return False
+    registers = schedule.pixels * schedule.channels // schedule.fields
+    if schedule.product == "integer":
+        registers *= problem.accumulator_words
+    if problem.outputs_per_group == 1 and schedule.mapping == "patch":
+        # Depthwise channels are summed one after another, so few are live at once.
+        registers = min(registers, 3 * schedule.pixels * planes)
+    smallest = schedule.pixels == 1 and planes <= schedule.fields
+    return smallest or registers <= profile.max_accumulators
+
+
+def _unrolled(problem: ProblemShape, schedule: Schedule, profile: Profile) -> Iterator[Schedule]:
+    """The schedule unrolled over one tap, a row, a column and the whole window.
+
+    Each version also unrolls as many input cells as the profile allows.
+    """
+    window_rows = problem.geometry.y.kernel
+    window_columns = problem.geometry.x.kernel
+    packs = ceil_div(min(schedule.channels, problem.result.channels), schedule.fields)
+    per_cell = 1 if schedule.product == "dot" else problem.cell_inputs
+    if schedule.product == "integer":
+        per_cell *= problem.accumulator_words**3
+    if profile.device_addresses and schedule.mapping == "channels":
+        per_cell *= 4  # each invocation selects its weight from several uniform loads
+    budget = max(profile.max_unrolled // (schedule.pixels * max(packs * per_cell, 4)), 1)
+    cells = divisors(problem.cells // problem.splits_for(schedule.product))
+    columns = max(d for d in divisors(window_columns) if d <= budget)
+    boxes = (1, 1), (1, columns), (window_rows, 1), (window_rows, window_columns)
+    for unroll_y, unroll_x in dict.fromkeys(boxes):
+        taps = unroll_y * unroll_x
+        if taps <= budget:
+            unroll_cells = max(d for d in cells if taps * d <= budget)
+            yield replace(schedule, unroll=(unroll_y, unroll_x, unroll_cells))

@@ -1,9 +1,10 @@
-"""How tensors and constants lie in the two buffers."""
+"""The memory plan: the layout of a tensor, its offset in the arena, and the pool of constants."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.factors import ceil_div
@@ -17,6 +18,7 @@ _ALIGNMENT = 16
 
 
 def element_bits(bounds: Bounds) -> int:
+    """The width in which a value is stored. At 32 and 64 bits it is always signed."""
     if bounds.bits <= 16:
         return 8 if bounds.bits <= 8 else 16
     return 32 if fits_word(bounds.min, bounds.max) else 64
@@ -24,10 +26,11 @@ def element_bits(bounds: Bounds) -> int:
 
 @dataclass(frozen=True)
 class Packing:
-    """A cell holds `lanes` neighbouring channels of one row, in one word (two at 64 bits).
+    """The channel-blocked layout of a tensor, seen as a matrix of rows by channels.
 
-    The cells of one set of channels form a plane, in which rows follow each other. If the tensor is
-    `interleaved`, the cells of one row follow each other instead.
+    A *cell* holds `lanes` adjacent channels of one row, in one word, or in two at 64 bits. A
+    *plane* is the cells of the same channels in all rows. Memory holds [plane, row], so that
+    adjacent invocations read adjacent words, or [row, plane] if the tensor is `interleaved`.
     """
 
     rows: int
@@ -64,7 +67,9 @@ class Packing:
         return row * self.cell_words, plane * self.cell_words
 
     def holds(self, number: int) -> bool:
-        return 0 <= number + (self.signed << self.bits - 1) < 1 << self.bits
+        """Whether an element can represent the number."""
+        lowest = -(1 << self.bits - 1) if self.signed else 0
+        return lowest <= number < lowest + (1 << self.bits)
 
     def view(self, memory: Array, offset: int) -> Array:
         """The tensor at word `offset` of a buffer of bytes, as [row, plane, lane]."""
@@ -83,7 +88,7 @@ class ConstantPool:
         self.words = 0
 
     def add(self, array: Array) -> int:
-        """The word at which the array starts, which is an even one."""
+        """Returns the array's offset in words. It is even, so that doubles are aligned."""
         data = array.tobytes() + bytes(-array.nbytes % 8)
         if data not in self._offsets:
             self._offsets[data] = self.words
@@ -91,51 +96,66 @@ class ConstantPool:
         return self._offsets[data]
 
     def tobytes(self, words: int) -> bytes:
+        """The contents, padded with zeros to this many words."""
         return b"".join([*self._offsets, bytes(4 * (words - self.words))])
 
 
-class Arena:
-    """The places of the stored tensors. Those that are never live together can share one.
+class _Allocation(NamedTuple):
+    """The words `start` to `stop - 1`, live from the fusion group `first` to the group `last`."""
 
-    Ports keep their place throughout, so a host may write and read them at any time. `longest` is
-    the most words that a binding holds, if the kernels use bindings.
+    start: int
+    stop: int
+    first: int
+    last: int
+
+
+class Arena:
+    """Gives each stored tensor an offset, in words: first fit, from the largest tensor down.
+
+    Tensors whose live ranges do not overlap can share memory. Ports are live throughout, so a host
+    may write and read them at any time. `binding_words` is the size of the largest binding, or None
+    if the kernels use device addresses.
     """
 
     def __init__(
-        self, steps: Sequence[FusionGroup], ports: Sequence[Value], longest: int | None
+        self, groups: Sequence[FusionGroup], ports: Sequence[Value], binding_words: int | None
     ) -> None:
-        self._longest = longest
-        last = {x: index for index, step in enumerate(steps) for x in step.reads}
-        lives = dict.fromkeys(ports, (0, len(steps)))
-        for index, step in enumerate(steps):
-            for y in step.result, *step.others:
-                lives.setdefault(y, (index, last.get(y, index)))
-        margin = _aligned(max(map(self._overhang, steps), default=0))
-        placed: list[tuple[int, int, int, int]] = []
+        self._binding_words = binding_words
+        last_read = {x: index for index, group in enumerate(groups) for x in group.reads}
+        live_ranges = dict.fromkeys(ports, (0, len(groups)))
+        for index, group in enumerate(groups):
+            for y in group.result, *group.scan_results:
+                live_ranges.setdefault(y, (index, last_read.get(y, index)))
+        margin = _aligned(max(map(self._overhang, groups), default=0))
+        allocations: list[_Allocation] = []
         self.offsets: dict[Value, int] = {}
-        for x in sorted(lives, key=lambda x: -Packing.of(x).words):
-            (first, final) = lives[x]
+        for x in sorted(live_ranges, key=lambda x: -Packing.of(x).words):
+            first, last = live_ranges[x]
             size = _aligned(Packing.of(x).words)
             start = margin
-            for begin, end, born, dead in sorted(placed):
-                if born <= final and first <= dead and begin < start + size:
-                    start = max(start, end)
-            placed.append((start, start + size, first, final))
+            for other in sorted(allocations):
+                live_together = other.first <= last and first <= other.last
+                if live_together and other.start < start + size:
+                    start = max(start, other.stop)
+            allocations.append(_Allocation(start, start + size, first, last))
             self.offsets[x] = start
-        self.words = max(end for _, end, _, _ in placed)
+        self.words = max(allocation.stop for allocation in allocations)
 
     def packing(self, x: Value) -> Packing:
         """A tensor too large for a binding is interleaved, so that a band of rows fits in one."""
         planar = Packing.of(x)
-        return replace(planar, interleaved=planar.words > (self._longest or planar.words))
+        too_large = self._binding_words is not None and planar.words > self._binding_words
+        return replace(planar, interleaved=too_large)
 
-    def _overhang(self, step: FusionGroup) -> int:
-        """A tap in the padding loads a word from before its tensor, and then ignores it."""
-        if not step.window:
+    def _overhang(self, group: FusionGroup) -> int:
+        """How many words before its tensor a window can load. A tap in the padding does that."""
+        if not group.window:
             return 0
-        assert isinstance(step.window.op, Conv | Pool)
-        g = Geometry.of(step.window.op.window, step.window.inputs[0].shape)
-        return (g.y.before * g.width + g.x.before) * self.packing(step.source).strides[0]
+        assert isinstance(group.window.op, Conv | Pool)
+        geometry = Geometry.of(group.window.op.window, group.window.inputs[0].shape)
+        return (geometry.y.before * geometry.width + geometry.x.before) * self.packing(
+            group.source
+        ).strides[0]
 
 
 def _aligned(words: int) -> int:

@@ -1,4 +1,7 @@
-"""Reads a matrix where it lies, through the slices and transposes that split it into heads."""
+"""Strided views: a matrix product reads its operands in place, through slices and transposes.
+
+Attention splits a tensor into heads in this way, and the heads need not be copied.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,20 +13,24 @@ from hwexport.ir.traits import Trait
 
 
 @dataclass(frozen=True)
-class Strides:
-    """An element lies at `start + sum(coordinate * step)` in `source`, counted row by row."""
+class StridedView:
+    """An element lies at the row-major index `start + sum(coordinate * stride)` of `source`."""
 
     source: Value
     start: int
-    steps: tuple[int, ...]
+    strides: tuple[int, ...]
 
     @staticmethod
-    def plain(x: Value) -> "Strides":
-        return Strides(x, 0, tuple(math.prod(x.shape[n + 1 :]) for n in range(len(x.shape))))
+    def plain(x: Value) -> "StridedView":
+        """The view of a whole tensor."""
+        return StridedView(x, 0, tuple(math.prod(x.shape[n + 1 :]) for n in range(len(x.shape))))
 
 
-def strides_of(graph: Graph, x: Value) -> Strides | None:
-    """From the tensor that `x` was moved out of, unless the moves are too irregular."""
+def strided_view(graph: Graph, x: Value) -> StridedView | None:
+    """`x` as a view of the tensor before the movement nodes that produce it.
+
+    Returns None if an axis has no constant stride of zero or more.
+    """
     source = x
     moves = []
     while (node := graph.producers.get(source)) and node.op.has(Trait.MOVEMENT):
@@ -31,10 +38,12 @@ def strides_of(graph: Graph, x: Value) -> Strides | None:
             break
         source = node.inputs[0]
         moves.append(node.op)
-    places = np.arange(source.size, dtype=np.int32).reshape(1, *source.shape)
+    positions = np.arange(source.size, dtype=np.int32).reshape(1, *source.shape)
     for move in reversed(moves):
-        places = move.evaluate(places)
-    steps = [np.unique(np.diff(places[0], axis=axis)) for axis in range(len(x.shape))]
-    if any(len(step) > 1 or step.sum() < 0 for step in steps):
+        positions = move.evaluate(positions)
+    strides = [np.unique(np.diff(positions[0], axis=axis)) for axis in range(len(x.shape))]
+    if any(len(stride) > 1 or stride.sum() < 0 for stride in strides):
         return None
-    return Strides(source, int(places.flat[0]), tuple(int(step.sum()) for step in steps))
+    return StridedView(
+        source, int(positions.flat[0]), tuple(int(stride.sum()) for stride in strides)
+    )

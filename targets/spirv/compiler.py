@@ -25,12 +25,13 @@ from hwexport.targets.spirv.plan import (
 from hwexport.targets.spirv.renderer import Shader, render
 
 Files = dict[str, bytes]
+"""The contents of files, by their paths in the export folder."""
 
 
 def compile_kernels(
     graph: Graph, profile: Profile, batch: int = 1, tuning: Tuning | None = None
 ) -> tuple[Plan, Files]:
-    """The plan, and the files by their paths in the export folder."""
+    """The plan, and the files of the `kernels` folder."""
     plan, files = compile_fused(FusedGraph.of(batched(graph, batch)), profile, tuning)
     plan.batch = batch
     files[PLAN_FILE] = plan.model_dump_json(indent=1, exclude_none=True).encode() + b"\n"
@@ -38,6 +39,7 @@ def compile_kernels(
 
 
 def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) -> tuple[Plan, Files]:
+    """Like `compile_kernels`, for a graph that is fused already. The files lack `plan.json`."""
     choices = tuning or Tuning()
     program = build_program(fused, profile, render, choices.schedules, choices.dispatch_cost)
     launches = program.launches
@@ -53,7 +55,7 @@ def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) ->
     plan = Plan(
         profile=profile.name,
         traits=profile.traits,
-        device_addresses=profile.addresses,
+        device_addresses=profile.device_addresses,
         features=sorted(name for c in capabilities for name in FEATURES.get(c, ())),
         long_loops=any(launch.iterations > MAX_ITERATIONS for launch in launches),
         arena_bytes=4 * program.words["arena"],
@@ -72,15 +74,15 @@ def _dispatch(
     index: int, launch: Launch[Shader], words: Mapping[BufferName, int], profile: Profile
 ) -> Dispatch:
     matrix = profile.traits.matrix
-    cooperates = Capability.CooperativeMatrix in launch.code.capabilities
+    uses_matrices = Capability.CooperativeMatrix in launch.code.capabilities
     return Dispatch(
         file=f"{index:03}_{identifier(launch.label)}.spv",
-        groups=launch.groups,
+        groups=launch.workgroups,
         bindings=tuple(
             Binding(buffer=buffer, offset=4 * start, bytes=4 * (min(stop, words[buffer]) - start))
             for buffer, start, stop in launch.bindings
         ),
-        subgroup_size=matrix.subgroup if matrix and cooperates else None,
+        subgroup_size=matrix.subgroup if matrix and uses_matrices else None,
         layers=launch.layers,
         macs=launch.macs,
     )

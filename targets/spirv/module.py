@@ -23,7 +23,7 @@ _LOCAL_SIZE = 17
 _FIRST_ID = 128
 
 
-def _text(string: str) -> tuple[int, ...]:
+def _string_words(string: str) -> tuple[int, ...]:
     data = string.encode() + b"\0" * (4 - len(string) % 4)
     return struct.unpack(f"<{len(data) // 4}I", data)
 
@@ -41,7 +41,7 @@ class Module:
         self._globals: list[int] = []
         self._locals: list[int] = []
         self._body: list[int] = []
-        self._shared: dict[Hashable, int] = {}
+        self._declared: dict[Hashable, int] = {}
         self._interface: list[int] = []
         self.capabilities = {Capability.Shader}
         self.glsl = self.new_id()
@@ -50,7 +50,7 @@ class Module:
 
     @property
     def size(self) -> int:
-        """Of the code, in words."""
+        """The length of the function's body, in words."""
         return len(self._body)
 
     def new_id(self) -> int:
@@ -61,10 +61,10 @@ class Module:
 
     def type(self, op: SpvOp, *operands: int, tag: Hashable = None) -> int:
         key = op, operands, tag
-        if key not in self._shared:
-            self._shared[key] = self.new_id()
-            self._globals += _encode(op, self._shared[key], *operands)
-        return self._shared[key]
+        if key not in self._declared:
+            self._declared[key] = self.new_id()
+            self._globals += _encode(op, self._declared[key], *operands)
+        return self._declared[key]
 
     def integer(self, bits: int, signed: bool = False) -> int:
         if bits != 32:
@@ -76,23 +76,23 @@ class Module:
             self.capabilities.add(Capability.Float64)
         return self.type(SpvOp.TypeFloat, bits)
 
-    def pointer(self, storage: Storage, kind: int) -> int:
-        return self.type(SpvOp.TypePointer, storage, kind)
+    def pointer(self, storage: Storage, type_id: int) -> int:
+        return self.type(SpvOp.TypePointer, storage, type_id)
 
-    def declare(self, op: SpvOp, kind: int, *operands: int, tag: Hashable = None) -> int:
-        """A constant, or a global variable, which `tag` tells from others of its type."""
-        key = op, kind, operands, tag
-        if key not in self._shared:
-            self._shared[key] = self.new_id()
-            self._globals += _encode(op, kind, self._shared[key], *operands)
-        return self._shared[key]
+    def declare(self, op: SpvOp, type_id: int, *operands: int, tag: Hashable = None) -> int:
+        """Declare a constant or a global variable. `tag` tells variables of one type apart."""
+        key = op, type_id, operands, tag
+        if key not in self._declared:
+            self._declared[key] = self.new_id()
+            self._globals += _encode(op, type_id, self._declared[key], *operands)
+        return self._declared[key]
 
-    def global_variable(self, storage: Storage, kind: int, tag: Hashable = None) -> int:
-        return self.declare(SpvOp.Variable, self.pointer(storage, kind), storage, tag=tag)
+    def global_variable(self, storage: Storage, type_id: int, tag: Hashable = None) -> int:
+        return self.declare(SpvOp.Variable, self.pointer(storage, type_id), storage, tag=tag)
 
     def decorate(self, target: int, *operands: int, op: SpvOp = SpvOp.Decorate) -> None:
-        if (key := (op, target, operands)) not in self._shared:
-            self._shared[key] = target
+        if (key := (op, target, operands)) not in self._declared:
+            self._declared[key] = target
             self._decorations += _encode(op, target, *operands)
 
     def block(self, member: int, stride: int, length: int | None = None) -> int:
@@ -107,25 +107,25 @@ class Module:
         self.decorate(block, 0, Decoration.Offset, 0, op=SpvOp.MemberDecorate)
         return block
 
-    def constant(self, number: int, bits: int = 32, kind: int | None = None) -> int:
-        """With `kind`, the number is the bit pattern of a value of that type."""
-        kind = kind or self.word
-        key = number, kind
-        if key not in self._shared:
+    def constant(self, number: int, bits: int = 32, type_id: int | None = None) -> int:
+        """A word or, with `type_id`, the value of that type whose bit pattern is `number`."""
+        type_id = type_id or self.word
+        key = number, type_id
+        if key not in self._declared:
             words = (number >> at & 0xFFFFFFFF for at in range(0, bits, 32))
-            self._shared[key] = self.declare(SpvOp.Constant, kind, *words)
-        return self._shared[key]
+            self._declared[key] = self.declare(SpvOp.Constant, type_id, *words)
+        return self._declared[key]
 
     # Instructions
 
     def emit(self, op: SpvOp, *operands: int) -> None:
         self._body += _encode(op, *operands)
 
-    def result(self, op: SpvOp, kind: int, *operands: int) -> int:
-        """Emit an instruction that has a result of the type `kind`."""
+    def result(self, op: SpvOp, type_id: int, *operands: int) -> int:
+        """Emit an instruction that has a result, and return the result's id."""
         result = self._bound
         self._bound += 1
-        self._body += ((len(operands) + 3) << 16 | op, kind, result, *operands)
+        self._body += ((len(operands) + 3) << 16 | op, type_id, result, *operands)
         return result
 
     def begin(self, label: int) -> None:
@@ -133,8 +133,8 @@ class Module:
         self.emit(SpvOp.Branch, label)
         self.emit(SpvOp.Label, label)
 
-    def built_in(self, which: BuiltIn, kind: int) -> int:
-        variable = self.global_variable(Storage.Input, kind, which)
+    def built_in(self, which: BuiltIn, type_id: int) -> int:
+        variable = self.global_variable(Storage.Input, type_id, which)
         if variable not in self._interface:
             self.decorate(variable, Decoration.BuiltIn, which)
             self._interface.append(variable)
@@ -142,32 +142,32 @@ class Module:
             self.capabilities.add(Capability.GroupNonUniform)
         return variable
 
-    def local_variable(self, kind: int, initial: int) -> int:
+    def local_variable(self, type_id: int, initial: int) -> int:
         result = self.new_id()
-        pointer = self.pointer(Storage.Function, kind)
+        pointer = self.pointer(Storage.Function, type_id)
         self._locals += _encode(SpvOp.Variable, pointer, result, Storage.Function)
         self.emit(SpvOp.Store, result, initial)
         return result
 
-    def assemble(self, workgroup: int) -> bytes:
+    def assemble(self, workgroup_size: int) -> bytes:
         void = self.type(SpvOp.TypeVoid)
-        needs = sorted(self.capabilities)
+        capabilities = sorted(self.capabilities)
         signature = self.type(SpvOp.TypeFunction, void)
         main = self.new_id()
         entry = self.new_id()
         words = [_MAGIC, _VERSION, 0, self._bound, 0]
-        for capability in needs:
+        for capability in capabilities:
             words += _encode(SpvOp.Capability, capability)
-        for capability in filter(EXTENSIONS.__contains__, needs):
-            words += _encode(SpvOp.Extension, *_text(EXTENSIONS[capability]))
-        words += _encode(SpvOp.ExtInstImport, self.glsl, *_text("GLSL.std.450"))
+        for capability in filter(EXTENSIONS.__contains__, capabilities):
+            words += _encode(SpvOp.Extension, *_string_words(EXTENSIONS[capability]))
+        words += _encode(SpvOp.ExtInstImport, self.glsl, *_string_words("GLSL.std.450"))
         words += _encode(
             SpvOp.MemoryModel,
-            _PHYSICAL_64 if Capability.PhysicalStorageBufferAddresses in needs else _LOGICAL,
-            _VULKAN if Capability.VulkanMemoryModel in needs else _GLSL450,
+            _PHYSICAL_64 if Capability.PhysicalStorageBufferAddresses in capabilities else _LOGICAL,
+            _VULKAN if Capability.VulkanMemoryModel in capabilities else _GLSL450,
         )
-        words += _encode(SpvOp.EntryPoint, _COMPUTE, main, *_text("main"), *self._interface)
-        words += _encode(SpvOp.ExecutionMode, main, _LOCAL_SIZE, workgroup, 1, 1)
+        words += _encode(SpvOp.EntryPoint, _COMPUTE, main, *_string_words("main"), *self._interface)
+        words += _encode(SpvOp.ExecutionMode, main, _LOCAL_SIZE, workgroup_size, 1, 1)
         words += self._decorations + self._globals
         words += _encode(SpvOp.Function, void, main, 0, signature) + _encode(SpvOp.Label, entry)
         words += self._locals + self._body + _encode(SpvOp.Return) + _encode(SpvOp.FunctionEnd)

@@ -1,4 +1,4 @@
-"""The numbers that the SPIR-V specification gives to the things that we emit."""
+"""The enumerants of the SPIR-V specification that the renderer uses."""
 
 from enum import IntEnum
 

@@ -1,6 +1,6 @@
 """`kernels/plan.json`: all that a host needs to run the kernels. See docs/formats.md.
 
-The defaults are what a plan of format version 1 means.
+A plan of format version 1 lacks some keys, and the defaults give their meaning there.
 """
 
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class Binding(BaseModel, frozen=True):
 
 
 class Repeat(BaseModel):
-    """So many dispatches, from this one on, run so many times. Each time pushes its number."""
+    """This dispatch and the next `dispatches - 1` run `times` times, with the iteration pushed."""
 
     dispatches: PositiveInt
     times: int = Field(ge=1, le=MAX_STEPS)
@@ -43,18 +43,18 @@ class Dispatch(BaseModel):
 
 
 class PortRegion(BaseModel):
-    """A port's place in the arena."""
+    """Where a port lies in the arena, and its layout."""
 
     offset_words: NonNegativeInt
     packing: Packing
 
 
 class Tuning(BaseModel):
-    """What `tune` chose in place of the profile's own rules."""
+    """The choices of `tune`, which override the profile's cost model."""
 
     device: str = ""
     schedules: dict[int, Schedule] = {}
-    """By the number of the step."""
+    """Keyed by the index of the fusion group."""
     dispatch_cost: float | None = None
 
 
@@ -64,7 +64,7 @@ class Plan(BaseModel):
     device_addresses: bool
     features: list[str] = []
     long_loops: bool = False
-    """An invocation loops more often than old software drivers allow."""
+    """Whether an invocation runs more loop iterations than old software drivers allow."""
     batch: PositiveInt = 1
     arena_bytes: PositiveInt
     weights_bytes: PositiveInt
@@ -89,19 +89,20 @@ class Plan(BaseModel):
         return "vulkan1.2" if self.needs - {"shaderIntegerDotProduct"} else "vulkan1.1"
 
     def order(self) -> Iterator[tuple[int, int | None]]:
-        """The number of each dispatch to record, with its turn if it is repeated."""
+        """The index of each dispatch to record, with its iteration if it is repeated."""
         first = 0
         while first < len(self.dispatches):
             repeat = self.dispatches[first].repeat
             run = range(first, len(self.dispatches))[: repeat.dispatches if repeat else 1]
-            for turn in range(repeat.times) if repeat else [None]:
-                yield from ((index, turn) for index in run)
+            for iteration in range(repeat.times) if repeat else [None]:
+                yield from ((index, iteration) for index in run)
             first = run.stop
 
     def size(self, buffer: BufferName) -> int:
         return self.arena_bytes if buffer == "arena" else self.weights_bytes
 
     def bindings(self, dispatch: Dispatch) -> tuple[Binding, ...]:
+        """A plan of version 1 lists no bindings, and binds whole buffers."""
         if dispatch.bindings is not None:
             return dispatch.bindings
         whole: list[BufferName] = ["arena"] if self.device_addresses else ["arena", "weights"]

@@ -1,20 +1,19 @@
-"""Renders the kernel IR as SPIR-V. Nearly every opcode is one SPIR-V instruction."""
+"""Renders the kernel IR as a SPIR-V module. Nearly every opcode is one SPIR-V instruction."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from hwexport.kernels.codegen.ir import (
-    Basic,
+    BasicType,
     BindingSlot,
     Fragment,
-    Id,
     If,
     Instruction,
     Kernel,
     Loop,
     Opcode,
     Pointer,
+    Ref,
     Statement,
     Type,
 )
@@ -47,8 +46,8 @@ _DIRECT = {
     Opcode.NOT_EQUAL: SpvOp.INotEqual,
     Opcode.LESS_SIGNED: SpvOp.SLessThan,
     Opcode.LESS_UNSIGNED: SpvOp.ULessThan,
-    Opcode.BOTH: SpvOp.LogicalAnd,
-    Opcode.EITHER: SpvOp.LogicalOr,
+    Opcode.LOGICAL_AND: SpvOp.LogicalAnd,
+    Opcode.LOGICAL_OR: SpvOp.LogicalOr,
     Opcode.SELECT: SpvOp.Select,
     Opcode.RESIZE: SpvOp.UConvert,
     Opcode.TO_FLOAT: SpvOp.ConvertSToF,
@@ -76,13 +75,16 @@ _STORAGE = {
 _FRAGMENT_USES = {"left": 0, "right": 1, "sum": 2}
 _ALL_SIGNED = 0xF
 _PACKED_BYTES = 0
+_NO_CONTROL = 0
+_DONT_UNROLL = 2
+_MAX_FUNCTION_WORDS = 120_000
+"""Drivers are slow to compile a longer function."""
 
 
 @dataclass(frozen=True)
 class Shader:
     code: bytes
-    size: int
-    """Of its function, in words."""
+    slow_to_compile: bool
     capabilities: frozenset[Capability]
 
 
@@ -90,19 +92,23 @@ def render(kernel: Kernel) -> Shader:
     renderer = _Renderer(kernel)
     renderer.write(kernel.body)
     module = renderer.module
-    return Shader(module.assemble(kernel.workgroup), module.size, frozenset(module.capabilities))
+    code = module.assemble(kernel.workgroup_size)
+    return Shader(code, module.size > _MAX_FUNCTION_WORDS, frozenset(module.capabilities))
 
 
 def _bytes(type: Type) -> int:
-    return 8 if type in (Basic.LONG, Basic.DOUBLE) else 4
+    return 8 if type in (BasicType.LONG, BasicType.DOUBLE) else 4
 
 
 class _Renderer:
     def __init__(self, kernel: Kernel) -> None:
         self.module = Module()
         self._argument_bytes = kernel.argument_bytes
-        self._ids: dict[Id, int] = {}
-        self._types: dict[Type, int] = {Basic.WORD: self.module.word, Basic.BOOL: self.module.bool}
+        self._ids: dict[Ref, int] = {}
+        self._types: dict[Type, int] = {
+            BasicType.WORD: self.module.word,
+            BasicType.BOOL: self.module.bool,
+        }
         self._pointers: dict[int, Pointer] = {}
 
     def write(self, body: Sequence[Statement]) -> None:
@@ -117,26 +123,26 @@ class _Renderer:
                 self._loop(statement)
 
     def _if(self, statement: If) -> None:
-        m = self.module
-        then = m.new_id()
-        merge = m.new_id()
-        m.emit(SpvOp.SelectionMerge, merge, 0)
-        m.emit(SpvOp.BranchConditional, self._ids[statement.condition], then, merge)
-        m.emit(SpvOp.Label, then)
+        module = self.module
+        then = module.new_id()
+        merge = module.new_id()
+        module.emit(SpvOp.SelectionMerge, merge, _NO_CONTROL)
+        module.emit(SpvOp.BranchConditional, self._ids[statement.condition], then, merge)
+        module.emit(SpvOp.Label, then)
         self.write(statement.body)
-        m.begin(merge)
+        module.begin(merge)
 
     def _loop(self, loop: Loop) -> None:
-        m = self.module
-        header, body, latch, merge = (m.new_id() for _ in range(4))
-        m.begin(header)
-        m.emit(SpvOp.LoopMerge, merge, latch, 0 if loop.unroll else 2)
-        m.begin(body)
+        module = self.module
+        header, body, latch, merge = (module.new_id() for _ in range(4))
+        module.begin(header)
+        module.emit(SpvOp.LoopMerge, merge, latch, _NO_CONTROL if loop.unroll else _DONT_UNROLL)
+        module.begin(body)
         self.write(loop.body)
-        m.begin(latch)
-        self.write(loop.step)
-        m.emit(SpvOp.BranchConditional, self._ids[loop.again], header, merge)
-        m.emit(SpvOp.Label, merge)
+        module.begin(latch)
+        self.write(loop.latch)
+        module.emit(SpvOp.BranchConditional, self._ids[loop.condition], header, merge)
+        module.emit(SpvOp.Label, merge)
 
     def _type(self, type: Type) -> int:
         if type not in self._types:
@@ -144,19 +150,22 @@ class _Renderer:
         return self._types[type]
 
     def _new_type(self, type: Type) -> int:
-        m = self.module
+        module = self.module
         if isinstance(type, Pointer):
-            return m.pointer(_STORAGE[type.space], self._type(type.element))
+            return module.pointer(_STORAGE[type.space], self._type(type.element))
         if isinstance(type, Fragment):
-            m.capabilities |= {Capability.CooperativeMatrix, Capability.VulkanMemoryModel}
-            element = m.integer(type.bits, signed=True)
+            module.capabilities |= {Capability.CooperativeMatrix, Capability.VulkanMemoryModel}
+            element = module.integer(type.bits, signed=True)
             numbers = Scope.Subgroup, type.rows, type.columns, _FRAGMENT_USES[type.role]
-            return m.type(SpvOp.TypeCooperativeMatrix, element, *map(m.constant, numbers))
-        if type is Basic.WORDS2:
-            return m.type(SpvOp.TypeStruct, m.word, m.word)
-        if type is Basic.WORDS3:
-            return m.type(SpvOp.TypeVector, m.word, 3)
-        return m.integer(64) if type is Basic.LONG else m.float(8 * _bytes(type))
+            return module.type(SpvOp.TypeCooperativeMatrix, element, *map(module.constant, numbers))
+        if type is BasicType.WORD_PAIR:
+            return module.type(SpvOp.TypeStruct, module.word, module.word)
+        if type is BasicType.WORD_TRIPLE:
+            return module.type(SpvOp.TypeVector, module.word, 3)
+        if type is BasicType.LONG:
+            return module.integer(64)
+        assert type in (BasicType.FLOAT, BasicType.DOUBLE), type
+        return module.float(8 * _bytes(type))
 
     def _access(self, pointer: int) -> tuple[int, ...]:
         """The memory operands that a load or a store through this pointer needs."""
@@ -171,127 +180,152 @@ class _Renderer:
     def _has_memory_model(self) -> bool:
         return Capability.VulkanMemoryModel in self.module.capabilities
 
-    # Each of these takes an instruction and the ids of its operands, and gives its result's id.
+    # The rules. Each takes an instruction and the SPIR-V ids of its operands, and returns the id of
+    # the result, or 0 if there is none.
 
-    def direct(self, x: Instruction, *operands: int) -> int:
-        return self.module.result(_DIRECT[x.opcode], self._type(x.type), *operands)
-
-    def glsl(self, x: Instruction, *operands: int) -> int:
-        m = self.module
-        return m.result(SpvOp.ExtInst, self._type(x.type), m.glsl, _GLSL[x.opcode], *operands)
-
-    def declare(self, x: Instruction) -> int:
-        return self._type(x.type)
-
-    def constant(self, x: Instruction) -> int:
-        m = self.module
-        assert isinstance(x.attribute, int)
-        if isinstance(x.type, Fragment):
-            element = m.constant(x.attribute, kind=m.integer(x.type.bits, signed=True))
-            return m.declare(SpvOp.ConstantComposite, self._type(x.type), element)
-        return m.constant(x.attribute, 8 * _bytes(x.type), self._type(x.type))
-
-    def built_in(self, x: Instruction) -> int:
-        kind = self._type(x.type)
-        variable = self.module.built_in(_BUILT_INS[x.opcode], kind)
-        return self.module.result(SpvOp.Load, kind, variable)
-
-    def argument(self, x: Instruction) -> int:
-        """The arguments are push constants, seen as an array of the argument's type."""
-        m = self.module
-        kind = self._type(x.type)
-        size = _bytes(x.type)
-        assert isinstance(x.attribute, int)
-        array = m.block(kind, size, self._argument_bytes // size)
-        block = m.global_variable(Storage.PushConstant, array)
-        pointer = m.pointer(Storage.PushConstant, kind)
-        path = m.constant(0), m.constant(x.attribute // size)
-        return m.result(SpvOp.Load, kind, m.result(SpvOp.AccessChain, pointer, block, *path))
-
-    def extract(self, x: Instruction, words: int) -> int:
-        assert isinstance(x.attribute, int)
-        return self.module.result(SpvOp.CompositeExtract, self.module.word, words, x.attribute)
-
-    def dot(self, x: Instruction, a: int, b: int) -> int:
-        m = self.module
-        m.capabilities |= {Capability.DotProduct, Capability.DotProductInput4x8BitPacked}
-        op = SpvOp.SDot if x.opcode is Opcode.DOT_SIGNED else SpvOp.SUDot
-        return m.result(op, m.word, a, b, _PACKED_BYTES)
-
-    def binding(self, x: Instruction) -> int:
-        m = self.module
-        slot = x.attribute
-        assert isinstance(slot, BindingSlot)
-        variable = m.global_variable(Storage.StorageBuffer, m.block(m.word, 4), slot.number)
-        m.decorate(variable, Decoration.DescriptorSet, 0)
-        m.decorate(variable, Decoration.Binding, slot.number)
-        if not slot.writable:
-            m.decorate(variable, Decoration.NonWritable)
-        if slot.coherent:
-            m.decorate(variable, Decoration.Coherent)
-        return variable
-
-    def view(self, x: Instruction, address: int) -> int:
-        m = self.module
-        assert isinstance(x.type, Pointer)
-        m.capabilities.add(Capability.PhysicalStorageBufferAddresses)
-        block = m.block(self._type(x.type.element), _bytes(x.type.element))
-        return m.result(
-            SpvOp.ConvertUToPtr, m.pointer(Storage.PhysicalStorageBuffer, block), address
+    def direct(self, instruction: Instruction, *operands: int) -> int:
+        return self.module.result(
+            _DIRECT[instruction.opcode], self._type(instruction.type), *operands
         )
 
-    def shared(self, x: Instruction) -> int:
-        m = self.module
-        assert isinstance(x.attribute, int)
-        array = m.type(SpvOp.TypeArray, m.word, m.constant(x.attribute))
-        return m.global_variable(Storage.Workgroup, array)
+    def glsl(self, instruction: Instruction, *operands: int) -> int:
+        module = self.module
+        return module.result(
+            SpvOp.ExtInst,
+            self._type(instruction.type),
+            module.glsl,
+            _GLSL[instruction.opcode],
+            *operands,
+        )
 
-    def element(self, x: Instruction, array: int, index: int) -> int:
-        """A buffer's array is the only member of a block."""
-        m = self.module
-        assert isinstance(x.type, Pointer)
-        kind = self._type(x.type)
-        path = (index,) if x.type.space == "shared" else (m.constant(0), index)
-        pointer = m.result(SpvOp.AccessChain, kind, array, *path)
-        self._pointers[pointer] = x.type
+    def declare(self, instruction: Instruction) -> int:
+        return self._type(instruction.type)
+
+    def constant(self, instruction: Instruction) -> int:
+        module = self.module
+        assert isinstance(instruction.attribute, int)
+        if isinstance(instruction.type, Fragment):
+            element = module.constant(
+                instruction.attribute, type_id=module.integer(instruction.type.bits, signed=True)
+            )
+            return module.declare(SpvOp.ConstantComposite, self._type(instruction.type), element)
+        return module.constant(
+            instruction.attribute, 8 * _bytes(instruction.type), self._type(instruction.type)
+        )
+
+    def built_in(self, instruction: Instruction) -> int:
+        type_id = self._type(instruction.type)
+        variable = self.module.built_in(_BUILT_INS[instruction.opcode], type_id)
+        return self.module.result(SpvOp.Load, type_id, variable)
+
+    def argument(self, instruction: Instruction) -> int:
+        """The arguments are push constants, seen as an array of the argument's type."""
+        module = self.module
+        type_id = self._type(instruction.type)
+        size = _bytes(instruction.type)
+        assert isinstance(instruction.attribute, int)
+        array = module.block(type_id, size, self._argument_bytes // size)
+        block = module.global_variable(Storage.PushConstant, array)
+        pointer = module.pointer(Storage.PushConstant, type_id)
+        path = module.constant(0), module.constant(instruction.attribute // size)
+        return module.result(
+            SpvOp.Load, type_id, module.result(SpvOp.AccessChain, pointer, block, *path)
+        )
+
+    def extract(self, instruction: Instruction, words: int) -> int:
+        assert isinstance(instruction.attribute, int)
+        return self.module.result(
+            SpvOp.CompositeExtract, self.module.word, words, instruction.attribute
+        )
+
+    def dot(self, instruction: Instruction, a: int, b: int) -> int:
+        module = self.module
+        module.capabilities |= {Capability.DotProduct, Capability.DotProductInput4x8BitPacked}
+        op = SpvOp.SDot if instruction.opcode is Opcode.DOT_SIGNED else SpvOp.SUDot
+        return module.result(op, module.word, a, b, _PACKED_BYTES)
+
+    def binding(self, instruction: Instruction) -> int:
+        module = self.module
+        slot = instruction.attribute
+        assert isinstance(slot, BindingSlot)
+        variable = module.global_variable(
+            Storage.StorageBuffer, module.block(module.word, 4), slot.number
+        )
+        module.decorate(variable, Decoration.DescriptorSet, 0)
+        module.decorate(variable, Decoration.Binding, slot.number)
+        if not slot.writable:
+            module.decorate(variable, Decoration.NonWritable)
+        if slot.coherent:
+            module.decorate(variable, Decoration.Coherent)
+        return variable
+
+    def view(self, instruction: Instruction, address: int) -> int:
+        module = self.module
+        assert isinstance(instruction.type, Pointer)
+        module.capabilities.add(Capability.PhysicalStorageBufferAddresses)
+        block = module.block(self._type(instruction.type.element), _bytes(instruction.type.element))
+        return module.result(
+            SpvOp.ConvertUToPtr, module.pointer(Storage.PhysicalStorageBuffer, block), address
+        )
+
+    def shared(self, instruction: Instruction) -> int:
+        module = self.module
+        assert isinstance(instruction.attribute, int)
+        array = module.type(SpvOp.TypeArray, module.word, module.constant(instruction.attribute))
+        return module.global_variable(Storage.Workgroup, array)
+
+    def element(self, instruction: Instruction, array: int, index: int) -> int:
+        """A buffer's array is the only member of a struct, so its access chain starts with 0."""
+        module = self.module
+        assert isinstance(instruction.type, Pointer)
+        type_id = self._type(instruction.type)
+        path = (index,) if instruction.type.space == "shared" else (module.constant(0), index)
+        pointer = module.result(SpvOp.AccessChain, type_id, array, *path)
+        self._pointers[pointer] = instruction.type
         return pointer
 
-    def variable(self, x: Instruction, initial: int) -> int:
-        return self.module.local_variable(self._type(x.type), initial)
+    def variable(self, instruction: Instruction, initial: int) -> int:
+        return self.module.local_variable(self._type(instruction.type), initial)
 
-    def load(self, x: Instruction, pointer: int) -> int:
-        return self.module.result(SpvOp.Load, self._type(x.type), pointer, *self._access(pointer))
+    def load(self, instruction: Instruction, pointer: int) -> int:
+        return self.module.result(
+            SpvOp.Load, self._type(instruction.type), pointer, *self._access(pointer)
+        )
 
-    def store(self, x: Instruction, pointer: int, value: int) -> int:
+    def store(self, instruction: Instruction, pointer: int, value: int) -> int:
         self.module.emit(SpvOp.Store, pointer, value, *self._access(pointer))
         return 0
 
-    def barrier(self, x: Instruction) -> int:
-        m = self.module
-        memory = Semantics.WorkgroupMemory if x.attribute == "shared" else Semantics.UniformMemory
+    def barrier(self, instruction: Instruction) -> int:
+        module = self.module
+        memory = (
+            Semantics.WorkgroupMemory
+            if instruction.attribute == "shared"
+            else Semantics.UniformMemory
+        )
         semantics = Semantics.AcquireRelease | memory
         if self._has_memory_model:
             semantics |= Semantics.MakeAvailable | Semantics.MakeVisible
-        scope = m.constant(Scope.Workgroup)
-        m.emit(SpvOp.ControlBarrier, scope, scope, m.constant(semantics))
+        scope = module.constant(Scope.Workgroup)
+        module.emit(SpvOp.ControlBarrier, scope, scope, module.constant(semantics))
         return 0
 
-    def fragment_load(self, x: Instruction, *operands: int) -> int:
+    def fragment_load(self, instruction: Instruction, *operands: int) -> int:
         access = self._access(operands[0])
         return self.module.result(
-            SpvOp.CooperativeMatrixLoad, self._type(x.type), *operands, *access
+            SpvOp.CooperativeMatrixLoad, self._type(instruction.type), *operands, *access
         )
 
-    def fragment_store(self, x: Instruction, *operands: int) -> int:
+    def fragment_store(self, instruction: Instruction, *operands: int) -> int:
         self.module.emit(SpvOp.CooperativeMatrixStore, *operands, *self._access(operands[0]))
         return 0
 
-    def fragment_multiply_add(self, x: Instruction, *operands: int) -> int:
-        kind = self._type(x.type)
-        return self.module.result(SpvOp.CooperativeMatrixMulAdd, kind, *operands, _ALL_SIGNED)
+    def fragment_multiply_add(self, instruction: Instruction, *operands: int) -> int:
+        type_id = self._type(instruction.type)
+        return self.module.result(SpvOp.CooperativeMatrixMulAdd, type_id, *operands, _ALL_SIGNED)
 
 
-RULES: dict[Opcode, Callable[..., Any]] = {
+RULES: dict[Opcode, Callable[..., int]] = {
     **dict.fromkeys(_DIRECT, _Renderer.direct),
     **dict.fromkeys(_GLSL, _Renderer.glsl),
     **dict.fromkeys(_BUILT_INS, _Renderer.built_in),

@@ -1,4 +1,7 @@
-"""Times the likely schedules of each step on a device, and keeps the fastest that is right."""
+"""Autotuning: times the best-ranked schedules of each fusion group on a device.
+
+The fastest schedule whose results match the reference interpreter is kept.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -26,20 +29,23 @@ from hwexport.targets.spirv.plan import Plan, Tuning
 from hwexport.targets.spirv.vulkan.devices import Device
 from hwexport.targets.spirv.vulkan.runtime import Runtime
 
-_HOPELESS = 3
-"""A schedule whose estimate is this many times the best one's is not tried."""
+_MAX_COST_RATIO = 3
+"""A schedule whose estimated cost is this many times the lowest is not tried."""
 _MARGIN = 0.97
-"""A rival must take less than this share of the time, so that noise changes nothing."""
-_TURNS = 7
-_SECONDS = 0.03
+"""An alternative must take less than this fraction of the time, so that noise changes nothing."""
+_MIN_RUNS = 7
+_SECONDS_EACH = 0.03
 
 
 @dataclass(frozen=True)
 class Trial:
+    """The measurements for one problem shape."""
+
     layer: str
     ms: dict[Schedule, float]
-    """The profile's own choice comes first."""
+    """The time of each correct schedule, in the order of `shortlist`: the default comes first."""
     wrong: list[Schedule]
+    """The schedules for which the device gave wrong results."""
 
     @property
     def best(self) -> Schedule:
@@ -47,22 +53,36 @@ class Trial:
 
 
 def _winner(times: Sequence[float]) -> int:
+    """The index of the shortest time, with a margin in favour of the first."""
     return int(np.argmin([times[0] * _MARGIN, *times[1:]]))
 
 
-def shortlist(work: ProblemShape | MatrixProblem, profile: Profile, count: int) -> list[Schedule]:
-    """Each way of spreading and multiplying gets a turn before any gets a second tile."""
-    costs = ranked(work, profile)
-    limit = _HOPELESS * min(costs.values())
-    likely = [s for s, cost in costs.items() if cost < limit]
-    ways = {(s.spread, s.product): s for s in reversed(likely)}
-    tiles = {(s.spread, s.product, s.pixels, s.channels): s for s in reversed(likely)}
-    first = sorted(ways.values(), key=likely.index)[: ceil_div(count, 3)]
+def shortlist(
+    problem: ProblemShape | MatrixProblem, profile: Profile, count: int
+) -> list[Schedule]:
+    """Up to `count` schedules to try, chosen for variety as well as for a low estimated cost.
+
+    Up to a third are the best of each thread mapping and product. Then comes the best unrolling of
+    each register tile, and then the rest.
+    """
+    costs = ranked(problem, profile)
+    limit = _MAX_COST_RATIO * min(costs.values())
+    likely = [schedule for schedule, cost in costs.items() if cost < limit]
+    kinds = {(schedule.mapping, schedule.product): schedule for schedule in reversed(likely)}
+    tiles = {
+        (schedule.mapping, schedule.product, schedule.pixels, schedule.channels): schedule
+        for schedule in reversed(likely)
+    }
+    first = sorted(kinds.values(), key=likely.index)[: ceil_div(count, 3)]
     return list(dict.fromkeys([*first, *sorted(tiles.values(), key=likely.index), *likely]))[:count]
 
 
 def _race(runtimes: Sequence[Runtime], whole: bool) -> list[float]:
-    """Median milliseconds. The runtimes take turns, so that a change of load hits them alike."""
+    """The median milliseconds of each runtime. They alternate, so that load affects all alike.
+
+    `whole` times a submission on the host's clock. Otherwise the device's timestamps are used, if
+    any.
+    """
 
     def clock(runtime: Runtime) -> Callable[[], float]:
         if not whole and (timer := runtime.timer()):
@@ -77,14 +97,14 @@ def _race(runtimes: Sequence[Runtime], whole: bool) -> list[float]:
 
     clocks = list(map(clock, runtimes))
     times = list[list[float]]()
-    end = time.perf_counter() + _SECONDS * len(runtimes) * (10 if whole else 1)
-    while len(times) < _TURNS or time.perf_counter() < end:
+    end = time.perf_counter() + _SECONDS_EACH * len(runtimes) * (10 if whole else 1)
+    while len(times) < _MIN_RUNS or time.perf_counter() < end:
         times.append([measure() for measure in clocks])
     return [float(ms) for ms in np.median(times, 0)]
 
 
-def _samples(inputs: Sequence[Value]) -> list[Array]:
-    """Codes of the full range, which saturate many results, and small ones, which do not."""
+def _test_inputs(inputs: Sequence[Value]) -> list[Array]:
+    """Two samples: full-range codes, which saturate many results, and small ones, which do not."""
     generator = np.random.default_rng(0)
     found = []
     for x in inputs:
@@ -93,7 +113,7 @@ def _samples(inputs: Sequence[Value]) -> list[Array]:
     return found
 
 
-def _is_right(runtime: Runtime, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
+def _is_correct(runtime: Runtime, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
     return all(
         np.array_equal(found.ravel(), expected[index].ravel())
         for index in range(len(inputs[0]))
@@ -107,63 +127,74 @@ def _load(stack: ExitStack, compiled: tuple[Plan, Files], device: Device) -> Run
 
 
 def try_schedules(
-    step: FusionGroup, schedules: Sequence[Schedule], profile: Profile, device: Device
+    group: FusionGroup, schedules: Sequence[Schedule], profile: Profile, device: Device
 ) -> Trial:
-    inputs = _samples(step.reads)
-    outputs = run(step.graph, inputs)
-    fused = FusedGraph([step], step.reads, [step.result])
+    """Check and time one fusion group by itself, with each schedule."""
+    inputs = _test_inputs(group.reads)
+    outputs = run(group.graph, inputs)
+    fused = FusedGraph([group], group.reads, [group.result])
     with ExitStack() as stack:
-        right = {}
+        correct = {}
         for schedule in schedules:
             alone = compile_fused(fused, profile, Tuning(schedules={0: schedule}))
-            if _is_right(runtime := _load(stack, alone, device), inputs, outputs):
-                right[schedule] = runtime
-        if not right:
-            raise TargetError(f"{device.name} computes {step.label!r} wrongly with every schedule.")
-        times = _race(list(right.values()), whole=False)
-    return Trial(step.label, dict(zip(right, times)), [s for s in schedules if s not in right])
+            if _is_correct(runtime := _load(stack, alone, device), inputs, outputs):
+                correct[schedule] = runtime
+        if not correct:
+            raise TargetError(
+                f"{device.name} computes {group.label!r} wrongly with every schedule."
+            )
+        times = _race(list(correct.values()), whole=False)
+    return Trial(
+        group.label,
+        dict(zip(correct, times)),
+        [schedule for schedule in schedules if schedule not in correct],
+    )
 
 
 def tune(
     graph: Graph, present: tuple[Plan, Files], device: Device, tries: int
 ) -> tuple[tuple[Plan, Files] | None, list[Trial], tuple[float, float]]:
-    """The new kernels, or None if the present ones are as fast, and the times before and after."""
+    """Returns the new kernels, the trials, and the milliseconds before and after.
+
+    The kernels are None unless they are at least 3% faster than the present ones, or those are
+    wrong.
+    """
     profile = present[0].made_for
     batch = present[0].batch
     schedules = {}
     trials = dict[ProblemShape | MatrixProblem, Trial]()
     stacked = batched(graph, batch)
-    steps = partition(stacked)
-    with working("Trying schedules", len(steps)) as advance:
-        for index, step in enumerate(steps):
-            if work := problem_of(step):
-                if work not in trials:
-                    trials[work] = try_schedules(
-                        step, shortlist(work, profile, tries), profile, device
+    groups = partition(stacked)
+    with working("Trying schedules", len(groups)) as advance:
+        for index, group in enumerate(groups):
+            if problem := problem_of(group):
+                if problem not in trials:
+                    trials[problem] = try_schedules(
+                        group, shortlist(problem, profile, tries), profile, device
                     )
-                schedules[index] = trials[work].best
+                schedules[index] = trials[problem].best
             advance(1)
-    # What a dispatch costs varies from machine to machine, and decides which steps to chain.
-    rivals: dict[bytes, tuple[Plan, Files]] = {}
+    # The cost of a dispatch varies from machine to machine, and decides which stages are chained.
+    alternatives: dict[bytes, tuple[Plan, Files]] = {}
     for factor in 1, 0.25, 4:
         tuning = Tuning(
             device=device.name, schedules=schedules, dispatch_cost=factor * profile.dispatch_cost
         )
         plan, files = compile_kernels(graph, profile, batch, tuning)
-        rivals.setdefault(repr(plan.dispatches).encode(), (plan, files))
-    field = [present, *rivals.values()]
-    inputs = _samples(stacked.inputs)
+        alternatives.setdefault(repr(plan.dispatches).encode(), (plan, files))
+    contenders = [present, *alternatives.values()]
+    inputs = _test_inputs(stacked.inputs)
     outputs = run(graph, [codes.reshape(-1, *x.shape) for codes, x in zip(inputs, graph.inputs)])
     outputs = [codes.reshape(len(inputs[0]), -1) for codes in outputs]
     with ExitStack() as stack, working("Comparing plans"):
-        runtimes = [_load(stack, compiled, device) for compiled in field]
-        right = [runtime for runtime in runtimes if _is_right(runtime, inputs, outputs)]
-        if not right:
+        runtimes = [_load(stack, compiled, device) for compiled in contenders]
+        correct = [runtime for runtime in runtimes if _is_correct(runtime, inputs, outputs)]
+        if not correct:
             raise TargetError(f"{device.name} computes the model wrongly. Try --profile portable.")
         times = _race(runtimes, whole=True)
-    best = _winner([ms if runtime in right else np.inf for runtime, ms in zip(runtimes, times)])
+    best = _winner([ms if runtime in correct else np.inf for runtime, ms in zip(runtimes, times)])
     return (
-        field[best] if best else None,
+        contenders[best] if best else None,
         list(trials.values()),
         (times[0], times[best]),
     )

@@ -38,12 +38,12 @@ def test_any_schedule_batch_and_chaining_gives_the_same_bits(seed):
 
 
 @pytest.mark.parametrize("layer", kernels.LAYERS)
-def test_each_way_to_spread_and_multiply_handles_an_awkward_layer(layer):
+def test_each_thread_mapping_and_product_handles_an_awkward_layer(layer):
     r = random.Random(layer)
     seen = set()
     for variant in "cpu", "mobile+dot", "gpu", "gpu+matrix":
         (every,) = schedules_of(layer_graph(layer), profile := profile_named(variant)).values()
-        ways = {(variant == "cpu", s.spread, s.product): s for s in r.sample(every, len(every))}
+        ways = {(variant == "cpu", s.mapping, s.product): s for s in r.sample(every, len(every))}
         if new := [s for way, s in ways.items() if way not in seen]:
             kernels.check_schedules(layer, profile, new)
         seen.update(ways)
@@ -53,8 +53,8 @@ def test_each_way_to_spread_and_multiply_handles_an_awkward_layer(layer):
 
 
 @pytest.mark.parametrize("product", FLOATS)
-@pytest.mark.parametrize(("excess", "rounds"), [(0, 1), (1, 2)])
-def test_a_float_sum_is_split_just_when_it_would_leave_its_field(product, excess, rounds):
+@pytest.mark.parametrize(("excess", "splits"), [(0, 1), (1, 2)])
+def test_a_float_sum_is_split_just_when_it_would_leave_its_field(product, excess, splits):
     """Neighbouring fields are driven to opposite ends, where a carry or a rounding would show."""
     top = 1 << 24 if product == "double" else 1
     total = ((1 << FLOATS[product].width - 1) - 1) // top + excess
@@ -64,14 +64,14 @@ def test_a_float_sum_is_split_just_when_it_would_leave_its_field(product, excess
     y = b.add(Conv(np.stack([row, -row, row, row, -row, -row])[:, None]), x)
     graph = b.finish([x], [y])
     cpu = PROFILES["cpu"]
-    assert dict(ProblemShape.of(graph.nodes[0], y).rounds)[product] == rounds
+    assert dict(ProblemShape.of(graph.nodes[0], y).splits)[product] == splits
     schedule = next(s for s in schedules_of(graph, cpu)[0] if s.product == product)
     inputs = np.random.default_rng(0).integers(0, top + 1, (2, 9, 8))
     inputs[0] = top
     check_kernels(graph, cpu, tuning=Tuning(schedules={0: schedule}), inputs=[inputs])
 
 
-def test_a_spare_invocation_cannot_read_far_outside_a_table():
+def test_an_out_of_range_invocation_cannot_read_far_outside_a_table():
     """Past the rows of `x` lies `loud`, whose values would be indices of gigabytes."""
     b = Builder(integer=True)
     ranges = ((48, 1 << 17), (48, 2**31 - 1))
@@ -84,14 +84,14 @@ def test_a_spare_invocation_cannot_read_far_outside_a_table():
 
 
 @pytest.mark.parametrize("profile", ["cpu", "portable"])
-@pytest.mark.parametrize("spread", ["flat", "channels"])
-def test_an_output_can_be_larger_than_its_input(profile, spread):
-    """The input row under a pixel then goes back at the start of each line."""
-    schedules = [Schedule(spread, "integer", pixels, 4) for pixels in (1, 3, 7)]
+@pytest.mark.parametrize("mapping", ["flat", "channels"])
+def test_an_output_can_be_larger_than_its_input(profile, mapping):
+    """The input row under a pixel then decreases at the start of each line of the image."""
+    schedules = [Schedule(mapping, "integer", pixels, 4) for pixels in (1, 3, 7)]
     kernels.check_schedules("much padding", PROFILES[profile], schedules)
 
 
-def test_small_steps_share_a_dispatch_and_large_ones_do_not():
+def test_small_groups_share_a_dispatch_and_large_ones_do_not():
     small = check_kernels(layer_graph("dense", 3), PROFILES["cpu"])
     assert [d.groups for d in small.dispatches] == [(1, 1, 1)]
     assert len(check_kernels(layer_graph("dense", 3), PROFILES["cpu"], batch=1500).dispatches) == 3
@@ -103,5 +103,5 @@ def test_a_long_residual_stream_is_not_added_up_anew_for_each_block(tmp_path):
     for _ in range(24):
         x = g.op("Add", x, g.op("Mul", g.relu(g.dense(x, 4, 4)), 0.1))
     graph = read_hwx(quantized(g.save(x, tmp_path))).graph
-    assert sum(len(step.nodes) for step in partition(graph)) < 1.5 * len(graph.nodes)
+    assert sum(len(group.nodes) for group in partition(graph)) < 1.5 * len(graph.nodes)
     check_kernels(graph, profile_named("cpu"))

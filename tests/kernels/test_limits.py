@@ -1,4 +1,4 @@
-"""Splitting, with limits that are set low so that small tensors pass them."""
+"""Splitting of dispatches, with limits so low that small tensors exceed them."""
 
 from dataclasses import replace
 
@@ -76,7 +76,7 @@ def test_bindings_are_aligned_and_cover_every_span():
 
 @pytest.mark.parametrize("profile", ["cpu", "gpu"])
 def test_too_many_workgroups_take_a_second_axis(profile, monkeypatch):
-    monkeypatch.setattr(dispatches, "MAX_GROUPS", 4)
+    monkeypatch.setattr(dispatches, "MAX_WORKGROUPS", 4)
     (dispatch,) = check_kernels(layer_graph("primes"), PROFILES[profile], batch=5).dispatches
     assert dispatch.groups[0] <= 4 and dispatch.groups[1] > 1
 

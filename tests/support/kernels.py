@@ -1,4 +1,4 @@
-"""Checks kernels without an export folder, and the layers that are awkward for them.
+"""Checks kernels without an export folder, and defines layers with awkward shapes.
 
 `python -m tests.support.kernels` checks every schedule that `tune` could choose for those layers.
 """
@@ -67,7 +67,7 @@ LAYERS = {  # the input's shape and range, outputs (None for a pool), window, gr
 
 
 def profile_named(name):
-    """After a plus sign comes a trait that the software driver has, though not a fast one."""
+    """`PROFILE+TRAIT` adds a trait that the software driver supports but does not accelerate."""
     base, _, trait = name.partition("+")
     traits = devices.choose_device(None).traits
     assert traits.matrix, "the device has no cooperative matrices"
@@ -94,14 +94,17 @@ def layer_graph(name, copies=1):
 
 
 def schedules_of(graph, profile):
-    """The candidates of each step that has any, by its number."""
-    works = enumerate(map(problem_of, partition(graph)))
-    return {i: list(ranked(work, profile)) for i, work in works if work}
+    """The candidate schedules of each fusion group that has any, by the group's index."""
+    problems = enumerate(map(problem_of, partition(graph)))
+    return {i: list(ranked(problem, profile)) for i, problem in problems if problem}
 
 
 @contextmanager
 def barriers_checked():
-    """The validation layer cannot tell hazards between kernels that read and write one binding."""
+    """Check that a barrier follows each dispatch.
+
+    The validation layer misses hazards between kernels that read and write the same binding.
+    """
     vk = binding()
     commands = mock.Mock()
     for name in (names := ("vkCmdDispatch", "vkCmdPipelineBarrier")):
@@ -114,7 +117,7 @@ def barriers_checked():
 
 
 def check_kernels(graph, profile, batch=1, tuning=None, staged=False, inputs=None):
-    """The bits, spirv-val and the validation layer. Returns the plan."""
+    """Check the results, spirv-val and the validation layer's messages. Returns the plan."""
     plan, files = compile_kernels(graph, profile, batch, tuning)
     for code in (code for name, code in files.items() if name.endswith(".spv")):
         command = locate.find("spirv-val")[0], "--target-env", plan.environment, "-"
@@ -149,8 +152,8 @@ if __name__ == "__main__":
     for layer in LAYERS:
         for variant in VARIANTS:
             profile = profile_named(variant)
-            (step,) = partition(layer_graph(layer))
-            every = shortlist(problem_of(step), profile, sys.maxsize)
+            (group,) = partition(layer_graph(layer))
+            every = shortlist(problem_of(group), profile, sys.maxsize)
             for start in range(0, len(every), 32):
                 check_schedules(layer, profile, every[start : start + 32])
             print(f"{layer}, {variant}: {len(every)} schedules", flush=True)

@@ -77,5 +77,5 @@ def test_attention_keeps_its_predicted_pace(tmp_path):
 
 def test_attention_takes_a_kernel_for_each_layer_and_none_for_its_heads(tmp_path):
     steps = partition(read_hwx(attention(tmp_path)).graph)
-    kinds = ["dense" if s.window else "product" if s.product else "rows" for s in steps]
+    kinds = ["dense" if s.window else "product" if s.matmul else "rows" for s in steps]
     assert kinds == ["rows", "dense", "dense", "dense", "product", "rows", "product"]

@@ -1,1 +1,1 @@
-"""The kernel IR, and the emitters that write it for each kind of fusion group."""
+"""The kernel IR (`ir`), its builder, and the code for integers, indices, memory and elements."""

@@ -11,42 +11,47 @@ from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Array, Node, Value
 from hwexport.kernels.codegen.index import Index, Position, ravel
 from hwexport.kernels.codegen.integers import Int, words_for
-from hwexport.kernels.codegen.ir import Id, Opcode
+from hwexport.kernels.codegen.ir import Opcode, Ref
 from hwexport.kernels.codegen.memory import MemoryAccess
 from hwexport.kernels.codegen.primitives import ELEMENT_RULES
 from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.storage import Arena, ConstantPool, Packing, element_bits
 
 
-class Elements:
-    """A spare invocation may ask for a row past the last. It gets any value, and does no harm."""
+class ElementEmitter:
+    """Emits the elements of one fusion group's tensors. `storage.Packing` defines their layout.
+
+    An out-of-range invocation, which lies past the edge of the result, may ask for a row past the
+    last. It gets an arbitrary value.
+    """
 
     def __init__(
-        self, step: FusionGroup, memory: MemoryAccess, arena: Arena, pool: ConstantPool
+        self, group: FusionGroup, memory: MemoryAccess, arena: Arena, pool: ConstantPool
     ) -> None:
-        self.step = step
+        self.group = group
         self.memory = memory
         self.builder = memory.builder
         self.pool = pool
         self.packing = cache(arena.packing)
         self.offsets: Mapping[Value, Index | int] = arena.offsets
         self.zero = Index(self.builder)
-        self._producers = {value: node for node in step.nodes for value in node.outputs}
-        self._starts: dict[Value, int] = {}
+        self._producers = {value: node for node in group.nodes for value in node.outputs}
+        self._matrix_offsets: dict[Value, int] = {}
 
     # Memory
 
-    def field(self, word: Id, bits: int, lane: Index, signed: bool) -> Int:
-        m = self.builder
+    def field(self, word: Ref, bits: int, lane: Index, signed: bool) -> Int:
+        """Extract the bit field number `lane` from a word."""
+        builder = self.builder
         at = lane * bits
         if signed:
-            top = m.compute(Opcode.SHIFT_LEFT, word, (at * -1 + (32 - bits)).value().low)
-            word = m.compute(Opcode.SHIFT_RIGHT_SIGNED, top, m.constant(32 - bits))
-            return Int(m, (word,), -(1 << bits - 1), (1 << bits - 1) - 1)
-        shifted = m.compute(Opcode.SHIFT_RIGHT_UNSIGNED, word, at.value().low)
-        return Int(m, (shifted,), 0, (1 << 32) - 1).low_bits(bits)
+            top = builder.compute(Opcode.SHIFT_LEFT, word, (at * -1 + (32 - bits)).value().low)
+            word = builder.compute(Opcode.SHIFT_RIGHT_SIGNED, top, builder.constant(32 - bits))
+            return Int(builder, (word,), -(1 << bits - 1), (1 << bits - 1) - 1)
+        shifted = builder.compute(Opcode.SHIFT_RIGHT_UNSIGNED, word, at.value().low)
+        return Int(builder, (shifted,), 0, (1 << 32) - 1).low_bits(bits)
 
-    def unpack(self, words: Sequence[Id], bits: int, lane: Index, bounds: Bounds) -> Int:
+    def unpack(self, words: Sequence[Ref], bits: int, lane: Index, bounds: Bounds) -> Int:
         if bits >= 32:
             return Int(self.builder, tuple(words), bounds.min, bounds.max)
         return self.field(words[0], bits, lane, bounds.signed)
@@ -56,42 +61,47 @@ class Elements:
         first = row * packing.strides[0] + plane * packing.strides[1] + self.offsets[x]
         return [first + i for i in range(packing.cell_words)]
 
-    def cell(self, x: Value, row: Index, plane: Index) -> list[int]:
+    def cell(self, x: Value, row: Index, plane: Index) -> list[Ref]:
+        """Load the words of one cell of a stored tensor."""
         return [self.memory.load("arena", index) for index in self._words(x, row, plane)]
 
-    def from_cell(self, x: Value, words: Sequence[Id], lane: Index) -> Int:
+    def from_cell(self, x: Value, words: Sequence[Ref], lane: Index) -> Int:
         return self.unpack(words, self.packing(x).bits, lane, x.bounds)
 
-    def to_cell(self, x: Value, lanes: Sequence[Int]) -> list[int]:
-        m = self.builder
+    def to_cell(self, x: Value, lanes: Sequence[Int]) -> list[Ref]:
+        builder = self.builder
         bits = element_bits(x.bounds)
         if bits >= 32:
             return [lanes[0].low, lanes[0].high] if bits == 64 else [lanes[0].low]
-        word = m.constant(0)
+        word = builder.constant(0)
         for lane, element in enumerate(lanes):
-            field = m.compute(
-                Opcode.SHIFT_LEFT, element.low_bits(bits).low, m.constant(lane * bits)
+            field = builder.compute(
+                Opcode.SHIFT_LEFT, element.low_bits(bits).low, builder.constant(lane * bits)
             )
-            word = m.compute(Opcode.OR, word, field)
+            word = builder.compute(Opcode.OR, word, field)
         return [word]
 
-    def result_cell(self, row: Index, plane: Index) -> list[int]:
-        """Lanes past the last channel repeat it, so that they too stay in range."""
-        y = self.step.result
-        packing = Packing.of(self.step.result)
+    def result_cell(self, row: Index, plane: Index) -> list[Ref]:
+        """Compute one cell of the group's result.
+
+        Lanes past the last channel repeat that channel or are zero, so they hold no arbitrary data.
+        """
+        y = self.group.result
+        packing = Packing.of(self.group.result)
         lanes = range(min(packing.lanes, y.channels))
         channels = ((plane * packing.lanes + lane).clamped(0, y.channels - 1) for lane in lanes)
         return self.to_cell(y, [self.at(y, row, channel) for channel in channels])
 
-    def store(self, row: Index, plane: Index, words: Sequence[Id]) -> None:
-        self.store_in(self.step.result, row, plane, words)
+    def store(self, row: Index, plane: Index, words: Sequence[Ref]) -> None:
+        """Store one cell of the group's result."""
+        self.store_in(self.group.result, row, plane, words)
 
-    def store_in(self, x: Value, row: Index, plane: Index, words: Sequence[Id]) -> None:
+    def store_in(self, x: Value, row: Index, plane: Index, words: Sequence[Ref]) -> None:
         for index, word in zip(self._words(x, row, plane), words):
             self.memory.store(index, word)
 
     def lookup(self, array: Array, index: Index) -> Int:
-        """An element of a constant array."""
+        """An element of a constant array, by its flat index, which is clamped."""
         bounds = Bounds.of(array.min(), array.max())
         index = index.clamped(0, array.size - 1)
         if not index.terms or bounds.min == bounds.max:
@@ -111,50 +121,52 @@ class Elements:
         return self.at(x, row, parts[-1] if parts else self.zero)
 
     def provide(self, x: Value, row: Index, channel: Index, element: Int) -> None:
-        self.builder.known[x, row, channel] = element
+        """Record an element that the caller has computed, so that `at` returns it."""
+        self.builder.cache[x, row, channel] = element
 
     def at(self, x: Value, row: Index, channel: Index) -> Int:
+        """An element of any tensor of the group. A tensor of one channel is broadcast."""
         channel = channel if x.channels > 1 else self.zero
-        found: Int | None = self.builder.known.get((x, row, channel))
+        found: Int | None = self.builder.cache.get((x, row, channel))
         if found is None:
             if x in self._producers:
-                found = self._compute(self._producers[x], (row, channel))
+                node = self._producers[x]
+                found = ELEMENT_RULES[node.op](self, node, (row, channel))
             else:
                 plane, lane = divmod(channel, Packing.of(x).lanes)
                 found = self.from_cell(x, self.cell(x, row, plane), lane)
-            self.provide(x, row, channel, found := found.within(x.bounds.min, x.bounds.max))
+            found = found.within(x.bounds.min, x.bounds.max)
+            self.provide(x, row, channel, found)
         return found
 
     def constant(self, array: Array, y: Value, at: Position) -> Int:
+        """An element of a constant array that is broadcast to the shape of `y`."""
         array = compact(array)
         if array.ndim <= 1:
             return self.lookup(array, at[1] if array.ndim else self.zero)
         shape = aligned(array, len(y.shape)).shape
-        parts = [part * (n > 1) for part, n in zip(self.coordinates(y, at), shape)]
+        parts = [part if n > 1 else self.zero for part, n in zip(self.coordinates(y, at), shape)]
         return self.lookup(array, ravel(self.builder, parts, shape))
 
-    def _compute(self, node: Node, at: Position) -> Int:
-        return ELEMENT_RULES[node.op](self, node, at)
-
     def operands(self, node: Node, at: Position) -> list[Int]:
-        """Of a pointwise node."""
+        """The operands of a pointwise node at one position."""
         return [self.at(x, *at) for x in node.inputs]
 
-    def row_of(self, rows: Array, y: Value, index: Int, channel: Index) -> Int:
-        """An element of a constant matrix. Its rows are stored as an interleaved tensor's are."""
+    def lookup_row(self, rows: Array, y: Value, index: Int, channel: Index) -> Int:
+        """`rows[index, channel]`. The matrix is stored like an interleaved tensor of `y`'s type."""
         packing = replace(Packing.of(y), rows=len(rows), interleaved=True)
-        if y not in self._starts:
+        if y not in self._matrix_offsets:
             memory = np.zeros(4 * packing.words, np.uint8)
             packing.view(memory, 0).reshape(len(rows), -1)[:, : y.channels] = rows
-            self._starts[y] = self.pool.add(memory)
+            self._matrix_offsets[y] = self.pool.add(memory)
         plane, lane = divmod(channel, packing.lanes)
         first = self.safe_index(index.max(0).min(len(rows) - 1), len(rows)) * packing.strides[0]
-        first += plane * packing.strides[1] + self._starts[y]
+        first += plane * packing.strides[1] + self._matrix_offsets[y]
         words = [self.memory.load("weights", first + i) for i in range(packing.cell_words)]
         return self.unpack(words, packing.bits, lane, y.bounds)
 
     def safe_index(self, index: Int, count: int) -> Index:
-        """Clamped once more, since the proofs do not cover what a spare invocation computes."""
-        m = self.builder
-        word = m.compute(Opcode.MIN_UNSIGNED, index.low, m.constant(count - 1))
-        return Index.of(Int(m, (word,), 0, count - 1))
+        """An index that is always clamped, since ranges do not hold in out-of-range invocations."""
+        builder = self.builder
+        word = builder.compute(Opcode.MIN_UNSIGNED, index.low, builder.constant(count - 1))
+        return Index.of(Int(builder, (word,), 0, count - 1))

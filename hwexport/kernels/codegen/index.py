@@ -1,6 +1,6 @@
-"""Positions in tensors, as sums of multiples of run-time numbers.
+"""Symbolic tensor indices: affine expressions in run-time integers.
 
-They stay symbolic so that most divisions and remainders are done while compiling.
+Because the terms and their ranges are known, most divisions and remainders fold at compile time.
 """
 
 from __future__ import annotations
@@ -12,11 +12,13 @@ from dataclasses import dataclass
 
 from hwexport.kernels.codegen.builder import KernelBuilder
 from hwexport.kernels.codegen.integers import Int
-from hwexport.kernels.codegen.ir import Id, Opcode
+from hwexport.kernels.codegen.ir import Opcode, Ref
 
 
 @dataclass(frozen=True)
 class Index:
+    """`offset + sum(x * factor for x, factor in terms)`. `value` emits the code for it."""
+
     builder: KernelBuilder
     terms: tuple[tuple[Int, int], ...] = ()
     offset: int = 0
@@ -47,22 +49,26 @@ class Index:
         return Index(self.builder, terms, self.offset * factor)
 
     def __divmod__(self, n: int) -> tuple[Index, Index]:
-        """For an index that is not negative."""
-        m = self.builder
-        whole = Index(m, tuple((x, k // n) for x, k in self.terms if k % n == 0))
-        rest = Index(m, tuple((x, k) for x, k in self.terms if k % n), self.offset)
+        """The index must not be negative. Only terms that `n` does not divide can need code."""
+        builder = self.builder
+        quotient = Index(builder, tuple((x, k // n) for x, k in self.terms if k % n == 0))
+        rest = Index(builder, tuple((x, k) for x, k in self.terms if k % n), self.offset)
         carried = rest.lo // n
-        whole = whole + carried
+        quotient = quotient + carried
         rest = rest + -carried * n
         if rest.hi >= n:
-            shared = math.gcd(n, *(k for _, k in rest.terms))
-            small = Index(m, tuple((x, k // shared) for x, k in rest.terms), rest.offset // shared)
-            word = m.compute(Opcode.DIVIDE_UNSIGNED, small.value().low, m.constant(n // shared))
-            quotient = Int(m, (word,), 0, rest.hi // n)
-            left = (small.value() - quotient * (n // shared)).within(0, n // shared - 1)
-            whole = whole + Index.of(quotient)
-            rest = Index.of(left) * shared + rest.offset % shared
-        return whole, rest
+            common = math.gcd(n, *(k for _, k in rest.terms))
+            reduced = Index(
+                builder, tuple((x, k // common) for x, k in rest.terms), rest.offset // common
+            )
+            word = builder.compute(
+                Opcode.DIVIDE_UNSIGNED, reduced.value().low, builder.constant(n // common)
+            )
+            extra = Int(builder, (word,), 0, rest.hi // n)
+            remainder = (reduced.value() - extra * (n // common)).within(0, n // common - 1)
+            quotient = quotient + Index.of(extra)
+            rest = Index.of(remainder) * common + rest.offset % common
+        return quotient, rest
 
     def value(self) -> Int:
         total = Int.of(self.builder, 0)
@@ -74,15 +80,16 @@ class Index:
         inside = lo <= self.lo and self.hi <= hi
         return self if inside else Index.of(self.value().max(lo).min(hi))
 
-    def inside(self, count: int) -> Id | None:
-        """The test for lying in 0..count-1, or None if that is certain."""
+    def inside(self, count: int) -> Ref | None:
+        """The condition `0 <= index < count`, or None if the range proves it."""
         if self.lo >= 0 and self.hi < count:
             return None
-        return self.builder.test(
+        return self.builder.condition(
             Opcode.LESS_UNSIGNED, self.value().low, self.builder.constant(count)
         )
 
     def unravel(self, shape: Sequence[int]) -> list[Index]:
+        """The coordinates of this row-major index in `shape`."""
         rest = self
         parts = []
         for length in reversed(shape[1:]):
@@ -92,10 +99,11 @@ class Index:
 
 
 Position = tuple[Index, Index]
-"""A row and a channel."""
+"""A row and a channel of a tensor."""
 
 
 def ravel(builder: KernelBuilder, parts: Sequence[Index], shape: Sequence[int]) -> Index:
+    """The row-major index of the coordinates `parts`."""
     flat = Index(builder)
     for part, length in zip(parts, shape):
         flat = flat * length + part
@@ -104,6 +112,7 @@ def ravel(builder: KernelBuilder, parts: Sequence[Index], shape: Sequence[int]) 
 
 @contextmanager
 def repeat(builder: KernelBuilder, count: int, unroll: bool = False) -> Iterator[Index]:
+    """A loop that yields its counter. One iteration needs no loop."""
     if count == 1:
         yield Index(builder)
     else:

@@ -1,11 +1,35 @@
-"""The kernel IR: what one invocation of a workgroup does, in SSA form with structured control flow.
+"""The kernel IR: the code of one invocation, in SSA form with structured control flow.
 
-It has only what SPIR-V, WGSL and C can all say. Integers are 32-bit words that wrap, and each
-opcode says whether it reads them as signed. Wider numbers are pairs of words: see `integers.py`.
-The types other than `WORD`, `BOOL` and `WORDS2` appear only if the profile allows them.
+A target translates it with a *renderer*. This file is the whole specification for one.
 
-A renderer for a CPU can take the invocations of a workgroup as SIMD lanes. `Kernel.varying` then
-tells the vectors from the scalars.
+**Execution.** A host dispatches a kernel as a grid of workgroups, which may run in any order. Each
+has `Kernel.workgroup_size` invocations, and each invocation runs `Kernel.body`. A renderer for a
+CPU can run the invocations of a workgroup as SIMD lanes: see `varying_values`.
+
+**Values.** Each result is assigned once, and is visible from there to the end of its block. There
+are no phi nodes: a value leaves a block through a `VARIABLE`. The exceptions are the
+`DECLARATIONS`, which stay visible to the end of the kernel, so a renderer should hoist them.
+
+**Integers** have no sign of their own. Arithmetic wraps, and an opcode for which the sign matters
+has it in its name. Signed means two's complement. Values of 33 to 64 bits are pairs of words, which
+`integers.py` lowers to the opcodes below.
+
+**Memory** is little-endian. Every index lies within its array, so a renderer need not check bounds.
+An invocation past the edge of a tensor computes on arbitrary data, and does not store its result.
+No operation may therefore trap, whatever its operands.
+
+**Optional features.** The `portable` profile uses none of these:
+
+| Feature | Switch in `Profile` | Opcodes and types |
+|---|---|---|
+| Device addresses, 64-bit integers | `device_addresses` | `VIEW`, `RESIZE`, `LONG` |
+| Subgroup queries | `device_addresses` | `SUBGROUP_SIZE`, `SUBGROUP_LANE` |
+| Floating point | `device_addresses` | `TO_FLOAT`, `BITCAST`, `FMA`, `FLOAT`, `DOUBLE` |
+| Packed dot products | `traits.dot` | `DOT_SIGNED`, `DOT_MIXED` |
+| Shared memory | `shared_memory` | `SHARED` |
+| Cooperative matrices | `traits.matrix` | `FRAGMENT_*`, `SUBGROUP_ID`, `Fragment` |
+
+With `device_addresses` a kernel has no `BINDING`.
 """
 
 from __future__ import annotations
@@ -15,153 +39,217 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from typing import Literal, NamedTuple
 
-Id = int
-"""Names the result of an instruction. It is never zero."""
+Ref = int
+"""The number of an instruction's result. It is unique in its kernel, and never zero."""
 
 BufferName = Literal["arena", "weights"]
+"""The arena holds the ports and the stored activations. The weights are read-only."""
+
 Space = Literal["binding", "address", "shared"]
-"""A buffer that the host binds, a buffer at a device address, or a workgroup's own memory."""
+"""A buffer that the host binds, a buffer at a device address, or a workgroup's shared memory."""
 
 
-class Basic(IntEnum):
-    WORD = auto()
+class BasicType(IntEnum):
+    VOID = auto()
+    """The type of an instruction that has no result."""
     BOOL = auto()
-    WORDS2 = auto()
-    WORDS3 = auto()
+    WORD = auto()
+    """A 32-bit integer."""
+    WORD_PAIR = auto()
+    WORD_TRIPLE = auto()
+    """Tuples of two and of three words. Only `EXTRACT` reads them."""
     LONG = auto()
-    """An unsigned integer of 64 bits."""
+    """A 64-bit integer."""
     FLOAT = auto()
     DOUBLE = auto()
+    """IEEE 754 binary32 and binary64."""
 
 
 class Pointer(NamedTuple):
+    """The type of an array in memory, and of a pointer to one of its elements."""
+
     space: Space
-    element: Basic
+    element: BasicType
 
 
 class Fragment(NamedTuple):
-    """A matrix of signed integers that the invocations of a subgroup hold together."""
+    """A cooperative matrix: signed integers that the invocations of a subgroup hold together."""
 
     role: Literal["left", "right", "sum"]
     bits: int
+    """The width of an element: 8 for the two factors, and 32 for the sum."""
     rows: int
     columns: int
 
 
-Type = Basic | Pointer | Fragment
+Type = BasicType | Pointer | Fragment
 
 
 class BindingSlot(NamedTuple):
     number: int
+    """An index into `Launch.bindings`."""
     writable: bool
     coherent: bool
-    """Invocations read what others of their workgroup have stored."""
+    """Whether an invocation loads words that others of its workgroup stored before a barrier."""
 
 
 class Opcode(Enum):
-    """An opcode's operands are in parentheses, and its `attribute` is in brackets."""
+    """Each opcode is described as `(operands) [attribute] -> type of the result`.
+
+    `T` stands for the instruction's own `type`.
+    """
+
+    # Declarations
 
     DECLARE = auto()
-    """The type is needed from here on. A language with no type declarations ignores this."""
+    """() -> nothing. Announces the type `T`, for a language that declares types. It is a hint:
+    a type can be used without it."""
     CONSTANT = auto()
-    """[bit pattern]. It may be used anywhere later in the kernel, also outside its block."""
+    """() [bit pattern, an unsigned int] -> T. A `Fragment` has the pattern in every element."""
+    BINDING = auto()
+    """() [`BindingSlot`] -> Pointer("binding", WORD). The array that the host binds to the slot."""
+    SHARED = auto()
+    """() [length] -> Pointer("shared", WORD). An uninitialised array for each workgroup."""
+
+    # Inputs of an invocation
 
     WORKGROUP_ID = auto()
+    """() -> WORD_TRIPLE. The workgroup's x, y and z in the grid."""
     LOCAL_INDEX = auto()
-    """Of the invocation in its workgroup."""
+    """() -> WORD. The invocation's number, from 0 to `workgroup_size` - 1."""
     SUBGROUP_SIZE = auto()
+    """() -> WORD. The number of invocations in a subgroup (a warp, or a SIMD vector)."""
     SUBGROUP_ID = auto()
+    """() -> WORD. The number of the invocation's subgroup within the workgroup."""
     SUBGROUP_LANE = auto()
+    """() -> WORD. The invocation's number within its subgroup."""
     ARGUMENT = auto()
-    """[byte offset] in the arguments that the host gives a dispatch."""
+    """() [byte offset] -> WORD or LONG. Reads the dispatch's arguments, which `memory.py` lays out.
+    All `ARGUMENT`s of a kernel have the same type."""
+
+    # Integer arithmetic
 
     ADD = auto()
     MULTIPLY = auto()
+    """(T, T) -> T, a WORD or a LONG. Both wrap, modulo 2^32 or 2^64."""
     DIVIDE_UNSIGNED = auto()
+    """(WORD, WORD) -> WORD. Rounds down. The divisor is a constant above zero."""
     WIDE_MULTIPLY_SIGNED = auto()
     WIDE_MULTIPLY_UNSIGNED = auto()
-    """Both give the low and the high word of the product."""
+    """(WORD, WORD) -> WORD_PAIR. The low word of the 64-bit product, then the high word."""
     EXTRACT = auto()
-    """(words) [position]"""
+    """(WORD_PAIR or WORD_TRIPLE) [position, from 0] -> WORD."""
     SHIFT_LEFT = auto()
     SHIFT_RIGHT_SIGNED = auto()
     SHIFT_RIGHT_UNSIGNED = auto()
+    """(T, amount: WORD) -> T. `T` is WORD, or also LONG for the unsigned shift. The signed shift
+    copies the sign bit. An amount of the type's width or more may give any value, so C masks it."""
     AND = auto()
     OR = auto()
     XOR = auto()
+    """(WORD, WORD) -> WORD. Bitwise."""
     MIN_SIGNED = auto()
     MAX_SIGNED = auto()
     MIN_UNSIGNED = auto()
+    """(WORD, WORD) -> WORD."""
     HIGHEST_BIT = auto()
-    """The position of the highest one, or -1 for zero."""
+    """(WORD) -> WORD. The position, 0 to 31, of the highest bit that is set. Zero gives -1."""
     DOT_SIGNED = auto()
     DOT_MIXED = auto()
-    """The sum of the products of two words' bytes. In `DOT_MIXED`, the second's are unsigned."""
+    """(WORD, WORD) -> WORD. The dot product of two vectors of four bytes. The first vector's bytes
+    are signed. The second's are signed in `DOT_SIGNED`, and unsigned in `DOT_MIXED`."""
+
+    # Conditions
 
     EQUAL = auto()
     NOT_EQUAL = auto()
     LESS_SIGNED = auto()
     LESS_UNSIGNED = auto()
-    BOTH = auto()
-    EITHER = auto()
+    """(WORD, WORD) -> BOOL."""
+    LOGICAL_AND = auto()
+    LOGICAL_OR = auto()
+    """(BOOL, BOOL) -> BOOL."""
     SELECT = auto()
-    """(condition, if true, if false)"""
+    """(BOOL, if true: WORD, if false: WORD) -> WORD."""
+
+    # Conversions and floating point
 
     RESIZE = auto()
-    """Between a word and a long, with zeros above."""
+    """(WORD) -> LONG extends with zeros, and (LONG) -> WORD keeps the low word."""
     TO_FLOAT = auto()
+    """(WORD) -> FLOAT or DOUBLE. The word is signed."""
     BITCAST = auto()
+    """(FLOAT) -> WORD, or (DOUBLE) -> LONG. The same bits."""
     FMA = auto()
+    """(a: T, b: T, c: T) -> T, a FLOAT or a DOUBLE: a * b + c. The product and the sum are integers
+    that `T` holds exactly, so a separate multiplication and addition give the same bits."""
 
-    BINDING = auto()
-    """[BindingSlot]: an array of words."""
+    # Memory
+
     VIEW = auto()
-    """(address): an array of the pointer type's elements."""
-    SHARED = auto()
-    """[length]: an array of words."""
+    """(byte address: LONG) -> Pointer("address", element). The array that starts there."""
     ELEMENT = auto()
-    """(array, index): a pointer."""
+    """(array: T, index: WORD) -> T. A pointer to an element. The index counts elements."""
     VARIABLE = auto()
-    """(initial value): a pointer to a value of the type, private to the invocation."""
+    """(initial value: T) -> a pointer to a `T` that is private to the invocation. Each execution,
+    as in an enclosing loop, assigns the initial value again."""
     LOAD = auto()
-    """(pointer)"""
+    """(an `ELEMENT` or a `VARIABLE`) -> T."""
     STORE = auto()
-    """(pointer, value)"""
+    """(an `ELEMENT` or a `VARIABLE`, value) -> VOID."""
     BARRIER = auto()
-    """[Space]. The workgroup meets, and each invocation sees what the others stored there."""
+    """() [`Space`] -> VOID. Waits for the whole workgroup, and makes its stores to that space
+    visible to all its invocations. "binding" also covers buffers that are reached by address.
+    All invocations of a workgroup reach the same barriers."""
+
+    # Cooperative matrices. All invocations of a subgroup run these with equal operands.
 
     FRAGMENT_LOAD = auto()
-    """(pointer, 1 if column-major, words from one row or column to the next)"""
+    """(shared `ELEMENT`, layout: WORD, pitch: WORD) -> Fragment. The layout is 0 for row-major and
+    1 for column-major, and the pitch counts the words from one row, or column, to the next. Both
+    are constants. Elements of 8 bits lie four to a word."""
     FRAGMENT_STORE = auto()
-    """(pointer, fragment, and the same two)"""
+    """(shared `ELEMENT`, Fragment, layout: WORD, pitch: WORD) -> VOID."""
     FRAGMENT_MULTIPLY_ADD = auto()
-    """(left, right, sum)"""
+    """(left, right, sum: T) -> T: left @ right + sum. It wraps modulo 2^32."""
 
-    __hash__ = object.__hash__  # Enum's own is written in Python, and this one is used very often
+    __hash__ = object.__hash__  # Enum's own hash is written in Python, and slows down the builder
+
+
+DECLARATIONS = frozenset({Opcode.DECLARE, Opcode.CONSTANT, Opcode.BINDING, Opcode.SHARED})
+PER_INVOCATION = frozenset({Opcode.LOCAL_INDEX, Opcode.SUBGROUP_ID, Opcode.SUBGROUP_LANE})
+"""The inputs that differ between the invocations of a workgroup."""
 
 
 class Instruction(NamedTuple):
     opcode: Opcode
     type: Type
-    result: Id
-    operands: tuple[Id, ...]
+    result: Ref
+    operands: tuple[Ref, ...]
     attribute: Hashable
+    """A compile-time argument, or None."""
 
 
 class If(NamedTuple):
-    condition: Id
+    """Runs `body` in the invocations where `condition` is true. There is no else branch."""
+
+    condition: Ref
     body: Sequence[Statement]
 
 
 class Loop(NamedTuple):
-    """Runs `body` and then `step` until `again` is false, which is after `trip_count` times."""
+    """`do { body; latch } while (condition)`, where `body` and `latch` form one block.
+
+    The latch increments a counter, which is a `VARIABLE`, and computes `condition`. The loop always
+    runs `trip_count` times, so a renderer may count by itself and ignore the condition.
+    """
 
     trip_count: int
     body: Sequence[Statement]
-    step: Sequence[Statement]
-    again: Id
+    latch: Sequence[Statement]
+    condition: Ref
     unroll: bool
-    """If false, the compiler is asked to keep the loop, which saves compile time."""
+    """A hint. If false, the loop should not be unrolled, which saves compile time."""
 
 
 Statement = Instruction | If | Loop
@@ -170,20 +258,42 @@ Statement = Instruction | If | Loop
 @dataclass(frozen=True)
 class Kernel:
     body: Sequence[Statement]
-    workgroup: int
-    """The number of invocations in a workgroup."""
+    workgroup_size: int
     argument_bytes: int
-    varying: frozenset[Id]
-    """The results that are computed from an invocation's place in its workgroup."""
+    """The size of the arguments that `ARGUMENT` reads from."""
     iterations: int
-    """Of all the loops that one invocation runs."""
+    """The total of the iterations that one invocation runs, over all loops."""
 
 
-def instructions(body: Sequence[Statement]) -> Iterator[Instruction]:
-    """All of them, in the order in which they are written."""
+def instructions(
+    body: Sequence[Statement], conditions: tuple[Ref, ...] = ()
+) -> Iterator[tuple[Instruction, tuple[Ref, ...]]]:
+    """Every instruction in program order, with the conditions of the `If`s around it."""
     for statement in body:
         if isinstance(statement, Instruction):
-            yield statement
+            yield statement, conditions
+        elif isinstance(statement, If):
+            yield from instructions(statement.body, (*conditions, statement.condition))
         else:
-            yield from instructions(statement.body)
-            yield from instructions(statement.step) if isinstance(statement, Loop) else ()
+            yield from instructions([*statement.body, *statement.latch], conditions)
+
+
+def varying_values(kernel: Kernel) -> set[Ref]:
+    """Divergence analysis: the results that can differ between the invocations of a workgroup.
+
+    A SIMD renderer keeps these in vectors, and all others in scalars. A `VARIABLE` is varying if
+    its contents are.
+    """
+    program = list(instructions(kernel.body))
+    variables = {x.result for x, _ in program if x.opcode is Opcode.VARIABLE}
+    varying = {x.result for x, _ in program if x.opcode in PER_INVOCATION}
+    count = 0
+    while count < len(varying):  # a store in a loop can make an earlier load varying
+        count = len(varying)
+        for x, conditions in program:
+            if x.opcode is Opcode.STORE and x.operands[0] in variables:
+                if not varying.isdisjoint((*x.operands, *conditions)):
+                    varying.add(x.operands[0])
+            elif not varying.isdisjoint(x.operands):
+                varying.add(x.result)
+    return varying

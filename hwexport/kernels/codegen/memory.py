@@ -1,4 +1,4 @@
-"""How a kernel reaches the arena and the weights: through bindings, or by device address."""
+"""Emits loads and stores for the arena and the weights, through bindings or by device address."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -8,19 +8,21 @@ from hwexport.kernels.codegen.builder import KernelBuilder
 from hwexport.kernels.codegen.index import Index
 from hwexport.kernels.codegen.integers import Int
 from hwexport.kernels.codegen.ir import (
-    Basic,
+    BasicType,
     BindingSlot,
     BufferName,
-    Id,
     Opcode,
     Pointer,
+    Ref,
 )
 
+# A dispatch has three 64-bit arguments: the addresses of the two buffers, and the iteration of a
+# repeated dispatch. These are their offsets in bytes.
+ADDRESS_OFFSETS: dict[BufferName, int] = {"weights": 0, "arena": 8}
 ITERATION_OFFSET = 16
 ARGUMENT_BYTES = 24
-"""A dispatch's arguments are the addresses of the weights and the arena, and its iteration."""
 _BINDING_ALIGNMENT = 64
-"""In words: the largest minStorageBufferOffsetAlignment that Vulkan allows."""
+"""In words. 256 bytes is the strictest alignment that a Vulkan device may demand of a binding."""
 
 
 class Span(NamedTuple):
@@ -31,58 +33,71 @@ class Span(NamedTuple):
     stop: int
 
 
-def cover(spans: Iterable[Span], longest: int) -> list[Span]:
-    """The fewest bindings, of at most `longest` words each, that hold all the spans."""
+def cover(spans: Iterable[Span], binding_words: int) -> list[Span]:
+    """The fewest bindings, of at most `binding_words` each, that hold all the spans."""
     found: list[Span] = []
     for buffer, start, stop in sorted(spans):
         while start < stop:
-            if not found or found[-1].buffer != buffer or start >= found[-1].start + longest:
+            if not found or found[-1].buffer != buffer or start >= found[-1].start + binding_words:
                 first = start - start % _BINDING_ALIGNMENT
                 found.append(Span(buffer, first, first))
-            start = min(stop, found[-1].start + longest)
+            start = min(stop, found[-1].start + binding_words)
             found[-1] = found[-1]._replace(stop=max(found[-1].stop, start))
     return found
 
 
 class MemoryAccess(ABC):
-    """Indices count 32-bit words. Between two barriers, no kernel loads a word that it stores."""
+    """Indices count 32-bit words, and all stores go to the arena.
 
-    iteration_type = Basic.WORD
+    Between two barriers, no kernel loads a word that it stores. Equal loads can therefore be
+    merged.
+    """
+
+    iteration_type = BasicType.WORD
 
     def __init__(self, builder: KernelBuilder) -> None:
         self.builder = builder
-        self.workgroup = builder.workgroup
+        self.workgroup_size = builder.workgroup_size
         self.touched: set[Span] = set()
-        self._patterns: dict[Int, Sequence[int]] = {}
-        """For numbers that depend only on the lane: their value in each lane of a workgroup."""
-        self._lane = self._find_lane()
+        """The words that the kernel can load or store."""
+        self._per_invocation: dict[Int, Sequence[int]] = {}
+        """For the results of `grid_position`: their value in each invocation of a workgroup."""
+        self._invocation = self._invocation_index()
 
     def iteration(self, count: int) -> Index:
         """The iteration of a dispatch that is repeated `count` times."""
-        m = self.builder
-        word = m.compute(Opcode.ARGUMENT, type=self.iteration_type, attribute=ITERATION_OFFSET)
-        if self.iteration_type is Basic.LONG:
-            word = m.compute(Opcode.RESIZE, word)
-        word = m.compute(Opcode.MIN_UNSIGNED, word, m.constant(count - 1))
-        return Index.of(Int(m, (word,), 0, count - 1))
+        builder = self.builder
+        word = builder.compute(
+            Opcode.ARGUMENT, type=self.iteration_type, attribute=ITERATION_OFFSET
+        )
+        if self.iteration_type is BasicType.LONG:
+            word = builder.compute(Opcode.RESIZE, word)
+        word = builder.compute(Opcode.MIN_UNSIGNED, word, builder.constant(count - 1))
+        return Index.of(Int(builder, (word,), 0, count - 1))
 
-    def _find_lane(self) -> Id:
+    def _invocation_index(self) -> Ref:
         return self.builder.built_in(Opcode.LOCAL_INDEX)
 
-    def lanes(self, width: int) -> tuple[Index, Index]:
-        """An invocation's row and column, in a workgroup whose width is this power of two."""
-        m = self.builder
-        each = range(self.workgroup)
-        row = m.compute(Opcode.SHIFT_RIGHT_UNSIGNED, self._lane, m.constant(width.bit_length() - 1))
-        column = m.compute(Opcode.AND, self._lane, m.constant(width - 1))
-        y = Int(m, (row,), 0, self.workgroup // width - 1)
-        x = Int(m, (column,), 0, width - 1)
-        self._patterns |= {y: [i // width for i in each], x: [i % width for i in each]}
+    def grid_position(self, width: int) -> tuple[Index, Index]:
+        """The invocation's row and column, if the workgroup is `width` wide, a power of two."""
+        builder = self.builder
+        invocations = range(self.workgroup_size)
+        row = builder.compute(
+            Opcode.SHIFT_RIGHT_UNSIGNED, self._invocation, builder.constant(width.bit_length() - 1)
+        )
+        column = builder.compute(Opcode.AND, self._invocation, builder.constant(width - 1))
+        y = Int(builder, (row,), 0, self.workgroup_size // width - 1)
+        x = Int(builder, (column,), 0, width - 1)
+        self._per_invocation |= {
+            y: [i // width for i in invocations],
+            x: [i % width for i in invocations],
+        }
         return Index.of(y), Index.of(x)
 
     @property
-    def lane(self) -> Index:
-        return self.lanes(self.workgroup)[1]
+    def invocation(self) -> Index:
+        """The invocation's index in its workgroup."""
+        return self.grid_position(self.workgroup_size)[1]
 
     def _touch(self, buffer: BufferName, index: Index, words: int = 1) -> Span:
         assert index.lo >= 0, "the arena's margin is too small"
@@ -90,113 +105,139 @@ class MemoryAccess(ABC):
         return span
 
     @abstractmethod
-    def load(self, buffer: BufferName, index: Index) -> Id: ...
+    def load(self, buffer: BufferName, index: Index) -> Ref: ...
 
     @abstractmethod
-    def store(self, index: Index, word: Id) -> None: ...
+    def store(self, index: Index, word: Ref) -> None: ...
 
 
 class BoundMemory(MemoryAccess):
-    """Binding i holds `bindings[i]`. With no bindings, it only finds out what is touched."""
+    """Access through bindings: slot i holds the span `bindings[i]`."""
 
     def __init__(self, builder: KernelBuilder, bindings: Sequence[Span], coherent: bool) -> None:
         super().__init__(builder)
         self._bindings = bindings
         self._coherent = coherent
 
-    def _holders(self, span: Span) -> list[tuple[int, Span]]:
+    def _overlapping(self, span: Span) -> list[tuple[int, Span]]:
         return [
-            (slot, held)
-            for slot, held in enumerate(self._bindings)
-            if held.buffer == span.buffer and held.start < span.stop and span.start < held.stop
+            (slot, bound)
+            for slot, bound in enumerate(self._bindings)
+            if bound.buffer == span.buffer and bound.start < span.stop and span.start < bound.stop
         ]
 
-    def _element(self, slot: int, index: Index) -> Id:
-        m = self.builder
-        held = self._bindings[slot]
-        writable = held.buffer == "arena"
+    def _element(self, slot: int, index: Index) -> Ref:
+        builder = self.builder
+        bound = self._bindings[slot]
+        writable = bound.buffer == "arena"
         binding = BindingSlot(slot, writable, writable and self._coherent)
-        array = m.declare(Opcode.BINDING, attribute=binding)
-        inside = (index + -held.start).clamped(0, held.stop - held.start - 1)
-        pointer = m.uses(Pointer("binding", Basic.WORD))
-        return m.compute(Opcode.ELEMENT, array, inside.value().low, type=pointer)
+        array = builder.declare(
+            Opcode.BINDING, Pointer("binding", BasicType.WORD), attribute=binding
+        )
+        inside = (index + -bound.start).clamped(0, bound.stop - bound.start - 1)
+        pointer = builder.uses(Pointer("binding", BasicType.WORD))
+        return builder.compute(Opcode.ELEMENT, array, inside.value().low, type=pointer)
 
-    def load(self, buffer: BufferName, index: Index) -> Id:
-        m = self.builder
+    def load(self, buffer: BufferName, index: Index) -> Ref:
+        """An index whose range spans several bindings loads from each, and selects."""
+        builder = self.builder
         word = None
-        for slot, held in self._holders(self._touch(buffer, index)):
-            found = m.compute(Opcode.LOAD, self._element(slot, index))
-            before = word and index.value().less(held.start)
-            word = m.compute(Opcode.SELECT, before, word, found) if word and before else found
-        return word or m.emit(Opcode.ADD, self._lane, self._lane)  # any value will do
+        for slot, bound in self._overlapping(self._touch(buffer, index)):
+            found = builder.compute(Opcode.LOAD, self._element(slot, index))
+            if word is None:
+                word = found
+            else:
+                word = builder.compute(Opcode.SELECT, index.value().less(bound.start), word, found)
+        if (
+            word is None
+        ):  # a placeholder: the kernel is emitted again, with bindings that cover this
+            return builder.emit(Opcode.ADD, self._invocation, self._invocation)
+        return word
 
-    def store(self, index: Index, word: Id) -> None:
-        for slot, held in self._holders(self._touch("arena", index)):
-            with self.builder.when((index + -held.start).inside(held.stop - held.start)):
+    def store(self, index: Index, word: Ref) -> None:
+        for slot, bound in self._overlapping(self._touch("arena", index)):
+            with self.builder.when((index + -bound.start).inside(bound.stop - bound.start)):
                 self.builder.store(self._element(slot, index), word)
 
 
 class AddressedMemory(MemoryAccess):
-    """The arguments hold the addresses of the weights and of the arena.
+    """Access by device address, which is faster on a software driver such as lavapipe.
 
-    A CPU driver checks no bounds on these, and turns a load that a workgroup shares into a scalar
-    one. Any other load is a slow gather.
+    That driver checks no bounds on addresses, and compiles a uniform load, whose address is the
+    same in the whole workgroup, to a scalar load. Any other load becomes a slow gather.
     """
 
-    iteration_type = Basic.LONG
+    iteration_type = BasicType.LONG
 
-    def _find_lane(self) -> Id:
-        """In a workgroup of one subgroup the two lanes are equal, but only one is a constant."""
-        m = self.builder
-        whole = m.test(Opcode.EQUAL, m.built_in(Opcode.SUBGROUP_SIZE), m.constant(self.workgroup))
-        in_subgroup = m.built_in(Opcode.SUBGROUP_LANE)
-        return m.compute(Opcode.SELECT, whole, in_subgroup, super()._find_lane())
+    def _invocation_index(self) -> Ref:
+        """Prefer the subgroup lane, which is equal if the workgroup is one subgroup.
 
-    def _element(self, buffer: BufferName, index: Index, type: Basic) -> Id:
+        The driver's compiler knows the lane as a constant vector, and the local index only at run
+        time.
+        """
+        builder = self.builder
+        one_subgroup = builder.condition(
+            Opcode.EQUAL,
+            builder.built_in(Opcode.SUBGROUP_SIZE),
+            builder.constant(self.workgroup_size),
+        )
+        in_subgroup = builder.built_in(Opcode.SUBGROUP_LANE)
+        return builder.compute(
+            Opcode.SELECT, one_subgroup, in_subgroup, super()._invocation_index()
+        )
+
+    def _element(self, buffer: BufferName, index: Index, type: BasicType) -> Ref:
         """Elements that differ by a constant share their base address."""
-        m = self.builder
-        long = m.uses(Basic.LONG)
+        builder = self.builder
+        long = builder.uses(BasicType.LONG)
         pointer = Pointer("address", type)
         key = "base", buffer, index.terms, type
-        if key not in m.known:
-            moving = m.compute(Opcode.RESIZE, (index + -index.lo).value().low, type=long)
-            distance = m.compute(Opcode.MULTIPLY, moving, m.constant(4, long), type=long)
-            start = m.compute(Opcode.ARGUMENT, type=long, attribute=8 * (buffer == "arena"))
-            address = m.compute(Opcode.ADD, start, distance, type=long)
-            m.known[key] = m.compute(Opcode.VIEW, address, type=pointer)
-        m.uses(pointer)
-        at = m.constant(index.lo // _words_of(type))
-        return m.compute(Opcode.ELEMENT, m.known[key], at, type=pointer)
+        if key not in builder.cache:
+            offset = builder.compute(Opcode.RESIZE, (index + -index.lo).value().low, type=long)
+            distance = builder.compute(
+                Opcode.MULTIPLY, offset, builder.constant(4, long), type=long
+            )
+            start = builder.compute(Opcode.ARGUMENT, type=long, attribute=ADDRESS_OFFSETS[buffer])
+            address = builder.compute(Opcode.ADD, start, distance, type=long)
+            builder.cache[key] = builder.compute(Opcode.VIEW, address, type=pointer)
+        builder.uses(pointer)
+        at = builder.constant(index.lo // _words_of(type))
+        return builder.compute(Opcode.ELEMENT, builder.cache[key], at, type=pointer)
 
-    def _load(self, buffer: BufferName, index: Index, type: Basic = Basic.WORD) -> Id:
+    def _load(self, buffer: BufferName, index: Index, type: BasicType = BasicType.WORD) -> Ref:
         return self.builder.compute(Opcode.LOAD, self._element(buffer, index, type), type=type)
 
-    def load(self, buffer: BufferName, index: Index) -> Id:
-        m = self.builder
+    def load(self, buffer: BufferName, index: Index) -> Ref:
+        builder = self.builder
         self._touch(buffer, index)
-        own = [(self._patterns[x], k) for x, k in index.terms if x in self._patterns]
-        shared = Index(m, tuple(t for t in index.terms if t[0] not in self._patterns), index.offset)
-        if not own or any(x.low in m.varying for x, _ in shared.terms):
+        known = self._per_invocation
+        divergent = [(known[x], factor) for x, factor in index.terms if x in known]
+        uniform = Index(builder, tuple(t for t in index.terms if t[0] not in known), index.offset)
+        if not divergent or any(x.low in builder.lane_dependent for x, _ in uniform.terms):
             return self._load(buffer, index)
-        # Each lane picks its word from shared loads. LLVM merges neighbours into a vector load.
-        if (key := ("picked", buffer, index)) not in m.known:
-            for lane in range(self.workgroup):
-                word = self._load(buffer, shared + sum(p[lane] * k for p, k in own))
-                if lane:
-                    mine = m.test(Opcode.EQUAL, self._lane, m.constant(lane))
-                    word = m.compute(Opcode.SELECT, mine, word, m.known[key])
-                m.known[key] = word
-        return int(m.known[key])
+        # Instead of a gather, load every invocation's word uniformly, and let each select its own.
+        # LLVM merges the loads into one vector load where the words are adjacent.
+        key = "selected", buffer, index
+        if key not in builder.cache:
+            for invocation in range(self.workgroup_size):
+                distance = sum(values[invocation] * factor for values, factor in divergent)
+                word = self._load(buffer, uniform + distance)
+                if invocation:
+                    number = builder.constant(invocation)
+                    is_mine = builder.condition(Opcode.EQUAL, self._invocation, number)
+                    word = builder.compute(Opcode.SELECT, is_mine, word, builder.cache[key])
+                builder.cache[key] = word
+        return int(builder.cache[key])
 
-    def load_float(self, index: Index, type: Basic) -> Id:
-        """A weight. One of 64 bits lies at an even index."""
+    def load_float(self, index: Index, type: BasicType) -> Ref:
+        """Load a weight that is stored as a float. A double lies at an even index."""
         self._touch("weights", index, _words_of(type))
         return self._load("weights", index, type)
 
-    def store(self, index: Index, word: Id) -> None:
+    def store(self, index: Index, word: Ref) -> None:
         self._touch("arena", index)
-        self.builder.store(self._element("arena", index, Basic.WORD), word)
+        self.builder.store(self._element("arena", index, BasicType.WORD), word)
 
 
-def _words_of(type: Basic) -> int:
-    return 2 if type is Basic.DOUBLE else 1
+def _words_of(type: BasicType) -> int:
+    return 2 if type is BasicType.DOUBLE else 1

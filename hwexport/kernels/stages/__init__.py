@@ -1,1 +1,1 @@
-"""One kind of kernel stage for each kind of fusion group."""
+"""Kernel stages: the code generators for each kind of fusion group."""

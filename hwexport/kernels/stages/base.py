@@ -1,4 +1,4 @@
-"""What every kind of kernel looks like from outside."""
+"""The base classes of kernel stages."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from hwexport.ir.cost import macs
 from hwexport.ir.graph import Node
-from hwexport.kernels.codegen.elements import Elements
+from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index
 from hwexport.kernels.codegen.integers import Int
-from hwexport.kernels.codegen.ir import Id
+from hwexport.kernels.codegen.ir import Ref
 from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.schedules import Schedule
 from hwexport.kernels.storage import Packing
@@ -17,55 +17,60 @@ from hwexport.kernels.storage import Packing
 
 @dataclass(frozen=True, eq=False)
 class Repetition:
-    """Neighbouring stages that share one run `count` times over, as a group."""
+    """A loop on the host: adjacent stages that share this object run in order, `count` times."""
 
     count: int
 
 
 class KernelStage(ABC):
-    """The work of one step, as workgroups that do not depend on each other."""
+    """Computes one fusion group, as `workgroups` independent workgroups."""
 
-    step: FusionGroup
-    groups: int
+    group: FusionGroup
+    workgroups: int
     cost: float
-    """Of one workgroup, in the profile's units."""
+    """The estimated cost of one workgroup, in the profile's units."""
     uses_shared_memory = False
     has_barriers = False
-    """It reads what other invocations of its workgroup have stored."""
+    """Whether an invocation loads from the arena what others of its workgroup have stored."""
     repetition: Repetition | None = None
 
     @property
     def macs(self) -> int:
-        return sum(map(macs, self.step.nodes))
+        return sum(map(macs, self.group.nodes))
 
     @abstractmethod
-    def emit(self, code: Elements, group: Index) -> None:
-        """Write the code of one workgroup."""
+    def emit(self, emitter: ElementEmitter, workgroup: Index) -> None:
+        """Emit the code of the workgroup with this index."""
 
 
 class SumStage(KernelStage):
-    """An invocation ends with the sums of `node` for a tile of rows by channels."""
+    """A stage in which each invocation accumulates `node` for a tile of rows by channels."""
 
     node: Node
     schedule: Schedule
 
     def channels(self, tile: Index, count: int) -> list[Index]:
-        """Those past the last channel repeat it."""
-        last = self.step.result.channels - 1
+        """The first `count` channels of a tile, clamped to the result's last channel."""
+        last = self.group.result.channels - 1
         return [(tile * self.schedule.channels + t).clamped(0, last) for t in range(count)]
 
     def finish_row(
-        self, code: Elements, row: Index, wanted: Id | None, tile: Index, sums: Sequence[Int]
+        self,
+        emitter: ElementEmitter,
+        row: Index,
+        in_range: Ref | None,
+        tile: Index,
+        sums: Sequence[Int],
     ) -> None:
-        """Take the sums through the rest of the step, and store the results."""
-        result = Packing.of(self.step.result)
-        m = code.builder
-        share = self.schedule.channels // result.lanes
+        """Apply the group's epilogue to one row of sums, and store it where `in_range` holds."""
+        result = Packing.of(self.group.result)
+        builder = emitter.builder
+        tile_planes = self.schedule.channels // result.lanes
         for channel, total in zip(self.channels(tile, len(sums)), sums):
-            code.provide(self.node.output, row, channel, total)
-        planes = [tile * share + i for i in range(min(share, result.planes))]
-        cells = [code.result_cell(row, plane) for plane in planes]
-        with m.when(wanted):
+            emitter.provide(self.node.output, row, channel, total)
+        planes = [tile * tile_planes + i for i in range(min(tile_planes, result.planes))]
+        cells = [emitter.result_cell(row, plane) for plane in planes]
+        with builder.when(in_range):
             for plane, cell in zip(planes, cells):
-                with m.when(plane.inside(result.planes)):
-                    code.store(row, plane.clamped(0, result.planes - 1), cell)
+                with builder.when(plane.inside(result.planes)):
+                    emitter.store(row, plane.clamped(0, result.planes - 1), cell)

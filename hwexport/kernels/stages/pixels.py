@@ -1,103 +1,119 @@
-"""The output pixels of an invocation, and the input that lies under their windows."""
+"""The output pixels of an invocation, and the inputs under their windows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hwexport.ir.graph import Value
 from hwexport.ir.ops.window import Geometry
-from hwexport.kernels.codegen.elements import Elements
+from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index, ravel
 from hwexport.kernels.codegen.integers import Int, select
-from hwexport.kernels.codegen.ir import Id, Opcode
+from hwexport.kernels.codegen.ir import Opcode, Ref
 from hwexport.kernels.problem import ProblemShape
 
 
 @dataclass(frozen=True)
 class OutputPixel:
-    """A pixel. One past the edge is computed like any other, and then not stored."""
+    """One output pixel. A pixel past the edge is computed like any other, but not stored."""
 
     row: Index
-    wanted: Id | None
+    """The pixel's row in the result, as a matrix of rows by channels."""
+    in_range: Ref | None
+    """The condition that the pixel exists, or None if it always does."""
     y: Index
     x: Index
     corner: Index
-    """The input row under the first tap, if there were no padding."""
+    """The input row under the window's first tap, if there were no padding."""
 
     @staticmethod
-    def of_row(work: ProblemShape, row: Index) -> "OutputPixel":
-        g = work.geometry
-        wanted = row.inside(g.pixels)
-        shape = (g.images, g.out_height, g.out_width)
-        if work.keeps_pixels:
+    def of_row(problem: ProblemShape, row: Index) -> "OutputPixel":
+        geometry = problem.geometry
+        in_range = row.inside(geometry.pixels)
+        shape = (geometry.images, geometry.out_height, geometry.out_width)
+        if problem.keeps_pixels:
             _, y, x = row.unravel(shape)
-            return OutputPixel(row, wanted, y, x, row)
-        inside = row.clamped(0, g.pixels - 1)
+            return OutputPixel(row, in_range, y, x, row)
+        inside = row.clamped(0, geometry.pixels - 1)
         image, y, x = inside.unravel(shape)
-        corner = _corner(g, image, y, x)
-        if (g.out_height - 1) * g.y.stride < g.height and (g.out_width - 1) * g.x.stride < g.width:
-            # Then it grows with the row, which bounds it more tightly than its parts do.
+        corner = _corner(geometry, image, y, x)
+        if (geometry.out_height - 1) * geometry.y.stride < geometry.height and (
+            geometry.out_width - 1
+        ) * geometry.x.stride < geometry.width:
+            # The corner then grows with the row, so the first and last rows give a tighter range.
             ends = (Index(row.builder, offset=end).unravel(shape) for end in (inside.lo, inside.hi))
-            corner = Index.of(corner.value().within(*(_corner(g, *end).offset for end in ends)))
-        return OutputPixel(row, wanted, y, x, corner)
+            corner = Index.of(
+                corner.value().within(*(_corner(geometry, *end).offset for end in ends))
+            )
+        return OutputPixel(row, in_range, y, x, corner)
 
     @staticmethod
-    def at(work: ProblemShape, image: Index, y: Index, x: Index) -> "OutputPixel":
-        g = work.geometry
-        m = y.builder
-        row = ravel(m, (image, y, x), (g.images, g.out_height, g.out_width))
-        wanted = m.both(y.inside(g.out_height), x.inside(g.out_width))
-        return OutputPixel(row, wanted, y, x, _corner(g, image, y, x))
+    def at(problem: ProblemShape, image: Index, y: Index, x: Index) -> "OutputPixel":
+        geometry = problem.geometry
+        builder = y.builder
+        row = ravel(
+            builder, (image, y, x), (geometry.images, geometry.out_height, geometry.out_width)
+        )
+        in_range = builder.both(y.inside(geometry.out_height), x.inside(geometry.out_width))
+        return OutputPixel(row, in_range, y, x, _corner(geometry, image, y, x))
 
 
-def _corner(g: Geometry, image: Index, y: Index, x: Index) -> Index:
-    return ravel(y.builder, (image, y * g.y.stride, x * g.x.stride), (g.images, g.height, g.width))
+def _corner(geometry: Geometry, image: Index, y: Index, x: Index) -> Index:
+    return ravel(
+        y.builder,
+        (image, y * geometry.y.stride, x * geometry.x.stride),
+        (geometry.images, geometry.height, geometry.width),
+    )
 
 
 class Tap:
-    """The input under one tap of a pixel's window."""
+    """The input under one tap of a pixel's window. `offsets` is the tap's y and x in the window."""
 
     def __init__(
         self,
-        code: Elements,
-        work: ProblemShape,
+        emitter: ElementEmitter,
+        problem: ProblemShape,
         source: Value,
-        place: OutputPixel,
-        k: Sequence[Index],
+        pixel: OutputPixel,
+        offsets: Sequence[Index],
     ) -> None:
-        g = work.geometry
-        self.code = code
+        geometry = problem.geometry
+        self.emitter = emitter
         self.source = source
-        self.pad_value = work.pad_value
-        self.row = place.corner
+        self.pad_value = problem.pad_value
+        self.row = pixel.corner
         self._inside = None
-        axes = (place.y, k[0], g.y, g.height, g.width), (place.x, k[1], g.x, g.width, 1)
-        for at, tap, slide, length, pitch in axes:
-            distance = tap * slide.dilation + -slide.before
+        axes = (
+            (pixel.y, offsets[0], geometry.y, geometry.height, geometry.width),
+            (pixel.x, offsets[1], geometry.x, geometry.width, 1),
+        )
+        for at, tap, axis, length, pitch in axes:
+            distance = tap * axis.dilation + -axis.before
             self.row += distance * pitch
-            if slide.before or slide.after:
-                test = (at * slide.stride + distance).inside(length)
-                self._inside = code.builder.both(self._inside, test)
+            if axis.before or axis.after:
+                inside = (at * axis.stride + distance).inside(length)
+                self._inside = emitter.builder.both(self._inside, inside)
 
-    def cell(self, plane: Index) -> list[int]:
-        """With padding in place, if the source's type can hold it."""
-        code = self.code
-        m = self.code.builder
-        words = code.cell(self.source, self.row, plane)
-        packing = code.packing(self.source)
+    def cell(self, plane: Index) -> list[Ref]:
+        """One cell of the input. Padding is applied if the input's type can hold the pad value."""
+        emitter = self.emitter
+        builder = self.emitter.builder
+        words = emitter.cell(self.source, self.row, plane)
+        packing = emitter.packing(self.source)
         if self._inside is None or not packing.holds(self.pad_value):
             return words
         mask = (1 << packing.bits) - 1
-        border = sum((self.pad_value & mask) << at for at in range(0, 64, packing.bits))
+        padding = sum((self.pad_value & mask) << at for at in range(0, 64, packing.bits))
         return [
-            m.compute(Opcode.SELECT, self._inside, word, m.constant(border >> 32 * i))
+            builder.compute(Opcode.SELECT, self._inside, word, builder.constant(padding >> 32 * i))
             for i, word in enumerate(words)
         ]
 
     def element(self, channel: Index) -> Int:
-        code = self.code
-        packing = self.code.packing(self.source)
+        """One channel of the input, or the pad value."""
+        emitter = self.emitter
+        packing = self.emitter.packing(self.source)
         plane, lane = divmod(channel, packing.lanes)
-        x = code.from_cell(self.source, self.cell(plane), lane)
+        x = emitter.from_cell(self.source, self.cell(plane), lane)
         if self._inside is None or packing.holds(self.pad_value):
             return x
-        return select(self._inside, x, x.like(self.pad_value))
+        return select(self._inside, x, x.coerce(self.pad_value))

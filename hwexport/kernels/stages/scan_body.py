@@ -1,7 +1,7 @@
-"""A scan's body as steps, and where a pass through them finds its tensors.
+"""Fuses a scan's body, and finds its tensors at each time step.
 
-A cell works on a chunk of the samples, in scratch memory of its own. Each state has two places
-there, which swap after every pass.
+The batch is cut into *chunks* of samples. Each chunk runs the body in scratch memory of its own.
+States are double-buffered there: the two buffers swap after every time step.
 """
 
 from collections import defaultdict
@@ -17,92 +17,109 @@ from hwexport.ir.ops.movement import Take
 from hwexport.ir.ops.pointwise import Rescale
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.ops.scan import BatchedScan, Scan
-from hwexport.kernels.codegen.elements import Elements
+from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index, Position
 from hwexport.kernels.codegen.integers import Int
-from hwexport.kernels.codegen.ir import Id
+from hwexport.kernels.codegen.ir import Ref
+from hwexport.kernels.codegen.primitives import ELEMENT_RULES
 from hwexport.kernels.fusion import partition
-from hwexport.kernels.groups import FusionGroup, underlying
+from hwexport.kernels.groups import FUSION_KINDS, FusionGroup, FusionKind, view_source
 from hwexport.kernels.storage import Arena, element_bits
 
 
 @dataclass(frozen=True, eq=False)
-class _Entry(Op):
-    """The part of a tensor from outside that belongs to the chunk, and to the pass."""
+class _BodyInput(Op):
+    """The slice of a scan's operand that belongs to the current chunk and time step."""
 
     traits = frozenset()
 
     shape: Shape
 
     def batched(self, count: int) -> Op:
-        raise NotImplementedError("an entry is made for a chunk that is batched already")
+        raise NotImplementedError("a body's inputs are made after the body is batched")
 
     def infer(self, *shapes: Shape) -> Shape:
         return self.shape
 
     def evaluate(self, *arrays: Array) -> Array:
-        raise NotImplementedError("an entry has a meaning only within a pass")
+        raise NotImplementedError("a body's input has a value only within a time step")
 
 
-def with_joint_products(body: Graph) -> Graph:
-    """Dense layers on one tensor become one, which can keep more invocations busy."""
+FUSION_KINDS.rows[_BodyInput] = FusionKind.INLINE
+
+
+def merge_dense_layers(body: Graph) -> Graph:
+    """Merge dense layers that read the same tensor into one, which has more parallel work."""
     siblings = defaultdict(list)
     for node in body.nodes:
         if isinstance(node.op, Conv) and not node.op.window and node.op.groups == 1:
             siblings[node.inputs[0]].append((node, node.op.weights))
     builder = Builder(integer=True)
     for node in body.nodes:
-        group = siblings.get(node.inputs[0], []) if node.inputs else []
-        if len(group) > 1 and group[0][0] is node:
-            weights = np.concatenate([own for _, own in group])
+        members = siblings.get(node.inputs[0], []) if node.inputs else []
+        if len(members) > 1 and members[0][0] is node:
+            weights = np.concatenate([member_weights for _, member_weights in members])
             start = 0
-            joint = builder.add(Conv(weights), *node.inputs, origin=node.origin)
-            for member, own in group:
-                op = Take(len(joint.shape) - 1, np.arange(start, start := start + len(own)))
-                builder.put(Node(op, (joint,), member.outputs, member.origin))
+            merged = builder.add(Conv(weights), *node.inputs, origin=node.origin)
+            for member, member_weights in members:
+                op = Take(len(merged.shape) - 1, np.arange(start, start + len(member_weights)))
+                start += len(member_weights)
+                builder.put(Node(op, (merged,), member.outputs, member.origin))
         builder.producers.setdefault(node.output, node)
     return builder.finish(body.inputs, body.outputs)
 
 
 class ScanBody:
-    def __init__(self, step: FusionGroup, body: Graph, chunk: int, longest: int | None) -> None:
-        assert step.scan and isinstance(step.scan.op, Scan)
-        op = step.scan.op
-        self.passes = op.steps
+    """The fusion groups and the scratch arena of a body that is batched for `chunk` samples."""
+
+    def __init__(
+        self, group: FusionGroup, body: Graph, chunk: int, binding_words: int | None
+    ) -> None:
+        assert group.scan and isinstance(group.scan.op, Scan)
+        op = group.scan.op
+        self.time_steps = op.steps
         self.chunk = chunk
-        self._origin = step.scan.origin
-        self.chunks = samples_of(step) // chunk
+        self._origin = group.scan.origin
+        self.chunks = samples_of(group) // chunk
         body = batched(body, chunk)
-        operands = [underlying(step.graph, x) for x in step.scan.inputs]
-        entries = [
-            Node(_Entry(x.shape), (whole,), (x,), self._origin)
+        operands = [view_source(group.graph, x) for x in group.scan.inputs]
+        body_inputs = [
+            Node(_BodyInput(x.shape), (whole,), (x,), self._origin)
             for x, whole in zip(body.inputs, operands)
         ]
         states = body.inputs[: op.states]
-        self.starts = [FusionGroup(n.output, (n,), n.inputs) for n in entries[: op.states]]
-        """They give the states their first values."""
-        self.twins = {x: Value(x.shape, x.bounds) for x in states}
-        self.feeds: dict[Value, list[Value]] = defaultdict(list)
-        """For a step's result, the states that it is the next value of."""
-        self.gives: dict[Value, list[tuple[Value, bool]]] = defaultdict(list)
-        """And the scan's results that it is part of, with whether they stack the passes."""
-        self._body = body
+        self.initializers = [
+            FusionGroup(n.output, (n,), n.inputs) for n in body_inputs[: op.states]
+        ]
+        """The groups that copy the initial values into the states."""
+        self.next_states = {x: Value(x.shape, x.bounds) for x in states}
+        """The second buffer of each state."""
+        self.state_updates: dict[Value, list[Value]] = defaultdict(list)
+        """For a group's result: the states whose next value it is."""
+        self.scan_outputs: dict[Value, list[tuple[Value, bool]]] = defaultdict(list)
+        """For a group's result: the scan's results that take it, and which are sequences."""
+        self._graph = body
         self._copies = list[Node]()
         for x, y in zip(states, body.outputs):
-            self.feeds[self._stored(y, x.bounds)].append(x)
-        for index, result in step.graph.used_outputs(step.scan):
+            self.state_updates[self._stored(y, x.bounds)].append(x)
+        for index, result in group.graph.used_outputs(group.scan):
             y = body.outputs[index]
-            self.gives[self._stored(y, y.bounds)].append((result, index >= op.states))
-        nodes = (*entries[op.states :], *body.nodes, *self._copies)
-        graph = Graph((*states, *operands[op.states :]), nodes, (*self.feeds, *self.gives))
-        self.steps = partition(graph)
-        self.read = {x for inner in self.steps for x in inner.reads} | {*states}
-        self.arena = Arena(self.steps, [*states, *self.twins.values()], longest)
+            self.scan_outputs[self._stored(y, y.bounds)].append((result, index >= op.states))
+        nodes = (*body_inputs[op.states :], *body.nodes, *self._copies)
+        graph = Graph(
+            (*states, *operands[op.states :]), nodes, (*self.state_updates, *self.scan_outputs)
+        )
+        self.groups = partition(graph)
+        self.read = {x for inner in self.groups for x in inner.reads} | {*states}
+        self.arena = Arena(self.groups, [*states, *self.next_states.values()], binding_words)
 
     def _stored(self, y: Value, bounds: Bounds) -> Value:
-        """`y` as the result of a step, in cells that suit `bounds`."""
-        y = underlying(self._body, y)
-        if y not in self.twins and element_bits(y.bounds) == element_bits(bounds):
+        """A value equal to `y` that a group can store, at the element width of `bounds`.
+
+        That is a copy if `y` is a state, or has another width.
+        """
+        y = view_source(self._graph, y)
+        if y not in self.next_states and element_bits(y.bounds) == element_bits(bounds):
             return y
         one = np.ones((), np.int64)
         zero = np.zeros((), np.int64)
@@ -111,58 +128,69 @@ class ScanBody:
         return self._copies[-1].output
 
 
-def samples_of(step: FusionGroup) -> int:
-    """How many a scan's operands hold."""
-    assert step.scan
-    return step.scan.op.count if isinstance(step.scan.op, BatchedScan) else 1
+def samples_of(group: FusionGroup) -> int:
+    """The batch size of the group's scan."""
+    assert group.scan
+    return group.scan.op.count if isinstance(group.scan.op, BatchedScan) else 1
 
 
-class ScanBodyElements(Elements):
-    """The tensors of a cell, for one `chunk` at the pass `time`. Before the first that is None."""
+class ScanBodyEmitter(ElementEmitter):
+    """Emits a group of the body, for one `chunk` at the step `time`, or None for an initializer."""
 
     def __init__(
         self,
-        step: FusionGroup,
-        outer: Elements,
-        cell: ScanBody,
+        group: FusionGroup,
+        outer: ElementEmitter,
+        body: ScanBody,
         scratch: Value,
         chunk: Index,
         time: Index | None,
     ) -> None:
-        super().__init__(step, outer.memory, cell.arena, outer.pool)
-        self._cell = cell
+        super().__init__(group, outer.memory, body.arena, outer.pool)
+        self._body = body
         self._chunk = chunk
         self._time = time
-        base = chunk * cell.arena.words + outer.offsets[scratch]
-        own = {x: base + offset for x, offset in cell.arena.offsets.items()}
+        base = chunk * body.arena.words + outer.offsets[scratch]
+        scratch_offsets = {x: base + offset for x, offset in body.arena.offsets.items()}
         odd = divmod(time or self.zero, 2)[1]
-        for x, twin in cell.twins.items():
-            gap = cell.arena.offsets[twin] - cell.arena.offsets[x]
-            own[x] = own[x] + odd * gap
-            own[twin] = own[twin] + odd * -gap
-        self.offsets = {**outer.offsets, **own}
+        for x, following in body.next_states.items():
+            gap = body.arena.offsets[following] - body.arena.offsets[x]
+            scratch_offsets[x] = scratch_offsets[x] + odd * gap
+            scratch_offsets[following] = scratch_offsets[following] + odd * -gap
+        self.offsets = {**outer.offsets, **scratch_offsets}
 
     def _outer_row(self, x: Value, row: Index, stacked: bool) -> Index:
-        cell = self._cell
+        """The row of the scan's operand or result that matches a row of `x` in the body.
+
+        A `stacked` tensor is a sequence, with an entry for each time step.
+        """
+        body = self._body
         if not stacked:
             return self._chunk * x.rows + row
         assert self._time
-        rows = x.rows // cell.chunk
-        sample, within = divmod(row, rows) if cell.chunk > 1 else (self.zero, row)
-        return ((self._chunk * cell.chunk + sample) * cell.passes + self._time) * rows + within
+        rows = x.rows // body.chunk
+        sample, within = divmod(row, rows) if body.chunk > 1 else (self.zero, row)
+        return ((self._chunk * body.chunk + sample) * body.time_steps + self._time) * rows + within
 
-    def _compute(self, node: Node, at: Position) -> Int:
-        if not isinstance(node.op, _Entry):
-            return super()._compute(node, at)
+    def body_input(self, node: Node, at: Position) -> Int:
         row = at[0].clamped(0, node.output.rows - 1)
         row = self._outer_row(node.output, row, stacked=self._time is not None)
         return self.at(node.inputs[0], row, at[1])
 
-    def store(self, row: Index, plane: Index, words: Sequence[Id]) -> None:
-        cell = self._cell
-        y = self.step.result
-        places = [(y, row)] if y in cell.read else []
-        places += ((cell.twins[x], row) for x in cell.feeds.get(y, ()))
-        places += ((z, self._outer_row(y, row, stacked)) for z, stacked in cell.gives.get(y, ()))
-        for x, own in places:
-            self.store_in(x, own, plane, words)
+    def store(self, row: Index, plane: Index, words: Sequence[Ref]) -> None:
+        """Store the cell wherever it is needed: in scratch memory, next states and scan results."""
+        body = self._body
+        y = self.group.result
+        destinations = [(y, row)] if y in body.read else []
+        destinations += ((body.next_states[x], row) for x in body.state_updates.get(y, ()))
+        destinations += (
+            (z, self._outer_row(y, row, stacked)) for z, stacked in body.scan_outputs.get(y, ())
+        )
+        for x, destination_row in destinations:
+            self.store_in(x, destination_row, plane, words)
+
+
+@ELEMENT_RULES.rule(_BodyInput)
+def _body_input(emitter: ElementEmitter, node: Node, at: Position) -> Int:
+    assert isinstance(emitter, ScanBodyEmitter)
+    return emitter.body_input(node, at)

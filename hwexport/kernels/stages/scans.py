@@ -1,9 +1,10 @@
-"""The stages of a scan.
+"""The schedules and the stages of a scan.
 
-A small cell is a loop within one kernel, where a workgroup takes some samples through all steps.
-A large one is spread over the device, and its dispatches are repeated.
+A small body is a loop within one kernel, in which each workgroup takes a chunk of the samples
+through all time steps. A large body uses the whole device, and the host repeats its dispatches.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,144 +13,160 @@ from hwexport.ir.factors import divisors
 from hwexport.ir.graph import Value
 from hwexport.ir.ops.scan import Scan
 from hwexport.kernels.choices import stage_for
-from hwexport.kernels.codegen.elements import Elements
+from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.profiles import Profile
 from hwexport.kernels.stages.base import KernelStage, Repetition, SumStage
 from hwexport.kernels.stages.scan_body import (
     ScanBody,
-    ScanBodyElements,
+    ScanBodyEmitter,
+    merge_dense_layers,
     samples_of,
-    with_joint_products,
 )
 from hwexport.kernels.storage import ConstantPool
 
-_BARRIER = 100
-_NODE = 8
+_BARRIER_COST = 100
+_NODE_COST = 8
 
 
 def _cost(stage: KernelStage) -> float:
-    """Of a workgroup. In a cell much follows each sum, and a schedule's cost allows for little."""
+    """The cost of a workgroup, corrected for a scan body's long epilogues."""
     if not isinstance(stage, SumStage):
         return stage.cost
-    outputs = stage.schedule.pixels * min(stage.schedule.channels, stage.step.result.channels)
-    return stage.cost + outputs * _NODE * (len(stage.step.nodes) - 1)
+    outputs = stage.schedule.pixels * min(stage.schedule.channels, stage.group.result.channels)
+    return stage.cost + outputs * _NODE_COST * (len(stage.group.nodes) - 1)
 
 
 @dataclass(frozen=True)
 class ScanSchedule:
     """One way to run a scan."""
 
-    cell: ScanBody
+    body: ScanBody
     profile: Profile
-    """What the cell's steps are scheduled for."""
+    """The profile for which the body's groups are scheduled."""
     in_kernel: bool
-    step: FusionGroup
-    """Its result is the scratch memory."""
+    """Whether the loop over time is in the kernel, and not on the host."""
+    group: FusionGroup
+    """The scan's fusion group, with the scratch memory as its result."""
 
     def stages(self, pool: ConstantPool) -> list[KernelStage]:
-        starts, inner = (
-            [stage_for(step, None, self.profile, self.cell.arena, pool) for step in steps]
-            for steps in (self.cell.starts, self.cell.steps)
+        initializers, inner = (
+            [stage_for(group, None, self.profile, self.body.arena, pool) for group in groups]
+            for groups in (self.body.initializers, self.body.groups)
         )
         if self.in_kernel:
-            return [_WholeScanStage(self, starts, inner)]
-        again = Repetition(self.cell.passes)
+            return [_WholeScanStage(self, initializers, inner)]
+        repetition = Repetition(self.body.time_steps)
         return [
-            *(_GroupStage(self, x, None) for x in starts),
-            *(_GroupStage(self, x, again) for x in inner),
+            *(_BodyStage(self, x, None) for x in initializers),
+            *(_BodyStage(self, x, repetition) for x in inner),
         ]
 
-    def elements(
-        self, stage: KernelStage, outer: Elements, chunk: Index, time: Index | None
-    ) -> Elements:
-        return ScanBodyElements(stage.step, outer, self.cell, self.step.result, chunk, time)
+    def emitter_for(
+        self, stage: KernelStage, outer: ElementEmitter, chunk: Index, time: Index | None
+    ) -> ElementEmitter:
+        return ScanBodyEmitter(stage.group, outer, self.body, self.group.result, chunk, time)
 
 
 class _WholeScanStage(KernelStage):
+    """A scan in one kernel, with a barrier after each group of its body."""
+
     has_barriers = True
 
     def __init__(
-        self, loop: ScanSchedule, starts: Sequence[KernelStage], inner: Sequence[KernelStage]
+        self,
+        schedule: ScanSchedule,
+        initializers: Sequence[KernelStage],
+        inner: Sequence[KernelStage],
     ) -> None:
-        self.step = loop.step
-        self.groups = loop.cell.chunks
-        self._loop = loop
-        self._starts = starts
+        self.group = schedule.group
+        self.workgroups = schedule.body.chunks
+        self._schedule = schedule
+        self._initializers = initializers
         self._inner = inner
-        self.cost = loop.cell.passes * sum(x.groups * _cost(x) + _BARRIER for x in inner)
+        self.cost = schedule.body.time_steps * sum(
+            x.workgroups * _cost(x) + _BARRIER_COST for x in inner
+        )
 
     @property
     def macs(self) -> int:
-        return self.groups * self._loop.cell.passes * sum(x.macs for x in self._inner)
+        return self.workgroups * self._schedule.body.time_steps * sum(x.macs for x in self._inner)
 
-    def emit(self, code: Elements, group: Index) -> None:
-        m = code.builder
+    def emit(self, emitter: ElementEmitter, workgroup: Index) -> None:
+        builder = emitter.builder
 
         def run(stages: Sequence[KernelStage], time: Index | None) -> None:
             for stage in stages:
-                with m.scope(), repeat(m, stage.groups) as part:
-                    stage.emit(self._loop.elements(stage, code, group, time), part)
-                m.barrier("binding")
+                with builder.scope(), repeat(builder, stage.workgroups) as part:
+                    stage.emit(self._schedule.emitter_for(stage, emitter, workgroup, time), part)
+                builder.barrier("binding")
 
-        run(self._starts, None)
-        with repeat(m, self._loop.cell.passes) as time:
+        run(self._initializers, None)
+        with repeat(builder, self._schedule.body.time_steps) as time:
             run(self._inner, time)
 
 
-class _GroupStage(KernelStage):
-    """One step of a cell that holds all samples."""
+class _BodyStage(KernelStage):
+    """One group of the body, for all samples. The host repeats it, unless it is an initializer."""
 
     def __init__(
-        self, loop: ScanSchedule, stage: KernelStage, repetition: Repetition | None
+        self, schedule: ScanSchedule, stage: KernelStage, repetition: Repetition | None
     ) -> None:
-        self.step = stage.step
-        self.groups = stage.groups
+        self.group = stage.group
+        self.workgroups = stage.workgroups
         self.cost = _cost(stage)
         self.uses_shared_memory = stage.uses_shared_memory
         self.repetition = repetition
-        self._loop = loop
+        self._schedule = schedule
         self._stage = stage
 
     @property
     def macs(self) -> int:
-        return self._stage.macs * self._loop.cell.passes
+        return self._stage.macs * self._schedule.body.time_steps
 
-    def emit(self, code: Elements, group: Index) -> None:
-        time = code.memory.iteration(self.repetition.count) if self.repetition else None
-        self._stage.emit(self._loop.elements(self._stage, code, code.zero, time), group)
-
-
-def _ways(step: FusionGroup, profile: Profile, longest: int | None) -> Iterator[ScanSchedule]:
-    assert step.scan and isinstance(step.scan.op, Scan)
-    samples = samples_of(step)
-    bodies = [step.scan.op.body]
-    if len((joint := with_joint_products(bodies[0])).nodes) > len(bodies[0].nodes):
-        bodies.append(joint)
-    lone = replace(profile, parallel=1, shared_memory=False)
-    sizes = (max(n for n in divisors(samples) if n <= most) for most in (1, 8, profile.workgroup))
-    shapes = [*((n, lone, True) for n in dict.fromkeys(sizes)), (samples, profile, False)]
-    for body in bodies:
-        for chunk, own, in_kernel in shapes:
-            cell = ScanBody(step, body, chunk, longest)
-            scratch = Value((cell.chunks * cell.arena.words, 1), Bounds.of(0, 1 << 30))
-            yield ScanSchedule(cell, own, in_kernel, replace(step, result=scratch))
+    def emit(self, emitter: ElementEmitter, workgroup: Index) -> None:
+        time = emitter.memory.iteration(self.repetition.count) if self.repetition else None
+        self._stage.emit(
+            self._schedule.emitter_for(self._stage, emitter, emitter.zero, time), workgroup
+        )
 
 
-def plan_loop(
-    step: FusionGroup, profile: Profile, dispatch_cost: float, longest: int | None
+def _candidates(
+    group: FusionGroup, profile: Profile, binding_words: int | None
+) -> Iterator[ScanSchedule]:
+    assert group.scan and isinstance(group.scan.op, Scan)
+    samples = samples_of(group)
+    graphs = [group.scan.op.body]
+    merged = merge_dense_layers(graphs[0])
+    if len(merged.nodes) > len(graphs[0].nodes):  # a merge adds one node more than it removes
+        graphs.append(merged)
+    one_workgroup = replace(profile, concurrent_workgroups=1, shared_memory=False)
+    limits = 1, 8, profile.workgroup_size
+    chunks = dict.fromkeys(max(n for n in divisors(samples) if n <= limit) for limit in limits)
+    options = [(chunk, one_workgroup, True) for chunk in chunks]
+    options.append((samples, profile, False))
+    for graph, (chunk, body_profile, in_kernel) in itertools.product(graphs, options):
+        body = ScanBody(group, graph, chunk, binding_words)
+        scratch = Value((body.chunks * body.arena.words, 1), Bounds.of(0, 1 << 30))  # of words
+        yield ScanSchedule(body, body_profile, in_kernel, replace(group, result=scratch))
+
+
+def schedule_scan(
+    group: FusionGroup, profile: Profile, dispatch_cost: float, binding_words: int | None
 ) -> ScanSchedule:
-    """The way that is likely to be fastest."""
+    """The schedule with the lowest estimated time."""
 
     def time(stage: KernelStage) -> float:
-        spread = profile.waves(stage.groups) * stage.cost
+        parallel = profile.waves(stage.workgroups) * stage.cost
         if not stage.repetition:
-            return spread
-        return stage.repetition.count * min(spread + dispatch_cost, stage.groups * stage.cost)
+            return parallel
+        return stage.repetition.count * min(parallel + dispatch_cost, stage.workgroups * stage.cost)
 
-    def total(loop: ScanSchedule) -> float:
-        repeats = 0 if loop.in_kernel else loop.cell.passes * (dispatch_cost + _BARRIER)
-        return repeats + sum(map(time, loop.stages(ConstantPool())))
+    def total(schedule: ScanSchedule) -> float:
+        repeats = (
+            0 if schedule.in_kernel else schedule.body.time_steps * (dispatch_cost + _BARRIER_COST)
+        )
+        return repeats + sum(map(time, schedule.stages(ConstantPool())))
 
-    return min(_ways(step, profile, longest), key=total)
+    return min(_candidates(group, profile, binding_words), key=total)

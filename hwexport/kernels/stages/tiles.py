@@ -1,14 +1,11 @@
-"""Multiplies two tiles of signed bytes in shared memory, with or without cooperative matrices.
-
-The tiles are `m` rows of inputs and then `n` rows of weights, each `TILE_DEPTH` words long.
-"""
+"""Multiplies two tiles of signed bytes in shared memory, with or without cooperative matrices."""
 
 from abc import ABC, abstractmethod
 
-from hwexport.kernels.codegen.elements import Elements
+from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.codegen.integers import Int
-from hwexport.kernels.codegen.ir import Basic, Fragment, Id, Opcode, Pointer, Type
+from hwexport.kernels.codegen.ir import BasicType, Fragment, Opcode, Pointer, Ref, Type
 from hwexport.kernels.profiles import MatrixShape
 from hwexport.kernels.schedules import TILE_DEPTH, TILE_WIDTH, Schedule
 
@@ -17,34 +14,50 @@ _COLUMN_MAJOR = 1
 
 
 class Tiles(ABC):
-    pitch: int
-    """The words from one row to the next. It is longer than a row, to spread rows over banks."""
+    """Shared memory holds `rows` rows of inputs and then `columns` rows of weights.
 
-    def __init__(self, code: Elements, schedule: Schedule, m: int, n: int, words: Id = 0) -> None:
-        self.code = code
-        self.builder = code.builder
+    Each row is `TILE_DEPTH` words long.
+    """
+
+    pitch: int
+    """The words from one row to the next. Rows are padded, to avoid bank conflicts."""
+
+    def __init__(
+        self,
+        emitter: ElementEmitter,
+        schedule: Schedule,
+        rows: int,
+        columns: int,
+        min_words: int = 0,
+    ) -> None:
+        self.emitter = emitter
+        self.builder = emitter.builder
         self.schedule = schedule
-        self.m = m
-        self.n = n
-        self._array = code.builder.declare(
-            Opcode.SHARED, attribute=max((m + n) * self.pitch, words)
+        self.rows = rows
+        self.columns = columns
+        self._array = emitter.builder.declare(
+            Opcode.SHARED,
+            Pointer("shared", BasicType.WORD),
+            max((rows + columns) * self.pitch, min_words),
         )
-        y, x = code.memory.lanes(TILE_WIDTH)
+        y, x = emitter.memory.grid_position(TILE_WIDTH)
         self.pixels = [x + p * TILE_WIDTH for p in range(schedule.pixels)]
         self.channels = [y * schedule.channels + t for t in range(schedule.channels)]
 
-    def _pointer(self, index: Index) -> Id:
-        m = self.builder
-        pointer = m.uses(Pointer("shared", Basic.WORD))
-        return m.compute(Opcode.ELEMENT, self._array, index.value().low, type=pointer)
+    def _pointer(self, index: Index) -> Ref:
+        builder = self.builder
+        pointer = builder.uses(Pointer("shared", BasicType.WORD))
+        return builder.compute(Opcode.ELEMENT, self._array, index.value().low, type=pointer)
 
-    def _get(self, index: Index) -> Id:
+    def _get(self, index: Index) -> Ref:
         return self.builder.load(self._pointer(index))
 
-    def put(self, row: Index, k: Index, word: Id) -> None:
+    def put(self, row: Index, k: Index, word: Ref) -> None:
+        """Store word `k` of a row."""
         self.builder.store(self._pointer(row * self.pitch + k), word)
 
     def multiply(self) -> None:
+        """Add the product of the staged tiles to the sums."""
         self.builder.barrier("shared")
         self._accumulate()
         self.builder.barrier("shared")
@@ -53,87 +66,109 @@ class Tiles(ABC):
     def _accumulate(self) -> None: ...
 
     @abstractmethod
-    def results(self) -> list[list[int]]:
+    def results(self) -> list[list[Ref]]:
         """This invocation's sums, as [pixel][channel]."""
 
 
 class RegisterTiles(Tiles):
+    """Each invocation accumulates its own pixels and channels."""
+
     pitch = TILE_DEPTH + 1
 
-    def __init__(self, code: Elements, schedule: Schedule, m: int, n: int) -> None:
-        super().__init__(code, schedule, m, n)
+    def __init__(
+        self, emitter: ElementEmitter, schedule: Schedule, rows: int, columns: int
+    ) -> None:
+        super().__init__(emitter, schedule, rows, columns)
         zero = self.builder.constant(0)
         self._sums = [[self.builder.variable(zero) for _ in self.channels] for _ in self.pixels]
 
-    def _terms(self, a: int, b: int) -> list[int]:
-        m = self.builder
+    def _terms(self, a: Ref, b: Ref) -> list[Ref]:
+        builder = self.builder
         if self.schedule.product == "dot":
-            return [m.dot(a, b, True)]
-        lanes = (self.code.zero + lane for lane in range(4))
-        pairs = ([self.code.field(w, 8, lane, True).low for w in (a, b)] for lane in lanes)
-        return [m.compute(Opcode.MULTIPLY, *pair) for pair in pairs]
+            return [builder.dot(a, b, True)]
+        lanes = (self.emitter.zero + lane for lane in range(4))
+        pairs = ([self.emitter.field(w, 8, lane, True).low for w in (a, b)] for lane in lanes)
+        return [builder.compute(Opcode.MULTIPLY, *pair) for pair in pairs]
 
     def _accumulate(self) -> None:
-        m = self.builder
-        with repeat(m, TILE_DEPTH, unroll=True) as k:
+        builder = self.builder
+        with repeat(builder, TILE_DEPTH, unroll=True) as k:
             inputs = [self._get(row * self.pitch + k) for row in self.pixels]
-            weights = [self._get((row + self.m) * self.pitch + k) for row in self.channels]
+            weights = [self._get((row + self.rows) * self.pitch + k) for row in self.channels]
             for a, variables in zip(inputs, self._sums):
                 for b, variable in zip(weights, variables):
-                    total = m.load(variable)
+                    total = builder.load(variable)
                     for term in self._terms(a, b):
-                        total = m.compute(Opcode.ADD, total, term)
-                    m.store(variable, total)
+                        total = builder.compute(Opcode.ADD, total, term)
+                    builder.store(variable, total)
 
-    def results(self) -> list[list[int]]:
+    def results(self) -> list[list[Ref]]:
         return [list(map(self.builder.load, variables)) for variables in self._sums]
 
 
 class CooperativeTiles(Tiles):
-    """Each subgroup takes an equal share of the product's fragments."""
+    """Each subgroup accumulates an equal share of the result's fragments."""
 
     pitch = TILE_DEPTH + 4  # a fragment's rows must start at multiples of 16 bytes
 
     def __init__(
-        self, code: Elements, schedule: Schedule, m: int, n: int, matrix: MatrixShape
+        self,
+        emitter: ElementEmitter,
+        schedule: Schedule,
+        rows: int,
+        columns: int,
+        matrix: MatrixShape,
     ) -> None:
-        super().__init__(code, schedule, m, n, words=m * n)
+        super().__init__(emitter, schedule, rows, columns, min_words=rows * columns)
         builder = self.builder
         self.matrix = matrix
-        self._a = builder.uses(Fragment("left", 8, matrix.m, matrix.k))
-        self._b = builder.uses(Fragment("right", 8, matrix.k, matrix.n))
-        self._c = builder.uses(Fragment("sum", 32, matrix.m, matrix.n))
-        subgroups = code.memory.workgroup // matrix.subgroup
+        self._left_type = builder.uses(Fragment("left", 8, matrix.m, matrix.k))
+        self._right_type = builder.uses(Fragment("right", 8, matrix.k, matrix.n))
+        self._sum_type = builder.uses(Fragment("sum", 32, matrix.m, matrix.n))
+        subgroups = emitter.memory.workgroup_size // matrix.subgroup
         subgroup = Index.of(Int(builder, (builder.built_in(Opcode.SUBGROUP_ID),), 0, subgroups - 1))
-        share = m // matrix.m * n // matrix.n // subgroups
-        zero = builder.constant(0, self._c)
+        per_subgroup = rows // matrix.m * columns // matrix.n // subgroups
+        zero = builder.constant(0, self._sum_type)
         self._fragments = []
-        for i in range(share):
-            down, across = divmod(subgroup * share + i, n // matrix.n)
+        for i in range(per_subgroup):
+            down, across = divmod(subgroup * per_subgroup + i, columns // matrix.n)
             self._fragments.append(
-                (down * matrix.m, across * matrix.n, builder.variable(zero, self._c))
+                (down * matrix.m, across * matrix.n, builder.variable(zero, self._sum_type))
             )
 
-    def _load(self, type: Type, index: Index, layout: int) -> Id:
-        m = self.builder
-        how = m.constant(layout), m.constant(self.pitch)
-        return m.compute(Opcode.FRAGMENT_LOAD, self._pointer(index), *how, type=type)
+    def _load(self, type: Type, index: Index, layout: int) -> Ref:
+        builder = self.builder
+        layout_and_pitch = builder.constant(layout), builder.constant(self.pitch)
+        return builder.compute(
+            Opcode.FRAGMENT_LOAD, self._pointer(index), *layout_and_pitch, type=type
+        )
 
     def _accumulate(self) -> None:
-        m = self.builder
+        builder = self.builder
         for k in range(0, TILE_DEPTH, self.matrix.k // 4):
             for row, column, variable in self._fragments:
-                a = self._load(self._a, row * self.pitch + k, _ROW_MAJOR)
-                b = self._load(self._b, (column + self.m) * self.pitch + k, _COLUMN_MAJOR)
-                operands = a, b, m.load(variable, self._c)
-                m.store(variable, m.emit(Opcode.FRAGMENT_MULTIPLY_ADD, *operands, type=self._c))
+                a = self._load(self._left_type, row * self.pitch + k, _ROW_MAJOR)
+                b = self._load(
+                    self._right_type, (column + self.rows) * self.pitch + k, _COLUMN_MAJOR
+                )
+                operands = a, b, builder.load(variable, self._sum_type)
+                builder.store(
+                    variable,
+                    builder.emit(Opcode.FRAGMENT_MULTIPLY_ADD, *operands, type=self._sum_type),
+                )
 
-    def results(self) -> list[list[int]]:
-        """Which invocation holds which element is not specified, so they go through memory."""
-        m = self.builder
-        how = m.constant(_COLUMN_MAJOR), m.constant(self.m)
+    def results(self) -> list[list[Ref]]:
+        """A fragment's layout over the invocations is unspecified, so it goes through memory."""
+        builder = self.builder
+        layout_and_pitch = builder.constant(_COLUMN_MAJOR), builder.constant(self.rows)
         for row, column, variable in self._fragments:
-            pointer = self._pointer(column * self.m + row)
-            m.emit(Opcode.FRAGMENT_STORE, pointer, m.load(variable, self._c), *how)
-        m.barrier("shared")
-        return [[self._get(c * self.m + p) for c in self.channels] for p in self.pixels]
+            pointer = self._pointer(column * self.rows + row)
+            builder.emit(
+                Opcode.FRAGMENT_STORE,
+                pointer,
+                builder.load(variable, self._sum_type),
+                *layout_and_pitch,
+                type=BasicType.VOID,
+            )
+        builder.barrier("shared")
+        return [[self._get(c * self.rows + p) for c in self.channels] for p in self.pixels]

@@ -1,4 +1,4 @@
-"""The stages for convolutions and pools."""
+"""The stages for convolutions and pools: the base class, and direct convolution in registers."""
 
 import itertools
 import math
@@ -10,10 +10,10 @@ import numpy as np
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.ops.reductions import Conv, Pool
-from hwexport.kernels.codegen.elements import Elements
+from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.codegen.integers import Int, RunningTotal
-from hwexport.kernels.costs import group_cost
+from hwexport.kernels.costs import workgroup_cost
 from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.problem import FLOATS, ProblemShape
 from hwexport.kernels.profiles import Profile
@@ -26,174 +26,211 @@ from hwexport.kernels.stages.products import (
     IntegerProducts,
     PoolingProducts,
     Products,
-    Weights,
+    WeightSlice,
 )
 from hwexport.kernels.storage import ConstantPool
 
 
 class WindowStage(SumStage):
     def __init__(
-        self, step: FusionGroup, work: ProblemShape, schedule: Schedule, profile: Profile
+        self, group: FusionGroup, problem: ProblemShape, schedule: Schedule, profile: Profile
     ) -> None:
-        assert step.window and isinstance(step.window.op, Conv | Pool)
-        self.step = step
-        self.work = work
+        assert group.window and isinstance(group.window.op, Conv | Pool)
+        self.group = group
+        self.problem = problem
         self.schedule = schedule
         self.profile = profile
-        self.node = step.window
-        self.op = step.window.op
-        self.source: Value = step.source
-        self.along, self.across = blocks(work, schedule, profile.workgroup)
-        self.groups = math.prod(self.along) * self.across
-        self.cost = group_cost(work, schedule, profile)
+        self.node = group.window
+        self.op = group.window.op
+        self.source: Value = group.source
+        self.pixel_blocks, self.channel_blocks = blocks(problem, schedule, profile.workgroup_size)
+        self.workgroups = math.prod(self.pixel_blocks) * self.channel_blocks
+        self.cost = workgroup_cost(problem, schedule, profile)
 
-    def locate(self, group: Index) -> tuple[Index, Index]:
-        """A workgroup's block of pixels and of channels. The larger operand changes least often."""
-        g = self.work.geometry
-        work = self.work
-        weights = g.taps * work.inputs * work.result.channels
+    def locate(self, workgroup: Index) -> tuple[Index, Index]:
+        """A workgroup's block of pixels and block of channels.
+
+        Consecutive workgroups share their block of the larger operand, which then stays in the
+        cache.
+        """
+        geometry = self.problem.geometry
+        problem = self.problem
+        weights = geometry.taps * problem.inputs_per_group * problem.result.channels
         if (
-            work.source.interleaved
-            or work.result.interleaved
-            or (work.groups == 1 and work.source.words > weights)
+            problem.source.interleaved
+            or problem.result.interleaved
+            or (problem.groups == 1 and problem.source.words > weights)
         ):
-            return divmod(group, self.across)
-        channels, pixels = divmod(group, math.prod(self.along))
-        return pixels, channels
+            return divmod(workgroup, self.channel_blocks)
+        channels, pixel_block = divmod(workgroup, math.prod(self.pixel_blocks))
+        return pixel_block, channels
 
-    def tap(self, code: Elements, place: OutputPixel, ky: Index, kx: Index) -> Tap:
-        return Tap(code, self.work, self.source, place, (ky, kx))
+    def tap(self, emitter: ElementEmitter, pixel: OutputPixel, ky: Index, kx: Index) -> Tap:
+        return Tap(emitter, self.problem, self.source, pixel, (ky, kx))
 
     def finish(
         self,
-        code: Elements,
-        places: Sequence[OutputPixel],
+        emitter: ElementEmitter,
+        pixels: Sequence[OutputPixel],
         tile: Index,
         sums: Sequence[Sequence[Int]],
     ) -> None:
-        for place, totals in zip(places, sums):
-            self.finish_row(code, place.row, place.wanted, tile, totals)
+        for pixel, totals in zip(pixels, sums):
+            self.finish_row(emitter, pixel.row, pixel.in_range, tile, totals)
 
 
 class RegisterStage(WindowStage):
-    """Each invocation walks the window by itself."""
+    """Each invocation loops over the window for its own tile of pixels by channels."""
 
     def __init__(
         self,
-        step: FusionGroup,
-        work: ProblemShape,
+        group: FusionGroup,
+        problem: ProblemShape,
         schedule: Schedule,
         profile: Profile,
         pool: ConstantPool,
     ) -> None:
-        super().__init__(step, work, schedule, profile)
-        g = work.geometry
+        super().__init__(group, problem, schedule, profile)
+        geometry = problem.geometry
         fields = schedule.fields
-        (uy, ux, cells) = schedule.unroll
-        self.units = ceil_div(min(schedule.channels, work.result.channels), fields)
-        self.passes = work.cells // cells, g.y.kernel // uy, g.x.kernel // ux
-        tiles = ceil_div(work.result.channels, schedule.channels)
-        self.pitch = min(tiles, profile.workgroup) if schedule.spread == "channels" else 1
-        """The tiles whose weights alternate word by word, since neighbours load them together."""
+        unroll_y, unroll_x, cells = schedule.unroll
+        self.packs = ceil_div(min(schedule.channels, problem.result.channels), fields)
+        self.trip_counts = (
+            problem.cells // cells,
+            geometry.y.kernel // unroll_y,
+            geometry.x.kernel // unroll_x,
+        )
+        """Along the input cells, the window's rows and its columns. They form a single loop."""
+        tiles = ceil_div(problem.result.channels, schedule.channels)
+        self.pitch = min(tiles, profile.workgroup_size) if schedule.mapping == "channels" else 1
+        """How many tiles have their weights interleaved word by word, for coalesced loads."""
         self.products = self._choose_products()
-        self.weight_start = self.pass_words = 0
+        self.weight_start = self.iteration_words = 0
         if isinstance(self.op, Conv):
             words = self._arrange(self.op.weights)
             self.weight_start = pool.add(words)
-            self.pass_words = words.shape[2]
+            self.iteration_words = words.shape[2]
 
     def _choose_products(self) -> Products:
-        work = self.work
+        problem = self.problem
         product = self.schedule.product
-        if not work.weight_bits:
+        if not problem.weight_bits:
             return PoolingProducts()
         if product in FLOATS:
-            return FloatProducts(work.cell_inputs, FLOATS[product])
+            return FloatProducts(problem.cell_inputs, FLOATS[product])
         if product == "dot":
             return DotProducts()
-        widen = self.profile.addresses and self.schedule.spread != "channels"
-        bits = next(n for n in (8, 16, 32) if n >= work.weight_bits)
-        return IntegerProducts(work.cell_inputs, 32 if widen else bits)
+        widen = self.profile.device_addresses and self.schedule.mapping != "channels"
+        bits = next(n for n in (8, 16, 32) if n >= problem.weight_bits)
+        return IntegerProducts(problem.cell_inputs, 32 if widen else bits)
 
     def _arrange(self, weights: Array) -> Array:
-        """As [block of tiles, pass, word, tile of the block], and in a pass in the order of use."""
-        work = self.work
-        s = self.schedule
-        tiles = self.across * self.pitch
-        outputs = np.arange(tiles)[:, None] * s.channels + np.arange(self.units * s.fields)
-        spare = work.cells * work.cell_inputs - work.inputs
-        chosen = np.pad(weights, ((0, 0), (0, 0), (0, spare)))[outputs.clip(max=len(weights) - 1)]
-        (nc, ny, nx) = self.passes
-        (uy, ux, cells) = s.unroll
-        split = chosen.reshape(tiles, -1, ny, uy, nx, ux, nc, cells, work.cell_inputs)
-        stored = self.products.arrange(split.transpose(0, 6, 2, 4, 7, 5, 3, 1, 8))
-        data = np.ascontiguousarray(stored).reshape(tiles, nc * ny * nx, -1).view(np.uint8)
-        if spare := -data.shape[2] % 4:
-            data = np.pad(data, ((0, 0), (0, 0), (0, spare)))
-        words = data.view("<u4").reshape(self.across, self.pitch, nc * ny * nx, -1)
+        """The weights as [channel block, iteration, word, tile of the block], in order of use."""
+        problem = self.problem
+        schedule = self.schedule
+        tiles = self.channel_blocks * self.pitch
+        outputs = np.arange(tiles)[:, None] * schedule.channels + np.arange(
+            self.packs * schedule.fields
+        )
+        padding = problem.cells * problem.cell_inputs - problem.inputs_per_group
+        by_tile = np.pad(weights, ((0, 0), (0, 0), (0, padding)))[
+            outputs.clip(max=len(weights) - 1)
+        ]
+        trips_cells, trips_y, trips_x = self.trip_counts
+        unroll_y, unroll_x, cells = schedule.unroll
+        by_iteration = by_tile.reshape(
+            tiles, -1, trips_y, unroll_y, trips_x, unroll_x, trips_cells, cells, problem.cell_inputs
+        )
+        # To [tile, the three trip counts, cell, x, y, channel, input], as `_emit_iteration` reads.
+        stored = self.products.arrange(by_iteration.transpose(0, 6, 2, 4, 7, 5, 3, 1, 8))
+        data = (
+            np.ascontiguousarray(stored)
+            .reshape(tiles, trips_cells * trips_y * trips_x, -1)
+            .view(np.uint8)
+        )
+        if padding := -data.shape[2] % 4:
+            data = np.pad(data, ((0, 0), (0, 0), (0, padding)))
+        words = data.view("<u4").reshape(
+            self.channel_blocks, self.pitch, trips_cells * trips_y * trips_x, -1
+        )
         return words.transpose(0, 2, 3, 1)
 
-    def _places(self, code: Elements, block: Index) -> list[OutputPixel]:
-        s = self.schedule
-        work = self.work
-        each = range(self.schedule.pixels)
-        workgroup = code.memory.workgroup
-        if s.spread == "channels":
-            return [OutputPixel.of_row(work, block * s.pixels + p) for p in each]
-        if s.spread == "flat":
-            first = block * s.pixels * workgroup + code.memory.lane
-            return [OutputPixel.of_row(work, first + p * workgroup) for p in each]
-        (image, down, across) = block.unravel(self.along)
-        (y, x) = code.memory.lanes(s.width)
-        top = (down * (workgroup // s.width) + y) * s.pixels
-        return [OutputPixel.at(work, image, top + p, across * s.width + x) for p in each]
+    def _pixels(self, emitter: ElementEmitter, block: Index) -> list[OutputPixel]:
+        schedule = self.schedule
+        problem = self.problem
+        offsets = range(self.schedule.pixels)
+        workgroup_size = emitter.memory.workgroup_size
+        if schedule.mapping == "channels":
+            return [OutputPixel.of_row(problem, block * schedule.pixels + p) for p in offsets]
+        if schedule.mapping == "flat":
+            first = block * schedule.pixels * workgroup_size + emitter.memory.invocation
+            return [OutputPixel.of_row(problem, first + p * workgroup_size) for p in offsets]
+        image, down, across = block.unravel(self.pixel_blocks)
+        y, x = emitter.memory.grid_position(schedule.width)
+        top = (down * (workgroup_size // schedule.width) + y) * schedule.pixels
+        return [
+            OutputPixel.at(problem, image, top + p, across * schedule.width + x) for p in offsets
+        ]
 
-    def emit(self, code: Elements, group: Index) -> None:
-        pixels, block = self.locate(group)
-        places = self._places(code, pixels)
+    def emit(self, emitter: ElementEmitter, workgroup: Index) -> None:
+        pixel_block, block = self.locate(workgroup)
+        pixels = self._pixels(emitter, pixel_block)
         tile = block
-        passes = math.prod(self.passes)
-        weights = block * (passes * self.pass_words * self.pitch) + self.weight_start
-        if self.schedule.spread == "channels":
-            tile = block * code.memory.workgroup + code.memory.lane
-            weights = weights + code.memory.lane
-        channels = self.channels(tile, self.units * self.schedule.fields)
-        m = code.builder
+        iterations = math.prod(self.trip_counts)
+        weights = block * (iterations * self.iteration_words * self.pitch) + self.weight_start
+        if self.schedule.mapping == "channels":
+            tile = block * emitter.memory.workgroup_size + emitter.memory.invocation
+            weights = weights + emitter.memory.invocation
+        channels = self.channels(tile, self.packs * self.schedule.fields)
+        builder = emitter.builder
         y = self.node.output.bounds
-        kind = getattr(self.op, "kind", "sum")
-        sums = [[RunningTotal(m, kind, y.min, y.max) for _ in channels] for _ in places]
-        rounds = self.work.rounds_of(self.schedule.product)
-        with repeat(m, rounds) as outer, self.products.round(code, sums):
-            with repeat(m, passes // rounds) as inner:
-                turn = outer * (passes // rounds) + inner
-                start = weights + turn * (self.pass_words * self.pitch)
-                self._pass(code, places, channels, turn, start)
+        kind = self.op.kind if isinstance(self.op, Pool) else "sum"
+        sums = [[RunningTotal(builder, kind, y.min, y.max) for _ in channels] for _ in pixels]
+        splits = self.problem.splits_for(self.schedule.product)
+        with repeat(builder, splits) as outer, self.products.partial_sums(emitter, sums):
+            with repeat(builder, iterations // splits) as inner:
+                iteration = outer * (iterations // splits) + inner
+                start = weights + iteration * (self.iteration_words * self.pitch)
+                self._emit_iteration(emitter, pixels, channels, iteration, start)
                 self.products.commit()
-        self.finish(code, places, tile, [[total.result() for total in pixel] for pixel in sums])
+        self.finish(
+            emitter, pixels, tile, [[total.result() for total in totals] for totals in sums]
+        )
 
-    def _pass(
+    def _emit_iteration(
         self,
-        code: Elements,
-        places: Sequence[OutputPixel],
+        emitter: ElementEmitter,
+        pixels: Sequence[OutputPixel],
         channels: Sequence[Index],
-        turn: Index,
+        iteration: Index,
         weights: Index,
     ) -> None:
-        """The order keeps few values live: a group of channels, and in it a cell, at a time."""
-        work = self.work
-        (uy, ux, cells) = self.schedule.unroll
+        """Takes one convolution group at a time, cell by cell, to keep few values live."""
+        problem = self.problem
+        unroll_y, unroll_x, cells = self.schedule.unroll
         readers = defaultdict(list)
-        for unit, channel in enumerate(channels[:: self.schedule.fields]):
-            readers[divmod(channel, work.sharing)[0] * work.inputs].append(unit)
-        first, top, left = (at * n for at, n in zip(turn.unravel(self.passes), (cells, uy, ux)))
+        for pack, channel in enumerate(channels[:: self.schedule.fields]):
+            readers[
+                divmod(channel, problem.outputs_per_group)[0] * problem.inputs_per_group
+            ].append(pack)
+        first, top, left = (
+            at * n
+            for at, n in zip(iteration.unravel(self.trip_counts), (cells, unroll_y, unroll_x))
+        )
         taps = {
-            (dx, dy): [self.tap(code, place, top + dy, left + dx) for place in places]
-            for dx, dy in itertools.product(range(ux), range(uy))
+            (dx, dy): [self.tap(emitter, pixel, top + dy, left + dx) for pixel in pixels]
+            for dx, dy in itertools.product(range(unroll_x), range(unroll_y))
         }
-        for start, units in readers.items():
-            for step, (cell, where) in enumerate(itertools.product(range(cells), taps)):
-                offsets = ((first + cell) * work.cell_inputs + i for i in range(work.cell_inputs))
-                inputs = [start + offset for offset in offsets if offset.lo < work.inputs]
-                for unit in units:
-                    at = (step * self.units + unit) * self.products.per_cell
-                    self.products.take(taps[where], inputs, unit, Weights(weights, self.pitch, at))
+        for start, packs in readers.items():
+            for index, (cell, offset_in_window) in enumerate(itertools.product(range(cells), taps)):
+                offsets = (
+                    (first + cell) * problem.cell_inputs + i for i in range(problem.cell_inputs)
+                )
+                inputs = [
+                    start + offset for offset in offsets if offset.lo < problem.inputs_per_group
+                ]
+                for pack in packs:
+                    at = (index * self.packs + pack) * self.products.per_cell
+                    self.products.accumulate(
+                        taps[offset_in_window], inputs, pack, WeightSlice(weights, self.pitch, at)
+                    )
