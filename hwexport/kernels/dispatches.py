@@ -133,8 +133,9 @@ class KernelWriter(Generic[C]):
         else:
             raise TargetError(
                 f"Node {chain[0].group.label!r} needs more data at once than "
-                f"{MAX_BINDINGS} bindings of {self._binding_words >> 18} MiB hold. Use --profile auto on "
-                "the device that will run it, or a smaller --batch or --shape."
+                f"{MAX_BINDINGS} bindings of {self._binding_words >> 18} MiB hold. "
+                "Use --profile auto on the device that will run it, or a smaller --batch or "
+                "--shape."
             )
 
     def _fit(self, chain: Sequence[KernelStage], part: range) -> Launch[C] | None:
@@ -145,20 +146,18 @@ class KernelWriter(Generic[C]):
         """
         whole = [Span("arena", 0, self._binding_words), Span("weights", 0, self._binding_words)]
         bindings = [] if self.profile.device_addresses else whole
-        memory, workgroups = self._emit(chain, part, bindings)
+        memory, grid = self._emit(chain, part, bindings)
         if bindings and any(span.stop > self._binding_words for span in memory.touched):
             bindings = cover(memory.touched, self._binding_words)
             if len(bindings) > MAX_BINDINGS:
                 return None
-            memory, workgroups = self._emit(chain, part, bindings)
+            memory, grid = self._emit(chain, part, bindings)
         kernel = memory.builder.finish(ARGUMENT_BYTES if chain[0].repetition else ITERATION_OFFSET)
         code = self._render(kernel)
         if len(chain) > 1 and (kernel.iterations > MAX_ITERATIONS or code.slow_to_compile):
             return None
         fraction = len(part) / chain[0].workgroups
-        return Launch(
-            chain, fraction, workgroups, bindings, memory.touched, code, kernel.iterations
-        )
+        return Launch(chain, fraction, grid, bindings, memory.touched, code, kernel.iterations)
 
     def _emit(
         self, chain: Sequence[KernelStage], part: range, bindings: Sequence[Span]
@@ -176,14 +175,12 @@ class KernelWriter(Generic[C]):
                 if index:
                     builder.barrier("binding")
                 with builder.scope(), repeat(builder, stage.workgroups) as workgroup:
-                    stage.emit(
-                        ElementEmitter(stage.group, memory, self.arena, self.pool), workgroup
-                    )
+                    emitter = ElementEmitter(stage.group, memory, self.arena, self.pool)
+                    stage.emit(emitter, workgroup)
             return memory, (1, 1, 1)
         # Cheap workgroups are merged, and a long row of them is folded into a second axis.
-        most = min(
-            max(int(self.profile.min_workgroup_cost / chain[0].cost), 1), _MAX_MERGED_WORKGROUPS
-        )
+        worthwhile = int(self.profile.min_workgroup_cost / chain[0].cost)
+        most = min(max(worthwhile, 1), _MAX_MERGED_WORKGROUPS)
         merged = max(n for n in range(1, most + 1) if len(part) % n == 0)
         count = len(part) // merged
         height = ceil_div(count, MAX_WORKGROUPS)

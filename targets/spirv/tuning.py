@@ -67,12 +67,9 @@ def shortlist(
     """
     costs = ranked(problem, profile)
     limit = _MAX_COST_RATIO * min(costs.values())
-    likely = [schedule for schedule, cost in costs.items() if cost < limit]
-    kinds = {(schedule.mapping, schedule.product): schedule for schedule in reversed(likely)}
-    tiles = {
-        (schedule.mapping, schedule.product, schedule.pixels, schedule.channels): schedule
-        for schedule in reversed(likely)
-    }
+    likely = [s for s, cost in costs.items() if cost < limit]
+    kinds = {(s.mapping, s.product): s for s in reversed(likely)}
+    tiles = {(s.mapping, s.product, s.pixels, s.channels): s for s in reversed(likely)}
     first = sorted(kinds.values(), key=likely.index)[: ceil_div(count, 3)]
     return list(dict.fromkeys([*first, *sorted(tiles.values(), key=likely.index), *likely]))[:count]
 
@@ -144,11 +141,8 @@ def try_schedules(
                 f"{device.name} computes {group.label!r} wrongly with every schedule."
             )
         times = _race(list(correct.values()), whole=False)
-    return Trial(
-        group.label,
-        dict(zip(correct, times)),
-        [schedule for schedule in schedules if schedule not in correct],
-    )
+    wrong = [schedule for schedule in schedules if schedule not in correct]
+    return Trial(group.label, dict(zip(correct, times)), wrong)
 
 
 def tune(
@@ -169,9 +163,8 @@ def tune(
         for index, group in enumerate(groups):
             if problem := problem_of(group):
                 if problem not in trials:
-                    trials[problem] = try_schedules(
-                        group, shortlist(problem, profile, tries), profile, device
-                    )
+                    candidates = shortlist(problem, profile, tries)
+                    trials[problem] = try_schedules(group, candidates, profile, device)
                 schedules[index] = trials[problem].best
             advance(1)
     # The cost of a dispatch varies from machine to machine, and decides which stages are chained.
@@ -193,8 +186,5 @@ def tune(
             raise TargetError(f"{device.name} computes the model wrongly. Try --profile portable.")
         times = _race(runtimes, whole=True)
     best = _winner([ms if runtime in correct else np.inf for runtime, ms in zip(runtimes, times)])
-    return (
-        contenders[best] if best else None,
-        list(trials.values()),
-        (times[0], times[best]),
-    )
+    faster = contenders[best] if best else None
+    return faster, list(trials.values()), (times[0], times[best])

@@ -66,7 +66,7 @@ def test_every_primitive_has_a_row(table):
     assert [op for op in (*PRIMITIVES.values(), BatchedScan) if table.find(op) is None] == []
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(16))
 def test_the_interpreted_kernels_match_the_reference(seed):
     check_interpreted(random_graph(seed), dispatch_cost=-1 if seed % 2 else None)
 

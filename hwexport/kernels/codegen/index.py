@@ -58,14 +58,12 @@ class Index:
         rest = rest + -carried * n
         if rest.hi >= n:
             common = math.gcd(n, *(k for _, k in rest.terms))
-            reduced = Index(
-                builder, tuple((x, k // common) for x, k in rest.terms), rest.offset // common
-            )
-            word = builder.compute(
-                Opcode.DIVIDE_UNSIGNED, reduced.value().low, builder.constant(n // common)
-            )
+            divisor = n // common
+            terms = tuple((x, k // common) for x, k in rest.terms)
+            dividend = Index(builder, terms, rest.offset // common).value()
+            word = builder.compute(Opcode.DIVIDE_UNSIGNED, dividend.low, builder.constant(divisor))
             extra = Int(builder, (word,), 0, rest.hi // n)
-            remainder = (reduced.value() - extra * (n // common)).within(0, n // common - 1)
+            remainder = (dividend - extra * divisor).within(0, divisor - 1)
             quotient = quotient + Index.of(extra)
             rest = Index.of(remainder) * common + rest.offset % common
         return quotient, rest

@@ -87,12 +87,8 @@ class Int:
         if fits_word(lo, hi):
             return self._result(lo, hi, low)
         carry = self._bit(builder.condition(Opcode.LESS_UNSIGNED, low, a.low))
-        return self._result(
-            lo,
-            hi,
-            low,
-            builder.compute(Opcode.ADD, builder.compute(Opcode.ADD, a.high, b.high), carry),
-        )
+        high = builder.compute(Opcode.ADD, a.high, b.high)
+        return self._result(lo, hi, low, builder.compute(Opcode.ADD, high, carry))
 
     def __sub__(self, other: Int | int) -> Int:
         return self + self.coerce(other) * -1
@@ -109,9 +105,8 @@ class Int:
         if fits_word(lo, hi):
             return self._result(lo, hi, builder.compute(Opcode.MULTIPLY, a.low, b.low))
         if len(a.words) == len(b.words) == 1:
-            return self._result(
-                lo, hi, *builder.wide_multiply(Opcode.WIDE_MULTIPLY_SIGNED, a.low, b.low)
-            )
+            low, high = builder.wide_multiply(Opcode.WIDE_MULTIPLY_SIGNED, a.low, b.low)
+            return self._result(lo, hi, low, high)
         low, high = builder.wide_multiply(Opcode.WIDE_MULTIPLY_UNSIGNED, a.low, b.low)
         for x, y in (a.low, b.high), (a.high, b.low):
             high = builder.compute(Opcode.ADD, high, builder.compute(Opcode.MULTIPLY, x, y))
@@ -127,16 +122,14 @@ class Int:
         lo = min(a.lo >> n.lo, a.lo >> n.hi)
         hi = max(a.hi >> n.lo, a.hi >> n.hi)
         if len(a.words) == 1:
-            return self._result(
-                lo, hi, builder.compute(Opcode.SHIFT_RIGHT_SIGNED, a.low, n.min(31).low)
-            )
+            low = builder.compute(Opcode.SHIFT_RIGHT_SIGNED, a.low, n.min(31).low)
+            return self._result(lo, hi, low)
         part = n.low_bits(5)
         # The high word moves left by 32 - part, in two shifts, because a shift by 32 is undefined.
         doubled = builder.compute(Opcode.ADD, a.high, a.high)
         spill = builder.compute(Opcode.SHIFT_LEFT, doubled, (self.coerce(31) - part).low)
-        low = builder.compute(
-            Opcode.OR, builder.compute(Opcode.SHIFT_RIGHT_UNSIGNED, a.low, part.low), spill
-        )
+        low = builder.compute(Opcode.SHIFT_RIGHT_UNSIGNED, a.low, part.low)
+        low = builder.compute(Opcode.OR, low, spill)
         high = builder.compute(Opcode.SHIFT_RIGHT_SIGNED, a.high, part.low)
         below_32 = Int(builder, (low, high), -_INT64_LIMIT, _INT64_LIMIT - 1)
         from_32 = Int(builder, (high,), -(1 << 31), (1 << 31) - 1)
@@ -163,14 +156,11 @@ class Int:
         builder = self.builder
         if len(a.words) == len(b.words) == 1:
             return builder.condition(Opcode.LESS_SIGNED, a.low, b.low)
-        tied = builder.condition(
-            Opcode.LOGICAL_AND,
-            builder.condition(Opcode.EQUAL, a.high, b.high),
-            builder.condition(Opcode.LESS_UNSIGNED, a.low, b.low),
-        )
-        return builder.condition(
-            Opcode.LOGICAL_OR, builder.condition(Opcode.LESS_SIGNED, a.high, b.high), tied
-        )
+        high_equal = builder.condition(Opcode.EQUAL, a.high, b.high)
+        low_less = builder.condition(Opcode.LESS_UNSIGNED, a.low, b.low)
+        less_by_low = builder.condition(Opcode.LOGICAL_AND, high_equal, low_less)
+        high_less = builder.condition(Opcode.LESS_SIGNED, a.high, b.high)
+        return builder.condition(Opcode.LOGICAL_OR, high_less, less_by_low)
 
     def is_nonzero(self) -> Ref:
         word = self.low if len(self.words) == 1 else self.builder.compute(Opcode.OR, *self.words)
@@ -214,9 +204,8 @@ def select(condition: Ref, a: Int, b: Int) -> Int:
     lo = min(a.lo, b.lo)
     hi = max(a.hi, b.hi)
     pairs = [(a.low, b.low)] if fits_word(lo, hi) else [(a.low, b.low), (a.high, b.high)]
-    return Int(
-        a.builder, tuple(a.builder.compute(Opcode.SELECT, condition, *p) for p in pairs), lo, hi
-    )
+    words = tuple(a.builder.compute(Opcode.SELECT, condition, *pair) for pair in pairs)
+    return Int(a.builder, words, lo, hi)
 
 
 class RunningTotal:
@@ -247,14 +236,12 @@ class RunningTotal:
         if self.kind == "max":
             self._current = total.max(x)
         elif self.wide:
-            self._current = Int(builder, total.words, -_INT64_LIMIT, _INT64_LIMIT - 1) + (
-                x * factor if factor else x
-            )
+            product = x * factor if factor else x
+            self._current = Int(builder, total.words, -_INT64_LIMIT, _INT64_LIMIT - 1) + product
         else:
             term = builder.emit(Opcode.MULTIPLY, x.low, factor.low) if factor else x.low
-            self._current = Int(
-                builder, (builder.emit(Opcode.ADD, total.low, term),), self.lo, self.hi
-            )
+            word = builder.emit(Opcode.ADD, total.low, term)
+            self._current = Int(builder, (word,), self.lo, self.hi)
 
     def commit(self) -> None:
         """Store the total to its variables. Call this at the end of the loop's body."""

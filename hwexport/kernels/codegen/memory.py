@@ -148,9 +148,7 @@ class BoundMemory(MemoryAccess):
                 word = found
             else:
                 word = builder.compute(Opcode.SELECT, index.value().less(bound.start), word, found)
-        if (
-            word is None
-        ):  # a placeholder: the kernel is emitted again, with bindings that cover this
+        if word is None:  # a placeholder, since the kernel is emitted again with other bindings
             return builder.emit(Opcode.ADD, self._invocation, self._invocation)
         return word
 
@@ -176,15 +174,10 @@ class AddressedMemory(MemoryAccess):
         time.
         """
         builder = self.builder
-        one_subgroup = builder.condition(
-            Opcode.EQUAL,
-            builder.built_in(Opcode.SUBGROUP_SIZE),
-            builder.constant(self.workgroup_size),
-        )
-        in_subgroup = builder.built_in(Opcode.SUBGROUP_LANE)
-        return builder.compute(
-            Opcode.SELECT, one_subgroup, in_subgroup, super()._invocation_index()
-        )
+        size = builder.built_in(Opcode.SUBGROUP_SIZE)
+        one_subgroup = builder.condition(Opcode.EQUAL, size, builder.constant(self.workgroup_size))
+        lane = builder.built_in(Opcode.SUBGROUP_LANE)
+        return builder.compute(Opcode.SELECT, one_subgroup, lane, super()._invocation_index())
 
     def _element(self, buffer: BufferName, index: Index, type: BasicType) -> Ref:
         """Elements that differ by a constant share their base address."""

@@ -51,8 +51,8 @@ class MatrixProblem:
             peak = a.channels * math.prod(max(x.bounds.magnitude.max(), 1) for x in (a, b))
             products += [n for n in ("float", "double") if peak < 1 << FLOATS[n].width - 1]
         views = group.matmul_operands
-        packed = all(p and _lies_in_words(p) for p in views) and a.channels % 4 == 0
-        signed = any(p and p.source.bounds.signed for p in views)
+        packed = all(view and _lies_in_words(view) for view in views) and a.channels % 4 == 0
+        signed = any(view and view.source.bounds.signed for view in views)
         if packed and signed and node.op.transposed and fits_word(y.min, y.max):
             products.append("dot")
         words = words_for(y.min, y.max)
@@ -65,18 +65,13 @@ class MatrixProblem:
 
         With `patch` a workgroup computes one block. With `flat` an invocation does.
         """
-        width, height = (
-            (schedule.width, workgroup_size // schedule.width)
-            if schedule.mapping == "patch"
-            else (1, 1)
-        )
-        block_rows = schedule.pixels * width
-        block_channels = schedule.channels * height
-        return (
-            self.matrices,
-            ceil_div(self.rows, block_rows),
-            ceil_div(self.result.channels, block_channels),
-        )
+        block_rows = schedule.pixels
+        block_channels = schedule.channels
+        if schedule.mapping == "patch":
+            block_rows *= schedule.width
+            block_channels *= workgroup_size // schedule.width
+        row_blocks = ceil_div(self.rows, block_rows)
+        return self.matrices, row_blocks, ceil_div(self.result.channels, block_channels)
 
     def workgroups(self, schedule: Schedule, workgroup_size: int) -> int:
         count = math.prod(self.blocks(schedule, workgroup_size))
@@ -84,22 +79,19 @@ class MatrixProblem:
 
     def workgroup_cost(self, schedule: Schedule, profile: Profile) -> float:
         outputs = schedule.pixels * min(schedule.channels, self.result.channels)
-        per_product = {"integer": 3 * self.accumulator_words**3, "dot": 0.25}.get(
-            schedule.product, 1
-        )
+        product_costs = {"integer": 3 * self.accumulator_words**3, "dot": 0.25}
+        per_product = 1 if schedule.product in FLOATS else product_costs[schedule.product]
         load = 3 if profile.device_addresses and schedule.mapping == "patch" else profile.load_cost
         read = load / 4 if schedule.product == "dot" else load / 2 + _UNPACK_COST
         term = outputs * per_product + (schedule.pixels + outputs / schedule.pixels) * read
-        loop_overhead = (
-            self.depth // schedule.unroll[2] * (ITERATION_COST + outputs * self.accumulator_words)
-        )
+        iterations = self.depth // schedule.unroll[2]
+        loop_overhead = iterations * (ITERATION_COST + outputs * self.accumulator_words)
         epilogue = outputs * (RESULT_COST + profile.load_cost / self.result.lanes / 2)
         return WORKGROUP_COST + self.depth * term + loop_overhead + epilogue
 
     def cost(self, schedule: Schedule, profile: Profile) -> float:
-        return profile.waves(
-            self.workgroups(schedule, profile.workgroup_size)
-        ) * self.workgroup_cost(schedule, profile)
+        workgroups = self.workgroups(schedule, profile.workgroup_size)
+        return profile.waves(workgroups) * self.workgroup_cost(schedule, profile)
 
     def schedules(self, profile: Profile) -> Iterator[Schedule]:
         """A schedule's `pixels` are rows, and the last entry of its `unroll` counts terms."""
@@ -153,12 +145,8 @@ class MatrixStage(SumStage):
             at = workgroup * memory.workgroup_size + memory.invocation
             count = math.prod(blocks)
             tile, matrix, down = at.clamped(0, count - 1).unravel((blocks[2], *blocks[:2]))
-            return (
-                matrix,
-                [down + p * blocks[1] for p in range(schedule.pixels)],
-                tile,
-                at.inside(count),
-            )
+            rows = [down + p * blocks[1] for p in range(schedule.pixels)]
+            return matrix, rows, tile, at.inside(count)
         matrix, down, across = workgroup.unravel(blocks)
         y, x = memory.grid_position(schedule.width)
         rows = [(down * schedule.pixels + p) * schedule.width + x for p in range(schedule.pixels)]
@@ -167,7 +155,9 @@ class MatrixStage(SumStage):
     def _position(self, x: Value, parts: Sequence[Index]) -> tuple[Value, Index, Index]:
         """The tensor, row and channel at which an element of an operand is read."""
         view = self._views[x] or StridedView.plain(x)
-        flat = sum((p * n for p, n in zip(parts, view.strides)), parts[0] * 0 + view.start)
+        flat = sum(
+            (p * n for p, n in zip(parts, view.strides)), Index(parts[0].builder, offset=view.start)
+        )
         return view.source, *divmod(flat, view.source.channels)
 
     def emit(self, emitter: ElementEmitter, workgroup: Index) -> None:
@@ -180,19 +170,14 @@ class MatrixStage(SumStage):
         terms = schedule.unroll[2]
         channels = self.channels(tile, min(schedule.channels, self.problem.result.channels))
         sums = [[RunningTotal(builder, "sum", y.min, y.max) for _ in channels] for _ in rows]
-        products: Products = (
-            FloatProducts(1, FLOATS[schedule.product])
-            if schedule.product in FLOATS
-            else IntegerProducts(1, 32)
-        )
-        with (
-            products.partial_sums(emitter, sums),
-            repeat(builder, self.problem.depth // terms) as iteration,
-        ):
-            for k in (
-                iteration * terms + i
-                for i in range(0, terms, 4 if schedule.product == "dot" else 1)
-            ):
+        if schedule.product in FLOATS:
+            products: Products = FloatProducts(1, FLOATS[schedule.product])
+        else:
+            products = IntegerProducts(1, 32)
+        iterations = self.problem.depth // terms
+        with products.partial_sums(emitter, sums), repeat(builder, iterations) as iteration:
+            for term in range(0, terms, 4 if schedule.product == "dot" else 1):
+                k = iteration * terms + term
                 for column, n in enumerate(channels):
                     right = self._position(b, [*outer, *((n, k) if self._transposed else (k, n))])
                     for p, row in enumerate(rows):
@@ -211,6 +196,5 @@ class MatrixStage(SumStage):
 def _dot(emitter: ElementEmitter, *operands: tuple[Value, Index, Index]) -> Int:
     signed, other = sorted(operands, key=lambda operand: not operand[0].bounds.signed)
     (a,), (b,) = (emitter.cell(x, row, divmod(at, 4)[0]) for x, row, at in (signed, other))
-    return Int(
-        emitter.builder, (emitter.builder.dot(a, b, other[0].bounds.signed),), -(1 << 17), 1 << 17
-    )
+    total = emitter.builder.dot(a, b, other[0].bounds.signed)
+    return Int(emitter.builder, (total,), -(1 << 17), 1 << 17)

@@ -36,14 +36,13 @@ class OutputPixel:
         inside = row.clamped(0, geometry.pixels - 1)
         image, y, x = inside.unravel(shape)
         corner = _corner(geometry, image, y, x)
-        if (geometry.out_height - 1) * geometry.y.stride < geometry.height and (
-            geometry.out_width - 1
-        ) * geometry.x.stride < geometry.width:
+        last_y = (geometry.out_height - 1) * geometry.y.stride
+        last_x = (geometry.out_width - 1) * geometry.x.stride
+        if last_y < geometry.height and last_x < geometry.width:
             # The corner then grows with the row, so the first and last rows give a tighter range.
             ends = (Index(row.builder, offset=end).unravel(shape) for end in (inside.lo, inside.hi))
-            corner = Index.of(
-                corner.value().within(*(_corner(geometry, *end).offset for end in ends))
-            )
+            lo, hi = (_corner(geometry, *end).offset for end in ends)
+            corner = Index.of(corner.value().within(lo, hi))
         return OutputPixel(row, in_range, y, x, corner)
 
     @staticmethod
@@ -58,11 +57,8 @@ class OutputPixel:
 
 
 def _corner(geometry: Geometry, image: Index, y: Index, x: Index) -> Index:
-    return ravel(
-        y.builder,
-        (image, y * geometry.y.stride, x * geometry.x.stride),
-        (geometry.images, geometry.height, geometry.width),
-    )
+    shape = geometry.images, geometry.height, geometry.width
+    return ravel(y.builder, (image, y * geometry.y.stride, x * geometry.x.stride), shape)
 
 
 class Tap:

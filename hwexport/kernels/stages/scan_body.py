@@ -183,9 +183,8 @@ class ScanBodyEmitter(ElementEmitter):
         y = self.group.result
         destinations = [(y, row)] if y in body.read else []
         destinations += ((body.next_states[x], row) for x in body.state_updates.get(y, ()))
-        destinations += (
-            (z, self._outer_row(y, row, stacked)) for z, stacked in body.scan_outputs.get(y, ())
-        )
+        for result, stacked in body.scan_outputs.get(y, ()):
+            destinations.append((result, self._outer_row(y, row, stacked)))
         for x, destination_row in destinations:
             self.store_in(x, destination_row, plane, words)
 

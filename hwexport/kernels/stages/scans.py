@@ -85,9 +85,8 @@ class _WholeScanStage(KernelStage):
         self._schedule = schedule
         self._initializers = initializers
         self._inner = inner
-        self.cost = schedule.body.time_steps * sum(
-            x.workgroups * _cost(x) + _BARRIER_COST for x in inner
-        )
+        step_cost = sum(x.workgroups * _cost(x) + _BARRIER_COST for x in inner)
+        self.cost = schedule.body.time_steps * step_cost
 
     @property
     def macs(self) -> int:
@@ -127,9 +126,8 @@ class _BodyStage(KernelStage):
 
     def emit(self, emitter: ElementEmitter, workgroup: Index) -> None:
         time = emitter.memory.iteration(self.repetition.count) if self.repetition else None
-        self._stage.emit(
-            self._schedule.emitter_for(self._stage, emitter, emitter.zero, time), workgroup
-        )
+        inner = self._schedule.emitter_for(self._stage, emitter, emitter.zero, time)
+        self._stage.emit(inner, workgroup)
 
 
 def _candidates(

@@ -7,7 +7,7 @@ from hwexport.ir.ops.reductions import Conv
 from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.codegen.integers import Int
-from hwexport.kernels.codegen.ir import Opcode
+from hwexport.kernels.codegen.ir import Opcode, Ref
 from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.problem import ProblemShape
 from hwexport.kernels.profiles import Profile
@@ -41,81 +41,65 @@ class TiledStage(WindowStage):
         self.rows = schedule.pixels * TILE_WIDTH
         self.columns = schedule.channels * profile.workgroup_size // TILE_WIDTH
         self.iterations = ceil_div(problem.geometry.taps * problem.cells, TILE_DEPTH)
-        outputs = np.arange(self.channel_blocks * self.columns).clip(
-            max=problem.result.channels - 1
-        )
-        cells = np.pad(self.op.weights, ((0, 0), (0, 0), (0, -problem.inputs_per_group % 4)))[
-            outputs
-        ]
-        words = cells.astype(np.int8).reshape(len(outputs), -1).view("<u4")
+        last = problem.result.channels - 1
+        outputs = np.arange(self.channel_blocks * self.columns).clip(max=last)
+        padded = np.pad(self.op.weights, ((0, 0), (0, 0), (0, -problem.inputs_per_group % 4)))
+        words = padded[outputs].astype(np.int8).reshape(len(outputs), -1).view("<u4")
         words = np.pad(words, ((0, 0), (0, -words.shape[1] % TILE_DEPTH)))
-        self.weight_start = pool.add(
-            words.reshape(self.channel_blocks, self.columns, -1).transpose(0, 2, 1)
-        )
+        by_block = words.reshape(self.channel_blocks, self.columns, -1)
+        self.weight_start = pool.add(by_block.transpose(0, 2, 1))
         input_offset = 0 if problem.source.signed else 128
         self.correction = self.op.weights.sum((1, 2), np.int64) * input_offset
 
     def emit(self, emitter: ElementEmitter, workgroup: Index) -> None:
         builder = emitter.builder
+        memory = emitter.memory
         schedule = self.schedule
-        geometry = self.problem.geometry
-        workgroup_size = emitter.memory.workgroup_size
-        pixel_block, block = self.locate(workgroup)
+        pixel_block, channel_block = self.locate(workgroup)
+        first_pixel = pixel_block * self.rows
         matrix = self.profile.traits.matrix
         if schedule.product == "matrix" and matrix:
             tiles: Tiles = CooperativeTiles(emitter, schedule, self.rows, self.columns, matrix)
         else:
             tiles = RegisterTiles(emitter, schedule, self.rows, self.columns)
-        input_word, input_row = emitter.memory.grid_position(self.rows)
-        weight_word, weight_row = emitter.memory.grid_position(self.columns)
-        loaded = OutputPixel.of_row(self.problem, pixel_block * self.rows + input_row)
+
+        # Each invocation stages some words of one row of inputs, and of one row of weights.
+        input_word, input_row = memory.grid_position(self.rows)
+        weight_word, weight_row = memory.grid_position(self.columns)
+        staged = OutputPixel.of_row(self.problem, first_pixel + input_row)
         with repeat(builder, self.iterations) as iteration:
-            for k in (
-                input_word + first for first in range(0, TILE_DEPTH, workgroup_size // self.rows)
-            ):
-                at = (iteration * TILE_DEPTH + k).clamped(0, geometry.taps * self.problem.cells - 1)
-                ky, kx, plane = at.unravel(
-                    (geometry.y.kernel, geometry.x.kernel, self.problem.cells)
-                )
-                (word,) = self.tap(emitter, loaded, ky, kx).cell(plane)
-                if not self.problem.source.signed:
-                    word = builder.compute(Opcode.XOR, word, builder.constant(0x80808080))
+            for offset in range(0, TILE_DEPTH, memory.workgroup_size // self.rows):
+                k = input_word + offset
+                word = self._load_input(emitter, staged, iteration * TILE_DEPTH + k)
                 tiles.put(input_row, k, word)
-            for k in (
-                weight_word + first
-                for first in range(0, TILE_DEPTH, workgroup_size // self.columns)
-            ):
-                at = (
-                    (block * self.iterations + iteration) * TILE_DEPTH + k
-                ) * self.columns + weight_row
-                tiles.put(
-                    weight_row + self.rows,
-                    k,
-                    emitter.memory.load("weights", at + self.weight_start),
-                )
+            for offset in range(0, TILE_DEPTH, memory.workgroup_size // self.columns):
+                k = weight_word + offset
+                depth = (channel_block * self.iterations + iteration) * TILE_DEPTH + k
+                word = memory.load("weights", depth * self.columns + weight_row + self.weight_start)
+                tiles.put(weight_row + self.rows, k, word)
             tiles.multiply()
-        y, x = emitter.memory.grid_position(TILE_WIDTH)
-        rows = [x + p * TILE_WIDTH for p in range(schedule.pixels)]
-        tile = block * (workgroup_size // TILE_WIDTH) + y
+
+        y, x = memory.grid_position(TILE_WIDTH)
+        tile = channel_block * (memory.workgroup_size // TILE_WIDTH) + y
+        channels = self.channels(tile, schedule.channels)
+        corrections = [emitter.lookup(self.correction, channel).low for channel in channels]
         bounds = self.node.output.bounds
-        corrections = [
-            emitter.lookup(self.correction, c).low for c in self.channels(tile, schedule.channels)
-        ]
-        sums = [
-            [
-                Int(
-                    builder,
-                    (builder.compute(Opcode.ADD, word, correction),),
-                    bounds.min,
-                    bounds.max,
-                )
-                for word, correction in zip(pixel, corrections)
-            ]
-            for pixel in tiles.results()
-        ]
-        self.finish(
-            emitter,
-            [OutputPixel.of_row(self.problem, pixel_block * self.rows + r) for r in rows],
-            tile,
-            sums,
-        )
+
+        def corrected(word: Ref, correction: Ref) -> Int:
+            total = builder.compute(Opcode.ADD, word, correction)
+            return Int(builder, (total,), bounds.min, bounds.max)
+
+        sums = [list(map(corrected, words, corrections)) for words in tiles.results()]
+        rows = [first_pixel + x + p * TILE_WIDTH for p in range(schedule.pixels)]
+        self.finish(emitter, [OutputPixel.of_row(self.problem, row) for row in rows], tile, sums)
+
+    def _load_input(self, emitter: ElementEmitter, pixel: OutputPixel, depth: Index) -> Ref:
+        """Word number `depth` of the pixel's window, as four signed bytes."""
+        geometry = self.problem.geometry
+        cells = self.problem.cells
+        depth = depth.clamped(0, geometry.taps * cells - 1)  # the weights past the end are zero
+        ky, kx, plane = depth.unravel((geometry.y.kernel, geometry.x.kernel, cells))
+        (word,) = self.tap(emitter, pixel, ky, kx).cell(plane)
+        if self.problem.source.signed:
+            return word
+        return emitter.builder.compute(Opcode.XOR, word, emitter.builder.constant(0x80808080))

@@ -148,14 +148,11 @@ class CooperativeTiles(Tiles):
         for k in range(0, TILE_DEPTH, self.matrix.k // 4):
             for row, column, variable in self._fragments:
                 a = self._load(self._left_type, row * self.pitch + k, _ROW_MAJOR)
-                b = self._load(
-                    self._right_type, (column + self.rows) * self.pitch + k, _COLUMN_MAJOR
-                )
-                operands = a, b, builder.load(variable, self._sum_type)
-                builder.store(
-                    variable,
-                    builder.emit(Opcode.FRAGMENT_MULTIPLY_ADD, *operands, type=self._sum_type),
-                )
+                weight_row = column + self.rows
+                b = self._load(self._right_type, weight_row * self.pitch + k, _COLUMN_MAJOR)
+                total = builder.load(variable, self._sum_type)
+                total = builder.emit(Opcode.FRAGMENT_MULTIPLY_ADD, a, b, total, type=self._sum_type)
+                builder.store(variable, total)
 
     def results(self) -> list[list[Ref]]:
         """A fragment's layout over the invocations is unspecified, so it goes through memory."""
@@ -163,12 +160,7 @@ class CooperativeTiles(Tiles):
         layout_and_pitch = builder.constant(_COLUMN_MAJOR), builder.constant(self.rows)
         for row, column, variable in self._fragments:
             pointer = self._pointer(column * self.rows + row)
-            builder.emit(
-                Opcode.FRAGMENT_STORE,
-                pointer,
-                builder.load(variable, self._sum_type),
-                *layout_and_pitch,
-                type=BasicType.VOID,
-            )
+            operands = pointer, builder.load(variable, self._sum_type), *layout_and_pitch
+            builder.emit(Opcode.FRAGMENT_STORE, *operands, type=BasicType.VOID)
         builder.barrier("shared")
         return [[self._get(c * self.rows + p) for c in self.channels] for p in self.pixels]

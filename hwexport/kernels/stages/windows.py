@@ -62,8 +62,8 @@ class WindowStage(SumStage):
             or (problem.groups == 1 and problem.source.words > weights)
         ):
             return divmod(workgroup, self.channel_blocks)
-        channels, pixel_block = divmod(workgroup, math.prod(self.pixel_blocks))
-        return pixel_block, channels
+        channel_block, pixel_block = divmod(workgroup, math.prod(self.pixel_blocks))
+        return pixel_block, channel_block
 
     def tap(self, emitter: ElementEmitter, pixel: OutputPixel, ky: Index, kx: Index) -> Tap:
         return Tap(emitter, self.problem, self.source, pixel, (ky, kx))
@@ -129,13 +129,11 @@ class RegisterStage(WindowStage):
         problem = self.problem
         schedule = self.schedule
         tiles = self.channel_blocks * self.pitch
-        outputs = np.arange(tiles)[:, None] * schedule.channels + np.arange(
-            self.packs * schedule.fields
-        )
+        channels = np.arange(self.packs * schedule.fields)
+        outputs = np.arange(tiles)[:, None] * schedule.channels + channels
         padding = problem.cells * problem.cell_inputs - problem.inputs_per_group
-        by_tile = np.pad(weights, ((0, 0), (0, 0), (0, padding)))[
-            outputs.clip(max=len(weights) - 1)
-        ]
+        padded = np.pad(weights, ((0, 0), (0, 0), (0, padding)))
+        by_tile = padded[outputs.clip(max=len(weights) - 1)]
         trips_cells, trips_y, trips_x = self.trip_counts
         unroll_y, unroll_x, cells = schedule.unroll
         by_iteration = by_tile.reshape(
@@ -143,16 +141,11 @@ class RegisterStage(WindowStage):
         )
         # To [tile, the three trip counts, cell, x, y, channel, input], as `_emit_iteration` reads.
         stored = self.products.arrange(by_iteration.transpose(0, 6, 2, 4, 7, 5, 3, 1, 8))
-        data = (
-            np.ascontiguousarray(stored)
-            .reshape(tiles, trips_cells * trips_y * trips_x, -1)
-            .view(np.uint8)
-        )
+        iterations = math.prod(self.trip_counts)
+        data = np.ascontiguousarray(stored).reshape(tiles, iterations, -1).view(np.uint8)
         if padding := -data.shape[2] % 4:
             data = np.pad(data, ((0, 0), (0, 0), (0, padding)))
-        words = data.view("<u4").reshape(
-            self.channel_blocks, self.pitch, trips_cells * trips_y * trips_x, -1
-        )
+        words = data.view("<u4").reshape(self.channel_blocks, self.pitch, iterations, -1)
         return words.transpose(0, 2, 3, 1)
 
     def _pixels(self, emitter: ElementEmitter, block: Index) -> list[OutputPixel]:
@@ -193,9 +186,8 @@ class RegisterStage(WindowStage):
                 start = weights + iteration * (self.iteration_words * self.pitch)
                 self._emit_iteration(emitter, pixels, channels, iteration, start)
                 self.products.commit()
-        self.finish(
-            emitter, pixels, tile, [[total.result() for total in totals] for totals in sums]
-        )
+        results = [[total.result() for total in totals] for totals in sums]
+        self.finish(emitter, pixels, tile, results)
 
     def _emit_iteration(
         self,
@@ -208,29 +200,23 @@ class RegisterStage(WindowStage):
         """Takes one convolution group at a time, cell by cell, to keep few values live."""
         problem = self.problem
         unroll_y, unroll_x, cells = self.schedule.unroll
-        readers = defaultdict(list)
+        packs_by_first_input = defaultdict(list)
         for pack, channel in enumerate(channels[:: self.schedule.fields]):
-            readers[
-                divmod(channel, problem.outputs_per_group)[0] * problem.inputs_per_group
-            ].append(pack)
-        first, top, left = (
-            at * n
-            for at, n in zip(iteration.unravel(self.trip_counts), (cells, unroll_y, unroll_x))
-        )
-        taps = {
-            (dx, dy): [self.tap(emitter, pixel, top + dy, left + dx) for pixel in pixels]
+            conv_group, _ = divmod(channel, problem.outputs_per_group)
+            packs_by_first_input[conv_group * problem.inputs_per_group].append(pack)
+        trip_cell, trip_y, trip_x = iteration.unravel(self.trip_counts)
+        top = trip_y * unroll_y
+        left = trip_x * unroll_x
+        taps = [
+            [self.tap(emitter, pixel, top + dy, left + dx) for pixel in pixels]
             for dx, dy in itertools.product(range(unroll_x), range(unroll_y))
-        }
-        for start, packs in readers.items():
-            for index, (cell, offset_in_window) in enumerate(itertools.product(range(cells), taps)):
-                offsets = (
-                    (first + cell) * problem.cell_inputs + i for i in range(problem.cell_inputs)
-                )
-                inputs = [
-                    start + offset for offset in offsets if offset.lo < problem.inputs_per_group
-                ]
+        ]
+        for first_input, packs in packs_by_first_input.items():
+            for index, (cell, pixel_taps) in enumerate(itertools.product(range(cells), taps)):
+                cell_start = (trip_cell * cells + cell) * problem.cell_inputs
+                offsets = (cell_start + i for i in range(problem.cell_inputs))
+                inputs = [first_input + x for x in offsets if x.lo < problem.inputs_per_group]
                 for pack in packs:
-                    at = (index * self.packs + pack) * self.products.per_cell
-                    self.products.accumulate(
-                        taps[offset_in_window], inputs, pack, WeightSlice(weights, self.pitch, at)
-                    )
+                    first_weight = (index * self.packs + pack) * self.products.per_cell
+                    weight_slice = WeightSlice(weights, self.pitch, first_weight)
+                    self.products.accumulate(pixel_taps, inputs, pack, weight_slice)
