@@ -133,9 +133,14 @@ def _reduce(op: Reduce, p: Backward) -> Gradients:
 def _conv(op: Conv, p: Backward) -> Gradients:
     rank = len(op.window)
     source = p.g.like(op.weights)
-    weights = op.weights.reshape(-1, *(slide.kernel for slide in op.window), op.weights.shape[2])
+    weights = op.weights.reshape(
+        -1, *(window_axis.kernel for window_axis in op.window), op.weights.shape[2]
+    )
     lengths = p.x.shape[p.x.rank - 1 - rank : -1]
-    crops = [range(slide.before, slide.before + n) for slide, n in zip(op.window, lengths)]
+    crops = [
+        range(window_axis.before, window_axis.before + n)
+        for window_axis, n in zip(op.window, lengths)
+    ]
     g = p.g.merged(0, p.g.rank - 1 - rank)
     found = transposed_convolution(
         g, source, np.moveaxis(weights, -1, 1), op.window, crops, op.groups
@@ -146,10 +151,10 @@ def _conv(op: Conv, p: Backward) -> Gradients:
 def _pool(op: Pool, p: Backward) -> Gradients:
     """An axis at a time: the first greatest of a window is that of the first row that has one."""
 
-    def back(x: Tensor, slides: Sequence[WindowAxis], axis: int) -> Tensor:
-        if not slides:
+    def back(x: Tensor, window_axes: Sequence[WindowAxis], axis: int) -> Tensor:
+        if not window_axes:
             return p.g
-        taps = slides[-1].taps(x.shape[axis])
+        taps = window_axes[-1].taps(x.shape[axis])
         length = x.shape[axis]
         inside = (taps >= 0) & (taps < length)
         if op.kind == "max":  # in place of padding, the first element comes again
@@ -158,7 +163,7 @@ def _pool(op: Pool, p: Backward) -> Gradients:
         shape = (*x.shape[:axis], *taps.shape, *x.shape[axis + 1 :])
         windows = x.take(axis, taps.ravel().clip(0, length - 1)).reshape(shape)
         pooled = windows.reduce(op.kind, [axis + 1])
-        g = back(pooled.merged(axis, axis + 2), slides[:-1], axis - 1).reshape(pooled.shape)
+        g = back(pooled.merged(axis, axis + 2), window_axes[:-1], axis - 1).reshape(pooled.shape)
         (spread,) = _reduce(Reduce(op.kind, axis + 1), Backward([windows], pooled, g))
         assert spread
         return scatter(spread.merged(axis, axis + 2), axis, taps.ravel(), length)

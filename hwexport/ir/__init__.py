@@ -1,1 +1,4 @@
-"""The real and the integer graph: structure, operators, meaning and file format."""
+"""The graph IR, shared by the float graph and the integer graph.
+
+It holds the data structures, the operators, a verifier, a NumPy interpreter and the `.hwx` file.
+"""

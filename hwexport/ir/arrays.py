@@ -1,4 +1,4 @@
-"""Constants that broadcast to a tensor, and are kept as small as they can be."""
+"""Helpers for constant arrays that are stored in compact form and broadcast to a tensor."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,7 @@ def compact(data: ArrayLike) -> Array:
 
 
 def aligned(array: Array, rank: int) -> Array:
+    """The array with leading axes of length one, up to `rank` axes."""
     return array.reshape((1,) * (rank - array.ndim) + array.shape)
 
 

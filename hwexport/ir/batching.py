@@ -5,13 +5,13 @@ from hwexport.ir.graph import MAX_ELEMENTS, Graph, Node, Value, stacked
 
 
 def batched_value(x: Value, count: int) -> Value:
-    """The channels stay the same, and so do their proved ranges."""
+    """`x` with a batch axis. Its channels stay the same, and so do their ranges."""
     shape = stacked(x.shape, count)
     return Value(shape, x.bounds.per_channel(shape))
 
 
 def batched_node(node: Node, count: int, new: dict[Value, Value]) -> Node:
-    """`new` has the batched form of each of its operands and results."""
+    """`node` with a batch axis. `new` maps its operands and results to their batched values."""
     inputs = tuple(new[x] for x in node.inputs)
     outputs = tuple(new[y] for y in node.outputs)
     return Node(node.op.batched(count), inputs, outputs, node.origin)

@@ -1,4 +1,4 @@
-"""Proved intervals, from which every width is taken."""
+"""Integer intervals. Interval arithmetic gives each value a range, and the range its bit width."""
 
 from __future__ import annotations
 
@@ -46,6 +46,7 @@ class Bounds:
 
     @staticmethod
     def around(*candidates: ArrayLike) -> Bounds:
+        """The smallest intervals that contain all the candidates, element by element."""
         stacked = np.stack(np.broadcast_arrays(*candidates))
         return Bounds.of(stacked.min(0), stacked.max(0))
 
@@ -73,6 +74,7 @@ class Bounds:
 
     @property
     def magnitude(self) -> NDArray[np.float64]:
+        """The largest absolute value of each element, as a float so that it cannot overflow."""
         return np.asarray(np.maximum(self.lo * -1.0, self.hi))
 
     def times(self, other: Bounds) -> Bounds:
@@ -82,9 +84,11 @@ class Bounds:
 
     @property
     def overall(self) -> Bounds:
+        """One interval for the whole tensor."""
         return Bounds.of(self.min, self.max)
 
     def holds(self, other: Bounds) -> bool:
+        """Whether these intervals contain those of `other`."""
         return bool(np.all((self.lo <= other.lo) & (other.hi <= self.hi)))
 
     def per_channel(self, shape: tuple[int, ...]) -> Bounds:

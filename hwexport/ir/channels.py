@@ -1,7 +1,7 @@
-"""The channels of a tensor.
+"""Which axis of a tensor holds its channels.
 
-Inside a graph they lie along the last axis. An output in its ONNX shape is judged by its channels
-along axis 1, as in NCHW, and by its columns along the last axis.
+Inside a graph it is the last axis. An output in its ONNX shape may have them on axis 1 (NCHW) or on
+the last axis, so its accuracy is measured along both.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ def channel_axes(rank: int) -> list[int]:
 
 
 def channel_means(array: Array) -> list[Array]:
-    """The mean of each channel, and of each column. Both broadcast to the array."""
+    """For each of `channel_axes`, the mean over all other axes. Each broadcasts to `array`."""
     means = [
         array.mean(tuple(other for other in range(array.ndim) if other != axis), keepdims=True)
         for axis in channel_axes(array.ndim)
@@ -25,7 +25,10 @@ def channel_means(array: Array) -> list[Array]:
 
 
 def keeps_channels(node: Node) -> bool:
-    """Whether a move or a reduction leaves each channel where it is."""
+    """Whether channel c of the result comes from channel c of the operand alone.
+
+    The test is meant for data movement and pooling. For any other operator it says no.
+    """
     op = node.op
     last = len(node.inputs[0].shape) - 1
     if isinstance(op, Transpose):

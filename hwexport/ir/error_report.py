@@ -1,4 +1,7 @@
-"""What the quantizer did to a model and what that cost. It travels with the model."""
+"""The error report: the formats that the quantizer chose, and the errors that it measured.
+
+The report is stored in the `.hwx` file, so every export can show it.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,7 +11,7 @@ ReferenceName = Literal["onnxruntime", "imported graph"]
 
 @dataclass(frozen=True)
 class LayerReport:
-    """A place where we round. The figures are missing without held-out samples."""
+    """A tensor that the quantizer rounds. The measured figures need held-out samples."""
 
     name: str
     format: str
@@ -17,9 +20,9 @@ class LayerReport:
     macs: int = 0
     sqnr_db: float | None = None
     clipped: float | None = None
-    """The share of values outside the format's range."""
+    """The fraction of values outside the format's range."""
     error_share: float | None = None
-    """The share of the outputs' error that arises here."""
+    """The fraction of the outputs' error that this layer causes."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class OutputReport:
     sqnr_db: float
     top1_agreement: float | None
     worst_channel_db: float | None = None
-    """The least SQNR of any one channel or column. Older files lack it."""
+    """The lowest SQNR of any one channel. Older files lack it."""
 
 
 @dataclass(frozen=True)

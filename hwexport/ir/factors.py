@@ -1,4 +1,4 @@
-"""The ways to split a loop evenly, which both targets search."""
+"""Integer division helpers, with which the targets tile and unroll loops."""
 
 import math
 from functools import cache
@@ -11,6 +11,6 @@ def ceil_div(total: int, size: int) -> int:
 
 @cache
 def divisors(n: int) -> tuple[int, ...]:
-    """In rising order."""
+    """All divisors of `n`, in ascending order."""
     small = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
     return tuple(sorted({*small, *(n // d for d in small)}))

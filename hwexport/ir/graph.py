@@ -22,12 +22,12 @@ Shape = tuple[int, ...]
 
 MAX_ELEMENTS = 1 << 28
 MAX_RANK = 31
-"""NumPy can broadcast 32 axes, and the samples take one."""
+"""NumPy can broadcast 32 axes, and the interpreter needs one for the samples."""
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor of one sample. Only the integer graph's values have bounds."""
+    """An SSA value: a tensor of one sample. In the integer graph it also has a proved range."""
 
     shape: Shape
     proved: Bounds | None = None
@@ -35,7 +35,7 @@ class Value:
     @property
     def bounds(self) -> Bounds:
         if self.proved is None:
-            raise IRError("a real value has no proved range")
+            raise IRError("a value of the float graph has no proved range")
         return self.proved
 
     @property
@@ -55,7 +55,11 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Op(ABC):
-    """An operator with its attributes. An attribute that holds a `Graph` is a nested body."""
+    """An operator with its attributes. An attribute that holds a `Graph` is a nested body.
+
+    A subclass declares its `traits`, and defines `infer`, `evaluate` and `batched`. To be used in
+    the integer graph it also needs `prove`, unless it is monotone.
+    """
 
     traits: ClassVar[frozenset[Trait]]
     in_float_graph: ClassVar[bool] = True
@@ -74,15 +78,18 @@ class Op(ABC):
         return {x.name: getattr(self, x.name) for x in fields(self) if x.name != "parameters"}
 
     def has(self, *traits: Trait) -> bool:
-        """Whether it has any of these traits."""
+        """Whether the operator has at least one of these traits."""
         return not self.traits.isdisjoint(traits)
 
     def declared_range(self, attribute: str) -> Bounds | None:
-        """The range of an attribute that is a parameter."""
+        """The range of an attribute that is a parameter, or None for a constant one."""
         return next((x.bounds for x in self.parameters if x.attribute == attribute), None)
 
     def range_of(self, attribute: str, array: Array) -> Bounds:
-        """The range that proofs assume for an array. That of a constant is a point."""
+        """The range to assume for `array`, which is the value of `attribute` or a part of it.
+
+        A parameter has its declared range. For a constant, the range of each element is a point.
+        """
         return self.declared_range(attribute) or Bounds.of(array, array)
 
     @property
@@ -90,23 +97,23 @@ class Op(ABC):
         return 0
 
     def macs(self, node: Node) -> int:
-        """The products that it adds up for one sample."""
+        """The multiply-accumulates of `node`, which applies this operator, for one sample."""
         return 0
 
     @abstractmethod
     def infer(self, *shapes: Shape) -> Shape:
-        """The result's shape. Raises `IRError` if the operands do not suit."""
+        """The result's shape. Raises `IRError` if the operands' shapes are not valid."""
 
     @abstractmethod
     def evaluate(self, *arrays: Array) -> Array:
-        """The operator's meaning. Every array has an extra first axis of samples."""
+        """Compute the result in NumPy. Every array has an extra first axis of samples."""
 
     @abstractmethod
     def batched(self, count: int) -> Op:
-        """The same operator for operands and results that have a new first axis of this length."""
+        """The same operator for operands and results that have a batch axis; see `stacked`."""
 
     def prove(self, *operands: Value) -> Bounds:
-        """The interval that the result can reach, in the integer graph."""
+        """The range of the integer result, given the ranges of the operands."""
         if not self.has(Trait.MONOTONE):
             raise IRError(f"{self.name} has no integer meaning")
         lows = (x.bounds.lo for x in operands)
@@ -124,7 +131,10 @@ class Op(ABC):
 
 
 class MultiResultOp(Op):
-    """An operator with any number of results. It defines the three `_all` methods."""
+    """An operator with any number of results.
+
+    A subclass defines `infer_all`, `evaluate_all` and `prove_all`.
+    """
 
     def _not_single(self) -> NoReturn:
         raise TypeError(f"{self.name} has several results")
@@ -137,7 +147,7 @@ class MultiResultOp(Op):
 
 
 def stacked(shape: Shape, count: int) -> Shape:
-    """The shape with a new first axis. A scalar gains a channel axis too."""
+    """The shape with a batch axis of `count` in front. A scalar gains a channel axis too."""
     return (count, *(shape or (1,)))
 
 
@@ -147,11 +157,11 @@ class Node:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     origin: tuple[str, ...]
-    """The ONNX nodes that this one came from, the principal one first."""
+    """The names of the ONNX nodes that this node came from, the main one first."""
 
     @cached_property
     def output(self) -> Value:
-        """The result of an operator that always has one."""
+        """The only result. Not for a `MultiResultOp`."""
         assert not isinstance(self.op, MultiResultOp), f"{self.op.name} has several results"
         return self.outputs[0]
 
@@ -162,7 +172,7 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Nodes in an order in which they can run."""
+    """A dataflow graph, with its nodes in topological order."""
 
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
@@ -179,7 +189,7 @@ class Graph:
 
     @cached_property
     def consumers(self) -> dict[Value, list[Node]]:
-        """The nodes that read each value, once for every operand that it fills."""
+        """The nodes that read each value. A node that reads one twice is listed twice."""
         found = defaultdict(list)
         for node in self.nodes:
             for value in node.inputs:
@@ -197,7 +207,7 @@ class Graph:
         return len(self.consumers[value]) + self.outputs.count(value)
 
     def used_outputs(self, node: Node) -> list[tuple[int, Value]]:
-        """The results of a node that something reads, each with its number."""
+        """The results of a node that are used, each with its index."""
         return [(index, y) for index, y in enumerate(node.outputs) if self.uses(y)]
 
     def sole_consumer(self, value: Value) -> Node | None:
@@ -209,18 +219,20 @@ class Graph:
 def between(
     producers: Mapping[Value, Node], known: Collection[Value], outputs: Sequence[Value]
 ) -> Graph:
-    """The part of a graph that computes `outputs` from the nearest of the `known` values."""
+    """The subgraph that computes `outputs`, cut off at the `known` values, which become inputs."""
     pending = list(outputs)
     needed = set()
     while pending:
-        if (x := pending.pop()) not in needed:
-            needed.add(x)
-            pending += () if x in known else producers[x].inputs
-    inputs = [x for x in known if x in needed] or [next(iter(known))]  # it counts the samples
+        x = pending.pop()
+        if x not in needed and x not in known:
+            pending += producers[x].inputs
+        needed.add(x)
+    # Even a constant graph needs an input, from which the interpreter takes the sample count.
+    inputs = [x for x in known if x in needed] or [next(iter(known))]
     nodes = dict.fromkeys(node for x, node in producers.items() if x in needed and x not in known)
 
     def without_known(node: Node) -> Node:
-        """A known result must not be defined again, so an unused value takes its place."""
+        """Replace results that are inputs of the subgraph, which must not be defined twice."""
         if not any(y in known for y in node.outputs):
             return node
         return replace(node, outputs=tuple(replace(y) if y in known else y for y in node.outputs))
@@ -228,15 +240,24 @@ def between(
     return Graph(tuple(inputs), tuple(map(without_known, nodes)), tuple(outputs))
 
 
-def results_of(op: Op, operands: Sequence[Value], integer: bool) -> tuple[Value, ...]:
-    """Fresh values with the shapes and the bounds that `op` gives."""
-    if not (op.in_integer_graph if integer else op.in_float_graph):
-        kind = "an integer" if integer else "a float"
-        raise IRError(f"{op.name} does not belong in {kind} graph")
+def _check_parameters(op: Op, integer: bool) -> None:
+    if op.parameters and not integer:  # the passes would fold them as constants
+        raise IRError("only the integer graph can have parameters")
+    declared = [parameter.attribute for parameter in op.parameters]
     for parameter in op.parameters:
         if parameter.attribute not in op.replaceable:
             raise IRError(f"the attribute {parameter.attribute!r} cannot be a parameter")
+        if declared.count(parameter.attribute) > 1:
+            raise IRError(f"the attribute {parameter.attribute!r} is declared a parameter twice")
         parameter.check(getattr(op, parameter.attribute))
+
+
+def results_of(op: Op, operands: Sequence[Value], integer: bool) -> tuple[Value, ...]:
+    """Check that `op` is valid on these operands, and make new values for its results."""
+    if not (op.in_integer_graph if integer else op.in_float_graph):
+        kind = "an integer" if integer else "a float"
+        raise IRError(f"{op.name} does not belong in {kind} graph")
+    _check_parameters(op, integer)
     shapes = [checked_shape(shape) for shape in op.infer_all(*(x.shape for x in operands))]
     if not integer:
         return tuple(map(Value, shapes))
@@ -264,7 +285,7 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 class Builder:
-    """Makes a graph node by node, working out shapes and bounds on the way."""
+    """Builds a graph node by node, and infers the shape and the range of each result."""
 
     def __init__(self, integer: bool = False) -> None:
         self.integer = integer
@@ -289,7 +310,7 @@ class Builder:
             self.producers[y] = node
 
     def finish(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> Graph:
-        """The graph of the nodes that the outputs need."""
+        """The finished graph, without the nodes that no output needs (dead code elimination)."""
         results = tuple(outputs)
         needed = set(results)
         for y, node in reversed(self.producers.items()):
@@ -311,9 +332,10 @@ def rewrite(
 ) -> Graph:
     """Rebuild a float graph, letting a rule replace each node.
 
-    A rule gets the old node and its new operands, and returns None to keep the node. The rule for
-    nodes with several results returns the used ones by number. A rule that looks further back
-    passes `new`, which is filled with what each old value has become.
+    A rule gets the builder, the old node and its new operands. It returns the new result, or None
+    to keep the node. `multi_result_rule` serves each `MultiResultOp`, and returns the used results
+    by index. `new` is filled with the new value for each old one, for rules that look past the
+    operands.
     """
     builder = Builder()
     new = {} if new is None else new

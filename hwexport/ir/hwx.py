@@ -1,4 +1,4 @@
-"""The `.hwx` file: a ZIP of `model.json` and `.npy` arrays. See docs/formats.md."""
+"""Reads and writes `.hwx` files: a ZIP of `model.json` and `.npy` arrays. See docs/formats.md."""
 
 import io
 import itertools
@@ -25,7 +25,7 @@ from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import Scan
 from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.parameters import Parameter
-from hwexport.ir.verifier import verify
+from hwexport.ir.verifier import is_input_range, verify
 
 VERSION = 3
 
@@ -59,7 +59,7 @@ _hints = cache(get_type_hints)
 
 
 def dumps(model: Model) -> bytes:
-    """The file's bytes, which depend on the model alone."""
+    """The bytes of the model's file. Equal models give equal bytes."""
     members: dict[str, bytes] = {}
     document = {
         "format": "hwx",
@@ -82,7 +82,10 @@ def dumps(model: Model) -> bytes:
 
 
 def load(path: Path) -> Model:
-    """Read a model. Shapes and ranges are proved afresh, never taken from the file."""
+    """Read a model. Shapes and ranges are inferred again, never taken from the file.
+
+    The message of an `IRError` is a clause, to follow the file's name.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > _MAX_BYTES:
@@ -112,16 +115,17 @@ def load(path: Path) -> Model:
 
 
 def _result_attributes(values: Sequence[Value]) -> list[dict[str, Any]]:
-    """In the file, a node has one value. A scan's holds all its results end to end.
+    """The attributes of the `result` entry for each of a node's results.
 
-    A `result` entry with these attributes picks one of them.
+    In the file, every node has one value. That of a scan is the concatenation of its flattened
+    results, and a `result` entry slices one of them out.
     """
     starts = itertools.accumulate((y.size for y in values), initial=0)
     return [{"start": start, "shape": list(y.shape)} for start, y in zip(starts, values)]
 
 
 def _encode_graph(graph: Graph, members: dict[str, bytes]) -> dict[str, Any]:
-    number = {x: place for place, x in enumerate(graph.inputs)}
+    number = {x: position for position, x in enumerate(graph.inputs)}
     entries: list[dict[str, Any]] = []
 
     def add(op: str, inputs: list[int], attributes: dict[str, Any], node: Node) -> int:
@@ -135,15 +139,15 @@ def _encode_graph(graph: Graph, members: dict[str, bytes]) -> dict[str, Any]:
             _STORED_NAMES.get(key, key): _encode(item, members)
             for key, item in node.op.attributes.items()
         }
-        whole = add(node.op.name, [number[x] for x in node.inputs], attributes, node)
+        own_number = add(node.op.name, [number[x] for x in node.inputs], attributes, node)
         if node.op.parameters:
             entries[-1]["parameters"] = list(map(asdict, node.op.parameters))
         if isinstance(node.op, MultiResultOp):
-            picks = _result_attributes(node.outputs)
-            for place, y in graph.used_outputs(node):
-                number[y] = add("result", [whole], picks[place], node)
+            slices = _result_attributes(node.outputs)
+            for position, y in graph.used_outputs(node):
+                number[y] = add("result", [own_number], slices[position], node)
         else:
-            number[node.output] = whole
+            number[node.output] = own_number
     return {
         "inputs": [
             {"shape": x.shape, "lo": x.bounds.min, "hi": x.bounds.max} for x in graph.inputs
@@ -184,25 +188,25 @@ def _decode_graph(entry: dict[str, Any], archive: zipfile.ZipFile) -> Graph:
     inputs = []
     for item in entry["inputs"]:
         shape = checked_shape(item["shape"])
-        if not -(1 << 31) <= index(item["lo"]) <= index(item["hi"]) < 1 << 32:
+        if not is_input_range(index(item["lo"]), index(item["hi"])):
             raise IRError("an input's range is empty or wider than 32 bits")
         inputs.append(Value(shape, Bounds.of(item["lo"], item["hi"]).per_channel(shape)))
     builder = Builder(integer=True)
     values = dict(enumerate(inputs))
-    several: dict[int, tuple[Value, ...]] = {}
+    multi_results: dict[int, tuple[Value, ...]] = {}
     for number, node in enumerate(entry["nodes"], len(inputs)):
         if node["op"] == "result":
             (source,) = node["inputs"]
-            picks = _result_attributes(several.get(source, ()))
-            if node["attributes"] not in picks:
+            slices = _result_attributes(multi_results.get(source, ()))
+            if node["attributes"] not in slices:
                 raise IRError("a node reads a scan, and is not one of its results")
-            values[number] = several[source][picks.index(node["attributes"])]
+            values[number] = multi_results[source][slices.index(node["attributes"])]
             continue
         op = _decode_op(node, archive)
         operands = (values[source] for source in node["inputs"])
         results = builder.add_all(op, *operands, origin=tuple(map(str, node["origin"])))
         if isinstance(op, MultiResultOp):
-            several[number] = results
+            multi_results[number] = results
         else:
             (values[number],) = results
     return builder.finish(inputs, (values[number] for number in entry["outputs"]))
@@ -219,15 +223,15 @@ def _decode_op(node: dict[str, Any], archive: zipfile.ZipFile) -> Op:
 
 
 def _decode(item: Any, hint: Any, archive: zipfile.ZipFile) -> Any:
-    """`hint` is the type of the operator's field."""
+    """An attribute from its JSON form. `hint` is the type of the operator's field."""
     match item:
         case {"array": name} if hint == Array:
             return read_member(archive, name).astype(np.int64, casting="safe")
         case {"graph": graph} if hint is Graph:
             return _decode_graph(graph, archive)
-        case {"slide": slide} if hint is WindowAxis:
+        case {"slide": fields} if hint is WindowAxis:
             return WindowAxis(
-                **{key: _decode(number, int, archive) for key, number in slide.items()}
+                **{key: _decode(number, int, archive) for key, number in fields.items()}
             )
         case list() if get_origin(hint) is tuple:
             return tuple(_decode(part, get_args(hint)[0], archive) for part in item)

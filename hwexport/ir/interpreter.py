@@ -1,4 +1,4 @@
-"""The NumPy reference. On the integer graph, its bits are what both targets must return."""
+"""Runs a graph in NumPy. On the integer graph, its results are what every target must match."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -11,18 +11,18 @@ from hwexport.ir.model import Model
 Observer = Callable[[Value, Array], None]
 
 _CHUNK_ELEMENTS = 1 << 19
-_MOST_CHUNK_ELEMENTS = 1 << 22
+_MAX_CHUNK_ELEMENTS = 1 << 22
 
 
 def chunks(graph: Graph, count: int) -> Iterator[slice]:
-    """Split `count` samples so that memory does not grow with their number.
+    """Split `count` samples into chunks, so that memory does not grow with their number.
 
-    Small chunks stay in the cache. A model with many weights gets larger ones, since it reads all
-    its weights for each chunk.
+    Small chunks stay in the cache. A model with many weights gets larger chunks, because each chunk
+    reads all the weights.
     """
     largest = max(value.size for value in graph.values)
     weights = sum(node.op.weight_count for node in graph.nodes)
-    step = max(1, min(max(weights // 2, _CHUNK_ELEMENTS), _MOST_CHUNK_ELEMENTS) // largest)
+    step = max(1, min(max(weights // 2, _CHUNK_ELEMENTS), _MAX_CHUNK_ELEMENTS) // largest)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
@@ -44,11 +44,13 @@ def run(
 
 
 def evaluate(model: Model, samples: Mapping[str, Array]) -> dict[str, Array]:
-    """A float model's outputs. Both sides are keyed by name, and in the ONNX shapes."""
-    return model.restore(run(model.graph, model.arrange(samples)))
+    """Run a float model. Samples and outputs are keyed by port name, and have the ONNX shapes."""
+    outputs, _ = run_in_order(model, model.arrange(samples), initial_states(model))
+    return model.restore(outputs)
 
 
 def initial_states(model: Model) -> list[Array]:
+    """The states before the first sample, each with a sample axis of length one."""
     values = model.graph.inputs[len(model.inputs) :]
     return [np.full((1, *x.shape), state.initial) for state, x in zip(model.states, values)]
 
@@ -56,7 +58,10 @@ def initial_states(model: Model) -> list[Array]:
 def run_in_order(
     model: Model, inputs: Sequence[Array], states: Sequence[Array]
 ) -> tuple[list[Array], list[Array]]:
-    """The outputs, and the states after the last sample. Each sample sees those before it."""
+    """Run the samples one after another, and pass the states from each to the next.
+
+    Returns the outputs of all samples, and the states after the last one.
+    """
     if not model.states:
         return run(model.graph, inputs), []
     count = len(model.outputs)
@@ -81,7 +86,7 @@ def _run_chunk(
 
     for value, array in zip(graph.inputs, inputs):
         define(value, array)
-    with np.errstate(all="ignore"):  # infinities in the real graph are the quantizer's to judge
+    with np.errstate(all="ignore"):  # the quantizer checks for infinities itself
         for node in graph.nodes:
             results = node.op.evaluate_all(*(live[value] for value in node.inputs))
             for value, array in zip(node.outputs, results):

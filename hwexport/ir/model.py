@@ -16,7 +16,7 @@ from hwexport.ir.graph import Array, Graph, Shape, Value
 
 @dataclass(frozen=True)
 class Port:
-    """An ONNX input or output: real = scale * (code - zero_point).
+    """An ONNX input or output and its quantization: real = scale * (code - zero_point).
 
     The graph holds the tensor with its axes in the order `axes`, and possibly reshaped.
     """
@@ -26,27 +26,27 @@ class Port:
     shape: Shape
     axes: tuple[int, ...]
     scale: float | tuple[float, ...] = 1.0
-    """Several scales are those of the graph's last axis. They repeat along the stream of codes."""
+    """One scale for the tensor, or one for each channel on the last axis of the graph's tensor."""
     zero_point: float = 0
     rounding: Literal["even", "sticky"] = "even"
-    """`sticky` gives an inexact value the odd code, so that a later rounding is still exact."""
+    """`sticky` is rounding to odd, which keeps a later, coarser rounding exact."""
 
     @property
     def is_per_channel(self) -> bool:
         return isinstance(self.scale, tuple)
 
     def _scales(self, samples: Array) -> Array | float:
-        """The scale of each element of a sample, in whatever shape that is held."""
+        """The scale of each element of a sample. The channels' scales repeat to fill its shape."""
         if isinstance(self.scale, tuple):
             return np.resize(self.scale, samples.shape[1:])
         return self.scale
 
     def real(self, codes: Array) -> Array:
-        """The values in double precision."""
+        """Dequantize to double precision."""
         return np.asarray((codes - float(self.zero_point)) * self._scales(codes))
 
     def arrange(self, samples: Array, value: Value) -> Array:
-        """Samples in the ONNX shape, as the graph holds them."""
+        """Transpose and reshape samples from the ONNX shape to that of the graph's `value`."""
         moved = samples.reshape(-1, *self.shape).transpose(0, *(axis + 1 for axis in self.axes))
         return moved.reshape(-1, *value.shape)
 
@@ -55,15 +55,15 @@ class Port:
         moved = samples.reshape(-1, *(self.shape[axis] for axis in self.axes))
         return moved.transpose(0, *(self.axes.index(i) + 1 for i in range(len(self.axes))))
 
-    def divides_singly(self, bounds: Bounds) -> bool:
-        """Dividing in single precision is what ONNX's QuantizeLinear does with a float tensor."""
+    def divides_in_float32(self, bounds: Bounds) -> bool:
+        """Whether `encode` divides by the scale in float32, as ONNX's QuantizeLinear does."""
         return (
             self.dtype in ("float16", "float32") and bounds.bits <= 16 and self.rounding == "even"
         )
 
     def encode(self, real: Array, value: Value) -> Array:
-        """The codes, saturated. They come as whole floats, for the caller to narrow."""
-        dtype = np.float32 if self.divides_singly(value.bounds) else np.float64
+        """Quantize, saturating to the range of `value`. The codes are returned as floats."""
+        dtype = np.float32 if self.divides_in_float32(value.bounds) else np.float64
         codes = np.divide(real, self._scales(real), dtype=dtype)
         whole = math.floor(self.zero_point)
         if self.rounding == "sticky":
@@ -79,7 +79,7 @@ class Port:
         return np.asarray(np.minimum(codes, value.bounds.max, out=codes))
 
     def decode(self, codes: Array) -> Array:
-        """Real values in the ONNX type. One that an integer type cannot hold saturates."""
+        """Dequantize to the port's ONNX type. An integer type saturates."""
         if self.dtype.startswith("float"):
             return self.real(codes).astype(self.dtype)
         whole = codes.astype(np.int64)
@@ -93,7 +93,7 @@ class Port:
 
 @dataclass(frozen=True)
 class State:
-    """A tensor that lasts from one sample to the next. All its codes start at `initial`."""
+    """A tensor that lasts from one sample to the next. All its elements start at `initial`."""
 
     name: str
     initial: int = 0
@@ -105,14 +105,14 @@ class Model:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     warnings: tuple[str, ...] = ()
-    """What everyone who exports this model should know about how it was made."""
+    """Warnings from quantization, which every export of this model repeats."""
     error_report: ErrorReport = field(default_factory=ErrorReport)
     states: tuple[State, ...] = ()
-    """After those of the ports, the graph has an input and an output for each state."""
+    """Each state has a graph input and a graph output, which follow those of the ports."""
 
     @property
     def format_version(self) -> int:
-        """The oldest version of `.hwx` files and manifests that we write and that can hold it."""
+        """The version of this model's `.hwx` file and manifest: 2, unless it needs version 3."""
         per_channel = any(port.is_per_channel for port in (*self.inputs, *self.outputs))
         parameters = any(node.op.parameters for node in self.graph.all_nodes())
         return 3 if per_channel or parameters or self.states else 2

@@ -1,4 +1,4 @@
-"""ONNX names as identifiers that suit files and Verilog."""
+"""Turns ONNX names into identifiers that are valid in file names and in Verilog."""
 
 import re
 import unicodedata
@@ -8,12 +8,13 @@ _LONGEST = 40
 
 
 def identifier(name: str) -> str:
-    """Letters, digits and single underscores. A long name keeps its end, which tells most."""
+    """Letters, digits and single underscores. A long name keeps its end, the most specific part."""
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     return re.sub(r"[^A-Za-z0-9]+", "_", plain)[-_LONGEST:].strip("_") or "unnamed"
 
 
 def distinct_identifiers(names: Iterable[str]) -> list[str]:
+    """An identifier for each name, numbered where two would be equal apart from case."""
     taken: dict[str, str] = {}
     for name in map(identifier, names):
         choice = name

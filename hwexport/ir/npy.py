@@ -1,4 +1,4 @@
-"""Arrays in a ZIP archive, as `.npz` and `.hwx` files hold them."""
+"""Reads arrays from a ZIP archive, as `.npz` and `.hwx` files hold them."""
 
 import lzma
 import math
@@ -23,16 +23,15 @@ DAMAGE = (
     TypeError,
     ValueError,
 )
-"""What `zipfile` and NumPy raise for a damaged file."""
+"""The exceptions that `zipfile` and NumPy raise for a damaged file."""
 
 
 def read_member(archive: zipfile.ZipFile, name: str) -> Array:
-    """NumPy would allocate whatever the header claims."""
+    """Read an `.npy` member. Its size is checked first, as NumPy allocates what a header claims."""
     with archive.open(name) as member:
-        first = npy.read_magic(member) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
-            member
-        )
+        is_version_1 = npy.read_magic(member) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+        shape, _, dtype = read_header(member)
         if math.prod(shape) * dtype.itemsize > archive.getinfo(name).file_size:
             raise ValueError(f"{name} is shorter than its shape says")
         member.seek(0)

@@ -1,4 +1,4 @@
-"""Parameters: arrays in an operator that may be replaced after the graph has been proved."""
+"""Parameters: array attributes whose values can be replaced without changing any range."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +10,9 @@ from hwexport.ir.bounds import Bounds, IRError, check_magnitude
 
 @dataclass(frozen=True)
 class Parameter:
-    """Declares that an attribute may hold any values from `lo` to `hi`.
+    """Declares that each element of an operator's `attribute` may be anything from `lo` to `hi`.
 
-    Ranges are then proved for all of those values, and not only for the present ones.
+    Ranges are then proved for all of those values, and not only for the current ones.
     """
 
     name: str
@@ -25,6 +25,7 @@ class Parameter:
         return Bounds.of(self.lo, self.hi)
 
     def check(self, values: NDArray[Any] | tuple[NDArray[Any], ...]) -> None:
+        """Raise `IRError` unless the attribute's current values lie in the declared range."""
         check_magnitude(float(max(-self.lo, self.hi)))
         for array in values if isinstance(values, tuple) else (values,):
             if array.min() < self.lo or array.max() > self.hi:

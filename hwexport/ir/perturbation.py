@@ -1,11 +1,13 @@
-"""How far rounding errors can move the outputs of a float graph.
+"""Decides whether two sets of float results differ by more than rounding errors can explain.
 
-The graph is run with noise on every tensor. A fixed tolerance would be too tight behind a
-comparison or a steep function, and therefore too loose everywhere else.
+The tolerance is measured by running the graph with random noise on every inexact tensor (Monte
+Carlo arithmetic). A fixed tolerance would have to allow for comparisons and steep functions, and
+would be too loose everywhere else.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,10 @@ from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
 from hwexport.ir.ops.floating import (
     Affine,
+    ArgMax,
     Arithmetic,
+    Clip,
+    ExactConv,
     FloatOp,
     Function,
     Map,
@@ -23,16 +28,20 @@ from hwexport.ir.ops.floating import (
     Round,
     Softmax,
 )
+from hwexport.ir.ops.pointwise import Constant, Lookup, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import Scan
+from hwexport.ir.rules import Rules
+from hwexport.ir.traits import Trait
 
 _PAIRS = 6
+"""The largest number of pairs of noisy runs."""
 _MARGIN = 4
-"""A difference may be this many times what the noise causes."""
-_SUMS = Conv, MatMul, Pool, Reduce, Normalize
-_INEXACT = *_SUMS, Affine, Arithmetic, Function, Map, Softmax
-_TRUE_NEAR_ZERO = "Exp", "Pow", "Reciprocal", "Sqrt"
-"""Runtimes approximate the other functions to an absolute error, however small the result is."""
+"""A difference may be this many times the deviation that the noise causes."""
+_RELATIVE_ERROR_FUNCTIONS = "Exp", "Pow", "Reciprocal", "Sqrt"
+"""Runtimes compute these functions to a relative error, and the others to an absolute one."""
+_APPROXIMATION_ERROR = 1 / 16
+"""That absolute error, as a multiple of `Tolerance.noise`."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +51,7 @@ class Tolerance:
     floor: float
     """A difference that is always accepted, relative to a channel's RMS."""
     step_noise: float = 0
-    """The noise before each of the model's own quantizers, in steps."""
+    """The noise added before each of the model's own quantizers, in quantization steps."""
 
 
 @dataclass(frozen=True)
@@ -55,62 +64,106 @@ class _Noise:
         return self.sign * self.generator.standard_normal(shape, np.float32).astype(np.float64)
 
     def added(self, x: Array, size: Array | float = 0) -> Array:
-        """Whole numbers are exact in single precision too, up to 2^24."""
+        """`x` with noise relative to `abs(x) + size`. Integers below 2^24 are exact in float32."""
         if np.array_equal(x, np.rint(x)) and np.abs(x).max() < 2**24:
             return x
         noise = self.tolerance.noise * self.draw(x.shape) * (np.abs(x) + size)
         return np.where(np.isfinite(x), x + noise, x)
 
 
+ErrorSize = Callable[[Any, Array, Array], Array | float]
+"""From an operator, its first operand and its result: the `size` for `_Noise.added`."""
+
+
 @dataclass(frozen=True, eq=False)
 class _Noisy(FloatOp):
+    """Wraps an operator, and evaluates it with noise."""
+
     traits = frozenset()
 
     op: Op
-    noise: _Noise
+    evaluate_noisily: Callable[..., Array]
 
     def batched(self, count: int) -> Op:
-        return replace(self, op=self.op.batched(count))
+        raise NotImplementedError("noise is added to a graph that is not batched afterwards")
 
     def infer(self, *shapes: Shape) -> Shape:
         return self.op.infer(*shapes)
 
     def evaluate(self, *arrays: Array) -> Array:
-        op = self.op
-        x = arrays[0]
-        if isinstance(op, Round):
-            steps = self.noise.tolerance.step_noise * self.noise.draw(x.shape)
-            return op.evaluate(x + steps * op.step)
-        y = op.evaluate(*arrays)
-        size: Array | float = 0
-        if isinstance(op, _SUMS):  # the error follows the terms, which can cancel
-            size = np.abs(y[np.isfinite(y)]).sum() / y.size
-        if isinstance(op, Normalize) and op.center:  # runtimes take the variance in one pass
-            spread = x.var(op.axis + 1, keepdims=True) + op.epsilon
-            size = size + np.square(x.mean(op.axis + 1, keepdims=True)) / spread / 16
-        if isinstance(op, Softmax | Function) and getattr(op, "title", "") not in _TRUE_NEAR_ZERO:
-            size = 1 / 16
-        return self.noise.added(y, size)
+        return self.evaluate_noisily(*arrays)
+
+
+NoiseRule = Callable[[Any, _Noise], Op]
+
+
+def _exact(op: Op, noise: _Noise) -> Op:
+    return op
+
+
+def _inexact(error_size: ErrorSize) -> NoiseRule:
+    def rule(op: Op, noise: _Noise) -> Op:
+        def evaluate(*arrays: Array) -> Array:
+            y = op.evaluate(*arrays)
+            return noise.added(y, error_size(op, arrays[0], y))
+
+        return _Noisy(op, evaluate)
+
+    return rule
+
+
+def _sum_error(op: Op, x: Array, y: Array) -> float:
+    """The terms of a sum can cancel, so a small result has the error of a typical one."""
+    return float(np.abs(y[np.isfinite(y)]).sum() / y.size)
+
+
+def _normalization_error(op: Normalize, x: Array, y: Array) -> Array | float:
+    """Runtimes compute the variance in one pass, which loses digits where the mean is large."""
+    if not op.center:
+        return _sum_error(op, x, y)
+    variance = x.var(op.axis + 1, keepdims=True) + op.epsilon
+    mean = x.mean(op.axis + 1, keepdims=True)
+    return np.asarray(_sum_error(op, x, y) + np.square(mean) / variance / 16)
+
+
+def _function_error(op: Function, x: Array, y: Array) -> float:
+    return 0 if op.title in _RELATIVE_ERROR_FUNCTIONS else _APPROXIMATION_ERROR
+
+
+def _quantizer(op: Round, noise: _Noise) -> Op:
+    """Only a rounding to at most 16 bits gets noise. A comparison gets none."""
+    step_noise = noise.tolerance.step_noise
+    if not (step_noise and 1 < op.hi - op.lo <= 2**16):
+        return op
+    return _Noisy(op, lambda x: op.evaluate(x + step_noise * noise.draw(x.shape) * op.step))
+
+
+NOISE_RULES = Rules[NoiseRule](
+    "The model of rounding errors",
+    {
+        **dict.fromkeys((Trait.MOVEMENT, ArgMax, Clip, Constant, Lookup, Select), _exact),
+        **dict.fromkeys((Affine, Arithmetic, Map), _inexact(lambda op, x, y: 0)),
+        **dict.fromkeys((Conv, ExactConv, MatMul, Pool, Reduce), _inexact(_sum_error)),
+        Function: _inexact(_function_error),
+        Normalize: _inexact(_normalization_error),
+        Round: _quantizer,
+        Scan: lambda op, noise: replace(op, body=_noisy(op.body, noise)),
+        Softmax: _inexact(lambda op, x, y: _APPROXIMATION_ERROR),
+    },
+)
 
 
 def _noisy(graph: Graph, noise: _Noise) -> Graph:
-    def changed(op: Op) -> Op:
-        if isinstance(op, Scan):
-            return replace(op, body=_noisy(op.body, noise))
-        quantizes = isinstance(op, Round) and 1 < op.hi - op.lo <= 2**16
-        if isinstance(op, _INEXACT) or (quantizes and noise.tolerance.step_noise):
-            return _Noisy(op, noise)
-        return op
-
-    return replace(graph, nodes=tuple(replace(n, op=changed(n.op)) for n in graph.nodes))
+    nodes = (replace(node, op=NOISE_RULES[node.op](node.op, noise)) for node in graph.nodes)
+    return replace(graph, nodes=tuple(nodes))
 
 
-def _spreads(
+def _deviations(
     model: Model, samples: Mapping[str, Array], tolerance: Tolerance
 ) -> Iterator[dict[str, Array]]:
-    """The greatest change of each output element so far, after each further pair of noisy runs.
+    """Yield the largest deviation of each output element so far, after each pair of noisy runs.
 
-    The runs of a pair have opposite noise, so one of them tips every near tie.
+    The runs of a pair have opposite noise, so one of them flips every near tie.
     """
     inputs = [np.asarray(x, np.float64) for x in model.arrange(samples)]
     undefined = np.zeros(len(inputs[0]), bool)
@@ -122,20 +175,22 @@ def _spreads(
         undefined[start : seen[value]] |= np.isnan(array).reshape(len(array), -1).any(1)
 
     clean = run(model.graph, inputs, find_nans)
-    spreads = [np.zeros(y.shape) for y in clean]
-    for spread in spreads:  # runtimes differ in what a maximum or a comparison makes of a NaN
-        spread[undefined] = np.nan
+    deviations = [np.zeros(y.shape) for y in clean]
+    for deviation in deviations:  # runtimes disagree on a maximum or comparison with NaN
+        deviation[undefined] = np.nan
     for seed in range(_PAIRS):
         for sign in 1, -1:
             noise = _Noise(np.random.default_rng(seed), sign, tolerance)
             outputs = run(_noisy(model.graph, noise), list(map(noise.added, inputs)))
-            spreads = [np.maximum(s, np.abs(a - b)) for s, a, b in zip(spreads, outputs, clean)]
-        yield model.restore(spreads)
+            deviations = [
+                np.maximum(s, np.abs(a - b)) for s, a, b in zip(deviations, outputs, clean)
+            ]
+        yield model.restore(deviations)
 
 
-def _excess(expected: Array, found: Array, spread: Array | float, floor: float) -> Array:
-    """The squared error of each element less what is allowed. Undefined elements count as zero."""
-    allowed = np.square(_MARGIN * spread) + np.square(floor * expected) + 1e-60
+def _excess(expected: Array, found: Array, deviation: Array | float, floor: float) -> Array:
+    """Each element's squared error minus the allowed one. NaN and infinite limits give zero."""
+    allowed = np.square(_MARGIN * deviation) + np.square(floor * expected) + 1e-60
     error = np.where(np.isfinite(found), np.square(found - expected), np.inf)
     return np.where(np.isfinite(allowed), error - allowed, 0)
 
@@ -147,24 +202,24 @@ def differences(
     found: Mapping[str, Array],
     tolerance: Tolerance,
 ) -> dict[str, int]:
-    """The outputs of `model` in which two results differ by more than its rounding errors explain.
+    """The outputs of `model` in which `found` differs from `expected` beyond rounding errors.
 
-    Each comes with the sample that differs most. Every channel is judged by itself.
+    Maps the name of each to the index of its worst sample. Every channel is checked separately.
     """
     misshapen = {name: 0 for name in found if found[name].shape != expected[name].shape}
 
-    def beyond(spreads: Mapping[str, Array]) -> dict[str, int]:
+    def failing(deviations: Mapping[str, Array]) -> dict[str, int]:
         wrong = dict(misshapen)
         for name in found.keys() - misshapen.keys():
-            truth = np.asarray(expected[name], np.float64)
-            excess = _excess(truth, found[name], spreads.get(name, 0.0), tolerance.floor)
+            reference = np.asarray(expected[name], np.float64)
+            excess = _excess(reference, found[name], deviations.get(name, 0.0), tolerance.floor)
             if any(np.any(mean > 0) for mean in channel_means(excess.sum(0))):
                 wrong[name] = int(excess.reshape(len(excess), -1).max(1).argmax())
         return {name: wrong[name] for name in found if name in wrong}
 
     with np.errstate(all="ignore"):
-        wrong = beyond({})
-        rounds = _spreads(model, samples, tolerance)
-        while len(wrong) > len(misshapen) and (spreads := next(rounds, None)):
-            wrong = beyond(spreads)
+        wrong = failing({})
+        rounds = _deviations(model, samples, tolerance)
+        while len(wrong) > len(misshapen) and (deviations := next(rounds, None)):
+            wrong = failing(deviations)
     return wrong

@@ -1,4 +1,4 @@
-"""The table in which a consumer of the IR keeps its rule for each operator."""
+"""Dispatch tables, in which each consumer of the IR keeps its rule for each operator."""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -10,7 +10,11 @@ R = TypeVar("R")
 
 
 class Rules(Generic[R]):
-    """A row serves one operator class, or every operator with a trait. There is no default row."""
+    """A table from operators to rules. There is no default: a missing row raises an error.
+
+    A row serves exactly one class, and not its subclasses, or else every operator with a trait.
+    `consumer` names the table in that error.
+    """
 
     def __init__(self, consumer: str, rows: dict[type[Op] | Trait, R] | None = None) -> None:
         self.consumer = consumer
@@ -26,7 +30,7 @@ class Rules(Generic[R]):
         return add
 
     def find(self, kind: type[Op]) -> R | None:
-        """A class's own row goes before those of its traits."""
+        """The row for a class, or else the first row for one of its traits, or else None."""
         if kind in self.rows:
             return self.rows[kind]
         return next((row for key, row in self.rows.items() if key in kind.traits), None)

@@ -1,4 +1,4 @@
-"""The samples that calibrate a scan's body: its inputs at the steps of whole sequences."""
+"""Collects calibration samples for a scan's body: the body's inputs at each step of the scan."""
 
 from collections.abc import Sequence
 
@@ -12,21 +12,27 @@ _KEPT_ELEMENTS = 1 << 22
 
 
 def step_samples(graph: Graph, node: Node, samples: Sequence[Array]) -> list[Array]:
-    """All steps, or else a random share of them and those at which a value is at its extremes."""
+    """Run `graph` on `samples`, and return the inputs of the body of the scan `node`, shuffled.
+
+    If all steps would take more than 2^22 elements, a random subset is kept, together with the
+    steps at which an input or output of the body has its minimum or maximum.
+    """
     op = node.op
     count = len(samples[0])
     generator = np.random.default_rng(0)
     assert isinstance(op, Scan)
     before = between(graph.producers, graph.inputs, node.inputs)
     given = [samples[graph.inputs.index(x)] for x in before.inputs]
-    share = _KEPT_ELEMENTS / (count * op.steps * sum(x.size for x in op.body.inputs))
+    fraction = _KEPT_ELEMENTS / (count * op.steps * sum(x.size for x in op.body.inputs))
     kept = list[list[Array]]()
     extremes = dict[tuple[int, int], tuple[float, list[Array]]]()
     for part in chunks(graph, count):
         for inputs, outputs in op.iterations(*run(before, [array[part] for array in given])):
-            picked = generator.random(len(inputs[0])) < share
+            picked = generator.random(len(inputs[0])) < fraction
             kept.append([array[picked] for array in inputs])
-            for index, array in enumerate((*inputs, *outputs) if share < 1 else ()):
+            if fraction >= 1:
+                continue
+            for index, array in enumerate((*inputs, *outputs)):
                 for sign in -1, 1:
                     peaks = np.nan_to_num(sign * array).reshape(len(array), -1).max(1)
                     if (index, sign) not in extremes or peaks.max() > extremes[index, sign][0]:

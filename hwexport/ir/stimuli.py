@@ -1,4 +1,4 @@
-"""Inputs on which to compare a target with the reference."""
+"""Test inputs on which to compare a target with the interpreter."""
 
 import numpy as np
 
@@ -7,7 +7,11 @@ from hwexport.ir.model import Model
 
 
 def stimuli(model: Model, count: int) -> list[Array]:
-    """Extremes, and random codes of several amplitudes: full-range noise saturates most layers."""
+    """`count` samples of codes for each input port.
+
+    Samples 2, 4 and 6 hold the ends of the range. The others are random, with amplitudes that vary
+    because full-range noise would saturate most layers.
+    """
     generator = np.random.default_rng(0)
     inputs = []
     for port, x in zip(model.inputs, model.graph.inputs):
@@ -16,14 +20,13 @@ def stimuli(model: Model, count: int) -> list[Array]:
         centre = min(max(round(port.zero_point), lo), hi)
         codes = np.empty((count, *x.shape), np.int64)
         for index in range(count):
-            reach = (
-                max((hi - lo) >> int(generator.integers(1, max(x.bounds.bits, 2))), 1)
-                if index
-                else hi - lo
-            )
-            codes[index] = generator.integers(
-                max(centre - reach, lo), min(centre + reach, hi) + 1, x.shape
-            )
+            amplitude = hi - lo
+            if index:
+                shift = int(generator.integers(1, max(x.bounds.bits, 2)))
+                amplitude = max(amplitude >> shift, 1)
+            least = max(centre - amplitude, lo)
+            greatest = min(centre + amplitude, hi)
+            codes[index] = generator.integers(least, greatest + 1, x.shape)
         extremes = generator.choice([lo, hi], x.shape), np.array(hi), np.array(lo)
         for index, extreme in zip(range(2, count, 2), extremes):
             codes[index] = extreme

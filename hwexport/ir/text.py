@@ -1,4 +1,4 @@
-"""A graph as text for people to read: one node a line."""
+"""Prints a graph as text, one node a line."""
 
 from collections.abc import Iterator
 from dataclasses import fields
@@ -38,7 +38,7 @@ def _lines(graph: Graph) -> Iterator[str]:
 
 def _type(value: Value) -> str:
     if value.proved is None:
-        return f"real[{format_shape(value.shape)}]"
+        return f"float[{format_shape(value.shape)}]"
     return f"{value.bounds}[{format_shape(value.shape)}] in {value.bounds.min}..{value.bounds.max}"
 
 

@@ -5,12 +5,12 @@ from enum import Enum, auto
 
 class Trait(Enum):
     POINTWISE = auto()
-    """Each element of the result depends only on the same position of the operands."""
+    """Each element of the result depends only on that position of the broadcast operands."""
     MOVEMENT = auto()
     """Each element of the result is a copy of an element of an operand."""
     REDUCTION = auto()
     """Each element of the result combines many elements of the operands."""
     MONOTONE = auto()
-    """It is pointwise and never falls as an operand rises, so its range follows from the ends."""
+    """The operator is pointwise and non-decreasing, so it maps the ends of a range to its ends."""
     LOOP = auto()
-    """It runs a nested graph several times."""
+    """The operator runs the graph in its attribute `body` several times."""

@@ -1,4 +1,4 @@
-"""A scan written out step by step."""
+"""Loop unrolling: replaces a scan with one copy of its body for each step."""
 
 from collections.abc import Sequence
 
@@ -9,8 +9,8 @@ from hwexport.ir.ops.movement import Concat, Reshape, Take, reshape
 from hwexport.ir.ops.scan import Scan
 
 
-def written_out(builder: Builder, op: Scan, operands: Sequence[Value]) -> list[Value]:
-    """Add a copy of the body for each step. Gives the scan's results."""
+def unroll_scan(builder: Builder, op: Scan, operands: Sequence[Value]) -> list[Value]:
+    """Add a copy of the body for each step to `builder`, and return the scan's results."""
     body = op.body
     states = list(operands[: op.states])
     emitted = list[list[Value]]()
@@ -29,12 +29,12 @@ def written_out(builder: Builder, op: Scan, operands: Sequence[Value]) -> list[V
 
 
 def without_scans(graph: Graph, longest: int) -> Graph:
-    """Write out those of up to `longest` steps. All other values stay as they are."""
+    """Unroll each scan of at most `longest` steps. The graph's values keep their identity."""
     builder = Builder(integer=True)
     for node in graph.nodes:
         builder.origin = node.origin
         if isinstance(node.op, Scan) and node.op.steps <= longest:
-            found = written_out(builder, node.op, node.inputs)
+            found = unroll_scan(builder, node.op, node.inputs)
             for index, y in graph.used_outputs(node):
                 builder.put(Node(Reshape(y.shape), (found[index],), (y,), node.origin))
         else:

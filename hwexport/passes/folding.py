@@ -107,11 +107,11 @@ def fold_padding(graph: Graph) -> Graph:
                 break
             lengths = [part.shape[source.op.axis] for part in source.inputs]
             at = filled.index(False)
-            slide = window[index]
-            before = slide.before + sum(lengths[:at])
-            after = slide.after + sum(lengths[at + 1 :])
+            window_axis = window[index]
+            before = window_axis.before + sum(lengths[:at])
+            after = window_axis.after + sum(lengths[at + 1 :])
             x = source.inputs[at]
-            window[index] = replace(slide, before=before, after=after)
+            window[index] = replace(window_axis, before=before, after=after)
         return builder.add(replace(op, window=tuple(window)), builder.add(Transpose(axes), x))
 
     return rewrite(graph, rule)

@@ -16,7 +16,7 @@ from hwexport.ir.ops.floating import Affine, Arithmetic, Map, Round
 from hwexport.ir.ops.movement import Reshape, Take
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.ops.scan import Scan
-from hwexport.ir.unrolling import written_out
+from hwexport.ir.unrolling import unroll_scan
 from hwexport.quantizer.calibration import Statistics
 from hwexport.quantizer.context import LoweringContext
 from hwexport.quantizer.demands import OUTPUT, Need
@@ -203,7 +203,7 @@ class Scans:
         if op.steps > 1:
             results = list(context.builder.add_all(scan, *values))
         else:
-            results = written_out(context.builder, scan, values)
+            results = unroll_scan(context.builder, scan, values)
         self._hand_back(node, [y.holding(value) for y, value in zip(outputs, results)])
 
     def _hand_back(self, node: Node, results: Sequence[Term]) -> None:

@@ -34,16 +34,16 @@ def _written_window(call: Call, x: Tensor, kernel: Sequence[int]) -> Window:
     return tuple(WindowAxis(*row) for row in zip(*columns))
 
 
-def _split_padding(slide: WindowAxis, total: int, extra_after: bool) -> WindowAxis:
+def _split_padding(window_axis: WindowAxis, total: int, extra_after: bool) -> WindowAxis:
     before = total // 2 if extra_after else total - total // 2
-    return replace(slide, before=before, after=total - before)
+    return replace(window_axis, before=before, after=total - before)
 
 
 def _window(call: Call, x: Tensor, kernel: Sequence[int]) -> Window:
     window = _written_window(call, x, kernel)
     mode = call.choice("auto_pad", "NOTSET", _AUTO_PADS)
     if mode == "VALID":
-        return tuple(replace(slide, before=0, after=0) for slide in window)
+        return tuple(replace(window_axis, before=0, after=0) for window_axis in window)
     if not mode.startswith("SAME"):
         return window
     totals = ((n - 1) // s.stride * s.stride + s.span - n for s, n in zip(window, x.shape[2:]))
@@ -75,16 +75,18 @@ def _cropping(call: Call, x: Tensor, window: Window) -> list[range]:
     extras = call.attribute("output_padding", [0] * len(window))
     wanted = call.attribute("output_shape", [])[-len(window) :]
     if not wanted and mode.startswith("SAME"):
-        wanted = [n * slide.stride for n, slide in zip(x.shape[2:], window)]
+        wanted = [n * window_axis.stride for n, window_axis in zip(x.shape[2:], window)]
     ranges = []
-    for axis, (slide, length) in enumerate(zip(window, x.shape[2:])):
-        full = (length - 1) * slide.stride + slide.span + extras[axis]
+    for axis, (window_axis, length) in enumerate(zip(window, x.shape[2:])):
+        full = (length - 1) * window_axis.stride + window_axis.span + extras[axis]
         if wanted:
-            cut = _split_padding(slide, max(full - wanted[axis], 0), mode == "SAME_UPPER")
+            cut = _split_padding(window_axis, max(full - wanted[axis], 0), mode == "SAME_UPPER")
             ranges.append(range(cut.before, cut.before + wanted[axis]))
         else:
             ranges.append(
-                range(full) if mode == "VALID" else range(slide.before, full - slide.after)
+                range(full)
+                if mode == "VALID"
+                else range(window_axis.before, full - window_axis.after)
             )
     return ranges
 
@@ -103,8 +105,8 @@ def transposed_convolution(
     Each phase of the stride is an ordinary convolution, so no product is spent on a zero.
     """
     rank = len(written)
-    strides = [slide.stride for slide in written]
-    taps = [ceil_div(slide.span, slide.stride) for slide in written]
+    strides = [window_axis.stride for window_axis in written]
+    taps = [ceil_div(window_axis.span, window_axis.stride) for window_axis in written]
     spread = np.zeros((*w.shape[:2], *(t * s for t, s in zip(taps, strides))))
     spread[slice(None), slice(None), *(slice(0, s.span, s.dilation) for s in written)] = w
     inputs = w.shape[0] // groups
@@ -154,13 +156,21 @@ def _pool_windows(call: Call, x: Tensor) -> tuple[Window, Window]:
     if not call.attribute("ceil_mode", 0):
         return window, window
     extended = []
-    for slide, length in zip(window, x.shape[2:]):
+    for window_axis, length in zip(window, x.shape[2:]):
         last = (
-            ceil_div(length + slide.before + slide.after - slide.span, slide.stride) * slide.stride
+            ceil_div(
+                length + window_axis.before + window_axis.after - window_axis.span,
+                window_axis.stride,
+            )
+            * window_axis.stride
         )
-        if last >= length + slide.before:  # a window may not start in the padding
-            last -= slide.stride
-        extended.append(replace(slide, after=max(last + slide.span - slide.before - length, 0)))
+        if last >= length + window_axis.before:  # a window may not start in the padding
+            last -= window_axis.stride
+        extended.append(
+            replace(
+                window_axis, after=max(last + window_axis.span - window_axis.before - length, 0)
+            )
+        )
     return window, tuple(extended)
 
 
@@ -183,9 +193,9 @@ def max_pool(call: Call) -> Tensor:
 
 def _divisors(padded: Window, window: Window, lengths: Shape, count_padding: bool) -> Array:
     counts = []
-    for written, slide, length in zip(padded, window, lengths):
+    for written, window_axis, length in zip(padded, window, lengths):
         lo, hi = (-written.before, length + written.after) if count_padding else (0, length)
-        counts.append(((slide.taps(length) >= lo) & (slide.taps(length) < hi)).sum(1))
+        counts.append(((window_axis.taps(length) >= lo) & (window_axis.taps(length) < hi)).sum(1))
     return np.asarray(np.maximum(functools.reduce(np.multiply.outer, counts), 1)[..., None])
 
 

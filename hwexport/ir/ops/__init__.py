@@ -1,1 +1,1 @@
-"""The operators. Each holds its shape rule, its NumPy meaning, its range rule and its traits."""
+"""The operators. Each class holds its traits, shape rule, NumPy evaluation and range rule."""

@@ -1,4 +1,4 @@
-"""Operators that only the real graph has. The quantizer turns each into integer primitives."""
+"""Operators that only the float graph has. The quantizer lowers each to integer primitives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,10 +24,11 @@ ROUND: dict[str, Callable[[Array], Array]] = {
 
 
 MASK_FLOOR = -(2.0**15)
+"""The logit at which the input of a masked softmax saturates."""
 
 
 def _like(x: Array, constant: Array) -> Array:
-    """A run in single precision stays in it, which halves its memory traffic."""
+    """`constant` in float32 if `x` is, so that a run in float32 is not promoted to float64."""
     return constant.astype(x.dtype) if x.dtype == np.float32 else constant
 
 
@@ -36,7 +37,7 @@ class FloatOp(Op):
 
 
 class Elementwise(FloatOp):
-    """One operand, whose shape the result keeps. Array fields broadcast to it."""
+    """A unary pointwise operator. Its array attributes broadcast to the operand's shape."""
 
     traits = frozenset({Trait.POINTWISE})
 
@@ -56,7 +57,7 @@ class Elementwise(FloatOp):
 
 @dataclass(frozen=True, eq=False)
 class ExactConv(Conv):
-    """A convolution whose weights the model has quantized already, and which keep their values."""
+    """A convolution whose weights the model has quantized already. They are not rounded again."""
 
     in_integer_graph = False
 
@@ -86,7 +87,7 @@ class Clip(Elementwise):
 
 @dataclass(frozen=True, eq=False)
 class Round(Elementwise):
-    """The integer clamp(round(x / step) + zero, lo, hi): a rounding that the model asks for."""
+    """clamp(round(x / step) + zero, lo, hi): a rounding or comparison in the model itself."""
 
     step: Array
     zero: Array
@@ -96,12 +97,12 @@ class Round(Elementwise):
 
     @property
     def compares(self) -> bool:
-        """It is one above zero, and zero elsewhere."""
+        """Whether the operator is the comparison `x / step > 0`, with results 0 and 1."""
         return (self.mode, self.lo, self.hi) == ("ceil", 0, 1) and not self.zero.any()
 
     @property
     def takes_sign(self) -> bool:
-        """It has two levels, and changes between them at zero."""
+        """Whether the result has two values, and depends only on the operand's sign."""
         level = {"ceil": self.lo, "floor": self.hi}.get(self.mode)
         return self.hi - self.lo == 1 and bool(np.all(self.zero == level))
 
@@ -112,7 +113,7 @@ class Round(Elementwise):
 
 @dataclass(frozen=True, eq=False)
 class Function(Elementwise):
-    """Any function of one number."""
+    """Any scalar function, applied to each element. `slope` is its derivative, if it has one."""
 
     title: str
     apply: Callable[[Array], Array]
@@ -124,7 +125,7 @@ class Function(Elementwise):
 
 @dataclass(frozen=True, eq=False)
 class Map(Elementwise):
-    """A function of one number, given as a body graph on scalars."""
+    """A scalar function that is given as a graph, applied to each element."""
 
     body: Graph
 
@@ -135,7 +136,7 @@ class Map(Elementwise):
 
 @dataclass(frozen=True, eq=False)
 class Arithmetic(FloatOp):
-    """Two operands of one rank, which broadcast."""
+    """A binary pointwise operator. The operands have the same rank, and broadcast."""
 
     traits = frozenset({Trait.POINTWISE})
 
@@ -174,13 +175,16 @@ class AlongAxis(FloatOp):
 class Softmax(AlongAxis):
     log: bool = False
     masked: Literal["", "even", "zero"] = ""
-    """If set, the operand saturates at `MASK_FLOOR`. It names the result of a row at the floor."""
+    """If set, the operand saturates at `MASK_FLOOR` and its negative.
+
+    The value says what a fully masked row gives: `even` a uniform distribution, `zero` zeros.
+    """
 
     def evaluate(self, *arrays: Array) -> Array:
         x = np.clip(arrays[0], MASK_FLOOR, -MASK_FLOOR) if self.masked else arrays[0]
         peak = x.max(self.axis + 1, keepdims=True)
         x = x - (np.maximum(peak, 0.99 * MASK_FLOOR) if self.masked == "zero" else peak)
-        if self.log:  # beside a peak that dwarfs them, the others would vanish from the sum
+        if self.log:  # log1p keeps the terms that are tiny next to the maximum's 1
             others = np.where(x == 0, 0, np.exp(x)).sum(self.axis + 1, keepdims=True)
             return np.asarray(x - np.log1p((x == 0).sum(self.axis + 1, keepdims=True) - 1 + others))
         return np.asarray(np.exp(x) / np.maximum(np.exp(x).sum(self.axis + 1, keepdims=True), 1))
@@ -188,7 +192,7 @@ class Softmax(AlongAxis):
 
 @dataclass(frozen=True, eq=False)
 class Normalize(AlongAxis):
-    """x / sqrt(mean(x^2) + epsilon), after taking off the mean if `center` is set."""
+    """x / sqrt(mean(x^2) + epsilon), after subtracting the mean if `center` is set."""
 
     epsilon: float
     center: bool = True

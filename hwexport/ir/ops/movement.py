@@ -101,7 +101,7 @@ class Concat(Movement):
         for shape in shapes:
             check_axis(self.axis, shape)
         if len({resized(shape, self.axis, 0) for shape in shapes}) != 1:
-            raise IRError(f"shapes {[list(s) for s in shapes]} do not join on axis {self.axis}")
+            raise IRError(f"shapes {[list(s) for s in shapes]} differ outside axis {self.axis}")
         return resized(shapes[0], self.axis, sum(shape[self.axis] for shape in shapes))
 
     def evaluate(self, *arrays: Array) -> Array:
@@ -119,7 +119,7 @@ class Concat(Movement):
 
 
 def reshape(builder: Builder, x: Value, shape: Sequence[int]) -> Value:
-    """`x` in another shape, with no node where none is needed."""
+    """Reshape `x`. Consecutive reshapes are merged, and one that changes nothing is left out."""
     source = builder.producers.get(x)
     if source and isinstance(source.op, Reshape):
         x = source.inputs[0]

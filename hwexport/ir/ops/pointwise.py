@@ -1,7 +1,7 @@
-"""The integer graph's element-by-element operators.
+"""The pointwise operators of the integer graph.
 
-Operands have the result's shape, or that shape with a last axis of one. Constants held in an
-operator's fields may broadcast along any axis.
+Each operand has the result's shape, or that shape with a last axis of one. An array attribute may
+broadcast along any axis.
 """
 
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ class Pointwise(Op):
 
 @dataclass(frozen=True, eq=False)
 class Constant(Pointwise):
-    """`data`, broadcast to `shape`. The real graph uses it too."""
+    """`data`, broadcast to `shape`. Both graphs use it."""
 
     in_float_graph = True
     replaceable = ("data",)
@@ -63,7 +63,7 @@ class Constant(Pointwise):
 
 
 def constant_of(node: Node | None) -> Array | None:
-    """The data of a node that is a `Constant`."""
+    """The data of a `Constant` node, or None for any other. A parameter gives its current data."""
     return node.op.data if node and isinstance(node.op, Constant) else None
 
 
@@ -71,8 +71,8 @@ def constant_of(node: Node | None) -> Array | None:
 class Rescale(Pointwise):
     """clamp((sum of operand * multiplier + bias) / 2^shift, lo, hi), rounded once.
 
-    `floor` rounds down; half-up is `floor` with half a step in the bias. `even` rounds to the
-    nearest, a tie to the even neighbour.
+    `floor` rounds down, and gives half-up if the bias includes 2^(shift - 1). `even` rounds to the
+    nearest integer, and a tie to the even one.
     """
 
     replaceable = "multipliers", "bias"
@@ -123,13 +123,15 @@ class Rescale(Pointwise):
         return Bounds.of(self._divide(total.lo), self._divide(total.hi))
 
     def prove(self, *operands: Value) -> Bounds:
-        free = self.unclamped(*operands)
-        return Bounds.of(np.clip(free.lo, self.lo, self.hi), np.clip(free.hi, self.lo, self.hi))
+        unclamped = self.unclamped(*operands)
+        return Bounds.of(
+            np.clip(unclamped.lo, self.lo, self.hi), np.clip(unclamped.hi, self.lo, self.hi)
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Binary(Pointwise):
-    """`shift` divides by 2^b and rounds down; b must be proved to lie in 0..62."""
+    """A function of operands a and b. `shift` is `a >> b`, and b must be proved to lie in 0..62."""
 
     kind: Literal["multiply", "min", "max", "shift"]
 
@@ -190,9 +192,10 @@ class BitLength(Pointwise):
 
 @dataclass(frozen=True, eq=False)
 class Table(Pointwise):
-    """Entry i is the result for `start + i * 2^shift`.
+    """A lookup table for a scalar function. Entry i is the result for `start + i * 2^shift`.
 
-    Between entries the result is interpolated, rounding half up. Outside them it is the nearest.
+    Between entries the result is interpolated linearly, rounding half up. Beyond the first or the
+    last entry, it is that entry.
     """
 
     replaceable = ("entries",)
@@ -235,7 +238,10 @@ class Table(Pointwise):
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Pointwise):
-    """Row x of `rows`, for an operand whose last axis is one. It clamps. Both graphs use it."""
+    """An embedding: row x of `rows`, with x clamped. Both graphs use it.
+
+    The operand's last axis has length one, and the result's holds the row.
+    """
 
     in_float_graph = True
     replaceable = ("rows",)

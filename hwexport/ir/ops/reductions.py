@@ -23,16 +23,16 @@ def _peak(x: Array) -> float:
 
 
 def _exact_type(peak: float) -> np.dtype[Any]:
-    """BLAS is far faster than integers, and exact while no partial sum can outgrow its type."""
+    """The fastest type that is exact for sums up to `peak`. Only floats can use BLAS."""
     return np.dtype(np.float32 if peak < 2.0**24 else np.float64 if peak < 2.0**53 else np.int64)
 
 
 def _with_padding(x: Value, window: Window, pad_value: float) -> Bounds:
     if pad_value != int(pad_value):
         raise IRError("padding must be an integer")
-    return (
-        Bounds.around(x.bounds.lo, x.bounds.hi, int(pad_value)) if is_padded(window) else x.bounds
-    )
+    if not is_padded(window):
+        return x.bounds
+    return Bounds.around(x.bounds.lo, x.bounds.hi, int(pad_value))
 
 
 def _combined(bounds: Bounds, kind: Combine, count: int) -> Bounds:
@@ -46,13 +46,13 @@ class _Reduction(Op):
     traits = frozenset({Trait.REDUCTION})
 
     def batched(self, count: int) -> Op:
-        """Windows and matrices lie on the last axes, and take any axes before them."""
+        """Windows and matrices use the last axes, so a leading batch axis changes nothing."""
         return self
 
 
 @dataclass(frozen=True, eq=False)
 class Conv(_Reduction):
-    """Products with constant weights [output, tap, input of the group], channels last.
+    """A channels-last convolution with weights [output, tap, input of the group].
 
     With an empty window it is a dense layer on the last axis.
     """
@@ -63,7 +63,6 @@ class Conv(_Reduction):
     window: Window = ()
     groups: int = 1
     pad_value: float = 0
-    """The value of the padding."""
 
     @property
     def weight_count(self) -> int:
@@ -76,7 +75,7 @@ class Conv(_Reduction):
         (x,) = shapes
         positions = windowed_shape(self.window, x)
         outputs, taps, inputs = self.weights.shape
-        if taps != math.prod(slide.kernel for slide in self.window):
+        if taps != math.prod(axis.kernel for axis in self.window):
             raise IRError("the weights do not have the kernel's shape")
         if self.groups < 1 or outputs % self.groups or inputs * self.groups != x[-1]:
             raise IRError(
@@ -87,11 +86,12 @@ class Conv(_Reduction):
 
     @functools.cached_property
     def _gain(self) -> float:
+        """The largest L1 norm of the weights of one output channel."""
         return float(np.abs(self.weights, dtype=np.float64).sum((1, 2)).max())
 
     @functools.cached_property
-    def _singles(self) -> Array:
-        """Converting the weights takes as long as multiplying one small sample by them."""
+    def _float32_weights(self) -> Array:
+        """Cached, since the conversion takes as long as evaluating one small sample."""
         return np.ascontiguousarray(self.weights, np.float32)
 
     def evaluate(self, *arrays: Array) -> Array:
@@ -100,7 +100,9 @@ class Conv(_Reduction):
         dtype = x.dtype
         if dtype.kind == "i":
             dtype = _exact_type(max(_peak(x), abs(self.pad_value)) * self._gain)
-        weights = self._singles if dtype == np.float32 else self.weights.astype(dtype, copy=False)
+        weights = (
+            self._float32_weights if dtype == np.float32 else self.weights.astype(dtype, copy=False)
+        )
         weights = weights.reshape(self.groups, -1, taps, inputs)
         geometry = Geometry.of(self.window, x.shape[1:])
         images = x.astype(dtype, copy=False)
@@ -120,11 +122,7 @@ class Conv(_Reduction):
             raise IRError("weights must be integers")
         x = _with_padding(operands[0], self.window, self.pad_value)
         if declared := self.declared_range("weights"):
-            outputs, taps, _ = self.weights.shape
-            check_magnitude(x.magnitude.reshape(self.groups, -1).sum(1) * declared.magnitude * taps)
-            terms = x.times(declared)
-            sums = (end.reshape(self.groups, -1).sum(1) * taps for end in (terms.lo, terms.hi))
-            return Bounds.of(*(np.repeat(end, outputs // self.groups) for end in sums))
+            return self._range_for_any_weights(x, declared)
         shape = self.groups, -1, self.weights.shape[2]
         positive = np.maximum(self.weights, 0).sum(1, np.int64).reshape(shape)
         negative = np.minimum(self.weights, 0).sum(1, np.int64).reshape(shape)
@@ -135,10 +133,21 @@ class Conv(_Reduction):
             (positive * hi + negative * lo).sum(2).ravel(),
         )
 
+    def _range_for_any_weights(self, x: Bounds, weights: Bounds) -> Bounds:
+        """All weights have one range, so all output channels of a group have one too."""
+        outputs, taps, _ = self.weights.shape
+
+        def sums(terms: Array) -> Array:
+            return np.repeat(terms.reshape(self.groups, -1).sum(1) * taps, outputs // self.groups)
+
+        check_magnitude(sums(x.magnitude * weights.magnitude))
+        products = x.times(weights)
+        return Bounds.of(sums(products.lo), sums(products.hi))
+
 
 @dataclass(frozen=True, eq=False)
 class Pool(_Reduction):
-    """The sum or the maximum of each channel over a window. Padding holds `fill`."""
+    """The sum or the maximum of each channel over a window, padded with `pad_value`."""
 
     kind: Combine
     window: Window
@@ -154,7 +163,7 @@ class Pool(_Reduction):
         return functools.reduce(COMBINE[self.kind], views).reshape(-1, *self.infer(x.shape[1:]))
 
     def prove(self, *operands: Value) -> Bounds:
-        taps = math.prod(slide.kernel for slide in self.window)
+        taps = math.prod(axis.kernel for axis in self.window)
         return _combined(_with_padding(operands[0], self.window, self.pad_value), self.kind, taps)
 
 
@@ -198,7 +207,7 @@ class MatMul(_Reduction):
     def infer(self, *shapes: Shape) -> Shape:
         a, b = shapes
         if len(a) == len(b) >= 2 and a[:-2] == b[:-2]:
-            terms, columns = b[:-3:-1] if self.transposed else b[-2:]
+            terms, columns = (b[-1], b[-2]) if self.transposed else (b[-2], b[-1])
             if a[-1] == terms:
                 return (*a[:-1], columns)
         raise IRError(f"shapes {list(a)} and {list(b)} do not multiply")

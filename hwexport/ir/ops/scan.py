@@ -17,10 +17,10 @@ MAX_STEPS = 1 << 16
 class Scan(MultiResultOp):
     """Runs `body` `steps` times.
 
-    The first `states` operands are carried: at each step, the body's first outputs take their
-    place. The other operands are sequences, of which a step gets one entry of the first axis.
-    There is a result for each output of the body: the last value of each state, and then each
-    other output for all steps.
+    The first `states` operands are loop-carried: after each step, the body's first outputs replace
+    them. The other operands are sequences, and step t reads entry t of their first axis. Each
+    output of the body gives one result: the final value for a state, and the values of all steps,
+    stacked, for any other output.
     """
 
     traits = frozenset({Trait.LOOP})
@@ -33,8 +33,13 @@ class Scan(MultiResultOp):
     def weight_count(self) -> int:
         return sum(node.op.weight_count for node in self.body.nodes)
 
+    @property
+    def body_runs(self) -> int:
+        """How often the body runs for one sample."""
+        return self.steps
+
     def macs(self, node: Node) -> int:
-        return self.steps * sum(inner.op.macs(inner) for inner in self.body.nodes)
+        return self.body_runs * sum(inner.op.macs(inner) for inner in self.body.nodes)
 
     def _outer_shapes(self, values: tuple[Value, ...]) -> tuple[Shape, ...]:
         """The shapes of the body's inputs or outputs, as they are outside the loop."""
@@ -89,7 +94,10 @@ class Scan(MultiResultOp):
 
 @dataclass(frozen=True, eq=False)
 class BatchedScan(Scan):
-    """`count` independent scans, along the first axis of each operand and result."""
+    """`count` independent scans, along the first axis of each operand and result.
+
+    Only `batched` makes one, inside a target. An `.hwx` file cannot hold it.
+    """
 
     count: int
 
@@ -97,8 +105,9 @@ class BatchedScan(Scan):
     def name(self) -> str:
         return "scan"
 
-    def macs(self, node: Node) -> int:
-        return self.count * super().macs(node)
+    @property
+    def body_runs(self) -> int:
+        return self.count * self.steps
 
     def infer_all(self, *shapes: Shape) -> tuple[Shape, ...]:
         if any(shape[:1] != (self.count,) for shape in shapes):

@@ -14,7 +14,7 @@ from hwexport.ir.graph import Array, Shape, checked_shape
 
 @dataclass(frozen=True)
 class WindowAxis:
-    """How a window moves along one axis."""
+    """A sliding window along one axis. `before` and `after` are the lengths of the padding."""
 
     kernel: int = 1
     stride: int = 1
@@ -30,17 +30,17 @@ class WindowAxis:
         return (length + self.before + self.after - self.span) // self.stride + 1
 
     def taps(self, length: int) -> Array:
-        """The input position under each tap, for each window position. Padding lies outside."""
+        """The input index of each tap, as [position, tap]. Padding has indices out of range."""
         starts = np.arange(self.positions(length)) * self.stride - self.before
         return starts[:, None] + np.arange(self.kernel) * self.dilation
 
 
 Window = tuple[WindowAxis, ...]
-"""A slide for each of the zero, one or two axes that come before the channels."""
+"""One entry for each of the zero, one or two spatial axes just before the channels."""
 
 
 def is_padded(window: Window) -> bool:
-    return any(slide.before or slide.after for slide in window)
+    return any(axis.before or axis.after for axis in window)
 
 
 def windowed_shape(window: Window, shape: Shape) -> Shape:
@@ -51,7 +51,7 @@ def windowed_shape(window: Window, shape: Shape) -> Shape:
         raise IRError("kernels, strides and dilations must be positive, and pads not negative")
     batch = shape[: -len(window) - 1]
     lengths = shape[-len(window) - 1 : -1]
-    positions = tuple(slide.positions(n) for slide, n in zip(window, lengths))
+    positions = tuple(axis.positions(n) for axis, n in zip(window, lengths))
     if any(n < 1 for n in positions):
         raise IRError(f"the window is larger than the padded input of size {list(lengths)}")
     checked_shape((*batch, *(n + s.before + s.after for s, n in zip(window, lengths)), shape[-1]))
@@ -60,7 +60,7 @@ def windowed_shape(window: Window, shape: Shape) -> Shape:
 
 @dataclass(frozen=True)
 class Geometry:
-    """Any window over any tensor, seen as a 2-D window over a stack of images."""
+    """A window and its input in one canonical form: a 2-D window over a stack of images."""
 
     images: int
     height: int

@@ -18,7 +18,9 @@ def _description(end: CorePort) -> dict[str, Any]:
         "zero_point": port.zero_point,
         "min": end.lo,
         "max": end.hi,
-        "rounding": "single" if port.divides_singly(Bounds.of(end.lo, end.hi)) else port.rounding,
+        "rounding": "single"
+        if port.divides_in_float32(Bounds.of(end.lo, end.hi))
+        else port.rounding,
         "beats": stream.beats,
         "lanes": stream.lanes,
         "element_bits": stream.element_bits,
