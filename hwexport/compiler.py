@@ -21,9 +21,8 @@ from hwexport.ir.graph import Array
 from hwexport.ir.interpreter import evaluate
 from hwexport.ir.model import Model
 from hwexport.ir.ops.floating import Rounding
-from hwexport.passes import BEFORE_GRADIENTS, PASSES
+from hwexport.passes import BEFORE_GRADIENTS, BEFORE_SAMPLES, PASSES, optimize
 from hwexport.passes.masks import flag_inputs
-from hwexport.passes.scans import slim_scans
 from hwexport.progress import working
 from hwexport.quantizer import doubts, samples
 from hwexport.quantizer.accounting import error_report_of, output_errors
@@ -142,7 +141,7 @@ def _float_model(path: Path, options: Options) -> tuple[Model, Reference, _Data,
         source = Source(read_onnx(path), options.dim, options.shape, options.outputs)
         check_static_lengths(source.model, options.dim, options.shape, options.outputs)
         imported = source.imported()
-        slimmed = slim_scans(imported)  # the data need not hold the inputs that this drops
+        slimmed = optimize(imported, {}, BEFORE_SAMPLES)  # the data may lack inputs that this drops
     texts = _per_input(options.input_format, slimmed, "input_format")
     formats = {name: parse_format(text) for name, text in texts.items()}
     data = _data(slimmed, options, formats)

@@ -1,1 +1,4 @@
-"""Adds gradients to a float graph."""
+"""Reverse-mode automatic differentiation of the float graph.
+
+Gradients are built with the frontend's `Tensor` and `products`, and use nothing else from it.
+"""

@@ -1,13 +1,17 @@
-"""Each real operator's gradient: from that of its result, those of its operands."""
+"""The vector-Jacobian product of each float operator, in the table `RULES`.
 
+A rule takes the gradient of a node's result, and returns the gradient of each operand. The rule for
+`Map` is recursive, so gradient.py adds it.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hwexport.frontend.operators.matrices import product
-from hwexport.frontend.operators.windows import transposed_convolution
+from hwexport.frontend.products import product, transposed_convolution
 from hwexport.frontend.tensor import Tensor, Unsupported, concat
 from hwexport.ir.graph import Array, Op
 from hwexport.ir.ops.floating import (
@@ -31,7 +35,7 @@ from hwexport.ir.rules import Rules
 
 @dataclass(frozen=True)
 class Backward:
-    """A node's operands and result, and the gradient `g` that has come back to its result."""
+    """A node's operands, its result `y`, and the gradient `g` with respect to `y`."""
 
     operands: Sequence[Tensor]
     y: Tensor
@@ -49,7 +53,7 @@ class Backward:
 
 
 Gradients = Sequence[Tensor | None]
-"""One may have the result's shape, where its operand is broadcast."""
+"""One for each operand. That of a broadcast operand may have the result's shape."""
 GradientRule = Callable[[Any, Backward], Gradients]
 
 
@@ -58,7 +62,10 @@ def _zeros(x: Tensor, axis: int, length: int) -> Tensor:
 
 
 def scatter(g: Tensor, axis: int, indices: Array, length: int) -> Tensor:
-    """Each position's sum of the elements that were taken from it. An index outside has none."""
+    """The adjoint of a gather: add slice i of `g` to position `indices[i]` of a new tensor.
+
+    Indices outside 0..length-1 are ignored.
+    """
     inside = np.flatnonzero((indices >= 0) & (indices < length))
     if not inside.size:
         return _zeros(g, axis, length)
@@ -66,7 +73,7 @@ def scatter(g: Tensor, axis: int, indices: Array, length: int) -> Tensor:
     first = int(indices[order[0]])
     last = int(indices[order[-1]])
     counts = np.bincount(indices[order] - first)
-    sources = np.full((len(counts), counts.max()), len(indices))  # a zero lies there
+    sources = np.full((len(counts), counts.max()), len(indices))  # the index of an appended zero
     sources[np.arange(counts.max()) < counts[:, None]] = order
     padded = concat([g, _zeros(g, axis, int(counts.min() < counts.max()))], axis)
     shape = (*g.shape[:axis], *sources.shape, *g.shape[axis + 1 :])
@@ -76,13 +83,13 @@ def scatter(g: Tensor, axis: int, indices: Array, length: int) -> Tensor:
 
 
 def _clip(op: Clip, p: Backward) -> Gradients:
-    """The result tells as well as the operand does, and has to be kept anyway."""
+    """The limits are tested on the result, which is kept anyway, and not on the operand."""
     tests = [
         (p.y * sign - np.where(np.isfinite(end), end * sign, 0)).positive().maximum(np.isinf(end))
         for end, sign in ((op.lo, 1), (op.hi, -1))
         if np.isfinite(end).any()
     ]
-    return [p.where(tests[0].minimum(tests[1]) if len(tests) > 1 else tests[0]) if tests else p.g]
+    return [p.where(functools.reduce(Tensor.minimum, tests)) if tests else p.g]
 
 
 def _round(op: Round, p: Backward) -> Gradients:
@@ -102,7 +109,8 @@ def _arithmetic(op: Arithmetic, p: Backward) -> Gradients:
     if op.kind == "multiply":
         return (p.g * a * 2, None) if a.data is b.data else (p.g * b, p.g * a)
     if op.kind == "divide":
-        return (share := p.g / b), -(share * p.y)
+        quotient = p.g / b
+        return quotient, -(quotient * p.y)
     second = (b - a if op.kind == "max" else a - b).positive()
     return p.where(1 - second), p.where(second)
 
@@ -149,7 +157,7 @@ def _conv(op: Conv, p: Backward) -> Gradients:
 
 
 def _pool(op: Pool, p: Backward) -> Gradients:
-    """An axis at a time: the first greatest of a window is that of the first row that has one."""
+    """The pool is differentiated one axis at a time. A tie still goes to the first element."""
 
     def back(x: Tensor, window_axes: Sequence[WindowAxis], axis: int) -> Tensor:
         if not window_axes:
@@ -157,16 +165,16 @@ def _pool(op: Pool, p: Backward) -> Gradients:
         taps = window_axes[-1].taps(x.shape[axis])
         length = x.shape[axis]
         inside = (taps >= 0) & (taps < length)
-        if op.kind == "max":  # in place of padding, the first element comes again
+        if op.kind == "max":  # repeat the window's first element in place of padding
             first = np.take_along_axis(taps, inside.argmax(1)[:, None], 1).clip(0, length - 1)
             taps = np.where(inside, taps, first)
         shape = (*x.shape[:axis], *taps.shape, *x.shape[axis + 1 :])
         windows = x.take(axis, taps.ravel().clip(0, length - 1)).reshape(shape)
         pooled = windows.reduce(op.kind, [axis + 1])
         g = back(pooled.merged(axis, axis + 2), window_axes[:-1], axis - 1).reshape(pooled.shape)
-        (spread,) = _reduce(Reduce(op.kind, axis + 1), Backward([windows], pooled, g))
-        assert spread
-        return scatter(spread.merged(axis, axis + 2), axis, taps.ravel(), length)
+        (of_windows,) = _reduce(Reduce(op.kind, axis + 1), Backward([windows], pooled, g))
+        assert of_windows
+        return scatter(of_windows.merged(axis, axis + 2), axis, taps.ravel(), length)
 
     return [back(p.x, op.window, p.x.rank - 2)]
 
@@ -178,7 +186,7 @@ def _matmul(op: MatMul, p: Backward) -> Gradients:
     return product(p.g, b), second.move_axis(-1, -2) if op.transposed else second
 
 
-def _refusing(what: str) -> GradientRule:
+def _no_gradient(what: str) -> GradientRule:
     def rule(op: Op, p: Backward) -> Gradients:
         raise Unsupported(f"{what} has no gradient")
 
@@ -188,10 +196,10 @@ def _refusing(what: str) -> GradientRule:
 RULES = Rules[GradientRule](
     "Differentiation",
     {
-        ArgMax: _refusing("an argmax"),
+        ArgMax: _no_gradient("an argmax"),
         Constant: lambda op, p: [],
-        Lookup: _refusing("a lookup"),
-        Scan: _refusing("a recurrent layer or loop"),
+        Lookup: _no_gradient("a lookup"),
+        Scan: _no_gradient("a recurrent layer or loop"),
         Affine: lambda op, p: [p.g * op.scale],
         Arithmetic: _arithmetic,
         Clip: _clip,

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation of the real graph. The result shares the forward part."""
+"""Adds gradient outputs to a float model by a backward pass that reuses the forward values."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +21,8 @@ def _tensor(builder: Builder, x: Value) -> Tensor:
     return Tensor(builder, x if data is None else np.broadcast_to(data, x.shape), np.dtype(float))
 
 
-def _continued(graph: Graph) -> Builder:
+def _builder_from(graph: Graph) -> Builder:
+    """A builder that holds the nodes of `graph` already."""
     builder = Builder()
     builder.producers.update(graph.producers)
     return builder
@@ -29,8 +30,8 @@ def _continued(graph: Graph) -> Builder:
 
 @RULES.rule(Map)
 def _map(op: Map, p: Backward) -> Gradients:
-    """The derivative of a function of one number is another, and so one table."""
-    builder = _continued(op.body)
+    """The derivative of a scalar function is a scalar function too, and so becomes one table."""
+    builder = _builder_from(op.body)
     (x,) = op.body.inputs
     slope = _gradients(builder, op.body, op.body.outputs[0], [x]).get(x)
     if slope is None or slope.is_constant:
@@ -39,7 +40,8 @@ def _map(op: Map, p: Backward) -> Gradients:
 
 
 @contextmanager
-def _blaming(node: Node) -> Iterator[None]:
+def _naming_node(node: Node) -> Iterator[None]:
+    """Turn a rule's refusal into an error that names the node."""
     try:
         with np.errstate(all="ignore"):
             yield
@@ -50,37 +52,40 @@ def _blaming(node: Node) -> Iterator[None]:
         ) from None
 
 
-def _is_stepwise(op: Op) -> bool:
-    """Its gradient is zero. So is a quantizer's, but nobody who asks for one means that."""
+def _is_piecewise_constant(op: Op) -> bool:
+    """Whether the operator is piecewise constant, so that its gradient is taken as zero.
+
+    A quantizer does not count. A zero gradient is never what its user wants, so it is refused.
+    """
     if isinstance(op, Round):
         return op.compares or bool(np.isinf([op.lo, op.hi]).any())
     return isinstance(op, ArgMax)
 
 
-def _following(graph: Graph, inputs: Sequence[Value]) -> set[Value]:
-    """The values that change smoothly with the inputs."""
+def _differentiable_from(graph: Graph, inputs: Sequence[Value]) -> set[Value]:
+    """The values that depend on `inputs` through a differentiable path."""
     found = set(inputs)
     for node in graph.nodes:
-        if found.intersection(node.inputs) and not _is_stepwise(node.op):
+        if found.intersection(node.inputs) and not _is_piecewise_constant(node.op):
             found.update(node.outputs)
     return found
 
 
-def _why_none(graph: Graph, y: Value, x: Value) -> str:
-    smooth = _following(graph, [x])
+def _why_zero(graph: Graph, y: Value, x: Value) -> str:
+    smooth = _differentiable_from(graph, [x])
     before = between(graph.producers, graph.inputs, [y])
     for node in (node for node in before.nodes if smooth.intersection(node.inputs)):
         inner = node.op.body.nodes if isinstance(node.op, Map) else [node]
-        for step in (n for n in inner if _is_stepwise(n.op)):
-            return f"node {step.label!r} goes in steps, and has no gradient"
+        for step in (n for n in inner if _is_piecewise_constant(n.op)):
+            return f"node {step.label!r} is piecewise constant, and has no gradient"
     return "the output does not depend on that input"
 
 
 def _gradients(
     builder: Builder, graph: Graph, y: Value, inputs: Sequence[Value]
 ) -> dict[Value, Tensor]:
-    """Those of the sum of `y`, for each value between the inputs and `y` that has a say in it."""
-    varying = _following(graph, inputs)
+    """The gradient of the sum of `y` with respect to each value between `inputs` and `y`."""
+    varying = _differentiable_from(graph, inputs)
     found = {y: Tensor(builder, np.ones(y.shape), np.dtype(float))}
     for node in reversed(graph.nodes):
         reached = [result for result in node.outputs if result in found and result in varying]
@@ -88,19 +93,19 @@ def _gradients(
             continue
         builder.origin = tuple(f"grad/{name}" for name in node.origin)
         operands = [_tensor(builder, x) for x in node.inputs]
-        with _blaming(node):
+        with _naming_node(node):
             step = Backward(operands, _tensor(builder, reached[0]), found[reached[0]])
-            shares = RULES[node.op](node.op, step)
-            for x, share in zip(node.inputs, shares):
-                if share and x in varying:
-                    spread = [axis for axis, n in enumerate(x.shape) if n == 1]
-                    share = share.ranked(len(x.shape)).reduce("sum", spread).expand(x.shape)
-                    found[x] = found[x] + share if x in found else share
+            partials = RULES[node.op](node.op, step)
+            for x, partial in zip(node.inputs, partials):
+                if partial and x in varying:
+                    unit_axes = [axis for axis, n in enumerate(x.shape) if n == 1]
+                    partial = partial.ranked(len(x.shape)).reduce("sum", unit_axes).expand(x.shape)
+                    found[x] = found[x] + partial if x in found else partial
     return found
 
 
-def _pair(model: Model, request: str) -> tuple[int, int]:
-    """The numbers of the output and the input. Their names may hold colons too."""
+def _parse_request(model: Model, request: str) -> tuple[int, int]:
+    """The port indices for a request `OUTPUT:INPUT`. The names may contain colons too."""
     outputs, inputs = ([port.name for port in side] for side in (model.outputs, model.inputs))
     for at in (at for at, letter in enumerate(request) if letter == ":"):
         if request[:at] in outputs and request[at + 1 :] in inputs:
@@ -121,10 +126,10 @@ def _pair(model: Model, request: str) -> tuple[int, int]:
 
 
 def with_gradients(model: Model, requests: Sequence[str]) -> Model:
-    """Adds the output `grad_INPUT` for each `OUTPUT:INPUT`. Ports must have their ONNX layout."""
+    """Add the output `grad_INPUT` for each `OUTPUT:INPUT`. Ports must have their ONNX layout."""
     graph = model.graph
-    pairs = [_pair(model, request) for request in dict.fromkeys(requests)]
-    builder = _continued(graph)
+    pairs = [_parse_request(model, request) for request in dict.fromkeys(requests)]
+    builder = _builder_from(graph)
     results = list(graph.outputs)
     ports = list(model.outputs)
     found = {
@@ -142,7 +147,7 @@ def with_gradients(model: Model, requests: Sequence[str]) -> Model:
         if gradient is None:
             raise InputError(
                 f"--grad {model.outputs[y].name}:{source.name} would be zero everywhere: "
-                f"{_why_none(graph, graph.outputs[y], graph.inputs[x])}. Name another input, or "
+                f"{_why_zero(graph, graph.outputs[y], graph.inputs[x])}. Name another input, or "
                 "an earlier tensor, which --outputs can add."
             )
         builder.origin = (name,)

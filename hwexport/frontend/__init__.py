@@ -1,1 +1,1 @@
-"""From an ONNX file to the real graph."""
+"""The ONNX importer: from a model file to the float graph."""

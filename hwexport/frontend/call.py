@@ -1,4 +1,4 @@
-"""One ONNX node as a lowering sees it, and the table of lowerings."""
+"""`Call`, the view that a lowering has of one ONNX node, and the registry of lowerings."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -20,17 +20,17 @@ NameScope = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    """What it takes to lower a node's body."""
+class BodyContext:
+    """What the lowering of a Loop or Scan needs in order to lower the node's body."""
 
     scope: NameScope
     opsets: dict[str, int]
     inline: Callable[[Sequence[onnx.NodeProto], list[str], NameScope, Builder], list[Tensor]]
-    """Lowers the nodes that some outputs need, in a scope, with a builder."""
+    """Takes nodes, output names, a scope and a builder. Lowers what the outputs need."""
 
 
 class Call:
-    """A node with its operands. It notes which attributes were read, so none is ignored."""
+    """A node with its operands. An attribute that the lowering never reads is refused."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Call:
         version: int,
         operands: list[Tensor | None],
         builder: Builder,
-        around: Surroundings | None = None,
+        context: BodyContext | None = None,
     ) -> None:
         self.type: str = node.op_type
         self.version = version
@@ -46,7 +46,7 @@ class Call:
         self.operands = operands
         self.outputs: list[str] = list(node.output)
         self.builder = builder
-        self.around = around
+        self.context = context
         self._attributes = {attribute.name: attribute for attribute in node.attribute}
         self.unread = set(self._attributes)
 
@@ -64,7 +64,7 @@ class Call:
         return self.operands[index] if index < len(self.operands) else None
 
     def constant(self, index: int, role: str, default: Any = _REQUIRED) -> Any:
-        """The array of an input that has to be known when compiling."""
+        """The array of an input that must be constant. `role` names the input in the error."""
         if default is not _REQUIRED and self.optional(index) is None:
             return default
         if not self[index].is_constant:
@@ -88,12 +88,12 @@ class Call:
             raise Unsupported(f"{name}={item} is not supported")
         return item
 
-    def without_effect(self, *names: str) -> None:
+    def ignore(self, *names: str) -> None:
         """Accept attributes that cannot change the result of an inference."""
         self.unread.difference_update(names)
 
     def setting(self, name: str, index: int, since: int, default: Any = _REQUIRED) -> Any:
-        """What was an attribute until opset `since`, and is an input from then on."""
+        """A value that is an attribute before opset `since`, and input `index` from then on."""
         if self.version < since:
             return self.attribute(name, default)
         item = self.constant(index, name, default)
@@ -112,14 +112,14 @@ _L = TypeVar("_L", bound=Lower)
 class OnnxLowering:
     lower: Lower
     folds: bool
-    """It takes constant operands too. Other constant nodes go to onnxruntime."""
+    """Whether it also runs if all operands are constant. Otherwise onnxruntime folds the node."""
 
 
 LOWERINGS: dict[tuple[str, str], OnnxLowering] = {}
 
 
 def lowers(*types: str, domains: Sequence[str] = ("",), folds: bool = False) -> Callable[[_L], _L]:
-    """Register a lowering. Its docstring, if any, is its note in docs/operators.md."""
+    """Register a lowering. Its docstring, if any, becomes its note in docs/operators.md."""
 
     def register(lower: _L) -> _L:
         LOWERINGS.update({(d, t): OnnxLowering(lower, folds) for d in domains for t in types})

@@ -1,4 +1,4 @@
-"""Computes ONNX nodes on constants, while compiling."""
+"""Evaluates ONNX nodes on constants at compile time."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -27,9 +27,9 @@ _WRONG_IN_REFERENCE = {
 
 
 class Evaluator:
-    """onnxruntime computes the nodes. `onnx.reference` serves the types that it has no kernel for.
+    """Runs nodes in onnxruntime, or in `onnx.reference` if onnxruntime lacks a kernel for them.
 
-    `run` raises `CannotRun`.
+    `run` raises `CannotRun` if neither works.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Evaluator:
         opsets: Mapping[str, int],
         constants: Mapping[str, Array] | None = None,
     ) -> None:
-        """`examples` show the types and shapes of what `run` is fed."""
+        """`examples` give the types and shapes of the arrays that `run` will get."""
         weights = [numpy_helper.from_array(x, name) for name, x in (constants or {}).items()]
         inputs = [value_info(name, array) for name, array in examples.items()]
         results = list(map(helper.make_empty_tensor_value_info, outputs))
@@ -60,7 +60,7 @@ class Evaluator:
             try:
                 return self._session.run(feeds)
             except CannotRun as error:
-                if "by zero" in str(error):  # NumPy would make a number up
+                if "by zero" in str(error):  # onnx.reference would return an arbitrary number
                     raise CannotRun("it divides an integer by zero") from None
         return self._by_reference(feeds)
 

@@ -1,4 +1,4 @@
-"""Constants: initializers, and nodes whose operands are all known."""
+"""Constant folding: reads initializers, and evaluates nodes whose operands are all constant."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -19,9 +19,8 @@ def _dense(sparse: onnx.SparseTensorProto) -> Array:
     values = numpy_helper.to_array(sparse.values)
     indices = numpy_helper.to_array(sparse.indices)
     array = np.zeros(tuple(sparse.dims), values.dtype)
-    array[np.unravel_index(indices, array.shape) if indices.ndim == 1 else tuple(indices.T)] = (
-        values
-    )
+    where = np.unravel_index(indices, array.shape) if indices.ndim == 1 else tuple(indices.T)
+    array[where] = values
     return array
 
 

@@ -1,6 +1,7 @@
-"""Lowers an ONNX model to the real graph, or lists every node that stands in the way."""
+"""Lowers an ONNX model to the float graph, or raises a `Refusal` with every unsupported node."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from difflib import get_close_matches
 
 import onnx
@@ -53,13 +54,22 @@ def _port(name: str, tensor: Tensor) -> Port:
     return Port(name, tensor.dtype.name, tensor.shape, tuple(range(tensor.rank)))
 
 
+def _without_unused_outputs(node: onnx.NodeProto, used: Collection[str]) -> onnx.NodeProto:
+    """Blank the names of unused optional outputs, which a lowering then need not support."""
+    if len(node.output) <= 1 or node.op_type == "Split":
+        return node
+    trimmed = copy(node)
+    trimmed.output[1:] = [name if name in used else "" for name in node.output[1:]]
+    return trimmed
+
+
 def import_model(
     model: onnx.ModelProto,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Shape] | None = None,
     outputs: Sequence[str] = (),
 ) -> Model:
-    """The real graph. Only the inputs' shapes are trusted, and unused inputs are left out."""
+    """The float model. Only the inputs' declared shapes are trusted. Unused inputs are dropped."""
     graph = model.graph
     lowerer = Lowerer(model)
     opsets = nodes.opsets_of(model.opset_import)
@@ -72,55 +82,50 @@ def import_model(
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"The model is damaged: a weight cannot be read ({error}).") from None
     declared = [info for info in graph.input if info.name not in scope]
-    pinned = input_shapes(declared, dims or {}, shapes or {})
-    order = nodes.needed_nodes(graph.node, wanted, {*scope, *pinned})
+    input_shape = input_shapes(declared, dims or {}, shapes or {})
+    order = nodes.needed_nodes(graph.node, wanted, {*scope, *input_shape})
     used = {*wanted, *(name for node in order for name in nodes.reads(node))}
 
     problems = []
-    spoiled = set()
+    tainted = set()  # the tensors that depend on a problem
     for info in (info for info in declared if info.name in used):
         try:
-            scope[info.name] = _input_tensor(info, pinned[info.name], builder)
+            scope[info.name] = _input_tensor(info, input_shape[info.name], builder)
         except Unsupported as error:
             problems.append(Problem(info.name, "input", str(error)))
-            spoiled.add(info.name)
-    frontier: list[str] = []
+            tainted.add(info.name)
+    frontier: list[str] = []  # the operands of their nodes, where --outputs could cut the model
     for node in order:
         builder.origin = (nodes.label_of(node),)
         needs = nodes.reads(node)
         before = len(problems)
-        trimmed = (
-            onnx.NodeProto.FromString(node.SerializeToString()) if len(node.output) > 1 else node
-        )
-        if node.op_type != "Split" and trimmed is not node:
-            trimmed.output[1:] = [name if name in used else "" for name in node.output[1:]]
         try:
             if all(name in scope for name in needs):
-                lowerer.run(trimmed, scope, opsets)
+                lowerer.run(_without_unused_outputs(node, used), scope, opsets)
             elif not lowerer.is_known(node, opsets) and not _may_fold(node):
                 raise Unsupported(why_unknown(node))
         except Unsupported as error:
             problems.append(Problem(nodes.label_of(node), _operator_name(node), str(error)))
-            lowerer.stand_in(node, scope, opsets)
-        if len(problems) > before or spoiled.intersection(needs):
-            spoiled.update(node.output)
+            lowerer.add_placeholders(node, scope, opsets)
+        if len(problems) > before or tainted.intersection(needs):
+            tainted.update(node.output)
             frontier += needs
     for name in wanted:
-        if name not in spoiled and not (_is_port_type(scope[name]) and all(scope[name].shape)):
+        if name not in tainted and not (_is_port_type(scope[name]) and all(scope[name].shape)):
             kind = "strings" if is_text(scope[name]) else scope[name].dtype.name
             cause = f"it holds {kind}" if all(scope[name].shape) else "it is empty"
             problems.append(Problem(name, "output", cause))
-            spoiled.add(name)
+            tainted.add(name)
     if problems:
-        sound = (
-            n for n in dict.fromkeys(wanted + frontier) if n not in spoiled and n not in pinned
+        untainted = (
+            n for n in dict.fromkeys(wanted + frontier) if n not in tainted and n not in input_shape
         )
-        cut = [n for n in sound if not scope[n].is_constant and _is_port_type(scope[n])]
+        cut = [n for n in untainted if not scope[n].is_constant and _is_port_type(scope[n])]
         raise Refusal(problems, cut)
 
     results = [scope[name].value for name in wanted]
     whole = builder.finish((), results)
-    inputs = [name for name in pinned if name in used and whole.uses(scope[name].value)]
+    inputs = [name for name in input_shape if name in used and whole.uses(scope[name].value)]
     if not inputs:
         raise InputError("The outputs do not depend on any input, so there is nothing to compile.")
     return Model(
@@ -131,5 +136,5 @@ def import_model(
 
 
 def _may_fold(node: onnx.NodeProto) -> bool:
-    """Shape arithmetic, which folds once the nodes before it work."""
+    """Whether this is shape arithmetic, which would be folded if the nodes before it worked."""
     return node.op_type in ("ConstantOfShape", "Range")

@@ -1,6 +1,7 @@
-"""Refuses a model whose sequence length is left open.
+"""Refuses a model whose sequence length is symbolic.
 
-A symbolic first axis is taken for a batch of one, but that is where a recurrent layer has its time.
+The importer takes a symbolic first axis for a batch of one. But a recurrent layer has its time axis
+there, and would silently get a single step.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ _LOOPS = "GRU", "LSTM", "Loop", "RNN", "Scan"
 _LENGTHS = 2, 3
 
 _Axis = int | str | tuple[str, int]
-"""A size, the name of an open one, or the input and the axis of one with no name."""
+"""A size, or the name of a symbolic axis, or (input, axis) for a symbolic axis with no name."""
 
 
 def _axes(
@@ -44,31 +45,33 @@ def check_static_lengths(
     shapes: Mapping[str, Shape],
     outputs: Sequence[str],
 ) -> None:
-    """An open axis is a sequence's if two sizes for it give a loop two numbers of steps."""
+    """Import the model with two sizes for each symbolic axis. A scan's steps must not change."""
     bodies = model.graph.node, *(function.node for function in model.functions)
     if not any(node.op_type in _LOOPS for body in bodies for node in body):
         return
     axes = _axes(model.graph, dims, shapes)
-    places = {x: (name, i) for name in axes for i, x in enumerate(axes[name]) if type(x) is not int}
+    symbols = {
+        x: (name, i) for name in axes for i, x in enumerate(axes[name]) if type(x) is not int
+    }
 
     def steps(changed: _Axis, length: int) -> list[tuple[str, int]]:
-        sizes = {x: _LENGTHS[0] if axis else 1 for x, (_, axis) in places.items()}
+        sizes = {x: _LENGTHS[0] if axis else 1 for x, (_, axis) in symbols.items()}
         sizes[changed] = length
         given = {k: tuple(x if isinstance(x, int) else sizes[x] for x in axes[k]) for k in axes}
         try:
             graph = import_model(model, {}, {k: v for k, v in given.items() if v}, outputs).graph
-        except InputError:  # the import proper will say what is wrong
+        except InputError:  # the main import will report it
             return []
         return [(node.label, node.op.steps) for node in graph.nodes if isinstance(node.op, Scan)]
 
-    for symbol, (name, axis) in places.items():
-        for (label, few), (_, more) in zip(*(steps(symbol, n) for n in _LENGTHS)):
-            if few != more:
+    for symbol, (name, axis) in symbols.items():
+        for (label, shorter), (_, longer) in zip(*(steps(symbol, n) for n in _LENGTHS)):
+            if shorter != longer:
                 sizes = ("N" if x == symbol else x if type(x) is int else 1 for x in axes[name])
-                whole = f"--shape {name}={'x'.join(map(str, sizes))}"
+                by_shape = f"--shape {name}={'x'.join(map(str, sizes))}"
+                flag = f"--dim {symbol}=N" if isinstance(symbol, str) else by_shape
                 raise InputError(
                     f"The sequence length of node {label!r} is not static: it follows axis {axis} "
-                    f"of input {name!r}, which has no fixed size. Give "
-                    f"{f'--dim {symbol}=N' if isinstance(symbol, str) else whole}, with N = 1 to "
+                    f"of input {name!r}, which has no fixed size. Give {flag}, with N = 1 to "
                     "take a frame at a time."
                 )

@@ -1,4 +1,4 @@
-"""Refuses what is too large or too deep, from sizes alone, before anything is made of it."""
+"""Refuses a model that is too large or too deeply nested, before memory is allocated for it."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,13 +18,14 @@ MAX_WEIGHTS = 1 << 30
 MAX_NODES = 1 << 20
 MAX_NESTING = 64
 
-_GROWING = "Attention ConvTranspose Expand Gather GatherND Pad Resize Tile Upsample"
+_EXPANDING_OPERATORS = "Attention ConvTranspose Expand Gather GatherND Pad Resize Tile Upsample"
+_UNREAD_FIELDS = "metadata_props", "value_info"
 _SHAPE_LIKE = 1024
-"""A constant of more elements than this is no shape, count or list of axes."""
+"""Shape inference gets the data of constants up to this size, which may be shapes or axes."""
 
 
-def _parts(message: Message) -> Iterator[Message]:
-    """The message, and all that it holds."""
+def _messages(message: Message) -> Iterator[Message]:
+    """The message and all messages inside it. Checks on the way that their strings are UTF-8."""
     yield message
     for field in message.DESCRIPTOR.fields:
         if field.type == field.TYPE_STRING:
@@ -32,18 +33,17 @@ def _parts(message: Message) -> Iterator[Message]:
             texts = [item] if isinstance(item, str | bytes) else item
             if "doc" not in field.name and any(isinstance(text, bytes) for text in texts):
                 raise InputError(f"The model is damaged: a {field.name} in it is not UTF-8.")
-        elif field.type == field.TYPE_MESSAGE and field.name not in (
-            "metadata_props",
-            "value_info",
-        ):
+        elif field.type == field.TYPE_MESSAGE and field.name not in _UNREAD_FIELDS:
             item = getattr(message, field.name)
-            single = isinstance(item, Message)
-            for inner in [item] * message.HasField(field.name) if single else item:
-                yield from _parts(inner)
+            if not isinstance(item, Message):
+                for inner in item:
+                    yield from _messages(inner)
+            elif message.HasField(field.name):
+                yield from _messages(item)
 
 
 def _check_calls(model: onnx.ModelProto) -> None:
-    """Functions that call each other twice over make a small file stand for endless nodes."""
+    """Count the nodes after inlining. Nested calls can make that exponential in the file's size."""
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     sizes: dict[tuple[str, str, str], int] = {}
 
@@ -67,7 +67,7 @@ def _check_calls(model: onnx.ModelProto) -> None:
 
 def check_model(model: onnx.ModelProto) -> None:
     total = 0
-    for part in (part for root in (model.graph, *model.functions) for part in _parts(root)):
+    for part in (part for root in (model.graph, *model.functions) for part in _messages(root)):
         if isinstance(part, onnx.TensorProto | onnx.SparseTensorProto) and all(part.dims):
             name = part.name if isinstance(part, onnx.TensorProto) else part.values.name
             try:
@@ -82,7 +82,7 @@ def check_model(model: onnx.ModelProto) -> None:
 
 
 def check_numbers(node: onnx.NodeProto, operands: Iterable[Tensor]) -> None:
-    """Integers have no NaN, and a comparison or a table would hide one."""
+    """Refuse NaN in constants and attributes. A comparison or a table would silently hide it."""
     arrays = [x.array for x in operands if x.is_constant and x.array.dtype.kind == "f"]
     arrays += [np.array([a.f, *a.floats]) for a in node.attribute]
     if any(np.isnan(x).any() for x in arrays):
@@ -93,7 +93,7 @@ def inferred(
     schema: onnx.defs.OpSchema | None, node: onnx.NodeProto, scope: Mapping[str, Tensor]
 ) -> dict[str, tuple[Shape, int]]:
     """The shapes and element types that ONNX expects of a node's results. Unknown sizes are 0."""
-    with suppress(Exception):  # inference is a courtesy, and fails in many ways
+    with suppress(Exception):  # inference is optional, and raises many kinds of error
         assert schema
         operands = {name: scope[name] for name in node.input if name}
         types = {name: nodes.type_of(x) for name, x in operands.items()}
@@ -117,7 +117,7 @@ def check_results(
     scope: Mapping[str, Tensor],
     folds: bool,
 ) -> None:
-    """These nodes allocate in proportion to their result, before the IR sees its shape."""
-    if node.op_type in _GROWING.split() or (folds and node.op_type != "Constant"):
+    """Check the result sizes of nodes whose lowering or folding allocates that much memory."""
+    if node.op_type in _EXPANDING_OPERATORS.split() or (folds and node.op_type != "Constant"):
         for shape, _ in inferred(schema, node, scope).values():
             checked_shape(max(n, 1) for n in shape)

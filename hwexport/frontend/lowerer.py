@@ -1,4 +1,4 @@
-"""Lowers one ONNX node: by its lowering, by folding it, or through its function or branch."""
+"""Lowers one ONNX node: by its registered lowering, by constant folding, or by inlining."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from hwexport.frontend import limits, nodes, operators  # noqa: F401 (importing registers the operators)
-from hwexport.frontend.call import LOWERINGS, Call, NameScope, Surroundings, numpy_type
+from hwexport.frontend.call import LOWERINGS, BodyContext, Call, NameScope, numpy_type
 from hwexport.frontend.folding import fold, initializers
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.bounds import IRError
@@ -72,8 +72,8 @@ class Lowerer:
             raise Unsupported("it works on strings")
         if lowering:
             limits.check_numbers(node, () if constant else known.values())
-            around = Surroundings(known, opsets, partial(self._inline_in, opsets))
-            results = lowering.lower(call := Call(node, version, operands, self.builder, around))
+            context = BodyContext(known, opsets, partial(self._inline_in, opsets))
+            results = lowering.lower(call := Call(node, version, operands, self.builder, context))
             if call.unread:
                 raise Unsupported(f"its attribute `{min(call.unread)}` is not supported")
             return [results] if isinstance(results, Tensor) else results
@@ -142,8 +142,10 @@ class Lowerer:
         finally:
             self.builder = outer
 
-    def stand_in(self, node: onnx.NodeProto, scope: NameScope, opsets: dict[str, int]) -> None:
-        """Give a refused node's results their shapes, so that later nodes can be judged too."""
+    def add_placeholders(
+        self, node: onnx.NodeProto, scope: NameScope, opsets: dict[str, int]
+    ) -> None:
+        """Give a refused node placeholder results, so that later nodes can be checked too."""
         schema = nodes.schema_of(node, opsets.get(nodes.domain_of(node.domain), 1))
         for name, (shape, element) in limits.inferred(schema, node, scope).items():
             with suppress(IRError, KeyError):

@@ -1,7 +1,8 @@
-"""The structure of ONNX graphs: order, captured names, and the bodies of functions."""
+"""Helpers for ONNX graphs: topological order, captured names, schemas and function bodies."""
 
 import graphlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from copy import copy
 
 import onnx
 
@@ -27,7 +28,7 @@ def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def every_node(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """With the nodes of their bodies and branches."""
+    """The nodes, and those of their bodies and branches, recursively."""
     for node in nodes:
         yield node
         for body in _bodies(node):
@@ -40,7 +41,7 @@ def value_info(name: str, example: Array) -> onnx.ValueInfoProto:
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
-    """The tensors that a node needs, those that its bodies capture included."""
+    """The names of the tensors that a node reads, including those that its bodies capture."""
     names = list(node.input)
     for body in _bodies(node):
         own = {item.name for item in (*body.input, *body.initializer)}
@@ -53,7 +54,7 @@ def reads(node: onnx.NodeProto) -> list[str]:
 def needed_nodes(
     nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], given: Collection[str]
 ) -> list[onnx.NodeProto]:
-    """The nodes that `outputs` depend on, in the file's order as far as that can run."""
+    """The nodes that `outputs` depend on, in the file's order if that is a topological one."""
     producers = {name: index for index, node in enumerate(nodes) for name in node.output}
     sources: dict[int, list[int]] = {}
     pending = list(outputs)
@@ -130,7 +131,7 @@ def bound_body(function: onnx.FunctionProto, call: onnx.NodeProto) -> list[onnx.
             else:
                 node.attribute.remove(attribute)
 
-    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in function.node]
+    nodes = [copy(node) for node in function.node]
     for node in nodes:
         bind(node)
     return nodes

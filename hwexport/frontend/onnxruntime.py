@@ -1,7 +1,8 @@
-"""Runs ONNX models in onnxruntime, with its own graph rewrites switched off."""
+"""Runs ONNX models in onnxruntime, with its graph optimizations switched off."""
 
 import os
 from collections.abc import Mapping
+from copy import copy
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -21,7 +22,7 @@ _SIGNED_WEIGHTS = {
     "QLinearConv": (3, 5),
     "QLinearMatMul": (3, 5),
 }
-"""The positions of the weights and of their zero point, for each integer product."""
+"""For each integer product, the input indices of its weights and of their zero point."""
 
 
 class CannotRun(Exception):
@@ -30,7 +31,7 @@ class CannotRun(Exception):
 
 @cache
 def _runtime() -> Any:
-    """onnxruntime reports to its makers unless a variable is set while it loads."""
+    """Import onnxruntime with its telemetry off, which takes a variable set during the import."""
     if _NO_TELEMETRY in os.environ:
         return import_module("onnxruntime")
     os.environ[_NO_TELEMETRY] = "1"
@@ -41,24 +42,23 @@ def _runtime() -> Any:
 
 
 def _with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The same products with uint8 weights. Without VNNI, onnxruntime's int8 sums saturate."""
-    changed = onnx.ModelProto()
-    changed.CopyFrom(model)
+    """An equivalent model with uint8 weights. Without VNNI, onnxruntime's int8 sums saturate."""
+    changed = copy(model)
     graph = changed.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     for node in (node for node in graph.node if node.op_type in _SIGNED_WEIGHTS):
-        places = _SIGNED_WEIGHTS[node.op_type]
-        node.input.extend([""] * (places[1] + 1 - len(node.input)))
-        weights, zero = (node.input[place] for place in places)
+        indices = _SIGNED_WEIGHTS[node.op_type]
+        node.input.extend([""] * (indices[1] + 1 - len(node.input)))
+        weights, zero = (node.input[index] for index in indices)
         if {weights, zero or weights} - constants.keys():
             continue
         if constants[weights].data_type != onnx.TensorProto.INT8:
             continue
-        for place, name in zip(places, (weights, zero)):
+        for index, name in zip(indices, (weights, zero)):
             codes = onnx.numpy_helper.to_array(constants[name]) if name else np.zeros((), np.int8)
-            node.input[place] = f"{node.output[0]}/unsigned/{place}"
-            lifted = np.asarray(codes.astype(np.int16) + 128, np.uint8)
-            graph.initializer.append(onnx.numpy_helper.from_array(lifted, node.input[place]))
+            node.input[index] = f"{node.output[0]}/unsigned/{index}"
+            unsigned = np.asarray(codes.astype(np.int16) + 128, np.uint8)
+            graph.initializer.append(onnx.numpy_helper.from_array(unsigned, node.input[index]))
     return changed
 
 

@@ -1,4 +1,4 @@
-"""Reads an ONNX file, and pins the shapes of its inputs."""
+"""Reads an ONNX file, checks its opset, and gives each input a static shape."""
 
 import re
 from collections.abc import Mapping
@@ -42,7 +42,8 @@ def _parsed(path: Path) -> onnx.ModelProto:
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
-    check_model(model := _parsed(path))
+    model = _parsed(path)
+    check_model(model)
     try:
         onnx.load_external_data_for_model(model, str(path.parent))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
@@ -54,7 +55,7 @@ def read_onnx(path: Path) -> onnx.ModelProto:
 
 
 def check_opset(version: int, operators: set[str]) -> None:
-    """An older opset will do, if none of the model's operators has changed since."""
+    """An opset before 7 is accepted if none of the model's operators changed up to opset 7."""
     newest = onnx.defs.onnx_opset_version()
     known = (name for name in operators if onnx.defs.has(name, OLDEST_OPSET))
     if any(version < onnx.defs.get_schema(name, OLDEST_OPSET).since_version for name in known):
@@ -78,14 +79,12 @@ def input_shapes(
     for flag, given, known in ("--dim", dims, sorted(symbols)), ("--shape", shapes, names):
         for name in set(given) - set(known):
             raise InputError(f"{flag} names {name!r}, but the model has {known or 'none'}.")
-    pinned = {
-        dim.dim_param: 1 for info in inputs for dim in info.type.tensor_type.shape.dim[:1]
-    }  # a symbolic batch
-    for info in inputs:
-        pinned.update(
-            zip((d.dim_param for d in info.type.tensor_type.shape.dim), shapes.get(info.name, ()))
-        )
-    pinned = {**pinned, **dims}
+    axes = {info.name: info.type.tensor_type.shape.dim for info in inputs}
+    # A symbolic first axis is a batch of one, unless --shape or --dim gives its size.
+    pinned = {dim.dim_param: 1 for name in names for dim in axes[name][:1]}
+    for name in names:
+        pinned.update(zip((dim.dim_param for dim in axes[name]), shapes.get(name, ())))
+    pinned.update(dims)
     pinned.pop("", None)
     return {
         info.name: tuple(shapes[info.name]) if info.name in shapes else _declared(info, pinned)
@@ -94,14 +93,14 @@ def input_shapes(
 
 
 def _declared(info: onnx.ValueInfoProto, pinned: Mapping[str, int]) -> Shape | str:
-    way_out = f"--shape {info.name}=1x3x64x64, with its real sizes"
+    remedy = f"--shape {info.name}=1x3x64x64, with its real sizes"
     if not info.type.tensor_type.HasField("shape"):
-        return f"Input {info.name!r} has no shape. Give it as {way_out}."
+        return f"Input {info.name!r} has no shape. Give it as {remedy}."
     shape = []
     for axis, dim in enumerate(info.type.tensor_type.shape.dim):
         size = dim.dim_value if dim.HasField("dim_value") else pinned.get(dim.dim_param, -1)
         if size < 0 and axis:
             pin = f"--dim {dim.dim_param}=N or " if dim.dim_param else ""
-            return f"Axis {axis} of input {info.name!r} has no fixed size. Give {pin}{way_out}."
+            return f"Axis {axis} of input {info.name!r} has no fixed size. Give {pin}{remedy}."
         shape.append(1 if size < 0 else size)
     return tuple(shape)

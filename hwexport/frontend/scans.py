@@ -1,4 +1,4 @@
-"""Makes a scan from a function that computes one step."""
+"""Builds a `Scan` node from a Python function that computes one step on `Tensor`s."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.frontend.tensor import Tensor, Unsupported
-from hwexport.ir.graph import Builder, Value
+from hwexport.ir.graph import Builder, Shape, Value
 from hwexport.ir.ops.scan import Scan
 
 
-def _on_integers(x: Tensor) -> Tensor:
-    """A rounding that changes nothing tells the quantizer to keep a state exact."""
+def _marked_integer(x: Tensor) -> Tensor:
+    """Add a no-op rounding, which tells the quantizer to keep an integer state exact."""
     if x.dtype.kind == "b":
         return x.round(lo=0, hi=1)
     limits = np.iinfo(x.dtype.name.replace("64", "32"))
@@ -25,9 +25,11 @@ def scan(
     step: Callable[..., Sequence[Tensor]],
     steps: int | None = None,
 ) -> list[Tensor]:
-    """`step` gets the states and an entry of each sequence, and gives the next states and any more.
+    """Trace `step` once, and add the scan to the graph.
 
-    The results are the final states, and the others of all steps along a new first axis.
+    `step` gets the states and one entry of each sequence. It returns the next states, followed by
+    any other outputs. The results are the final states, and each other output stacked over the
+    steps.
     """
     operands = [*states, *sequences]
     inner = Builder()
@@ -42,28 +44,27 @@ def scan(
     entries = (Tensor(inner, x, like.dtype) for x, like in zip(inputs, operands))
     found = [replace(y, builder=inner) for y in step(*map(Tensor.reshape, entries, shapes))]
     for before, after in zip(states, found):
-        if math.prod(before.shape) != math.prod(after.shape) or before.shape not in (
-            after.shape,
-            (),
-        ):
+        stays_scalar = before.shape == () and math.prod(after.shape) == 1
+        if before.shape != after.shape and not stays_scalar:
             raise Unsupported(
                 f"a state changes its shape from {list(before.shape)} to {list(after.shape)}; "
-                "give values that pile up as a scan output"
+                "return values that accumulate as a scan output"
             )
-    carried = [_on_integers(y) if y.is_integer else y for y in found[:count]]
+    carried = [_marked_integer(y) if y.is_integer else y for y in found[:count]]
     outputs = [y.reshape(y.shape or (1,)).value for y in (*carried, *found[count:])]
-    given = [_on_integers(x) if x.is_integer else x for x in states] + list(sequences)
-    values = [
-        x.reshape((steps,) * (index >= count) + inputs[index].shape).value
-        for index, x in enumerate(given)
-    ]
+    given = [_marked_integer(x) if x.is_integer else x for x in states] + list(sequences)
+
+    def outer_shape(index: int, shape: Shape) -> Shape:
+        return shape if index < count else (steps, *shape)
+
+    values = [x.reshape(outer_shape(i, inputs[i].shape)).value for i, x in enumerate(given)]
     results = outer.add_all(Scan(inner.finish(inputs, outputs), steps, count), *values)
     return [
-        Tensor(outer, result, y.dtype).reshape((steps,) * (index >= count) + y.shape)
-        for index, (result, y) in enumerate(zip(results, found))
+        Tensor(outer, result, y.dtype).reshape(outer_shape(i, y.shape))
+        for i, (result, y) in enumerate(zip(results, found))
     ]
 
 
-def turned(x: Tensor, backwards: int) -> Tensor:
-    """A sequence in the order of its steps."""
+def in_step_order(x: Tensor, backwards: int) -> Tensor:
+    """The sequence `x`, reversed along its first axis if the scan runs backwards."""
     return x.take(0, np.arange(x.shape[0])[::-1]) if backwards else x

@@ -1,4 +1,4 @@
-"""The user's ONNX model with the options that shape it, to import or to run as it is."""
+"""The user's ONNX model with its `--dim`, `--shape` and `--outputs`, to import or to run."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _HALF_FLOATS = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
 
 
 def _as_tensor_node(node: onnx.NodeProto) -> onnx.NodeProto:
-    """We export the scores that a ZipMap would turn into dictionaries."""
+    """Replace a ZipMap by an Identity, as the importer does, so that its result is a tensor."""
     if node.op_type == "ZipMap":
         return helper.make_node("Identity", node.input, node.output, node.name)
     return node
@@ -49,13 +49,13 @@ class Source:
         return {tensor.name for tensor in tensors}
 
     def needed_nodes(self) -> list[onnx.NodeProto]:
-        """The nodes that the chosen outputs depend on, in an order in which they can run."""
+        """The nodes that the chosen outputs depend on, in topological order."""
         graph = self.model.graph
         given = self._weight_names() | {info.name for info in graph.input}
         return nodes.needed_nodes(graph.node, output_names(graph, self.outputs), given)
 
-    def _blank_inputs(self, used: set[str]) -> dict[str, Array]:
-        """Zeros for each input in use. Only its shape matters, if the samples lack it."""
+    def _zero_inputs(self, used: set[str]) -> dict[str, Array]:
+        """Zeros for each used input. If the samples lack an input, only its shape matters."""
         weights = self._weight_names()
         declared = [info for info in self.model.graph.input if info.name not in weights]
         shapes = input_shapes(declared, self.dims, self.shapes)
@@ -71,11 +71,11 @@ class Source:
         wanted = output_names(graph, self.outputs)
         order = self.needed_nodes()
         used = {*wanted, *(name for node in order for name in nodes.reads(node))}
-        blanks = self._blank_inputs(used)
+        zero_inputs = self._zero_inputs(used)
         part = helper.make_graph(
             list(map(_as_tensor_node, order)),
             "reference",
-            [nodes.value_info(name, array) for name, array in blanks.items()],
+            [nodes.value_info(name, array) for name, array in zero_inputs.items()],
             list(map(helper.make_empty_tensor_value_info, wanted)),
             [tensor for tensor in graph.initializer if tensor.name in used],
             sparse_initializer=[x for x in graph.sparse_initializer if x.values.name in used],
@@ -87,8 +87,8 @@ class Source:
         rows = []
         for index in range(len(next(iter(samples.values())))):
             feeds = {
-                name: np.array(samples[name][index], blank.dtype) if name in samples else blank
-                for name, blank in blanks.items()
+                name: np.array(samples[name][index], zeros.dtype) if name in samples else zeros
+                for name, zeros in zero_inputs.items()
             }
             rows.append(session.run(feeds))
         try:

@@ -1,4 +1,7 @@
-"""The tensors that lowerings compute with. Their methods build the real graph, or fold."""
+"""`Tensor`, the NumPy-like value with which lowerings compute.
+
+An operation on constants is folded at once. Any other adds nodes to the float graph.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +19,11 @@ from hwexport.ir.ops.pointwise import Constant, Select
 from hwexport.ir.ops.reductions import Combine, Reduce
 
 Operand: TypeAlias = "Tensor | ArrayLike"
-Curve = Callable[[Array], Array]
+ScalarFunction = Callable[[Array], Array]
 
 
 class Unsupported(Exception):
-    """Why a node cannot be compiled, as a clause that follows the node's name."""
+    """Why a node cannot be compiled. The message is a clause that follows the node's name."""
 
 
 def floats(data: ArrayLike) -> Array:
@@ -32,11 +35,11 @@ class Tensor:
     builder: Builder
     data: Value | Array
     dtype: np.dtype[Any]
-    """The ONNX type. It is a label: the real graph computes in double precision."""
+    """The ONNX type. It is only a label: the float graph computes in double precision."""
     quantized: bool = False
-    """A constant that the model has put on a grid of its own."""
+    """Whether this is a constant that the model itself has quantized."""
 
-    __array_ufunc__ = None  # so that `array * tensor` comes to us
+    __array_ufunc__ = None  # so that NumPy leaves `array * tensor` to `__rmul__`
 
     @property
     def shape(self) -> Shape:
@@ -61,17 +64,19 @@ class Tensor:
 
     @property
     def value(self) -> Value:
+        """The tensor as a value of the graph. For a constant, each call adds a node."""
         if isinstance(self.data, Value):
             return self.data
         return self.builder.add(Constant(floats(self.data), self.shape))
 
     def axis(self, axis: int) -> int:
-        """An ONNX axis, which may count from the end."""
+        """Normalize an ONNX axis, which may count from the end."""
         if not -self.rank <= axis < self.rank:
             raise Unsupported(f"axis {axis} is outside a tensor of shape {list(self.shape)}")
         return int(axis) % self.rank
 
     def like(self, other: Operand) -> Tensor:
+        """`other` as a tensor. An array gets this tensor's builder and type."""
         if isinstance(other, Tensor):
             return other
         return Tensor(self.builder, np.asarray(other), self.dtype)
@@ -95,6 +100,7 @@ class Tensor:
         return replace(self, data=self.data.reshape(tuple(shape)))
 
     def ranked(self, rank: int) -> Tensor:
+        """The tensor with leading axes of length one, up to `rank` axes."""
         return self.reshape((1,) * (rank - self.rank) + self.shape)
 
     def transpose(self, axes: Iterable[int]) -> Tensor:
@@ -106,10 +112,10 @@ class Tensor:
         return self.transpose(axes)
 
     def take(self, axis: int, indices: ArrayLike) -> Tensor:
-        picks = np.asarray(indices, np.int64)
-        if np.array_equal(picks, np.arange(self.shape[axis])):
+        positions = np.asarray(indices, np.int64)
+        if np.array_equal(positions, np.arange(self.shape[axis])):
             return self
-        return self.apply(movement.Take(self.axis(axis), picks))
+        return self.apply(movement.Take(self.axis(axis), positions))
 
     def expand(self, shape: Shape) -> Tensor:
         shape = broadcast(self.shape, shape)
@@ -145,7 +151,9 @@ class Tensor:
     def truncate(self) -> Tensor:
         return self.round("floor", lo=0) + self.round("ceil", hi=0)
 
-    def map(self, title: str, function: Curve, slope: Curve | None = None) -> Tensor:
+    def map(
+        self, title: str, function: ScalarFunction, slope: ScalarFunction | None = None
+    ) -> Tensor:
         return self.apply(floating.Function(title, function, slope))
 
     def positive(self) -> Tensor:
@@ -153,9 +161,9 @@ class Tensor:
         return self.round("ceil", lo=0, hi=1)
 
     def one_hot(self, length: int, axis: int = -1) -> Tensor:
-        """For whole numbers: a unit axis grows to `length`, with a one at each one's position."""
-        places = np.arange(length).reshape(-1, *(1,) * (self.rank - self.axis(axis) - 1))
-        return 1 - abs(self - places).clip(0, 1)
+        """One-hot encode integers along `axis`, which grows from length one to `length`."""
+        positions = np.arange(length).reshape(-1, *(1,) * (self.rank - self.axis(axis) - 1))
+        return 1 - abs(self - positions).clip(0, 1)
 
     def _combine(
         self, kind: Literal["add", "multiply", "divide", "min", "max"], other: Operand
@@ -211,7 +219,7 @@ class Tensor:
     # Reductions, which keep their axes
 
     def merged(self, start: int, stop: int) -> Tensor:
-        """The axes from `start` up to `stop` as one."""
+        """Flatten the axes from `start` up to, but not including, `stop` into one."""
         dims = self.shape
         return self.reshape((*dims[:start], math.prod(dims[start:stop]), *dims[stop:]))
 

@@ -1,4 +1,4 @@
-"""Local simplifications: merged constants, folded batch norms and pads, shared results."""
+"""Peephole passes: common subexpressions, folded scales and pads, hoisted elementwise operators."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.ir.arrays import compact, is_per_channel
+from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Array, Builder, Graph, Node, Value, rewrite
 from hwexport.ir.ops.floating import Affine, Clip, Elementwise
 from hwexport.ir.ops.movement import Concat, Reshape, Transpose
@@ -14,10 +15,11 @@ from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.ir.traits import Trait
 
 _SMALL = 1 << 12
+"""Arrays of up to this many elements are compared by value, and larger ones by identity."""
 
 
 def eliminate_common_subexpressions(graph: Graph) -> Graph:
-    """Compute once what the model computes twice, as exporters do for each user of a tensor."""
+    """Merge equal nodes. Exporters often repeat a computation for each of its users."""
     seen: dict[Hashable, Value] = {}
 
     def key(item: object) -> Hashable:
@@ -34,29 +36,33 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _takes_scale(op: Conv, scale: Array) -> bool:
-    """Whole weights stay whole, so that their sums can be exact."""
-    whole = np.array_equal(op.weights, np.rint(op.weights))
-    return is_per_channel(scale) and bool(np.any(scale != 1)) and not whole
+def _can_fold_scale(op: Conv, scale: Array) -> bool:
+    """Whether `scale` can be folded into the weights. Integer weights are kept, to stay exact."""
+    integral = np.array_equal(op.weights, np.rint(op.weights))
+    return is_per_channel(scale) and bool(np.any(scale != 1)) and not integral
 
 
 def fold_affine(graph: Graph) -> Graph:
-    """Merge runs of scales and offsets, and put a scale into the float weights before it."""
+    """Merge consecutive `Affine` nodes, and fold a scale into the convolution before it.
+
+    This is what folds a batch normalisation.
+    """
     shared: set[Value] = set()
 
-    def private(builder: Builder, x: Value) -> Node | None:
+    def unshared_producer(builder: Builder, x: Value) -> Node | None:
+        """The node that produces `x`, unless `x` has other users."""
         return None if x in shared else builder.producers.get(x)
 
     def affine(builder: Builder, op: Affine, x: Value) -> Value:
         scale = op.scale
         offset = op.offset
         origin = builder.origin
-        if (source := private(builder, x)) and isinstance(source.op, Affine):
+        if (source := unshared_producer(builder, x)) and isinstance(source.op, Affine):
             scale, offset = source.op.scale * scale, source.op.offset * scale + offset
             x = source.inputs[0]
             origin = source.origin + origin
-        source = private(builder, x)
-        if source and type(source.op) is Conv and _takes_scale(source.op, scale):
+        source = unshared_producer(builder, x)
+        if source and type(source.op) is Conv and _can_fold_scale(source.op, scale):
             conv = replace(source.op, weights=source.op.weights * compact(scale).reshape(-1, 1, 1))
             x = builder.add(conv, *source.inputs, origin=source.origin + origin)
             scale = np.ones(())
@@ -74,16 +80,16 @@ def fold_affine(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _is_border(node: Node | None, pad_value: float) -> bool:
-    """Under a maximum, models write the least float32 for minus infinity."""
+def _is_padding(node: Node | None, pad_value: float) -> bool:
+    """Whether `node` is a constant that equals `pad_value`. The lowest float32 counts as -inf."""
     data = constant_of(node)
-    return data is not None and bool(
-        np.all(data <= -1e38 if pad_value == -np.inf else data == pad_value)
-    )
+    if data is None:
+        return False
+    return bool(np.all(data <= -1e38 if pad_value == -np.inf else data == pad_value))
 
 
 def fold_padding(graph: Graph) -> Graph:
-    """Let a window make its own border, where the model pads with the same value first."""
+    """Fold an explicit Pad into the window that follows, if both pad with the same value."""
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
         op = node.op
@@ -100,17 +106,17 @@ def fold_padding(graph: Graph) -> Graph:
             if not isinstance(source.op, Concat):
                 break
             index = axes.index(source.op.axis) - (len(axes) - 1 - len(window))
-            filled = [
-                _is_border(builder.producers.get(part), op.pad_value) for part in source.inputs
+            is_padding = [
+                _is_padding(builder.producers.get(part), op.pad_value) for part in source.inputs
             ]
-            if not 0 <= index < len(window) or filled.count(False) != 1:
+            if not 0 <= index < len(window) or is_padding.count(False) != 1:
                 break
             lengths = [part.shape[source.op.axis] for part in source.inputs]
-            at = filled.index(False)
+            data_index = is_padding.index(False)
             window_axis = window[index]
-            before = window_axis.before + sum(lengths[:at])
-            after = window_axis.after + sum(lengths[at + 1 :])
-            x = source.inputs[at]
+            before = window_axis.before + sum(lengths[:data_index])
+            after = window_axis.after + sum(lengths[data_index + 1 :])
+            x = source.inputs[data_index]
             window[index] = replace(window_axis, before=before, after=after)
         return builder.add(replace(op, window=tuple(window)), builder.add(Transpose(axes), x))
 
@@ -118,9 +124,10 @@ def fold_padding(graph: Graph) -> Graph:
 
 
 def _commutes(op: Elementwise, source: Node) -> bool:
+    """Whether `op` gives the same result on the operands of `source` as on its result."""
     rank = max((array.ndim for array in op.arrays.values()), default=0)
     if isinstance(source.op, Reshape):
-        return rank <= (source.output.channels == source.inputs[0].channels)
+        return rank == 0 or (rank == 1 and keeps_channels(source))
     if isinstance(source.op, Pool):
         return op.has(Trait.MONOTONE) and source.op.kind == "max" and rank <= 1
     moves = source.op.has(Trait.MOVEMENT) if isinstance(op, Clip) else type(source.op) is Transpose
@@ -128,7 +135,7 @@ def _commutes(op: Elementwise, source: Node) -> bool:
 
 
 def hoist_elementwise(graph: Graph) -> Graph:
-    """Bring scales, clamps and roundings up to the layer whose rescale can absorb them."""
+    """Move scales, clamps and roundings up to the layer whose rescale can absorb them."""
     shared: set[Value] = set()
 
     def hoisted(builder: Builder, op: Elementwise, x: Value) -> Value:
@@ -140,11 +147,10 @@ def hoist_elementwise(graph: Graph) -> Graph:
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
         op = node.op
-        x = (
-            hoisted(builder, op, *operands)
-            if isinstance(op, Elementwise)
-            else builder.add(op, *operands)
-        )
+        if isinstance(op, Elementwise):
+            x = hoisted(builder, op, *operands)
+        else:
+            x = builder.add(op, *operands)
         if graph.uses(node.output) > 1:
             shared.add(x)
         return x

@@ -1,6 +1,6 @@
-"""Gives each gate of a cell its own product, where the model takes one product and cuts it up.
+"""Splits the fused matrix product of a recurrent cell into one product for each gate.
 
-Each gate then has its own format, and on an FPGA none waits for the others' results to pass.
+Each gate then gets its own number format, and on an FPGA no gate waits for another's results.
 """
 
 from dataclasses import replace
@@ -14,19 +14,22 @@ from hwexport.ir.ops.movement import Take
 from hwexport.ir.ops.reductions import Conv
 
 
-def _picks(node: Node) -> Array | None:
+def _selected_channels(node: Node) -> Array | None:
+    """The channels that `node` selects, if it is a `Take` along the last axis."""
     op = node.op
     return op.indices if isinstance(op, Take) and op.axis == len(node.output.shape) - 1 else None
 
 
-def _is_cut_up(graph: Graph, x: Value) -> bool:
-    """Whether all its readers take channels of it, and no two the same."""
-    parts = [picks for picks in map(_picks, graph.consumers[x]) if picks is not None]
+def _is_split(graph: Graph, x: Value) -> bool:
+    """Whether every user of `x` selects channels of it, and no channel is selected twice."""
+    parts = [
+        channels for channels in map(_selected_channels, graph.consumers[x]) if channels is not None
+    ]
     return len(parts) == graph.uses(x) and np.bincount(np.concatenate(parts)).max() == 1
 
 
 def _is_sum(graph: Graph, x: Value) -> bool:
-    """Whether it adds up products that nothing else reads."""
+    """Whether `x` is a convolution, or a sum with a convolution that has no other user."""
     if not (node := graph.producers.get(x)):
         return False
     if isinstance(node.op, Conv):
@@ -44,31 +47,34 @@ def _is_addend(graph: Graph, x: Value, total: Value) -> bool:
 def split_gates(graph: Graph) -> Graph:
     new: dict[Value, Value] = {}
 
-    def taken(builder: Builder, x: Value, picks: Array) -> Value:
+    def sliced(builder: Builder, x: Value, channels: Array) -> Value:
+        """Compute only these channels of the sum `x`."""
         node = graph.producers[x]
         op = node.op
         operands = []
         if isinstance(op, Conv):
-            own = replace(op, weights=op.weights[picks])
-            return builder.add(own, new[node.inputs[0]], origin=node.origin)
+            conv = replace(op, weights=op.weights[channels])
+            return builder.add(conv, new[node.inputs[0]], origin=node.origin)
         if isinstance(op, Affine):
             arrays = (
-                compact(a[..., picks]) if a.shape[-1:] > (1,) else a for a in op.arrays.values()
+                compact(a[..., channels]) if a.shape[-1:] > (1,) else a for a in op.arrays.values()
             )
             op = Affine(*arrays)
         for y in node.inputs:
             if _is_addend(graph, y, x):
-                operands.append(taken(builder, y, picks))
+                operands.append(sliced(builder, y, channels))
             else:
                 whole = new[y]
                 last = len(y.shape) - 1
-                operands.append(builder.add(Take(last, picks), whole) if y.channels > 1 else whole)
+                operands.append(
+                    builder.add(Take(last, channels), whole) if y.channels > 1 else whole
+                )
         return builder.add(op, *operands, origin=node.origin)
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
-        picks = _picks(node)
-        if picks is not None and _is_sum(graph, x := node.inputs[0]) and _is_cut_up(graph, x):
-            return taken(builder, x, picks)
+        channels = _selected_channels(node)
+        if channels is not None and _is_sum(graph, x := node.inputs[0]) and _is_split(graph, x):
+            return sliced(builder, x, channels)
         return None
 
     return rewrite(graph, rule, new)

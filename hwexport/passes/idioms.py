@@ -1,9 +1,9 @@
-"""Rewrites idioms whose parts, taken one by one, need more range than fixed point has."""
+"""Rewrites pairs of operators whose intermediate result would need a huge fixed-point range."""
 
 from hwexport.ir.graph import Builder, Graph, Node, Value, rewrite
 from hwexport.ir.ops.floating import ArgMax, Function, Softmax
 
-_RISING = "Exp", "Sigmoid", "Softplus", "Tanh"
+_INCREASING = "Exp", "Sigmoid", "Softplus", "Tanh"
 
 
 def _applies(node: Node, *titles: str) -> bool:
@@ -11,7 +11,7 @@ def _applies(node: Node, *titles: str) -> bool:
 
 
 def rewrite_idioms(graph: Graph) -> Graph:
-    """The logarithm of a softmax, and an ArgMax of a rising function."""
+    """Turn log(softmax(x)) into a log-softmax, and drop an increasing function before an ArgMax."""
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
         if not operands or not (first := builder.producers.get(operands[0])):
@@ -22,7 +22,7 @@ def rewrite_idioms(graph: Graph) -> Graph:
         if _applies(node, "Log") and softmax and not (softmax.log or softmax.masked):
             return builder.add(Softmax(softmax.axis, log=True), *first.inputs, origin=origin)
         if isinstance(op, ArgMax) and (
-            _applies(first, *_RISING) or (softmax and softmax.axis == op.axis)
+            _applies(first, *_INCREASING) or (softmax and softmax.axis == op.axis)
         ):
             return builder.add(op, *first.inputs)
         return None

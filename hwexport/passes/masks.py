@@ -1,8 +1,8 @@
-"""Gives the masks of a softmax one moderate constant, in place of -1e9, the least float or -inf.
+"""Replaces the mask constants before a softmax (-1e9, the lowest float, -inf) with -65,536.
 
-The softmax then takes a fixed format, so its masks work whether or not calibration saw any.
-A large constant only proposes a mask. It may be a bias that cancels large sums, so the samples
-must show that the softmax keeps its results.
+The softmax is then marked `masked` and gets a fixed input format, so masking works even if no
+calibration sample was masked. A large constant might instead be a bias that cancels large sums. So
+a rewrite is kept only if the softmax gives the same results on the samples.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,23 +21,27 @@ from hwexport.ir.ops.scan import Scan
 from hwexport.ir.step_samples import step_samples
 from hwexport.ir.traits import Trait
 
-_LEAST = 1000
-"""A constant this far down is a mask."""
-_MASK = -2 * MASK_FLOOR
+_MASK_THRESHOLD = 1000
+"""A constant counts as a mask if it lowers a logit by at least this much."""
+_MASK_SIZE = -2 * MASK_FLOOR
+"""The amount by which a rewritten mask lowers a logit."""
 _EXTREME = 1e30
 _MAX_DEPTH = 32
 _LARGEST_SCORE = -MASK_FLOOR / 4
-"""Beside a mask. The format has room for four times what the samples show."""
+"""The largest unmasked logit that the samples may show. The format has room for four times that."""
 
 
 def _limited(constant: Array, gain: float) -> Array:
-    return np.asarray(np.maximum(constant * gain, -_MASK) / gain)
+    """`constant`, limited so that `constant * gain` is at least `-_MASK_SIZE`."""
+    return np.asarray(np.maximum(constant * gain, -_MASK_SIZE) / gain)
 
 
-class _Tamer:
-    """Each method gives a new form of a tensor that holds a mask, and None for any other.
+class _MaskRewriter:
+    """Walks back from the logits of a softmax, and rebuilds the path with limited mask constants.
 
-    A tensor reaches the softmax times `gain`. It is `added` if a sum lies on the way.
+    The methods return the new value for a tensor that contains a mask, and None for any other.
+    `gain` is the factor between that tensor and the logits. `added` says that the tensor is added
+    to something on its way there.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -45,52 +49,53 @@ class _Tamer:
         self.new = dict[Value, Value]()
         self.builder = Builder()
         self.infinite = False
-        """Whether a mask of minus infinity has been met."""
-        self.tamed = cache(self._tamed)
+        """Whether the last walk met a mask of minus infinity."""
+        self.rewritten = cache(self._rewritten)
         self.scores: set[Value] = set()
-        """What follows from a sum of products."""
+        """The values that depend on a convolution or a matrix product."""
         for node in graph.nodes:
             if isinstance(node.op, Conv | MatMul) or self.scores.intersection(node.inputs):
                 self.scores.update(node.outputs)
 
-    def tame(self, x: Value, added: bool = False) -> Value | None:
+    def rewrite_logits(self, x: Value, added: bool = False) -> Value | None:
         self.infinite = False
-        self.tamed.cache_clear()
-        return self.tamed(x, 1.0, added, 0)
+        self.rewritten.cache_clear()
+        return self.rewritten(x, 1.0, added, 0)
 
-    def _note(self, constant: Array, gain: float) -> None:
+    def _note_infinity(self, constant: Array, gain: float) -> None:
         self.infinite |= bool(np.any(constant * gain == -np.inf))
 
-    def _meets_mask(self, constant: Array, gain: float) -> bool:
-        self._note(constant, gain)
-        return bool(np.any(constant * gain <= -_LEAST))
+    def _contains_mask(self, constant: Array, gain: float) -> bool:
+        self._note_infinity(constant, gain)
+        return bool(np.any(constant * gain <= -_MASK_THRESHOLD))
 
     def _is_input(self, x: Value) -> bool:
         while (node := self.graph.producers.get(x)) and node.op.has(Trait.MOVEMENT):
             x = node.inputs[0]
         return node is None
 
-    def _tamed(self, x: Value, gain: float, added: bool, depth: int) -> Value | None:
+    def _rewritten(self, x: Value, gain: float, added: bool, depth: int) -> Value | None:
         if (node := self.graph.producers.get(x)) is None or depth > _MAX_DEPTH:
             return None
         op = node.op
-        below = depth + 1
-        if isinstance(op, Constant) and self._meets_mask(op.data, gain):
+        deeper = depth + 1
+        if isinstance(op, Constant) and self._contains_mask(op.data, gain):
             return self._add(node, replace(op, data=_limited(op.data, gain)))
         if isinstance(op, Affine):
-            return self._affine(node, op, gain, added, below)
-        if isinstance(op, Select) and (found := self._select(node, gain, added, below)):
+            return self._affine(node, op, gain, added, deeper)
+        if isinstance(op, Select) and (found := self._select(node, gain, added, deeper)):
             return found
         kind = op.kind if isinstance(op, Arithmetic | Reduce) else None
         if kind == "add":
-            parts = [self._addend(node, x, gain, below) for x in node.inputs]
+            parts = [self._addend(node, x, gain, deeper) for x in node.inputs]
         elif (
             (op.has(Trait.MOVEMENT) or isinstance(op, Clip | Select))
             or kind in ("min", "max")
             or (added and kind == "multiply")
         ):
-            parts = [self.tamed(x, gain, added, below) for x in node.inputs]
-            parts[0] = None if isinstance(op, Select) else parts[0]  # a condition stays as it is
+            parts = [self.rewritten(x, gain, added, deeper) for x in node.inputs]
+            if isinstance(op, Select):
+                parts[0] = None  # the condition stays as it is
         else:
             return None
         operands = (part or self.new[x] for part, x in zip(parts, node.inputs))
@@ -100,13 +105,13 @@ class _Tamer:
         return self.builder.add(op, *operands, origin=node.origin)
 
     def _addend(self, node: Node, x: Value, gain: float, depth: int) -> Value | None:
-        """A mask is clamped, since all that is known of an integer input is its 32 bits."""
-        found = self.tamed(x, gain, True, depth)
+        """A mask is clamped, because an integer input could otherwise take any 32-bit value."""
+        found = self.rewritten(x, gain, True, depth)
         if self._is_input(x) and self._follows_product(node):  # the user may put a mask there
             found = self.new[x]
         if found is None or x in self.scores:
             return found
-        limit = np.array(_MASK / abs(gain))
+        limit = np.array(_MASK_SIZE / abs(gain))
         return self._add(node, Clip(-limit, limit), found)
 
     def _follows_product(self, node: Node | None) -> bool:
@@ -118,46 +123,48 @@ class _Tamer:
     def _affine(self, node: Node, op: Affine, gain: float, added: bool, depth: int) -> Value | None:
         (x,) = node.inputs
         size = float(np.abs(op.scale).max())
-        if added and x not in self.scores and _LEAST <= size * abs(gain) < np.inf:
-            if (small := _MASK / abs(gain)) >= size:  # as in (1 - m) * -10000
-                return self._add(
-                    node, replace(op, offset=_limited(op.offset, gain / 2)), self.new[x]
-                )
+        if added and x not in self.scores and _MASK_THRESHOLD <= size * abs(gain) < np.inf:
+            small = _MASK_SIZE / abs(gain)
+            if small >= size:  # as in (1 - m) * -10000
+                limited = replace(op, offset=_limited(op.offset, gain / 2))
+                return self._add(node, limited, self.new[x])
             units = np.rint(op.offset / size)
             rest = np.where(np.abs(units) <= 2, op.offset - units * size, 0)
-            tame = Affine(op.scale / size * small, np.clip(units, -2, 2) * small + rest)
-            return self._add(node, tame, self.new[x])
-        follows = not op.scale.ndim and 0 < size < np.inf
-        found = self.tamed(x, gain * float(op.scale), added, depth) if follows else None
-        # A mask keeps some elements as they are. A bias that cancels large sums does not.
-        if not (abs((op.offset * gain).max()) < _LEAST and self._meets_mask(op.offset, gain)):
+            limited = Affine(op.scale / size * small, np.clip(units, -2, 2) * small + rest)
+            return self._add(node, limited, self.new[x])
+        is_scalar_gain = not op.scale.ndim and 0 < size < np.inf
+        found = self.rewritten(x, gain * float(op.scale), added, depth) if is_scalar_gain else None
+        # A mask leaves some elements unchanged. A bias that cancels large sums does not.
+        if not (
+            abs((op.offset * gain).max()) < _MASK_THRESHOLD and self._contains_mask(op.offset, gain)
+        ):
             return found and self._add(node, op, found)
         return self._add(node, replace(op, offset=_limited(op.offset, gain)), found or self.new[x])
 
     def _select(self, node: Node, gain: float, added: bool, depth: int) -> Value | None:
-        """A choice between a tensor and a mask becomes their sum, which needs no rounding."""
+        """Turn a select between a tensor and a mask into a sum, which needs no rounding."""
         condition, *choices = node.inputs
         for side, choice in enumerate(choices):
-            pad_value = constant_of(self.graph.producers.get(choice))
+            mask_value = constant_of(self.graph.producers.get(choice))
             other = choices[1 - side]
             if (
-                pad_value is None
-                or not self._meets_mask(pad_value, gain)
-                or np.any(pad_value * gain > -_LEAST)
+                mask_value is None
+                or not self._contains_mask(mask_value, gain)
+                or np.any(mask_value * gain > -_MASK_THRESHOLD)
             ):
                 continue
             kept = constant_of(self.graph.producers.get(other))
             chosen = constant_of(self.graph.producers.get(condition))
             if kept is None:
-                pad_value = np.array(-_MASK / gain)
+                mask_value = np.array(-_MASK_SIZE / gain)
                 kept = np.zeros(())
-                rest = self.tamed(other, gain, added, depth) or self.new[other]
+                rest = self.rewritten(other, gain, added, depth) or self.new[other]
             else:
-                self._note(kept, gain)
-                pad_value = _limited(pad_value, gain)
+                self._note_infinity(kept, gain)
+                mask_value = _limited(mask_value, gain)
                 kept = _limited(kept, gain)
                 rest = None
-            yes, no = (kept, pad_value) if side else (pad_value, kept)
+            yes, no = (kept, mask_value) if side else (mask_value, kept)
             if rest and chosen is not None:
                 return self._add(node, Affine(np.ones(()), np.where(chosen, yes, no)), rest)
             mask = self._add(node, Affine(np.asarray(yes - no), no), self.new[condition])
@@ -171,8 +178,8 @@ def _before_reshapes(producers: Mapping[Value, Node], x: Value) -> Value:
     return x
 
 
-def _is_guard(graph: Graph, node: Node) -> bool:
-    """`Where(IsNaN(p), 0, p)`, with which PyTorch mends a row that is masked throughout."""
+def _is_nan_guard(graph: Graph, node: Node) -> bool:
+    """Whether `node` is `Where(IsNaN(p), 0, p)`, with which PyTorch zeroes a fully masked row."""
     if not isinstance(node.op, Select):
         return False
     test, zero, p = (graph.producers.get(_before_reshapes(graph.producers, x)) for x in node.inputs)
@@ -184,13 +191,13 @@ def _is_guard(graph: Graph, node: Node) -> bool:
     )
 
 
-def _mask_test(tamer: _Tamer, node: Node, op: Round) -> Value | None:
-    """A comparison with minus infinity or the least float, which asks what is masked."""
+def _rewrite_mask_test(rewriter: _MaskRewriter, node: Node, op: Round) -> Value | None:
+    """Rewrite a comparison with -inf or the lowest float, by which a model tests for its mask."""
     x = node.inputs[0]
     gain = float(1 / op.step)
     offset = 0.0
-    builder = tamer.builder
-    while (source := tamer.graph.producers.get(x)) and isinstance(source.op, Affine):
+    builder = rewriter.builder
+    while (source := rewriter.graph.producers.get(x)) and isinstance(source.op, Affine):
         if source.op.scale.ndim or source.op.offset.ndim or abs(offset) > _EXTREME:
             break
         offset = offset + gain * float(source.op.offset)
@@ -198,39 +205,40 @@ def _mask_test(tamer: _Tamer, node: Node, op: Round) -> Value | None:
         x = source.inputs[0]
     if not gain or not offset / gain > _EXTREME:
         return None
-    mask = tamer.tame(x, added=True)
-    if mask is None or gain < 0 or (np.isinf(offset) and not tamer.infinite):
+    mask = rewriter.rewrite_logits(x, added=True)
+    if mask is None or gain < 0 or (np.isinf(offset) and not rewriter.infinite):
         known = Constant(np.array(float(gain > 0)), x.shape)
         return builder.add(known) if mask or np.isinf(offset) else None
     above = builder.add(Affine(np.ones(()), np.array(-MASK_FLOOR)), mask)
     return builder.add(replace(op, step=np.ones(())), above)
 
 
-def _keeps_results(op: Softmax, logits: Array, tamed: Array) -> bool:
-    """Whether each logit is unchanged or masked, and each row has the shares that it had."""
-    masked = (logits <= -_LEAST / 2) & (tamed <= -_LEAST / 2)
-    unchanged = (np.abs(tamed - logits) <= 1e-6) & (np.abs(logits) <= _LARGEST_SCORE)
-    moved = np.abs(replace(op, masked="even").evaluate(tamed) - op.evaluate(logits)) > 0.01
-    # Further down, single precision has no digits left for the scores of a row.
+def _keeps_results(op: Softmax, logits: Array, rewritten: Array) -> bool:
+    """Whether each logit is unchanged or masked, and no probability moves by more than 0.01."""
+    masked = (logits <= -_MASK_THRESHOLD / 2) & (rewritten <= -_MASK_THRESHOLD / 2)
+    unchanged = (np.abs(rewritten - logits) <= 1e-6) & (np.abs(logits) <= _LARGEST_SCORE)
+    moved = np.abs(replace(op, masked="even").evaluate(rewritten) - op.evaluate(logits)) > 0.01
+    # Below -2^24, float32 cannot tell the scores of a row apart anyway.
     resolved = logits.max(op.axis + 1, keepdims=True) > -(2.0**24)
     return bool(np.all(masked | unchanged | np.isnan(logits)) and not np.any(moved & resolved))
 
 
 def _confirmed(graph: Graph, samples: Sequence[Array]) -> set[Node]:
     """The softmaxes whose large constants act as masks on the samples."""
-    tamer = _Tamer(graph)
-    tamer.new.update(zip(graph.values, graph.values))
-    tamer.builder.producers.update(graph.producers)
-    proposals = {
-        node: (op, tamed)
-        for node in graph.nodes
-        if isinstance(op := node.op, Softmax) and not (op.log or op.masked)
-        if (tamed := tamer.tame(node.inputs[0]))
-    }
+    rewriter = _MaskRewriter(graph)
+    rewriter.new.update(zip(graph.values, graph.values))
+    rewriter.builder.producers.update(graph.producers)
+    proposals: dict[Node, tuple[Softmax, Value]] = {}
+    for node in graph.nodes:
+        op = node.op
+        if not isinstance(op, Softmax) or op.log or op.masked:
+            continue
+        if rewritten := rewriter.rewrite_logits(node.inputs[0]):
+            proposals[node] = op, rewritten
     if not proposals:
         return set()
-    pairs = [x for node, (_, tamed) in proposals.items() for x in (node.inputs[0], tamed)]
-    both = replace(between(tamer.builder.producers, graph.inputs, pairs), inputs=graph.inputs)
+    pairs = [x for node, (_, rewritten) in proposals.items() for x in (node.inputs[0], rewritten)]
+    both = replace(between(rewriter.builder.producers, graph.inputs, pairs), inputs=graph.inputs)
     confirmed = set(proposals)
     for part in chunks(both, len(samples[0])):
         found = run(both, [array[part] for array in samples])
@@ -255,13 +263,13 @@ def flag_inputs(graph: Graph) -> set[Value]:
         elif not op.has(Trait.MOVEMENT):
             continue
         ends[node.output] = source, values[0], values[1]
-        if min(values) <= -_LEAST and max(values) == 0:
+        if min(values) <= -_MASK_THRESHOLD and max(values) == 0:
             flags.add(source)
     return flags
 
 
-def tame_masks(graph: Graph, samples: Sequence[Array]) -> Graph:
-    tamer = _Tamer(graph)
+def saturate_masks(graph: Graph, samples: Sequence[Array]) -> Graph:
+    rewriter = _MaskRewriter(graph)
     confirmed = _confirmed(graph, samples)
     infinite: set[Value] = set()
 
@@ -269,30 +277,31 @@ def tame_masks(graph: Graph, samples: Sequence[Array]) -> Graph:
         op = node.op
         assert isinstance(op, Scan)
         if any(isinstance(inner.op, Softmax | Round) for inner in op.body.nodes):
-            op = replace(op, body=tame_masks(op.body, step_samples(graph, node, samples)))
+            op = replace(op, body=saturate_masks(op.body, step_samples(graph, node, samples)))
         return dict(enumerate(builder.add_all(op, *operands)))
 
     def masked(node: Node, op: Softmax) -> Value | None:
-        logits = tamer.tame(node.inputs[0])
-        infinite.update([node.output] * tamer.infinite)
-        return logits and tamer.builder.add(replace(op, masked="even"), logits)
+        logits = rewriter.rewrite_logits(node.inputs[0])
+        if rewriter.infinite:
+            infinite.add(node.output)
+        return logits and rewriter.builder.add(replace(op, masked="even"), logits)
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
         op = node.op
-        tamer.builder = builder
+        rewriter.builder = builder
         found = None
         if isinstance(op, Softmax) and node in confirmed:
             found = masked(node, op)
         elif isinstance(op, Round) and op.compares and not op.step.ndim:
-            found = _mask_test(tamer, node, op)
-        elif _is_guard(graph, node):
+            found = _rewrite_mask_test(rewriter, node, op)
+        elif _is_nan_guard(graph, node):
             found = operands[2]
             source = builder.producers[_before_reshapes(builder.producers, found)]
-            shares = _before_reshapes(graph.producers, node.inputs[2])
-            if shares in infinite and isinstance(source.op, Softmax):
+            probabilities = _before_reshapes(graph.producers, node.inputs[2])
+            if probabilities in infinite and isinstance(source.op, Softmax):
                 zeroed = replace(source.op, masked="zero")
                 found = builder.add(zeroed, *source.inputs, origin=source.origin + node.origin)
                 found = reshape(builder, found, node.output.shape)
         return found
 
-    return rewrite(graph, rule, tamer.new, in_body)
+    return rewrite(graph, rule, rewriter.new, in_body)

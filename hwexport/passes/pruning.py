@@ -1,7 +1,7 @@
-"""Removes dead channels: those whose weights, before or after them, are as good as zero.
+"""Removes dead channels: those whose incoming or outgoing weights are practically zero.
 
-A channel that merely stayed quiet during calibration is kept. Samples only give the sizes of whole
-tensors; what a channel can do is bounded from the weights.
+A channel that is only inactive on the samples is kept. The samples give the magnitudes of whole
+tensors, and the effect of a channel is bounded from the weights.
 """
 
 from collections.abc import Sequence
@@ -21,16 +21,18 @@ from hwexport.ir.ops.reductions import Conv, Pool, Reduce
 from hwexport.ir.ops.window import is_padded
 
 _NEGLIGIBLE = 2.0**-24
-_SAMPLES = 8
-_MULTIPLE = 4  # awkward channel counts would cost the targets more than they save
+_MAX_SAMPLES = 8
+_MULTIPLE = 4
+"""The remaining channels are a multiple of this, since odd counts tile badly on the targets."""
 
 
 def _is_mixing(node: Node) -> bool:
+    """Whether `node` is an ungrouped float convolution, which mixes all its input channels."""
     return type(node.op) is Conv and node.op.groups == 1
 
 
 def _gain(node: Node) -> Array | float | None:
-    """How much a node can amplify a change in a channel, if it keeps channels apart."""
+    """How much `node` can amplify a change in each channel, or None if it mixes channels."""
     op = node.op
     (x, *_) = node.inputs
     if isinstance(op, Affine | Clip) and is_per_channel(*op.arrays.values()):
@@ -41,7 +43,7 @@ def _gain(node: Node) -> Array | float | None:
 
 
 def _chains(graph: Graph) -> list[list[Node]]:
-    """Runs of nodes from one mixing layer to the next, that nothing else reads from."""
+    """The paths from one mixing layer to the next, in which each value has a single user."""
     chains = []
     for first in filter(_is_mixing, graph.nodes):
         chain = [first]
@@ -52,17 +54,19 @@ def _chains(graph: Graph) -> list[list[Node]]:
     return chains
 
 
-def _sizes(node: Node, axes: tuple[int, int]) -> Array:
+def _l1_norms(node: Node, axes: tuple[int, int]) -> Array:
     assert isinstance(node.op, Conv)
     return np.asarray(np.abs(node.op.weights).sum(axes))
 
 
 def _looks_dead(chain: Sequence[Node]) -> bool:
-    sides = _sizes(chain[0], (1, 2)), _sizes(chain[-1], (0, 1))
+    """A cheap filter: whether some channel has negligible weights at either end of the chain."""
+    sides = _l1_norms(chain[0], (1, 2)), _l1_norms(chain[-1], (0, 1))
     return any(side.min() <= _NEGLIGIBLE * side.max() for side in sides)
 
 
 def _sliced(op: Op, keep: Array) -> Op:
+    """An operator of a chain, reduced to the output channels `keep`."""
     if isinstance(op, Conv):
         return replace(op, weights=op.weights[keep], groups=1 if op.groups == 1 else len(keep))
     if isinstance(op, Elementwise):
@@ -86,16 +90,16 @@ def remove_dead_channels(graph: Graph, samples: Sequence[Array]) -> Graph:
             extremes[x] += rows.min(0), rows.max(0)
 
     if chains:
-        run(graph, [array[:_SAMPLES] for array in samples], observe)
-    kept: dict[Node, Array] = {}  # the output channels that remain
-    fed: dict[Node, tuple[Array, Array]] = {}  # the inputs that remain, and the others' values
+        run(graph, [array[:_MAX_SAMPLES] for array in samples], observe)
+    kept_outputs: dict[Node, Array] = {}
+    kept_inputs: dict[Node, tuple[Array, Array]] = {}  # with the mean values of the removed ones
     for first, *middle, last in reversed(chains):
         assert isinstance(last.op, Conv)
-        swing = _sizes(first, (1, 2)) * 2 * np.abs(extremes[first.inputs[0]]).max()
+        swing = _l1_norms(first, (1, 2)) * 2 * np.abs(extremes[first.inputs[0]]).max()
         for node in middle:
             swing = swing * _gain(node)
         seen = np.array(extremes[last.inputs[0]])
-        rows = kept.get(last, slice(None))
+        rows = kept_outputs.get(last, slice(None))
         swing += np.abs(seen).max(0) if is_padded(last.op.window) else np.ptp(seen, axis=0)
         effect = np.abs(last.op.weights[rows]).sum(1) * swing
         scale = np.abs(extremes[last.output]).max(0)[rows]
@@ -103,16 +107,19 @@ def remove_dead_channels(graph: Graph, samples: Sequence[Array]) -> Graph:
         count = ceil_div(int(np.sum(importance > _NEGLIGIBLE) or 1), _MULTIPLE) * _MULTIPLE
         if count < len(importance):
             keep = np.sort(np.argsort(-importance, kind="stable")[:count])
-            kept.update(dict.fromkeys((first, *middle), keep))
-            fed[last] = keep, np.where(np.isin(np.arange(len(swing)), keep), 0, seen.mean(0))
+            kept_outputs.update(dict.fromkeys((first, *middle), keep))
+            kept_inputs[last] = (
+                keep,
+                np.where(np.isin(np.arange(len(swing)), keep), 0, seen.mean(0)),
+            )
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
-        op = _sliced(node.op, kept[node]) if node in kept else node.op
-        if node not in fed:
+        op = _sliced(node.op, kept_outputs[node]) if node in kept_outputs else node.op
+        if node not in kept_inputs:
             return builder.add(op, *operands)
         assert isinstance(op, Conv)
-        keep, constants = fed[node]
+        keep, constants = kept_inputs[node]
         sums = builder.add(replace(op, weights=op.weights[:, :, keep]), *operands)
         return builder.add(Affine(np.ones(()), op.weights.sum(1) @ constants), sums)
 
-    return rewrite(graph, rule) if kept else graph
+    return rewrite(graph, rule) if kept_outputs else graph

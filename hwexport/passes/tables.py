@@ -1,4 +1,4 @@
-"""Fuses each subgraph that is a function of one number into a single `Map`, and so one table."""
+"""Fuses each subgraph that computes a scalar function into one `Map`, which becomes one table."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from hwexport.ir.ops.floating import Affine, Arithmetic, Elementwise, Function, 
 from hwexport.ir.ops.pointwise import Constant, Select
 
 _MAX_FUSED = 128
-"""Each node of a region gets a body of its own first, so a long chain would take quadratic time."""
+"""Every node of a region gets a body of its own, so a long chain would take quadratic time."""
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,12 @@ class _PointwiseRegion:
     nodes: frozenset[Node] = frozenset()
 
     @property
-    def is_curved(self) -> bool:
+    def needs_table(self) -> bool:
         return any(isinstance(node.op, Function | Map) for node in self.nodes)
 
 
 def _is_scalar(node: Node) -> bool:
+    """Whether `node` applies the same scalar function at every position."""
     if isinstance(node.op, Elementwise):
         return not any(array.ndim for array in node.op.arrays.values())
     return isinstance(node.op, Arithmetic | Select)
@@ -50,7 +51,7 @@ def _regions(graph: Graph) -> dict[Value, _PointwiseRegion]:
 
 
 def _trimmed(region: _PointwiseRegion) -> _PointwiseRegion:
-    """Leave a leading scale or clamp outside, where it is free and narrows the table's input."""
+    """Leave a leading scale or clamp outside the region: it is free, and narrows the table."""
     while True:
         readers = {node for node in region.nodes if region.source in node.inputs}
         first = next(iter(readers))
@@ -79,15 +80,17 @@ def fuse_functions(graph: Graph) -> Graph:
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
         region = regions.get(node.output)
-        # Where a table is needed as it is, as a gate is beside one minus it, a scale costs less.
+        # If the operand has other users, as `gate` has in `1 - gate`, a scale beats a second table.
         scales = isinstance(node.op, Affine) and graph.uses(node.inputs[0]) > 1
-        region = _trimmed(region) if region and region.is_curved and not scales else None
-        # The tables of inner nodes end up unused.
-        if region and not (isinstance(node.op, Map) and len(region.nodes) == 1):
-            body = _body(graph, region, node.output)
-            inner = sorted(body.nodes, key=lambda n: not isinstance(n.op, Function | Map))
-            origin = tuple(name for n in inner for name in n.origin)
-            return builder.add(Map(body), new[region.source], origin=origin)
-        return None
+        if region is None or not region.needs_table or scales:
+            return None
+        region = _trimmed(region)
+        if isinstance(node.op, Map) and len(region.nodes) == 1:
+            return None
+        # The region's inner nodes got a `Map` too. Those that end up unused are dropped.
+        body = _body(graph, region, node.output)
+        inner = sorted(body.nodes, key=lambda n: not isinstance(n.op, Function | Map))
+        origin = tuple(name for n in inner for name in n.origin)
+        return builder.add(Map(body), new[region.source], origin=origin)
 
     return rewrite(graph, rule, new)

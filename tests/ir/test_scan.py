@@ -16,7 +16,7 @@ from tests.support.targets import save_graph
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_stored_scan_equals_its_steps_written_out(seed, tmp_path):
+def test_a_stored_scan_equals_its_unrolled_steps(seed, tmp_path):
     graph = random_scan(seed)
     model = hwx.load(path := save_graph(graph, tmp_path))
     assert hwx.dumps(model) == path.read_bytes()

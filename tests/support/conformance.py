@@ -1,4 +1,4 @@
-"""Runs ONNX's own node test cases against the real graph, and writes docs/operators.md from that.
+"""Runs ONNX's own node test cases against the float graph, and writes docs/operators.md.
 
 `python -m tests.support.conformance` rewrites the page.
 """

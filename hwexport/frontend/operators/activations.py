@@ -1,4 +1,4 @@
-"""Functions of one input. Each becomes a table, unless a clamp or a rounding does it exactly."""
+"""Unary functions. Each becomes a table, unless a clamp or a rounding computes it exactly."""
 
 import inspect
 import math
@@ -14,7 +14,7 @@ from hwexport.ir.ops.floating import Rounding
 
 
 def erf(x: Array) -> Array:
-    from scipy import special  # it takes a moment to load
+    from scipy import special  # imported late, because it loads slowly
 
     return np.asarray(special.erf(x))
 
@@ -23,25 +23,25 @@ def sigmoid(x: Array) -> Array:
     return np.asarray(np.exp(-np.logaddexp(0, -x)))
 
 
-def _bell(x: Array) -> Array:
+def _sigmoid_derivative(x: Array) -> Array:
     return np.asarray(sigmoid(x) * sigmoid(-x))
 
 
 def _gelu_gate(x: Array, approximate: str) -> tuple[Array, Array]:
-    """What a GELU multiplies its input by, and the slope of that."""
+    """The factor by which a GELU multiplies its input, and that factor's derivative."""
     if approximate == "tanh":
         gain = 2 * math.sqrt(2 / math.pi)
         inner = gain * (x + 0.044715 * x**3)
-        return sigmoid(inner), _bell(inner) * gain * (1 + 3 * 0.044715 * x**2)
+        return sigmoid(inner), _sigmoid_derivative(inner) * gain * (1 + 3 * 0.044715 * x**2)
     return (1 + erf(x / math.sqrt(2))) / 2, np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
 
-def _mish_slope(x: Array) -> Array:
+def _mish_derivative(x: Array) -> Array:
     gate = np.tanh(np.logaddexp(0, x))
     return np.asarray(gate + x * (1 - gate**2) * sigmoid(x))
 
 
-# To add an operator, add its function and its slope. A parameter with a default is an attribute.
+# An operator needs a row here and in `_DERIVATIVES`. A parameter with a default is an attribute.
 FUNCTIONS: dict[str, Any] = {
     "Acos": lambda x: np.arccos(x),
     "Acosh": lambda x: np.arccosh(x),
@@ -73,7 +73,7 @@ FUNCTIONS: dict[str, Any] = {
     "Tan": lambda x: np.tan(x),
     "Tanh": lambda x: np.tanh(x),
 }
-_SLOPES: dict[str, Any] = {
+_DERIVATIVES: dict[str, Any] = {
     "Acos": lambda x: -((1 - x * x) ** (-0.5)),
     "Acosh": lambda x: (x * x - 1) ** (-0.5),
     "Asin": lambda x: (1 - x * x) ** (-0.5),
@@ -90,10 +90,10 @@ _SLOPES: dict[str, Any] = {
     "HardSwish": lambda x: np.where(np.abs(x) < 3, x / 3 + 0.5, x > 0),
     "LeakyRelu": lambda x, alpha: np.where(x > 0, 1, alpha),
     "Log": lambda x: 1 / x,
-    "Mish": _mish_slope,
+    "Mish": _mish_derivative,
     "Reciprocal": lambda x: -1 / (x * x),
     "Selu": lambda x, alpha, gamma: gamma * np.where(x > 0, 1, alpha * np.exp(x)),
-    "Sigmoid": _bell,
+    "Sigmoid": _sigmoid_derivative,
     "Sin": np.cos,
     "Sinh": np.cosh,
     "Softplus": sigmoid,
@@ -104,16 +104,16 @@ _SLOPES: dict[str, Any] = {
 }
 
 
-def mapped(x: Tensor, name: str, **settings: float) -> Tensor:
-    """One of `FUNCTIONS`."""
-    return x.map(name, *(partial(table[name], **settings) for table in (FUNCTIONS, _SLOPES)))
+def named_function(x: Tensor, name: str, **settings: float) -> Tensor:
+    """Apply one of `FUNCTIONS`, with `settings` for its attributes."""
+    return x.map(name, *(partial(table[name], **settings) for table in (FUNCTIONS, _DERIVATIVES)))
 
 
 def apply_function(call: Call, name: str, x: Tensor) -> Tensor:
-    """With the attributes that the call gives it."""
+    """Apply one of `FUNCTIONS`, with the attributes of `call`."""
     _, *parameters = inspect.signature(FUNCTIONS[name]).parameters.values()
     settings = {p.name: float(call.attribute(p.name, p.default)) for p in parameters}
-    return mapped(x, name, **settings)
+    return named_function(x, name, **settings)
 
 
 @lowers(*FUNCTIONS)
@@ -123,8 +123,8 @@ def function(call: Call) -> Tensor:
 
 def gelu_of(x: Tensor, approximate: str) -> Tensor:
     def slope(v: Array) -> Array:
-        gate, rise = _gelu_gate(v, approximate)
-        return np.asarray(gate + v * rise)
+        gate, gate_derivative = _gelu_gate(v, approximate)
+        return np.asarray(gate + v * gate_derivative)
 
     return x.map("Gelu", lambda v: v * _gelu_gate(v, approximate)[0], slope)
 

@@ -32,7 +32,7 @@ def _wrapped(x: Tensor) -> Tensor:
 
 
 def _floor_divide(x: Tensor, divisor: Any) -> Tensor:
-    """Exact over 32 bits: the second step repairs what a finite multiplier gets wrong."""
+    """Exact for 32-bit integers: the second step corrects the error of a finite multiplier."""
     size = np.abs(floats(divisor))
     x = x * np.sign(floats(divisor))
     guess = x.round("floor", size)
@@ -148,7 +148,7 @@ def cast(call: Call) -> Tensor:
     """Not to floats narrower than float16. Between floats, the value is kept as it is."""
     x = call[0]
     target = call[1].dtype if call.type == "CastLike" else numpy_type(call.attribute("to"))
-    call.without_effect("saturate", "round_mode")  # they concern 8-bit floats alone
+    call.ignore("saturate", "round_mode")  # they only apply to 8-bit floats
     floating = "float" in target.name
     if target.kind == "O" or (floating and target.itemsize < 2):
         raise Unsupported(f"it casts to {'strings' if target.kind == 'O' else target.name}")

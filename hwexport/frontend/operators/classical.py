@@ -3,10 +3,10 @@
 import numpy as np
 
 from hwexport.frontend.call import Call, lowers
-from hwexport.frontend.operators.activations import mapped
+from hwexport.frontend.operators.activations import named_function
 from hwexport.frontend.operators.gathers import gather_along
-from hwexport.frontend.operators.matrices import product
 from hwexport.frontend.operators.normalization import divide_by_norm
+from hwexport.frontend.products import product
 from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
 from hwexport.ir.ops.floating import ArgMax, Softmax
 
@@ -27,7 +27,7 @@ def scaler(call: Call) -> Tensor:
 def normalizer(call: Call) -> Tensor:
     x = call[0].typed(np.float32)
     kind = call.choice("norm", "MAX", ("MAX", "L1", "L2"))
-    if kind == "MAX":  # unlike the others, this one takes no magnitudes
+    if kind == "MAX":  # unlike L1 and L2, MAX does not take absolute values
         return x / x.reduce("max", [-1])
     return divide_by_norm(x, x.rank - 1, kind)
 
@@ -47,7 +47,7 @@ def _transformed(call: Call, scores: Tensor) -> Tensor:
     kind = call.choice("post_transform", "NONE", ("NONE", "LOGISTIC", "SOFTMAX"))
     if kind == "SOFTMAX":
         return scores.apply(Softmax(1))
-    return mapped(scores, "Sigmoid") if kind == "LOGISTIC" else scores
+    return named_function(scores, "Sigmoid") if kind == "LOGISTIC" else scores
 
 
 @lowers("LinearRegressor", domains=ML)
@@ -61,7 +61,7 @@ def linear_regressor(call: Call) -> Tensor:
 @lowers("LinearClassifier", domains=ML)
 def linear_classifier(call: Call) -> list[Tensor]:
     """With labels that are strings, only the scores can be exported."""
-    call.without_effect("multi_class")  # it records how the model was trained
+    call.ignore("multi_class")  # it records how the model was trained
     names = call.attribute("classlabels_strings", None)
     labels = (
         call.tensor(names, object) if names else call.tensor(call.attribute("classlabels_ints"))
@@ -86,5 +86,5 @@ def feature_extractor(call: Call) -> Tensor:
 @lowers("ZipMap", domains=ML)
 def zip_map(call: Call) -> Tensor:
     """The output is a tensor, with a column for each class in the order of the labels."""
-    call.without_effect("classlabels_int64s", "classlabels_strings")
+    call.ignore("classlabels_int64s", "classlabels_strings")
     return call[0]

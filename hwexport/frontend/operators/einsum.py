@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hwexport.frontend.call import Call, lowers
-from hwexport.frontend.operators.matrices import product
+from hwexport.frontend.products import product
 from hwexport.frontend.tensor import Tensor, Unsupported
 
 _DOTS = "0123456789"
@@ -16,6 +16,8 @@ _DOTS = "0123456789"
 
 
 class _Factor(NamedTuple):
+    """An operand of the equation, with one subscript letter for each axis."""
+
     tensor: Tensor
     letters: str
 
@@ -23,19 +25,19 @@ class _Factor(NamedTuple):
         return [self.tensor.shape[self.letters.index(c)] for c in letters]
 
     def arranged(self, *groups: Sequence[str]) -> Tensor:
-        """With an axis for each group of letters."""
+        """The tensor with one axis for each group of letters."""
         moved = self.tensor.transpose(self.letters.index(c) for group in groups for c in group)
         return moved.reshape(math.prod(self.lengths(group)) for group in groups)
 
     def only(self, wanted: str) -> "_Factor":
-        """Summed over the other letters."""
+        """The factor summed over all letters that are not `wanted`."""
         kept = "".join(c for c in self.letters if c in wanted)
         axes = [axis for axis, c in enumerate(self.letters) if c not in wanted]
         return _Factor(self.tensor.reduce("sum", axes).reshape(self.lengths(kept)), kept)
 
 
 def _factor(x: Tensor, term: str) -> _Factor:
-    """A letter that comes twice picks the diagonal."""
+    """Pair an operand with its term. A repeated letter selects the diagonal."""
     letters = term.replace("...", _DOTS[len(_DOTS) - max(x.rank - len(term) + 3, 0) :])
     if len(letters) != x.rank:
         raise Unsupported(f"the term {term!r} does not suit shape {list(x.shape)}")
@@ -50,6 +52,7 @@ def _factor(x: Tensor, term: str) -> _Factor:
 
 
 def _multiplied(a: _Factor, b: _Factor, wanted: str) -> _Factor:
+    """Contract two factors over the letters that are not `wanted` later."""
     a, b = a.only(wanted + b.letters), b.only(wanted + a.letters)
     a, b = (b, a) if a.tensor.is_constant else (a, b)
     batch = [c for c in a.letters if c in b.letters and c in wanted]

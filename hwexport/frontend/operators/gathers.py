@@ -1,4 +1,4 @@
-"""Picking elements by index, known when compiling or at run time."""
+"""The Gather operators, with indices that are constant or computed at run time."""
 
 import math
 
@@ -20,8 +20,8 @@ def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     before = x.shape[:axis]
     after = x.shape[axis + 1 :]
     if indices.is_constant:
-        picks = indices.array.astype(np.int64).ravel()
-        picked = x.take(axis, np.where(picks < 0, picks + length, picks))
+        wanted = indices.array.astype(np.int64).ravel()
+        picked = x.take(axis, np.where(wanted < 0, wanted + length, wanted))
         return picked.reshape((*before, *indices.shape, *after))
     position = _position(indices, length).reshape((math.prod(indices.shape), 1))
     if x.is_constant:
@@ -46,23 +46,23 @@ def gather_nd(call: Call) -> Tensor:
     call.choice("batch_dims", 0, (0,))
     x = call[0]
     indices = np.moveaxis(call.constant(1, "indices").astype(np.int64), -1, 0)
-    places = np.arange(math.prod(x.shape[: len(indices)])).reshape(x.shape[: len(indices)])
-    return gather_along(x.merged(0, len(indices)), call.tensor(places[tuple(indices)]), 0)
+    flat_indices = np.arange(math.prod(x.shape[: len(indices)])).reshape(x.shape[: len(indices)])
+    return gather_along(x.merged(0, len(indices)), call.tensor(flat_indices[tuple(indices)]), 0)
 
 
 @lowers("GatherElements")
 def gather_elements(call: Call) -> Tensor:
     x = call[0]
-    picks = call[1]
+    wanted = call[1]
     axis = x.axis(call.attribute("axis", 0))
-    position = _position(picks, x.shape[axis])
-    if x.is_constant or picks.is_constant:
-        where = list(np.indices(picks.shape))
+    position = _position(wanted, x.shape[axis])
+    if x.is_constant or wanted.is_constant:
+        where = list(np.indices(wanted.shape))
         where[axis] = np.zeros_like(where[axis])
         flat = position * math.prod(x.shape[axis + 1 :]) + np.ravel_multi_index(where, x.shape)
         return gather_along(x.merged(0, x.rank), flat, 0)
     for other in set(range(x.rank)) - {axis}:
-        x = x.take(other, range(picks.shape[other]))
+        x = x.take(other, range(wanted.shape[other]))
     rows = x.move_axis(axis, -1)
     position = position.move_axis(axis, -1)
     chosen = position.reshape((*position.shape, 1)).one_hot(rows.shape[-1])

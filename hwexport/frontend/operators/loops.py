@@ -1,8 +1,11 @@
 """ONNX's Scan and Loop.
 
-A body's tensors are of three kinds. Those that stay the same are computed ahead of the loop.
-Counters, which follow from constants and the step's number, are worked out while compiling; they
-give the trip count, and turn an indexed read into a sequence. The rest make up the scan.
+The tensors of a body fall into three classes:
+
+- Loop invariants are hoisted out of the loop.
+- Induction variables depend only on constants and the iteration number, and are evaluated at
+  compile time. They give the trip count, and turn an indexed read into a sequence.
+- All others make up the `Scan` node.
 """
 
 import itertools
@@ -18,48 +21,50 @@ from hwexport.frontend.evaluator import Evaluator
 from hwexport.frontend.folding import initializers
 from hwexport.frontend.onnxruntime import CannotRun
 from hwexport.frontend.operators.gathers import gather_along
-from hwexport.frontend.scans import scan, turned
+from hwexport.frontend.scans import in_step_order, scan
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.graph import Array
 from hwexport.ir.ops.scan import MAX_STEPS
 
-_VARYING = (
+_DYNAMIC_TRIP_COUNT = (
     "its number of steps depends on the input, and must be static. Export the model with a fixed "
     "sequence length and no early exit"
 )
 
 
 class _Body:
+    """A loop's body. Each of `hoist`, `count` and `index` removes some of its `nodes`."""
+
     def __init__(self, call: Call) -> None:
-        assert call.around
+        assert call.context
         graph: onnx.GraphProto = call.attribute("body")
         self.call = call
-        self._inline = call.around.inline
-        self._opsets = call.around.opsets
+        self._inline = call.context.inline
+        self._opsets = call.context.opsets
         self.inputs, self.outputs = ([x.name for x in xs] for xs in (graph.input, graph.output))
-        self.fixed = {k: x for k, x in call.around.scope.items() if k not in self.inputs}
-        self.fixed |= initializers(graph, call.builder)
-        self.nodes = nodes.needed_nodes(graph.node, self.outputs, {*self.fixed, *self.inputs})
+        self.invariants = {k: x for k, x in call.context.scope.items() if k not in self.inputs}
+        self.invariants |= initializers(graph, call.builder)
+        self.nodes = nodes.needed_nodes(graph.node, self.outputs, {*self.invariants, *self.inputs})
         self.states: NameScope = {}
-        self.following: dict[str, str] = {}
-        """For each carried input, the output that takes its place."""
+        self.next_value: dict[str, str] = {}
+        """For each loop-carried input, the output that holds its next value."""
         self.sequences: NameScope = {}
 
     def carry(self, names: Sequence[str], outputs: Sequence[str], starts: Sequence[Tensor]) -> None:
-        """Exporters carry weights too, and hand them back unchanged."""
+        """Declare the loop-carried inputs. One that is passed on unchanged is an invariant."""
         copies = {n.output[0]: n.input[0] for n in self.nodes if n.op_type == "Identity"}
         for name, output, start in zip(names, outputs, starts, strict=True):
             source = output
             while source in copies:
                 source = copies[source]
             if source == name:
-                self.fixed[name] = start
+                self.invariants[name] = start
             else:
                 self.states[name] = start
-                self.following[name] = output
+                self.next_value[name] = output
 
     def _determined(self, given: Iterable[str]) -> tuple[set[str], list[onnx.NodeProto]]:
-        """The tensors that follow from the given ones, and the nodes that make them."""
+        """The tensors that depend only on the given ones, and the nodes that compute them."""
         known = set(given)
         found = []
         for node in self.nodes:
@@ -69,41 +74,42 @@ class _Body:
         return known, found
 
     def _drop(self, done: Sequence[onnx.NodeProto]) -> None:
-        gone = set(map(id, done))
-        self.nodes = [node for node in self.nodes if id(node) not in gone]
+        dropped = set(map(id, done))
+        self.nodes = [node for node in self.nodes if id(node) not in dropped]
 
     def hoist(self) -> None:
-        _, steady = self._determined(self.fixed)
-        names = [name for node in steady for name in node.output if name]
-        self._inline(steady, names, self.fixed, self.call.builder)
-        self._drop(steady)
+        _, invariant_nodes = self._determined(self.invariants)
+        names = [name for node in invariant_nodes for name in node.output if name]
+        self._inline(invariant_nodes, names, self.invariants, self.call.builder)
+        self._drop(invariant_nodes)
 
-    def count(self, number: str, condition: str | None, limit: int) -> tuple[int, NameScope]:
-        """Run the counters. Gives the number of steps, and the counters' final values."""
-        constants = {k: x for k, x in self.fixed.items() if x.is_constant}
-        counters = [name for name, x in self.states.items() if x.is_constant]
+    def count(self, iteration: str, condition: str | None, limit: int) -> tuple[int, NameScope]:
+        """Evaluate the induction variables. Returns the trip count and their final values."""
+        constants = {k: x for k, x in self.invariants.items() if x.is_constant}
+        induction = [name for name, x in self.states.items() if x.is_constant]
         while True:
-            known, counting = self._determined({number, *constants, *counters})
-            if (kept := [name for name in counters if self.following[name] in known]) == counters:
+            known, induction_nodes = self._determined({iteration, *constants, *induction})
+            kept = [name for name in induction if self.next_value[name] in known]
+            if kept == induction:
                 break
-            counters = kept
+            induction = kept
         if condition and condition not in known:
-            raise Unsupported(_VARYING)
-        read = {*self.outputs, *(name for node in counting for name in nodes.reads(node))}
+            raise Unsupported(_DYNAMIC_TRIP_COUNT)
+        read = {*self.outputs, *(name for node in induction_nodes for name in nodes.reads(node))}
         given = {k: constants[k] for k in read & constants.keys()}
-        given |= {name: self.states.pop(name) for name in counters}
+        given |= {name: self.states.pop(name) for name in induction}
         values = {name: x.array.astype(x.dtype) for name, x in given.items()}
-        made = [name for node in counting for name in node.output if name]
-        values[number] = np.array(0, np.int64)
-        evaluator = Evaluator(counting, values, made, self._opsets)
-        history: dict[str, list[Array]] = {name: [] for name in (number, *counters, *made)}
+        made = [name for node in induction_nodes for name in node.output if name]
+        values[iteration] = np.array(0, np.int64)
+        evaluator = Evaluator(induction_nodes, values, made, self._opsets)
+        history: dict[str, list[Array]] = {name: [] for name in (iteration, *induction, *made)}
         try:
             for step in range(min(limit, MAX_STEPS + 1)):
-                values[number] = np.array(step, np.int64)
+                values[iteration] = np.array(step, np.int64)
                 now = values | dict(zip(made, map(np.asarray, evaluator.run(values))))
                 for name, column in history.items():
                     column.append(now[name])
-                values |= {name: now[self.following[name]] for name in counters}
+                values |= {name: now[self.next_value[name]] for name in induction}
                 if condition and not now[condition]:
                     break
             stacks = {name: np.stack(column) for name, column in history.items()}
@@ -111,35 +117,35 @@ class _Body:
             raise Unsupported(f"its counters cannot be computed: {error}") from None
         for name, stack in stacks.items():
             if np.all(stack == stack[0]):
-                self.fixed[name] = self.call.tensor(stack[0])
+                self.invariants[name] = self.call.tensor(stack[0])
             else:
                 self.sequences[name] = self.call.tensor(stack)
-        self._drop(counting)
-        return len(stacks[number]), {name: self.call.tensor(values[name]) for name in counters}
+        self._drop(induction_nodes)
+        return len(stacks[iteration]), {name: self.call.tensor(values[name]) for name in induction}
 
     def index(self, steps: int) -> None:
-        """Turn each read of a fixed tensor at a counter's position into a sequence."""
-        places = {name: x.array for name, x in self.sequences.items()}
-        for name, x in self.fixed.items():
+        """Turn each Gather or Slice of an invariant at an induction variable into a sequence."""
+        positions = {name: x.array for name, x in self.sequences.items()}
+        for name, x in self.invariants.items():
             if x.is_constant:
-                places[name] = np.broadcast_to(x.array, (steps, *x.shape))
+                positions[name] = np.broadcast_to(x.array, (steps, *x.shape))
         done = []
         for node in self.nodes:
             read = _READS.get((nodes.domain_of(node.domain), node.op_type))
-            if read and node.input[0] in self.fixed and {*node.input[1:]} <= {*places, ""}:
-                call = Call(node, 0, [self.fixed[node.input[0]]], self.call.builder)
-                if found := read(call, *map(places.get, node.input[1:])):
+            if read and node.input[0] in self.invariants and {*node.input[1:]} <= {*positions, ""}:
+                call = Call(node, 0, [self.invariants[node.input[0]]], self.call.builder)
+                if found := read(call, *map(positions.get, node.input[1:])):
                     self.sequences[node.output[0]] = found
                     done.append(node)
         self._drop(done)
 
     def run(self, emitted: Sequence[str], steps: int) -> tuple[NameScope, list[Tensor]]:
         """The final value of each state, and the stack of each `emitted` tensor."""
-        wanted = [*(self.following[name] for name in self.states), *emitted]
+        wanted = [*(self.next_value[name] for name in self.states), *emitted]
         read = dict.fromkeys([*wanted, *(name for n in self.nodes for name in nodes.reads(n))])
         sequences = {name: self.sequences[name] for name in read if name in self.sequences}
         constants = {}
-        for name, x in ((name, self.fixed[name]) for name in read if name in self.fixed):
+        for name, x in ((name, self.invariants[name]) for name in read if name in self.invariants):
             if x.is_constant:
                 constants[name] = x
             else:
@@ -165,7 +171,7 @@ def _gathered(call: Call, indices: Array) -> Tensor:
 def _sliced(
     call: Call, starts: Array, ends: Array, axes: Array | None = None, strides: Array | None = None
 ) -> Tensor | None:
-    """Unless it moves along several axes, or changes its size."""
+    """The slices of all steps, stacked. None if they vary in size or move along several axes."""
     x = call[0]
     moving = {}
     if axes is not None and np.any(axes != axes[0]):
@@ -198,27 +204,27 @@ _READS: dict[tuple[str, str], Callable[..., Tensor | None]] = {
 def loop(call: Call) -> list[Tensor]:
     """With a static number of steps. See [loops](recurrent.md#scan-and-loop)."""
     body = _Body(call)
-    (number, going, *carried) = body.inputs
-    (again, *results) = body.outputs
-    most = call.optional(0)
-    first = call.optional(1)
-    starts = [*map(call.__getitem__, range(2, 2 + len(carried)))]
-    if not all(x.is_constant for x in (most, first) if x):
-        raise Unsupported(_VARYING)
-    limit = int(most.array.item()) if most else MAX_STEPS + 1
-    if limit < 1 or (first and not first.array.item()):
+    (iteration, condition_in, *carried) = body.inputs
+    (condition_out, *results) = body.outputs
+    trip_limit = call.optional(0)
+    enters = call.optional(1)
+    starts = [call[2 + index] for index in range(len(carried))]
+    if not all(x.is_constant for x in (trip_limit, enters) if x):
+        raise Unsupported(_DYNAMIC_TRIP_COUNT)
+    limit = int(trip_limit.array.item()) if trip_limit else MAX_STEPS + 1
+    if limit < 1 or (enters and not enters.array.item()):
         if any(call.outputs[len(carried) :]):
             raise Unsupported("it takes no step, so its scan outputs are empty")
         return starts
-    body.fixed[going] = call.tensor(True)
+    body.invariants[condition_in] = call.tensor(True)
     body.carry(carried, results[: len(carried)], starts)
     body.hoist()
-    steps, counted = body.count(number, again if first else None, limit)
+    steps, counted = body.count(iteration, condition_out if enters else None, limit)
     if steps > MAX_STEPS:
         raise Unsupported(f"it takes more than {MAX_STEPS:,} steps; give it a smaller trip count")
     body.index(steps)
     finals, stacks = body.run(results[len(carried) :], steps)
-    return [*((body.fixed | counted | finals)[name] for name in carried), *stacks]
+    return [*((body.invariants | counted | finals)[name] for name in carried), *stacks]
 
 
 @lowers("Scan")
@@ -236,7 +242,9 @@ def scan_(call: Call) -> list[Tensor]:
     names = body.inputs[count:]
     emitted = body.outputs[count:]
     given = zip(names, call.inputs[count:], layout("input", len(names)), strict=True)
-    body.sequences = {name: turned(x.move_axis(axis, 0), way) for name, x, (axis, way) in given}
+    body.sequences = {
+        name: in_step_order(x.move_axis(axis, 0), backwards) for name, x, (axis, backwards) in given
+    }
     if len(lengths := {x.shape[0] for x in body.sequences.values()}) != 1:
         raise Unsupported(f"its sequences have the lengths {sorted(lengths)}, and need one")
     body.carry(body.inputs[:count], body.outputs[:count], call.inputs[:count])
@@ -244,6 +252,6 @@ def scan_(call: Call) -> list[Tensor]:
     finals, stacks = body.run(emitted, lengths.pop())
     stacked = zip(stacks, layout("output", len(emitted)), strict=True)
     return [
-        *((body.fixed | finals)[name] for name in body.inputs[:count]),
-        *(turned(y, way).move_axis(0, axis) for y, (axis, way) in stacked),
+        *((body.invariants | finals)[name] for name in body.inputs[:count]),
+        *(in_step_order(y, backwards).move_axis(0, axis) for y, (axis, backwards) in stacked),
     ]

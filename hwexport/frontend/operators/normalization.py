@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from hwexport.frontend.call import Call, lowers
-from hwexport.frontend.operators.activations import mapped
+from hwexport.frontend.operators.activations import named_function
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
 from hwexport.ir.ops.floating import Normalize, Softmax
 from hwexport.ir.ops.movement import Reshape
@@ -18,10 +18,11 @@ def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
 @lowers("BatchNormalization")
 def batch_norm(call: Call) -> Tensor:
     """Not in training mode."""
-    call.without_effect("momentum", "spatial")  # the parameters' shapes tell what `spatial` does
+    call.ignore("momentum", "spatial")  # the parameters' shapes tell what `spatial` does
     if call.attribute("training_mode", 0) or any(call.outputs[1:]):
         raise Unsupported("it is in training mode; export the model for inference")
-    x, gain, bias, mean = call[0], *(_per_channel(call[i], call[0]) for i in (1, 2, 3))
+    x = call[0]
+    gain, bias, mean = (_per_channel(call[i], x) for i in (1, 2, 3))
     variance = floats(call.constant(4, "var")) + call.attribute("epsilon", 1e-5)
     return (x - mean) * (gain / _per_channel(x.like(np.sqrt(variance)), x)) + bias
 
@@ -40,19 +41,19 @@ def instance_norm(call: Call) -> Tensor:
 
 @lowers("GroupNormalization")
 def group_norm(call: Call) -> Tensor:
-    call.without_effect("stash_type")
+    call.ignore("stash_type")
     x = call[0]
     groups = call.attribute("num_groups")
     grouped = x.reshape((x.shape[0], groups, math.prod(x.shape[1:]) // groups))
-    # Before opset 21 there is a scale and a bias for each group, and then for each channel.
-    spread = np.arange(x.shape[1]) * call[1].shape[0] // x.shape[1]
-    gain, bias = (_per_channel(call[i].take(0, spread), x) for i in (1, 2))
+    # The scale and the bias are per group before opset 21, and per channel from then on.
+    entries = np.arange(x.shape[1]) * call[1].shape[0] // x.shape[1]
+    gain, bias = (_per_channel(call[i].take(0, entries), x) for i in (1, 2))
     return _normalized(call, grouped, 2).reshape(x.shape) * gain + bias
 
 
 @lowers("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def layer_norm(call: Call) -> list[Tensor]:
-    call.without_effect("stash_type")  # the precision of a float implementation
+    call.ignore("stash_type")  # the precision of a float implementation
     x = call[0]
     bias = call.optional(2)
     start = x.axis(call.attribute("axis", -1))
@@ -61,14 +62,16 @@ def layer_norm(call: Call) -> list[Tensor]:
     epsilon = call.attribute("epsilon", 1e-5)
     mean = x.mean(axes)
     centered = x - mean
-    inverse = mapped(mapped((centered * centered).mean(axes) + epsilon, "Sqrt"), "Reciprocal")
+    inverse = named_function(
+        named_function((centered * centered).mean(axes) + epsilon, "Sqrt"), "Reciprocal"
+    )
     if call.type != "LayerNormalization":
         return [y]
     return [y if bias is None else y + bias, mean.typed(np.float32), inverse.typed(np.float32)]
 
 
 def divide_by_norm(x: Tensor, axis: int, kind: str) -> Tensor:
-    """x over its `L1`, `L2` or `MAX` norm. A vector of zeros stays as it is."""
+    """Divide by the `L1`, `L2` or `MAX` norm along `axis`. A vector of zeros stays as it is."""
     if kind == "L2":
         return x.apply(Normalize(axis, 1e-30, center=False)) / math.sqrt(x.shape[axis])
     return x / abs(x).reduce("sum" if kind == "L1" else "max", [axis]).clip(lo=1e-30)
@@ -95,7 +98,7 @@ def softmax(call: Call) -> Tensor:
 
 @lowers("IsNaN")
 def is_nan(call: Call) -> Tensor:
-    """Only of a softmax, where PyTorch looks for rows that are masked throughout."""
+    """Only of a softmax, where PyTorch looks for fully masked rows."""
     source = call.builder.producers.get(call[0].value)
     if source and isinstance(source.op, Reshape):  # before opset 13, a softmax works on a matrix
         source = call.builder.producers.get(source.inputs[0])

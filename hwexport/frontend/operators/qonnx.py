@@ -3,7 +3,7 @@
 import numpy as np
 
 from hwexport.frontend.call import Call, lowers
-from hwexport.frontend.operators.quantized import on_grid, rounded
+from hwexport.frontend.operators.quantized import dequantize, rounded
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
 from hwexport.ir.graph import Array
 
@@ -15,7 +15,7 @@ def _qonnx_round(call: Call, default: str, x: Tensor, scale: Array, lo: float, h
     direct = {"ROUND": "even", "HALF_EVEN": "even", "FLOOR": "floor", "CEIL": "ceil"}
     if mode in direct:
         return rounded(x, direct[mode], scale, 0, lo, hi)
-    # The other modes treat both signs alike: this is what each does to a magnitude.
+    # The other modes are symmetric. Each rounds the magnitude like this, after an offset.
     symmetric = {
         "DOWN": ("floor", 0),
         "ROUND_TO_ZERO": ("floor", 0),
@@ -25,9 +25,9 @@ def _qonnx_round(call: Call, default: str, x: Tensor, scale: Array, lo: float, h
     }
     if mode not in symmetric:
         raise Unsupported(f"rounding_mode={mode} is not supported")
-    direction, nudge = symmetric[mode]
+    direction, offset = symmetric[mode]
     above, below = (
-        rounded(side + nudge * scale, direction, scale, 0, 0, limit)
+        rounded(side + offset * scale, direction, scale, 0, 0, limit)
         for side, limit in ((x, hi), (-x, -lo))
     )
     return (above - below).clip(lo, hi)
@@ -59,14 +59,14 @@ def quant(call: Call) -> Tensor:
     bits = _bit_width(call, 3)
     lo, hi = _code_range(call, bits)
     if bits == 1 and call.attribute("signed", 1):
-        call.without_effect("rounding_mode")  # one signed bit is the sign
-        return on_grid(_bipolar(x), scale, zero)
-    return on_grid(_qonnx_round(call, "ROUND", x, scale, lo, hi), scale, zero)
+        call.ignore("rounding_mode")  # one signed bit is the sign
+        return dequantize(_bipolar(x), scale, zero)
+    return dequantize(_qonnx_round(call, "ROUND", x, scale, lo, hi), scale, zero)
 
 
 @lowers("BipolarQuant", domains=QONNX, folds=True)
 def bipolar_quant(call: Call) -> Tensor:
-    return on_grid(_bipolar(call[0]), floats(call.constant(1, "scale")), floats(0))
+    return dequantize(_bipolar(call[0]), floats(call.constant(1, "scale")), floats(0))
 
 
 @lowers("Trunc", domains=QONNX, folds=True)
@@ -77,8 +77,8 @@ def trunc(call: Call) -> Tensor:
     bits = _bit_width(call, 3)
     if len(call.operands) == 5:  # the first version drops low bits and keeps the scale
         step = floats(2.0 ** (bits - _bit_width(call, 4)))
-        return on_grid(_qonnx_round(call, "FLOOR", codes, step, -np.inf, np.inf), scale, zero)
+        return dequantize(_qonnx_round(call, "FLOOR", codes, step, -np.inf, np.inf), scale, zero)
     out_scale = floats(call.constant(4, "out_scale"))
     step = floats(2 ** np.round(np.log2(out_scale / scale)))
     lo, hi = _code_range(call, _bit_width(call, 5))
-    return on_grid(_qonnx_round(call, "FLOOR", codes, step, lo, hi), out_scale, zero / step)
+    return dequantize(_qonnx_round(call, "FLOOR", codes, step, lo, hi), out_scale, zero / step)

@@ -9,14 +9,15 @@ import numpy as np
 from hwexport.frontend.call import MICROSOFT, Call, lowers, numpy_type
 from hwexport.frontend.operators.activations import apply_function
 from hwexport.frontend.operators.arithmetic import integer_range
-from hwexport.frontend.operators.matrices import general_product, product
+from hwexport.frontend.operators.matrices import general_product
 from hwexport.frontend.operators.normalization import softmax_of
 from hwexport.frontend.operators.windows import average, convolve
+from hwexport.frontend.products import product
 from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
 from hwexport.ir.graph import Array
 
 
-def _spread(parameter: Any, x: Tensor, axis: int, block: int = 0) -> Array:
+def _broadcastable(parameter: Any, x: Tensor, axis: int, block: int = 0) -> Array:
     """A scale or zero point, shaped to broadcast against `x`."""
     array = floats(parameter)
     if array.size == 1:
@@ -27,39 +28,39 @@ def _spread(parameter: Any, x: Tensor, axis: int, block: int = 0) -> Array:
     return array.reshape(-1, *(1,) * (x.rank - axis - 1)) if array.ndim == 1 else array
 
 
-def _format(call: Call, x: Tensor, at: int, axis: int, block: int) -> tuple[Array, Array]:
+def _scale_and_zero(call: Call, x: Tensor, at: int, axis: int, block: int) -> tuple[Array, Array]:
     scale = call.constant(at, "scale")
     zero = call.constant(at + 1, "zero_point", 0)
-    return _spread(scale, x, axis, block), _spread(zero, x, axis, block)
+    return _broadcastable(scale, x, axis, block), _broadcastable(zero, x, axis, block)
 
 
-def on_grid(x: Tensor, scale: Array, zero: Array) -> Tensor:
+def dequantize(x: Tensor, scale: Array, zero: Array) -> Tensor:
     return replace((x - zero) * scale, quantized=x.is_constant)
 
 
 def _dequantized(call: Call, at: int, axis: int = 1, block: int = 0) -> Tensor:
-    """Input `at`, which its scale and zero point follow."""
+    """Dequantize input `at`. Its scale and zero point are the next two inputs."""
     x = call[at]
     if not x.is_integer and not x.is_constant:
         raise Unsupported(f"it reads {x.dtype.name} at run time, and only integers are supported")
-    return on_grid(x, *_format(call, x, at + 1, axis, block)).typed(call[at + 1].dtype)
+    return dequantize(x, *_scale_and_zero(call, x, at + 1, axis, block)).typed(call[at + 1].dtype)
 
 
 def _quantized(
     call: Call, x: Tensor, at: int, dtype: np.dtype[Any], axis: int = 1, block: int = 0
 ) -> Tensor:
-    """`x` in the format of inputs `at` and `at + 1`, or of `dtype` if there is no zero point."""
+    """Quantize with the scale at input `at` and the zero point after it, if any."""
     zero_point = call.optional(at + 1)
     dtype = dtype if zero_point is None else zero_point.dtype
     if "float" in dtype.name:
         raise Unsupported(f"it quantizes to {dtype.name}, and only integers are supported")
-    scale, zero = _format(call, x, at, axis, block)
+    scale, zero = _scale_and_zero(call, x, at, axis, block)
     return rounded(x, "even", scale, zero, *integer_range(dtype)).typed(dtype)
 
 
 def rounded(x: Tensor, mode: Any, scale: Array, zero: Any, lo: float, hi: float) -> Tensor:
     if x.is_constant and np.all(scale) and x.dtype == np.float32:
-        # A tie falls where the single-precision quotient puts it.
+        # Divide in float32, as runtimes do, so that near ties round the same way.
         x = x.like(x.array.astype(np.float32) / scale.astype(np.float32))
         scale = floats(1)
     return x.round(mode, scale, zero, lo, hi)
@@ -68,7 +69,7 @@ def rounded(x: Tensor, mode: Any, scale: Array, zero: Any, lo: float, hi: float)
 @lowers("QuantizeLinear", domains=("", *MICROSOFT), folds=True)
 def quantize_linear(call: Call) -> Tensor:
     """To integers, with a constant format."""
-    call.without_effect("saturate", "precision")  # for 8-bit floats, and for a float division
+    call.ignore("saturate", "precision")  # for 8-bit floats, and for a float division
     dtype = numpy_type(call.attribute("output_dtype", 0) or 2)
     axis = call.attribute("axis", 1)
     block = call.attribute("block_size", 0)
@@ -90,7 +91,7 @@ def dynamic_quantize(call: Call) -> Tensor:
 
 
 def _centered(call: Call, at: int, zero_at: int, axis: int) -> Tensor:
-    return call[at] - _spread(call.constant(zero_at, "zero_point", 0), call[at], axis)
+    return call[at] - _broadcastable(call.constant(zero_at, "zero_point", 0), call[at], axis)
 
 
 @lowers("ConvInteger")

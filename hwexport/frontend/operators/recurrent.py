@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN. Each direction is a scan, and the inputs' products are taken ahead of it."""
+"""LSTM, GRU and RNN. Each direction is a scan, and the input projections are computed before it."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,17 +10,21 @@ import numpy as np
 
 from hwexport.frontend.call import Call, lowers
 from hwexport.frontend.operators.activations import FUNCTIONS
-from hwexport.frontend.operators.matrices import weighted_sum
-from hwexport.frontend.scans import scan, turned
+from hwexport.frontend.products import weighted_sum
+from hwexport.frontend.scans import in_step_order, scan
 from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
 from hwexport.ir.graph import Array
 
 Activation = Callable[[Tensor], Tensor]
 
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-_USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
-_CURVES = "Elu", "HardSigmoid", "LeakyRelu", "Sigmoid", "Softplus", "Softsign", "Tanh"
-_OTHERS: dict[str, Any] = {
+_DEFAULT_ACTIVATIONS = {
+    "LSTM": ["Sigmoid", "Tanh", "Tanh"],
+    "GRU": ["Sigmoid", "Tanh"],
+    "RNN": ["Tanh"],
+}
+_TABLE_ACTIVATIONS = "Elu", "HardSigmoid", "LeakyRelu", "Sigmoid", "Softplus", "Softsign", "Tanh"
+_COMPOSED_ACTIVATIONS: dict[str, Any] = {
     "Affine": lambda x, alpha=1.0, beta=0.0: x.affine(alpha, beta),
     "Relu": lambda x: x.clip(lo=0),
     "ScaledTanh": lambda x, alpha=1.0, beta=1.0: (x * beta).map("Tanh", np.tanh) * alpha,
@@ -29,34 +33,36 @@ _OTHERS: dict[str, Any] = {
 
 
 def _activations(call: Call, directions: int) -> list[Activation]:
-    """Each function takes the next of the alphas and betas, if it has a use for one."""
-    usual = _USUAL[call.type]
-    names = [name.decode() for name in call.attribute("activations", [])] or usual * directions
+    """Each activation takes the next of the alphas and betas, if it has such a parameter."""
+    defaults = _DEFAULT_ACTIVATIONS[call.type]
+    names = [name.decode() for name in call.attribute("activations", [])] or defaults * directions
     if call.type == "RNN":  # its default names two, whatever the direction
         names = names[:directions]
-    if len(names) != len(usual) * directions:
-        raise Unsupported(f"it needs {len(usual) * directions} activations, and names {len(names)}")
+    if len(names) != len(defaults) * directions:
+        raise Unsupported(
+            f"it needs {len(defaults) * directions} activations, and names {len(names)}"
+        )
     given = {key: iter(call.attribute(f"activation_{key}", [])) for key in ("alpha", "beta")}
-    known = {name.lower(): name for name in (*_CURVES, *_OTHERS)}
+    known = {name.lower(): name for name in (*_TABLE_ACTIVATIONS, *_COMPOSED_ACTIVATIONS)}
 
     def activation(spelled: str) -> Activation:
         if not (name := known.get(spelled.lower())):
             raise Unsupported(f"its activation {spelled} is none of {sorted(known.values())}")
-        function = _OTHERS.get(name) or FUNCTIONS[name]
+        function = _COMPOSED_ACTIVATIONS.get(name) or FUNCTIONS[name]
         _, *parameters = inspect.signature(function).parameters.values()
         bound = partial(function, **{p.name: next(given[p.name], p.default) for p in parameters})
-        return bound if name in _OTHERS else lambda x: x.map(name, bound)
+        return bound if name in _COMPOSED_ACTIVATIONS else lambda x: x.map(name, bound)
 
     return list(map(activation, names))
 
 
 @dataclass(frozen=True)
 class _RecurrentCell:
-    """One direction. Gates are in ONNX's order, and each has a product of its own."""
+    """The cell of one direction. Gates are in ONNX's order, and each has its own product."""
 
     recurrence: Tensor
     biases: Array
-    """[gate, unit], of the recurrence."""
+    """The recurrent biases, as [gate, unit]."""
     activations: Sequence[Activation]
     limit: float
 
@@ -74,8 +80,8 @@ class _RecurrentCell:
     def gru(self, h: Tensor, *xs: Tensor, linear_before_reset: bool) -> list[Tensor]:
         update, reset = (self.apply(0, xs[gate] + self.product(gate, h)) for gate in (0, 1))
         past = reset * self.product(2, h) if linear_before_reset else self.product(2, reset * h)
-        new = self.apply(1, xs[2] + past)
-        return [new + update * (h - new)]
+        candidate = self.apply(1, xs[2] + past)
+        return [candidate + update * (h - candidate)]
 
     def lstm(
         self, h: Tensor, c: Tensor, *xs: Tensor, peepholes: Array, coupled: bool
@@ -86,14 +92,14 @@ class _RecurrentCell:
                 total += cell * peepholes[index]
             return self.apply(0, total)
 
-        let_in = gate(0, c)
-        new = self.apply(1, xs[3] + self.product(3, h))
-        c = (1 - let_in if coupled else gate(2, c)) * c + let_in * new
+        input_gate = gate(0, c)
+        candidate = self.apply(1, xs[3] + self.product(3, h))
+        c = (1 - input_gate if coupled else gate(2, c)) * c + input_gate * candidate
         return [gate(1, c) * self.activations[2](c), c]
 
 
 def _weights(call: Call, index: int, role: str, shape: tuple[int, ...]) -> Tensor:
-    """Biases and peepholes may be left out."""
+    """A constant input of this shape. Missing biases and peepholes are zeros."""
     if index > 2 and call.optional(index) is None:
         return call.tensor(np.zeros(shape))
     if (found := call.constant(index, role).shape) != shape:
@@ -102,7 +108,7 @@ def _weights(call: Call, index: int, role: str, shape: tuple[int, ...]) -> Tenso
 
 
 def _validity(call: Call, steps: int, batch: int) -> list[Tensor]:
-    """Whether each step lies within its sequence, as [step, batch, 1], unless all do."""
+    """A mask [step, batch, 1] of the steps within each sequence's length, or none if all are."""
     lengths = call.optional(4)
     if lengths is None or (lengths.is_constant and np.all(lengths.array >= steps)):
         return []
@@ -116,15 +122,16 @@ def _direction(
     valid: Sequence[Tensor],
     backwards: bool,
 ) -> list[Tensor]:
-    """The outputs of all steps, and the final states. Past its length, a sequence stands still."""
+    """The outputs of all steps, and the final states. Past a sequence's end, states are kept."""
 
     def step(*inputs: Tensor) -> list[Tensor]:
-        new = update(*inputs[: len(states) + len(gates)])
-        held = [inputs[-1].select(*pair) for pair in zip(new, inputs)] if valid else new
-        return [*held, held[0]]
+        updated = update(*inputs[: len(states) + len(gates)])
+        if valid:
+            updated = [inputs[-1].select(new, old) for new, old in zip(updated, inputs)]
+        return [*updated, updated[0]]
 
-    *finals, y = scan(states, [*gates, *(turned(x, backwards) for x in valid)], step)
-    y = turned(y, backwards)
+    *finals, y = scan(states, [*gates, *(in_step_order(x, backwards) for x in valid)], step)
+    y = in_step_order(y, backwards)
     return [valid[0].select(y, y.like(0.0)) if valid else y, *finals]
 
 
@@ -134,11 +141,11 @@ def recurrent(call: Call) -> list[Tensor]:
     if call[0].rank != 3:
         raise Unsupported(f"its input has the shape {list(call[0].shape)}, and needs three axes")
     batch_first = call.choice("layout", 0, (0, 1))
-    way = call.choice("direction", "forward", ("forward", "reverse", "bidirectional"))
-    ways = [False, True] if way == "bidirectional" else [way == "reverse"]
+    direction = call.choice("direction", "forward", ("forward", "reverse", "bidirectional"))
+    reversals = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     x = call[0].move_axis(1, 0) if batch_first else call[0]
     (steps, batch, features) = x.shape
-    count = len(ways)
+    count = len(reversals)
     gates = _GATES[call.type]
     units = call.attribute("hidden_size", call[2].shape[-1])
     w = _weights(call, 1, "W", (count, gates * units, features))
@@ -156,15 +163,19 @@ def recurrent(call: Call) -> list[Tensor]:
 
     results = []
     valid = _validity(call, steps, batch)
-    for d, backwards in enumerate(ways):
-        own, recurring = biases[d].reshape(2, gates, units)
+    for d, backwards in enumerate(reversals):
+        input_biases, recurrent_biases = biases[d].reshape(2, gates, units)
         functions = activations[d * len(activations) // count :]
-        cell = _RecurrentCell(replace(r, data=r.array[d]), recurring, functions, limit)
-        source = turned(x, backwards)
+        cell = _RecurrentCell(replace(r, data=r.array[d]), recurrent_biases, functions, limit)
+        source = in_step_order(x, backwards)
         matrices = w.array[d].reshape(gates, units, 1, features)
-        sums = [weighted_sum(source, w, matrix) + bias for matrix, bias in zip(matrices, own)]
+        projections = [
+            weighted_sum(source, w, matrix) + bias for matrix, bias in zip(matrices, input_biases)
+        ]
         states = [state.take(0, [d]).reshape((batch, units)) for state in initial]
-        results.append(_direction(_update(call, cell, d, count), states, sums, valid, backwards))
+        results.append(
+            _direction(_update(call, cell, d, count), states, projections, valid, backwards)
+        )
     y, *finals = (
         concat([part.reshape((*part.shape[:-2], 1, batch, units)) for part in parts], -3)
         for parts in zip(*results)
@@ -177,7 +188,7 @@ def recurrent(call: Call) -> list[Tensor]:
 def _update(
     call: Call, cell: _RecurrentCell, direction: int, count: int
 ) -> Callable[..., list[Tensor]]:
-    """From the states and the inputs' sums of one step to the next states."""
+    """The function from the states and one step's input projections to the next states."""
     if call.type == "RNN":
         return cell.rnn
     if call.type == "GRU":

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hwexport.frontend.call import Call, lowers
-from hwexport.frontend.operators.activations import mapped
-from hwexport.frontend.operators.matrices import product
+from hwexport.frontend.operators.activations import named_function
+from hwexport.frontend.products import product
 from hwexport.frontend.tensor import Tensor, Unsupported, concat
 from hwexport.ir.graph import checked_shape
 from hwexport.ir.ops.floating import ArgMax
@@ -14,7 +14,7 @@ from hwexport.ir.ops.floating import ArgMax
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = x.reduce("max", axes)
-    return mapped(mapped(x - peak, "Exp").reduce("sum", axes), "Log") + peak
+    return named_function(named_function(x - peak, "Exp").reduce("sum", axes), "Log") + peak
 
 
 def _product(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -34,8 +34,8 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
     "ReduceProd": _product,
     "ReduceL1": lambda x, axes: abs(x).reduce("sum", axes),
     "ReduceSumSquare": lambda x, axes: (x * x).reduce("sum", axes),
-    "ReduceL2": lambda x, axes: mapped((x * x).reduce("sum", axes), "Sqrt"),
-    "ReduceLogSum": lambda x, axes: mapped(x.reduce("sum", axes), "Log"),
+    "ReduceL2": lambda x, axes: named_function((x * x).reduce("sum", axes), "Sqrt"),
+    "ReduceLogSum": lambda x, axes: named_function(x.reduce("sum", axes), "Log"),
     "ReduceLogSumExp": _log_sum_exp,
 }
 

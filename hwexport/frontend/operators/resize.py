@@ -1,4 +1,4 @@
-"""Resize and Upsample. Each axis in turn becomes a weighted sum of a few picks."""
+"""Resize and Upsample. Each axis in turn is interpolated as a weighted sum of a few gathers."""
 
 import functools
 import math
@@ -34,20 +34,20 @@ class _ResizedAxis:
         out = np.arange(self.size, dtype=np.float64)
         last = self.length - 1
         centered = (out + 0.5) / self.scale - 0.5
-        spread = out / max(self.size - 1, 1)
-        crop = spread if self.size > 1 else out + 0.5
+        fraction = out / max(self.size - 1, 1)
+        crop = fraction if self.size > 1 else out + 0.5
         positions = {
             "half_pixel": centered,
             "half_pixel_symmetric": centered + (self.length - self.size / self.scale) / 2,
             "pytorch_half_pixel": centered if self.size > 1 else out,
             "tf_half_pixel_for_nn": centered + 0.5,
-            "align_corners": spread * last,
+            "align_corners": fraction * last,
             "asymmetric": out / self.scale,
             "tf_crop_and_resize": (self.start + crop * (self.end - self.start)) * last,
         }
         if transform not in positions:
             raise Unsupported(f"coordinate_transformation_mode={transform} is not supported")
-        # A scale like 1/3 is stored with an error, which must not tip a tie or a whole position.
+        # A scale like 1/3 is stored with an error, which must not flip a tie or a floor.
         found = positions[transform]
         halves = np.rint(2 * positions[transform]) / 2
         return np.where(np.abs(found - halves) <= 1.2e-7 * (np.abs(halves) + 1), halves, found)
@@ -71,8 +71,10 @@ def _axes(call: Call, x: Tensor, cropping: bool) -> list[_ResizedAxis]:
             sizes = np.floor(scales * lengths + 0.5)
     else:  # runtimes take this product in single precision
         sizes = np.floor(scales.astype(np.float32) * lengths.astype(np.float32))
-    whole = [0] * len(indices) + [1] * len(indices)
-    starts, ends = floats(call.constant(1, "roi", whole) if cropping else whole).reshape(2, -1)
+    full_roi = [0] * len(indices) + [1] * len(indices)
+    starts, ends = floats(call.constant(1, "roi", full_roi) if cropping else full_roi).reshape(
+        2, -1
+    )
     rows = zip(indices, lengths.tolist(), map(int, sizes), scales, starts, ends, strict=True)
     return [_ResizedAxis(*row) for row in rows]
 
@@ -93,15 +95,15 @@ def _along(vector: Array, axis: _ResizedAxis, x: Tensor) -> Array:
 @lowers("Resize", "Upsample")
 def resize(call: Call) -> Tensor:
     x = call[0]
-    old = call.version < 11 or call.type == "Upsample"
+    is_legacy = call.version < 11 or call.type == "Upsample"
     mode = call.choice("mode", "nearest", ("nearest", "linear", "bilinear", "cubic"))
-    default = "asymmetric" if old else "half_pixel"
+    default = "asymmetric" if is_legacy else "half_pixel"
     transform = call.attribute("coordinate_transformation_mode", default)
     nearest = call.choice("nearest_mode", "round_prefer_floor", _NEAREST)
     cubic = call.attribute("cubic_coeff_a", -0.75)
     antialias = call.attribute("antialias", 0)
     exclude = call.attribute("exclude_outside", 0)
-    beyond = call.attribute("extrapolation_value", 0)
+    extrapolation = call.attribute("extrapolation_value", 0)
     cropping = transform == "tf_crop_and_resize"
     inside = floats(1)
     if x.is_integer and mode != "nearest":
@@ -114,20 +116,22 @@ def resize(call: Call) -> Tensor:
         if cropping:
             inside = inside * _along((sources >= 0) & (sources <= last), axis, x)
         if mode == "nearest":
-            rounding = ("floor" if axis.scale > 1 else "ceil") if old else nearest
+            rounding = ("floor" if axis.scale > 1 else "ceil") if is_legacy else nearest
             x = x.take(axis.index, np.clip(_NEAREST[rounding](sources), 0, last))
             continue
-        squeeze = min(axis.scale, 1) if antialias else 1
-        reach = math.ceil((2 if mode == "cubic" else 1) / squeeze)
-        picks = np.floor(sources)[:, None] + np.arange(1 - reach, reach + 1)
-        weights = _kernel((picks - sources[:, None]) * squeeze, cubic if mode == "cubic" else None)
+        filter_scale = min(axis.scale, 1) if antialias else 1
+        radius = math.ceil((2 if mode == "cubic" else 1) / filter_scale)
+        taps = np.floor(sources)[:, None] + np.arange(1 - radius, radius + 1)
+        weights = _kernel(
+            (taps - sources[:, None]) * filter_scale, cubic if mode == "cubic" else None
+        )
         if exclude:
-            weights *= (picks >= 0) & (picks <= last)
+            weights *= (taps >= 0) & (taps <= last)
         weights /= np.maximum(weights.sum(1, keepdims=True), 1e-30)
         terms = [
             x.take(axis.index, np.clip(column, 0, last)) * _along(weight, axis, x)
-            for column, weight in zip(picks.T, weights.T)
+            for column, weight in zip(taps.T, weights.T)
             if weight.any()
         ]
         x = functools.reduce(operator.add, terms)
-    return x.affine(inside, (1 - inside) * beyond)
+    return x.affine(inside, (1 - inside) * extrapolation)

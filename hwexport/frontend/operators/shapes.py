@@ -30,7 +30,7 @@ def identity(call: Call) -> Tensor:
 @lowers("Dropout", folds=True)
 def dropout(call: Call) -> list[Tensor]:
     """Not in training mode."""
-    call.without_effect("ratio", "seed")
+    call.ignore("ratio", "seed")
     if call.constant(2, "training_mode", False) and call.constant(1, "ratio", 0.5):
         raise Unsupported("it is in training mode; export the model for inference")
     mask = call.tensor(np.ones(call[0].shape), bool if call.version >= 10 else call[0].dtype)
@@ -61,8 +61,8 @@ def squeeze(call: Call) -> Tensor:
     x = call[0]
     axes = call.setting("axes", 1, 13, None)
     units = [i for i, n in enumerate(x.shape) if n == 1]
-    gone = units if axes is None else [x.axis(axis) for axis in np.ravel(axes)]
-    return x.reshape(n for i, n in enumerate(x.shape) if i not in gone)
+    removed = units if axes is None else [x.axis(axis) for axis in np.ravel(axes)]
+    return x.reshape(n for i, n in enumerate(x.shape) if i not in removed)
 
 
 @lowers("Unsqueeze", folds=True)
@@ -89,8 +89,8 @@ def split(call: Call) -> list[Tensor]:
     count = call.attribute("num_outputs", len(call.outputs))
     sizes = call.setting("split", 1, 13, None)
     if not sizes:
-        share = ceil_div(length, count)
-        sizes = [share] * (count - 1) + [length - share * (count - 1)]
+        part_size = ceil_div(length, count)
+        sizes = [part_size] * (count - 1) + [length - part_size * (count - 1)]
     if sum(sizes) != length:
         raise Unsupported(f"parts of {sizes} do not add up to an axis of {length}")
     return [_take(x, axis, np.arange(end - n, end)) for n, end in zip(sizes, np.cumsum(sizes))]
@@ -121,7 +121,11 @@ def _pad_constant(x: Tensor, axis: int, before: int, after: int, pad_value: Tens
     def border(length: int) -> Tensor:
         return pad_value.reshape(()).expand((*x.shape[:axis], length, *x.shape[axis + 1 :]))
 
-    parts = [border(before)] * (before > 0) + [x] + [border(after)] * (after > 0)
+    parts = [x]
+    if before:
+        parts.insert(0, border(before))
+    if after:
+        parts.append(border(after))
     return concat(parts, axis).typed(x.dtype)
 
 

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from hwexport.frontend.call import MICROSOFT, Call, lowers
-from hwexport.frontend.operators.activations import gelu_of, mapped
+from hwexport.frontend.operators.activations import gelu_of, named_function
 from hwexport.frontend.operators.gathers import gather_along
-from hwexport.frontend.operators.matrices import general_product, product
+from hwexport.frontend.operators.matrices import general_product
+from hwexport.frontend.products import product
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.ops.floating import Normalize, Softmax
 
@@ -16,7 +17,7 @@ def _plus(x: Tensor, *others: Tensor | None) -> Tensor:
     return sum(filter(None, others), x)
 
 
-def _only(call: Call, *indices: int) -> None:
+def _allow_inputs(call: Call, *indices: int) -> None:
     for index in range(len(call.operands)):
         if call.optional(index) and index not in indices:
             raise Unsupported(f"its input {index} is not supported; export it with no cache")
@@ -29,7 +30,7 @@ def bias_gelu(call: Call) -> Tensor:
 
 @lowers("QuickGelu", domains=MICROSOFT)
 def quick_gelu(call: Call) -> Tensor:
-    return call[0] * mapped(call[0] * call.attribute("alpha", 1.702), "Sigmoid")
+    return call[0] * named_function(call[0] * call.attribute("alpha", 1.702), "Sigmoid")
 
 
 @lowers("FusedMatMul", domains=MICROSOFT)
@@ -49,7 +50,7 @@ def skip_norm(call: Call) -> list[Tensor]:
     if any(call.outputs[1:3]):
         raise Unsupported("its statistics are used, as in training")
     center = call.type == "SkipLayerNormalization"
-    total = _plus(call[0], call.optional(3 + center), call[1])
+    total = _plus(call[0], call.optional(4 if center else 3), call[1])
     y = _plus(_normalized(call, total, call[2], center), call.optional(3) if center else None)
     return [y, y, y, total]
 
@@ -67,27 +68,27 @@ def embed(call: Call) -> list[Tensor]:
     return [_normalized(call, total, call[5]) + call[6], lengths.reshape(ids.shape[:1]), total]
 
 
-def _hidden(call: Call, mask: Tensor | None, scores: Tensor) -> Tensor:
-    """One where a key is masked. A mask holds a length for each sample, or ones and zeros."""
+def _masked_keys(call: Call, mask: Tensor | None, scores: Tensor) -> Tensor:
+    """One where a key is masked. `mask` holds a length for each sample, or ones and zeros."""
     batch, _, queries, keys = scores.shape
-    hidden = scores.like(np.zeros(()))
+    masked = scores.like(np.zeros(()))
     if mask and mask.shape == (batch,):
-        hidden = (np.arange(1, keys + 1) - mask.reshape((batch, 1, 1, 1))).clip(0, 1)
+        masked = (np.arange(1, keys + 1) - mask.reshape((batch, 1, 1, 1))).clip(0, 1)
     elif mask and mask.shape in ((batch, keys), (batch, queries, keys)):
-        hidden = (1 - mask.reshape((batch, 1, math.prod(mask.shape[1:-1]), keys))).clip(0, 1)
+        masked = (1 - mask.reshape((batch, 1, math.prod(mask.shape[1:-1]), keys))).clip(0, 1)
     elif mask:
         raise Unsupported(f"a mask of shape {list(mask.shape)} is not supported")
-    return hidden
+    return masked
 
 
 def _attend(call: Call, parts: list[Tensor], mask: Tensor | None, bias: Tensor | None) -> Tensor:
     heads = call.attribute("num_heads")
-    pad_value = call.attribute("mask_filter_value", -10000.0)
+    mask_value = call.attribute("mask_filter_value", -10000.0)
     if any(x.rank != 3 for x in parts):
         raise Unsupported("its queries, keys and values must each be [batch, token, channel]")
     q, k, v = (x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).move_axis(2, 1) for x in parts)
     scores = product(q, k.move_axis(2, 3)) * (call.attribute("scale", 0.0) or q.shape[3] ** -0.5)
-    scores = _plus(scores, bias) + _hidden(call, mask, scores).typed(scores.dtype) * pad_value
+    scores = _plus(scores, bias) + _masked_keys(call, mask, scores).typed(scores.dtype) * mask_value
     queries, keys = scores.shape[2:]
     if call.attribute("unidirectional", 0) and queries > 1:  # a lone query is the latest token
         if queries < keys:
@@ -102,7 +103,7 @@ def _attend(call: Call, parts: list[Tensor], mask: Tensor | None, bias: Tensor |
 @lowers("Attention", domains=MICROSOFT)
 def attention(call: Call) -> Tensor:
     """With no cache and no rotary embedding."""
-    _only(call, 0, 1, 2, 3, 5)
+    _allow_inputs(call, 0, 1, 2, 3, 5)
     call.choice("do_rotary", 0, (0,))
     weights = call[1]
     bias = call.optional(2)
@@ -115,7 +116,7 @@ def attention(call: Call) -> Tensor:
 @lowers("MultiHeadAttention", domains=MICROSOFT)
 def multi_head_attention(call: Call) -> Tensor:
     """With separate queries, keys and values, and no cache. If causal, with one query or all."""
-    _only(call, 0, 1, 2, 3, 4, 5)
+    _allow_inputs(call, 0, 1, 2, 3, 4, 5)
     parts = [call[0], call[1], call[2]]
     bias = call.optional(3)
     ends = np.cumsum([x.shape[-1] for x in parts])

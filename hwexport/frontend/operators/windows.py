@@ -1,15 +1,13 @@
 """Convolutions and pools. ONNX has the channels first, and the IR has them last."""
 
 import functools
-import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from hwexport.frontend.call import Call, lowers
-from hwexport.frontend.operators.matrices import weighted_sum
+from hwexport.frontend.products import transposed_convolution, weighted_sum
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Shape
@@ -19,7 +17,8 @@ from hwexport.ir.ops.window import Window, WindowAxis
 _AUTO_PADS = "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"
 
 
-def _written_window(call: Call, x: Tensor, kernel: Sequence[int]) -> Window:
+def _declared_window(call: Call, x: Tensor, kernel: Sequence[int]) -> Window:
+    """The window as the attributes give it, before `auto_pad` and `ceil_mode` apply."""
     rank = x.rank - 2
     most = 2 if "Conv" in call.type else 3
     if not 1 <= rank <= most:
@@ -40,7 +39,7 @@ def _split_padding(window_axis: WindowAxis, total: int, extra_after: bool) -> Wi
 
 
 def _window(call: Call, x: Tensor, kernel: Sequence[int]) -> Window:
-    window = _written_window(call, x, kernel)
+    window = _declared_window(call, x, kernel)
     mode = call.choice("auto_pad", "NOTSET", _AUTO_PADS)
     if mode == "VALID":
         return tuple(replace(window_axis, before=0, after=0) for window_axis in window)
@@ -91,61 +90,17 @@ def _cropping(call: Call, x: Tensor, window: Window) -> list[range]:
     return ranges
 
 
-def transposed_convolution(
-    x: Tensor,
-    source: Tensor,
-    w: Array,
-    written: Window,
-    crops: Sequence[range],
-    groups: int,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """Of [batch, ..., channel], with the weights `w` of `source` as ONNX orders them.
-
-    Each phase of the stride is an ordinary convolution, so no product is spent on a zero.
-    """
-    rank = len(written)
-    strides = [window_axis.stride for window_axis in written]
-    taps = [ceil_div(window_axis.span, window_axis.stride) for window_axis in written]
-    spread = np.zeros((*w.shape[:2], *(t * s for t, s in zip(taps, strides))))
-    spread[slice(None), slice(None), *(slice(0, s.span, s.dilation) for s in written)] = w
-    inputs = w.shape[0] // groups
-    outputs = w.shape[1]
-    split = spread.reshape(groups, inputs, outputs, *itertools.chain(*zip(taps, strides)))
-    tap_axes = range(3, 3 + 2 * rank, 2)
-    phase_axes = range(4, 4 + 2 * rank, 2)
-    weights = np.flip(split, tuple(tap_axes)).transpose(0, *phase_axes, 2, *tap_axes, 1)
-    skips = [min(crop[0] // s, t - 1) for crop, s, t in zip(crops, strides, taps)]
-    window = tuple(
-        WindowAxis(t, before=t - 1 - skip, after=max(crop[-1] // s - n + 1, 0))
-        for t, s, n, crop, skip in zip(taps, strides, x.shape[1:], crops, skips)
-    )
-    y = weighted_sum(x, source, weights.reshape(-1, math.prod(taps), inputs), window, groups)
-    if bias is not None:
-        channel = np.arange(groups * outputs).reshape(groups, 1, outputs)
-        y = y + bias.take(0, np.repeat(channel, np.prod(strides), 1).ravel())
-    if max(strides, default=1) > 1:
-        batch, *lengths, _ = y.shape
-        woven = [axis for i in range(rank) for axis in (1 + i, rank + 2 + i)]
-        y = y.reshape((batch, *lengths, groups, *strides, outputs))
-        y = y.transpose((0, *woven, rank + 1, 2 * rank + 2))
-        y = y.reshape((batch, *(n * s for n, s in zip(lengths, strides)), groups * outputs))
-    for axis, (crop, skip, stride) in enumerate(zip(crops, skips, strides), 1):
-        y = y.take(axis, np.array(crop) - skip * stride)
-    return y
-
-
 @lowers("ConvTranspose")
 def conv_transpose(call: Call) -> Tensor:
     """1-D and 2-D, with constant weights."""
     x = call[0]
     w = call[1]
     groups = call.attribute("group", 1)
-    written = _written_window(call, x, w.shape[2:])
-    crops = _cropping(call, x, written)
+    declared = _declared_window(call, x, w.shape[2:])
+    crops = _cropping(call, x, declared)
     weights = _constant_weights(w)
     y = transposed_convolution(
-        x.move_axis(1, -1), w, weights, written, crops, groups, call.optional(2)
+        x.move_axis(1, -1), w, weights, declared, crops, groups, call.optional(2)
     )
     return y.move_axis(-1, 1)
 
@@ -157,13 +112,8 @@ def _pool_windows(call: Call, x: Tensor) -> tuple[Window, Window]:
         return window, window
     extended = []
     for window_axis, length in zip(window, x.shape[2:]):
-        last = (
-            ceil_div(
-                length + window_axis.before + window_axis.after - window_axis.span,
-                window_axis.stride,
-            )
-            * window_axis.stride
-        )
+        slack = length + window_axis.before + window_axis.after - window_axis.span
+        last = ceil_div(slack, window_axis.stride) * window_axis.stride
         if last >= length + window_axis.before:  # a window may not start in the padding
             last -= window_axis.stride
         extended.append(
@@ -178,23 +128,23 @@ def _pooled(x: Tensor, op: Pool) -> Tensor:
     """The result has its channels last. A third axis is pooled after the other two."""
     y = x.move_axis(1, -1).apply(replace(op, window=op.window[-2:]))
     if len(op.window) == 3:
-        deep = y.merged(2, 4).apply(replace(op, window=(op.window[0], WindowAxis())))
-        return deep.reshape((*deep.shape[:2], *y.shape[2:]))
+        pooled = y.merged(2, 4).apply(replace(op, window=(op.window[0], WindowAxis())))
+        return pooled.reshape((*pooled.shape[:2], *y.shape[2:]))
     return y
 
 
 @lowers("MaxPool")
 def max_pool(call: Call) -> Tensor:
     """Up to 3-D, without the output `Indices`."""
-    call.without_effect("storage_order")  # it orders the indices
+    call.ignore("storage_order")  # it orders the indices
     _, window = _pool_windows(call, call[0])
     return _pooled(call[0], Pool("max", window, -np.inf)).move_axis(-1, 1)
 
 
 def _divisors(padded: Window, window: Window, lengths: Shape, count_padding: bool) -> Array:
     counts = []
-    for written, window_axis, length in zip(padded, window, lengths):
-        lo, hi = (-written.before, length + written.after) if count_padding else (0, length)
+    for declared, window_axis, length in zip(padded, window, lengths):
+        lo, hi = (-declared.before, length + declared.after) if count_padding else (0, length)
         counts.append(((window_axis.taps(length) >= lo) & (window_axis.taps(length) < hi)).sum(1))
     return np.asarray(np.maximum(functools.reduce(np.multiply.outer, counts), 1)[..., None])
 
