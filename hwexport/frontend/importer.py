@@ -82,15 +82,15 @@ def import_model(
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"The model is damaged: a weight cannot be read ({error}).") from None
     declared = [info for info in graph.input if info.name not in scope]
-    input_shape = input_shapes(declared, dims or {}, shapes or {})
-    order = nodes.needed_nodes(graph.node, wanted, {*scope, *input_shape})
+    shape_of = input_shapes(declared, dims or {}, shapes or {})
+    order = nodes.needed_nodes(graph.node, wanted, {*scope, *shape_of})
     used = {*wanted, *(name for node in order for name in nodes.reads(node))}
 
     problems = []
     tainted = set()  # the tensors that depend on a problem
     for info in (info for info in declared if info.name in used):
         try:
-            scope[info.name] = _input_tensor(info, input_shape[info.name], builder)
+            scope[info.name] = _input_tensor(info, shape_of[info.name], builder)
         except Unsupported as error:
             problems.append(Problem(info.name, "input", str(error)))
             tainted.add(info.name)
@@ -118,14 +118,14 @@ def import_model(
             tainted.add(name)
     if problems:
         untainted = (
-            n for n in dict.fromkeys(wanted + frontier) if n not in tainted and n not in input_shape
+            n for n in dict.fromkeys(wanted + frontier) if n not in tainted and n not in shape_of
         )
         cut = [n for n in untainted if not scope[n].is_constant and _is_port_type(scope[n])]
         raise Refusal(problems, cut)
 
     results = [scope[name].value for name in wanted]
     whole = builder.finish((), results)
-    inputs = [name for name in input_shape if name in used and whole.uses(scope[name].value)]
+    inputs = [name for name in shape_of if name in used and whole.uses(scope[name].value)]
     if not inputs:
         raise InputError("The outputs do not depend on any input, so there is nothing to compile.")
     return Model(

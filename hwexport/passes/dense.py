@@ -34,17 +34,16 @@ def absorb_flatten(graph: Graph) -> Graph:
             x = source.inputs[0]
         if not moves:
             return None
-        source_indices = np.arange(x.size).reshape(1, *x.shape)
+        # For each input of the dense layer, find the element of `x` that it reads.
+        indices = np.arange(x.size).reshape(1, *x.shape)
         for move in reversed(moves):
-            source_indices = move.evaluate(source_indices)
-        source_indices = (
-            source_indices.reshape(flat.rows, -1) - np.arange(flat.rows)[:, None] * flat.channels
-        )
-        if np.any(source_indices != source_indices[0]) or source_indices.max() >= flat.channels:
-            return None
+            indices = move.evaluate(indices)
+        indices = indices.reshape(flat.rows, -1) - np.arange(flat.rows)[:, None] * flat.channels
+        if np.any(indices != indices[0]) or indices.max() >= flat.channels:
+            return None  # the rows are permuted differently, or mixed
         for source in reversed(elementwise):
             x = builder.add(source.op, x, origin=source.origin)
-        weights = op.weights[:, :, np.argsort(source_indices[0])]
+        weights = op.weights[:, :, np.argsort(indices[0])]
         taps, rest = divmod(flat.channels, x.channels)
         if rest or taps == 1 or x.channels < _MIN_CHANNELS:
             return builder.add(replace(op, weights=weights), reshape(builder, x, flat.shape))

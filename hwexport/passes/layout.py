@@ -96,9 +96,8 @@ class _LayoutAssignment:
         """A transpose needs no node. It only changes the recorded order."""
         assert isinstance(node.op, Transpose)
         permuted = self.permuted[node.inputs[0]]
-        return [
-            _Permuted(permuted.value, tuple(node.op.axes.index(axis) for axis in permuted.order))
-        ]
+        order = tuple(node.op.axes.index(axis) for axis in permuted.order)
+        return [_Permuted(permuted.value, order)]
 
     def reshaped(self, node: Node) -> list[_Permuted]:
         return [self._reshape(node.inputs[0], node.output.shape)]
@@ -110,9 +109,8 @@ class _LayoutAssignment:
     def in_original_order(self, node: Node) -> list[_Permuted]:
         """For an operator that needs its operands in their original order."""
         operands = (self.in_order(x, _identity(len(x.shape))) for x in node.inputs)
-        return [
-            _Permuted(y, _identity(len(y.shape))) for y in self.builder.add_all(node.op, *operands)
-        ]
+        results = self.builder.add_all(node.op, *operands)
+        return [_Permuted(y, _identity(len(y.shape))) for y in results]
 
     def in_any_order(self, node: Node) -> list[_Permuted]:
         """For an operator with no attribute that depends on the axis order."""
@@ -147,9 +145,8 @@ class _LayoutAssignment:
         """A transposed second operand is not moved. The `transposed` attribute is flipped."""
         identity = _identity(len(a.shape))
         flip = self.permuted[b].order[-1] == identity[-2]
-        second = self.in_order(
-            b, (*identity[:-2], identity[-1], identity[-2]) if flip else identity
-        )
+        swapped = (*identity[:-2], identity[-1], identity[-2])
+        second = self.in_order(b, swapped if flip else identity)
         y = self.builder.add(MatMul(op.transposed != flip), self.in_order(a, identity), second)
         return _Permuted(y, identity)
 

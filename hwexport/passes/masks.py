@@ -135,9 +135,8 @@ class _MaskRewriter:
         is_scalar_gain = not op.scale.ndim and 0 < size < np.inf
         found = self.rewritten(x, gain * float(op.scale), added, depth) if is_scalar_gain else None
         # A mask leaves some elements unchanged. A bias that cancels large sums does not.
-        if not (
-            abs((op.offset * gain).max()) < _MASK_THRESHOLD and self._contains_mask(op.offset, gain)
-        ):
+        leaves_some = abs((op.offset * gain).max()) < _MASK_THRESHOLD
+        if not (leaves_some and self._contains_mask(op.offset, gain)):
             return found and self._add(node, op, found)
         return self._add(node, replace(op, offset=_limited(op.offset, gain)), found or self.new[x])
 

@@ -108,10 +108,8 @@ def remove_dead_channels(graph: Graph, samples: Sequence[Array]) -> Graph:
         if count < len(importance):
             keep = np.sort(np.argsort(-importance, kind="stable")[:count])
             kept_outputs.update(dict.fromkeys((first, *middle), keep))
-            kept_inputs[last] = (
-                keep,
-                np.where(np.isin(np.arange(len(swing)), keep), 0, seen.mean(0)),
-            )
+            means = np.where(np.isin(np.arange(len(swing)), keep), 0, seen.mean(0))
+            kept_inputs[last] = keep, means
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
         op = _sliced(node.op, kept_outputs[node]) if node in kept_outputs else node.op
