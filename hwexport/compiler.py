@@ -21,9 +21,8 @@ from hwexport.ir.graph import Array
 from hwexport.ir.interpreter import evaluate
 from hwexport.ir.model import Model
 from hwexport.ir.ops.floating import Rounding
-from hwexport.passes import BEFORE_GRADIENTS, PASSES
+from hwexport.passes import BEFORE_GRADIENTS, BEFORE_SAMPLES, PASSES, optimize
 from hwexport.passes.masks import flag_inputs
-from hwexport.passes.scans import slim_scans
 from hwexport.progress import working
 from hwexport.quantizer.analysis.report import analyze
 from hwexport.quantizer.calibration.samples import (
@@ -162,7 +161,7 @@ def _choose_widths(
 
 def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     source, imported = _import(path, options)
-    interface = slim_scans(imported)  # the samples need not hold the inputs that this pass drops
+    interface = optimize(imported, {}, BEFORE_SAMPLES)  # the samples may lack inputs that it drops
     texts = _per_input(options.input_format, interface, "input_format")
     input_formats = {name: parse_format(text) for name, text in texts.items()}
     samples = _samples(interface, options, input_formats)

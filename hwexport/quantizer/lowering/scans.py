@@ -8,7 +8,7 @@ import numpy as np
 from hwexport.ir.bounds import Bounds, RangeError
 from hwexport.ir.graph import Node, Value
 from hwexport.ir.ops.scan import Scan
-from hwexport.ir.unrolling import written_out
+from hwexport.ir.unrolling import unroll_scan
 from hwexport.quantizer.formats.need import OUTPUT
 from hwexport.quantizer.formats.propagation import propagate_needs
 from hwexport.quantizer.formats.scans import (
@@ -102,7 +102,7 @@ def lower_scan(context: LoweringContext, scans: ScanFormats, node: Node) -> None
     if op.steps > 1:
         results = list(context.builder.add_all(scan, *values))
     else:
-        results = written_out(context.builder, scan, values)
+        results = unroll_scan(context.builder, scan, values)
     for index, y in context.graph.used_outputs(node):
         term = outputs[index].with_value(results[index])
         context.forms[y] = term.linear()
