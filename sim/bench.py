@@ -79,14 +79,17 @@ class _Bench:
             start = 0
             while start < len(data):
                 beats = generator.randint(1, 2 * port.beats) if self.job["reset_at"] else port.beats
-                port.end.send_nowait(data[start : (start := start + beats * port.beat_bytes)])
+                end = start + beats * port.beat_bytes
+                port.end.send_nowait(data[start:end])
+                start = end
 
     def watch_input(self, port: _BenchPort) -> tuple[bool, bool]:
         """Whether a beat moved, and whether the bench held one back."""
         valid = port.bus.tvalid.value == 1
         moved = (not port.handshake or self.read(port, "tready") == "1") and valid
         port.count += moved
-        self.started = self.started or self.cycle * moved
+        if moved and not self.started:
+            self.started = self.cycle
         return moved, not valid and port.count < self.samples * port.beats
 
     def watch_output(self, port: _BenchPort) -> tuple[bool, bool]:
@@ -115,7 +118,8 @@ class _Bench:
         for port in self.outputs:  # a sink may wait for valid, so valid must not wait for ready
             port.end.pause |= bool(self.job["reset_at"]) and not port.seen_valid
         await RisingEdge(self.dut.aclk)
-        self.cycle, self.time = self.cycle + 1, self.time + 1
+        self.cycle += 1
+        self.time += 1
         moved, held = zip(
             *map(self.watch_input, self.inputs), *map(self.watch_output, self.outputs)
         )

@@ -22,7 +22,7 @@ def add_up(circuit: Circuit, columns: Columns) -> Bits:
     )
     while not _is_low(columns):
         columns = _Level(circuit, columns, level).reduced()
-        level = level + 1
+        level += 1
     start = next((c for c, bits in enumerate(columns) if len(bits) > 1), len(columns))
     low = tuple(bits[0] if bits else 0 for bits in columns[:start])
     if start == len(columns):
@@ -94,8 +94,12 @@ class _Level:
         self.later: Columns = [[] for _ in columns]
         for bits, real, virtual, later in zip(columns, self.real, self.virtual, self.later):
             for bit in bits:
-                arrived = circuit.levels[bit >> 1] <= level
-                (later if not arrived else virtual if circuit.is_virtual(bit) else real).append(bit)
+                if circuit.levels[bit >> 1] > level:
+                    later.append(bit)
+                elif circuit.is_virtual(bit):
+                    virtual.append(bit)
+                else:
+                    real.append(bit)
             while not later and len(virtual) > len(real) + 1:  # none is left to pair them with
                 real.append(virtual.pop())
 
@@ -152,12 +156,11 @@ class _Level:
             if target > 2 and room > 0 and 2 * fused - len(chains) > len(real):
                 # A new chain should find a bit for its carry, which makes up for its carry out.
                 less = min(fused - max((len(real) + len(chains)) // 2, 0), room)
-                fused = fused - less
-                room = room - less
+                fused -= less
+                room -= less
             pairs = (len(real) - fused) // 2
-            if (
-                self.circuit.fabric.family.fuses
-            ):  # a plain pair pays only where it keeps a chain going
+            if self.circuit.fabric.family.fuses:
+                # Two real bits are worth a LUT only where they keep a carry chain going.
                 pairs = min(pairs, max(len(chains) - fused, 0))
                 room += pairs
             spare = len(real) - fused - 2 * pairs
@@ -181,7 +184,7 @@ class _Level:
             self._close(chain)
 
     def _close(self, chain: _Chain) -> None:
-        top = [0] * (chain.start + len(chain.a) < self.width)
+        top = [0] if chain.start + len(chain.a) < self.width else []  # for the carry out
         total = self.circuit.add(chain.a + top, chain.b + top, chain.carry)
         for c, bit in enumerate(total, chain.start):
             self.later[c].append(bit)

@@ -94,7 +94,8 @@ class Timing:
             movable = first[cell] < last[cell]
             longest = dict[int, float]()
             for source in self._sources[cell]:
-                gaps += [(source, cell, 0)] * (first[cell] < last[source])
+                if first[cell] < last[source]:
+                    gaps.append((source, cell, 0))
                 for start, time in paths[source].items():
                     if last[start] >= first[cell] and time > longest.get(start, -1):
                         longest[start] = time
@@ -151,6 +152,6 @@ def costs_by_layer(circuit: Circuit, pipeline: Pipeline) -> dict[str, Cost]:
     for index, stage in pipeline.stage_of.items():
         cell = circuit.cells[index]
         waits = [pipeline.last_read.get(net, stage) - stage for net in cell.nets]
-        parted = sum(map(bool, waits)) * (cell.kind == "count")
+        parted = sum(map(bool, waits)) if cell.kind == "count" else 0
         costs[cell.layer] += Cost(cell.luts + parted, sum(waits), cell.dsps)
     return dict(costs)

@@ -69,7 +69,8 @@ class _SubexpressionSearch:
         terms = ShiftedNode(i, max(-gap, 0), flip), ShiftedNode(j, max(gap, 0), sign * flip)
         self.adders.append(terms)
         a, b = (self.forms[t.node] * (t.sign * 2.0**t.shift) for t in terms)
-        self.forms.append(form := a + b)
+        form = a + b
+        self.forms.append(form)
         self.widths.append(int(np.sum(np.abs(form) * self._spans)).bit_length())
         self.depths.append(1 + max(self.depths[i], self.depths[j]))
         return len(self.forms) - 1, flip
@@ -157,7 +158,8 @@ def adder_graph(matrix: Array, spans: Sequence[int], method: Method) -> AdderGra
     matrix = matrix.astype(np.int64)
     nodes = search.take_differences(matrix) if method.differences else range(len(matrix))
     for weights in matrix.T.tolist():
-        search.columns.append(column := dict[tuple[int, int], int]())
+        column: dict[tuple[int, int], int] = {}
+        search.columns.append(column)
         for node, weight in zip(nodes, weights):
             for shift, sign in digits(weight, method.compact):
                 search.insert(column, ShiftedNode(node, shift, sign))

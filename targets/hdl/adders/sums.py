@@ -44,7 +44,8 @@ def patterns(operands: Iterable[Num]) -> list[Array]:
     values = []
     rest = np.arange(1 << sum(x.bits for x in operands))
     for x in operands:
-        rest, code = np.divmod(rest, size := 1 << x.bits)
+        size = 1 << x.bits
+        rest, code = np.divmod(rest, size)
         values.append(
             np.where((x.lo < 0) & (code >= size // 2), code - size, code).clip(x.lo, x.hi)
         )
@@ -106,10 +107,11 @@ class Sum:
 
     def _added(self, circuit: Circuit, constant: int, count: int) -> Bits:
         """The bits that vary, plus `constant`, modulo 2^count."""
-        columns: Columns = [[1] * (constant >> at & 1) for at in range(count)]
+        columns: Columns = [[1] if constant >> at & 1 else [] for at in range(count)]
         for start, row in self.rows:
             for bit, column in zip(row, columns[start:]):
-                column += [bit] * (bit > 1)
+                if bit > 1:
+                    column.append(bit)
         return add_up(circuit, columns)
 
     def number(self, circuit: Circuit) -> Num:

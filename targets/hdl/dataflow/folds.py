@@ -98,7 +98,9 @@ class LoopNest:
         g = self.geometry
         lanes = folding.lanes
         planes = ceil_div(g.channels, folding.gathered or lanes.groups * lanes.inputs)
-        steps = max(self.loops(folding).turns(lanes).size, g.taps * planes * bool(folding.gathered))
+        steps = self.loops(folding).turns(lanes).size
+        if folding.gathered:
+            steps = max(steps, g.taps * planes)
         return max(g.pixels * steps, self.rows * planes)
 
     def foldings(

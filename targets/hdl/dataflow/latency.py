@@ -65,13 +65,12 @@ class _Runner:
         cycles = np.concatenate([[-_HEAD_START - 1], *arrivals, self.output.gone])
         stalls = np.maximum.accumulate((cycles - self.waiting)[self.order])
         made = self.emits[0] + stalls[self.emits[1]] + self.offers
-        self.output.made = (
-            made if stage.latency else arrivals[0]
-        )  # a skid buffer has no step before
+        self.output.made = made if stage.latency else arrivals[0]  # a skid buffer adds no cycle
         for n, (x, (steps, places)) in enumerate(zip(self.inputs, self.frees)):
             taken = steps + stalls[places]
             if stage.depth:
-                taken, freed = offered[n].copy(), taken[: max(len(taken) - stage.depth, 0)] + 1
+                freed = taken[: max(len(taken) - stage.depth, 0)] + 1
+                taken = offered[n].copy()
                 taken[stage.depth :] = np.maximum(taken[stage.depth :], freed)
             x.taken[stage, n] = _one_by_one(taken)
 

@@ -88,9 +88,11 @@ def _open(graph: Graph, scan: Node, op: Scan) -> tuple[list[Node], list[Node], l
     later = {x for x, _ in states}
     feeding = {n.output for n in nodes if isinstance(n.op, Feed)}
     for node in nodes:
-        later.update([node.output] if later.intersection(node.inputs) else [])
+        if later.intersection(node.inputs):
+            later.add(node.output)
     for node in reversed(nodes):
-        feeding.update(node.inputs if node.output in feeding else [])
+        if node.output in feeding:
+            feeding.update(node.inputs)
     after = [node for node in nodes if node.output in later - feeding]
     for index, result in graph.used_outputs(scan):
         y = new[body.outputs[index]]
@@ -111,7 +113,8 @@ def opened(graph: Graph) -> tuple[Graph, list[ScanLoop]]:
         if isinstance(node.op, Scan):
             before, cycle, after = _open(graph, node, node.op)
             builder.producers |= {n.output: n for n in (*before, *cycle, *after)}
-            loops += [_loop(node.op.steps, cycle)] if cycle else []
+            if cycle:
+                loops.append(_loop(node.op.steps, cycle))
         else:
             builder.put(node)
     ends = [*graph.outputs, *(node.output for loop in loops for node in loop.nodes)]

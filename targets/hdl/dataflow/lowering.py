@@ -1,7 +1,7 @@
 """Turns each node into stages, as the planner has chosen."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +13,8 @@ from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.ops.pointwise import Constant
 from hwexport.ir.ops.reductions import Combine, Conv, MatMul, Pool, Reduce
+from hwexport.ir.rules import Rules
+from hwexport.ir.traits import Trait
 from hwexport.targets.hdl.dataflow.addressing import AddressGenerator
 from hwexport.targets.hdl.dataflow.folds import Fold, Folding, LoopNest, dense_walk, window_walk
 from hwexport.targets.hdl.dataflow.loops import Feed, Previous, ScanLoop
@@ -56,12 +58,23 @@ def _output_lanes(count: int, steps: int, wanted: int) -> int:
     return min(enough, key=lambda n: (n != wanted, max(n, wanted) % min(n, wanted) > 0, n))
 
 
+STAGE_RULES = Rules[Callable[["StageLowering", Node, NodeChoice], StreamType]]("Stage lowering")
+"""A rule adds a node's stages and returns its output stream. Scans have been opened before."""
+
+
 class StageLowering(Wiring):
+    """Builds a network node by node. With `approximate`, the stages serve only to price a choice."""
+
     def __init__(
-        self, fabric: Fabric, constants: Mapping[Value, Array], rough: bool = False
+        self,
+        fabric: Fabric,
+        constants: Mapping[Value, Array],
+        layers: Mapping[Node, LoopNest],
+        rough: bool = False,
     ) -> None:
         super().__init__(fabric, 1)
         self.constants = constants
+        self.layers = layers
         self.rough = rough
         self.links: dict[Value, StreamType] = {}
         self._returning: dict[Value, StreamType] = {}
@@ -81,45 +94,37 @@ class StageLowering(Wiring):
         """With just the lanes that the pace asks for."""
         return self.stream(x, self.lanes(x.size, x.channels))
 
-    def lower(self, node: Node, choice: NodeChoice, layer: LoopNest | None) -> None:
+    def lower(self, node: Node, choice: NodeChoice) -> None:
         self.node = node
         self.pace = choice.pace
-        self.links[node.output] = self._lower(node, choice, layer)
+        self.links[node.output] = STAGE_RULES[node.op](self, node, choice)
 
-    def _lower(self, node: Node, choice: NodeChoice, layer: LoopNest | None) -> StreamType:
-        op = node.op
+    @STAGE_RULES.rule(Reshape)
+    def _reshape(self, node: Node, choice: NodeChoice) -> StreamType:
+        return self.regroup(self.links[node.inputs[0]], node.output.channels)
+
+    @STAGE_RULES.rule(Trait.POINTWISE)
+    def _pointwise(self, node: Node, choice: NodeChoice) -> StreamType:
         y = node.output
-        if layer and choice.folding:
-            return self._window(layer, choice.folding, choice.dsp)
-        if isinstance(op, MatMul):
-            return self._matmul(node, choice.dsp > 0)
-        if isinstance(op, Previous):
-            return self._previous(node, op.following)
-        if isinstance(op, Feed):
-            back = self._returning[node.inputs[0]]
-            self.network.views[back] = self.stream(node.inputs[1], back.lanes)
-            return back
-        if isinstance(op, Reshape):
-            return self.regroup(self.links[node.inputs[0]], y.channels)
-        if isinstance(op, Transpose | Take):
-            return self._reorder(node, op)
-        if isinstance(op, Concat):
-            return self._concat(node, op.axis)
-        if isinstance(op, Reduce):
-            shape = node.inputs[0].shape
-            return self._reduce(node, op.kind, shape[op.axis], math.prod(shape[op.axis + 1 :]))
-        if isinstance(op, Pool):  # over the whole image, which needs no line buffer
-            return self._reduce(node, op.kind, node.inputs[0].rows // y.rows, y.channels)
         lanes = self.lanes(y.size, y.channels)
         operands = [self.stream(x, min(lanes, x.channels)) for x in node.inputs]
         return self.add(PointwiseStage, operands, StreamType.of(y, lanes), node, choice.dsp > 0)
 
-    def _previous(self, node: Node, following: Value) -> StreamType:
-        """The stream that comes back is tied to its source once that is made."""
+    @STAGE_RULES.rule(Feed)
+    def _feed(self, node: Node, choice: NodeChoice) -> StreamType:
+        back = self._returning[node.inputs[0]]
+        self.network.views[back] = self.stream(node.inputs[1], back.lanes)
+        return back
+
+    @STAGE_RULES.rule(Previous)
+    def _previous(self, node: Node, choice: NodeChoice) -> StreamType:
+        """The feedback stream has no source until `_feed` connects it."""
+        assert isinstance(node.op, Previous)
         y = node.output
         stages = self.network.stages
-        first = self.stream(node.inputs[0], lanes := self.lanes(y.size, y.channels))
-        self._returning[y] = back = StreamType.of(following, lanes)
+        lanes = self.lanes(y.size, y.channels)
+        first = self.stream(node.inputs[0], lanes)
+        self._returning[y] = back = StreamType.of(node.op.following, lanes)
         held, walk = Backlog.parts(back, self.turns)
         self.add(Backlog, [back], held, walk=walk)
         link = self.add(Feedback, [first, held], StreamType.of(y, lanes), self.turns)
@@ -128,37 +133,55 @@ class StageLowering(Wiring):
         self.network.cells[-1].returns[feedback] = backlog
         return link
 
-    def _loop(
-        self, loop: ScanLoop, choices: Mapping[Node, NodeChoice], layers: Mapping[Node, LoopNest]
-    ) -> None:
+    def _loop(self, loop: ScanLoop, choices: Mapping[Node, NodeChoice]) -> None:
         for node in (node for node in loop.nodes if isinstance(node.op, Previous)):
             self.node = node
             self.pace = choices[node].pace
             (first,) = node.inputs
             if first not in self.constants:  # its adapters work once a sample, so they stay outside
                 self.stream(first, self.lanes(node.output.size, first.channels))
-        self.turns, start = loop.steps, len(self.network.stages)
-        self.network.cells.append(cell := LoopStages(loop.steps))
+        self.turns = loop.steps
+        start = len(self.network.stages)
+        cell = LoopStages(loop.steps)
+        self.network.cells.append(cell)
         for node in loop.nodes:
-            self.lower(node, choices[node], layers.get(node))
-        self.turns, cell.stages = 1, self.network.stages[start:]
+            self.lower(node, choices[node])
+        self.turns = 1
+        cell.stages = self.network.stages[start:]
 
     def _gather(self, layer: LoopNest, link: StreamType, lanes: int) -> StreamType:
         """Each patch of a convolution as a row."""
         g = layer.geometry
         pad_value = int(layer.op.pad_value)
         walk = window_walk(g, layer.whole._replace(outputs=1), Fold(1, 1, 1, lanes), pad_value)
-        ends = link.bounds.min, link.bounds.max, *([pad_value] if walk and walk.borders else [])
+        ends = [link.bounds.min, link.bounds.max]
+        if walk and walk.borders:
+            ends.append(pad_value)
         patches = StreamType(g.pixels, layer.flat.inputs, lanes, Bounds.of(min(ends), max(ends)))
         return self.add(Reorder, [self.adapt(link, lanes)], patches, walk=walk)
 
-    def _window(self, layer: LoopNest, folding: Folding, dsp: float) -> StreamType:
+    @STAGE_RULES.rule(Conv)
+    def _conv(self, node: Node, choice: NodeChoice) -> StreamType:
+        return self._window(self.layers[node], choice)
+
+    @STAGE_RULES.rule(Pool)
+    def _pool(self, node: Node, choice: NodeChoice) -> StreamType:
+        assert isinstance(node.op, Pool)
+        if node in self.layers:
+            return self._window(self.layers[node], choice)
+        y = node.output  # a global pool needs no line buffer
+        return self._reduction(node, node.op.kind, node.inputs[0].rows // y.rows, y.channels)
+
+    def _window(self, layer: LoopNest, choice: NodeChoice) -> StreamType:
+        folding = choice.folding
+        assert folding
         op = layer.op
         g = layer.geometry
         y = layer.node.output
         lanes = folding.lanes
         link = self.regroup(self.links[layer.node.inputs[0]], g.channels)
-        turns = (whole := layer.loops(folding)).turns(lanes)
+        whole = layer.loops(folding)
+        turns = whole.turns(lanes)
         if folding.gathered:
             link = self._gather(layer, link, folding.gathered)
             walk = dense_walk(g.pixels, turns)
@@ -168,12 +191,14 @@ class StageLowering(Wiring):
         steps = turns.taps * turns.inputs
         inputs = [self.adapt(link, lanes.groups * lanes.inputs)]
         output = StreamType.of(y, _output_lanes(count, steps, self.lanes(y.size, y.channels)))
-        if not isinstance(op, Conv):
+        if isinstance(op, Pool):
             return self.add(Pooling, inputs, output, whole, lanes, op.kind, walk=walk)
-        fields = whole, lanes, op.weights, layer.weight_range, int(dsp * lanes.taps * lanes.inputs)
+        hard = int(choice.dsp * lanes.taps * lanes.inputs)
+        fields = whole, lanes, op.weights, layer.weight_range, hard
         return self.add(Convolution, inputs, output, *fields, walk=walk, rough=self.rough)
 
-    def _matmul(self, node: Node, dsp: bool) -> StreamType:
+    @STAGE_RULES.rule(MatMul)
+    def _matmul(self, node: Node, choice: NodeChoice) -> StreamType:
         (a, b) = node.inputs
         y = node.output
         fold = MatrixFold.of(node, self.pace)
@@ -184,21 +209,23 @@ class StageLowering(Wiring):
             (self.stream(a, fold.terms), dense_walk(a.rows, Fold(1, across, 1, down))),
             (self.adapt(self.regroup(second, max(lanes, b.channels)), lanes), fold.second_walk),
         ]
-        repeated = [
-            self.add(
-                Reorder,
-                [x],
-                StreamType(a.rows * across * down, x.lanes, x.lanes, x.bounds),
-                walk=walk,
-            )
-            if walk
-            else x
-            for x, walk in operands
-        ]
+        repeated = []
+        for x, walk in operands:
+            if walk:
+                replayed = StreamType(a.rows * across * down, x.lanes, x.lanes, x.bounds)
+                x = self.add(Reorder, [x], replayed, walk=walk)
+            repeated.append(x)
         output = StreamType.of(y, _output_lanes(fold.outputs, down, self.lanes(y.size, y.channels)))
-        return self.add(MatrixProduct, repeated, output, fold, dsp)
+        return self.add(MatrixProduct, repeated, output, fold, choice.dsp > 0)
 
-    def _reduce(self, node: Node, kind: Combine, length: int, inner: int) -> StreamType:
+    @STAGE_RULES.rule(Reduce)
+    def _reduce(self, node: Node, choice: NodeChoice) -> StreamType:
+        op = node.op
+        assert isinstance(op, Reduce)
+        shape = node.inputs[0].shape
+        return self._reduction(node, op.kind, shape[op.axis], math.prod(shape[op.axis + 1 :]))
+
+    def _reduction(self, node: Node, kind: Combine, length: int, inner: int) -> StreamType:
         link = self.plain(node.inputs[0])
         y = node.output
         if y.channels < link.channels:
@@ -207,7 +234,10 @@ class StageLowering(Wiring):
             ReductionStage, [link], StreamType.of(y, link.lanes), kind, length, inner // link.lanes
         )
 
-    def _reorder(self, node: Node, op: Transpose | Take) -> StreamType:
+    @STAGE_RULES.rule(Transpose, Take)
+    def _reorder(self, node: Node, choice: NodeChoice) -> StreamType:
+        op = node.op
+        assert isinstance(op, Transpose | Take)
         (x,) = node.inputs
         y = node.output
         rank = len(node.output.shape)
@@ -261,7 +291,10 @@ class StageLowering(Wiring):
         block = StreamType(blocks[0].rows, len(picks), len(picks), y.bounds.overall)
         return self.regroup(self.add(Shuffle, blocks, block, picks), y.channels)
 
-    def _concat(self, node: Node, axis: int) -> StreamType:
+    @STAGE_RULES.rule(Concat)
+    def _concat(self, node: Node, choice: NodeChoice) -> StreamType:
+        assert isinstance(node.op, Concat)
+        axis = node.op.axis
         y = node.output
         lanes = self.lanes(y.size, math.gcd(*(x.channels for x in node.inputs)))
         if y.size // lanes > self.pace:
@@ -282,20 +315,19 @@ class StageLowering(Wiring):
             links.append(self.plain(x))
         return links
 
-    def whole(
+    def lower_graph(
         self,
         graph: Graph,
         paces: Mapping[Value, int],
         choices: Mapping[Node, NodeChoice],
-        layers: Mapping[Node, LoopNest],
         loops: Sequence[ScanLoop],
     ) -> Network:
         self.network.inputs = self.ports(graph.inputs, paces, inward=True)
         heads = {loop.nodes[0]: loop for loop in loops}
         for node, choice in choices.items():
             if node in heads:
-                self._loop(heads[node], choices, layers)
+                self._loop(heads[node], choices)
             elif node.output not in self.links:
-                self.lower(node, choice, layers.get(node))
+                self.lower(node, choice)
         self.network.outputs = self.ports(graph.outputs, paces, inward=False)
         return self.network

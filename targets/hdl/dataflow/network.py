@@ -83,9 +83,8 @@ class Wiring:
         **named: Any,
     ) -> StreamType:
         label = self.node.label if self.node else "output"
-        self.network.stages.append(
-            stage := kind(label, self.fabric, inputs, output, *fields, **named)
-        )
+        stage = kind(label, self.fabric, inputs, output, *fields, **named)
+        self.network.stages.append(stage)
         if self.node:
             self.network.nodes[stage] = self.node
         return output

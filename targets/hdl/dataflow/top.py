@@ -82,16 +82,11 @@ class Shell(hdl.Elaboratable):
         hi = link.bounds.max
         lanes = []
         for x in fields:  # every width inside counts on the range, so stray codes saturate
-            whole = (
-                range(-(1 << len(x) - 1), 1 << len(x) - 1) if port.signed else range(1 << len(x))
-            )
-            capped = hdl.Mux(at_least(x, hi + 1), hi, x) if whole[-1] > hi else x
-            lanes.append(
-                fit(
-                    hdl.Mux(at_least(x, lo), capped, lo) if whole[0] < lo else capped,
-                    shape_of(link.bounds),
-                )
-            )
+            least = -(1 << len(x) - 1) if port.signed else 0
+            most = least + (1 << len(x)) - 1
+            capped = hdl.Mux(at_least(x, hi + 1), hi, x) if most > hi else x
+            clamped = hdl.Mux(at_least(x, lo), capped, lo) if least < lo else capped
+            lanes.append(fit(clamped, shape_of(link.bounds)))
         self.m.d.comb += [
             inner.payload.eq(hdl.Cat(lanes)),
             inner.valid.eq(valid),

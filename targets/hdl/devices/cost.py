@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from hwexport.targets.hdl.devices.families import Family
-from hwexport.targets.hdl.rtl.roms import Rom
+
+if TYPE_CHECKING:  # it imports Amaranth, which listing the parts must not load
+    from hwexport.targets.hdl.rtl.roms import Rom
 
 RESOURCES = "lut", "ff", "dsp", "bram"
 

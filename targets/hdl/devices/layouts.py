@@ -47,6 +47,13 @@ def _tiled_width(memory: Memory, depth: int) -> int:
     return ceil_div(memory.depth, depth) * memory.width
 
 
+def _write_enable_bits(width: int) -> int:
+    """The bits that one write enable covers, in a block RAM of this width."""
+    if width % 9 == 0:
+        return 9
+    return 1 if width == 16 else width
+
+
 def _in_blocks(memory: Memory, fabric: Fabric) -> MemoryLayout:
     family = fabric.family
     delays = fabric.delays
@@ -56,7 +63,7 @@ def _in_blocks(memory: Memory, fabric: Fabric) -> MemoryLayout:
     for depth, width in family.blocks:
         tiles = ceil_div(memory.depth, depth)
         if memory.writable:  # tiles can share a block only where it has write enables
-            unit = 9 if width % 9 == 0 else 1 if width == 16 else width
+            unit = _write_enable_bits(width)
             bits = tiles * ceil_div(memory.width, unit) * unit
         elif tiles <= most or width <= 2:  # there is time for the mux
             bits = _tiled_width(memory, depth)

@@ -15,21 +15,6 @@ from hwexport.targets.hdl.devices.families import FAMILIES, Fabric, Family
 
 PartTable = Mapping[str, Mapping[str, Any]]
 
-# By family, how much faster each speed grade is than the first, which is the default.
-_GRADES = {
-    "xc7": {"1": 1.0, "2": 1.15, "3": 1.3},
-    "xcup": {"1": 1.0, "2": 1.15, "3": 1.25},
-    "ecp5": {"6": 1.0, "7": 1.12, "8": 1.27},
-    "ice40": {"": 1.0},
-}
-# What may follow a name in an ordering code, as in xc7z020clg400-1 or LFE5U-85F-8BG381C.
-_SUFFIXES = {
-    "xc7": r"(?:-?(?P<package>[a-z]{3,4}\d{3,4}))?(?:-(?P<grade>\d[a-z]{0,2}))?",
-    "xcup": r"(?:-?(?P<package>[a-z]{4}\d{3,4}))?(?:-(?P<grade>\d[a-z]{0,2}(?:-[a-z])?))?",
-    "ecp5": r"(?:-(?P<grade>\d)(?:[a-z]{2}\d{3}[a-z]?)?)?",
-    "ice40": r"(?:-(?P<package>[a-z]{2,3}\d{2,3})[a-z]?)?",
-}
-
 
 @dataclass(frozen=True)
 class Part:
@@ -50,7 +35,13 @@ class Part:
         return Cost(self.lut, self.ff, self.dsp, self.bram)
 
     def fabric(self, mhz: float) -> Fabric:
-        return Fabric(self.family, mhz, self.speed * _GRADES[self.family.name][self.grade[:1]])
+        return Fabric(self.family, mhz, self.speed * self.family.grades[self.grade[:1]])
+
+    @property
+    def vivado_name(self) -> str | None:
+        """None if Vivado does not know this part."""
+        make = self.family.vivado_name
+        return make(self.device, self.package, self.grade) if make and self.device else None
 
 
 @cache
@@ -64,8 +55,8 @@ def _from_entry(name: str, entry: Mapping[str, Any]) -> Part:
     if "like" in fields:
         return replace(find_part(fields.pop("like")), name=name, **fields)
     family = FAMILIES[fields.pop("family")]
-    fields.setdefault("ff", fields["lut"] * (2 if family.lut_inputs == 6 else 1))
-    fields.setdefault("grade", next(iter(_GRADES[family.name])))
+    fields.setdefault("ff", fields["lut"] * family.ffs_per_lut)
+    fields.setdefault("grade", next(iter(family.grades)))
     return Part(name, family, **fields)
 
 
@@ -75,13 +66,12 @@ def find_part(name: str, own: PartTable | None = None) -> Part:
     table = _known() | {k.lower(): v for k, v in (own or {}).items()}
     for base in sorted((base for base in table if wanted.startswith(base)), key=len, reverse=True):
         part = _from_entry(wanted, table[base])
-        if found := re.fullmatch(_SUFFIXES[part.family.name], wanted[len(base) :]):
+        if found := re.fullmatch(part.family.ordering_code, wanted[len(base) :]):
             given: dict[str, Any] = {k: v for k, v in found.groupdict().items() if v}
             part = replace(part, **given)
-            if part.grade[:1] not in (grades := _GRADES[part.family.name]):
-                raise InputError(
-                    f"The part {name!r} has no such speed grade. There are {', '.join(grades)}."
-                )
+            if part.grade[:1] not in part.family.grades:
+                grades = ", ".join(part.family.grades)
+                raise InputError(f"The part {name!r} has no such speed grade. There are {grades}.")
             return part
     near = get_close_matches(wanted, table, 4, cutoff=0)
     raise InputError(

@@ -61,7 +61,11 @@ class Budget:
         owners = np.repeat(np.arange(len(pieces)), [len(piece) for piece in pieces])
         starts = np.searchsorted(owners, np.arange(len(pieces)))
         picked: Array = starts + [np.argmin(own) for own in np.split(prices, starts[1:])]
-        while (excess := self._excess(used := rows[picked].sum(0) + self._row(fixed)).sum()) > 0:
+        while True:
+            used = rows[picked].sum(0) + self._row(fixed)
+            excess = self._excess(used).sum()
+            if not excess:
+                break
             gains = excess - self._excess(used - rows[picked][owners] + rows).sum(1)
             best = int(np.argmax(gains / np.maximum(prices - prices[picked][owners], 1)))
             if gains[best] < 1e-9:

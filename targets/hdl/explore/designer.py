@@ -130,7 +130,7 @@ class Designer:
 
     def _price(self, node: Node, choice: NodeChoice, paces: Paces) -> list[_Option]:
         """With the adapters around it."""
-        trial = StageLowering(self.request.fabric, self._constants, rough=True)
+        trial = StageLowering(self.request.fabric, self._constants, self.layers, rough=True)
         ends = []
         for x in (*node.inputs, node.output):
             trial.pace = paces[x]
@@ -138,9 +138,10 @@ class Designer:
         folding = (
             MatrixFold.of(node, choice.pace) if isinstance(node.op, MatMul) else choice.folding
         )
-        if (key := (node, folding, choice.dsp, *ends)) not in self._priced:
+        key = node, folding, choice.dsp, *ends
+        if key not in self._priced:
             trial.ports(tuple(x for x in node.inputs if x not in self._constants), paces, True)
-            trial.lower(node, choice, self.layers.get(node))
+            trial.lower(node, choice)
             trial.plain(node.output)
             stages = trial.network.stages
             surcharge = (
@@ -162,11 +163,13 @@ class Designer:
             choices = [replace(choices[0], folding=f) for f in foldings if f.lanes.size <= limit]
         options = [option for choice in choices for option in self._price(node, choice, paces)]
         yield from options
-        for choice in choices if place is None and not no_dsp and macs(node) else ():
+        if place is not None or no_dsp:
+            return
+        for choice in choices if macs(node) else ():
             if choice.folding and choice.folding.lanes == self.layers[node].loops(choice.folding):
                 yield from self._price(node, replace(choice, dsp=0), paces)  # an adder graph
         narrow = 0 < self.partial_products[node] <= _NARROW_PRODUCT
-        if place is None and not no_dsp and (narrow or (thrifty and options[0].cost.dsp)):
+        if narrow or (thrifty and options[0].cost.dsp):
             options.sort(key=lambda x: x.cost.price(self.budget.prices) + x.surcharge)
             best = list(dict.fromkeys(x.choice for x in options))
             for choice in best if narrow and not thrifty else best[:_FOLDINGS_IN_FABRIC]:
@@ -201,8 +204,8 @@ class Designer:
             choices, guessed = self._choose(every, unseen)
             if choices == previous:
                 break
-            lowering = StageLowering(self.request.fabric, self._constants)
-            network = lowering.whole(self.graph, every, choices, self.layers, self.loops)
+            lowering = StageLowering(self.request.fabric, self._constants, self.layers)
+            network = lowering.lower_graph(self.graph, every, choices, self.loops)
             interval = schedule(network)
             cut_ready_paths(network)
             place_memories(network, self.request, self.budget)

@@ -35,7 +35,7 @@ def obstacle(search: IntervalSearch, interval: int) -> str | None:
                 f"{quoted(stage.label)} takes {stage.turns:,} steps of {stage.period:,} cycles, "
                 "since each has to wait for the one before"
             )
-        return f"as the config has it, {quoted(stage.label)} takes {stage.cycles:,} cycles"
+        return f"with the config's choices, {quoted(stage.label)} takes {stage.cycles:,} cycles"
     return None if search.fits(design) else shortage(search, design)
 
 
@@ -64,7 +64,8 @@ def shortage(search: IntervalSearch, design: Design) -> str:
             users[stage.label] += round(getattr(search.budget.used(stage.cost), resource))
         most = ", ".join(f"{quoted(name)} {n:,}" for name, n in users.most_common(3) if n)
         has = f"{getattr(part, resource):,}"
-        has += f", of which {USABLE:.0%} can be planned on" if resource in ("lut", "ff") else ""
+        if resource in ("lut", "ff"):
+            has += f", of which a design may use {USABLE:.0%}"
         notes.append(
             f"{users.total():,} {RESOURCE_NAMES[resource]} ({most}), and {part.name} has {has}"
         )
@@ -73,4 +74,4 @@ def shortage(search: IntervalSearch, design: Design) -> str:
     spent = " and ".join(
         f"{getattr(part, r):,} {RESOURCE_NAMES[r]}" for r in full if r not in short
     )
-    return (f"with the part's {spent} spent, " if spent else "") + "it needs " + "; ".join(notes)
+    return (f"with the part's {spent} used up, " if spent else "") + "it needs " + "; ".join(notes)

@@ -32,7 +32,10 @@ def _ways(stage: Stage, memory: Memory, request: Request, node: Node | None) -> 
     fabric = stage.fabric
     family = stage.fabric.family
     place = request.chosen(node, "buffer_memory" if memory.writable else "weight_memory")
-    blocks = [place == "block"] if place else [False, True][: 1 + may_use_blocks(memory, family)]
+    if place:
+        blocks = [place == "block"]
+    else:
+        blocks = [False, True] if may_use_blocks(memory, family) else [False]
     shapes = [(memory, Cost())]
     if isinstance(stage, Buffered) and memory.role == BUFFER:  # a power of two wraps for free
         depths = dict.fromkeys([1 << (memory.depth - 1).bit_length(), memory.depth])

@@ -74,7 +74,8 @@ def _speed_flag(request: Request, interval: int) -> str:
 
 
 def _fastest(search: IntervalSearch, least: int = 1) -> int:
-    if search.fits(search.at(interval := search.fastest(least))):
+    interval = search.fastest(least)
+    if search.fits(search.at(interval)):
         return interval
     part = search.request.part
     assert part

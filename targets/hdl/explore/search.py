@@ -129,7 +129,8 @@ class IntervalSearch(Designer):
         pace = interval
         tried = [self.at(interval)]
         while pace > floor and self.fits(tried[-1]) and tried[-1].latency > limit:
-            tried.append(self.at(pace := max(pace * 2 // 3, floor)))
+            pace = max(pace * 2 // 3, floor)
+            tried.append(self.at(pace))
         # With time to spare in the cheap layers, the costly ones can stay slow.
         starts = dict.fromkeys([pace, max(pace // 2, floor)] if self.fits(tried[-1]) else [pace])
         soon = (n for n in starts if self.at(n).latency <= limit)
@@ -146,10 +147,12 @@ class IntervalSearch(Designer):
             slower = interval
             while slower > 1.1 * paces[x] and tries >= 0:
                 trial = self.design({**paces, x: slower})
-                tries = tries - 1
+                tries -= 1
                 better = self._rank(trial) <= self._rank(design)
                 better &= trial.interval <= max(interval, design.interval)
-                if better and latency(trial.network, unhindered=True) <= limit >= trial.latency:
+                # The lower bound is quick, and spares most trials the exact latency.
+                better = better and latency(trial.network, unhindered=True) <= limit
+                if better and trial.latency <= limit:
                     paces[x] = slower
                     design = trial
                 slower = math.isqrt(slower * paces[x])

@@ -9,11 +9,7 @@ _VIVADO_DEFAULT = "xc7z020clg400-1"
 
 
 def _vivado_part(part: Part | None) -> str:
-    if part is None or not part.device.startswith("xc"):
-        return _VIVADO_DEFAULT
-    if part.family is XC7:
-        return f"{part.device}{part.package}-{part.grade}"
-    return f"{part.device}-{part.package}-{part.grade}{'' if '-' in part.grade else '-e'}"
+    return (part.vivado_name if part else None) or _VIVADO_DEFAULT
 
 
 def script_files(core: ExportedCore) -> dict[str, str]:

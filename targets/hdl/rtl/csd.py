@@ -17,10 +17,11 @@ def digits(value: int, compact: bool = False) -> Iterator[tuple[int, int]]:
                 sign = -sign
             yield place, sign
             value -= sign
-        value = value >> 1
-        place = place + 1
+        value >>= 1
+        place += 1
 
 
 def digit_counts(values: Array) -> Array:
     size = np.abs(values).astype(np.uint64)
-    return np.asarray(np.bitwise_count((size >> np.uint64(1)) + size ^ size >> np.uint64(1)), int)
+    half = size >> np.uint64(1)
+    return np.asarray(np.bitwise_count((size + half) ^ half), int)

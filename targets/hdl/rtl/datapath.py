@@ -130,7 +130,8 @@ class Datapath:
         """The fields of a row for each address, a level later."""
         level = self.level_for(addresses, 2 * self.fabric.delays.lut)
         memory = Memory(role, rom.depth, rom.width, copies=len(addresses), contents=rom)
-        self.bill.memories += [memory] if rom.width else []
+        if rom.width:
+            self.bill.memories.append(memory)
         time = self.fabric.delays.block * may_use_blocks(memory, self.fabric.family)
         ranges = list(zip(rom.lo.tolist(), rom.hi.tolist()))
         rows = []

@@ -57,7 +57,8 @@ def at_least(x: Wire, limit: int) -> Wire:
     result = None
     at = 0
     for one, run in itertools.groupby(limit >> bit & 1 for bit in range(len(x))):
-        bits = x[at : (at := at + len(list(run)))]
+        bits = x[at : at + len(list(run))]
+        at += len(bits)
         if one:
             result = bits.all() if result is None else bits.all() & result
         elif result is not None:

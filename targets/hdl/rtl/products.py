@@ -114,7 +114,8 @@ def in_fabric(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Terms:
                 terms.plus.append(_by_table(dp, tabled))
                 tabled = []
             tabled.append((a, b))
-    terms.plus += [_by_table(dp, tabled)] if tabled else []
+    if tabled:
+        terms.plus.append(_by_table(dp, tabled))
     return terms
 
 
@@ -194,9 +195,7 @@ class SharedDsp:
         count = len(fields)
 
         def join(*wires: Wire) -> Wire:
-            return hdl.Cat(
-                *(fit(w, hdl.signed(pitch)) for w in wires[:-1]), fit(wires[-1], hdl.signed(pitch))
-            )
+            return hdl.Cat(fit(w, hdl.signed(pitch)) for w in wires)
 
         word = _in_dsp(dp, dp.apply(join, fields, *self.packed(count)), x)
         if offset := sum(-lo << pitch * n for n in range(count - 1)):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from amaranth import hdl
 
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 
 _CHUNK = 1 << 18
@@ -67,8 +68,11 @@ class Rom:
             place = 0
             for kept, run in itertools.groupby(stored[:bits]):
                 count = len(list(run))
-                fixed = hdl.C(int(first) >> place & (1 << count) - 1, count)
-                parts.append(word[at : (at := at + count)] if kept else fixed)
+                if kept:
+                    parts.append(word[at : at + count])
+                    at += count
+                else:
+                    parts.append(hdl.C((int(first) >> place) % (1 << count), count))
                 place += count
             field = hdl.Cat(parts) if len(parts) > 1 else parts[0]
             fields.append(field.as_signed() if lo < 0 else field)
@@ -78,11 +82,10 @@ class Rom:
         """What `$readmemh` reads."""
         (columns, places) = np.nonzero(self._stored)
         rows = _CHUNK // self.width + 1
+        digits = ceil_div(self.width, 4)
         lines = []
         for start in range(0, self.depth, rows):
             bits = (self.words[start : start + rows, columns] >> places & 1).astype(np.uint8)
-            nibbles = np.pad(bits, ((0, 0), (0, -self.width % 4))).reshape(len(bits), -1, 4)
-            values = nibbles[:, ::-1] @ np.array([1, 2, 4, 8], np.uint8)
-            text = np.frombuffer(b"0123456789abcdef", np.uint8)[values]
-            lines.append(np.pad(text, ((0, 0), (0, 1)), constant_values=ord("\n")).tobytes())
-        return b"".join(lines)
+            words = np.packbits(bits, axis=1, bitorder="little")[:, ::-1]
+            lines += [word[-digits:] for word in words.tobytes().hex(" ", words.shape[1]).split()]
+        return "\n".join([*lines, ""]).encode()

@@ -9,6 +9,7 @@ from typing import Any
 
 from hwexport.errors import InputError, TargetError
 from hwexport.sim.ports import StreamPort
+from hwexport.targets.hdl.devices.families import FAMILIES, Nextpnr
 from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.toolchain.synthesis import NETLIST
 from hwexport.tools.locate import find, follow
@@ -20,8 +21,6 @@ _PHASES = {
     r"Routing \d+ arcs": "routing",
 }
 _NO_ROOM = r"Unable to (place|find (a |legal )?placement)|no BELs remaining|Failed to expand region"
-# The static placer keeps DSPs near their registers. The other is there for when it gives up.
-_PLACERS = {"ecp5": ("static", "heap"), "ice40": ("heap",)}
 _PORTS = "the ports"
 
 
@@ -32,18 +31,21 @@ class Routed:
     """The stages that it passes, each with its layer and its nanoseconds."""
 
 
-def router(part: Part | None) -> str:
-    """The program that routes a part, which is known to be there."""
-    if part is None or part.family.name not in ("ecp5", "ice40"):
+def router(part: Part | None) -> Nextpnr:
+    """How to run nextpnr for `part`. Raises if it cannot route the part, or is not installed."""
+    if part is None or part.family.nextpnr is None:
+        routable = " or ".join(family.title for family in FAMILIES.values() if family.routable)
         raise InputError(
-            f"--route needs a Lattice ECP5 or iCE40 --part, since nextpnr cannot route "
+            f"--route needs a {routable} --part, since nextpnr cannot route "
             f"{part.name if part else 'the default, a 7-series part'}. For Xilinx parts, run the "
             "export's syn/vivado.tcl."
         )
     if not part.device:
-        raise InputError(f"nextpnr does not know {part.name}. In the config, give it `like`.")
-    find(name := f"yowasp-nextpnr-{part.family.name}")
-    return name
+        raise InputError(
+            f"nextpnr does not know {part.name}. In the config, set its `like` to a known part."
+        )
+    find(part.family.nextpnr.program)
+    return part.family.nextpnr
 
 
 def harness(
@@ -102,12 +104,14 @@ def route(
     work: Path, part: Part, mhz: float, layers: Mapping[str, str], say: Callable[[str], None]
 ) -> Routed | None:
     """Route the netlist in `work`. `layers` has each stage's layer. None if there is no room."""
+    nextpnr = router(part)
     options = [f"--{part.device}", "--json", NETLIST, "--freq", f"{mhz:g}", "--seed", "1"]
     options += ["--timing-allow-fail", "--report", "report.json"]
-    options += ["--speed", part.grade] if part.family.name == "ecp5" else []
-    options += ["--package", part.package or "CABGA381"]  # every ECP5 comes in that one
-    for placer in _PLACERS[part.family.name]:
-        status, log = follow([router(part), *options, "--placer", placer], work, _PHASES, say)
+    options += ["--package", part.package or nextpnr.default_package]
+    if nextpnr.takes_speed_grade:
+        options += ["--speed", part.grade]
+    for placer in nextpnr.placers:
+        status, log = follow([nextpnr.program, *options, "--placer", placer], work, _PHASES, say)
         if not status:
             break
     if status and re.search(_NO_ROOM, log):

@@ -17,24 +17,6 @@ from hwexport.tools.locate import follow
 NETLIST = "netlist.json"
 _COUNTS = "cells.json"
 
-_COMMANDS = {
-    "xc7": "synth_xilinx -family xc7 -flatten -noiopad",
-    "xcup": "synth_xilinx -family xcup -flatten -noiopad",
-    "ecp5": "synth_ecp5",
-    "ice40": "synth_ice40 -dsp",
-}
-# What each kind of cell takes. LUTs that serve as memory, shift registers or carry logic count.
-_CELLS = {
-    r"LUT\d|INV|SRL.*|RAM(32|64)X1S|SB_LUT4": Cost(lut=1),
-    r"RAM(32|64)X1D|RAM128X1S|CCU2C": Cost(lut=2),
-    r"RAM(32|64)M|RAM128X1D|RAM256X1S": Cost(lut=4),
-    r"TRELLIS_DPR16X4": Cost(lut=6),
-    r"RAM32M16|RAM64M8|RAM32X16DR8|RAM64X8SW|RAM256X1D|RAM512X1S": Cost(lut=8),
-    r"FD.E(_1)?|TRELLIS_FF|SB_DFF.*": Cost(ff=1),
-    r"DSP48E\d|MULT18X18D|SB_MAC16": Cost(dsp=1),
-    r"RAMB18E\d|DP16KD|PDPW16KD|SB_RAM40_4K.*": Cost(bram=1),
-    r"RAMB36E\d": Cost(bram=2),
-}
 _PHASES = {
     "Verilog-2005 frontend": "reading the Verilog",
     "FLATTEN pass": "optimising",
@@ -52,19 +34,27 @@ class Mapped:
 
 
 def yosys_commands(family: Family, top: str, has_dsps: bool = True) -> list[str]:
-    command = _COMMANDS[family.name]
-    # An export for another family can ask for LUT RAM that this one lacks.
-    forget = [] if family.lut_rams else ["setattr -unset ram_style a:ram_style=distributed"]
-    return [*forget, f"{command if has_dsps else command.removesuffix(' -dsp')} -top {top}"]
+    commands = []
+    if not family.lut_rams:  # an export for another family can ask for LUT RAM
+        commands.append("setattr -unset ram_style a:ram_style=distributed")
+    flags = [family.yosys_dsp_flag] if has_dsps and family.yosys_dsp_flag else []
+    return [*commands, " ".join([family.yosys, *flags, "-top", top])]
 
 
-def _lone_flip_flops(module: Mapping[str, Any]) -> int:
-    """In an iCE40, those that cannot share a cell with the LUT that feeds them."""
+def _cell_cost(kind: str, family: Family) -> Cost:
+    matching = (usage for usage in family.cells if re.fullmatch(usage.pattern, kind))
+    return Cost.total(Cost(**{usage.resource: usage.amount}) for usage in matching)
+
+
+def _lone_flip_flops(module: Mapping[str, Any], family: Family) -> int:
+    """The number of flip-flops that cannot share a logic cell with the LUT that feeds them."""
     cells = module["cells"].values()
-    ends = Counter(bit for cell in cells for bits in cell["connections"].values() for bit in bits)
-    luts = {cell["connections"]["O"][0] for cell in cells if cell["type"] == "SB_LUT4"}
-    fed = (cell["connections"]["D"][0] for cell in cells if cell["type"].startswith("SB_DFF"))
-    return sum(bit not in luts or ends[bit] > 2 for bit in fed)
+    costs = {kind: _cell_cost(kind, family) for kind in {cell["type"] for cell in cells}}
+    lut_output, ff_input = family.lut_to_ff_pins
+    pins = Counter(bit for cell in cells for bits in cell["connections"].values() for bit in bits)
+    luts = {cell["connections"][lut_output][0] for cell in cells if costs[cell["type"]].lut}
+    fed = (cell["connections"][ff_input][0] for cell in cells if costs[cell["type"]].ff)
+    return sum(bit not in luts or pins[bit] > 2 for bit in fed)
 
 
 def copy_sources(rtl: Path, sources: Sequence[Path], work: Path) -> None:
@@ -84,14 +74,9 @@ def _cells(modules: Mapping[str, Any], module: str) -> Counter[str]:
     return cells
 
 
-def _mapped(modules: Mapping[str, Any], module: str) -> Mapped:
+def _mapped(modules: Mapping[str, Any], module: str, family: Family) -> Mapped:
     cells = dict(sorted(_cells(modules, f"\\{module}").items()))
-    cost = Cost.total(
-        each * count
-        for name, count in cells.items()
-        for pattern, each in _CELLS.items()
-        if re.fullmatch(pattern, name)
-    )
+    cost = Cost.total(_cell_cost(kind, family) * count for kind, count in cells.items())
     return Mapped(cost, cells, int(cost.lut))
 
 
@@ -113,16 +98,17 @@ def synthesise(
         f"{synth} -run :check",  # the last step renames cells, slowly, after their neighbours
         "blackbox =A:whitebox",
         f"tee -q -o {_COUNTS} stat -json",
-        *([f"write_json {NETLIST}"] if family.lut_inputs == 4 else []),
     ]
+    if family.routable or family.cells_per_ff:
+        script.append(f"write_json {NETLIST}")
     status, log = follow(["yosys", "-p", "; ".join(script)], work, _PHASES, say)
     if status:
         raise TargetError(f"Yosys rejects the Verilog of {top}:\n{log}")
     counts = json.loads((work / _COUNTS).read_text("utf-8"))["modules"]
-    counted = {module: _mapped(counts, module) for module in apart or [top]}
+    counted = {module: _mapped(counts, module, family) for module in apart or [top]}
     if family.cells_per_ff:
         modules = json.loads((work / NETLIST).read_text("utf-8"))["modules"]
         for name, mapped in counted.items():
-            cells = mapped.logic_cells + _lone_flip_flops(modules[name])
+            cells = mapped.logic_cells + _lone_flip_flops(modules[name], family)
             counted[name] = replace(mapped, logic_cells=cells)
     return counted

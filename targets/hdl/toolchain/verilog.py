@@ -1,11 +1,9 @@
 """Writes a design as Verilog that is the same on every machine."""
 
-import gc
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 from string import Template
@@ -42,8 +40,8 @@ def is_module_name(name: str) -> bool:
 def check_top(name: str) -> None:
     if not is_module_name(name):
         raise InputError(
-            f"--top {name!r} cannot name a Verilog module. Start with a letter, go on with "
-            "letters, digits and single underscores, and avoid keywords."
+            f"--top {name!r} cannot name a Verilog module. Start with a letter, use only "
+            "letters, digits and single underscores, and avoid Verilog's keywords."
         )
 
 
@@ -58,30 +56,15 @@ def _memories(name: str, text: str, part: Part | None) -> str:
         # With no part named, there may be no LUT RAM.
         "lut_ram": f'no_rw_check, ram_style = "{lut_ram}"' if part else "no_rw_check",
     }
-    rom, ram = (
-        (resources.files(__package__) / "memories.v").read_text("utf-8").strip().split("\n\n")
-    )
-    modules = [
-        ('(* keep_hierarchy = "yes" *)\n' if kind == "deep_rom" else "")
-        + Template(rom if kind.endswith("rom") else ram).safe_substitute(
-            name=f"{name}_{kind}", attributes=own
-        )
-        for kind, own in attributes.items()
-        if f"{name}_{kind} #" in text
-    ]
+    templates = (resources.files(__package__) / "memories.v").read_text("utf-8")
+    rom, ram = map(Template, templates.strip().split("\n\n"))
+    modules = []
+    for kind, own in attributes.items():
+        if f"{name}_{kind} #" in text:
+            template = rom if kind.endswith("rom") else ram
+            prefix = '(* keep_hierarchy = "yes" *)\n' if kind == "deep_rom" else ""
+            modules.append(prefix + template.safe_substitute(name=f"{name}_{kind}", attributes=own))
     return "\n\n".join(modules)
-
-
-@contextmanager
-def _garbage_kept() -> Iterator[None]:
-    """It saves a quarter of Amaranth's time, and costs much memory only with very many stages."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _through_yosys(netlist: str) -> str:
@@ -100,7 +83,7 @@ def _through_yosys(netlist: str) -> str:
 
 def write_verilog(build: Callable[[], Shell], name: str, part: Part | None) -> dict[str, bytes]:
     """The files by their paths in the export folder."""
-    with working("Writing Verilog"), _garbage_kept():
+    with working("Writing Verilog"):
         top = build()
         text = _through_yosys(rtlil.convert(top, name=name, ports=top.ports, emit_src=False))
     text = re.sub(rf"\\{name}\.(\w+) ", rf"{name}_\1", text)

@@ -3,14 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
-from hwexport.ir.cost import macs
-from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Graph
-from hwexport.ir.ops.pointwise import Lookup, Table
-from hwexport.ir.ops.reductions import Conv, MatMul, Pool
-from hwexport.ir.ops.scan import MAX_STEPS, Scan
+from hwexport.ir.ops.scan import MAX_STEPS
 from hwexport.ir.unrolling import without_scans
 from hwexport.progress import working
 from hwexport.targets.hdl.adders.circuit import Bits, Circuit
@@ -22,12 +16,9 @@ from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.lowering import Unroller
 
-MAX_OPERATIONS = 1 << 15
 _GREAT_HASTE = 0.5
 _IMBALANCE = 1.45
 """With no clock named, a stage may be this much slower than it has to be, to save registers."""
-_TABLE_ENTRIES = 64
-"""So many count as one operation."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +36,9 @@ class Unrolled:
         """With the registers of the ports, under no name."""
         costs = costs_by_layer(self.circuit, self.pipeline)
         taken = sum(len(cell.nets) for cell in self.circuit.cells if cell.kind == "input")
-        ports = (self.latency > 1) * taken + len({bit for bit in self.results if bit > 1})
+        ports = len({bit for bit in self.results if bit > 1})
+        if self.latency > 1:  # the inputs are registered too
+            ports += taken
         return {**costs, "": costs.get("", Cost()) + Cost(ff=ports + self.latency)}
 
     @property
@@ -55,29 +48,6 @@ class Unrolled:
     @property
     def adders(self) -> int:
         return sum(self.circuit.cells[index].kind == "add" for index in self.pipeline.stage_of)
-
-
-def operations(graph: Graph) -> int:
-    """Its products with weights that are not zero, and the elements of all else."""
-    count = sum(x.size for x in graph.inputs)
-    for node in graph.nodes:
-        op = node.op
-        y = node.outputs[0]
-        if isinstance(op, Conv):
-            count += y.rows * int(np.count_nonzero(op.weights))
-        elif isinstance(op, Pool):
-            count += y.size * int(np.prod([slide.kernel for slide in op.window]))
-        elif isinstance(op, Table | Lookup):
-            entries = op.entries if isinstance(op, Table) else op.rows
-            count += y.size * ceil_div(len(entries), _TABLE_ENTRIES)
-        elif isinstance(op, Scan):
-            count += op.steps * operations(op.body)
-            count += sum(result.size for _, result in graph.used_outputs(node))
-        elif isinstance(op, MatMul):
-            count += macs(node)
-        else:
-            count += y.size
-    return count
 
 
 def unroll(graph: Graph, request: Request) -> Unrolled:

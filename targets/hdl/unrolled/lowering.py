@@ -1,8 +1,7 @@
 """Unrolls an integer graph into a circuit, element by element."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,25 +9,26 @@ from hwexport.ir.bounds import width
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.ops.movement import Reshape
-from hwexport.ir.ops.pointwise import Constant, Lookup, Rescale, Table
+from hwexport.ir.ops.pointwise import Rescale
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.window import Geometry
+from hwexport.ir.rules import Rules
 from hwexport.ir.traits import Trait
 from hwexport.targets.hdl.adders.matrices import ConstantMatrix
 from hwexport.targets.hdl.adders.recorder import Recorder
 from hwexport.targets.hdl.adders.sums import Sum, bits_of, given, narrowed, patterns
-from hwexport.targets.hdl.dataflow.stages.pointwise import look_up, simple
-from hwexport.targets.hdl.dataflow.stages.rescale import rescale, suits_thresholds
+from hwexport.targets.hdl.dataflow.stages.elements import POINTWISE_RULES, LaneContext
+from hwexport.targets.hdl.dataflow.stages.rescale import suits_thresholds
 from hwexport.targets.hdl.devices.families import Fabric
 from hwexport.targets.hdl.rtl import arithmetic as do
-from hwexport.targets.hdl.rtl.datapath import Num
+from hwexport.targets.hdl.rtl.datapath import Datapath, Num
 from hwexport.targets.hdl.rtl.products import multiply
 from hwexport.targets.hdl.rtl.roms import Rom
 
 Element = Num | Sum
 
 
-def _objects(items: Any, shape: Sequence[int] | int) -> Array:
+def _objects(items: Iterable[object], shape: Sequence[int] | int) -> Array:
     return np.fromiter(items, object).reshape(shape)
 
 
@@ -45,13 +45,33 @@ def needed_channels(graph: Graph) -> dict[Value, Array]:
             if isinstance(op, Conv):
                 used = np.any(op.weights != 0, 1) & needed[y][:, None]
                 needed[x] |= used.reshape(op.groups, -1, used.shape[1]).any(1).ravel()
-            elif (
-                op.has(Trait.MOVEMENT) or isinstance(op, Reduce | MatMul)
-            ) or x.channels != y.channels:
-                needed[x] |= needed[y].any()
-            else:
+            elif (op.has(Trait.POINTWISE) or isinstance(op, Pool)) and x.channels == y.channels:
                 needed[x] |= needed[y]
+            else:  # safe for any operator
+                needed[x] |= needed[y].any()
     return needed
+
+
+@dataclass(frozen=True)
+class _Literals:
+    """The constants of an unrolled node, in which each element of `result` is a lane."""
+
+    dp: Datapath
+    result: Value
+
+    def fetch(self, role: str, array: Array, beside: Sequence[Num]) -> list[Num]:
+        elements = np.broadcast_to(array, self.result.shape).ravel().tolist()
+        return list(map(self.dp.constant, elements))
+
+    def row(self, rows: Array, indices: Sequence[Num]) -> list[Num]:
+        dp = self.dp
+        ends = dp.constant(0), dp.constant(len(rows) - 1)
+        addresses = [do.clamp(dp, x, *ends) for x in indices[:: self.result.channels]]
+        return [x for row in dp.look_up("rows", Rom(rows), addresses) for x in row]
+
+
+UNROLL_RULES = Rules[Callable[["Unroller", Node], Array]]("Unrolling")
+"""A rule returns the elements of a node's result in row-major order. Scans are unrolled before."""
 
 
 class Unroller:
@@ -73,7 +93,7 @@ class Unroller:
     def lower(self, node: Node) -> None:
         self.circuit.layer = node.label
         y = node.output
-        tensor = self._within_bounds(self._lower(node).reshape(y.shape), y)
+        tensor = self._within_bounds(UNROLL_RULES[node.op](self, node).reshape(y.shape), y)
         self._tensors[y] = tensor
         if self.graph.uses(y) > 1 or y in self.graph.outputs:
             self._tensors[y] = self.numbers(y)
@@ -97,53 +117,37 @@ class Unroller:
         los, his, needed = (a.ravel().tolist() for a in (y.bounds.lo, y.bounds.hi, self._needed[y]))
 
         def within(index: int, x: Element) -> Element:
-            lo = los[c := index % y.channels]
+            c = index % y.channels
+            lo = los[c]
             hi = his[c]
             if not needed[c] or max(lo, x.lo) >= min(hi, x.hi):
                 return self.dp.constant(min(max(lo, x.lo), hi) if needed[c] else lo)
             if isinstance(x, Num):
                 return narrowed(x, lo, hi)
-            return (
-                x if lo <= x.lo and x.hi <= hi else replace(x, lo=max(lo, x.lo), hi=min(hi, x.hi))
-            )
+            if lo <= x.lo and x.hi <= hi:
+                return x
+            return replace(x, lo=max(lo, x.lo), hi=min(hi, x.hi))
 
         return _objects(map(within, range(y.size), tensor.flat), y.shape)
 
-    def _lower(self, node: Node) -> Array:
-        op = node.op
-        y = node.output
-        dp = self.dp
-        if op.has(Trait.MOVEMENT):
-            operands = (
-                self._tensors[x] if isinstance(op, Reshape) else self.numbers(x)
-                for x in node.inputs
-            )
-            return op.evaluate(*(x[None] for x in operands))
-        if isinstance(op, Conv):
-            return self._convolve(node, op)
-        if isinstance(op, Pool | Reduce):
-            return self._combine(node, op)
-        if isinstance(op, MatMul):
-            return self._multiply(node, op)
-        if isinstance(op, Lookup):
-            ends = dp.constant(0), dp.constant(len(op.rows) - 1)
-            indices = [do.clamp(dp, x, *ends) for x in self.numbers(node.inputs[0]).flat]
-            return _objects(
-                (x for row in dp.look_up("rows", Rom(op.rows), indices) for x in row), -1
-            )
-        if isinstance(op, Constant):
-            return _objects(self._constants(op.data, y), -1)
-        if isinstance(op, Rescale):
-            return _objects(self._rescale(node, op), -1)
-        lanes = [np.broadcast_to(self.numbers(x), y.shape).ravel().tolist() for x in node.inputs]
-        if isinstance(op, Table):
-            results = look_up(dp, op, lanes[0], self.dsp)
-        else:
-            results = [simple(dp, node, self.dsp, *lane) for lane in zip(*lanes)]
-        return _objects((do.plain(dp, x) for x in results), -1)
+    @UNROLL_RULES.rule(Reshape)
+    def _reshape(self, node: Node) -> Array:
+        """Each element keeps one reader, so a pending sum can stay pending."""
+        return self._tensors[node.inputs[0]]
 
-    def _constants(self, array: Array, y: Value) -> list[Num]:
-        return list(map(self.dp.constant, np.broadcast_to(array, y.shape).ravel().tolist()))
+    @UNROLL_RULES.rule(Trait.MOVEMENT)
+    def _move(self, node: Node) -> Array:
+        return node.op.evaluate(*(self.numbers(x)[None] for x in node.inputs))
+
+    @UNROLL_RULES.rule(Trait.POINTWISE)
+    def _pointwise(self, node: Node) -> Array:
+        return _objects(self._lanes(node), -1)
+
+    def _lanes(self, node: Node) -> list[Num]:
+        y = node.output
+        operands = [np.broadcast_to(self.numbers(x), y.shape).ravel().tolist() for x in node.inputs]
+        context = LaneContext(self.dp, _Literals(self.dp, y), self.dsp)
+        return [do.plain(self.dp, x) for x in POINTWISE_RULES[node.op](context, node, operands)]
 
     def _windows(self, op: Conv | Pool, x: Array) -> Array:
         """As [pixel, tap, channel]."""
@@ -152,7 +156,10 @@ class Unroller:
         views = g.views(np.arange(x.size).reshape(x.shape), x.size)
         return np.asarray(choices[np.stack(list(views), -2).reshape(g.pixels, g.taps, -1)])
 
-    def _convolve(self, node: Node, op: Conv) -> Array:
+    @UNROLL_RULES.rule(Conv)
+    def _convolve(self, node: Node) -> Array:
+        op = node.op
+        assert isinstance(op, Conv)
         x = self.numbers(node.inputs[0])
         (_, taps, inputs) = op.weights.shape
         self.circuit.align(bit for element in x.flat for bit in bits_of(element))
@@ -167,7 +174,10 @@ class Unroller:
             sums += [total for pixel in pixels for total in matrix.times(self.circuit, pixel)]
         return _objects(sums, (op.groups, -1, weights.shape[1])).transpose(1, 0, 2)
 
-    def _multiply(self, node: Node, op: MatMul) -> Array:
+    @UNROLL_RULES.rule(MatMul)
+    def _multiply(self, node: Node) -> Array:
+        op = node.op
+        assert isinstance(op, MatMul)
         a, b = map(self.numbers, node.inputs)
         columns = b if op.transposed else b.swapaxes(-1, -2)
         pairs = np.broadcast_arrays(a[..., :, None, :], columns[..., None, :, :])
@@ -178,7 +188,10 @@ class Unroller:
 
         return _objects(map(total, *(x.reshape(-1, a.shape[-1]).tolist() for x in pairs)), -1)
 
-    def _combine(self, node: Node, op: Pool | Reduce) -> Array:
+    @UNROLL_RULES.rule(Pool, Reduce)
+    def _combine(self, node: Node) -> Array:
+        op = node.op
+        assert isinstance(op, Pool | Reduce)
         x = self.numbers(node.inputs[0])
         groups = (
             self._windows(op, x).transpose(0, 2, 1)
@@ -193,21 +206,21 @@ class Unroller:
 
         return _objects(map(combined, groups.reshape(node.output.size, -1).tolist()), -1)
 
-    def _rescale(self, node: Node, op: Rescale) -> list[Element]:
+    @UNROLL_RULES.rule(Rescale)
+    def _rescale(self, node: Node) -> Array:
+        """Unlike the shared rule, this adds the bias and rounding into the pending sums."""
+        op = node.op
+        assert isinstance(op, Rescale)
         y = node.output
         if suits_thresholds(node):
-            lanes = [np.broadcast_to(self.numbers(node.inputs[0]), y.shape).ravel().tolist()]
-            return [
-                *rescale(
-                    self.dp, node, lanes, lambda _, array, __: self._constants(array, y), False
-                )
-            ]
+            return _objects(self._lanes(node), -1)
         tensors = [self._tensors[x] if x.size == y.size else self.numbers(x) for x in node.inputs]
         arrays = (*tensors, *op.multipliers, op.bias, op.shift, op.lo, op.hi)
         columns = (np.broadcast_to(a, y.shape).ravel().tolist() for a in arrays)
         count = len(tensors)
         results: list[Element] = []
-        if (maker := self.graph.producers.get(node.inputs[0])) and isinstance(maker.op, Conv):
+        maker = self.graph.producers.get(node.inputs[0])
+        if maker and isinstance(maker.op, Conv):
             self.circuit.layer = maker.label  # the sums that are added up here are that layer's
         for *rest, bias, shift, lo, hi in zip(*columns):
             total = Sum.total([*map(self._times, rest[:count], rest[count:]), Sum.fixed(bias)])
@@ -220,10 +233,10 @@ class Unroller:
                 hi=np.array(hi),
             )
             results.append(self._rounded(total, own))
-        return results
+        return _objects(results, -1)
 
     def _times(self, x: Element, factor: int) -> Sum:
-        if factor and not abs(factor) & abs(factor) - 1:
+        if factor.bit_count() == 1:  # plus or minus a power of two
             total = x if isinstance(x, Sum) else Sum.of(x)
             return total.scaled(abs(factor).bit_length() - 1, 1 if factor > 0 else -1)
         x = self._number(x)

@@ -10,7 +10,8 @@ from hwexport.targets.hdl.explore.designer import Design
 from hwexport.targets.hdl.explore.obstacles import RESOURCE_NAMES
 from hwexport.targets.hdl.explore.planner import plan, practical_interval
 from hwexport.targets.hdl.request import Request
-from hwexport.targets.hdl.unrolled.design import MAX_OPERATIONS, Unrolled, operations, unroll
+from hwexport.targets.hdl.unrolled.design import Unrolled, unroll
+from hwexport.targets.hdl.unrolled.size import MAX_OPERATIONS, operations
 
 _MAX_LATENCY = 1000
 
@@ -18,7 +19,7 @@ _MAX_LATENCY = 1000
 def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
     """What cannot be unrolled may still take a sample a cycle as stages, in DSPs."""
     if request.plain and request.interval != 1:
-        raise InputError("--interface plain has no ready to hold a sample back. Give --ii 1 too.")
+        raise InputError("--interface plain has no tready, so it cannot stall. Give --ii 1 too.")
     if request.plain and request.overrides:
         raise InputError(
             "The config folds layers, and --interface plain needs them all unrolled. Leave out "
@@ -40,7 +41,8 @@ def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
     else:
         design = unroll(graph, request)
         part = request.part
-        if not part or not (short := Budget(part.family, part).short(design.cost)):
+        short = Budget(request.fabric.family, part).short(design.cost)
+        if not part or not short:
             return design
         needs = (
             f"{getattr(design.cost, r):,.0f} {RESOURCE_NAMES[r]}, "
@@ -51,7 +53,7 @@ def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
     interval = practical_interval(graph, replace(request, latency=None))
     if interval == 1 and not (request.plain or request.latency):
         return plan(graph, request)
-    without = " without --interface plain or --latency" * (interval == 1)
+    without = " without --interface plain or --latency" if interval == 1 else ""
     asked = "--ii 1" if request.fps is None else f"--fps {request.fps:g}"
     raise TargetError(
         f"{asked} cannot be met: {cause}. "

@@ -41,7 +41,8 @@ class UnrolledTop(Shell):
         sinks = []
         start = 0
         for port, link in zip(outputs, design.outputs):
-            sinks.append((self.output(port, link), slice(start, start := start + link.width)))
+            sinks.append((self.output(port, link), slice(start, start + link.width)))
+            start += link.width
         self.fork(logic.o, *zip(*sinks))
 
     def _register(self, wire: Wire, level: int, name: str) -> Wire:

@@ -14,7 +14,7 @@ from hwexport.ir.ops.pointwise import Binary, Rescale
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.stimuli import stimuli
-from hwexport.targets.hdl.unrolled.design import operations
+from hwexport.targets.hdl.unrolled.size import operations
 from hwexport.tools import locate
 from tests.support.commands import command, report
 from tests.support.random_graphs import random_graph

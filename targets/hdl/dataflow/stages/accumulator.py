@@ -66,9 +66,10 @@ class Accumulator:
         running = bits * self.count * (self.length > 1)
         kept = self.output.bounds.bits * self.count
         dp.bill.add(ff=running + kept, mux=kept - self.output.width, gate=4)
-        dp.bill.add(
-            **{"compare": running, "mux": running} if self.combine == "max" else {"adder": running}
-        )
+        if self.combine == "max":
+            dp.bill.add(compare=running, mux=running)
+        else:
+            dp.bill.add(adder=running)
         count_loops(
             dp, self.length, self._beats, self._rounds if self.output.planes % self._beats else 1
         )

@@ -71,6 +71,7 @@ class Narrow(Stage):
             logic.m.d.comb += logic.i[0].ready.eq(dp.moves[0] & done)
         (lanes,) = self.operands(dp)
         size = self.output.lanes
+        # A short last part is padded with the lanes of the part before, which needs no mux.
         lanes += lanes[len(lanes) - size : len(lanes) - len(lanes) % size][: -len(lanes) % size]
         options = [lanes[at : at + size] for at in range(0, len(lanes), size)]
         return self.finish(dp, valid, pick(dp, dp.number(0, split.parts - 1, part), options))

@@ -10,9 +10,8 @@ from amaranth import hdl
 
 from hwexport.ir.arrays import aligned, compact
 from hwexport.ir.graph import Array, Node
-from hwexport.ir.ops.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
 from hwexport.targets.hdl.dataflow.stage import Stage, Steps, count_loops
-from hwexport.targets.hdl.dataflow.stages.rescale import rescale
+from hwexport.targets.hdl.dataflow.stages.elements import POINTWISE_RULES, LaneContext
 from hwexport.targets.hdl.rtl import arithmetic as do
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
 from hwexport.targets.hdl.rtl.logic import Wire
@@ -53,17 +52,18 @@ class _Constants:
         array = compact(array)
         array = aligned(array, max(array.ndim, 1))
         words = array.reshape(*array.shape[:-1], -1, self._lanes if array.shape[-1] > 1 else 1)
-        if (varying := words.shape[:-1]) not in self._addresses:
+        varying = words.shape[:-1]
+        if varying not in self._addresses:
             self._addresses[varying] = self._address(varying)
         address = dp.at(self._addresses[varying], max((x.level for x in beside), default=0) - 1)
         (fields,) = dp.look_up(role, Rom(words.reshape(-1, words.shape[-1])), [address])
         return fields * (self._lanes // len(fields))
 
-    def row(self, rows: Array, index: Num) -> list[Num]:
+    def row(self, rows: Array, indices: Sequence[Num]) -> list[Num]:
         """The passing beat's part of a row."""
         dp = self._dp
         planes = self._shape[-1]
-        index = do.clamp(dp, index, dp.constant(0), dp.constant(len(rows) - 1))
+        index = do.clamp(dp, indices[0], dp.constant(0), dp.constant(len(rows) - 1))
         terms = multiply(dp, index, dp.constant(planes), dsp=False)
         address = do.total(dp, [*terms.plus, self._address((planes,))], terms.minus)
         address = do.within(dp, do.plain(dp, address), 0, len(rows) * planes - 1)
@@ -87,7 +87,6 @@ class PointwiseStage(Stage):
         return Steps([each[::n] for n in repeats], [each[n - 1 :: n] for n in repeats], each)
 
     def describe(self, dp: Datapath) -> int:
-        op = self.node.op
         y = self.output
         valid = None
         taken = None
@@ -99,51 +98,13 @@ class PointwiseStage(Stage):
             (plane,) = logic.loops(taken, y.planes if holding else 1)
             for i, x in zip(logic.i, self.inputs):
                 others = [other.valid for other in logic.i if other is not i]
-                others += [plane.last] if x.planes < y.planes else []
+                if x.planes < y.planes:
+                    others.append(plane.last)
                 logic.m.d.comb += i.ready.eq(hdl.Cat(dp.moves[0], *others).all())
         constants = _Constants(dp, (*self.node.output.shape[:-1], y.planes), y.lanes, taken)
         operands = [lanes * (y.lanes // len(lanes)) for lanes in self.operands(dp)]
-        if isinstance(op, Rescale):
-            results = rescale(dp, self.node, operands, constants.fetch, self.dsp)
-        elif isinstance(op, Table):
-            results = look_up(dp, op, operands[0], self.dsp)
-        elif isinstance(op, Lookup):
-            results = constants.row(op.rows, operands[0][0])
-        elif isinstance(op, Constant):
-            results = constants.fetch("data", op.data, [])
-        else:
-            results = [simple(dp, self.node, self.dsp, *lane) for lane in zip(*operands)]
+        rule = POINTWISE_RULES[self.node.op]
+        results = rule(LaneContext(dp, constants, self.dsp), self.node, operands)
         return self.finish(
             dp, valid, [do.within(dp, x, y.bounds.min, y.bounds.max) for x in results]
         )
-
-
-def simple(dp: Datapath, node: Node, dsp: bool, a: Num, *others: Num) -> Num:
-    op = node.op
-    bounds = node.output.bounds
-    if isinstance(op, BitLength):
-        return do.bit_length(dp, a)
-    if isinstance(op, Select):
-        return do.choose(dp, a, others[0], others[1])
-    assert isinstance(op, Binary)
-    (b,) = others
-    if op.kind == "multiply":
-        return multiply(dp, a, b, dsp).total(dp)
-    if op.kind == "shift":
-        return do.shift_right(dp, a, b, bounds.min, bounds.max)
-    return do.extreme(dp, a, b, greater=op.kind == "max")
-
-
-def look_up(dp: Datapath, op: Table, lanes: Sequence[Num], dsp: bool) -> list[Num]:
-    ends = dp.constant(op.start), dp.constant(op.end)
-    offsets = [do.add(dp, do.clamp(dp, x, *ends), dp.constant(-op.start)) for x in lanes]
-    columns = np.stack([op.entries, op.slopes][: 1 + bool(op.shift)], 1)
-    rows = dp.look_up("entries", Rom(columns), [do.floor_shift(dp, x, op.shift) for x in offsets])
-    if not op.shift:
-        return [entry for (entry,) in rows]
-    results = []
-    for x, (entry, slope) in zip(offsets, rows):
-        rise = multiply(dp, slope, do.low_bits(dp, x, op.shift), dsp)
-        rise.plus.append(dp.constant(1) << op.shift - 1)
-        results.append(do.add(dp, entry, do.floor_shift(dp, rise.total(dp), op.shift)))
-    return results

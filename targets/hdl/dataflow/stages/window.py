@@ -140,7 +140,8 @@ class Convolution(SlidingWindow):
         hi = max(self.weight_range[1], 1)
         rom = None if self.rough and self._alike else Rom(self._words())
         memory = Memory(WEIGHTS, depth, rom.width if rom else count * width(lo, hi), contents=rom)
-        dp.bill.memories += [memory] if memory.width else []
+        if memory.width:
+            dp.bill.memories.append(memory)
         count_loops(dp, depth)
         time = dp.fabric.delays.block * may_use_blocks(memory, dp.fabric.family)
         wires = [None]

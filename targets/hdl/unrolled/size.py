@@ -1,0 +1,64 @@
+"""Counts a graph's operations, to decide whether it is small enough to unroll."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from hwexport.ir.cost import macs
+from hwexport.ir.factors import ceil_div
+from hwexport.ir.graph import Graph, Node
+from hwexport.ir.ops.pointwise import Lookup, Table
+from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
+from hwexport.ir.ops.scan import Scan
+from hwexport.ir.rules import Rules
+from hwexport.ir.traits import Trait
+
+MAX_OPERATIONS = 1 << 15
+_ENTRIES_PER_OPERATION = 64
+
+OPERATION_RULES = Rules[Callable[[Graph, Node], int]]("The count of unrolled operations")
+
+
+def operations(graph: Graph) -> int:
+    """Products with nonzero weights, plus the elements of the inputs and of the other nodes."""
+    nodes = sum(OPERATION_RULES[node.op](graph, node) for node in graph.nodes)
+    return nodes + sum(x.size for x in graph.inputs)
+
+
+@OPERATION_RULES.rule(Trait.POINTWISE, Trait.MOVEMENT, Reduce)
+def _one_per_element(graph: Graph, node: Node) -> int:
+    return node.output.size
+
+
+@OPERATION_RULES.rule(Conv)
+def _conv(graph: Graph, node: Node) -> int:
+    assert isinstance(node.op, Conv)
+    return node.output.rows * int(np.count_nonzero(node.op.weights))
+
+
+@OPERATION_RULES.rule(Pool)
+def _pool(graph: Graph, node: Node) -> int:
+    assert isinstance(node.op, Pool)
+    return node.output.size * math.prod(axis.kernel for axis in node.op.window)
+
+
+@OPERATION_RULES.rule(MatMul)
+def _matmul(graph: Graph, node: Node) -> int:
+    return macs(node)
+
+
+@OPERATION_RULES.rule(Table, Lookup)
+def _table(graph: Graph, node: Node) -> int:
+    """Each element gets its own copy of the table."""
+    op = node.op
+    assert isinstance(op, Table | Lookup)
+    entries = op.entries if isinstance(op, Table) else op.rows
+    return node.output.size * ceil_div(len(entries), _ENTRIES_PER_OPERATION)
+
+
+@OPERATION_RULES.rule(Scan)
+def _scan(graph: Graph, node: Node) -> int:
+    assert isinstance(node.op, Scan)
+    results = sum(result.size for _, result in graph.used_outputs(node))
+    return node.op.steps * operations(node.op.body) + results
