@@ -19,7 +19,7 @@ def _fail(message: str, code: int) -> None:
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # graphs and plans are many small objects that last
+    gc.set_threshold(1_000_000)  # graphs, plans and netlists are many small objects that last
     interrupts.catch_signals()
     progress.log_slow_work()
     if {"-h", "--help", "--version"}.isdisjoint(sys.argv):
