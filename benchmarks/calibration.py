@@ -68,7 +68,7 @@ def add_layer(builder, r, arrays):
 
 
 def sweep(family, seed, work):
-    """For each stage: its kind, its bill, the planner's cost and Yosys's."""
+    """For each stage: its kind, its bits of logic, the planner's cost and Yosys's."""
     r = random.Random(seed)
     arrays = np.random.default_rng(seed)
     builder = Builder(integer=True)
@@ -90,15 +90,15 @@ def sweep(family, seed, work):
     mapped = synthesise(folder, "sweep", part.family, lambda phase: None, apart=modules)
     for stage, module in zip(network.stages, modules):
         layouts = (Counter(dict(layout.amounts)) for layout in stage.layouts.values())
-        yield stage.kind, sum(layouts, stage.bill.amounts), stage.cost, mapped[module].cost
+        yield stage.kind, sum(layouts, stage.resources.amounts), stage.cost, mapped[module].cost
 
 
 def fitted(family, stages):
     """Least squares, with small stages weighing more than their size. A price that few stages
     bear on stays as it is."""
     kinds = list(FAMILIES[family].luts)
-    amounts = np.array([[bill[kind] for kind in kinds] for _, bill, _, _ in stages])
-    luts = np.array([found.lut - bill["lut"] for _, bill, _, found in stages])
+    amounts = np.array([[logic[kind] for kind in kinds] for _, logic, _, _ in stages])
+    luts = np.array([found.lut - logic["lut"] for _, logic, _, found in stages])
     weights = np.array([found.lut + 20 for *_, found in stages]) ** -0.5
     rows = np.vstack([amounts * weights[:, None], 2 * np.eye(len(kinds))])
     prices = np.linalg.lstsq(

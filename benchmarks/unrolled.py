@@ -125,7 +125,7 @@ def clocks(work):
     )
     top, text = routing.harness("core", [i], [o])
     (peer / f"{top}.v").write_text(text)
-    synthesis.synthesise(peer, top, part.family, lambda phase: None, apart=["core"])
+    synthesis.synthesise(peer, top, part.family, lambda phase: None, separate=["core"])
     routed = routing.route(peer, part, 100, {}, lambda phase: None)
     return (
         ROUTED,

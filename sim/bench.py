@@ -1,4 +1,4 @@
-"""The cocotb bench. It runs inside the simulator, on the job that HWEXPORT_JOB names."""
+"""The cocotb bench. It runs in the simulator's process, on the job folder in HWEXPORT_JOB."""
 
 import json
 import logging
@@ -68,7 +68,10 @@ class _Bench:
         self.dut.aresetn.value = 1
 
     def send(self, first: int) -> None:
-        """Under stalls, frames end at random beats, since a core must not read `tlast`."""
+        """Queue all samples, starting with number `first`.
+
+        Under stalls, frames end at random beats, since a core must ignore `tlast`.
+        """
         for port in (*self.inputs, *self.outputs):
             port.restart()
         for port in self.inputs:
@@ -84,7 +87,7 @@ class _Bench:
                 start = end
 
     def watch_input(self, port: _BenchPort) -> tuple[bool, bool]:
-        """Whether a beat moved, and whether the bench held one back."""
+        """Whether a beat was transferred, and whether the bench stalled the port."""
         valid = port.bus.tvalid.value == 1
         moved = (not port.handshake or self.read(port, "tready") == "1") and valid
         port.count += moved
@@ -124,7 +127,7 @@ class _Bench:
             *map(self.watch_input, self.inputs), *map(self.watch_output, self.outputs)
         )
         self.quiet = 0 if any(moved) else self.quiet + (not any(held))
-        if self.quiet > self.job["patience"]:
+        if self.quiet > self.job["timeout"]:
             self.fault(f"it stopped before all results of {self.unfinished()[0].name} were out")
 
     def unfinished(self) -> list[_BenchPort]:
@@ -136,7 +139,7 @@ async def stream_samples(dut: Any) -> None:
     bench = _Bench(dut, Path(os.environ["HWEXPORT_JOB"]))
     try:
         await _stream(dut, bench)
-    except CancelledError:  # a source or a sink trips over an unknown value before the monitor does
+    except CancelledError:  # a source or sink may fail on an X before the monitor does
         for port in bench.inputs:
             bench.watch_input(port)
         for port in bench.outputs:
@@ -155,7 +158,7 @@ async def _stream(dut: Any, bench: _Bench) -> None:
     # Cycles are counted in a core that is up and idle. A source takes one more cycle to start.
     await bench.idle(7)
     if bench.job["reset_at"]:
-        bench.send(first=bench.samples - 1)  # what outlives the reset must not pass for a result
+        bench.send(first=bench.samples - 1)  # another order exposes data that survives the reset
         for _ in range(bench.job["reset_at"]):
             await bench.step()
         await bench.idle(bench.job["reset_for"], reset=True)

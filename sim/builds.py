@@ -1,4 +1,4 @@
-"""Keeps compiled simulations, by the content of what they were made from."""
+"""Compiles simulations with Verilator, and caches them by a hash of their sources."""
 
 import hashlib
 import shutil
@@ -14,9 +14,9 @@ from hwexport.tools.locate import INSTALL_HINT, cache_folder, find, run
 
 _KEPT = 64
 _LARGE = 1_000_000
-"""Bytes of Verilog. Less is compiled as one file, which parses the headers once."""
+"""In bytes of Verilog. A smaller design is compiled as one file, which parses the headers once."""
 _LONG = 300_000
-"""In cycles. Optimising makes a run three times as fast, and the build three times as slow."""
+"""Runs of more cycles are optimised, which triples both their speed and the time to build them."""
 _LIBRARY = "verilated.o", "verilated_threads.o", "verilated_dpi.o", "verilated_vpi.o"
 
 
@@ -42,7 +42,7 @@ def _keep(source: Path, name: str) -> None:
 def _build(
     core: SimulatedCore, options: Sequence[str], names: Sequence[str], work: Path, level: int
 ) -> None:
-    """Verilator's own library takes most of the time, and is the same for every core."""
+    """Verilator's runtime library takes most of the time, so all cores share a cached build."""
     library = _key(options)
     make = f"OPT_FAST=-O{level} OPT_GLOBAL=-O0"
     if sum(path.stat().st_size for path in core.sources) < _LARGE:
@@ -71,9 +71,9 @@ def verilate(
     options: Sequence[str],
     sources: Callable[[Path], Iterable[Path]],
 ) -> Path:
-    """A program to run `samples`, from a core and the C++ files that `sources` puts in a folder.
+    """The path of a program that simulates `core` with the C++ files that `sources` writes.
 
-    ROMs are read when it starts, so their contents do not count.
+    `samples` decides whether to optimise. ROM files are read at start-up, so they are not hashed.
     """
     with tempfile.TemporaryDirectory(prefix="hwexport-") as scratch:
         work = Path(scratch)
@@ -93,5 +93,5 @@ def verilate(
 def _last_use(path: Path) -> float:
     try:
         return path.stat().st_mtime
-    except FileNotFoundError:  # another process has tidied it away
+    except FileNotFoundError:  # another process has evicted it
         return 0

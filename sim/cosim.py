@@ -67,7 +67,7 @@ def _environment(core: SimulatedCore, work: Path) -> dict[str, str]:
 
 
 def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int, icarus: bool) -> Outcome:
-    """With a seed other than zero, the ports stall and the core is reset on the way."""
+    """With a nonzero seed, the ports stall at random and the core is reset once in mid-run."""
 
     def described(ports: Sequence[StreamPort]) -> list[tuple[str, int, int]]:
         return [(port.prefix, port.beats, port.beat_bytes) for port in ports]
@@ -80,7 +80,7 @@ def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int, icarus: bo
         (work / "hwexport_bench.py").write_bytes(bench.read_bytes())
         stalls = write_inputs(work, core, inputs, seed)
         job = {"inputs": described(core.inputs), "outputs": described(core.outputs)}
-        settings = {"samples": len(inputs[0]), "patience": core.patience}
+        settings = {"samples": len(inputs[0]), "timeout": core.timeout}
         settings |= {"reset_at": stalls.reset_at, "reset_for": stalls.reset_for}
         (work / "job.json").write_text(json.dumps({**job, **settings}), "utf-8")
         done = run(command, cwd=core.folder, env=_environment(core, work))

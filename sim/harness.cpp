@@ -1,5 +1,5 @@
 // Drives a Verilated core through its AXI4-Stream ports, and checks its handshakes.
-// usage: harness FOLDER SAMPLES PATIENCE RESET_AT RESET_FOR. sim/stalls.py describes the stalls.
+// usage: harness FOLDER SAMPLES TIMEOUT RESET_AT RESET_FOR. sim/stalls.py describes the stalls.
 // ports.h, written for each core, defines INPUTS and OUTPUTS as lists of PORT(prefix, beats, bytes).
 // Where its HANDSHAKE is 0, there is no tready or tlast.
 
@@ -42,7 +42,7 @@ static std::vector<char> contents(const std::string& name) {
 int main(int, char** argv) {
   folder = argv[1];
   const size_t samples = std::stoull(argv[2]);
-  const uint64_t patience = std::stoull(argv[3]);
+  const uint64_t timeout = std::stoull(argv[3]);
   const uint64_t reset_at = std::stoull(argv[4]), reset_for = std::stoull(argv[5]);
   VerilatedContext context;
   context.randReset(2);  // what has no initial value starts as noise
@@ -130,7 +130,7 @@ int main(int, char** argv) {
       if (!due && port.count < samples * port.beats) due = &port;
     }
     quiet = moved ? 0 : quiet + !held_back;
-    if (due && quiet > patience) fault("it stopped before all results of " + due->name + " were out");
+    if (due && quiet > timeout) fault("it stopped before all results of " + due->name + " were out");
     clock(1);
     return due != nullptr;
   };

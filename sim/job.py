@@ -1,4 +1,4 @@
-"""What a simulator is asked to do, and what it answers. Both go through files in one folder."""
+"""The inputs and results of a simulation, which pass to and from the bench as files in a folder."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -27,13 +27,13 @@ class SimulatedCore:
     """The ONNX node of each stage."""
 
     @property
-    def patience(self) -> int:
-        """The cycles without a beat on any port after which it counts as stuck."""
+    def timeout(self) -> int:
+        """The cycles with no beat on any port after which the design counts as deadlocked."""
         return 4 * (self.interval + self.latency) + 1000
 
     @property
     def sources(self) -> list[Path]:
-        """The export's own files. A user's may lie beside them."""
+        """The export's own Verilog files, without any that a user has put beside them."""
         paths = (self.folder.resolve() / f"{self.top}{suffix}.v" for suffix in ("", "_memories"))
         return [path for path in paths if path.exists()]
 

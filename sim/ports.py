@@ -1,4 +1,4 @@
-"""The top level's AXI4-Stream ports, and how codes lie in their beats."""
+"""The top level's AXI4-Stream ports, and how integer codes are packed into their beats."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class StreamPort:
 
     @property
     def pins(self) -> dict[str, int]:
-        """The widths of its signals."""
+        """The width of each signal, by name."""
         flags = ("tvalid", "tready", "tlast") if self.handshake else ("tvalid",)
         return {"tdata": 8 * self.beat_bytes, **dict.fromkeys(flags, 1)}
 

@@ -1,4 +1,4 @@
-"""When each port stalls, and when the core is reset. Both benches follow the same plan."""
+"""Plans random stalls and a reset for a simulation. Both benches follow the same plan."""
 
 from dataclasses import dataclass
 
@@ -7,15 +7,15 @@ import numpy as np
 from hwexport.ir.graph import Array
 
 _LONGEST = 1 << 22
-"""The cycles of an episode, so that the plan for a slow design stays small."""
+"""A limit on an episode's length in cycles, which keeps the plan for a slow design small."""
 
 
 @dataclass(frozen=True)
 class Stalls:
     pauses: Array
-    """As [cycle, port], inputs first. It repeats."""
+    """Whether to stall, as [cycle, port] with the inputs first. The pattern repeats."""
     reset_at: int = 0
-    """The cycles of traffic after which a reset comes, and the run starts again. 0 is none."""
+    """The cycles of traffic after which the core is reset and the run restarts. 0 means never."""
     reset_for: int = 0
 
 
@@ -25,10 +25,10 @@ def _bursts(generator: np.random.Generator, cycles: int) -> Array:
 
 
 def plan_stalls(seed: int, ports: int, samples: int, interval: int, latency: int) -> Stalls:
-    """With a seed of zero, nothing stalls. Otherwise episodes follow each other in a random order.
+    """With seed 0 nothing stalls. Otherwise the plan is these episodes in random order.
 
-    Each port by itself stalls in bursts, and once for so long that the core fills up or drains. In
-    one episode all ports stall at random, and in one none does.
+    Each port stalls alone in bursts, and once for so long that the core fills up or drains. In one
+    episode all ports stall at random, and in one none does.
     """
     if not seed:
         return Stalls(np.zeros((1, ports), bool))

@@ -1,6 +1,6 @@
-"""Finds the stage at which a simulation stopped, by running it again with probes on each stage.
+"""Finds the stage at which a simulation deadlocked, by running it again with probes on each stage.
 
-Probes in every run would slow all of them down.
+The first run has no probes, since they slow it down.
 """
 
 import re
@@ -66,7 +66,10 @@ def _verdict(stages: Mapping[str, Mapping[str, _StreamEnd]], layers: Mapping[str
 
 
 def explain(core: SimulatedCore, stuck: Stuck, again: Callable[[SimulatedCore], object]) -> str:
-    """`again` repeats the simulation on another core. Edited Verilog may give nothing."""
+    """Name the stuck stage, or return "" if edited Verilog cannot be probed.
+
+    `again` repeats the simulation on a copy of the core that has probes.
+    """
     with tempfile.TemporaryDirectory(prefix="hwexport-") as scratch, suppress(KeyError, OSError):
         copy = replace(core, folder=shutil.copytree(core.folder, Path(scratch) / "rtl"))
         source = copy.sources[0]

@@ -1,4 +1,4 @@
-"""The compiled harness, for volume."""
+"""Runs a core under the C++ harness, which is much faster than the cocotb bench."""
 
 import tempfile
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _OPTIONS = "--prefix", "Vcore", "--x-initial", "unique"
 
 
 def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Outcome:
-    """With a seed other than zero, the ports stall and the core is reset on the way."""
+    """With a nonzero seed, the ports stall at random and the core is reset once in mid-run."""
 
     def sources(work: Path) -> list[Path]:
         lists = (
@@ -32,6 +32,6 @@ def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Outcome
     program = verilate(core, len(inputs[0]), _OPTIONS, sources)
     with tempfile.TemporaryDirectory(prefix="hwexport-") as work:
         stalls = write_inputs(Path(work), core, inputs, seed)
-        settings = len(inputs[0]), core.patience, stalls.reset_at, stalls.reset_for
+        settings = len(inputs[0]), core.timeout, stalls.reset_at, stalls.reset_for
         done = run([program, work, *map(str, settings)], cwd=core.folder)
         return read_outcome(Path(work), core, done.stdout)

@@ -62,7 +62,7 @@ def _shared_figures(
 
 def folded_figures(model: Model, design: Design, request: Request) -> dict[str, Any]:
     stages = design.network.stages
-    slowest = max((stage.sketch.slowest for stage in stages), default=0)
+    slowest = max((stage.estimate.slowest for stage in stages), default=0)
     bottleneck = max(stages, key=lambda stage: (stage.cycles, stage.multipliers), default=None)
     return {
         "macs": sum(map(macs, model.graph.nodes)),

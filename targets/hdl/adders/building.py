@@ -1,4 +1,4 @@
-"""Builds a pipelined circuit in Amaranth."""
+"""Turns a `Circuit` and its `Pipeline` into Amaranth signals and registers."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -15,9 +15,9 @@ _TRUTH_TABLE_BITS = 8
 
 
 class CircuitBuilder:
-    """`register(wire, stage)` gives what a wire of that stage is in the next one.
+    """`register(wire, stage, name)` returns a wire of that pipeline stage, delayed to the next.
 
-    Signals have the names that `names` gives their layers.
+    `names` maps each layer to the name of its signals.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class CircuitBuilder:
         self._register = register
         self._names = names
         self._places: list[dict[int, tuple[Wire, int]]] = [{} for _ in range(pipeline.stages)]
-        """For each stage, the signal and the index at which each net is."""
+        """For each pipeline stage, the signal and the bit index that hold each net."""
 
     def build(self, inputs: Sequence[Wire]) -> None:
         """`inputs` has a wire for each input cell."""
@@ -53,6 +53,7 @@ class CircuitBuilder:
                     stage += 1
 
     def gather(self, bits: Sequence[Bit], stage: int) -> Wire:
+        """The bits as one value in `stage`. Adjacent bits of a signal become one slice."""
         places = self._places[stage]
         parts = []
 
@@ -85,10 +86,10 @@ class CircuitBuilder:
         return cell.detail(*rows)
 
     def _add(self, cell: Cell, stage: int) -> Wire:
-        """The carry comes from a spare low column, which also stops Yosys from merging adders.
+        """The carry-in comes from an extra low column, which also stops Yosys from merging adders.
 
-        Yosys may swap the operands of a sum, but not those of a difference, and only the second
-        one's logic can share the adder's LUTs.
+        Only the second operand's logic can share the adder's LUTs. Yosys may swap the operands of a
+        sum but not of a difference, so such an adder is written as a subtraction.
         """
         a, b, (carry,) = cell.operands
         live = [bit for bit in b if bit > 1]

@@ -1,4 +1,4 @@
-"""Combinational logic as cells that are joined bit by bit. It has no registers yet."""
+"""A bit-level netlist of combinational cells, with their delays and LUT counts."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -7,16 +7,20 @@ from hwexport.ir.bounds import width
 from hwexport.targets.hdl.devices.families import Fabric
 
 Bit = int
-"""Twice the number of a net, plus one if it is inverted. Net 0 is low, so 0 and 1 are constants."""
+"""A literal: twice a net's number, plus one if inverted. Net 0 is low, so 0 and 1 are constants."""
 Bits = tuple[Bit, ...]
-"""The lowest first."""
+"""The least significant bit first."""
 
 Kind = Literal["input", "add", "count", "table", "other"]
 
 
 class Cell(NamedTuple):
-    """`add` sums two rows and a carry. `count` gives the ones in each column of its rows, as a
-    row for each bit. `table` has its entries in `detail`, and `other` a function of wires."""
+    """One operation, which drives `nets`.
+
+    `add` sums two rows and a carry-in. `count` is a row of 3:2 or 5:3 counters, with a result row
+    for each bit of the counts. `table` has its entries in `detail`, and `other` has a function of
+    wires.
+    """
 
     kind: Kind
     operands: tuple[Bits, ...]
@@ -34,9 +38,9 @@ class Circuit:
         self.layer = ""
         self.cells: list[Cell] = []
         self.drivers = [-1]
-        """The cell of each net."""
+        """The index of the cell that drives each net."""
         self.levels = [0]
-        """For each net, the cells with a delay that lie on the longest path to it."""
+        """The logic depth of each net, in cells that have a delay."""
         self._inverted: set[Bit] = set()
 
     def cell(
@@ -58,36 +62,36 @@ class Circuit:
         return tuple(2 * net for net in nets)
 
     def align(self, bits: Iterable[Bit]) -> None:
-        """Count these bits as arriving together, as they do if a layer starts at a register."""
+        """Treat these bits as arriving together, as they do if a layer starts at a register."""
         nets = {bit >> 1 for bit in bits} - {0}
         level = max((self.levels[net] for net in nets), default=0)
         for net in nets:
             self.levels[net] = level
 
     def is_virtual(self, bit: Bit) -> bool:
-        """A counter's output takes no LUT of its own if it is the second operand of an adder."""
+        """Whether a counter drives the bit. As an adder's second operand, it needs no LUT."""
         return bit > 1 and self.cells[self.drivers[bit >> 1]].kind == "count"
 
-    def _made(self, bits: Iterable[Bit]) -> int:
-        """The LUTs that it takes to have these bits on wires. All readers share an inverter."""
+    def _wire_luts(self, bits: Iterable[Bit]) -> int:
+        """The LUTs that put these bits on real wires. All readers of a net share an inverter."""
         fresh = {bit for bit in bits if bit > 1 and bit & 1} - self._inverted
         self._inverted |= fresh
         return len(fresh) + sum(map(self.is_virtual, bits))
 
     def add(self, a: Sequence[Bit], b: Sequence[Bit], carry: Bit) -> Bits:
-        """One carry chain, as wide as its rows. It takes the bits of `a` as they are on wires."""
-        extra = self._made([*a, carry])
+        """One carry chain, as wide as its rows. Inverted or virtual bits of `a` cost extra LUTs."""
+        extra = self._wire_luts([*a, carry])
         live = [bit for bit in b if bit > 1]
-        if self.fabric.family.fuses:
+        if self.fabric.family.fuses_counters:
             luts = sum(
                 (max(x, y) > 1 and min(x, y) > 0) or self.is_virtual(y) for x, y in zip(a, b)
             )
-            extra += self._made([y for x, y in zip(a, b) if not x and not self.is_virtual(y)])
+            extra += self._wire_luts([y for x, y in zip(a, b) if not x and not self.is_virtual(y)])
             slow = any(map(self.is_virtual, a))
         else:
             luts = len(a) + 1
             mixed = len({bit & 1 for bit in live}) > 1
-            extra += self._made(live) if mixed else 0
+            extra += self._wire_luts(live) if mixed else 0
             slow = mixed or any(bit > 1 and bit & 1 for bit in a[:-2])
         delay = self.fabric.adder_delay(len(a)) + slow * self.fabric.delays.lut / 2
         return self.cell("add", (a, b, [carry]), len(a), delay, luts + extra)
@@ -114,7 +118,7 @@ class Circuit:
         return self.cell("other", operands, count, detail=make, **costs)
 
     def live(self, outputs: Iterable[Bit]) -> list[int]:
-        """The cells that the outputs need, in order."""
+        """The indices of the cells that the outputs depend on, in topological order."""
         needed = {self.drivers[bit >> 1] for bit in outputs}
         for index in reversed(range(len(self.cells))):
             if index in needed:

@@ -1,8 +1,8 @@
-"""Adds up a heap of bits, in which each bit of column c is worth 2^c.
+"""A compressor tree: sums columns of bits, in which each bit of column c is worth 2^c.
 
-Bits of one column are interchangeable, so adders run across whatever words they came from. A LUT of
-a carry chain removes one bit from the heap. Where LUTs are large, counters first turn three bits
-into two or five into three, and their outputs cost nothing as an adder's second operand.
+Bits of one column are interchangeable, so an adder may mix bits of different words. Each LUT of a
+carry chain removes one bit. With 6-input LUTs, 3:2 and 5:3 counters go first. Their outputs are
+called virtual, because they cost no LUT as an adder's second operand.
 """
 
 from collections import defaultdict
@@ -20,7 +20,7 @@ def add_up(circuit: Circuit, columns: Columns) -> Bits:
     level = min(
         (circuit.levels[bit >> 1] for bits in columns for bit in bits if bit > 1), default=0
     )
-    while not _is_low(columns):
+    while not _fits_one_adder(columns):
         columns = _Level(circuit, columns, level).reduced()
         level += 1
     start = next((c for c, bits in enumerate(columns) if len(bits) > 1), len(columns))
@@ -32,36 +32,37 @@ def add_up(circuit: Circuit, columns: Columns) -> Bits:
         for bits in columns[start:]
     ]
     carry = ranked[0].pop(0) if len(ranked[0]) == 3 else 0
-    pairs = (_seated(circuit, bits) for bits in ranked)
+    pairs = (_as_operands(circuit, bits) for bits in ranked)
     a, b = zip(*pairs)
     return low + circuit.add(a, b, carry)
 
 
-def _seated(circuit: Circuit, bits: Sequence[Bit]) -> tuple[Bit, Bit]:
-    """What is not on a wire as it is belongs in the second operand."""
+def _as_operands(circuit: Circuit, bits: Sequence[Bit]) -> tuple[Bit, Bit]:
+    """A column's bits as two operands. An inverted or virtual bit is cheaper as the second."""
     if len(bits) == 1 and (bits[0] & 1 or circuit.is_virtual(bits[0])):
         return 0, bits[0]
     first, second = (*bits, 0, 0)[:2]
     return first, second
 
 
-def _is_low(columns: Columns) -> bool:
-    """One adder can finish it."""
+def _fits_one_adder(columns: Columns) -> bool:
+    """Whether one adder with a carry-in can sum the columns."""
     heights = [len(bits) for bits in columns if len(bits) > 1]
     return not heights or (heights[0] <= 3 and max(heights[1:], default=0) <= 2)
 
 
-def _take(pool: list[Bit], wishes: Sequence[tuple[Bit, int]]) -> list[Bit]:
-    """A bit for each wish, which is the bit from the column before and an inversion.
+def _take(pool: list[Bit], preferences: Sequence[tuple[Bit, int]]) -> list[Bit]:
+    """Remove and return one bit of `pool` for each preference.
 
-    Following a word keeps it in one piece.
+    A preference is the bit taken in the column before, and whether an inverted bit is wanted. The
+    next bit of the same word is best, since it keeps the word in one slice.
     """
     free = dict.fromkeys(pool)
     taken = []
-    for before, _ in wishes:
+    for before, _ in preferences:
         taken.append(before + 2 if before > 1 and before + 2 in free else -1)
         free.pop(taken[-1], None)
-    for index, (_, inverted) in enumerate(wishes):
+    for index, (_, inverted) in enumerate(preferences):
         if taken[index] < 0:
             taken[index] = next((bit for bit in free if bit & 1 == inverted), next(iter(free), -1))
             free.pop(taken[index], None)
@@ -77,6 +78,8 @@ def _take(pool: list[Bit], wishes: Sequence[tuple[Bit, int]]) -> list[Bit]:
 
 @dataclass
 class _Chain:
+    """A carry chain under construction, from column `start` upwards."""
+
     start: int
     carry: Bit = 0
     a: list[Bit] = field(default_factory=list)
@@ -84,7 +87,7 @@ class _Chain:
 
 
 class _Level:
-    """One adder's delay, in which the bits that have arrived are reduced."""
+    """One level of the tree, an adder deep. It reduces the bits that have arrived by `level`."""
 
     def __init__(self, circuit: Circuit, columns: Columns, level: int) -> None:
         self.circuit = circuit
@@ -104,7 +107,7 @@ class _Level:
                 real.append(virtual.pop())
 
     def reduced(self) -> Columns:
-        if self.circuit.fabric.family.fuses:
+        if self.circuit.fabric.family.fuses_counters:
             self._count()
         self._add()
         return [x + y + z for x, y, z in zip(self.real, self.virtual, self.later)]
@@ -114,17 +117,18 @@ class _Level:
         coming = [len(bits) for bits in self.virtual] + [0, 0]
         lanes: dict[tuple[int, int], list[tuple[int, list[Bit]]]] = defaultdict(list)
         for c, real in enumerate(self.real):
-            # A count of five and its adders take eight bits, and one of three takes five.
+            # A 5:3 counter and its adders consume eight bits, and a 3:2 counter and its adders
+            # five.
             fives, rest = divmod(max(len(real) - len(self.virtual[c]), 0), 8)
             n = len(real) - 5 * fives
             v = coming[c] + fives
             if tallest > 5 and len(real) >= 5:
                 threes = rest // 5
-            else:  # near the end, the lowest column saves a level
+            else:  # in the last levels, minimising the column's height saves a level
                 threes = min(range(n // 3 + 1), key=lambda k: max(n - 3 * k, k + v))
             keys = [(5, i) for i in range(fives)] + [(3, i) for i in range(threes)]
-            befores = (lanes[key][-1][1] if lanes[key] else [0] * key[0] for key in keys)
-            bits = iter(_take(real, [(bit, 1) for before in befores for bit in before]))
+            previous = (lanes[key][-1][1] if lanes[key] else [0] * key[0] for key in keys)
+            bits = iter(_take(real, [(bit, 1) for before in previous for bit in before]))
             for key in keys:
                 lanes[key].append((c, [next(bits) for _ in range(key[0])]))
             coming[c + 1] += fives + threes
@@ -140,11 +144,11 @@ class _Level:
         return len(self.real[c]) + len(self.virtual[c]) + len(self.later[c])
 
     def _height(self, c: int) -> int:
-        """Of a column afterwards, if no chain ends in it."""
+        """The height of column `c` after this level, if no carry chain ends in it."""
         n = len(self.real[c])
         v = len(self.virtual[c])
         return len(self.later[c]) + (
-            max(n, v) if self.circuit.fabric.family.fuses else ceil_div(n, 2)
+            max(n, v) if self.circuit.fabric.family.fuses_counters else ceil_div(n, 2)
         )
 
     def _add(self) -> None:
@@ -154,12 +158,12 @@ class _Level:
             room = target - self._height(c)
             fused = min(len(real), len(virtual))
             if target > 2 and room > 0 and 2 * fused - len(chains) > len(real):
-                # A new chain should find a bit for its carry, which makes up for its carry out.
+                # Leave each new chain a bit for its carry-in, which offsets its carry-out.
                 less = min(fused - max((len(real) + len(chains)) // 2, 0), room)
                 fused -= less
                 room -= less
             pairs = (len(real) - fused) // 2
-            if self.circuit.fabric.family.fuses:
+            if self.circuit.fabric.family.fuses_counters:
                 # Two real bits are worth a LUT only where they keep a carry chain going.
                 pairs = min(pairs, max(len(chains) - fused, 0))
                 room += pairs
@@ -170,9 +174,11 @@ class _Level:
                 self._close(chain)
             new = [_Chain(c) for _ in range(count - len(chains))]
             chains = chains[:count] + new
-            wishes = [(x.a[-1] if x.a and not x.a[-1] & 1 else 0, 0) for x in chains]
-            wishes += [(x.b[-1], x.b[-1] & 1) if x.b else (0, 1) for x in chains[fused:][:pairs]]
-            bits = _take(real, wishes + [(0, 0)] * min(len(new), spare - singles))
+            preferences = [(x.a[-1] if x.a and not x.a[-1] & 1 else 0, 0) for x in chains]
+            preferences += [
+                (x.b[-1], x.b[-1] & 1) if x.b else (0, 1) for x in chains[fused:][:pairs]
+            ]
+            bits = _take(real, preferences + [(0, 0)] * min(len(new), spare - singles))
             seconds = _take(virtual, [(x.b[-1] if x.b else 0, 0) for x in chains[:fused]])
             seconds += bits[count : count + pairs] + [0] * singles
             for chain, first, second in zip(chains, bits, seconds):

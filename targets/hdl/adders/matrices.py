@@ -1,4 +1,4 @@
-"""The product of numbers with a constant matrix, in the cheapest of several decompositions."""
+"""Constant matrix-vector multiplication: tries several adder graphs, and keeps the cheapest."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,28 +10,28 @@ import numpy as np
 
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.adders.circuit import Circuit
-from hwexport.targets.hdl.adders.sharing import AdderGraph, Method, adder_graph
-from hwexport.targets.hdl.adders.sums import Sum, given
+from hwexport.targets.hdl.adders.sharing import AdderGraph, CseMethod, adder_graph
+from hwexport.targets.hdl.adders.sums import Sum, new_input
 from hwexport.targets.hdl.devices.families import Fabric
-from hwexport.targets.hdl.rtl.csd import digit_counts
+from hwexport.targets.hdl.rtl.csd import csd_digit_counts
 from hwexport.targets.hdl.rtl.datapath import Num
 from hwexport.targets.hdl.rtl.products import Range
 
-USUAL_HASTE = 0.04
+DEFAULT_DEPTH_PENALTY = 0.04
 _BLOCK = 64
 """Sums are shared within blocks of this many inputs and outputs, which keeps the search linear."""
 _EFFORT = 5000
-"""Methods are tried until they have handled this many digits in all."""
+"""Methods are tried until they have processed this many canonical signed digits in all."""
 
 
 class ConstantMatrix:
-    """For inputs in these `ranges`, where one that can vary may also be any constant.
+    """Multiplies `weights` with inputs that lie within `ranges`.
 
-    `haste` is the share of more LUTs that one level less of adders is worth.
+    `depth_penalty` is the fraction of extra LUTs that one less level of adders is worth.
     """
 
     def __init__(
-        self, weights: Array, ranges: Sequence[Range], fabric: Fabric, haste: float
+        self, weights: Array, ranges: Sequence[Range], fabric: Fabric, depth_penalty: float
     ) -> None:
         fixed = np.array([lo if lo == hi else 0 for lo, hi in ranges], object)
         self._offsets = (fixed @ weights.astype(object)).tolist()
@@ -40,7 +40,7 @@ class ConstantMatrix:
         for i, o in itertools.product(*(range(0, n, _BLOCK) for n in weights.shape)):
             block = tuple(map(tuple, self.weights[i : i + _BLOCK, o : o + _BLOCK].tolist()))
             found = _candidates(block, tuple(ranges[i : i + _BLOCK]), fabric)
-            graph = min(found, key=lambda x: x.luts * (1 + haste) ** x.levels).graph
+            graph = min(found, key=lambda x: x.luts * (1 + depth_penalty) ** x.levels).graph
             self._blocks.append((slice(i, i + _BLOCK), slice(o, o + _BLOCK), graph))
 
     def times(self, circuit: Circuit, xs: Sequence[Num]) -> list[Sum]:
@@ -53,11 +53,11 @@ class ConstantMatrix:
         return list(map(Sum.total, parts))
 
 
-def _methods(fuses: bool) -> list[Method]:
-    """The most promising first."""
-    usual = Method(2, 0.7 if fuses else 1.05)
+def _methods(fuses_counters: bool) -> list[CseMethod]:
+    """The settings to try, the most promising first."""
+    usual = CseMethod(2, 0.7 if fuses_counters else 1.05)
     others = replace(usual, compact=True), replace(usual, differences=True)
-    keen = [replace(m, bit_cost=1.15 * m.bit_cost) for m in (usual, *others)]
+    eager = [replace(m, bit_cost=1.15 * m.bit_cost) for m in (usual, *others)]
     deep = [replace(m, depth=3) for m in (usual, *others)]
     return [
         usual,
@@ -65,7 +65,7 @@ def _methods(fuses: bool) -> list[Method]:
         *others,
         replace(usual, depth=1),
         *deep[1:],
-        *keen,
+        *eager,
         replace(usual, depth=5),
     ]
 
@@ -82,15 +82,15 @@ def _candidates(
 ) -> list[_Candidate]:
     spans = [hi - lo for lo, hi in ranges]
     weights = np.array(block)
-    tries = max(_EFFORT // (int(digit_counts(weights).sum()) + 1), 1)
+    tries = max(_EFFORT // (int(csd_digit_counts(weights).sum()) + 1), 1)
     graphs: list[AdderGraph] = []
-    for method in _methods(fabric.family.fuses)[:tries]:
+    for method in _methods(fabric.family.fuses_counters)[:tries]:
         if (graph := adder_graph(weights, spans, method)) not in graphs:
             graphs.append(graph)
 
     def tried(graph: AdderGraph) -> _Candidate:
         circuit = Circuit(fabric)
-        xs = [given(circuit, *span) for span in ranges]
+        xs = [new_input(circuit, *span) for span in ranges]
         for total in _sums(circuit, xs, weights, graph) if len(graphs) > 1 else ():
             total.number(circuit)
         return _Candidate(graph, sum(cell.luts for cell in circuit.cells), max(circuit.levels))
@@ -99,7 +99,8 @@ def _candidates(
 
 
 def _exact(total: Sum, xs: Sequence[Num], factors: Sequence[int]) -> Sum:
-    """With the range of the linear form, which the terms' own ranges overstate."""
+    """`total` with the exact range of `xs @ factors`, which the sum of its terms' ranges
+    overstates."""
     products = [(x, k) for x, k in zip(xs, factors) if k and not x.is_constant]
     offset = sum(x.lo * k for x, k in zip(xs, factors) if x.is_constant)
     lo = offset + sum(k * (x.lo if k > 0 else x.hi) for x, k in products)
@@ -108,7 +109,7 @@ def _exact(total: Sum, xs: Sequence[Num], factors: Sequence[int]) -> Sum:
 
 
 def shared_sums(circuit: Circuit, xs: Sequence[Num], graph: AdderGraph) -> list[Sum]:
-    """A row for each node of the graph."""
+    """Build the graph's adders. Returns each node's value as a `Sum` of at most one row."""
     nodes = list(map(Sum.of, xs))
     forms = list(np.eye(len(xs), dtype=int).astype(object))
     for terms in graph.adders:

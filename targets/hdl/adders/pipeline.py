@@ -1,4 +1,4 @@
-"""Cuts a circuit into stages: no path is longer than a limit, with the fewest registers."""
+"""Pipelines a circuit by minimum-area retiming: the fewest registers that meet a delay limit."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,23 +10,26 @@ from hwexport.targets.hdl.adders.circuit import Bit, Circuit
 from hwexport.targets.hdl.devices.cost import Cost
 
 _SPLIT_LUT = 6
-"""In flip-flops: a register between a counter and its adder takes a LUT for the counter."""
+"""The price, in flip-flops, of the LUT that a counter needs if its output is registered."""
 _OUTPUTS = -1
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A bit that is made in stage s and read in stage t passes t - s registers."""
+    """Each cell's stage. A bit made in stage s and read in stage t passes t - s registers."""
 
     stages: int
     stage_of: dict[int, int]
-    """For each cell that is needed, in order."""
+    """For each live cell, in topological order."""
     last_read: dict[int, int]
-    """The last stage that reads each net. Outputs are read in the last stage of all."""
+    """The last stage that reads each net. Outputs are read in the final stage."""
     slowest: float
+    """The longest path within a stage, in nanoseconds."""
 
 
-class Timing:
+class Pipeliner:
+    """Finds pipelines for the cells that `outputs` depend on. Each `limit` is in nanoseconds."""
+
     def __init__(self, circuit: Circuit, outputs: Sequence[Bit]) -> None:
         self.circuit = circuit
         self.cells = circuit.live(outputs)
@@ -46,8 +49,8 @@ class Timing:
         self._delay = {cell: circuit.cells[cell].delay for cell in self.cells}
         self.longest_cell = max(self._delay.values(), default=0)
 
-    def _soonest(self, limit: float, backwards: bool = False) -> dict[int, int]:
-        """The first stage that each cell can be in, counted from the inputs or from the outputs."""
+    def _earliest(self, limit: float, backwards: bool = False) -> dict[int, int]:
+        """Each cell's ASAP stage. With `backwards`, its ALAP stage, counted from the outputs."""
         before = self._sinks if backwards else self._sources
         found = dict[int, tuple[int, float]]()
         for cell in reversed(self.cells) if backwards else self.cells:
@@ -57,10 +60,10 @@ class Timing:
         return {cell: stage for cell, (stage, _) in found.items()}
 
     def stages_for(self, limit: float) -> int:
-        return 1 + max(self._soonest(max(limit, self.longest_cell)).values(), default=0)
+        return 1 + max(self._earliest(max(limit, self.longest_cell)).values(), default=0)
 
     def limit_for(self, stages: int) -> float:
-        """About the shortest paths that so many stages allow."""
+        """The least delay limit that `stages` stages can meet, to within 1%."""
         lo = self.longest_cell
         hi = sum(self._delay.values())
         while hi - lo > 0.01 * hi:
@@ -70,8 +73,8 @@ class Timing:
 
     def cut(self, stages: int, limit: float) -> Pipeline:
         limit = max(limit, self.longest_cell)
-        first = self._soonest(limit)
-        last = {cell: stages - 1 - n for cell, n in self._soonest(limit, backwards=True).items()}
+        first = self._earliest(limit)
+        last = {cell: stages - 1 - n for cell, n in self._earliest(limit, backwards=True).items()}
         last |= {cell: 0 for cell in self.cells if self.circuit.cells[cell].kind == "input"}
         stage_of = first | self._fewest_registers(first, last, stages, limit)
         reads = stage_of | {_OUTPUTS: stages - 1}
@@ -84,10 +87,10 @@ class Timing:
         }
         return Pipeline(stages, stage_of, last_read, max(times.values(), default=0))
 
-    def _gaps(
+    def _constraints(
         self, first: dict[int, int], last: dict[int, int], limit: float
     ) -> list[tuple[int, int, int]]:
-        """Pairs of cells, and the stages by which the second must follow the first."""
+        """Constraints (a, b, n): cell b must be at least n stages after cell a."""
         gaps = []
         paths = dict[int, dict[int, float]]()
         for cell in self.cells:
@@ -110,14 +113,14 @@ class Timing:
     def _fewest_registers(
         self, first: dict[int, int], last: dict[int, int], stages: int, limit: float
     ) -> dict[int, int]:
-        """A linear program in differences of stages, whose optimum is in whole numbers."""
+        """Solve a linear program of difference constraints, whose optimum is integral."""
         if first == last:
             return {}
         from scipy import optimize, sparse
 
         column = {cell: index for index, cell in enumerate([*self.cells, _OUTPUTS])}
         bounds = [(first[cell], last[cell]) for cell in self.cells] + [(stages - 1, stages - 1)]
-        gaps = [(column[a], column[b], gap) for a, b, gap in self._gaps(first, last, limit)]
+        gaps = [(column[a], column[b], gap) for a, b, gap in self._constraints(first, last, limit)]
         bundles: dict[tuple[int, frozenset[int]], int] = defaultdict(int)
         for net, readers in self._readers.items():
             weight = 1 + _SPLIT_LUT * self.circuit.is_virtual(2 * net)
@@ -140,7 +143,7 @@ class Timing:
         matrix = sparse.csr_array(
             (signs, (rows, np.append(earlier, later))), (len(gaps), len(costs))
         )
-        # Of equal solutions the earliest wins. It is unique, so the solver's version cannot matter.
+        # Ties go to the earliest stages. That optimum is unique, whatever the solver's version.
         weights = np.array(costs) * (len(costs) + 1) + 1
         solved = optimize.linprog(weights, matrix, -least, bounds=bounds, method="highs-ds")
         assert solved.success, solved.message
@@ -152,6 +155,6 @@ def costs_by_layer(circuit: Circuit, pipeline: Pipeline) -> dict[str, Cost]:
     for index, stage in pipeline.stage_of.items():
         cell = circuit.cells[index]
         waits = [pipeline.last_read.get(net, stage) - stage for net in cell.nets]
-        parted = sum(map(bool, waits)) if cell.kind == "count" else 0
-        costs[cell.layer] += Cost(cell.luts + parted, sum(waits), cell.dsps)
+        counter_luts = sum(map(bool, waits)) if cell.kind == "count" else 0
+        costs[cell.layer] += Cost(cell.luts + counter_luts, sum(waits), cell.dsps)
     return dict(costs)

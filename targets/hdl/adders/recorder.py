@@ -1,4 +1,4 @@
-"""A datapath that adds cells to a circuit, so that folded and unrolled designs share arithmetic."""
+"""A datapath that records into a `Circuit`, so unrolled designs reuse the stages' arithmetic."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,11 +13,11 @@ from hwexport.targets.hdl.rtl.logic import Wire, fit, span
 from hwexport.targets.hdl.rtl.roms import Rom
 
 _DSP_DELAY = 2.5
-"""Of a multiplier with no registers inside, in adders."""
+"""The delay of an unregistered DSP, in 16-bit adder delays."""
 
 
 class Recorder(Datapath):
-    """A number's `wire` holds its bits in the circuit. There are no registers yet."""
+    """Here a `Num`'s `wire` is a tuple of circuit bits. Registers are inserted later."""
 
     def __init__(self, fabric: Fabric) -> None:
         super().__init__(fabric)

@@ -1,7 +1,8 @@
-"""Turns a constant matrix into a graph of shifts and adds whose sums are shared between outputs.
+"""Turns a constant matrix into a shift-and-add graph, by common subexpression elimination.
 
-Each weight is a few signed powers of two. The pair of terms whose sharing saves the most LUTs
-becomes an adder, and so on until none saves any. What is left of each output is one heap of bits.
+Weights are written in canonical signed digits. The pair of terms whose sharing saves the most LUTs
+becomes an adder, until no pair saves any. The terms that remain of each output go to one compressor
+tree.
 """
 
 import heapq
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hwexport.ir.graph import Array
-from hwexport.targets.hdl.rtl.csd import digit_counts, digits
+from hwexport.targets.hdl.rtl.csd import csd_digit_counts, csd_digits
 
 
 class ShiftedNode(NamedTuple):
@@ -32,23 +33,23 @@ class AdderGraph:
 
 
 @dataclass(frozen=True)
-class Method:
+class CseMethod:
     depth: int
     """The most shared adders on a path."""
     bit_cost: float
-    """The LUTs that a bit costs in a heap, where one in an adder's overlap costs one."""
+    """The LUTs per bit in a compressor tree. A bit in which an adder's operands overlap costs 1."""
     compact: bool = False
     """Write 3 as 2 + 1, and not as 4 - 1."""
     differences: bool = False
-    """Start by writing rows of the matrix as others plus a simpler difference."""
+    """First rewrite rows of the matrix as another row plus a difference with fewer digits."""
 
 
 Pattern = tuple[int, int, int, int]
-"""Two nodes in order, how far the second is shifted past the first, and its relative sign."""
+"""A subexpression: two nodes, the second's shift relative to the first, and its relative sign."""
 
 
 class _SubexpressionSearch:
-    def __init__(self, spans: Sequence[int], method: Method) -> None:
+    def __init__(self, spans: Sequence[int], method: CseMethod) -> None:
         self.method = method
         self._spans = np.array(spans, float)
         self.adders: list[tuple[ShiftedNode, ShiftedNode]] = []
@@ -60,9 +61,10 @@ class _SubexpressionSearch:
         self.counts: dict[Pattern, int] = Counter()
 
     def adder(self, pattern: Pattern) -> tuple[int, int]:
-        """The new node, and its sign relative to the pattern.
+        """Add the node for `pattern`. Returns its index, and its sign relative to the pattern.
 
-        The operand that reaches higher is the one that is added, since it needs no inverters then.
+        In a difference, the operand with the higher top bit is the positive one, which saves
+        inverters.
         """
         i, j, gap, sign = pattern
         flip = -1 if sign < 0 and self.widths[j] + gap > self.widths[i] else 1
@@ -76,12 +78,12 @@ class _SubexpressionSearch:
         return len(self.forms) - 1, flip
 
     def take_differences(self, matrix: Array) -> list[int]:
-        """a*r + b*s is (a + b)*r + b*(s - r). Changes the matrix, and gives each row's node."""
+        """Apply a*r + b*s = (a + b)*r + b*(s - r) to `matrix` in place. Returns each row's node."""
         nodes = list(range(len(matrix)))
-        own = digit_counts(matrix).sum(1)
+        own = csd_digit_counts(matrix).sum(1)
         offers = []
         for sign in 1, -1:
-            left = digit_counts(matrix[None] - sign * matrix[:, None]).sum(2)
+            left = csd_digit_counts(matrix[None] - sign * matrix[:, None]).sum(2)
             for i, j in zip(*np.nonzero(own - left > 1 + own[:, None] / 8)):
                 offers.append((int(left[i, j] - own[j]), int(i), int(j), sign))
         used: set[int] = set()
@@ -96,7 +98,7 @@ class _SubexpressionSearch:
     def _pair_up(
         self, column: dict[tuple[int, int], int], term: ShiftedNode, change: int
     ) -> list[Pattern]:
-        """Count the pairs of a term with those of a column."""
+        """Add `change` to the count of each pattern that `term` forms with a term of `column`."""
         node, shift, sign = term
         depths = self.depths
         limit = self.method.depth
@@ -140,8 +142,8 @@ class _SubexpressionSearch:
                     heapq.heappush(queue, (-self._saving(new), new))
 
     def _substitute(self, pattern: Pattern) -> dict[Pattern, None]:
-        (i, j, gap, sign) = pattern
-        (node, flip) = self.adder(pattern)
+        i, j, gap, sign = pattern
+        node, flip = self.adder(pattern)
         fresh = []
         for column in self.columns:
             for at in sorted(at for n, at in column if n == i):
@@ -152,8 +154,8 @@ class _SubexpressionSearch:
         return dict.fromkeys(fresh)
 
 
-def adder_graph(matrix: Array, spans: Sequence[int], method: Method) -> AdderGraph:
-    """For `x @ matrix`, where each input's greatest value is `spans` above its least."""
+def adder_graph(matrix: Array, spans: Sequence[int], method: CseMethod) -> AdderGraph:
+    """The graph for `x @ matrix`. `spans` has each input's maximum minus its minimum."""
     search = _SubexpressionSearch(spans, method)
     matrix = matrix.astype(np.int64)
     nodes = search.take_differences(matrix) if method.differences else range(len(matrix))
@@ -161,7 +163,7 @@ def adder_graph(matrix: Array, spans: Sequence[int], method: Method) -> AdderGra
         column: dict[tuple[int, int], int] = {}
         search.columns.append(column)
         for node, weight in zip(nodes, weights):
-            for shift, sign in digits(weight, method.compact):
+            for shift, sign in csd_digits(weight, method.compact):
                 search.insert(column, ShiftedNode(node, shift, sign))
     search.share()
     outputs = [

@@ -1,7 +1,7 @@
-"""Sums that are not yet added up, so that biases and further terms can join the same heap.
+"""Pending sums, kept as rows of bits so that biases and further terms join one compressor tree.
 
-Every row of bits is unsigned, and a constant makes up the difference. No sign is ever extended, so
-an adder takes LUTs only where both operands have bits.
+Every row is unsigned, and one constant corrects for the signs. With no sign extension, an adder
+takes LUTs only where both operands have bits.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from hwexport.targets.hdl.rtl.datapath import Num
 
 
 def bits_of(x: Num, count: int | None = None) -> Bits:
-    """In two's complement, cut or extended to `count`. A number's `wire` holds its bits."""
+    """The circuit bits of `x` in two's complement, truncated or extended to `count`."""
     count = x.bits if count is None else count
     if x.is_constant:
         return tuple(x.lo >> at & 1 for at in range(count))
@@ -33,13 +33,13 @@ def narrowed(x: Num, lo: int, hi: int) -> Num:
     return Num(lo, hi, bits_of(x, width(lo, hi)))
 
 
-def given(circuit: Circuit, lo: int, hi: int) -> Num:
+def new_input(circuit: Circuit, lo: int, hi: int) -> Num:
     """A new input of the circuit."""
     return Num(lo, hi, circuit.cell("input", (), width(lo, hi)))
 
 
 def patterns(operands: Iterable[Num]) -> list[Array]:
-    """Each operand's value for every pattern of all their bits."""
+    """Each operand's value in every row of a truth table over all of their bits."""
     operands = list(operands)
     values = []
     rest = np.arange(1 << sum(x.bits for x in operands))
@@ -54,13 +54,15 @@ def patterns(operands: Iterable[Num]) -> list[Array]:
 
 @dataclass(frozen=True, eq=False)
 class Sum:
+    """The sum of `rows` and `constant`, which lies from `lo` to `hi`."""
+
     rows: tuple[tuple[int, Bits], ...]
-    """Each with the column of its lowest bit."""
+    """Each row with the column of its lowest bit."""
     constant: int
     lo: int
     hi: int
     products: tuple[tuple[Num, int], ...] | None = None
-    """If it depends on few numbers: those, and their factors. Then `offset` is the rest of it."""
+    """If known, the sum as a linear form: these (number, factor) pairs, plus `offset`."""
     offset: int = 0
 
     @staticmethod
@@ -79,8 +81,8 @@ class Sum:
         rows = tuple((at + shift, row) for at, row in self.rows)
         factor = sign << shift
         constant = self.constant * factor
-        (lo, hi) = sorted((self.lo * factor, self.hi * factor))
-        if sign < 0:  # -u is its inverted bits, less all ones
+        lo, hi = sorted((self.lo * factor, self.hi * factor))
+        if sign < 0:  # -u equals ~u minus all ones
             constant -= sum((1 << len(row)) - 1 << at for at, row in rows)
             rows = tuple((at, tuple(bit ^ 1 for bit in row)) for at, row in rows)
         products = self.products and tuple((x, k * factor) for x, k in self.products)
@@ -101,7 +103,7 @@ class Sum:
 
     @property
     def _fixed(self) -> int:
-        """Its constant, with the bits of its rows that are."""
+        """`constant`, plus the constant bits of the rows."""
         ones = (1 << at for start, row in self.rows for at, b in enumerate(row, start) if b == 1)
         return self.constant + sum(ones)
 
@@ -115,13 +117,13 @@ class Sum:
         return add_up(circuit, columns)
 
     def number(self, circuit: Circuit) -> Num:
-        """Bits above its range cannot matter, and are never made."""
+        """Build the compressor tree. Bits above the sum's range are left out."""
         if self.lo == self.hi:
             return Num(self.lo, self.hi)
         return Num(self.lo, self.hi, self._added(circuit, self._fixed, width(self.lo, self.hi)))
 
     def row(self, circuit: Circuit) -> Sum:
-        """The same sum as a single row, for several outputs to share."""
+        """The same sum, added up into a single row that several outputs can share."""
         if self.lo == self.hi:
             return Sum.fixed(self.lo)
         fixed = self._fixed

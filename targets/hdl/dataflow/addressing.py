@@ -1,4 +1,4 @@
-"""The order in which a nest of loops reads a buffer."""
+"""Address generators: the order in which a loop nest reads a stage's input buffer."""
 
 from __future__ import annotations
 
@@ -18,29 +18,29 @@ def _summed(tables: Sequence[Array]) -> Array:
 
 
 @dataclass(frozen=True)
-class TrackStrides:
-    """How far a track moves in a step."""
+class InductionStrides:
+    """How much an induction variable changes from one step to the next."""
 
     loops: dict[int, Array]
-    """When a loop goes on from each of its counts, and those inside it start again."""
+    """By loop and count: the change when that loop advances and the loops inside it restart."""
     onward: int
-    """From a sample's last step to the next one's first."""
+    """The change from a sample's last step to the next sample's first."""
 
     @property
     def distinct(self) -> Array:
         return np.unique(np.concatenate([*self.loops.values(), [self.onward]]))
 
-    def map(self, change: Callable[[Any], Any]) -> TrackStrides:
-        return TrackStrides(
+    def map(self, change: Callable[[Any], Any]) -> InductionStrides:
+        return InductionStrides(
             {n: change(table) for n, table in self.loops.items()}, change(self.onward)
         )
 
 
 @dataclass(frozen=True)
-class Track:
-    """A number that a nest of loops moves: the sum of one table for each loop, by its place.
+class InductionVariable:
+    """A value that follows a loop nest: the sum of `tables[loop][count of that loop]`.
 
-    A loop with no table leaves it alone.
+    Loops are numbered from the outermost. A loop with no table does not change the value.
     """
 
     tables: dict[int, Array]
@@ -55,71 +55,72 @@ class Track:
         return sum(int(t.min()) for t in tables), sum(int(t.max()) for t in tables)
 
     def values(self, lengths: Sequence[int]) -> tuple[Array, Array]:
-        """The steps at which it can change, and its value from each of them on."""
+        """The steps at which the value can change, and the value from each of them on."""
         last = max(self.tables, default=-1)
         tables = [self.tables.get(n, np.zeros(lengths[n], np.int64)) for n in range(last + 1)]
         values = _summed(tables)
         return np.arange(len(values)) * math.prod(lengths[last + 1 :]), values
 
     def first_pass(self, lengths: Sequence[int]) -> tuple[Array, Array]:
-        """As `values`, but for the steps where the loops with no table are at their start."""
+        """Like `values`, but only for the steps at which every loop with no table is at count 0."""
         places = sorted(self.tables)
         steps = [np.arange(lengths[n]) * math.prod(lengths[n + 1 :]) for n in places]
         return _summed(steps), _summed([self.tables[n] for n in places])
 
-    def strides(self, lengths: Sequence[int], period: int) -> TrackStrides:
-        """For a track that lies `period` further on in each sample."""
+    def strides(self, lengths: Sequence[int], period: int) -> InductionStrides:
+        """The strides, if the variable grows by `period` from one sample to the next."""
         tables = {}
         back = 0
         for place in (n for n in reversed(range(len(lengths))) if lengths[n] > 1):
             table = self.tables.get(place, np.zeros(2, np.int64))
             tables[place] = np.diff(table) - back
             back += int(table[-1] - table[0])
-        return TrackStrides(tables, period - back)
+        return InductionStrides(tables, period - back)
 
 
 @dataclass(frozen=True)
 class Border:
-    """The window's position on a padded axis, and how far from it each port reads."""
+    """A padded axis: the window's position on it, and each read port's offset from there."""
 
-    position: Track
+    position: InductionVariable
     offsets: Sequence[int]
     length: int
 
 
 @dataclass(frozen=True)
 class AddressGenerator:
-    """The order in which a buffer is read. Positions count beats from the start of the sample."""
+    """The order in which a buffer is read. Addresses count beats from the start of the sample."""
 
     lengths: Sequence[int]
-    read: Track
-    need: Track
-    """The last beat that must have come."""
-    keep: Track
-    """Nothing before this beat is read again."""
+    """The trip count of each loop, the outermost first."""
+    read: InductionVariable
+    need: InductionVariable
+    """The last beat that must have arrived before a step can run."""
+    keep: InductionVariable
+    """The oldest beat that may still be read. The space before it is free."""
     ports: Sequence[int] = (0,)
-    """How far from `read` each port reads. Each has its own copy of the buffer."""
+    """Each read port's offset from `read`. Each port has its own copy of the buffer."""
     borders: Sequence[Border] = ()
     pad_value: int = 0
 
     @staticmethod
     def of(offsets: Sequence[Array], floors: Sequence[Array]) -> AddressGenerator:
-        """Each step waits for just the beat that it reads."""
-        read = Track(dict(enumerate(offsets)))
-        keep = Track(dict(enumerate(floors)))
+        """A generator whose steps wait only for the beat that they read. `floors` gives `keep`."""
+        read = InductionVariable(dict(enumerate(offsets)))
+        keep = InductionVariable(dict(enumerate(floors)))
         return AddressGenerator([len(table) for table in offsets], read, read, keep)
 
     @property
     def reach(self) -> int:
-        """No less than the distance from the beat that is kept to the one that is needed."""
+        """An upper bound on the beats from `keep` to `need`, which the buffer has to hold."""
         need = self.need.tables
         keep = self.keep.tables
         gaps = (need.get(n, 0) - keep.get(n, 0) for n in need.keys() | keep.keys())
         return 1 + sum(int(np.abs(gap).max()) for gap in gaps)
 
     def kept(self, beats: int) -> tuple[Array, Array]:
-        """The values of `keep` over three samples, since padding can keep the tail of one."""
-        (steps, keeps) = self.keep.values(self.lengths)
+        """`keep.values` over three samples, since padding can keep one's tail into the next."""
+        steps, keeps = self.keep.values(self.lengths)
         samples = np.arange(3)[:, None]
         return np.ravel(steps + samples * self.count), np.ravel(keeps + samples * beats)
 
@@ -130,7 +131,7 @@ class AddressGenerator:
     def uses(self, beats: int) -> tuple[Array, Array]:
         """For each beat, the first step that waits for it and the last that keeps it."""
         each = np.arange(beats)
-        (steps, needs) = self.need.first_pass(self.lengths)
+        steps, needs = self.need.first_pass(self.lengths)
         needed = np.searchsorted(np.maximum.accumulate(needs), each)
         starts, keeps = self.kept(beats)
         freed = np.searchsorted(np.minimum.accumulate(keeps[::-1])[::-1], each, "right")

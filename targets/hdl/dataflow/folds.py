@@ -1,4 +1,4 @@
-"""The ways to spread the loops of a convolution or a pool over lanes and cycles."""
+"""Folding: how the loops of a convolution or a pool are divided between lanes and cycles."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from hwexport.ir.factors import ceil_div, divisors
 from hwexport.ir.graph import Array, Node
 from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.ir.ops.window import Geometry, WindowAxis, is_padded
-from hwexport.targets.hdl.dataflow.addressing import AddressGenerator, Border, Track
+from hwexport.targets.hdl.dataflow.addressing import AddressGenerator, Border, InductionVariable
 
 
 @cache
-def _shares(total: int) -> list[int]:
-    """The lane counts worth having: each is the least that takes its number of turns."""
-    return sorted({ceil_div(total, turns) for turns in range(1, total + 1)})
+def _useful_lane_counts(total: int) -> list[int]:
+    """For each possible trip count over `total` items, the fewest lanes that achieve it."""
+    return sorted({ceil_div(total, trips) for trips in range(1, total + 1)})
 
 
 class Fold(NamedTuple):
-    """A count for each loop of a layer: all of it, or what is done in one cycle."""
+    """A number for each of a layer's four loops: its extent, its lanes or its trip count."""
 
     groups: int
     outputs: int
@@ -35,20 +35,22 @@ class Fold(NamedTuple):
     def size(self) -> int:
         return math.prod(self)
 
-    def turns(self, lanes: Fold) -> Fold:
+    def trips(self, lanes: Fold) -> Fold:
+        """The trip counts of loops with these extents, on `lanes`."""
         return Fold(*map(ceil_div, self, lanes))
 
 
 class Folding(NamedTuple):
     lanes: Fold
     gathered: int = 0
-    """If not zero, each patch is first read out once, so many channels a beat, and the layer
-    runs as a dense one on it. Lanes then span taps freely, with one copy of the line buffer."""
+    """If not zero, an im2col stage first reads out each patch, this many channels a beat, and the
+    layer runs as a dense layer on it. Any number of taps then need only one copy of the line
+    buffer."""
 
 
 @dataclass(frozen=True, eq=False)
 class LoopNest:
-    """The loops of a node with a window."""
+    """The loops of a convolution or a pool."""
 
     node: Node
 
@@ -63,16 +65,16 @@ class LoopNest:
         return int(self.op.weights.min()), int(self.op.weights.max())
 
     @cached_property
-    def covers(self) -> bool:
-        """Its window is the whole image."""
+    def is_global(self) -> bool:
+        """Whether the window is the whole image."""
         g = Geometry.of(self.op.window, self.node.inputs[0].shape)
         return g.taps == g.height * g.width and not is_padded(self.op.window)
 
     @cached_property
     def geometry(self) -> Geometry:
-        """A convolution that covers its image is a dense layer on it."""
+        """An ungrouped convolution whose window is the whole image counts as a dense layer."""
         g = Geometry.of(self.op.window, self.node.inputs[0].shape)
-        if self.covers and isinstance(self.op, Conv) and self.op.groups == 1:
+        if self.is_global and isinstance(self.op, Conv) and self.op.groups == 1:
             return Geometry(g.images, 1, 1, g.taps * g.channels, WindowAxis(), WindowAxis())
         return g
 
@@ -81,110 +83,122 @@ class LoopNest:
         return self.geometry.images * self.geometry.height * self.geometry.width
 
     @cached_property
-    def whole(self) -> Fold:
+    def extents(self) -> Fold:
         g = self.geometry
         groups = self.op.groups if isinstance(self.op, Conv) else g.channels
         return Fold(groups, self.node.output.channels // groups, g.taps, g.channels // groups)
 
     @property
     def flat(self) -> Fold:
-        """The loops of the dense layer on gathered patches."""
-        return Fold(1, self.whole.outputs, 1, self.whole.taps * self.whole.inputs)
+        """The extents of the dense layer that runs on gathered patches."""
+        return Fold(1, self.extents.outputs, 1, self.extents.taps * self.extents.inputs)
 
     def loops(self, folding: Folding) -> Fold:
-        return self.flat if folding.gathered else self.whole
+        return self.flat if folding.gathered else self.extents
 
     def cycles(self, folding: Folding) -> int:
         g = self.geometry
         lanes = folding.lanes
-        planes = ceil_div(g.channels, folding.gathered or lanes.groups * lanes.inputs)
-        steps = self.loops(folding).turns(lanes).size
+        row_beats = ceil_div(g.channels, folding.gathered or lanes.groups * lanes.inputs)
+        steps = self.loops(folding).trips(lanes).size
         if folding.gathered:
-            steps = max(steps, g.taps * planes)
-        return max(g.pixels * steps, self.rows * planes)
+            steps = max(steps, g.taps * row_beats)
+        return max(g.pixels * steps, self.rows * row_beats)
 
     def foldings(
-        self, pace: int, outputs: int | None = None, operands: int | None = None
+        self, ii: int, outputs: int | None = None, operands: int | None = None
     ) -> list[Folding]:
-        """Those that take at most `pace` cycles with no lane to spare, the smallest first.
+        """The foldings that take at most `ii` cycles with no spare lanes, the smallest first.
 
-        With lanes of `outputs` or `operands` given, the fastest if none is that fast.
+        `outputs` and `operands` fix those lane counts. If no folding meets `ii`, the fastest are
+        returned.
         """
-        grouped = self.whole.groups > 1
-        tried = self._grouped(outputs) if grouped else self._ungrouped(pace, outputs, operands)
+        grouped = self.extents.groups > 1
+        tried = self._grouped(outputs) if grouped else self._ungrouped(ii, outputs, operands)
         found = [
             f
             for f in dict.fromkeys(tried)
             if outputs in (None, f.lanes.groups * f.lanes.outputs)
             and operands in (None, f.lanes.taps * f.lanes.inputs)
         ]
-        limit = max(pace, min(map(self.cycles, found), default=0))
+        limit = max(ii, min(map(self.cycles, found), default=0))
         return sorted((f for f in found if self.cycles(f) <= limit), key=lambda f: f.lanes.size)
 
     @property
     def _tap_lanes(self) -> list[int]:
-        """Part of a row of the kernel, or whole rows."""
+        """The lane counts for taps: a divisor of a kernel row, or whole rows."""
         g = self.geometry
         return [*divisors(g.x.kernel), *(n * g.x.kernel for n in divisors(g.y.kernel)[1:])]
 
     def _grouped(self, outputs: int | None) -> Iterator[Folding]:
-        """A beat holds part of one group, or whole groups."""
-        whole = self.whole
-        shapes = [(1, o, i) for o in divisors(whole.outputs) for i in divisors(whole.inputs)]
-        counts = [*_shares(whole.groups), min((outputs or 1) // whole.outputs, whole.groups)]
-        shapes += [(n, whole.outputs, whole.inputs) for n in counts if n > 1]
+        """Candidates for a grouped layer, whose beats hold part of one group or whole groups."""
+        extents = self.extents
+        shapes = [(1, o, i) for o in divisors(extents.outputs) for i in divisors(extents.inputs)]
+        counts = [
+            *_useful_lane_counts(extents.groups),
+            min((outputs or 1) // extents.outputs, extents.groups),
+        ]
+        shapes += [(n, extents.outputs, extents.inputs) for n in counts if n > 1]
         return (Folding(Fold(n, o, t, i)) for n, o, i in shapes for t in self._tap_lanes)
 
-    def _ungrouped(self, pace: int, outputs: int | None, operands: int | None) -> Iterator[Folding]:
-        """Each has the fewest lanes of inputs that will do, or a few more that adapt cheaply."""
+    def _ungrouped(self, ii: int, outputs: int | None, operands: int | None) -> Iterator[Folding]:
+        """Candidates with the fewest input lanes that meet `ii`, or with the next count whose width
+        adapter is cheap."""
         g = self.geometry
-        whole = self.whole
+        extents = self.extents
         patch = self.flat.inputs
-        steps = max(pace // g.pixels, 1)
-        planes = max(pace // self.rows, 1)
-        beats = min(planes, steps // g.taps)
+        steps = max(ii // g.pixels, 1)
+        row_beats = max(ii // self.rows, 1)
+        beats = min(row_beats, steps // g.taps)
         gathered = 0
         if isinstance(self.op, Conv) and g.taps > 1:
             gathered = next((n for n in divisors(g.channels) if g.channels // n <= beats), 0)
-        for o in [min(outputs, whole.outputs)] if outputs else _shares(whole.outputs):
-            left = max(steps // ceil_div(whole.outputs, o), 1)
+        for o in (
+            [min(outputs, extents.outputs)] if outputs else _useful_lane_counts(extents.outputs)
+        ):
+            left = max(steps // ceil_div(extents.outputs, o), 1)
             for t in self._tap_lanes:
-                turns = max(min(left // (whole.taps // t), planes), 1)
-                i = operands // t if operands else ceil_div(whole.inputs, turns)
-                if 0 < i <= whole.inputs:
-                    even = min(n for n in divisors(whole.inputs) if n >= i)
+                trips = max(min(left // (extents.taps // t), row_beats), 1)
+                i = operands // t if operands else ceil_div(extents.inputs, trips)
+                if 0 < i <= extents.inputs:
+                    even = min(n for n in divisors(extents.inputs) if n >= i)
                     yield from (Folding(Fold(1, o, t, n)) for n in (i, even))
             if gathered and (i := operands or ceil_div(patch, left)) <= patch:
                 even = ceil_div(i, gathered) * gathered
                 yield from (Folding(Fold(1, o, 1, n), gathered) for n in (i, even))
 
 
-def dense_walk(rows: int, turns: Fold) -> AddressGenerator | None:
-    """Each row is read once for each turn of outputs, and so needs no buffer if that is once."""
-    if turns.outputs == 1:
+def dense_addresses(rows: int, trips: Fold) -> AddressGenerator | None:
+    """Reads each row once per trip of the output loop. With one trip, no buffer is needed."""
+    if trips.outputs == 1:
         return None
     kept = {
-        0: np.arange(rows) * turns.groups * turns.inputs,
-        1: np.arange(turns.groups) * turns.inputs,
+        0: np.arange(rows) * trips.groups * trips.inputs,
+        1: np.arange(trips.groups) * trips.inputs,
     }
-    read = Track({**kept, 3: np.arange(turns.inputs)})
+    read = InductionVariable({**kept, 3: np.arange(trips.inputs)})
     return AddressGenerator(
-        (rows, turns.groups, turns.outputs, turns.inputs), read, read, Track(kept)
+        (rows, trips.groups, trips.outputs, trips.inputs), read, read, InductionVariable(kept)
     )
 
 
-def _starts(slide: WindowAxis, length: int) -> Array:
-    return np.arange(slide.positions(length)) * slide.stride - slide.before
+def _starts(axis: WindowAxis, length: int) -> Array:
+    return np.arange(axis.positions(length)) * axis.stride - axis.before
 
 
-def window_walk(g: Geometry, whole: Fold, lanes: Fold, pad_value: int) -> AddressGenerator | None:
-    """The loops are the image, its row and column, groups, outputs, two of taps, and inputs."""
-    turns = whole.turns(lanes)
+def window_addresses(
+    g: Geometry, extents: Fold, lanes: Fold, pad_value: int
+) -> AddressGenerator | None:
+    """The addresses of a sliding window, or None if the layer needs no buffer.
+
+    Loops 0 to 7 are: image, row, column, group, output, kernel row, kernel column and input.
+    """
+    trips = extents.trips(lanes)
     if g.y == g.x == WindowAxis():
-        return dense_walk(g.pixels, turns)
-    planes = turns.groups * turns.inputs
+        return dense_addresses(g.pixels, trips)
+    row_beats = trips.groups * trips.inputs
     across = min(lanes.taps, g.x.kernel)
-    line = g.width * planes
+    line = g.width * row_beats
     down = lanes.taps // across
     ys = _starts(g.y, g.height)
     xs = _starts(g.x, g.width)
@@ -192,21 +206,32 @@ def window_walk(g: Geometry, whole: Fold, lanes: Fold, pad_value: int) -> Addres
     dx = np.arange(g.x.kernel).reshape(-1, across) * g.x.dilation
     ports = [(y, x) for y in dy[0].tolist() for x in dx[0].tolist()]
     image = np.arange(g.images) * g.height * line
-    read = {0: image, 1: ys * line, 2: xs * planes, 3: np.arange(turns.groups) * turns.inputs}
-    read |= {5: dy[:, 0] * line, 6: dx[:, 0] * planes, 7: np.arange(turns.inputs)}
+    read = {0: image, 1: ys * line, 2: xs * row_beats, 3: np.arange(trips.groups) * trips.inputs}
+    read |= {5: dy[:, 0] * line, 6: dx[:, 0] * row_beats, 7: np.arange(trips.inputs)}
     need = {0: image, 1: np.clip(ys + g.y.span - 1, 0, g.height - 1) * line}
-    need[2] = np.clip(xs + g.x.span, 1, g.width) * planes - 1
-    # Padding above an image keeps its room, so that the rows' and the columns' shares add up.
+    need[2] = np.clip(xs + g.x.span, 1, g.width) * row_beats - 1
+    # Padding above the image takes up buffer space, so that `keep` stays a sum of a row term and a
+    # column term.
     keep = {0: image, 1: np.clip(ys, -g.height, g.height - 1) * line}
-    keep[2] = np.clip(xs, 0, g.width) * planes
+    keep[2] = np.clip(xs, 0, g.width) * row_beats
     borders = [
-        Border(Track({1 + axis: starts, 5 + axis: taps[:, 0]}), [p[axis] for p in ports], length)
+        Border(
+            InductionVariable({1 + axis: starts, 5 + axis: taps[:, 0]}),
+            [p[axis] for p in ports],
+            length,
+        )
         for axis, (starts, taps, length) in enumerate(((ys, dy, g.height), (xs, dx, g.width)))
         if starts[0] < 0 or starts[-1] + taps.max() >= length
     ]
-    lengths = [g.images, len(ys), len(xs), turns.groups, turns.outputs]
-    lengths += len(dy), len(dx), turns.inputs
-    offsets = [y * line + x * planes for y, x in ports]
+    lengths = [g.images, len(ys), len(xs), trips.groups, trips.outputs]
+    lengths += len(dy), len(dx), trips.inputs
+    offsets = [y * line + x * row_beats for y, x in ports]
     return AddressGenerator(
-        lengths, Track(read), Track(need), Track(keep), offsets, borders, pad_value
+        lengths,
+        InductionVariable(read),
+        InductionVariable(need),
+        InductionVariable(keep),
+        offsets,
+        borders,
+        pad_value,
     )

@@ -1,7 +1,7 @@
-"""The timing model's lone sample: when each step is taken in a pipeline that starts empty.
+"""Computes a network's latency: the cycles that one sample takes through an empty pipeline.
 
-A step waits for its inputs, and for room behind it. Sweeping the stages forwards and backwards
-until nothing moves gives the cycles of the hardware itself, full buffers included.
+A step waits for its inputs and for room at its output. Sweeping the stages forwards and backwards
+to a fixed point gives the hardware's exact cycles, including back-pressure from full buffers.
 """
 
 import numpy as np
@@ -11,36 +11,37 @@ from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.stage import Stage, StreamType
 
 _HEAD_START = 7
-"""The cycles that constants get before the first beat, as in the Verilator harness."""
-_MOST_SWEEPS = 500
-_MOST_WORK = 10**8
+"""The cycles that constant streams run before the first input beat, as in the benches."""
+_MAX_SWEEPS = 500
+_MAX_WORK = 10**8
 
 
-def _one_by_one(cycles: Array) -> Array:
+def _serialized(cycles: Array) -> Array:
+    """Delay events as little as possible so that they are in order, at most one a cycle."""
     each = np.arange(len(cycles))
     return np.asarray(np.maximum.accumulate(cycles - each) + each)
 
 
-class _Stream:
+class _StreamTimes:
     def __init__(self, made: Array) -> None:
         self.made = made
         """When each beat would be offered if no beat before it were waiting."""
         self.taken: dict[object, Array] = {}
-        """By each reader."""
+        """For each reader, the cycle in which it takes each beat."""
 
     @property
     def gone(self) -> Array:
-        return _one_by_one(np.maximum.reduce([self.made, *self.taken.values()]))
+        return _serialized(np.maximum.reduce([self.made, *self.taken.values()]))
 
     @property
     def offered(self) -> Array:
         return np.asarray(np.maximum(self.made, np.append(self.made[0], self.gone[:-1] + 1)))
 
 
-class _Runner:
-    """One stage, with the order of all that its steps wait for worked out once."""
+class _StageTimes:
+    """The timing of one stage. The events that its steps wait for are sorted once, up front."""
 
-    def __init__(self, stage: Stage, inputs: list[_Stream], output: _Stream) -> None:
+    def __init__(self, stage: Stage, inputs: list[_StreamTimes], output: _StreamTimes) -> None:
         self.stage = stage
         self.inputs = inputs
         self.output = output
@@ -72,32 +73,34 @@ class _Runner:
                 freed = taken[: max(len(taken) - stage.depth, 0)] + 1
                 taken = offered[n].copy()
                 taken[stage.depth :] = np.maximum(taken[stage.depth :], freed)
-            x.taken[stage, n] = _one_by_one(taken)
+            x.taken[stage, n] = _serialized(taken)
 
 
-def latency(network: Network, unhindered: bool = False) -> int:
-    """From the first input beat to the last output beat. `unhindered` takes buffers as endless,
-    which is quick, and never more."""
-    streams: dict[StreamType, _Stream] = {}
-    for link in network.inputs:
-        streams[link] = _Stream(np.arange(link.beats))
+def latency(network: Network, unbounded: bool = False) -> int:
+    """The cycles from the first input beat to the last output beat.
+
+    `unbounded` ignores back-pressure, which is quick and gives a lower bound.
+    """
+    times: dict[StreamType, _StreamTimes] = {}
+    for stream in network.inputs:
+        times[stream] = _StreamTimes(np.arange(stream.beats))
     for stage in network.stages:
-        streams[stage.output] = _Stream(np.full(stage.output.beats, -(1 << 50)))
-    for link in network.outputs:  # what comes with no input waits for the host to begin
-        streams[network.wires(link)].taken[link] = np.arange(link.beats)
-    runners = []
+        times[stage.output] = _StreamTimes(np.full(stage.output.beats, -(1 << 50)))
+    for stream in network.outputs:  # even a constant output waits for the host to start reading
+        times[network.wires(stream)].taken[stream] = np.arange(stream.beats)
+    stages = []
     for stage in network.stages:
-        inputs = [streams[network.wires(link)] for link in stage.inputs]
-        runners.append(_Runner(stage, inputs, streams[stage.output]))
-    beats = sum(len(x.made) for x in streams.values())
+        inputs = [times[network.wires(stream)] for stream in stage.inputs]
+        stages.append(_StageTimes(stage, inputs, times[stage.output]))
+    beats = sum(len(x.made) for x in times.values())
     state = None
-    for _ in range(max(min(_MOST_SWEEPS, _MOST_WORK // (8 * beats)), 2)):
-        for runner in runners if unhindered else [*runners, *reversed(runners)]:
-            runner.update()
+    for _ in range(max(min(_MAX_SWEEPS, _MAX_WORK // (8 * beats)), 2)):
+        for stage_times in stages if unbounded else [*stages, *reversed(stages)]:
+            stage_times.update()
         before = state
-        state = [int(np.maximum(x.gone, 0).sum()) for x in streams.values()]
-        if unhindered or state == before:
+        state = [int(np.maximum(x.gone, 0).sum()) for x in times.values()]
+        if unbounded or state == before:
             break
-    ends = (max(streams[network.wires(x)].offered[-1], x.beats - 1) for x in network.outputs)
-    # A first beat counts when it is taken, which is later than its offer if it is used in parts.
-    return int(max(ends) - min((streams[x].gone[0] for x in network.inputs), default=0))
+    ends = (max(times[network.wires(x)].offered[-1], x.beats - 1) for x in network.outputs)
+    # Count from when the first beat is taken. A beat that is used in parts is offered earlier.
+    return int(max(ends) - min((times[x].gone[0] for x in network.inputs), default=0))

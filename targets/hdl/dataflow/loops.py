@@ -1,6 +1,7 @@
-"""Opens each scan into ordinary nodes on whole sequences, with a way back for each state.
+"""Replaces each scan with ordinary nodes on whole sequences, and a feedback edge for each state.
 
-A stream carries a tensor's steps one after another, so the stages of one cell serve them all.
+A stream carries a sequence one step after another, so one copy of the body's stages serves all
+steps.
 """
 
 from dataclasses import dataclass, replace
@@ -15,11 +16,11 @@ from hwexport.ir.traits import Trait
 from hwexport.ir.unrolling import without_scans
 
 _NODE_CYCLES = 4
-"""A guess at a node's latency."""
+"""A rough latency for one node."""
 
 
 class _Carry(Movement):
-    """These mean nothing outside the planner, since together they close a cycle."""
+    """An end of a feedback edge. These exist only in the planner, and cannot be evaluated."""
 
     def infer(self, *shapes: Shape) -> Shape:
         raise NotImplementedError
@@ -33,47 +34,48 @@ class _Carry(Movement):
 
 @dataclass(frozen=True, eq=False)
 class Previous(_Carry):
-    """A state at each step: its operand, and then all steps of `following` but the last."""
+    """The state at the start of each step: the operand, then `following` without its last step."""
 
     following: Value
 
 
 @dataclass(frozen=True, eq=False)
 class Feed(_Carry):
-    """Leads its second operand back to the `Previous` that made its first."""
+    """Connects its second operand back to the `Previous` node that produced its first."""
 
 
 @dataclass(frozen=True, eq=False)
 class ScanLoop:
-    """The nodes on the way from a scan's states to their next values. They follow each other."""
+    """The nodes on the paths from a scan's states to their next values. They are consecutive."""
 
     steps: int
     nodes: tuple[Node, ...]
-    sums: int
-    """The most on one way that take a whole turn each, since they need all of their input."""
+    reductions: int
+    """The most reductions on one path. Each needs all of its input, so their times add up."""
     length: int
+    """The most nodes on one path."""
 
-    def turn_for(self, interval: int) -> int:
-        """A guess at the cycles that each stage may take for a step."""
-        return max((interval // self.steps - _NODE_CYCLES * self.length) // self.sums, 1)
+    def step_ii_for(self, interval: int) -> int:
+        """Estimate the cycles that each stage may take per scan step, for a sample's `interval`."""
+        return max((interval // self.steps - _NODE_CYCLES * self.length) // self.reductions, 1)
 
-    def interval_for(self, turn: int) -> int:
-        """One at which each stage surely has so many."""
-        return self.steps * 2 * (turn * self.sums + _NODE_CYCLES * self.length)
+    def interval_for(self, step_ii: int) -> int:
+        """An interval that certainly allows each stage `step_ii` cycles per scan step."""
+        return self.steps * 2 * (step_ii * self.reductions + _NODE_CYCLES * self.length)
 
 
 def _loop(steps: int, nodes: list[Node]) -> ScanLoop:
-    sums = dict[Value, int]()
+    reductions = dict[Value, int]()
     length = dict[Value, int]()
     for node in nodes:
         own = node.op.has(Trait.REDUCTION)
-        sums[node.output] = own + max(sums.get(x, 0) for x in node.inputs)
+        reductions[node.output] = own + max(reductions.get(x, 0) for x in node.inputs)
         length[node.output] = 1 + max(length.get(x, 0) for x in node.inputs)
-    return ScanLoop(steps, tuple(nodes), max(*sums.values(), 1), max(length.values()))
+    return ScanLoop(steps, tuple(nodes), max(*reductions.values(), 1), max(length.values()))
 
 
 def _open(graph: Graph, scan: Node, op: Scan) -> tuple[list[Node], list[Node], list[Node]]:
-    """The nodes that no state has a say in, those that lead on to a state, and the rest."""
+    """A scan's nodes: those independent of the state, those on a feedback cycle, and the rest."""
     body = op.body
     count = op.states
     origin = scan.origin
@@ -85,15 +87,15 @@ def _open(graph: Graph, scan: Node, op: Scan) -> tuple[list[Node], list[Node], l
     ]
     nodes += (batched_node(node, op.steps, new) for node in body.nodes)
     nodes += (Node(Feed(), (x, y), (replace(x),), origin) for x, y in states)
-    later = {x for x, _ in states}
+    stateful = {x for x, _ in states}
     feeding = {n.output for n in nodes if isinstance(n.op, Feed)}
     for node in nodes:
-        if later.intersection(node.inputs):
-            later.add(node.output)
+        if stateful.intersection(node.inputs):
+            stateful.add(node.output)
     for node in reversed(nodes):
         if node.output in feeding:
             feeding.update(node.inputs)
-    after = [node for node in nodes if node.output in later - feeding]
+    after = [node for node in nodes if node.output in stateful - feeding]
     for index, result in graph.used_outputs(scan):
         y = new[body.outputs[index]]
         if index < count:
@@ -101,11 +103,12 @@ def _open(graph: Graph, scan: Node, op: Scan) -> tuple[list[Node], list[Node], l
             after.append(Node(Take(0, np.array([op.steps - 1])), (y,), (last,), origin))
             y = last
         after.append(Node(Reshape(result.shape), (y,), (result,), origin))
-    before = [node for node in nodes if node.output not in later]
-    return before, [node for node in nodes if node.output in later & feeding], after
+    before = [node for node in nodes if node.output not in stateful]
+    return before, [node for node in nodes if node.output in stateful & feeding], after
 
 
-def opened(graph: Graph) -> tuple[Graph, list[ScanLoop]]:
+def open_scans(graph: Graph) -> tuple[Graph, list[ScanLoop]]:
+    """The graph with its scans replaced, and the feedback loops that result."""
     graph = without_scans(graph, 1)
     builder = Builder(integer=True)
     loops = []

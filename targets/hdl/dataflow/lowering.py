@@ -1,4 +1,4 @@
-"""Turns each node into stages, as the planner has chosen."""
+"""Lowers an integer graph to a network of stages, with the foldings that the planner chose."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,9 +16,15 @@ from hwexport.ir.ops.reductions import Combine, Conv, MatMul, Pool, Reduce
 from hwexport.ir.rules import Rules
 from hwexport.ir.traits import Trait
 from hwexport.targets.hdl.dataflow.addressing import AddressGenerator
-from hwexport.targets.hdl.dataflow.folds import Fold, Folding, LoopNest, dense_walk, window_walk
+from hwexport.targets.hdl.dataflow.folds import (
+    Fold,
+    Folding,
+    LoopNest,
+    dense_addresses,
+    window_addresses,
+)
 from hwexport.targets.hdl.dataflow.loops import Feed, Previous, ScanLoop
-from hwexport.targets.hdl.dataflow.network import LoopStages, Network, Wiring
+from hwexport.targets.hdl.dataflow.network import LoopStages, Network, NetworkBuilder
 from hwexport.targets.hdl.dataflow.stage import StreamType
 from hwexport.targets.hdl.dataflow.stages.feedback import Backlog, Feedback
 from hwexport.targets.hdl.dataflow.stages.matrices import MatrixFold, MatrixProduct
@@ -33,15 +39,15 @@ from hwexport.targets.hdl.devices.families import Fabric
 class NodeChoice:
     """How one node is built."""
 
-    pace: int
-    """The most cycles that it may take for a sample."""
+    ii: int
+    """The initiation interval: the most cycles that the node may take per sample."""
     folding: Folding | None = None
     dsp: float = 1
-    """The share of its multipliers that are in DSPs."""
+    """The fraction of its multipliers that are in DSPs."""
 
 
 def folded_constants(graph: Graph) -> dict[Value, Array]:
-    """The values that no input has a say in."""
+    """Constant folding: the data of each value that does not depend on an input."""
     constants: dict[Value, Array] = {}
     for node in graph.nodes:
         if isinstance(node.op, Constant):
@@ -53,34 +59,37 @@ def folded_constants(graph: Graph) -> dict[Value, Array]:
 
 
 def _output_lanes(count: int, steps: int, wanted: int) -> int:
-    """The beat in which `count` results leave within `steps` cycles, as the reader likes it."""
+    """A beat width that sends `count` results within `steps` cycles.
+
+    It prefers `wanted`, the reader's width, and then a multiple or divisor of that.
+    """
     enough = [n for n in divisors(count) if count // n <= steps]
     return min(enough, key=lambda n: (n != wanted, max(n, wanted) % min(n, wanted) > 0, n))
 
 
 STAGE_RULES = Rules[Callable[["StageLowering", Node, NodeChoice], StreamType]]("Stage lowering")
-"""A rule adds a node's stages and returns its output stream. Scans have been opened before."""
+"""A rule adds a node's stages and returns its output stream. `open_scans` removes scans first."""
 
 
-class StageLowering(Wiring):
-    """Builds a network node by node. With `approximate`, the stages serve only to price a choice."""
+class StageLowering(NetworkBuilder):
+    """Builds a network node by node. `approximate` stages serve only to price a choice."""
 
     def __init__(
         self,
         fabric: Fabric,
         constants: Mapping[Value, Array],
         layers: Mapping[Node, LoopNest],
-        rough: bool = False,
+        approximate: bool = False,
     ) -> None:
         super().__init__(fabric, 1)
         self.constants = constants
         self.layers = layers
-        self.rough = rough
-        self.links: dict[Value, StreamType] = {}
+        self.approximate = approximate
+        self.streams: dict[Value, StreamType] = {}
         self._returning: dict[Value, StreamType] = {}
 
     def _constant(self, data: Array, x: Value, lanes: int) -> StreamType:
-        """Each reader gets a stream of its own, which is always ready."""
+        """Each reader gets its own stream of a constant, which never waits for an input."""
         return self.add(
             PointwiseStage, [], StreamType.of(x, lanes), Node(Constant(data, x.shape), (), (x,), ())
         )
@@ -88,20 +97,20 @@ class StageLowering(Wiring):
     def stream(self, x: Value, lanes: int) -> StreamType:
         if x in self.constants:
             return self._constant(self.constants[x], x, lanes)
-        return self.adapt(self.links[x], lanes)
+        return self.adapt(self.streams[x], lanes)
 
-    def plain(self, x: Value) -> StreamType:
-        """With just the lanes that the pace asks for."""
+    def minimal_stream(self, x: Value) -> StreamType:
+        """The stream of `x` with the fewest lanes that meet the interval."""
         return self.stream(x, self.lanes(x.size, x.channels))
 
     def lower(self, node: Node, choice: NodeChoice) -> None:
         self.node = node
-        self.pace = choice.pace
-        self.links[node.output] = STAGE_RULES[node.op](self, node, choice)
+        self.ii = choice.ii
+        self.streams[node.output] = STAGE_RULES[node.op](self, node, choice)
 
     @STAGE_RULES.rule(Reshape)
     def _reshape(self, node: Node, choice: NodeChoice) -> StreamType:
-        return self.regroup(self.links[node.inputs[0]], node.output.channels)
+        return self.regroup(self.streams[node.inputs[0]], node.output.channels)
 
     @STAGE_RULES.rule(Trait.POINTWISE)
     def _pointwise(self, node: Node, choice: NodeChoice) -> StreamType:
@@ -125,40 +134,42 @@ class StageLowering(Wiring):
         lanes = self.lanes(y.size, y.channels)
         first = self.stream(node.inputs[0], lanes)
         self._returning[y] = back = StreamType.of(node.op.following, lanes)
-        held, walk = Backlog.parts(back, self.turns)
-        self.add(Backlog, [back], held, walk=walk)
-        link = self.add(Feedback, [first, held], StreamType.of(y, lanes), self.turns)
+        held, addresses = Backlog.parts(back, self.trip_count)
+        self.add(Backlog, [back], held, addresses=addresses)
+        stream = self.add(Feedback, [first, held], StreamType.of(y, lanes), self.trip_count)
         backlog, feedback = stages[-2:]
         assert isinstance(backlog, Backlog) and isinstance(feedback, Feedback)
-        self.network.cells[-1].returns[feedback] = backlog
-        return link
+        self.network.loops[-1].returns[feedback] = backlog
+        return stream
 
     def _loop(self, loop: ScanLoop, choices: Mapping[Node, NodeChoice]) -> None:
         for node in (node for node in loop.nodes if isinstance(node.op, Previous)):
             self.node = node
-            self.pace = choices[node].pace
+            self.ii = choices[node].ii
             (first,) = node.inputs
-            if first not in self.constants:  # its adapters work once a sample, so they stay outside
+            if first not in self.constants:  # its adapters run once per sample, outside the loop
                 self.stream(first, self.lanes(node.output.size, first.channels))
-        self.turns = loop.steps
+        self.trip_count = loop.steps
         start = len(self.network.stages)
-        cell = LoopStages(loop.steps)
-        self.network.cells.append(cell)
+        loop_stages = LoopStages(loop.steps)
+        self.network.loops.append(loop_stages)
         for node in loop.nodes:
             self.lower(node, choices[node])
-        self.turns = 1
-        cell.stages = self.network.stages[start:]
+        self.trip_count = 1
+        loop_stages.stages = self.network.stages[start:]
 
-    def _gather(self, layer: LoopNest, link: StreamType, lanes: int) -> StreamType:
-        """Each patch of a convolution as a row."""
+    def _gather(self, layer: LoopNest, stream: StreamType, lanes: int) -> StreamType:
+        """im2col: a stream with one row for each patch of a convolution."""
         g = layer.geometry
         pad_value = int(layer.op.pad_value)
-        walk = window_walk(g, layer.whole._replace(outputs=1), Fold(1, 1, 1, lanes), pad_value)
-        ends = [link.bounds.min, link.bounds.max]
-        if walk and walk.borders:
+        addresses = window_addresses(
+            g, layer.extents._replace(outputs=1), Fold(1, 1, 1, lanes), pad_value
+        )
+        ends = [stream.bounds.min, stream.bounds.max]
+        if addresses and addresses.borders:
             ends.append(pad_value)
         patches = StreamType(g.pixels, layer.flat.inputs, lanes, Bounds.of(min(ends), max(ends)))
-        return self.add(Reorder, [self.adapt(link, lanes)], patches, walk=walk)
+        return self.add(Reorder, [self.adapt(stream, lanes)], patches, addresses=addresses)
 
     @STAGE_RULES.rule(Conv)
     def _conv(self, node: Node, choice: NodeChoice) -> StreamType:
@@ -179,41 +190,46 @@ class StageLowering(Wiring):
         g = layer.geometry
         y = layer.node.output
         lanes = folding.lanes
-        link = self.regroup(self.links[layer.node.inputs[0]], g.channels)
-        whole = layer.loops(folding)
-        turns = whole.turns(lanes)
+        stream = self.regroup(self.streams[layer.node.inputs[0]], g.channels)
+        extents = layer.loops(folding)
+        trips = extents.trips(lanes)
         if folding.gathered:
-            link = self._gather(layer, link, folding.gathered)
-            walk = dense_walk(g.pixels, turns)
+            stream = self._gather(layer, stream, folding.gathered)
+            addresses = dense_addresses(g.pixels, trips)
         else:
-            walk = window_walk(g, whole, lanes, int(op.pad_value))
+            addresses = window_addresses(g, extents, lanes, int(op.pad_value))
         count = lanes.groups * lanes.outputs
-        steps = turns.taps * turns.inputs
-        inputs = [self.adapt(link, lanes.groups * lanes.inputs)]
+        steps = trips.taps * trips.inputs
+        inputs = [self.adapt(stream, lanes.groups * lanes.inputs)]
         output = StreamType.of(y, _output_lanes(count, steps, self.lanes(y.size, y.channels)))
         if isinstance(op, Pool):
-            return self.add(Pooling, inputs, output, whole, lanes, op.kind, walk=walk)
-        hard = int(choice.dsp * lanes.taps * lanes.inputs)
-        fields = whole, lanes, op.weights, layer.weight_range, hard
-        return self.add(Convolution, inputs, output, *fields, walk=walk, rough=self.rough)
+            return self.add(Pooling, inputs, output, extents, lanes, op.kind, addresses=addresses)
+        in_dsps = int(choice.dsp * lanes.taps * lanes.inputs)
+        fields = extents, lanes, op.weights, layer.weight_range, in_dsps
+        return self.add(
+            Convolution, inputs, output, *fields, addresses=addresses, approximate=self.approximate
+        )
 
     @STAGE_RULES.rule(MatMul)
     def _matmul(self, node: Node, choice: NodeChoice) -> StreamType:
-        (a, b) = node.inputs
+        a, b = node.inputs
         y = node.output
-        fold = MatrixFold.of(node, self.pace)
+        fold = MatrixFold.of(node, self.ii)
         across, down = fold.loops[2:]
         lanes = fold.size
-        second = self.plain(b) if lanes > b.channels else self.stream(b, lanes)
+        second = self.minimal_stream(b) if lanes > b.channels else self.stream(b, lanes)
         operands = [
-            (self.stream(a, fold.terms), dense_walk(a.rows, Fold(1, across, 1, down))),
-            (self.adapt(self.regroup(second, max(lanes, b.channels)), lanes), fold.second_walk),
+            (self.stream(a, fold.terms), dense_addresses(a.rows, Fold(1, across, 1, down))),
+            (
+                self.adapt(self.regroup(second, max(lanes, b.channels)), lanes),
+                fold.second_addresses,
+            ),
         ]
         repeated = []
-        for x, walk in operands:
-            if walk:
+        for x, addresses in operands:
+            if addresses:
                 replayed = StreamType(a.rows * across * down, x.lanes, x.lanes, x.bounds)
-                x = self.add(Reorder, [x], replayed, walk=walk)
+                x = self.add(Reorder, [x], replayed, addresses=addresses)
             repeated.append(x)
         output = StreamType.of(y, _output_lanes(fold.outputs, down, self.lanes(y.size, y.channels)))
         return self.add(MatrixProduct, repeated, output, fold, choice.dsp > 0)
@@ -226,16 +242,24 @@ class StageLowering(Wiring):
         return self._reduction(node, op.kind, shape[op.axis], math.prod(shape[op.axis + 1 :]))
 
     def _reduction(self, node: Node, kind: Combine, length: int, inner: int) -> StreamType:
-        link = self.plain(node.inputs[0])
+        stream = self.minimal_stream(node.inputs[0])
         y = node.output
-        if y.channels < link.channels:
-            return self.add(ReductionStage, [link], StreamType.of(y, 1), kind, link.planes, 1)
+        if y.channels < stream.channels:
+            return self.add(
+                ReductionStage, [stream], StreamType.of(y, 1), kind, stream.row_beats, 1
+            )
         return self.add(
-            ReductionStage, [link], StreamType.of(y, link.lanes), kind, length, inner // link.lanes
+            ReductionStage,
+            [stream],
+            StreamType.of(y, stream.lanes),
+            kind,
+            length,
+            inner // stream.lanes,
         )
 
     @STAGE_RULES.rule(Transpose, Take)
     def _reorder(self, node: Node, choice: NodeChoice) -> StreamType:
+        """`first` is the first axis that moves. With `in_rows`, whole rows move unchanged."""
         op = node.op
         assert isinstance(op, Transpose | Take)
         (x,) = node.inputs
@@ -248,10 +272,10 @@ class StageLowering(Wiring):
         else:
             first = next((axis for axis in range(rank) if op.axes[axis] != axis), rank)
             in_rows = first == rank or op.axes[-1] == rank - 1
-        if not in_rows and size > self.pace:
+        if not in_rows and size > self.ii:
             return self._shuffle(node, first)
         lanes = self.lanes(size, x.channels) if in_rows else 1
-        link = self.stream(x, lanes)
+        stream = self.stream(x, lanes)
         dims = (*x.shape[:-1], x.channels // lanes)
         offsets = [np.arange(n) * math.prod(dims[axis + 1 :]) for axis, n in enumerate(dims)]
         floors = [table * (axis < first) for axis, table in enumerate(offsets)]
@@ -261,19 +285,19 @@ class StageLowering(Wiring):
             floors[first] = np.minimum.accumulate(offsets[first][::-1])[::-1]
         elif op.axes:
             offsets, floors = ([tables[axis] for axis in op.axes] for tables in (offsets, floors))
-        output = replace(StreamType.of(y, lanes), bounds=link.bounds)
+        output = replace(StreamType.of(y, lanes), bounds=stream.bounds)
         return self._fitted(
-            self.add(Reorder, [link], output, walk=AddressGenerator.of(offsets, floors)), y
+            self.add(Reorder, [stream], output, addresses=AddressGenerator.of(offsets, floors)), y
         )
 
-    def _fitted(self, link: StreamType, y: Value) -> StreamType:
-        """Picking channels can narrow the range, and later stages count on the narrower one."""
-        if (link.bounds.min, link.bounds.max) == (y.bounds.min, y.bounds.max):
-            return link
-        return self.add(Shuffle, [link], StreamType.of(y, link.lanes), np.arange(link.lanes))
+    def _fitted(self, stream: StreamType, y: Value) -> StreamType:
+        """Narrow a stream to the range of `y`, which can shrink when channels are dropped."""
+        if (stream.bounds.min, stream.bounds.max) == (y.bounds.min, y.bounds.max):
+            return stream
+        return self.add(Shuffle, [stream], StreamType.of(y, stream.lanes), np.arange(stream.lanes))
 
     def _shuffle(self, node: Node, first: int) -> StreamType:
-        """Hold all axes from `first` on in one beat, where moving them is only wiring."""
+        """Put all axes from `first` on into one beat, so that moving elements is only wiring."""
         blocks = []
         places = []
         start = 0
@@ -283,7 +307,7 @@ class StageLowering(Wiring):
                 data = np.broadcast_to(self.constants[x], x.shape).reshape(-1, size)
                 blocks.append(self._constant(data, Value(data.shape, x.bounds.overall), size))
             else:
-                blocks.append(self.adapt(self.regroup(self.links[x], size), size))
+                blocks.append(self.adapt(self.regroup(self.streams[x], size), size))
             places.append(start + np.arange(size).reshape(1, *(1,) * first, *x.shape[first:]))
             start += size
         picks = node.op.evaluate(*places).ravel()
@@ -297,37 +321,38 @@ class StageLowering(Wiring):
         axis = node.op.axis
         y = node.output
         lanes = self.lanes(y.size, math.gcd(*(x.channels for x in node.inputs)))
-        if y.size // lanes > self.pace:
+        if y.size // lanes > self.ii:
             return self._shuffle(node, axis)
         runs = [math.prod(x.shape[axis:]) // lanes for x in node.inputs]
         parts = [self.stream(x, lanes) for x in node.inputs]
         return self.add(Interleave, parts, StreamType.of(y, lanes), runs)
 
     def ports(
-        self, values: tuple[Value, ...], paces: Mapping[Value, int], inward: bool
+        self, values: tuple[Value, ...], intervals: Mapping[Value, int], inward: bool
     ) -> list[StreamType]:
+        """The streams of a graph's inputs, if `inward`, or else of its outputs."""
         self.node = None
-        links = []
+        streams = []
         for x in values:
-            self.pace = paces[x]
+            self.ii = intervals[x]
             if inward:
-                self.links[x] = StreamType.of(x, self.lanes(x.size, x.channels))
-            links.append(self.plain(x))
-        return links
+                self.streams[x] = StreamType.of(x, self.lanes(x.size, x.channels))
+            streams.append(self.minimal_stream(x))
+        return streams
 
     def lower_graph(
         self,
         graph: Graph,
-        paces: Mapping[Value, int],
+        intervals: Mapping[Value, int],
         choices: Mapping[Node, NodeChoice],
         loops: Sequence[ScanLoop],
     ) -> Network:
-        self.network.inputs = self.ports(graph.inputs, paces, inward=True)
+        self.network.inputs = self.ports(graph.inputs, intervals, inward=True)
         heads = {loop.nodes[0]: loop for loop in loops}
         for node, choice in choices.items():
             if node in heads:
                 self._loop(heads[node], choices)
-            elif node.output not in self.links:
+            elif node.output not in self.streams:
                 self.lower(node, choice)
-        self.network.outputs = self.ports(graph.outputs, paces, inward=False)
+        self.network.outputs = self.ports(graph.outputs, intervals, inward=False)
         return self.network

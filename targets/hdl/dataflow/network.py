@@ -1,4 +1,4 @@
-"""Stages and the links between them, with the adapters that join unlike beats."""
+"""A network of stages and streams, and a builder that inserts width adapters between them."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -14,21 +14,23 @@ from hwexport.targets.hdl.devices.families import Fabric
 
 @dataclass(eq=False)
 class LoopStages:
-    """The stages of a loop, which follow each other in the network."""
+    """The stages of one feedback loop. They are consecutive in the network."""
 
-    turns: int
+    trip_count: int
     stages: list[Stage] = field(default_factory=list)
     returns: dict[Feedback, Backlog] = field(default_factory=dict)
 
     @property
     def period(self) -> int:
-        """The cycles of a step."""
+        """The cycles per iteration."""
         return next(iter(self.returns)).period
 
     @property
     def busiest(self) -> int:
-        """The most cycles of a step that one stage works for."""
-        return ceil_div(max(x.cycles for x in self.stages if x not in self.returns), self.turns)
+        """The most cycles for which any one stage works in an iteration."""
+        return ceil_div(
+            max(x.cycles for x in self.stages if x not in self.returns), self.trip_count
+        )
 
 
 @dataclass
@@ -37,42 +39,43 @@ class Network:
     outputs: list[StreamType] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
     views: dict[StreamType, StreamType] = field(default_factory=dict)
-    """Links that are another link's wires, with the beats counted in other rows."""
+    """Streams that share another stream's wires, and only count its beats in different rows."""
     nodes: dict[Stage, Node] = field(default_factory=dict)
-    """What each stage was made for."""
-    cells: list[LoopStages] = field(default_factory=list)
+    """The node that each stage implements."""
+    loops: list[LoopStages] = field(default_factory=list)
 
     def insert(self, index: int, stage: Stage, owner: Stage) -> None:
-        """Add a stage that `owner` needs."""
+        """Add a helper stage, which counts as part of the node of `owner`."""
         self.stages.insert(index, stage)
         if owner in self.nodes:
             self.nodes[stage] = self.nodes[owner]
 
-    def wires(self, link: StreamType) -> StreamType:
-        while link in self.views:
-            link = self.views[link]
-        return link
+    def wires(self, stream: StreamType) -> StreamType:
+        """The stream whose wires carry this one."""
+        while stream in self.views:
+            stream = self.views[stream]
+        return stream
 
 
-def lanes_for(size: int, channels: int, pace: int) -> int:
-    """The fewest lanes that divide `channels` and pass `size` elements in time, else all."""
-    return next((n for n in range(ceil_div(size, pace), channels) if channels % n == 0), channels)
+def lanes_for(size: int, channels: int, ii: int) -> int:
+    """The fewest lanes that divide `channels` and pass `size` elements in `ii` cycles, else all."""
+    return next((n for n in range(ceil_div(size, ii), channels) if channels % n == 0), channels)
 
 
-class Wiring:
-    """Adds the stages of one node after another, each within `pace` cycles a sample."""
+class NetworkBuilder:
+    """Appends the stages of the current `node`, sized to take at most `ii` cycles per sample."""
 
-    def __init__(self, fabric: Fabric, pace: int) -> None:
+    def __init__(self, fabric: Fabric, ii: int) -> None:
         self.fabric = fabric
-        self.pace = pace
+        self.ii = ii
         self.network = Network()
         self.node: Node | None = None
-        self.turns = 1
-        """In a loop, its steps. No beat may span two of them."""
+        self.trip_count = 1
+        """The trip count of the enclosing feedback loop. No beat may span two iterations."""
         self._adapted: dict[tuple[StreamType, int], StreamType] = {}
 
     def lanes(self, size: int, channels: int) -> int:
-        return lanes_for(size, channels, self.pace)
+        return lanes_for(size, channels, self.ii)
 
     def add(
         self,
@@ -89,32 +92,37 @@ class Wiring:
             self.network.nodes[stage] = self.node
         return output
 
-    def adapt(self, link: StreamType, lanes: int) -> StreamType:
-        if link.lanes != lanes and (link, lanes) not in self._adapted:
-            few, many = sorted((link.lanes, lanes))
-            if many % few == 0 or many == link.channels:
-                result = self.add(Narrow if lanes == few else Widen, [link], link.with_lanes(lanes))
+    def adapt(self, stream: StreamType, lanes: int) -> StreamType:
+        """The same stream with `lanes` lanes. Readers share the adapters that this adds."""
+        if stream.lanes != lanes and (stream, lanes) not in self._adapted:
+            few, many = sorted((stream.lanes, lanes))
+            if many % few == 0 or many == stream.channels:
+                result = self.add(
+                    Narrow if lanes == few else Widen, [stream], stream.with_lanes(lanes)
+                )
             else:
                 between = math.gcd(few, many)
-                if link.with_lanes(between).beats > self.pace:
-                    between = min(math.lcm(few, many), link.channels)
-                result = self.adapt(self.adapt(link, between), lanes)
-            self._adapted[link, lanes] = result
-        return self._adapted.get((link, lanes), link)
+                if stream.with_lanes(between).beats > self.ii:
+                    between = min(math.lcm(few, many), stream.channels)
+                result = self.adapt(self.adapt(stream, between), lanes)
+            self._adapted[stream, lanes] = result
+        return self._adapted.get((stream, lanes), stream)
 
-    def view(self, link: StreamType, channels: int) -> StreamType:
+    def view(self, stream: StreamType, channels: int) -> StreamType:
         """The same beats in rows of another length. The lanes must divide both lengths."""
-        seen = replace(link, rows=link.rows * link.channels // channels, channels=channels)
-        self.network.views[seen] = link
+        seen = replace(stream, rows=stream.rows * stream.channels // channels, channels=channels)
+        self.network.views[seen] = stream
         return seen
 
-    def regroup(self, link: StreamType, channels: int) -> StreamType:
+    def regroup(self, stream: StreamType, channels: int) -> StreamType:
         """The same elements in rows of another length."""
-        size = link.rows * link.channels
-        if channels == link.channels:
-            return link
-        lanes = self.lanes(size, math.gcd(channels, link.channels))
-        if size // lanes <= self.pace:
-            return self.view(self.adapt(link, lanes), channels)
-        whole = self.view(self.adapt(link, self.lanes(size, link.channels)), size // self.turns)
+        size = stream.rows * stream.channels
+        if channels == stream.channels:
+            return stream
+        lanes = self.lanes(size, math.gcd(channels, stream.channels))
+        if size // lanes <= self.ii:
+            return self.view(self.adapt(stream, lanes), channels)
+        whole = self.view(
+            self.adapt(stream, self.lanes(size, stream.channels)), size // self.trip_count
+        )
         return self.view(self.adapt(whole, self.lanes(size, channels)), channels)

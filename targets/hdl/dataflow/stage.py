@@ -1,4 +1,4 @@
-"""What the planner knows of every stage, without elaborating it."""
+"""The base class of stages: one description gives a stage's timing, its cost and its hardware."""
 
 from __future__ import annotations
 
@@ -23,9 +23,10 @@ from hwexport.targets.hdl.rtl.logic import Logic, Wire, fit, shape_of
 
 @dataclass(frozen=True, eq=False)
 class StreamType:
-    """A stream. It carries a tensor row by row, `lanes` channels a beat, the first one lowest.
+    """One stream, which carries a tensor row by row, `lanes` channels a beat, the first lowest.
 
-    A row starts on a new beat. The spare lanes of its last beat hold anything.
+    Each row starts on a new beat. Unused lanes of its last beat are undefined. Streams compare by
+    identity, so an instance also names a connection in a network.
     """
 
     rows: int
@@ -38,13 +39,12 @@ class StreamType:
         return StreamType(x.rows, x.channels, lanes, x.bounds.overall)
 
     @property
-    def planes(self) -> int:
-        """The beats of one row."""
+    def row_beats(self) -> int:
         return ceil_div(self.channels, self.lanes)
 
     @property
     def beats(self) -> int:
-        return self.rows * self.planes
+        return self.rows * self.row_beats
 
     @property
     def width(self) -> int:
@@ -56,42 +56,48 @@ class StreamType:
 
 @dataclass(frozen=True)
 class Steps:
-    """A stage takes the same steps for every sample, at most one a cycle. They count from 0."""
+    """A stage's static schedule. It runs the same steps for every sample, at most one a cycle."""
 
     needs: Sequence[Array]
     """For each input and beat, the first step that waits for it."""
     frees: Sequence[Array]
     """For each input and beat, the last step that uses it."""
     emits: Array
-    """For each output beat, the step that completes it. Those of one step leave one by one."""
+    """For each output beat, the step that completes it. Beats of one step leave one a cycle."""
 
     @staticmethod
     def in_step(beats: int, inputs: int) -> Steps:
-        """A beat out for each beat in."""
+        """The schedule of a stage that gives one beat for each beat that it takes."""
         each = np.arange(beats)
         return Steps([each] * inputs, [each] * inputs, each)
 
 
 @dataclass(frozen=True)
 class StageEstimate:
-    """What a dry run of a stage shows."""
+    """The result of a stage's dry run."""
 
-    bill: ResourceEstimate
+    resources: ResourceEstimate
     latency: int
     """The cycles from a step until the beat that it completes is offered."""
     slowest: float
+    """The longest path between two registers, in nanoseconds."""
 
 
-def count_loops(dp: Datapath, *lengths: int) -> None:
-    """Bill for `Logic.loops`."""
+def estimate_counters(dp: Datapath, *lengths: int) -> None:
+    """Add the resources of `Logic.loops` to the estimate."""
     for length in (n for n in lengths if n > 1):
         bits = (length - 1).bit_length()
-        dp.bill.add(counter=bits, gate=2, ff=bits + 1)
+        dp.resources.add(counter=bits, gate=2, ff=bits + 1)
 
 
 @dataclass(eq=False)
 class Stage(ABC):
-    """Streams follow AXI4-Stream's handshake. No stage lets its `valid` depend on `ready`."""
+    """A module with input streams and one output stream, which use AXI4-Stream's handshake.
+
+    `valid` never depends on `ready`. Unless a subclass says otherwise, a stage is an elastic
+    pipeline: while its output is stalled it runs on until its registers are full, and then lowers
+    `ready`.
+    """
 
     label: str
     fabric: Fabric
@@ -99,9 +105,9 @@ class Stage(ABC):
     output: StreamType
 
     depth: int = field(default=0, kw_only=True)
-    """The beats that its input buffer holds. With one, its `ready` comes from a register."""
+    """The beats that its input buffer holds. If it has a buffer, its `ready` is registered."""
     layouts: dict[str, MemoryLayout] = field(default_factory=dict, kw_only=True)
-    """Where each of its memories lies, by role."""
+    """The implementation of each of its memories, by role."""
 
     write_delay: ClassVar[int] = 1
     """The cycles from a beat's arrival in the buffer until it can be read."""
@@ -112,7 +118,7 @@ class Stage(ABC):
 
     @property
     def multipliers(self) -> int:
-        """Its lanes of MACs."""
+        """The number of multiply-accumulate lanes."""
         return 0
 
     @property
@@ -121,7 +127,7 @@ class Stage(ABC):
 
     @property
     def cycles(self) -> int:
-        """The least interval between samples."""
+        """The stage's shortest initiation interval."""
         return max(self.step_count, *(x.beats for x in (*self.inputs, self.output)))
 
     @cached_property
@@ -129,15 +135,15 @@ class Stage(ABC):
         return self.list_steps()
 
     @cached_property
-    def sketch(self) -> StageEstimate:
+    def estimate(self) -> StageEstimate:
         dp = Datapath(self.fabric)
         latency = self.describe(dp)
-        dp.bill.add(gate=latency + len(self.inputs), ff=latency)
-        return StageEstimate(dp.bill, latency, dp.slowest)
+        dp.resources.add(gate=latency + len(self.inputs), ff=latency)
+        return StageEstimate(dp.resources, latency, dp.slowest)
 
     @property
     def latency(self) -> int:
-        return self.sketch.latency
+        return self.estimate.latency
 
     @cached_property
     def offers(self) -> Array:
@@ -147,31 +153,31 @@ class Stage(ABC):
 
     @property
     def holds(self) -> Array:
-        """For each output beat, the first step that has to wait until it is taken."""
+        """For each output beat, the first step that stalls until the beat is taken."""
         emits = self.steps.emits
         following = np.append(emits, emits[0] + self.step_count)
         return np.asarray(following[np.searchsorted(emits, emits, "right")] + self.latency - 1)
 
     @property
-    def bill(self) -> ResourceEstimate:
-        return self.sketch.bill
+    def resources(self) -> ResourceEstimate:
+        return self.estimate.resources
 
     @property
     def memories(self) -> list[Memory]:
-        return self.bill.memories
+        return self.resources.memories
 
     @property
     def cost(self) -> Cost:
-        """With the memories that have been placed."""
+        """The cost of the logic, and of the memories that have a layout so far."""
         memories = Cost.total(layout.cost for layout in self.layouts.values())
-        return Cost.of(self.bill.amounts, self.fabric.family) + memories
+        return Cost.of(self.resources.amounts, self.fabric.family) + memories
 
     def list_steps(self) -> Steps:
         return Steps.in_step(self.output.beats, len(self.inputs))
 
     @abstractmethod
     def describe(self, dp: Datapath) -> int:
-        """Put the stage on `dp`, and give its latency. Control is built if `dp` has a logic."""
+        """Describe the stage on `dp` and return its latency. With `dp.logic`, this builds it."""
 
     def build(self, logic: Logic) -> None:
         latency = self.describe(Datapath(self.fabric, logic))
@@ -182,7 +188,7 @@ class Stage(ABC):
         return [dp.lanes(word, x.lanes, x.bounds) for word, x in zip(words, self.inputs)]
 
     def joined(self, dp: Datapath) -> Wire:
-        """The `valid` of a step that takes a beat from every input."""
+        """Join the inputs' handshakes, and return the `valid` of a step that reads them all."""
         if not (logic := dp.logic):
             return None
         valid = logic.wire(hdl.Cat(i.valid for i in logic.i).all(), name="valid")
@@ -190,7 +196,7 @@ class Stage(ABC):
         return valid
 
     def finish(self, dp: Datapath, valid: Wire, lanes: Sequence[Num]) -> int:
-        """Register the lanes and drive the output with them. Gives the latency."""
+        """Register the lanes and drive the output with them. Returns the latency."""
         lanes, latency = dp.results(lanes)
         if logic := dp.logic:
             word = hdl.Cat(fit(x.wire, shape_of(self.output.bounds)) for x in lanes)

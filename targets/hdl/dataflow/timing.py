@@ -1,8 +1,8 @@
-"""The timing model's steady state, which gives the interval and the depth of every buffer.
+"""Schedules a network's steady state, which gives its initiation interval and its buffer depths.
 
-It finds one schedule that repeats with the interval, and makes each buffer deep enough for it.
-The hardware takes every step as soon as it can, so it is never behind that schedule. And since
-no stage's choices depend on time, stalls can delay it but never lock it up.
+The scheduler finds one periodic schedule, and makes each buffer deep enough for it. The hardware
+takes each step as early as it can, so it is never behind that schedule. No stage's behaviour
+depends on timing, so stalls can delay the design but cannot deadlock it.
 """
 
 from collections import defaultdict
@@ -18,29 +18,30 @@ from hwexport.targets.hdl.dataflow.stages.adapters import Skid
 from hwexport.targets.hdl.dataflow.stages.movement import Fifo, Register
 
 Times = Callable[[Array], Array]
-"""The cycle of each of some steps. They may lie in another sample."""
+"""Maps step numbers to cycles. Steps beyond a sample's count belong to the next sample."""
 Waits = Sequence[tuple[Array, Array]]
-"""Steps, and the cycles before which they cannot be taken."""
+"""Pairs of steps and the earliest cycles in which they can run."""
 
 
 @dataclass(frozen=True)
 class _Offer:
-    """When the beats of a link come, and how long each can wait without holding its stage up."""
+    """When each beat of a stream arrives, and how long it can wait without stalling its source."""
 
     arrivals: Array
     deadlines: Array
 
 
 _FIFO_CYCLES = 4
-"""The most that a beat takes through a FIFO."""
-_MOST_ROUNDS = 50
+"""The longest latency of a FIFO."""
+_MAX_ROUNDS = 50
 
 
 def _eager(waits: Waits, count: int, interval: int) -> Times:
+    """The as-soon-as-possible schedule of `count` steps."""
     samples, steps = np.divmod(np.concatenate([s for s, _ in waits]), count)
     stalls = np.concatenate([t for _, t in waits]) - samples * interval - steps
     order = np.argsort(steps, kind="stable")
-    # The sample before this one may not be through yet.
+    # The previous sample may still be in progress.
     stalls = np.maximum.accumulate(np.append(stalls.max() + count - interval, stalls[order]))
     steps = steps[order]
 
@@ -52,6 +53,8 @@ def _eager(waits: Waits, count: int, interval: int) -> Times:
 
 
 def _even(waits: Waits, count: int, interval: int) -> Times:
+    """The earliest schedule that spreads `count` steps evenly over the interval."""
+
     def spread(steps: Array) -> Array:
         return np.asarray(steps * interval // count)
 
@@ -60,7 +63,7 @@ def _even(waits: Waits, count: int, interval: int) -> Times:
 
 
 def _depth(arrivals: Array, freed: Array, interval: int) -> int:
-    """The most beats that have come and whose room is not free again, which takes a cycle."""
+    """The peak number of beats in a buffer. A slot is free one cycle after its last read."""
     samples, within = np.divmod(arrivals - 1 - freed[0], interval)
     gone = samples * len(freed) + np.searchsorted(freed - freed[0], within, "right")
     return max(int((np.arange(1, len(arrivals) + 1) - gone).max()), 2)
@@ -75,16 +78,16 @@ class _Scheduler:
         self.network = network
         self.interval = interval
         self.offers: dict[StreamType, _Offer] = {}
-        """Constant streams have none: they are always there."""
-        for link in network.inputs:
-            arrivals = np.arange(link.beats) * interval // link.beats
-            self.offers[link] = _Offer(arrivals, _next(arrivals, interval) - 1)
+        """Constant streams have no entry, since they are always available."""
+        for stream in network.inputs:
+            arrivals = np.arange(stream.beats) * interval // stream.beats
+            self.offers[stream] = _Offer(arrivals, _next(arrivals, interval) - 1)
 
-    def place(self, stage: Stage, hurried: bool = False) -> None:
+    def place(self, stage: Stage, in_loop: bool = False) -> None:
         found = {n: self.offers.get(self.network.wires(x)) for n, x in enumerate(stage.inputs)}
         if offers := {n: offer for n, offer in found.items() if offer}:
             if stage.depth:
-                self._offer(stage, self._buffered(stage, offers[0], hurried))
+                self._offer(stage, self._buffered(stage, offers[0], in_loop))
             else:
                 self._offer(stage, self._direct(stage, offers))
         self.network.stages.append(stage)
@@ -94,51 +97,55 @@ class _Scheduler:
         deadlines = np.minimum(_next(arrivals, self.interval) - 1, times(stage.holds))
         self.offers[stage.output] = _Offer(arrivals, deadlines)
 
-    def _starts(self, cell: LoopStages) -> Array:
-        """For each step of a loop, a cycle by which all that it needs from outside has come."""
-        starts = np.zeros(cell.turns, np.int64)
-        for stage in cell.stages:
-            for link in stage.inputs:
-                if offer := self.offers.get(self.network.wires(link)):
-                    parts = 1 if stage in cell.returns else cell.turns
+    def _starts(self, loop: LoopStages) -> Array:
+        """For each iteration, a cycle by which all of its inputs from outside have arrived."""
+        starts = np.zeros(loop.trip_count, np.int64)
+        for stage in loop.stages:
+            for stream in stage.inputs:
+                if offer := self.offers.get(self.network.wires(stream)):
+                    parts = 1 if stage in loop.returns else loop.trip_count
                     starts = np.maximum(
                         starts, offer.arrivals.reshape(parts, -1)[:, -1] + _FIFO_CYCLES
                     )
         return starts
 
-    def place_cell(self, cell: LoopStages) -> int:
-        """Place its stages as if each state came back in time. Gives the period for that."""
-        starts = [(np.arange(cell.turns) * cell.period, self._starts(cell))]
-        paces = {}
-        for stage in cell.stages:
-            if stage in cell.returns:
+    def place_loop(self, loop: LoopStages) -> int:
+        """Schedule a loop as if each state returned in time, and return the period that needs."""
+        starts = [(np.arange(loop.trip_count) * loop.period, self._starts(loop))]
+        step_times = {}
+        for stage in loop.stages:
+            if stage in loop.returns:
                 first = self.offers.get(self.network.wires(stage.inputs[0]))
-                paces[stage] = self._direct(stage, {0: first} if first else {}, starts)
-                self._offer(stage, paces[stage])
-            if stage in cell.returns or stage in cell.returns.values():
+                step_times[stage] = self._direct(stage, {0: first} if first else {}, starts)
+                self._offer(stage, step_times[stage])
+            if stage in loop.returns or stage in loop.returns.values():
                 self.network.stages.append(stage)
             else:
-                self.place(stage, hurried=True)
-        period = cell.busiest + 1
-        for feedback, backlog in cell.returns.items():
+                self.place(stage, in_loop=True)
+        period = loop.busiest + 1
+        for feedback, backlog in loop.returns.items():
             if offer := self.offers.get(self.network.wires(backlog.inputs[0])):
-                given = paces[feedback](feedback.steps.emits)
+                given = step_times[feedback](feedback.steps.emits)
                 delay = backlog.write_delay + backlog.latency
                 period = max(period, int((offer.arrivals - given).max()) + delay)
                 reads = given[feedback.beats :] - backlog.latency
                 backlog.depth = _depth(offer.arrivals, reads[backlog.steps.frees[0]], self.interval)
         return period
 
-    def _buffered(self, stage: Stage, offer: _Offer, hurried: bool) -> Times:
-        """It passes bursts on, or unless `hurried` evens them out, whichever stores fewer bits."""
+    def _buffered(self, stage: Stage, offer: _Offer, in_loop: bool) -> Times:
+        """Schedule a stage that has an input buffer, and set the buffer's depth.
+
+        The stage passes bursts on or evens them out, whichever stores fewer elements. In a feedback
+        loop it always passes them on.
+        """
         (x,) = stage.inputs
         y = stage.output
         steps = stage.steps
         waits = [(steps.needs[0], offer.arrivals + stage.write_delay)]
         options = []
         copies = sum(memory.copies for memory in stage.memories if memory.writable)
-        for pace in [_eager] if hurried else [_even, _eager]:
-            times = pace(waits, stage.step_count, self.interval)
+        for policy in [_eager] if in_loop else [_even, _eager]:
+            times = policy(waits, stage.step_count, self.interval)
             depth = _depth(offer.arrivals, times(steps.frees[0]), self.interval)
             burst = np.ptp(times(steps.emits) * (y.beats / self.interval) - np.arange(y.beats))
             options.append((depth * x.lanes * copies + 2 * burst * y.lanes, depth, times))
@@ -146,10 +153,14 @@ class _Scheduler:
         return times
 
     def _direct(self, stage: Stage, offers: dict[int, _Offer], others: Waits = ()) -> Times:
-        """An input whose beats cannot wait gets a register, and one whose beats pile up a FIFO."""
+        """Schedule a stage with no input buffer.
+
+        An input whose source would be stalled gets a register, and one whose beats pile up gets a
+        FIFO.
+        """
         steps = stage.steps
         before = dict[int, Stage]()
-        while True:  # either takes time, which can make another input wait
+        while True:  # a new register or FIFO adds latency, which can make another input wait
             late = {n: x.latency + x.write_delay * bool(x.depth) for n, x in before.items()}
             arrivals = {n: x.arrivals + late.get(n, 0) for n, x in offers.items()}
             waits = [(steps.needs[n], cycles) for n, cycles in arrivals.items()]
@@ -174,33 +185,33 @@ class _Scheduler:
 
 
 def _place_all(network: Network) -> tuple[int, list[int]]:
-    """The interval, and the period that each loop turns out to need."""
+    """Schedule all stages. Returns the interval, and the period that each loop needs."""
     ports = (*network.inputs, *network.outputs)
-    interval = max([stage.cycles for stage in network.stages] + [link.beats for link in ports])
+    interval = max([stage.cycles for stage in network.stages] + [stream.beats for stream in ports])
     stages = network.stages
     network.stages = []
     scheduler = _Scheduler(network, interval)
     periods = []
-    cells = {stage: cell for cell in network.cells for stage in cell.stages}
+    loops = {stage: loop for loop in network.loops for stage in loop.stages}
     for stage in stages:
-        if stage not in cells:
+        if stage not in loops:
             scheduler.place(stage)
-        elif stage is cells[stage].stages[0]:
-            periods.append(scheduler.place_cell(cells[stage]))
+        elif stage is loops[stage].stages[0]:
+            periods.append(scheduler.place_loop(loops[stage]))
     return interval, periods
 
 
 def schedule(network: Network) -> int:
-    """Size the network's buffers, add the FIFOs that it needs, and give its interval.
+    """Size the network's buffers, add the FIFOs that it needs, and return its interval.
 
-    A loop's period decides which buffers it gets, and they take time, so that takes a few rounds.
+    A loop's period decides its buffers, whose latency changes the period, so this iterates.
     """
     inputs = {stage: tuple(stage.inputs) for stage in network.stages}
     nodes = dict(network.nodes)
-    periods = [cell.busiest + 1 for cell in network.cells]
-    for attempt in range(_MOST_ROUNDS):
-        for cell, period in zip(network.cells, periods):
-            for feedback in cell.returns:
+    periods = [loop.busiest + 1 for loop in network.loops]
+    for attempt in range(_MAX_ROUNDS):
+        for loop, period in zip(network.loops, periods):
+            for feedback in loop.returns:
                 feedback.set_period(period)
         interval, needed = _place_all(network)
         needed = needed if attempt < 2 else list(map(max, needed, periods))
@@ -209,29 +220,29 @@ def schedule(network: Network) -> int:
         periods = needed
         network.stages = list(inputs)
         network.nodes = dict(nodes)
-        for stage, links in inputs.items():
-            stage.inputs = list(links)
+        for stage, streams in inputs.items():
+            stage.inputs = list(streams)
     raise AssertionError("a stage of a loop waits for a later step")
 
 
 def cut_ready_paths(network: Network) -> None:
     """Add a skid buffer wherever `ready` would pass more LUTs than the clock allows.
 
-    A skid buffer takes no cycle and holds nothing up, so the schedule stands.
+    A skid buffer adds no latency and no stalls, so the schedule stays valid.
     """
     levels: dict[StreamType, list[int]] = defaultdict(list)
-    for link in network.outputs:
-        levels[network.wires(link)].append(1)
-    for backlog in (x for cell in network.cells for x in cell.returns.values()):
-        levels[network.wires(backlog.inputs[0])].append(0)  # it comes before its source
+    for stream in network.outputs:
+        levels[network.wires(stream)].append(1)
+    for backlog in (x for loop in network.loops for x in loop.returns.values()):
+        levels[network.wires(backlog.inputs[0])].append(0)  # it precedes its source in the list
     for index, stage in reversed(list(enumerate(network.stages))):
-        link = stage.output
+        stream = stage.output
         fabric = stage.fabric
-        after = max(levels[link], default=0) + (len(levels[link]) > 1)
+        after = max(levels[stream], default=0) + (len(levels[stream]) > 1)
         own = 1 + (stage.latency + len(stage.inputs) > fabric.family.lut_inputs)
         if after and after + own > fabric.ready_levels:
-            stage.output = replace(link)
+            stage.output = replace(stream)
             after = 0
-            network.insert(index + 1, Skid(stage.label, fabric, [stage.output], link), stage)
+            network.insert(index + 1, Skid(stage.label, fabric, [stage.output], stream), stage)
         for x in stage.inputs:
             levels[network.wires(x)].append(0 if stage.depth else after + own)

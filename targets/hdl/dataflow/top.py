@@ -1,4 +1,4 @@
-"""Joins the stages under an AXI4-Stream top level."""
+"""The top-level module: clock, reset and AXI4-Stream ports, and the wiring between stages."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.stage import StreamType
 from hwexport.targets.hdl.rtl.logic import Logic, Naming, Wire, at_least, fit, shape_of, split
 
-_LABEL = 28
+_MAX_LABEL_LENGTH = 28
 
 
 def stream_ports(
-    side: str, names: Sequence[str], links: Sequence[StreamType], handshake: bool = True
+    side: str, names: Sequence[str], streams: Sequence[StreamType], handshake: bool = True
 ) -> list[StreamPort]:
     plain = list(map(identifier, names))
     macros = {f"{name}_{size}" for name in plain for size in ("BYTES", "ELEMENTS")}  # of the C host
@@ -31,14 +31,16 @@ def stream_ports(
             x.bounds.signed,
             handshake,
         )
-        for name, x in zip(distinct_identifiers([*taken, *names])[len(taken) :], links)
+        for name, x in zip(distinct_identifiers([*taken, *names])[len(taken) :], streams)
     ]
 
 
 def last_words(label: str) -> str:
-    """The end of a long name, from where a word begins."""
+    """An identifier for a label. A long one is cut to its last 28 characters, at a word's start."""
     name = identifier(label)
-    return name if len(name) <= _LABEL else name[-_LABEL - 1 :].split("_", 1)[-1]
+    return (
+        name if len(name) <= _MAX_LABEL_LENGTH else name[-_MAX_LABEL_LENGTH - 1 :].split("_", 1)[-1]
+    )
 
 
 def stage_names(network: Network) -> list[str]:
@@ -46,7 +48,7 @@ def stage_names(network: Network) -> list[str]:
 
 
 class Shell(hdl.Elaboratable):
-    """The clock, the reset and the ports. Building a design in it fills `files` with its ROMs."""
+    """What folded and unrolled top levels share. Stages add their ROM contents to `files`."""
 
     def __init__(self) -> None:
         self.files: dict[str, bytes] = {}
@@ -56,7 +58,7 @@ class Shell(hdl.Elaboratable):
         self.ports = [clock, self.released]
         self._running = hdl.Signal(name="running")
         m.domains.sync = domain = hdl.ClockDomain()
-        # From a register of its own, the reset has a whole cycle to reach every stage.
+        # The reset is registered, so that it has a whole cycle to reach every stage.
         reset = hdl.Signal(reset_less=True, name="reset")
         m.d.sync += reset.eq(~self.released)
         m.d.comb += [domain.clk.eq(clock), domain.rst.eq(reset)]
@@ -66,27 +68,30 @@ class Shell(hdl.Elaboratable):
         return self.m
 
     def _pins(self, port: StreamPort) -> list[Wire]:
-        """With no handshake, `tready` and `tlast` are inner wires, and `tready` stays high."""
+        """The port's tdata, tvalid, tready and tlast.
+
+        With no handshake the last two are internal wires, and `tready` stays high.
+        """
         pins = [hdl.Signal(bits, name=f"{port.prefix}_{pin}") for pin, bits in port.pins.items()]
         self.ports += pins
         return pins if port.handshake else [*pins, hdl.Signal(init=1, name="high"), hdl.Signal()]
 
-    def input(self, port: StreamPort, link: StreamType) -> Any:
-        """Samples are told apart by counting, so a host need not drive `tlast`."""
+    def input(self, port: StreamPort, stream_type: StreamType) -> Any:
+        """Add an input port. The design counts beats, so a host need not drive `tlast`."""
         data, valid, ready, _ = self._pins(port)
-        inner = stream.Signature(link.width).create(path=(f"from_{port.prefix}",))
+        inner = stream.Signature(stream_type.width).create(path=(f"from_{port.prefix}",))
         fields = split(
             data[: port.lanes * port.element_bits], hdl.Shape(port.element_bits, port.signed)
         )
-        lo = link.bounds.min
-        hi = link.bounds.max
+        lo = stream_type.bounds.min
+        hi = stream_type.bounds.max
         lanes = []
-        for x in fields:  # every width inside counts on the range, so stray codes saturate
+        for x in fields:  # out-of-range codes saturate, since all inner widths rely on the range
             least = -(1 << len(x) - 1) if port.signed else 0
             most = least + (1 << len(x)) - 1
             capped = hdl.Mux(at_least(x, hi + 1), hi, x) if most > hi else x
             clamped = hdl.Mux(at_least(x, lo), capped, lo) if least < lo else capped
-            lanes.append(fit(clamped, shape_of(link.bounds)))
+            lanes.append(fit(clamped, shape_of(stream_type.bounds)))
         self.m.d.comb += [
             inner.payload.eq(hdl.Cat(lanes)),
             inner.valid.eq(valid),
@@ -94,11 +99,11 @@ class Shell(hdl.Elaboratable):
         ]
         return inner
 
-    def output(self, port: StreamPort, link: StreamType) -> Any:
+    def output(self, port: StreamPort, stream_type: StreamType) -> Any:
         data, valid, ready, last = self._pins(port)
         m = self.m
-        inner = stream.Signature(link.width).create(path=(f"to_{port.prefix}",))
-        lanes = split(inner.payload, shape_of(link.bounds))
+        inner = stream.Signature(stream_type.width).create(path=(f"to_{port.prefix}",))
+        lanes = split(inner.payload, shape_of(stream_type.bounds))
         beat = hdl.Signal(range(max(port.beats, 2)))
         m.d.comb += [
             data.eq(hdl.Cat(fit(lane, hdl.unsigned(port.element_bits)) for lane in lanes)),
@@ -111,7 +116,8 @@ class Shell(hdl.Elaboratable):
         return inner
 
     def fork(self, source: Any, sinks: Sequence[Any], parts: Sequence[slice] = ()) -> None:
-        """Each reader takes a beat, or its part of it, when it can. The beat goes once all have."""
+        """Broadcast a stream. Each sink takes a beat, or its part of it, as soon as it is ready,
+        and the source advances once all have."""
         m = self.m
         settled = []
         for sink, part in zip(sinks, parts or [slice(None)] * len(sinks)):
@@ -135,7 +141,10 @@ class Top(Shell):
         outputs: Sequence[StreamPort],
     ) -> None:
         super().__init__()
-        sources = {link: self.input(port, link) for port, link in zip(inputs, network.inputs)}
+        sources = {
+            stream_type: self.input(port, stream_type)
+            for port, stream_type in zip(inputs, network.inputs)
+        }
         sinks = defaultdict(list)
         for stage, label in zip(network.stages, stage_names(network)):
             widths = [x.width for x in stage.inputs]
@@ -144,9 +153,9 @@ class Top(Shell):
             stage.build(logic)
             self.m.submodules[label] = logic
             sources[stage.output] = logic.o
-            for link, i in zip(stage.inputs, logic.i):
-                sinks[network.wires(link)].append(i)
-        for port, link in zip(outputs, network.outputs):
-            sinks[network.wires(link)].append(self.output(port, link))
-        for link, source in sources.items():
-            self.fork(source, sinks[link])
+            for stream_type, i in zip(stage.inputs, logic.i):
+                sinks[network.wires(stream_type)].append(i)
+        for port, stream_type in zip(outputs, network.outputs):
+            sinks[network.wires(stream_type)].append(self.output(port, stream_type))
+        for stream_type, source in sources.items():
+            self.fork(source, sinks[stream_type])

@@ -1,4 +1,4 @@
-"""What hardware is made of, and what that comes to on a family of FPGAs."""
+"""Resource estimates, and their conversion to LUTs, flip-flops, DSPs and block RAMs."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Cost:
     ff: float = 0
     dsp: float = 0
     bram: float = 0
-    """In the family's smallest blocks."""
+    """Counted in blocks of `Family.block_kbit`."""
 
     def __add__(self, other: Cost) -> Cost:
         return Cost(
@@ -49,8 +49,8 @@ class Cost:
         return Cost(luts + amounts["lut"], amounts["ff"], amounts["dsp"], amounts["bram"])
 
 
-def usual_prices(family: Family) -> Cost:
-    """What each resource is worth in LUTs while none is short."""
+def base_prices(family: Family) -> Cost:
+    """The price of each resource in LUTs, by which designs are compared when all of them fit."""
     scale = 1 if family.lut_inputs == 6 else 2
     return Cost(1, 0.15 + family.cells_per_ff, 45 * scale, (30 + 5 * family.block_kbit) * scale)
 
@@ -58,17 +58,22 @@ def usual_prices(family: Family) -> Cost:
 @dataclass(frozen=True)
 class Memory:
     role: str
+    """Its name within its stage, such as "weights" or "buffer"."""
     depth: int
     width: int
     writable: bool = False
     copies: int = 1
     contents: Rom | None = None
-    """Of a ROM, if they are known. Some of its tiles may need fewer bits."""
+    """A ROM's data, if known. Tiles of it may need fewer bits than `width`."""
 
 
 @dataclass
 class ResourceEstimate:
-    """Bits of logic by kind, as in `Family.luts`, flip-flops and DSPs, and memories."""
+    """What a piece of hardware needs, before it is priced for a family.
+
+    `amounts` counts bits of logic by the kinds in `Family.luts`, plus "lut", "ff", "dsp" and
+    "bram".
+    """
 
     amounts: Counter[str] = field(default_factory=Counter)
     memories: list[Memory] = field(default_factory=list)

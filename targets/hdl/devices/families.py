@@ -87,7 +87,7 @@ class Family:
         return self.nextpnr is not None
 
     @property
-    def fuses(self) -> bool:
+    def fuses_counters(self) -> bool:
         """Whether an adder's LUT can also compute a 5-input function as its second operand."""
         return self.lut_inputs >= 6
 
@@ -215,19 +215,19 @@ FAMILIES = {family.name: family for family in (XC7, XCUP, ECP5, ICE40)}
 
 @dataclass(frozen=True)
 class Fabric:
-    """A family at a speed grade and a clock."""
+    """A family at a given speed grade and clock frequency."""
 
     family: Family
     mhz: float
     speed: float = 1
-    """How much faster the part is than the family's delays."""
+    """The part's speed relative to the family's `delays`."""
 
     @cached_property
     def delays(self) -> Delays:
         return Delays(*(delay / self.speed for delay in self.family.delays))
 
     @cached_property
-    def budget(self) -> float:
+    def logic_ns(self) -> float:
         """The nanoseconds that logic may take between two registers."""
         return 1000 / self.mhz - self.delays.register
 
@@ -236,16 +236,16 @@ class Fabric:
 
     @property
     def control_delay(self) -> float:
-        """The loop that no register can cut: a handshake, and the count that it moves."""
+        """The delay that cannot be pipelined: a handshake, and the counter that it enables."""
         return 2 * self.delays.lut + self.adder_delay(12)
 
     @property
     def ready_levels(self) -> int:
-        """The LUTs that a `ready` may pass between two registers."""
-        return int((self.budget - self.control_delay) / self.delays.lut) + 1
+        """The most LUTs that a `ready` signal may pass between two registers."""
+        return int((self.logic_ns - self.control_delay) / self.delays.lut) + 1
 
     @property
     def top_mhz(self) -> float:
-        """The clock that deep pipelines can be expected to reach."""
+        """The clock that a fully pipelined design can be expected to reach."""
         delays = self.delays
         return 1000 / (delays.register + max(self.control_delay, delays.block))

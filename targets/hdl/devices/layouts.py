@@ -1,4 +1,4 @@
-"""Shapes a memory to a family's block RAMs or to its LUTs."""
+"""Maps a memory to a family's block RAMs or LUTs, and estimates what that takes."""
 
 import math
 from dataclasses import dataclass
@@ -8,21 +8,21 @@ from hwexport.ir.factors import ceil_div
 from hwexport.targets.hdl.devices.cost import Cost, Memory, ResourceEstimate
 from hwexport.targets.hdl.devices.families import Fabric, Family
 
-_MOST_TILE_BITS = 4
-_MOST_MUX_LEVELS = 10
+_MAX_TILE_BITS = 4
+_MAX_MUX_LEVELS = 10
 
 Style = Literal["block", "lut", "deep"]
-"""`deep` is a ROM in LUTs that synthesis maps by itself. Amid other logic, Yosys spends four times
-the 6-input LUTs on it."""
+"""`deep` is a LUT ROM that stays a module of its own in synthesis. Flattened into other logic, it
+takes Yosys four times as many 6-input LUTs."""
 
 
 @dataclass(frozen=True)
 class MemoryLayout:
-    """How a memory lies in the part."""
+    """How one memory is implemented."""
 
     style: Style
     depth: int
-    """Of a tile. In a ROM of several tiles they lie side by side, and a mux picks one."""
+    """The depth of a tile. A deeper ROM is cut into tiles side by side, and a mux picks one."""
     amounts: tuple[tuple[str, float], ...]
     cost: Cost
 
@@ -34,10 +34,10 @@ class MemoryLayout:
 def _layout(
     memory: Memory, fabric: Fabric, style: Style, depth: int, **each: float
 ) -> MemoryLayout:
-    bill = ResourceEstimate()
-    bill.add(**{kind: amount * memory.copies for kind, amount in each.items()})
+    resources = ResourceEstimate()
+    resources.add(**{kind: amount * memory.copies for kind, amount in each.items()})
     return MemoryLayout(
-        style, depth, tuple(bill.amounts.items()), Cost.of(bill.amounts, fabric.family)
+        style, depth, tuple(resources.amounts.items()), Cost.of(resources.amounts, fabric.family)
     )
 
 
@@ -58,20 +58,20 @@ def _in_blocks(memory: Memory, fabric: Fabric) -> MemoryLayout:
     family = fabric.family
     delays = fabric.delays
     options = []
-    levels = min(max(int((fabric.budget - delays.block) / delays.lut), 0), _MOST_MUX_LEVELS)
+    levels = min(max(int((fabric.logic_ns - delays.block) / delays.lut), 0), _MAX_MUX_LEVELS)
     most = (family.lut_inputs // 2) ** levels
     for depth, width in family.blocks:
         tiles = ceil_div(memory.depth, depth)
         if memory.writable:  # tiles can share a block only where it has write enables
             unit = _write_enable_bits(width)
             bits = tiles * ceil_div(memory.width, unit) * unit
-        elif tiles <= most or width <= 2:  # there is time for the mux
+        elif tiles <= most or width <= 2:  # the mux between tiles meets the clock
             bits = _tiled_width(memory, depth)
         else:
             continue
         blocks = ceil_div(bits, width)
         select = min((tiles - 1) * memory.width, bits)
-        # Yosys weighs a mux like this, and so keeps the shape.
+        # Yosys prices the mux in the same way, so it keeps this shape.
         options.append((blocks + select / (14 * family.block_kbit), blocks, select, depth))
     _, blocks, select, depth = min(options)
     return _layout(memory, fabric, "block", depth, bram=blocks, select=select)
@@ -83,7 +83,7 @@ def _rom_in_luts(memory: Memory, fabric: Fabric) -> MemoryLayout:
     width = memory.width
     one = 2**family.lut_inputs
     if family.lut_inputs == 6 and depth > one // 2:  # a slice's muxes join four LUTs
-        tile = max(4 * one, 1 << max((depth - 1).bit_length() - _MOST_TILE_BITS, 0))
+        tile = max(4 * one, 1 << max((depth - 1).bit_length() - _MAX_TILE_BITS, 0))
         depth = min(depth, tile)
         width = _tiled_width(memory, tile)
         size = 1 << ((depth - 1) // one).bit_length()
@@ -118,5 +118,5 @@ def lay_out(memory: Memory, fabric: Fabric, block: bool) -> MemoryLayout:
 
 
 def may_use_blocks(memory: Memory, family: Family) -> bool:
-    """A shallow ROM stays in LUTs, so that what reads it need not allow for a block's delay."""
+    """A shallow ROM always stays in LUTs, so its reader need not allow for a block RAM's delay."""
     return memory.writable or memory.depth > 2**family.lut_inputs // 2

@@ -1,4 +1,4 @@
-"""The FPGAs that can be named, and what each holds."""
+"""Looks up FPGA parts by name or ordering code, in `parts.toml` and in the user's config."""
 
 import re
 import tomllib
@@ -61,7 +61,7 @@ def _from_entry(name: str, entry: Mapping[str, Any]) -> Part:
 
 
 def find_part(name: str, own: PartTable | None = None) -> Part:
-    """A part by its name or its ordering code. `own` parts, from a config, come first."""
+    """A part by name or ordering code. The config's `own` parts take precedence."""
     wanted = name.strip().lower()
     table = _known() | {k.lower(): v for k, v in (own or {}).items()}
     for base in sorted((base for base in table if wanted.startswith(base)), key=len, reverse=True):
@@ -81,7 +81,7 @@ def find_part(name: str, own: PartTable | None = None) -> Part:
 
 
 def larger_parts(part: Part, cost: Cost) -> list[Part]:
-    """Known parts with room for `cost`: those of the same family first, and small before large."""
+    """Known parts with room for `cost`: the same family first, and then the smallest first."""
     parts = (find_part(name) for name in _known())
     roomy = (p for p in parts if p.lut > max(cost.lut, part.lut - 1) and p.name != part.name)
     kbit = cost.bram * part.family.block_kbit

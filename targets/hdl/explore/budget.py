@@ -1,4 +1,7 @@
-"""Spends a part's resources: picks one of several ways to build each piece, so that all fit."""
+"""Picks one option for each piece of a design so that the total fits the part.
+
+This is a multiple-choice knapsack problem, which is solved greedily.
+"""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -7,13 +10,13 @@ from functools import cached_property
 import numpy as np
 
 from hwexport.ir.graph import Array
-from hwexport.targets.hdl.devices.cost import RESOURCES, Cost, usual_prices
+from hwexport.targets.hdl.devices.cost import RESOURCES, Cost, base_prices
 from hwexport.targets.hdl.devices.families import Family
 from hwexport.targets.hdl.devices.parts import Part
 
 USABLE = 0.8
-"""The share of a part's LUTs and flip-flops that is planned on. The rest is for the error of the
-estimate, for routing, and for the user's own logic."""
+"""The fraction of a part's LUTs and flip-flops that a design may use. The rest allows for the
+estimate's error, for routing, and for the user's own logic."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Budget:
 
     @cached_property
     def prices(self) -> Cost:
-        return usual_prices(self.family)
+        return base_prices(self.family)
 
     @cached_property
     def limits(self) -> Cost:
@@ -32,10 +35,11 @@ class Budget:
         return Cost(self.part.lut * USABLE, self.part.ff * USABLE, self.part.dsp, self.part.bram)
 
     def used(self, cost: Cost) -> Cost:
+        """`cost`, plus the LUTs that only feed flip-flops."""
         return cost + Cost(lut=cost.ff * self.family.cells_per_ff)
 
-    def short(self, cost: Cost) -> list[str]:
-        """The resources that run out, the worst first."""
+    def exceeded(self, cost: Cost) -> list[str]:
+        """The resources of which `cost` needs more than the limit, the worst first."""
         excess = self._excess(self._row(cost))
         return [RESOURCES[n] for n in np.argsort(-excess, kind="stable") if excess[n] > 0]
 
@@ -48,16 +52,16 @@ class Budget:
         return np.asarray(np.maximum(rows - limits - 1e-6, 0) / np.maximum(limits, 1))
 
     def pick(self, pieces: Sequence[Sequence[tuple[Cost, float]]], fixed: Cost) -> list[int]:
-        """For each piece, the index of a way to build it, from their costs and surcharges.
+        """The index of the chosen option for each piece. An option is a cost and a surcharge.
 
-        It starts from the cheapest, and while something is short makes the change that helps
-        most for its price. The result need not fit.
+        It starts from the cheapest options. While a limit is exceeded, it makes the swap that
+        removes the most excess for its price. The result may still not fit.
         """
         if not pieces:
             return []
-        ways = [way for piece in pieces for way in piece]
-        rows = np.array([self._row(cost) for cost, _ in ways])
-        prices = np.array([cost.price(self.prices) + extra for cost, extra in ways])
+        options = [option for piece in pieces for option in piece]
+        rows = np.array([self._row(cost) for cost, _ in options])
+        prices = np.array([cost.price(self.prices) + extra for cost, extra in options])
         owners = np.repeat(np.arange(len(pieces)), [len(piece) for piece in pieces])
         starts = np.searchsorted(owners, np.arange(len(pieces)))
         picked: Array = starts + [np.argmin(own) for own in np.split(prices, starts[1:])]

@@ -1,4 +1,4 @@
-"""Makes the cheapest design in which each node keeps a given pace."""
+"""Builds the cheapest folded design in which each node meets a given initiation interval."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hwexport.ir.ops.reductions import Conv, MatMul, Pool
 from hwexport.ir.traits import Trait
 from hwexport.targets.hdl.dataflow.folds import Folding, LoopNest
 from hwexport.targets.hdl.dataflow.latency import latency
-from hwexport.targets.hdl.dataflow.loops import Previous, opened
+from hwexport.targets.hdl.dataflow.loops import Previous, open_scans
 from hwexport.targets.hdl.dataflow.lowering import NodeChoice, StageLowering, folded_constants
 from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.stages.matrices import MatrixFold
@@ -24,23 +24,23 @@ from hwexport.targets.hdl.explore.placement import likely_costs, place_memories
 from hwexport.targets.hdl.request import Request
 
 _LANE_PRICE = 2.5
-"""In LUTs, for each partial product of each multiplier. It keeps idle ones out of a design, which
+"""A surcharge in LUTs for each partial product of each multiplier. Without it, idle multipliers
 would look free where they share a DSP."""
 _FOLDINGS_TRIED = 20
 _FOLDINGS_IN_FABRIC = 3
 _NARROW_PRODUCT = 30
-"""Up to so many partial products, a multiplier in LUTs may be cheaper even with DSPs to spare."""
+"""Up to this many partial products, a LUT multiplier may be cheaper even with DSPs to spare."""
 _RETRIES = 3
 
-Paces = Mapping[Value, int]
-"""The cycles a sample for the inputs and the layers' results. What follows each keeps up."""
+Intervals = Mapping[Value, int]
+"""Cycles per sample for the inputs and the layers' results. Other nodes follow their operands."""
 
 
 @dataclass(frozen=True)
 class Design:
     network: Network
     interval: int
-    paces: Paces
+    intervals: Intervals
 
     @cached_property
     def latency(self) -> int:
@@ -63,86 +63,89 @@ class _Option:
 
 
 class Designer:
-    """It remembers what each choice for each node costs, since a search asks again and again."""
+    """Caches the cost of each choice for each node, since a search asks for it many times."""
 
     def __init__(self, graph: Graph, request: Request) -> None:
-        self.given = graph
-        (graph, self.loops) = opened(graph)
+        self.source_graph = graph
+        graph, self.loops = open_scans(graph)
         self.graph = graph
         self.request = request
         self.budget = Budget(request.fabric.family, request.part)
         self._constants = folded_constants(graph)
         self.nodes = [node for node in graph.nodes if node.output not in self._constants]
         windows = (LoopNest(node) for node in self.nodes if isinstance(node.op, Conv | Pool))
-        self.layers = {x.node: x for x in windows if isinstance(x.op, Conv) or not x.covers}
+        self.layers = {x.node: x for x in windows if isinstance(x.op, Conv) or not x.is_global}
         self.partial_products = {node: product_bits(node) for node in self.nodes}
         self._priced: dict[object, list[tuple[Cost, float]]] = {}
         self._foldings: dict[tuple[Node, int], list[Folding]] = {}
 
-    def uniform(self, pace: int, turns: Sequence[int] = ()) -> dict[Value, int]:
-        """A loop's stages wait for each other, so `turns` gives them cycles a step of their own."""
+    def uniform(self, ii: int, step_iis: Sequence[int] = ()) -> dict[Value, int]:
+        """The same interval for every layer outside feedback loops.
+
+        A loop's stages wait for each other, so they get `step_iis` cycles per scan step instead.
+        """
         layers = (node.output for node in self.nodes if macs(node))
-        paces = dict.fromkeys((*self.graph.inputs, *layers), pace)
-        for loop, turn in zip(self.loops, turns or [x.turn_for(pace) for x in self.loops]):
+        intervals = dict.fromkeys((*self.graph.inputs, *layers), ii)
+        for loop, step_ii in zip(self.loops, step_iis or [x.step_ii_for(ii) for x in self.loops]):
             own = (
                 node.output for node in loop.nodes if macs(node) or isinstance(node.op, Previous)
             )
-            paces |= dict.fromkeys(own, loop.steps * turn)
-        return paces
+            intervals |= dict.fromkeys(own, loop.steps * step_ii)
+        return intervals
 
-    def _spread(self, paces: Paces) -> dict[Value, int]:
-        """A pace for every value."""
-        slowest = max(paces.values(), default=1)
-        every = {**dict.fromkeys(self._constants, slowest), **paces}
+    def _propagate(self, intervals: Intervals) -> dict[Value, int]:
+        """Propagate the intervals to every value."""
+        slowest = max(intervals.values(), default=1)
+        all_intervals = {**dict.fromkeys(self._constants, slowest), **intervals}
         for node in self.nodes:
-            pace = paces.get(node.output) or min(every[x] for x in node.inputs)
-            pace = self.request.chosen(node, "ii") or pace
-            every[node.output] = max(pace, *(x.rows for x in (*node.inputs, node.output)))
-        return every
+            ii = intervals.get(node.output) or min(all_intervals[x] for x in node.inputs)
+            ii = self.request.chosen(node, "ii") or ii
+            all_intervals[node.output] = max(ii, *(x.rows for x in (*node.inputs, node.output)))
+        return all_intervals
 
-    def foldings(self, node: Node, pace: int) -> list[Folding]:
-        if (node, pace) not in self._foldings:
+    def foldings(self, node: Node, ii: int) -> list[Folding]:
+        if (node, ii) not in self._foldings:
             keys = "output_lanes", "input_lanes"
-            pins = [
+            fixed_lanes = [
                 self.request.chosen(node, k) if isinstance(node.op, Conv) else None for k in keys
             ]
-            if not (found := self.layers[node].foldings(pace, *pins)):
-                whole = self.layers[node].whole
-                given = " and ".join(f"{k} = {n}" for k, n in zip(keys, pins) if n)
+            if not (found := self.layers[node].foldings(ii, *fixed_lanes)):
+                extents = self.layers[node].extents
+                given = " and ".join(f"{k} = {n}" for k, n in zip(keys, fixed_lanes) if n)
                 raise InputError(
-                    f"The layer {node.label!r} cannot have {given}. It has {whole.groups} group(s) "
-                    f"of {whole.outputs} output(s), each from {whole.taps} tap(s) of "
-                    f"{whole.inputs} input(s). With several groups, lanes must divide a group or "
+                    f"The layer {node.label!r} cannot have {given}. It has {extents.groups} "
+                    f"group(s) of {extents.outputs} output(s), each from {extents.taps} tap(s) of "
+                    f"{extents.inputs} input(s). With several groups, lanes must divide a group or "
                     "hold whole ones."
                 )
-            self._foldings[node, pace] = found
-        return self._foldings[node, pace]
+            self._foldings[node, ii] = found
+        return self._foldings[node, ii]
 
-    def multipliers(self, paces: Paces) -> int:
-        """The fewest that could keep the paces."""
-        every = self._spread(paces)
-        return sum(self._fewest(node, every[node.output]) for node in self.nodes if macs(node))
+    def multipliers(self, intervals: Intervals) -> int:
+        """The fewest multipliers that can meet the intervals."""
+        all_intervals = self._propagate(intervals)
+        return sum(
+            self._fewest(node, all_intervals[node.output]) for node in self.nodes if macs(node)
+        )
 
-    def _fewest(self, node: Node, pace: int) -> int:
+    def _fewest(self, node: Node, ii: int) -> int:
         if isinstance(node.op, MatMul):
-            return MatrixFold.of(node, pace).size
-        return self.foldings(node, pace)[0].lanes.size
+            return MatrixFold.of(node, ii).size
+        return self.foldings(node, ii)[0].lanes.size
 
-    def _price(self, node: Node, choice: NodeChoice, paces: Paces) -> list[_Option]:
-        """With the adapters around it."""
-        trial = StageLowering(self.request.fabric, self._constants, self.layers, rough=True)
+    def _price(self, node: Node, choice: NodeChoice, intervals: Intervals) -> list[_Option]:
+        """The costs of a choice, including the width adapters around the node."""
+        trial = StageLowering(self.request.fabric, self._constants, self.layers, approximate=True)
         ends = []
         for x in (*node.inputs, node.output):
-            trial.pace = paces[x]
-            ends.append((trial.lanes(x.size, x.channels), x.size <= choice.pace))
-        folding = (
-            MatrixFold.of(node, choice.pace) if isinstance(node.op, MatMul) else choice.folding
-        )
+            trial.ii = intervals[x]
+            ends.append((trial.lanes(x.size, x.channels), x.size <= choice.ii))
+        folding = MatrixFold.of(node, choice.ii) if isinstance(node.op, MatMul) else choice.folding
         key = node, folding, choice.dsp, *ends
         if key not in self._priced:
-            trial.ports(tuple(x for x in node.inputs if x not in self._constants), paces, True)
+            trial.ports(tuple(x for x in node.inputs if x not in self._constants), intervals, True)
             trial.lower(node, choice)
-            trial.plain(node.output)
+            trial.minimal_stream(node.output)
             stages = trial.network.stages
             surcharge = (
                 _LANE_PRICE * self.partial_products[node] * sum(s.multipliers for s in stages)
@@ -151,67 +154,68 @@ class Designer:
             self._priced[key] = [(cost, surcharge) for cost in costs]
         return [_Option(choice, *priced) for priced in self._priced[key]]
 
-    def _options(self, node: Node, paces: Paces, thrifty: bool) -> Iterator[_Option]:
-        """`thrifty` adds those that take more LUTs to save DSPs."""
-        pace = paces[node.output]
+    def _options(self, node: Node, intervals: Intervals, save_dsps: bool) -> Iterator[_Option]:
+        """The ways to build a node. `save_dsps` adds those that spend LUTs instead of DSPs."""
+        ii = intervals[node.output]
         place = self.request.chosen(node, "multipliers")
         no_dsp = place == "fabric" or (place is None and not self.budget.limits.dsp)
-        choices = [NodeChoice(pace, None, 0 if no_dsp else 1)]
+        choices = [NodeChoice(ii, None, 0 if no_dsp else 1)]
         if node in self.layers:
-            foldings = self.foldings(node, pace)[:_FOLDINGS_TRIED]
+            foldings = self.foldings(node, ii)[:_FOLDINGS_TRIED]
             limit = 1.3 * foldings[0].lanes.size + 1
             choices = [replace(choices[0], folding=f) for f in foldings if f.lanes.size <= limit]
-        options = [option for choice in choices for option in self._price(node, choice, paces)]
+        options = [option for choice in choices for option in self._price(node, choice, intervals)]
         yield from options
         if place is not None or no_dsp:
             return
         for choice in choices if macs(node) else ():
             if choice.folding and choice.folding.lanes == self.layers[node].loops(choice.folding):
-                yield from self._price(node, replace(choice, dsp=0), paces)  # an adder graph
+                yield from self._price(node, replace(choice, dsp=0), intervals)  # an adder graph
         narrow = 0 < self.partial_products[node] <= _NARROW_PRODUCT
-        if narrow or (thrifty and options[0].cost.dsp):
+        if narrow or (save_dsps and options[0].cost.dsp):
             options.sort(key=lambda x: x.cost.price(self.budget.prices) + x.surcharge)
             best = list(dict.fromkeys(x.choice for x in options))
-            for choice in best if narrow and not thrifty else best[:_FOLDINGS_IN_FABRIC]:
-                for share in (0, 0.25, 0.5, 0.75) if thrifty and choice.folding else (0,):
-                    yield from self._price(node, replace(choice, dsp=share), paces)
+            for choice in best if narrow and not save_dsps else best[:_FOLDINGS_IN_FABRIC]:
+                for share in (0, 0.25, 0.5, 0.75) if save_dsps and choice.folding else (0,):
+                    yield from self._price(node, replace(choice, dsp=share), intervals)
 
-    def _choose(self, paces: Paces, fixed: Cost) -> tuple[dict[Node, NodeChoice], Cost]:
+    def _choose(self, intervals: Intervals, fixed: Cost) -> tuple[dict[Node, NodeChoice], Cost]:
         nodes = [node for node in self.nodes if not node.op.has(Trait.MOVEMENT)]
-        for thrifty in False, True:
-            options = [list(self._options(node, paces, thrifty)) for node in nodes]
+        for save_dsps in False, True:
+            options = [list(self._options(node, intervals, save_dsps)) for node in nodes]
             pieces = [[(x.cost, x.surcharge) for x in own] for own in options]
             picked = self.budget.pick(pieces, fixed)
             chosen = {node: own[index] for node, own, index in zip(nodes, options, picked)}
             cost = Cost.total(option.cost for option in chosen.values())
-            if "dsp" not in self.budget.short(cost + fixed):
+            if "dsp" not in self.budget.exceeded(cost + fixed):
                 break
         choices = {
-            n: chosen[n].choice if n in chosen else NodeChoice(paces[n.output]) for n in self.nodes
+            n: chosen[n].choice if n in chosen else NodeChoice(intervals[n.output])
+            for n in self.nodes
         }
         return choices, cost
 
-    def guess(self, paces: Paces) -> Cost:
-        """The cost before buffers are sized, which is much quicker than a design."""
-        return self._choose(self._spread(paces), Cost())[1]
+    def guess(self, intervals: Intervals) -> Cost:
+        """The cost before buffers are sized, which is much quicker to get than a design."""
+        return self._choose(self._propagate(intervals), Cost())[1]
 
-    def design(self, paces: Paces) -> Design:
-        """One that fits the part if it can find one, and otherwise the nearest."""
-        every = self._spread(paces)
-        unseen = Cost()
+    def design(self, intervals: Intervals) -> Design:
+        """A design that fits the part if one is found, and otherwise the last attempt."""
+        all_intervals = self._propagate(intervals)
+        unpriced = Cost()
         previous: dict[Node, NodeChoice] | None = None
         for _ in range(_RETRIES):
-            choices, guessed = self._choose(every, unseen)
+            choices, guessed = self._choose(all_intervals, unpriced)
             if choices == previous:
                 break
             lowering = StageLowering(self.request.fabric, self._constants, self.layers)
-            network = lowering.lower_graph(self.graph, every, choices, self.loops)
+            network = lowering.lower_graph(self.graph, all_intervals, choices, self.loops)
             interval = schedule(network)
             cut_ready_paths(network)
             place_memories(network, self.request, self.budget)
-            design = Design(network, interval, paces)
+            design = Design(network, interval, intervals)
             previous = choices
-            if not self.budget.short(design.cost):
+            if not self.budget.exceeded(design.cost):
                 break
-            unseen = design.cost - guessed
+            unpriced = design.cost - guessed
         return design

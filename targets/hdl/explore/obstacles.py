@@ -1,4 +1,4 @@
-"""Says why a design is too slow or too large."""
+"""Explains, for error messages, why a requested design is too slow or too large."""
 
 from collections import Counter
 
@@ -18,7 +18,7 @@ def quoted(label: str) -> str:
 
 
 def obstacle(search: IntervalSearch, interval: int) -> str | None:
-    """Why there is no design for an interval."""
+    """Why no design meets `interval`, or None if one does."""
     request = search.request
     tallest = search.tallest
     if interval < tallest.rows:
@@ -26,14 +26,14 @@ def obstacle(search: IntervalSearch, interval: int) -> str | None:
         name = quoted(source.label) if source else "an input"
         clock = f" at {request.mhz:g} MHz" if request.fps else ""
         return f"{name} has {tallest.rows:,} position(s), which take a cycle each{clock}"
-    if interval < search.quickest(interval):
+    if interval < search.lower_bound(interval):
         return _too_many_multipliers(search, interval)
     if (design := search.at(interval)).interval > interval:
         stage = max(design.network.stages, key=lambda stage: stage.cycles)
         if isinstance(stage, Feedback):
             return (
-                f"{quoted(stage.label)} takes {stage.turns:,} steps of {stage.period:,} cycles, "
-                "since each has to wait for the one before"
+                f"{quoted(stage.label)} takes {stage.trip_count:,} steps of {stage.period:,} "
+                "cycles, since each has to wait for the one before"
             )
         return f"with the config's choices, {quoted(stage.label)} takes {stage.cycles:,} cycles"
     return None if search.fits(design) else shortage(search, design)
@@ -53,10 +53,10 @@ def _too_many_multipliers(search: IntervalSearch, interval: int) -> str:
 
 
 def shortage(search: IntervalSearch, design: Design) -> str:
-    """Each resource that is short, and who uses it."""
+    """Names each resource that is exceeded, and the layers that use most of it."""
     part = search.request.part
     notes = []
-    short = search.budget.short(design.cost)
+    short = search.budget.exceeded(design.cost)
     assert part
     for resource in short:
         users: Counter[str] = Counter()
@@ -69,8 +69,8 @@ def shortage(search: IntervalSearch, design: Design) -> str:
         notes.append(
             f"{users.total():,} {RESOURCE_NAMES[resource]} ({most}), and {part.name} has {has}"
         )
-    hard = ("dsp", "bram") if short[0] == "lut" else ()  # what they cannot hold is in LUTs
-    full = [r for r in hard if getattr(design.cost, r) > 0.9 * getattr(part, r) > 0]
+    hard_blocks = ("dsp", "bram") if short[0] == "lut" else ()  # their overflow has gone into LUTs
+    full = [r for r in hard_blocks if getattr(design.cost, r) > 0.9 * getattr(part, r) > 0]
     spent = " and ".join(
         f"{getattr(part, r):,} {RESOURCE_NAMES[r]}" for r in full if r not in short
     )

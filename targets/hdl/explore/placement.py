@@ -1,4 +1,4 @@
-"""Puts each memory in block RAM or in LUTs, and shapes ring buffers to what holds them."""
+"""Assigns each memory to block RAM or LUTs, and rounds ring buffers up where that is cheaper."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from hwexport.targets.hdl.request import Request
 
 
 @dataclass(frozen=True)
-class _Way:
+class _MemoryOption:
     """One way to build a memory. The cost includes the logic that depends on its depth."""
 
     memory: Memory
@@ -24,11 +24,13 @@ class _Way:
 
 
 def _logic_cost(stage: Stage) -> Cost:
-    """What no way to build its memories changes."""
-    return Cost.of(stage.sketch.bill.amounts, stage.fabric.family)
+    """The cost of a stage that is independent of how its memories are built."""
+    return Cost.of(stage.estimate.resources.amounts, stage.fabric.family)
 
 
-def _ways(stage: Stage, memory: Memory, request: Request, node: Node | None) -> list[_Way]:
+def _options(
+    stage: Stage, memory: Memory, request: Request, node: Node | None
+) -> list[_MemoryOption]:
     fabric = stage.fabric
     family = stage.fabric.family
     place = request.chosen(node, "buffer_memory" if memory.writable else "weight_memory")
@@ -39,18 +41,20 @@ def _ways(stage: Stage, memory: Memory, request: Request, node: Node | None) -> 
     shapes = [(memory, Cost())]
     if isinstance(stage, Buffered) and memory.role == BUFFER:  # a power of two wraps for free
         depths = dict.fromkeys([1 << (memory.depth - 1).bit_length(), memory.depth])
-        bills = map(stage.buffer_bill, depths)
-        shapes = [(bill.memories[0], Cost.of(bill.amounts, family)) for bill in bills]
+        estimates = map(stage.buffer_resources, depths)
+        shapes = [
+            (resources.memories[0], Cost.of(resources.amounts, family)) for resources in estimates
+        ]
     layouts = [(m, lay_out(m, fabric, block), logic) for m, logic in shapes for block in blocks]
-    return [_Way(m, layout, layout.cost + logic) for m, layout, logic in layouts]
+    return [_MemoryOption(m, layout, layout.cost + logic) for m, layout, logic in layouts]
 
 
 def likely_costs(stages: Sequence[Stage], request: Request, node: Node, prices: Cost) -> list[Cost]:
-    """With their memories at the cheapest, in the fewest blocks, and in the fewest LUTs."""
-    pieces = [_ways(stage, m, request, node) for stage in stages for m in stage.memories]
+    """The stages' cost with the cheapest memories, with few block RAMs, and with few LUTs."""
+    pieces = [_options(stage, m, request, node) for stage in stages for m in stage.memories]
 
     def total(own: Cost) -> Cost:
-        best = (min(ways, key=lambda way: way.cost.price(own)).cost for ways in pieces)
+        best = (min(options, key=lambda option: option.cost.price(own)).cost for options in pieces)
         return sum(best, Cost.total(map(_logic_cost, stages)))
 
     views = prices, replace(prices, bram=8 * prices.bram), replace(prices, bram=1)
@@ -59,12 +63,12 @@ def likely_costs(stages: Sequence[Stage], request: Request, node: Node, prices: 
 
 def place_memories(network: Network, request: Request, budget: Budget) -> None:
     pieces = [
-        (stage, _ways(stage, memory, request, network.nodes.get(stage)))
+        (stage, _options(stage, memory, request, network.nodes.get(stage)))
         for stage in network.stages
         for memory in stage.memories
     ]
     fixed = Cost.total(map(_logic_cost, network.stages))
-    picked = budget.pick([[(way.cost, 0) for way in options] for _, options in pieces], fixed)
+    picked = budget.pick([[(option.cost, 0) for option in options] for _, options in pieces], fixed)
     for (stage, options), index in zip(pieces, picked):
         memory = options[index].memory
         stage.layouts[memory.role] = options[index].layout

@@ -1,4 +1,4 @@
-"""Finds the design for a request, or says what is short and what would work."""
+"""Finds the folded design for a request, or raises with the cause and a request that would work."""
 
 import math
 from dataclasses import replace
@@ -12,7 +12,7 @@ from hwexport.targets.hdl.explore.obstacles import obstacle, quoted, shortage
 from hwexport.targets.hdl.explore.search import IntervalSearch
 from hwexport.targets.hdl.request import Request
 
-_ENDLESS = 10**9
+_UNLIMITED = 10**9
 
 
 def plan(graph: Graph, request: Request) -> Design:
@@ -51,21 +51,23 @@ def _check(graph: Graph, request: Request) -> None:
 
 
 def _nearest_interval(search: IntervalSearch, interval: int) -> int:
-    nearest = _fastest(search, interval + 1) if search.request.part else search.quickest(interval)
+    nearest = (
+        _fastest(search, interval + 1) if search.request.part else search.lower_bound(interval)
+    )
     while (search.request.overrides or search.loops) and search.at(nearest).interval > nearest:
         nearest = search.at(nearest).interval
     return nearest
 
 
 def practical_interval(graph: Graph, request: Request) -> int:
-    """The least at which the model can be built as stages."""
+    """The shortest interval at which the model can be built as a folded design."""
     _check(graph, request)
     search = IntervalSearch(graph, request)
     return _nearest_interval(search, 1) if obstacle(search, 1) else 1
 
 
 def _speed_flag(request: Request, interval: int) -> str:
-    """An interval in the terms that the user gave."""
+    """An interval as --ii or --fps, whichever the user gave."""
     if request.fps is None:
         return f"--ii {interval}"
     rate = request.mhz * 1e6 / (interval + 0.5)
@@ -81,11 +83,11 @@ def _fastest(search: IntervalSearch, least: int = 1) -> int:
     assert part
 
     def smallest(**changes: object) -> tuple[IntervalSearch, Design]:
-        other = IntervalSearch(search.given, replace(search.request, **changes))  # type: ignore[arg-type]
+        other = IntervalSearch(search.source_graph, replace(search.request, **changes))  # type: ignore[arg-type]
         return other, other.at(other.slowest)
 
-    # Memories that found no block RAM show as LUTs, so blame what an endless part would use.
-    _, natural = smallest(part=replace(part, lut=_ENDLESS, ff=_ENDLESS, bram=_ENDLESS))
+    # Memories that get no block RAM show up as LUTs, so report what an unlimited part would use.
+    _, natural = smallest(part=replace(part, lut=_UNLIMITED, ff=_UNLIMITED, bram=_UNLIMITED))
     cause = shortage(search, search.at(interval) if search.fits(natural) else natural)
     advice = "Use fewer --weight-bits or --bits, or a smaller --shape"
     for larger in larger_parts(part, natural.cost):

@@ -1,4 +1,4 @@
-"""Searches the intervals: for a number of multipliers, for a part, and for a latency."""
+"""Searches for the initiation interval that suits a multiplier count, a part or a latency."""
 
 import math
 from collections import Counter
@@ -16,12 +16,15 @@ MAX_MULTIPLIERS = 1 << 15
 _DEFAULT_LANES = 16
 _LOOP_TRIES = 3
 _RELAXING_WORK = 3 * 10**6
-"""In beats of all the designs that are tried, which keeps that search to seconds."""
+"""A limit on the total beats of the designs that `_relaxed` tries, which keeps it to seconds."""
 
 
 def _least(good: Callable[[int], bool], lo: int, hi: int, within: float = 0) -> int:
-    """About the least number from `lo` on that is good, or `hi`. It tries large ones first, since
-    slow designs are quick to plan."""
+    """Bisect for the least `good` number from `lo` to `hi`, to a relative tolerance of `within`.
+
+    Returns `hi` if none is good. Large numbers are tried first, since slow designs are quick to
+    plan.
+    """
     lo -= 1
     while hi - lo > max(within * hi, 1):
         middle = min(max(math.isqrt(max(lo, 1) * hi), hi // 8, lo + 1), hi - 1)
@@ -35,11 +38,11 @@ class IntervalSearch(Designer):
         values = self.graph.values
         self.tallest = max(values, key=lambda x: x.rows)
         self.largest = max(x.size for x in values)
-        work = (layer.geometry.pixels * layer.whole.size for layer in self.layers.values())
+        work = (layer.geometry.pixels * layer.extents.size for layer in self.layers.values())
         self.slowest = max([self.largest, *work, *map(macs, self.nodes)])
-        """From this interval on, nothing gets smaller."""
-        turns = (loop.interval_for(self.slowest // loop.steps) for loop in self.loops)
-        self.slowest = max([self.slowest, *turns])
+        """The interval beyond which the design gets no smaller."""
+        step_iis = (loop.interval_for(self.slowest // loop.steps) for loop in self.loops)
+        self.slowest = max([self.slowest, *step_iis])
         self._designs: dict[int, Design] = {}
 
     def at(self, interval: int) -> Design:
@@ -48,31 +51,36 @@ class IntervalSearch(Designer):
         return self._designs[interval]
 
     def _nearest(self, interval: int) -> Design:
-        """The cheapest design within the interval, or else the fastest. How long a loop takes
-        shows only in a design, so its stages are made faster or slower until it just keeps up."""
+        """The cheapest design that meets the interval, or else the fastest.
+
+        A loop's period is known only once it is scheduled, so its stages are sped up or slowed down
+        until it just meets the interval.
+        """
         tried: dict[tuple[int, ...], Design] = {}
         floors = [
             ceil_div(sum(map(macs, x.nodes)), x.steps * MAX_MULTIPLIERS) or 1 for x in self.loops
         ]
-        turns = tuple(max(x.turn_for(interval), n) for x, n in zip(self.loops, floors))
-        while turns not in tried:
-            tried[turns] = design = self.design(self.uniform(interval, turns))
+        step_iis = tuple(max(x.step_ii_for(interval), n) for x, n in zip(self.loops, floors))
+        while step_iis not in tried:
+            tried[step_iis] = design = self.design(self.uniform(interval, step_iis))
             if len(tried) >= _LOOP_TRIES and any(x.interval <= interval for x in tried.values()):
                 break
             changed = []
-            for loop, cell, turn, floor in zip(self.loops, design.network.cells, turns, floors):
-                spare = (interval // loop.steps - cell.period) // loop.sums
+            for loop, loop_stages, step_ii, floor in zip(
+                self.loops, design.network.loops, step_iis, floors
+            ):
+                spare = (interval // loop.steps - loop_stages.period) // loop.reductions
                 if spare < 0:
-                    most = turn if len(tried) < _LOOP_TRIES else turn * 3 // 4
-                    turn = min(min(turn, cell.busiest) + spare, most)
+                    most = step_ii if len(tried) < _LOOP_TRIES else step_ii * 3 // 4
+                    step_ii = min(min(step_ii, loop_stages.busiest) + spare, most)
                 elif len(tried) < _LOOP_TRIES:
-                    turn += spare
-                changed.append(max(turn, floor))
-            turns = tuple(changed)
+                    step_ii += spare
+                changed.append(max(step_ii, floor))
+            step_iis = tuple(changed)
         return min(tried.values(), key=lambda x: (max(x.interval, interval), *self._rank(x)))
 
     def fits(self, design: Design) -> bool:
-        return not self.budget.short(design.cost)
+        return not self.budget.exceeded(design.cost)
 
     def price(self, design: Design) -> float:
         return design.cost.price(self.budget.prices)
@@ -92,12 +100,13 @@ class IntervalSearch(Designer):
         return _least(affordable, least, self.slowest)
 
     def default(self) -> int:
+        """The interval for a request with no speed and no part."""
         least = max(self.tallest.rows, self.largest // _DEFAULT_LANES)
         interval = self._with_multipliers(DEFAULT_MULTIPLIERS, least)
         return self.design(self.uniform(interval)).interval if self.loops else interval
 
-    def quickest(self, least: int = 1) -> int:
-        """No shorter interval is worth a try, since the part could not hold its multipliers."""
+    def lower_bound(self, least: int = 1) -> int:
+        """A lower bound on the interval: a shorter one needs more multipliers than can fit."""
         work = [(macs(node), bits) for node, bits in self.partial_products.items()]
         luts = sum(n * bits for n, bits in work) / max(sum(n for n, _ in work), 1) / 2
         lanes = 4 * self.budget.limits.dsp + self.budget.limits.lut / max(luts, 1)
@@ -108,52 +117,54 @@ class IntervalSearch(Designer):
         """The shortest interval whose design fits, or `slowest` if none does."""
 
         def seems_to_fit(interval: int) -> bool:
-            return not self.budget.short(self.guess(self.uniform(interval)))
+            return not self.budget.exceeded(self.guess(self.uniform(interval)))
 
-        least = self.quickest(least)
+        least = self.lower_bound(least)
         interval = _least(seems_to_fit, least, max(self.slowest, least), 0.02)
         growth = 1.03
         while not self.fits(self.at(interval)) and interval < self.slowest:
             interval = min(math.ceil(interval * growth), self.slowest)
             growth = growth**2
-        # The guess is too high for sparse weights, and then only whole designs can tell.
+        # `guess` overestimates sparse weights, so try whole designs at shorter intervals too.
         if (sooner := interval * 5 // 6) >= least and self.fits(self.at(sooner)):
             interval = _least(lambda n: self.fits(self.at(n)), least, sooner, 0.04)
         exact = self.at(interval).interval
         return exact if least <= exact < interval and self.fits(self.at(exact)) else interval
 
     def for_latency(self, interval: int, limit: int) -> list[Design]:
-        """All the designs that were tried. Everything is sped up until the result is soon enough,
-        and then what can afford it is slowed down again."""
-        floor = self.quickest()
-        pace = interval
+        """Search for a latency of at most `limit`, and return all designs that were tried.
+
+        All layers are sped up until the limit is met. Then those with slack are slowed down again.
+        """
+        floor = self.lower_bound()
+        ii = interval
         tried = [self.at(interval)]
-        while pace > floor and self.fits(tried[-1]) and tried[-1].latency > limit:
-            pace = max(pace * 2 // 3, floor)
-            tried.append(self.at(pace))
-        # With time to spare in the cheap layers, the costly ones can stay slow.
-        starts = dict.fromkeys([pace, max(pace // 2, floor)] if self.fits(tried[-1]) else [pace])
+        while ii > floor and self.fits(tried[-1]) and tried[-1].latency > limit:
+            ii = max(ii * 2 // 3, floor)
+            tried.append(self.at(ii))
+        # A faster start leaves slack in the cheap layers, which lets the costly ones be slower.
+        starts = dict.fromkeys([ii, max(ii // 2, floor)] if self.fits(tried[-1]) else [ii])
         soon = (n for n in starts if self.at(n).latency <= limit)
         return tried + [self._relaxed(self.at(n), interval, limit) for n in soon]
 
     def _relaxed(self, design: Design, interval: int, limit: int) -> Design:
-        """Slow the costliest layers down first, for as long as the latency holds."""
-        paces = dict(design.paces)
+        """Slow layers down, the costliest first, as long as the latency stays within `limit`."""
+        intervals = dict(design.intervals)
         prices = Counter[Value]()
         tries = _RELAXING_WORK // sum(x.output.beats + 2000 for x in design.network.stages)
         for stage, node in design.network.nodes.items():
             prices[node.output] += round(stage.cost.price(self.budget.prices))
-        for x in sorted(paces, key=lambda x: -prices[x]):
+        for x in sorted(intervals, key=lambda x: -prices[x]):
             slower = interval
-            while slower > 1.1 * paces[x] and tries >= 0:
-                trial = self.design({**paces, x: slower})
+            while slower > 1.1 * intervals[x] and tries >= 0:
+                trial = self.design({**intervals, x: slower})
                 tries -= 1
                 better = self._rank(trial) <= self._rank(design)
                 better &= trial.interval <= max(interval, design.interval)
                 # The lower bound is quick, and spares most trials the exact latency.
-                better = better and latency(trial.network, unhindered=True) <= limit
+                better = better and latency(trial.network, unbounded=True) <= limit
                 if better and trial.latency <= limit:
-                    paces[x] = slower
+                    intervals[x] = slower
                     design = trial
-                slower = math.isqrt(slower * paces[x])
+                slower = math.isqrt(slower * intervals[x])
         return design

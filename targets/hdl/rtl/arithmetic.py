@@ -1,4 +1,4 @@
-"""Sums, comparisons and shifts on a `Datapath`, each as wide as its range."""
+"""Sums, comparisons, muxes and shifts on a `Datapath`. Each result is as wide as its range."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,14 +13,14 @@ from hwexport.targets.hdl.rtl.logic import Wire, fit, span
 
 
 def _shifted(wire: Wire, amount: int) -> Wire:
-    """Amaranth would leave no bits at all of a short unsigned value."""
+    """A right shift that keeps one bit where Amaranth would return a zero-width value."""
     if amount < len(wire) or wire.shape().signed:
         return wire.shift_right(amount)
     return hdl.C(0, 1)
 
 
-def plain(dp: Datapath, x: Num, zeros: int = 0) -> Num:
-    """`x` with its low zeros in its wire, but for `zeros` of them."""
+def materialize(dp: Datapath, x: Num, zeros: int = 0) -> Num:
+    """The same number with its implied low zeros written into its wire, all but `zeros`."""
     if (amount := x.zeros - zeros) == 0:
         return x
     wide = dp.apply(lambda w: w.shift_left(amount), [x], x.lo << amount, x.hi << amount)
@@ -28,15 +28,15 @@ def plain(dp: Datapath, x: Num, zeros: int = 0) -> Num:
 
 
 def within(dp: Datapath, x: Num, lo: int, hi: int) -> Num:
-    """`x`, which is proved to lie from `lo` to `hi`."""
-    x = plain(dp, x)
+    """`x`, narrowed to the range `lo` to `hi` that has been proved for it. This builds no logic."""
+    x = materialize(dp, x)
     if x.is_constant or (lo <= x.lo and x.hi <= hi):
         return x
     return dp.apply(lambda w: w, [x], max(x.lo, lo), min(x.hi, hi))
 
 
 def low_bits(dp: Datapath, x: Num, count: int) -> Num:
-    x = plain(dp, x)
+    x = materialize(dp, x)
     mask = (1 << count) - 1
     if x.is_constant:
         return dp.constant(x.lo & mask)
@@ -45,13 +45,13 @@ def low_bits(dp: Datapath, x: Num, count: int) -> Num:
 
 def floor_shift(dp: Datapath, x: Num, amount: int) -> Num:
     if not amount:
-        return plain(dp, x)
-    x = plain(dp, x)
+        return materialize(dp, x)
+    x = materialize(dp, x)
     return dp.apply(lambda w: _shifted(w, amount), [x], x.lo >> amount, x.hi >> amount)
 
 
 def add(dp: Datapath, a: Num, b: Num, subtract: bool = False) -> Num:
-    """Low bits that only one operand has go round the adder."""
+    """`a + b` or `a - b`. Low bits that only one operand has bypass the adder."""
     if b.lo == b.hi == 0:
         return a
     if not subtract:
@@ -59,7 +59,7 @@ def add(dp: Datapath, a: Num, b: Num, subtract: bool = False) -> Num:
             return b
         a, b = sorted((a, b), key=lambda x: x.zeros)
     zeros = min(a.zeros, b.zeros)
-    a = plain(dp, a, zeros)
+    a = materialize(dp, a, zeros)
     gap = b.zeros - zeros
     lo, hi = (-b.hi, -b.lo) if subtract else (b.lo, b.hi)
     lo = a.lo + (lo << gap)
@@ -80,8 +80,11 @@ def add(dp: Datapath, a: Num, b: Num, subtract: bool = False) -> Num:
 
 
 def tree(dp: Datapath, operands: Sequence[Num], combine: Callable[[Num, Num], Num]) -> Num:
+    """Reduce the operands pairwise with `combine`, in a balanced tree."""
+
     def join(pair: tuple[Num, Num]) -> Num:
-        return combine(*(pair if dp.logic else map(replace, pair)))  # one can stand for many
+        # In a dry run one Num may stand for many, and each needs its own registers.
+        return combine(*(pair if dp.logic else map(replace, pair)))
 
     while len(operands) > 1:
         pairs = zip(operands[::2], operands[1::2])
@@ -100,6 +103,7 @@ def total(dp: Datapath, plus: Sequence[Num], minus: Sequence[Num] = ()) -> Num:
 
 
 def at_least(dp: Datapath, a: Num, b: Num) -> Num:
+    """The flag `a >= b`."""
     lo = int(a.lo >= b.hi)
     hi = int(a.hi >= b.lo)
     bits = max(a.bits, b.bits)
@@ -130,7 +134,7 @@ def _mux(dp: Datapath, condition: Num, a: Num, b: Num, lo: int, hi: int, kind: s
 
 
 def pick(dp: Datapath, index: Num, options: Sequence[Sequence[Num]]) -> Sequence[Num]:
-    """The lanes of `options[index]`."""
+    """A mux tree that gives the lanes of `options[index]`."""
     for place in range((len(options) - 1).bit_length()):
         bit = low_bits(dp, floor_shift(dp, index, place), 1)
         chosen = [
@@ -141,7 +145,8 @@ def pick(dp: Datapath, index: Num, options: Sequence[Sequence[Num]]) -> Sequence
     return options[0]
 
 
-def extreme(dp: Datapath, a: Num, b: Num, greater: bool = True) -> Num:
+def min_or_max(dp: Datapath, a: Num, b: Num, greater: bool = True) -> Num:
+    """The maximum of `a` and `b`, or with `greater` false, their minimum."""
     best = max if greater else min
     ahead = at_least(dp, a, b)
     first, second = (a, b) if greater else (b, a)
@@ -151,7 +156,7 @@ def extreme(dp: Datapath, a: Num, b: Num, greater: bool = True) -> Num:
 
 
 def clamp(dp: Datapath, x: Num, lo: Num, hi: Num) -> Num:
-    """Both comparisons are made at once."""
+    """`x` limited to `lo` and `hi`. The two comparisons run in parallel."""
     above = at_least(dp, x, dp.constant(hi.lo + 1) if hi.is_constant else hi)
     inside = at_least(dp, x, lo)
     least = min(max(x.lo, lo.lo), hi.lo)
@@ -170,7 +175,7 @@ def clamp(dp: Datapath, x: Num, lo: Num, hi: Num) -> Num:
 
 
 def _amount_bits(dp: Datapath, amount: Num) -> tuple[int, list[Num]]:
-    """A fixed part of a shift, and the bits of the rest."""
+    """Split a shift amount into a constant and the bits of the remainder, the lowest first."""
     fixed = amount.lo if (amount.hi - amount.lo).bit_length() < amount.hi.bit_length() else 0
     rest = add(dp, amount, dp.constant(-fixed))
     return fixed, [low_bits(dp, floor_shift(dp, rest, n), 1) for n in range(rest.hi.bit_length())]
@@ -181,12 +186,15 @@ def shift_left(dp: Datapath, x: Num, amount: Num) -> Num:
     lo = min(x.lo << amount.hi - fixed, x.lo)
     hi = max(x.hi << amount.hi - fixed, x.hi)
     for place, bit in enumerate(bits):
-        x = within(dp, choose(dp, bit, plain(dp, x << (1 << place)), x, "select"), lo, hi)
+        x = within(dp, choose(dp, bit, materialize(dp, x << (1 << place)), x, "select"), lo, hi)
     return x << fixed
 
 
 def shift_right(dp: Datapath, x: Num, amount: Num, lo: int, hi: int) -> Num:
-    """A quotient that is proved to lie from `lo` to `hi`. Each step drops the bits it can."""
+    """A barrel shifter whose result is proved to lie from `lo` to `hi`.
+
+    Each step keeps only the bits that can still reach the result.
+    """
     fixed, bits = _amount_bits(dp, amount)
     x = floor_shift(dp, x, fixed)
     for place, bit in reversed(list(enumerate(bits))):
@@ -199,7 +207,7 @@ def shift_right(dp: Datapath, x: Num, amount: Num, lo: int, hi: int) -> Num:
 
 
 def bit_length(dp: Datapath, x: Num) -> Num:
-    """Halves are searched side by side, so the depth grows with the logarithm of the width."""
+    """A priority encoder, built as a tree whose depth is the logarithm of the width."""
 
     def search(start: int, count: int) -> Num:
         if count == 1:
@@ -220,8 +228,8 @@ def bit_length(dp: Datapath, x: Num) -> Num:
     return choose(dp, at_least(dp, x, zero), search(0, x.hi.bit_length()), zero)
 
 
-def held_in_dsp(dp: Datapath, x: Num) -> Num:
-    """`x` after a register that is part of the DSP which computes it."""
+def register_in_dsp(dp: Datapath, x: Num) -> Num:
+    """`x` after one register, which is free if the family's DSPs absorb it."""
     inside = dp.fabric.family.dsp_adds
     return dp.at(replace(x, in_dsp=inside), x.level + 1)
 

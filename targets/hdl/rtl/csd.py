@@ -1,4 +1,4 @@
-"""Constants as sums and differences of powers of two."""
+"""Canonical signed digits (CSD): a constant as the fewest signed powers of two."""
 
 from collections.abc import Iterator
 
@@ -7,8 +7,8 @@ import numpy as np
 from hwexport.ir.graph import Array
 
 
-def digits(value: int, compact: bool = False) -> Iterator[tuple[int, int]]:
-    """The fewest places and signs of powers of two that add up to `value`."""
+def csd_digits(value: int, compact: bool = False) -> Iterator[tuple[int, int]]:
+    """The position and sign of each nonzero digit. `compact` writes 3 as 2 + 1, not as 4 - 1."""
     place = 0
     while value:
         if value & 1:
@@ -21,7 +21,8 @@ def digits(value: int, compact: bool = False) -> Iterator[tuple[int, int]]:
         place += 1
 
 
-def digit_counts(values: Array) -> Array:
+def csd_digit_counts(values: Array) -> Array:
+    """The number of nonzero canonical signed digits of each value."""
     size = np.abs(values).astype(np.uint64)
     half = size >> np.uint64(1)
     return np.asarray(np.bitwise_count((size + half) ^ half), int)

@@ -1,7 +1,7 @@
-"""Arithmetic that pipelines itself for a clock, and keeps a bill of what it is made of.
+"""Arithmetic that inserts pipeline registers to meet a clock, and estimates its own resources.
 
-The planner runs a stage's arithmetic with no `Logic`, which builds nothing but gives its latency
-and its cost. The export runs the same code with one, so the three cannot drift apart.
+The planner runs a stage's arithmetic as a dry run, with no `Logic`, to get its latency and cost.
+The export runs the same code with a `Logic` to build it, so estimate and hardware cannot diverge.
 """
 
 from __future__ import annotations
@@ -32,9 +32,9 @@ class Num:
     hi: int
     wire: Wire = None
     level: int = 0
-    """The registers that it has passed."""
+    """The number of pipeline registers that it has passed."""
     time: float = 0
-    """The nanoseconds of logic since the last of them."""
+    """The nanoseconds of logic since the last register."""
     zeros: int = 0
     in_dsp: bool = False
 
@@ -48,7 +48,7 @@ class Num:
 
     @property
     def kind(self) -> tuple[float, ...]:
-        """Numbers of one kind cost the same to work on."""
+        """Numbers of equal `kind` cost the same to operate on."""
         return self.lo, self.hi, self.level, self.time, self.zeros
 
     def __lshift__(self, amount: int) -> Num:
@@ -56,50 +56,50 @@ class Num:
 
 
 class Datapath:
-    """A chain of register levels, each of which moves whenever the next is free. Gaps close up."""
+    """An elastic pipeline. Each level advances if the next is free, so bubbles collapse."""
 
     def __init__(self, fabric: Fabric, logic: Logic | None = None) -> None:
         self.fabric = fabric
         self.logic = logic
-        self.bill = ResourceEstimate()
+        self.resources = ResourceEstimate()
         self.slowest = 0.0
-        """The most nanoseconds of logic between two registers."""
+        """The longest path between two registers so far, in nanoseconds."""
         self.moves: dict[int, Wire] = defaultdict(lambda: hdl.Signal(name="moves"))
-        """High when what is at a level can go on. `moves[0]` is the pipeline's `ready`."""
+        """For each level, high when its data can advance. `moves[0]` is the pipeline's `ready`."""
         self._later: dict[Num, Num] = {}
 
     def constant(self, value: int) -> Num:
         return Num(value, value, hdl.C(value, span(value, value)) if self.logic else None)
 
     def number(self, lo: int, hi: int, wire: Wire, level: int = 0, time: float = 0) -> Num:
-        """A wire from outside, whose range is known."""
+        """Wrap an outside wire whose range is known."""
         if lo == hi:
             return self.constant(lo)
         return Num(lo, hi, fit(wire, span(lo, hi)) if self.logic else None, level, time)
 
     def lanes(self, word: Wire, count: int, bounds: Bounds, level: int = 0) -> list[Num]:
-        """The elements of a beat: from a stream at level 0, or else from a memory."""
+        """Split a beat into its elements. At level 0 it comes from a stream, else from a memory."""
         time = self.fabric.delays.block if level else self.fabric.delays.lut
         wires = split(word, shape_of(bounds)) if self.logic else [None] * count
         return [self.number(bounds.min, bounds.max, wire, level, time) for wire in wires]
 
     def at(self, x: Num, level: int, free: bool = False) -> Num:
-        """`x`, through as many registers as bring it to `level`."""
+        """`x`, delayed by registers until `level`. `free` ones are left out of the estimate."""
         while x.level < level and not x.is_constant:
             if x not in self._later:
-                wire = self.logic and self.logic.held(x.wire, self.moves[x.level])
+                wire = self.logic and self.logic.register(x.wire, self.moves[x.level])
                 self._later[x] = Num(x.lo, x.hi, wire, x.level + 1, 0, x.zeros)
-                self.bill.add(ff=0 if free or x.in_dsp else x.bits)
+                self.resources.add(ff=0 if free or x.in_dsp else x.bits)
             x = self._later[x]
         return x
 
     def level_for(self, operands: Sequence[Num], delay: float) -> int:
-        """The first level at which all operands are there, with `delay` to spare."""
+        """The first level at which all operands have arrived and `delay` still meets the clock."""
         level, time = max((x.level, x.time) for x in operands)
-        return level + (time > 0 and time + delay > self.fabric.budget)
+        return level + (time > 0 and time + delay > self.fabric.logic_ns)
 
     def registered(self, operands: Sequence[Num], free: bool = False) -> list[Num]:
-        """The operands at one level, straight from registers."""
+        """The operands at one level, each straight from a register."""
         level = self.level_for(operands, float("inf"))
         return [self.at(x, level, free) for x in operands]
 
@@ -112,14 +112,18 @@ class Datapath:
         delay: float = 0,
         **amounts: float,
     ) -> Num:
-        """An operation on the operands' wires, whose result lies from `lo` to `hi`."""
+        """The operation `make` on the operands' wires, with a result from `lo` to `hi`.
+
+        It takes `delay` nanoseconds and the resources in `amounts`. The operands are registered
+        first if the clock requires it.
+        """
         if lo == hi:
             return self.constant(lo)
         level = self.level_for(operands, delay) if delay else max(x.level for x in operands)
         operands = [self.at(x, level) for x in operands]
         time = max(x.time for x in operands) + delay
         self.slowest = max(self.slowest, time)
-        self.bill.add(**amounts)
+        self.resources.add(**amounts)
         if not self.logic:
             return Num(lo, hi, None, level, time)
         value = make(*(x.wire for x in operands))
@@ -127,11 +131,11 @@ class Datapath:
         return Num(lo, hi, wire, level, time)
 
     def look_up(self, role: str, rom: Rom, addresses: Sequence[Num]) -> list[list[Num]]:
-        """The fields of a row for each address, a level later."""
+        """For each address, the fields of that row of `rom`, one level later."""
         level = self.level_for(addresses, 2 * self.fabric.delays.lut)
         memory = Memory(role, rom.depth, rom.width, copies=len(addresses), contents=rom)
         if rom.width:
-            self.bill.memories.append(memory)
+            self.resources.memories.append(memory)
         time = self.fabric.delays.block * may_use_blocks(memory, self.fabric.family)
         ranges = list(zip(rom.lo.tolist(), rom.hi.tolist()))
         rows = []
@@ -147,22 +151,22 @@ class Datapath:
         return rows
 
     def each(self, items: Sequence[T], make: Callable[[T], R]) -> list[R]:
-        """`make` for items that cost the same, so that the planner need try only one."""
+        """Map `make` over items of equal cost. A dry run tries one, and multiplies its cost."""
         if self.logic or len(items) < 2:
             return [make(item) for item in items]
-        before = self.bill.amounts.copy()
+        before = self.resources.amounts.copy()
         result = make(items[0])
-        spent = self.bill.amounts - before
-        self.bill.add(**{kind: amount * (len(items) - 1) for kind, amount in spent.items()})
+        spent = self.resources.amounts - before
+        self.resources.add(**{kind: amount * (len(items) - 1) for kind, amount in spent.items()})
         return [result] * len(items)
 
     def results(self, lanes: Sequence[Num]) -> tuple[list[Num], int]:
-        """The lanes in the output register, and its level."""
+        """The lanes after the output register, and that register's level."""
         level = max(self.level_for(lanes, float("inf")), 1)
         return [self.at(x, level) for x in lanes], level
 
     def connect(self, valid: Wire, depth: int, ready: Wire) -> Wire:
-        """Build the handshake from level 0 to `depth`, and give the `valid` there."""
+        """Build the valid/ready chain from level 0 to `depth`, and return the `valid` there."""
         assert self.logic
         m = self.logic.m
         fulls = [hdl.Signal(name="valid") for _ in range(depth)]

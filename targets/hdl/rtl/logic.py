@@ -1,4 +1,4 @@
-"""The module of one stage, and the pieces of its control: counters, tables and memories."""
+"""The Amaranth module of one stage, with helpers for registers, counters, tables and memories."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from hwexport.targets.hdl.rtl.roms import Rom
 Wire: TypeAlias = Any
 """An Amaranth value."""
 
-MOST_RUNS = 6
-"""A table of more runs of equal values than this is a ROM, and not a few comparisons."""
+MAX_RUNS = 6
+"""A table with more runs of equal values than this becomes a ROM instead of comparisons."""
 
 
 def shape_of(bounds: Bounds) -> Any:
@@ -28,7 +28,7 @@ def shape_of(bounds: Bounds) -> Any:
 
 
 def span(lo: int, hi: int) -> Any:
-    """The shape for a range. It is never empty, since Verilog has no such wire."""
+    """The shape that holds `lo` to `hi`. It has at least one bit, as Verilog requires."""
     return hdl.Shape(width(int(lo), int(hi)), lo < 0)
 
 
@@ -38,7 +38,7 @@ def split(word: Wire, shape: Any) -> list[Wire]:
 
 
 def fit(value: Wire, shape: Any) -> Wire:
-    """`value` in a shape that is known to hold it."""
+    """`value`, truncated or extended to `shape`."""
     value = hdl.Value.cast(value)
     if value.shape() == shape:
         return value
@@ -67,32 +67,34 @@ def at_least(x: Wire, limit: int) -> Wire:
 
 
 def in_luts(index: Wire, entries: Sequence[int], bits: int) -> Wire:
-    """A truth table for each bit of the entry, which synthesis maps to a LUT as it is."""
+    """`entries[index]` as one truth table per result bit, which synthesis maps straight to LUTs."""
     columns = (sum((x >> bit & 1) << at for at, x in enumerate(entries)) for bit in range(bits))
     return hdl.Cat((hdl.C(column, 1 << len(index)) >> index)[0] for column in columns)
 
 
 def add_with_carry(a: Wire, b: Wire, carry: Wire) -> Wire:
-    """One carry chain, as wide as `a`. Three operands would become two rows of logic."""
+    """`a + b + carry` in one carry chain as wide as `a`. Written plainly, it would take two."""
     return (hdl.Cat(1, a) + hdl.Cat(carry, fit(b, a.shape())))[1 : len(a) + 1]
 
 
 @dataclass(frozen=True)
 class LoopCounter:
-    """One loop of a nest."""
+    """The counter of one loop in a nest."""
 
     value: Wire
     last: Wire
     step: Wire
-    """High when the loop moves on."""
+    """High in the cycles in which the counter advances."""
 
 
 @dataclass(frozen=True)
 class Naming:
+    """The names that a stage's memory modules and ROM files are given."""
+
     top: str
     stage: str
     files: dict[str, bytes]
-    """The contents of the ROMs, which stages add to."""
+    """The ROM files of the whole design, by name. Each stage adds its own."""
 
 
 class Logic(wiring.Component):
@@ -117,7 +119,7 @@ class Logic(wiring.Component):
         return self.m
 
     def wire(self, value: Wire, shape: Any = None, name: str = "w") -> Wire:
-        """A name for an expression, so that it is built once however often it is used."""
+        """Assign an expression to a signal, so that it is built once however often it is used."""
         signal = hdl.Signal(shape or hdl.Value.cast(value).shape(), name=name)
         self.m.d.comb += signal.eq(value)
         return signal
@@ -125,8 +127,8 @@ class Logic(wiring.Component):
     def load(self, register: Wire, value: Wire, enable: Wire) -> None:
         self.m.d.sync += register.eq(hdl.Mux(enable, fit(value, register.shape()), register))
 
-    def held(self, value: Wire, enable: Wire, name: str = "r") -> Wire:
-        """A data register. It has no reset, which lets it move into a DSP."""
+    def register(self, value: Wire, enable: Wire, name: str = "r") -> Wire:
+        """`value` through a data register. It has no reset, so synthesis can move it into a DSP."""
         if isinstance(value, hdl.Const):
             return value
         register = hdl.Signal(value.shape(), name=name, reset_less=True)
@@ -150,10 +152,10 @@ class Logic(wiring.Component):
         return counts
 
     def entry(self, table: Array, index: Wire) -> Wire:
-        """`table[index]`, in the same cycle."""
+        """`table[index]`, combinationally."""
         shape = span(table.min(), table.max())
         changes = np.flatnonzero(np.diff(table)) + 1
-        if len(changes) < MOST_RUNS:
+        if len(changes) < MAX_RUNS:
             value = hdl.C(int(table[0]), shape)
             for start in changes.tolist():
                 value = hdl.Mux(at_least(index, start), hdl.C(int(table[start]), shape), value)
@@ -199,7 +201,7 @@ class Logic(wiring.Component):
             hdl.Cat(map(fit, fields[at : at + len(shapes)], shapes))
             for at in range(0, len(fields), len(shapes))
         ]
-        for bit in self.held(address[width(0, tiled.depth - 1) :], enable, "tile"):
+        for bit in self.register(address[width(0, tiled.depth - 1) :], enable, "tile"):
             pairs = zip(tiles[::2], [*tiles[1::2], tiles[-1]])
             tiles = [self.wire(hdl.Mux(bit, b, a)) for a, b in pairs]
         starts = itertools.accumulate((shape.width for shape in shapes), initial=0)
@@ -208,7 +210,7 @@ class Logic(wiring.Component):
     def ram(
         self, role: str, depth: int, write: tuple[Wire, Wire, Wire], address: Wire, enable: Wire
     ) -> Wire:
-        """`write` is an enable, an address and a word. The word at `address` comes a cycle late."""
+        """A simple dual-port RAM. `write` is (enable, address, data). A read takes one cycle."""
         return self._memory(
             "ram",
             role,

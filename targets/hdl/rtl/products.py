@@ -1,4 +1,7 @@
-"""Multipliers: in DSPs, several to a DSP, or in LUTs. Only those in DSPs are written with `*`."""
+"""Multipliers: one to a DSP, several packed into a DSP, or in LUTs.
+
+Only products meant for DSPs are written with `*`, so synthesis cannot choose otherwise.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -11,22 +14,28 @@ from amaranth import hdl
 from hwexport.ir.bounds import width
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.devices.families import Family
-from hwexport.targets.hdl.rtl.arithmetic import floor_shift, held_in_dsp, low_bits, total, within
-from hwexport.targets.hdl.rtl.csd import digits
+from hwexport.targets.hdl.rtl.arithmetic import (
+    floor_shift,
+    low_bits,
+    register_in_dsp,
+    total,
+    within,
+)
+from hwexport.targets.hdl.rtl.csd import csd_digits
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
 from hwexport.targets.hdl.rtl.logic import Wire, fit, in_luts, span
 
 Range = tuple[int, int]
 
-_LEAST_PRODUCT = 11
+_MIN_DSP_PRODUCT_BITS = 11
 """Synthesis gives no DSP to a product of fewer bits."""
-_MOST_DIGITS = 3
-"""A constant with up to so many signed digits is cheaper as shifts and adds."""
+_MAX_DIGITS = 3
+"""A constant with at most this many canonical signed digits is cheaper as shifts and adds."""
 
 
 @dataclass
 class Terms:
-    """A sum that is not yet added up, so that many products can share one tree."""
+    """The terms of a pending sum, collected so that many products can share one adder tree."""
 
     plus: list[Num] = field(default_factory=list)
     minus: list[Num] = field(default_factory=list)
@@ -54,16 +63,16 @@ def _signed_bits(lo: int, hi: int) -> int:
 
 def suits_dsp(a: Range, b: Range, narrowest: int = 3) -> bool:
     wide_enough = min(width(*a), width(*b)) >= narrowest
-    return wide_enough and width(*product_range(a, b)) >= _LEAST_PRODUCT
+    return wide_enough and width(*product_range(a, b)) >= _MIN_DSP_PRODUCT_BITS
 
 
 def _by_constant(x: Num, factor: int) -> Terms:
-    found = list(digits(factor))
+    found = list(csd_digits(factor))
     return Terms(*([x << place for place, sign in found if sign == side] for side in (1, -1)))
 
 
 def _by_rows(dp: Datapath, a: Num, b: Num) -> Terms:
-    """A copy of the wider operand for each bit of the other."""
+    """Long multiplication: one partial product for each bit of the narrower operand."""
     a, b = sorted((a, b), key=lambda x: (-x.bits, x.lo >= 0))
     terms = Terms()
     lo = min(a.lo, 0)
@@ -77,7 +86,7 @@ def _by_rows(dp: Datapath, a: Num, b: Num) -> Terms:
 
 @cache
 def _sums_of_products(ranges: tuple[Range, ...]) -> tuple[int, ...]:
-    """For each pattern of the operands' bits."""
+    """The truth table of a0*a1 + a2*a3 + ..., indexed by the operands' concatenated bits."""
     patterns = np.arange(1 << sum(width(*r) for r in ranges))
     operands = []
     for lo, hi in ranges:
@@ -88,12 +97,13 @@ def _sums_of_products(ranges: tuple[Range, ...]) -> tuple[int, ...]:
 
 
 def _by_table(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Num:
-    """Products so narrow that each bit of their sum is one LUT."""
+    """A sum of products with so few input bits that each result bit is one LUT."""
     operands = [x for pair in pairs for x in pair]
     lo, hi = map(sum, zip(*(product_range(_range(a), _range(b)) for a, b in pairs)))
 
     def make(*wires: Wire) -> Wire:
-        index = dp.logic.wire(hdl.Cat(wires)) if dp.logic else hdl.Cat(wires)  # unrolled: no logic
+        # An unrolled design has no Logic here.
+        index = dp.logic.wire(hdl.Cat(wires)) if dp.logic else hdl.Cat(wires)
         return in_luts(index, _sums_of_products(tuple(map(_range, operands))), width(lo, hi))
 
     return dp.apply(make, operands, lo, hi, dp.fabric.delays.lut, table=width(lo, hi))
@@ -122,11 +132,11 @@ def in_fabric(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Terms:
 def _in_dsp(dp: Datapath, a: Num, b: Num) -> Num:
     operands = dp.registered([a, b], free=dp.fabric.family.dsp_adds)
     lo, hi = product_range(_range(a), _range(b))
-    return held_in_dsp(dp, dp.apply(lambda x, y: x * y, operands, lo, hi, 1e-3, dsp=1))
+    return register_in_dsp(dp, dp.apply(lambda x, y: x * y, operands, lo, hi, 1e-3, dsp=1))
 
 
 def _pieces(dp: Datapath, x: Num, bits: int) -> list[tuple[Num, int]]:
-    """Parts of `x` that fit a signed operand of `bits`, each with its place."""
+    """Split `x` into parts that each fit a signed operand of `bits`, with their bit positions."""
     if _signed_bits(x.lo, x.hi) <= bits:
         return [(x, 0)]
     rest = _pieces(dp, floor_shift(dp, x, bits - 1), bits)
@@ -134,10 +144,10 @@ def _pieces(dp: Datapath, x: Num, bits: int) -> list[tuple[Num, int]]:
 
 
 def multiply(dp: Datapath, a: Num, b: Num, dsp: bool) -> Terms:
-    """With `dsp`, all of the product that is worth a DSP gets one."""
+    """The terms of `a * b`. With `dsp`, each part of the product that is worth a DSP gets one."""
 
     def worth(x: Num, y: Num) -> bool:
-        easy = any(z.is_constant and len(list(digits(z.lo))) <= _MOST_DIGITS for z in (x, y))
+        easy = any(z.is_constant and len(list(csd_digits(z.lo))) <= _MAX_DIGITS for z in (x, y))
         return dsp and not easy and suits_dsp(_range(x), _range(y))
 
     if not worth(a, b):
@@ -153,27 +163,29 @@ def multiply(dp: Datapath, a: Num, b: Num, dsp: bool) -> Terms:
 
 @dataclass(frozen=True)
 class SharedDsp:
-    """Weights side by side in one operand of a DSP, which multiplies them all by one input."""
+    """DSP packing: several weights side by side in one operand, all multiplied by one input."""
 
     x: Range
     weights: Range
 
     @property
     def products(self) -> Range:
-        """With zero, which a lane with no work gives."""
+        """The range of one product. It includes zero, which an idle lane gives."""
         return product_range(self.x, (min(self.weights[0], 0), max(self.weights[1], 0)))
 
     @property
     def pitch(self) -> int:
+        """The bits from one packed weight to the next."""
         lo, hi = self.products
         return max((hi - lo).bit_length(), width(*self.weights) + 1)
 
     def packed(self, count: int) -> Range:
+        """The range of an operand that holds `count` weights."""
         ones = sum(1 << self.pitch * n for n in range(count))
         return min(self.weights[0], 0) * ones, max(self.weights[1], 0) * ones
 
-    def most(self, family: Family) -> int:
-        """How many products share a DSP."""
+    def capacity(self, family: Family) -> int:
+        """The most products that fit in one DSP."""
         wide, narrow = family.dsp
         if _signed_bits(*self.x) > narrow or min(width(*self.x), width(*self.weights)) < 2:
             return 1
@@ -181,17 +193,24 @@ class SharedDsp:
 
     @staticmethod
     def stored(weights: Array) -> Array:
-        """Along the last axis each weight pays for the sign of the one before, so that the
-        operand is just their bits in a row."""
+        """The weights as the ROM holds them.
+
+        Along the last axis, a negative field borrows one from the next, so that the fields'
+        concatenated bits equal the packed operand.
+        """
         fields = weights.astype(np.int64)
         for n in range(1, fields.shape[-1]):
             fields[..., n] -= fields[..., n - 1] < 0
         return fields
 
     def multiply(self, dp: Datapath, x: Num, fields: Sequence[Num]) -> list[Num]:
-        """The products. All but the last are less `products[0]`, which keeps them apart."""
+        """The products of `x` with each field.
+
+        All but the last have `products[0]` subtracted. That makes them non-negative, so none
+        borrows from its neighbour. The caller adds the offset back.
+        """
         pitch = self.pitch
-        (lo, hi) = self.products
+        lo, hi = self.products
         count = len(fields)
 
         def join(*wires: Wire) -> Wire:
@@ -203,7 +222,7 @@ class SharedDsp:
             ends = (word.lo + offset, word.hi + offset)
             shape = span(-1, offset)
             lifted = dp.apply(lambda w: w + hdl.C(offset, shape), [word], *ends, 1e-3, counter=bits)
-            word = held_in_dsp(dp, lifted)
+            word = register_in_dsp(dp, lifted)
         parts = [floor_shift(dp, word, pitch * n) for n in range(count)]
         lower = (within(dp, low_bits(dp, part, pitch), 0, hi - lo) for part in parts[:-1])
         return [*lower, within(dp, parts[-1], lo, hi)]

@@ -1,4 +1,4 @@
-"""Tables of constants, stored with only the bits that change."""
+"""ROM contents. Bits that are the same in every row are not stored."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PLACES = np.arange(64, dtype=np.int64)
 
 @dataclass(frozen=True, eq=False)
 class Rom:
-    """Rows of fields. A word holds the bits that differ between rows, the first field lowest."""
+    """`words` is [row, field]. A stored word has the bits that vary, the first field lowest."""
 
     words: Array
 
@@ -42,7 +42,7 @@ class Rom:
 
     @cached_property
     def _stored(self) -> Array:
-        """For each field and place, whether that bit is in the word."""
+        """As [field, bit]: whether that bit is stored."""
         changing = np.bitwise_or.reduce(self.words ^ self.words[0], 0)
         return np.asarray(
             (changing[:, None] >> _PLACES & 1 > 0) & (self._widths[:, None] > _PLACES)
@@ -60,7 +60,7 @@ class Rom:
         return Rom(np.hstack(np.split(padded, len(padded) // depth)))
 
     def fields(self, word: Any) -> list[Any]:
-        """From the wires of a word."""
+        """Rebuild the fields from the wires of a stored word, by inserting the constant bits."""
         fields = []
         at = 0
         for first, lo, bits, stored in zip(self.words[0], self.lo, self._widths, self._stored):
@@ -79,8 +79,8 @@ class Rom:
         return fields
 
     def hex_lines(self) -> bytes:
-        """What `$readmemh` reads."""
-        (columns, places) = np.nonzero(self._stored)
+        """The file that `$readmemh` reads."""
+        columns, places = np.nonzero(self._stored)
         rows = _CHUNK // self.width + 1
         digits = ceil_div(self.width, 4)
         lines = []

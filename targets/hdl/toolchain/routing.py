@@ -1,4 +1,4 @@
-"""Places, routes and times a synthesised core with nextpnr."""
+"""Places and routes a synthesised netlist with nextpnr, and reports Fmax and the critical path."""
 
 import json
 import re
@@ -28,7 +28,7 @@ _PORTS = "the ports"
 class Routed:
     fmax_mhz: float
     critical_path: list[dict[str, Any]]
-    """The stages that it passes, each with its layer and its nanoseconds."""
+    """The stages on the path, each with its layer and its delay in nanoseconds."""
 
 
 def router(part: Part | None) -> Nextpnr:
@@ -51,8 +51,10 @@ def router(part: Part | None) -> Nextpnr:
 def harness(
     top: str, inputs: Sequence[StreamPort], outputs: Sequence[StreamPort]
 ) -> tuple[str, str]:
-    """A module with three pins that puts a register on every port bit of the core, so that any
-    core can be placed, and its ports are timed. Gives its name and its Verilog."""
+    """The name and Verilog of a three-pin wrapper that registers every port bit of the core.
+
+    With it, a core with more ports than the part has pins can be placed, and its ports are timed.
+    """
     pins = [".aclk(clock)", ".aresetn(driven[0])"]
     widths = {"driven": 1, "seen": 0}
     for ports, (forward, backward) in (inputs, ("driven", "seen")), (outputs, ("seen", "driven")):
@@ -81,7 +83,10 @@ endmodule
 
 
 def _by_stage(path: Sequence[Mapping[str, Any]], layers: Mapping[str, str]) -> list[dict[str, Any]]:
-    """Mapping renames most logic, so each hop goes to the stage of the last name that is known."""
+    """Sum a path's delays by stage.
+
+    Synthesis renames most logic, so a hop with no known name counts for the stage before it.
+    """
 
     def stage_of(hop: Mapping[str, Any]) -> str | None:
         for name in hop.get("net", ""), hop["to"]["cell"]:
@@ -101,9 +106,12 @@ def _by_stage(path: Sequence[Mapping[str, Any]], layers: Mapping[str, str]) -> l
 
 
 def route(
-    work: Path, part: Part, mhz: float, layers: Mapping[str, str], say: Callable[[str], None]
+    work: Path, part: Part, mhz: float, layers: Mapping[str, str], on_phase: Callable[[str], None]
 ) -> Routed | None:
-    """Route the netlist in `work`. `layers` has each stage's layer. None if there is no room."""
+    """Route the netlist in `work`, or return None if it does not fit.
+
+    `layers` maps stage names to layer names, and `on_phase` is told of progress.
+    """
     nextpnr = router(part)
     options = [f"--{part.device}", "--json", NETLIST, "--freq", f"{mhz:g}", "--seed", "1"]
     options += ["--timing-allow-fail", "--report", "report.json"]
@@ -111,7 +119,9 @@ def route(
     if nextpnr.takes_speed_grade:
         options += ["--speed", part.grade]
     for placer in nextpnr.placers:
-        status, log = follow([nextpnr.program, *options, "--placer", placer], work, _PHASES, say)
+        status, log = follow(
+            [nextpnr.program, *options, "--placer", placer], work, _PHASES, on_phase
+        )
         if not status:
             break
     if status and re.search(_NO_ROOM, log):

@@ -1,4 +1,4 @@
-"""Runs Yosys on an export's Verilog, and counts what it made."""
+"""Synthesises an export's Verilog with Yosys, and counts the cells of the result."""
 
 import json
 import re
@@ -30,7 +30,7 @@ class Mapped:
     cost: Cost
     cells: dict[str, int]
     logic_cells: int
-    """LUTs, and where a flip-flop is reached through one, those that only pass a bit on."""
+    """LUTs, including those that only feed a flip-flop in families that need that."""
 
 
 def yosys_commands(family: Family, top: str, has_dsps: bool = True) -> list[str]:
@@ -58,13 +58,13 @@ def _lone_flip_flops(module: Mapping[str, Any], family: Family) -> int:
 
 
 def copy_sources(rtl: Path, sources: Sequence[Path], work: Path) -> None:
-    """Tools get plain names in a folder of their own, and leave nothing in the export."""
+    """Tools run on copies, so that they see plain file names and write nothing into the export."""
     for path in (*sources, *rtl.glob("*.hex")):
         shutil.copy(path, work)
 
 
 def _cells(modules: Mapping[str, Any], module: str) -> Counter[str]:
-    """With those of the modules in it that were not flattened."""
+    """A module's cells by type, including those of its unflattened submodules."""
     cells: Counter[str] = Counter()
     for kind, count in modules[module]["num_cells_by_type"].items():
         if inner := next((name for name in (kind, f"\\{kind}") if name in modules), None):
@@ -84,28 +84,31 @@ def synthesise(
     work: Path,
     top: str,
     family: Family,
-    say: Callable[[str], None],
+    on_phase: Callable[[str], None],
     has_dsps: bool = True,
-    apart: Sequence[str] = (),
+    separate: Sequence[str] = (),
 ) -> dict[str, Mapped]:
-    """Map the Verilog in `work`. The modules `apart` are counted, or else the whole of `top`."""
+    """Synthesise the Verilog in `work`, and return the cell counts by module.
+
+    The modules in `separate` stay unflattened and are counted. If there are none, `top` is counted.
+    """
     *before, synth = yosys_commands(family, top, has_dsps)
     script = [
         "read_verilog -defer " + " ".join(sorted(path.name for path in work.glob("*.v"))),
         f"hierarchy -top {top}",
-        *(f"setattr -mod -set keep_hierarchy 1 {module}" for module in apart),
+        *(f"setattr -mod -set keep_hierarchy 1 {module}" for module in separate),
         *before,
-        f"{synth} -run :check",  # the last step renames cells, slowly, after their neighbours
+        f"{synth} -run :check",  # skip the last step, which is slow and only renames cells
         "blackbox =A:whitebox",
         f"tee -q -o {_COUNTS} stat -json",
     ]
     if family.routable or family.cells_per_ff:
         script.append(f"write_json {NETLIST}")
-    status, log = follow(["yosys", "-p", "; ".join(script)], work, _PHASES, say)
+    status, log = follow(["yosys", "-p", "; ".join(script)], work, _PHASES, on_phase)
     if status:
         raise TargetError(f"Yosys rejects the Verilog of {top}:\n{log}")
     counts = json.loads((work / _COUNTS).read_text("utf-8"))["modules"]
-    counted = {module: _mapped(counts, module, family) for module in apart or [top]}
+    counted = {module: _mapped(counts, module, family) for module in separate or [top]}
     if family.cells_per_ff:
         modules = json.loads((work / NETLIST).read_text("utf-8"))["modules"]
         for name, mapped in counted.items():

@@ -1,4 +1,4 @@
-"""A whole model as one pipelined circuit."""
+"""Unrolls a whole model into one circuit, and pipelines it for the clock or the latency."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,17 +8,18 @@ from hwexport.ir.ops.scan import MAX_STEPS
 from hwexport.ir.unrolling import without_scans
 from hwexport.progress import working
 from hwexport.targets.hdl.adders.circuit import Bits, Circuit
-from hwexport.targets.hdl.adders.matrices import USUAL_HASTE
-from hwexport.targets.hdl.adders.pipeline import Pipeline, Timing, costs_by_layer
+from hwexport.targets.hdl.adders.matrices import DEFAULT_DEPTH_PENALTY
+from hwexport.targets.hdl.adders.pipeline import Pipeline, Pipeliner, costs_by_layer
 from hwexport.targets.hdl.adders.sums import bits_of
 from hwexport.targets.hdl.dataflow.stage import StreamType
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.lowering import Unroller
 
-_GREAT_HASTE = 0.5
+_HIGH_DEPTH_PENALTY = 0.5
+"""For a second attempt, if the first misses the clock at the requested latency."""
 _IMBALANCE = 1.45
-"""With no clock named, a stage may be this much slower than it has to be, to save registers."""
+"""With no --clock, a stage may be this much slower than the optimum, to save registers."""
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,13 @@ class Unrolled:
     outputs: list[StreamType]
     circuit: Circuit
     results: Bits
-    """Those of all outputs, one after another."""
+    """The bits of all outputs, concatenated."""
     pipeline: Pipeline
     latency: int
 
     @cached_property
     def layers(self) -> dict[str, Cost]:
-        """With the registers of the ports, under no name."""
+        """The cost of each layer. The ports' registers are under the empty name."""
         costs = costs_by_layer(self.circuit, self.pipeline)
         taken = sum(len(cell.nets) for cell in self.circuit.cells if cell.kind == "input")
         ports = len({bit for bit in self.results if bit > 1})
@@ -52,15 +53,17 @@ class Unrolled:
 
 def unroll(graph: Graph, request: Request) -> Unrolled:
     graph = without_scans(graph, MAX_STEPS)
-    design = _unroll(graph, request, USUAL_HASTE)
-    if request.latency and request.clock and design.pipeline.slowest > request.fabric.budget:
-        hasty = _unroll(graph, request, _GREAT_HASTE)
-        return min(design, hasty, key=lambda x: x.pipeline.slowest)
+    design = _unroll(graph, request, DEFAULT_DEPTH_PENALTY)
+    if request.latency and request.clock and design.pipeline.slowest > request.fabric.logic_ns:
+        shallow = _unroll(graph, request, _HIGH_DEPTH_PENALTY)
+        return min(design, shallow, key=lambda x: x.pipeline.slowest)
     return design
 
 
-def _unroll(graph: Graph, request: Request, haste: float) -> Unrolled:
-    unroller = Unroller(graph, request.fabric, haste, dsp=not request.part or request.part.dsp > 0)
+def _unroll(graph: Graph, request: Request, depth_penalty: float) -> Unrolled:
+    unroller = Unroller(
+        graph, request.fabric, depth_penalty, dsp=not request.part or request.part.dsp > 0
+    )
     with working("Unrolling", len(graph.nodes)) as advance:
         for node in graph.nodes:
             unroller.lower(node)
@@ -71,8 +74,8 @@ def _unroll(graph: Graph, request: Request, haste: float) -> Unrolled:
         for x in unroller.numbers(y).flat
         for bit in bits_of(x, y.bounds.bits)
     )
-    timing = Timing(unroller.circuit, results)
-    limit = request.fabric.budget
+    timing = Pipeliner(unroller.circuit, results)
+    limit = request.fabric.logic_ns
     latency = request.latency or timing.stages_for(limit) + 1
     stages = max(latency - 1, 1)
     if request.latency:

@@ -1,4 +1,4 @@
-"""Unrolls an integer graph into a circuit, element by element."""
+"""Lowers an integer graph to a combinational `Circuit`, with logic for every element."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -16,11 +16,11 @@ from hwexport.ir.rules import Rules
 from hwexport.ir.traits import Trait
 from hwexport.targets.hdl.adders.matrices import ConstantMatrix
 from hwexport.targets.hdl.adders.recorder import Recorder
-from hwexport.targets.hdl.adders.sums import Sum, bits_of, given, narrowed, patterns
+from hwexport.targets.hdl.adders.sums import Sum, bits_of, narrowed, new_input, patterns
 from hwexport.targets.hdl.dataflow.stages.elements import POINTWISE_RULES, LaneContext
 from hwexport.targets.hdl.dataflow.stages.rescale import suits_thresholds
 from hwexport.targets.hdl.devices.families import Fabric
-from hwexport.targets.hdl.rtl import arithmetic as do
+from hwexport.targets.hdl.rtl import arithmetic as arith
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
 from hwexport.targets.hdl.rtl.products import multiply
 from hwexport.targets.hdl.rtl.roms import Rom
@@ -33,7 +33,7 @@ def _objects(items: Iterable[object], shape: Sequence[int] | int) -> Array:
 
 
 def needed_channels(graph: Graph) -> dict[Value, Array]:
-    """The channels of each value that vary, and that some output depends on."""
+    """For each value, a mask of the channels that vary and that some output depends on."""
     needed = {x: np.zeros(x.channels, bool) for x in graph.values}
     for y in graph.outputs:
         needed[y][:] = True
@@ -66,20 +66,24 @@ class _Literals:
     def row(self, rows: Array, indices: Sequence[Num]) -> list[Num]:
         dp = self.dp
         ends = dp.constant(0), dp.constant(len(rows) - 1)
-        addresses = [do.clamp(dp, x, *ends) for x in indices[:: self.result.channels]]
+        addresses = [arith.clamp(dp, x, *ends) for x in indices[:: self.result.channels]]
         return [x for row in dp.look_up("rows", Rom(rows), addresses) for x in row]
 
 
 UNROLL_RULES = Rules[Callable[["Unroller", Node], Array]]("Unrolling")
-"""A rule returns the elements of a node's result in row-major order. Scans are unrolled before."""
+"""A rule returns the elements of a node's result in row-major order. Scans are unrolled first."""
 
 
 class Unroller:
-    """A tensor is an array of elements. A sum stays open while only one node reads it."""
+    """Holds each tensor as an array of elements.
 
-    def __init__(self, graph: Graph, fabric: Fabric, haste: float, dsp: bool) -> None:
+    A `Sum` stays pending while only one node reads it, so that the reader can add terms to its
+    compressor tree.
+    """
+
+    def __init__(self, graph: Graph, fabric: Fabric, depth_penalty: float, dsp: bool) -> None:
         self.graph = graph
-        self.haste = haste
+        self.depth_penalty = depth_penalty
         self.dsp = dsp
         self.dp = Recorder(fabric)
         self._needed = needed_channels(graph)
@@ -87,7 +91,7 @@ class Unroller:
         self._tensors: dict[Value, Array] = {}
         self._numbers: dict[Sum, Num] = {}
         for x in graph.inputs:
-            inputs = (given(self.circuit, x.bounds.min, x.bounds.max) for _ in range(x.size))
+            inputs = (new_input(self.circuit, x.bounds.min, x.bounds.max) for _ in range(x.size))
             self._tensors[x] = self._within_bounds(_objects(inputs, x.shape), x)
 
     def lower(self, node: Node) -> None:
@@ -99,7 +103,7 @@ class Unroller:
             self._tensors[y] = self.numbers(y)
 
     def numbers(self, x: Value) -> Array:
-        """With its sums added up, as a part of the layer that made them."""
+        """The elements of `x` with pending sums built, at the cost of the layer that made `x`."""
         layer = self.circuit.layer
         maker = self.graph.producers.get(x)
         self.circuit.layer = maker.label if maker else layer
@@ -113,7 +117,8 @@ class Unroller:
         return self._numbers[x] if isinstance(x, Sum) else x
 
     def _within_bounds(self, tensor: Array, y: Value) -> Array:
-        """A channel that nothing needs becomes a constant, and its logic is left unread."""
+        """Narrow elements to their proved range. An unneeded channel becomes a constant, which
+        leaves its logic dead."""
         los, his, needed = (a.ravel().tolist() for a in (y.bounds.lo, y.bounds.hi, self._needed[y]))
 
         def within(index: int, x: Element) -> Element:
@@ -147,10 +152,12 @@ class Unroller:
         y = node.output
         operands = [np.broadcast_to(self.numbers(x), y.shape).ravel().tolist() for x in node.inputs]
         context = LaneContext(self.dp, _Literals(self.dp, y), self.dsp)
-        return [do.plain(self.dp, x) for x in POINTWISE_RULES[node.op](context, node, operands)]
+        return [
+            arith.materialize(self.dp, x) for x in POINTWISE_RULES[node.op](context, node, operands)
+        ]
 
     def _windows(self, op: Conv | Pool, x: Array) -> Array:
-        """As [pixel, tap, channel]."""
+        """The elements under each window, as [pixel, tap, channel]."""
         g = Geometry.of(op.window, x.shape)
         choices = _objects([*x.flat, self.dp.constant(int(op.pad_value))], -1)
         views = g.views(np.arange(x.size).reshape(x.shape), x.size)
@@ -161,7 +168,7 @@ class Unroller:
         op = node.op
         assert isinstance(op, Conv)
         x = self.numbers(node.inputs[0])
-        (_, taps, inputs) = op.weights.shape
+        _, taps, inputs = op.weights.shape
         self.circuit.align(bit for element in x.flat for bit in bits_of(element))
         weights = (op.weights * self._needed[node.output][:, None, None]).reshape(
             op.groups, -1, taps * inputs
@@ -170,7 +177,7 @@ class Unroller:
         sums = []
         for own, pixels in zip(weights, patches.reshape(op.groups, -1, taps * inputs).tolist()):
             ranges = [(min(x.lo for x in xs), max(x.hi for x in xs)) for xs in zip(*pixels)]
-            matrix = ConstantMatrix(own.T, ranges, self.circuit.fabric, self.haste)
+            matrix = ConstantMatrix(own.T, ranges, self.circuit.fabric, self.depth_penalty)
             sums += [total for pixel in pixels for total in matrix.times(self.circuit, pixel)]
         return _objects(sums, (op.groups, -1, weights.shape[1])).transpose(1, 0, 2)
 
@@ -184,7 +191,7 @@ class Unroller:
 
         def total(row: Sequence[Num], column: Sequence[Num]) -> Sum:
             products = (multiply(self.dp, *x, self.dsp).total(self.dp) for x in zip(row, column))
-            return Sum.total(Sum.of(do.plain(self.dp, x)) for x in products)
+            return Sum.total(Sum.of(arith.materialize(self.dp, x)) for x in products)
 
         return _objects(map(total, *(x.reshape(-1, a.shape[-1]).tolist() for x in pairs)), -1)
 
@@ -202,7 +209,7 @@ class Unroller:
         def combined(xs: Sequence[Num]) -> Element:
             if op.kind == "sum":
                 return Sum.total(map(Sum.of, xs))
-            return do.tree(self.dp, xs, lambda a, b: do.extreme(self.dp, a, b))
+            return arith.tree(self.dp, xs, lambda a, b: arith.min_or_max(self.dp, a, b))
 
         return _objects(map(combined, groups.reshape(node.output.size, -1).tolist()), -1)
 
@@ -221,7 +228,7 @@ class Unroller:
         results: list[Element] = []
         maker = self.graph.producers.get(node.inputs[0])
         if maker and isinstance(maker.op, Conv):
-            self.circuit.layer = maker.label  # the sums that are added up here are that layer's
+            self.circuit.layer = maker.label  # the sums built here count for the convolution
         for *rest, bias, shift, lo, hi in zip(*columns):
             total = Sum.total([*map(self._times, rest[:count], rest[count:]), Sum.fixed(bias)])
             own = replace(
@@ -241,12 +248,12 @@ class Unroller:
             return total.scaled(abs(factor).bit_length() - 1, 1 if factor > 0 else -1)
         x = self._number(x)
         matrix = ConstantMatrix(
-            np.array([[factor]]), [(x.lo, x.hi)], self.circuit.fabric, self.haste
+            np.array([[factor]]), [(x.lo, x.hi)], self.circuit.fabric, self.depth_penalty
         )
         return matrix.times(self.circuit, [x])[0]
 
     def _rounded(self, total: Sum, op: Rescale) -> Element:
-        """`op` shifts, rounds and clamps it."""
+        """`total`, shifted, rounded and clamped as `op` says."""
         dp = self.dp
         shift = int(op.shift)
         inputs = self.circuit.fabric.family.lut_inputs
@@ -263,7 +270,7 @@ class Unroller:
         hi = x.hi >> shift
         bits = bits_of(x, shift + width(lo, hi))
         quotient = bits[shift:]
-        if even:  # half a step was added, so a tie has no low bit set, and goes down if it is odd
+        if even:  # half a step was added, so a tie has no low bits set: round it down to even
             lut = self.circuit.fabric.delays.lut
             luts = ceil_div(shift, inputs - 1)
             operands = [quotient[:1], bits[:shift]]
@@ -271,10 +278,12 @@ class Unroller:
                 lambda x, low: x & low.any(), operands, 1, delay=lut / 2, luts=luts
             )
             quotient = last + quotient[1:]
-        return do.clamp(dp, Num(lo, hi, quotient), dp.constant(int(op.lo)), dp.constant(int(op.hi)))
+        return arith.clamp(
+            dp, Num(lo, hi, quotient), dp.constant(int(op.lo)), dp.constant(int(op.hi))
+        )
 
     def _tabulated(self, total: Sum, function: Callable[[Array], Array]) -> Num:
-        """A function of so few bits that each of its own is one LUT."""
+        """`function(total)` as a truth table, if it has few enough inputs for one LUT per bit."""
         operands, factors = zip(*total.products or ())
         sums = total.offset + sum(column * k for column, k in zip(patterns(operands), factors))
         entries = function(np.clip(sums, total.lo, total.hi)).tolist()

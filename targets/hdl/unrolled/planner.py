@@ -1,4 +1,4 @@
-"""Decides whether a request is met by unrolling, and says why if it cannot be."""
+"""Chooses between an unrolled and a folded design for a request."""
 
 from dataclasses import replace
 
@@ -17,7 +17,10 @@ _MAX_LATENCY = 1000
 
 
 def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
-    """What cannot be unrolled may still take a sample a cycle as stages, in DSPs."""
+    """Unroll for an interval of one, and fold otherwise.
+
+    A model that is too large to unroll may still reach one sample a cycle as a folded design.
+    """
     if request.plain and request.interval != 1:
         raise InputError("--interface plain has no tready, so it cannot stall. Give --ii 1 too.")
     if request.plain and request.overrides:
@@ -41,7 +44,7 @@ def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
     else:
         design = unroll(graph, request)
         part = request.part
-        short = Budget(request.fabric.family, part).short(design.cost)
+        short = Budget(request.fabric.family, part).exceeded(design.cost)
         if not part or not short:
             return design
         needs = (

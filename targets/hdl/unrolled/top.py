@@ -14,13 +14,19 @@ from hwexport.targets.hdl.unrolled.design import Unrolled
 
 
 def layer_names(design: Unrolled) -> dict[str, str]:
-    """What each layer's signals are called."""
+    """The name of each layer's signals in the Verilog."""
     labels = list(design.layers)
     names = (f"layer_{last_words(label)}" if label else "ports" for label in labels)
     return dict(zip(labels, distinct_identifiers(names)))
 
 
 class UnrolledTop(Shell):
+    """One pipeline of `design.latency` registers.
+
+    With a handshake it is elastic: under back-pressure it fills up and then lowers `tready`. With
+    none, it never stalls.
+    """
+
     def __init__(
         self,
         design: Unrolled,
@@ -34,20 +40,22 @@ class UnrolledTop(Shell):
         logic = Logic(widths, len(design.results), Naming(name, "unrolled", self.files), {})
         self.m.submodules.unrolled = self._logic = logic
         self._dp = Datapath(design.circuit.fabric, logic)
-        for port, link, sink in zip(inputs, design.inputs, logic.i):
-            self.fork(self.input(port, link), [sink])
+        for port, stream, sink in zip(inputs, design.inputs, logic.i):
+            self.fork(self.input(port, stream), [sink])
         self._build_data(design)
         self._build_control(design.latency)
         sinks = []
         start = 0
-        for port, link in zip(outputs, design.outputs):
-            sinks.append((self.output(port, link), slice(start, start + link.width)))
-            start += link.width
+        for port, stream in zip(outputs, design.outputs):
+            sinks.append((self.output(port, stream), slice(start, start + stream.width)))
+            start += stream.width
         self.fork(logic.o, *zip(*sinks))
 
     def _register(self, wire: Wire, level: int, name: str) -> Wire:
         if self._handshake:
-            return self._logic.held(self._logic.wire(wire, name=name), self._dp.moves[level], name)
+            return self._logic.register(
+                self._logic.wire(wire, name=name), self._dp.moves[level], name
+            )
         register = hdl.Signal(len(wire), name=name, reset_less=True)
         self._logic.m.d.sync += register.eq(wire)
         return register
@@ -57,8 +65,8 @@ class UnrolledTop(Shell):
         first = int(design.latency > 1)
         elements = [
             self._register(x, 0, "ports") if first else x
-            for i, link in zip(logic.i, design.inputs)
-            for x in split(i.payload, hdl.unsigned(link.bounds.bits))
+            for i, stream in zip(logic.i, design.inputs)
+            for x in split(i.payload, hdl.unsigned(stream.bounds.bits))
         ]
         builder = CircuitBuilder(
             design.circuit,
@@ -81,7 +89,8 @@ class UnrolledTop(Shell):
                 m.d.comb += i.ready.eq(hdl.Cat(self._dp.moves[0], *others).all())
             valid = self._dp.connect(valid, latency, logic.o.ready)
         else:
-            # The inner reset ends a cycle late, and no ready can hold a sample back until then.
+            # The inner reset ends a cycle late, and there is no tready to stall a sample until
+            # then.
             valid = self._register(valid & self.released, 0, "valid")
             for _ in range(latency - 1):
                 m.d.sync += (later := hdl.Signal(name="valid")).eq(valid)

@@ -9,17 +9,17 @@ from hypothesis.extra.numpy import arrays
 from hwexport.targets.hdl.adders.circuit import Circuit
 from hwexport.targets.hdl.adders.compressor_tree import add_up
 from hwexport.targets.hdl.adders.matrices import ConstantMatrix, shared_sums
-from hwexport.targets.hdl.adders.pipeline import Timing, costs_by_layer
-from hwexport.targets.hdl.adders.sharing import Method, adder_graph
+from hwexport.targets.hdl.adders.pipeline import Pipeliner, costs_by_layer
+from hwexport.targets.hdl.adders.sharing import CseMethod, adder_graph
 from hwexport.targets.hdl.adders.sums import bits_of
 from hwexport.targets.hdl.devices.families import ECP5, XC7, Fabric
-from hwexport.targets.hdl.rtl.csd import digit_counts, digits
+from hwexport.targets.hdl.rtl.csd import csd_digit_counts, csd_digits
 from tests.support.circuits import Evaluated, inputs_of
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 fabrics = st.sampled_from([Fabric(XC7, 100), Fabric(ECP5, 100)])
 methods = st.builds(
-    Method, st.integers(0, 5), st.sampled_from([0.7, 1.05, 3]), st.booleans(), st.booleans()
+    CseMethod, st.integers(0, 5), st.sampled_from([0.7, 1.05, 3]), st.booleans(), st.booleans()
 )
 
 
@@ -53,9 +53,9 @@ def forms_of(graph):
 @given(st.integers(-(2**40), 2**40), st.booleans())
 @quick
 def test_digits_add_up_and_are_the_fewest(value, compact):
-    found = list(digits(value, compact))
+    found = list(csd_digits(value, compact))
     assert sum(sign << place for place, sign in found) == value
-    assert len(found) == digit_counts(np.array(value)) <= bin(value).count("1")
+    assert len(found) == csd_digit_counts(np.array(value)) <= bin(value).count("1")
 
 
 @given(layers(), methods)
@@ -102,7 +102,7 @@ def test_the_chosen_circuit_gives_the_product(layer, fabric):
 
 @given(st.lists(st.lists(st.integers(0, 41), max_size=30), min_size=1, max_size=12), fabrics)
 @quick
-def test_any_heap_adds_up(columns, fabric):
+def test_a_compressor_tree_sums_any_columns(columns, fabric):
     """Its bits are constants, or those of one input, inverted or not and repeated at will."""
     circuit = Circuit(fabric)
     samples = np.random.default_rng(0).integers(0, 1 << 20, (64, 1))
@@ -126,7 +126,7 @@ def solved(weights, ranges):
 def test_a_matrix_costs_far_less_than_an_adder_for_each_digit():
     weights = np.random.default_rng(0).integers(-128, 128, (12, 4))
     circuit, _ = solved(weights, [(0, 255)] * 12)
-    assert sum(cell.luts for cell in circuit.cells) < 0.7 * 8 * digit_counts(weights).sum()
+    assert sum(cell.luts for cell in circuit.cells) < 0.7 * 8 * csd_digit_counts(weights).sum()
 
 
 def test_a_matrix_of_several_blocks_gives_the_product():
@@ -148,7 +148,7 @@ def test_cuts_keep_order_and_time_and_beat_the_earliest_ones(stages):
     circuit, outputs = solved(
         np.random.default_rng(0).integers(-128, 128, (6, 6)), [(-128, 127)] * 6
     )
-    timing = Timing(circuit, outputs)
+    timing = Pipeliner(circuit, outputs)
     limit = 1.3 * timing.limit_for(stages)
     pipeline = timing.cut(stages, limit)
     assert pipeline.slowest <= limit + 1e-6

@@ -37,7 +37,7 @@ _STAND_IN = "proc unknown args {puts $args}; set argc 0; source [lindex $argv 0]
 def export(tmp_path_factory):
     """Its ports change the layout, have several lanes, and one has codes of under a byte."""
     g = Net()
-    folder = tmp_path_factory.mktemp("handover")
+    folder = tmp_path_factory.mktemp("integration")
     x = g.input(3, 4, 5)
     z = g.input(2, 2, 3, name="z")
     path = g.save(g.op("Sub", g.conv(x, 3, 2), z, out="y"), folder)

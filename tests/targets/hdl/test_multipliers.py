@@ -48,7 +48,7 @@ def test_a_layer_too_large_for_the_dsps_shares_them_with_luts(tmp_path):
 
 def test_packed_weights_are_their_bits_in_a_row():
     packing = SharedDsp((0, 7), (-4, 3))
-    count = packing.most(FAMILIES["xc7"])
+    count = packing.capacity(FAMILIES["xc7"])
     pitch = packing.pitch
     weights = np.array(list(itertools.product(range(-4, 4), repeat=count)))
     fields = SharedDsp.stored(weights)

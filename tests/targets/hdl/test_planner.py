@@ -86,7 +86,7 @@ def test_a_faster_clock_makes_deeper_pipelines():
     slow, fast = (planned(MLP, clock=mhz, **same) for mhz in (40, 200))
     assert slow.latency + 10 < fast.latency
     assert slow.cost.ff < fast.cost.ff
-    assert max(stage.sketch.slowest for stage in fast.network.stages) < 5
+    assert max(stage.estimate.slowest for stage in fast.network.stages) < 5
     skids = [sum(s.kind == "skid" for s in design.network.stages) for design in (slow, fast)]
     assert skids[0] < skids[1]
     assert planned(MLP, clock=1e-5, **same).latency <= slow.latency

@@ -24,7 +24,7 @@ def test_random_graph_is_bit_exact_under_stalls(seed, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(101, 104))
-def test_random_graph_keeps_its_predicted_pace(seed, tmp_path):
+def test_random_graph_keeps_its_predicted_interval(seed, tmp_path):
     graph = random_graph(seed)
     request = some_request(graph, seed)
     design = hwexport.verilog(save_graph(graph, tmp_path), tmp_path / "out", **request)

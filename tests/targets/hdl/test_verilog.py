@@ -38,7 +38,7 @@ def test_two_cores_pass_lint_side_by_side(tmp_path):
 
 
 @pytest.mark.parametrize("ii", [700, 20000])
-def test_a_long_skip_keeps_the_pace(ii, tmp_path):
+def test_a_long_skip_keeps_the_interval(ii, tmp_path):
     g = Net()
     report = hwexport.verilog(
         g.save(CASES["long_skip"](g), tmp_path), tmp_path / "out", ii=ii, verify=True

@@ -1,4 +1,4 @@
-"""The end of a sum or a maximum: running totals, and a register from which they leave in turn."""
+"""The last part of a sum or a maximum: accumulators, and a shift register for their results."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ from hwexport.ir.bounds import width
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 from hwexport.ir.ops.reductions import Combine
-from hwexport.targets.hdl.dataflow.stage import StreamType, count_loops
-from hwexport.targets.hdl.rtl.arithmetic import plain
+from hwexport.targets.hdl.dataflow.stage import StreamType, estimate_counters
+from hwexport.targets.hdl.rtl.arithmetic import materialize
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
 from hwexport.targets.hdl.rtl.logic import Logic, Wire, add_with_carry, fit, shape_of, span
 
 
 def combined(combine: Combine, total: Wire, value: Wire) -> Wire:
-    """In the shape of `total`. A sum may wrap on the way, since its result is known to fit."""
+    """One accumulation, in the shape of `total`. A partial sum may wrap, since the result fits."""
     value = fit(value, total.shape())
     if combine == "max":
         return hdl.Mux(total < value, value, total)
@@ -26,7 +26,11 @@ def combined(combine: Combine, total: Wire, value: Wire) -> Wire:
 
 @dataclass(frozen=True)
 class Accumulator:
-    """Combines `length` steps into `count` channels of `output`, which leave over a few beats."""
+    """Combines `length` steps into `count` channels of `output`, which leave over several beats.
+
+    It adds one cycle of latency. It goes on accumulating while earlier results wait, and stalls
+    only its last step until they have all left.
+    """
 
     combine: Combine
     length: int
@@ -35,7 +39,7 @@ class Accumulator:
 
     @property
     def _rounds(self) -> int:
-        """How often it is filled for a row."""
+        """The number of accumulations per output row."""
         return ceil_div(self.output.channels, self.count)
 
     @property
@@ -43,13 +47,13 @@ class Accumulator:
         return self.count // self.output.lanes
 
     def emits(self) -> Array:
-        row, plane = np.divmod(np.arange(self.output.beats), self.output.planes)
-        return np.asarray((row * self._rounds + plane // self._beats + 1) * self.length - 1)
+        row, row_beat = np.divmod(np.arange(self.output.beats), self.output.row_beats)
+        return np.asarray((row * self._rounds + row_beat // self._beats + 1) * self.length - 1)
 
     def describe(
         self, dp: Datapath, valid: Wire, terms: Sequence[Num], starts: Sequence[int] = ()
     ) -> int:
-        """Each sum begins from its `starts`. Gives the stage's latency."""
+        """Accumulate `terms`, starting each sum from its `starts`. Returns the stage's latency."""
         lo = self.output.bounds.min
         hi = self.output.bounds.max
         if self.combine == "max":  # a candidate can lie below the range of the maximum
@@ -60,23 +64,23 @@ class Accumulator:
         luts = (self._beats > 1) + (self.combine == "max")
         delay = adds * dp.fabric.adder_delay(bits) + luts * dp.fabric.delays.lut
         level = dp.level_for(terms, delay)
-        terms = dp.each(terms, lambda x: plain(dp, dp.at(x, level)))
+        terms = dp.each(terms, lambda x: materialize(dp, dp.at(x, level)))
         dp.slowest = max(dp.slowest, delay)
 
         running = bits * self.count * (self.length > 1)
         kept = self.output.bounds.bits * self.count
-        dp.bill.add(ff=running + kept, mux=kept - self.output.width, gate=4)
+        dp.resources.add(ff=running + kept, mux=kept - self.output.width, gate=4)
         if self.combine == "max":
-            dp.bill.add(compare=running, mux=running)
+            dp.resources.add(compare=running, mux=running)
         else:
-            dp.bill.add(adder=running)
-        count_loops(
-            dp, self.length, self._beats, self._rounds if self.output.planes % self._beats else 1
+            dp.resources.add(adder=running)
+        estimate_counters(
+            dp, self.length, self._beats, self._rounds if self.output.row_beats % self._beats else 1
         )
         if dp.logic:
-            firsts = [lo] * self.count if self.combine == "max" else starts or [0] * self.count
+            initials = [lo] * self.count if self.combine == "max" else starts or [0] * self.count
             self._build(
-                dp.logic, dp, (valid, level), terms, [hdl.C(n, span(lo, hi)) for n in firsts]
+                dp.logic, dp, (valid, level), terms, [hdl.C(n, span(lo, hi)) for n in initials]
             )
         return level + 1
 
@@ -86,7 +90,7 @@ class Accumulator:
         dp: Datapath,
         source: tuple[Wire, int],
         terms: Sequence[Num],
-        firsts: Sequence[Wire],
+        initials: Sequence[Wire],
     ) -> None:
         m = logic.m
         o = logic.o
@@ -96,24 +100,27 @@ class Accumulator:
         valid = dp.connect(*source, ready)
         taken = logic.wire(valid & ready, name="taken")
         moves = logic.wire(~o.valid | o.ready)
-        turn, step = logic.loops(taken, self._rounds, self.length)
+        round_, step = logic.loops(taken, self._rounds, self.length)
         m.d.comb += ready.eq(~step.last | (moves & ~more))
         logic.load(o.valid, more | (valid & step.last), moves)
 
         results = []
-        restart = logic.wire(hdl.ResetSignal() | turn.step, name="restart")
-        for term, first in zip(terms, firsts):
-            total = first
+        restart = logic.wire(hdl.ResetSignal() | round_.step, name="restart")
+        for term, initial in zip(terms, initials):
+            total = initial
             if self.length > 1:
-                total = hdl.Signal(first.shape(), init=first.value, name="total", reset_less=True)
-            alone = self.length == 1 and (self.combine == "max" or not first.value)
+                total = hdl.Signal(
+                    initial.shape(), init=initial.value, name="total", reset_less=True
+                )
+            alone = self.length == 1 and (self.combine == "max" or not initial.value)
             results.append(
                 logic.wire(
-                    term.wire if alone else combined(self.combine, total, term.wire), first.shape()
+                    term.wire if alone else combined(self.combine, total, term.wire),
+                    initial.shape(),
                 )
             )
             if self.length > 1:
-                m.d.sync += total.eq(hdl.Mux(restart, first, hdl.Mux(taken, results[-1], total)))
+                m.d.sync += total.eq(hdl.Mux(restart, initial, hdl.Mux(taken, results[-1], total)))
 
         shape = shape_of(self.output.bounds)
         bank = [hdl.Signal(shape, name="result", reset_less=True) for _ in results]
@@ -124,10 +131,10 @@ class Accumulator:
             )
         m.d.comb += o.payload.eq(hdl.Cat(bank[:lanes]))
         if self._beats > 1:
-            # The beats behind the first, of which a row's last round may have fewer.
+            # The beats left after the first. A row's last round may have fewer.
             left = hdl.Signal(range(self._beats), name="left")
             usual = self._beats - 1
-            short = (self.output.planes - 1) % self._beats
-            fresh = usual if short == usual else hdl.Mux(turn.last, short, usual)
+            short = (self.output.row_beats - 1) % self._beats
+            fresh = usual if short == usual else hdl.Mux(round_.last, short, usual)
             logic.load(left, hdl.Mux(more, left - 1, fresh), moves)
             logic.load(more, hdl.Mux(more, left != 1, valid & step.last & (fresh != 0)), moves)

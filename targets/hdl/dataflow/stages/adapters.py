@@ -1,4 +1,4 @@
-"""Stages that pass a stream on unchanged: in other beats, or later."""
+"""Stages that leave the data unchanged: width adapters, and the skid buffer."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -8,7 +8,7 @@ from amaranth import hdl
 
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
-from hwexport.targets.hdl.dataflow.stage import Stage, Steps, StreamType, count_loops
+from hwexport.targets.hdl.dataflow.stage import Stage, Steps, StreamType, estimate_counters
 from hwexport.targets.hdl.rtl.arithmetic import pick
 from hwexport.targets.hdl.rtl.datapath import Datapath
 from hwexport.targets.hdl.rtl.logic import Logic, Wire
@@ -16,7 +16,7 @@ from hwexport.targets.hdl.rtl.logic import Logic, Wire
 
 @dataclass(frozen=True)
 class _Split:
-    """How the beats of a narrow link make up those of a wide one."""
+    """How the beats of a narrow stream make up those of a wide one."""
 
     narrow: StreamType
     wide: StreamType
@@ -27,34 +27,40 @@ class _Split:
 
     @property
     def ragged(self) -> bool:
-        return self.narrow.planes % self.parts != 0
+        return self.narrow.row_beats % self.parts != 0
 
     def ends(self) -> tuple[Array, Array]:
-        """For each wide beat, its first and its last narrow one."""
-        row, plane = np.divmod(np.arange(self.wide.beats), self.wide.planes)
-        start = row * self.narrow.planes
-        planes = self.narrow.planes
-        return start + plane * self.parts, start + np.minimum((plane + 1) * self.parts, planes) - 1
+        """For each wide beat, its first and last narrow beat."""
+        row, row_beat = np.divmod(np.arange(self.wide.beats), self.wide.row_beats)
+        start = row * self.narrow.row_beats
+        row_beats = self.narrow.row_beats
+        return start + row_beat * self.parts, start + np.minimum(
+            (row_beat + 1) * self.parts, row_beats
+        ) - 1
 
     def count(self, dp: Datapath) -> None:
-        count_loops(dp, self.parts, self.narrow.planes if self.ragged else 1)
+        estimate_counters(dp, self.parts, self.narrow.row_beats if self.ragged else 1)
 
     def counter(self, logic: Logic, taken: Wire) -> tuple[Wire, Wire]:
-        """Which part of the wide beat this is, and whether it is the last."""
+        """The index of the current part of the wide beat, and whether it is the last."""
         if not self.ragged:
             (count,) = logic.loops(taken, self.parts)
             return count.value, count.last
-        (plane,) = logic.loops(taken, self.narrow.planes)
+        (row_beat,) = logic.loops(taken, self.narrow.row_beats)
         part = hdl.Signal(range(self.parts), name="part")
         full = hdl.Signal(name="full")
-        done = logic.wire(plane.last | full, name="done")
+        done = logic.wire(row_beat.last | full, name="done")
         logic.load(part, hdl.Mux(done, 0, part + 1), taken)
         logic.load(full, ~done & (part == self.parts - 2), taken)
         return part, done
 
 
 class Narrow(Stage):
-    """Cuts each beat into several."""
+    """Splits each beat into several.
+
+    The latency is one cycle, or more if the mux has to be pipelined. The input beat is acknowledged
+    only with its last part, so it waits while the output is stalled.
+    """
 
     def list_steps(self) -> Steps:
         first, last = _Split(self.output, self.inputs[0]).ends()
@@ -78,7 +84,11 @@ class Narrow(Stage):
 
 
 class Widen(Stage):
-    """Joins several beats of a row into one, in its output register."""
+    """Joins several beats of a row into one.
+
+    The latency is one cycle from the last part. Parts collect in the output register, so the input
+    stalls whenever a finished beat is waiting.
+    """
 
     def list_steps(self) -> Steps:
         each = np.arange(self.inputs[0].beats)
@@ -91,18 +101,18 @@ class Widen(Stage):
     def describe(self, dp: Datapath) -> int:
         split = _Split(self.inputs[0], self.output)
         split.count(dp)
-        dp.bill.add(ff=self.output.width, gate=split.parts * split.ragged)
+        dp.resources.add(ff=self.output.width, gate=split.parts * split.ragged)
         if logic := dp.logic:
             (i,) = logic.i
             o = logic.o
             taken = logic.wire(i.valid & dp.moves[0], name="taken")
             part, done = split.counter(logic, taken)
             if split.ragged:
-                slots = [logic.held(i.payload, taken & (part == n)) for n in range(split.parts)]
+                slots = [logic.register(i.payload, taken & (part == n)) for n in range(split.parts)]
             else:
-                slots = [logic.held(i.payload, taken)]
+                slots = [logic.register(i.payload, taken)]
                 while len(slots) < split.parts:
-                    slots.insert(0, logic.held(slots[0], taken))
+                    slots.insert(0, logic.register(slots[0], taken))
             offered = dp.connect(i.valid & done, 1, o.ready)
             logic.m.d.comb += [
                 i.ready.eq(dp.moves[0]),
@@ -114,7 +124,11 @@ class Widen(Stage):
 
 @dataclass(eq=False)
 class Skid(Stage):
-    """Cuts the path of `ready`. A beat passes straight through, or waits in a register."""
+    """A skid buffer, which registers `ready`.
+
+    The latency is zero. If the output stalls, one beat waits in a register, and `ready` falls in
+    the next cycle.
+    """
 
     write_delay: ClassVar[int] = 0
 
@@ -122,12 +136,12 @@ class Skid(Stage):
         self.depth = 1
 
     def describe(self, dp: Datapath) -> int:
-        dp.bill.add(mux=self.output.width, ff=self.output.width + 1, gate=1)
+        dp.resources.add(mux=self.output.width, ff=self.output.width + 1, gate=1)
         if logic := dp.logic:
             (i,) = logic.i
             o = logic.o
             empty = hdl.Signal(init=1, name="empty")
-            word = hdl.Mux(empty, i.payload, logic.held(i.payload, empty, "waiting"))
+            word = hdl.Mux(empty, i.payload, logic.register(i.payload, empty, "waiting"))
             logic.m.d.comb += [i.ready.eq(empty), o.valid.eq(i.valid | ~empty), o.payload.eq(word)]
             logic.m.d.sync += empty.eq(o.ready | ~o.valid)
         return 0

@@ -14,7 +14,7 @@ from hwexport.ir.graph import Array, Node
 from hwexport.ir.ops.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
 from hwexport.ir.rules import Rules
 from hwexport.targets.hdl.dataflow.stages.rescale import rescale
-from hwexport.targets.hdl.rtl import arithmetic as do
+from hwexport.targets.hdl.rtl import arithmetic as arith
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
 from hwexport.targets.hdl.rtl.products import multiply
 from hwexport.targets.hdl.rtl.roms import Rom
@@ -64,12 +64,12 @@ def _rescale(context: LaneContext, node: Node, operands: Operands) -> list[Num]:
 
 @POINTWISE_RULES.rule(BitLength)
 def _bit_length(context: LaneContext, node: Node, operands: Operands) -> list[Num]:
-    return [do.bit_length(context.dp, x) for x in operands[0]]
+    return [arith.bit_length(context.dp, x) for x in operands[0]]
 
 
 @POINTWISE_RULES.rule(Select)
 def _select(context: LaneContext, node: Node, operands: Operands) -> list[Num]:
-    return [do.choose(context.dp, condition, a, b) for condition, a, b in zip(*operands)]
+    return [arith.choose(context.dp, condition, a, b) for condition, a, b in zip(*operands)]
 
 
 @POINTWISE_RULES.rule(Binary)
@@ -82,9 +82,9 @@ def _binary(context: LaneContext, node: Node, operands: Operands) -> list[Num]:
         case "multiply":
             return [multiply(dp, a, b, context.dsp).total(dp) for a, b in pairs]
         case "shift":
-            return [do.shift_right(dp, a, b, bounds.min, bounds.max) for a, b in pairs]
+            return [arith.shift_right(dp, a, b, bounds.min, bounds.max) for a, b in pairs]
         case "min" | "max":
-            return [do.extreme(dp, a, b, greater=node.op.kind == "max") for a, b in pairs]
+            return [arith.min_or_max(dp, a, b, greater=node.op.kind == "max") for a, b in pairs]
         case unknown:
             assert_never(unknown)
 
@@ -96,14 +96,18 @@ def _table(context: LaneContext, node: Node, operands: Operands) -> list[Num]:
     assert isinstance(op, Table)
     dp = context.dp
     ends = dp.constant(op.start), dp.constant(op.end)
-    offsets = [do.add(dp, do.clamp(dp, x, *ends), dp.constant(-op.start)) for x in operands[0]]
+    offsets = [
+        arith.add(dp, arith.clamp(dp, x, *ends), dp.constant(-op.start)) for x in operands[0]
+    ]
     columns = np.stack([op.entries, op.slopes] if op.shift else [op.entries], 1)
-    rows = dp.look_up("entries", Rom(columns), [do.floor_shift(dp, x, op.shift) for x in offsets])
+    rows = dp.look_up(
+        "entries", Rom(columns), [arith.floor_shift(dp, x, op.shift) for x in offsets]
+    )
     if not op.shift:
         return [entry for (entry,) in rows]
     results = []
     for x, (entry, slope) in zip(offsets, rows):
-        rise = multiply(dp, slope, do.low_bits(dp, x, op.shift), context.dsp)
+        rise = multiply(dp, slope, arith.low_bits(dp, x, op.shift), context.dsp)
         rise.plus.append(dp.constant(1) << op.shift - 1)
-        results.append(do.add(dp, entry, do.floor_shift(dp, rise.total(dp), op.shift)))
+        results.append(arith.add(dp, entry, arith.floor_shift(dp, rise.total(dp), op.shift)))
     return results

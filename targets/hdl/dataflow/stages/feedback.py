@@ -6,69 +6,70 @@ import numpy as np
 from amaranth import hdl
 
 from hwexport.targets.hdl.dataflow.addressing import AddressGenerator
-from hwexport.targets.hdl.dataflow.stage import Stage, Steps, StreamType, count_loops
+from hwexport.targets.hdl.dataflow.stage import Stage, Steps, StreamType, estimate_counters
 from hwexport.targets.hdl.dataflow.stages.movement import Fifo
 from hwexport.targets.hdl.rtl.arithmetic import pick
 from hwexport.targets.hdl.rtl.datapath import Datapath
 
 
 class Backlog(Fifo):
-    """It holds the next state until its step begins, and drops the last one of a sample."""
+    """A FIFO that holds the next state until its iteration begins, and drops the final state."""
 
     @staticmethod
-    def parts(link: StreamType, turns: int) -> tuple[StreamType, AddressGenerator]:
-        """Its output and its walk."""
-        output = replace(link, rows=link.rows // turns * (turns - 1))
+    def parts(stream: StreamType, trip_count: int) -> tuple[StreamType, AddressGenerator]:
+        """The output stream and the address generator of a backlog on `stream`."""
+        output = replace(stream, rows=stream.rows // trip_count * (trip_count - 1))
         each = [np.arange(output.beats)]
         return output, AddressGenerator.of(each, each)
 
 
 @dataclass(eq=False)
 class Feedback(Stage):
-    """Gives out the first state, and then what comes back, a state every `period` cycles.
+    """Sends the initial state, and then each state that returns, one every `period` cycles.
 
-    The period is as long as the way round the cell. Counting it out costs no time, and it makes
-    the loop a stage like any other, whose steps give the interval.
+    The period is the latency round the loop, so waiting it out loses no time, and it gives the loop
+    a static schedule like any other stage's. The latency is one or two cycles. The period's counter
+    pauses while a state is late or the output is stalled.
     """
 
-    turns: int
+    trip_count: int
     period: int = 0
 
     def set_period(self, period: int) -> None:
         self.period = period
-        for cached in "steps", "sketch", "offers":
+        for cached in "steps", "estimate", "offers":
             vars(self).pop(cached, None)
 
     @property
     def beats(self) -> int:
-        """Of one state."""
+        """The beats of one state."""
         return self.inputs[0].beats
 
     @property
     def step_count(self) -> int:
-        return self.turns * self.period
+        return self.trip_count * self.period
 
     def list_steps(self) -> Steps:
-        each = np.add.outer(np.arange(self.turns) * self.period, np.arange(self.beats))
+        each = np.add.outer(np.arange(self.trip_count) * self.period, np.arange(self.beats))
         uses = [each[0], each[1:].ravel()]
         return Steps(uses, uses, each.ravel())
 
     def describe(self, dp: Datapath) -> int:
         valid = None
-        again = None
-        count_loops(dp, self.turns, self.period)
-        dp.bill.add(gate=6, ff=2)
+        returning = None
+        estimate_counters(dp, self.trip_count, self.period)
+        dp.resources.add(gate=6, ff=2)
         if logic := dp.logic:
-            (first, back) = logic.i
-            again = hdl.Signal(name="again")
+            first, back = logic.i
+            returning = hdl.Signal(name="again")
             open_ = hdl.Signal(init=1, name="passing")
-            valid = logic.wire(open_ & hdl.Mux(again, back.valid, first.valid), name="valid")
+            valid = logic.wire(open_ & hdl.Mux(returning, back.valid, first.valid), name="valid")
             advance = logic.wire(~open_ | valid & dp.moves[0], name="advance")
-            turn, cycle = logic.loops(advance, self.turns, self.period)
+            iteration, cycle = logic.loops(advance, self.trip_count, self.period)
             logic.load(open_, cycle.last | open_ & (cycle.value != self.beats - 1), advance)
-            logic.load(again, ~turn.last, turn.step)
+            logic.load(returning, ~iteration.last, iteration.step)
             logic.m.d.comb += [
-                first.ready.eq(open_ & ~again & dp.moves[0]),
-                back.ready.eq(open_ & again & dp.moves[0]),
+                first.ready.eq(open_ & ~returning & dp.moves[0]),
+                back.ready.eq(open_ & returning & dp.moves[0]),
             ]
-        return self.finish(dp, valid, pick(dp, dp.number(0, 1, again), self.operands(dp)))
+        return self.finish(dp, valid, pick(dp, dp.number(0, 1, returning), self.operands(dp)))

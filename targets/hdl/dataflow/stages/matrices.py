@@ -1,4 +1,4 @@
-"""The product of two run-time matrices: how it is folded, and its array of MACs."""
+"""The product of two run-time matrices: its folding, and its multiply-accumulate array."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 from hwexport.ir.factors import divisors
 from hwexport.ir.graph import Node
 from hwexport.ir.ops.reductions import MatMul
-from hwexport.targets.hdl.dataflow.addressing import AddressGenerator, Track
+from hwexport.targets.hdl.dataflow.addressing import AddressGenerator, InductionVariable
 from hwexport.targets.hdl.dataflow.stage import Stage, Steps
 from hwexport.targets.hdl.dataflow.stages.accumulator import Accumulator
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
@@ -17,9 +17,9 @@ from hwexport.targets.hdl.rtl.products import Terms, multiply
 
 
 class MatrixFold(NamedTuple):
-    """A step takes `terms` elements of a row of the first matrix, for `outputs` columns.
+    """A step multiplies `terms` elements of a row of the first matrix with `outputs` columns.
 
-    What it needs of the second matrix is one run of elements: part of a row, or whole rows.
+    The elements that it needs of the second matrix are contiguous: part of a row, or whole rows.
     """
 
     node: Node
@@ -27,13 +27,13 @@ class MatrixFold(NamedTuple):
     terms: int
 
     @staticmethod
-    def of(node: Node, pace: int) -> "MatrixFold":
-        """The one with the fewest lanes that keeps the pace, or else the fastest."""
+    def of(node: Node, ii: int) -> "MatrixFold":
+        """The folding with the fewest lanes that takes at most `ii` cycles, or else the fastest."""
         assert isinstance(node.op, MatMul)
         height, width = node.inputs[1].shape[-2:]
         runs = [(1, n) for n in divisors(width)] + [(n, width) for n in divisors(height)[1:]]
         folds = [MatrixFold(node, *(run if node.op.transposed else run[::-1])) for run in runs]
-        return next((fold for fold in folds if math.prod(fold.loops) <= pace), folds[-1])
+        return next((fold for fold in folds if math.prod(fold.loops) <= ii), folds[-1])
 
     @property
     def size(self) -> int:
@@ -45,27 +45,33 @@ class MatrixFold(NamedTuple):
 
     @property
     def loops(self) -> tuple[int, int, int, int]:
-        """Matrices, rows, and the turns of outputs and of terms."""
+        """The trip counts over matrices, rows, outputs and terms."""
         a = self.node.inputs[0]
         y = self.node.output
-        turns = y.channels // self.outputs, a.channels // self.terms
-        return a.rows // a.shape[-2], a.shape[-2], *turns
+        trips = y.channels // self.outputs, a.channels // self.terms
+        return a.rows // a.shape[-2], a.shape[-2], *trips
 
     @property
-    def second_walk(self) -> AddressGenerator | None:
-        """Each matrix is read once for each row of the first, unless that is the order it has."""
+    def second_addresses(self) -> AddressGenerator | None:
+        """Reads the second matrix once per row of the first. None if it arrives in that order."""
         matrices, rows, across, down = self.loops
         if rows == 1 and (self.transposed or across == 1 or down == 1):
             return None
         start = np.arange(matrices) * across * down
         steps = (down, 1) if self.transposed else (1, across)
-        read = Track({0: start, 2: np.arange(across) * steps[0], 3: np.arange(down) * steps[1]})
-        return AddressGenerator(self.loops, read, read, Track({0: start}))
+        read = InductionVariable(
+            {0: start, 2: np.arange(across) * steps[0], 3: np.arange(down) * steps[1]}
+        )
+        return AddressGenerator(self.loops, read, read, InductionVariable({0: start}))
 
 
 @dataclass(eq=False)
 class MatrixProduct(Stage):
-    """Each step takes a beat of both operands, which buffers give it as often as it needs them."""
+    """Each step takes a beat of both operands, which `Reorder` stages replay as often as needed.
+
+    The latency is that of the multipliers and the adder tree, plus the `Accumulator`, which also
+    sets the behaviour under back-pressure.
+    """
 
     fold: MatrixFold
     dsp: bool
@@ -88,8 +94,8 @@ class MatrixProduct(Stage):
 
     def describe(self, dp: Datapath) -> int:
         valid = self.joined(dp)
-        (a, b) = self.operands(dp)
-        (_, outputs, terms) = self.fold
+        a, b = self.operands(dp)
+        _, outputs, terms = self.fold
 
         def product(pair: tuple[Num, Num]) -> Terms:
             return multiply(dp, *pair, self.dsp)

@@ -9,14 +9,18 @@ from amaranth import hdl
 
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.dataflow.addressing import AddressGenerator
-from hwexport.targets.hdl.dataflow.stage import Stage, Steps, StreamType, count_loops
+from hwexport.targets.hdl.dataflow.stage import Stage, Steps, StreamType, estimate_counters
 from hwexport.targets.hdl.dataflow.stages.buffered import Buffered
 from hwexport.targets.hdl.rtl.arithmetic import pick
 from hwexport.targets.hdl.rtl.datapath import Datapath
 
 
 class Reorder(Buffered):
-    """Gives out whole beats in another order, some of them twice or never, with padding."""
+    """Sends whole beats in another order. It can repeat beats, drop them and insert padding.
+
+    The latency is two cycles from a step, or three if the padding mux needs its own register. Under
+    back-pressure the input runs on until the buffer is full.
+    """
 
     def list_steps(self) -> Steps:
         return self.steps_for(np.arange(self.output.beats))
@@ -27,17 +31,26 @@ class Reorder(Buffered):
 
 
 class Fifo(Reorder):
+    """A `Reorder` that keeps the order."""
+
     @staticmethod
-    def before(stage: Stage, link: StreamType) -> Fifo:
-        each = [np.arange(link.beats)]
+    def before(stage: Stage, stream: StreamType) -> Fifo:
+        each = [np.arange(stream.beats)]
         return Fifo(
-            stage.label, stage.fabric, [link], replace(link), walk=AddressGenerator.of(each, each)
+            stage.label,
+            stage.fabric,
+            [stream],
+            replace(stream),
+            addresses=AddressGenerator.of(each, each),
         )
 
 
 @dataclass(eq=False)
 class Shuffle(Stage):
-    """Takes a beat from every input, and picks the lanes of one beat from them."""
+    """Takes a beat from every input, and wires the lanes in `picks` to the output register.
+
+    The latency is one cycle. All inputs wait until all are valid and the register is free.
+    """
 
     picks: Array
 
@@ -48,14 +61,22 @@ class Shuffle(Stage):
 
 
 class Register(Shuffle):
+    """A pipeline register on a stream."""
+
     @staticmethod
-    def before(stage: Stage, link: StreamType) -> Register:
-        return Register(stage.label, stage.fabric, [link], replace(link), np.arange(link.lanes))
+    def before(stage: Stage, stream: StreamType) -> Register:
+        return Register(
+            stage.label, stage.fabric, [stream], replace(stream), np.arange(stream.lanes)
+        )
 
 
 @dataclass(eq=False)
 class Interleave(Stage):
-    """Passes on a run of beats from each input in turn."""
+    """Concatenates: it forwards `runs[n]` beats from each input n in turn.
+
+    The latency is one cycle, or more if the mux has to be pipelined. Only the selected input sees
+    `ready`, and only while the pipeline has room.
+    """
 
     runs: list[int]
 
@@ -67,20 +88,22 @@ class Interleave(Stage):
 
     def describe(self, dp: Datapath) -> int:
         valid = None
-        turn = None
+        selected = None
         runs = np.array(self.runs)
-        count_loops(dp, len(runs), max(self.runs) + 1)
-        dp.bill.add(gate=2 * len(runs))
+        estimate_counters(dp, len(runs), max(self.runs) + 1)
+        dp.resources.add(gate=2 * len(runs))
         if logic := dp.logic:
-            # The beats of the run that are left after this one, less one: negative for its last.
+            # The beats left in the run, less two. Its sign bit marks the last beat.
             left = hdl.Signal(range(-1, max(self.runs)), init=self.runs[0] - 2, name="left")
             valid = hdl.Signal(name="valid")
             taken = logic.wire(valid & dp.moves[0], name="taken")
-            turn = logic.loops(logic.wire(taken & left[-1]), len(runs))[0].value
-            following = logic.entry(np.roll(runs, -1) - 2, turn)
+            selected = logic.loops(logic.wire(taken & left[-1]), len(runs))[0].value
+            following = logic.entry(np.roll(runs, -1) - 2, selected)
             logic.load(left, hdl.Mux(left[-1], following, left - 1), taken)
-            offers = hdl.Cat(i.valid & (turn == n) for n, i in enumerate(logic.i))
+            offers = hdl.Cat(i.valid & (selected == n) for n, i in enumerate(logic.i))
             logic.m.d.comb += valid.eq(offers.any())
-            logic.m.d.comb += [i.ready.eq(dp.moves[0] & (turn == n)) for n, i in enumerate(logic.i)]
-        index = dp.number(0, len(runs) - 1, turn)
+            logic.m.d.comb += [
+                i.ready.eq(dp.moves[0] & (selected == n)) for n, i in enumerate(logic.i)
+            ]
+        index = dp.number(0, len(runs) - 1, selected)
         return self.finish(dp, valid, pick(dp, index, self.operands(dp)))

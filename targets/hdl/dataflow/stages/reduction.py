@@ -1,4 +1,4 @@
-"""Sums and maxima along one axis, as the tensor streams by."""
+"""Sums and maxima along one axis of a streaming tensor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ from amaranth import hdl
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.ops.reductions import Combine
-from hwexport.targets.hdl.dataflow.stage import Stage, Steps, count_loops
+from hwexport.targets.hdl.dataflow.stage import Stage, Steps, estimate_counters
 from hwexport.targets.hdl.dataflow.stages.accumulator import Accumulator, combined
 from hwexport.targets.hdl.devices.cost import Memory
-from hwexport.targets.hdl.rtl.arithmetic import extreme, total, tree
+from hwexport.targets.hdl.rtl.arithmetic import min_or_max, total, tree
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
 from hwexport.targets.hdl.rtl.logic import Logic, fit, shape_of, split
 
@@ -19,12 +19,19 @@ _TOTALS = "totals"
 
 
 def combine_all(dp: Datapath, combine: Combine, lanes: Sequence[Num]) -> Num:
-    return total(dp, lanes) if combine == "sum" else tree(dp, lanes, lambda a, b: extreme(dp, a, b))
+    return (
+        total(dp, lanes) if combine == "sum" else tree(dp, lanes, lambda a, b: min_or_max(dp, a, b))
+    )
 
 
 @dataclass(eq=False)
 class ReductionStage(Stage):
-    """Combines `length` beats that lie `stride` apart and, for an output of one lane, the lanes."""
+    """Combines `length` beats that are `stride` apart. For a one-lane output, it combines lanes
+    too.
+
+    With a stride of one it is an `Accumulator`. Otherwise the running totals are in a RAM, the
+    latency is two or three cycles, and back-pressure stalls only the steps that finish a total.
+    """
 
     combine: Combine
     length: int
@@ -49,15 +56,17 @@ class ReductionStage(Stage):
             beats = self.output.with_lanes(len(terms))
             accumulator = Accumulator(self.combine, self.length, len(terms), beats)
             return accumulator.describe(dp, logic and logic.i[0].valid, terms)
-        # A total must be written back before it is read again, which leaves time for a register
-        # behind the memory only from a stride of three.
+        # A total must be written back before it is read again. That leaves time for a register
+        # after the RAM only if the stride is at least three.
         level = min(self.stride - 1, 2)
         bits = self._running.bits * len(lanes)
         lanes = [dp.at(x, level) for x in lanes]
-        dp.bill.memories.append(Memory(_TOTALS, self.stride, bits, writable=True))
-        dp.bill.add(ff=bits * (level - 1) + self.output.width, mask=bits, gate=3)
-        dp.bill.add(**{"adder": bits} if self.combine == "sum" else {"compare": bits, "mux": bits})
-        count_loops(dp, self.length, self.stride, self.stride)
+        dp.resources.memories.append(Memory(_TOTALS, self.stride, bits, writable=True))
+        dp.resources.add(ff=bits * (level - 1) + self.output.width, mask=bits, gate=3)
+        dp.resources.add(
+            **{"adder": bits} if self.combine == "sum" else {"compare": bits, "mux": bits}
+        )
+        estimate_counters(dp, self.length, self.stride, self.stride)
         if logic:
             self._build(logic, dp, lanes, level)
         return level + 1
@@ -77,7 +86,7 @@ class ReductionStage(Stage):
         logic.load(first, along.last, along.step)
 
         stored = logic.ram(_TOTALS, self.stride, (taken, slot.value, word), head.value, dp.moves[0])
-        stored = logic.held(stored, dp.moves[1]) if level > 1 else stored
+        stored = logic.register(stored, dp.moves[1]) if level > 1 else stored
         start = hdl.C(0 if self.combine == "sum" else self._running.min, shape)
         totals = [
             logic.wire(
@@ -88,4 +97,4 @@ class ReductionStage(Stage):
         results = hdl.Cat(fit(x, shape_of(self.output.bounds)) for x in totals)
         logic.load(o.valid, valid & along.last, moves)
         logic.m.d.comb += [word.eq(hdl.Cat(totals)), ready.eq(moves | ~along.last)]
-        logic.m.d.comb += o.payload.eq(logic.held(results, moves))
+        logic.m.d.comb += o.payload.eq(logic.register(results, moves))

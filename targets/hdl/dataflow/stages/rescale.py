@@ -1,4 +1,4 @@
-"""The arithmetic of a rescale: products, a shift and a clamp, or a few thresholds."""
+"""The arithmetic of a rescale: multiply, shift and clamp, or compare with a few thresholds."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,14 +8,14 @@ from amaranth import hdl
 from hwexport.ir.arrays import compact
 from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.ops.pointwise import Rescale
-from hwexport.targets.hdl.rtl import arithmetic as do
+from hwexport.targets.hdl.rtl import arithmetic as arith
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
 from hwexport.targets.hdl.rtl.logic import Wire
 from hwexport.targets.hdl.rtl.products import Terms, multiply
 
 Fetch = Callable[[str, Array, Sequence[Num]], list[Num]]
 
-_MOST_THRESHOLDS = 7
+_MAX_THRESHOLDS = 7
 
 
 def _is_shift(factors: Array) -> bool:
@@ -24,8 +24,11 @@ def _is_shift(factors: Array) -> bool:
 
 
 def thresholds(op: Rescale, x: Value, levels: range) -> tuple[list[Array], Array]:
-    """For each level, the least operand from which the result has reached it, or where the
-    result falls, has left it. Also gives where it falls."""
+    """For each level, the least operand at which the result crosses it, found by bisection.
+
+    A rising result is at least the level from there on, and a falling one is below it. Also returns
+    which channels fall.
+    """
     falls = op.multipliers[0] < 0
     found = []
     for level in levels:
@@ -46,7 +49,7 @@ def _by_thresholds(dp: Datapath, node: Node, lanes: Sequence[Num], fetch: Fetch)
     hi = node.output.bounds.max
     limits, falls = thresholds(node.op, node.inputs[0], range(lo + 1, hi + 1))
     columns = [fetch(f"threshold{n}", limit, lanes) for n, limit in enumerate(limits)]
-    passed = [[do.at_least(dp, x, limit) for limit in own] for x, *own in zip(lanes, *columns)]
+    passed = [[arith.at_least(dp, x, limit) for limit in own] for x, *own in zip(lanes, *columns)]
 
     def count(flip: Num, flags: Sequence[Num]) -> Num:
         def make(inverse: Wire, *wires: Wire) -> Wire:
@@ -69,7 +72,9 @@ def _sums(
         stored = np.round(np.log2(factors)).astype(np.int64) if shifts else factors
         least = int(stored.min()) if shifts else 0
         for terms, x, factor in zip(sums, lanes, fetch(f"factor{n}", stored - least, lanes)):
-            part = Terms([do.shift_left(dp, x, factor)]) if shifts else multiply(dp, x, factor, dsp)
+            part = (
+                Terms([arith.shift_left(dp, x, factor)]) if shifts else multiply(dp, x, factor, dsp)
+            )
             terms.extend(part, least)
     for terms, bias in zip(sums, fetch("bias", op.bias, sums[0].plus + sums[0].minus)):
         terms.plus.append(bias)
@@ -80,7 +85,7 @@ def suits_thresholds(node: Node) -> bool:
     op = node.op
     y = node.output.bounds
     assert isinstance(op, Rescale)
-    few = 0 < y.max - y.min <= _MOST_THRESHOLDS
+    few = 0 < y.max - y.min <= _MAX_THRESHOLDS
     return few and len(node.inputs) == 1 and not _is_shift(op.multipliers[0])
 
 
@@ -94,22 +99,22 @@ def rescale(
     total = op.total(*node.inputs)
     free = op.unclamped(*node.inputs)
     least = int(op.shift.min())
-    sums = [do.within(dp, x, total.min, total.max) for x in _sums(dp, op, operands, fetch, dsp)]
+    sums = [arith.within(dp, x, total.min, total.max) for x in _sums(dp, op, operands, fetch, dsp)]
     shifts = fetch("shift", op.shift - least, sums)
     if op.rounding == "even" and op.shift.any():
-        # Just under half a step, and the quotient's own low bit, which settles a tie.
+        # Round half to even: add just under half a step, plus the quotient's low bit.
         halves = fetch("half", np.asarray(((1 << op.shift) - 1) >> 1), sums)
         rounds = fetch("rounds", (op.shift > 0).astype(np.int64), sums)
         for lane, (x, shift) in enumerate(zip(sums, shifts)):
-            window = do.low_bits(dp, do.floor_shift(dp, x, least), shift.hi + 1)
-            odd = do.choose(dp, rounds[lane], do.bit_at(dp, window, shift), dp.constant(0))
-            sums[lane] = do.total(dp, [x, halves[lane], odd])
+            window = arith.low_bits(dp, arith.floor_shift(dp, x, least), shift.hi + 1)
+            odd = arith.choose(dp, rounds[lane], arith.bit_at(dp, window, shift), dp.constant(0))
+            sums[lane] = arith.total(dp, [x, halves[lane], odd])
     quotients = [
-        do.shift_right(dp, do.floor_shift(dp, x, least), shift, free.min, free.max)
+        arith.shift_right(dp, arith.floor_shift(dp, x, least), shift, free.min, free.max)
         for x, shift in zip(sums, shifts)
     ]
-    # A limit that no channel reaches gives way to one that costs nothing.
+    # A limit that no channel reaches is replaced with one that needs no logic.
     lo = compact(op.lo) if np.any(free.lo < op.lo) else np.array(min(free.min, op.hi.min()))
     hi = compact(op.hi) if np.any(free.hi > op.hi) else np.array(max(free.max, lo.max()))
     limits = fetch("lo", lo, quotients), fetch("hi", hi, quotients)
-    return [do.clamp(dp, *lane) for lane in zip(quotients, *limits)]
+    return [arith.clamp(dp, *lane) for lane in zip(quotients, *limits)]

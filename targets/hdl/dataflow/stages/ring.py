@@ -1,16 +1,16 @@
-"""The control of a ring buffer: it is written in order, and read along a walk."""
+"""The control of a ring buffer that is written in order and read by an address generator."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from amaranth import hdl
 
-from hwexport.targets.hdl.dataflow.addressing import AddressGenerator, Border, TrackStrides
-from hwexport.targets.hdl.dataflow.stage import StreamType, count_loops
+from hwexport.targets.hdl.dataflow.addressing import AddressGenerator, Border, InductionStrides
+from hwexport.targets.hdl.dataflow.stage import StreamType, estimate_counters
 from hwexport.targets.hdl.devices.cost import Memory, ResourceEstimate
 from hwexport.targets.hdl.rtl.datapath import Datapath
 from hwexport.targets.hdl.rtl.logic import (
-    MOST_RUNS,
+    MAX_RUNS,
     Logic,
     Wire,
     add_with_carry,
@@ -23,53 +23,56 @@ BUFFER = "buffer"
 
 
 def _wraps_freely(depth: int) -> bool:
+    """Whether `depth` is a power of two, so that pointers wrap by overflowing."""
     return not depth & (depth - 1)
 
 
-def count_walk(dp: Datapath, walk: AddressGenerator, link: StreamType) -> None:
-    """Bill for the part of a `Ring` that does not depend on its depth."""
-    tracks = [(track, link.beats) for track in (walk.read, walk.need, walk.keep)]
-    tracks += [(border.position, 0) for border in walk.borders]
-    every = [track.strides(walk.lengths, period) for track, period in tracks]
+def estimate_addressing(dp: Datapath, addresses: AddressGenerator, stream: StreamType) -> None:
+    """Add the resources of a `Ring` that do not depend on its depth to the estimate."""
+    variables = [
+        (variable, stream.beats) for variable in (addresses.read, addresses.need, addresses.keep)
+    ]
+    variables += [(border.position, 0) for border in addresses.borders]
+    every = [variable.strides(addresses.lengths, period) for variable, period in variables]
     for strides in every:
         bits = min(int(np.ptp(strides.distinct)).bit_length(), len(strides.distinct) * 3 // 2)
-        dp.bill.add(gate=bits, ff=bits)
+        dp.resources.add(gate=bits, ff=bits)
         for table in strides.loops.values():
             runs = int(np.count_nonzero(np.diff(table)))
             size = len(table) / 2**dp.fabric.family.lut_inputs
-            dp.bill.add(gate=min(runs, MOST_RUNS), rom=bits * size * (runs >= MOST_RUNS))
+            dp.resources.add(gate=min(runs, MAX_RUNS), rom=bits * size * (runs >= MAX_RUNS))
     if any(len(strides.distinct) > 1 for strides in every):
-        count_loops(dp, *walk.lengths)
-    for border in walk.borders:
+        estimate_counters(dp, *addresses.lengths)
+    for border in addresses.borders:
         bits = border.length.bit_length() + 1
-        dp.bill.add(adder=bits, gate=2 * len(set(border.offsets)), ff=bits)
+        dp.resources.add(adder=bits, gate=2 * len(set(border.offsets)), ff=bits)
 
 
-def ring_bill(walk: AddressGenerator, link: StreamType, depth: int) -> ResourceEstimate:
-    """The buffer, and the logic that grows with it."""
+def ring_resources(addresses: AddressGenerator, stream: StreamType, depth: int) -> ResourceEstimate:
+    """The resources of a `Ring` that depend on its depth: the memory, pointers and credits."""
     bits = (depth - 1).bit_length()
-    ports = len(walk.ports)
+    ports = len(addresses.ports)
     wraps = not _wraps_freely(depth)
-    bill = ResourceEstimate(
-        memories=[Memory(BUFFER, depth, link.width, writable=True, copies=ports)]
+    resources = ResourceEstimate(
+        memories=[Memory(BUFFER, depth, stream.width, writable=True, copies=ports)]
     )
-    bill.add(cursor=2 * (bits + 2), counter=bits, ff=(4 + ports + wraps) * bits + 4)
-    bill.add(adder=ports * bits * (1 + wraps), mux=ports * bits * wraps, gate=3 * wraps)
-    return bill
+    resources.add(cursor=2 * (bits + 2), counter=bits, ff=(4 + ports + wraps) * bits + 4)
+    resources.add(adder=ports * bits * (1 + wraps), mux=ports * bits * wraps, gate=3 * wraps)
+    return resources
 
 
 class Ring:
-    """The loops run a step ahead, and leave in registers how far each count has to move.
+    """A step runs when `valid` and `ready` are high, and its `words` appear a cycle later.
 
-    A step is taken when `valid` and `ready` are high. Its `words` come a cycle later.
+    The loop counters run one step ahead, so that each pointer's next stride comes from a register.
     """
 
     def __init__(
-        self, logic: Logic, walk: AddressGenerator, link: StreamType, depth: int, ready: Wire
+        self, logic: Logic, addresses: AddressGenerator, stream: StreamType, depth: int, ready: Wire
     ) -> None:
         self._logic = logic
-        self._walk = walk
-        self._beats = link.beats
+        self._addresses = addresses
+        self._beats = stream.beats
         self._depth = depth
         (i,) = logic.i
         primed = hdl.Signal(name="primed")
@@ -77,7 +80,7 @@ class Ring:
         self._push = logic.wire(i.valid & i.ready, name="push")
         self._taken = logic.wire(self.valid & ready, name="taken")
         self._advance = logic.wire(self._taken | ~primed, name="advance")
-        self._counts = logic.loops(self._advance, *walk.lengths)
+        self._counts = logic.loops(self._advance, *addresses.lengths)
 
         ahead, room = self._credits()
         logic.m.d.sync += primed.eq(1)
@@ -85,12 +88,12 @@ class Ring:
         write = self._push, self._tail(), i.payload
         self.words = [logic.ram(BUFFER, depth, write, head, ready) for head in self._heads()]
         self.insides = [
-            logic.held(hdl.Cat(tests).all(), self._advance, "inside")
-            for tests in zip(*map(self._inside, walk.borders))
+            logic.register(hdl.Cat(tests).all(), self._advance, "inside")
+            for tests in zip(*map(self._inside, addresses.borders))
         ]
-        """With borders: for each port, whether the step reads the image and not its padding."""
+        """With borders: for each port, whether the step reads the image rather than padding."""
 
-    def _stride(self, strides: TrackStrides) -> Wire:
+    def _stride(self, strides: InductionStrides) -> Wire:
         shape = span(strides.distinct[0], strides.distinct[-1])
         value = hdl.C(strides.onward, shape)
         if len(strides.distinct) > 1:
@@ -99,24 +102,30 @@ class Ring:
                 value = hdl.Mux(self._counts[place].last, value, fit(own, shape))
         return value
 
-    def _pending(self, strides: TrackStrides) -> Wire:
-        return self._logic.held(self._stride(strides), self._advance, "stride")
+    def _pending(self, strides: InductionStrides) -> Wire:
+        return self._logic.register(self._stride(strides), self._advance, "stride")
 
     def _credits(self) -> tuple[Wire, Wire]:
-        """The beats that have come beyond the one needed, and the room beyond the next to come.
+        """Two credit counters: beats that have arrived beyond `need`, and free slots beyond the
+        next.
 
-        Each is negative while its side has to wait, so both handshakes start from a register.
+        Each is negative while its side has to wait, so both handshakes come straight from a sign
+        bit.
         """
-        walk = self._walk
+        addresses = self._addresses
         taken = self._taken
         push = self._push
-        needs, keeps = (t.strides(walk.lengths, self._beats) for t in (walk.need, walk.keep))
+        needs, keeps = (
+            t.strides(addresses.lengths, self._beats) for t in (addresses.need, addresses.keep)
+        )
         longest = max(int(np.abs(strides.distinct).max()) for strides in (needs, keeps))
-        kept = walk.kept(self._beats)[1]
+        kept = addresses.kept(self._beats)[1]
         retreat = int((np.maximum.accumulate(kept) - kept).max())
-        limit = self._depth + walk.reach + longest + retreat + abs(walk.need.start)
-        ahead = hdl.Signal(span(-limit, limit), init=-walk.need.start - 1, name="ahead")
-        room = hdl.Signal(span(-limit, limit), init=walk.keep.start + self._depth - 1, name="room")
+        limit = self._depth + addresses.reach + longest + retreat + abs(addresses.need.start)
+        ahead = hdl.Signal(span(-limit, limit), init=-addresses.need.start - 1, name="ahead")
+        room = hdl.Signal(
+            span(-limit, limit), init=addresses.keep.start + self._depth - 1, name="room"
+        )
         needed = hdl.Mux(taken, self._pending(needs.map(lambda n: -n)), 0)
         freed = hdl.Mux(taken, self._pending(keeps.map(lambda n: n - 1)), -1)
         self._logic.m.d.sync += ahead.eq(add_with_carry(ahead, needed, push))
@@ -131,14 +140,16 @@ class Ring:
         return tail
 
     def _heads(self) -> Sequence[Wire]:
-        walk = self._walk
+        addresses = self._addresses
         depth = self._depth
         heads = []
-        strides = walk.read.strides(walk.lengths, self._beats).map(lambda n: n % depth)
+        strides = addresses.read.strides(addresses.lengths, self._beats).map(lambda n: n % depth)
         forward = self._pending(strides)
         back = None if _wraps_freely(depth) else self._pending(strides.map(lambda n: n - depth))
-        for offset in walk.ports:
-            head = hdl.Signal(range(depth), init=(walk.read.start + offset) % depth, name="head")
+        for offset in addresses.ports:
+            head = hdl.Signal(
+                range(depth), init=(addresses.read.start + offset) % depth, name="head"
+            )
             onward = head + forward
             if back is not None:
                 wrapped = self._logic.wire(head + back, span(-depth, depth))
@@ -148,9 +159,9 @@ class Ring:
         return heads
 
     def _inside(self, border: Border) -> list[Wire]:
-        track = border.position
-        at = hdl.Signal(span(*track.extent), init=track.start, name="position")
-        stride = self._stride(track.strides(self._walk.lengths, 0))
+        variable = border.position
+        at = hdl.Signal(span(*variable.extent), init=variable.start, name="position")
+        stride = self._stride(variable.strides(self._addresses.lengths, 0))
         self._logic.load(at, at + stride, self._advance)
         tests = {n: at_least(at, -n) & ~at_least(at, border.length - n) for n in border.offsets}
         return [tests[n] for n in border.offsets]

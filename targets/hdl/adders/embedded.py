@@ -1,4 +1,4 @@
-"""An adder graph inside a folded stage, for a layer that finishes a pixel every cycle."""
+"""An adder graph embedded in a folded stage, for a layer that finishes a pixel every cycle."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -8,12 +8,12 @@ import numpy as np
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.adders.building import CircuitBuilder
 from hwexport.targets.hdl.adders.circuit import Circuit
-from hwexport.targets.hdl.adders.matrices import USUAL_HASTE, ConstantMatrix
-from hwexport.targets.hdl.adders.pipeline import Pipeline, Timing, costs_by_layer
-from hwexport.targets.hdl.adders.sums import bits_of, given
+from hwexport.targets.hdl.adders.matrices import DEFAULT_DEPTH_PENALTY, ConstantMatrix
+from hwexport.targets.hdl.adders.pipeline import Pipeline, Pipeliner, costs_by_layer
+from hwexport.targets.hdl.adders.sums import bits_of, new_input
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.devices.families import Fabric
-from hwexport.targets.hdl.rtl.csd import digit_counts
+from hwexport.targets.hdl.rtl.csd import csd_digit_counts
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
 from hwexport.targets.hdl.rtl.logic import fit, span
 from hwexport.targets.hdl.rtl.products import Range
@@ -24,16 +24,18 @@ def _solved(
     weights: tuple[tuple[int, ...], ...], ranges: tuple[Range, ...], fabric: Fabric
 ) -> tuple[Circuit, Pipeline, list[Num], Cost]:
     circuit = Circuit(fabric)
-    xs = [given(circuit, *span) for span in ranges]
-    sums = ConstantMatrix(np.array(weights), ranges, fabric, USUAL_HASTE).times(circuit, xs)
+    xs = [new_input(circuit, *span) for span in ranges]
+    sums = ConstantMatrix(np.array(weights), ranges, fabric, DEFAULT_DEPTH_PENALTY).times(
+        circuit, xs
+    )
     results = [total.number(circuit) for total in sums]
-    timing = Timing(circuit, [bit for y in results for bit in bits_of(y)])
-    pipeline = timing.cut(timing.stages_for(fabric.budget), fabric.budget)
+    timing = Pipeliner(circuit, [bit for y in results for bit in bits_of(y)])
+    pipeline = timing.cut(timing.stages_for(fabric.logic_ns), fabric.logic_ns)
     return circuit, pipeline, results, Cost.total(costs_by_layer(circuit, pipeline).values())
 
 
-def wired_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> list[Num]:
-    """`xs @ weights`."""
+def adder_graph_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> list[Num]:
+    """`xs @ weights`, as a pipelined adder graph."""
     xs = dp.registered(xs)
     rows = tuple(map(tuple, weights.tolist()))
     ranges = tuple((x.lo, x.hi) for x in xs)
@@ -41,12 +43,16 @@ def wired_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> list[Num]
     first = max(x.level for x in xs)
     last = pipeline.stages - 1
     logic = dp.logic
-    dp.bill.add(lut=cost.lut, ff=cost.ff)
+    dp.resources.add(lut=cost.lut, ff=cost.ff)
     dp.slowest = max(dp.slowest, pipeline.slowest)
     wires = [None] * len(results)
     if logic:
         builder = CircuitBuilder(
-            circuit, pipeline, logic, lambda wire, n, _: logic.held(wire, dp.moves[first + n]), {}
+            circuit,
+            pipeline,
+            logic,
+            lambda wire, n, _: logic.register(wire, dp.moves[first + n]),
+            {},
         )
         builder.build([x.wire for x in xs])
         wires = [fit(builder.gather(bits_of(y), last), span(y.lo, y.hi)) for y in results]
@@ -55,9 +61,9 @@ def wired_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> list[Num]
     ]
 
 
-def rough_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> list[Num]:
-    """Bills about what `wired_products` would, with no search."""
-    bits = int(digit_counts(weights).sum(1) @ np.array([x.bits for x in xs]))
-    dp.bill.add(lut=bits * (0.6 if dp.fabric.family.fuses else 1), ff=bits * 0.4)
+def approximate_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> list[Num]:
+    """Estimates the resources of `adder_graph_products` without searching for a graph."""
+    bits = int(csd_digit_counts(weights).sum(1) @ np.array([x.bits for x in xs]))
+    dp.resources.add(lut=bits * (0.6 if dp.fabric.family.fuses_counters else 1), ff=bits * 0.4)
     peak = int(np.abs(weights).sum(0).max()) * max(max(-x.lo, x.hi) for x in xs)
     return [Num(-peak, peak, None, max(x.level for x in xs) + 1)] * weights.shape[1]
