@@ -87,7 +87,7 @@ def sweep(family, seed, work):
     for name, data in write_verilog(lambda: Top(network, "sweep", *ports), "sweep", part).items():
         (folder / name.removeprefix("rtl/")).write_bytes(data)
     modules = [f"sweep_{name}" for name in stage_names(network)]
-    mapped = synthesise(folder, "sweep", part.family, lambda phase: None, apart=modules)
+    mapped = synthesise(folder, "sweep", part.family, lambda phase: None, separate=modules)
     for stage, module in zip(network.stages, modules):
         layouts = (Counter(dict(layout.amounts)) for layout in stage.layouts.values())
         yield stage.kind, sum(layouts, stage.resources.amounts), stage.cost, mapped[module].cost
