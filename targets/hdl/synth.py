@@ -50,7 +50,7 @@ def synthesise(export: VerilogExport, request: Request, route: bool) -> SynthRes
         short=short,
         cells=dict(mapped.cells),
         passed=not (short or is_late),
-        routable=bool(part) and family.name in ("ecp5", "ice40"),
+        routable=bool(part) and family.routable,
     )
     if part:
         result.capacity = resources(part.capacity, family)

@@ -1,4 +1,4 @@
-"""Tables of constants, stored with only the bits that change."""
+"""ROM contents. Bits that are the same in every row are not stored."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from amaranth import hdl
 
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 
 _CHUNK = 1 << 18
@@ -18,7 +19,7 @@ _PLACES = np.arange(64, dtype=np.int64)
 
 @dataclass(frozen=True, eq=False)
 class Rom:
-    """Rows of fields. A word holds the bits that differ between rows, the first field lowest."""
+    """`words` is [row, field]. A stored word has the bits that vary, the first field lowest."""
 
     words: Array
 
@@ -41,7 +42,7 @@ class Rom:
 
     @cached_property
     def _stored(self) -> Array:
-        """For each field and place, whether that bit is in the word."""
+        """As [field, bit]: whether that bit is stored."""
         changing = np.bitwise_or.reduce(self.words ^ self.words[0], 0)
         return np.asarray(
             (changing[:, None] >> _PLACES & 1 > 0) & (self._widths[:, None] > _PLACES)
@@ -59,7 +60,7 @@ class Rom:
         return Rom(np.hstack(np.split(padded, len(padded) // depth)))
 
     def fields(self, word: Any) -> list[Any]:
-        """From the wires of a word."""
+        """Rebuild the fields from the wires of a stored word, by inserting the constant bits."""
         fields = []
         at = 0
         for first, lo, bits, stored in zip(self.words[0], self.lo, self._widths, self._stored):
@@ -67,22 +68,24 @@ class Rom:
             place = 0
             for kept, run in itertools.groupby(stored[:bits]):
                 count = len(list(run))
-                fixed = hdl.C(int(first) >> place & (1 << count) - 1, count)
-                parts.append(word[at : (at := at + count)] if kept else fixed)
+                if kept:
+                    parts.append(word[at : at + count])
+                    at += count
+                else:
+                    parts.append(hdl.C((int(first) >> place) % (1 << count), count))
                 place += count
             field = hdl.Cat(parts) if len(parts) > 1 else parts[0]
             fields.append(field.as_signed() if lo < 0 else field)
         return fields
 
     def hex_lines(self) -> bytes:
-        """What `$readmemh` reads."""
-        (columns, places) = np.nonzero(self._stored)
+        """The file that `$readmemh` reads."""
+        columns, places = np.nonzero(self._stored)
         rows = _CHUNK // self.width + 1
+        digits = ceil_div(self.width, 4)
         lines = []
         for start in range(0, self.depth, rows):
             bits = (self.words[start : start + rows, columns] >> places & 1).astype(np.uint8)
-            nibbles = np.pad(bits, ((0, 0), (0, -self.width % 4))).reshape(len(bits), -1, 4)
-            values = nibbles[:, ::-1] @ np.array([1, 2, 4, 8], np.uint8)
-            text = np.frombuffer(b"0123456789abcdef", np.uint8)[values]
-            lines.append(np.pad(text, ((0, 0), (0, 1)), constant_values=ord("\n")).tobytes())
-        return b"".join(lines)
+            words = np.packbits(bits, axis=1, bitorder="little")[:, ::-1]
+            lines += [word[-digits:] for word in words.tobytes().hex(" ", words.shape[1]).split()]
+        return "\n".join([*lines, ""]).encode()

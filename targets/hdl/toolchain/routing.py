@@ -1,4 +1,4 @@
-"""Places, routes and times a synthesised core with nextpnr."""
+"""Places and routes a synthesised netlist with nextpnr, and reports Fmax and the critical path."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from typing import Any
 
 from hwexport.errors import InputError, TargetError
 from hwexport.sim.ports import StreamPort
+from hwexport.targets.hdl.devices.families import FAMILIES, Nextpnr
 from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.toolchain.synthesis import NETLIST
 from hwexport.tools.locate import find, follow
@@ -20,8 +21,6 @@ _PHASES = {
     r"Routing \d+ arcs": "routing",
 }
 _NO_ROOM = r"Unable to (place|find (a |legal )?placement)|no BELs remaining|Failed to expand region"
-# The static placer keeps DSPs near their registers. The other is there for when it gives up.
-_PLACERS = {"ecp5": ("static", "heap"), "ice40": ("heap",)}
 _PORTS = "the ports"
 
 
@@ -29,28 +28,33 @@ _PORTS = "the ports"
 class Routed:
     fmax_mhz: float
     critical_path: list[dict[str, Any]]
-    """The stages that it passes, each with its layer and its nanoseconds."""
+    """The stages on the path, each with its layer and its delay in nanoseconds."""
 
 
-def router(part: Part | None) -> str:
-    """The program that routes a part, which is known to be there."""
-    if part is None or part.family.name not in ("ecp5", "ice40"):
+def router(part: Part | None) -> Nextpnr:
+    """How to run nextpnr for `part`. Raises if it cannot route the part, or is not installed."""
+    if part is None or part.family.nextpnr is None:
+        routable = " or ".join(family.title for family in FAMILIES.values() if family.routable)
         raise InputError(
-            f"--route needs a Lattice ECP5 or iCE40 --part, since nextpnr cannot route "
+            f"--route needs a {routable} --part, since nextpnr cannot route "
             f"{part.name if part else 'the default, a 7-series part'}. For Xilinx parts, run the "
             "export's syn/vivado.tcl."
         )
     if not part.device:
-        raise InputError(f"nextpnr does not know {part.name}. In the config, give it `like`.")
-    find(name := f"yowasp-nextpnr-{part.family.name}")
-    return name
+        raise InputError(
+            f"nextpnr does not know {part.name}. In the config, set its `like` to a known part."
+        )
+    find(part.family.nextpnr.program)
+    return part.family.nextpnr
 
 
 def harness(
     top: str, inputs: Sequence[StreamPort], outputs: Sequence[StreamPort]
 ) -> tuple[str, str]:
-    """A module with three pins that puts a register on every port bit of the core, so that any
-    core can be placed, and its ports are timed. Gives its name and its Verilog."""
+    """The name and Verilog of a three-pin wrapper that registers every port bit of the core.
+
+    With it, a core with more ports than the part has pins can be placed, and its ports are timed.
+    """
     pins = [".aclk(clock)", ".aresetn(driven[0])"]
     widths = {"driven": 1, "seen": 0}
     for ports, (forward, backward) in (inputs, ("driven", "seen")), (outputs, ("seen", "driven")):
@@ -79,7 +83,10 @@ endmodule
 
 
 def _by_stage(path: Sequence[Mapping[str, Any]], layers: Mapping[str, str]) -> list[dict[str, Any]]:
-    """Mapping renames most logic, so each hop goes to the stage of the last name that is known."""
+    """Sum a path's delays by stage.
+
+    Synthesis renames most logic, so a hop with no known name counts for the stage before it.
+    """
 
     def stage_of(hop: Mapping[str, Any]) -> str | None:
         for name in hop.get("net", ""), hop["to"]["cell"]:
@@ -99,15 +106,22 @@ def _by_stage(path: Sequence[Mapping[str, Any]], layers: Mapping[str, str]) -> l
 
 
 def route(
-    work: Path, part: Part, mhz: float, layers: Mapping[str, str], say: Callable[[str], None]
+    work: Path, part: Part, mhz: float, layers: Mapping[str, str], on_phase: Callable[[str], None]
 ) -> Routed | None:
-    """Route the netlist in `work`. `layers` has each stage's layer. None if there is no room."""
+    """Route the netlist in `work`, or return None if it does not fit.
+
+    `layers` maps stage names to layer names, and `on_phase` is told of progress.
+    """
+    nextpnr = router(part)
     options = [f"--{part.device}", "--json", NETLIST, "--freq", f"{mhz:g}", "--seed", "1"]
     options += ["--timing-allow-fail", "--report", "report.json"]
-    options += ["--speed", part.grade] if part.family.name == "ecp5" else []
-    options += ["--package", part.package or "CABGA381"]  # every ECP5 comes in that one
-    for placer in _PLACERS[part.family.name]:
-        status, log = follow([router(part), *options, "--placer", placer], work, _PHASES, say)
+    options += ["--package", part.package or nextpnr.default_package]
+    if nextpnr.takes_speed_grade:
+        options += ["--speed", part.grade]
+    for placer in nextpnr.placers:
+        status, log = follow(
+            [nextpnr.program, *options, "--placer", placer], work, _PHASES, on_phase
+        )
         if not status:
             break
     if status and re.search(_NO_ROOM, log):
