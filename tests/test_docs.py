@@ -73,3 +73,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], anchor
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_paths_exist(page):
+    paths = re.findall(r"`((?:hwexport|targets|sim|tests|benchmarks)/[\w./]*)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []

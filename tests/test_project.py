@@ -1,9 +1,11 @@
 """The package and the README's commands."""
 
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import hwexport
@@ -48,3 +50,13 @@ def test_public_names_are_documented_in_the_reference():
     for name in hwexport.__all__:
         assert getattr(hwexport, name).__doc__
         assert f"`{name}" in page
+
+
+def test_no_two_classes_share_a_name():
+    files = (
+        path for folder in ("hwexport", "sim", "targets") for path in (ROOT / folder).rglob("*.py")
+    )
+    names = Counter(
+        name for p in files for name in re.findall(r"(?m)^class _?(\w+)", p.read_text())
+    )
+    assert [name for name, count in names.items() if count > 1] == []

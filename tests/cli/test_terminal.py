@@ -17,6 +17,7 @@ from tests.support.commands import command
 # The command line around work that goes on until its input ends.
 SLOW = """
 import subprocess, sys, hwexport, hwexport.cli, hwexport.progress
+from hwexport.commands import measuring
 from hwexport.tools import locate
 
 def bench(path, device):
@@ -27,7 +28,7 @@ def bench(path, device):
         sys.stdin.read()
     raise SystemExit
 
-hwexport.bench = bench
+measuring.bench = bench
 hwexport.cli.main()
 """
 

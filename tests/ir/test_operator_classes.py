@@ -23,7 +23,16 @@ from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.perturbation import NOISE_RULES
 from hwexport.ir.traits import Trait
 from hwexport.ir.verifier import verify_graph
+from hwexport.kernels.codegen.primitives import ELEMENT_RULES
+from hwexport.kernels.groups import FUSION_KINDS
 from hwexport.passes.layout import LAYOUT_RULES
+from hwexport.quantizer.formats.propagation import OPERAND_RULES
+from hwexport.quantizer.formats.sensitivity import SENSITIVITY_RULES
+from hwexport.quantizer.lowering.operators import LOWERINGS
+from hwexport.targets.hdl.dataflow.lowering import STAGE_RULES
+from hwexport.targets.hdl.dataflow.stages.elements import POINTWISE_RULES
+from hwexport.targets.hdl.unrolled.lowering import UNROLL_RULES
+from hwexport.targets.hdl.unrolled.size import OPERATION_RULES
 from tests.support.random_graphs import random_graph
 from tests.support.random_scans import random_scan
 
@@ -158,11 +167,29 @@ def test_a_false_trait_would_be_noticed(trait, op):
     assert not TRAIT_CHECKS[trait](op, [X])
 
 
-@pytest.mark.parametrize(
-    "table", [LAYOUT_RULES, NOISE_RULES, gradient.RULES], ids=lambda table: table.consumer
-)
-def test_every_float_operator_has_a_rule(table):
-    assert [x for x in operator_classes() if x.in_float_graph and not table.find(x)] == []
+FLOAT = {x for x in operator_classes() if x.in_float_graph}
+INTEGER = {x for x in operator_classes() if x.in_integer_graph}
+# Each table, with the classes that reach it. The passes fuse every `Function` and `Round` into a
+# `Map`, and the quantizer and the Verilog target open scans before they look at single nodes.
+TABLES = [
+    (LAYOUT_RULES, FLOAT),
+    (NOISE_RULES, FLOAT),
+    (gradient.RULES, FLOAT),
+    (OPERAND_RULES, FLOAT - {floating.Function, floating.Round}),
+    (SENSITIVITY_RULES, FLOAT - {Scan}),
+    (LOWERINGS, FLOAT - {floating.Function, floating.Round, Scan}),
+    (FUSION_KINDS, INTEGER | {BatchedScan}),
+    (ELEMENT_RULES, INTEGER | {BatchedScan}),
+    (STAGE_RULES, INTEGER - {Scan}),
+    (POINTWISE_RULES, {x for x in INTEGER if Trait.POINTWISE in x.traits}),
+    (UNROLL_RULES, INTEGER - {Scan}),
+    (OPERATION_RULES, INTEGER),
+]
+
+
+@pytest.mark.parametrize(("table", "classes"), TABLES, ids=[table.consumer for table, _ in TABLES])
+def test_every_operator_has_a_row(table, classes):
+    assert [x for x in classes if table.find(x) is None] == []
 
 
 def test_every_primitive_has_a_name_in_files():

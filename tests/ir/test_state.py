@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import hwexport
 from hwexport.ir import hwx
 from hwexport.ir.bounds import Bounds, IRError
 from hwexport.ir.graph import Builder, Value
@@ -13,6 +14,7 @@ from hwexport.ir.model import Model, Port, State
 from hwexport.ir.ops.movement import Reshape
 from hwexport.ir.ops.pointwise import Rescale
 from hwexport.ir.verifier import verify
+from hwexport.targets.base import ReferenceRunner
 
 CODES = np.array([[1, 9], [2, 9], [3, 9], [4, 0]])
 TOTALS = [[6, 14], [8, 20], [11, 20], [15, 20]]
@@ -78,3 +80,20 @@ def test_a_file_whose_state_can_leave_its_range_is_refused(tmp_path):
     path.write_bytes(hwx.dumps(accumulator(limit=21)))
     with pytest.raises(IRError, match="state 'total' can leave the range"):
         hwx.load(path)
+
+
+def test_the_reference_runs_a_stored_state_and_the_targets_refuse_it(tmp_path):
+    path = tmp_path / "model.hwx"
+    path.write_bytes(hwx.dumps(accumulator()))
+    assert hwexport.run(path, CODES)["y"].tolist() == TOTALS
+    for export in hwexport.spirv, hwexport.verilog:
+        with pytest.raises(hwexport.InputError, match="keeps the state 'total'"):
+            export(path, tmp_path / "out")
+
+
+def test_a_runner_keeps_its_state_until_a_reset():
+    with ReferenceRunner(accumulator()) as runner:
+        runner.run([CODES[:1]])
+        assert runner.run([CODES[1:]])[0].tolist() == TOTALS[1:]
+        runner.reset()
+        assert runner.run([CODES])[0].tolist() == TOTALS

@@ -7,17 +7,14 @@ import pytest
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.hwx import PRIMITIVES
 from hwexport.ir.interpreter import run
 from hwexport.ir.ops.pointwise import Pointwise
 from hwexport.ir.ops.reductions import Conv
-from hwexport.ir.ops.scan import BatchedScan
 from hwexport.ir.traits import Trait
 from hwexport.kernels.codegen.builder import KernelBuilder
 from hwexport.kernels.codegen.ir import Opcode, varying_values
 from hwexport.kernels.codegen.primitives import ELEMENT_RULES
 from hwexport.kernels.fusion import partition
-from hwexport.kernels.groups import FUSION_KINDS
 from hwexport.kernels.profiles import PROFILES
 from hwexport.kernels.program import FusedGraph, build_program
 from hwexport.targets.spirv import renderer
@@ -59,11 +56,6 @@ class Rectify(Pointwise):
 
 def test_every_opcode_has_a_rule_in_the_spirv_renderer():
     assert set(renderer.RULES) == set(Opcode)
-
-
-@pytest.mark.parametrize("table", [ELEMENT_RULES, FUSION_KINDS], ids=lambda table: table.consumer)
-def test_every_primitive_has_a_row(table):
-    assert [op for op in (*PRIMITIVES.values(), BatchedScan) if table.find(op) is None] == []
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -1,4 +1,4 @@
-"""The quantizer's phases pass values to each other, and have a rule for every float operator."""
+"""The quantizer's phases pass values to each other."""
 
 import numpy as np
 import pytest
@@ -10,20 +10,11 @@ from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model, Port
 from hwexport.ir.ops.floating import Clip
 from hwexport.ir.ops.reductions import Conv
-from hwexport.ir.ops.scan import Scan
 from hwexport.quantizer.calibration import statistics
 from hwexport.quantizer.formats.plan import plan_formats
-from hwexport.quantizer.formats.propagation import OPERAND_RULES
-from hwexport.quantizer.formats.sensitivity import SENSITIVITY_RULES
 from hwexport.quantizer.lowering.graph import lower
-from hwexport.quantizer.lowering.operators import LOWERINGS
 from hwexport.quantizer.settings import Settings
 from tests.support.builder import Net
-
-
-def test_every_operator_that_lowers_has_its_other_rules():
-    assert [kind for kind in LOWERINGS.rows if not SENSITIVITY_RULES.find(kind)] == []
-    assert [kind for kind in [*LOWERINGS.rows, Scan] if not OPERAND_RULES.find(kind)] == []
 
 
 def test_a_plan_lowers_to_the_same_model_twice():
