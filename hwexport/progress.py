@@ -94,6 +94,6 @@ def working(label: str, total: int | None = None) -> Iterator[Callable[[int], No
 
 @contextmanager
 def phases(tool: str) -> Iterator[Callable[[str], None]]:
-    """For work that takes minutes. Each phase gets a line, in a log as on a terminal."""
+    """For a tool that runs for minutes. Yields a function that prints a line for a phase."""
     with working(tool):
         yield lambda phase: _say(f"{tool}: {phase}")

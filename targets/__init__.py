@@ -1,1 +1,1 @@
-"""The two back ends. Each reads the integer graph, and nothing else of the compiler."""
+"""The back ends. Each compiles the integer graph to an export folder, and runs that folder."""

@@ -25,10 +25,10 @@ from hwexport.cli import summary
 from hwexport.commands.inspection import inspect
 from hwexport.config.gathering import restored
 from hwexport.io.samples import load_samples
-from hwexport.ir.interpreter import run
 from hwexport.ir.model import Port
 from hwexport.ir.stimuli import stimuli
 from hwexport.kernels.profiles import PROFILES
+from hwexport.targets.base import ReferenceRunner
 from hwexport.targets.hdl.options import VerilogOptions
 from hwexport.targets.hdl.runner import core_of
 from hwexport.targets.spirv.compiler import compile_kernels
@@ -99,7 +99,7 @@ def test_hwx(path, r, tmp_path):
     def use(path):
         list(summary.model(inspect(path, True, {})))
         model = folder.read_hwx(path)
-        model.decode(run(model.graph, stimuli(model, 1)))
+        model.decode(ReferenceRunner(model).run(stimuli(model, 1)))
         if r.random() < 0.05:
             compile_kernels(model.graph, PROFILES["portable"])
 

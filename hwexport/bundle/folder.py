@@ -18,7 +18,7 @@ from hwexport.bundle.manifest import (
 )
 from hwexport.errors import InputError
 from hwexport.io import swap
-from hwexport.io.swap import beside, writing
+from hwexport.io.swap import scratch_beside, writing
 from hwexport.ir import hwx
 from hwexport.ir.bounds import IRError
 from hwexport.ir.model import Model
@@ -89,7 +89,7 @@ def earlier_files(path: Path) -> list[str]:
     with writing(path):
         if not path.exists():
             return []
-        with swap.held(path) if path.is_dir() else nullcontext():
+        with swap.locked(path) if path.is_dir() else nullcontext():
             return _earlier_files(path)
 
 
@@ -120,7 +120,7 @@ def _keeps_config(folder: Path, name: str, files: Mapping[str, bytes]) -> bool:
 
 def _created(target: Path, files: Mapping[str, bytes]) -> bool:
     """False if another run made the folder first."""
-    with beside(target) as scratch:
+    with scratch_beside(target) as scratch:
         swap.write_files(scratch / "new", files)
         try:
             (scratch / "new").rename(target)
@@ -165,7 +165,7 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> list[str]:
     with writing(path):
         if not target.exists() and _created(target, files):
             return []
-        with swap.held(target):
+        with swap.locked(target):
             old = [name for name in _earlier_files(path) if not _keeps_config(target, name, files)]
             placed, notes = _around_edits(path, files)
             if _NEW_README in placed:

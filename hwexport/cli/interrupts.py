@@ -1,4 +1,4 @@
-"""Ends the programs that we started when we are told to stop, and then unwinds."""
+"""On SIGINT, SIGTERM or SIGHUP, kills the child processes and raises `Interrupted`."""
 
 import signal
 from contextlib import suppress
@@ -6,14 +6,14 @@ from types import FrameType
 
 
 class Interrupted(BaseException):
-    """It passes every `except Exception`, so that half-written files are taken back."""
+    """Not an `Exception`, so nothing swallows it. Unwinding removes half-written files."""
 
     def __init__(self, number: int) -> None:
         self.exit_code = 128 + number
 
 
 def _stop_descendants() -> None:
-    """A signal that came to us alone would leave a compiler under `make` running."""
+    """A signal sent to this process alone would leave, say, a compiler under `make` running."""
     import psutil
 
     with suppress(psutil.Error):

@@ -29,7 +29,7 @@ def record(target: AnyTarget, export: Export[Any], new: RecordedResults) -> None
     path = export.path / REPORT
     try:
         if has_report(export.path):
-            with swap.held(export.path):
+            with swap.locked(export.path):
                 _rewrite(target, export, new)
     except (OSError, Error):
         _log.warning(f"{path} cannot be written, so it does not show this result.")

@@ -28,7 +28,7 @@ class UserSamples:
     arrays: dict[str, Array]
     """By input name, as [sample, *shape]."""
     in_batch_axis: bool
-    """They came in place of a batch axis of one, and results should go back that way."""
+    """Whether the samples' axis replaced the model's batch axis of one. Results then do too."""
 
     def __len__(self) -> int:
         return len(next(iter(self.arrays.values())))
@@ -105,6 +105,7 @@ def _only(ports: Sequence[Port], source: str) -> Port:
 
 
 def _shaped(array: Array, port: Port, source: str) -> tuple[Array, bool]:
+    """The samples as [sample, *shape], and whether their axis replaced the batch axis."""
     batched = port.shape[:1] == (1,)
     sample = port.shape[batched:]
     if array.ndim and array.shape[1:] in (sample, port.shape):
@@ -131,13 +132,9 @@ def _check_values(array: Array, port: Port, source: str, whole: tuple[int, int] 
         raise InputError(f"{where} needs real numbers, and has {array.dtype.name}.")
     if not len(array):
         raise InputError(f"{where} needs at least one sample, and has none.")
-    for index, sample in (
-        enumerate(array) if not np.isfinite([array.min(), array.max()]).all() else ()
-    ):
-        if not np.isfinite(sample).all():
-            raise InputError(
-                f"{where} needs finite values, and sample {index} has NaN or infinity."
-            )
+    if not np.isfinite([array.min(), array.max()]).all():
+        index = next(n for n, sample in enumerate(array) if not np.isfinite(sample).all())
+        raise InputError(f"{where} needs finite values, and sample {index} has NaN or infinity.")
     if whole:
         fractional = array.dtype.kind == "f" and np.any(array != np.rint(array))
         if fractional or array.min().item() < whole[0] or array.max().item() > whole[1]:

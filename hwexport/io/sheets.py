@@ -1,4 +1,4 @@
-"""Text files as editors save them, and tables of numbers as spreadsheets do."""
+"""Reads text files, and CSV tables of numbers in the dialects that spreadsheets write."""
 
 import csv
 import re
@@ -43,7 +43,7 @@ def _delimiter(line: str, size: int) -> str:
 
 
 def _headings(rows: Sequence[_Row], size: int) -> int:
-    """How many rows are titles, column names or units. A row with a bad value is none of them."""
+    """How many leading rows are titles, column names or units, and not data with a bad value."""
     count = 0
     for index, (_, cells) in enumerate(rows):
         filled = [cell for cell in cells if cell]
@@ -64,7 +64,7 @@ def _headings(rows: Sequence[_Row], size: int) -> int:
 
 
 def _has_decimal_commas(path: Path, rows: Sequence[_Row], delimiter: str) -> bool:
-    """Where the same mark could group thousands, it is not guessed at."""
+    """Raises if the mark could also be a thousands separator."""
     cells = [(row.line, cell) for row in rows for cell in row.cells]
     dotted = any("." in cell for _, cell in cells)
     mark = "." if delimiter == ";" else "" if dotted else ","

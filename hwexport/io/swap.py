@@ -1,4 +1,4 @@
-"""Replaces a file, or files in a folder, all or none, even if killed or beside a rival.
+"""Replaces a file, or several files in a folder, atomically: with a lock and an undo journal.
 
 The folder itself stays, since it may be a mount point or someone's working directory.
 """
@@ -35,9 +35,9 @@ def _moves(folder: Path, old: Sequence[str], new: Sequence[str]) -> list[tuple[P
 
 
 def _undo(folder: Path) -> None:
-    """While there is a journal, the swap has not happened. Undoing can be interrupted too."""
+    """Roll back an unfinished swap, which is one whose journal exists. Safe to interrupt."""
     journal = folder / ASIDE / _JOURNAL
-    with suppress(FileNotFoundError, TypeError, ValueError):  # nothing moves until it is whole
+    with suppress(FileNotFoundError, TypeError, ValueError):  # a partial journal: no moves yet
         old, new = ([*filter(is_inside, names)] for names in json.loads(journal.read_bytes()))
         for source, destination in reversed(_moves(folder, old, new)):
             if os.path.lexists(destination) and not os.path.lexists(source):
@@ -47,8 +47,8 @@ def _undo(folder: Path) -> None:
 
 
 @contextmanager
-def held(folder: Path) -> Iterator[None]:
-    """Waits for other writers, and clears up after one that was killed."""
+def locked(folder: Path) -> Iterator[None]:
+    """Lock the folder, and roll back the swap of a writer that was killed."""
     with ExitStack() as stack:
         if sys.platform != "win32":
             import fcntl
@@ -61,14 +61,14 @@ def held(folder: Path) -> Iterator[None]:
 
 
 def settle(folder: Path) -> None:
-    """For a reader: brings a folder that is in the middle of a swap to one side of it."""
+    """Before reading: wait for a swap in progress, or roll back one that was abandoned."""
     if (folder / ASIDE / _JOURNAL).exists():
-        with held(folder):
+        with locked(folder):
             pass
 
 
 def swap(folder: Path, old: Sequence[str], files: Mapping[str, bytes]) -> None:
-    """The folder must be `held`. Files leave and come in the order given."""
+    """Remove `old` and add `files`, each in the order given. The folder must be `locked`."""
     try:
         write_files(folder / ASIDE / "new", files)
         (folder / ASIDE / _JOURNAL).write_text(json.dumps([old, list(files)]), "utf-8")
@@ -94,8 +94,8 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def beside(target: Path) -> Iterator[Path]:
-    """A scratch folder, from which a rename can put things where they belong."""
+def scratch_beside(target: Path) -> Iterator[Path]:
+    """A scratch folder on the target's file system, so that a rename from it is atomic."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".hwexport-", dir=target.parent) as scratch:
         yield Path(scratch)
@@ -103,7 +103,7 @@ def beside(target: Path) -> Iterator[Path]:
 
 def write_file(path: Path, data: bytes) -> None:
     target = path.resolve()
-    with writing(path), beside(target) as scratch:
+    with writing(path), scratch_beside(target) as scratch:
         if target.exists() and not target.is_file():  # such as /dev/null, which must stay
             target.write_bytes(data)
         else:

@@ -1,4 +1,4 @@
-"""The graph as a column of layers. A link that skips a layer runs in a track beside them."""
+"""Lays the graph out as a column of layers. An edge that skips a layer runs beside them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from hwexport.wording import format_shape
 
 PITCH = 44
 HEIGHT = 30
-"""From one box to the next, and of a box, in pixels."""
+"""The distance from one box to the next, and a box's height, in pixels."""
 _TRACK = 9
 _MOST_TRACKS = 20
 
@@ -65,7 +65,7 @@ def boxes_of(model: Model) -> list[Box]:
 
 
 def _tracks(spans: Sequence[tuple[int, int]]) -> Iterator[int]:
-    """For spans of rows, the shortest first: the nearest track that is free along each."""
+    """Give each span of rows the nearest vertical track that is free along all of it."""
     taken = [0] * _MOST_TRACKS  # the rows in use, as bits
     for first, last in spans:
         rows = (1 << 2 * last + 1) - (1 << 2 * first + 1)

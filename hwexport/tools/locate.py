@@ -19,7 +19,7 @@ import platformdirs
 from hwexport.errors import ToolError
 
 INSTALL_HINT = "Run `hwexport tools install`."
-_WITH_PIP = "It comes with hwexport: run `pip install --force-reinstall` on that."
+_WITH_PIP = "It comes with hwexport, so reinstall hwexport with `pip install --force-reinstall`."
 
 # Raise this with every change to the installed packages, so that folders never mix.
 _GENERATION = 2
@@ -51,7 +51,7 @@ def tool_folder() -> Path:
 
 
 def receipt() -> Path:
-    """The file whose presence says that an installation ran to its end."""
+    """A marker file, which exists only once an installation is complete."""
     return tool_folder() / "installed"
 
 

@@ -1,4 +1,4 @@
-"""What the user asks of a design."""
+"""The user's request to the planner: speed, part, clock, latency and choices for layers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What an export holds for the engineer who ships it: the C host, and how to use it."""
+"""The integration files of a SPIR-V export: the C host, and the README's part on using it."""
 
 from importlib import resources
 
@@ -27,10 +27,10 @@ cc -std=c99 -O2 host/example.c host/hwexport.c -lvulkan -lm -o example
 2. Make a compute pipeline from each dispatch's `file`. The entry point is `main`. If the dispatch
    has a `subgroup_size`, require that size, and full subgroups.
 3. Push three 64-bit constants: with `device_addresses` the weights' address and the arena's, or
-   else two zeros, and then the turn, which is zero for now.
+   else two zeros, and then the iteration, which starts as zero.
 4. Record the dispatches in order with their `groups`, and a memory barrier after each. A dispatch's
    `bindings` are the storage buffers of set 0, in order. One with a `repeat` starts a run of
-   `dispatches` that is recorded `times` times over, with turns 0, 1, 2 and so on.
+   `dispatches` that is recorded `times` times over, with iterations 0, 1, 2 and so on.
 5. For a run, write the inputs into the arena, submit, wait, and read the outputs.
 
 A port is a matrix of `rows` by `channels` codes of `bits` each, little-endian, from the 32-bit word

@@ -1,11 +1,13 @@
 """What users stored with each format version keeps working. These files are never written again."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hwexport
+from hwexport.bundle.results import stored_in
 from hwexport.ir import hwx
 
 STORED = Path(__file__).parents[1] / "version1"
@@ -52,6 +54,33 @@ def test_a_graph_of_version_2_still_gives_its_results():
     stored = np.load(folder / "model.npz")
     for name in "y", "h":
         np.testing.assert_array_equal(results[name], stored[name], strict=True)
+
+
+@pytest.mark.parametrize(("name", "data"), [("spirv", "dense.npz"), ("state.hwx", "state.npz")])
+def test_version_3_still_gives_its_results(name, data):
+    """One has a scale for each channel, and the other has a state."""
+    folder = STORED.with_name("version3")
+    found = hwexport.run(folder / name, folder / data)["y"]
+    np.testing.assert_array_equal(found, np.load(folder / data)["y"], strict=True)
+
+
+def test_the_results_in_a_page_of_version_2_are_kept():
+    sizes = {"lut": 9, "ff": 8, "dsp": 1, "bram_kbit": 0, "capacity": {}}
+    path = [{"layer": "Gemm_0", "ns": 2.5}]
+    stored = {
+        "verify": {
+            "passed": True,
+            "engine": "icarus",
+            "samples": 4,
+            "mismatches": 0,
+            "altered": [],
+        },
+        "bench": {"device": "llvmpipe", "batch": 1, "latency_ms": 0.5, "kernels": []},
+        "synth": {"part": None, "fits": None, "short": [], "critical_path": path, **sizes},
+    }
+    page = f'<script id="results" type="application/json">{json.dumps(stored)}</script>'
+    found = stored_in(page.encode())
+    assert (found.verify.samples, found.bench.latency_ms, found.synth.lut) == (4, 0.5, 9)
 
 
 def test_the_stored_graphs_use_every_primitive():

@@ -9,8 +9,8 @@ import onnx
 
 from hwexport.frontend.nodes import needed_nodes, reads
 from tests.hunt import pitfalls, sequences  # noqa: F401 (importing registers their rules)
+from tests.hunt.draft import Draft, value_info
 from tests.hunt.rules import RULES
-from tests.hunt.sketch import Sketch, value_info
 from tests.support.builder import oracle
 from tests.support.kernels import VARIANTS
 
@@ -107,7 +107,7 @@ def draw(seed):
     """Every sixth case is for the Verilog target too, and is smaller."""
     r = random.Random(f"choices {seed}")
     rtl = seed % RTL_EVERY == 0
-    m = Sketch(seed, r.choice([24, 64, 150] if rtl else [64, 300, 2000]))
+    m = Draft(seed, r.choice([24, 64, 150] if rtl else [64, 300, 2000]))
     made = [m.source()]
     steps = r.randint(1, 5 if rtl else 7)
     while len(made) <= steps:

@@ -54,10 +54,10 @@ def _stage(name):
         raise Failure(name, error) from error
 
 
-def _check_real(real, samples, expected):
+def _check_real(float_model, samples, expected):
     # Every element is judged, so the noise must tip every near tie in some run.
-    limits = spread(real, samples, FLOAT_NOISE, least_result=TAIL, runs=32)
-    for model in real, optimize(real, samples):
+    limits = spread(float_model, samples, FLOAT_NOISE, least_result=TAIL, runs=32)
+    for model in float_model, optimize(float_model, samples):
         for name, found in model.restore(run(model.graph, model.arrange(samples))).items():
             assert found.shape == expected[name].shape, f"{name} has the shape {found.shape}"
             excess = np.abs(np.nan_to_num(found) - expected[name]) - 2 * limits[name]
@@ -74,19 +74,19 @@ def _check_channels(name, truth, error, limits):
         assert worst <= 1, f"a channel of {name} has {worst:.3g} times its error"
 
 
-def _check_accuracy(real, model, samples, options):
+def _check_accuracy(float_model, model, samples, options):
     """Returns whether the worst channel of some output is poor, and was warned of."""
     bits = min(options["bits"], options.get("weight_bits", 16))
     if bits <= SPARE_BITS + 1:
         return False
     level = 2.0 ** (SPARE_BITS - bits)
     warned = False
-    limits = spread(real, samples, level)
-    truths = evaluate(real, samples)
+    limits = spread(float_model, samples, level)
+    truths = evaluate(float_model, samples)
     # Behind the model's own rounding, a faint channel is as good as that rounding lets it be.
-    smooth = not any(isinstance(node.op, Round | ArgMax) for node in real.graph.all_nodes())
+    smooth = not any(isinstance(node.op, Round | ArgMax) for node in float_model.graph.all_nodes())
     by_channel = (
-        spread(real, samples, level, by_channel=True, least_result=TAIL)
+        spread(float_model, samples, level, by_channel=True, least_result=TAIL)
         if bits == 16 and smooth
         else {}
     )
@@ -104,13 +104,13 @@ def _check_accuracy(real, model, samples, options):
     return warned
 
 
-def _differentiated(real, samples):
+def _differentiated(float_model, samples):
     """With the gradient of the first output by the first input, if there is one."""
-    grad = [f"{real.outputs[0].name}:{real.inputs[0].name}"]
+    grad = [f"{float_model.outputs[0].name}:{float_model.inputs[0].name}"]
     try:
-        return with_gradients(optimize(real, samples, BEFORE_GRADIENTS), grad), grad
+        return with_gradients(optimize(float_model, samples, BEFORE_GRADIENTS), grad), grad
     except hwexport.InputError:
-        return real, []
+        return float_model, []
 
 
 def _compiled(path, case, options):
@@ -143,9 +143,9 @@ def _check_spirv(model, codes, profile, batch, schedules, dispatch_cost, staged)
     profile = profile_named(profile)
     r = random.Random(schedules)
     chosen = {}
-    for index, step in enumerate(partition(batched(model.graph, batch))):
-        if schedules and (work := problem_of(step)):
-            chosen[index] = r.choice(shortlist(work, profile, r.choice([8, sys.maxsize])))
+    for index, group in enumerate(partition(batched(model.graph, batch))):
+        if schedules and (problem := problem_of(group)):
+            chosen[index] = r.choice(shortlist(problem, profile, r.choice([8, sys.maxsize])))
     tuning = Tuning(schedules=chosen, dispatch_cost=dispatch_cost)
     inputs = [x[: len(x) // batch * batch] for x in codes]
     check_kernels(model.graph, profile, batch, tuning, staged, inputs)
@@ -190,14 +190,16 @@ def check(case, folder, last=None):
     done = []
     expected = oracle(case.model, samples)
     with _stage("real"):
-        _check_real(real := import_model(case.model), samples, expected)
+        _check_real(float_model := import_model(case.model), samples, expected)
     if last == "real":
         return done
     with _stage("integer"):
-        real, grad = _differentiated(real, samples) if case.choices.get("grad") else (real, [])
+        float_model, grad = (
+            _differentiated(float_model, samples) if case.choices.get("grad") else (float_model, [])
+        )
         for chosen in {str(o): o for o in ({"bits": 16}, options)}.values():
             model = _compiled(path, case, {"grad": grad, **chosen})
-            if _check_accuracy(real, model, samples, chosen):
+            if _check_accuracy(float_model, model, samples, chosen):
                 done = ["warned"]
         (saved := folder / "model.hwx").write_bytes(hwx.dumps(model))
         model = read_hwx(saved)

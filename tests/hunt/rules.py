@@ -1,11 +1,11 @@
-"""The steps that random models are made of. Each takes a `Sketch` and a tensor, and gives one."""
+"""The steps that random models are made of. Each takes a `Draft` and a tensor, and gives one."""
 
 import numpy as np
 from onnx import helper, parser
 
 from hwexport.frontend.operators.activations import FUNCTIONS
 from hwexport.frontend.operators.qonnx import QONNX
-from tests.hunt.sketch import SIZES, Discard, value_info
+from tests.hunt.draft import SIZES, Discard, value_info
 
 RULES = []
 """Each is here as many times as its weight."""

@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import TensorProto, helper
 
+from tests.hunt.draft import Discard, value_info
 from tests.hunt.rules import MS, maybe, rule
-from tests.hunt.sketch import Discard, value_info
 
 _MOST_STEPS = 9
 

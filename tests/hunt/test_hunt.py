@@ -10,8 +10,8 @@ import hwexport
 from hwexport.frontend.operators.activations import FUNCTIONS
 from tests.hunt.cases import Case, cut, draw
 from tests.hunt.checks import Failure, check
+from tests.hunt.draft import Draft
 from tests.hunt.shrink import shrink
-from tests.hunt.sketch import Sketch
 from tests.support.builder import oracle, quantized, sqnr
 
 FOUND = sorted(Path(__file__).with_name("found").glob("*.npz"))
@@ -42,7 +42,7 @@ def test_eight_bits_serve_most_models(tmp_path):
 
 
 def test_a_failure_shrinks_to_the_node_at_fault(tmp_path, monkeypatch):
-    m = Sketch(0, 64)
+    m = Draft(0, 64)
     x = m.source([1, 4], "f4")
     both = m.op("Add", m.op("Erf", m.op("Gemm", x, np.eye(4), np.ones(4))), m.relu(x))
     outputs = [m.op("Softmax", both), m.op("Neg", x)]

@@ -55,13 +55,13 @@ class _Generator:
         return self.r.choice([v for v in (*self.values, x) if v.shape == x.shape])
 
     def window(self, x):
-        def slide():
+        def axis():
             pads = self.r.choice([(0, 0), (1, 1), (0, 1), (2, 0), (3, 3)])
             return WindowAxis(
                 self.r.randint(1, 4), self.r.randint(1, 3), self.r.choice([1, 1, 2]), *pads
             )
 
-        return tuple(slide() for _ in range(self.r.randint(0, min(len(x.shape) - 1, 2))))
+        return tuple(axis() for _ in range(self.r.randint(0, min(len(x.shape) - 1, 2))))
 
     def pad_value(self, x):
         return self.r.choice([0, x.bounds.min, self.r.randint(x.bounds.min, x.bounds.max), -3])

@@ -17,7 +17,7 @@ def _instance(core: ExportedCore, end: CorePort, seed: int) -> str:
     pins = ", ".join(f"{prefix}_{pin}" for pin in ("tdata", "tvalid", "tready", "tlast"))
     tied = ""
     stalls = "" if end.is_input else f", {int(stream.handshake)}"
-    if not stream.handshake:  # and the inputs keep in step
+    if not stream.handshake:  # one seed for all inputs, so that they pause together
         tied = f"  assign {prefix}_{'tready' if end.is_input else 'tlast'} = 1;\n"
         seed = 1
     flags = "" if end.is_input else f", {prefix}_done, {prefix}_wrong"

@@ -22,7 +22,7 @@ def filled(template: str, **values: object) -> str:
 
 @dataclass(frozen=True)
 class CorePort:
-    """One port, as the model and as the hardware has it."""
+    """One of the model's ports, with the stream that carries it and the range of its codes."""
 
     port: Port
     stream: StreamPort

@@ -57,7 +57,7 @@ def _declaration(top: str, end: CorePort) -> str:
             f"#define {name}_BYTES {stream.beats * stream.beat_bytes}",
             f"static const size_t lengths_of_{name}[] = {{{', '.join(map(str, lengths))}}};",
             f"static const size_t strides_of_{name}[] = {{{', '.join(map(str, strides))}}};",
-            *[listed] * bool(scales),
+            *([listed] if scales else []),
             f"static const {top}_port {name} = {{",
             *(f"    {value}, /* {field} */" for field, value in fields.items()),
             "};\n",

@@ -19,7 +19,7 @@ _ADDRESS_USAGE = 0x20000
 _ADDRESS_MEMORY = 0x2
 
 _idle: dict[Hashable, Any] = {}
-"""Logical devices for the next context. Making one is slow, and lavapipe leaks with each."""
+"""Logical devices kept for reuse. Creating one is slow, and lavapipe leaks memory each time."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class DeviceContext:
         vk.vkEndCommandBuffer(buffer)
         info = vk.VkSubmitInfo(pCommandBuffers=[buffer])
 
-        def submit() -> None:  # the binding's wrappers would cost as much as a small model
+        def submit() -> None:  # the binding's wrappers take as long as a small model does
             status = (
                 raw.vkQueueSubmit(self._queue, 1, vk.ffi.addressof(info), fences[0])
                 or raw.vkWaitForFences(self.handle, 1, fences, 1, _FOREVER)
@@ -117,7 +117,7 @@ class DeviceContext:
         return submit
 
     def barrier(self, commands: Any) -> None:
-        """What was written is seen by all that follows, the host included."""
+        """Make earlier writes visible to all later commands, and to the host."""
         vk = self.vk
         writes = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
         reads = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT

@@ -26,7 +26,7 @@ class Device:
     """Those of its features that a plan can ask for."""
     matrices: tuple[MatrixShape, ...]
     traits: DeviceTraits
-    """What makes it faster, of the features that it has."""
+    """The features that are fast on this device, and so worth using."""
     largest_binding: int
     cache_id: str
     tick_ns: float
@@ -34,12 +34,12 @@ class Device:
 
     @property
     def is_old_software(self) -> bool:
-        """Before Vulkan 1.4. Debian 12's compiles `cpu` kernels slowly, and cuts loops short."""
+        """Lavapipe before Vulkan 1.4 compiles `cpu` kernels slowly, and cuts long loops short."""
         return self.kind == "cpu" and self.version < 1 << 22 | 4 << 12
 
     @property
     def profile(self) -> str:
-        """The one that suits it best."""
+        """The name of the profile that suits this device best."""
         if self.kind == "cpu":
             return (
                 "cpu" if self.features >= _CPU_FEATURES and not self.is_old_software else "portable"

@@ -64,7 +64,7 @@ def _read(path: Path) -> bytes:
 
 
 def _write(path: Path, data: bytes) -> None:
-    """Only the most recently used caches are kept. One that cannot be written is done without."""
+    """Only the most recently used caches are kept. A failure to write one is ignored."""
     with suppress(OSError, InputError):
         write_file(path, hashlib.sha256(data).digest() + data)
         files = sorted(path.parent.glob("[0-9a-f]*"), key=lambda file: -file.stat().st_mtime)

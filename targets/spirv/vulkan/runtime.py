@@ -151,8 +151,8 @@ class Runtime:
         addresses = list(map(context.address, buffers)) or [0, 0]
         order = list(plan.order())
 
-        def push(turn: int) -> None:
-            data = vk.ffi.new("uint64_t[]", [*addresses, turn])
+        def push(iteration: int) -> None:
+            data = vk.ffi.new("uint64_t[]", [*addresses, iteration])
             stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
             vk.vkCmdPushConstants(commands, self._layout, stage, 0, ARGUMENT_BYTES, data)
 
@@ -160,11 +160,11 @@ class Runtime:
         if queries:
             vk.vkCmdResetQueryPool(commands, queries, 0, len(order) + 1)
             vk.vkCmdWriteTimestamp(commands, end, queries, 0)
-        for index, (number, turn) in enumerate(order, 1):
+        for index, (number, iteration) in enumerate(order, 1):
             pipeline = self._pipelines[number]
             dispatch = plan.dispatches[number]
-            if turn is not None:
-                push(turn)
+            if iteration is not None:
+                push(iteration)
             if (sets := self._sets.get(plan.bindings(dispatch))) is not None and sets is not bound:
                 vk.vkCmdBindDescriptorSets(
                     commands, compute, self._layout, 0, 1, bound := sets, 0, None

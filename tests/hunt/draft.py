@@ -43,7 +43,7 @@ def value_info(name, data):
     return helper.make_tensor_value_info(name, element, data.shape[1:])
 
 
-class Sketch(Net):
+class Draft(Net):
     def __init__(self, seed, largest):
         """No tensor has more than `largest` elements."""
         self.r = random.Random(seed)
