@@ -107,7 +107,7 @@ class Observation:
 
 
 class Target(ABC, Generic[OptionsT, F]):
-    """A back end. Only `export` and `open` lack a default. `targets/table.py` lists them all."""
+    """A back end. `targets/table.py` lists them all."""
 
     name: ClassVar[str]
     """As it stands in a manifest."""
@@ -131,6 +131,10 @@ class Target(ABC, Generic[OptionsT, F]):
     @abstractmethod
     def export(self, model: Model, options: OptionsT) -> Exported[F]:
         """Compile the integer model. The options have been through `resolve`."""
+
+    @abstractmethod
+    def is_data(self, name: str) -> bool:
+        """Whether a file of the export holds weights. `verify` fails if such a file was changed."""
 
     def rebuild(self, export: Export[F]) -> Files:
         """The files as they were exported, so that `verify` can say where one was changed."""

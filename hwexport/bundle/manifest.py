@@ -10,9 +10,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, Va
 from hwexport.errors import InputError
 from hwexport.io import swap
 from hwexport.ir.graph import Value
+from hwexport.ir.hwx import VERSION
 from hwexport.ir.model import Port
 
-VERSION = 3
 MANIFEST = "manifest.json"
 
 Figure = Annotated[int, Field(ge=0, lt=1 << 60, strict=True)]

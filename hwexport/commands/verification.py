@@ -20,8 +20,6 @@ from hwexport.ir.stimuli import stimuli
 from hwexport.targets.base import REFERENCE, ReferenceRunner
 from hwexport.targets.table import AnyTarget, open_export
 
-_DATA_SUFFIXES = ".bin", ".hex", ".hwx"
-
 
 def _compare(
     model: Model, expected: Sequence[Array], runs: Mapping[str, Sequence[Array]]
@@ -50,7 +48,7 @@ def _compare(
 
 
 def _first_change(name: str, expected: bytes, found: bytes) -> str | None:
-    """None if a `.hex` file differs only in case and spacing."""
+    """A `.hex` file is compared by lines, and may differ in case and spacing."""
     is_text = name.endswith(".hex")
 
     def units(data: bytes) -> Sequence[str | int]:
@@ -66,7 +64,7 @@ def _first_change(name: str, expected: bytes, found: bytes) -> str | None:
 
 def _altered_data(target: AnyTarget, export: Export[Any]) -> list[str]:
     """A changed weight may not show on a few samples, so the data files are checked as well."""
-    changed = [name for name in export.changed_files() if name.endswith(_DATA_SUFFIXES)]
+    changed = [name for name in export.changed_files() if name == MODEL or target.is_data(name)]
     rebuilt = target.rebuild(export) if changed and MODEL not in changed else {}
     notes = []
     for name in changed:

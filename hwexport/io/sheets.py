@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hwexport.errors import InputError
 
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
 _REMARK = re.compile(r"\s*(sep=|#(?!N/A|[A-Z/0]+[!?]))")  # a spreadsheet's #DIV/0! is no comment
 _NO_VALUE = re.compile(r"#N/A|#[A-Z/0]+[!?]|n/a|NA|null|none", re.IGNORECASE)
 
@@ -25,7 +26,8 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    # It would warn about an empty file.
+    text = UnicodeDammit(data or b"\n", user_encodings=_ENCODINGS).unicode_markup or ""
     return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
 
 

@@ -28,6 +28,7 @@ from hwexport.ir.parameters import Parameter
 from hwexport.ir.verifier import is_input_range, verify
 
 VERSION = 3
+"""The newest version of `.hwx` files and manifests that this release reads."""
 
 # These names, and the operators' field names, are part of the format.
 PRIMITIVES: dict[str, type[Op]] = {

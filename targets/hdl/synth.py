@@ -4,7 +4,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from hwexport.bundle.results import PathSegment, SynthResult
+from hwexport.bundle.results import SynthResult
 from hwexport.progress import phases
 from hwexport.targets.hdl.devices.cost import RESOURCES
 from hwexport.targets.hdl.figures import resources
@@ -59,5 +59,5 @@ def synthesise(export: VerilogExport, request: Request, route: bool) -> SynthRes
     if route:
         result.clock_mhz = request.mhz
         result.fmax_mhz = routed.fmax_mhz if routed else None
-        result.critical_path = [PathSegment(**x) for x in routed.critical_path] if routed else []
+        result.critical_path = routed.critical_path if routed else []
     return result

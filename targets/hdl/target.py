@@ -47,6 +47,9 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
 
         return export(model, options.request(), str(options.top))
 
+    def is_data(self, name: str) -> bool:
+        return name.endswith(".hex")
+
     def rebuild(self, export: VerilogExport) -> Files:
         given = export.manifest.options | {"top": export.manifest.top}
         return self.export(export.model, restored(VerilogOptions, given, export.path)).files

@@ -1,10 +1,9 @@
-"""The SPIR-V target's options, and the figures that its manifest holds."""
+"""The SPIR-V target's options."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from hwexport.bundle.manifest import Figure, Figures
 from hwexport.config.options import ExportOptions, PositiveCount
 
 
@@ -16,16 +15,3 @@ class SpirvOptions(ExportOptions):
     @property
     def verify_device(self) -> str | None:
         return self.device
-
-
-class SpirvFigures(Figures):
-    """The defaults stand for figures that version 1 lacks."""
-
-    profile: str
-    features: list[str] = Field(default_factory=list)
-    batch: Figure = 1
-    macs: Figure = 0
-    kernels: Figure
-    weights_bytes: Figure
-    arena_bytes: Figure
-    tuned_on: str | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from hwexport.bundle.results import BenchResult, KernelTime
 from hwexport.report.section import Card, Column, ReportTable, TargetSection
-from hwexport.targets.spirv.options import SpirvFigures
+from hwexport.targets.spirv.figures import SpirvFigures
 from hwexport.targets.spirv.plan import Plan
 from hwexport.wording import counted
 

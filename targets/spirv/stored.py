@@ -5,7 +5,7 @@ from pydantic import ValidationError
 from hwexport.bundle.folder import Export
 from hwexport.bundle.manifest import digest
 from hwexport.errors import InputError
-from hwexport.targets.spirv.options import SpirvFigures
+from hwexport.targets.spirv.figures import SpirvFigures
 from hwexport.targets.spirv.plan import FOLDER, PLAN_FILE, Plan
 
 SpirvExport = Export[SpirvFigures]

@@ -15,8 +15,9 @@ from hwexport.ir.model import Model
 from hwexport.report.section import TargetSection
 from hwexport.targets.base import DeviceEntry, Engine, Exported, Observation, Target
 from hwexport.targets.spirv import integration, report
-from hwexport.targets.spirv.options import SpirvFigures, SpirvOptions
-from hwexport.targets.spirv.plan import PLAN_FILE, Plan
+from hwexport.targets.spirv.figures import SpirvFigures
+from hwexport.targets.spirv.options import SpirvOptions
+from hwexport.targets.spirv.plan import PLAN_FILE, WEIGHTS_FILE, Plan
 from hwexport.targets.spirv.runner import VulkanRunner, run_validated
 from hwexport.targets.spirv.stored import SpirvExport, read_plan
 from hwexport.targets.spirv.vulkan.devices import choose_profile, devices
@@ -58,6 +59,9 @@ class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
 
         profile = choose_profile(options.profile, options.device)
         return _exported(model, *compile_kernels(model.graph, profile, options.batch))
+
+    def is_data(self, name: str) -> bool:
+        return name == WEIGHTS_FILE
 
     def rebuild(self, export: SpirvExport) -> Files:
         """The plan records the device's traits and the tuning, which the options do not."""

@@ -20,7 +20,7 @@ from hwexport.targets.base import Engine, Exported, Runner, Target
 from hwexport.targets.table import TARGETS
 from tests.support.builder import Net
 
-TABLE = "table.bin"
+TABLE = "truth.table"
 
 
 class ToyOptions(ExportOptions):
@@ -59,6 +59,9 @@ class ToyTarget(Target):
         figures = ToyFigures(entries=len(table), entry_bytes=options.entry_bytes)
         files = {TABLE: table.astype(f"<i{options.entry_bytes}").tobytes()}
         return Exported(files, figures, packings=[{}, {}])
+
+    def is_data(self, name):
+        return name == TABLE
 
     def open(self, export, engine, device):
         return ToyRunner(export)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hwexport.bundle.results import PathSegment
 from hwexport.errors import InputError, TargetError
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.devices.families import FAMILIES, Nextpnr
@@ -27,7 +28,7 @@ _PORTS = "the ports"
 @dataclass(frozen=True)
 class Routed:
     fmax_mhz: float
-    critical_path: list[dict[str, Any]]
+    critical_path: list[PathSegment]
     """The stages on the path, each with its layer and its delay in nanoseconds."""
 
 
@@ -82,7 +83,7 @@ endmodule
     return name, text
 
 
-def _by_stage(path: Sequence[Mapping[str, Any]], layers: Mapping[str, str]) -> list[dict[str, Any]]:
+def _by_stage(path: Sequence[Mapping[str, Any]], layers: Mapping[str, str]) -> list[PathSegment]:
     """Sum a path's delays by stage.
 
     Synthesis renames most logic, so a hop with no known name counts for the stage before it.
@@ -96,12 +97,12 @@ def _by_stage(path: Sequence[Mapping[str, Any]], layers: Mapping[str, str]) -> l
 
     owners = [stage_of(hop) for hop in path]
     stage = next(filter(None, owners), _PORTS)
-    stages = list[dict[str, Any]]()
+    stages = list[PathSegment]()
     for hop, owner in zip(path, owners):
         stage = owner or stage
-        if not stages or stages[-1]["stage"] != stage:
-            stages.append({"stage": stage, "layer": layers.get(stage, stage), "ns": 0})
-        stages[-1]["ns"] = round(stages[-1]["ns"] + hop["delay"], 3)
+        if not stages or stages[-1].stage != stage:
+            stages.append(PathSegment(stage=stage, layer=layers.get(stage, stage), ns=0))
+        stages[-1].ns = round(stages[-1].ns + hop["delay"], 3)
     return stages
 
 
