@@ -74,7 +74,7 @@ def _verify_port(port: Port, value: Value) -> None:
     if not (
         all(0 < scale < math.inf for scale in scales)
         and math.isfinite(port.zero_point)
-        and (isinstance(port.zero_point, float) or abs(port.zero_point) < 1 << 63)
+        and all(isinstance(x, float) or abs(x) < 1 << 63 for x in (*scales, port.zero_point))
         and port.rounding in ("even", "sticky")
         and np.dtype(port.dtype).kind in _PORT_KINDS
     ):
