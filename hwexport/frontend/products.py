@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
+from hwexport.frontend.volumes import convolve_volume
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, broadcast
 from hwexport.ir.ops.floating import ExactConv
@@ -24,7 +25,8 @@ def weighted_sum(
     if not np.all(np.isfinite(floats(weights))):
         raise Unsupported("its weights hold NaN or infinity")
     kind = ExactConv if source.quantized or source.is_integer else Conv
-    return x.apply(kind(np.ascontiguousarray(floats(weights)), window, groups))
+    op = kind(np.ascontiguousarray(floats(weights)), window, groups)
+    return convolve_volume(x, op) if len(window) == 3 else x.apply(op)
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:

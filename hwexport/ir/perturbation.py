@@ -22,6 +22,7 @@ from hwexport.ir.ops.floating import (
     Clip,
     ExactConv,
     FloatOp,
+    FourierConv,
     Function,
     Map,
     Normalize,
@@ -117,6 +118,12 @@ def _sum_error(op: Op, x: Array, y: Array) -> float:
     return float(np.abs(y[np.isfinite(y)]).sum() / y.size)
 
 
+def _fourier_error(op: FourierConv, x: Array, y: Array) -> Array:
+    """onnxruntime uses Bluestein's algorithm, whose float32 angles err more as the length grows."""
+    length = max(x.shape[-1], y.shape[-1])
+    return np.asarray(np.sqrt(np.square(y).mean(-1, keepdims=True)) * (1 + length / 16))
+
+
 def _normalization_error(op: Normalize, x: Array, y: Array) -> Array | float:
     """Runtimes compute the variance in one pass, which loses digits where the mean is large."""
     if not op.center:
@@ -144,6 +151,7 @@ NOISE_RULES = Rules[NoiseRule](
         **dict.fromkeys((Trait.MOVEMENT, ArgMax, Clip, Constant, Lookup, Select), _exact),
         **dict.fromkeys((Affine, Arithmetic, Map), _inexact(lambda op, x, y: 0)),
         **dict.fromkeys((Conv, ExactConv, MatMul, Pool, Reduce), _inexact(_sum_error)),
+        FourierConv: _inexact(_fourier_error),
         Function: _inexact(_function_error),
         Normalize: _inexact(_normalization_error),
         Round: _quantizer,

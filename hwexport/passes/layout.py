@@ -11,7 +11,15 @@ from typing import Any
 from hwexport.ir.arrays import aligned, compact
 from hwexport.ir.graph import Builder, Graph, Node, Op, Shape, Value, rewrite
 from hwexport.ir.model import Model
-from hwexport.ir.ops.floating import ArgMax, Arithmetic, Elementwise, ExactConv, Normalize, Softmax
+from hwexport.ir.ops.floating import (
+    ArgMax,
+    Arithmetic,
+    Elementwise,
+    ExactConv,
+    FourierConv,
+    Normalize,
+    Softmax,
+)
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose, reshape
 from hwexport.ir.ops.pointwise import Constant, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
@@ -185,6 +193,7 @@ LAYOUT_RULES = Rules[Callable[[_LayoutAssignment, Node], list[_Permuted]]](
         Reshape: _LayoutAssignment.reshaped,
         MatMul: _LayoutAssignment.multiplied,
         **dict.fromkeys((Conv, ExactConv, Pool, Scan), _LayoutAssignment.in_original_order),
+        FourierConv: _LayoutAssignment.in_original_order,
         **dict.fromkeys((Take, Concat, Reduce), _LayoutAssignment.along_axis),
         **dict.fromkeys((ArgMax, Normalize, Softmax), _LayoutAssignment.along_axis),
         **dict.fromkeys((Arithmetic, Select), _LayoutAssignment.in_any_order),

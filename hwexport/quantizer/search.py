@@ -161,13 +161,15 @@ def search_widths(
                 "less, or calibrate on more samples."
             )
         activations, lowered = search.probe(_PROBE_BITS, WIDE)
-        weights, _ = search.probe(WIDE, _PROBE_BITS)
+        weights, probed = search.probe(WIDE, _PROBE_BITS)
+        stay_wide = {layer.name for layer in probed.layers if WIDE in layer.weight_bits.values()}
         advance(3)
         contributions = {}
         for layer in lowered.layers:
             if layer.format.bits < WIDE and not settings.chosen(layer.onnx_names, "bits"):
                 contributions[layer.name, "bits"] = activations[layer.name]
-            if layer.weight_bits and not settings.chosen(layer.onnx_names, "weight_bits"):
+            is_free = layer.weight_bits and layer.name not in stay_wide
+            if is_free and not settings.chosen(layer.onnx_names, "weight_bits"):
                 contributions[layer.name, "weight_bits"] = weights.get(layer.name, 1e-30)
         best = replace(best, rules=_rules(dict.fromkeys(contributions, WIDE)))
         cost = _cost_model(lowered)

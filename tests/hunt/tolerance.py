@@ -8,14 +8,14 @@ import numpy as np
 
 from hwexport.ir.channels import channel_axes
 from hwexport.ir.interpreter import run
-from hwexport.ir.ops.floating import Function, Map, Normalize, Round, Softmax
+from hwexport.ir.ops.floating import FourierConv, Function, Map, Normalize, Round, Softmax
 from hwexport.ir.ops.movement import Movement
 from hwexport.ir.ops.pointwise import Lookup
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.ops.scan import Scan
 
 _UNDEFINED = 1e30
-_INEXACT = Conv, Function, Map, Normalize, Scan, Softmax
+_INEXACT = Conv, FourierConv, Function, Map, Normalize, Scan, Softmax
 
 
 def _is_exact(op, truth):

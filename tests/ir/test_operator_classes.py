@@ -71,6 +71,7 @@ EXAMPLES = [
     (floating.Arithmetic("add"), X, (1, 3)),
     (floating.Clip(ROW - 4, ROW), X),
     (floating.ExactConv(WEIGHTS, WINDOW), X),
+    (floating.FourierConv(WEIGHTS[:, :1]), X),
     (floating.Function("Sin", np.sin), X),
     (floating.Map(graph_of(floating.Function("Sin", np.sin), ())), X),
     (floating.Normalize(0, 1e-5), X),

@@ -79,7 +79,7 @@ def _axes(call: Call, x: Tensor, cropping: bool) -> list[_ResizedAxis]:
     return [_ResizedAxis(*row) for row in rows]
 
 
-def _kernel(distance: Array, cubic: float | None) -> Array:
+def interpolation_kernel(distance: Array, cubic: float | None) -> Array:
     d = np.abs(distance)
     if cubic is None:
         return np.asarray(np.maximum(1 - d, 0))
@@ -122,7 +122,7 @@ def resize(call: Call) -> Tensor:
         filter_scale = min(axis.scale, 1) if antialias else 1
         radius = math.ceil((2 if mode == "cubic" else 1) / filter_scale)
         taps = np.floor(sources)[:, None] + np.arange(1 - radius, radius + 1)
-        weights = _kernel(
+        weights = interpolation_kernel(
             (taps - sources[:, None]) * filter_scale, cubic if mode == "cubic" else None
         )
         if exclude:

@@ -1,7 +1,7 @@
 """Convolutions and pools. ONNX has the channels first, and the IR has them last."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,9 +20,8 @@ _AUTO_PADS = "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"
 def _declared_window(call: Call, x: Tensor, kernel: Sequence[int]) -> Window:
     """The window as the attributes give it, before `auto_pad` and `ceil_mode` apply."""
     rank = x.rank - 2
-    most = 2 if "Conv" in call.type else 3
-    if not 1 <= rank <= most:
-        raise Unsupported(f"its window has {rank} axes, and 1 to {most} are supported")
+    if not 1 <= rank <= 3:
+        raise Unsupported(f"its window has {rank} axes, and 1 to 3 are supported")
     if list(call.attribute("kernel_shape", kernel)) != list(kernel):
         raise Unsupported("its kernel_shape is not that of its weights")
     strides, dilations = (call.attribute(name, [1] * rank) for name in ("strides", "dilations"))
@@ -64,7 +63,7 @@ def convolve(call: Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
 
 @lowers("Conv")
 def conv(call: Call) -> Tensor:
-    """1-D and 2-D, with constant weights."""
+    """Up to 3-D, with constant weights."""
     return convolve(call, call[0], call[1], call.optional(2))
 
 
@@ -92,7 +91,7 @@ def _cropping(call: Call, x: Tensor, window: Window) -> list[range]:
 
 @lowers("ConvTranspose")
 def conv_transpose(call: Call) -> Tensor:
-    """1-D and 2-D, with constant weights."""
+    """Up to 3-D, with constant weights."""
     x = call[0]
     w = call[1]
     groups = call.attribute("group", 1)
@@ -168,3 +167,35 @@ def average_pool(call: Call) -> Tensor:
 def global_pool(call: Call) -> Tensor:
     axes = range(2, call[0].rank)
     return call[0].reduce("max", axes) if "Max" in call.type else call[0].mean(axes)
+
+
+def _norm(call: Call, total: Callable[[Tensor], Tensor]) -> Tensor:
+    """The p-norm of the node's input, over the elements that `total` adds up."""
+    x = call[0]
+    p = call.attribute("p", 2)
+    if p < 1:
+        raise Unsupported(f"its p is {p}, and must be 1 or more")
+    if p == 1:
+        return total(abs(x))
+
+    def power_slope(v: Array) -> Array:
+        return np.asarray(p * np.abs(v) ** (p - 1) * np.sign(v))
+
+    def root_slope(v: Array) -> Array:
+        """Zero for a window of zeros, where a norm has no gradient."""
+        return np.where(v > 0, v, np.inf) ** (1 / p - 1) / p
+
+    powers = x * x if p == 2 else x.map("Pow", lambda v: np.abs(v) ** p, power_slope)
+    return total(powers).map("Pow", lambda v: np.maximum(v, 0) ** (1 / p), root_slope)
+
+
+@lowers("LpPool")
+def lp_pool(call: Call) -> Tensor:
+    """Up to 3-D."""
+    _, window = _pool_windows(call, call[0])
+    return _norm(call, lambda x: _pooled(x, Pool("sum", window))).move_axis(-1, 1)
+
+
+@lowers("GlobalLpPool")
+def global_lp_pool(call: Call) -> Tensor:
+    return _norm(call, lambda x: x.reduce("sum", range(2, x.rank)))

@@ -63,6 +63,13 @@ class ExactConv(Conv):
 
 
 @dataclass(frozen=True, eq=False)
+class FourierConv(Conv):
+    """A dense layer of a Fourier transform. Its weights are rounded to nearest, never refitted."""
+
+    in_integer_graph = False
+
+
+@dataclass(frozen=True, eq=False)
 class Affine(Elementwise):
     scale: Array
     offset: Array
@@ -118,6 +125,8 @@ class Function(Elementwise):
     title: str
     apply: Callable[[Array], Array]
     slope: Callable[[Array], Array] | None = None
+    wide: bool = False
+    """Its operand needs 16 bits whatever the model's width, as a position in an image does."""
 
     def evaluate(self, *arrays: Array) -> Array:
         return self.apply(arrays[0])

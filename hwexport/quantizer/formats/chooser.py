@@ -100,11 +100,15 @@ class FormatChooser:
     def weight_bits(self, x: Value) -> int:
         """The width of the weights in the layer that holds `x`."""
         chosen: int | None = self.settings.chosen(self.layers.names[x], "weight_bits")
+        if x in self.layers.spectra:
+            return chosen or WIDE
         return chosen or self.settings.weight_bits or self.settings.bits
 
     def required_bits(self, x: Value, need: Need) -> int:
         """The nominal width, plus what it takes to hold a mask and to resolve `need.step`."""
         bits = self.nominal_bits(x, need)
+        if x in self.layers.spectra and not self.has_forced_width(x):
+            bits = max(bits, self.layers.spectra[x])
         if x in self.layers.masked:
             bits += bits_under_mask(self.statistics(x))
         if bits > _MAX_MASKED_BITS:

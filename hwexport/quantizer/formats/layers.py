@@ -17,6 +17,7 @@ from hwexport.ir.ops.movement import Concat
 from hwexport.ir.ops.pointwise import Constant, Select
 from hwexport.ir.ops.reductions import Conv, Pool, Reduce
 from hwexport.ir.traits import Trait
+from hwexport.quantizer.formats.spectra import spectrum_widths
 
 _MASK_MAGNITUDE = 1000
 """A constant at least this large may be an attention mask."""
@@ -32,6 +33,8 @@ class LayerStructure:
     """A layer's sums before any clamp. They can take either sign, whatever calibration saw."""
     masked: frozenset[Value]
     """The tensors that may hold a mask's huge constant beside ordinary values."""
+    spectra: Mapping[Value, int]
+    """The least width of each tensor around a Fourier transform."""
 
 
 def is_add(node: Node) -> bool:
@@ -129,4 +132,5 @@ def find_layers(model: Model, samples: Sequence[Array]) -> LayerStructure:
         frozenset(fused_addends),
         frozenset(unrounded - clamped),
         _masked_tensors(graph, samples),
+        spectrum_widths(graph),
     )

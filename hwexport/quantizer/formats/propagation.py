@@ -11,6 +11,8 @@ from hwexport.ir.ops.floating import (
     Arithmetic,
     Clip,
     ExactConv,
+    FourierConv,
+    Function,
     Map,
     Normalize,
     Round,
@@ -72,7 +74,7 @@ def _wide(chooser: FormatChooser, node: Node, result: Need) -> Need:
     return OUTPUT
 
 
-@OPERAND_RULES.rule(Conv, ExactConv)
+@OPERAND_RULES.rule(Conv, ExactConv, FourierConv)
 def _convolution(chooser: FormatChooser, node: Node, result: Need) -> Need:
     assert isinstance(node.op, Conv)
     return Need(per_channel=not isinstance(node.op, ExactConv), padded=is_padded(node.op.window))
@@ -116,8 +118,10 @@ def _same_scale(chooser: FormatChooser, node: Node, result: Need) -> Need:
 
 @OPERAND_RULES.rule(Map)
 def _table(chooser: FormatChooser, node: Node, result: Need) -> Need:
+    assert isinstance(node.op, Map)
     step = table_input_step(chooser, node, result)
-    return Need(result.wide, per_channel=False, extra=2, step=step)
+    wide = any(isinstance(inner.op, Function) and inner.op.wide for inner in node.op.body.nodes)
+    return Need(result.wide or wide, per_channel=False, extra=2, step=step)
 
 
 @OPERAND_RULES.rule(Normalize)

@@ -11,7 +11,7 @@ import numpy as np
 from hwexport.ir.arrays import aligned
 from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Array, Node, Value
-from hwexport.ir.ops.floating import Affine, Arithmetic, Clip, ExactConv, Normalize
+from hwexport.ir.ops.floating import Affine, Arithmetic, Clip, ExactConv, FourierConv, Normalize
 from hwexport.ir.ops.movement import Concat, Take
 from hwexport.ir.ops.reductions import Conv, Pool, Reduce
 from hwexport.ir.rules import Rules
@@ -43,7 +43,7 @@ def _movement(calibration: Calibration, node: Node, x: Value, result: Array) -> 
     return np.full(x.channels, result.mean())
 
 
-@SENSITIVITY_RULES.rule(Conv, ExactConv)
+@SENSITIVITY_RULES.rule(Conv, ExactConv, FourierConv)
 def _convolution(calibration: Calibration, node: Node, x: Value, result: Array) -> Array:
     assert isinstance(node.op, Conv)
     energy = np.square(node.op.weights).sum(1) * result[:, None]
