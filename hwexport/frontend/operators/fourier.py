@@ -74,21 +74,22 @@ class _Transform:
         return 1 if counts[1] <= min(max(_SMALL, 2 * counts[best]), _MAX_WEIGHTS) else best
 
     def __call__(self, x: Tensor, gains: Array) -> Tensor:
-        """Transform [..., sample, part]. Samples that are missing up to the length are zero."""
-        *batch, samples, parts = x.shape
+        """Transform [..., sample, part]. Samples that have no gain count as zero."""
+        *batch, _, parts = x.shape
+        samples = len(gains)
         checked_shape((*batch, self.bins, self.parts))
         columns = self._columns(samples, parts)
         if columns > 1:
-            return self._in_two_steps(x, np.broadcast_to(gains, samples), columns)
+            return self._in_two_steps(x, gains, columns)
         matrix = self._roots(np.outer(np.arange(self.bins), np.arange(samples))) * gains
-        y = _layer(
-            x.reshape((*batch, 1, samples, parts)), _real_form(matrix[None], parts, self.parts)
-        )
+        x = x.take(x.rank - 2, np.arange(samples)).reshape((*batch, 1, samples, parts))
+        y = _layer(x, _real_form(matrix[None], parts, self.parts))
         return y.reshape((*batch, self.bins, self.parts))
 
     def _in_two_steps(self, x: Tensor, gains: Array, columns: int) -> Tensor:
         """Transform each column of the samples, and then combine the columns for each bin."""
-        *batch, samples, parts = x.shape
+        *batch, _, parts = x.shape
+        samples = len(gains)
         rows = self.length // columns
         places = np.arange(ceil_div(samples, columns) * columns).reshape(-1, columns).T
         sources = np.minimum(places, samples - 1)
@@ -148,7 +149,7 @@ def dft(call: Call) -> Tensor:
     usual = 2 * (given - 1) if to_real else given
     length = _positive(call.constant(1, "dft_length", usual), "dft_length")
     samples = min(given, length // 2 + 1 if to_real else length)
-    gains = floats(1 / length if inverse else 1)
+    gains = np.full(samples, 1 / length if inverse else 1.0)
     if to_real:
         if parts == 1:
             raise Unsupported("a one-sided inverse needs a complex input")
@@ -156,14 +157,14 @@ def dft(call: Call) -> Tensor:
         gains = gains * np.where(np.arange(samples) * 2 % length, 2, 1)  # for the mirrored bins
     else:
         transform = _Transform(length, _bins(length, onesided, parts), 1 if inverse else -1)
-    x = x.take(axis, np.arange(samples)).move_axis(axis, -2)
-    return transform(x, gains).move_axis(-2, axis)
+    return transform(x.move_axis(axis, -2), gains).move_axis(-2, axis)
 
 
 def _frames(x: Tensor, length: int, step: int) -> Tensor:
     """Cut [batch, sample, part] into [batch, frame, sample, part].
 
-    Whole steps are moved at a time, which keeps the tables of indices short.
+    Whole steps are moved at a time, which keeps the tables of indices short. A frame can therefore
+    have more samples than `length`.
     """
     batch, samples, parts = x.shape
     count = (samples - length) // step + 1
@@ -174,7 +175,7 @@ def _frames(x: Tensor, length: int, step: int) -> Tensor:
     x = zero_padded(x.take(1, np.arange(min(wanted, samples))), 1, 0, max(wanted - samples, 0))
     sources = np.add.outer(np.arange(count), np.arange(steps))
     x = x.reshape((batch, wanted // step, step * parts)).take(1, sources.ravel())
-    return x.reshape(shape).take(2, np.arange(length))
+    return x.reshape(shape)
 
 
 @lowers("STFT")
@@ -196,9 +197,10 @@ def stft(call: Call) -> Tensor:
     transform = _Transform(length, _bins(length, call.attribute("onesided", 1), _parts(x)))
     frames = _frames(x, length, step)
     if window is None:
-        return transform(frames, floats(1))
+        return transform(frames, np.ones(length))
     if not window.is_constant:
-        return transform(frames * window.reshape((length, 1)), floats(1))
+        tapered = frames.take(2, np.arange(length)) * window.reshape((length, 1))
+        return transform(tapered, np.ones(length))
     if not np.isfinite(floats(window.array)).all():
         raise Unsupported("its window holds infinity")
     return transform(frames, floats(window.array))

@@ -37,20 +37,14 @@ class _SampledAxis:
     padding: str
     align_corners: bool
 
-    def position(self, coordinate: Tensor) -> Tensor:
-        """The position for a coordinate of the grid. One far outside is moved near the image."""
-        span = self.length - self.align_corners
-        if coordinate.is_constant:  # in single precision, as runtimes do, so that ties go their way
-            unit = coordinate.array.astype(np.promote_types(coordinate.dtype, np.float32)) + 1
-            found = coordinate.like(floats((unit * span - (not self.align_corners)) / 2))
-        else:
-            found = coordinate.affine(span / 2, (self.length - 1) / 2)
+    def limited(self, position: Tensor) -> Tensor:
+        """A position in or near the image that gives the same result."""
         if not self.radius:
-            return self.padded(found.round())
+            return self.padded(position)
         if self.padding == "reflection":
-            found = self._reflected(found)
+            position = self._reflected(position)
         margin = self.radius if self.padding == "zeros" else self.radius - 1
-        return found.clip(-margin, self.length - 1 + margin)
+        return position.clip(-margin, self.length - 1 + margin)
 
     def _reflected(self, position: Tensor) -> Tensor:
         edge = 0 if self.align_corners else -0.5
@@ -99,6 +93,16 @@ class _SampledAxis:
         if not self.radius:
             return position.one_hot(self.length)
         return self._weights(position - self.covered)
+
+
+def _in_pixels(grid: Tensor, lengths: Array, align_corners: bool) -> Tensor:
+    """Turn coordinates, which run from -1 to 1 over the image, into positions."""
+    spans = lengths - align_corners
+    if not grid.is_constant:
+        return grid.affine(spans / 2, (lengths - 1) / 2)
+    dtype = np.promote_types(grid.dtype, np.float32)  # as runtimes do, so that ties go their way
+    doubled = (grid.array.astype(dtype) + 1) * spans.astype(dtype) - (not align_corners)
+    return grid.like(floats(doubled) / 2)
 
 
 def _check_size(elements: int) -> None:
@@ -179,10 +183,11 @@ def grid_sample(call: Call) -> Tensor:
     if any(t.is_constant and not np.isfinite(floats(t.array)).all() for t in (x, grid)):
         raise Unsupported("one of its constants is infinite")
     axes = [_SampledAxis(length, radius, padding, align_corners) for length in lengths]
-    points = grid.merged(1, grid.rank - 1)
-    _check_size(math.prod(points.shape))
+    _check_size(math.prod(grid.shape))
     # A point lists its coordinates from the innermost axis to the outermost.
-    positions = [axis.position(points.take(2, [x.rank - 3 - i])) for i, axis in enumerate(axes)]
+    points = _in_pixels(grid, np.array(lengths[::-1]), align_corners)
+    points = (points if radius else points.round()).merged(1, grid.rank - 1)
+    positions = [axis.limited(points.take(2, [x.rank - 3 - i])) for i, axis in enumerate(axes)]
     sample = _gathered if x.is_constant or grid.is_constant else _multiplied
     y = sample(x.move_axis(1, -1), axes, positions)
     return y.reshape((*grid.shape[:-1], channels)).move_axis(-1, 1).typed(x.dtype)

@@ -64,7 +64,7 @@ class ExactConv(Conv):
 
 @dataclass(frozen=True, eq=False)
 class FourierConv(Conv):
-    """A dense layer of a Fourier transform. Its weights are rounded to nearest, never refitted."""
+    """A dense layer of a Fourier transform. The tensors around it get more bits than others."""
 
     in_integer_graph = False
 

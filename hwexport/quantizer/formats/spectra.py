@@ -8,11 +8,11 @@ from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.ops.floating import Affine, Arithmetic, Clip, FourierConv, Function, Map
 from hwexport.ir.ops.reductions import Conv, Pool, Reduce
 from hwexport.ir.traits import Trait
-from hwexport.quantizer.settings import WIDE
 
-_AMPLITUDE_BITS = 18
-"""The width of the multiplier in most DSP blocks."""
+_AMPLITUDE_BITS = 20
 _POWER_BITS = 32
+_SIGNAL_BITS = 18
+"""What a transform reads is multiplied many times, so it must fit the DSP blocks of most FPGAs."""
 
 
 def _keeps_size(node: Node) -> bool:
@@ -56,8 +56,7 @@ def spectrum_widths(graph: Graph) -> dict[Value, int]:
             widths[node.output] = width
     signals: set[Value] = set()
     for node in reversed(graph.nodes):
-        if isinstance(node.op, FourierConv) or (
-            node.outputs[0] in signals and _prepares_signal(node)
-        ):
-            signals.update(node.inputs)
-    return dict.fromkeys(signals, WIDE) | widths
+        leads_there = node.outputs[0] in signals and _prepares_signal(node)
+        if leads_there or isinstance(node.op, FourierConv):
+            signals.update(x for x in node.inputs if widths.get(x) != _POWER_BITS)
+    return widths | dict.fromkeys(signals, _SIGNAL_BITS)

@@ -4,7 +4,7 @@ import numpy as np
 
 from hwexport.ir.arrays import compact, is_per_channel
 from hwexport.ir.graph import Array, Node, Shape, Value
-from hwexport.ir.ops.floating import Affine, Clip, ExactConv, FourierConv
+from hwexport.ir.ops.floating import Affine, Clip, ExactConv
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.ops.window import Geometry, is_padded
 from hwexport.quantizer.formats.layers import is_add, reaches_rounding
@@ -54,6 +54,8 @@ def _layer_end(context: LoweringContext, node: Node) -> tuple[Value, Array | Non
 def _small_values_matter(context: LoweringContext, x: Value) -> bool:
     """True before a logarithm, for one. A least-squares fit would trade them for the large ones."""
     chooser = context.chooser
+    if x in chooser.layers.spectra:
+        return True
     need = context.needs.finest[x]
     steep = need.step < np.inf and chooser.required_bits(x, need) > WIDE + 4
     return x in chooser.max_steps or (steep and x not in chooser.layers.masked)
@@ -79,8 +81,7 @@ def _float_weights(
     examples = None
     energy = np.ones(w.shape)
     unit = None
-    may_refit = calibration.from_user and not isinstance(op, FourierConv)
-    if may_refit and not _small_values_matter(context, end):
+    if calibration.from_user and not _small_values_matter(context, end):
         widest = max(bits, x.value.bounds.bits)
         codes = patches(op, context.trace(x.value), float(x.zero.flat[0]), widest)
         floats = patches(op, calibration.statistics.activations[node.inputs[0]], 0, widest)
