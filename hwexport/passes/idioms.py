@@ -1,7 +1,9 @@
 """Rewrites pairs of operators whose intermediate result would need a huge fixed-point range."""
 
+import numpy as np
+
 from hwexport.ir.graph import Builder, Graph, Node, Value, rewrite
-from hwexport.ir.ops.floating import ArgMax, Function, Softmax
+from hwexport.ir.ops.floating import ArgMax, Arithmetic, Clip, Function, Softmax
 
 _INCREASING = "Exp", "Sigmoid", "Softplus", "Tanh"
 
@@ -11,7 +13,10 @@ def _applies(node: Node, *titles: str) -> bool:
 
 
 def rewrite_idioms(graph: Graph) -> Graph:
-    """Turn log(softmax(x)) into a log-softmax, and drop an increasing function before an ArgMax."""
+    """Turn log(softmax(x)) into a log-softmax, and drop an increasing function before an ArgMax.
+
+    The square of a square root, as in a power spectrum, cancels.
+    """
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
         if not operands or not (first := builder.producers.get(operands[0])):
@@ -21,6 +26,9 @@ def rewrite_idioms(graph: Graph) -> Graph:
         softmax = first.op if isinstance(first.op, Softmax) else None
         if _applies(node, "Log") and softmax and not (softmax.log or softmax.masked):
             return builder.add(Softmax(softmax.axis, log=True), *first.inputs, origin=origin)
+        is_product = isinstance(op, Arithmetic) and op.kind == "multiply"
+        if is_product and operands[0] is operands[1] and _applies(first, "Sqrt"):
+            return builder.add(Clip(np.zeros(()), np.array(np.inf)), *first.inputs, origin=origin)
         if isinstance(op, ArgMax) and (
             _applies(first, *_INCREASING) or (softmax and softmax.axis == op.axis)
         ):

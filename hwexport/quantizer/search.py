@@ -162,7 +162,9 @@ def search_widths(
             )
         activations, lowered = search.probe(_PROBE_BITS, WIDE)
         weights, probed = search.probe(WIDE, _PROBE_BITS)
-        stay_wide = {layer.name for layer in probed.layers if WIDE in layer.weight_bits.values()}
+        stay_wide = {
+            x.name for x in probed.layers if max(x.weight_bits.values(), default=0) >= WIDE
+        }
         advance(3)
         contributions = {}
         for layer in lowered.layers:

@@ -162,6 +162,25 @@ def test_a_log_mel_front_end_is_accurate_and_small_at_8_bits(length, step, tmp_p
     assert_close(oracle(path, test), hwexport.run(tmp_path / "m.hwx", test), 50)
 
 
+def test_a_squared_magnitude_keeps_the_range_of_a_power(tmp_path):
+    """torchaudio's spectrogram is `abs(spectrum) ** 2`."""
+    g = Net()
+    x = g.input(1024, sampler=voiced(g, 1024))
+    magnitude = g.op("ReduceL2", g.op("STFT", x, number(g, 256), np.hanning(256)), axes=[-1])
+    y = g.op("Log", g.op("ReduceSum", g.op("Pow", magnitude, 2.0), g.ints(1)))
+    path = g.save(y, tmp_path)
+    calib, test = g.calibration_and_test()
+    assert_close(oracle(path, test), hwexport.run(quantized(path, calib=calib), test), 50)
+
+
+def test_at_16_bits_the_faintest_bin_of_a_magnitude_is_accurate(tmp_path):
+    g = Net()
+    x = g.input(1024, sampler=voiced(g, 1024))
+    y = g.op("ReduceL2", g.op("STFT", x, number(g, 256), np.hanning(512)), axes=[-1], keepdims=0)
+    report = hwexport.quantize(g.save(y, tmp_path), tmp_path / "m.hwx", calib=g.draw(64), bits=16)
+    assert report["accuracy"]["outputs"][0]["worst_channel_db"] > 40
+
+
 # GridSample
 
 

@@ -20,6 +20,7 @@ from hwexport.quantizer.formats.layers import LayerStructure, find_layers, is_ad
 from hwexport.quantizer.formats.need import Need
 from hwexport.quantizer.formats.outputs import OutputRequirements, Requirement
 from hwexport.quantizer.formats.ranges import bits_under_mask, choose_format, extended, smoothed
+from hwexport.quantizer.formats.spectra import spectrum_weight_bits
 from hwexport.quantizer.number_format import Format
 from hwexport.quantizer.settings import WIDE, Settings
 
@@ -100,9 +101,10 @@ class FormatChooser:
     def weight_bits(self, x: Value) -> int:
         """The width of the weights in the layer that holds `x`."""
         chosen: int | None = self.settings.chosen(self.layers.names[x], "weight_bits")
+        usual = self.settings.weight_bits or self.settings.bits
         if x in self.layers.spectra:
-            return chosen or WIDE
-        return chosen or self.settings.weight_bits or self.settings.bits
+            usual = spectrum_weight_bits(self.layers.spectra[x], usual)
+        return chosen or usual
 
     def required_bits(self, x: Value, need: Need) -> int:
         """The nominal width, plus what it takes to hold a mask and to resolve `need.step`."""

@@ -103,8 +103,17 @@ class LoweringContext:
             return bits <= (64 if is_whole(scale).all() and scale.min() > 0.5 else MAX_EXACT_BITS)
         if need.wide and self.is_from_ports(self.forms.get(x)) and bits <= MAX_EXACT_BITS:
             return True  # a comparison may follow
+        if self._is_moved_spectrum(x):
+            return True  # it was rounded before the move, perhaps to a widened format
         return (
             bits <= self.chooser.required_bits(x, need) or bits <= self.chooser.format(x, need).bits
+        )
+
+    def _is_moved_spectrum(self, x: Value) -> bool:
+        node = self.graph.producers.get(x)
+        is_moved = bool(node and node.op.has(Trait.MOVEMENT) and len(node.inputs) == 1)
+        return (
+            is_moved and x in self.chooser.layers.spectra and not self.chooser.has_forced_width(x)
         )
 
     def is_from_ports(self, form: Linear | None) -> bool:
