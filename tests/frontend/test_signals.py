@@ -211,6 +211,14 @@ def test_grid_sample(opset, domain, lengths, mode, padding, constant):
         assert_imported_right(g, g.op("GridSample", x, grid, domain=domain, **settings))
 
 
+@pytest.mark.parametrize("align_corners", [0, 1])
+@pytest.mark.parametrize("size", [(1, 1, 4, 3), (2, 1, 2, 5), (1, 2, 2, 3, 4)])
+def test_affine_grid(size, align_corners):
+    g = Net(opset=20)
+    theta = g.input(len(size) - 2, len(size) - 1, batch=size[0])
+    assert_imported_right(g, g.op("AffineGrid", theta, g.ints(*size), align_corners=align_corners))
+
+
 def test_positions_keep_16_bits_in_an_8_bit_model(tmp_path):
     g = Net(opset=20)
     warped = g.op("GridSample", g.input(2, 48, 64), g.input(8, 8, 2, name="grid"))

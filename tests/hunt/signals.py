@@ -107,6 +107,16 @@ def stft(m, x):
     return spectrum(m, m.op("STFT", x, **settings))
 
 
+@rule()
+def affine_grid(m, x):
+    rank = m.pick(2, 2, 3)
+    batch = m.pick(1, 1, 2)
+    picks = m.rng.randint(0, x.size, (batch, rank, rank + 1))
+    theta = m.op("Gather", m.op("Reshape", x, m.ints(-1)), m.const(picks, "i8"))
+    size = m.ints(batch, 1, *m.each(rank, 2, 3, 4))
+    return m.op("AffineGrid", theta, size, align_corners=m.pick(None, 0, 1))
+
+
 @rule(3)
 def grid_sample(m, x):
     is_standard = m.opset >= 16

@@ -1,4 +1,4 @@
-"""GridSample: interpolates an image or a volume at the points of a grid.
+"""GridSample, which interpolates an image or a volume at the points of a grid, and AffineGrid.
 
 If the grid or the image is constant, the few pixels around each point are gathered and weighted. No
 primitive indexes a run-time tensor at run time. If both are computed, each point therefore gets a
@@ -17,7 +17,7 @@ from hwexport.frontend.call import MICROSOFT, Call, lowers
 from hwexport.frontend.operators.resize import interpolation_kernel
 from hwexport.frontend.products import product
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
-from hwexport.ir.graph import Array
+from hwexport.ir.graph import Array, checked_shape
 from hwexport.ir.ops.floating import Function
 from hwexport.ir.ops.pointwise import Lookup
 
@@ -191,3 +191,24 @@ def grid_sample(call: Call) -> Tensor:
     sample = _gathered if x.is_constant or grid.is_constant else _multiplied
     y = sample(x.move_axis(1, -1), axes, positions)
     return y.reshape((*grid.shape[:-1], channels)).move_axis(-1, 1).typed(x.dtype)
+
+
+@lowers("AffineGrid")
+def affine_grid(call: Call) -> Tensor:
+    """With a constant size."""
+    theta = call[0]
+    batch, _, *lengths = call.constant(1, "size").tolist()
+    align_corners = bool(call.attribute("align_corners", 0))
+    rank = len(lengths)
+    if theta.shape != (batch, rank, rank + 1):
+        raise Unsupported(f"matrices of shape {list(theta.shape)} do not suit {rank} axes")
+    if align_corners and 1 in lengths:
+        raise Unsupported("runtimes disagree on an axis of one pixel; set align_corners=0")
+    _check_size(math.prod(checked_shape((batch, *lengths, rank))))
+    # A sum of scaled columns keeps the positions wide, where a layer would round its weights.
+    columns = [theta.take(2, [k]).reshape((batch, *[1] * rank, rank)) for k in range(rank + 1)]
+    grid = columns.pop()
+    for later, (column, length) in enumerate(zip(columns, reversed(lengths))):
+        coordinates = (2 * np.arange(length) + 1 - length) / (length - align_corners)
+        grid = grid + column * coordinates.reshape(-1, *[1] * (later + 1))
+    return grid

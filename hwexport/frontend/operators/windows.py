@@ -183,7 +183,7 @@ def _norm(call: Call, total: Callable[[Tensor], Tensor]) -> Tensor:
 
     def root_slope(v: Array) -> Array:
         """Zero for a window of zeros, where a norm has no gradient."""
-        return np.where(v > 0, v, np.inf) ** (1 / p - 1) / p
+        return np.asarray(np.where(v > 0, v, np.inf) ** (1 / p - 1) / p)
 
     powers = x * x if p == 2 else x.map("Pow", lambda v: np.abs(v) ** p, power_slope)
     return total(powers).map("Pow", lambda v: np.maximum(v, 0) ** (1 / p), root_slope)

@@ -56,7 +56,7 @@ def _prepares_signal(node: Node) -> bool:
     """Whether the node is like a padding, a window or a pre-emphasis filter."""
     op = node.op
     if isinstance(op, Conv):
-        return op.weights.shape[2] == 1
+        return bool(op.weights.shape[2] == 1)
     return _keeps_size(node) or isinstance(op, Arithmetic)
 
 
