@@ -20,6 +20,7 @@ from hwexport.quantizer.formats.layers import LayerStructure, find_layers, is_ad
 from hwexport.quantizer.formats.need import Need
 from hwexport.quantizer.formats.outputs import OutputRequirements, Requirement
 from hwexport.quantizer.formats.ranges import bits_under_mask, choose_format, extended, smoothed
+from hwexport.quantizer.formats.spectra import spectrum_weight_bits
 from hwexport.quantizer.number_format import Format
 from hwexport.quantizer.settings import WIDE, Settings
 
@@ -100,11 +101,16 @@ class FormatChooser:
     def weight_bits(self, x: Value) -> int:
         """The width of the weights in the layer that holds `x`."""
         chosen: int | None = self.settings.chosen(self.layers.names[x], "weight_bits")
-        return chosen or self.settings.weight_bits or self.settings.bits
+        usual = self.settings.weight_bits or self.settings.bits
+        if x in self.layers.spectra:
+            usual = spectrum_weight_bits(self.layers.spectra[x], usual)
+        return chosen or usual
 
     def required_bits(self, x: Value, need: Need) -> int:
         """The nominal width, plus what it takes to hold a mask and to resolve `need.step`."""
         bits = self.nominal_bits(x, need)
+        if x in self.layers.spectra and not self.has_forced_width(x):
+            bits = max(bits, self.layers.spectra[x])
         if x in self.layers.masked:
             bits += bits_under_mask(self.statistics(x))
         if bits > _MAX_MASKED_BITS:

@@ -54,6 +54,8 @@ def _layer_end(context: LoweringContext, node: Node) -> tuple[Value, Array | Non
 def _small_values_matter(context: LoweringContext, x: Value) -> bool:
     """True before a logarithm, for one. A least-squares fit would trade them for the large ones."""
     chooser = context.chooser
+    if x in chooser.layers.spectra:
+        return True
     need = context.needs.finest[x]
     steep = need.step < np.inf and chooser.required_bits(x, need) > WIDE + 4
     return x in chooser.max_steps or (steep and x not in chooser.layers.masked)
