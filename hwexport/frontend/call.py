@@ -1,6 +1,7 @@
 """`Call`, the view that a lowering has of one ONNX node, and the registry of lowerings."""
 
 from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -98,6 +99,13 @@ class Call:
             return self.attribute(name, default)
         item = self.constant(index, name, default)
         return item.tolist() if isinstance(item, np.ndarray) else item
+
+    def recast(self, op_type: str, operands: Sequence[Tensor | None]) -> "Call":
+        """The node as another operator's lowering expects it. Both read the same attributes."""
+        other = copy(self)
+        other.type = op_type
+        other.operands = list(operands)
+        return other
 
     def tensor(self, data: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         array: Array = np.asarray(data, dtype)

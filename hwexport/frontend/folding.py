@@ -14,6 +14,8 @@ from hwexport.ir.graph import Array, Builder
 
 _RANDOM = "Random", "Multinomial", "Bernoulli"
 
+_FINN_INTEGER_TYPES = "BINARY", "BIPOLAR", "INT", "TERNARY", "UINT"
+
 
 def _dense(sparse: onnx.SparseTensorProto) -> Array:
     values = numpy_helper.to_array(sparse.values)
@@ -24,10 +26,21 @@ def _dense(sparse: onnx.SparseTensorProto) -> Array:
     return array
 
 
+def _finn_integers(graph: onnx.GraphProto) -> set[str]:
+    """The tensors that are stored as floats, and that FINN has annotated as integers."""
+    return {
+        note.tensor_name
+        for note in graph.quantization_annotation
+        for entry in note.quant_parameter_tensor_names
+        if entry.key == "finn_datatype" and entry.value.startswith(_FINN_INTEGER_TYPES)
+    }
+
+
 def initializers(graph: onnx.GraphProto, builder: Builder) -> dict[str, Tensor]:
     arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     arrays.update({sparse.values.name: _dense(sparse) for sparse in graph.sparse_initializer})
-    return {name: Tensor(builder, array, array.dtype) for name, array in arrays.items()}
+    integers = _finn_integers(graph)
+    return {name: Tensor(builder, x, x.dtype, name in integers) for name, x in arrays.items()}
 
 
 def fold(

@@ -157,4 +157,6 @@ def why_unknown(node: onnx.NodeProto) -> str:
         return "the shape of its result depends on the data"
     if node.op_type == "If":
         return "it is control flow that depends on the input"
+    if node.domain == "com.microsoft.nchwc":
+        return "its layout suits only one processor; optimise the model with ORT_ENABLE_EXTENDED"
     return "the operator is not supported"

@@ -10,19 +10,24 @@ from typing import Any
 import numpy as np
 import onnx
 
+from hwexport.frontend.nodes import every_node
 from hwexport.ir.graph import Array
 
 _IR_VERSION = 10
 """A later version only adds types that we refuse, and onnxruntime may not know it yet."""
 _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 _SIGNED_WEIGHTS = {
-    "ConvInteger": (1, 3),
-    "MatMulInteger": (1, 3),
-    "QGemm": (3, 5),
-    "QLinearConv": (3, 5),
-    "QLinearMatMul": (3, 5),
+    "ConvInteger": [(1, 3)],
+    "DynamicQuantizeLSTM": [(1, 9), (2, 11)],
+    "DynamicQuantizeMatMul": [(1, 3)],
+    "MatMulInteger": [(1, 3)],
+    "MatMulIntegerToFloat": [(1, 5)],
+    "QAttention": [(1, 7)],
+    "QGemm": [(3, 5)],
+    "QLinearConv": [(3, 5)],
+    "QLinearMatMul": [(3, 5)],
 }
-"""For each integer product, the input indices of its weights and of their zero point."""
+"""For each integer product, the input indices of its weights and of their zero points."""
 
 
 class CannotRun(Exception):
@@ -46,8 +51,8 @@ def _with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     changed = copy(model)
     graph = changed.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    for node in (node for node in graph.node if node.op_type in _SIGNED_WEIGHTS):
-        indices = _SIGNED_WEIGHTS[node.op_type]
+    products = [(node, at) for node in graph.node for at in _SIGNED_WEIGHTS.get(node.op_type, ())]
+    for node, indices in products:
         node.input.extend([""] * (indices[1] + 1 - len(node.input)))
         weights, zero = (node.input[index] for index in indices)
         if {weights, zero or weights} - constants.keys():
@@ -56,10 +61,18 @@ def _with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
             continue
         for index, name in zip(indices, (weights, zero)):
             codes = onnx.numpy_helper.to_array(constants[name]) if name else np.zeros((), np.int8)
-            node.input[index] = f"{node.output[0]}/unsigned/{index}"
+            node.input[index] = f"{'/'.join(node.output)}/unsigned/{index}"
             unsigned = np.asarray(codes.astype(np.int16) + 128, np.uint8)
             graph.initializer.append(onnx.numpy_helper.from_array(unsigned, node.input[index]))
     return changed
+
+
+def _ask_for_full_accuracy(model: onnx.ModelProto) -> None:
+    """MatMulNBits may let a runtime round its input, which each processor does in its own way."""
+    for node in every_node(model.graph.node):
+        for attribute in node.attribute:
+            if (node.op_type, attribute.name) == ("MatMulNBits", "accuracy_level"):
+                attribute.i = 0
 
 
 def _load(model: onnx.ModelProto) -> Any:
@@ -77,9 +90,10 @@ def _load(model: onnx.ModelProto) -> Any:
 
 
 class Session:
-    """A loaded model. The model's IR version is overwritten."""
+    """A loaded model. The model's IR version and accuracy levels are overwritten."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
+        _ask_for_full_accuracy(model)
         if any(node.op_type in _SIGNED_WEIGHTS for node in model.graph.node):
             try:
                 self._session = _load(_with_unsigned_weights(model))

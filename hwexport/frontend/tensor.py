@@ -84,6 +84,10 @@ class Tensor:
     def typed(self, dtype: DTypeLike) -> Tensor:
         return replace(self, dtype=np.dtype(dtype))
 
+    def as_quantized(self) -> Tensor:
+        """Mark a constant as quantized by the model, so that it is not rounded again."""
+        return replace(self, quantized=self.is_constant)
+
     def apply(self, op: Op, *others: Tensor) -> Tensor:
         operands = (self, *others)
         if not all(x.is_constant for x in operands):

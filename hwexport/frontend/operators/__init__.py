@@ -3,8 +3,13 @@
 from hwexport.frontend.operators import (  # noqa: F401
     activations,
     arithmetic,
+    blocks,
     classical,
+    decoders,
+    dynamic,
     einsum,
+    finn,
+    fused,
     gathers,
     loops,
     matrices,
@@ -15,6 +20,7 @@ from hwexport.frontend.operators import (  # noqa: F401
     reductions,
     resize,
     shapes,
+    thresholds,
     transformers,
     windows,
 )

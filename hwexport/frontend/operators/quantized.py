@@ -1,7 +1,7 @@
 """Operators of models that are quantized already: QDQ and QOperator."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,33 @@ def _scale_and_zero(call: Call, x: Tensor, at: int, axis: int, block: int) -> tu
 
 
 def dequantize(x: Tensor, scale: Array, zero: Array) -> Tensor:
-    return replace((x - zero) * scale, quantized=x.is_constant)
+    return ((x - zero) * scale).as_quantized()
+
+
+def _aligned(parameter: Tensor, x: Tensor, axis: int, block: int) -> Tensor:
+    """As `_broadcastable`, for a scale or zero point that may be computed at run time."""
+    if parameter.is_constant:
+        return parameter.like(_broadcastable(parameter.array, x, axis, block))
+    size = math.prod(parameter.shape)
+    if size == 1:
+        return parameter.reshape(())
+    axis = x.axis(axis)
+    if block:
+        return parameter.take(axis, np.arange(x.shape[axis]) // block)
+    trailing = (1,) * (x.rank - axis - 1)
+    return parameter.reshape((size, *trailing)) if parameter.rank == 1 else parameter
+
+
+def centered(x: Tensor, zero: Tensor | None, axis: int, block: int = 0) -> Tensor:
+    """Codes less their zero point."""
+    return x - (_aligned(zero, x, axis, block) if zero else 0)
+
+
+def dequantized_by(
+    x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int = 0
+) -> Tensor:
+    y = centered(x, zero, axis, block) * _aligned(scale, x, axis, block)
+    return y.as_quantized().typed(scale.dtype)
 
 
 def _dequantized(call: Call, at: int, axis: int = 1, block: int = 0) -> Tensor:
@@ -43,7 +69,7 @@ def _dequantized(call: Call, at: int, axis: int = 1, block: int = 0) -> Tensor:
     x = call[at]
     if not x.is_integer and not x.is_constant:
         raise Unsupported(f"it reads {x.dtype.name} at run time, and only integers are supported")
-    return dequantize(x, *_scale_and_zero(call, x, at + 1, axis, block)).typed(call[at + 1].dtype)
+    return dequantized_by(x, call[at + 1], call.optional(at + 2), axis, block)
 
 
 def _quantized(
@@ -78,24 +104,18 @@ def quantize_linear(call: Call) -> Tensor:
 
 @lowers("DequantizeLinear", domains=("", *MICROSOFT), folds=True)
 def dequantize_linear(call: Call) -> Tensor:
-    """With a constant format."""
     y = _dequantized(call, 0, call.attribute("axis", 1), call.attribute("block_size", 0))
     code = call.attribute("output_dtype", 0)
     return y.typed(numpy_type(code)) if code else y
 
 
-@lowers("DynamicQuantizeLinear")
-def dynamic_quantize(call: Call) -> Tensor:
-    """Refused: its format changes with every sample."""
-    raise Unsupported("its scale changes with every sample; use the float model or a static one")
-
-
 def _centered(call: Call, at: int, zero_at: int, axis: int) -> Tensor:
-    return call[at] - _broadcastable(call.constant(zero_at, "zero_point", 0), call[at], axis)
+    return centered(call[at], call.optional(zero_at), axis)
 
 
 @lowers("ConvInteger")
 def conv_integer(call: Call) -> Tensor:
+    call.constant(3, "w_zero_point", 0)
     return convolve(call, _centered(call, 0, 2, 1), _centered(call, 1, 3, 0), None).typed(np.int32)
 
 

@@ -16,6 +16,8 @@ from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
 from hwexport.ir.graph import Array
 
 Activation = Callable[[Tensor], Tensor]
+Dense = Callable[[Tensor, Tensor, Array], Tensor]
+"""A dense layer, with the first arguments of `weighted_sum`."""
 
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 _DEFAULT_ACTIVATIONS = {
@@ -65,10 +67,11 @@ class _RecurrentCell:
     """The recurrent biases, as [gate, unit]."""
     activations: Sequence[Activation]
     limit: float
+    dense: Dense
 
     def product(self, gate: int, h: Tensor) -> Tensor:
         weights = self.recurrence.array.reshape(len(self.biases), h.shape[-1], 1, -1)[gate]
-        return weighted_sum(h, self.recurrence, weights).affine(1, self.biases[gate])
+        return self.dense(h, self.recurrence, weights).affine(1, self.biases[gate])
 
     def apply(self, function: int, x: Tensor) -> Tensor:
         clipped = x.clip(-self.limit, self.limit) if self.limit < np.inf else x
@@ -138,6 +141,10 @@ def _direction(
 @lowers(*_GATES)
 def recurrent(call: Call) -> list[Tensor]:
     """With constant weights. See [recurrent networks](recurrent.md)."""
+    return recurrent_layer(call, weighted_sum)
+
+
+def recurrent_layer(call: Call, dense: Dense) -> list[Tensor]:
     if call[0].rank != 3:
         raise Unsupported(f"its input has the shape {list(call[0].shape)}, and needs three axes")
     batch_first = call.choice("layout", 0, (0, 1))
@@ -166,11 +173,12 @@ def recurrent(call: Call) -> list[Tensor]:
     for d, backwards in enumerate(reversals):
         input_biases, recurrent_biases = biases[d].reshape(2, gates, units)
         functions = activations[d * len(activations) // count :]
-        cell = _RecurrentCell(replace(r, data=r.array[d]), recurrent_biases, functions, limit)
+        recurrence = replace(r, data=r.array[d])
+        cell = _RecurrentCell(recurrence, recurrent_biases, functions, limit, dense)
         source = in_step_order(x, backwards)
         matrices = w.array[d].reshape(gates, units, 1, features)
         projections = [
-            weighted_sum(source, w, matrix) + bias for matrix, bias in zip(matrices, input_biases)
+            dense(source, w, matrix) + bias for matrix, bias in zip(matrices, input_biases)
         ]
         states = [state.take(0, [d]).reshape((batch, units)) for state in initial]
         results.append(

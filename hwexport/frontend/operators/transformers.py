@@ -1,13 +1,14 @@
 """The fused operators that onnxruntime's optimiser leaves in a transformer encoder."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from hwexport.frontend.call import MICROSOFT, Call, lowers
 from hwexport.frontend.operators.activations import gelu_of, named_function
 from hwexport.frontend.operators.gathers import gather_along
-from hwexport.frontend.operators.matrices import general_product
 from hwexport.frontend.products import product
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.ops.floating import Normalize, Softmax
@@ -17,7 +18,7 @@ def _plus(x: Tensor, *others: Tensor | None) -> Tensor:
     return sum(filter(None, others), x)
 
 
-def _allow_inputs(call: Call, *indices: int) -> None:
+def allow_inputs(call: Call, *indices: int) -> None:
     for index in range(len(call.operands)):
         if call.optional(index) and index not in indices:
             raise Unsupported(f"its input {index} is not supported; export it with no cache")
@@ -33,11 +34,17 @@ def quick_gelu(call: Call) -> Tensor:
     return call[0] * named_function(call[0] * call.attribute("alpha", 1.702), "Sigmoid")
 
 
-@lowers("FusedMatMul", domains=MICROSOFT)
+def _fused_operand(call: Call, index: int) -> Tensor:
+    x = call[index]
+    name = "AB"[index]
+    if call.attribute(f"transBatch{name}", 0):
+        x = x.move_axis(0, -2)
+    return x.move_axis(-1, -2) if call.attribute(f"trans{name}", 0) and x.rank > 1 else x
+
+
+@lowers("FusedMatMul", "TransposeMatMul", domains=MICROSOFT)
 def fused_matmul(call: Call) -> Tensor:
-    for name in "transBatchA", "transBatchB":
-        call.choice(name, 0, (0,))
-    return general_product(call, call[0], call[1])
+    return product(_fused_operand(call, 0), _fused_operand(call, 1)) * call.attribute("alpha", 1.0)
 
 
 def _normalized(call: Call, x: Tensor, gain: Tensor, center: bool = True) -> Tensor:
@@ -100,23 +107,34 @@ def _attend(call: Call, parts: list[Tensor], mask: Tensor | None, bias: Tensor |
     return product(scores.apply(Softmax(3)), v).move_axis(1, 2).merged(2, 4)
 
 
-@lowers("Attention", domains=MICROSOFT)
-def attention(call: Call) -> Tensor:
-    """With no cache and no rotary embedding."""
-    _allow_inputs(call, 0, 1, 2, 3, 5)
+def self_attention(
+    call: Call,
+    project: Callable[[Tensor], Tensor],
+    weights: Tensor,
+    mask: Tensor | None,
+    score_bias: Tensor | None,
+) -> Tensor:
+    """`project` multiplies the node's input by some columns of the packed `weights`."""
     call.choice("do_rotary", 0, (0,))
-    weights = call[1]
     bias = call.optional(2)
     sizes = call.attribute("qkv_hidden_sizes", [weights.shape[1] // 3] * 3)
     columns = np.split(np.arange(sum(sizes)), np.cumsum(sizes[:2]))
-    parts = [_plus(product(call[0], weights.take(1, c)), bias and bias.take(0, c)) for c in columns]
-    return _attend(call, parts, call.optional(3), call.optional(5))
+    parts = [_plus(project(weights.take(1, c)), bias and bias.take(0, c)) for c in columns]
+    return _attend(call, parts, mask, score_bias)
+
+
+@lowers("Attention", domains=MICROSOFT)
+def attention(call: Call) -> Tensor:
+    """With no cache and no rotary embedding."""
+    allow_inputs(call, 0, 1, 2, 3, 5)
+    project = partial(product, call[0])
+    return self_attention(call, project, call[1], call.optional(3), call.optional(5))
 
 
 @lowers("MultiHeadAttention", domains=MICROSOFT)
 def multi_head_attention(call: Call) -> Tensor:
     """With separate queries, keys and values, and no cache. If causal, with one query or all."""
-    _allow_inputs(call, 0, 1, 2, 3, 4, 5)
+    allow_inputs(call, 0, 1, 2, 3, 4, 5)
     parts = [call[0], call[1], call[2]]
     bias = call.optional(3)
     ends = np.cumsum([x.shape[-1] for x in parts])
