@@ -113,17 +113,25 @@ def _cache_length(call: Call, k: Tensor) -> tuple[int, int]:
     return total, length
 
 
-def _hidden_keys(call: Call, positions: Tensor, lengths: Tensor, count: int) -> Tensor:
-    """One where a query may not see a key, as [batch, 1, query, key]."""
+def _hidden_keys(
+    call: Call, positions: Tensor, lengths: Tensor, count: int
+) -> tuple[Tensor, Tensor | None]:
+    """One where a query may not see a key, as [batch, 1, query, key], and where it sees none.
+
+    That happens to the padding of a prompt, once the local window has left the last token behind.
+    """
     causal = call.choice("causal", 1, (0, 1))
     last = positions.minimum(lengths - 1) if causal else lengths - 1
-    ahead = np.arange(count) - last
+    later = (np.arange(count) - last).positive()
     window = call.attribute("local_window_size", -1)
     if window == -1:
-        return ahead.positive()
+        return later, None
     if window < 1 or not causal:
         raise Unsupported(f"local_window_size={window} needs causal attention, and a size above 0")
-    return (ahead.positive() + (1 - window - ahead).positive()).clip(0, 1)
+    first = positions + 1 - window
+    earlier = (first.minimum(last) - np.arange(count)).positive()
+    blind = (first - last).positive() if positions.shape[2] > window else None
+    return (later + earlier).clip(0, 1), blind
 
 
 def _probabilities(call: Call, scores: Tensor, hidden: Tensor) -> Tensor:
@@ -188,8 +196,10 @@ def group_query_attention(call: Call) -> list[Tensor]:
 
     keys = _appended(call.optional(3), k, start, length)
     values = _appended(call.optional(4), v, start, length)
-    hidden = _hidden_keys(call, positions, lengths, length)
+    hidden, blind = _hidden_keys(call, positions, lengths, length)
     weights = _probabilities(call, _scores(call, q, keys), hidden)
     rows = weights.reshape((*keys.shape[:2], q.shape[1] // keys.shape[1] * tokens, length))
     y = product(rows, values).reshape(q.shape)
+    if blind and (not blind.is_constant or blind.array.any()):
+        y = blind.select(y.like(0.0), y)
     return [y.move_axis(1, 2).merged(2, 4), keys, values]

@@ -15,6 +15,7 @@ _MAX_UNSEARCHABLE = 1 << 10
 _FLOAT32_BITS = 24
 _FLOAT32_NOISE = 2.0**-21
 _MAX_SPREAD = 1 << 8
+_ROUND_NUMBER = 0.25
 
 
 def _reaches(x: Tensor, threshold: Tensor | Array) -> Tensor:
@@ -44,8 +45,11 @@ def _by_rounding(x: Tensor, thresholds: Array) -> Tensor | None:
     noise = _FLOAT32_NOISE * np.abs(thresholds).max(1)
     if np.any(np.ptp(origins, axis=1) > noise) or np.any(8 * noise >= np.minimum(step, 1)):
         return None
-    # A value on a threshold must pass it, although the multiplier for 1 / step is not exact.
+    # Unless the step is a power of two, the multiplier for it is not exact. A value on a threshold
+    # must pass all the same, and inputs such as pixels often lie on a round one.
     is_exact = (np.frexp(step)[0] == 0.5) & (np.ptp(origins, axis=1) == 0)
+    if np.any(thresholds[~is_exact] % _ROUND_NUMBER == 0):
+        return None
     origin = origins.min(1) - np.where(is_exact, 0, noise)
     return (x - origin).round("floor", step, 0, 0, count)
 
