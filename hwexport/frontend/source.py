@@ -19,7 +19,11 @@ _HALF_FLOATS = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
 
 
 def _as_tensor_node(node: onnx.NodeProto) -> onnx.NodeProto:
-    """Replace a ZipMap by an Identity, as the importer does, so that its result is a tensor."""
+    """Make the importer's choices: a ZipMap's result is a tensor, and a TopK's is sorted."""
+    if node.op_type == "TopK":
+        ordered = helper.make_node("TopK", node.input, node.output, node.name, domain=node.domain)
+        ordered.attribute.extend(item for item in node.attribute if item.name != "sorted")
+        return ordered
     if node.op_type == "ZipMap":
         return helper.make_node("Identity", node.input, node.output, node.name)
     return node

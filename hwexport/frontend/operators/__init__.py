@@ -14,6 +14,7 @@ from hwexport.frontend.operators import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    selection,
     shapes,
     transformers,
     windows,

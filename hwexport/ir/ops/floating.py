@@ -206,10 +206,18 @@ class Normalize(AlongAxis):
 
 @dataclass(frozen=True, eq=False)
 class ArgMax(AlongAxis):
-    """The position of the first greatest element. The axis keeps a length of one."""
+    """The positions of the `count` greatest elements, greatest first. A tie goes to the first."""
+
+    count: int = 1
 
     def infer(self, *shapes: Shape) -> Shape:
-        return resized(super().infer(*shapes), self.axis, 1)
+        x = super().infer(*shapes)
+        if self.count > x[self.axis]:
+            raise IRError(f"an axis of length {x[self.axis]} has no {self.count} elements")
+        return resized(x, self.axis, self.count)
 
     def evaluate(self, *arrays: Array) -> Array:
-        return np.asarray(arrays[0].argmax(self.axis + 1, keepdims=True), np.float64)
+        if self.count == 1:
+            return np.asarray(arrays[0].argmax(self.axis + 1, keepdims=True), np.float64)
+        order = np.argsort(-arrays[0], self.axis + 1, kind="stable")
+        return np.asarray(order.take(range(self.count), self.axis + 1), np.float64)

@@ -37,6 +37,7 @@ from hwexport.quantizer.lowering.quotients import (
     lower_softmax,
 )
 from hwexport.quantizer.lowering.rescale import UNBOUNDED, combine, rescale, without_low_bits
+from hwexport.quantizer.lowering.selection import lower_argmax
 from hwexport.quantizer.number_format import Format, as_floats, is_whole, select_channels
 from hwexport.quantizer.settings import WIDE
 
@@ -212,26 +213,11 @@ def _matmul(context: LoweringContext, node: Node) -> Linear:
     return Term.of(sums, a.scale * b.scale, 0, a.exact and b.exact).linear()
 
 
-def _argmax(context: LoweringContext, node: Node) -> Linear:
-    """Append each element's reversed index as low bits, so that a maximum finds the first peak."""
-    op = node.op
-    builder = context.builder
-    x = context.operand(node).value
-    assert isinstance(op, ArgMax)
-    last = x.shape[op.axis] - 1
-    bits = last.bit_length()
-    ranks = np.arange(last, -1, -1).reshape(-1, *(1,) * (len(x.shape) - op.axis - 1))
-    best = builder.add(Reduce("max", op.axis), combine(builder, [(x, 1 << bits)], ranks))
-    high = combine(builder, [(best, 1)], shift=bits)
-    index = combine(builder, [(high, 1 << bits), (best, -1)], last, lo=0, hi=last)
-    return Term.of(index, exact=True).linear()
-
-
 LOWERINGS = Rules[Callable[[LoweringContext, Node], Linear]](
     "The quantizer",
     {
         Affine: _affine,
-        ArgMax: _argmax,
+        ArgMax: lower_argmax,
         Arithmetic: _arithmetic,
         Clip: _clip,
         Concat: _concat,
