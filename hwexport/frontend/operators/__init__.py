@@ -19,6 +19,7 @@ from hwexport.frontend.operators import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    selection,
     shapes,
     thresholds,
     transformers,
