@@ -196,7 +196,18 @@ def test_block_formats(inputs, bits, zeros):
 def test_blocks_of_reordered_inputs():
     g = Net()
     order = g.const(g.rng.permutation(48) // 16, np.int32)
-    check_import(g, nbits(g, 48, 4, "packed", order=order))
+    check_import(g, nbits(g, 48, 4, "", order=order))
+
+
+def test_zero_points_count_where_onnxruntime_ignores_them(tmp_path):
+    g = Net()
+    order = np.arange(32) % 2
+    zeros = g.const(packed(np.array([[3, 5]]), 4), np.uint8)
+    operands = g.const(np.zeros((1, 2, 8)), np.uint8), [[1, 2]], zeros, g.const(order, np.int32)
+    y = g.op("MatMulNBits", g.input(32), *operands, K=32, N=1, block_size=16, bits=4, domain=MS)
+    samples = np.eye(32)[:, None]
+    found = hwexport.run(quantized(g.save(y, tmp_path), calib=samples, bits=16), samples)[y]
+    np.testing.assert_allclose(found.ravel(), np.where(order, -10, -3), 1e-3)
 
 
 def test_block_weights_stay_narrow(tmp_path):
