@@ -159,4 +159,6 @@ def why_unknown(node: onnx.NodeProto) -> str:
         return "it is control flow that depends on the input"
     if node.domain == "com.microsoft.nchwc":
         return "its layout suits only one processor; optimise the model with ORT_ENABLE_EXTENDED"
+    if node.domain.startswith("finn.custom_op.fpgadataflow"):
+        return "it is one of FINN's hardware layers; use the model from before their conversion"
     return "the operator is not supported"

@@ -102,7 +102,8 @@ def _cache_length(call: Call, k: Tensor) -> tuple[int, int]:
     batch, heads, tokens, channels = k.shape
     past = call.optional(3)
     held = past.shape[2] if past else 0
-    if any(x and x.shape != (batch, heads, held, channels) for x in (past, call.optional(4))):
+    shapes = {x and x.shape for x in (past, call.optional(4))}
+    if shapes not in ({None}, {(batch, heads, held, channels)}):
         raise Unsupported(f"its past keys and values are not {batch}x{heads}xNx{channels}")
     if not tokens <= total <= held + tokens:
         raise Unsupported(
@@ -122,7 +123,7 @@ def _hidden_keys(
     """
     causal = call.choice("causal", 1, (0, 1))
     last = positions.minimum(lengths - 1) if causal else lengths - 1
-    later = (np.arange(count) - last).positive()
+    later = (last.like(np.arange(count)) - last).positive()
     window = call.attribute("local_window_size", -1)
     if window == -1:
         return later, None
@@ -154,8 +155,8 @@ def _scores(call: Call, q: Tensor, keys: Tensor) -> Tensor:
     batch, groups, count, channels = keys.shape
     rows = q.reshape((batch, groups, q.shape[1] // groups * q.shape[2], channels))
     scores = product(rows, keys.move_axis(2, 3)).reshape((*q.shape[:3], count))
-    scores *= call.attribute("scale", 0.0) or channels**-0.5
-    if (cap := call.attribute("softcap", 0.0)) > 0:
+    scores *= float(call.attribute("scale", 0.0) or channels**-0.5)
+    if (cap := float(call.attribute("softcap", 0.0))) > 0:
         scores = named_function(scores / cap, "Tanh") * cap
     bias = call.optional(10)
     return scores + _padded(bias, 3, count) if bias else scores

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from hwexport.frontend.operators.matrices import gemm
 from hwexport.frontend.operators.windows import conv
 from hwexport.frontend.tensor import Tensor, Unsupported
 
-_COMPOSED: dict[str, Callable[..., Tensor]] = {
+_COMPOSED: dict[str, Any] = {
     "": lambda x: x,
     "Clip": lambda x, lo=-np.inf, hi=np.inf: x.clip(lo, hi),
     "ParametricSoftplus": lambda x, alpha=1.0, beta=1.0: (

@@ -50,7 +50,7 @@ def _by_rounding(x: Tensor, thresholds: Array) -> Tensor | None:
     is_exact = (np.frexp(step)[0] == 0.5) & (np.ptp(origins, axis=1) == 0)
     if np.any(thresholds[~is_exact] % _ROUND_NUMBER == 0):
         return None
-    origin = origins.min(1) - np.where(is_exact, 0, noise)
+    origin: Array = origins.min(1) - np.where(is_exact, 0, noise)
     return (x - origin).round("floor", step, 0, 0, count)
 
 

@@ -44,7 +44,8 @@ def _fused_operand(call: Call, index: int) -> Tensor:
 
 @lowers("FusedMatMul", "TransposeMatMul", domains=MICROSOFT)
 def fused_matmul(call: Call) -> Tensor:
-    return product(_fused_operand(call, 0), _fused_operand(call, 1)) * call.attribute("alpha", 1.0)
+    y = product(_fused_operand(call, 0), _fused_operand(call, 1))
+    return y * float(call.attribute("alpha", 1.0))
 
 
 def _normalized(call: Call, x: Tensor, gain: Tensor, center: bool = True) -> Tensor:

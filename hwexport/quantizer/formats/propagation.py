@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from hwexport.ir.channels import keeps_channels
-from hwexport.ir.graph import Node, Value
+from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.ops.floating import (
     Affine,
     ArgMax,
@@ -16,7 +16,7 @@ from hwexport.ir.ops.floating import (
     Round,
     Softmax,
 )
-from hwexport.ir.ops.movement import Concat, Take
+from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.ops.pointwise import Constant, Lookup, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import Scan
@@ -104,9 +104,22 @@ def _softmax(chooser: FormatChooser, node: Node, result: Need) -> Need:
     return replace(OUTPUT, step=chooser.settings.softmax_step)
 
 
+def _sums_blocks(graph: Graph, node: Node) -> bool:
+    """Whether `node` adds up the groups of a dense layer, as weights with a scale by block need."""
+    if not (isinstance(node.op, Reduce) and node.op.kind == "sum"):
+        return False
+    source = graph.producers.get(node.inputs[0])
+    while source and isinstance(source.op, Affine | Reshape | Transpose):
+        source = graph.producers.get(source.inputs[0])
+    op = source.op if source else None
+    return isinstance(op, ExactConv) and op.groups > 1 and not op.window
+
+
 @OPERAND_RULES.rule(Trait.MOVEMENT, Pool, Reduce)
 def _same_scale(chooser: FormatChooser, node: Node, result: Need) -> Need:
     op = node.op
+    if _sums_blocks(chooser.graph, node):  # the layer should be rounded once, after the sum
+        return replace(result, wide=True)
     sums_padding = isinstance(op, Pool) and op.kind == "sum" and is_padded(op.window)
     per_channel = result.per_channel and keeps_channels(node)
     if isinstance(op, Take | Concat):  # each channel's scale moves with the channel
