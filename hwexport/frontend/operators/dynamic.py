@@ -13,6 +13,7 @@ from hwexport.frontend.operators.transformers import allow_inputs, embed, self_a
 from hwexport.frontend.products import product, weighted_sum
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.graph import Array
+from hwexport.ir.ops.floating import Arithmetic
 
 _TOP = 255
 _LEAST_SPAN = 1e-30
@@ -22,10 +23,11 @@ _LEAST_SPAN = 1e-30
 def _quantized(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The uint8 codes of `x`, and the scale and zero point that span it and zero."""
     below, above = (side.reduce("max", range(x.rank)).clip(lo=0) for side in (-x, x))
-    span = (below + above).clip(lo=_LEAST_SPAN)
-    zero = (below / span).round("even", 1 / _TOP, 0, 0, _TOP)
-    codes = ((x / span).round("even", 1 / _TOP, 0, -_TOP, _TOP) + zero).clip(0, _TOP)
-    return codes.typed(np.uint8), (span / _TOP).reshape(()), zero.reshape(()).typed(np.uint8)
+    scale = (below + above).clip(lo=_LEAST_SPAN) / _TOP
+    divide = Arithmetic("divide", single=True)
+    zero = below.apply(divide, scale).round(lo=0, hi=_TOP)
+    codes = (x.apply(divide, scale).round(lo=-_TOP, hi=_TOP) + zero).clip(0, _TOP)
+    return codes.typed(np.uint8), scale.reshape(()), zero.reshape(()).typed(np.uint8)
 
 
 @lowers("DynamicQuantizeLinear")

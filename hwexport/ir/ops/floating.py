@@ -141,6 +141,8 @@ class Arithmetic(FloatOp):
     traits = frozenset({Trait.POINTWISE})
 
     kind: Literal["add", "multiply", "divide", "min", "max"]
+    single: bool = False
+    """It computes in float32, which decides the ties of a rounding after it as runtimes do."""
 
     def batched(self, count: int) -> Op:
         return self
@@ -153,6 +155,9 @@ class Arithmetic(FloatOp):
 
     def evaluate(self, *arrays: Array) -> Array:
         name = {"min": "minimum", "max": "maximum"}.get(self.kind, self.kind)
+        if self.single:
+            result = getattr(np, name)(*(x.astype(np.float32) for x in arrays))
+            return np.asarray(result, np.result_type(np.float32, *arrays))
         return np.asarray(getattr(np, name)(*arrays))
 
 
