@@ -74,8 +74,6 @@ def _known_deviation(node: onnx.NodeProto) -> str | None:
         return "its divisor counts the positions that lie beyond the padding"
     if node.op_type in ("Resize", "Upsample") and attributes.get("mode", b"nearest") == b"nearest":
         return "float32 rounding decides its choice between two equally near pixels"
-    if node.op_type == "DynamicQuantizeLinear":
-        return "it gives a tensor of zeros the scale 1, where the formula gives 0"
     if node.op_type == "MatMulNBits" and len(node.input) > 4 and all(node.input[3:5]):
         return "with g_idx, it ignores packed zero points"
     if node.op_type in ("Cast", "CastLike") and attributes.get("to") != onnx.TensorProto.FLOAT:

@@ -9,6 +9,7 @@ import onnx
 from hwexport.errors import InputError, Problem, Refusal
 from hwexport.frontend import limits, nodes, operators  # noqa: F401 (importing registers the operators)
 from hwexport.frontend.call import numpy_type
+from hwexport.frontend.dynamic_scales import mark_unseen_scales
 from hwexport.frontend.folding import initializers
 from hwexport.frontend.lowerer import Lowerer, is_text, why_unknown
 from hwexport.frontend.reader import check_opset, input_shapes
@@ -95,7 +96,7 @@ def import_model(
             problems.append(Problem(info.name, "input", str(error)))
             tainted.add(info.name)
     frontier: list[str] = []  # the operands of their nodes, where --outputs could cut the model
-    for node in order:
+    for node in mark_unseen_scales(order, wanted):
         builder.origin = (nodes.label_of(node),)
         needs = nodes.reads(node)
         before = len(problems)

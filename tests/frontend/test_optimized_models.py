@@ -169,6 +169,23 @@ def test_a_dynamic_format_follows_each_sample(tmp_path):
     assert_close(oracle(path, samples), hwexport.run(quantized(path, calib=samples), samples), 60)
 
 
+def test_silence_has_the_scale_one(tmp_path):
+    g = Net()
+    _, scale, _ = g.op("DynamicQuantizeLinear", g.input(2), results=3)
+    samples = np.float32([[[0, 0]], [[-51, 25.5]]])
+    found = hwexport.run(quantized(g.save(scale, tmp_path), calib=samples), samples)[scale]
+    np.testing.assert_allclose(found, [1, 0.3], 1e-3)
+
+
+def test_silence_costs_faint_samples_no_accuracy(tmp_path):
+    g = Net()
+    x = g.input(8, sampler=lambda n: g.rng.normal(0, 1e-3, (n, 8)) * g.rng.randint(0, 2, (n, 1)))
+    y = g.op("Sub", *(g.op("MatMul", x, g.weights(3, 8).T) for _ in range(2)))
+    plain = dynamically_quantized(g, y, tmp_path)
+    for path in plain, optimized(plain):
+        check_export(g, path, 50)
+
+
 def nbits(g, inputs, bits, zeros, **settings):
     blocks = -(-inputs // 16)
     codes = g.rng.randint(0, 1 << bits, (3, blocks, 16))

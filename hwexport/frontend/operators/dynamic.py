@@ -7,6 +7,7 @@ weights stay the model's own integers, and the products see the model's own code
 import numpy as np
 
 from hwexport.frontend.call import MICROSOFT, Call, lowers
+from hwexport.frontend.dynamic_scales import UNSEEN_SCALE
 from hwexport.frontend.operators.quantized import centered, dequantized_by
 from hwexport.frontend.operators.recurrent import recurrent_layer
 from hwexport.frontend.operators.transformers import allow_inputs, embed, self_attention
@@ -30,10 +31,14 @@ def _quantized(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return codes.typed(np.uint8), scale.reshape(()), zero.reshape(()).typed(np.uint8)
 
 
-@lowers("DynamicQuantizeLinear")
+@lowers("DynamicQuantizeLinear", folds=True)
 def dynamic_quantize(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """See [dynamic quantization](optimized.md#dynamic-quantization)."""
-    return _quantized(call[0])
+    codes, scale, zero = _quantized(call[0])
+    if not call.attribute(UNSEEN_SCALE, 0):  # a tensor of zeros has the scale 1
+        peak = abs(call[0]).reduce("max", range(call[0].rank)).reshape(())
+        scale = peak.positive().select(scale, scale.like(1.0))
+    return codes, scale, zero
 
 
 def _by_column(call: Call, at: int, scale_at: int, zero_at: int) -> Tensor:
