@@ -150,6 +150,8 @@ class Arithmetic(FloatOp):
     traits = frozenset({Trait.POINTWISE})
 
     kind: Literal["add", "multiply", "divide", "min", "max"]
+    single: bool = False
+    """It computes in float32, which decides the ties of a rounding after it as runtimes do."""
 
     def batched(self, count: int) -> Op:
         return self
@@ -162,6 +164,9 @@ class Arithmetic(FloatOp):
 
     def evaluate(self, *arrays: Array) -> Array:
         name = {"min": "minimum", "max": "maximum"}.get(self.kind, self.kind)
+        if self.single:
+            result = getattr(np, name)(*(x.astype(np.float32) for x in arrays))
+            return np.asarray(result, np.result_type(np.float32, *arrays))
         return np.asarray(getattr(np, name)(*arrays))
 
 
@@ -215,10 +220,18 @@ class Normalize(AlongAxis):
 
 @dataclass(frozen=True, eq=False)
 class ArgMax(AlongAxis):
-    """The position of the first greatest element. The axis keeps a length of one."""
+    """The positions of the `count` greatest elements, greatest first. A tie goes to the first."""
+
+    count: int = 1
 
     def infer(self, *shapes: Shape) -> Shape:
-        return resized(super().infer(*shapes), self.axis, 1)
+        x = super().infer(*shapes)
+        if self.count > x[self.axis]:
+            raise IRError(f"an axis of length {x[self.axis]} has no {self.count} elements")
+        return resized(x, self.axis, self.count)
 
     def evaluate(self, *arrays: Array) -> Array:
-        return np.asarray(arrays[0].argmax(self.axis + 1, keepdims=True), np.float64)
+        if self.count == 1:
+            return np.asarray(arrays[0].argmax(self.axis + 1, keepdims=True), np.float64)
+        order = np.argsort(-arrays[0], self.axis + 1, kind="stable")
+        return np.asarray(order.take(range(self.count), self.axis + 1), np.float64)
