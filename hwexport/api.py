@@ -42,13 +42,15 @@ def run(
     *,
     on: str | None = None,
     raw: bool = False,
+    seed: int = 0,
     device: str | None = None,
 ) -> dict[str, Array]:
     """Run an export or an `.hwx` file, and return the outputs by name.
 
     `input` is a path, a mapping of arrays, or one array. With `raw`, both sides are integer codes.
+    A noise port that `input` has no array for is filled from `seed`.
     """
-    return running.run(Path(path), input, _path(output), on, raw, device)
+    return running.run(Path(path), input, _path(output), on, raw, device, seed)
 
 
 def verify(

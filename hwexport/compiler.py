@@ -12,17 +12,20 @@ from hwexport.autodiff.gradient import with_gradients
 from hwexport.config.gathering import as_toml
 from hwexport.config.options import EVERY_INPUT, LayerOptions, ModelOptions, flag
 from hwexport.errors import InputError
+from hwexport.frontend.constants import with_constants
 from hwexport.frontend.lengths import check_static_lengths
 from hwexport.frontend.reader import read_onnx
 from hwexport.frontend.source import Source
+from hwexport.io.constants import read_constant
 from hwexport.io.samples import load_samples
 from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array
 from hwexport.ir.interpreter import evaluate
 from hwexport.ir.model import Model
+from hwexport.ir.noise import drawn_noise, noise_codes
 from hwexport.ir.ops.floating import Rounding
 from hwexport.passes import BEFORE_GRADIENTS, BEFORE_SAMPLES, PASSES, optimize
-from hwexport.passes.masks import flag_inputs
+from hwexport.passes.masks import flag_inputs, policy_masks
 from hwexport.progress import working
 from hwexport.quantizer.analysis.report import analyze
 from hwexport.quantizer.calibration.samples import (
@@ -30,6 +33,7 @@ from hwexport.quantizer.calibration.samples import (
     SampleSet,
     noise_samples,
     user_samples,
+    with_varied_flags,
 )
 from hwexport.quantizer.calibration.statistics import Calibration
 from hwexport.quantizer.number_format import Format, parse_format, type_format
@@ -60,8 +64,8 @@ class Compiled:
 
 
 def _per_input(table: Mapping[str, _T], model: Model, option: str) -> dict[str, _T]:
-    """Expand an option's table to one entry for each input that it covers."""
-    names = [port.name for port in model.inputs]
+    """Expand an option's table to one entry for each input that it covers, but no noise port."""
+    names = [port.name for port in model.inputs if not port.noise]
     for name in table.keys() - {*names, EVERY_INPUT}:
         raise InputError(f"{flag(option)} names {name!r}, but the inputs are {names}.")
     defaults = dict.fromkeys(names, table[EVERY_INPUT]) if EVERY_INPUT in table else {}
@@ -96,9 +100,12 @@ def _samples(model: Model, options: ModelOptions, formats: Mapping[str, Format])
     """The samples of `--calib`, or else seeded noise. The ports must have their ONNX layout."""
     ranges = _per_input(options.input_range, model, "input_range")
     if options.calib is None:
-        return noise_samples(model, formats, ranges, flag_inputs(model.graph))
+        flags = flag_inputs(model.graph) | policy_masks(model.graph)
+        return noise_samples(model, formats, ranges, flags)
     integers = {p.name: (to.lo, to.hi) for p in model.inputs if (to := type_format(p.dtype))}
-    arrays = load_samples(options.calib, model.inputs, integers).arrays
+    given = load_samples(options.calib, model.inputs, integers)
+    arrays = drawn_noise(model.inputs, len(given)) | given.arrays
+    arrays |= {p.name: p.real(noise_codes(p, arrays[p.name])) for p in model.inputs if p.noise}
     samples = user_samples(model, model.arrange(arrays))
     if options.input_range:
         unused = "--input-range has no effect, because --calib gives the ranges."
@@ -106,10 +113,18 @@ def _samples(model: Model, options: ModelOptions, formats: Mapping[str, Format])
     return samples
 
 
+def _action_masks(model: Model, samples: SampleSet) -> list[str]:
+    """The inputs that mask a policy's logits, if the samples hold only zeros and ones for them."""
+    masks = policy_masks(model.graph)
+    names = (port.name for port, x in zip(model.inputs, model.graph.inputs) if x in masks)
+    return [name for name in names if np.isin(samples.arrays[name], (0, 1)).all()]
+
+
 def _import(path: Path, options: ModelOptions) -> tuple[Source, Model]:
     with working("Reading the model"):
         source = Source(read_onnx(path), options.dim, options.shape, options.outputs)
-        check_static_lengths(source.model, options.dim, options.shape, options.outputs)
+        source = with_constants(source, {k: read_constant(k, x) for k, x in options.const.items()})
+        check_static_lengths(source.model, source.dims, source.shapes, source.outputs)
         return source, source.imported()
 
 
@@ -165,6 +180,9 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     texts = _per_input(options.input_format, interface, "input_format")
     input_formats = {name: parse_format(text) for name, text in texts.items()}
     samples = _samples(interface, options, input_formats)
+    masks = _action_masks(interface, samples)
+    samples = with_varied_flags(samples, masks)
+    input_formats = dict.fromkeys(masks, parse_format("uint1")) | input_formats
     float_model, reference = _optimize(source, imported, samples, options.grad)
 
     settings = _settings(float_model, options, input_formats)

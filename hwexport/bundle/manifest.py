@@ -1,7 +1,6 @@
 """An export's `manifest.json`, as typed data. See docs/formats.md."""
 
 import hashlib
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Generic, Literal, Self, TypeVar
 
@@ -46,11 +45,12 @@ class PortFormat(BaseModel):
     min: int
     max: int
     layout: list[int]
+    noise: str | None = None
 
     @classmethod
     def of(cls, port: Port, x: Value, **more: object) -> Self:
         limits = {"min": x.bounds.min, "max": x.bounds.max}
-        return cls.model_validate({**asdict(port), **limits, "layout": port.axes, **more})
+        return cls.model_validate({**port.as_dict(), **limits, "layout": port.axes, **more})
 
 
 class PortEntry(PortFormat):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from hwexport.bundle.manifest import F, Manifest
+from hwexport.bundle.manifest import F, Manifest, PortEntry
 from hwexport.wording import format_scale, format_shape
 
 _CODES = """\
@@ -18,6 +18,13 @@ range. If the zero point has a fraction, add that before rounding. A port marked
 A port's elements come in row-major order, after its ONNX axes are put in the order `layout`.
 Where `manifest.json` gives a list of scales, they repeat in that order.
 """
+_NOISE = """\
+## Noise
+
+The model draws random numbers, and the export has no generator. These inputs hold the numbers
+instead. Give each element a new, independent one for every sample: equal noise gives equal draws.
+`hwexport run` fills them from `--seed`, unless the data has arrays of their names.
+"""
 
 
 def _code(text: str) -> str:
@@ -30,6 +37,17 @@ def _code(text: str) -> str:
 def _prose(warning: str) -> str:
     """Escape Markdown, since a warning may quote a name from the model."""
     return re.sub(r"[\\`*\[\]<>&]", r"\\\g<0>", " ".join(warning.split()))
+
+
+def _noise(ports: Sequence[PortEntry]) -> list[str]:
+    lines = []
+    for p in (p for p in ports if p.noise):
+        if p.noise == "uniform":
+            what = f"uniform between 0 and 1. A code is {p.max.bit_length()} random bits."
+        else:
+            what = "normal, with mean 0 and standard deviation 1. Zeros give the mean."
+        lines.append(f"- {_code(p.name)} is {what}")
+    return [_NOISE, *lines, ""] if lines else []
 
 
 def readme(manifest: Manifest[F], title: str, warnings: Sequence[str], usage: str) -> str:
@@ -48,4 +66,4 @@ def readme(manifest: Manifest[F], title: str, warnings: Sequence[str], usage: st
             scale = format_scale(p.scale) if isinstance(p.scale, list) else p.scale
             cells = side, name, format_shape(p.shape), p.layout, scale, p.zero_point
             lines.append(f"| {' | '.join(map(str, cells))} | {p.min}..{p.max} | {packing} |")
-    return "\n".join([*lines, "", _CODES, usage])
+    return "\n".join([*lines, "", _CODES, *_noise(manifest.inputs), usage])

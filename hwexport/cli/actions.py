@@ -55,9 +55,10 @@ def run(
     on: str | None,
     raw: bool,
     device: str | None,
+    seed: int,
     as_json: bool,
 ) -> None:
-    arrays = running.run(path, data, results, on, raw, device)
+    arrays = running.run(path, data, results, on, raw, device, seed)
     report = {
         "output": str(results),
         "samples": len(next(iter(arrays.values()))),

@@ -210,13 +210,16 @@ def run(
         str | None, Option(metavar="ENGINE", help="reference, vulkan, verilator, cocotb or icarus.")
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Take and give integer codes.")] = False,
+    seed: Annotated[
+        int, Option(metavar="N", help="Seeds the noise ports that the data has no array for.")
+    ] = 0,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Run on your data."""
     from hwexport.cli import actions
 
-    actions.run(path, data, output, on, raw, device, as_json)
+    actions.run(path, data, output, on, raw, device, seed, as_json)
 
 
 @app.command(epilog=_examples("verify kernels", "verify core --input test.npz --samples 4"))

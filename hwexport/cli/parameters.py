@@ -66,6 +66,9 @@ _MODEL_OPTIONS = [
     _model_option(Path, "config", "FILE.toml", "Any option, and widths and formats per layer."),
     _model_option(list[str], "dim", "NAME=N", "Pin a symbolic dimension."),
     _model_option(list[str], "shape", "INPUT=1x3x64x64", "Replace an input's shape."),
+    _model_option(
+        list[str], "const", "INPUT=VALUE", "Fix an input to a number, a list or an .npy file."
+    ),
     _model_option(str, "outputs", "A,B", "Cut the graph at these tensors."),
     _model_option(
         list[str], "grad", "OUTPUT:INPUT", "Add grad_INPUT, the gradient of the sum of OUTPUT."

@@ -16,7 +16,7 @@ from hwexport.wording import RESOURCES, against, format_scale, format_shape, sho
 def _ports(found: ModelDescription) -> Iterator[str]:
     rows = [
         [
-            side,
+            f"{port.noise} noise" if port.noise else side,
             port.name,
             f"{port.dtype}[{format_shape(port.shape)}]",
             port.format,

@@ -29,8 +29,16 @@ def choose_engine(
 
 
 def run(
-    path: Path, data: object, output: Path | None, on: str | None, raw: bool, device: str | None
+    path: Path,
+    data: object,
+    output: Path | None,
+    on: str | None,
+    raw: bool,
+    device: str | None,
+    seed: int = 0,
 ) -> dict[str, Array]:
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise InputError(f"--seed cannot be {seed!r}: it must be a whole number from 0 on.")
     if output is not None and output.suffix.lower() not in (".npz", ""):
         raise InputError(f"-o {output} must end in .npz, which is the form that results have.")
     if is_hwx(path) and not path.is_dir():
@@ -40,7 +48,7 @@ def run(
         target, export = open_export(path)
         engine = choose_engine(path, target.engines, on, device)
         model = export.model
-    samples, codes = input_codes(model, data, raw)
+    samples, codes = input_codes(model, data, raw, seed)
     runner: Runner
     runner = ReferenceRunner(model) if engine is REFERENCE else target.open(export, engine, device)
     with runner:

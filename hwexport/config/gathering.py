@@ -7,14 +7,20 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, get_args
 
+import numpy as np
 import tomli_w
 from pydantic import JsonValue, ValidationError
 
 from hwexport.config.options import ModelOptions, flag
 from hwexport.errors import InputError
+from hwexport.io.constants import is_array_file, read_constant
 from hwexport.io.sheets import read_text
+from hwexport.ir.graph import Array
 
 OptionsType = TypeVar("OptionsType", bound=ModelOptions)
+
+_MAX_RECORDED = 64
+"""A manifest lists a constant's values if there are at most this many."""
 
 
 def _place(keys: Sequence[str], source: Path | None) -> str:
@@ -63,6 +69,9 @@ def _read_config(path: Path, kinds: Sequence[type[ModelOptions]]) -> dict[str, o
         if not isinstance(values["calib"], str) or "\0" in values["calib"]:
             raise InputError(f"{path}: calib must be the path of a data file.")
         values["calib"] = path.parent / values["calib"]
+    if "const" in values:
+        given = _validated(ModelOptions, {"const": values["const"]}, path).const
+        values["const"] = {k: path.parent / x if is_array_file(x) else x for k, x in given.items()}
     unchecked = dict(values)
     for kind in kinds:
         own = {name: unchecked.pop(name) for name in kind.model_fields if name in unchecked}
@@ -92,11 +101,19 @@ def gather(
     return _validated(kind, {k: v for k, v in stored.items() if k in wanted} | values, None)
 
 
+def _recorded_constant(given: Path | Array) -> Any:
+    if isinstance(given, Path):
+        return given.name
+    is_listed = given.size <= _MAX_RECORDED and np.isfinite(given).all()  # JSON has no infinity
+    return given.tolist() if is_listed else "array"
+
+
 def recorded(options: ModelOptions) -> dict[str, JsonValue]:
     """The options that were given, for a manifest. They hold no path and no device."""
-    values = options.model_dump(
-        mode="json", exclude_unset=True, exclude_none=True, exclude={"calib", "device", "verify"}
-    )
+    omitted = {"calib", "const", "device", "verify"}
+    values = options.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude=omitted)
+    if options.const:
+        values["const"] = {name: _recorded_constant(x) for name, x in options.const.items()}
     if options.calib is not None:
         is_path = isinstance(options.calib, str | os.PathLike)
         values["calib"] = Path(options.calib).name if is_path else "arrays"
@@ -111,6 +128,10 @@ def restored(kind: type[OptionsType], values: Mapping[str, object], source: Path
 
 def as_toml(options: ModelOptions, heading: str) -> str:
     """A config that repeats a quantization."""
-    values = {k: v for k, v in recorded(options).items() if k in ModelOptions.model_fields}
+    values: dict[str, Any] = {
+        k: v for k, v in recorded(options).items() if k in ModelOptions.model_fields
+    }
+    if options.const:
+        values["const"] = {k: read_constant(k, x).tolist() for k, x in options.const.items()}
     values.pop("calib", None)  # an export folder can be moved, so it names no file outside
     return "".join(f"# {line}\n" for line in heading.splitlines()) + tomli_w.dumps(values)

@@ -9,6 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from hwexport.io.constants import parse_constant
+
 EVERY_INPUT = ""
 
 BitWidth = Annotated[int, Field(ge=2, le=16, strict=True)]
@@ -33,6 +35,16 @@ def _named(parse: Callable[[Any], Any], form: str, unnamed: bool = False) -> Bef
         return table
 
     return BeforeValidator(convert)
+
+
+def _constants(given: Any) -> Any:
+    """As `_named`, but the first `=` ends the name, since a path may hold another."""
+    items = [given] if isinstance(given, str) else given
+    if isinstance(items, list | tuple) and all(isinstance(x, str) and "=" in x for x in items):
+        given = dict(item.split("=", 1) for item in items)
+    if not isinstance(given, Mapping):
+        raise ValueError("write it as INPUT=VALUE")
+    return {name: parse_constant(item) for name, item in given.items()}
 
 
 def _range(given: Any) -> tuple[float, float]:
@@ -90,6 +102,7 @@ class ModelOptions(StrictOptions):
     min_sqnr: Finite | None = None
     dim: Annotated[dict[str, Size], _named(lambda n: n, "NAME=N")] = {}
     shape: Annotated[dict[str, tuple[Size, ...]], _named(_shape, "INPUT=1x3x64x64")] = {}
+    const: Annotated[dict[str, Any], BeforeValidator(_constants)] = {}
     outputs: Annotated[list[str], BeforeValidator(_names)] = []
     grad: Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = []
     layers: dict[str, LayerOptions] = {}

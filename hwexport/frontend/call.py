@@ -9,7 +9,8 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 
 from hwexport.frontend.tensor import Tensor, Unsupported
-from hwexport.ir.graph import Array, Builder
+from hwexport.ir.graph import Array, Builder, Value
+from hwexport.ir.model import Port
 
 _REQUIRED = object()
 
@@ -21,12 +22,14 @@ NameScope = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class BodyContext:
-    """What the lowering of a Loop or Scan needs in order to lower the node's body."""
+    """What the lowering of a node with a body, or of a random node, needs besides its operands."""
 
     scope: NameScope
     opsets: dict[str, int]
     inline: Callable[[Sequence[onnx.NodeProto], list[str], NameScope, Builder], list[Tensor]]
     """Takes nodes, output names, a scope and a builder. Lowers what the outputs need."""
+    noise: dict[Value, Port]
+    """The model's noise inputs so far."""
 
 
 class Call:
@@ -68,7 +71,8 @@ class Call:
         if default is not _REQUIRED and self.optional(index) is None:
             return default
         if not self[index].is_constant:
-            raise Unsupported(f"its input `{role}` is computed at run time, and must be constant")
+            cause = f"its input `{role}` is computed at run time, and must be constant"
+            raise Unsupported(cause, [self[index]])
         return self[index].array
 
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:

@@ -12,8 +12,6 @@ from hwexport.frontend.onnxruntime import CannotRun
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.graph import Array, Builder
 
-_RANDOM = "Random", "Multinomial", "Bernoulli"
-
 
 def _dense(sparse: onnx.SparseTensorProto) -> Array:
     values = numpy_helper.to_array(sparse.values)
@@ -34,8 +32,6 @@ def fold(
     node: onnx.NodeProto, known: Mapping[str, Tensor], opsets: dict[str, int], builder: Builder
 ) -> list[Tensor]:
     """The results of a node whose operands are the constants in `known`."""
-    if node.op_type.startswith(_RANDOM):
-        raise Unsupported("its result is random")
     if node.op_type == "Constant" and node.attribute[0].name in ("value", "sparse_value"):
         (item,) = node.attribute  # by far the commonest case, and it needs no evaluator
         results = [

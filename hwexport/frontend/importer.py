@@ -9,9 +9,11 @@ import onnx
 from hwexport.errors import InputError, Problem, Refusal
 from hwexport.frontend import limits, nodes, operators  # noqa: F401 (importing registers the operators)
 from hwexport.frontend.call import numpy_type
+from hwexport.frontend.cures import const_hint
 from hwexport.frontend.folding import initializers
 from hwexport.frontend.lowerer import Lowerer, is_text, why_unknown
 from hwexport.frontend.reader import check_opset, input_shapes
+from hwexport.frontend.sampling import with_noise_names
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Builder, Shape, Value, checked_shape
@@ -69,7 +71,11 @@ def import_model(
     shapes: Mapping[str, Shape] | None = None,
     outputs: Sequence[str] = (),
 ) -> Model:
-    """The float model. Only the inputs' declared shapes are trusted. Unused inputs are dropped."""
+    """The float model. Only the inputs' declared shapes are trusted. Unused inputs are dropped.
+
+    The noise ports of random operators follow the model's own inputs.
+    """
+    model = with_noise_names(model)
     graph = model.graph
     lowerer = Lowerer(model)
     opsets = nodes.opsets_of(model.opset_import)
@@ -94,6 +100,7 @@ def import_model(
         except Unsupported as error:
             problems.append(Problem(info.name, "input", str(error)))
             tainted.add(info.name)
+    input_names = {scope[name].value: name for name in shape_of if name in scope}
     frontier: list[str] = []  # the operands of their nodes, where --outputs could cut the model
     for node in order:
         builder.origin = (nodes.label_of(node),)
@@ -105,7 +112,8 @@ def import_model(
             elif not lowerer.is_known(node, opsets) and not _may_fold(node):
                 raise Unsupported(why_unknown(node))
         except Unsupported as error:
-            problems.append(Problem(nodes.label_of(node), _operator_name(node), str(error)))
+            cause = f"{error}{const_hint(error, node, scope, input_names)}"
+            problems.append(Problem(nodes.label_of(node), _operator_name(node), cause))
             lowerer.add_placeholders(node, scope, opsets)
         if len(problems) > before or tainted.intersection(needs):
             tainted.update(node.output)
@@ -125,12 +133,13 @@ def import_model(
 
     results = [scope[name].value for name in wanted]
     whole = builder.finish((), results)
-    inputs = [name for name in shape_of if name in used and whole.uses(scope[name].value)]
+    ports = {x: _port(name, scope[name]) for x, name in input_names.items()} | lowerer.noise
+    inputs = [x for x in ports if whole.uses(x)]
     if not inputs:
         raise InputError("The outputs do not depend on any input, so there is nothing to compile.")
     return Model(
-        builder.finish((scope[name].value for name in inputs), results),
-        tuple(_port(name, scope[name]) for name in inputs),
+        builder.finish(inputs, results),
+        tuple(ports[x] for x in inputs),
         tuple(_port(name, scope[name]) for name in wanted),
     )
 

@@ -10,6 +10,7 @@ import onnx
 
 from hwexport.errors import InputError
 from hwexport.frontend.importer import import_model
+from hwexport.frontend.nodes import every_node
 from hwexport.ir.graph import Shape
 from hwexport.ir.ops.scan import Scan
 
@@ -47,7 +48,7 @@ def check_static_lengths(
 ) -> None:
     """Import the model with two sizes for each symbolic axis. A scan's steps must not change."""
     bodies = model.graph.node, *(function.node for function in model.functions)
-    if not any(node.op_type in _LOOPS for body in bodies for node in body):
+    if not any(node.op_type in _LOOPS for body in bodies for node in every_node(body)):
         return
     axes = _axes(model.graph, dims, shapes)
     symbols = {

@@ -9,10 +9,12 @@ import onnx
 
 from hwexport.frontend import limits, nodes, operators  # noqa: F401 (importing registers the operators)
 from hwexport.frontend.call import LOWERINGS, BodyContext, Call, NameScope, numpy_type
-from hwexport.frontend.folding import fold, initializers
+from hwexport.frontend.folding import fold
+from hwexport.frontend.sampling import random_nodes
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Builder, Value, checked_shape
+from hwexport.ir.model import Port
 
 _DYNAMIC = "NonZero", "Unique", "NonMaxSuppression", "Compress"
 
@@ -26,6 +28,7 @@ class Lowerer:
         self.builder = Builder()
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.depth = 0
+        self.noise: dict[Value, Port] = {}
 
     def function_for(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self.functions.get((node.domain, node.op_type, node.overload))
@@ -64,15 +67,19 @@ class Lowerer:
         limits.check_results(schema, node, scope, constant)
         if (function := self.function_for(node)) and not lowering:
             return self._call(function, node, operands, opsets)
-        if (domain, node.op_type) == ("", "If") and scope[node.input[0]].is_constant:
-            return self._branch(node, scope, opsets)
+        is_branch = (domain, node.op_type) == ("", "If")  # its own nodes check what they read
+        if node.op_type in ("Loop", "Scan") and random_nodes([node]):
+            raise Unsupported(
+                "its body draws random numbers; export one step, or draw those of all steps "
+                "before the loop"
+            )
         if constant and schema and not (lowering and lowering.folds):
             return fold(node, known, opsets, self.builder)
-        if any(map(is_text, known.values())):
+        if not is_branch and any(map(is_text, known.values())):
             raise Unsupported("it works on strings")
         if lowering:
-            limits.check_numbers(node, () if constant else known.values())
-            context = BodyContext(known, opsets, partial(self._inline_in, opsets))
+            limits.check_numbers(node, () if constant or is_branch else known.values())
+            context = BodyContext(known, opsets, partial(self._inline_in, opsets), self.noise)
             results = lowering.lower(call := Call(node, version, operands, self.builder, context))
             if call.unread:
                 raise Unsupported(f"its attribute `{min(call.unread)}` is not supported")
@@ -97,14 +104,6 @@ class Lowerer:
         inner_opsets = {**opsets, **nodes.opsets_of(function.opset_import)}
         return self._inline(nodes.bound_body(function, node), wanted, scope, inner_opsets)
 
-    def _branch(
-        self, node: onnx.NodeProto, scope: NameScope, opsets: dict[str, int]
-    ) -> list[Tensor]:
-        name = "then_branch" if scope[node.input[0]].array.item() else "else_branch"
-        body = onnx.helper.get_node_attr_value(node, name)
-        inner = {**scope, **initializers(body, self.builder)}
-        return self._inline(body.node, [item.name for item in body.output], inner, opsets)
-
     def _inline(
         self,
         body: Sequence[onnx.NodeProto],
@@ -121,7 +120,7 @@ class Lowerer:
                     self.run(node, scope, opsets)
                 except Unsupported as error:
                     where = f"in its {node.op_type}, " if self.depth == 1 else ""
-                    raise Unsupported(f"{where}{error}") from None
+                    raise Unsupported(f"{where}{error}", *error.cures) from None
         finally:
             self.depth -= 1
         unused = Tensor(self.builder, np.zeros(()), np.dtype(np.float32))
@@ -155,6 +154,4 @@ class Lowerer:
 def why_unknown(node: onnx.NodeProto) -> str:
     if node.op_type in _DYNAMIC:
         return "the shape of its result depends on the data"
-    if node.op_type == "If":
-        return "it is control flow that depends on the input"
     return "the operator is not supported"

@@ -1,7 +1,7 @@
 """The user's ONNX model with its `--dim`, `--shape` and `--outputs`, to import or to run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -12,6 +12,7 @@ from hwexport.frontend.call import numpy_type
 from hwexport.frontend.importer import import_model, output_names
 from hwexport.frontend.onnxruntime import CannotRun, Session
 from hwexport.frontend.reader import input_shapes
+from hwexport.frontend.sampling import reading_noise, with_noise_names
 from hwexport.ir.graph import Array, Shape
 from hwexport.ir.model import Model
 
@@ -66,12 +67,19 @@ class Source:
         }
 
     def run(self, samples: Mapping[str, Array]) -> dict[str, Array]:
-        """onnxruntime's outputs as [sample, *shape]. Raises `CannotRun`."""
-        graph = self.model.graph
+        """onnxruntime's outputs as [sample, *shape]. Raises `CannotRun`.
+
+        A random node reads the samples of its noise port, and draws nothing itself.
+        """
+        model = with_noise_names(self.model)
+        graph = model.graph
         wanted = output_names(graph, self.outputs)
-        order = self.needed_nodes()
+        opset = nodes.opsets_of(model.opset_import).get("", 1)
+        order = reading_noise(replace(self, model=model).needed_nodes(), samples, opset)
         used = {*wanted, *(name for node in order for name in nodes.reads(node))}
         zero_inputs = self._zero_inputs(used)
+        noise = (name for name in samples if name in used and name not in zero_inputs)
+        zero_inputs |= {name: np.zeros(samples[name].shape[1:], np.float32) for name in noise}
         part = helper.make_graph(
             list(map(_as_tensor_node, order)),
             "reference",
@@ -80,9 +88,9 @@ class Source:
             [tensor for tensor in graph.initializer if tensor.name in used],
             sparse_initializer=[x for x in graph.sparse_initializer if x.values.name in used],
         )
-        functions = self.model.functions
+        functions = model.functions
         session = Session(
-            helper.make_model(part, opset_imports=self.model.opset_import, functions=functions)
+            helper.make_model(part, opset_imports=model.opset_import, functions=functions)
         )
         rows = []
         for index in range(len(next(iter(samples.values())))):

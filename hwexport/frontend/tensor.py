@@ -23,7 +23,14 @@ ScalarFunction = Callable[[Array], Array]
 
 
 class Unsupported(Exception):
-    """Why a node cannot be compiled. The message is a clause that follows the node's name."""
+    """Why a node cannot be compiled. The message is a clause that follows the node's name.
+
+    Each of `cures` is a group of run-time tensors. It would help if all of one group were constant.
+    """
+
+    def __init__(self, cause: str, *cures: Sequence[Tensor]) -> None:
+        super().__init__(cause)
+        self.cures = cures
 
 
 def floats(data: ArrayLike) -> Array:

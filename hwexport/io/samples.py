@@ -17,6 +17,7 @@ from hwexport.errors import InputError
 from hwexport.io.sheets import read_rows
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model, Port
+from hwexport.ir.noise import drawn_codes, drawn_noise
 from hwexport.ir.npy import DAMAGE, read_member
 
 _log = logging.getLogger("hwexport")
@@ -37,6 +38,30 @@ class UserSamples:
         return results[:, 0] if self.in_batch_axis and results.shape[1:2] == (1,) else results
 
 
+def _required(ports: Sequence[Port]) -> Sequence[Port]:
+    """The ports that data must feed. Noise is optional, unless the model has no other input."""
+    return [port for port in ports if not port.noise] or ports
+
+
+def _places(sizes: Sequence[int], ports: Sequence[Port]) -> dict[int, str]:
+    """The port for each unnamed tensor of a test set, which may also hold inputs that have none.
+
+    Tensors and ports have the same order. Extra tensors are told by their size, if that is clear.
+    """
+    if len(sizes) == len(ports):
+        return {index: port.name for index, port in enumerate(ports)}
+
+    def matched(direction: int) -> dict[int, str]:
+        left = list(ports[::-direction])
+        found = {}
+        for index in range(len(sizes))[::direction]:
+            if left and sizes[index] == math.prod(left[-1].shape):
+                found[index] = left.pop().name
+        return {} if left else found
+
+    return matched(1) if matched(1) == matched(-1) else {}
+
+
 def _read_table(path: Path, port: Port) -> Array:
     rows = read_rows(path, port.name, math.prod(port.shape))
     return np.array(rows, np.float64).reshape(-1, *port.shape[port.shape[:1] == (1,) :])
@@ -54,14 +79,19 @@ def _read_test_sets(folder: Path, ports: Sequence[Port]) -> dict[str, Array]:
         paths = numbered(case.glob("input_*.pb"))
         if not paths:
             raise InputError(f"{case} holds no input_0.pb, nor test_data_set_* folders that do.")
-        for index, path in enumerate(paths):
+        tensors = []
+        for path in paths:
             try:
                 tensor = onnx.load_tensor(path)
-                array = onnx.numpy_helper.to_array(tensor)
+                tensors.append((tensor.name, onnx.numpy_helper.to_array(tensor)))
             except (DecodeError, LookupError, TypeError, ValueError):
                 raise InputError(f"{path} is not an ONNX tensor.") from None
-            by_place = len(paths) == len(ports) and all(tensor.name != port.name for port in ports)
-            columns.setdefault(ports[index].name if by_place else tensor.name, []).append(array)
+        places = _places([array.size for _, array in tensors], _required(ports))
+        names = {port.name for port in ports}
+        for index, (name, array) in enumerate(tensors):
+            if not name or (name not in names and len(tensors) == len(places)):
+                name = places.get(index, f"input_{index}")
+            columns.setdefault(name, []).append(array)
     for name, column in columns.items():
         if len({array.shape for array in column}) > 1:
             raise InputError(f"{folder}: the samples of {name!r} differ in shape.")
@@ -96,6 +126,7 @@ def _read(path: Path, ports: Sequence[Port]) -> Array | dict[str, Array]:
 
 
 def _only(ports: Sequence[Port], source: str) -> Port:
+    ports = _required(ports)
     if len(ports) > 1:
         names = [port.name for port in ports]
         raise InputError(
@@ -135,6 +166,11 @@ def _check_values(array: Array, port: Port, source: str, whole: tuple[int, int] 
     if not np.isfinite([array.min(), array.max()]).all():
         index = next(n for n, sample in enumerate(array) if not np.isfinite(sample).all())
         raise InputError(f"{where} needs finite values, and sample {index} has NaN or infinity.")
+    if port.noise == "uniform" and not whole and not 0 <= array.min() <= array.max() <= 1:
+        raise InputError(
+            f"{where} needs uniform noise from 0 to 1, and has values from {array.min()} to "
+            f"{array.max()}. Leave it out to have it filled from a seed."
+        )
     if whole:
         fractional = array.dtype.kind == "f" and np.any(array != np.rint(array))
         if fractional or array.min().item() < whole[0] or array.max().item() > whole[1]:
@@ -147,19 +183,22 @@ def _check_values(array: Array, port: Port, source: str, whole: tuple[int, int] 
 def load_samples(
     given: Any, ports: Sequence[Port], integers: Mapping[str, tuple[int, int]]
 ) -> UserSamples:
-    """From a path, a mapping of arrays or one array. `integers` has the range of integer inputs."""
+    """From a path, a mapping of arrays or one array. `integers` has the range of integer inputs.
+
+    The result lacks the noise ports that the data has no array for.
+    """
     from_file = isinstance(given, str | os.PathLike)
     source, found = (str(given), _read(Path(given), ports)) if from_file else ("The data", given)
     if not isinstance(found, Mapping):
         found = {_only(ports, source).name: found}
-    if missing := [port.name for port in ports if port.name not in found]:
+    if missing := [port.name for port in _required(ports) if port.name not in found]:
         raise InputError(
             f"{source} needs arrays named {missing}, and has {list(found)}. Name each after its "
             f"input, as in numpy.savez(file, **{{{missing[0]!r}: samples}})."
         )
     arrays = {}
     forms = []
-    for port in ports:
+    for port in (port for port in ports if port.name in found):
         try:
             array = np.asarray(found[port.name])
         except ValueError:
@@ -185,8 +224,13 @@ def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
     return buffer.getvalue()
 
 
-def input_codes(model: Model, data: Any, raw: bool) -> tuple[UserSamples, list[Array]]:
-    """The samples, and the graph's inputs for them. With `raw`, they are codes already."""
+def input_codes(
+    model: Model, data: Any, raw: bool, seed: int = 0
+) -> tuple[UserSamples, list[Array]]:
+    """The samples, and the graph's inputs for them. With `raw`, they are codes already.
+
+    Noise that the data lacks is drawn from `seed`.
+    """
     ports = list(zip(model.inputs, model.graph.inputs))
     limits = {
         port.name: (x.bounds.min, x.bounds.max)
@@ -194,14 +238,16 @@ def input_codes(model: Model, data: Any, raw: bool) -> tuple[UserSamples, list[A
         if raw or (not port.dtype.startswith("float") and port.scale == 1 and not port.zero_point)
     }
     samples = load_samples(data, model.inputs, limits)
+    draw = drawn_codes if raw else drawn_noise
+    arrays = draw(model.inputs, len(samples), seed) | samples.arrays
     if raw:
-        return samples, [codes.astype(np.int64) for codes in model.arrange(samples.arrays)]
+        return samples, [codes.astype(np.int64) for codes in model.arrange(arrays)]
     for name, (lo, hi) in model.error_report.input_ranges.items():
-        array = samples.arrays[name]
+        array = arrays[name]
         if max(lo - float(array.min()), float(array.max()) - hi) > (hi - lo) / 2:
             _log.warning(
                 f"Input {name!r} runs from {array.min():.4g} to {array.max():.4g}, well outside "
                 f"the range that it was exported for, {lo:.4g} to {hi:.4g}. Values will saturate. "
                 "Check its scaling, or export again for data like it."
             )
-    return samples, model.encode(samples.arrays)
+    return samples, model.encode(arrays)

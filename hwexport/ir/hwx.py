@@ -5,7 +5,7 @@ import itertools
 import json
 import zipfile
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from operator import index
 from pathlib import Path
@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 from hwexport.ir.bounds import Bounds, IRError
 from hwexport.ir.error_report import ErrorReport
 from hwexport.ir.graph import Array, Builder, Graph, MultiResultOp, Node, Op, Value, checked_shape
-from hwexport.ir.model import Model, Port, State
+from hwexport.ir.model import Distribution, Model, Port, State
 from hwexport.ir.npy import DAMAGE, read_member
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.ops.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
@@ -65,8 +65,8 @@ def dumps(model: Model) -> bytes:
     document = {
         "format": "hwx",
         "version": model.format_version,
-        "inputs": [asdict(port) for port in model.inputs],
-        "outputs": [asdict(port) for port in model.outputs],
+        "inputs": [port.as_dict() for port in model.inputs],
+        "outputs": [port.as_dict() for port in model.outputs],
         "warnings": model.warnings,
         "account": asdict(model.error_report),
         "graph": _encode_graph(model.graph, members),
@@ -181,8 +181,13 @@ def _decode_port(entry: dict[str, Any]) -> Port:
     axes = tuple(map(int, entry["axes"]))
     name = str(entry["name"]).encode().decode()
     dtype = np.dtype(str(entry["dtype"])).name
-    scale = tuple(entry["scale"]) if isinstance(entry["scale"], list) else entry["scale"]
-    return Port(name, dtype, shape, axes, scale, entry["zero_point"], entry["rounding"])
+    scale: Any = tuple(entry["scale"]) if isinstance(entry["scale"], list) else entry["scale"]
+    port = Port(name, dtype, shape, axes, scale, entry["zero_point"], entry["rounding"])
+    if (noise := entry.get("noise")) is None:
+        return port
+    if noise not in get_args(Distribution) or port.is_per_channel or not 2**-32 <= scale <= 1:
+        raise IRError(f"it is damaged: the noise port {name!r} has no valid format")
+    return replace(port, noise=noise)
 
 
 def _decode_graph(entry: dict[str, Any], archive: zipfile.ZipFile) -> Graph:

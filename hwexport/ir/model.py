@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.error_report import ErrorReport
 from hwexport.ir.graph import Array, Graph, Shape, Value
+
+Distribution = Literal["uniform", "normal"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class Port:
     zero_point: float = 0
     rounding: Literal["even", "sticky"] = "even"
     """`sticky` is rounding to odd, which keeps a later, coarser rounding exact."""
+    noise: Distribution | None = None
+    """Set for an input that ONNX lacks, which holds the random numbers of a random operator."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """The form that files hold. Only a noise port has the key `noise`."""
+        return {key: item for key, item in asdict(self).items() if item is not None}
 
     @property
     def is_per_channel(self) -> bool:

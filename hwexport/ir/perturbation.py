@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from hwexport.ir.branches import samples_using
 from hwexport.ir.channels import channel_means
-from hwexport.ir.graph import Array, Graph, Op, Shape
+from hwexport.ir.graph import Array, Graph, Op, Shape, Value
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
 from hwexport.ir.ops.floating import (
@@ -167,12 +168,14 @@ def _deviations(
     """
     inputs = [np.asarray(x, np.float64) for x in model.arrange(samples)]
     undefined = np.zeros(len(inputs[0]), bool)
-    seen: dict[object, int] = {}
+    taken = samples_using(model.graph, inputs)
+    seen: dict[Value, int] = {}
 
-    def find_nans(value: object, array: Array) -> None:
+    def find_nans(value: Value, array: Array) -> None:
         start = seen.get(value, 0)
         seen[value] = start + len(array)
-        undefined[start : seen[value]] |= np.isnan(array).reshape(len(array), -1).any(1)
+        used = taken[value][start : seen[value]] if value in taken else True
+        undefined[start : seen[value]] |= np.isnan(array).reshape(len(array), -1).any(1) & used
 
     clean = run(model.graph, inputs, find_nans)
     deviations = [np.zeros(y.shape) for y in clean]

@@ -4,15 +4,17 @@ import numpy as np
 
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
+from hwexport.ir.noise import drawn_codes
 
 
 def stimuli(model: Model, count: int) -> list[Array]:
     """`count` samples of codes for each input port.
 
     Samples 2, 4 and 6 hold the ends of the range. The others are random, with amplitudes that vary
-    because full-range noise would saturate most layers.
+    because full-range noise would saturate most layers. A noise port gets its own distribution.
     """
     generator = np.random.default_rng(0)
+    noise = drawn_codes(model.inputs, count)
     inputs = []
     for port, x in zip(model.inputs, model.graph.inputs):
         lo = x.bounds.min
@@ -27,6 +29,8 @@ def stimuli(model: Model, count: int) -> list[Array]:
             least = max(centre - amplitude, lo)
             greatest = min(centre + amplitude, hi)
             codes[index] = generator.integers(least, greatest + 1, x.shape)
+        if port.noise:
+            codes = np.clip(port.arrange(noise[port.name], x), lo, hi)
         extremes = generator.choice([lo, hi], x.shape), np.array(hi), np.array(lo)
         for index, extreme in zip(range(2, count, 2), extremes):
             codes[index] = extreme

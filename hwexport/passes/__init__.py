@@ -11,6 +11,7 @@ from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Array, Graph
 from hwexport.ir.model import Model
 from hwexport.ir.verifier import verify
+from hwexport.passes.branches import separate_branches
 from hwexport.passes.dense import absorb_flatten
 from hwexport.passes.folding import (
     eliminate_common_subexpressions,
@@ -89,6 +90,7 @@ PASSES = (
     on_graph(fuse_functions, also="before gradients"),
     on_model(absorb_port_reshapes),
     with_samples(remove_dead_channels),
+    on_model(separate_branches),
 )
 
 BEFORE_SAMPLES = tuple(step for step in PASSES if step.also == "before samples")

@@ -11,6 +11,7 @@ from functools import cache
 
 import numpy as np
 
+from hwexport.ir.branches import condition_of
 from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, between, rewrite
 from hwexport.ir.interpreter import chunks, run
 from hwexport.ir.ops.floating import MASK_FLOOR, Affine, Arithmetic, Clip, Function, Round, Softmax
@@ -107,14 +108,14 @@ class _MaskRewriter:
     def _addend(self, node: Node, x: Value, gain: float, depth: int) -> Value | None:
         """A mask is clamped, because an integer input could otherwise take any 32-bit value."""
         found = self.rewritten(x, gain, True, depth)
-        if self._is_input(x) and self._follows_product(node):  # the user may put a mask there
+        if self._is_input(x) and self.follows_product(node):  # the user may put a mask there
             found = self.new[x]
         if found is None or x in self.scores:
             return found
         limit = np.array(_MASK_SIZE / abs(gain))
         return self._add(node, Clip(-limit, limit), found)
 
-    def _follows_product(self, node: Node | None) -> bool:
+    def follows_product(self, node: Node | None) -> bool:
         while node and (node.op.has(Trait.MOVEMENT) or isinstance(node.op, Affine | Arithmetic)):
             scores = (self.graph.producers[x] for x in node.inputs if x in self.scores)
             node = next(scores, None)
@@ -248,23 +249,52 @@ def _confirmed(graph: Graph, samples: Sequence[Array]) -> set[Node]:
     return confirmed
 
 
-def flag_inputs(graph: Graph) -> set[Value]:
-    """The inputs that switch a mask, as m does in (1 - m) * -10000. They hold zeros and ones."""
-    flags = set()
-    ends = {x: (x, 0.0, 1.0) for x in graph.inputs}  # the input, and what 0 and 1 there become
+def _flag_levels(graph: Graph) -> dict[Value, tuple[Value, float, float]]:
+    """The tensors that only move and scale an input: that input, and what its 0 and 1 become."""
+    levels = {x: (x, 0.0, 1.0) for x in graph.inputs}
     for node in graph.nodes:
-        if len(node.inputs) != 1 or node.inputs[0] not in ends:
+        if not node.inputs or node.inputs[0] not in levels:
             continue
         op = node.op
-        (source, *values) = ends[node.inputs[0]]
+        (source, zero, one) = levels[node.inputs[0]]
         if isinstance(op, Affine) and not (op.scale.ndim or op.offset.ndim):
-            values = [x * float(op.scale) + float(op.offset) for x in values]
-        elif not op.has(Trait.MOVEMENT):
+            zero, one = (x * float(op.scale) + float(op.offset) for x in (zero, one))
+            levels[node.output] = source, zero, one
+        elif op.has(Trait.MOVEMENT) and len(node.inputs) == 1:
+            levels[node.output] = source, zero, one
+    return levels
+
+
+def _is_switched_mask(zero: float, one: float) -> bool:
+    return min(zero, one) <= -_MASK_THRESHOLD and max(zero, one) == 0
+
+
+def flag_inputs(graph: Graph) -> set[Value]:
+    """The inputs that switch a mask, as m does in (1 - m) * -10000. They hold zeros and ones."""
+    return {source for source, *ends in _flag_levels(graph).values() if _is_switched_mask(*ends)}
+
+
+def policy_masks(graph: Graph) -> set[Value]:
+    """The inputs that switch a mask on the logits of a layer, but not on attention scores.
+
+    Such logits often reach an ArgMax, a logarithm or an output, which have no fixed format.
+    """
+    levels = _flag_levels(graph)
+    rewriter = _MaskRewriter(graph)
+    found = set()
+    for node in graph.nodes:
+        op = node.op
+        sources = [graph.producers[x] for x in node.inputs if x in rewriter.scores]
+        if not sources or any(map(rewriter.follows_product, sources)):
             continue
-        ends[node.output] = source, values[0], values[1]
-        if min(values) <= -_MASK_THRESHOLD and max(values) == 0:
-            flags.add(source)
-    return flags
+        if isinstance(op, Arithmetic) and op.kind == "add":
+            addends = (levels[x] for x in node.inputs if x in levels)
+            found.update(source for source, *ends in addends if _is_switched_mask(*ends))
+        elif isinstance(op, Select) and node.inputs[0] in levels and not condition_of(graph, node):
+            choices = (constant_of(graph.producers.get(x)) for x in node.inputs[1:])
+            if any(x is not None and x.max() <= -_MASK_THRESHOLD for x in choices):
+                found.add(levels[node.inputs[0]][0])
+    return found
 
 
 def saturate_masks(graph: Graph, samples: Sequence[Array]) -> Graph:

@@ -3,7 +3,9 @@
 from hwexport.frontend.operators import (  # noqa: F401
     activations,
     arithmetic,
+    branches,
     classical,
+    draws,
     einsum,
     gathers,
     loops,

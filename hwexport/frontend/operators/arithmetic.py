@@ -85,7 +85,7 @@ def power(call: Call) -> Tensor:
     x = call[0]
     y = call[1]
     if not (y.is_constant or (x.is_constant and not x.is_integer)):
-        raise Unsupported("its exponent is computed at run time, and must be constant")
+        raise Unsupported("its exponent is computed at run time, and must be constant", [y])
     fixed, free = (y, x) if y.is_constant else (x, y.typed(x.dtype))
     numbers = np.unique(floats(fixed.array)).tolist()
     results = []

@@ -73,6 +73,18 @@ class _Body:
                 found.append(node)
         return known, found
 
+    def _outer_operands(self, name: str) -> list[Tensor]:
+        """The invariants and initial states that a tensor depends on, over any number of steps."""
+        sources = {output: nodes.reads(node) for node in self.nodes for output in node.output}
+        sources |= {state: [output] for state, output in self.next_value.items()}
+        reached = {name: None}
+        pending = [name]
+        while pending:
+            new = [source for source in sources.get(pending.pop(), ()) if source not in reached]
+            reached |= dict.fromkeys(new)
+            pending += new
+        return [x for key, x in (self.invariants | self.states).items() if key in reached]
+
     def _drop(self, done: Sequence[onnx.NodeProto]) -> None:
         dropped = set(map(id, done))
         self.nodes = [node for node in self.nodes if id(node) not in dropped]
@@ -94,7 +106,7 @@ class _Body:
                 break
             induction = kept
         if condition and condition not in known:
-            raise Unsupported(_DYNAMIC_TRIP_COUNT)
+            raise Unsupported(_DYNAMIC_TRIP_COUNT, self._outer_operands(condition))
         read = {*self.outputs, *(name for node in induction_nodes for name in nodes.reads(node))}
         given = {k: constants[k] for k in read & constants.keys()}
         given |= {name: self.states.pop(name) for name in induction}
@@ -210,7 +222,7 @@ def loop(call: Call) -> list[Tensor]:
     enters = call.optional(1)
     starts = [call[2 + index] for index in range(len(carried))]
     if not all(x.is_constant for x in (trip_limit, enters) if x):
-        raise Unsupported(_DYNAMIC_TRIP_COUNT)
+        raise Unsupported(_DYNAMIC_TRIP_COUNT, [x for x in (trip_limit, enters) if x])
     limit = int(trip_limit.array.item()) if trip_limit else MAX_STEPS + 1
     if limit < 1 or (enters and not enters.array.item()):
         if any(call.outputs[len(carried) :]):

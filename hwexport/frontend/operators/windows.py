@@ -51,7 +51,7 @@ def _window(call: Call, x: Tensor, kernel: Sequence[int]) -> Window:
 
 def _constant_weights(w: Tensor) -> Array:
     if not w.is_constant:
-        raise Unsupported("its weights are computed at run time, and must be constant")
+        raise Unsupported("its weights are computed at run time, and must be constant", [w])
     return w.array
 
 

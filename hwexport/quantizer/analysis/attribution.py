@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hwexport.ir.branches import samples_using
 from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array, between
 from hwexport.ir.interpreter import chunks, run
@@ -60,6 +61,7 @@ def layer_errors(
     sums = np.zeros((3, len(layers)))
     power = np.full(len(graph.outputs), 1e-100)
     contributions = np.zeros((len(layers), len(graph.outputs)))
+    taken = samples_using(graph, samples)
     with working("Measuring the error", count) as advance:
         for part in chunks(graph, count):
             known = dict(zip(graph.inputs, (array[part] for array in samples)))
@@ -72,11 +74,15 @@ def layer_errors(
                 floats = expected[index]
                 to = layer.format
                 known[layer.tensor] = ours = layer.term.scale * (ours - layer.term.zero)
+                if layer.tensor in taken:  # the other samples discard this tensor
+                    used = taken[layer.tensor][part]
+                    floats = floats[used]
+                    ours = ours[used]
                 outside = (floats < to.real(to.lo - 0.5)) | (floats > to.real(to.hi + 0.5))
                 sums[:, index] += (
                     _energy(floats),
                     _energy(ours - floats),
-                    outside.mean() * len(floats) / count,
+                    outside.mean() * len(floats) / count if len(floats) else 0,
                 )
                 if (index + 1) % stride and index + 1 < len(layers):
                     continue

@@ -60,7 +60,7 @@ def _input_ranges(lowered: LoweredModel, samples: SampleSet) -> dict[str, tuple[
     ranges = {}
     has_clamp_figures = len(samples.held_out) and lowered.output_requirements.clamps_outputs
     if lowered.used_statistics or has_clamp_figures:
-        for port in lowered.float_model.inputs:
+        for port in (port for port in lowered.float_model.inputs if not port.noise):
             array = samples.arrays[port.name]
             ranges[port.name] = float(array.min()), float(array.max())
     for name, to in lowered.settings.input_formats.items():

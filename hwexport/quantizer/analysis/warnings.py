@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from hwexport.ir.branches import condition_of, truths
 from hwexport.ir.graph import Array
 from hwexport.quantizer.analysis.attribution import layer_errors
 from hwexport.quantizer.analysis.expectation import (
@@ -20,6 +21,28 @@ _MIN_OUTPUT_DB = 12
 _MIN_CHANNEL_DB = 6
 """Below these levels a result gets a warning at any width."""
 _TOLERATED_CLIPPING = 0.01
+_MIN_BRANCH_SAMPLES = 8
+
+
+def _branch_warnings(lowered: LoweredModel) -> Iterator[str]:
+    """Warn of the first branch of which calibration hardly saw one side."""
+    calibration = lowered.calibration
+    graph = calibration.graph
+    rounded = (node for node in graph.nodes if node.outputs[0] not in lowered.exact)
+    branches = {node: x for node in rounded if (x := condition_of(graph, node))}
+    found = truths(graph, list(branches.values()), calibration.samples)
+    for node, condition in branches.items():
+        reached = calibration.taken.get(node.output, True)
+        for side in True, False:
+            count = np.count_nonzero((found[condition] == side) & reached)
+            total = len(found[condition])
+            if count < min(_MIN_BRANCH_SAMPLES, total / 4):
+                yield (
+                    f"The condition of {node.label!r} is {str(side).lower()} in {count} of {total} "
+                    "calibration samples, so the ranges of that branch are guesses. Give more "
+                    "samples that take it, or fix the input that decides it with --const."
+                )
+                return
 
 
 def calibration_warnings(lowered: LoweredModel, samples: SampleSet) -> Iterator[str]:
@@ -38,6 +61,7 @@ def calibration_warnings(lowered: LoweredModel, samples: SampleSet) -> Iterator[
             f"Calibration had only {distinct} sample(s){repeats}, so ranges may be too narrow, "
             "and none was left to measure the accuracy on. Give 100 or more."
         )
+    yield from _branch_warnings(lowered)
     statistics = ((x.name, lowered.calibration[x.tensor]) for x in lowered.layers)
     constant = [name for name, s in statistics if np.array_equal(s.lo.min(0), s.hi.max(0))]
     if constant and len(samples) > 1:

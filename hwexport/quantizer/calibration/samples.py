@@ -1,12 +1,13 @@
 """Prepares the samples that calibrate a model: the user's data, or else seeded noise."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.model import Model
+from hwexport.ir.noise import drawn_noise
 from hwexport.quantizer.calibration.streaming import with_streamed_states
 from hwexport.quantizer.number_format import Format, type_format
 
@@ -53,7 +54,9 @@ def _by_name(model: Model, samples: Sequence[Array]) -> dict[str, Array]:
 
 def user_samples(model: Model, samples: Sequence[Array]) -> SampleSet:
     """Drop outliers and duplicates, and split the rest. The ports must have their ONNX layout."""
-    is_outlier = _is_outlier(samples)
+    # Noise would make repeats of one sample look distinct.
+    compared = [i for i, port in enumerate(model.inputs) if not port.noise] or [0]
+    is_outlier = _is_outlier([samples[i] for i in compared])
     warnings = []
     if is_outlier.any():
         warnings.append(
@@ -62,7 +65,7 @@ def user_samples(model: Model, samples: Sequence[Array]) -> SampleSet:
             "Inputs like them will saturate."
         )
         samples = pick(samples, np.flatnonzero(~is_outlier))
-    calibrating, held_out = _split(samples)
+    calibrating, held_out = _split([samples[i] for i in compared])
     arrays = _by_name(model, with_streamed_states(model, samples, from_user=True))
     return SampleSet(arrays, calibrating, held_out, from_user=True, warnings=tuple(warnings))
 
@@ -80,8 +83,12 @@ def noise_samples(
     largest = max(x.size for x in model.graph.values)
     generator = np.random.default_rng(0)
     count = min(max(_NOISE_ELEMENTS // largest, 8), 256)
+    noise = drawn_noise(model.inputs, count)
     samples = []
     for port, x in zip(model.inputs, model.graph.inputs):
+        if port.noise:
+            samples.append(noise[port.name])
+            continue
         given = formats.get(port.name)
         fixed = given or type_format(port.dtype)
         if x in flags and not fixed and ranges.get(port.name, (0, 1)) == (0, 1):
@@ -97,6 +104,23 @@ def noise_samples(
             samples.append(generator.uniform(lo, hi, (count, *x.shape)))
     arrays = _by_name(model, with_streamed_states(model, samples, from_user=False))
     return SampleSet(arrays, np.arange(count), np.arange(0), from_user=False)
+
+
+def with_varied_flags(samples: SampleSet, names: Collection[str]) -> SampleSet:
+    """Flip some of the elements of these inputs of zeros and ones that never change in the samples.
+
+    Every second calibration sample has each third element flipped. The formats then hold masked
+    values, even if the data allows every action.
+    """
+    arrays = dict(samples.arrays)
+    chosen = samples.calibrating[::2]
+    for name in names:
+        flags = arrays[name].reshape(len(samples), -1) != 0
+        fixed = np.all(flags[samples.calibrating] == flags[chosen[0]], 0)
+        pattern = np.add.outer(np.arange(len(chosen)), np.arange(flags.shape[1])) % 3 == 0
+        flags[chosen] ^= pattern & fixed
+        arrays[name] = flags.reshape(arrays[name].shape).astype(arrays[name].dtype)
+    return replace(samples, arrays=arrays)
 
 
 def _is_outlier(samples: Sequence[Array]) -> Array:

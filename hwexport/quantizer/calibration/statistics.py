@@ -7,6 +7,7 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
+from hwexport.ir.branches import samples_using
 from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.interpreter import chunks, run
@@ -94,22 +95,34 @@ def _convolution_inputs(graph: Graph) -> set[Value]:
     return {node.inputs[0] for node in graph.nodes if type(node.op) is Conv}
 
 
-def calibrate(graph: Graph, samples: Sequence[Array], fit_count: int) -> GraphStatistics:
-    """Run the graph once over the samples. The activations of the first `fit_count` are kept."""
+def calibrate(
+    graph: Graph, samples: Sequence[Array], fit_count: int, counted: Mapping[Value, Array]
+) -> GraphStatistics:
+    """Run the graph once over the samples. The activations of the first `fit_count` are kept.
+
+    The statistics of a tensor in `counted` come only from the samples that are marked there.
+    """
     count = len(samples[0])
-    collectors = {x: _Collector(x, count) for x in graph.values}
+    collectors = {
+        x: _Collector(x, int(counted[x].sum()) if x in counted else count) for x in graph.values
+    }
+    seen = dict.fromkeys(graph.values, 0)
     stored = _convolution_inputs(graph) if fit_count else ()
     activations = {x: np.empty((fit_count, *x.shape), np.float32) for x in stored}
     powers = {y: np.zeros(y.shape) for y in graph.outputs}
 
     def observe(x: Value, array: Array) -> None:
-        start = collectors[x].seen
+        start = seen[x]
+        seen[x] += len(array)
         if x in activations and start < fit_count:
             activations[x][start : start + len(array)] = array[: fit_count - start]
         if x in powers:
             finite = np.where(np.isfinite(array), array, 0)
             powers[x] += np.square(finite, dtype=float).sum(0) / count
-        collectors[x].add(array)
+        if x in counted:
+            array = array[counted[x][start : seen[x]]]
+        if len(array):
+            collectors[x].add(array)
 
     precision = np.float32 if count * run_cost(graph) > _MAX_FLOAT64_MACS else np.float64
     with working("Calibrating", count) as advance:
@@ -138,8 +151,19 @@ class Calibration:
         return min(len(self.samples[0]), max(_MAX_STORED_ELEMENTS // max(size, 1), 1), 2048)
 
     @cached_property
+    def taken(self) -> dict[Value, Array]:
+        """For each tensor on one side of a branch, whether each sample takes that side."""
+        return samples_using(self.graph, self.samples)
+
+    def using(self, x: Value, count: int | None = None) -> Array | slice:
+        """An index of those of the first `count` samples that use `x`, or of all if none does."""
+        used = self.taken[x][:count] if x in self.taken else None
+        return used if used is not None and used.any() else slice(None)
+
+    @cached_property
     def statistics(self) -> GraphStatistics:
-        return calibrate(self.graph, self.samples, self.fit_count if self.from_user else 0)
+        counted = {x: used for x, used in self.taken.items() if used.any()}
+        return calibrate(self.graph, self.samples, self.fit_count if self.from_user else 0, counted)
 
     @cached_property
     def clipping_probe(self) -> Callable[[Value], ClippingProbe]:
@@ -149,13 +173,13 @@ class Calibration:
     @cached_property
     def bodies(self) -> dict[Node, "Calibration"]:
         """The calibration of each scan's body, in which every time step is a sample."""
-        return {
-            node: Calibration(
-                node.op.body, step_samples(self.graph, node, self.samples), self.from_user
-            )
-            for node in self.graph.nodes
-            if isinstance(node.op, Scan)
-        }
+        found = {}
+        for node in self.graph.nodes:
+            if isinstance(node.op, Scan):
+                samples = [array[self.using(node.outputs[0])] for array in self.samples]
+                steps = step_samples(self.graph, node, samples)
+                found[node] = Calibration(node.op.body, steps, self.from_user)
+        return found
 
     def __getitem__(self, x: Value) -> Statistics:
         return self.statistics.tensors[x]

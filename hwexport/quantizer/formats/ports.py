@@ -10,6 +10,7 @@ import numpy as np
 from hwexport.ir.cost import macs
 from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.model import Port
+from hwexport.ir.noise import noise_range
 from hwexport.ir.ops.floating import MASK_FLOOR, Affine, Clip, Round
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.traits import Trait
@@ -221,6 +222,8 @@ def _calibrated_format(chooser: FormatChooser, x: Value, finest: Need) -> InputF
 
 def input_format(chooser: FormatChooser, port: Port, x: Value, finest: Need) -> InputFormat:
     """The user's format comes first, then the type's, the model's own, and a calibrated one."""
+    if port.noise:
+        return InputFormat(Format.of(port.scale, port.zero_point, *noise_range(port)), exact=True)
     given = chooser.settings.input_formats.get(port.name) or chooser.forced_format(x)
     if given := given or type_format(port.dtype):
         return InputFormat(given, exact=True)

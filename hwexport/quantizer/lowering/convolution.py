@@ -81,8 +81,9 @@ def _float_weights(
     unit = None
     if calibration.from_user and not _small_values_matter(context, end):
         widest = max(bits, x.value.bounds.bits)
-        codes = patches(op, context.trace(x.value), float(x.zero.flat[0]), widest)
-        floats = patches(op, calibration.statistics.activations[node.inputs[0]], 0, widest)
+        used = calibration.using(node.output, calibration.fit_count)
+        codes = patches(op, context.trace(x.value)[used], float(x.zero.flat[0]), widest)
+        floats = patches(op, calibration.statistics.activations[node.inputs[0]][used], 0, widest)
         targets = floats @ op.weights.reshape(w.shape).swapaxes(1, 2).astype(floats.dtype)
         if np.isfinite(targets).all():
             examples = Examples(codes - _columns(op, x.zero).astype(codes.dtype), targets)
