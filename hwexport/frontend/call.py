@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike, DTypeLike
 
+from hwexport.frontend.nodes import label_of
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.graph import Array, Builder, Value
 from hwexport.ir.model import Port
@@ -44,6 +45,7 @@ class Call:
         context: BodyContext | None = None,
     ) -> None:
         self.type: str = node.op_type
+        self.label = label_of(node)
         self.version = version
         """The model's opset for the node's domain."""
         self.operands = operands

@@ -128,7 +128,7 @@ def test_string_labels_are_refused_with_the_scores_as_the_way_out(tmp_path):
     ("build", "cause"),
     [
         (lambda g, x: g.op("Reshape", x, g.op("Cast", x, to=7)), "must be constant"),
-        (lambda g, x: g.op("Add", x, g.op("RandomNormal", shape=[4])), "random"),
+        (lambda g, x: g.op("Multinomial", g.op("Reshape", x, g.ints(4))), "must be a matrix"),
         (lambda g, x: g.op("Add", x, np.ones(3)), "do not broadcast"),
         (lambda g, x: g.op("Add", x, [0, 0, 0, -np.inf]), "infinite"),
         (lambda g, x: g.op("Sigmoid", g.op("Add", x, [0, 0, 0, -3e38])), "too wide a range"),

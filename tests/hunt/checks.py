@@ -19,6 +19,7 @@ from hwexport.ir import hwx
 from hwexport.ir.batching import batched
 from hwexport.ir.channels import channel_means
 from hwexport.ir.interpreter import evaluate, run
+from hwexport.ir.noise import drawn_noise
 from hwexport.ir.ops.floating import ArgMax, Round
 from hwexport.ir.stimuli import stimuli
 from hwexport.kernels.choices import problem_of
@@ -190,7 +191,9 @@ def check(case, folder, last=None):
     done = []
     expected = oracle(case.model, samples)
     with _stage("real"):
-        _check_real(float_model := import_model(case.model), samples, expected)
+        float_model = import_model(case.model)
+        samples = samples | drawn_noise(float_model.inputs, len(next(iter(samples.values()))))
+        _check_real(float_model, samples, expected)
     if last == "real":
         return done
     with _stage("integer"):

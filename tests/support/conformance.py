@@ -18,7 +18,8 @@ from onnx.backend.test.loader import load_model_tests
 from hwexport.errors import InputError
 from hwexport.frontend.call import LOWERINGS
 from hwexport.frontend.importer import import_model
-from hwexport.ir.interpreter import run
+from hwexport.ir.interpreter import evaluate
+from hwexport.ir.noise import noise_range
 from hwexport.passes import optimize
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
@@ -55,16 +56,32 @@ def _matches(found, expected):
     )
 
 
+def _outputs(model, samples, expected):
+    """The outputs. A random element is right if one end of the noise gives it."""
+    noise = [port for port in model.inputs if port.noise]
+    found = []
+    for end in (0, 1)[: 1 + bool(noise)]:
+        ends = {p.name: p.real(np.full((1, *p.shape), noise_range(p)[end])) for p in noise}
+        found.append(evaluate(optimize(model, samples | ends), samples | ends))
+    if not noise:
+        return found[0]
+    return {
+        name: np.where(low == y, low, found[1][name])
+        for (name, low), y in zip(found[0].items(), expected)
+    }
+
+
 def judge(case):
     """`right`, `refused` or `wrong`."""
     for model, feeds in attempts(case):
         samples = {k: np.asarray(x)[None] for k, x in feeds.items() if not isinstance(x, list)}
+        expected = list(map(_array, case.data_sets[0][1]))
         try:
-            real = optimize(import_model(model), samples)
+            real = import_model(model)
+            results = _outputs(real, samples, expected)
         except InputError:
             continue
-        results = real.restore(run(real.graph, real.arrange(samples)))
-        pairs = zip(real.outputs, map(_array, case.data_sets[0][1]), strict=True)
+        pairs = zip(real.outputs, expected, strict=True)
         right = all(
             _matches(results[p.name][0, ...].astype(p.dtype), np.asarray(y)) for p, y in pairs
         )

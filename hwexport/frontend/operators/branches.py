@@ -21,12 +21,11 @@ def _branch(call: Call, side: str) -> list[Tensor]:
     try:
         for node in nodes.needed_nodes(graph.node, filter(None, wanted), scope):
             label = nodes.label_of(node)
-            builder.origin = (label, *outer_origin)
+            builder.origin = (label, *(name for name in outer_origin if name != call.label))
             call.context.inline([node], list(node.output), scope, builder)
     except Unsupported as error:
-        if node.op_type == "If":  # its message has the place already
-            raise
-        raise Unsupported(f"{error} (node {label!r} of the {side} branch)", *error.cures) from None
+        place = "" if node.op_type == "If" else f", at node {label!r}"  # name the innermost
+        raise Unsupported(f"{error}{place}", *error.cures) from None
     finally:
         builder.origin = outer_origin
     return [scope[name] if name else call.tensor(0.0) for name in wanted]
