@@ -1,6 +1,6 @@
 """Compiles an ONNX file to an integer model: import, passes, quantization and error analysis."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -19,7 +19,7 @@ from hwexport.frontend.source import Source
 from hwexport.io.constants import read_constant
 from hwexport.io.samples import load_samples
 from hwexport.ir.cost import run_cost
-from hwexport.ir.graph import Array
+from hwexport.ir.graph import Array, Value
 from hwexport.ir.interpreter import evaluate
 from hwexport.ir.model import Model
 from hwexport.ir.noise import drawn_noise, noise_codes
@@ -100,8 +100,7 @@ def _samples(model: Model, options: ModelOptions, formats: Mapping[str, Format])
     """The samples of `--calib`, or else seeded noise. The ports must have their ONNX layout."""
     ranges = _per_input(options.input_range, model, "input_range")
     if options.calib is None:
-        flags = flag_inputs(model.graph) | policy_masks(model.graph)
-        return noise_samples(model, formats, ranges, flags)
+        return noise_samples(model, formats, ranges, flag_inputs(model.graph))
     integers = {p.name: (to.lo, to.hi) for p in model.inputs if (to := type_format(p.dtype))}
     given = load_samples(options.calib, model.inputs, integers)
     arrays = drawn_noise(model.inputs, len(given)) | given.arrays
@@ -113,10 +112,9 @@ def _samples(model: Model, options: ModelOptions, formats: Mapping[str, Format])
     return samples
 
 
-def _action_masks(model: Model, samples: SampleSet) -> list[str]:
-    """The inputs that mask a policy's logits, if the samples hold only zeros and ones for them."""
-    masks = policy_masks(model.graph)
-    names = (port.name for port, x in zip(model.inputs, model.graph.inputs) if x in masks)
+def _flag_names(model: Model, inputs: Collection[Value], samples: SampleSet) -> list[str]:
+    """The names of those of `inputs` whose samples are all zeros and ones."""
+    names = (port.name for port, x in zip(model.inputs, model.graph.inputs) if x in inputs)
     return [name for name in names if np.isin(samples.arrays[name], (0, 1)).all()]
 
 
@@ -180,15 +178,16 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     texts = _per_input(options.input_format, interface, "input_format")
     input_formats = {name: parse_format(text) for name, text in texts.items()}
     samples = _samples(interface, options, input_formats)
-    masks = _action_masks(interface, samples)
-    samples = with_varied_flags(samples, masks)
-    input_formats = dict.fromkeys(masks, parse_format("uint1")) | input_formats
+    masks = policy_masks(interface.graph)
+    factors = _flag_names(interface, masks & flag_inputs(interface.graph), samples)
+    input_formats = dict.fromkeys(factors, parse_format("uint1")) | input_formats
     float_model, reference = _optimize(source, imported, samples, options.grad)
 
     settings = _settings(float_model, options, input_formats)
     if choice := _choose_widths(float_model, samples, settings, options):
         settings = with_widths(settings, choice.rules)
-    calibrating = float_model.arrange(samples.subset(samples.calibrating))
+    flags = _flag_names(interface, masks, samples)
+    calibrating = float_model.arrange(with_varied_flags(samples.subset(samples.calibrating), flags))
     calibration = Calibration(float_model.graph, calibrating, samples.from_user)
     lowered = quantize_widened(float_model, calibration, settings)
     analysis = analyze(lowered, samples, reference.outputs, reference.name)

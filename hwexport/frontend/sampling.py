@@ -29,6 +29,7 @@ _RANDOM = (
     "RandomUniform",
     "RandomUniformLike",
 )
+_PARAMETERS = "high", "low", "mean", "scale"
 _CAST_LIKE_OPSET = 15
 
 
@@ -168,5 +169,11 @@ def reading_noise(
             graph.node.extend(inner)
         is_named = node.attribute and node.attribute[-1].name == NOISE_ATTRIBUTE
         noise = changed.attribute.pop().s.decode() if is_named else ""
-        found += _Replacement(changed, noise, opset).build() if noise in ports else [changed]
+        if noise in ports:
+            found += _Replacement(changed, noise, opset).build()
+            continue
+        for index in reversed(range(len(changed.attribute))):
+            if changed.attribute[index].name in _PARAMETERS:  # a bad one aborts onnxruntime
+                del changed.attribute[index]
+        found.append(changed)
     return found

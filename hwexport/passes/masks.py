@@ -14,7 +14,16 @@ import numpy as np
 from hwexport.ir.branches import condition_of
 from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, between, rewrite
 from hwexport.ir.interpreter import chunks, run
-from hwexport.ir.ops.floating import MASK_FLOOR, Affine, Arithmetic, Clip, Function, Round, Softmax
+from hwexport.ir.ops.floating import (
+    MASK_FLOOR,
+    Affine,
+    Arithmetic,
+    Clip,
+    Elementwise,
+    Function,
+    Round,
+    Softmax,
+)
 from hwexport.ir.ops.movement import Reshape, reshape
 from hwexport.ir.ops.pointwise import Constant, Select, constant_of
 from hwexport.ir.ops.reductions import Conv, MatMul, Reduce
@@ -249,19 +258,24 @@ def _confirmed(graph: Graph, samples: Sequence[Array]) -> set[Node]:
     return confirmed
 
 
-def _flag_levels(graph: Graph) -> dict[Value, tuple[Value, float, float]]:
-    """The tensors that only move and scale an input: that input, and what its 0 and 1 become."""
+def _flag_levels(graph: Graph, *kinds: type[Op]) -> dict[Value, tuple[Value, float, float]]:
+    """The tensors that one input leads to through movements and pointwise operators of `kinds`.
+
+    Each has that input, and what a 0 and a 1 there become.
+    """
     levels = {x: (x, 0.0, 1.0) for x in graph.inputs}
     for node in graph.nodes:
-        if not node.inputs or node.inputs[0] not in levels:
-            continue
         op = node.op
-        (source, zero, one) = levels[node.inputs[0]]
-        if isinstance(op, Affine) and not (op.scale.ndim or op.offset.ndim):
-            zero, one = (x * float(op.scale) + float(op.offset) for x in (zero, one))
-            levels[node.output] = source, zero, one
-        elif op.has(Trait.MOVEMENT) and len(node.inputs) == 1:
-            levels[node.output] = source, zero, one
+        if not node.inputs or not all(x in levels for x in node.inputs):
+            continue
+        sources, *ends = zip(*(levels[x] for x in node.inputs))
+        is_scalar = not (isinstance(op, Elementwise) and any(a.ndim for a in op.arrays.values()))
+        if op.has(Trait.MOVEMENT) and len(node.inputs) == 1:
+            levels[node.output] = levels[node.inputs[0]]
+        elif isinstance(op, kinds) and is_scalar and len(set(sources)) == 1:
+            with np.errstate(all="ignore"):
+                zero, one = op.evaluate(*np.transpose(ends)).tolist()
+            levels[node.output] = sources[0], zero, one
     return levels
 
 
@@ -271,7 +285,8 @@ def _is_switched_mask(zero: float, one: float) -> bool:
 
 def flag_inputs(graph: Graph) -> set[Value]:
     """The inputs that switch a mask, as m does in (1 - m) * -10000. They hold zeros and ones."""
-    return {source for source, *ends in _flag_levels(graph).values() if _is_switched_mask(*ends)}
+    levels = _flag_levels(graph, Affine).values()
+    return {source for source, *ends in levels if _is_switched_mask(*ends)}
 
 
 def policy_masks(graph: Graph) -> set[Value]:
@@ -279,9 +294,9 @@ def policy_masks(graph: Graph) -> set[Value]:
 
     Such logits often reach an ArgMax, a logarithm or an output, which have no fixed format.
     """
-    levels = _flag_levels(graph)
+    levels = _flag_levels(graph, Affine, Arithmetic, Clip, Round)
     rewriter = _MaskRewriter(graph)
-    found = set()
+    found: set[Value] = set()
     for node in graph.nodes:
         op = node.op
         sources = [graph.producers[x] for x in node.inputs if x in rewriter.scores]

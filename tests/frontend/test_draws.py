@@ -34,6 +34,8 @@ def masked_logits(g, form="product"):
     if form == "select":
         return g.op("Where", g.input(5, name="mask", dtype=bool, low=1, high=1), logits, -1e8)
     mask = g.input(5, name="mask", low=1, high=1)
+    if form == "comparison":
+        return g.op("Where", g.op("Equal", mask, 0), -1e8, logits)
     blocked = g.op("Mul", g.op("Sub", 1, mask), 1e8)
     return g.op("Sub", g.op("Mul", logits, mask), blocked)
 
@@ -72,7 +74,7 @@ def test_a_policy_follows_its_distribution_and_its_mask(head, form, opset, tmp_p
         assert drawn.tolist() == [np.flatnonzero(mask)[-end] for mask in MASKS]
 
 
-@pytest.mark.parametrize("form", ["product", "select"])
+@pytest.mark.parametrize("form", ["product", "select", "comparison"])
 @pytest.mark.parametrize("bits", [8, 16])
 def test_masks_work_without_a_sampler_if_calibration_masked_nothing(form, bits, tmp_path):
     g = Net()

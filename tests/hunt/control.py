@@ -44,30 +44,46 @@ def flags(m, shape, data):
     return x
 
 
+def hidden(m, *tensors):
+    """Keep later steps from reading tensors that hold a mask, or that runtimes disagree on."""
+    for x in tensors:
+        del m.tensors[x]
+
+
 @rule()
 def only_action(m, x):
     x = m.within(m.ranked(x, 2), -4, 4)
     rows, classes = x.shape
     mask = flags(m, x.shape, np.eye(classes)[m.rng.randint(classes, size=(len(x.data), rows))])
+    before = set(m.tensors)
     logits = m.op("Sub", m.op("Mul", x, mask), m.op("Mul", m.op("Sub", 1, mask), 1e8))
     if m.odds():
         logits = m.op("LogSoftmax", logits, axis=1)
     kind = m.pick(TensorProto.INT32, TensorProto.INT64)
-    return m.op("Multinomial", logits, sample_size=m.pick(1, 1, 3), dtype=kind)
+    y = m.op("Multinomial", logits, sample_size=m.pick(1, 1, 3), dtype=kind)
+    hidden(m, *(m.tensors.keys() - before - {y}))
+    return y
 
 
 @rule()
 def certain_noise(m, x):
-    value = m.pick(0.5, -2.0)
+    whole = m.pick(2, -3)
     name = m.pick("RandomNormal", "RandomUniform")
-    settings = {"mean": value, "scale": 0.0, "low": value, "high": value}
+    settings = {"mean": whole + 0.5, "scale": 0.02, "low": whole + 0.25, "high": whole + 0.75}
     if m.odds() or not x.rank:
-        return m.op("Mul", x, m.op(f"{name}Like", x, **settings))
-    return m.op("Add", x, m.op(name, shape=list(x.shape), **settings))
+        noise = m.op(f"{name}Like", x, **settings)
+    else:
+        noise = m.op(name, shape=list(x.shape), **settings)
+    y = m.op(m.pick("Add", "Mul"), x, m.op("Floor", noise))
+    hidden(m, noise)
+    return y
 
 
 @rule()
 def certain_coin(m, x):
     """Two coins are compared, because onnxruntime's Bernoulli gives one with probability 1 - p."""
-    coins = (m.op("Bernoulli", flags(m, x.shape, m.rng.random(x.data.shape) < 0.5)) for _ in "ab")
-    return m.op("Mul", x, m.op("Abs", m.op("Sub", *coins)))
+    coins = [m.op("Bernoulli", flags(m, x.shape, m.rng.random(x.data.shape) < 0.5)) for _ in "ab"]
+    difference = m.op("Sub", *coins)
+    y = m.op("Mul", x, m.op("Abs", difference))
+    hidden(m, *coins, difference)
+    return y

@@ -1,7 +1,7 @@
 """Prepares the samples that calibrate a model: the user's data, or else seeded noise."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -106,21 +106,23 @@ def noise_samples(
     return SampleSet(arrays, np.arange(count), np.arange(0), from_user=False)
 
 
-def with_varied_flags(samples: SampleSet, names: Collection[str]) -> SampleSet:
-    """Flip some of the elements of these inputs of zeros and ones that never change in the samples.
+def with_varied_flags(samples: Mapping[str, Array], names: Collection[str]) -> Mapping[str, Array]:
+    """Add copies of a third of the samples, in which these inputs of zeros and ones vary.
 
-    Every second calibration sample has each third element flipped. The formats then hold masked
+    Of the elements that never change, each copy flips every third. The formats then hold masked
     values, even if the data allows every action.
     """
-    arrays = dict(samples.arrays)
-    chosen = samples.calibrating[::2]
-    for name in names:
-        flags = arrays[name].reshape(len(samples), -1) != 0
-        fixed = np.all(flags[samples.calibrating] == flags[chosen[0]], 0)
-        pattern = np.add.outer(np.arange(len(chosen)), np.arange(flags.shape[1])) % 3 == 0
-        flags[chosen] ^= pattern & fixed
-        arrays[name] = flags.reshape(arrays[name].shape).astype(arrays[name].dtype)
-    return replace(samples, arrays=arrays)
+    fixed = {name: np.all(samples[name] == samples[name][0], 0) for name in names}
+    if not any(elements.any() for elements in fixed.values()):
+        return samples
+    count = len(next(iter(samples.values())))
+    numbers = np.arange(max(count // 3, 3))
+    copies = {name: array[numbers % count] for name, array in samples.items()}
+    for name, elements in fixed.items():
+        places = np.arange(elements.size).reshape(elements.shape)
+        flipped = elements & (np.add.outer(numbers, places) % 3 == 0)
+        copies[name] = ((copies[name] != 0) ^ flipped).astype(copies[name].dtype)
+    return {name: np.concatenate([array, copies[name]]) for name, array in samples.items()}
 
 
 def _is_outlier(samples: Sequence[Array]) -> Array:
