@@ -156,6 +156,15 @@ def test_each_call_of_a_function_and_each_branch_has_its_own_noise(tmp_path):
     assert y.var() == pytest.approx(3, rel=0.1)
 
 
+def test_repeats_count_as_samples_only_if_noise_reaches_the_weights(tmp_path):
+    g = Net()
+    x = g.input(3)
+    z = g.op("RandomNormalLike", x)
+    outputs = g.dense(g.op("Add", x, z), 3, 3), g.op("Add", g.dense(x, 3, 3), z)
+    reports = (hwexport.inspect(g.save(y, tmp_path), calib=np.ones((64, 3))) for y in outputs)
+    assert [found["accuracy"]["calibration_samples"] for found in reports] == [56, 1]
+
+
 def test_a_wrong_draw_fails_the_check_against_onnxruntime(tmp_path, monkeypatch):
     g = Net(opset=9)
     path = g.save(g.op("Multinomial", g.input(5)), tmp_path)

@@ -3,6 +3,7 @@
 import random
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -201,7 +202,7 @@ def check(case, folder, last=None):
             _differentiated(float_model, samples) if case.choices.get("grad") else (float_model, [])
         )
         for chosen in {str(o): o for o in ({"bits": 16}, options)}.values():
-            model = _compiled(path, case, {"grad": grad, **chosen})
+            model = _compiled(path, replace(case, samples=samples), {"grad": grad, **chosen})
             if _check_accuracy(float_model, model, samples, chosen):
                 done = ["warned"]
         (saved := folder / "model.hwx").write_bytes(hwx.dumps(model))

@@ -8,6 +8,8 @@ import numpy as np
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.model import Model
 from hwexport.ir.noise import drawn_noise
+from hwexport.ir.ops.reductions import Conv
+from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration.streaming import with_streamed_states
 from hwexport.quantizer.number_format import Format, type_format
 
@@ -52,10 +54,21 @@ def _by_name(model: Model, samples: Sequence[Array]) -> dict[str, Array]:
     return {port.name: array for port, array in zip(model.inputs, samples)}
 
 
+def _distinguishing_inputs(model: Model) -> list[int]:
+    """The inputs by which samples differ. Noise counts only if weights are applied to it."""
+    graph = model.graph
+    weighted = set[Value]()
+    for node in reversed(graph.nodes):
+        is_learned = type(node.op) is Conv or node.op.has(Trait.LOOP)
+        if is_learned or weighted.intersection(node.outputs):
+            weighted.update(node.inputs)
+    ports = enumerate(zip(model.inputs, graph.inputs))
+    return [index for index, (port, x) in ports if not port.noise or x in weighted] or [0]
+
+
 def user_samples(model: Model, samples: Sequence[Array]) -> SampleSet:
     """Drop outliers and duplicates, and split the rest. The ports must have their ONNX layout."""
-    # Noise would make repeats of one sample look distinct.
-    compared = [i for i, port in enumerate(model.inputs) if not port.noise] or [0]
+    compared = _distinguishing_inputs(model)
     is_outlier = _is_outlier([samples[i] for i in compared])
     warnings = []
     if is_outlier.any():
