@@ -115,7 +115,7 @@ def _differentiated(float_model, samples):
         return float_model, []
 
 
-def _compiled(path, case, options):
+def compiled(path, case, options):
     """Only a wide integer input may be refused, and then the way out that is named must work."""
     repeats = case.choices.get("repeats", 1)
     options = {"calib": {k: x.repeat(repeats, 0) for k, x in case.samples.items()}, **options}
@@ -202,7 +202,7 @@ def check(case, folder, last=None):
             _differentiated(float_model, samples) if case.choices.get("grad") else (float_model, [])
         )
         for chosen in {str(o): o for o in ({"bits": 16}, options)}.values():
-            model = _compiled(path, replace(case, samples=samples), {"grad": grad, **chosen})
+            model = compiled(path, replace(case, samples=samples), {"grad": grad, **chosen})
             if _check_accuracy(float_model, model, samples, chosen):
                 done = ["warned"]
         (saved := folder / "model.hwx").write_bytes(hwx.dumps(model))

@@ -1,5 +1,6 @@
 """A slice of the hunt, what it has found so far, and proof that it can find things."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +9,12 @@ import pytest
 
 import hwexport
 from hwexport.frontend.operators.activations import FUNCTIONS
+from hwexport.ir import hwx
 from tests.hunt.cases import Case, cut, draw
-from tests.hunt.checks import Failure, check
+from tests.hunt.checks import Failure, check, compiled
 from tests.hunt.draft import Draft
 from tests.hunt.shrink import shrink
-from tests.support.builder import oracle, quantized, sqnr
+from tests.support.builder import oracle, sqnr
 
 FOUND = sorted(Path(__file__).with_name("found").glob("*.npz"))
 
@@ -35,7 +37,10 @@ def test_eight_bits_serve_most_models(tmp_path):
     levels = []
     for case in map(draw, range(100, 116)):
         onnx.save(case.model, path := tmp_path / "model.onnx")
-        found = hwexport.run(quantized(path, calib=case.samples), case.samples)
+        (saved := tmp_path / "model.hwx").write_bytes(
+            hwx.dumps(compiled(path, replace(case, choices={}), {}))
+        )
+        found = hwexport.run(saved, case.samples)
         levels += [sqnr(y, found[name]) for name, y in oracle(path, case.samples).items()]
     assert np.median(levels) > 40
     assert np.quantile(levels, 0.1, method="lower") > 20
