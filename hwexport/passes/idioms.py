@@ -16,6 +16,7 @@ def rewrite_idioms(graph: Graph) -> Graph:
     """Turn log(softmax(x)) into a log-softmax, and drop an increasing function before an ArgMax.
 
     The square of a square root, as in a power spectrum, cancels.
+    The exponential or the softmax of a log-softmax is a plain softmax.
     """
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
@@ -29,6 +30,11 @@ def rewrite_idioms(graph: Graph) -> Graph:
         is_product = isinstance(op, Arithmetic) and op.kind == "multiply"
         if is_product and operands[0] is operands[1] and _applies(first, "Sqrt"):
             return builder.add(Clip(np.zeros(()), np.array(np.inf)), *first.inputs, origin=origin)
+        if softmax and softmax.log:
+            renormalizes = isinstance(op, Softmax) and op.axis == softmax.axis and not op.masked
+            if renormalizes or _applies(node, "Exp"):
+                plain = op if renormalizes else Softmax(softmax.axis)
+                return builder.add(plain, *first.inputs, origin=origin)
         if isinstance(op, ArgMax) and (
             _applies(first, *_INCREASING) or (softmax and softmax.axis == op.axis)
         ):

@@ -3,6 +3,7 @@
 import random
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -19,6 +20,7 @@ from hwexport.ir import hwx
 from hwexport.ir.batching import batched
 from hwexport.ir.channels import channel_means
 from hwexport.ir.interpreter import evaluate, run
+from hwexport.ir.noise import drawn_noise
 from hwexport.ir.ops.floating import ArgMax, Round
 from hwexport.ir.stimuli import stimuli
 from hwexport.kernels.choices import problem_of
@@ -113,7 +115,7 @@ def _differentiated(float_model, samples):
         return float_model, []
 
 
-def _compiled(path, case, options):
+def compiled(path, case, options):
     """Only a wide integer input may be refused, and then the way out that is named must work."""
     repeats = case.choices.get("repeats", 1)
     options = {"calib": {k: x.repeat(repeats, 0) for k, x in case.samples.items()}, **options}
@@ -190,7 +192,9 @@ def check(case, folder, last=None):
     done = []
     expected = oracle(case.model, samples)
     with _stage("real"):
-        _check_real(float_model := import_model(case.model), samples, expected)
+        float_model = import_model(case.model)
+        samples = samples | drawn_noise(float_model.inputs, len(next(iter(samples.values()))))
+        _check_real(float_model, samples, expected)
     if last == "real":
         return done
     with _stage("integer"):
@@ -198,7 +202,7 @@ def check(case, folder, last=None):
             _differentiated(float_model, samples) if case.choices.get("grad") else (float_model, [])
         )
         for chosen in {str(o): o for o in ({"bits": 16}, options)}.values():
-            model = _compiled(path, case, {"grad": grad, **chosen})
+            model = compiled(path, replace(case, samples=samples), {"grad": grad, **chosen})
             if _check_accuracy(float_model, model, samples, chosen):
                 done = ["warned"]
         (saved := folder / "model.hwx").write_bytes(hwx.dumps(model))

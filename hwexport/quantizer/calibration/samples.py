@@ -7,6 +7,9 @@ import numpy as np
 
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.model import Model
+from hwexport.ir.noise import drawn_noise
+from hwexport.ir.ops.reductions import Conv
+from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration.streaming import with_streamed_states
 from hwexport.quantizer.number_format import Format, type_format
 
@@ -51,9 +54,22 @@ def _by_name(model: Model, samples: Sequence[Array]) -> dict[str, Array]:
     return {port.name: array for port, array in zip(model.inputs, samples)}
 
 
+def _distinguishing_inputs(model: Model) -> list[int]:
+    """The inputs by which samples differ. Noise counts only if weights are applied to it."""
+    graph = model.graph
+    weighted = set[Value]()
+    for node in reversed(graph.nodes):
+        is_learned = type(node.op) is Conv or node.op.has(Trait.LOOP)
+        if is_learned or weighted.intersection(node.outputs):
+            weighted.update(node.inputs)
+    ports = enumerate(zip(model.inputs, graph.inputs))
+    return [index for index, (port, x) in ports if not port.noise or x in weighted] or [0]
+
+
 def user_samples(model: Model, samples: Sequence[Array]) -> SampleSet:
     """Drop outliers and duplicates, and split the rest. The ports must have their ONNX layout."""
-    is_outlier = _is_outlier(samples)
+    compared = _distinguishing_inputs(model)
+    is_outlier = _is_outlier([samples[i] for i in compared])
     warnings = []
     if is_outlier.any():
         warnings.append(
@@ -62,7 +78,7 @@ def user_samples(model: Model, samples: Sequence[Array]) -> SampleSet:
             "Inputs like them will saturate."
         )
         samples = pick(samples, np.flatnonzero(~is_outlier))
-    calibrating, held_out = _split(samples)
+    calibrating, held_out = _split([samples[i] for i in compared])
     arrays = _by_name(model, with_streamed_states(model, samples, from_user=True))
     return SampleSet(arrays, calibrating, held_out, from_user=True, warnings=tuple(warnings))
 
@@ -80,8 +96,12 @@ def noise_samples(
     largest = max(x.size for x in model.graph.values)
     generator = np.random.default_rng(0)
     count = min(max(_NOISE_ELEMENTS // largest, 8), 256)
+    noise = drawn_noise(model.inputs, count)
     samples = []
     for port, x in zip(model.inputs, model.graph.inputs):
+        if port.noise:
+            samples.append(noise[port.name])
+            continue
         given = formats.get(port.name)
         fixed = given or type_format(port.dtype)
         if x in flags and not fixed and ranges.get(port.name, (0, 1)) == (0, 1):
@@ -97,6 +117,25 @@ def noise_samples(
             samples.append(generator.uniform(lo, hi, (count, *x.shape)))
     arrays = _by_name(model, with_streamed_states(model, samples, from_user=False))
     return SampleSet(arrays, np.arange(count), np.arange(0), from_user=False)
+
+
+def with_varied_flags(samples: Mapping[str, Array], names: Collection[str]) -> Mapping[str, Array]:
+    """Add copies of a third of the samples, in which these inputs of zeros and ones vary.
+
+    Of the elements that never change, each copy flips every third. The formats then hold masked
+    values, even if the data allows every action.
+    """
+    fixed = {name: np.all(samples[name] == samples[name][0], 0) for name in names}
+    if not any(elements.any() for elements in fixed.values()):
+        return samples
+    count = len(next(iter(samples.values())))
+    numbers = np.arange(max(count // 3, 3))
+    copies = {name: array[numbers % count] for name, array in samples.items()}
+    for name, elements in fixed.items():
+        places = np.arange(elements.size).reshape(elements.shape)
+        flipped = elements & (np.add.outer(numbers, places) % 3 == 0)
+        copies[name] = ((copies[name] != 0) ^ flipped).astype(copies[name].dtype)
+    return {name: np.concatenate([array, copies[name]]) for name, array in samples.items()}
 
 
 def _is_outlier(samples: Sequence[Array]) -> Array:
