@@ -10,7 +10,7 @@ from hwexport.frontend.tensor import Tensor, Unsupported
 
 
 def _branch(call: Call, side: str) -> list[Tensor]:
-    """The results of one branch. Its nodes keep their own names, for reports and layer patterns."""
+    """The results of one branch. A layer pattern finds its nodes by their own names or the If's."""
     assert call.context
     graph: onnx.GraphProto = call.attribute(f"{side}_branch")
     builder = call.builder
@@ -21,7 +21,7 @@ def _branch(call: Call, side: str) -> list[Tensor]:
     try:
         for node in nodes.needed_nodes(graph.node, filter(None, wanted), scope):
             label = nodes.label_of(node)
-            builder.origin = (label, *(name for name in outer_origin if name != call.label))
+            builder.origin = (label, *outer_origin)
             call.context.inline([node], list(node.output), scope, builder)
     except Unsupported as error:
         place = "" if node.op_type == "If" else f", at node {label!r}"  # name the innermost
