@@ -25,6 +25,7 @@ from hwexport.ir.ops.floating import (
     Round,
     Softmax,
 )
+from hwexport.ir.ops.forest import Forest
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose, resized
 from hwexport.ir.ops.pointwise import Constant, Lookup, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
@@ -198,6 +199,7 @@ RULES = Rules[GradientRule](
     {
         ArgMax: _no_gradient("an argmax"),
         Constant: lambda op, p: [],
+        Forest: _no_gradient("a tree"),
         Lookup: _no_gradient("a lookup"),
         Scan: _no_gradient("a recurrent layer or loop"),
         Affine: lambda op, p: [p.g * op.scale],

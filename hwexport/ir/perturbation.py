@@ -28,6 +28,7 @@ from hwexport.ir.ops.floating import (
     Round,
     Softmax,
 )
+from hwexport.ir.ops.forest import Forest
 from hwexport.ir.ops.pointwise import Constant, Lookup, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import Scan
@@ -144,6 +145,7 @@ NOISE_RULES = Rules[NoiseRule](
         **dict.fromkeys((Trait.MOVEMENT, ArgMax, Clip, Constant, Lookup, Select), _exact),
         **dict.fromkeys((Affine, Arithmetic, Map), _inexact(lambda op, x, y: 0)),
         **dict.fromkeys((Conv, ExactConv, MatMul, Pool, Reduce), _inexact(_sum_error)),
+        Forest: _inexact(_sum_error),
         Function: _inexact(_function_error),
         Normalize: _inexact(_normalization_error),
         Round: _quantizer,

@@ -18,6 +18,7 @@ from hwexport.passes.folding import (
     fold_padding,
     hoist_elementwise,
 )
+from hwexport.passes.forests import fold_into_thresholds
 from hwexport.passes.gates import split_gates
 from hwexport.passes.idioms import rewrite_idioms
 from hwexport.passes.layout import absorb_port_reshapes, choose_body_layout, choose_layout
@@ -73,6 +74,7 @@ def with_samples(rewrite: Callable[[Graph, Sequence[Array]], Graph], also: Early
 
 
 PASSES = (
+    on_model(fold_into_thresholds, also="before samples"),
     on_bodies(split_gates, also="before samples"),
     on_model(slim_scans, also="before samples"),
     on_graph(eliminate_common_subexpressions),

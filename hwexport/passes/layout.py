@@ -12,6 +12,7 @@ from hwexport.ir.arrays import aligned, compact
 from hwexport.ir.graph import Builder, Graph, Node, Op, Shape, Value, rewrite
 from hwexport.ir.model import Model
 from hwexport.ir.ops.floating import ArgMax, Arithmetic, Elementwise, ExactConv, Normalize, Softmax
+from hwexport.ir.ops.forest import Forest
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose, reshape
 from hwexport.ir.ops.pointwise import Constant, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
@@ -183,6 +184,7 @@ LAYOUT_RULES = Rules[Callable[[_LayoutAssignment, Node], list[_Permuted]]](
     {
         Transpose: _LayoutAssignment.transposed,
         Reshape: _LayoutAssignment.reshaped,
+        Forest: _LayoutAssignment.in_original_order,
         MatMul: _LayoutAssignment.multiplied,
         **dict.fromkeys((Conv, ExactConv, Pool, Scan), _LayoutAssignment.in_original_order),
         **dict.fromkeys((Take, Concat, Reduce), _LayoutAssignment.along_axis),

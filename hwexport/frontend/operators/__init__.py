@@ -16,5 +16,6 @@ from hwexport.frontend.operators import (  # noqa: F401
     resize,
     shapes,
     transformers,
+    trees,
     windows,
 )

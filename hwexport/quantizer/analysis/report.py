@@ -15,6 +15,7 @@ from hwexport.quantizer.analysis.warnings import (
     port_warnings,
 )
 from hwexport.quantizer.calibration.samples import SampleSet
+from hwexport.quantizer.formats.thresholds import only_trees_read
 from hwexport.quantizer.lowering.result import LoweredModel
 
 
@@ -60,9 +61,11 @@ def _input_ranges(lowered: LoweredModel, samples: SampleSet) -> dict[str, tuple[
     ranges = {}
     has_clamp_figures = len(samples.held_out) and lowered.output_requirements.clamps_outputs
     if lowered.used_statistics or has_clamp_figures:
-        for port in lowered.float_model.inputs:
-            array = samples.arrays[port.name]
-            ranges[port.name] = float(array.min()), float(array.max())
+        graph = lowered.float_model.graph
+        for port, x in zip(lowered.float_model.inputs, graph.inputs):
+            if not only_trees_read(graph, x):  # for trees, saturation changes nothing
+                array = samples.arrays[port.name]
+                ranges[port.name] = float(array.min()), float(array.max())
     for name, to in lowered.settings.input_formats.items():
         ranges[name] = float(to.real(to.lo)), float(to.real(to.hi))
     return ranges

@@ -43,6 +43,8 @@ class FormatChooser:
     """The tensors that need a finer step than their width gives, with that step."""
     fixed: Mapping[Value, Format] = field(default_factory=dict)
     """The formats that scans impose on the tensors in and around them."""
+    keeps_integers: bool = False
+    """The model is an integer network, whose inputs and weights are not to be rounded."""
     _chosen: dict[tuple[Value, Need, int], Format] = field(default_factory=dict)
     _looked_up: set[Value] = field(default_factory=set)
     """The tensors whose statistics were read. All choosers of one quantization share this log."""
@@ -97,10 +99,14 @@ class FormatChooser:
         chosen: int | None = self.settings.chosen(self.layers.names[x], "bits")
         return min((chosen or self.settings.bits) + need.extra, WIDE)
 
+    def given_weight_bits(self, x: Value) -> int | None:
+        """The width that the user gave to the weights in the layer that holds `x`."""
+        chosen: int | None = self.settings.chosen(self.layers.names[x], "weight_bits")
+        return chosen or self.settings.weight_bits
+
     def weight_bits(self, x: Value) -> int:
         """The width of the weights in the layer that holds `x`."""
-        chosen: int | None = self.settings.chosen(self.layers.names[x], "weight_bits")
-        return chosen or self.settings.weight_bits or self.settings.bits
+        return self.given_weight_bits(x) or self.settings.bits
 
     def required_bits(self, x: Value, need: Need) -> int:
         """The nominal width, plus what it takes to hold a mask and to resolve `need.step`."""

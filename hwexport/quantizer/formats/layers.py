@@ -13,6 +13,7 @@ import numpy as np
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.model import Model
 from hwexport.ir.ops.floating import Affine, Arithmetic, Clip, Round, Softmax
+from hwexport.ir.ops.forest import Forest
 from hwexport.ir.ops.movement import Concat
 from hwexport.ir.ops.pointwise import Constant, Select
 from hwexport.ir.ops.reductions import Conv, Pool, Reduce
@@ -44,7 +45,7 @@ def reaches_rounding(graph: Graph, x: Value) -> bool:
     seen = {x}
     while pending:
         for node in graph.consumers[pending.pop()]:
-            if isinstance(node.op, Round):
+            if isinstance(node.op, Round | Forest):
                 return True
             op = node.op
             weightless = op.has(Trait.MOVEMENT) or isinstance(op, Affine | Clip | Arithmetic)
@@ -102,7 +103,7 @@ def find_layers(model: Model, samples: Sequence[Array]) -> LayerStructure:
         depths.update(dict.fromkeys(node.outputs, depth))
         y = node.outputs[0]
         same_layer: Sequence[Value] = ()  # any other operator starts a layer
-        if isinstance(op, Conv):
+        if isinstance(op, Conv | Forest):
             depths[y] += 1
             unrounded.add(y)
         elif is_add(node):

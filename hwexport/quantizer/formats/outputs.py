@@ -12,9 +12,10 @@ from functools import cached_property
 import numpy as np
 
 from hwexport.ir.channels import channel_means
-from hwexport.ir.graph import Array, Node, Value
+from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.model import Model
 from hwexport.ir.ops.floating import Affine, ArgMax, Arithmetic, Clip, Map, Round, Softmax
+from hwexport.ir.ops.forest import Forest
 from hwexport.ir.ops.pointwise import Select
 from hwexport.ir.ops.reductions import Pool, Reduce
 from hwexport.ir.traits import Trait
@@ -87,6 +88,18 @@ def _result_range(node: Node, ranges: dict[Value, Interval]) -> Interval | None:
     return float(ends.min()), float(ends.max())
 
 
+def _score_ranges(graph: Graph) -> dict[Value, Interval]:
+    """The ranges of the scores of trees, which hold leaves that no sample reaches."""
+    ranges: dict[Value, Interval] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Forest):
+            lo, hi = node.op.extremes
+            ranges[node.output] = float(lo.min()), float(hi.max())
+        elif isinstance(node.op, Affine) and (found := _result_range(node, ranges)):
+            ranges[node.output] = found
+    return ranges
+
+
 def _operand_steps(node: Node, steps: Array) -> Iterator[tuple[Value, Array]]:
     """The step that each element of an operand requires, given the steps of the result."""
     op = node.op
@@ -139,7 +152,7 @@ class OutputRequirements:
 
     @cached_property
     def _ranges(self) -> dict[Value, Interval]:
-        ranges: dict[Value, Interval] = {}
+        ranges = _score_ranges(self._graph)
         for node in self._tail:
             found = (
                 _result_range(node, ranges)

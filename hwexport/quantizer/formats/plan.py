@@ -1,7 +1,7 @@
 """Settles all that can be known about formats before the integer graph is built."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.model import Model
@@ -29,9 +29,11 @@ def plan_formats(
     calibration: Calibration,
     settings: Settings,
     max_steps: Mapping[Value, Array],
+    keeps_integers: bool = False,
 ) -> FormatPlan:
     """The tensors in `max_steps` get as many bits as it takes to reach that step."""
     chooser = FormatChooser.of(float_model, calibration, settings).with_max_steps(max_steps)
+    chooser = replace(chooser, keeps_integers=keeps_integers)
     scans = scan_formats(chooser, float_model.inputs)
     chooser = chooser.with_fixed(scans.fixed)
     needs = propagate_needs(chooser)

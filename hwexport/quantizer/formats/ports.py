@@ -18,6 +18,8 @@ from hwexport.quantizer.formats.chooser import FormatChooser
 from hwexport.quantizer.formats.layers import reaches_rounding
 from hwexport.quantizer.formats.need import OUTPUT, Need
 from hwexport.quantizer.formats.ranges import bits_under_mask
+from hwexport.quantizer.formats.thresholds import only_trees_read, threshold_format
+from hwexport.quantizer.formats.whole import integer_format
 from hwexport.quantizer.number_format import Format, is_whole, type_format
 
 _PORT_BITS = 32
@@ -224,7 +226,15 @@ def input_format(chooser: FormatChooser, port: Port, x: Value, finest: Need) -> 
     given = chooser.settings.input_formats.get(port.name) or chooser.forced_format(x)
     if given := given or type_format(port.dtype):
         return InputFormat(given, exact=True)
-    return _own_format(chooser.graph, x) or _calibrated_format(chooser, x, finest)
+    if only_trees_read(chooser.graph, x):
+        to, sticky = threshold_format(chooser, port, x)
+        return InputFormat(to, exact=True, sticky=sticky)
+    if own := _own_format(chooser.graph, x):
+        return own
+    if chooser.keeps_integers and not chooser.has_forced_width(x):
+        stats = chooser.statistics(x)
+        return InputFormat(integer_format(stats.lo.min(), stats.hi.max()), exact=True)
+    return _calibrated_format(chooser, x, finest)
 
 
 def narrowed_output_format(

@@ -16,6 +16,7 @@ from hwexport.ir.ops.floating import (
     Round,
     Softmax,
 )
+from hwexport.ir.ops.forest import Forest
 from hwexport.ir.ops.movement import Concat, Take
 from hwexport.ir.ops.pointwise import Constant, Lookup, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
@@ -70,6 +71,11 @@ def propagate_needs(chooser: FormatChooser) -> GraphNeeds:
 @OPERAND_RULES.rule(ArgMax, Constant, Lookup, Round, Scan)
 def _wide(chooser: FormatChooser, node: Node, result: Need) -> Need:
     return OUTPUT
+
+
+@OPERAND_RULES.rule(Forest)
+def _trees(chooser: FormatChooser, node: Node, result: Need) -> Need:
+    return Need(wide=True)
 
 
 @OPERAND_RULES.rule(Conv, ExactConv)

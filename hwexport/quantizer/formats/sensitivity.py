@@ -12,6 +12,7 @@ from hwexport.ir.arrays import aligned
 from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.ops.floating import Affine, Arithmetic, Clip, ExactConv, Normalize
+from hwexport.ir.ops.forest import Forest
 from hwexport.ir.ops.movement import Concat, Take
 from hwexport.ir.ops.reductions import Conv, Pool, Reduce
 from hwexport.ir.rules import Rules
@@ -48,6 +49,13 @@ def _convolution(calibration: Calibration, node: Node, x: Value, result: Array) 
     assert isinstance(node.op, Conv)
     energy = np.square(node.op.weights).sum(1) * result[:, None]
     return np.asarray(energy.reshape(node.op.groups, -1, energy.shape[1]).sum(1).ravel())
+
+
+@SENSITIVITY_RULES.rule(Forest)
+def _trees(calibration: Calibration, node: Node, x: Value, result: Array) -> Array:
+    """A feature's error counts relative to its spread, whatever its unit is."""
+    variances = calibration[x].rows.var(0)
+    return np.asarray(result.mean() / np.where(variances > 0, variances, np.inf))
 
 
 @SENSITIVITY_RULES.rule(Affine)

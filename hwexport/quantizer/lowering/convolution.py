@@ -3,6 +3,7 @@
 import numpy as np
 
 from hwexport.ir.arrays import compact, is_per_channel
+from hwexport.ir.bounds import width
 from hwexport.ir.graph import Array, Node, Shape, Value
 from hwexport.ir.ops.floating import Affine, Clip, ExactConv
 from hwexport.ir.ops.reductions import Conv
@@ -12,9 +13,10 @@ from hwexport.quantizer.lowering.context import LoweringContext
 from hwexport.quantizer.lowering.grids import common_step
 from hwexport.quantizer.lowering.linear import Linear, Term
 from hwexport.quantizer.lowering.weights import Examples, candidate_steps, patches, round_weights
+from hwexport.quantizer.number_format import is_whole
 from hwexport.quantizer.settings import WIDE
 
-_FLOAT32_NOISE = 3e-7
+FLOAT32_NOISE = 3e-7
 _SPARE_BITS = 6
 _MAX_CODE = 1 << 17
 
@@ -34,7 +36,7 @@ def _sees_input(op: Conv, shape: Shape) -> Array:
     return np.repeat(np.outer(rows, columns), op.weights.shape[2])
 
 
-def _layer_end(context: LoweringContext, node: Node) -> tuple[Value, Array | None]:
+def layer_end(context: LoweringContext, node: Node) -> tuple[Value, Array | None]:
     """The tensor that ends the node's layer, and the per-channel gain up to it if there is one."""
     x = node.output
     gain = np.ones(())
@@ -69,12 +71,18 @@ def _float_weights(
     op = node.op
     calibration = context.calibration
     assert isinstance(op, Conv)
-    end, gain = _layer_end(context, node)
+    end, gain = layer_end(context, node)
     bits = context.chooser.weight_bits(end)
     rows = w.reshape(-1, w.shape[2])
     top = (1 << bits - 1) - 1
     if x.exact and np.all(w == np.rint(w)) and np.abs(w).max() <= top:  # small integers already
         return w, np.ones(len(rows)), np.zeros(len(rows)), True
+    if x.exact and context.chooser.keeps_integers:
+        step = 1.0 if x.scale.ndim else float(x.scale)
+        whole = np.rint(w / step)
+        needed = width(min(int(whole.min()), -1), int(whole.max()))
+        if is_whole(w / step).all() and needed <= (context.chooser.given_weight_bits(end) or 64):
+            return whole, np.full(len(rows), step), np.zeros(len(rows)), True
 
     examples = None
     energy = np.ones(w.shape)
@@ -115,10 +123,10 @@ def _float_weights(
 def _own_weights(w: Array) -> tuple[Array, Array, Array, bool]:
     """Recover the codes and steps of weights that the model has quantized."""
     rows = w.reshape(-1, w.shape[2])
-    shared = common_step(rows, _FLOAT32_NOISE, 1 << 8)
+    shared = common_step(rows, FLOAT32_NOISE, 1 << 8)
     steps = np.array(
         [
-            shared or common_step(row, _FLOAT32_NOISE, _MAX_CODE) or np.abs(row).max() / _MAX_CODE
+            shared or common_step(row, FLOAT32_NOISE, _MAX_CODE) or np.abs(row).max() / _MAX_CODE
             for row in rows
         ]
     )

@@ -19,6 +19,7 @@ from hwexport.ir.ops.floating import (
     Round,
     Softmax,
 )
+from hwexport.ir.ops.forest import Forest
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.ops.pointwise import Binary, Constant, Lookup, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
@@ -27,6 +28,7 @@ from hwexport.ir.rules import Rules
 from hwexport.quantizer.formats.need import OUTPUT
 from hwexport.quantizer.lowering.context import EXACT_PRECISION, LoweringContext
 from hwexport.quantizer.lowering.convolution import lower_conv
+from hwexport.quantizer.lowering.forests import lower_forest
 from hwexport.quantizer.lowering.functions import lower_lookup, lower_map
 from hwexport.quantizer.lowering.grids import common_grid
 from hwexport.quantizer.lowering.linear import Linear, Term
@@ -238,6 +240,7 @@ LOWERINGS = Rules[Callable[[LoweringContext, Node], Linear]](
         Constant: _constant,
         Conv: lower_conv,
         ExactConv: lower_conv,
+        Forest: lower_forest,
         Lookup: lower_lookup,
         Map: lower_map,
         MatMul: _matmul,
