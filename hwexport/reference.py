@@ -74,6 +74,8 @@ def _known_deviation(node: onnx.NodeProto) -> str | None:
         return "its divisor counts the positions that lie beyond the padding"
     if node.op_type in ("Resize", "Upsample") and attributes.get("mode", b"nearest") == b"nearest":
         return "float32 rounding decides its choice between two equally near pixels"
+    if node.op_type == "TreeEnsemble" and attributes.get("post_transform") in (1, 2, 3):
+        return "it swaps SOFTMAX and LOGISTIC, and does not transform a single target"
     if node.op_type in ("Cast", "CastLike") and attributes.get("to") != onnx.TensorProto.FLOAT:
         return "it wraps a float that the integer type cannot hold, where hwexport saturates"
     return None

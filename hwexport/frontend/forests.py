@@ -94,6 +94,7 @@ class ForestBuilder:
     """The structure of the trees, for features that are compared as numbers of type `dtype`."""
 
     def __init__(self, nodes: NodeList, dtype: DTypeLike) -> None:
+        self.tree_count = len(nodes.roots)
         self._roots = nodes.roots
         self._count = len(nodes.modes)
         swapped = np.isin(nodes.modes, (LEQ, LT, NEQ))
@@ -187,7 +188,7 @@ class ForestBuilder:
         combine = np.add if kind == "sum" else np.maximum
         combine.at(table, (votes.nodes, votes.targets % width), votes.weights)
         if owners is None:
-            _check_size(len(self._roots) * targets)
+            _check_size(self.tree_count * targets)
             roots = np.repeat(self._roots[:, None], targets, 1)
         else:
             counts = np.bincount(owners, minlength=targets)

@@ -20,6 +20,7 @@ from hwexport.ir.batching import batched
 from hwexport.ir.channels import channel_means
 from hwexport.ir.interpreter import evaluate, run
 from hwexport.ir.ops.floating import ArgMax, Round
+from hwexport.ir.ops.forest import Forest
 from hwexport.ir.stimuli import stimuli
 from hwexport.kernels.choices import problem_of
 from hwexport.kernels.fusion import partition
@@ -37,6 +38,7 @@ TAIL = 1 / 16
 CHANNEL_DB = 36
 SPARE_BITS = 6
 """The integer graph may err as much as noise in this many of each tensor's low bits does."""
+_STEPS = Round, ArgMax, Forest
 
 
 class Failure(Exception):
@@ -84,7 +86,7 @@ def _check_accuracy(float_model, model, samples, options):
     limits = spread(float_model, samples, level)
     truths = evaluate(float_model, samples)
     # Behind the model's own rounding, a faint channel is as good as that rounding lets it be.
-    smooth = not any(isinstance(node.op, Round | ArgMax) for node in float_model.graph.all_nodes())
+    smooth = not any(isinstance(node.op, _STEPS) for node in float_model.graph.all_nodes())
     by_channel = (
         spread(float_model, samples, level, by_channel=True, least_result=TAIL)
         if bits == 16 and smooth

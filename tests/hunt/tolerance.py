@@ -9,13 +9,14 @@ import numpy as np
 from hwexport.ir.channels import channel_axes
 from hwexport.ir.interpreter import run
 from hwexport.ir.ops.floating import Function, Map, Normalize, Round, Softmax
+from hwexport.ir.ops.forest import Forest
 from hwexport.ir.ops.movement import Movement
 from hwexport.ir.ops.pointwise import Lookup
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.ops.scan import Scan
 
 _UNDEFINED = 1e30
-_INEXACT = Conv, Function, Map, Normalize, Scan, Softmax
+_INEXACT = Conv, Forest, Function, Map, Normalize, Scan, Softmax
 
 
 def _is_exact(op, truth):
@@ -70,6 +71,8 @@ def spread(real, samples, level, by_channel=False, least_result=0, runs=8):
                 full_scale = least_result
             if isinstance(node.op, Lookup):  # and a table's holds rows that no sample picks
                 full_scale = np.abs(node.op.rows).max()
+            if isinstance(node.op, Forest):  # as that of trees holds leaves that none reaches
+                full_scale = np.abs(node.op.trees.extremes).max()
             for y, array in zip(node.outputs, node.op.evaluate_all(*operands)):
                 array = np.broadcast_to(array, (runs * len(clean[y]), *y.shape))
                 exact = _is_exact(node.op, clean[y])

@@ -17,6 +17,8 @@ class Net:
         self.name = name
         self.opset = opset
         self.rng = np.random.RandomState(zlib.crc32(name.encode()))
+        self.versions = {}
+        """The opsets of other domains, where they are not 1."""
         self.inputs = []
         self.nodes = []
         self.constants = []
@@ -91,7 +93,7 @@ class Net:
         domains = {node.domain for node in self.nodes} - {""}
         opsets = [
             helper.make_opsetid("", self.opset),
-            *(helper.make_opsetid(d, 1) for d in domains),
+            *(helper.make_opsetid(d, self.versions.get(d, 1)) for d in domains),
         ]
         return helper.make_model(
             graph, opset_imports=opsets, ir_version=10, functions=self.functions

@@ -151,21 +151,31 @@ class _Ensemble:
     def sums(self) -> Tensor:
         return self._apply(self.builder.forest(self.votes, self.targets))
 
-    def least_sum(self) -> float:
-        return float(self.builder.forest(self.votes, self.targets).extremes[0].min())
-
     def voted(self) -> Tensor | None:
         """Whether each target gets any vote, or None if all always do."""
         ones = replace(self.votes, weights=np.ones_like(self.votes.weights))
         counts = self.builder.forest(ones, self.targets)
         return None if counts.extremes[0].all() else self._apply(counts).positive()
 
-    def extreme(self, sign: int) -> Tensor:
-        """The greatest vote, or with a `sign` of -1 the least. With no vote it is zero."""
-        votes = replace(self.votes, weights=sign * self.votes.weights)
-        best = self._apply(self.builder.forest(votes, self.targets, "max")) * sign
+    def aggregated(self, function: str, base: Array) -> Tensor:
+        """A target that gets no vote is zero, without its base value."""
+        if function in ("MIN", "MAX"):
+            sign = 1 if function == "MAX" else -1
+            votes = replace(self.votes, weights=sign * self.votes.weights)
+            scores = self._apply(self.builder.forest(votes, self.targets, "max")) * sign
+        else:
+            scores = self.sums() / (self.builder.tree_count if function == "AVERAGE" else 1)
+            if not base.any():
+                return scores
+        scores = scores + (base if base.size else 0)
         voted = self.voted()
-        return best if voted is None else voted.select(best, best.like(0.0))
+        return scores if voted is None else voted.select(scores, scores.like(0.0))
+
+    def lower_bound(self, base: Array) -> float:
+        """A bound of the scores and of their negatives, under any aggregate function."""
+        sizes = replace(self.votes, weights=-np.abs(self.votes.weights))
+        least, _ = self.builder.forest(sizes, self.targets).extremes
+        return float(least.min() - np.abs(base).max(initial=0))
 
 
 def _probit(p: Array) -> Array:
@@ -176,10 +186,10 @@ def _probit(p: Array) -> Array:
 
 
 def _transformed(scores: Tensor, transform: str, least: float) -> Tensor:
-    """`least` is a lower bound of the scores. A single score takes no transform but PROBIT."""
+    """`least` is a lower bound of the scores."""
     if transform == "PROBIT":
         return scores.map("Probit", _probit)
-    if transform == "NONE" or scores.shape[1] == 1:
+    if transform == "NONE":
         return scores
     if transform == "LOGISTIC":
         return named_function(scores, "Sigmoid")
@@ -188,21 +198,6 @@ def _transformed(scores: Tensor, transform: str, least: float) -> Tensor:
     counts = (scores - _ZERO).positive().maximum((-scores - _ZERO).positive())
     kept = counts.select(scores, scores.like(least - _NEGLIGIBLE_LOGIT))
     return counts.select(kept.apply(Softmax(1)), scores.like(0.0))
-
-
-def _lower_bound(trees: _Ensemble, base: Array) -> float:
-    """A bound of the scores and of their negatives, under any aggregate function."""
-    sizes = replace(trees.votes, weights=-np.abs(trees.votes.weights))
-    return replace(trees, votes=sizes).least_sum() - float(np.abs(base).max(initial=0))
-
-
-def _regression(trees: _Ensemble, count: int, aggregate: str, base: Array, kind: str) -> Tensor:
-    """The result of `count` trees, with the transform `kind`."""
-    if aggregate in ("MIN", "MAX"):
-        scores = trees.extreme(1 if aggregate == "MAX" else -1)
-    else:
-        scores = trees.sums() / (count if aggregate == "AVERAGE" else 1)
-    return _transformed(scores + (base if base.size else 0), kind, _lower_bound(trees, base))
 
 
 def _base_values(call: Call, *lengths: int) -> Array:
@@ -231,7 +226,8 @@ def tree_ensemble(call: Call) -> Tensor:
     trees = _Ensemble.of(call, nodes, votes, call.attribute("n_targets"))
     aggregate = _AGGREGATES[call.choice("aggregate_function", 1, range(len(_AGGREGATES)))]
     transform = _TRANSFORMS[call.choice("post_transform", 0, range(len(_TRANSFORMS)))]
-    return _regression(trees, len(nodes.roots), aggregate, np.zeros(0), transform)
+    base = np.zeros(0)
+    return _transformed(trees.aggregated(aggregate, base), transform, trees.lower_bound(base))
 
 
 @lowers("TreeEnsembleRegressor", domains=ML)
@@ -244,7 +240,10 @@ def tree_regressor(call: Call) -> Tensor:
     aggregate = call.choice("aggregate_function", "SUM", _AGGREGATES)
     transform = call.choice("post_transform", "NONE", _TRANSFORMS)
     base = _base_values(call, targets)
-    return _regression(trees, len(nodes.roots), aggregate, base, transform).typed(np.float32)
+    if targets == 1 and transform != "PROBIT":  # onnxruntime applies no other to a single score
+        transform = "NONE"
+    scores = trees.aggregated(aggregate, base)
+    return _transformed(scores, transform, trees.lower_bound(base)).typed(np.float32)
 
 
 def _two_classes(
@@ -257,7 +256,7 @@ def _two_classes(
             "it has two classes, and an input can reach only leaves that lack a vote for one; "
             "give those leaves a vote of zero"
         )
-    least = _lower_bound(trees, base)
+    least = trees.lower_bound(base)
     first = base[0] if base.size else 0.0
     if len(voting) == 2:
         if len(base) == 2:
@@ -295,7 +294,7 @@ def _label(labels: Tensor, winner: Tensor) -> Tensor:
 def _many_classes(
     trees: _Ensemble, labels: Tensor, base: Array, transform: str
 ) -> tuple[Tensor, Tensor]:
-    least = _lower_bound(trees, base)
+    least = trees.lower_bound(base)
     scores = trees.sums() + (base if base.size else 0)
     voted = None if base.size or np.all(trees.votes.weights > 0) else trees.voted()
     # A class with no vote and no base value cannot win.

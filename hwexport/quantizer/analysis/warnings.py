@@ -57,6 +57,14 @@ def port_warnings(lowered: LoweredModel, samples: SampleSet) -> Iterator[str]:
             lo, hi = to.real([to.lo - 1, to.hi + 1])
             if (share := np.mean((array < lo) | (array > hi))) > _TOLERATED_CLIPPING:
                 yield f"The format of input {port.name!r} cannot hold {share:.0%} of its values."
+    for port, features in zip(model.inputs, lowered.crossed_features):
+        if features:
+            yield (
+                f"32 bits cannot resolve all thresholds of input {port.name!r}, in {len(features)} "
+                f"feature(s) from number {features[0]} on. A small value on or next to one can "
+                "take the other branch. If that costs accuracy, train on such a feature's "
+                "logarithm, or on whole numbers."
+            )
     for port in *model.inputs, *model.outputs:
         if port.is_per_channel:
             yield (

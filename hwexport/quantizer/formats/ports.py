@@ -44,6 +44,8 @@ class InputFormat:
     """The port rounds to odd, so that the model's own rounding afterwards is still exact."""
     max_steps: Mapping[Value, Array] = field(default_factory=dict)
     """The tensors that must keep the port's fine step on their way to the first layer."""
+    crossed: tuple[int, ...] = ()
+    """The features in which the port can round a likely value across a threshold of a tree."""
 
 
 def _roundings(graph: Graph, source: Value) -> Iterator[tuple[float, float, Round] | None]:
@@ -227,8 +229,8 @@ def input_format(chooser: FormatChooser, port: Port, x: Value, finest: Need) -> 
     if given := given or type_format(port.dtype):
         return InputFormat(given, exact=True)
     if only_trees_read(chooser.graph, x):
-        to, sticky = threshold_format(chooser, port, x)
-        return InputFormat(to, exact=True, sticky=sticky)
+        to, sticky, crossed = threshold_format(chooser, port, x)
+        return InputFormat(to, exact=True, sticky=sticky, crossed=crossed)
     if own := _own_format(chooser.graph, x):
         return own
     if chooser.keeps_integers and not chooser.has_forced_width(x):

@@ -86,26 +86,32 @@ def _scales(peaks: Array, units: Array) -> Array:
     return np.asarray(units * 2.0 ** np.ceil(np.log2(1.01 * peaks[:, None] / _TOP / units)))
 
 
-def threshold_format(chooser: FormatChooser, port: Port, x: Value) -> tuple[Format, bool]:
-    """The format, and whether the port rounds to odd. Among equals, the simplest wins."""
-    features = _features(chooser, port, x)
+def _best_scales(features: list[_Feature], fixed_point: bool) -> tuple[Array, bool]:
+    """Each feature's scale, and whether the port rounds to odd. Among equals, the simplest wins."""
     peaks = np.array([feature.peak for feature in features])
     peaks = np.where(peaks > 0, peaks, peaks.max() or 1)
-    fixed_point = chooser.settings.power_of_two
-    is_even = fixed_point or peaks.max() <= _UNEVEN_RATIO * peaks.min()
-    if is_even:
+    if fixed_point or peaks.max() <= _UNEVEN_RATIO * peaks.min():
         peaks[:] = peaks.max()
     scales = _scales(peaks, _UNITS)
-    plain = Format.of(scales[:, 0], 0, -_TOP, _TOP - 1)
     pairs = list(zip(features, scales))
     if fixed_point or not any(f.crossings(f.seen, own[:1], sticky=True) for f, own in pairs):
-        return plain, True
+        return scales[:, 0], True
     probes = [np.concatenate([feature.seen, feature.ties]) for feature in features]
     before = sum(f.crossings(p, own[:1], sticky=True) for (f, own), p in zip(pairs, probes))
     counts = np.array([f.crossings(p, own) for (f, own), p in zip(pairs, probes)])
     fewest = counts.min(1).sum()
     if fewest >= before:
-        return plain, True
+        return scales[:, 0], True
     totals = counts.sum(0)
     chosen = totals.argmin() if totals.min() == fewest else counts.argmin(1)
-    return Format.of(scales[np.arange(len(scales)), chosen], 0, -_TOP, _TOP - 1), False
+    return scales[np.arange(len(scales)), chosen], False
+
+
+def threshold_format(
+    chooser: FormatChooser, port: Port, x: Value
+) -> tuple[Format, bool, tuple[int, ...]]:
+    """The format, whether it rounds to odd, and the features that it still rounds wrongly."""
+    features = _features(chooser, port, x)
+    scales, sticky = _best_scales(features, chooser.settings.power_of_two)
+    counts = [f.crossings(f.seen, scale, sticky) for f, scale in zip(features, scales[:, None])]
+    return Format.of(scales, 0, -_TOP, _TOP - 1), sticky, tuple(np.flatnonzero(counts).tolist())

@@ -110,6 +110,7 @@ def lower(plan: FormatPlan) -> LoweredModel:
         layer_graph=between(context.builder.producers, model.graph.inputs, codes),
         exact=frozenset(x for x, form in context.forms.items() if form.exact),
         has_rounded_weights=bool(context.float_layers),
+        crossed_features=tuple(to.crossed for to in plan.inputs),
         used_statistics=plan.chooser.used_statistics,
         calibration=context.calibration,
         settings=context.settings,

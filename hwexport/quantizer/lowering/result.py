@@ -40,6 +40,8 @@ class LoweredModel:
     exact: frozenset[Value]
     """The float tensors that the integer graph reproduces with no error."""
     has_rounded_weights: bool
+    crossed_features: tuple[tuple[int, ...], ...]
+    """`InputFormat.crossed` of each input."""
     used_statistics: bool
     """False if no format depends on the calibration samples, as in a fully quantized model."""
     calibration: Calibration
