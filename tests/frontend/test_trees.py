@@ -240,6 +240,14 @@ def test_the_integer_graph_grows_with_the_nodes(tmp_path):
     assert not any(node.op.weight_count for node in model.graph.nodes)
 
 
+def test_a_forest_too_wide_for_one_beat_names_a_speed_that_works(tmp_path):
+    net = Net("wide")
+    trees = [("LT", 0, [n], None, None) for n in range(2100)]
+    model = quantized(net.save(regressor(net, net.input(2), trees), tmp_path))
+    with pytest.raises(hwexport.TargetError, match=r"65,535 bits.*--ii 2100"):
+        hwexport.verilog(model, tmp_path / "verilog", ii=100)
+
+
 def test_scores_that_no_sample_reaches_do_not_saturate(tmp_path):
     net = Net("rare")
     leaves = iter([0.11, 0.23, 97.3])

@@ -7,7 +7,7 @@ from hwexport.ir.factors import ceil_div
 from hwexport.targets.hdl.dataflow.stages.feedback import Feedback
 from hwexport.targets.hdl.explore.budget import USABLE
 from hwexport.targets.hdl.explore.designer import Design
-from hwexport.targets.hdl.explore.search import MAX_MULTIPLIERS, IntervalSearch
+from hwexport.targets.hdl.explore.search import MAX_BEAT_BITS, MAX_MULTIPLIERS, IntervalSearch
 from hwexport.wording import shortened
 
 RESOURCE_NAMES = {"lut": "LUTs", "ff": "flip-flops", "dsp": "DSPs", "bram": "block RAMs"}
@@ -26,6 +26,12 @@ def obstacle(search: IntervalSearch, interval: int) -> str | None:
         name = quoted(source.label) if source else "an input"
         clock = f" at {request.mhz:g} MHz" if request.fps else ""
         return f"{name} has {tallest.rows:,} position(s), which take a cycle each{clock}"
+    for node, cycles in search.serial.items():
+        if interval < cycles:
+            return (
+                f"{quoted(node.label)} gathers from a row of more than {MAX_BEAT_BITS:,} bits, "
+                f"which takes a cycle for each of {cycles:,} elements"
+            )
     if interval < search.lower_bound(interval):
         return _too_many_multipliers(search, interval)
     if (design := search.at(interval)).interval > interval:

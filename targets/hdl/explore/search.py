@@ -4,16 +4,22 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
+import numpy as np
+
 from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div
-from hwexport.ir.graph import Graph, Value
+from hwexport.ir.graph import Graph, Node, Value
+from hwexport.ir.ops.movement import Take
 from hwexport.targets.hdl.dataflow.latency import latency
 from hwexport.targets.hdl.explore.designer import Design, Designer
 from hwexport.targets.hdl.request import Request
 
 DEFAULT_MULTIPLIERS = 64
 MAX_MULTIPLIERS = 1 << 15
+MAX_BEAT_BITS = (1 << 16) - 1
+"""The widest signal that Amaranth can write."""
 _DEFAULT_LANES = 16
+_WIDE_ROW = 256
 _LOOP_TRIES = 3
 _RELAXING_WORK = 3 * 10**6
 """A limit on the total beats of the designs that `_relaxed` tries, which keeps it to seconds."""
@@ -32,11 +38,37 @@ def _least(good: Callable[[int], bool], lo: int, hi: int, within: float = 0) -> 
     return hi
 
 
+def _row_bits(node: Node) -> int:
+    """The bits of the widest row that a gather of channels reads or writes, and 0 for any other."""
+    if not isinstance(node.op, Take) or node.op.axis < len(node.output.shape) - 1:
+        return 0
+    return max(x.channels * x.bounds.bits for x in (*node.inputs, node.output))
+
+
+def _serial_cycles(node: Node) -> int:
+    """The cycles in which a wide, irregular gather of channels, as in trees, needs only a memory.
+
+    Any faster, and it holds its whole row in registers. The result is 0 for other nodes.
+    """
+    if not _row_bits(node):
+        return 0
+    assert isinstance(node.op, Take)
+    values = node.inputs[0], node.output
+    is_wide = max(x.channels for x in values) > _WIDE_ROW
+    return max(x.size for x in values) if is_wide and np.diff(node.op.indices, 2).any() else 0
+
+
 class IntervalSearch(Designer):
     def __init__(self, graph: Graph, request: Request) -> None:
         super().__init__(graph, request)
         values = self.graph.values
         self.tallest = max(values, key=lambda x: x.rows)
+        self.serial = {
+            node: max(node.inputs[0].size, node.output.size)
+            for node in self.nodes
+            if _row_bits(node) > MAX_BEAT_BITS
+        }
+        """The gathers whose row is too wide for one beat, and the cycles that each so takes."""
         self.largest = max(x.size for x in values)
         work = (layer.geometry.pixels * layer.extents.size for layer in self.layers.values())
         self.slowest = max([self.largest, *work, *map(macs, self.nodes)])
@@ -101,7 +133,8 @@ class IntervalSearch(Designer):
 
     def default(self) -> int:
         """The interval for a request with no speed and no part."""
-        least = max(self.tallest.rows, self.largest // _DEFAULT_LANES)
+        gathers = *map(_serial_cycles, self.nodes), *self.serial.values()
+        least = max(self.tallest.rows, self.largest // _DEFAULT_LANES, *gathers)
         interval = self._with_multipliers(DEFAULT_MULTIPLIERS, least)
         return self.design(self.uniform(interval)).interval if self.loops else interval
 
@@ -110,7 +143,7 @@ class IntervalSearch(Designer):
         work = [(macs(node), bits) for node, bits in self.partial_products.items()]
         luts = sum(n * bits for n, bits in work) / max(sum(n for n, _ in work), 1) / 2
         lanes = 4 * self.budget.limits.dsp + self.budget.limits.lut / max(luts, 1)
-        least = max(least, self.tallest.rows)
+        least = max(least, self.tallest.rows, *self.serial.values())
         return self._with_multipliers(int(min(lanes, MAX_MULTIPLIERS)), least)
 
     def fastest(self, least: int = 1) -> int:
