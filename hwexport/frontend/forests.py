@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from hwexport.frontend.tensor import Unsupported
 from hwexport.ir.bisection import preimage
 from hwexport.ir.graph import Array
-from hwexport.ir.ops.forest import Forest, Level, Splits, Trees
+from hwexport.ir.ops.forest import Forest, Splits, TreeLevel, Trees
 from hwexport.ir.ops.reductions import Combine
 
 MAX_DEPTH = 256
@@ -21,6 +21,8 @@ MAX_SIZE = 1 << 24
 
 LEQ, LT, GTE, GT, EQ, NEQ, MEMBER, LEAF = range(8)
 """The modes of a node, in the order of ONNX's TreeEnsemble."""
+_NEGATED = LEQ, LT, NEQ
+"""These become their opposites, with the children swapped."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class NodeList:
     children: Array
     """As [2, node]: where the node's test fails, and where it holds."""
     roots: Array
+    holds_for_nan: Array
     members: Mapping[int, Array]
     """The set of each `MEMBER` node."""
 
@@ -97,7 +100,7 @@ class ForestBuilder:
         self.tree_count = len(nodes.roots)
         self._roots = nodes.roots
         self._count = len(nodes.modes)
-        swapped = np.isin(nodes.modes, (LEQ, LT, NEQ))
+        swapped = np.isin(nodes.modes, _NEGATED)
         self._children = np.where(swapped, nodes.children[::-1], nodes.children)
         sets = _merged_sets(nodes, self._children)
         self._depths = _by_depth(nodes, self._children)
@@ -115,6 +118,7 @@ class ForestBuilder:
         _check_size(width * len(others))
         rows = [np.resize(sets[i] if len(sets[i]) else np.inf, width) for i in others]
         members = np.reshape(rows, (-1, width)).T.ravel()
+        holds = (nodes.holds_for_nan | (nodes.modes == NEQ)) != np.isin(nodes.modes, _NEGATED)
         is_strict = np.isin(nodes.modes[plain], (LT, GTE))
         values = np.concatenate([nodes.thresholds[plain], members, members])
         strict = np.concatenate([is_strict, np.repeat([True, False], len(members))])
@@ -124,14 +128,17 @@ class ForestBuilder:
         if features.min(initial=0) < 0:
             raise Unsupported("a tree reads a feature with a negative number")
         values = np.where(strict, np.nextafter(values, -np.inf), values)
-        keys = np.stack([features, values], 1)
+        on_nan = np.concatenate(
+            [holds[plain], np.tile(holds[others], width), np.zeros(len(members), bool)]
+        )
+        keys = np.stack([features, values, on_nan], 1)
         _, first, numbers = np.unique(keys, return_index=True, return_inverse=True, axis=0)
         numbers = numbers.ravel()
         self._conditions[plain] = numbers[: len(plain)]
         self._conditions[others] = len(first) + np.arange(len(others))
         thresholds = preimage(lambda x: x.astype(dtype), values[first])
         pairs = numbers[len(plain) :].reshape(2, width, len(others))
-        return Splits(features[first], thresholds, strict[first], pairs)
+        return Splits(features[first], thresholds, strict[first], on_nan[first], pairs)
 
     def _extremes(self, lo: Array, hi: Array) -> tuple[Array, Array]:
         """Fill in each branch's row with the least of `lo` and the greatest of `hi` below it."""
@@ -169,7 +176,7 @@ class ForestBuilder:
             parts.append((self._conditions[branches], lo[cells][is_leaf], trees[is_leaf]))
             keys = trees[~is_leaf] * stride + self._children[:, branches]
         levels = (
-            Level(conditions, children, leaves, trees)
+            TreeLevel(conditions, children, leaves, trees)
             for (conditions, leaves, trees), children in zip(parts, [*links[1:], keys])
         )
         return Trees(links[0], tuple(levels))

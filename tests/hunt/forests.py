@@ -8,14 +8,19 @@ from tests.support.forests import AGGREGATES, MODES, grow, listed
 
 
 def _trees(m, x):
-    """Thresholds lie in the widest gaps between a feature's values, or on an input's own values."""
+    """Thresholds lie in the widest gaps between a feature's values, or on an input's own values.
+
+    A computed feature needs a gap that the rounding of its tensor leaves open.
+    """
     rows = x.data.reshape(-1, x.shape[-1]).astype(np.float64)
+    is_input = x in {info.name for info in m.inputs}
     modes = MODES[:4]
     values = []
     for column in map(np.unique, rows.T):
         widest = np.argsort(-np.diff(column))[:3]
-        values.append((column[widest] + column[widest + 1]) / 2 if len(column) > 1 else column + 1)
-    if x in {info.name for info in m.inputs} and np.array_equal(4 * rows, np.rint(4 * rows)):
+        widest = widest[np.diff(column)[widest] > (0 if is_input else x.peak / 64)]
+        values.append((column[widest] + column[widest + 1]) / 2 if widest.size else [2 * x.peak])
+    if is_input and np.array_equal(4 * rows, np.rint(4 * rows)):
         modes = MODES[:6]
         values = rows.T
     return [grow(m.rng, values, m.pick(1, 2, 3), modes) for _ in range(m.pick(1, 2, 5))]

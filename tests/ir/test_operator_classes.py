@@ -15,7 +15,7 @@ from hwexport.ir.cost import bit_operations, macs
 from hwexport.ir.graph import Builder, Graph, Op, Value, stacked
 from hwexport.ir.interpreter import run
 from hwexport.ir.ops import floating
-from hwexport.ir.ops.forest import Forest, Level, Splits, Trees
+from hwexport.ir.ops.forest import Forest, Splits, TreeLevel, Trees
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.ops.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
@@ -46,8 +46,8 @@ NONE = PAIR[:0]
 STUMPS = Trees(
     PAIR[:, None],
     (
-        Level(PAIR, np.arange(4).reshape(2, 2), NONE, NONE),
-        Level(NONE, NONE.reshape(2, 0), np.arange(4), np.tile(PAIR, 2)),
+        TreeLevel(PAIR, np.arange(4).reshape(2, 2), NONE, NONE),
+        TreeLevel(NONE, NONE.reshape(2, 0), np.arange(4), np.tile(PAIR, 2)),
     ),
 )
 
@@ -65,7 +65,7 @@ EXAMPLES = [
     (Concat(0), X, (2, 3)),
     (Constant(ROW, X),),
     (Conv(WEIGHTS, WINDOW, pad_value=1), X),
-    (Forest(Splits(PAIR, PAIR, PAIR > 0, np.zeros((2, 1, 0), int)), STUMPS), X),
+    (Forest(Splits(PAIR, PAIR, PAIR > 0, PAIR > 0, np.zeros((2, 1, 0), int)), STUMPS), X),
     (Lookup(np.arange(24).reshape(8, 3)), (4, 1)),
     (MatMul(), X, (3, 2)),
     (Pool("sum", WINDOW), X),

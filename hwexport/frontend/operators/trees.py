@@ -51,6 +51,11 @@ def _check_indices(what: str, indices: Array, length: int | Array) -> None:
         raise Unsupported(f"it refers to a {what} that it does not have")
 
 
+def _holds_for_nan(call: Call, count: int) -> Array:
+    flags = np.array(call.attribute("nodes_missing_value_tracks_true", []), bool)[:count]
+    return np.pad(flags, (0, count - len(flags)))
+
+
 def _listed_trees(call: Call, prefix: str) -> tuple[NodeList, Votes]:
     """The form of opsets 1 to 4, in which a node goes by the ids of its tree and of itself."""
     names = "treeids", "nodeids", "featureids", "falsenodeids", "truenodeids"
@@ -77,7 +82,8 @@ def _listed_trees(call: Call, prefix: str) -> tuple[NodeList, Votes]:
     voters = find(owners, voters)
     counted = modes[voters] == LEAF
     votes = Votes(voters[counted], targets[counted], weights[counted])
-    return NodeList(modes, features, thresholds, children, roots, {}), votes
+    missing = _holds_for_nan(call, len(ids))
+    return NodeList(modes, features, thresholds, children, roots, missing, {}), votes
 
 
 def _indexed_trees(call: Call) -> tuple[NodeList, Votes]:
@@ -109,6 +115,7 @@ def _indexed_trees(call: Call) -> tuple[NodeList, Votes]:
         np.pad(thresholds, more),
         np.pad(np.stack(links[:2]) + count * to_leaf, ((0, 0), more)),
         roots,
+        _holds_for_nan(call, count + len(weights)),
         dict(zip(owners, sets)),
     )
     return nodes, Votes(count + np.arange(len(weights)), targets, weights)
@@ -125,8 +132,7 @@ class _Ensemble:
 
     @staticmethod
     def of(call: Call, nodes: NodeList, votes: Votes, targets: int) -> "_Ensemble":
-        # No port can carry a NaN, so no value is ever missing.
-        call.ignore("nodes_missing_value_tracks_true", "nodes_hitrates", "nodes_hitrates_as_tensor")
+        call.ignore("nodes_hitrates", "nodes_hitrates_as_tensor")
         x = call[0].ranked(2)
         if x.rank > 2:
             raise Unsupported(f"its input has the shape {list(x.shape)}, and must be a matrix")

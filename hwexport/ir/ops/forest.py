@@ -26,12 +26,16 @@ class Splits:
     thresholds: Array
     strict: Array
     """Whether the file's own threshold is the first value above, as for `<`, and not below."""
+    on_nan: Array
+    """The result for NaN, which only the float graph can hold."""
     sets: Array
     """Comparisons as [2, member, set]. A set holds if a member passes the first and fails the
     second."""
 
     def evaluate(self, x: Array) -> Array:
         above = x[:, self.features] > self.thresholds
+        if np.isnan(x).any():
+            above |= np.isnan(x)[:, self.features] & self.on_nan
         inside = above[:, self.sets[0]] & ~above[:, self.sets[1]]
         return np.concatenate([above, inside.any(1)], 1)
 
@@ -43,7 +47,7 @@ class Splits:
 
 
 @dataclass(frozen=True, eq=False)
-class Level:
+class TreeLevel:
     """The nodes of all trees at one depth. The branches are numbered first, and then the leaves."""
 
     conditions: Array
@@ -60,7 +64,7 @@ class Trees:
 
     roots: Array
     """Nodes of the first level, as [tree, target]. Trees are numbered in row-major order."""
-    levels: tuple[Level, ...]
+    levels: tuple[TreeLevel, ...]
 
     @cached_property
     def extremes(self) -> tuple[Array, Array]:

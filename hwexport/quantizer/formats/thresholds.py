@@ -90,7 +90,7 @@ def _best_scales(features: list[_Feature], fixed_point: bool) -> tuple[Array, bo
     """Each feature's scale, and whether the port rounds to odd. Among equals, the simplest wins."""
     peaks = np.array([feature.peak for feature in features])
     peaks = np.where(peaks > 0, peaks, peaks.max() or 1)
-    if fixed_point or peaks.max() <= _UNEVEN_RATIO * peaks.min():
+    if peaks.max() <= _UNEVEN_RATIO * peaks.min():
         peaks[:] = peaks.max()
     scales = _scales(peaks, _UNITS)
     pairs = list(zip(features, scales))
