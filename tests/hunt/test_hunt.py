@@ -35,7 +35,8 @@ def test_eight_bits_serve_most_models(tmp_path):
     levels = []
     for case in map(draw, range(100, 116)):
         onnx.save(case.model, path := tmp_path / "model.onnx")
-        found = hwexport.run(quantized(path, calib=case.samples), case.samples)
+        wide = {k: "int9" for k, x in case.samples.items() if x.dtype in (np.int32, np.int64)}
+        found = hwexport.run(quantized(path, calib=case.samples, input_format=wide), case.samples)
         levels += [sqnr(y, found[name]) for name, y in oracle(path, case.samples).items()]
     assert np.median(levels) > 40
     assert np.quantile(levels, 0.1, method="lower") > 20
