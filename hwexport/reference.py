@@ -78,6 +78,8 @@ def _known_deviation(node: onnx.NodeProto) -> str | None:
         return "it uses the bins beyond half of dft_length too"
     if node.op_type == "MatMulNBits" and len(node.input) > 4 and all(node.input[3:5]):
         return "with g_idx, it ignores packed zero points"
+    if node.op_type == "TreeEnsemble" and attributes.get("post_transform") in (1, 2, 3):
+        return "it swaps SOFTMAX and LOGISTIC, and does not transform a single target"
     if node.op_type in ("Cast", "CastLike") and attributes.get("to") != onnx.TensorProto.FLOAT:
         return "it wraps a float that the integer type cannot hold, where hwexport saturates"
     return None

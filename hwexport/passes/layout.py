@@ -20,6 +20,7 @@ from hwexport.ir.ops.floating import (
     Normalize,
     Softmax,
 )
+from hwexport.ir.ops.forest import Forest
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose, reshape
 from hwexport.ir.ops.pointwise import Constant, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
@@ -191,6 +192,7 @@ LAYOUT_RULES = Rules[Callable[[_LayoutAssignment, Node], list[_Permuted]]](
     {
         Transpose: _LayoutAssignment.transposed,
         Reshape: _LayoutAssignment.reshaped,
+        Forest: _LayoutAssignment.in_original_order,
         MatMul: _LayoutAssignment.multiplied,
         **dict.fromkeys((Conv, ExactConv, Pool, Scan), _LayoutAssignment.in_original_order),
         FourierConv: _LayoutAssignment.in_original_order,

@@ -10,6 +10,7 @@ import onnx
 from hwexport.frontend.nodes import needed_nodes, reads
 from tests.hunt import (  # noqa: F401 (importing registers their rules)
     control,
+    forests,
     optimized,
     pitfalls,
     sequences,

@@ -27,5 +27,6 @@ from hwexport.frontend.operators import (  # noqa: F401
     shapes,
     thresholds,
     transformers,
+    trees,
     windows,
 )
