@@ -13,6 +13,7 @@ from hwexport.config.gathering import as_toml
 from hwexport.config.options import EVERY_INPUT, LayerOptions, ModelOptions, flag
 from hwexport.errors import InputError
 from hwexport.frontend.lengths import check_static_lengths
+from hwexport.frontend.padding import padding_notes
 from hwexport.frontend.reader import read_onnx
 from hwexport.frontend.source import Source
 from hwexport.io.samples import load_samples
@@ -176,6 +177,7 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     analysis = analyze(lowered, samples, reference.outputs, reference.name)
 
     warnings = (*samples.warnings, *reference.warnings, *analysis.warnings)
+    warnings += tuple(padding_notes(imported))
     model = replace(lowered.model, warnings=warnings, error_report=analysis.report)
     return Compiled(model, choice, _config(options, choice) if choice else "")
 

@@ -13,6 +13,7 @@ import onnx
 from hwexport.errors import InputError, TargetError
 from hwexport.frontend import nodes
 from hwexport.frontend.onnxruntime import CannotRun
+from hwexport.frontend.padding import stack_outputs
 from hwexport.frontend.source import Source
 from hwexport.ir.error_report import ReferenceName
 from hwexport.ir.graph import Array
@@ -95,6 +96,7 @@ def _first_different_node(
         theirs = replace(source, outputs=list(producers)).run(sample)
         names = [name for name, y in theirs.items() if y.size and y.dtype.kind in "fiub"]
         model = replace(source, outputs=names).imported()
+        theirs = {name: stack_outputs(list(theirs[name]), name, model) for name in names}
         wrong = differences(model, sample, theirs, evaluate(model, sample), tolerance)
     except (CannotRun, InputError, KeyError):
         return None
@@ -112,7 +114,7 @@ def reference_for(source: Source, imported: Model, samples: Samples, ours: Sampl
     becomes the reference if onnxruntime cannot run the file, or deviates in a known way.
     """
     try:
-        outputs = source.run(samples)
+        outputs = source.run(samples, imported)
     except CannotRun:
         return Reference("imported graph", evaluate(imported, samples))
     tolerance = _HALF_FLOAT_IMPORT if source.has_half_floats else _IMPORT

@@ -29,6 +29,7 @@ from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose, resized
 from hwexport.ir.ops.pointwise import Constant, Lookup, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import Scan
+from hwexport.ir.ops.suppression import Suppress
 from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.rules import Rules
 
@@ -200,6 +201,7 @@ RULES = Rules[GradientRule](
         Constant: lambda op, p: [],
         Lookup: _no_gradient("a lookup"),
         Scan: _no_gradient("a recurrent layer or loop"),
+        Suppress: _no_gradient("a non-maximum suppression"),
         Affine: lambda op, p: [p.g * op.scale],
         Arithmetic: _arithmetic,
         Clip: _clip,

@@ -14,6 +14,7 @@ from hwexport.ir.graph import Builder, Graph, Node, Op, Value, between
 from hwexport.ir.model import Model, Port
 from hwexport.ir.ops.floating import ArgMax, Map, Round
 from hwexport.ir.ops.pointwise import constant_of
+from hwexport.ir.ops.suppression import Suppress
 
 
 def _tensor(builder: Builder, x: Value) -> Tensor:
@@ -59,7 +60,7 @@ def _is_piecewise_constant(op: Op) -> bool:
     """
     if isinstance(op, Round):
         return op.compares or bool(np.isinf([op.lo, op.hi]).any())
-    return isinstance(op, ArgMax)
+    return isinstance(op, ArgMax | Suppress)
 
 
 def _differentiable_from(graph: Graph, inputs: Sequence[Value]) -> set[Value]:

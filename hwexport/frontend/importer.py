@@ -11,6 +11,7 @@ from hwexport.frontend import limits, nodes, operators  # noqa: F401 (importing 
 from hwexport.frontend.call import numpy_type
 from hwexport.frontend.folding import initializers
 from hwexport.frontend.lowerer import Lowerer, is_text, why_unknown
+from hwexport.frontend.padding import Padded, as_output
 from hwexport.frontend.reader import check_opset, input_shapes
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.bounds import IRError
@@ -123,6 +124,10 @@ def import_model(
         cut = [n for n in untainted if not scope[n].is_constant and _is_port_type(scope[n])]
         raise Refusal(problems, cut)
 
+    padded_axes = {name: y.along for name in wanted if isinstance(y := scope[name], Padded)}
+    for name in padded_axes:
+        builder.origin = (name,)
+        scope[name] = as_output(scope[name])
     results = [scope[name].value for name in wanted]
     whole = builder.finish((), results)
     inputs = [name for name in shape_of if name in used and whole.uses(scope[name].value)]
@@ -132,6 +137,7 @@ def import_model(
         builder.finish((scope[name].value for name in inputs), results),
         tuple(_port(name, scope[name]) for name in inputs),
         tuple(_port(name, scope[name]) for name in wanted),
+        padded_axes=padded_axes,
     )
 
 

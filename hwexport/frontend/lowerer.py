@@ -1,6 +1,6 @@
 """Lowers one ONNX node: by its registered lowering, by constant folding, or by inlining."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -10,11 +10,18 @@ import onnx
 from hwexport.frontend import limits, nodes, operators  # noqa: F401 (importing registers the operators)
 from hwexport.frontend.call import LOWERINGS, BodyContext, Call, NameScope, numpy_type
 from hwexport.frontend.folding import fold, initializers
+from hwexport.frontend.padded_rules.dispatch import (
+    RULES,
+    depends_on_lengths,
+    lower_padded,
+    share_extent,
+)
+from hwexport.frontend.padding import Extent, Padded, bare
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Builder, Value, checked_shape
 
-_DYNAMIC = "NonZero", "Unique", "NonMaxSuppression", "Compress"
+_DYNAMIC = ("Unique",)
 
 
 def is_text(tensor: Tensor) -> bool:
@@ -26,6 +33,7 @@ class Lowerer:
         self.builder = Builder()
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.depth = 0
+        self.extents: dict[Hashable, Extent] = {}
 
     def function_for(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self.functions.get((node.domain, node.op_type, node.overload))
@@ -49,7 +57,7 @@ class Lowerer:
             raise Unsupported(f"its inputs and attributes do not fit together ({error})") from None
         if any(node.output[len(results) :]):
             raise Unsupported(f"its output {len(results)} is not supported")
-        scope.update(zip(node.output, results))
+        scope.update(zip(node.output, (share_extent(y, self.extents) for y in results)))
 
     def _results(
         self, node: onnx.NodeProto, scope: NameScope, opsets: dict[str, int]
@@ -61,11 +69,17 @@ class Lowerer:
         known = {name: scope[name] for name in nodes.reads(node)}
         constant = all(t.is_constant for t in known.values())
         schema = nodes.schema_of(node, version)
-        limits.check_results(schema, node, scope, constant)
+        if not depends_on_lengths(known):  # if so, the rule lowers the node again at its bounds
+            limits.check_results(schema, node, scope, constant)
         if (function := self.function_for(node)) and not lowering:
             return self._call(function, node, operands, opsets)
         if (domain, node.op_type) == ("", "If") and scope[node.input[0]].is_constant:
             return self._branch(node, scope, opsets)
+        if depends_on_lengths(known) and (
+            lowering or not nodes.is_function(schema) or node.op_type in RULES
+        ):
+            lower = partial(self._results, opsets=opsets)
+            return lower_padded(node, version, known, self.builder, lower)
         if constant and schema and not (lowering and lowering.folds):
             return fold(node, known, opsets, self.builder)
         if any(map(is_text, known.values())):
@@ -138,9 +152,12 @@ class Lowerer:
         outer = self.builder
         self.builder = builder
         try:
-            return self._inline(body, outputs, scope, opsets)
+            results = self._inline(body, outputs, scope, opsets)
         finally:
             self.builder = outer
+        if any(isinstance(y, Padded) for y in results):
+            raise Unsupported("the shape of a result of its body depends on the data")
+        return list(map(bare, results))
 
     def add_placeholders(
         self, node: onnx.NodeProto, scope: NameScope, opsets: dict[str, int]

@@ -11,6 +11,7 @@ from hwexport.frontend import nodes
 from hwexport.frontend.call import numpy_type
 from hwexport.frontend.importer import import_model, output_names
 from hwexport.frontend.onnxruntime import CannotRun, Session
+from hwexport.frontend.padding import stack_outputs
 from hwexport.frontend.reader import input_shapes
 from hwexport.ir.graph import Array, Shape
 from hwexport.ir.model import Model
@@ -69,8 +70,11 @@ class Source:
             if info.name in used and not isinstance(shape := shapes[info.name], str)
         }
 
-    def run(self, samples: Mapping[str, Array]) -> dict[str, Array]:
-        """onnxruntime's outputs as [sample, *shape]. Raises `CannotRun`."""
+    def run(self, samples: Mapping[str, Array], imported: Model | None = None) -> dict[str, Array]:
+        """onnxruntime's outputs as [sample, *shape], padded like those of `imported`.
+
+        Raises `CannotRun`.
+        """
         graph = self.model.graph
         wanted = output_names(graph, self.outputs)
         order = self.needed_nodes()
@@ -95,7 +99,8 @@ class Source:
                 for name, zeros in zero_inputs.items()
             }
             rows.append(session.run(feeds))
+        columns = dict(zip(wanted, zip(*rows)))
         try:
-            return {name: np.stack(column) for name, column in zip(wanted, zip(*rows))}
+            return {name: stack_outputs(y, name, imported) for name, y in columns.items()}
         except ValueError:
             raise CannotRun("the shape of an output depends on the data") from None

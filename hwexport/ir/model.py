@@ -109,6 +109,8 @@ class Model:
     error_report: ErrorReport = field(default_factory=ErrorReport)
     states: tuple[State, ...] = ()
     """Each state has a graph input and a graph output, which follow those of the ports."""
+    padded_axes: Mapping[str, int] = field(default_factory=dict)
+    """In an imported model, the outputs whose length depends on the data, with that ONNX axis."""
 
     @property
     def format_version(self) -> int:

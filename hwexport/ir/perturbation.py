@@ -31,6 +31,7 @@ from hwexport.ir.ops.floating import (
 from hwexport.ir.ops.pointwise import Constant, Lookup, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import Scan
+from hwexport.ir.ops.suppression import Suppress
 from hwexport.ir.rules import Rules
 from hwexport.ir.traits import Trait
 
@@ -149,6 +150,7 @@ NOISE_RULES = Rules[NoiseRule](
         Round: _quantizer,
         Scan: lambda op, noise: replace(op, body=_noisy(op.body, noise)),
         Softmax: _inexact(lambda op, x, y: _APPROXIMATION_ERROR),
+        Suppress: _exact,
     },
 )
 

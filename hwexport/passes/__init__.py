@@ -16,6 +16,7 @@ from hwexport.passes.folding import (
     eliminate_common_subexpressions,
     fold_affine,
     fold_padding,
+    forward_slices,
     hoist_elementwise,
 )
 from hwexport.passes.gates import split_gates
@@ -79,6 +80,7 @@ PASSES = (
     on_graph(fold_padding),
     on_bodies(choose_body_layout),
     on_model(choose_layout),
+    on_graph(forward_slices),
     on_graph(eliminate_common_subexpressions, also="before gradients"),
     on_graph(absorb_flatten),
     on_graph(hoist_elementwise),

@@ -9,7 +9,7 @@ from hwexport.ir.arrays import compact, is_per_channel
 from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Array, Builder, Graph, Node, Value, rewrite
 from hwexport.ir.ops.floating import Affine, Clip, Elementwise
-from hwexport.ir.ops.movement import Concat, Reshape, Transpose
+from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.ops.pointwise import constant_of
 from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.ir.traits import Trait
@@ -119,6 +119,33 @@ def fold_padding(graph: Graph) -> Graph:
             x = source.inputs[data_index]
             window[index] = replace(window_axis, before=before, after=after)
         return builder.add(replace(op, window=tuple(window)), builder.add(Transpose(axes), x))
+
+    return rewrite(graph, rule)
+
+
+def forward_slices(graph: Graph) -> Graph:
+    """Read a slice of a concatenation from the one part that holds it.
+
+    A detector joins boxes and scores, and splits them again. Joined, they would share a format.
+    """
+
+    def taken(builder: Builder, op: Take, x: Value) -> Value | None:
+        source = builder.producers.get(x)
+        if not (source and isinstance(source.op, Concat) and source.op.axis == op.axis):
+            return None
+        indices = op.indices
+        for part in source.inputs:
+            length = part.shape[op.axis]
+            if np.array_equal(indices, np.arange(length)):
+                return part
+            if indices.min() >= 0 and indices.max() < length:
+                inner = Take(op.axis, indices)
+                return taken(builder, inner, part) or builder.add(inner, part)
+            indices = indices - length
+        return None
+
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
+        return taken(builder, node.op, *operands) if isinstance(node.op, Take) else None
 
     return rewrite(graph, rule)
 

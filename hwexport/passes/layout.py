@@ -16,6 +16,7 @@ from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose, reshape
 from hwexport.ir.ops.pointwise import Constant, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import Scan
+from hwexport.ir.ops.suppression import Suppress
 from hwexport.ir.rules import Rules
 from hwexport.ir.traits import Trait
 
@@ -184,7 +185,9 @@ LAYOUT_RULES = Rules[Callable[[_LayoutAssignment, Node], list[_Permuted]]](
         Transpose: _LayoutAssignment.transposed,
         Reshape: _LayoutAssignment.reshaped,
         MatMul: _LayoutAssignment.multiplied,
-        **dict.fromkeys((Conv, ExactConv, Pool, Scan), _LayoutAssignment.in_original_order),
+        **dict.fromkeys(
+            (Conv, ExactConv, Pool, Scan, Suppress), _LayoutAssignment.in_original_order
+        ),
         **dict.fromkeys((Take, Concat, Reduce), _LayoutAssignment.along_axis),
         **dict.fromkeys((ArgMax, Normalize, Softmax), _LayoutAssignment.along_axis),
         **dict.fromkeys((Arithmetic, Select), _LayoutAssignment.in_any_order),

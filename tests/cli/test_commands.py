@@ -146,8 +146,8 @@ def test_failure_has_its_code_and_leaves_nothing(arguments, code, part, model, h
 
 def test_inspect_lists_unsupported_nodes(here):
     g = Net()
-    g.save(g.op("NonZero", g.input(4)), here)
-    assert report("inspect", "model.onnx", code=2)["unsupported"][0]["node"] == "NonZero_0"
+    g.save(g.op("Unique", g.input(4)), here)
+    assert report("inspect", "model.onnx", code=2)["unsupported"][0]["node"] == "Unique_0"
 
 
 def test_missing_tools_give_exit_3_and_exporting_needs_none(model, here):

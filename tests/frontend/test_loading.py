@@ -26,7 +26,7 @@ def test_untidy_file_computes_what_the_tidy_one_does(tmp_path):
     calib, test = g.calibration_and_test()
     expected = oracle(path, test)
     model = onnx.load(path)
-    model.graph.node.append(helper.make_node("NonZero", ["x"], ["unused"]))
+    model.graph.node.append(helper.make_node("Unique", ["x"], ["unused"]))
     model.graph.node.reverse()
     for node in model.graph.node:
         node.ClearField("name")
@@ -96,11 +96,11 @@ def test_dimensions_are_pinned_by_name_or_by_shape(tmp_path):
 def test_refusal_lists_every_node_and_a_cut_that_works(tmp_path):
     g = Net()
     hidden = g.relu(g.dense(g.input(4), 4, 4), out="hidden")
-    odd = g.op("Mystery", g.op("NonZero", hidden), domain="acme")
+    odd = g.op("Mystery", g.op("Unique", hidden), domain="acme")
     blurred = g.op("Softmax", g.op("Hardmax", hidden), temperature=2.0)
     path = g.save([odd, blurred, g.op("Tanh", hidden, out="fine")], tmp_path)
     message = refusal(path)
-    for part in "NonZero_2", "depends on the data", "acme::Mystery", "Hardmax_4", "`temperature`":
+    for part in "Unique_2", "depends on the data", "acme::Mystery", "Hardmax_4", "`temperature`":
         assert part in message
     assert message.endswith("--outputs fine,hidden")
     assert len(hwexport.inspect(path)["unsupported"]) == 4

@@ -20,6 +20,7 @@ from hwexport.ir.batching import batched
 from hwexport.ir.channels import channel_means
 from hwexport.ir.interpreter import evaluate, run
 from hwexport.ir.ops.floating import ArgMax, Round
+from hwexport.ir.ops.suppression import Suppress
 from hwexport.ir.stimuli import stimuli
 from hwexport.kernels.choices import problem_of
 from hwexport.kernels.fusion import partition
@@ -84,7 +85,9 @@ def _check_accuracy(float_model, model, samples, options):
     limits = spread(float_model, samples, level)
     truths = evaluate(float_model, samples)
     # Behind the model's own rounding, a faint channel is as good as that rounding lets it be.
-    smooth = not any(isinstance(node.op, Round | ArgMax) for node in float_model.graph.all_nodes())
+    smooth = not any(
+        isinstance(node.op, Round | ArgMax | Suppress) for node in float_model.graph.all_nodes()
+    )
     by_channel = (
         spread(float_model, samples, level, by_channel=True, least_result=TAIL)
         if bits == 16 and smooth

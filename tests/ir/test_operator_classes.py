@@ -19,6 +19,7 @@ from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.ops.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import BatchedScan, Scan
+from hwexport.ir.ops.suppression import Suppress
 from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.perturbation import NOISE_RULES
 from hwexport.ir.traits import Trait
@@ -63,6 +64,7 @@ EXAMPLES = [
     (Reshape((2, 6)), X),
     (Scan(graph_of(floating.Arithmetic("add"), (3,), (3,)), 4, 1), (3,), X),
     (Select(), (4, 1), X, X),
+    (Suppress(2, 0.1), (3, 4), (2, 3), (2, 3)),
     (Table(ROW, -4, 2), X),
     (Take(1, np.array([2, 2, 0])), X),
     (Transpose((1, 0)), X),

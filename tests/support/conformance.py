@@ -18,6 +18,7 @@ from onnx.backend.test.loader import load_model_tests
 from hwexport.errors import InputError
 from hwexport.frontend.call import LOWERINGS
 from hwexport.frontend.importer import import_model
+from hwexport.frontend.padding import stack_outputs
 from hwexport.ir.interpreter import run
 from hwexport.passes import optimize
 
@@ -66,7 +67,8 @@ def judge(case):
         results = real.restore(run(real.graph, real.arrange(samples)))
         pairs = zip(real.outputs, map(_array, case.data_sets[0][1]), strict=True)
         right = all(
-            _matches(results[p.name][0, ...].astype(p.dtype), np.asarray(y)) for p, y in pairs
+            _matches(results[p.name].astype(p.dtype), stack_outputs([np.asarray(y)], p.name, real))
+            for p, y in pairs
         )
         return "right" if right else "wrong"
     return "refused"

@@ -14,6 +14,7 @@ from hwexport.frontend.operators import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    scatters,
     selection,
     shapes,
     transformers,

@@ -22,7 +22,7 @@ def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
     return int(info.min), int(info.max)
 
 
-def _wrapped(x: Tensor) -> Tensor:
+def wrapped(x: Tensor) -> Tensor:
     """ONNX's narrow integers wrap around, and a model may count on it."""
     if not x.is_integer or x.dtype.itemsize >= 4:
         return x
@@ -43,7 +43,7 @@ def _floor_divide(x: Tensor, divisor: Any) -> Tensor:
 def binary(call: Call) -> Tensor:
     """Integers of 32 and 64 bits do not wrap: they saturate at an output."""
     combine = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}[call.type]
-    return _wrapped(combine(call[0], call[1]))
+    return wrapped(combine(call[0], call[1]))
 
 
 @lowers("Div")
@@ -57,12 +57,12 @@ def divide(call: Call) -> Tensor:
     divisor = floats(call.constant(1, "B"))
     size = np.abs(divisor)
     quotient = _floor_divide(x.clip(lo=0), size) - _floor_divide((-x).clip(lo=0), size)
-    return _wrapped(quotient * np.sign(divisor))
+    return wrapped(quotient * np.sign(divisor))
 
 
 @lowers("Neg", "Abs")
 def unary(call: Call) -> Tensor:
-    return _wrapped(-call[0] if call.type == "Neg" else abs(call[0]))
+    return wrapped(-call[0] if call.type == "Neg" else abs(call[0]))
 
 
 def _raised(x: Tensor, exponent: float) -> Tensor:
@@ -106,14 +106,18 @@ def variadic(call: Call) -> Tensor:
     return result / len(call.inputs) if call.type == "Mean" else result
 
 
-def _nonzero(x: Tensor) -> Tensor:
+def non_zero_flags(x: Tensor) -> Tensor:
     return (x.positive() + (-x).positive()).clip(hi=1)
 
 
 @lowers("Greater", "Less", "GreaterOrEqual", "LessOrEqual", "Equal")
 def compare(call: Call) -> Tensor:
+    for x, y in (call.inputs, call.inputs[::-1]) if call.type == "Equal" else ():
+        if y.is_constant and y.array.size == 1 and np.isinf(limit := y.array.item()):
+            # As a function it shares a table with the one whose pole it guards.
+            return x.expand(y.shape).map("IsInf", lambda v: floats(v == limit)).typed(bool)
     a, b = (call[1], call[0]) if call.type in ("Less", "GreaterOrEqual") else (call[0], call[1])
-    differs = _nonzero(a - b) if call.type == "Equal" else (a - b).positive()
+    differs = non_zero_flags(a - b) if call.type == "Equal" else (a - b).positive()
     return (1 - differs if call.type.endswith("Equal") else differs).typed(bool)
 
 
@@ -157,9 +161,9 @@ def cast(call: Call) -> Tensor:
     if floating or x.dtype == target:
         return x.typed(target)
     if target.kind == "b":
-        return _nonzero(x).typed(bool)
+        return non_zero_flags(x).typed(bool)
     lo, hi = integer_range(target)
     if not x.is_integer:
         return x.truncate().clip(lo, hi).typed(target)
     least, greatest = integer_range(x.dtype)
-    return x.typed(target) if lo <= least and greatest <= hi else _wrapped(x.typed(target))
+    return x.typed(target) if lo <= least and greatest <= hi else wrapped(x.typed(target))

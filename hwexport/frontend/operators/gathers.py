@@ -21,6 +21,8 @@ def gather_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     length = x.shape[axis]
     before = x.shape[:axis]
     after = x.shape[axis + 1 :]
+    if not math.prod((*before, *after)):
+        return x.like(np.empty((*before, *indices.shape, *after)))
     if indices.is_constant:
         wanted = indices.array.astype(np.int64).ravel()
         picked = x.take(axis, np.where(wanted < 0, wanted + length, wanted))
@@ -45,6 +47,9 @@ def gather(call: Call) -> Tensor:
 def unexpanded(x: Tensor) -> Tensor:
     """`x` before an Expand: the axes along which it only repeats have a length of one."""
     if x.is_constant:
+        for axis in range(x.rank):
+            if np.all(x.array == (first := x.array.take([0], axis))):
+                x = replace(x, data=first)
         return x
     node = x.builder.producers.get(x.value)
     if node and isinstance(node.op, Take) and node.inputs[0].shape[node.op.axis] == 1:

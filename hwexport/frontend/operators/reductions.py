@@ -40,6 +40,18 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
 }
 
 
+def reduced(operator: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The result of an ONNX reduction, with its axes kept."""
+    return _REDUCTIONS[operator](x, axes)
+
+
+def reduced_axes(call: Call) -> list[int]:
+    x = call[0]
+    named = call.setting("axes", 1, 13 if call.type == "ReduceSum" else 18, [])
+    otherwise = [] if call.attribute("noop_with_empty_axes", 0) else list(range(x.rank))
+    return [x.axis(axis) for axis in np.ravel(named)] or otherwise
+
+
 def _kept(call: Call, y: Tensor, axes: Sequence[int]) -> Tensor:
     if call.attribute("keepdims", 1):
         return y
@@ -51,10 +63,8 @@ def reduction(call: Call) -> Tensor:
     x = call[0]
     if x.is_integer and call.type in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp"):
         raise Unsupported("its input is an integer; cast that to float first")
-    named = call.setting("axes", 1, 13 if call.type == "ReduceSum" else 18, [])
-    otherwise = [] if call.attribute("noop_with_empty_axes", 0) else list(range(x.rank))
-    axes = [x.axis(axis) for axis in np.ravel(named)] or otherwise
-    return _kept(call, _REDUCTIONS[call.type](x, axes), axes)
+    axes = reduced_axes(call)
+    return _kept(call, reduced(call.type, x, axes), axes)
 
 
 @lowers("CumSum")

@@ -103,6 +103,12 @@ def _take(x: Tensor, axis: int, indices: Array) -> Tensor:
     return x.like(np.empty((*x.shape[:axis], 0, *x.shape[axis + 1 :])))
 
 
+def sliced(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
+    length = x.shape[axis]
+    first = max(start, -length)  # ONNX clamps a backward start to 0, where Python stops
+    return _take(x, axis, np.arange(length)[first:end:step])
+
+
 @lowers("Slice")
 def slice_(call: Call) -> Tensor:
     x = call[0]
@@ -111,9 +117,7 @@ def slice_(call: Call) -> Tensor:
     axes = call.setting("axes", 3, 10, range(len(starts)))
     steps = call.constant(4, "steps", [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        length = x.shape[x.axis(axis)]
-        first = max(start, -length)  # ONNX clamps a backward start to 0, where Python stops
-        x = _take(x, x.axis(axis), np.arange(length)[first : end : int(step)])
+        x = sliced(x, x.axis(axis), start, end, int(step))
     return x
 
 

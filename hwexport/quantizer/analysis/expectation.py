@@ -3,6 +3,7 @@
 from hwexport.ir.graph import Node, Value
 from hwexport.ir.ops.floating import ArgMax, Map, Round
 from hwexport.ir.ops.scan import Scan
+from hwexport.ir.ops.suppression import Suppress
 from hwexport.quantizer.lowering.result import LoweredModel
 
 
@@ -29,7 +30,7 @@ def _is_discontinuous(node: Node) -> bool:
     op = node.op
     if isinstance(op, Map | Scan):
         return any(map(_is_discontinuous, op.body.nodes))
-    return isinstance(op, Round | ArgMax)
+    return isinstance(op, Round | ArgMax | Suppress)
 
 
 def discontinuous_outputs(lowered: LoweredModel) -> set[Value]:

@@ -17,6 +17,7 @@ from hwexport.ir.model import Model
 from hwexport.ir.ops.floating import Affine, ArgMax, Arithmetic, Clip, Map, Round, Softmax
 from hwexport.ir.ops.pointwise import Select
 from hwexport.ir.ops.reductions import Pool, Reduce
+from hwexport.ir.ops.suppression import Suppress
 from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration.statistics import Calibration
 from hwexport.quantizer.formats.sensitivity import channel_sensitivities
@@ -94,6 +95,8 @@ def _operand_steps(node: Node, steps: Array) -> Iterator[tuple[Value, Array]]:
         yield node.inputs[0], np.where(op.scale == 0, np.inf, steps / np.abs(op.scale))
     elif isinstance(op, Clip):
         yield node.inputs[0], steps
+    elif isinstance(op, Select):
+        yield from ((x, steps) for x in node.inputs[1:] if x.shape == steps.shape)
     elif op.has(Trait.MOVEMENT):
         starts = np.cumsum([0, *(x.size for x in node.inputs)])
         places = [at + np.arange(x.size).reshape(1, *x.shape) for x, at in zip(node.inputs, starts)]
@@ -156,7 +159,7 @@ class OutputRequirements:
     def _potential(self, node: Node, found: dict[Value, Array]) -> Array | float:
         """How large each element could plausibly be, even if the samples keep it near zero."""
         op = node.op
-        if isinstance(op, Round | ArgMax):
+        if isinstance(op, Round | ArgMax | Suppress):
             return 0.5 / _MIN_ACTIVITY
         if _propagates_magnitude(node):
             operands = [found.get(x, np.zeros(x.shape))[None] for x in node.inputs]

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import repeat
+
+import numpy as np
 
 from hwexport.ir.channels import keeps_channels
-from hwexport.ir.graph import Node, Value
+from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.ops.floating import (
     Affine,
     ArgMax,
@@ -20,6 +23,7 @@ from hwexport.ir.ops.movement import Concat, Take
 from hwexport.ir.ops.pointwise import Constant, Lookup, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import Scan
+from hwexport.ir.ops.suppression import Suppress
 from hwexport.ir.ops.window import is_padded
 from hwexport.ir.rules import Rules
 from hwexport.ir.traits import Trait
@@ -29,8 +33,14 @@ from hwexport.quantizer.formats.need import OUTPUT, Need
 from hwexport.quantizer.formats.refusal import refusing
 from hwexport.quantizer.settings import WIDE
 
-OPERAND_RULES = Rules[Callable[[FormatChooser, Node, Need], Need]]("The choice of formats")
-"""What each operator needs of its operands, given what is needed of its result."""
+OPERAND_RULES = Rules[Callable[[FormatChooser, Node, Need], Need | list[Need]]](
+    "The choice of formats"
+)
+"""What each operator needs of its operands, or of each, given what is needed of its result."""
+
+MAX_COORDINATE_BITS = 24
+"""The widest box coordinates. An area times a threshold must fit in 64 bits."""
+_STEPS_PER_SIDE = 1024
 
 
 @dataclass(frozen=True)
@@ -61,8 +71,8 @@ def propagate_needs(chooser: FormatChooser) -> GraphNeeds:
     for node in reversed(graph.nodes):
         with refusing(node.origin):
             need = OPERAND_RULES[node.op](chooser, node, finest(node.outputs[0]))
-        for x in node.inputs:
-            forms[node, x] = request(x, need)
+        for x, own in zip(node.inputs, need if isinstance(need, list) else repeat(need)):
+            forms[node, x] = request(x, own)
     operands = {use: merged[form] for use, form in forms.items()}
     return GraphNeeds(operands, {x: finest(x) for x in graph.values})
 
@@ -94,9 +104,35 @@ def _arithmetic(chooser: FormatChooser, node: Node, result: Need) -> Need:
     return Need(result.wide, per_channel=False, extra=result.extra)
 
 
+def _is_one_hot(graph: Graph, x: Value) -> bool:
+    """Whether `x` is one minus a distance that is clamped to 0..1, as an index's code is."""
+    flipped = False
+    while node := graph.producers.get(x):
+        op = node.op
+        if isinstance(op, Affine) and not flipped:
+            flipped = True
+        elif not (op.has(Trait.MOVEMENT) and len(node.inputs) == 1):
+            return flipped and isinstance(op, Clip) and not op.lo.any() and bool(np.all(op.hi == 1))
+        x = node.inputs[0]
+    return False
+
+
 @OPERAND_RULES.rule(MatMul)
 def _matmul(chooser: FormatChooser, node: Node, result: Need) -> Need:
-    return Need(per_channel=False, padded=True, centered=True)
+    wide = result.wide and _is_one_hot(chooser.graph, node.inputs[0])  # a gather keeps its width
+    return Need(wide, per_channel=False, padded=True, centered=True)
+
+
+@OPERAND_RULES.rule(Suppress)
+def _suppression(chooser: FormatChooser, node: Node, result: Need) -> list[Need]:
+    """A box must be resolved even where it lies far out, as when each class has an offset."""
+    corners = chooser.statistics(node.inputs[0]).rows
+    sides = np.abs(corners[:, 2:] - corners[:, :2])
+    if not sides.any():
+        return [OUTPUT] * 3
+    finest = np.abs(corners).max() / 2.0 ** (MAX_COORDINATE_BITS - 4)
+    step = max(np.median(sides[sides > 0]) / _STEPS_PER_SIDE, finest)
+    return [replace(OUTPUT, step=float(step)), OUTPUT, OUTPUT]
 
 
 @OPERAND_RULES.rule(Softmax)

@@ -22,6 +22,7 @@ from hwexport.ir.ops.floating import (
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.ops.pointwise import Binary, Constant, Lookup, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
+from hwexport.ir.ops.suppression import Suppress
 from hwexport.ir.ops.window import is_padded
 from hwexport.ir.rules import Rules
 from hwexport.quantizer.formats.need import OUTPUT
@@ -37,7 +38,7 @@ from hwexport.quantizer.lowering.quotients import (
     lower_softmax,
 )
 from hwexport.quantizer.lowering.rescale import UNBOUNDED, combine, rescale, without_low_bits
-from hwexport.quantizer.lowering.selection import lower_argmax
+from hwexport.quantizer.lowering.selection import lower_argmax, lower_suppress
 from hwexport.quantizer.number_format import Format, as_floats, is_whole, select_channels
 from hwexport.quantizer.settings import WIDE
 
@@ -234,6 +235,7 @@ LOWERINGS = Rules[Callable[[LoweringContext, Node], Linear]](
         Round: _round,
         Select: _select,
         Softmax: lower_softmax,
+        Suppress: lower_suppress,
         Take: _move,
         Transpose: _move,
     },

@@ -8,7 +8,7 @@ import numpy as np
 from hwexport.ir.bounds import Bounds, RangeError
 from hwexport.ir.graph import Node, Value
 from hwexport.ir.ops.scan import Scan
-from hwexport.ir.unrolling import unroll_scan
+from hwexport.ir.unrolling import unroll_scan, without_scans
 from hwexport.quantizer.formats.need import OUTPUT
 from hwexport.quantizer.formats.propagation import propagate_needs
 from hwexport.quantizer.formats.scans import (
@@ -27,6 +27,8 @@ from hwexport.quantizer.number_format import Format
 
 _GATE_TOLERANCE = TableTolerance(steps=1)
 """Tighter than usual: interpolation errors keep one sign, so they add up in a state."""
+_MAX_INNER_STEPS = 64
+"""Scans do not nest, so that of a TopK in a body is unrolled if it has at most this many steps."""
 
 
 def _holds_whole_numbers(x: Linear) -> bool:
@@ -97,7 +99,8 @@ def lower_scan(context: LoweringContext, scans: ScanFormats, node: Node) -> None
     ]
     outputs += (body.term(y, OUTPUT) for y in op.body.outputs[op.states :])
 
-    scan = replace(op, body=body.builder.finish(inputs, (y.value for y in outputs)))
+    finished = body.builder.finish(inputs, (y.value for y in outputs))
+    scan = replace(op, body=without_scans(finished, _MAX_INNER_STEPS))
     values = [x.value for x in operands]
     if op.steps > 1:
         results = list(context.builder.add_all(scan, *values))
