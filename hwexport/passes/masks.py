@@ -276,7 +276,8 @@ def saturate_masks(graph: Graph, samples: Sequence[Array]) -> Graph:
         op = node.op
         assert isinstance(op, Scan)
         if any(isinstance(inner.op, Softmax | Round) for inner in op.body.nodes):
-            op = replace(op, body=saturate_masks(op.body, step_samples(graph, node, samples)))
+            steps = step_samples(graph, [node], samples)[node]
+            op = replace(op, body=saturate_masks(op.body, steps))
         return dict(enumerate(builder.add_all(op, *operands)))
 
     def masked(node: Node, op: Softmax) -> Value | None:

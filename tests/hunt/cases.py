@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from hwexport.frontend.nodes import needed_nodes, reads
-from tests.hunt import pitfalls, sequences  # noqa: F401 (importing registers their rules)
+from tests.hunt import indexing, pitfalls, sequences  # noqa: F401 (importing registers their rules)
 from tests.hunt.draft import Draft, value_info
 from tests.hunt.rules import RULES
 from tests.support.builder import oracle

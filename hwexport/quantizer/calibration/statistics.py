@@ -150,10 +150,8 @@ class Calibration:
     def bodies(self) -> dict[Node, "Calibration"]:
         """The calibration of each scan's body, in which every time step is a sample."""
         return {
-            node: Calibration(
-                node.op.body, step_samples(self.graph, node, self.samples), self.from_user
-            )
-            for node in self.graph.nodes
+            node: Calibration(node.op.body, samples, self.from_user)
+            for node, samples in step_samples(self.graph, self.graph.nodes, self.samples).items()
             if isinstance(node.op, Scan)
         }
 

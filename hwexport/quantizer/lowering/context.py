@@ -139,6 +139,8 @@ class LoweringContext:
         ):
             return [self.in_format(part, proved) for part in parts]
         to = self.chooser.forced_format(x) or _limit_resolution(self.chooser.format(x, need), parts)
+        if need.wide and not self.chooser.forced_format(x) and any(map(_is_exactly_whole, parts)):
+            to = _with_whole_numbers(to)
         mode: Rounding = self.settings.chosen(self.chooser.layers.names[x], "rounding") or "up"
         terms = []
         start = 0
@@ -210,6 +212,17 @@ def _limit_resolution(to: Format, parts: Sequence[Linear]) -> Format:
         zero = nearest + np.rint((to.zero - nearest) * to.scale / scale)
         return Format.of(scale, zero, to.lo, to.hi)
     return to
+
+
+def _is_exactly_whole(x: Linear) -> bool:
+    return bool(x.terms) and x.exact and x.holds_whole_numbers
+
+
+def _with_whole_numbers(to: Format) -> Format:
+    """A slightly coarser format that holds whole numbers, such as a class beside a box, exactly."""
+    fits = (to.scale < 1 / 2) & is_whole(to.zero) & (to.lo <= to.zero) & (to.zero <= to.hi)
+    scale = np.where(fits & ~is_whole(1 / to.scale), 1 / np.floor(1 / to.scale), to.scale)
+    return Format.of(scale, to.zero, to.lo, to.hi)
 
 
 def _is_fixed_point(scale: Array, zero: Array) -> bool:

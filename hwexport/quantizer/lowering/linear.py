@@ -62,6 +62,11 @@ class Linear:
     def exact(self) -> bool:
         return all(term.exact for term in self.terms)
 
+    @property
+    def holds_whole_numbers(self) -> bool:
+        factors = (a for term in self.terms for a in (term.scale, term.scale * term.zero))
+        return all(np.all(a == np.rint(a)) for a in (self.offset, *factors, self.lo, self.hi))
+
     def __post_init__(self) -> None:
         if not all(np.isfinite(a).all() for a in (self.offset, *(t.scale for t in self.terms))):
             raise IRError("a constant is infinite or NaN; for a mask, use one like -10000")

@@ -19,7 +19,7 @@ from hwexport.quantizer.formats.scans import (
     with_body_formats,
 )
 from hwexport.quantizer.lowering.context import LoweringContext
-from hwexport.quantizer.lowering.linear import Linear, Term
+from hwexport.quantizer.lowering.linear import Term
 from hwexport.quantizer.lowering.operators import lower_node
 from hwexport.quantizer.lowering.rescale import rescale, without_low_bits
 from hwexport.quantizer.lowering.tables import TableTolerance
@@ -31,11 +31,6 @@ _MAX_INNER_STEPS = 64
 """Scans do not nest, so that of a TopK in a body is unrolled if it has at most this many steps."""
 
 
-def _holds_whole_numbers(x: Linear) -> bool:
-    numbers = [x.offset, *(a for term in x.terms for a in (term.scale, term.scale * term.zero))]
-    return all(np.all(a == np.rint(a)) for a in (*numbers, x.lo, x.hi))
-
-
 def _initial_state(
     context: LoweringContext, scans: ScanFormats, node: Node, index: int
 ) -> tuple[Term, Format]:
@@ -45,7 +40,7 @@ def _initial_state(
         return context.in_format(start, to), to
     body = scans.bodies[node].graph
     to = whole_number_format(body, body.outputs[index])
-    if to and start.exact and _holds_whole_numbers(start):
+    if to and start.exact and start.holds_whole_numbers:
         lo, hi = start.range()
         if to.lo <= lo and hi <= to.hi:
             return context.on_grid(start, to), to
