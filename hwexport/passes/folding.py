@@ -8,7 +8,7 @@ import numpy as np
 from hwexport.ir.arrays import compact, is_per_channel
 from hwexport.ir.channels import keeps_channels
 from hwexport.ir.graph import Array, Builder, Graph, Node, Value, rewrite
-from hwexport.ir.ops.floating import Affine, Clip, Elementwise
+from hwexport.ir.ops.floating import Affine, Clip, Elementwise, is_pole_test
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.ops.pointwise import constant_of
 from hwexport.ir.ops.reductions import Conv, Pool
@@ -174,7 +174,8 @@ def hoist_elementwise(graph: Graph) -> Graph:
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
         op = node.op
-        if isinstance(op, Elementwise):
+        guarded = any(is_pole_test(reader.op) for reader in graph.consumers[node.output])
+        if isinstance(op, Elementwise) and not guarded:
             x = hoisted(builder, op, *operands)
         else:
             x = builder.add(op, *operands)

@@ -65,7 +65,7 @@ def test_top_k_of_32_bit_integers_on_both_targets(tmp_path):
 def test_scatters(reduction, live, tmp_path):
     g = Net(opset=18)
     x = whole(g, 3, 4, 3)
-    updates = whole(g, 2, 5, 3, name="u", low=-2, high=2)
+    updates = g.op("Clip", whole(g, 2, 5, 3, name="u"), -2.0, 2.0)  # products must fit 64 bits
     at = (
         index(g, 2, 5, 3, low=-3, high=2)
         if live
@@ -142,9 +142,10 @@ def test_a_head_that_filters_suppresses_and_pads(tmp_path):
     boxes = g.input(30, 4, batch=None, high=640, low=0)
     scores = g.op("Mul", whole(g, 30, name="scores"), 0.25)
     classes = whole(g, 30, 1, name="classes", low=0, high=79)
+    mask = g.op("Greater", scores, 0.3)
 
     def confident(x):
-        return g.op("GatherND", x, g.op("Transpose", g.op("NonZero", g.op("Greater", scores, 0.3))))
+        return g.op("GatherND", x, g.op("Transpose", g.op("NonZero", mask)))
 
     moved = g.op("Add", confident(boxes), g.op("Mul", confident(classes), 4096))
     operands = (
@@ -174,6 +175,13 @@ def test_edges_without_self_loops(tmp_path):
     ones = g.op("Expand", [1.0], g.op("Shape", targets))
     root = g.op("Pow", g.op("ScatterElements", np.zeros(5), targets, ones, reduction="add"), -0.5)
     check(g, [joined, g.op("Where", g.op("Equal", root, np.inf), 0.0, root)], tmp_path, 70)
+
+
+def test_a_pole_that_no_table_sees_is_refused(tmp_path):
+    g = Net()
+    y = g.op("Equal", g.op("Div", g.input(4), g.input(4, name="z")), np.inf)
+    with pytest.raises(Refusal, match="compares with infinity"):
+        quantized(g.save(y, tmp_path))
 
 
 def test_nodes_after_a_filter(tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 from hwexport.frontend.call import Call, lowers, numpy_type
 from hwexport.frontend.operators.activations import sign_of
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
+from hwexport.ir.ops.floating import POLE_TEST
 
 _MAX_INTEGER_POWER = 8
 _MAX_POWERS = 16
@@ -110,12 +111,17 @@ def non_zero_flags(x: Tensor) -> Tensor:
     return (x.positive() + (-x).positive()).clip(hi=1)
 
 
+def _pole_test(x: Tensor, y: Tensor) -> Tensor | None:
+    """`x == y` if `y` is infinite, as after the inverse root of a node's degree in a graph."""
+    if not (y.is_constant and y.array.size == 1 and np.isinf(limit := y.array.item())):
+        return None
+    return x.expand(y.shape).map(POLE_TEST, lambda v: floats(v == limit)).typed(bool)
+
+
 @lowers("Greater", "Less", "GreaterOrEqual", "LessOrEqual", "Equal")
 def compare(call: Call) -> Tensor:
-    for x, y in (call.inputs, call.inputs[::-1]) if call.type == "Equal" else ():
-        if y.is_constant and y.array.size == 1 and np.isinf(limit := y.array.item()):
-            # As a function it shares a table with the one whose pole it guards.
-            return x.expand(y.shape).map("IsInf", lambda v: floats(v == limit)).typed(bool)
+    if call.type == "Equal" and (found := _pole_test(*call.inputs) or _pole_test(call[1], call[0])):
+        return found
     a, b = (call[1], call[0]) if call.type in ("Less", "GreaterOrEqual") else (call[0], call[1])
     differs = non_zero_flags(a - b) if call.type == "Equal" else (a - b).positive()
     return (1 - differs if call.type.endswith("Equal") else differs).typed(bool)

@@ -37,7 +37,7 @@ def gather_nd(call: PaddedCall) -> Tensor:
     depth = indices.shape[-1]
     operands = [x, indices]
     if isinstance(indices, Padded) and not batch <= indices.along < indices.rank - 1:
-        raise unfit(f"it does not take its indices from along axis {indices.along}")
+        raise unfit(f"axis {indices.along} of its indices is not a list of them")
     if isinstance(x, Padded):
         if not batch <= x.along < batch + depth:
             raise unfit(f"it does not index axis {x.along}")
@@ -70,7 +70,7 @@ def scatter(call: PaddedCall) -> Tensor:
     """An update that is not real gets an index out of range, and is then ignored."""
     data = call[0]
     if isinstance(data, Padded):
-        raise unfit(f"it writes to a tensor with an axis {data.along}")
+        raise unfit(f"it updates a tensor along axis {data.along}")
     indices, updates = aligned(call.inputs[1:])
     if not (isinstance(indices, Padded) and isinstance(updates, Padded)):
         raise Unsupported("the lengths of its inputs depend on the data in different ways")
@@ -94,11 +94,7 @@ def non_zero(call: PaddedCall) -> Tensor:
 @pads("NonMaxSuppression")
 def non_max_suppression(call: PaddedCall) -> Tensor:
     boxes, scores = aligned([packed(x) if isinstance(x, Padded) else x for x in (call[0], call[1])])
-    if not (isinstance(boxes, Padded) and isinstance(scores, Padded)) or (
-        boxes.along,
-        scores.along,
-    ) != (1, 2):
-        raise Unsupported("only the number of its boxes may depend on the data")
-    if any(isinstance(x, Padded) for x in call.operands[2:]):
+    axes = [x.along if isinstance(x, Padded) else None for x in (boxes, scores, *call.operands[2:])]
+    if not isinstance(boxes, Padded) or axes != [1, 2, *[None] * (len(axes) - 2)]:
         raise Unsupported("only the number of its boxes may depend on the data")
     return suppressed(call, bare(boxes), bare(scores), boxes.extent.real)

@@ -56,11 +56,8 @@ def broadcasting(call: PaddedCall) -> Tensor:
     first = next(x for x in operands if isinstance(x, Padded))
     axis = first.along - first.rank
     for x in operands:
-        if (
-            x.along - x.rank != axis
-            if isinstance(x, Padded)
-            else x.rank >= -axis and x.shape[axis] > 1
-        ):
+        broadcasts = x.rank < -axis or x.shape[axis] == 1
+        if not (x.along - x.rank == axis if isinstance(x, Padded) else broadcasts):
             raise unfit(f"its inputs differ along axis {axis}")
     index = {"Div": 1, "Pow": 0}.get(call.type)
     if index is not None and isinstance(singular := operands[index], Padded):

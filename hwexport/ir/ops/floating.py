@@ -123,6 +123,15 @@ class Function(Elementwise):
         return self.apply(arrays[0])
 
 
+POLE_TEST = "IsInf"
+"""The title of a comparison with infinity. No code is infinite, so it must share a table with the
+function whose pole it guards."""
+
+
+def is_pole_test(op: Op) -> bool:
+    return isinstance(op, Function) and op.title == POLE_TEST
+
+
 @dataclass(frozen=True, eq=False)
 class Map(Elementwise):
     """A scalar function that is given as a graph, applied to each element."""

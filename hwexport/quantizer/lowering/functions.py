@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.ir.arrays import is_uniform
+from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Array, Node, between
-from hwexport.ir.ops.floating import Map, Round
+from hwexport.ir.ops.floating import Map, Round, is_pole_test
 from hwexport.ir.ops.pointwise import Lookup, Table
 from hwexport.quantizer.formats.functions import (
     function_of,
@@ -134,6 +135,8 @@ def lower_map(context: LoweringContext, node: Node) -> Linear:
     op = node.op
     y = node.output
     assert isinstance(op, Map)
+    if any(is_pole_test(reader.op) for reader in op.body.consumers[op.body.inputs[0]]):
+        raise IRError("it compares with infinity, which no code holds; compare with a finite limit")
     if isinstance(last := op.body.nodes[-1].op, Round):
         return _step_function(context, node, op, last)
     to = table_result_format(context.chooser, node, context.needs.finest[y])
