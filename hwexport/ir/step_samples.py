@@ -11,7 +11,7 @@ from hwexport.ir.ops.scan import Scan
 _KEPT_ELEMENTS = 1 << 22
 
 
-class _Steps:
+class _StepCollector:
     """A random subset of one scan's steps, and those at which a tensor has an extreme."""
 
     def __init__(self, op: Scan, count: int) -> None:
@@ -50,7 +50,7 @@ def step_samples(
     steps at which an input or output of the body has its minimum or maximum.
     """
     count = len(samples[0])
-    scans = {node: _Steps(node.op, count) for node in nodes if isinstance(node.op, Scan)}
+    scans = {node: _StepCollector(node.op, count) for node in nodes if isinstance(node.op, Scan)}
     if not scans:
         return {}
     before = between(graph.producers, graph.inputs, [x for node in scans for x in node.inputs])

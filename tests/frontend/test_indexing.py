@@ -81,6 +81,17 @@ def test_scatters(reduction, live, tmp_path):
     check(g, outputs, tmp_path)
 
 
+@pytest.mark.parametrize("live", [False, True])
+def test_a_mean_counts_the_data_too(live, tmp_path):
+    """onnxruntime lacks this reduction."""
+    g = Net(opset=29)
+    at = index(g, 3, low=0, high=2) if live else g.ints(0, 2, 0)
+    y = g.op("ScatterElements", [3, 5, 1], at, whole(g, 3), reduction="mean", out="y")
+    saved = quantized(g.save(y, tmp_path), calib=g.draw(64), bits=16)
+    sample = {"x": np.array([[4, -2, 1]])} | ({"at": np.array([[0, 2, 0]])} if live else {})
+    np.testing.assert_allclose(hwexport.run(saved, sample)["y"].ravel(), [8 / 3, 5, -0.5], 0, 1e-3)
+
+
 def test_many_updates_for_one_place(tmp_path):
     g = Net()
     at = g.const(np.r_[np.arange(12), [3] * 40][:, None], "i8")

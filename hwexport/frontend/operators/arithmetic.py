@@ -32,7 +32,7 @@ def wrapped(x: Tensor) -> Tensor:
     return (x - (x - lo).round("floor", period) * period).clip(lo, hi)
 
 
-def _floor_divide(x: Tensor, divisor: Any) -> Tensor:
+def floor_divide(x: Tensor, divisor: Any) -> Tensor:
     """Exact for 32-bit integers: the second step corrects the error of a finite multiplier."""
     size = np.abs(floats(divisor))
     x = x * np.sign(floats(divisor))
@@ -57,7 +57,7 @@ def divide(call: Call) -> Tensor:
         return x / call[1]
     divisor = floats(call.constant(1, "B"))
     size = np.abs(divisor)
-    quotient = _floor_divide(x.clip(lo=0), size) - _floor_divide((-x).clip(lo=0), size)
+    quotient = floor_divide(x.clip(lo=0), size) - floor_divide((-x).clip(lo=0), size)
     return wrapped(quotient * np.sign(divisor))
 
 
@@ -148,8 +148,8 @@ def modulo(call: Call) -> Tensor:
     divisor = floats(call.constant(1, "B"))
     if call.attribute("fmod", 0):
         size = np.abs(divisor)
-        return sign_of(x) * (abs(x) - _floor_divide(abs(x), size) * size).clip(0, size)
-    remainder = x - _floor_divide(x, divisor) * divisor
+        return sign_of(x) * (abs(x) - floor_divide(abs(x), size) * size).clip(0, size)
+    remainder = x - floor_divide(x, divisor) * divisor
     return remainder.clip(np.minimum(divisor, 0), np.maximum(divisor, 0))
 
 

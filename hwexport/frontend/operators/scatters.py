@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from hwexport.frontend.call import Call, lowers
-from hwexport.frontend.operators.arithmetic import wrapped
+from hwexport.frontend.operators.arithmetic import floor_divide, wrapped
 from hwexport.frontend.operators.gathers import index_order, unexpanded
 from hwexport.frontend.operators.reductions import reduced
 from hwexport.frontend.tensor import Tensor, Unsupported, concat
@@ -23,7 +23,7 @@ _MAX_FILL = 4
 
 
 def _reduction(call: Call) -> str:
-    kind: str = call.choice("reduction", "none", ("none", *_REDUCTIONS))
+    kind: str = call.choice("reduction", "none", ("none", "mean", *_REDUCTIONS))
     return {"add": "max", "mul": "min"}.get(kind, kind) if call[0].dtype.kind == "b" else kind
 
 
@@ -71,7 +71,13 @@ def _merged(kind: str, places: Array, rows: Tensor) -> tuple[Array, Tensor]:
 
 
 def _at_constant_places(kind: str, data: Tensor, places: Array, rows: Tensor) -> Tensor:
-    if kind != "none":
+    if kind == "mean":
+        counts = np.bincount(places) + 1
+        places, rows = _merged("add", places, rows)
+        sums = data.take(0, places) + rows
+        terms = counts[places].reshape(-1, *(1,) * (data.rank - 1))
+        rows = floor_divide(sums, terms) if data.is_integer else sums / terms
+    elif kind != "none":
         places, rows = _merged(kind, places, rows)
         rows = _combined(kind, data.take(0, places), rows)
     return _assigned(data, places, rows)
@@ -80,7 +86,7 @@ def _at_constant_places(kind: str, data: Tensor, places: Array, rows: Tensor) ->
 def _at_run_time(kind: str, data: Tensor, places: Tensor, updates: Tensor) -> Tensor:
     batch, length, columns = data.shape
     count = places.shape[1]
-    pairs = batch * length * count * (1 if kind in ("none", "add") else columns)
+    pairs = batch * length * count * (1 if kind in ("none", "add", "mean") else columns)
     if pairs > MAX_ELEMENTS:
         raise Unsupported(
             f"it compares {pairs:,} pairs of an update and a place, past the limit of 2^28; make "
@@ -89,6 +95,11 @@ def _at_run_time(kind: str, data: Tensor, places: Tensor, updates: Tensor) -> Te
     hits = places.reshape((batch, 1, count)).expand((batch, length, count)).one_hot(length, 1)
     if kind == "add":
         return _combined(kind, data, hits.apply(MatMul(), updates).typed(data.dtype))
+    if kind == "mean":
+        if data.is_integer:
+            raise Unsupported("a mean of integers needs constant indices; cast the data to float")
+        shares = hits.reduce("sum", [2]).map("Reciprocal", lambda n: 1 / (n + 1))
+        return (data + hits.apply(MatMul(), updates)) * shares
     if kind == "none":
         last = (hits * np.arange(1, count + 1)).reduce("max", [2])
         chosen = (last - 1).one_hot(count).apply(MatMul(), updates).typed(data.dtype)

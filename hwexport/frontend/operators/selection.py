@@ -92,7 +92,7 @@ def _extent_of(x: Tensor, length: int) -> Extent:
     """The first `length` elements of `x` are flags, or numbers that count as one unless zero."""
     flags = x.merged(0, x.rank).take(0, range(length))
     flags = flags if x.dtype.kind == "b" else non_zero_flags(flags)
-    return Extent.of(flags.typed(np.int64), (x.data, length))
+    return Extent.of(flags.typed(np.int64), (x.value, length))
 
 
 @lowers("NonZero")

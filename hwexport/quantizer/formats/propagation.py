@@ -98,7 +98,7 @@ def _linear(chooser: FormatChooser, node: Node, result: Need) -> Need:
 def _arithmetic(chooser: FormatChooser, node: Node, result: Need) -> Need:
     assert isinstance(node.op, Arithmetic)
     if node.op.kind == "add":
-        return _linear(chooser, node, result)
+        return Need(result.wide, extra=result.extra, step=result.step)
     if node.op.kind == "divide":
         return OUTPUT
     return Need(result.wide, per_channel=False, extra=result.extra)
