@@ -3,6 +3,7 @@
 import random
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -19,6 +20,7 @@ from hwexport.ir import hwx
 from hwexport.ir.batching import batched
 from hwexport.ir.channels import channel_means
 from hwexport.ir.interpreter import evaluate, run
+from hwexport.ir.noise import drawn_noise
 from hwexport.ir.ops.floating import ArgMax, Round
 from hwexport.ir.ops.suppression import Suppress
 from hwexport.ir.stimuli import stimuli
@@ -193,7 +195,9 @@ def check(case, folder, last=None):
     done = []
     expected = oracle(case.model, samples)
     with _stage("real"):
-        _check_real(float_model := import_model(case.model), samples, expected)
+        float_model = import_model(case.model)
+        samples = samples | drawn_noise(float_model.inputs, len(next(iter(samples.values()))))
+        _check_real(float_model, samples, expected)
     if last == "real":
         return done
     with _stage("integer"):
@@ -201,7 +205,7 @@ def check(case, folder, last=None):
             _differentiated(float_model, samples) if case.choices.get("grad") else (float_model, [])
         )
         for chosen in {str(o): o for o in ({"bits": 16}, options)}.values():
-            model = _compiled(path, case, {"grad": grad, **chosen})
+            model = _compiled(path, replace(case, samples=samples), {"grad": grad, **chosen})
             if _check_accuracy(float_model, model, samples, chosen):
                 done = ["warned"]
         (saved := folder / "model.hwx").write_bytes(hwx.dumps(model))
