@@ -54,6 +54,21 @@ def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
         yield a, b
 
 
+def _expansions_for_products(graph: Graph) -> set[Node]:
+    """The broadcasts from which the first factor of a product, such as a one-hot code, is made.
+
+    They keep the product's axis order, since a transpose costs far less before them than after.
+    """
+    factors = {node.inputs[0] for node in graph.nodes if isinstance(node.op, MatMul)}
+    found = set()
+    for node in (node for node in reversed(graph.nodes) if node.outputs[0] in factors):
+        if node.op.has(Trait.POINTWISE):
+            factors.update(node.inputs)
+        elif isinstance(node.op, Take) and node.inputs[0].shape[node.op.axis] == 1:
+            found.add(node)
+    return found
+
+
 class _LayoutAssignment:
     """Rebuilds a graph for given axis orders of its inputs. `cost` counts transposed elements."""
 
@@ -64,9 +79,11 @@ class _LayoutAssignment:
             x: _Permuted(Value(tuple(x.shape[axis] for axis in order)), order)
             for x, order in zip(graph.inputs, orders)
         }
+        fixed = _expansions_for_products(graph)
         for node in graph.nodes:
             self.builder.origin = node.origin
-            self.permuted |= zip(node.outputs, LAYOUT_RULES[node.op](self, node))
+            rule = _LayoutAssignment.in_original_order if node in fixed else LAYOUT_RULES[node.op]
+            self.permuted |= zip(node.outputs, rule(self, node))
         self.outputs = [self.permuted[x] for x in graph.outputs]
         inputs = (self.permuted[x].value for x in graph.inputs)
         self.graph = self.builder.finish(inputs, (x.value for x in self.outputs))

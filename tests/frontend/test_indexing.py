@@ -111,6 +111,13 @@ def test_gather_nd_with_batch_axes(tmp_path):
     check(g, g.op("GatherND", whole(g, 2, 3, 4, 2), at, batch_dims=1), tmp_path)
 
 
+def test_a_one_hot_code_is_not_transposed(tmp_path):
+    g = Net()
+    saved = check(g, g.op("Gather", whole(g, 50, 4), index(g, 6, low=0, high=49)), tmp_path)
+    nodes = read_hwx(saved).graph.nodes
+    assert not [n for n in nodes if n.op.name == "transpose" and n.output.size == 6 * 50]
+
+
 def suppression(g, batch, classes, count, most, **attributes):
     boxes = whole(g, batch, count, 4, name="boxes", low=-1, high=6)
     scores = whole(g, batch, classes, count, name="scores")
