@@ -170,7 +170,9 @@ class Tensor:
     def one_hot(self, length: int, axis: int = -1) -> Tensor:
         """One-hot encode integers along `axis`, which grows from length one to `length`."""
         positions = np.arange(length).reshape(-1, *(1,) * (self.rank - self.axis(axis) - 1))
-        return 1 - abs(self - positions).clip(0, 1)
+        # A sum broadcasts by itself. Copies of the index would be one very wide beat in hardware.
+        distances = self.apply(floating.Arithmetic("add"), self.like(-positions).ranked(self.rank))
+        return 1 - abs(distances).clip(0, 1)
 
     def _combine(
         self, kind: Literal["add", "multiply", "divide", "min", "max"], other: Operand

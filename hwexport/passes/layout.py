@@ -64,6 +64,8 @@ def _expansions_for_products(graph: Graph) -> set[Node]:
     for node in (node for node in reversed(graph.nodes) if node.outputs[0] in factors):
         if node.op.has(Trait.POINTWISE):
             factors.update(node.inputs)
+            if any(x.shape != node.output.shape for x in node.inputs):
+                found.add(node)
         elif isinstance(node.op, Take) and node.inputs[0].shape[node.op.axis] == 1:
             found.add(node)
     return found
