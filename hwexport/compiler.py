@@ -14,6 +14,7 @@ from hwexport.config.options import EVERY_INPUT, LayerOptions, ModelOptions, fla
 from hwexport.errors import InputError
 from hwexport.frontend.constants import with_constants
 from hwexport.frontend.lengths import check_static_lengths
+from hwexport.frontend.padding import padding_notes
 from hwexport.frontend.reader import read_onnx
 from hwexport.frontend.source import Source
 from hwexport.io.constants import read_constant
@@ -193,6 +194,7 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     analysis = analyze(lowered, samples, reference.outputs, reference.name)
 
     warnings = (*samples.warnings, *reference.warnings, *analysis.warnings)
+    warnings += tuple(padding_notes(imported))
     model = replace(lowered.model, warnings=warnings, error_report=analysis.report)
     return Compiled(model, choice, _config(options, choice) if choice else "")
 

@@ -10,7 +10,7 @@ from hwexport.ir.graph import Value
 
 _MAX_SETTING = 16
 """An input of up to this many elements may be a setting, such as a length or a sample rate."""
-_SHAPED_BY_DATA = "Compress", "ConstantOfShape", "NonZero", "Range", "Unique"
+_SHAPED_BY_DATA = "ConstantOfShape", "Range", "Unique"
 
 
 def _roots(tensors: Iterable[Tensor]) -> set[Value]:

@@ -13,6 +13,7 @@ from hwexport.frontend.cures import const_hint
 from hwexport.frontend.dynamic_scales import mark_unseen_scales
 from hwexport.frontend.folding import initializers
 from hwexport.frontend.lowerer import Lowerer, is_text, why_unknown
+from hwexport.frontend.padding import Padded, as_output
 from hwexport.frontend.reader import check_opset, input_shapes
 from hwexport.frontend.sampling import with_noise_names
 from hwexport.frontend.tensor import Tensor, Unsupported
@@ -132,6 +133,10 @@ def import_model(
         cut = [n for n in untainted if not scope[n].is_constant and _is_port_type(scope[n])]
         raise Refusal(problems, cut)
 
+    padded_axes = {name: y.along for name in wanted if isinstance(y := scope[name], Padded)}
+    for name in padded_axes:
+        builder.origin = (name,)
+        scope[name] = as_output(scope[name])
     results = [scope[name].value for name in wanted]
     whole = builder.finish((), results)
     ports = {x: _port(name, scope[name]) for x, name in input_names.items()} | lowerer.noise
@@ -142,6 +147,7 @@ def import_model(
         builder.finish(inputs, results),
         tuple(ports[x] for x in inputs),
         tuple(_port(name, scope[name]) for name in wanted),
+        padded_axes=padded_axes,
     )
 
 

@@ -119,8 +119,8 @@ def test_a_refusal_names_the_node_inside_the_branch(tmp_path):
     g = Net()
     x = g.input(4)
     flag = g.input(name="flag", batch=None, dtype=bool)
-    path = g.save(branched(g, flag, lambda: g.op("NonZero", x), lambda: g.relu(x)), tmp_path)
+    path = g.save(branched(g, flag, lambda: g.op("Unique", x), lambda: g.relu(x)), tmp_path)
     (problem,) = hwexport.inspect(path)["unsupported"]
-    assert "NonZero_0" in problem["cause"]
+    assert "Unique_0" in problem["cause"]
     assert "--const flag=VALUE" in problem["cause"]
     assert hwexport.inspect(path, const="flag=false")["unsupported"] == []

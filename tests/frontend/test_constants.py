@@ -156,4 +156,4 @@ def test_a_refusal_names_the_flag_that_cures_it(build, tmp_path):
 
 def test_no_flag_is_named_if_it_would_leave_no_input(tmp_path):
     g = Net()
-    assert "--const" not in refusal(g.save(g.op("NonZero", g.input(4)), tmp_path))
+    assert "--const" not in refusal(g.save(g.op("Unique", g.input(4)), tmp_path))

@@ -11,6 +11,7 @@ from hwexport.frontend.nodes import needed_nodes, reads
 from tests.hunt import (  # noqa: F401 (importing registers their rules)
     control,
     forests,
+    indexing,
     optimized,
     pitfalls,
     sequences,

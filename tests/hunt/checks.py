@@ -23,6 +23,7 @@ from hwexport.ir.interpreter import evaluate, run
 from hwexport.ir.noise import drawn_noise
 from hwexport.ir.ops.floating import ArgMax, Round
 from hwexport.ir.ops.forest import Forest
+from hwexport.ir.ops.suppression import Suppress
 from hwexport.ir.stimuli import stimuli
 from hwexport.kernels.choices import problem_of
 from hwexport.kernels.fusion import partition
@@ -40,7 +41,7 @@ TAIL = 1 / 16
 CHANNEL_DB = 36
 SPARE_BITS = 6
 """The integer graph may err as much as noise in this many of each tensor's low bits does."""
-_STEPS = Round, ArgMax, Forest
+_STEPS = Round, ArgMax, Forest, Suppress
 
 
 class Failure(Exception):

@@ -18,6 +18,7 @@ from onnx.backend.test.loader import load_model_tests
 from hwexport.errors import InputError
 from hwexport.frontend.call import LOWERINGS
 from hwexport.frontend.importer import import_model
+from hwexport.frontend.padding import stack_outputs
 from hwexport.ir.interpreter import evaluate
 from hwexport.ir.noise import noise_range
 from hwexport.passes import optimize
@@ -83,7 +84,8 @@ def judge(case):
             continue
         pairs = zip(real.outputs, expected, strict=True)
         right = all(
-            _matches(results[p.name][0, ...].astype(p.dtype), np.asarray(y)) for p, y in pairs
+            _matches(results[p.name].astype(p.dtype), stack_outputs([np.asarray(y)], p.name, real))
+            for p, y in pairs
         )
         return "right" if right else "wrong"
     return "refused"

@@ -23,6 +23,7 @@ from hwexport.frontend.operators import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    scatters,
     selection,
     shapes,
     thresholds,

@@ -10,6 +10,7 @@ import numpy as np
 from hwexport.frontend.call import Call, lowers, numpy_type
 from hwexport.frontend.operators.activations import sign_of
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
+from hwexport.ir.ops.floating import POLE_TEST
 
 _MAX_INTEGER_POWER = 8
 _MAX_POWERS = 16
@@ -22,7 +23,7 @@ def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
     return int(info.min), int(info.max)
 
 
-def _wrapped(x: Tensor) -> Tensor:
+def wrapped(x: Tensor) -> Tensor:
     """ONNX's narrow integers wrap around, and a model may count on it."""
     if not x.is_integer or x.dtype.itemsize >= 4:
         return x
@@ -31,7 +32,7 @@ def _wrapped(x: Tensor) -> Tensor:
     return (x - (x - lo).round("floor", period) * period).clip(lo, hi)
 
 
-def _floor_divide(x: Tensor, divisor: Any) -> Tensor:
+def floor_divide(x: Tensor, divisor: Any) -> Tensor:
     """Exact for 32-bit integers: the second step corrects the error of a finite multiplier."""
     size = np.abs(floats(divisor))
     x = x * np.sign(floats(divisor))
@@ -43,7 +44,7 @@ def _floor_divide(x: Tensor, divisor: Any) -> Tensor:
 def binary(call: Call) -> Tensor:
     """Integers of 32 and 64 bits do not wrap: they saturate at an output."""
     combine = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}[call.type]
-    return _wrapped(combine(call[0], call[1]))
+    return wrapped(combine(call[0], call[1]))
 
 
 @lowers("Div")
@@ -56,13 +57,13 @@ def divide(call: Call) -> Tensor:
         return x / call[1]
     divisor = floats(call.constant(1, "B"))
     size = np.abs(divisor)
-    quotient = _floor_divide(x.clip(lo=0), size) - _floor_divide((-x).clip(lo=0), size)
-    return _wrapped(quotient * np.sign(divisor))
+    quotient = floor_divide(x.clip(lo=0), size) - floor_divide((-x).clip(lo=0), size)
+    return wrapped(quotient * np.sign(divisor))
 
 
 @lowers("Neg", "Abs")
 def unary(call: Call) -> Tensor:
-    return _wrapped(-call[0] if call.type == "Neg" else abs(call[0]))
+    return wrapped(-call[0] if call.type == "Neg" else abs(call[0]))
 
 
 def _raised(x: Tensor, exponent: float) -> Tensor:
@@ -106,14 +107,23 @@ def variadic(call: Call) -> Tensor:
     return result / len(call.inputs) if call.type == "Mean" else result
 
 
-def _nonzero(x: Tensor) -> Tensor:
+def non_zero_flags(x: Tensor) -> Tensor:
     return (x.positive() + (-x).positive()).clip(hi=1)
+
+
+def _pole_test(x: Tensor, y: Tensor) -> Tensor | None:
+    """`x == y` if `y` is infinite, as after the inverse root of a node's degree in a graph."""
+    if not (y.is_constant and y.array.size == 1 and np.isinf(limit := y.array.item())):
+        return None
+    return x.expand(y.shape).map(POLE_TEST, lambda v: floats(v == limit)).typed(bool)
 
 
 @lowers("Greater", "Less", "GreaterOrEqual", "LessOrEqual", "Equal")
 def compare(call: Call) -> Tensor:
+    if call.type == "Equal" and (found := _pole_test(*call.inputs) or _pole_test(call[1], call[0])):
+        return found
     a, b = (call[1], call[0]) if call.type in ("Less", "GreaterOrEqual") else (call[0], call[1])
-    differs = _nonzero(a - b) if call.type == "Equal" else (a - b).positive()
+    differs = non_zero_flags(a - b) if call.type == "Equal" else (a - b).positive()
     return (1 - differs if call.type.endswith("Equal") else differs).typed(bool)
 
 
@@ -138,8 +148,8 @@ def modulo(call: Call) -> Tensor:
     divisor = floats(call.constant(1, "B"))
     if call.attribute("fmod", 0):
         size = np.abs(divisor)
-        return sign_of(x) * (abs(x) - _floor_divide(abs(x), size) * size).clip(0, size)
-    remainder = x - _floor_divide(x, divisor) * divisor
+        return sign_of(x) * (abs(x) - floor_divide(abs(x), size) * size).clip(0, size)
+    remainder = x - floor_divide(x, divisor) * divisor
     return remainder.clip(np.minimum(divisor, 0), np.maximum(divisor, 0))
 
 
@@ -157,9 +167,9 @@ def cast(call: Call) -> Tensor:
     if floating or x.dtype == target:
         return x.typed(target)
     if target.kind == "b":
-        return _nonzero(x).typed(bool)
+        return non_zero_flags(x).typed(bool)
     lo, hi = integer_range(target)
     if not x.is_integer:
         return x.truncate().clip(lo, hi).typed(target)
     least, greatest = integer_range(x.dtype)
-    return x.typed(target) if lo <= least and greatest <= hi else _wrapped(x.typed(target))
+    return x.typed(target) if lo <= least and greatest <= hi else wrapped(x.typed(target))

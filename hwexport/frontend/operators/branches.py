@@ -6,6 +6,7 @@ import onnx
 from hwexport.frontend import nodes
 from hwexport.frontend.call import Call, lowers
 from hwexport.frontend.folding import initializers
+from hwexport.frontend.padding import Padded, bare
 from hwexport.frontend.tensor import Tensor, Unsupported
 
 
@@ -32,6 +33,9 @@ def _branch(call: Call, side: str) -> list[Tensor]:
 
 
 def _selected(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    if isinstance(a, Padded) or isinstance(b, Padded):
+        raise Unsupported("under a run-time condition, the length of a result must be static")
+    a, b = bare(a), bare(b)
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         raise Unsupported(
             f"its branches give {a.dtype}{list(a.shape)} and {b.dtype}{list(b.shape)}, but under "
@@ -46,7 +50,9 @@ def _selected(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def if_(call: Call) -> list[Tensor]:
     """With a run-time condition, both [branches](control.md#if) must give the same shapes."""
     call.ignore("then_branch", "else_branch")
-    condition = call[0].reshape(())
+    if isinstance(call[0], Padded):
+        raise Unsupported("the length of its condition depends on the data")
+    condition = bare(call[0]).reshape(())
     if condition.is_constant:
         return _branch(call, "then" if condition.array.item() else "else")
     try:

@@ -173,13 +173,16 @@ class Calibration:
     @cached_property
     def bodies(self) -> dict[Node, "Calibration"]:
         """The calibration of each scan's body, in which every time step is a sample."""
-        found = {}
-        for node in self.graph.nodes:
-            if isinstance(node.op, Scan):
-                samples = [array[self.using(node.outputs[0])] for array in self.samples]
-                steps = step_samples(self.graph, node, samples)
-                found[node] = Calibration(node.op.body, steps, self.from_user)
-        return found
+        scans = {node: node.op for node in self.graph.nodes if isinstance(node.op, Scan)}
+        groups: dict[bytes, list[Node]] = {}  # scans that use the same samples share one run
+        for node in scans:
+            used = np.arange(len(self.samples[0]))[self.using(node.outputs[0])]
+            groups.setdefault(used.tobytes(), []).append(node)
+        steps: dict[Node, list[Array]] = {}
+        for nodes in groups.values():
+            samples = [array[self.using(nodes[0].outputs[0])] for array in self.samples]
+            steps |= step_samples(self.graph, nodes, samples)
+        return {n: Calibration(op.body, steps[n], self.from_user) for n, op in scans.items()}
 
     def __getitem__(self, x: Value) -> Statistics:
         return self.statistics.tensors[x]

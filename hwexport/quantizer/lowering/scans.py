@@ -8,7 +8,7 @@ import numpy as np
 from hwexport.ir.bounds import Bounds, RangeError
 from hwexport.ir.graph import Node, Value
 from hwexport.ir.ops.scan import Scan
-from hwexport.ir.unrolling import unroll_scan
+from hwexport.ir.unrolling import unroll_scan, without_scans
 from hwexport.quantizer.formats.need import OUTPUT
 from hwexport.quantizer.formats.propagation import propagate_needs
 from hwexport.quantizer.formats.scans import (
@@ -19,7 +19,7 @@ from hwexport.quantizer.formats.scans import (
     with_body_formats,
 )
 from hwexport.quantizer.lowering.context import LoweringContext
-from hwexport.quantizer.lowering.linear import Linear, Term
+from hwexport.quantizer.lowering.linear import Term
 from hwexport.quantizer.lowering.operators import lower_node
 from hwexport.quantizer.lowering.rescale import rescale, without_low_bits
 from hwexport.quantizer.lowering.tables import TableTolerance
@@ -27,11 +27,8 @@ from hwexport.quantizer.number_format import Format
 
 _GATE_TOLERANCE = TableTolerance(steps=1)
 """Tighter than usual: interpolation errors keep one sign, so they add up in a state."""
-
-
-def _holds_whole_numbers(x: Linear) -> bool:
-    numbers = [x.offset, *(a for term in x.terms for a in (term.scale, term.scale * term.zero))]
-    return all(np.all(a == np.rint(a)) for a in (*numbers, x.lo, x.hi))
+_MAX_INNER_STEPS = 64
+"""Scans do not nest, so that of a TopK in a body is unrolled if it has at most this many steps."""
 
 
 def _initial_state(
@@ -43,7 +40,7 @@ def _initial_state(
         return context.in_format(start, to), to
     body = scans.bodies[node].graph
     to = whole_number_format(body, body.outputs[index])
-    if to and start.exact and _holds_whole_numbers(start):
+    if to and start.exact and start.holds_whole_numbers:
         lo, hi = start.range()
         if to.lo <= lo and hi <= to.hi:
             return context.on_grid(start, to), to
@@ -97,7 +94,8 @@ def lower_scan(context: LoweringContext, scans: ScanFormats, node: Node) -> None
     ]
     outputs += (body.term(y, OUTPUT) for y in op.body.outputs[op.states :])
 
-    scan = replace(op, body=body.builder.finish(inputs, (y.value for y in outputs)))
+    finished = body.builder.finish(inputs, (y.value for y in outputs))
+    scan = replace(op, body=without_scans(finished, _MAX_INNER_STEPS))
     values = [x.value for x in operands]
     if op.steps > 1:
         results = list(context.builder.add_all(scan, *values))
