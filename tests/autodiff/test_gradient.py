@@ -123,7 +123,8 @@ def test_every_rule_is_tested():
         model = g.model(build(g, g.input(4, 5, 6)))
         used.update(type(node.op) for node in import_model(model).graph.nodes)
     # These have no operand or no gradient, or only the passes make them.
-    others = {"ArgMax", "Constant", "Lookup", "Map", "Scan", "Suppress"}
+    others = {"ArgMax", "Constant", "Forest", "Lookup", "Map", "Scan", "Suppress"}
+    others.add("FourierConv")  # tests/frontend/test_signals.py checks its gradient
     assert {kind.__name__ for kind in adjoints.RULES.rows.keys() - used} == others
 
 

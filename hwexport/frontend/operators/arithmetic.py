@@ -112,10 +112,13 @@ def non_zero_flags(x: Tensor) -> Tensor:
 
 
 def _pole_test(x: Tensor, y: Tensor) -> Tensor | None:
-    """`x == y` if `y` is infinite, as after the inverse root of a node's degree in a graph."""
-    if not (y.is_constant and y.array.size == 1 and np.isinf(limit := y.array.item())):
+    """`x == y` if `y` is plus infinity, as after the inverse root of a node's degree in a graph.
+
+    A comparison with minus infinity tests for a mask, and is left to the mask pass.
+    """
+    if not (y.is_constant and y.array.size == 1 and y.array.item() == np.inf):
         return None
-    return x.expand(y.shape).map(POLE_TEST, lambda v: floats(v == limit)).typed(bool)
+    return x.expand(y.shape).map(POLE_TEST, lambda v: floats(v == np.inf)).typed(bool)
 
 
 @lowers("Greater", "Less", "GreaterOrEqual", "LessOrEqual", "Equal")
