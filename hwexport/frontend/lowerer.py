@@ -9,6 +9,7 @@ import onnx
 
 from hwexport.frontend import limits, nodes, operators  # noqa: F401 (importing registers the operators)
 from hwexport.frontend.call import LOWERINGS, BodyContext, Call, NameScope, numpy_type
+from hwexport.frontend.dynamic_scales import mark_unseen_scales
 from hwexport.frontend.folding import fold
 from hwexport.frontend.padded_rules.dispatch import (
     RULES,
@@ -132,7 +133,8 @@ class Lowerer:
             raise Unsupported(f"it calls itself, or nests more than {limits.MAX_NESTING} deep")
         self.depth += 1
         try:
-            for node in nodes.needed_nodes(body, filter(None, outputs), scope):
+            needed = nodes.needed_nodes(body, filter(None, outputs), scope)
+            for node in mark_unseen_scales(needed, outputs):
                 try:
                     self.run(node, scope, opsets)
                 except Unsupported as error:

@@ -5,6 +5,7 @@ import pytest
 from onnx import helper
 
 import hwexport
+from hwexport.bundle.folder import read_hwx
 from hwexport.frontend.operators.activations import FUNCTIONS
 from tests.support.builder import Net, assert_close, oracle, quantized, sqnr
 from tests.support.targets import check_both
@@ -124,3 +125,21 @@ def test_a_refusal_names_the_node_inside_the_branch(tmp_path):
     assert "Unique_0" in problem["cause"]
     assert "--const flag=VALUE" in problem["cause"]
     assert hwexport.inspect(path, const="flag=false")["unsupported"] == []
+
+
+def test_dynamic_quantization_in_a_branch_takes_silence(tmp_path):
+    g = Net()
+    x = g.input(8, sampler=lambda n: g.rng.normal(0, 1e-3, (n, 8)) * g.rng.randint(0, 2, (n, 1)))
+
+    def layer():
+        codes, scale, zero = g.op("DynamicQuantizeLinear", x, results=3)
+        sums = g.op("MatMulInteger", codes, g.const(g.rng.randint(0, 99, (8, 3)), "u1"), zero)
+        return g.op("Mul", g.op("Cast", sums, to=1), g.op("Mul", scale, 0.01))
+
+    path = g.save(branched(g, g.op("Greater", g.input(1, name="c"), 0), layer, layer), tmp_path)
+    calib = g.draw(64)
+    assert_close(
+        oracle(path, calib), hwexport.run(quantized(path, calib=calib, bits=16), calib), 50
+    )
+    loud = calib | {x: g.rng.normal(0, 1, calib[x].shape)}
+    assert not read_hwx(quantized(path, calib=loud, bits=16)).warnings

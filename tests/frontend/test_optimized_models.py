@@ -272,7 +272,7 @@ def test_a_cache_of_unknown_size_is_refused():
     g = Net()
     outputs = attend(g, **ATTENTIONS["chunk"])
     g.nodes[-1].input[6] = g.input(batch=None, name="total", dtype=np.int32)
-    with pytest.raises(Refusal, match="--const"):
+    with pytest.raises(Refusal, match="--const total=VALUE"):
         import_model(g.model(outputs))
 
 
@@ -289,3 +289,16 @@ def test_rotary_embedding(interleaved):
         g.op("RotaryEmbedding", heads, g.ints(2), *rotary_tables(g, 9, 4), **partial),
     ]
     check_import(g, outputs)
+
+
+def test_silence_costs_no_accuracy_in_a_loop(tmp_path):
+    step = Net("step")
+    codes, scale, zero = step.op("DynamicQuantizeLinear", step.input(8, name="row"), results=3)
+    weights = step.const(step.rng.randint(0, 99, (8, 3)), np.uint8)
+    sums = step.op("Cast", step.op("MatMulInteger", codes, weights, zero), to=1)
+    body = step.model(step.op("Mul", sums, step.op("Mul", scale, 0.01))).graph
+    g = Net()
+    rows = [[[1e-3]], [[0]], [[1e-3]]]
+    x = g.input(1, 8, batch=3, sampler=lambda n: g.rng.normal(0, 1, (n, 3, 1, 8)) * rows)
+    y = g.op("Scan", x, body=body, num_scan_inputs=1, out="y")
+    check_export(g, g.save(y, tmp_path), 45)

@@ -5,6 +5,7 @@ import onnx
 
 from hwexport.frontend import nodes
 from hwexport.frontend.call import Call, lowers
+from hwexport.frontend.dynamic_scales import mark_unseen_scales
 from hwexport.frontend.folding import initializers
 from hwexport.frontend.padding import Padded, bare
 from hwexport.frontend.tensor import Tensor, Unsupported
@@ -20,7 +21,8 @@ def _branch(call: Call, side: str) -> list[Tensor]:
     wanted = [inner.name if outer else "" for inner, outer in pairs]
     outer_origin = builder.origin
     try:
-        for node in nodes.needed_nodes(graph.node, filter(None, wanted), scope):
+        needed = nodes.needed_nodes(graph.node, filter(None, wanted), scope)
+        for node in mark_unseen_scales(needed, wanted):
             label = nodes.label_of(node)
             builder.origin = (label, *outer_origin)
             call.context.inline([node], list(node.output), scope, builder)

@@ -95,8 +95,9 @@ def _cache_length(call: Call, k: Tensor) -> tuple[int, int]:
     """The input `total_sequence_length`, and the number of rows in the cache that results."""
     if not call[6].is_constant:
         raise Unsupported(
-            "its input `total_sequence_length` sets the shape of the cache, and must be constant; "
-            "fix it to the cache's capacity with --const"
+            "its input `total_sequence_length` sets the shape of the cache, and must be constant, "
+            "such as the cache's capacity",
+            [call[6]],
         )
     total = int(call[6].array.item())
     batch, heads, tokens, channels = k.shape
