@@ -148,3 +148,13 @@ def test_a_normalization_serves_quiet_samples_too(tmp_path):
     path = g.save(g.op("LpNormalization", g.input(16, sampler=sounds)), tmp_path)
     expected, found, _ = results(path, g.draw(256), calib=g.draw(128), bits=16)
     assert worst_channel(expected, found) > 40
+
+
+@pytest.mark.parametrize(("function", "limit"), [("Sqrt", 0.4), ("Log", -1.0)])
+def test_a_comparison_of_a_function_that_the_least_code_leaves_undefined(function, limit, tmp_path):
+    g = Net()
+    y = g.op("Greater", g.op(function, g.op("Sub", g.input(6, low=0.1), 0.1)), limit)
+    path = g.save(y, tmp_path)
+    samples = g.draw(64)
+    found = hwexport.run(quantized(path, calib=samples, bits=16), samples)
+    np.testing.assert_array_equal(found[y], oracle(path, samples)[y])

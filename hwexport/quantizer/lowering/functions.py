@@ -109,7 +109,9 @@ def _step_function(context: LoweringContext, node: Node, op: Map, last: Round) -
     steps = _on_codes(lambda v: np.clip(function_of(op)(v), lo, hi), x, domain)
     places = thresholds(steps, bounds.min, bounds.max, _MAX_THRESHOLDS if bounds.bits > 6 else 1)
     if places is not None:
-        levels = steps(np.array([bounds.min, *places]))
+        # An undefined code takes the next defined one, which must lie before the next threshold.
+        codes = np.unique([*spread_codes(bounds.min, bounds.max), *places, *places - 1])
+        levels = steps(codes)[np.searchsorted(codes, [bounds.min, *places])]
         passed = (combine(builder, [(x.value, 1)], 1 - place, lo=0, hi=1) for place in places)
         terms = (Term.of(bit, rise, exact=True) for bit, rise in zip(passed, np.diff(levels)))
         return Linear(node.output.shape, tuple(terms), as_floats(levels[0])).clip(
