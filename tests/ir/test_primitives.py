@@ -16,6 +16,7 @@ from hwexport.ir.ops.reductions import Conv, MatMul
 from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.verifier import verify_graph
 from tests.support.random_graphs import random_graph
+from tests.support.targets import check_both, save_graph
 
 AROUND_POWERS = [sign * (2**n + d) for n in range(40) for d in (-1, 0, 1) for sign in (1, -1)]
 
@@ -104,3 +105,17 @@ def test_sums_are_exact_on_both_sides_of_each_floats_limit(bits):
     expected = [[[(1 << bits) + 1, (2 << bits)]]]
     assert Conv(weights[:, None]).evaluate(x).tolist() == expected
     assert MatMul(transposed=True).evaluate(x, weights[None]).tolist() == expected
+
+
+def test_a_table_may_have_wide_entries_if_its_slopes_are_small(tmp_path):
+    entries = (1 << 40) + np.array([0, 1 << 25, 3 << 25, 5])
+    builder = Builder(integer=True)
+    x = Value((2,), Bounds.of(0, 3 << 25).per_channel((2,)))
+    wide = builder.add(Table(entries, 0, 25), x)
+    limit = np.array(1 << 30)
+    y = builder.add(Rescale((np.array(1),), *map(np.array, (-1 << 40, 0, 0, limit))), wide)
+    graph = builder.finish([x], [y])
+    assert run(graph, [np.array([[7, (1 << 25) + 7]])])[0].tolist() == [[7, (1 << 25) + 14]]
+    check_both(save_graph(graph, tmp_path))
+    with pytest.raises(IRError, match="64 bits"):
+        builder.add(Table(np.array([0, 1 << 40]), 0, 25), x)

@@ -231,7 +231,11 @@ class Table(Pointwise):
     def prove(self, *operands: Value) -> Bounds:
         _require_integers(self.entries)
         entries = self.range_of("entries", self.entries).overall
-        check_magnitude(entries.magnitude * 2.0 ** (self.shift + 1))
+        check_magnitude(2 * entries.magnitude)
+        # Only a slope is multiplied by the fraction. That of a parameter can span its whole range.
+        is_parameter = self.declared_range("entries") is not None
+        steepest = 2 * entries.magnitude if is_parameter else np.abs(self.slopes).max()
+        check_magnitude(steepest * 2.0**self.shift)
         check_magnitude(float(abs(self.start) + abs(self.end)))
         return entries
 
