@@ -158,3 +158,14 @@ def test_a_comparison_of_a_function_that_the_least_code_leaves_undefined(functio
     samples = g.draw(64)
     found = hwexport.run(quantized(path, calib=samples, bits=16), samples)
     np.testing.assert_array_equal(found[y], oracle(path, samples)[y])
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_an_argmax_ranks_faint_candidates_beside_loud_ones(axis, tmp_path):
+    g = Net()
+    units = np.moveaxis(np.array([1e5, 1.0]).reshape(1, 1, 2), 2, 3 - axis)
+    shape = (7, 2) if axis == 1 else (2, 7)
+    x = g.input(*shape, sampler=lambda n: g.rng.normal(0, 1, (n, *shape)) * units)
+    path = g.save(g.op("ArgMax", x, axis=axis), tmp_path)
+    expected, found, _ = results(path, g.draw(200), calib=g.draw(64))
+    assert np.mean(found == expected) > 0.98

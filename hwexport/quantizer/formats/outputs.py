@@ -37,6 +37,10 @@ _SATURATED = 2.0**-13
 """A function has saturated once it is within this share of its range from its limit."""
 _LOOSE_CLIP = 2.0**10
 """A clamp this many times wider than its operand is only a safeguard, and sets no range."""
+_MIN_SPREAD = 2.0**-22
+"""Candidates that differ by less than this share of their tensor's peak count as tied."""
+_FAINT_ROWS = 0.1
+"""The share of rows that may be too faint for an argmax to rank them to the full precision."""
 
 
 @dataclass(frozen=True)
@@ -213,9 +217,24 @@ class OutputRequirements:
             sizes[y] = np.sqrt(port.arrange(smallest, y)[0])
         return sizes
 
+    def _ranking_steps(self) -> Iterator[tuple[Value, Array]]:
+        """An argmax must tell its candidates apart, in a faint channel or row as in a loud one."""
+        for node in self._graph.nodes:
+            if isinstance(node.op, ArgMax):
+                x = node.inputs[0]
+                rows = self._calibration[x].rows
+                along_rows = node.op.axis == len(x.shape) - 1
+                spreads = rows.std(1 if along_rows else 0)
+                spreads[~(spreads > _MIN_SPREAD * np.abs(rows).max())] = np.inf
+                if along_rows:
+                    spreads = np.quantile(spreads, _FAINT_ROWS, method="lower")
+                yield x, np.broadcast_to(_RELATIVE_STEP * spreads, x.shape)
+
     @cached_property
     def _requirements(self) -> dict[Value, Requirement]:
         steps = {y: _RELATIVE_STEP * size for y, size in self.sizes.items()}
+        for x, own in self._ranking_steps():
+            steps[x] = np.minimum(steps.get(x, np.inf), own)
         with np.errstate(all="ignore"):
             for node in (node for node in reversed(self._graph.nodes) if node.outputs[0] in steps):
                 for x, own in _operand_steps(node, steps[node.outputs[0]]):
