@@ -21,6 +21,7 @@ from hwexport.quantizer.number_format import Format, as_floats, is_whole
 
 UNBOUNDED = 1 << 62
 _GUARD_BITS = 16
+_MAX_SUM = 1.45 * 2.0**62
 
 
 def integers(data: ArrayLike) -> Array:
@@ -63,6 +64,13 @@ def _rounded(numbers: Array, mode: Rounding) -> Array:
         return ROUND[mode](np.where(is_whole(numbers), np.rint(numbers), numbers))
 
 
+def _magnitude(terms: Sequence[Term], ratios: list[Array], offset: Array) -> Array:
+    """A bound on every partial sum, in steps of the result."""
+    sizes = [t.value.bounds.magnitude * np.abs(r) for t, r in zip(terms, ratios)]
+    zeros = sum(np.abs(t.zero * r) for t, r in zip(terms, ratios))
+    return np.asarray(sum(sizes, np.abs(offset) + zeros + 1))
+
+
 def _shifts(
     terms: Sequence[Term], ratios: list[Array], offset: Array, precision: int, tolerance: float
 ) -> Array:
@@ -70,11 +78,8 @@ def _shifts(
 
     That is to `precision` significant bits, or to an error of `tolerance` steps in the result.
     """
-    sizes = [t.value.bounds.magnitude * np.abs(r) for t, r in zip(terms, ratios)]
-    size = sum(sizes, np.abs(offset) + sum(np.abs(t.zero * r) for t, r in zip(terms, ratios)) + 1)
-    room = np.floor(np.log2(1.45 * 2.0**62 / size))
-    if room.min() < 0:
-        raise RangeError("a value could need more than 64 bits")
+    size = _magnitude(terms, ratios, offset)
+    room = np.floor(np.log2(_MAX_SUM / size))
     shape = np.broadcast_shapes(*(ratio.shape for ratio in ratios))
     shift = np.full(shape, MAX_SHIFT)
     for trial in reversed(range(MAX_SHIFT)):
@@ -143,6 +148,24 @@ def _rescaled_alone(builder: Builder, term: Term, to: Format, shift: Array) -> T
     return Term.of(codes, fine.scale, 0, False)
 
 
+def _summed_coarsely(builder: Builder, x: Linear, to: Format) -> Linear:
+    """`x` as one term, where rounded terms cancel and `to` is far finer than their rounding error.
+
+    The sum is formed on a grid just below that error, which loses nothing that was known.
+    """
+    step = max((float(np.abs(t.scale).min()) / 16 for t in x.terms if not t.exact), default=0)
+    if len(x.terms) < 2 or step < 2 * to.scale.max():
+        raise RangeError("a value could need more than 64 bits")
+    terms = []
+    for term in x.terms:
+        dropped = int(np.frexp(step / (np.abs(term.scale).max() or step))[1]) - 1
+        dropped = min(dropped, term.value.bounds.bits)
+        terms.append(without_low_bits(builder, term, dropped) if dropped > 0 else term)
+    grid = Format.of(step, 0, -UNBOUNDED, UNBOUNDED)
+    codes = rescale(builder, replace(x, terms=tuple(terms)), grid, precision=_GUARD_BITS + 8)
+    return Term.of(codes, step, 0, False).linear()
+
+
 def _recentered(x: Linear) -> Linear:
     """Move a zero point that lies far outside a term's codes, as a raw sensor's does, to the
     offset.
@@ -188,9 +211,11 @@ def rescale(
     if precision and mode in ("floor", "ceil"):  # a tiny channel can lie on a threshold
         tolerance *= min(float(np.min(swing, where=swing > 0, initial=1)), 1)
     bits = precision or to.bits + 3
-    shift = _shifts(terms, ratios, offset + outer_zero, bits, tolerance)
+    fits = _magnitude(terms, ratios, offset + outer_zero).max() <= _MAX_SUM
+    shift = _shifts(terms, ratios, offset + outer_zero, bits, tolerance) if fits else integers(0)
     lacking = (
-        _lacks_room(term, ratio, shift, bits, tolerance) for term, ratio in zip(terms, ratios)
+        not fits or _lacks_room(term, ratio, shift, bits, tolerance)
+        for term, ratio in zip(terms, ratios)
     )
     if too_wide := np.flatnonzero(list(lacking)).tolist():
         sizes = [float((term.reach * np.abs(ratio)).max()) for term, ratio in zip(terms, ratios)]
@@ -199,10 +224,10 @@ def rescale(
         rest = sum(sizes[:index] + sizes[index + 1 :]) + np.abs(offset + outer_zero).max()
         if shorter := _shortened(builder, terms[index], ratios[index], rest + 2.0**to.bits + 2):
             terms[index] = shorter
-        elif others := [i for i in too_wide if i != widest]:
+        elif fits and (others := [i for i in too_wide if i != widest]):
             terms[others[0]] = _rescaled_alone(builder, terms[others[0]], to, shift)
         else:
-            raise RangeError("a value could need more than 64 bits")
+            return rescale(builder, _summed_coarsely(builder, x, to), to, mode, precision)
         return rescale(builder, replace(x, terms=tuple(terms)), to, mode, precision)
     if mode == "even" and np.any((shift == 0) & is_whole(2 * offset) & ~is_whole(offset)):
         shift = np.maximum(shift, 1)
