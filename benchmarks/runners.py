@@ -33,8 +33,9 @@ def ncnn(folder, device, setting):
     net = ncnn.Net()
     sample = np.load(folder / "peer.npy")[0]
     net.opt.use_vulkan_compute = True
-    for kind in "packed", "storage", "arithmetic":  # with these it compiles for minutes
-        setattr(net.opt, f"use_fp16_{kind}", False)
+    for kind in "packed", "storage", "arithmetic":  # on lavapipe these compile for minutes
+        setattr(net.opt, f"use_fp16_{kind}", setting.startswith("fp16"))
+    setting = setting.removeprefix("fp16 ")
     net.opt.use_winograd_convolution = setting not in ("gemm", "direct")
     net.opt.use_winograd43_convolution = setting != "winograd23"
     net.opt.use_sgemm_convolution = setting != "direct"

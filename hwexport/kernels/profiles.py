@@ -53,6 +53,11 @@ class Profile:
         return 1 + (workgroups - 1) / self.concurrent_workgroups
 
     @property
+    def binding_words(self) -> int | None:
+        """The size of the largest binding, or None if kernels use no bindings."""
+        return None if self.device_addresses else self.traits.binding_bytes // 4
+
+    @property
     def adapts(self) -> bool:
         """Whether `fitted` takes over a device's traits."""
         return self.name in ("gpu", "mobile")

@@ -12,7 +12,7 @@ from hwexport.kernels.dispatches import C, KernelWriter, Launch, chains
 from hwexport.kernels.fusion import partition
 from hwexport.kernels.groups import FusionGroup, view_source
 from hwexport.kernels.profiles import Profile
-from hwexport.kernels.schedules import Schedule
+from hwexport.kernels.schedules import ScanChoice, Schedule
 from hwexport.kernels.stages.base import KernelStage
 from hwexport.kernels.stages.scans import schedule_scan
 from hwexport.kernels.storage import Arena, ConstantPool, Packing
@@ -65,16 +65,19 @@ def build_program(
     render: Callable[[Kernel], C],
     schedules: Mapping[int, Schedule] | None = None,
     dispatch_cost: float | None = None,
+    scans: Mapping[int, ScanChoice] | None = None,
 ) -> Program[C]:
     """The entry point for a target, whose `render` translates each kernel.
 
-    `schedules`, keyed by the index of the fusion group, and `dispatch_cost` override the profile.
+    `schedules`, `dispatch_cost` and `scans` override the profile. The keys index the fusion groups.
     """
-    binding_words = None if profile.device_addresses else profile.traits.binding_bytes // 4
+    binding_words = profile.binding_words
     if dispatch_cost is None:
         dispatch_cost = profile.dispatch_cost
     scan_schedules = {
-        x: schedule_scan(x, profile, dispatch_cost, binding_words) for x in fused.groups if x.scan
+        x: schedule_scan(x, profile, dispatch_cost, binding_words, (scans or {}).get(index))
+        for index, x in enumerate(fused.groups)
+        if x.scan
     }
     stored = [scan_schedules[x].group if x.scan else x for x in fused.groups]
     arena = Arena(stored, [*fused.inputs, *fused.outputs], binding_words)

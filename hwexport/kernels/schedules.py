@@ -58,6 +58,25 @@ class Schedule:
         return FLOATS[self.product].fields if self.product in FLOATS else 1
 
 
+@dataclass(frozen=True)
+class ScanChoice:
+    """How to run a scan. The field names are the keys under which a tuned plan stores it."""
+
+    merged: bool
+    """Whether the body's dense layers that read one tensor are merged."""
+    chunk: int
+    """The samples that run the body together."""
+    in_kernel: bool
+    """Whether the loop over time is in the kernel, and not on the host."""
+    schedules: tuple[Schedule | None, ...] = ()
+    """For the first fusion groups of the body. None, or no entry, stands for the cheapest."""
+
+    def __str__(self) -> str:
+        loop = f"kernel loop of {self.chunk}" if self.in_kernel else "host loop"
+        parts = [loop + ", merged" * self.merged, *map(str, filter(None, self.schedules))]
+        return "; ".join(parts)
+
+
 def blocks(
     problem: ProblemShape, schedule: Schedule, workgroup_size: int
 ) -> tuple[tuple[int, ...], int]:

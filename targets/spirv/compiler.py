@@ -41,7 +41,9 @@ def compile_kernels(
 def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) -> tuple[Plan, Files]:
     """Like `compile_kernels`, for a graph that is fused already. The files lack `plan.json`."""
     choices = tuning or Tuning()
-    program = build_program(fused, profile, render, choices.schedules, choices.dispatch_cost)
+    program = build_program(
+        fused, profile, render, choices.schedules, choices.dispatch_cost, choices.scans
+    )
     launches = program.launches
     dispatches = [_dispatch(i, launch, program.words, profile) for i, launch in enumerate(launches)]
     pairs = zip(launches, dispatches)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 from hwexport.ir.ops.scan import MAX_STEPS
 from hwexport.kernels.codegen.ir import BufferName
 from hwexport.kernels.profiles import PROFILES, DeviceTraits, Name, Profile
-from hwexport.kernels.schedules import Schedule
+from hwexport.kernels.schedules import ScanChoice, Schedule
 from hwexport.kernels.storage import Packing
 
 FOLDER = "kernels"
@@ -54,7 +54,8 @@ class Tuning(BaseModel):
 
     device: str = ""
     schedules: dict[int, Schedule] = {}
-    """Keyed by the index of the fusion group."""
+    scans: dict[int, ScanChoice] = {}
+    """Both are keyed by the index of the fusion group."""
     dispatch_cost: float | None = None
 
 

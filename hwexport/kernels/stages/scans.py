@@ -1,7 +1,7 @@
 """The schedules and the stages of a scan.
 
 A small body is a loop within one kernel, in which each workgroup takes a chunk of the samples
-through all time steps. A large body uses the whole device, and the host repeats its dispatches.
+through the time steps. A large body uses the whole device, and the host repeats its dispatches.
 """
 
 import itertools
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from hwexport.ir.bounds import Bounds
-from hwexport.ir.factors import divisors
+from hwexport.ir.factors import ceil_div, divisors
 from hwexport.ir.graph import Value
 from hwexport.ir.ops.scan import Scan
 from hwexport.kernels.choices import stage_for
@@ -17,6 +17,7 @@ from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.profiles import Profile
+from hwexport.kernels.schedules import ScanChoice, Schedule
 from hwexport.kernels.stages.base import KernelStage, Repetition, SumStage
 from hwexport.kernels.stages.scan_body import (
     ScanBody,
@@ -28,6 +29,9 @@ from hwexport.kernels.storage import ConstantPool
 
 _BARRIER_COST = 100
 _NODE_COST = 8
+_LONGEST_WORKGROUP = 500
+"""In units of a dispatch's cost, which makes it some milliseconds. A host can split a dispatch
+between workgroups, but one workgroup must end well before the driver's watchdog resets the GPU."""
 
 
 def _cost(stage: KernelStage) -> float:
@@ -45,17 +49,22 @@ class ScanSchedule:
     body: ScanBody
     profile: Profile
     """The profile for which the body's groups are scheduled."""
-    in_kernel: bool
-    """Whether the loop over time is in the kernel, and not on the host."""
+    choice: ScanChoice
     group: FusionGroup
     """The scan's fusion group, with the scratch memory as its result."""
 
     def stages(self, pool: ConstantPool) -> list[KernelStage]:
-        initializers, inner = (
-            [stage_for(group, None, self.profile, self.body.arena, pool) for group in groups]
-            for groups in (self.body.initializers, self.body.groups)
-        )
-        if self.in_kernel:
+        def stages_of(
+            groups: Sequence[FusionGroup], schedules: Sequence[Schedule | None]
+        ) -> list[KernelStage]:
+            pairs = itertools.zip_longest(groups, schedules)
+            return [
+                stage_for(x, chosen, self.profile, self.body.arena, pool) for x, chosen in pairs
+            ]
+
+        initializers = stages_of(self.body.initializers, ())
+        inner = stages_of(self.body.groups, self.choice.schedules)
+        if self.choice.in_kernel:
             return [_WholeScanStage(self, initializers, inner)]
         repetition = Repetition(self.body.time_steps)
         return [
@@ -70,7 +79,10 @@ class ScanSchedule:
 
 
 class _WholeScanStage(KernelStage):
-    """A scan in one kernel, with a barrier after each group of its body."""
+    """A scan in one kernel, with a barrier after each group of its body.
+
+    The host repeats the kernel of a long scan, and each dispatch takes the next span of steps.
+    """
 
     has_barriers = True
 
@@ -86,7 +98,12 @@ class _WholeScanStage(KernelStage):
         self._initializers = initializers
         self._inner = inner
         step_cost = sum(x.workgroups * _cost(x) + _BARRIER_COST for x in inner)
-        self.cost = schedule.body.time_steps * step_cost
+        steps = schedule.body.time_steps
+        longest = max(int(_LONGEST_WORKGROUP * schedule.profile.dispatch_cost / step_cost), 1)
+        spans = ceil_div(steps, longest)
+        self._span = ceil_div(steps, spans)
+        self.repetition = Repetition(spans) if spans > 1 else None
+        self.cost = self._span * step_cost
 
     @property
     def macs(self) -> int:
@@ -101,9 +118,14 @@ class _WholeScanStage(KernelStage):
                     stage.emit(self._schedule.emitter_for(stage, emitter, workgroup, time), part)
                 builder.barrier("binding")
 
-        run(self._initializers, None)
-        with repeat(builder, self._schedule.body.time_steps) as time:
-            run(self._inner, time)
+        steps = self._schedule.body.time_steps
+        span = emitter.memory.iteration(self.repetition.count) if self.repetition else emitter.zero
+        with builder.when(span.inside(1)):
+            run(self._initializers, None)
+        with repeat(builder, self._span) as step:
+            time = span * self._span + step
+            with builder.when(time.inside(steps)):
+                run(self._inner, time.clamped(0, steps - 1))
 
 
 class _BodyStage(KernelStage):
@@ -147,13 +169,14 @@ def _candidates(
     for graph, (chunk, body_profile, in_kernel) in itertools.product(graphs, options):
         body = ScanBody(group, graph, chunk, binding_words)
         scratch = Value((body.chunks * body.arena.words, 1), Bounds.of(0, 1 << 30))  # of words
-        yield ScanSchedule(body, body_profile, in_kernel, replace(group, result=scratch))
+        choice = ScanChoice(graph is merged, chunk, in_kernel)
+        yield ScanSchedule(body, body_profile, choice, replace(group, result=scratch))
 
 
-def schedule_scan(
+def ranked_scans(
     group: FusionGroup, profile: Profile, dispatch_cost: float, binding_words: int | None
-) -> ScanSchedule:
-    """The schedule with the lowest estimated time."""
+) -> list[ScanSchedule]:
+    """Every way to run the scan, the one with the lowest estimated time first."""
 
     def time(stage: KernelStage) -> float:
         parallel = profile.waves(stage.workgroups) * stage.cost
@@ -162,9 +185,23 @@ def schedule_scan(
         return stage.repetition.count * min(parallel + dispatch_cost, stage.workgroups * stage.cost)
 
     def total(schedule: ScanSchedule) -> float:
-        repeats = (
-            0 if schedule.in_kernel else schedule.body.time_steps * (dispatch_cost + _BARRIER_COST)
-        )
+        host_steps = 0 if schedule.choice.in_kernel else schedule.body.time_steps
+        repeats = host_steps * (dispatch_cost + _BARRIER_COST)
         return repeats + sum(map(time, schedule.stages(ConstantPool())))
 
-    return min(_candidates(group, profile, binding_words), key=total)
+    return sorted(_candidates(group, profile, binding_words), key=total)
+
+
+def schedule_scan(
+    group: FusionGroup,
+    profile: Profile,
+    dispatch_cost: float,
+    binding_words: int | None,
+    choice: ScanChoice | None = None,
+) -> ScanSchedule:
+    """With no `choice`, the scan gets the cheapest schedule."""
+    if choice is None:
+        return ranked_scans(group, profile, dispatch_cost, binding_words)[0]
+    outline = replace(choice, schedules=())
+    found = next(x for x in _candidates(group, profile, binding_words) if x.choice == outline)
+    return replace(found, choice=choice)

@@ -11,6 +11,8 @@ from hwexport.targets.spirv.vulkan.context import DeviceContext
 from hwexport.tools.locate import cache_folder
 
 _FULL_SUBGROUPS = 0x2
+_DISPATCH_BASE = 0x10
+"""Lets the runtime dispatch a kernel's grid in slices."""
 _KEPT = 64
 _DIGEST = 32
 
@@ -47,7 +49,7 @@ def _pipeline(
     stage = vk.VkPipelineShaderStageCreateInfo(
         stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main", **fields
     )
-    info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout)
+    info = vk.VkComputePipelineCreateInfo(flags=_DISPATCH_BASE, stage=stage, layout=layout)
     return context.own(
         "Pipeline", vk.vkCreateComputePipelines(context.handle, cache, 1, [info], None)[0]
     )
