@@ -1,5 +1,7 @@
 """Ranks the schedules of a fusion group by cost, and makes the kernel stage for one of them."""
 
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -12,8 +14,14 @@ from hwexport.kernels.stages.base import KernelStage
 from hwexport.kernels.stages.general import GeneralStage
 from hwexport.kernels.stages.matrices import MatrixProblem, MatrixStage
 from hwexport.kernels.stages.tiled import TiledStage
-from hwexport.kernels.stages.windows import RegisterStage
+from hwexport.kernels.stages.windows import BlockStage, RegisterStage
 from hwexport.kernels.storage import Arena, ConstantPool
+
+_STAGES: dict[str, type[RegisterStage | BlockStage | TiledStage]] = {
+    "block": BlockStage,
+    "strip": BlockStage,
+    "tiled": TiledStage,
+}
 
 
 def problem_of(group: FusionGroup) -> ProblemShape | MatrixProblem | None:
@@ -28,7 +36,7 @@ def problem_of(group: FusionGroup) -> ProblemShape | MatrixProblem | None:
 
 @lru_cache(maxsize=256)
 def ranked(problem: ProblemShape | MatrixProblem, profile: Profile) -> dict[Schedule, float]:
-    """Every valid schedule with its estimated cost, the cheapest first."""
+    """The valid schedules with their estimated costs, the cheapest first."""
     if isinstance(problem, ProblemShape):
         costs = {
             schedule: cost(problem, schedule, profile) for schedule in candidates(problem, profile)
@@ -37,7 +45,22 @@ def ranked(problem: ProblemShape | MatrixProblem, profile: Profile) -> dict[Sche
         costs = {
             schedule: problem.cost(schedule, profile) for schedule in problem.schedules(profile)
         }
-    return dict(sorted(costs.items(), key=lambda item: item[1]))
+    ordered = sorted(costs, key=costs.__getitem__)
+    if profile.wide_loads and isinstance(problem, ProblemShape):
+        ordered = _distinct(ordered)
+    return {schedule: costs[schedule] for schedule in ordered}
+
+
+def _distinct(ordered: Sequence[Schedule]) -> list[Schedule]:
+    """The first two schedules for each register tile and team. The others differ little."""
+    seen = Counter[Hashable]()
+    found = []
+    for schedule in ordered:
+        key = schedule.mapping, schedule.product, schedule.pixels, schedule.channels, schedule.team
+        seen[key] += 1
+        if seen[key] <= 2:
+            found.append(schedule)
+    return found
 
 
 def stage_for(
@@ -56,5 +79,5 @@ def stage_for(
     in_arena = replace(
         problem, source=arena.packing(group.source), result=arena.packing(group.result)
     )
-    stage = TiledStage if schedule.mapping == "tiled" else RegisterStage
+    stage = _STAGES.get(schedule.mapping, RegisterStage)
     return stage(group, in_arena, schedule, profile, pool)

@@ -1,11 +1,15 @@
-"""The cost model for the schedules of a convolution or pool. Costs count instructions, roughly."""
+"""The cost model for the schedules of a convolution or pool. Costs count instructions, roughly.
+
+`gpu_costs` prices the mappings for GPUs.
+"""
 
 import math
 
 from hwexport.ir.factors import ceil_div
+from hwexport.kernels.gpu_costs import GPU_MAPPINGS, workgroup_work
 from hwexport.kernels.problem import ProblemShape
 from hwexport.kernels.profiles import Profile
-from hwexport.kernels.schedules import TILE_DEPTH, TILE_WIDTH, Schedule, blocks
+from hwexport.kernels.schedules import Schedule, blocks
 
 RESULT_COST = 12
 """The epilogue of one result."""
@@ -23,21 +27,23 @@ def cost(problem: ProblemShape, schedule: Schedule, profile: Profile) -> float:
     """The estimated time of the whole layer."""
     pixel_blocks, channel_blocks = blocks(problem, schedule, profile.workgroup_size)
     workgroups = math.prod(pixel_blocks) * channel_blocks
+    if schedule.mapping in GPU_MAPPINGS:
+        work = workgroup_work(problem, schedule, profile)
+        return work.time(workgroups, profile, can_chain=schedule.product != "matrix")
     return profile.waves(workgroups) * workgroup_cost(problem, schedule, profile)
 
 
 def workgroup_cost(problem: ProblemShape, schedule: Schedule, profile: Profile) -> float:
     """The instructions that one workgroup runs."""
+    if schedule.mapping in GPU_MAPPINGS:
+        return workgroup_work(problem, schedule, profile).alone(profile)
     geometry = problem.geometry
     channels = min(schedule.channels, problem.result.channels)
     outputs = schedule.pixels * channels
     packs = ceil_div(channels, schedule.fields)
-    in_bytes = schedule.product in ("dot", "matrix")
-    terms = geometry.taps * (problem.cells if in_bytes else problem.inputs_per_group)
+    terms = geometry.taps * problem.inputs_per_group
     cost = schedule.pixels * packs * terms * _term_cost(problem, schedule)
     cost += WORKGROUP_COST + outputs * (RESULT_COST + profile.load_cost / problem.result.lanes / 2)
-    if schedule.mapping == "tiled":
-        return cost + _staging_cost(problem, schedule, profile)
     cost += _input_cost(problem, schedule, profile)
     if problem.weight_bits:
         cost += packs * terms * _weight_cost(schedule, profile)
@@ -51,15 +57,7 @@ def _term_cost(problem: ProblemShape, schedule: Schedule) -> float:
     """The cost of adding one product, or one input of a pool, to an accumulator."""
     if problem.weight_bits and schedule.product == "integer":
         return 3 * problem.accumulator_words**3
-    return 0.125 if schedule.product == "matrix" else 1
-
-
-def _staging_cost(problem: ProblemShape, schedule: Schedule, profile: Profile) -> float:
-    """The cost of copying both operands to shared memory, and of reading them back."""
-    depth = ceil_div(problem.geometry.taps * problem.cells, TILE_DEPTH) * TILE_DEPTH
-    staged = schedule.pixels * TILE_WIDTH / profile.workgroup_size + schedule.channels / TILE_WIDTH
-    read = (schedule.pixels + schedule.channels) * (0.25 if schedule.product == "matrix" else 2)
-    return depth * (staged * profile.load_cost + read + ITERATION_COST / TILE_DEPTH)
+    return 1
 
 
 def _input_cost(problem: ProblemShape, schedule: Schedule, profile: Profile) -> float:
@@ -74,7 +72,7 @@ def _input_cost(problem: ProblemShape, schedule: Schedule, profile: Profile) -> 
     channels = min(schedule.channels, problem.result.channels)
     inputs = ceil_div(channels, problem.outputs_per_group) * problem.inputs_per_group
     words = max(ceil_div(inputs, problem.source.lanes), problem.cells)
-    unpacking = 0 if schedule.product == "dot" else inputs * _UNPACK_COST
+    unpacking = inputs * _UNPACK_COST
     return positions * (words * _load_cost(problem, schedule, profile) + unpacking)
 
 
@@ -95,4 +93,4 @@ def _weight_cost(schedule: Schedule, profile: Profile) -> float:
     """The cost of fetching the weight of one term."""
     if profile.device_addresses and schedule.mapping != "channels":
         return 0.4  # a uniform load of a weight that is stored at full width
-    return profile.load_cost / 4 if schedule.product == "dot" else _UNPACK_COST
+    return _UNPACK_COST

@@ -92,7 +92,7 @@ def chains(
 
     def is_small(stage: KernelStage) -> bool:
         serial_penalty = (stage.workgroups - profile.waves(stage.workgroups)) * stage.cost
-        return serial_penalty < dispatch_cost and not stage.uses_shared_memory
+        return serial_penalty < dispatch_cost and stage.can_chain
 
     found = []
     for (small, _), members in itertools.groupby(stages, lambda x: (is_small(x), x.repetition)):
@@ -165,11 +165,15 @@ class KernelWriter(Generic[C]):
         """Emit the kernel. Returns its memory accesses and the size of its grid."""
         builder = KernelBuilder(self.profile.workgroup_size)
         chained = len(chain) > 1
+        coherent = chained or chain[0].has_barriers
         memory = (
-            BoundMemory(builder, bindings, chained or chain[0].has_barriers)
+            BoundMemory(builder, bindings, coherent, self.profile.wide_loads)
             if bindings
             else AddressedMemory(builder)
         )
+        memory.shared_words = max(stage.shared_words for stage in chain)
+        if self.profile.traits.subgroup and any(stage.shuffles for stage in chain):
+            memory.number_by_subgroup(self.profile.traits.subgroup)
         if chained:
             for index, stage in enumerate(chain):
                 if index:

@@ -1,5 +1,6 @@
 """Fusion groups, and the table that says which kind of stage computes each primitive."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -69,6 +70,10 @@ class FusionGroup:
         """The group's convolution or pool."""
         return self._find(FusionKind.WINDOW)
 
+    @property
+    def convolves(self) -> bool:
+        return bool(self.window and isinstance(self.window.op, Conv))
+
     @cached_property
     def matmul(self) -> Node | None:
         return self._find(FusionKind.MATMUL)
@@ -88,6 +93,16 @@ class FusionGroup:
         """Each operand of the matrix product as a view of a stored tensor, if it is one."""
         assert self.matmul
         return [strided_view(self.graph, x) for x in self.matmul.inputs]
+
+
+def merged(run: Sequence[FusionGroup]) -> FusionGroup:
+    """One group for several, of which only the last stores its result. `window` is the first's."""
+    if len(run) == 1:
+        return run[0]
+    inner = {group.result for group in run}
+    nodes = dict.fromkeys(node for group in run for node in group.nodes)
+    reads = dict.fromkeys(x for group in run for x in group.reads if x not in inner)
+    return FusionGroup(run[-1].result, tuple(nodes), tuple(reads))
 
 
 def is_view(node: Node) -> bool:

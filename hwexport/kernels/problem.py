@@ -111,11 +111,29 @@ class ProblemShape:
         return same_size and geometry.y.stride == geometry.x.stride == 1
 
     @property
+    def whole_cells(self) -> bool:
+        """Whether each input cell belongs to one group of the convolution."""
+        return self.groups == 1 or self.cell_inputs == self.source.lanes
+
+    @property
     def suits_dot_product(self) -> bool:
-        """Whether inputs and weights are bytes, four to a word, and the sum fits one word."""
-        aligned = self.groups == 1 or self.cell_inputs == 4
-        narrow = self.source.bits == 8 and 0 < self.weight_bits <= 8 and self.accumulator_words == 1
-        return aligned and narrow and self.source.holds(self.pad_value)
+        """Whether the weights are bytes, and the sum over each byte of the inputs fits a word."""
+        terms = self.geometry.taps * self.inputs_per_group
+        fits = self.accumulator_words == 1 or fits_word(0, terms << 15)
+        narrow = self.source.bits <= 16 and 0 < self.weight_bits <= 8
+        return narrow and fits and self.source.holds(self.pad_value)
+
+    @property
+    def input_bytes(self) -> int:
+        """The dot products that an input takes part in for each weight: one for each byte."""
+        return self.source.bits // 8
+
+    @property
+    def cells_per_dot(self) -> int:
+        """The cells whose inputs fill a dot product: several if they are wide, or nearly empty."""
+        if self.input_bytes > 1:
+            return 2
+        return 4 // self.cell_inputs if self.groups == 1 else 1
 
 
 def _splits(op: Conv, x: Bounds, cell_inputs: int) -> dict[str, int]:

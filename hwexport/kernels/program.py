@@ -10,10 +10,12 @@ from hwexport.kernels.choices import stage_for
 from hwexport.kernels.codegen.ir import BufferName, Kernel
 from hwexport.kernels.dispatches import C, KernelWriter, Launch, chains
 from hwexport.kernels.fusion import partition
-from hwexport.kernels.groups import FusionGroup, view_source
+from hwexport.kernels.groups import FusionGroup, merged, view_source
+from hwexport.kernels.layer_fusion import chosen_fusions
 from hwexport.kernels.profiles import Profile
-from hwexport.kernels.schedules import ScanChoice, Schedule
+from hwexport.kernels.schedules import LayerFusion, ScanChoice, Schedule
 from hwexport.kernels.stages.base import KernelStage
+from hwexport.kernels.stages.fused import FusedStage
 from hwexport.kernels.stages.scans import schedule_scan
 from hwexport.kernels.storage import Arena, ConstantPool, Packing
 from hwexport.progress import working
@@ -66,10 +68,12 @@ def build_program(
     schedules: Mapping[int, Schedule] | None = None,
     dispatch_cost: float | None = None,
     scans: Mapping[int, ScanChoice] | None = None,
+    fusions: Mapping[int, LayerFusion] | None = None,
 ) -> Program[C]:
     """The entry point for a target, whose `render` translates each kernel.
 
-    `schedules`, `dispatch_cost` and `scans` override the profile. The keys index the fusion groups.
+    The other arguments override the profile's cost model. Their keys index the fusion groups.
+    `fusions` has the first group of each run of fused layers, so an empty one fuses none.
     """
     binding_words = profile.binding_words
     if dispatch_cost is None:
@@ -79,15 +83,26 @@ def build_program(
         for index, x in enumerate(fused.groups)
         if x.scan
     }
-    stored = [scan_schedules[x].group if x.scan else x for x in fused.groups]
-    arena = Arena(stored, [*fused.inputs, *fused.outputs], binding_words)
+    ports = [*fused.inputs, *fused.outputs]
+    if fusions is None:
+        fusions = chosen_fusions(fused.groups, ports, profile, dispatch_cost)
+    runs = {i: fused.groups[i : i + fusion.layers] for i, fusion in fusions.items()}
+    inner = {group for run in runs.values() for group in run[1:]}
+    stored = {
+        index: scan_schedules[x].group if x.scan else merged(runs.get(index, [x]))
+        for index, x in enumerate(fused.groups)
+        if x not in inner
+    }
+    arena = Arena(list(stored.values()), ports, profile)
     _check_size("activations", arena.words)
 
     pool = ConstantPool()
     stages: list[KernelStage] = []
-    for index, group in enumerate(fused.groups):
+    for index, group in stored.items():
         if group.scan:
-            stages += scan_schedules[group].stages(pool)
+            stages += scan_schedules[fused.groups[index]].stages(pool)
+        elif index in runs:
+            stages.append(FusedStage(runs[index], fusions[index], profile, pool))
         else:
             stages.append(stage_for(group, (schedules or {}).get(index), profile, arena, pool))
     _check_size("weights", pool.words)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 from hwexport.ir.bounds import Bounds
@@ -11,8 +11,11 @@ from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.ir.ops.window import Geometry
+from hwexport.kernels.codegen.index import Index
 from hwexport.kernels.codegen.integers import fits_word
+from hwexport.kernels.codegen.ir import QUAD
 from hwexport.kernels.groups import FusionGroup
+from hwexport.kernels.profiles import Profile
 
 _ALIGNMENT = 16
 
@@ -71,6 +74,11 @@ class Packing:
         lowest = -(1 << self.bits - 1) if self.signed else 0
         return lowest <= number < lowest + (1 << self.bits)
 
+    def repeated(self, number: int) -> int:
+        """The bits of a cell that has this number in every lane."""
+        element = number & (1 << self.bits) - 1
+        return sum(element << lane * self.bits for lane in range(self.lanes))
+
     def view(self, memory: Array, offset: int) -> Array:
         """The tensor at word `offset` of a buffer of bytes, as [row, plane, lane]."""
         dtype = f"<{'i' if self.signed else 'u'}{self.bits // 8}"
@@ -78,6 +86,63 @@ class Packing:
         if self.interleaved:
             return cells.reshape(self.rows, self.planes, self.lanes)
         return cells.reshape(self.planes, self.rows, self.lanes).transpose(1, 0, 2)
+
+
+class ByteForm(NamedTuple):
+    """Turns integers of 8 or 16 bits into bytes of one signedness, for dot products.
+
+    After its word is XORed with `flip`, an integer is `offset + low byte + 256 * high byte`.
+    """
+
+    flip: int
+    offset: int
+
+    @staticmethod
+    def of(packing: Packing, signed: bool) -> ByteForm:
+        top = 1 << packing.bits - 1
+        lower = 0x80 if packing.bits > 8 else 0
+        if signed:
+            offset = lower if packing.signed else lower + top
+        else:
+            offset = -top if packing.signed else 0
+        return ByteForm(packing.repeated(abs(offset)), offset)
+
+
+@dataclass(frozen=True)
+class Layout(Packing):
+    """A packing with two more choices, which suit a GPU. A port makes neither."""
+
+    blocked: bool = False
+    """Whether memory holds [block, row, plane], with four planes in a block. One wide load then
+    brings 16 bytes of a row."""
+    flip: int = 0
+    """Words are stored XORed with this, so that they are in the `ByteForm` that a reader wants."""
+
+    @staticmethod
+    def plain(packing: Packing) -> Layout:
+        return Layout(*astuple(packing))
+
+    @staticmethod
+    def for_profile(packing: Packing, profile: Profile, multiplied: bool = False) -> Layout:
+        """`multiplied` says that a convolution reads the tensor."""
+        blocked = profile.wide_loads and packing.cell_words == 1 and packing.planes > QUAD // 2
+        dotted = multiplied and profile.traits.dot and packing.bits <= 16
+        flip = ByteForm.of(packing, not profile.traits.mixed_dot).flip if dotted else 0
+        return replace(Layout.plain(packing), blocked=blocked, flip=flip)
+
+    @property
+    def words(self) -> int:
+        return ceil_div(self.planes, QUAD) * QUAD * self.rows if self.blocked else super().words
+
+    @property
+    def strides(self) -> tuple[int, int]:
+        """If the layout is blocked, the second is from one block to the next."""
+        return (QUAD, QUAD * self.rows) if self.blocked else super().strides
+
+    def word(self, row: Index, plane: Index) -> Index:
+        """The first word of a cell, counted from the start of the tensor."""
+        outer, within = divmod(plane, QUAD if self.blocked else 1)
+        return row * self.strides[0] + outer * self.strides[1] + within
 
 
 class ConstantPool:
@@ -88,8 +153,8 @@ class ConstantPool:
         self.words = 0
 
     def add(self, array: Array) -> int:
-        """Returns the array's offset in words. It is even, so that doubles are aligned."""
-        data = array.tobytes() + bytes(-array.nbytes % 8)
+        """Returns the array's offset in words. It is aligned for doubles and for wide loads."""
+        data = array.tobytes() + bytes(-array.nbytes % (4 * QUAD))
         if data not in self._offsets:
             self._offsets[data] = self.words
             self.words += len(data) // 4
@@ -113,25 +178,28 @@ class Arena:
     """Gives each stored tensor an offset, in words: first fit, from the largest tensor down.
 
     Tensors whose live ranges do not overlap can share memory. Ports are live throughout, so a host
-    may write and read them at any time. `binding_words` is the size of the largest binding, or None
-    if the kernels use device addresses.
+    may write and read them at any time.
     """
 
     def __init__(
-        self, groups: Sequence[FusionGroup], ports: Sequence[Value], binding_words: int | None
+        self, groups: Sequence[FusionGroup], ports: Sequence[Value], profile: Profile
     ) -> None:
-        self._binding_words = binding_words
+        self._profile = profile
         last_read = {x: index for index, group in enumerate(groups) for x in group.reads}
         live_ranges = dict.fromkeys(ports, (0, len(groups)))
         for index, group in enumerate(groups):
             for y in group.result, *group.scan_results:
                 live_ranges.setdefault(y, (index, last_read.get(y, index)))
+        multiplied = {group.source for group in groups if group.convolves}
+        self._layouts = {
+            x: self._chosen_layout(x, x in multiplied) for x in live_ranges.keys() - set(ports)
+        }
         margin = _aligned(max(map(self._overhang, groups), default=0))
         allocations: list[_Allocation] = []
         self.offsets: dict[Value, int] = {}
-        for x in sorted(live_ranges, key=lambda x: -Packing.of(x).words):
+        for x in sorted(live_ranges, key=lambda x: -self.layout(x).words):
             first, last = live_ranges[x]
-            size = _aligned(Packing.of(x).words)
+            size = _aligned(self.layout(x).words)
             start = margin
             for other in sorted(allocations):
                 live_together = other.first <= last and first <= other.last
@@ -141,11 +209,21 @@ class Arena:
             self.offsets[x] = start
         self.words = max(allocation.stop for allocation in allocations)
 
+    def _outgrows_binding(self, packing: Packing) -> bool:
+        limit = self._profile.binding_words
+        return limit is not None and packing.words > limit
+
     def packing(self, x: Value) -> Packing:
-        """A tensor too large for a binding is interleaved, so that a band of rows fits in one."""
+        """A port's packing. If it outgrows a binding it is interleaved, so that bands of rows fit."""
         planar = Packing.of(x)
-        too_large = self._binding_words is not None and planar.words > self._binding_words
-        return replace(planar, interleaved=too_large)
+        return replace(planar, interleaved=self._outgrows_binding(planar))
+
+    def _chosen_layout(self, x: Value, multiplied: bool) -> Layout:
+        layout = Layout.for_profile(self.packing(x), self._profile, multiplied)
+        return replace(layout, blocked=False) if self._outgrows_binding(layout) else layout
+
+    def layout(self, x: Value) -> Layout:
+        return self._layouts.get(x) or Layout.plain(self.packing(x))
 
     def _overhang(self, group: FusionGroup) -> int:
         """How many words before its tensor a window can load. A tap in the padding does that."""
@@ -153,9 +231,8 @@ class Arena:
             return 0
         assert isinstance(group.window.op, Conv | Pool)
         geometry = Geometry.of(group.window.op.window, group.window.inputs[0].shape)
-        return (geometry.y.before * geometry.width + geometry.x.before) * self.packing(
-            group.source
-        ).strides[0]
+        rows = geometry.y.before * geometry.width + geometry.x.before
+        return rows * self.layout(group.source).strides[0]
 
 
 def _aligned(words: int) -> int:

@@ -42,7 +42,7 @@ def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) ->
     """Like `compile_kernels`, for a graph that is fused already. The files lack `plan.json`."""
     choices = tuning or Tuning()
     program = build_program(
-        fused, profile, render, choices.schedules, choices.dispatch_cost, choices.scans
+        fused, profile, render, choices.schedules, choices.dispatch_cost, choices.scans, choices.fusions
     )
     launches = program.launches
     dispatches = [_dispatch(i, launch, program.words, profile) for i, launch in enumerate(launches)]
@@ -75,8 +75,12 @@ def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) ->
 def _dispatch(
     index: int, launch: Launch[Shader], words: Mapping[BufferName, int], profile: Profile
 ) -> Dispatch:
-    matrix = profile.traits.matrix
-    uses_matrices = Capability.CooperativeMatrix in launch.code.capabilities
+    traits = profile.traits
+    subgroup = None
+    if traits.matrix and Capability.CooperativeMatrix in launch.code.capabilities:
+        subgroup = traits.matrix.subgroup
+    elif Capability.GroupNonUniformShuffle in launch.code.capabilities:
+        subgroup = traits.subgroup
     return Dispatch(
         file=f"{index:03}_{identifier(launch.label)}.spv",
         groups=launch.workgroups,
@@ -84,7 +88,7 @@ def _dispatch(
             Binding(buffer=buffer, offset=4 * start, bytes=4 * (min(stop, words[buffer]) - start))
             for buffer, start, stop in launch.bindings
         ),
-        subgroup_size=matrix.subgroup if matrix and uses_matrices else None,
+        subgroup_size=subgroup,
         layers=launch.layers,
         macs=launch.macs,
     )

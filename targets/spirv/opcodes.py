@@ -31,6 +31,7 @@ class SpvOp(IntEnum):
     AccessChain = 65
     Decorate = 71
     MemberDecorate = 72
+    CompositeConstruct = 80
     CompositeExtract = 81
     ConvertSToF = 111
     UConvert = 113
@@ -61,6 +62,7 @@ class SpvOp(IntEnum):
     Branch = 249
     BranchConditional = 250
     Return = 253
+    GroupNonUniformShuffleXor = 346
     SDot = 4450
     SUDot = 4452
     TypeCooperativeMatrix = 4456
@@ -98,6 +100,7 @@ class Decoration(IntEnum):
     Block = 2
     ArrayStride = 6
     BuiltIn = 11
+    Aliased = 20
     Coherent = 23
     NonWritable = 24
     Binding = 33
@@ -129,6 +132,7 @@ class Capability(IntEnum):
     Int64 = 11
     Int8 = 39
     GroupNonUniform = 61
+    GroupNonUniformShuffle = 65
     VulkanMemoryModel = 5345
     PhysicalStorageBufferAddresses = 5347
     DotProductInput4x8BitPacked = 6018
@@ -147,6 +151,7 @@ FEATURES = {
     Capability.Float64: ("shaderFloat64",),
     Capability.Int64: ("shaderInt64",),
     Capability.Int8: ("shaderInt8",),
+    Capability.GroupNonUniformShuffle: ("subgroupSizeControl", "computeFullSubgroups"),
     Capability.VulkanMemoryModel: ("vulkanMemoryModel",),
     Capability.PhysicalStorageBufferAddresses: ("bufferDeviceAddress",),
     Capability.DotProduct: ("shaderIntegerDotProduct",),

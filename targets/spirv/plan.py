@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 from hwexport.ir.ops.scan import MAX_STEPS
 from hwexport.kernels.codegen.ir import BufferName
 from hwexport.kernels.profiles import PROFILES, DeviceTraits, Name, Profile
-from hwexport.kernels.schedules import ScanChoice, Schedule
+from hwexport.kernels.schedules import LayerFusion, ScanChoice, Schedule
 from hwexport.kernels.storage import Packing
 
 FOLDER = "kernels"
@@ -57,6 +57,8 @@ class Tuning(BaseModel):
     scans: dict[int, ScanChoice] = {}
     """Both are keyed by the index of the fusion group."""
     dispatch_cost: float | None = None
+    fusions: dict[int, LayerFusion] | None = None
+    """If given, just these layers are fused. A key is the index of the first group of a run."""
 
 
 class Plan(BaseModel):

@@ -1,5 +1,6 @@
 """Renders the kernel IR as a SPIR-V module. Nearly every opcode is one SPIR-V instruction."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -36,6 +37,7 @@ _DIRECT = {
     Opcode.DIVIDE_UNSIGNED: SpvOp.UDiv,
     Opcode.WIDE_MULTIPLY_SIGNED: SpvOp.SMulExtended,
     Opcode.WIDE_MULTIPLY_UNSIGNED: SpvOp.UMulExtended,
+    Opcode.COMBINE: SpvOp.CompositeConstruct,
     Opcode.SHIFT_LEFT: SpvOp.ShiftLeftLogical,
     Opcode.SHIFT_RIGHT_SIGNED: SpvOp.ShiftRightArithmetic,
     Opcode.SHIFT_RIGHT_UNSIGNED: SpvOp.ShiftRightLogical,
@@ -97,6 +99,8 @@ def render(kernel: Kernel) -> Shader:
 
 
 def _bytes(type: Type) -> int:
+    if type is BasicType.WORD_QUAD:
+        return 16
     return 8 if type in (BasicType.LONG, BasicType.DOUBLE) else 4
 
 
@@ -110,6 +114,8 @@ class _Renderer:
             BasicType.BOOL: self.module.bool,
         }
         self._pointers: dict[int, Pointer] = {}
+        self._views: dict[int, list[int]] = defaultdict(list)
+        """The variables for each binding: one for its words, and one for its quads."""
 
     def write(self, body: Sequence[Statement]) -> None:
         ids = self._ids
@@ -160,8 +166,9 @@ class _Renderer:
             return module.type(SpvOp.TypeCooperativeMatrix, element, *map(module.constant, numbers))
         if type is BasicType.WORD_PAIR:
             return module.type(SpvOp.TypeStruct, module.word, module.word)
-        if type is BasicType.WORD_TRIPLE:
-            return module.type(SpvOp.TypeVector, module.word, 3)
+        if type in (BasicType.WORD_TRIPLE, BasicType.WORD_QUAD):
+            length = 3 if type is BasicType.WORD_TRIPLE else 4
+            return module.type(SpvOp.TypeVector, module.word, length)
         if type is BasicType.LONG:
             return module.integer(64)
         assert type in (BasicType.FLOAT, BasicType.DOUBLE), type
@@ -247,10 +254,14 @@ class _Renderer:
     def binding(self, instruction: Instruction) -> int:
         module = self.module
         slot = instruction.attribute
-        assert isinstance(slot, BindingSlot)
-        variable = module.global_variable(
-            Storage.StorageBuffer, module.block(module.word, 4), slot.number
-        )
+        assert isinstance(slot, BindingSlot) and isinstance(instruction.type, Pointer)
+        element = instruction.type.element
+        block = module.block(self._type(element), _bytes(element))
+        variable = module.global_variable(Storage.StorageBuffer, block, slot.number)
+        views = self._views[slot.number]
+        views.append(variable)
+        for view in views if slot.writable and len(views) > 1 else ():
+            module.decorate(view, Decoration.Aliased)
         module.decorate(variable, Decoration.DescriptorSet, 0)
         module.decorate(variable, Decoration.Binding, slot.number)
         if not slot.writable:
@@ -310,6 +321,12 @@ class _Renderer:
         module.emit(SpvOp.ControlBarrier, scope, scope, module.constant(semantics))
         return 0
 
+    def shuffle_xor(self, instruction: Instruction, word: int, mask: int) -> int:
+        module = self.module
+        module.capabilities.add(Capability.GroupNonUniformShuffle)
+        scope = module.constant(Scope.Subgroup)
+        return module.result(SpvOp.GroupNonUniformShuffleXor, module.word, scope, word, mask)
+
     def fragment_load(self, instruction: Instruction, *operands: int) -> int:
         access = self._access(operands[0])
         return self.module.result(
@@ -343,6 +360,7 @@ RULES: dict[Opcode, Callable[..., int]] = {
     Opcode.LOAD: _Renderer.load,
     Opcode.STORE: _Renderer.store,
     Opcode.BARRIER: _Renderer.barrier,
+    Opcode.SHUFFLE_XOR: _Renderer.shuffle_xor,
     Opcode.FRAGMENT_LOAD: _Renderer.fragment_load,
     Opcode.FRAGMENT_STORE: _Renderer.fragment_store,
     Opcode.FRAGMENT_MULTIPLY_ADD: _Renderer.fragment_multiply_add,

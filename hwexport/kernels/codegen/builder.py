@@ -29,6 +29,8 @@ class KernelBuilder:
         self.lane_dependent: set[Ref] = set()
         """Results that are computed from the invocation's index. Unlike `ir.varying_values`, this
         does not follow stores to variables, so it serves only to choose between equivalent code."""
+        self.barriers = 0
+        """The number emitted so far."""
         self._block: list[Statement] = []
         self._declared: dict[Hashable, Ref] = {}
         self._last_id = 0
@@ -92,6 +94,12 @@ class KernelBuilder:
     def extract(self, words: Ref, position: int) -> Ref:
         return self.compute(Opcode.EXTRACT, words, attribute=position)
 
+    def bitwise(self, opcode: Opcode, word: Ref, number: int) -> Ref:
+        """A shift or a bitwise operation with a constant."""
+        if not number and opcode is not Opcode.AND:
+            return word
+        return self.compute(opcode, word, self.constant(number))
+
     def wide_multiply(self, opcode: Opcode, a: Ref, b: Ref) -> tuple[Ref, Ref]:
         """The low and the high word of a product."""
         pair = self.compute(opcode, a, b, type=BasicType.WORD_PAIR)
@@ -116,6 +124,7 @@ class KernelBuilder:
         self.emit(Opcode.STORE, pointer, value, type=BasicType.VOID)
 
     def barrier(self, space: Space) -> None:
+        self.barriers += 1
         self.emit(Opcode.BARRIER, type=BasicType.VOID, attribute=space)
 
     # Control flow

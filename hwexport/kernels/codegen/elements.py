@@ -1,8 +1,7 @@
 """Emits the code for one element of a tensor: a load if it is stored, or else its computation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
@@ -14,12 +13,13 @@ from hwexport.kernels.codegen.integers import Int, words_for
 from hwexport.kernels.codegen.ir import Opcode, Ref
 from hwexport.kernels.codegen.memory import MemoryAccess
 from hwexport.kernels.codegen.primitives import ELEMENT_RULES
+from hwexport.kernels.codegen.teams import Team
 from hwexport.kernels.groups import FusionGroup
-from hwexport.kernels.storage import Arena, ConstantPool, Packing, element_bits
+from hwexport.kernels.storage import Arena, ConstantPool, Layout, Packing, element_bits
 
 
 class ElementEmitter:
-    """Emits the elements of one fusion group's tensors. `storage.Packing` defines their layout.
+    """Emits the elements of one fusion group's tensors. `storage.Layout` defines their layout.
 
     An out-of-range invocation, which lies past the edge of the result, may ask for a row past the
     last. It gets an arbitrary value.
@@ -32,9 +32,11 @@ class ElementEmitter:
         self.memory = memory
         self.builder = memory.builder
         self.pool = pool
-        self.packing = cache(arena.packing)
-        self.offsets: Mapping[Value, Index | int] = arena.offsets
+        self.arena = arena
         self.zero = Index(self.builder)
+        self.team: Team | None = None
+        """If set, these invocations ask for the same elements, and share the loop of a `Reduce`."""
+        self._layouts: dict[Value, Layout] = {}
         self._producers = {value: node for node in group.nodes for value in node.outputs}
         self._matrix_offsets: dict[Value, int] = {}
 
@@ -56,17 +58,28 @@ class ElementEmitter:
             return Int(self.builder, tuple(words), bounds.min, bounds.max)
         return self.field(words[0], bits, lane, bounds.signed)
 
-    def _words(self, x: Value, row: Index, plane: Index) -> list[Index]:
-        packing = self.packing(x)
-        first = row * packing.strides[0] + plane * packing.strides[1] + self.offsets[x]
-        return [first + i for i in range(packing.cell_words)]
+    def layout(self, x: Value) -> Layout:
+        if x not in self._layouts:
+            self._layouts[x] = self.arena.layout(x)
+        return self._layouts[x]
 
-    def cell(self, x: Value, row: Index, plane: Index) -> list[Ref]:
-        """Load the words of one cell of a stored tensor."""
-        return [self.memory.load("arena", index) for index in self._words(x, row, plane)]
+    def _locate(self, x: Value, row: Index, plane: Index) -> tuple[Index, int]:
+        """The first word of a cell in the arena, as an index and an origin."""
+        return self.layout(x).word(row, plane), self.arena.offsets[x]
+
+    def _stored_cell(self, x: Value, row: Index, plane: Index) -> list[Ref]:
+        first, origin = self._locate(x, row, plane)
+        count = self.layout(x).cell_words
+        return [self.memory.load("arena", first + i, origin) for i in range(count)]
+
+    def cell(self, x: Value, row: Index, plane: Index, flip: int = 0) -> list[Ref]:
+        """Load the words of one cell of a stored tensor, XORed with `flip`."""
+        flip ^= self.layout(x).flip
+        words = self._stored_cell(x, row, plane)
+        return [self.builder.bitwise(Opcode.XOR, word, flip) for word in words]
 
     def from_cell(self, x: Value, words: Sequence[Ref], lane: Index) -> Int:
-        return self.unpack(words, self.packing(x).bits, lane, x.bounds)
+        return self.unpack(words, self.layout(x).bits, lane, x.bounds)
 
     def to_cell(self, x: Value, lanes: Sequence[Int]) -> list[Ref]:
         builder = self.builder
@@ -93,12 +106,16 @@ class ElementEmitter:
         return self.to_cell(y, [self.at(y, row, channel) for channel in channels])
 
     def store(self, row: Index, plane: Index, words: Sequence[Ref]) -> None:
-        """Store one cell of the group's result."""
+        """Store cells of the group's result that are adjacent in memory, from this plane on."""
         self.store_in(self.group.result, row, plane, words)
 
     def store_in(self, x: Value, row: Index, plane: Index, words: Sequence[Ref]) -> None:
-        for index, word in zip(self._words(x, row, plane), words):
-            self.memory.store(index, word)
+        flipped = [self.builder.bitwise(Opcode.XOR, word, self.layout(x).flip) for word in words]
+        self._store_words(x, row, plane, flipped)
+
+    def _store_words(self, x: Value, row: Index, plane: Index, words: Sequence[Ref]) -> None:
+        first, origin = self._locate(x, row, plane)
+        self.memory.store_adjacent(first, words, origin)
 
     def lookup(self, array: Array, index: Index) -> Int:
         """An element of a constant array, by its flat index, which is clamped."""
@@ -107,8 +124,8 @@ class ElementEmitter:
         if not index.terms or bounds.min == bounds.max:
             return Int.of(self.builder, int(array.flat[0 if index.terms else index.offset]))
         count = words_for(bounds.min, bounds.max)
-        first = index * count + self.pool.add(array.astype(f"<i{4 * count}"))
-        words = tuple(self.memory.load("weights", first + i) for i in range(count))
+        origin = self.pool.add(array.astype(f"<i{4 * count}"))
+        words = tuple(self.memory.load("weights", index * count + i, origin) for i in range(count))
         return Int(self.builder, words, bounds.min, bounds.max)
 
     # Computation
@@ -161,8 +178,9 @@ class ElementEmitter:
             self._matrix_offsets[y] = self.pool.add(memory)
         plane, lane = divmod(channel, packing.lanes)
         first = self.safe_index(index.max(0).min(len(rows) - 1), len(rows)) * packing.strides[0]
-        first += plane * packing.strides[1] + self._matrix_offsets[y]
-        words = [self.memory.load("weights", first + i) for i in range(packing.cell_words)]
+        first += plane * packing.strides[1]
+        origin = self._matrix_offsets[y]
+        words = [self.memory.load("weights", first + i, origin) for i in range(packing.cell_words)]
         return self.unpack(words, packing.bits, lane, y.bounds)
 
     def safe_index(self, index: Int, count: int) -> Index:

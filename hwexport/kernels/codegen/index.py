@@ -75,6 +75,8 @@ class Index:
         return total + self.offset
 
     def clamped(self, lo: int, hi: int) -> Index:
+        if lo == hi:
+            return Index(self.builder, offset=lo)
         inside = lo <= self.lo and self.hi <= hi
         return self if inside else Index.of(self.value().max(lo).min(hi))
 

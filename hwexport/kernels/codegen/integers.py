@@ -12,6 +12,7 @@ from hwexport.kernels.codegen.builder import KernelBuilder
 from hwexport.kernels.codegen.ir import Opcode, Ref
 
 _INT64_LIMIT = 1 << 63
+WORD_RANGE = -(1 << 31), (1 << 31) - 1
 
 
 def fits_word(lo: int, hi: int) -> bool:
@@ -206,6 +207,20 @@ def select(condition: Ref, a: Int, b: Int) -> Int:
     pairs = [(a.low, b.low)] if fits_word(lo, hi) else [(a.low, b.low), (a.high, b.high)]
     words = tuple(a.builder.compute(Opcode.SELECT, condition, *pair) for pair in pairs)
     return Int(a.builder, words, lo, hi)
+
+
+def combined(kind: Combine, a: Int, b: Int, lo: int, hi: int) -> Int:
+    """The sum or the maximum of two parts of a total that lies in `lo..hi`.
+
+    A part of a sum may lie outside that range, and wraps at the total's width.
+    """
+    builder = a.builder
+    if kind == "max":
+        return a.max(b)
+    if fits_word(lo, hi):
+        return Int(builder, (builder.compute(Opcode.ADD, a.low, b.low),), lo, hi)
+    total = Int(builder, (a.low, a.high), -_INT64_LIMIT, _INT64_LIMIT - 1) + b
+    return Int(builder, total.words, lo, hi)
 
 
 class RunningTotal:

@@ -26,10 +26,13 @@ No operation may therefore trap, whatever its operands.
 | Subgroup queries | `device_addresses` | `SUBGROUP_SIZE`, `SUBGROUP_LANE` |
 | Floating point | `device_addresses` | `TO_FLOAT`, `BITCAST`, `FMA`, `FLOAT`, `DOUBLE` |
 | Packed dot products | `traits.dot` | `DOT_SIGNED`, `DOT_MIXED` |
-| Shared memory | `shared_memory` | `SHARED` |
+| Loads and stores of 128 bits | `wide_loads` | `COMBINE`, `WORD_QUAD` |
+| Shared memory | `shared_memory`, `teams` | `SHARED` |
+| Shuffles | `traits.subgroup` | `SHUFFLE_XOR`, `SUBGROUP_ID`, `SUBGROUP_LANE` |
 | Cooperative matrices | `traits.matrix` | `FRAGMENT_*`, `SUBGROUP_ID`, `Fragment` |
 
-With `device_addresses` a kernel has no `BINDING`.
+With `device_addresses` a kernel has no `BINDING`, except for its parameters with `shares_kernels`.
+A kernel with shuffles or fragments needs full subgroups of the size that its trait names.
 """
 
 from __future__ import annotations
@@ -48,6 +51,11 @@ BufferName = Literal["arena", "weights"]
 Space = Literal["binding", "address", "shared"]
 """A buffer that the host binds, a buffer at a device address, or a workgroup's shared memory."""
 
+QUAD = 4
+"""The words of a `WORD_QUAD`."""
+SHARED_WORDS = 4096
+"""The 16 KiB of shared memory that Vulkan and WebGPU guarantee."""
+
 
 class BasicType(IntEnum):
     VOID = auto()
@@ -57,7 +65,8 @@ class BasicType(IntEnum):
     """A 32-bit integer."""
     WORD_PAIR = auto()
     WORD_TRIPLE = auto()
-    """Tuples of two and of three words. Only `EXTRACT` reads them."""
+    WORD_QUAD = auto()
+    """Tuples of two, three and four words. `EXTRACT` reads them."""
     LONG = auto()
     """A 64-bit integer."""
     FLOAT = auto()
@@ -107,9 +116,11 @@ class Opcode(Enum):
     CONSTANT = auto()
     """() [bit pattern, an unsigned int] -> T. A `Fragment` has the pattern in every element."""
     BINDING = auto()
-    """() [`BindingSlot`] -> Pointer("binding", WORD). The array that the host binds to the slot."""
+    """() [`BindingSlot`] -> Pointer("binding", WORD or WORD_QUAD). The array that the host binds to
+    the slot. A kernel can see one slot in both ways: quad i is the words 4i to 4i + 3."""
     SHARED = auto()
-    """() [length] -> Pointer("shared", WORD). An uninitialised array for each workgroup."""
+    """() [length] -> Pointer("shared", WORD). An uninitialised array for each workgroup. A
+    kernel has at most one, of at most `SHARED_WORDS`."""
 
     # Inputs of an invocation
 
@@ -138,7 +149,9 @@ class Opcode(Enum):
     WIDE_MULTIPLY_UNSIGNED = auto()
     """(WORD, WORD) -> WORD_PAIR. The low word of the 64-bit product, then the high word."""
     EXTRACT = auto()
-    """(WORD_PAIR or WORD_TRIPLE) [position, from 0] -> WORD."""
+    """(a tuple of words) [position, from 0] -> WORD."""
+    COMBINE = auto()
+    """(WORD, WORD, WORD, WORD) -> WORD_QUAD."""
     SHIFT_LEFT = auto()
     SHIFT_RIGHT_SIGNED = auto()
     SHIFT_RIGHT_UNSIGNED = auto()
@@ -201,6 +214,9 @@ class Opcode(Enum):
     """() [`Space`] -> VOID. Waits for the whole workgroup, and makes its stores to that space
     visible to all its invocations. "binding" also covers buffers that are reached by address.
     All invocations of a workgroup reach the same barriers."""
+    SHUFFLE_XOR = auto()
+    """(WORD, mask: WORD) -> WORD. The first operand of the invocation whose `SUBGROUP_LANE` is this
+    one's XOR the mask, which is a constant. All invocations of a workgroup reach it."""
 
     # Cooperative matrices. All invocations of a subgroup run these with equal operands.
 

@@ -8,6 +8,7 @@ from hwexport.kernels.codegen.builder import KernelBuilder
 from hwexport.kernels.codegen.index import Index
 from hwexport.kernels.codegen.integers import Int
 from hwexport.kernels.codegen.ir import (
+    QUAD,
     BasicType,
     BindingSlot,
     BufferName,
@@ -47,7 +48,7 @@ def cover(spans: Iterable[Span], binding_words: int) -> list[Span]:
 
 
 class MemoryAccess(ABC):
-    """Indices count 32-bit words, and all stores go to the arena.
+    """Indices count 32-bit words from an `origin`, where a tensor starts. Stores go to the arena.
 
     Between two barriers, no kernel loads a word that it stores. Equal loads can therefore be
     merged.
@@ -60,9 +61,19 @@ class MemoryAccess(ABC):
         self.workgroup_size = builder.workgroup_size
         self.touched: set[Span] = set()
         """The words that the kernel can load or store."""
+        self.shared_words = 0
+        """The size of the kernel's shared memory. Set it before the first access."""
         self._per_invocation: dict[Int, Sequence[int]] = {}
         """For the results of `grid_position`: their value in each invocation of a workgroup."""
         self._invocation = self._invocation_index()
+
+    def number_by_subgroup(self, size: int) -> None:
+        """Number the invocations subgroup by subgroup, which their local indices need not do."""
+        builder = self.builder
+        subgroup = builder.built_in(Opcode.SUBGROUP_ID)
+        first = builder.bitwise(Opcode.MULTIPLY, subgroup, size)
+        lane = builder.built_in(Opcode.SUBGROUP_LANE)
+        self._invocation = builder.compute(Opcode.ADD, first, lane)
 
     def iteration(self, count: int) -> Index:
         """The iteration of a dispatch that is repeated `count` times."""
@@ -105,19 +116,48 @@ class MemoryAccess(ABC):
         return span
 
     @abstractmethod
-    def load(self, buffer: BufferName, index: Index) -> Ref: ...
+    def load(self, buffer: BufferName, index: Index, origin: int = 0) -> Ref: ...
 
     @abstractmethod
-    def store(self, index: Index, word: Ref) -> None: ...
+    def store(self, index: Index, word: Ref, origin: int = 0) -> None: ...
+
+    def store_adjacent(self, index: Index, words: Sequence[Ref], origin: int = 0) -> None:
+        for i, word in enumerate(words):
+            self.store(index + i, word, origin)
+
+    def shared_element(self, index: Index) -> Ref:
+        assert index.lo >= 0 and index.hi < self.shared_words, "outside the shared memory"
+        builder = self.builder
+        pointer = Pointer("shared", BasicType.WORD)
+        array = builder.declare(Opcode.SHARED, pointer, self.shared_words)
+        at = index.value().low
+        return builder.compute(Opcode.ELEMENT, array, at, type=builder.uses(pointer))
+
+    def load_shared(self, index: Index) -> Ref:
+        builder = self.builder
+        key = "shared", index, builder.barriers
+        if key not in builder.cache:
+            builder.cache[key] = builder.load(self.shared_element(index))
+        return int(builder.cache[key])
+
+    def store_shared(self, index: Index, word: Ref) -> None:
+        self.builder.store(self.shared_element(index), word)
 
 
 class BoundMemory(MemoryAccess):
-    """Access through bindings: slot i holds the span `bindings[i]`."""
+    """Access through bindings: slot i holds the span `bindings[i]`.
 
-    def __init__(self, builder: KernelBuilder, bindings: Sequence[Span], coherent: bool) -> None:
+    If it is `wide`, a word is loaded with its whole quad wherever its place in the quad is known.
+    Four adjacent words then take one load.
+    """
+
+    def __init__(
+        self, builder: KernelBuilder, bindings: Sequence[Span], coherent: bool, wide: bool = False
+    ) -> None:
         super().__init__(builder)
         self._bindings = bindings
         self._coherent = coherent
+        self._wide = wide
 
     def _overlapping(self, span: Span) -> list[tuple[int, Span]]:
         return [
@@ -126,24 +166,32 @@ class BoundMemory(MemoryAccess):
             if bound.buffer == span.buffer and bound.start < span.stop and span.start < bound.stop
         ]
 
-    def _element(self, slot: int, index: Index) -> Ref:
+    def _place_in_quad(self, index: Index) -> int | None:
+        known = self._wide and all(factor % QUAD == 0 for _, factor in index.terms)
+        return index.offset % QUAD if known else None
+
+    def _element(self, slot: int, index: Index, type: BasicType) -> Ref:
         builder = self.builder
         bound = self._bindings[slot]
         writable = bound.buffer == "arena"
         binding = BindingSlot(slot, writable, writable and self._coherent)
-        array = builder.declare(
-            Opcode.BINDING, Pointer("binding", BasicType.WORD), attribute=binding
-        )
-        inside = (index + -bound.start).clamped(0, bound.stop - bound.start - 1)
-        pointer = builder.uses(Pointer("binding", BasicType.WORD))
+        array = builder.declare(Opcode.BINDING, Pointer("binding", type), attribute=binding)
+        at, _ = divmod(index + -bound.start, _words_of(type))
+        inside = at.clamped(0, (bound.stop - bound.start) // _words_of(type) - 1)
+        pointer = builder.uses(Pointer("binding", type))
         return builder.compute(Opcode.ELEMENT, array, inside.value().low, type=pointer)
 
-    def load(self, buffer: BufferName, index: Index) -> Ref:
+    def load(self, buffer: BufferName, index: Index, origin: int = 0) -> Ref:
         """An index whose range spans several bindings loads from each, and selects."""
         builder = self.builder
+        place = self._place_in_quad(index + origin)
+        type = BasicType.WORD if place is None else BasicType.WORD_QUAD
+        index += origin - (place or 0)
         word = None
-        for slot, bound in self._overlapping(self._touch(buffer, index)):
-            found = builder.compute(Opcode.LOAD, self._element(slot, index))
+        for slot, bound in self._overlapping(self._touch(buffer, index, _words_of(type))):
+            found = builder.compute(Opcode.LOAD, self._element(slot, index, type), type=type)
+            if place is not None:
+                found = builder.extract(found, place)
             if word is None:
                 word = found
             else:
@@ -152,10 +200,20 @@ class BoundMemory(MemoryAccess):
             return builder.emit(Opcode.ADD, self._invocation, self._invocation)
         return word
 
-    def store(self, index: Index, word: Ref) -> None:
-        for slot, bound in self._overlapping(self._touch("arena", index)):
+    def _store(self, index: Index, value: Ref, type: BasicType) -> None:
+        for slot, bound in self._overlapping(self._touch("arena", index, _words_of(type))):
             with self.builder.when((index + -bound.start).inside(bound.stop - bound.start)):
-                self.builder.store(self._element(slot, index), word)
+                self.builder.store(self._element(slot, index, type), value)
+
+    def store(self, index: Index, word: Ref, origin: int = 0) -> None:
+        self._store(index + origin, word, BasicType.WORD)
+
+    def store_adjacent(self, index: Index, words: Sequence[Ref], origin: int = 0) -> None:
+        if len(words) == QUAD and self._place_in_quad(index + origin) == 0:
+            quad = self.builder.emit(Opcode.COMBINE, *words, type=BasicType.WORD_QUAD)
+            self._store(index + origin, quad, BasicType.WORD_QUAD)
+        else:
+            super().store_adjacent(index, words, origin)
 
 
 class AddressedMemory(MemoryAccess):
@@ -179,14 +237,19 @@ class AddressedMemory(MemoryAccess):
         lane = builder.built_in(Opcode.SUBGROUP_LANE)
         return builder.compute(Opcode.SELECT, one_subgroup, lane, super()._invocation_index())
 
-    def _element(self, buffer: BufferName, index: Index, type: BasicType) -> Ref:
-        """Elements that differ by a constant share their base address."""
+    def _element(self, buffer: BufferName, index: Index, origin: int, type: BasicType) -> Ref:
+        """Elements of a tensor that differ by a constant share their base address.
+
+        The origin is one constant of its own, so that layers of one shape can share a kernel.
+        """
         builder = self.builder
         long = builder.uses(BasicType.LONG)
         pointer = Pointer("address", type)
-        key = "base", buffer, index.terms, type
+        key = "base", buffer, origin, index.terms, type
         if key not in builder.cache:
-            offset = builder.compute(Opcode.RESIZE, (index + -index.lo).value().low, type=long)
+            varying = (index + -index.lo).value().low
+            words = builder.emit(Opcode.ADD, varying, builder.constant(origin))
+            offset = builder.compute(Opcode.RESIZE, words, type=long)
             distance = builder.compute(
                 Opcode.MULTIPLY, offset, builder.constant(4, long), type=long
             )
@@ -197,24 +260,27 @@ class AddressedMemory(MemoryAccess):
         at = builder.constant(index.lo // _words_of(type))
         return builder.compute(Opcode.ELEMENT, builder.cache[key], at, type=pointer)
 
-    def _load(self, buffer: BufferName, index: Index, type: BasicType = BasicType.WORD) -> Ref:
-        return self.builder.compute(Opcode.LOAD, self._element(buffer, index, type), type=type)
+    def _load(
+        self, buffer: BufferName, index: Index, origin: int, type: BasicType = BasicType.WORD
+    ) -> Ref:
+        element = self._element(buffer, index, origin, type)
+        return self.builder.compute(Opcode.LOAD, element, type=type)
 
-    def load(self, buffer: BufferName, index: Index) -> Ref:
+    def load(self, buffer: BufferName, index: Index, origin: int = 0) -> Ref:
         builder = self.builder
-        self._touch(buffer, index)
+        self._touch(buffer, index + origin)
         known = self._per_invocation
         divergent = [(known[x], factor) for x, factor in index.terms if x in known]
         uniform = Index(builder, tuple(t for t in index.terms if t[0] not in known), index.offset)
         if not divergent or any(x.low in builder.lane_dependent for x, _ in uniform.terms):
-            return self._load(buffer, index)
+            return self._load(buffer, index, origin)
         # Instead of a gather, load every invocation's word uniformly, and let each select its own.
         # LLVM merges the loads into one vector load where the words are adjacent.
-        key = "selected", buffer, index
+        key = "selected", buffer, index, origin
         if key not in builder.cache:
             for invocation in range(self.workgroup_size):
                 distance = sum(values[invocation] * factor for values, factor in divergent)
-                word = self._load(buffer, uniform + distance)
+                word = self._load(buffer, uniform + distance, origin)
                 if invocation:
                     number = builder.constant(invocation)
                     is_mine = builder.condition(Opcode.EQUAL, self._invocation, number)
@@ -222,15 +288,15 @@ class AddressedMemory(MemoryAccess):
                 builder.cache[key] = word
         return int(builder.cache[key])
 
-    def load_float(self, index: Index, type: BasicType) -> Ref:
+    def load_float(self, index: Index, origin: int, type: BasicType) -> Ref:
         """Load a weight that is stored as a float. A double lies at an even index."""
-        self._touch("weights", index, _words_of(type))
-        return self._load("weights", index, type)
+        self._touch("weights", index + origin, _words_of(type))
+        return self._load("weights", index, origin, type)
 
-    def store(self, index: Index, word: Ref) -> None:
-        self._touch("arena", index)
-        self.builder.store(self._element("arena", index, BasicType.WORD), word)
+    def store(self, index: Index, word: Ref, origin: int = 0) -> None:
+        self._touch("arena", index + origin)
+        self.builder.store(self._element("arena", index, origin, BasicType.WORD), word)
 
 
 def _words_of(type: BasicType) -> int:
-    return 2 if type is BasicType.DOUBLE else 1
+    return {BasicType.DOUBLE: 2, BasicType.WORD_QUAD: QUAD}.get(type, 1)

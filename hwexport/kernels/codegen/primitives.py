@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hwexport.ir.bounds import Bounds
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Node, Value
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.ops.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
@@ -177,11 +178,17 @@ def _reduce(emitter: ElementEmitter, node: Node, at: Position) -> Int:
     total = RunningTotal(emitter.builder, op.kind, y.bounds.min, y.bounds.max)
     lanes = Packing.of(x).lanes if along.is_row else 1
     unrolled = lanes if x.shape[op.axis] % lanes == 0 else 1
-    with repeat(emitter.builder, x.shape[op.axis] // unrolled) as i:
-        for lane in range(unrolled):
-            total.accumulate(along.element(x, i * unrolled + lane))
-        total.commit()
-    return total.result()
+    count = x.shape[op.axis] // unrolled
+    team = emitter.team
+    emitter.team = None  # within the loop, the members ask for different elements
+    with repeat(emitter.builder, ceil_div(count, team.size if team else 1)) as trip:
+        i = trip * team.size + team.member if team else trip
+        with emitter.builder.when(i.inside(count)):
+            for lane in range(unrolled):
+                total.accumulate(along.element(x, i.clamped(0, count - 1) * unrolled + lane))
+            total.commit()
+    emitter.team = team
+    return team.total(op.kind, total.result()) if team else total.result()
 
 
 @ELEMENT_RULES.rule(Concat)

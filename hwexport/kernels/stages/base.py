@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hwexport.ir.cost import macs
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Node
 from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index
 from hwexport.kernels.codegen.integers import Int
-from hwexport.kernels.codegen.ir import Ref
+from hwexport.kernels.codegen.ir import QUAD, Ref
 from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.schedules import Schedule
 from hwexport.kernels.storage import Packing
@@ -29,7 +30,12 @@ class KernelStage(ABC):
     workgroups: int
     cost: float
     """The estimated cost of one workgroup, in the profile's units."""
-    uses_shared_memory = False
+    can_chain = True
+    """Whether the stage can share a kernel with others."""
+    shared_words = 0
+    """The shared memory that it uses. It puts a barrier before its first store there."""
+    shuffles = False
+    """Whether it shuffles within subgroups."""
     has_barriers = False
     """Whether an invocation loads from the arena what others of its workgroup have stored."""
     repetition: Repetition | None = None
@@ -51,8 +57,7 @@ class SumStage(KernelStage):
 
     def channels(self, tile: Index, count: int) -> list[Index]:
         """The first `count` channels of a tile, clamped to the result's last channel."""
-        last = self.group.result.channels - 1
-        return [(tile * self.schedule.channels + t).clamped(0, last) for t in range(count)]
+        return tile_channels(self.group, tile * self.schedule.channels, count)
 
     def finish_row(
         self,
@@ -62,15 +67,43 @@ class SumStage(KernelStage):
         tile: Index,
         sums: Sequence[Int],
     ) -> None:
-        """Apply the group's epilogue to one row of sums, and store it where `in_range` holds."""
-        result = Packing.of(self.group.result)
-        builder = emitter.builder
-        tile_planes = self.schedule.channels // result.lanes
-        for channel, total in zip(self.channels(tile, len(sums)), sums):
-            emitter.provide(self.node.output, row, channel, total)
-        planes = [tile * tile_planes + i for i in range(min(tile_planes, result.planes))]
-        cells = [emitter.result_cell(row, plane) for plane in planes]
-        with builder.when(in_range):
-            for plane, cell in zip(planes, cells):
-                with builder.when(plane.inside(result.planes)):
-                    emitter.store(row, plane.clamped(0, result.planes - 1), cell)
+        """Apply the group's epilogue to one row of a tile, and store it where `in_range` holds."""
+        tile_planes = self.schedule.channels // Packing.of(self.group.result).lanes
+        cells = epilogue(emitter, self.node, row, tile * tile_planes, sums)
+        store_cells(emitter, row, in_range, tile * tile_planes, cells)
+
+
+def tile_channels(group: FusionGroup, first: Index, count: int) -> list[Index]:
+    """Adjacent channels, clamped to the last channel of the group's result."""
+    return [(first + i).clamped(0, group.result.channels - 1) for i in range(count)]
+
+
+def epilogue(
+    emitter: ElementEmitter, node: Node, row: Index, plane: Index, sums: Sequence[Int]
+) -> list[list[Ref]]:
+    """The cells of the group's result from `plane` on, given the sums of `node` for them."""
+    result = Packing.of(emitter.group.result)
+    for channel, total in zip(tile_channels(emitter.group, plane * result.lanes, len(sums)), sums):
+        emitter.provide(node.output, row, channel, total)
+    count = min(ceil_div(len(sums), result.lanes), result.planes)
+    return [emitter.result_cell(row, plane + i) for i in range(count)]
+
+
+def store_cells(
+    emitter: ElementEmitter,
+    row: Index,
+    in_range: Ref | None,
+    plane: Index,
+    cells: Sequence[Sequence[Ref]],
+) -> None:
+    """Store the cells of a row from `plane` on. A whole block takes one store."""
+    layout = emitter.layout(emitter.group.result)
+    aligned = all(k % QUAD == 0 for k in (plane.offset, *(factor for _, factor in plane.terms)))
+    step = QUAD if layout.blocked and aligned else 1
+    count = ceil_div(layout.planes, step)
+    with emitter.builder.when(in_range):
+        for i in range(0, len(cells), step):
+            at, _ = divmod(plane + i, step)
+            words = [word for cell in cells[i : i + step] for word in cell]
+            with emitter.builder.when(at.inside(count)):
+                emitter.store(row, at.clamped(0, count - 1) * step, words)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from hwexport.ir.factors import ceil_div, divisors
@@ -10,7 +10,7 @@ from hwexport.ir.graph import Value
 from hwexport.ir.ops.reductions import MatMul
 from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index, repeat
-from hwexport.kernels.codegen.integers import Int, RunningTotal, fits_word, words_for
+from hwexport.kernels.codegen.integers import WORD_RANGE, Int, RunningTotal, fits_word, words_for
 from hwexport.kernels.codegen.ir import Ref
 from hwexport.kernels.costs import ITERATION_COST, RESULT_COST, WORKGROUP_COST
 from hwexport.kernels.groups import FusionGroup
@@ -19,12 +19,15 @@ from hwexport.kernels.profiles import Profile
 from hwexport.kernels.schedules import Schedule
 from hwexport.kernels.stages.base import SumStage
 from hwexport.kernels.stages.products import FloatProducts, IntegerProducts, Products
-from hwexport.kernels.storage import Packing
+from hwexport.kernels.storage import ByteForm, Packing
 from hwexport.kernels.strides import StridedView
 
 _ROWS = (1, 2, 3, 4)
 _PLANES = (1, 2, 3, 4, 6, 8)
 _UNPACK_COST = 3
+
+_Element = tuple[Value, Index, Index]
+"""A stored tensor, a row and a channel."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ class MatrixStage(SumStage):
         self.workgroups = problem.workgroups(schedule, profile.workgroup_size)
         self.cost = problem.workgroup_cost(schedule, profile)
         self._transposed = group.matmul.op.transposed
+        self._signed_dot = not profile.traits.mixed_dot
         self._views = dict(zip(self.node.inputs, group.matmul_operands))
 
     def _locate(
@@ -152,7 +156,7 @@ class MatrixStage(SumStage):
         rows = [(down * schedule.pixels + p) * schedule.width + x for p in range(schedule.pixels)]
         return matrix, rows, across * (memory.workgroup_size // schedule.width) + y, None
 
-    def _position(self, x: Value, parts: Sequence[Index]) -> tuple[Value, Index, Index]:
+    def _position(self, x: Value, parts: Sequence[Index]) -> _Element:
         """The tensor, row and channel at which an element of an operand is read."""
         view = self._views[x] or StridedView.plain(x)
         flat = sum(
@@ -170,31 +174,67 @@ class MatrixStage(SumStage):
         terms = schedule.unroll[2]
         channels = self.channels(tile, min(schedule.channels, self.problem.result.channels))
         sums = [[RunningTotal(builder, "sum", y.min, y.max) for _ in channels] for _ in rows]
-        if schedule.product in FLOATS:
-            products: Products = FloatProducts(1, FLOATS[schedule.product])
-        else:
-            products = IntegerProducts(1, 32)
         iterations = self.problem.depth // terms
-        with products.partial_sums(emitter, sums), repeat(builder, iterations) as iteration:
-            for term in range(0, terms, 4 if schedule.product == "dot" else 1):
-                k = iteration * terms + term
-                for column, n in enumerate(channels):
-                    right = self._position(b, [*outer, *((n, k) if self._transposed else (k, n))])
-                    for p, row in enumerate(rows):
-                        left = self._position(a, [*outer, row, k])
-                        if schedule.product == "dot":
-                            sums[p][column].accumulate(_dot(emitter, left, right))
-                        else:
-                            products.add(p, column, emitter.at(*left), emitter.at(*right))
-            products.commit()
+
+        def lefts(k: Index) -> list[_Element]:
+            return [self._position(a, [*outer, row, k]) for row in rows]
+
+        def rights(k: Index) -> list[_Element]:
+            parts = ((n, k) if self._transposed else (k, n) for n in channels)
+            return [self._position(b, [*outer, *part]) for part in parts]
+
+        if schedule.product == "dot":
+            self._emit_dots(emitter, sums, lefts, rights)
+        else:
+            products: Products = IntegerProducts(1, 32)
+            if schedule.product in FLOATS:
+                products = FloatProducts(1, FLOATS[schedule.product])
+            with products.partial_sums(emitter, sums), repeat(builder, iterations) as iteration:
+                for k in (iteration * terms + term for term in range(terms)):
+                    pairs = itertools.product(enumerate(rights(k)), enumerate(lefts(k)))
+                    for (column, right), (p, left) in pairs:
+                        products.add(p, column, emitter.at(*left), emitter.at(*right))
+                products.commit()
         for row, totals in zip(rows, sums):
             inside = builder.both(in_range, row.inside(self.problem.rows))
             results = [total.result() for total in totals]
             self.finish_row(emitter, matrix * self.problem.rows + row, inside, tile, results)
 
+    def _emit_dots(
+        self,
+        emitter: ElementEmitter,
+        sums: Sequence[Sequence[RunningTotal]],
+        *operands: Callable[[Index], list[_Element]],
+    ) -> None:
+        """One operand is signed. The other is flipped to the signedness that the device wants.
 
-def _dot(emitter: ElementEmitter, *operands: tuple[Value, Index, Index]) -> Int:
-    signed, other = sorted(operands, key=lambda operand: not operand[0].bounds.signed)
-    (a,), (b,) = (emitter.cell(x, row, divmod(at, 4)[0]) for x, row, at in (signed, other))
-    total = emitter.builder.dot(a, b, other[0].bounds.signed)
-    return Int(emitter.builder, (total,), -(1 << 17), 1 << 17)
+        That takes an offset from it, which is made up for by the sums of the first operand.
+        """
+        builder = emitter.builder
+        terms = self.schedule.unroll[2]
+        signed, other = operands
+        if not Packing.of(signed(emitter.zero)[0][0]).signed:
+            other, signed = operands
+            sums = list(zip(*sums))
+        form = ByteForm.of(Packing.of(other(emitter.zero)[0][0]), self._signed_dot)
+        own_sums = [RunningTotal(builder, "sum", *WORD_RANGE) for _ in sums if form.offset]
+
+        def words(elements: list[_Element], flip: int = 0) -> list[Ref]:
+            return [emitter.cell(x, row, divmod(at, 4)[0], flip)[0] for x, row, at in elements]
+
+        def dot(a: Ref, b: Ref) -> Int:
+            return Int(builder, (builder.dot(a, b, self._signed_dot),), *WORD_RANGE)
+
+        with repeat(builder, self.problem.depth // terms) as iteration:
+            for k in (iteration * terms + term for term in range(0, terms, 4)):
+                for totals, a in zip(sums, words(signed(k))):
+                    for total, b in zip(totals, words(other(k), form.flip)):
+                        total.accumulate(dot(a, b))
+                for total, a in zip(own_sums, words(signed(k))):
+                    total.accumulate(dot(a, builder.constant(0x01010101)))
+            for total in itertools.chain(own_sums, *sums):
+                total.commit()
+        for totals, own in zip(sums, own_sums):
+            for total in totals:
+                total.accumulate(own.result(), Int.of(builder, form.offset))
+                total.commit()

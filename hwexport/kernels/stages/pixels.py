@@ -1,7 +1,7 @@
 """The output pixels of an invocation, and the inputs under their windows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hwexport.ir.graph import Value
 from hwexport.ir.ops.window import Geometry
@@ -24,6 +24,8 @@ class OutputPixel:
     x: Index
     corner: Index
     """The input row under the window's first tap, if there were no padding."""
+    pitch: int | None = None
+    """The input rows from one line to the next, if the input is only a region of the image."""
 
     @staticmethod
     def of_row(problem: ProblemShape, row: Index) -> "OutputPixel":
@@ -55,6 +57,9 @@ class OutputPixel:
         in_range = builder.both(y.inside(geometry.out_height), x.inside(geometry.out_width))
         return OutputPixel(row, in_range, y, x, _corner(geometry, image, y, x))
 
+    def only_if(self, condition: Ref | None) -> "OutputPixel":
+        return replace(self, in_range=self.row.builder.both(self.in_range, condition))
+
 
 def _corner(geometry: Geometry, image: Index, y: Index, x: Index) -> Index:
     shape = geometry.images, geometry.height, geometry.width
@@ -79,7 +84,7 @@ class Tap:
         self.row = pixel.corner
         self._inside = None
         axes = (
-            (pixel.y, offsets[0], geometry.y, geometry.height, geometry.width),
+            (pixel.y, offsets[0], geometry.y, geometry.height, pixel.pitch or geometry.width),
             (pixel.x, offsets[1], geometry.x, geometry.width, 1),
         )
         for at, tap, axis, length, pitch in axes:
@@ -89,16 +94,17 @@ class Tap:
                 inside = (at * axis.stride + distance).inside(length)
                 self._inside = emitter.builder.both(self._inside, inside)
 
-    def cell(self, plane: Index) -> list[Ref]:
-        """One cell of the input. Padding is applied if the input's type can hold the pad value."""
-        emitter = self.emitter
+    def cell(self, plane: Index, flip: int = 0) -> list[Ref]:
+        """One cell of the input, XORed with `flip`.
+
+        Padding is applied if the input's type can hold the pad value.
+        """
         builder = self.emitter.builder
-        words = emitter.cell(self.source, self.row, plane)
-        packing = emitter.packing(self.source)
+        words = self.emitter.cell(self.source, self.row, plane, flip)
+        packing = self.emitter.layout(self.source)
         if self._inside is None or not packing.holds(self.pad_value):
             return words
-        mask = (1 << packing.bits) - 1
-        padding = sum((self.pad_value & mask) << at for at in range(0, 64, packing.bits))
+        padding = packing.repeated(self.pad_value) ^ flip
         return [
             builder.compute(Opcode.SELECT, self._inside, word, builder.constant(padding >> 32 * i))
             for i, word in enumerate(words)
@@ -107,7 +113,7 @@ class Tap:
     def element(self, channel: Index) -> Int:
         """One channel of the input, or the pad value."""
         emitter = self.emitter
-        packing = self.emitter.packing(self.source)
+        packing = self.emitter.layout(self.source)
         plane, lane = divmod(channel, packing.lanes)
         x = emitter.from_cell(self.source, self.cell(plane), lane)
         if self._inside is None or packing.holds(self.pad_value):

@@ -6,6 +6,8 @@ A *pack* is the output channels that one multiplication serves: one, or up to th
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,22 +15,33 @@ from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Array
 from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index
-from hwexport.kernels.codegen.integers import Int, RunningTotal
+from hwexport.kernels.codegen.integers import WORD_RANGE, Int, RunningTotal
 from hwexport.kernels.codegen.ir import BasicType, Opcode, Ref
 from hwexport.kernels.codegen.memory import AddressedMemory
-from hwexport.kernels.problem import PackedFloat
+from hwexport.kernels.problem import PackedFloat, ProblemShape
 from hwexport.kernels.stages.pixels import Tap
+from hwexport.kernels.storage import ByteForm
+
+
+class Term(NamedTuple):
+    """One cell of inputs under one tap of the window."""
+
+    taps: Sequence[Tap]
+    """The tap of each pixel."""
+    inputs: Sequence[Index]
+    """The input channels."""
 
 
 class Products(ABC):
-    per_cell: int
-    """The number of stored weights for one cell of inputs and one pack."""
+    """A *step* multiplies `terms` terms by the weights of one pack."""
+
+    terms = 1
+    per_step: int
+    """The number of stored weights for one step."""
 
     @abstractmethod
     def arrange(self, weights: Array) -> Array:
-        """Convert weights [..., channel, input of a cell] to their stored form [..., pack,
-        `per_cell`].
-        """
+        """Convert weights [..., channel, term, input] to their stored form [..., pack, weight]."""
 
     @contextmanager
     def partial_sums(
@@ -40,10 +53,8 @@ class Products(ABC):
         yield
 
     @abstractmethod
-    def accumulate(
-        self, taps: Sequence[Tap], inputs: Sequence[Index], pack: int, weights: "WeightSlice"
-    ) -> None:
-        """Add the products of one input cell, whose channels are `inputs`. Each pixel has a tap."""
+    def accumulate(self, terms: Sequence[Term], pack: int, weights: "WeightSlice") -> None:
+        """Add the products of one step. The last step of an iteration may have fewer terms."""
 
     def add(self, pixel: int, pack: int, x: Int, factor: Int) -> None:
         """Add the product of two run-time integers."""
@@ -56,73 +67,130 @@ class Products(ABC):
                 total.commit()
 
 
-class WeightSlice:
+class WeightSlice(NamedTuple):
     """The weights of one loop iteration, from element number `first` on.
 
-    The iteration's words lie `pitch` apart, from the word `start`.
+    The iteration's words come in runs of `run`, which lie `pitch` words apart from `start` on.
     """
 
-    def __init__(self, start: Index, pitch: int, first: int) -> None:
-        self.start = start
-        self.pitch = pitch
-        self.first = first
+    origin: int
+    start: Index
+    run: int
+    pitch: int
+    first: int = 0
 
     def locate(self, i: int, bits: int) -> tuple[Index, int]:
         """The word that holds the slice's element `i`, and its lane in that word."""
         word, bit = divmod((self.first + i) * bits, 32)
-        return self.start + word * self.pitch, bit // bits
+        return self.start + (word // self.run * self.pitch + word % self.run), bit // bits
 
 
 class PoolingProducts(Products):
-    per_cell = 0
+    per_step = 0
 
     def arrange(self, weights: Array) -> Array:
         raise ValueError("a pool has no weights")
 
-    def accumulate(
-        self, taps: Sequence[Tap], inputs: Sequence[Index], pack: int, weights: WeightSlice
-    ) -> None:
+    def accumulate(self, terms: Sequence[Term], pack: int, weights: WeightSlice) -> None:
+        ((taps, inputs),) = terms
         for pixel, tap in zip(self.sums, taps):
             pixel[pack].accumulate(tap.element(inputs[0]))
 
 
 class IntegerProducts(Products):
     def __init__(self, cell_inputs: int, bits: int) -> None:
-        self.per_cell = cell_inputs
+        self.per_step = cell_inputs
         self.bits = bits
 
     def arrange(self, weights: Array) -> Array:
         self._bounds = Bounds.around(weights.min(), weights.max(), -1)
         return weights.astype(f"<i{self.bits // 8}")
 
-    def accumulate(
-        self, taps: Sequence[Tap], inputs: Sequence[Index], pack: int, weights: WeightSlice
-    ) -> None:
+    def accumulate(self, terms: Sequence[Term], pack: int, weights: WeightSlice) -> None:
         emitter = self.emitter
+        ((taps, inputs),) = terms
         for i, channel in enumerate(inputs):
             index, lane = weights.locate(i, self.bits)
-            word = emitter.memory.load("weights", index)
+            word = emitter.memory.load("weights", index, weights.origin)
             weight = emitter.unpack([word], self.bits, emitter.zero + lane, self._bounds)
             for pixel, tap in zip(self.sums, taps):
                 pixel[pack].accumulate(tap.element(channel), weight)
 
 
 class DotProducts(Products):
-    per_cell = 4
+    """Packed dot products of four weights and four input bytes, which are all `signed` or not.
+
+    The sums lack `form.offset` times the sum of the weights. Cells of one or two channels, as in a
+    first layer, are packed together. Inputs of 16 bits are sorted into a word of low bytes and one
+    of high bytes, each with a sum of its own.
+    """
+
+    per_step = 4
+
+    def __init__(self, problem: ProblemShape, signed: bool) -> None:
+        self.terms = problem.cells_per_dot
+        self.form = ByteForm.of(problem.source, signed)
+        self._signed = signed
+        self._problem = problem
 
     def arrange(self, weights: Array) -> Array:
-        padding = [(0, 0)] * (weights.ndim - 1) + [(0, 4 - weights.shape[-1])]
-        return np.pad(weights, padding).astype(np.int8)
+        if self._problem.input_bytes > 1:
+            weights = weights.swapaxes(-1, -2)
+        flat = weights.reshape(*weights.shape[:-2], -1).astype(np.int8)
+        return np.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, 4 - flat.shape[-1])])
 
-    def accumulate(
-        self, taps: Sequence[Tap], inputs: Sequence[Index], pack: int, weights: WeightSlice
-    ) -> None:
+    @contextmanager
+    def partial_sums(
+        self, emitter: ElementEmitter, sums: Sequence[Sequence[RunningTotal]]
+    ) -> Iterator[None]:
+        builder = emitter.builder
+        self.emitter = emitter
+        totals = [total for pixel in sums for total in pixel]
+        self._channels = len(sums[0])
+        self._parts = [
+            [RunningTotal(builder, "sum", *WORD_RANGE) for _ in totals]
+            for _ in range(self._problem.input_bytes)
+        ]
+        self.sums = self._parts
+        yield
+        for total, parts in zip(totals, zip(*self._parts)):
+            for byte, part in enumerate(parts):
+                total.accumulate(part.result(), Int.of(builder, 256) if byte else None)
+            total.commit()
+
+    def _input_words(self, cells: Sequence[Ref]) -> list[Ref]:
+        """The operand of the dot product for each byte of an input."""
         builder = self.emitter.builder
-        word = self.emitter.memory.load("weights", weights.locate(0, 8)[0])
-        for pixel, tap in zip(self.sums, taps):
-            (cell,) = tap.cell(divmod(inputs[0], 4)[0])
-            term = builder.dot(word, cell, tap.source.bounds.signed)
-            pixel[pack].accumulate(Int(builder, (term,), -(1 << 17), 1 << 17))
+
+        def merged(*parts: tuple[Ref, int, int]) -> Ref:
+            """Each part is a word, the bits to shift it left by, and then the mask to keep."""
+            fields = []
+            for word, shift, mask in parts:
+                opcode = Opcode.SHIFT_LEFT if shift > 0 else Opcode.SHIFT_RIGHT_UNSIGNED
+                shifted = builder.bitwise(opcode, word, abs(shift))
+                fields.append(builder.bitwise(Opcode.AND, shifted, mask))
+            return reduce(partial(builder.compute, Opcode.OR), fields)
+
+        if self._problem.input_bytes > 1:
+            a = cells[0]
+            b = cells[-1]
+            even = 0x00FF00FF
+            return [merged((a, 0, even), (b, 8, ~even)), merged((a, -8, even), (b, 0, ~even))]
+        if len(cells) == 1:
+            return list(cells)
+        bits = 8 * self._problem.cell_inputs
+        mask = (1 << bits) - 1
+        return [merged(*((cell, i * bits, mask << i * bits) for i, cell in enumerate(cells)))]
+
+    def accumulate(self, terms: Sequence[Term], pack: int, weights: WeightSlice) -> None:
+        builder = self.emitter.builder
+        factors = self.emitter.memory.load("weights", weights.locate(0, 8)[0], weights.origin)
+        planes = [divmod(inputs[0], self._problem.source.lanes)[0] for _, inputs in terms]
+        for pixel, taps in enumerate(zip(*(term.taps for term in terms))):
+            cells = [tap.cell(plane, self.form.flip)[0] for tap, plane in zip(taps, planes)]
+            for parts, word in zip(self._parts, self._input_words(cells)):
+                product = Int(builder, (builder.dot(factors, word, self._signed),), *WORD_RANGE)
+                parts[pixel * self._channels + pack].accumulate(product)
 
 
 class FloatProducts(Products):
@@ -134,7 +202,7 @@ class FloatProducts(Products):
     """
 
     def __init__(self, cell_inputs: int, floats: PackedFloat) -> None:
-        self.per_cell = cell_inputs
+        self.per_step = cell_inputs
         self.floats = floats
         self._type = BasicType.DOUBLE if floats.bits == 64 else BasicType.FLOAT
         self._pattern_type = BasicType.LONG if floats.bits == 64 else BasicType.WORD
@@ -142,6 +210,7 @@ class FloatProducts(Products):
 
     def arrange(self, weights: Array) -> Array:
         bits, fields = self.floats
+        weights = weights[..., 0, :]
         packed = np.zeros_like(weights[..., ::fields, :], f"<f{bits // 8}")
         for field in range(fields):
             packed += weights[..., field::fields, :] * 2.0 ** (field * self.floats.width)
@@ -193,14 +262,13 @@ class FloatProducts(Products):
         words = (part(field * width, width),) if width < 32 else (part(0, 32), part(32, width - 32))
         return Int(builder, words, 0, (1 << width) - 1) - (1 << width - 1)
 
-    def accumulate(
-        self, taps: Sequence[Tap], inputs: Sequence[Index], pack: int, weights: WeightSlice
-    ) -> None:
+    def accumulate(self, terms: Sequence[Term], pack: int, weights: WeightSlice) -> None:
+        ((taps, inputs),) = terms
         memory = self.emitter.memory
         bits = self.floats.bits
         assert isinstance(memory, AddressedMemory)
         for i, channel in enumerate(inputs):
-            weight = memory.load_float(weights.locate(i, bits)[0], self._type)
+            weight = memory.load_float(weights.locate(i, bits)[0], weights.origin, self._type)
             for p, tap in enumerate(taps):
                 self._accumulate(p, pack, tap.element(channel), weight)
 

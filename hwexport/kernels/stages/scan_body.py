@@ -24,7 +24,8 @@ from hwexport.kernels.codegen.ir import Ref
 from hwexport.kernels.codegen.primitives import ELEMENT_RULES
 from hwexport.kernels.fusion import partition
 from hwexport.kernels.groups import FUSION_KINDS, FusionGroup, FusionKind, view_source
-from hwexport.kernels.storage import Arena, element_bits
+from hwexport.kernels.profiles import Profile
+from hwexport.kernels.storage import Arena, Layout, element_bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,9 +73,7 @@ def merge_dense_layers(body: Graph) -> Graph:
 class ScanBody:
     """The fusion groups and the scratch arena of a body that is batched for `chunk` samples."""
 
-    def __init__(
-        self, group: FusionGroup, body: Graph, chunk: int, binding_words: int | None
-    ) -> None:
+    def __init__(self, group: FusionGroup, body: Graph, chunk: int, profile: Profile) -> None:
         assert group.scan and isinstance(group.scan.op, Scan)
         op = group.scan.op
         self.time_steps = op.steps
@@ -111,7 +110,7 @@ class ScanBody:
         )
         self.groups = partition(graph)
         self.read = {x for inner in self.groups for x in inner.reads} | {*states}
-        self.arena = Arena(self.groups, [*states, *self.next_states.values()], binding_words)
+        self.arena = Arena(self.groups, [*states, *self.next_states.values()], profile)
 
     def _stored(self, y: Value, bounds: Bounds) -> Value:
         """A value equal to `y` that a group can store, at the element width of `bounds`.
@@ -150,14 +149,25 @@ class ScanBodyEmitter(ElementEmitter):
         self._body = body
         self._chunk = chunk
         self._time = time
-        base = chunk * body.arena.words + outer.offsets[scratch]
-        scratch_offsets = {x: base + offset for x, offset in body.arena.offsets.items()}
+        self._outer = outer
+        self._scratch = scratch
+        starts = {x: chunk * body.arena.words + at for x, at in body.arena.offsets.items()}
         odd = divmod(time or self.zero, 2)[1]
         for x, following in body.next_states.items():
             gap = body.arena.offsets[following] - body.arena.offsets[x]
-            scratch_offsets[x] = scratch_offsets[x] + odd * gap
-            scratch_offsets[following] = scratch_offsets[following] + odd * -gap
-        self.offsets = {**outer.offsets, **scratch_offsets}
+            starts[x] += odd * gap
+            starts[following] += odd * -gap
+        self._starts = starts
+        """Where the body's own tensors start in the scratch memory."""
+
+    def layout(self, x: Value) -> Layout:
+        return super().layout(x) if x in self._starts else self._outer.layout(x)
+
+    def _locate(self, x: Value, row: Index, plane: Index) -> tuple[Index, int]:
+        word = self.layout(x).word(row, plane)
+        if x in self._starts:
+            return word + self._starts[x], self._outer.arena.offsets[self._scratch]
+        return word, self._outer.arena.offsets[x]
 
     def _outer_row(self, x: Value, row: Index, stacked: bool) -> Index:
         """The row of the scan's operand or result that matches a row of `x` in the body.
@@ -186,7 +196,9 @@ class ScanBodyEmitter(ElementEmitter):
         for result, stacked in body.scan_outputs.get(y, ()):
             destinations.append((result, self._outer_row(y, row, stacked)))
         for x, destination_row in destinations:
-            self.store_in(x, destination_row, plane, words)
+            size = self.layout(x).cell_words  # in this layout, the cells may not be adjacent
+            for i in range(len(words) // size):
+                self.store_in(x, destination_row, plane + i, words[i * size : (i + 1) * size])
 
 
 @ELEMENT_RULES.rule(_BodyInput)

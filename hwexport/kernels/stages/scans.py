@@ -97,6 +97,8 @@ class _WholeScanStage(KernelStage):
         self._schedule = schedule
         self._initializers = initializers
         self._inner = inner
+        self.shared_words = max(x.shared_words for x in (*initializers, *inner))
+        self.shuffles = any(x.shuffles for x in (*initializers, *inner))
         step_cost = sum(x.workgroups * _cost(x) + _BARRIER_COST for x in inner)
         steps = schedule.body.time_steps
         longest = max(int(_LONGEST_WORKGROUP * schedule.profile.dispatch_cost / step_cost), 1)
@@ -137,7 +139,9 @@ class _BodyStage(KernelStage):
         self.group = stage.group
         self.workgroups = stage.workgroups
         self.cost = _cost(stage)
-        self.uses_shared_memory = stage.uses_shared_memory
+        self.can_chain = stage.can_chain
+        self.shared_words = stage.shared_words
+        self.shuffles = stage.shuffles
         self.repetition = repetition
         self._schedule = schedule
         self._stage = stage
@@ -152,9 +156,7 @@ class _BodyStage(KernelStage):
         self._stage.emit(inner, workgroup)
 
 
-def _candidates(
-    group: FusionGroup, profile: Profile, binding_words: int | None
-) -> Iterator[ScanSchedule]:
+def _candidates(group: FusionGroup, profile: Profile) -> Iterator[ScanSchedule]:
     assert group.scan and isinstance(group.scan.op, Scan)
     samples = samples_of(group)
     graphs = [group.scan.op.body]
@@ -167,7 +169,7 @@ def _candidates(
     options = [(chunk, one_workgroup, True) for chunk in chunks]
     options.append((samples, profile, False))
     for graph, (chunk, body_profile, in_kernel) in itertools.product(graphs, options):
-        body = ScanBody(group, graph, chunk, binding_words)
+        body = ScanBody(group, graph, chunk, profile)
         scratch = Value((body.chunks * body.arena.words, 1), Bounds.of(0, 1 << 30))  # of words
         choice = ScanChoice(graph is merged, chunk, in_kernel)
         yield ScanSchedule(body, body_profile, choice, replace(group, result=scratch))
@@ -189,7 +191,7 @@ def ranked_scans(
         repeats = host_steps * (dispatch_cost + _BARRIER_COST)
         return repeats + sum(map(time, schedule.stages(ConstantPool())))
 
-    return sorted(_candidates(group, profile, binding_words), key=total)
+    return sorted(_candidates(group, profile), key=total)
 
 
 def schedule_scan(
@@ -203,5 +205,5 @@ def schedule_scan(
     if choice is None:
         return ranked_scans(group, profile, dispatch_cost, binding_words)[0]
     outline = replace(choice, schedules=())
-    found = next(x for x in _candidates(group, profile, binding_words) if x.choice == outline)
+    found = next(x for x in _candidates(group, profile) if x.choice == outline)
     return replace(found, choice=choice)

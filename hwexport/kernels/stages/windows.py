@@ -1,33 +1,21 @@
-"""The stages for convolutions and pools: the base class, and direct convolution in registers."""
+"""The stages that map a convolution or a pool onto register tiles, and their base class."""
 
-import itertools
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-
-import numpy as np
 
 from hwexport.ir.factors import ceil_div
-from hwexport.ir.graph import Array, Value
-from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.kernels.codegen.elements import ElementEmitter
-from hwexport.kernels.codegen.index import Index, repeat
-from hwexport.kernels.codegen.integers import Int, RunningTotal
+from hwexport.kernels.codegen.index import Index
+from hwexport.kernels.codegen.integers import Int
+from hwexport.kernels.codegen.ir import Ref
+from hwexport.kernels.codegen.teams import Team
 from hwexport.kernels.costs import workgroup_cost
 from hwexport.kernels.groups import FusionGroup
-from hwexport.kernels.problem import FLOATS, ProblemShape
+from hwexport.kernels.problem import ProblemShape
 from hwexport.kernels.profiles import Profile
-from hwexport.kernels.schedules import Schedule, blocks
-from hwexport.kernels.stages.base import SumStage
-from hwexport.kernels.stages.pixels import OutputPixel, Tap
-from hwexport.kernels.stages.products import (
-    DotProducts,
-    FloatProducts,
-    IntegerProducts,
-    PoolingProducts,
-    Products,
-    WeightSlice,
-)
+from hwexport.kernels.schedules import Lanes, Schedule, blocks, shared_words
+from hwexport.kernels.stages.base import SumStage, epilogue, store_cells
+from hwexport.kernels.stages.pixels import OutputPixel
+from hwexport.kernels.stages.window_sums import WindowSums, with_offset
 from hwexport.kernels.storage import ConstantPool
 
 
@@ -35,17 +23,16 @@ class WindowStage(SumStage):
     def __init__(
         self, group: FusionGroup, problem: ProblemShape, schedule: Schedule, profile: Profile
     ) -> None:
-        assert group.window and isinstance(group.window.op, Conv | Pool)
+        assert group.window
         self.group = group
         self.problem = problem
         self.schedule = schedule
         self.profile = profile
         self.node = group.window
-        self.op = group.window.op
-        self.source: Value = group.source
         self.pixel_blocks, self.channel_blocks = blocks(problem, schedule, profile.workgroup_size)
         self.workgroups = math.prod(self.pixel_blocks) * self.channel_blocks
         self.cost = workgroup_cost(problem, schedule, profile)
+        self.shared_words = shared_words(problem, schedule, profile)
 
     def locate(self, workgroup: Index) -> tuple[Index, Index]:
         """A workgroup's block of pixels and block of channels.
@@ -65,22 +52,27 @@ class WindowStage(SumStage):
         channel_block, pixel_block = divmod(workgroup, math.prod(self.pixel_blocks))
         return pixel_block, channel_block
 
-    def tap(self, emitter: ElementEmitter, pixel: OutputPixel, ky: Index, kx: Index) -> Tap:
-        return Tap(emitter, self.problem, self.source, pixel, (ky, kx))
-
     def finish(
         self,
         emitter: ElementEmitter,
-        pixels: Sequence[OutputPixel],
-        tile: Index,
-        sums: Sequence[Sequence[Int]],
+        pixel: OutputPixel,
+        in_range: Ref | None,
+        plane: Index,
+        sums: list[Int],
+        offset: int,
     ) -> None:
-        for pixel, totals in zip(pixels, sums):
-            self.finish_row(emitter, pixel.row, pixel.in_range, tile, totals)
+        """Compute a pixel's cells from `plane` on, from sums whose inputs lack `offset`.
+
+        They are stored if the pixel exists and `in_range` holds.
+        """
+        sums = with_offset(emitter, offset, plane * self.problem.result.lanes, sums)
+        cells = epilogue(emitter, self.node, pixel.row, plane, sums)
+        stored = emitter.builder.both(pixel.in_range, in_range)
+        store_cells(emitter, pixel.row, stored, plane, cells)
 
 
 class RegisterStage(WindowStage):
-    """Each invocation loops over the window for its own tile of pixels by channels."""
+    """The mappings `flat`, `patch` and `channels`, in which invocations differ along one axis."""
 
     def __init__(
         self,
@@ -91,62 +83,9 @@ class RegisterStage(WindowStage):
         pool: ConstantPool,
     ) -> None:
         super().__init__(group, problem, schedule, profile)
-        geometry = problem.geometry
-        fields = schedule.fields
-        unroll_y, unroll_x, cells = schedule.unroll
-        self.packs = ceil_div(min(schedule.channels, problem.result.channels), fields)
-        self.trip_counts = (
-            problem.cells // cells,
-            geometry.y.kernel // unroll_y,
-            geometry.x.kernel // unroll_x,
-        )
-        """Along the input cells, the window's rows and its columns. They form a single loop."""
         tiles = ceil_div(problem.result.channels, schedule.channels)
-        self.pitch = min(tiles, profile.workgroup_size) if schedule.mapping == "channels" else 1
-        """How many tiles have their weights interleaved word by word, for coalesced loads."""
-        self.products = self._choose_products()
-        self.weight_start = self.iteration_words = 0
-        if isinstance(self.op, Conv):
-            words = self._arrange(self.op.weights)
-            self.weight_start = pool.add(words)
-            self.iteration_words = words.shape[2]
-
-    def _choose_products(self) -> Products:
-        problem = self.problem
-        product = self.schedule.product
-        if not problem.weight_bits:
-            return PoolingProducts()
-        if product in FLOATS:
-            return FloatProducts(problem.cell_inputs, FLOATS[product])
-        if product == "dot":
-            return DotProducts()
-        widen = self.profile.device_addresses and self.schedule.mapping != "channels"
-        bits = next(n for n in (8, 16, 32) if n >= problem.weight_bits)
-        return IntegerProducts(problem.cell_inputs, 32 if widen else bits)
-
-    def _arrange(self, weights: Array) -> Array:
-        """The weights as [channel block, iteration, word, tile of the block], in order of use."""
-        problem = self.problem
-        schedule = self.schedule
-        tiles = self.channel_blocks * self.pitch
-        channels = np.arange(self.packs * schedule.fields)
-        outputs = np.arange(tiles)[:, None] * schedule.channels + channels
-        padding = problem.cells * problem.cell_inputs - problem.inputs_per_group
-        padded = np.pad(weights, ((0, 0), (0, 0), (0, padding)))
-        by_tile = padded[outputs.clip(max=len(weights) - 1)]
-        trips_cells, trips_y, trips_x = self.trip_counts
-        unroll_y, unroll_x, cells = schedule.unroll
-        by_iteration = by_tile.reshape(
-            tiles, -1, trips_y, unroll_y, trips_x, unroll_x, trips_cells, cells, problem.cell_inputs
-        )
-        # To [tile, the three trip counts, cell, x, y, channel, input], as `_emit_iteration` reads.
-        stored = self.products.arrange(by_iteration.transpose(0, 6, 2, 4, 7, 5, 3, 1, 8))
-        iterations = math.prod(self.trip_counts)
-        data = np.ascontiguousarray(stored).reshape(tiles, iterations, -1).view(np.uint8)
-        if padding := -data.shape[2] % 4:
-            data = np.pad(data, ((0, 0), (0, 0), (0, padding)))
-        words = data.view("<u4").reshape(self.channel_blocks, self.pitch, iterations, -1)
-        return words.transpose(0, 2, 3, 1)
+        block_tiles = min(tiles, profile.workgroup_size) if schedule.mapping == "channels" else 1
+        self.sums = WindowSums(group, problem, schedule, profile, pool, block_tiles)
 
     def _pixels(self, emitter: ElementEmitter, block: Index) -> list[OutputPixel]:
         schedule = self.schedule
@@ -169,54 +108,74 @@ class RegisterStage(WindowStage):
         pixel_block, block = self.locate(workgroup)
         pixels = self._pixels(emitter, pixel_block)
         tile = block
-        iterations = math.prod(self.trip_counts)
-        weights = block * (iterations * self.iteration_words * self.pitch) + self.weight_start
+        within = emitter.zero
         if self.schedule.mapping == "channels":
-            tile = block * emitter.memory.workgroup_size + emitter.memory.invocation
-            weights = weights + emitter.memory.invocation
-        channels = self.channels(tile, self.packs * self.schedule.fields)
-        builder = emitter.builder
-        y = self.node.output.bounds
-        kind = self.op.kind if isinstance(self.op, Pool) else "sum"
-        sums = [[RunningTotal(builder, kind, y.min, y.max) for _ in channels] for _ in pixels]
-        splits = self.problem.splits_for(self.schedule.product)
-        with repeat(builder, splits) as outer, self.products.partial_sums(emitter, sums):
-            with repeat(builder, iterations // splits) as inner:
-                iteration = outer * (iterations // splits) + inner
-                start = weights + iteration * (self.iteration_words * self.pitch)
-                self._emit_iteration(emitter, pixels, channels, iteration, start)
-                self.products.commit()
-        results = [[total.result() for total in totals] for totals in sums]
-        self.finish(emitter, pixels, tile, results)
+            within = emitter.memory.invocation
+            tile = block * emitter.memory.workgroup_size + within
+        sums = self.sums.emit(emitter, pixels, tile, (block, within), emitter.zero)
+        plane = tile * (self.schedule.channels // self.problem.result.lanes)
+        for pixel, totals in zip(pixels, sums):
+            self.finish(emitter, pixel, None, plane, totals, self.sums.offset)
 
-    def _emit_iteration(
+
+class BlockStage(WindowStage):
+    """The mappings `block` and `strip`: a workgroup spans pixels, channels and the reduction."""
+
+    def __init__(
         self,
-        emitter: ElementEmitter,
-        pixels: Sequence[OutputPixel],
-        channels: Sequence[Index],
-        iteration: Index,
-        weights: Index,
+        group: FusionGroup,
+        problem: ProblemShape,
+        schedule: Schedule,
+        profile: Profile,
+        pool: ConstantPool,
     ) -> None:
-        """Takes one convolution group at a time, cell by cell, to keep few values live."""
-        problem = self.problem
-        unroll_y, unroll_x, cells = self.schedule.unroll
-        packs_by_first_input = defaultdict(list)
-        for pack, channel in enumerate(channels[:: self.schedule.fields]):
-            conv_group, _ = divmod(channel, problem.outputs_per_group)
-            packs_by_first_input[conv_group * problem.inputs_per_group].append(pack)
-        trip_cell, trip_y, trip_x = iteration.unravel(self.trip_counts)
-        top = trip_y * unroll_y
-        left = trip_x * unroll_x
-        taps = [
-            [self.tap(emitter, pixel, top + dy, left + dx) for pixel in pixels]
-            for dx, dy in itertools.product(range(unroll_x), range(unroll_y))
+        super().__init__(group, problem, schedule, profile)
+        self.lanes = Lanes.of(problem, schedule, profile.workgroup_size)
+        self.sums = WindowSums(group, problem, schedule, profile, pool, self.lanes.tiles)
+        self.shuffles = self.lanes.shuffles(profile)
+
+    def _pixel(self, block: Index, lane: Index, p: Index) -> OutputPixel:
+        """Pixel number `p` of an invocation's tile."""
+        schedule = self.schedule
+        geometry = self.problem.geometry
+        if schedule.mapping == "block":
+            row = (block * schedule.pixels + p) * schedule.width + lane
+            return OutputPixel.of_row(self.problem, row)
+        strips = geometry.images, ceil_div(geometry.out_height, schedule.pixels), geometry.out_width
+        strip = block * schedule.width + lane
+        image, down, x = strip.clamped(0, math.prod(strips) - 1).unravel(strips)
+        pixel = OutputPixel.at(self.problem, image, down * schedule.pixels + p, x)
+        return pixel.only_if(strip.inside(math.prod(strips)))
+
+    def emit(self, emitter: ElementEmitter, workgroup: Index) -> None:
+        schedule = self.schedule
+        result = self.problem.result
+        lanes = self.lanes
+        pixel_block, block = self.locate(workgroup)
+        far, member, lane, near = emitter.memory.invocation.unravel(lanes)
+        within = far * lanes.near + near
+        tiles = ceil_div(result.channels, schedule.channels)
+        tile = block * lanes.tiles + within
+        exists = tile.inside(tiles)
+        tile = tile.clamped(0, tiles - 1)
+        pixels = [self._pixel(pixel_block, lane, emitter.zero + p) for p in range(schedule.pixels)]
+        sums = self.sums.emit(emitter, pixels, tile, (block, within), member)
+        first_plane = tile * (schedule.channels // result.lanes)
+        if schedule.team == 1:
+            for pixel, totals in zip(pixels, sums):
+                self.finish(emitter, pixel, exists, first_plane, totals, self.sums.offset)
+            return
+        # The members share the epilogue, cell by cell. The last cell may repeat a channel.
+        size = min(result.lanes, result.channels)
+        planes = ceil_div(len(sums[0]), size)
+        cells = [
+            [totals[min(plane * size + i, len(totals) - 1)] for i in range(size)]
+            for totals in sums
+            for plane in range(planes)
         ]
-        for first_input, packs in packs_by_first_input.items():
-            for index, (cell, pixel_taps) in enumerate(itertools.product(range(cells), taps)):
-                cell_start = (trip_cell * cells + cell) * problem.cell_inputs
-                offsets = (cell_start + i for i in range(problem.cell_inputs))
-                inputs = [first_input + x for x in offsets if x.lo < problem.inputs_per_group]
-                for pack in packs:
-                    first_weight = (index * self.packs + pack) * self.products.per_cell
-                    weight_slice = WeightSlice(weights, self.pitch, first_weight)
-                    self.products.accumulate(pixel_taps, inputs, pack, weight_slice)
+        team = Team(emitter.memory, schedule.team, lanes.width * lanes.near, member, self.shuffles)
+        for number, totals in team.scatter(cells):
+            p, plane = divmod(number.clamped(0, len(cells) - 1), planes)
+            in_range = emitter.builder.both(exists, number.inside(len(cells)))
+            pixel = self._pixel(pixel_block, lane, p)
+            self.finish(emitter, pixel, in_range, first_plane + plane, totals, self.sums.offset)
