@@ -16,3 +16,5 @@ class SpirvFigures(Figures):
     weights_bytes: Figure
     arena_bytes: Figure
     tuned_on: str | None = None
+    untuned_layers: Figure | None = None
+    """If it was tuned: the layers that keep their default schedule for want of a measurement."""

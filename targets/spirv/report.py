@@ -19,7 +19,10 @@ def summary(figures: SpirvFigures) -> Iterator[str]:
     if figures.batch > 1:
         yield f"{figures.batch} samples a submission"
     if figures.tuned_on is not None:
-        yield f"Tuned on {figures.tuned_on}"
+        rest = figures.untuned_layers
+        yield f"Tuned on {figures.tuned_on}" + (
+            f", but for {counted(rest, 'layer')}" if rest else ""
+        )
 
 
 def _speed_card(figures: SpirvFigures, timed: BenchResult | None) -> Card:
