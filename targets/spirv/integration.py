@@ -1,5 +1,6 @@
 """The integration files of a SPIR-V export: the C host, and the README's part on using it."""
 
+import re
 from importlib import resources
 
 from hwexport.targets.spirv.plan import Plan
@@ -19,6 +20,8 @@ cc -std=c99 -O2 host/example.c host/hwexport.c -lvulkan -lm -o example
 ./example .
 ```
 
+With Homebrew's Vulkan on macOS, add `-I$(brew --prefix)/include -L$(brew --prefix)/lib`.
+
 ## Writing a host of your own
 
 `kernels/plan.json` has the sizes, the device `features` to enable, and the dispatches.
@@ -33,6 +36,9 @@ cc -std=c99 -O2 host/example.c host/hwexport.c -lvulkan -lm -o example
    `dispatches` that is recorded `times` times over, with iterations 0, 1, 2 and so on.
 5. For a run, write the inputs into the arena, submit, wait, and read the outputs.
 
+A GPU's driver resets it if one submission takes too long, on some after half a second. You can end
+a submission after any dispatch, and cut a dispatch anywhere with `vkCmdDispatchBase`.
+
 A port is a matrix of `rows` by `channels` codes of `bits` each, little-endian, from the 32-bit word
 `offset_words` on. With `lanes = max(32 / bits, 1)` and `planes = ceil(channels / lanes)`, the code
 at (row, channel) is element `cell * lanes + channel % lanes`. The cell is
@@ -41,9 +47,14 @@ Input codes must lie in their range.
 """
 
 
+def _amalgamated(name: str) -> str:
+    """The source with its `.inc` parts pasted in, so that users compile a single file."""
+    text = (resources.files("hwexport.targets.spirv") / "host" / name).read_text("utf-8")
+    return re.sub(r'#include "(\w+\.inc)"\n', lambda found: _amalgamated(found[1]), text)
+
+
 def host_files() -> dict[str, bytes]:
-    sources = resources.files("hwexport.targets.spirv") / "host"
-    return {f"host/{name}": (sources / name).read_bytes() for name in _HOST}
+    return {f"host/{name}": _amalgamated(name).encode() for name in _HOST}
 
 
 def guide(plan: Plan) -> str:

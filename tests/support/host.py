@@ -30,9 +30,9 @@ class Options(ctypes.Structure):
 
 
 class Host:
-    def __init__(self, export, folder):
+    def __init__(self, export, folder, *arguments):
         source = export / "host" / "hwexport.c"
-        self.c = ctypes.CDLL(str(build(folder / "host.so", "-shared", "-fPIC", source)))
+        self.c = ctypes.CDLL(str(build(folder / "host.so", "-shared", "-fPIC", source, *arguments)))
 
     def create(self, folder, **options):
         """The status and the model."""
@@ -43,7 +43,10 @@ class Host:
         return status, model
 
     def run(self, model, inputs, outputs):
+        assert self.status_of_run(model, inputs, outputs) == 0
+
+    def status_of_run(self, model, inputs, outputs):
         """Integer arrays are codes. The results are written to `outputs`."""
         function = self.c.hwexport_run_codes if inputs[0].dtype == np.int64 else self.c.hwexport_run
         sides = ((ctypes.c_void_p * len(s))(*(x.ctypes.data for x in s)) for s in (inputs, outputs))
-        assert function(model, *sides) == 0
+        return function(model, *sides)

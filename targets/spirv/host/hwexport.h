@@ -13,13 +13,15 @@ extern "C" {
 
 typedef enum hwexport_status {
     HWEXPORT_OK = 0,
-    HWEXPORT_ERROR_ARGUMENT = 1,  /* a pointer is null */
-    HWEXPORT_ERROR_FILE = 2,      /* a file of the export cannot be read */
-    HWEXPORT_ERROR_FORMAT = 3,    /* a file is damaged, or from a newer hwexport */
-    HWEXPORT_ERROR_NO_DEVICE = 4, /* there is no Vulkan 1.1 device, or none by that name */
-    HWEXPORT_ERROR_FEATURE = 5,   /* the device lacks something that the kernels need */
-    HWEXPORT_ERROR_MEMORY = 6,    /* the host or the device is out of memory */
-    HWEXPORT_ERROR_VULKAN = 7     /* the driver failed in another way */
+    HWEXPORT_ERROR_ARGUMENT = 1,    /* a pointer is null */
+    HWEXPORT_ERROR_FILE = 2,        /* a file of the export cannot be read */
+    HWEXPORT_ERROR_FORMAT = 3,      /* a file is damaged, or from a newer hwexport */
+    HWEXPORT_ERROR_NO_DEVICE = 4,   /* there is no Vulkan 1.1 device, or none by that name */
+    HWEXPORT_ERROR_FEATURE = 5,     /* the device lacks something that the kernels need */
+    HWEXPORT_ERROR_MEMORY = 6,      /* the host or the device is out of memory */
+    HWEXPORT_ERROR_VULKAN = 7,      /* the driver failed in another way */
+    HWEXPORT_ERROR_DEVICE_LOST = 8, /* the device was reset or removed; create the model again */
+    HWEXPORT_ERROR_ROUNDING = 9     /* the device's doubles are not exact enough for the kernels */
 } hwexport_status;
 
 /* Zeros give the defaults. */
@@ -49,7 +51,10 @@ hwexport_status hwexport_create(const char *folder, const hwexport_options *opti
                                 hwexport_model **model);
 
 /* Runs one batch. Each port has an array of its `elements` real values, row-major in the ONNX
- * shape, sample after sample. Inputs saturate, and NaN counts as the least value. */
+ * shape, sample after sample. Inputs saturate, and NaN counts as the least value.
+ *
+ * On a GPU the first run is slower, since it measures how to cut the work into short submissions.
+ * Once the device has failed in a run, every later run of the model gives the same status. */
 hwexport_status hwexport_run(hwexport_model *model, const float *const *inputs,
                              float *const *outputs);
 

@@ -7,11 +7,12 @@ from hwexport.errors import InputError, ToolError
 from hwexport.kernels.profiles import PROFILES, DeviceTraits, MatrixShape, Profile
 from hwexport.targets.spirv.vulkan import features
 from hwexport.targets.spirv.vulkan.instance import binding, instance
-from hwexport.tools.locate import INSTALL_HINT
+from hwexport.tools.libraries import driver_advice
 
 _KINDS = {2: "discrete", 1: "integrated", 3: "virtual", 4: "cpu", 0: "other"}  # the best first
 _CPU_FEATURES = {"shaderInt64", "shaderFloat64", "bufferDeviceAddress"}
 _DESKTOP_VENDORS = 0x1002, 0x106B, 0x10DE, 0x8086  # AMD, Apple, NVIDIA, Intel
+_MESA = 0x10005
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,22 @@ class Device:
     largest_binding: int
     cache_id: str
     tick_ns: float
+    timestamp_bits: int
+    """The width of the queue's timestamps, which wrap around. It is 0 if the queue has none."""
+    queue_family: int
+    memory_types: tuple[int, ...]
+    """The property flags of each."""
     handle: Any = field(repr=False)
 
     @property
     def is_old_software(self) -> bool:
         """Lavapipe before Vulkan 1.4 compiles `cpu` kernels slowly, and cuts long loops short."""
-        return self.kind == "cpu" and self.version < 1 << 22 | 4 << 12
+        return self.kind == "cpu" and self.vendor == _MESA and self.version < 1 << 22 | 4 << 12
+
+    @property
+    def has_watchdog(self) -> bool:
+        """Whether its driver resets it if a submission takes too long."""
+        return self.kind != "cpu"
 
     @property
     def profile(self) -> str:
@@ -54,8 +65,11 @@ def _describe(index: int, handle: Any, validate: bool) -> Device | None:
     properties = vk.vkGetPhysicalDeviceProperties(handle)
     version = properties.apiVersion
     limits = properties.limits
-    if version < vk.VK_MAKE_VERSION(1, 1, 0):
+    families = vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)
+    computing = [i for i, f in enumerate(families) if f.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
+    if version < vk.VK_MAKE_VERSION(1, 1, 0) or not computing:
         return None
+    memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
     extensions = {e.extensionName for e in vk.vkEnumerateDeviceExtensionProperties(handle, None)}
     found = features.supported(vk, handle, version, extensions)
     matrices = features.matrices(vk, instance(validate), handle, found)
@@ -76,7 +90,10 @@ def _describe(index: int, handle: Any, validate: bool) -> Device | None:
         traits,
         limits.maxStorageBufferRange,
         bytes(properties.pipelineCacheUUID).hex(),
-        limits.timestampPeriod if limits.timestampComputeAndGraphics else 0,
+        limits.timestampPeriod,
+        families[computing[0]].timestampValidBits,
+        computing[0],
+        tuple(memory.memoryTypes[i].propertyFlags for i in range(memory.memoryTypeCount)),
         handle,
     )
 
@@ -94,7 +111,7 @@ def choose_device(wanted: str | None, validate: bool = False) -> Device:
     """The device with this index or part of a name, or else the best kind's newest driver."""
     found = devices(validate)
     if not found:
-        raise ToolError(f"There is no Vulkan 1.1 device. {INSTALL_HINT} It brings a software one.")
+        raise ToolError(f"There is no Vulkan 1.1 device. {driver_advice()}")
     if wanted is not None:
         if not wanted:
             raise InputError("--device needs a name or an index; `hwexport tools` lists them.")

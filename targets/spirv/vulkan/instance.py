@@ -8,7 +8,6 @@ from typing import Any
 
 from hwexport.errors import ToolError
 from hwexport.tools import libraries
-from hwexport.tools.locate import INSTALL_HINT
 
 _VALIDATION = "VK_LAYER_KHRONOS_validation"
 # Without it the layer ignores what kernels read and write, and so overlooks a missing barrier.
@@ -17,11 +16,11 @@ _SHADER_ACCESSES = "VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC"
 
 @cache
 def binding() -> Any:
-    libraries.load_vulkan_loader()
     try:
-        import vulkan
+        with libraries.vulkan_loader_in_reach():
+            import vulkan
     except OSError:
-        raise ToolError(f"No Vulkan loader is installed. {INSTALL_HINT}") from None
+        raise ToolError(f"No Vulkan loader can be opened. {libraries.loader_advice()}") from None
     return vulkan
 
 
@@ -51,7 +50,7 @@ def _create_instance(validate: bool) -> Any:
         return vk.vkCreateInstance(info, None)
     except vk.VkError as error:
         raise ToolError(
-            f"No Vulkan driver works ({type(error).__name__}). {INSTALL_HINT}"
+            f"No Vulkan driver works ({type(error).__name__}). {libraries.driver_advice()}"
         ) from None
 
 

@@ -1,20 +1,27 @@
-"""Runs an export's kernels. The command buffer is recorded once, so an inference is one submit."""
+"""Runs an export's kernels. Their commands are recorded once, and submitted for each inference."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hwexport.errors import TargetError, ToolError
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 from hwexport.kernels.codegen.memory import ARGUMENT_BYTES
 from hwexport.kernels.dispatches import MAX_BINDINGS
-from hwexport.targets.spirv.plan import FOLDER, WEIGHTS_FILE, Binding, Plan, PortRegion
-from hwexport.targets.spirv.vulkan.context import DeviceBuffer, DeviceContext
+from hwexport.targets.spirv.plan import FOLDER, WEIGHTS_FILE, Plan, PortRegion
+from hwexport.targets.spirv.vulkan import doubles, memory
+from hwexport.targets.spirv.vulkan.context import DeviceBuffer, DeviceContext, Submission
 from hwexport.targets.spirv.vulkan.devices import Device
 from hwexport.targets.spirv.vulkan.instance import binding
+from hwexport.targets.spirv.vulkan.pacing import Pacer, Slice, Step, boxes
 from hwexport.targets.spirv.vulkan.pipelines import create_pipelines
+
+_COPY_BLOCK = 1 << 16
 
 
 def check_device(plan: Plan, device: Device) -> None:
@@ -38,14 +45,39 @@ def check_device(plan: Plan, device: Device) -> None:
         )
 
 
-def _spans(regions: Sequence[PortRegion]) -> dict[int, int]:
-    return {4 * region.offset_words: 4 * region.packing.words for region in regions}
+class _KernelJob(NamedTuple):
+    pipeline: Any
+    sets: Any
+    grid: tuple[int, int, int]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.grid)
+
+
+class _CopyJob(NamedTuple):
+    """The bytes have the same offset in both buffers."""
+
+    source: DeviceBuffer
+    target: DeviceBuffer
+    span: range
+
+    @property
+    def size(self) -> int:
+        return ceil_div(len(self.span), _COPY_BLOCK)
+
+
+_Job = _KernelJob | _CopyJob
+
+
+def _span(region: PortRegion) -> range:
+    return range(4 * region.offset_words, 4 * (region.offset_words + region.packing.words))
 
 
 class Runtime:
     """`read` gives a file of the export by its path.
 
-    `staged` copies ports through a host buffer, as a discrete GPU needs it.
+    `staged` copies ports through a host buffer. By default, the device's memory decides.
     """
 
     def __init__(
@@ -63,21 +95,19 @@ class Runtime:
         self._cleanup = ExitStack()
         self._inputs: list[Array] = []
         self._outputs: list[Array] = []
-        self._submit: Callable[[], None] | None = None
+        self._pacer: Pacer | None = None
+        self._addresses = [0, 0]
         try:
             self._context = DeviceContext(device, plan.needs, self._cleanup)
-            self._fill_buffers(
-                read(WEIGHTS_FILE), device.kind == "discrete" if staged is None else staged
-            )
-            self._bind_buffers()
-            kernels = [(read(f"{FOLDER}/{d.file}"), d.subgroup_size) for d in plan.dispatches]
-            self._pipelines = create_pipelines(self._context, self._layout, kernels, cached)
-            self._submit = self._context.record(self._inference)
-        except self.vk.VkError as error:
-            self.close()
-            raise ToolError(
-                f"{device.name} cannot load the export: {type(error).__name__}."
-            ) from None
+            with self._context.reporting("loading the export"):
+                self._create_layout()
+                if "shaderFloat64" in plan.needs:
+                    self._check_doubles()
+                if staged is None:
+                    staged = device.kind == "discrete" or not memory.is_unified(device.memory_types)
+                self._fill_buffers(read(WEIGHTS_FILE), staged)
+                self._prepare_inference(read, cached)
+            self._cleanup.callback(self._context.wait)
         except BaseException:
             self.close()
             raise
@@ -86,8 +116,54 @@ class Runtime:
         # The views must go before their memory does.
         self._inputs = []
         self._outputs = []
-        self._submit = None
+        self._pacer = None
         self._cleanup.close()
+
+    def _create_layout(self) -> None:
+        vk = self.vk
+        stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
+        kind = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+        slots = [vk.VkDescriptorSetLayoutBinding(i, kind, 1, stage) for i in range(MAX_BINDINGS)]
+        self._set_layouts = [self._context.create("DescriptorSetLayout", pBindings=slots)]
+        pushed = [vk.VkPushConstantRange(stage, 0, ARGUMENT_BYTES)]
+        self._layout = self._context.create(
+            "PipelineLayout", pSetLayouts=self._set_layouts, pPushConstantRanges=pushed
+        )
+
+    def _descriptor_sets(self, slots: Sequence[tuple[DeviceBuffer, int, int]]) -> Any:
+        """Each slot has a buffer, an offset and a size."""
+        vk = self.vk
+        context = self._context
+        kind = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+        sizes = [vk.VkDescriptorPoolSize(kind, MAX_BINDINGS)]
+        pool = context.create("DescriptorPool", maxSets=1, pPoolSizes=sizes)
+        request = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=self._set_layouts)
+        sets = vk.vkAllocateDescriptorSets(context.handle, request)
+        for slot, (buffer, offset, size) in enumerate(slots):
+            write = vk.VkWriteDescriptorSet(
+                dstSet=sets[0],
+                dstBinding=slot,
+                descriptorCount=1,
+                descriptorType=kind,
+                pBufferInfo=[vk.VkDescriptorBufferInfo(buffer.handle, offset, size)],
+            )
+            vk.vkUpdateDescriptorSets(context.handle, 1, [write], 0, None)
+        return sets
+
+    def _check_doubles(self) -> None:
+        verdicts = self._context.buffer(doubles.RESULT_BYTES, "shared")
+        assert verdicts.mapped is not None
+        verdicts.mapped[:] = 0
+        kernels: list[tuple[bytes, int | None]] = [(doubles.kernel(), None)]
+        (pipeline,) = create_pipelines(self._context, self._layout, kernels, cached=False)
+        sets = self._descriptor_sets([(verdicts, 0, doubles.RESULT_BYTES)])
+        self._pace([_KernelJob(pipeline, sets, (1, 1, 1))], [Step(0, None)]).run()
+        if not verdicts.mapped.view(np.uint32).all():
+            raise ToolError(
+                f"This {self.plan.profile} export keeps exact sums in doubles, and "
+                f"{self.device.name} rounds them. Export again with another profile, such as "
+                "--profile portable."
+            )
 
     def _fill_buffers(self, weights: bytes, staged: bool) -> None:
         context = self._context
@@ -97,91 +173,104 @@ class Runtime:
                 f"{WEIGHTS_FILE} has {len(weights)} bytes and not {plan.weights_bytes}. "
                 "Export again."
             )
-        self._arena = context.buffer(plan.arena_bytes, on_host=not staged)
-        self._weights = context.buffer(plan.weights_bytes, on_host=not staged)
-        size = max(plan.arena_bytes, plan.weights_bytes)
-        self._staging = context.buffer(size, on_host=True) if staged else None
+        self._arena = context.buffer(plan.arena_bytes, "device" if staged else "shared")
+        self._weights = context.buffer(plan.weights_bytes, "device" if staged else "upload")
+        size = max([plan.weights_bytes, *(_span(x).stop for x in plan.inputs + plan.outputs)])
+        self._staging = context.buffer(size, "shared") if staged else None
         upload, ports = ((self._staging or b).mapped for b in (self._weights, self._arena))
         assert upload is not None and ports is not None
         upload[: len(weights)] = np.frombuffer(weights, np.uint8)
-        if staging := self._staging:
-            context.record(lambda c: context.copy(c, staging, self._weights, {0: len(weights)}))()
+        if self._staging:
+            copy = _CopyJob(self._staging, self._weights, range(len(weights)))
+            self._pace([copy], [Step(0, None)]).run()
         ports[:] = 0
         self._inputs = [r.packing.view(ports, r.offset_words) for r in plan.inputs]
         self._outputs = [r.packing.view(ports, r.offset_words) for r in plan.outputs]
+        if plan.device_addresses:
+            self._addresses = [context.address(self._weights), context.address(self._arena)]
 
-    def _bind_buffers(self) -> None:
-        vk = self.vk
-        context = self._context
-        stage = self.vk.VK_SHADER_STAGE_COMPUTE_BIT
-        kind = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
-        slots = [vk.VkDescriptorSetLayoutBinding(i, kind, 1, stage) for i in range(MAX_BINDINGS)]
-        layouts = [context.create("DescriptorSetLayout", pBindings=slots)]
-        pushed = [vk.VkPushConstantRange(stage, 0, ARGUMENT_BYTES)]
-        self._layout = context.create(
-            "PipelineLayout", pSetLayouts=layouts, pPushConstantRanges=pushed
-        )
-        self._sets: dict[tuple[Binding, ...], Any] = {}
-        for bindings in dict.fromkeys(filter(None, map(self.plan.bindings, self.plan.dispatches))):
-            sizes = [vk.VkDescriptorPoolSize(kind, MAX_BINDINGS)]
-            pool = context.create("DescriptorPool", maxSets=1, pPoolSizes=sizes)
-            request = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=layouts)
-            self._sets[bindings] = sets = vk.vkAllocateDescriptorSets(context.handle, request)
-            for slot, b in enumerate(bindings):
-                buffer: DeviceBuffer = self._arena if b.buffer == "arena" else self._weights
-                write = vk.VkWriteDescriptorSet(
-                    dstSet=sets[0],
-                    dstBinding=slot,
-                    descriptorCount=1,
-                    descriptorType=kind,
-                    pBufferInfo=[vk.VkDescriptorBufferInfo(buffer.handle, b.offset, b.bytes)],
-                )
-                vk.vkUpdateDescriptorSets(context.handle, 1, [write], 0, None)
-
-    def _inference(self, commands: Any, queries: Any = None) -> None:
-        vk = self.vk
-        context = self._context
+    def _prepare_inference(self, read: Callable[[str], bytes], cached: bool) -> None:
         plan = self.plan
+        kernels = [(read(f"{FOLDER}/{d.file}"), d.subgroup_size) for d in plan.dispatches]
+        pipelines = create_pipelines(self._context, self._layout, kernels, cached)
+        buffers = {"arena": self._arena, "weights": self._weights}
+        sets = {
+            bindings: self._descriptor_sets(
+                [(buffers[b.buffer], b.offset, b.bytes) for b in bindings]
+            )
+            for bindings in dict.fromkeys(filter(None, map(plan.bindings, plan.dispatches)))
+        }
+        self._jobs: list[_Job] = [
+            _KernelJob(pipeline, sets.get(plan.bindings(dispatch)), dispatch.groups)
+            for pipeline, dispatch in zip(pipelines, plan.dispatches)
+        ]
+        order = [Step(*step) for step in plan.order()]
+        if self._staging:
+            for region in plan.inputs:
+                order.insert(0, Step(len(self._jobs), None))
+                self._jobs.append(_CopyJob(self._staging, self._arena, _span(region)))
+            for region in plan.outputs:
+                order.append(Step(len(self._jobs), None))
+                self._jobs.append(_CopyJob(self._arena, self._staging, _span(region)))
+        self._pacer = self._pace(self._jobs, order)
+
+    def _pace(self, jobs: Sequence[_Job], order: Sequence[Step]) -> Pacer:
+        def record(slices: Sequence[Slice]) -> Submission:
+            return self._context.record(partial(self._inference, jobs, slices, None))
+
+        return Pacer([job.size for job in jobs], order, record, self.device.has_watchdog)
+
+    def _inference(
+        self, jobs: Sequence[_Job], slices: Sequence[Slice], queries: Any, commands: Any
+    ) -> None:
+        """Record one submission. `queries` gets a timestamp at the start, and after each slice."""
+        vk = self.vk
+        context = self._context
         bound = None
         compute = vk.VK_PIPELINE_BIND_POINT_COMPUTE
         end = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
-        if self._staging:
-            context.copy(commands, self._staging, self._arena, _spans(plan.inputs))
-        buffers = (self._weights, self._arena) if plan.device_addresses else ()
-        addresses = list(map(context.address, buffers)) or [0, 0]
-        order = list(plan.order())
-
-        def push(iteration: int) -> None:
-            data = vk.ffi.new("uint64_t[]", [*addresses, iteration])
-            stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
-            vk.vkCmdPushConstants(commands, self._layout, stage, 0, ARGUMENT_BYTES, data)
-
-        push(0)
+        self._push(commands, 0)
         if queries:
-            vk.vkCmdResetQueryPool(commands, queries, 0, len(order) + 1)
+            vk.vkCmdResetQueryPool(commands, queries, 0, len(slices) + 1)
             vk.vkCmdWriteTimestamp(commands, end, queries, 0)
-        for index, (number, iteration) in enumerate(order, 1):
-            pipeline = self._pipelines[number]
-            dispatch = plan.dispatches[number]
-            if iteration is not None:
-                push(iteration)
-            if (sets := self._sets.get(plan.bindings(dispatch))) is not None and sets is not bound:
-                vk.vkCmdBindDescriptorSets(
-                    commands, compute, self._layout, 0, 1, bound := sets, 0, None
-                )
-            vk.vkCmdBindPipeline(commands, compute, pipeline)
-            vk.vkCmdDispatch(commands, *dispatch.groups)
+        for index, (step, part) in enumerate(slices, 1):
+            job = jobs[step.job]
+            if isinstance(job, _CopyJob):
+                span = job.span[part.start * _COPY_BLOCK : part.stop * _COPY_BLOCK]
+                region = vk.VkBufferCopy(span.start, span.start, len(span))
+                vk.vkCmdCopyBuffer(commands, job.source.handle, job.target.handle, 1, [region])
+            else:
+                if step.iteration is not None:
+                    self._push(commands, step.iteration)
+                if job.sets is not None and job.sets is not bound:
+                    bound = job.sets
+                    vk.vkCmdBindDescriptorSets(
+                        commands, compute, self._layout, 0, 1, bound, 0, None
+                    )
+                vk.vkCmdBindPipeline(commands, compute, job.pipeline)
+                if len(part) == job.size:
+                    vk.vkCmdDispatch(commands, *job.grid)
+                else:
+                    for base, counts in boxes(job.grid, part):
+                        vk.vkCmdDispatchBase(commands, *base, *counts)
             context.barrier(commands)
             if queries:
                 vk.vkCmdWriteTimestamp(commands, end, queries, index)
-        if self._staging:
-            context.copy(commands, self._arena, self._staging, _spans(plan.outputs))
+
+    def _push(self, commands: Any, iteration: int) -> None:
+        vk = self.vk
+        data = vk.ffi.new("uint64_t[]", [*self._addresses, iteration])
+        stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
+        vk.vkCmdPushConstants(commands, self._layout, stage, 0, ARGUMENT_BYTES, data)
+
+    def _open_pacer(self) -> Pacer:
+        if self._pacer is None:
+            raise ValueError("the runtime is closed")
+        return self._pacer
 
     def submit(self) -> None:
         """Run the kernels on the inputs that are in place."""
-        if self._submit is None:
-            raise ValueError("the runtime is closed")
-        self._submit()
+        self._open_pacer().run()
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """The codes of one batch, in and out. Outputs come as [row, channel]."""
@@ -201,25 +290,36 @@ class Runtime:
 
     def timer(self) -> Callable[[], Array] | None:
         """A function that runs again and gives each kernel's milliseconds, if the device can."""
-        order = [index for index, _ in self.plan.order()]
+        if not (self.device.timestamp_bits and self.device.tick_ns):
+            return None
+        batches = self._open_pacer().batches()
+        timers = list(map(self._submission_timer, batches))
+        jobs = np.array([step.job for slices in batches for step, _ in slices], np.int64)
+
+        def measure() -> Array:
+            ms = np.concatenate([timer() for timer in timers])
+            return np.bincount(jobs, ms)[: len(self.plan.dispatches)]
+
+        return measure
+
+    def _submission_timer(self, slices: Sequence[Slice]) -> Callable[[], Array]:
         vk = self.vk
         context = self._context
-        count = len(order) + 1
-        if not self.device.tick_ns:
-            return None
-        queries = context.create(
-            "QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count
-        )
-        submit = context.record(lambda commands: self._inference(commands, queries))
-        ticks = np.zeros(count, np.int64)
+        ticks = np.zeros(len(slices) + 1, np.uint64)
+        mask = np.uint64((1 << self.device.timestamp_bits) - 1)
+        with context.reporting("timing"):
+            kind = vk.VK_QUERY_TYPE_TIMESTAMP
+            queries = context.create("QueryPool", queryType=kind, queryCount=len(ticks))
+        submission = context.record(partial(self._inference, self._jobs, slices, queries))
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
 
         def measure() -> Array:
-            submit()
+            submission.run()
             data = vk.ffi.from_buffer(ticks)
-            vk.vkGetQueryPoolResults(
-                context.handle, queries, 0, count, ticks.nbytes, data, 8, flags
-            )
-            return np.bincount(order, np.diff(ticks) * self.device.tick_ns / 1e6)
+            with context.reporting("timing"):
+                vk.vkGetQueryPoolResults(
+                    context.handle, queries, 0, len(ticks), ticks.nbytes, data, 8, flags
+                )
+            return (np.diff(ticks) & mask) * (self.device.tick_ns / 1e6)
 
         return measure

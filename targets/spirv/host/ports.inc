@@ -1,0 +1,139 @@
+/* ---- Ports ---- */
+
+static int64_t clamp(int64_t x, int64_t lo, int64_t hi) { return x < lo ? lo : x > hi ? hi : x; }
+
+/* Works out where each element of the ONNX array lies in the arena, and which scale it has. */
+static hwexport_status place_port(Model *m, Port *p, const char *entry, const char *region) {
+    const char *layout = member(entry, "layout"), *listed = first(member(entry, "scale"));
+    const char *packing = member(region, "packing"), *axis = first(layout);
+    size_t scale_count = length_of(member(entry, "scale"));
+    double *by_channel = NULL, *scales = NULL;
+    size_t rows = (size_t)integer(m, member(packing, "rows"), 1, MAX_ELEMENTS);
+    size_t channels = (size_t)integer(m, member(packing, "channels"), 1, MAX_ELEMENTS);
+    size_t lanes = p->bits < 32 ? 32 / (size_t)p->bits : 1, planes = (channels + lanes - 1) / lanes;
+    size_t rank = p->about.rank, order[MAX_RANK], strides[MAX_RANK] = {0}, stride = 1, i;
+    int interleaved = flag(member(packing, "interleaved"));
+    p->span.srcOffset = 4 * (VkDeviceSize)integer(m, member(region, "offset_words"), 0, MAX_BYTES);
+    p->span.dstOffset = p->span.srcOffset;
+    p->span.size = (VkDeviceSize)rows * planes * lanes * (VkDeviceSize)p->bits / 8;
+    REQUIRE((uint64_t)rows * channels == p->about.elements && length_of(layout) == rank, FORMAT);
+    REQUIRE(p->span.srcOffset + p->span.size <= m->buffers[ARENA].size, FORMAT);
+    for (i = 0; i < rank; i++, axis = next(axis))
+        order[i] = (size_t)integer(m, axis, 0, (int64_t)rank - 1);
+    for (i = rank; i--; stride *= p->shape[order[i]]) {
+        REQUIRE(!strides[order[i]], FORMAT);
+        strides[order[i]] = stride;
+    }
+    REQUIRE(p->places = allocate(m, p->about.elements, sizeof *p->places), MEMORY);
+    if (scale_count) {
+        REQUIRE(by_channel = allocate(m, scale_count, sizeof *by_channel), MEMORY);
+        REQUIRE(p->about.scales = scales = allocate(m, p->about.elements, sizeof *scales), MEMORY);
+        for (i = 0; listed; listed = next(listed)) by_channel[i++] = real(m, listed);
+    }
+    for (size_t element = 0; element < p->about.elements; element++) {
+        size_t rest = element, at = 0, row, plane;
+        for (i = rank; i--; rest /= p->shape[i]) at += rest % p->shape[i] * strides[i];
+        at += rest * stride;
+        row = at / channels, plane = at % channels / lanes;
+        size_t cell = interleaved ? row * planes + plane : plane * rows + row;
+        p->places[element] = (uint32_t)(cell * lanes + at % channels % lanes);
+        if (scales) scales[element] = by_channel[at % scale_count];
+    }
+    return HWEXPORT_OK;
+}
+
+static hwexport_status read_port(Model *m, Port *p, const char *entry, const char *region) {
+    hwexport_port *about = &p->about;
+    const char *dtype = string(m, member(entry, "dtype")), *packing = member(region, "packing");
+    REQUIRE(dtype && (about->name = string(m, member(entry, "name"))), MEMORY);
+    about->shape = p->shape;
+    about->elements = m->batch;
+    for (const char *n = first(member(entry, "shape")); n; n = next(n)) {
+        REQUIRE(about->rank < MAX_RANK, FORMAT);
+        p->shape[about->rank] = (size_t)integer(m, n, 1, MAX_ELEMENTS / (int64_t)about->elements);
+        about->elements *= p->shape[about->rank++];
+    }
+    about->scale = first(member(entry, "scale")) ? NAN : real(m, member(entry, "scale"));
+    about->zero_point = real(m, member(entry, "zero_point"));
+    about->min = integer(m, member(entry, "min"), INT64_MIN, INT64_MAX);
+    about->max = integer(m, member(entry, "max"), about->min, INT64_MAX);
+    p->bits = (int)integer(m, member(packing, "bits"), 8, 64);
+    REQUIRE(!(p->bits & (p->bits - 1)), FORMAT);
+    p->is_signed = flag(member(packing, "signed"));
+    p->is_sticky = is(member(entry, "rounding"), "sticky");
+    p->is_single = (!strcmp(dtype, "float32") || !strcmp(dtype, "float16")) && p->bits <= 16;
+    if ((p->is_whole = strstr(dtype, "int") != NULL)) {
+        double size = pow(2, strtod(strstr(dtype, "int") + 3, NULL));
+        p->least = *dtype == 'u' ? 0 : -size / 2;
+        p->greatest = p->least + size - 1;
+    }
+    return place_port(m, p, entry, region);
+}
+
+static hwexport_status read_export(Model *m) {
+    TRY(read_json(m, "manifest.json", &m->manifest));
+    integer(m, member(m->manifest, "version"), 1, FORMAT_VERSION);
+    REQUIRE(!m->damaged && is(member(m->manifest, "target"), "spirv"), FORMAT);
+    TRY(read_json(m, "kernels/plan.json", &m->plan));
+    const char *batch = member(m->plan, "batch");
+    m->batch = batch ? (size_t)integer(m, batch, 1, MAX_ELEMENTS) : 1;
+    m->addresses = flag(member(m->plan, "device_addresses"));
+    m->buffers[ARENA].size = (VkDeviceSize)integer(m, member(m->plan, "arena_bytes"), 4, MAX_BYTES);
+    m->buffers[WEIGHTS].size =
+        (VkDeviceSize)integer(m, member(m->plan, "weights_bytes"), 4, MAX_BYTES);
+    for (int side = INPUTS; side <= OUTPUTS; side++) {
+        const char *key = side == INPUTS ? "inputs" : "outputs";
+        const char *entry = first(member(m->manifest, key)), *region = first(member(m->plan, key));
+        size_t count = m->port_count[side] = length_of(member(m->manifest, key));
+        REQUIRE(count && count == length_of(member(m->plan, key)), FORMAT);
+        REQUIRE(m->ports[side] = allocate(m, count, sizeof(Port)), MEMORY);
+        for (Port *p = m->ports[side]; entry; entry = next(entry), region = next(region))
+            TRY(read_port(m, p++, entry, region));
+    }
+    REQUIRE(!m->damaged && member(m->plan, "dispatches"), FORMAT);
+    return HWEXPORT_OK;
+}
+
+static double scale_at(const Port *p, size_t element) {
+    return p->about.scales ? p->about.scales[element] : p->about.scale;
+}
+
+/* The steps and their precision are those of the reference, so that the codes are too. */
+static int64_t encode(const Port *p, size_t element, float x) {
+    const hwexport_port *about = &p->about;
+    double scale = scale_at(p, element), whole = floor(about->zero_point), code;
+    if (p->is_sticky) {
+        double half = (x / scale + about->zero_point) / 2;
+        code = floor(half) + ceil(half);
+    } else if (p->is_single) {
+        float steps = x / (float)scale;
+        steps += (float)(about->zero_point - whole);
+        code = (float)(rintf(steps) + (float)whole);
+    } else {
+        code = rint(x / scale + (about->zero_point - whole)) + whole;
+    }
+    if (code >= (double)about->max) return about->max;
+    return code > (double)about->min ? (int64_t)code : about->min;
+}
+
+static float decode(const Port *p, size_t element, int64_t code) {
+    double x = ((double)code - p->about.zero_point) * scale_at(p, element);
+    return (float)(p->is_whole ? fmin(fmax(rint(x), p->least), p->greatest) : x);
+}
+
+static unsigned char *code_at(const Model *m, const Port *p, size_t element) {
+    unsigned char *codes = m->buffers[m->staged ? STAGING : ARENA].mapped + p->span.srcOffset;
+    return codes + (size_t)p->places[element] * (size_t)p->bits / 8;
+}
+
+static void put(const Model *m, const Port *p, size_t element, int64_t code) {
+    unsigned char *bytes = code_at(m, p, element);
+    for (int at = 0; at < p->bits; at += 8) *bytes++ = (unsigned char)((uint64_t)code >> at);
+}
+
+static int64_t get(const Model *m, const Port *p, size_t element) {
+    const unsigned char *bytes = code_at(m, p, element);
+    uint64_t code = 0, sign = (uint64_t)p->is_signed << (p->bits - 1);
+    for (int at = 0; at < p->bits; at += 8) code |= (uint64_t)*bytes++ << at;
+    return (int64_t)((code ^ sign) - sign);
+}
