@@ -78,6 +78,16 @@ def bench(path: AnyPath, *, device: str | None = None) -> Report:
     return measuring.bench(Path(path), device).as_dict()
 
 
-def tune(path: AnyPath, *, tries: int = 8, device: str | None = None) -> Report:
-    """Time `tries` schedules of each layer on a device, and keep the fastest in the export."""
-    return measuring.tune(Path(path), tries, device).as_dict()
+def tune(
+    path: AnyPath,
+    *,
+    tries: int = 8,
+    device: str | None = None,
+    seconds: float | None = None,
+    keep: AnyPath | None = None,
+) -> Report:
+    """Time `tries` schedules of each layer on a device, and keep the fastest in the export.
+
+    The search stops after `seconds`. Its results join the file `keep`, for the option `tuning`.
+    """
+    return measuring.tune(Path(path), tries, device, seconds, _path(keep)).as_dict()

@@ -48,6 +48,16 @@ class DeviceEntry:
     name: str
 
 
+@dataclass(frozen=True)
+class TuneRequest:
+    """The options of `tune`."""
+
+    tries: int
+    device: str | None
+    seconds: float | None
+    keep: Path | None
+
+
 class Runner(ABC):
     """A model that is loaded on an engine. Use it in a `with` block."""
 
@@ -159,7 +169,7 @@ class Target(ABC, Generic[OptionsT, F]):
         self._refuse("bench", export)
 
     def tune(
-        self, export: Export[F], tries: int, device: str | None
+        self, export: Export[F], request: TuneRequest
     ) -> tuple[TuneResult, Exported[F] | None]:
         """The second result is a faster export, if one was found."""
         self._refuse("tune", export)

@@ -101,6 +101,9 @@ class TuneResult(Result):
     before_ms: float
     after_ms: float
     layers: list[TunedLayer]
+    complete: bool
+    """Whether `--seconds` left time for every layer."""
+    kept: str | None = None
 
 
 class Resources(BaseModel):

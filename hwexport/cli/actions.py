@@ -92,8 +92,15 @@ def bench(path: Path, device: str | None, as_json: bool) -> None:
     _show(result, summary.timing(result), as_json, ("tune", path))
 
 
-def tune(path: Path, tries: int, device: str | None, as_json: bool) -> None:
-    result = measuring.tune(path, tries, device)
+def tune(
+    path: Path,
+    tries: int,
+    device: str | None,
+    seconds: float | None,
+    keep: Path | None,
+    as_json: bool,
+) -> None:
+    result = measuring.tune(path, tries, device, seconds, keep)
     _show(result, summary.tuning(result), as_json, ("verify", path))
 
 

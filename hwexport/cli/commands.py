@@ -59,6 +59,7 @@ def _main(
     epilog=_examples(
         "spirv model.onnx --calib samples.npz --verify",
         "spirv model.hwx --profile mobile --batch 8 -o kernels",
+        "spirv model.hwx --tuning laptop.json",
     )
 )
 @takes_model_options
@@ -75,6 +76,10 @@ def spirv(
     batch: Annotated[
         int | None, Option(metavar="N", help="Independent samples in one submission (default 1).")
     ] = None,
+    tuning: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Use the profile and schedules that `tune --keep` stored."),
+    ] = None,
     device: DeviceOption = None,
     verify: VerifyOption = False,
     as_json: JsonOption = False,
@@ -83,7 +88,8 @@ def spirv(
     """Export SPIR-V kernels, weights, a dispatch plan and a C host."""
     from hwexport.cli import actions
 
-    options |= {"profile": profile, "batch": batch, "device": device, "verify": verify or None}
+    options |= {"profile": profile, "batch": batch, "tuning": tuning}
+    options |= {"device": device, "verify": verify or None}
     actions.export("spirv", model, output, options, as_json)
 
 
@@ -250,17 +256,26 @@ def bench(path: FolderArgument, device: DeviceOption = None, as_json: JsonOption
     actions.bench(path, device, as_json)
 
 
-@app.command(epilog=_examples("tune kernels --tries 16"))
+@app.command(
+    epilog=_examples("tune kernels --tries 16", "tune kernels --seconds 60 --keep laptop.json")
+)
 def tune(
     path: FolderArgument,
     tries: Annotated[int, Option(metavar="N", help="Schedules to try for each layer.")] = 8,
+    seconds: Annotated[
+        float | None, Option(metavar="N", help="Stop the search then. Large layers come first.")
+    ] = None,
+    keep: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Add the results to this file, and reuse those that it has."),
+    ] = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Search schedules on the local device, and keep the fastest in a SPIR-V export."""
     from hwexport.cli import actions
 
-    actions.tune(path, tries, device, as_json)
+    actions.tune(path, tries, device, seconds, keep, as_json)
 
 
 class _Action(StrEnum):

@@ -165,9 +165,13 @@ def tuning(found: TuneResult) -> Iterator[str]:
     for layer in found.layers:
         for schedule in layer.wrong:
             yield f"Left out, since the device got it wrong: {schedule} for {layer.name}"
+    if not found.complete:
+        yield "The time ran out before every layer was searched"
+    if found.kept:
+        yield f"Kept the results in {found.kept}, for `hwexport spirv --tuning`"
     if found.changed:
         change = f"From {found.before_ms:.3f} to {found.after_ms:.3f} ms"
-        yield f"{change} a submission on {found.device}"
+        yield f"{change} a run on {found.device}"
         yield f"Wrote {found.output}"
     else:
         yield f"Nothing beat {found.before_ms:.3f} ms on {found.device}, so the export stays"

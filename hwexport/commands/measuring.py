@@ -7,6 +7,7 @@ from hwexport.bundle.results import BenchResult, RecordedResults, SynthResult, T
 from hwexport.commands.assembly import assemble
 from hwexport.commands.recording import record
 from hwexport.errors import InputError
+from hwexport.targets.base import TuneRequest
 from hwexport.targets.table import open_export
 
 
@@ -24,12 +25,16 @@ def synth(path: Path, part: str | None, route: bool) -> SynthResult:
     return result
 
 
-def tune(path: Path, tries: int, device: str | None) -> TuneResult:
+def tune(
+    path: Path, tries: int, device: str | None, seconds: float | None, keep: Path | None
+) -> TuneResult:
     """If a faster export is found, it replaces this one. The user's edits stay as they are."""
     if tries < 1:
         raise InputError(f"--tries cannot be {tries}: it must be at least 1.")
+    if seconds is not None and not seconds > 0:
+        raise InputError(f"--seconds cannot be {seconds:g}: it must be more than 0.")
     target, export = open_export(path)
-    result, faster = target.tune(export, tries, device)
+    result, faster = target.tune(export, TuneRequest(tries, device, seconds, keep))
     if faster:
         edited = export.changed_files()
         configs = {

@@ -21,6 +21,8 @@ OptionsType = TypeVar("OptionsType", bound=ModelOptions)
 
 _MAX_RECORDED = 64
 """A manifest lists a constant's values if there are at most this many."""
+_FILE_OPTIONS = {"calib": "a data file", "tuning": "a file from `hwexport tune --keep`"}
+"""In a config, their paths start from its folder."""
 
 
 def _place(keys: Sequence[str], source: Path | None) -> str:
@@ -65,10 +67,11 @@ def _read_config(path: Path, kinds: Sequence[type[ModelOptions]]) -> dict[str, o
         raise InputError(f"{path} is not valid TOML: {error}.") from None
     if isinstance(values.get("layers"), dict):
         values["layers"] = {name: _underscored(table) for name, table in values["layers"].items()}
-    if "calib" in values:
-        if not isinstance(values["calib"], str) or "\0" in values["calib"]:
-            raise InputError(f"{path}: calib must be the path of a data file.")
-        values["calib"] = path.parent / values["calib"]
+    for name, kind_of_file in _FILE_OPTIONS.items():
+        if name in values:
+            if not isinstance(values[name], str) or "\0" in values[name]:
+                raise InputError(f"{path}: {name} must be the path of {kind_of_file}.")
+            values[name] = path.parent / values[name]
     if "const" in values:
         given = _validated(ModelOptions, {"const": values["const"]}, path).const
         values["const"] = {k: path.parent / x if is_array_file(x) else x for k, x in given.items()}

@@ -8,12 +8,13 @@ from typing import ClassVar
 from hwexport.bundle.folder import Files
 from hwexport.bundle.manifest import Manifest
 from hwexport.bundle.results import BenchResult, RecordedResults, TuneResult
-from hwexport.errors import ToolError
+from hwexport.errors import InputError, ToolError
+from hwexport.ir.batching import batched
 from hwexport.ir.cost import macs
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.report.section import TargetSection
-from hwexport.targets.base import DeviceEntry, Engine, Exported, Observation, Target
+from hwexport.targets.base import DeviceEntry, Engine, Exported, Observation, Target, TuneRequest
 from hwexport.targets.spirv import integration, report
 from hwexport.targets.spirv.figures import SpirvFigures
 from hwexport.targets.spirv.options import SpirvOptions
@@ -21,6 +22,16 @@ from hwexport.targets.spirv.plan import PLAN_FILE, WEIGHTS_FILE, Plan
 from hwexport.targets.spirv.runner import VulkanRunner, run_validated
 from hwexport.targets.spirv.stored import SpirvExport, read_plan
 from hwexport.targets.spirv.vulkan.devices import choose_profile, devices
+
+
+def _untuned_layers(model: Model, plan: Plan) -> int | None:
+    if plan.tuning is None:
+        return None
+    from hwexport.kernels.fusion import partition
+    from hwexport.targets.spirv.tuning_file import tunable
+
+    layers = tunable(partition(batched(model.graph, plan.batch)))
+    return len(layers.keys() - {*plan.tuning.schedules, *plan.tuning.scans})
 
 
 def _exported(model: Model, plan: Plan, files: Files) -> Exported[SpirvFigures]:
@@ -33,6 +44,7 @@ def _exported(model: Model, plan: Plan, files: Files) -> Exported[SpirvFigures]:
         weights_bytes=plan.weights_bytes,
         arena_bytes=plan.arena_bytes,
         tuned_on=plan.tuning.device if plan.tuning else None,
+        untuned_layers=_untuned_layers(model, plan),
     )
     packings = [
         {"offset_words": region.offset_words, **asdict(region.packing)}
@@ -52,13 +64,29 @@ class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
 
     def resolve(self, options: SpirvOptions, source: Path) -> SpirvOptions:
         choose_profile(options.profile, options.device)  # refuses a device that is not there
+        if options.tuning:
+            from hwexport.targets.spirv.tuning_file import TuningFile
+
+            profile = TuningFile.read(options.tuning).profile
+            if options.profile not in ("auto", profile):
+                raise InputError(
+                    f"{options.tuning} holds results for the {profile} profile, and not for "
+                    f"{options.profile}. Leave --profile out."
+                )
         return options
 
     def export(self, model: Model, options: SpirvOptions) -> Exported[SpirvFigures]:
         from hwexport.targets.spirv.compiler import compile_kernels
 
-        profile = choose_profile(options.profile, options.device)
-        return _exported(model, *compile_kernels(model.graph, profile, options.batch))
+        if options.tuning is None:
+            profile = choose_profile(options.profile, options.device)
+            return _exported(model, *compile_kernels(model.graph, profile, options.batch))
+        from hwexport.kernels.fusion import partition
+        from hwexport.targets.spirv.tuning_file import TuningFile
+
+        kept = TuningFile.read(options.tuning)
+        tuning = kept.tuning(partition(batched(model.graph, options.batch)))
+        return _exported(model, *compile_kernels(model.graph, kept.made_for, options.batch, tuning))
 
     def is_data(self, name: str) -> bool:
         return name == WEIGHTS_FILE
@@ -91,11 +119,11 @@ class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
         return timing.bench(export, device)
 
     def tune(
-        self, export: SpirvExport, tries: int, device: str | None
+        self, export: SpirvExport, request: TuneRequest
     ) -> tuple[TuneResult, Exported[SpirvFigures] | None]:
         from hwexport.targets.spirv import timing
 
-        result, faster = timing.tune(export, tries, device)
+        result, faster = timing.tune(export, request)
         return result, _exported(export.model, *faster) if faster else None
 
     def title(self, manifest: Manifest[SpirvFigures]) -> str:

@@ -1,5 +1,6 @@
 """`bench` and `tune`: times an export on a Vulkan device, and makes it faster there."""
 
+import math
 import time
 
 import numpy as np
@@ -8,7 +9,7 @@ from hwexport.bundle.folder import MODEL, Files
 from hwexport.bundle.results import BenchResult, KernelTime, TunedLayer, TuneResult
 from hwexport.errors import InputError
 from hwexport.progress import working
-from hwexport.targets.spirv import tuning
+from hwexport.targets.base import TuneRequest
 from hwexport.targets.spirv.plan import FOLDER, Plan
 from hwexport.targets.spirv.runner import VulkanRunner
 from hwexport.targets.spirv.stored import SpirvExport, read_plan
@@ -53,35 +54,46 @@ def bench(export: SpirvExport, device: str | None) -> BenchResult:
     )
 
 
-def tune(
-    export: SpirvExport, tries: int, wanted: str | None
-) -> tuple[TuneResult, tuple[Plan, Files] | None]:
+def tune(export: SpirvExport, request: TuneRequest) -> tuple[TuneResult, tuple[Plan, Files] | None]:
     """Edited kernels are refused, since new ones would replace the user's edits."""
+    from hwexport.targets.spirv import tuning  # `bench` does without the compiler
+    from hwexport.targets.spirv.tuning_file import TuningFile
+
+    deadline = time.monotonic() + (request.seconds or math.inf)
     plan = read_plan(export)
-    device = choose_device(wanted)
+    device = choose_device(request.device)
     check_device(plan, device)
     names = [name for name in export.manifest.files if name.startswith(f"{FOLDER}/")]
     for name in (name for name in export.changed_files() if name in (*names, MODEL)):
         raise InputError(f"{export.path / name} is not the file that was exported. Export again.")
     present = plan, {name: export.read(name) for name in names}
-    faster, trials, (before, after) = tuning.tune(export.model.graph, present, device, tries)
+    known = TuningFile.empty(device.name, plan.made_for)
+    if request.keep:
+        known = TuningFile.to_extend(request.keep, device.name, plan.made_for)
+        known.add_to(request.keep)  # refuses a path that cannot be written, before the slow work
+    search = tuning.Search(device, plan.made_for, request.tries, deadline)
+    outcome = tuning.tune(export.model.graph, present, search, known)
     layers = [
         TunedLayer(
-            name=trial.layer,
-            tried=len(trial.ms) + len(trial.wrong),
+            name=name,
+            tried=trial.tried,
             wrong=list(map(str, trial.wrong)),
-            schedule=str(trial.best),
-            default_ms=next(iter(trial.ms.values())),
-            ms=trial.ms[trial.best],
+            schedule=str(trial.ranking[0]),
+            default_ms=trial.default_ms,
+            ms=trial.ms,
         )
-        for trial in trials
+        for name, trial in outcome.trials
     ]
     result = TuneResult(
         output=str(export.path),
         device=device.name,
-        changed=faster is not None,
-        before_ms=before,
-        after_ms=after,
+        changed=outcome.faster is not None,
+        before_ms=outcome.before_ms,
+        after_ms=outcome.after_ms,
         layers=layers,
+        complete=outcome.is_complete,
     )
-    return result, faster
+    if request.keep:
+        known.add_to(request.keep)
+        result.kept = str(request.keep)
+    return result, outcome.faster

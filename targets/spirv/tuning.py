@@ -4,14 +4,17 @@ The fastest schedule whose results match the reference interpreter is kept.
 """
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
+from filelock import FileLock
 
 from hwexport.errors import TargetError
 from hwexport.ir.batching import batched
+from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.interpreter import run
@@ -21,35 +24,49 @@ from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.problem import ProblemShape
 from hwexport.kernels.profiles import Profile
 from hwexport.kernels.program import FusedGraph
-from hwexport.kernels.schedules import Schedule
+from hwexport.kernels.schedules import ScanChoice, Schedule
 from hwexport.kernels.stages.matrices import MatrixProblem
 from hwexport.progress import working
 from hwexport.targets.spirv.compiler import Files, compile_fused, compile_kernels
 from hwexport.targets.spirv.plan import Plan, Tuning
+from hwexport.targets.spirv.tuning_file import (
+    Choice,
+    Trial,
+    TuningFile,
+    is_offered,
+    scan_outlines,
+    shape_of,
+    tunable,
+    with_choice,
+)
 from hwexport.targets.spirv.vulkan.devices import Device
 from hwexport.targets.spirv.vulkan.runtime import Runtime
+from hwexport.tools.locate import cache_folder
 
 _MAX_COST_RATIO = 3
 """A schedule whose estimated cost is this many times the lowest is not tried."""
 _MARGIN = 0.97
 """An alternative must take less than this fraction of the time, so that noise changes nothing."""
-_MIN_RUNS = 7
 _SECONDS_EACH = 0.03
+_RUNS = 7
+_RUNS_IF_SLOW = 3
+_SLOW_SECONDS = 0.2
+_DISTINCT_SAMPLES = 3
+"""A large batch repeats this many test samples, since the reference is slow."""
+
+Compiled = tuple[Plan, Files]
 
 
 @dataclass(frozen=True)
-class Trial:
-    """The measurements for one problem shape."""
-
-    layer: str
-    ms: dict[Schedule, float]
-    """The time of each correct schedule, in the order of `shortlist`: the default comes first."""
-    wrong: list[Schedule]
-    """The schedules for which the device gave wrong results."""
-
-    @property
-    def best(self) -> Schedule:
-        return list(self.ms)[_winner(list(self.ms.values()))]
+class Outcome:
+    faster: Compiled | None
+    """None unless it is at least 3% faster than the present kernels, or those are wrong."""
+    trials: list[tuple[str, Trial]]
+    """For each shape that has a result, with the name of its first layer."""
+    is_complete: bool
+    """Whether the time sufficed for every shape."""
+    before_ms: float
+    after_ms: float
 
 
 def _winner(times: Sequence[float]) -> int:
@@ -94,97 +111,216 @@ def _race(runtimes: Sequence[Runtime], whole: bool) -> list[float]:
 
     clocks = list(map(clock, runtimes))
     times = list[list[float]]()
-    end = time.perf_counter() + _SECONDS_EACH * len(runtimes) * (10 if whole else 1)
-    while len(times) < _MIN_RUNS or time.perf_counter() < end:
+    start = time.perf_counter()
+    while True:
         times.append([measure() for measure in clocks])
+        seconds_each = (time.perf_counter() - start) / len(runtimes) / (10 if whole else 1)
+        runs = _RUNS_IF_SLOW if seconds_each > _SLOW_SECONDS else _RUNS
+        if len(times) >= runs and seconds_each > _SECONDS_EACH:
+            break
     return [float(ms) for ms in np.median(times, 0)]
 
 
-def _test_inputs(inputs: Sequence[Value]) -> list[Array]:
-    """Two samples: full-range codes, which saturate many results, and small ones, which do not."""
+@contextmanager
+def device_to_ourselves() -> Iterator[None]:
+    """Several runs of `tune` can compile at once, but they take turns to measure."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # a cache folder that cannot be written must not stop the work
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(cache_folder() / "tuning.lock"))
+        yield
+
+
+def _test_inputs(inputs: Sequence[Value], count: int = 1) -> list[Array]:
+    """`count` samples of full-range codes, which saturate many results, and then small ones."""
     generator = np.random.default_rng(0)
     found = []
     for x in inputs:
-        full = generator.integers(x.bounds.lo, x.bounds.hi, (2, *x.shape), endpoint=True)
-        found.append(np.stack([full[0], (full[1] >> 3).clip(x.bounds.lo, x.bounds.hi)]))
+        full = generator.integers(x.bounds.lo, x.bounds.hi, (2, count, *x.shape), endpoint=True)
+        found.append(np.concatenate([full[0], (full[1] >> 3).clip(x.bounds.lo, x.bounds.hi)]))
     return found
 
 
-def _is_correct(runtime: Runtime, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
-    return all(
-        np.array_equal(found.ravel(), expected[index].ravel())
-        for index in range(len(inputs[0]))
-        for found, expected in zip(runtime.run([x[index] for x in inputs]), outputs)
-    )
+def _results(runtime: Runtime, inputs: Sequence[Array]) -> list[Array]:
+    """The outputs of one run for each entry of the inputs' first axis."""
+    runs = [runtime.run(sample) for sample in zip(*inputs)]
+    return [np.stack(column) for column in zip(*runs)]
 
 
-def _load(stack: ExitStack, compiled: tuple[Plan, Files], device: Device) -> Runtime:
+def _agree(found: Sequence[Array], expected: Sequence[Array]) -> bool:
+    return all(np.array_equal(a.ravel(), b.ravel()) for a, b in zip(found, expected))
+
+
+def _load(stack: ExitStack, compiled: Compiled, device: Device) -> Runtime:
     plan, files = compiled
     return stack.enter_context(closing(Runtime(files.__getitem__, plan, device, cached=False)))
 
 
-def try_schedules(
-    group: FusionGroup, schedules: Sequence[Schedule], profile: Profile, device: Device
-) -> Trial:
-    """Check and time one fusion group by itself, with each schedule."""
-    inputs = _test_inputs(group.reads)
-    outputs = run(group.graph, inputs)
-    fused = FusedGraph([group], group.reads, [group.result])
-    with ExitStack() as stack:
-        correct = {}
-        for schedule in schedules:
-            alone = compile_fused(fused, profile, Tuning(schedules={0: schedule}))
-            if _is_correct(runtime := _load(stack, alone, device), inputs, outputs):
-                correct[schedule] = runtime
+@dataclass(frozen=True)
+class Search:
+    device: Device
+    profile: Profile
+    tries: int
+    deadline: float
+    """On the clock `time.monotonic`. No further schedule is compiled after it."""
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def trial(self, group: FusionGroup) -> Trial:
+        if group.scan:
+            return self._scan_trial(group)
+        problem = problem_of(group)
+        assert problem
+        return self._compare(group, shortlist(problem, self.profile, self.tries))
+
+    def _scan_trial(self, group: FusionGroup) -> Trial:
+        """Coordinate descent: first the kind of loop, and then one layer of the body at a time."""
+        outlines = scan_outlines(group, self.profile)
+        trial = self._compare(group, list(outlines)[: self.tries])
+        best = trial.ranking[0]
+        assert isinstance(best, ScanChoice)
+        scan = outlines[best]
+        for index, inner in enumerate(scan.body.groups):
+            if self.is_late or not (problem := problem_of(inner)):
+                continue
+            earlier = (*best.schedules, *[None] * index)[:index]
+            others = shortlist(problem, scan.profile, self.tries)[1:]
+            variants = [replace(best, schedules=(*earlier, x)) for x in others]
+            step = self._compare(group, [best, *variants])
+            best = step.ranking[0]
+            assert isinstance(best, ScanChoice)
+            trial.ranking = list(dict.fromkeys([best, *trial.ranking]))
+            trial.wrong += step.wrong
+            trial.tried += step.tried - 1
+            trial.ms *= step.ms / step.default_ms
+        trial.tries = 0 if self.is_late else self.tries
+        return trial
+
+    def _compare(self, group: FusionGroup, choices: Sequence[Choice]) -> Trial:
+        """Check and time one fusion group by itself. The first choice is the one to beat."""
+        inputs = _test_inputs(group.reads)
+        fused = FusedGraph([group], group.reads, group.graph.outputs)
+        with ExitStack() as stack:
+            runtimes = {}
+            for choice in choices:
+                alone = compile_fused(fused, self.profile, with_choice(Tuning(), 0, choice))
+                runtimes[choice] = _load(stack, alone, self.device)
+                if self.is_late:
+                    break
+            stack.enter_context(device_to_ourselves())
+            correct = self._correct(group, runtimes, inputs)
+            times = _race([runtimes[choice] for choice in correct], whole=False)
+        best = _winner(times)
+        return Trial(
+            ranking=[correct[i] for i in dict.fromkeys([best, *np.argsort(times)])],
+            wrong=[choice for choice in runtimes if choice not in correct],
+            tries=self.tries if len(runtimes) == len(choices) else 0,
+            tried=len(runtimes),
+            default_ms=times[0],
+            ms=times[best],
+        )
+
+    def _correct(
+        self, group: FusionGroup, runtimes: dict[Choice, Runtime], inputs: Sequence[Array]
+    ) -> list[Choice]:
+        """The reference is slow, so here it only settles a disagreement between the schedules.
+
+        The whole model is always compared with it, before any result is kept.
+        """
+        first, *others = runtimes.values()
+        expected = _results(first, inputs)
+        if all(_agree(_results(runtime, inputs), expected) for runtime in others):
+            return list(runtimes)
+        expected = run(group.graph, inputs)
+        correct = [
+            x for x, runtime in runtimes.items() if _agree(_results(runtime, inputs), expected)
+        ]
         if not correct:
             raise TargetError(
-                f"{device.name} computes {group.label!r} wrongly with every schedule."
+                f"{self.device.name} computes {group.label!r} wrongly with every schedule."
             )
-        times = _race(list(correct.values()), whole=False)
-    wrong = [schedule for schedule in schedules if schedule not in correct]
-    return Trial(group.label, dict(zip(correct, times)), wrong)
+        return correct
 
 
-def tune(
-    graph: Graph, present: tuple[Plan, Files], device: Device, tries: int
-) -> tuple[tuple[Plan, Files] | None, list[Trial], tuple[float, float]]:
-    """Returns the new kernels, the trials, and the milliseconds before and after.
+def _try_layers(search: Search, groups: Sequence[FusionGroup], known: TuningFile) -> dict[str, str]:
+    """Add a trial to `known` for each shape that lacks one. The most work comes first.
 
-    The kernels are None unless they are at least 3% faster than the present ones, or those are
-    wrong.
+    Returns the name of each shape's first layer.
     """
-    profile = present[0].made_for
-    batch = present[0].batch
-    schedules = {}
-    trials = dict[ProblemShape | MatrixProblem, Trial]()
-    stacked = batched(graph, batch)
-    groups = partition(stacked)
-    with working("Trying schedules", len(groups)) as advance:
-        for index, group in enumerate(groups):
-            if problem := problem_of(group):
-                if problem not in trials:
-                    candidates = shortlist(problem, profile, tries)
-                    trials[problem] = try_schedules(group, candidates, profile, device)
-                schedules[index] = trials[problem].best
+    firsts = dict[str, FusionGroup]()
+    work = Counter[str]()
+    for group in tunable(groups).values():
+        shape = shape_of(group)
+        firsts.setdefault(shape, group)
+        work[shape] += sum(map(macs, group.nodes)) + sum(x.size for x in group.reads)
+    with working("Trying schedules", len(work)) as advance:
+        for shape, _ in work.most_common():
+            group = firsts[shape]
+            kept = known.layers.get(shape)
+            is_known = (
+                kept
+                and kept.tries >= search.tries
+                and is_offered(kept.ranking[0], group, search.profile)
+            )
+            if not (is_known or search.is_late):
+                trial = search.trial(group)
+                if trial.tries or trial.tried > (kept.tried if kept else 1):
+                    known.layers[shape] = trial
             advance(1)
-    # The cost of a dispatch varies from machine to machine, and decides which stages are chained.
-    alternatives: dict[bytes, tuple[Plan, Files]] = {}
-    for factor in 1, 0.25, 4:
-        tuning = Tuning(
-            device=device.name, schedules=schedules, dispatch_cost=factor * profile.dispatch_cost
-        )
-        plan, files = compile_kernels(graph, profile, batch, tuning)
-        alternatives.setdefault(repr(plan.dispatches).encode(), (plan, files))
-    contenders = [present, *alternatives.values()]
-    inputs = _test_inputs(stacked.inputs)
-    outputs = run(graph, [codes.reshape(-1, *x.shape) for codes, x in zip(inputs, graph.inputs)])
-    outputs = [codes.reshape(len(inputs[0]), -1) for codes in outputs]
+    return {shape: group.label for shape, group in firsts.items()}
+
+
+def _compare_plans(
+    graph: Graph, contenders: Sequence[Compiled], device: Device
+) -> tuple[list[float], list[bool]]:
+    """The milliseconds of each plan, and whether its results are right."""
+    batch = contenders[0][0].batch
+    distinct = min(batch, _DISTINCT_SAMPLES)
+    samples = _test_inputs(graph.inputs, distinct)
+    chosen = np.arange(2 * distinct).reshape(2, distinct)[:, np.arange(batch) % distinct]
+    inputs = [x[chosen] for x in samples]
+    expected = [y[chosen] for y in run(graph, samples)]
     with ExitStack() as stack, working("Comparing plans"):
         runtimes = [_load(stack, compiled, device) for compiled in contenders]
-        correct = [runtime for runtime in runtimes if _is_correct(runtime, inputs, outputs)]
-        if not correct:
-            raise TargetError(f"{device.name} computes the model wrongly. Try --profile portable.")
-        times = _race(runtimes, whole=True)
-    best = _winner([ms if runtime in correct else np.inf for runtime, ms in zip(runtimes, times)])
-    faster = contenders[best] if best else None
-    return faster, list(trials.values()), (times[0], times[best])
+        stack.enter_context(device_to_ourselves())
+        correct = [_agree(_results(runtime, inputs), expected) for runtime in runtimes]
+        if not any(correct[1:]):
+            raise TargetError(
+                f"{device.name} computes the tuned model wrongly, so nothing was changed. Check "
+                "the export with `hwexport verify`, or try --profile portable."
+            )
+        return _race(runtimes, whole=True), correct
+
+
+def tune(graph: Graph, present: Compiled, search: Search, known: TuningFile) -> Outcome:
+    """`known` spares the search the shapes that it holds, and gets the new results."""
+    plan = present[0]
+    profile = search.profile
+    groups = partition(batched(graph, plan.batch))
+    labels = _try_layers(search, groups, known)
+    tuning = known.tuning(groups, plan.tuning)
+    # The cost of a dispatch varies from machine to machine, and decides which stages are chained.
+    costs = [factor * profile.dispatch_cost for factor in (1, 0.25, 4)]
+    alternatives: dict[str, Compiled] = {}
+    for cost in dict.fromkeys([known.dispatch_cost or costs[0], *costs]):
+        chosen = tuning.model_copy(update={"dispatch_cost": cost})
+        compiled = compile_kernels(graph, profile, plan.batch, chosen)
+        alternatives.setdefault(repr(compiled[0].dispatches), compiled)
+        if search.is_late:
+            break
+    contenders = [present, *alternatives.values()]
+    measured, correct = _compare_plans(graph, contenders, search.device)
+    times = [ms if is_correct else np.inf for ms, is_correct in zip(measured, correct)]
+    best = 1 + _winner(times[1:])
+    best_tuning = contenders[best][0].tuning
+    assert best_tuning
+    known.dispatch_cost = best_tuning.dispatch_cost
+    trials = [
+        (name, known.layers[shape]) for shape, name in labels.items() if shape in known.layers
+    ]
+    is_complete = sum(trial.tries >= search.tries for _, trial in trials) == len(labels)
+    if _winner([times[0], times[best]]) == 0:
+        return Outcome(None, trials, is_complete, times[0], times[0])
+    return Outcome(contenders[best], trials, is_complete, measured[0], times[best])
