@@ -17,10 +17,15 @@ NAMES = (
     "scale",
     "growth",
 )
-ON_REQUEST = ("calibration",)
+ON_REQUEST = ("calibration", "gpu")
 
 
 def main(names):
+    if names[:1] == ["gpu"]:
+        load_cxx_runtime()
+        sys.exit(importlib.import_module("benchmarks.gpu").main(names[1:]))
+    if "gpu" in names:
+        sys.exit("The gpu benchmark has options of its own, and runs alone: ./dev bench gpu")
     if unknown := set(names) - {*NAMES, *ON_REQUEST}:
         choices = ", ".join(NAMES + ON_REQUEST)
         sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {choices}.")

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import hwexport
 from benchmarks import peers, vulkan
@@ -22,8 +20,16 @@ RIVALS = {"ncnn": ["fp32"], "wonnx": ["fp32"], "onnxruntime": ["NHWC"]}
 HERE = Path(__file__).parent
 
 
+def download(name):
+    from huggingface_hub import hf_hub_download  # a kit of the GPU benchmark does without these
+
+    return hf_hub_download(REPOSITORY, name)
+
+
 def tokenized(sentences):
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(download("tokenizer.json"))
     tokenizer.enable_truncation(TOKENS)
     tokenizer.enable_padding(length=TOKENS)
     rows = tokenizer.encode_batch(sentences)
@@ -66,7 +72,7 @@ def for_peers(source, sample, folder):
 
 
 def main(work):
-    source = hf_hub_download(REPOSITORY, "onnx/model.onnx")
+    source = download("onnx/model.onnx")
     test = tokenized((HERE / "sentences.txt").read_text().splitlines())
     start = time.perf_counter()
     hwexport.quantize(source, work / "model.hwx", calib=calibration(), **OPTIONS)

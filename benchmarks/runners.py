@@ -31,7 +31,8 @@ def ncnn(folder, device, setting):
 
     names = [ncnn.get_gpu_info(index).device_name() for index in range(ncnn.get_gpu_count())]
     net = ncnn.Net()
-    sample = np.load(folder / "peer.npy")[0]
+    samples = np.load(folder / "peer.npy")
+    sample, batch = (samples, {"batch_index": 0}) if len(samples) > 1 else (samples[0], {})
     net.opt.use_vulkan_compute = True
     for kind in "packed", "storage", "arithmetic":  # on lavapipe these compile for minutes
         setattr(net.opt, f"use_fp16_{kind}", setting.startswith("fp16"))
@@ -47,8 +48,9 @@ def ncnn(folder, device, setting):
 
     def run():
         with net.create_extractor() as extractor:
-            extractor.input("in0", ncnn.Mat(sample))
-            return np.array(extractor.extract("out0")[1])
+            extractor.input("in0", ncnn.Mat(sample, **batch))
+            result = extractor.extract("out0")[1]
+            return np.array(result.numpy(**batch))
 
     serve(run)
     net.clear()
