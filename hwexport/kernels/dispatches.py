@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, Protocol, TypeVar
 
 from hwexport.errors import TargetError
 from hwexport.ir.factors import ceil_div
 from hwexport.kernels.codegen.builder import KernelBuilder
 from hwexport.kernels.codegen.elements import ElementEmitter
+from hwexport.kernels.codegen.hoisting import hoisted
 from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.codegen.integers import Int
 from hwexport.kernels.codegen.ir import BasicType, Kernel, Opcode
@@ -22,6 +23,7 @@ from hwexport.kernels.codegen.memory import (
     cover,
 )
 from hwexport.kernels.profiles import Profile
+from hwexport.kernels.sharing import extend_rolled, shared_kernels
 from hwexport.kernels.stages.base import KernelStage, Repetition
 from hwexport.kernels.storage import Arena, ConstantPool
 
@@ -56,10 +58,14 @@ class Launch(Generic[C]):
     workgroups: tuple[int, int, int]
     """The size of the grid along x, y and z."""
     bindings: Sequence[Span]
-    """The span for each slot, or none with device addresses. Clip each to its buffer's size."""
+    """The span for each slot. Clip each to its buffer's size."""
     touched: set[Span]
+    kernel: Kernel
     code: C
-    iterations: int
+
+    @property
+    def iterations(self) -> int:
+        return self.kernel.iterations
 
     @property
     def label(self) -> str:
@@ -138,6 +144,16 @@ class KernelWriter(Generic[C]):
                 "--shape."
             )
 
+    def shared(self, launches: Sequence[Launch[C]]) -> list[Launch[C]]:
+        """The same launches, in which layers of one shape have one kernel, if the profile says so."""
+        found = list(launches)
+        if self.profile.shares_kernels:
+            for kernel, spans in shared_kernels([x.kernel for x in launches], self.pool):
+                code = self._render(kernel)
+                for index, span in spans.items():
+                    found[index] = replace(found[index], bindings=[span], kernel=kernel, code=code)
+        return found
+
     def _fit(self, chain: Sequence[KernelStage], part: range) -> Launch[C] | None:
         """The launch, or None if it passes a limit.
 
@@ -153,11 +169,14 @@ class KernelWriter(Generic[C]):
                 return None
             memory, grid = self._emit(chain, part, bindings)
         kernel = memory.builder.finish(ARGUMENT_BYTES if chain[0].repetition else ITERATION_OFFSET)
+        if self.profile.device_addresses:
+            # Lavapipe keeps a value that is computed in a loop and used after it in a masked vector.
+            kernel = hoisted(kernel)
         code = self._render(kernel)
         if len(chain) > 1 and (kernel.iterations > MAX_ITERATIONS or code.slow_to_compile):
             return None
         fraction = len(part) / chain[0].workgroups
-        return Launch(chain, fraction, grid, bindings, memory.touched, code, kernel.iterations)
+        return Launch(chain, fraction, grid, bindings, memory.touched, kernel, code)
 
     def _emit(
         self, chain: Sequence[KernelStage], part: range, bindings: Sequence[Span]
@@ -175,12 +194,18 @@ class KernelWriter(Generic[C]):
         if self.profile.traits.subgroup and any(stage.shuffles for stage in chain):
             memory.number_by_subgroup(self.profile.traits.subgroup)
         if chained:
-            for index, stage in enumerate(chain):
-                if index:
+            parts = []
+            for stage in chain:
+                with builder.captured() as statements:
                     builder.barrier("binding")
-                with builder.scope(), repeat(builder, stage.workgroups) as workgroup:
-                    emitter = ElementEmitter(stage.group, memory, self.arena, self.pool)
-                    stage.emit(emitter, workgroup)
+                    with repeat(builder, stage.workgroups) as workgroup:
+                        emitter = ElementEmitter(stage.group, memory, self.arena, self.pool)
+                        stage.emit(emitter, workgroup)
+                parts.append(statements)
+            if self.profile.shares_kernels:
+                extend_rolled(memory, self.pool, parts)
+            else:
+                builder.extend(itertools.chain(parts[0][1:], *parts[1:]))
             return memory, (1, 1, 1)
         # Cheap workgroups are merged, and a long row of them is folded into a second axis.
         worthwhile = int(self.profile.min_workgroup_cost / chain[0].cost)

@@ -17,6 +17,7 @@ from hwexport.kernels.schedules import (
     Lanes,
     Schedule,
     accumulators,
+    input_positions,
     shared_words,
     tiled_shape,
 )
@@ -39,6 +40,7 @@ _MATRIX_RATE = 4
 _REGISTERS = 512
 """The registers of one invocation, times the workgroups that a core holds at once."""
 _MAX_RESIDENT = 8
+_WORDS_IN_FLIGHT = 64
 _OVERLAP = 0.75
 """The part of the other units' time that is hidden behind that of the busiest."""
 
@@ -63,7 +65,8 @@ class Work(NamedTuple):
         units = self[:3]
         return _OVERLAP * max(units) + (1 - _OVERLAP) * sum(units)
 
-    def alone(self, profile: Profile) -> float:
+    @property
+    def alone(self) -> float:
         """The time of one workgroup on an idle core."""
         return self.busy + self.stall
 
@@ -72,7 +75,7 @@ class Work(NamedTuple):
         resident = min(max(_REGISTERS // self.registers, 1), _MAX_RESIDENT)
         waiting = self.stall * profile.waves(ceil_div(workgroups, resident))
         spread = self.busy * profile.waves(workgroups) + waiting + profile.dispatch_cost
-        return min(spread, workgroups * self.alone(profile)) if can_chain else spread
+        return min(spread, workgroups * self.alone) if can_chain else spread
 
 
 class Tile(NamedTuple):
@@ -85,25 +88,18 @@ class Tile(NamedTuple):
     results: float
     """The instructions of the epilogue."""
     registers: int
+    waits: float
+    """The times that an iteration waits for loads: more than once if they outgrow the registers."""
 
 
 @lru_cache(maxsize=4096)
-def tile_counts(
-    problem: ProblemShape,
-    is_column: bool,
-    product: str,
-    pixels: int,
-    tile_channels: int,
-    unroll: tuple[int, int, int],
-) -> Tile:
+def _tile_counts(problem: ProblemShape, schedule: Schedule) -> Tile:
     geometry = problem.geometry
-    unroll_y, unroll_x, cells = unroll
-    channels = min(tile_channels, problem.result.channels)
-    terms = unroll_y * unroll_x * cells
-    rows = pixels * unroll_y
-    if is_column and geometry.y.dilation == 1:
-        rows = min(rows, (pixels - 1) * geometry.y.stride + unroll_y)
-    positions = rows * unroll_x
+    pixels = schedule.pixels
+    cells = schedule.unroll[2]
+    channels = min(schedule.channels, problem.result.channels)
+    terms = math.prod(schedule.unroll)
+    positions = input_positions(problem, schedule)
     inputs = ceil_div(channels, problem.outputs_per_group) * cells * problem.cell_inputs
     words = max(ceil_div(inputs, problem.source.lanes), cells) * problem.source.cell_words
     blocked = problem.source.planes > QUAD // 2
@@ -112,7 +108,7 @@ def tile_counts(
     # Adjacent invocations share a block of the layout only if they take different channels of it.
     sparse = blocked and problem.groups == 1
     input_quads = input_loads if sparse else positions * words / QUAD
-    if product == "dot":
+    if schedule.product == "dot":
         steps = ceil_div(terms, problem.cells_per_dot)
         weight_words = steps * channels
         repacking = 2 * pixels * terms if problem.cells_per_dot > 1 else 0
@@ -128,17 +124,19 @@ def tile_counts(
     padding = positions * (words + 2) if padded else 0
     iterations = geometry.taps * problem.cells // terms
     overhead = _ITERATION if iterations > 1 else 0
-    instructions = arithmetic + padding + 2 * (input_loads + weight_quads) + overhead
+    instructions = arithmetic + padding + input_loads + weight_quads + overhead
     ragged = problem.result.channels % channels
     results = pixels * channels * (_RESULT + (_CLAMPED_RESULT if ragged else 0))
-    sums = accumulators(problem, Schedule("block", product, pixels, tile_channels))
-    registers = 16 + sums + min(positions * words + weight_words, 48)
-    return Tile(instructions, input_quads, weight_quads, iterations, results, registers)
+    sums = accumulators(problem, schedule)
+    loaded = positions * words + weight_words
+    registers = 16 + sums + min(loaded, _WORDS_IN_FLIGHT)
+    waits = max(loaded / _WORDS_IN_FLIGHT, 1)
+    return Tile(instructions, input_quads, weight_quads, iterations, results, registers, waits)
 
 
 def tile_of(problem: ProblemShape, schedule: Schedule) -> Tile:
-    shape = schedule.pixels, schedule.channels, schedule.unroll
-    return tile_counts(problem, schedule.mapping == "strip", schedule.product, *shape)
+    tile = schedule.pixels, schedule.channels, schedule.unroll
+    return _tile_counts(problem, Schedule(schedule.mapping, schedule.product, *tile))
 
 
 def tile_work(problem: ProblemShape, schedule: Schedule, lanes: Lanes, profile: Profile) -> Work:
@@ -157,7 +155,7 @@ def tile_work(problem: ProblemShape, schedule: Schedule, lanes: Lanes, profile: 
         _START + schedule.pixels * _PIXEL + iterations * tile.instructions + tile.results * share,
         (iterations * loads + cells) * _QUAD_LOAD,
         0,
-        (iterations + 1) * profile.latency,
+        (iterations * tile.waits + 1) * profile.latency,
         tile.registers,
     )
 

@@ -96,7 +96,7 @@ def _tiles(problem: ProblemShape, profile: Profile) -> list[Schedule]:
 
     def cost(schedule: Schedule) -> float:
         work = tile_work(problem, schedule, Lanes(1, 1, profile.workgroup_size, 1), profile)
-        return work.alone(profile)
+        return work.alone
 
     ordered = sorted(gpu_tiles(problem, profile), key=cost, reverse=True)
     return list({(s.mapping, s.product, s.pixels, s.channels): s for s in ordered}.values())

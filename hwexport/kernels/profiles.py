@@ -119,7 +119,7 @@ _MOBILE = Profile(
     "mobile",
     workgroup_size=64,
     max_accumulators=16,
-    max_unrolled=128,
+    max_unrolled=192,
     concurrent_workgroups=32,
     dispatch_cost=8000,
     wide_loads=True,

@@ -113,6 +113,7 @@ def build_program(
         for chain in chains(stages, profile, dispatch_cost):
             launches += writer.launches(chain)
             advance(len(chain))
+    launches = writer.shared(launches)
 
     # Out-of-range invocations load a little past the last tensor and the last weight.
     words: dict[BufferName, int] = {"arena": arena.words, "weights": max(pool.words, 1)}

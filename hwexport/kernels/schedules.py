@@ -153,6 +153,16 @@ def tiled_shape(schedule: Schedule, workgroup_size: int) -> tuple[int, int]:
     return schedule.pixels * TILE_WIDTH, schedule.channels * workgroup_size // TILE_WIDTH
 
 
+def input_positions(problem: ProblemShape, schedule: Schedule) -> int:
+    """The input pixels that an iteration reads. The windows of a column of pixels overlap."""
+    axis = problem.geometry.y
+    unroll_y, unroll_x, _ = schedule.unroll
+    rows = schedule.pixels * unroll_y
+    if schedule.mapping in ("patch", "strip") and axis.dilation == 1:
+        rows = min(rows, (schedule.pixels - 1) * axis.stride + unroll_y)
+    return rows * unroll_x
+
+
 def pixel_tiles(problem: ProblemShape, schedule: Schedule) -> int:
     """The register tiles along the pixels, for any mapping but `patch`."""
     geometry = problem.geometry
@@ -319,7 +329,8 @@ def _fits_registers(problem: ProblemShape, schedule: Schedule, profile: Profile)
 def _unrolled(problem: ProblemShape, schedule: Schedule, profile: Profile) -> Iterator[Schedule]:
     """The schedule unrolled over one tap, a row, a column and the whole window.
 
-    Each version also unrolls as many input cells as the profile allows.
+    Each version also unrolls as many input cells as the profile allows. For a CPU, whose driver is
+    slow to compile, there is also the next smaller number.
     """
     packs = ceil_div(min(schedule.channels, problem.result.channels), schedule.fields)
     per_cell = problem.cell_inputs
@@ -330,8 +341,9 @@ def _unrolled(problem: ProblemShape, schedule: Schedule, profile: Profile) -> It
     budget = max(profile.max_unrolled // (schedule.pixels * max(packs * per_cell, 4)), 1)
     cells = divisors(problem.cells // problem.splits_for(schedule.product))
     for unroll_y, unroll_x in _boxes(problem, budget):
-        unroll_cells = max(d for d in cells if unroll_y * unroll_x * d <= budget)
-        yield replace(schedule, unroll=(unroll_y, unroll_x, unroll_cells))
+        fitting = [d for d in cells if unroll_y * unroll_x * d <= budget]
+        for unroll_cells in fitting[-2 if profile.device_addresses else -1 :]:
+            yield replace(schedule, unroll=(unroll_y, unroll_x, unroll_cells))
 
 
 def _boxes(problem: ProblemShape, most: int) -> list[tuple[int, int]]:

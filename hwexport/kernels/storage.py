@@ -149,20 +149,23 @@ class ConstantPool:
     """The contents of the weights file. Equal arrays are stored once."""
 
     def __init__(self) -> None:
-        self._offsets: dict[bytes, int] = {}
+        self._offsets: dict[tuple[bytes, int], int] = {}
+        self._parts: list[bytes] = []
         self.words = 0
 
-    def add(self, array: Array) -> int:
-        """Returns the array's offset in words. It is aligned for doubles and for wide loads."""
-        data = array.tobytes() + bytes(-array.nbytes % (4 * QUAD))
-        if data not in self._offsets:
-            self._offsets[data] = self.words
-            self.words += len(data) // 4
-        return self._offsets[data]
+    def add(self, array: Array, alignment: int = QUAD) -> int:
+        """Returns the array's offset in words. By default it suits doubles and wide loads."""
+        data = array.tobytes() + bytes(-array.nbytes % 4)
+        if (data, alignment) not in self._offsets:
+            gap = -self.words % alignment
+            self._offsets[data, alignment] = self.words + gap
+            self._parts += bytes(4 * gap), data
+            self.words += gap + len(data) // 4
+        return self._offsets[data, alignment]
 
     def tobytes(self, words: int) -> bytes:
         """The contents, padded with zeros to this many words."""
-        return b"".join([*self._offsets, bytes(4 * (words - self.words))])
+        return b"".join([*self._parts, bytes(4 * (words - self.words))])
 
 
 class _Allocation(NamedTuple):

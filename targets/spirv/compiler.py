@@ -45,13 +45,16 @@ def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) ->
         fused, profile, render, choices.schedules, choices.dispatch_cost, choices.scans, choices.fusions
     )
     launches = program.launches
-    dispatches = [_dispatch(i, launch, program.words, profile) for i, launch in enumerate(launches)]
+    names: dict[bytes, str] = {}  # a kernel that several dispatches share is named after the first
+    for index, launch in enumerate(launches):
+        names.setdefault(launch.code.code, f"{index:03}_{identifier(launch.label)}.spv")
+    dispatches = [_dispatch(names[x.code.code], x, program.words, profile) for x in launches]
     pairs = zip(launches, dispatches)
     for repetition, run in itertools.groupby(pairs, lambda pair: pair[0].repetition):
         if repetition:
             members = [dispatch for _, dispatch in run]
             members[0].repeat = Repeat(dispatches=len(members), times=repetition.count)
-    files = {f"{FOLDER}/{d.file}": launch.code.code for d, launch in zip(dispatches, launches)}
+    files = {f"{FOLDER}/{name}": code for code, name in names.items()}
     files[WEIGHTS_FILE] = program.weights
     capabilities = {capability for launch in launches for capability in launch.code.capabilities}
     plan = Plan(
@@ -73,7 +76,7 @@ def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) ->
 
 
 def _dispatch(
-    index: int, launch: Launch[Shader], words: Mapping[BufferName, int], profile: Profile
+    file: str, launch: Launch[Shader], words: Mapping[BufferName, int], profile: Profile
 ) -> Dispatch:
     traits = profile.traits
     subgroup = None
@@ -82,7 +85,7 @@ def _dispatch(
     elif Capability.GroupNonUniformShuffle in launch.code.capabilities:
         subgroup = traits.subgroup
     return Dispatch(
-        file=f"{index:03}_{identifier(launch.label)}.spv",
+        file=file,
         groups=launch.workgroups,
         bindings=tuple(
             Binding(buffer=buffer, offset=4 * start, bytes=4 * (min(stop, words[buffer]) - start))

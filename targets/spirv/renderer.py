@@ -115,7 +115,7 @@ class _Renderer:
         }
         self._pointers: dict[int, Pointer] = {}
         self._views: dict[int, list[int]] = defaultdict(list)
-        """The variables for each binding: one for its words, and one for its quads."""
+        """The variables for each binding, which may see it as words and as quads."""
 
     def write(self, body: Sequence[Statement]) -> None:
         ids = self._ids
@@ -257,10 +257,10 @@ class _Renderer:
         assert isinstance(slot, BindingSlot) and isinstance(instruction.type, Pointer)
         element = instruction.type.element
         block = module.block(self._type(element), _bytes(element))
-        variable = module.global_variable(Storage.StorageBuffer, block, slot.number)
+        variable = module.global_variable(Storage.StorageBuffer, block, slot)
         views = self._views[slot.number]
         views.append(variable)
-        for view in views if slot.writable and len(views) > 1 else ():
+        for view in views if slot.coherent and len(views) > 1 else ():
             module.decorate(view, Decoration.Aliased)
         module.decorate(variable, Decoration.DescriptorSet, 0)
         module.decorate(variable, Decoration.Binding, slot.number)

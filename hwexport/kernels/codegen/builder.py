@@ -1,6 +1,6 @@
 """Builds the kernel IR statement by statement, with common subexpression elimination."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,13 +16,16 @@ from hwexport.kernels.codegen.ir import (
     Space,
     Statement,
     Type,
+    instructions,
 )
 
 _WORD = BasicType.WORD
 
 
 class KernelBuilder:
-    def __init__(self, workgroup_size: int) -> None:
+    """`after` is a kernel whose statements will be added, so that its results keep their numbers."""
+
+    def __init__(self, workgroup_size: int, after: Kernel | None = None) -> None:
         self.workgroup_size = workgroup_size
         self.cache: dict[Hashable, Any] = {}
         """The results that are in scope, by what they compute. Emitters add keys of their own."""
@@ -31,14 +34,16 @@ class KernelBuilder:
         does not follow stores to variables, so it serves only to choose between equivalent code."""
         self.barriers = 0
         """The number emitted so far."""
+        self.declarations: list[Statement] = []
         self._block: list[Statement] = []
         self._declared: dict[Hashable, Ref] = {}
-        self._last_id = 0
+        self._last_id = max(x.result for x, _ in instructions(after.body)) if after else 0
         self._trip_count = 1
         self._iterations = 0
 
     def finish(self, argument_bytes: int) -> Kernel:
-        return Kernel(self._block, self.workgroup_size, argument_bytes, self._iterations)
+        body = [*self.declarations, *self._block]
+        return Kernel(body, self.workgroup_size, argument_bytes, self._iterations)
 
     # Instructions
 
@@ -66,7 +71,8 @@ class KernelBuilder:
         """Append one of the `DECLARATIONS`, unless the kernel has it already."""
         key = opcode, type, attribute
         if key not in self._declared:
-            self._declared[key] = self.emit(opcode, type=type, attribute=attribute)
+            with self._writing(self.declarations):
+                self._declared[key] = self.emit(opcode, type=type, attribute=attribute)
         return self._declared[key]
 
     def uses(self, type: Type) -> Type:
@@ -95,8 +101,8 @@ class KernelBuilder:
         return self.compute(Opcode.EXTRACT, words, attribute=position)
 
     def bitwise(self, opcode: Opcode, word: Ref, number: int) -> Ref:
-        """A shift or a bitwise operation with a constant."""
-        if not number and opcode is not Opcode.AND:
+        """An operation on a word and a constant. One that changes nothing is left out."""
+        if number == {Opcode.AND: -1, Opcode.MULTIPLY: 1}.get(opcode, 0):
             return word
         return self.compute(opcode, word, self.constant(number))
 
@@ -145,13 +151,22 @@ class KernelBuilder:
         self._block = outer
 
     @contextmanager
+    def captured(self) -> Iterator[list[Statement]]:
+        """Yields the block's statements, which join the kernel only if they are given to `extend`."""
+        block: list[Statement] = []
+        with self.scope(), self._writing(block):
+            yield block
+
+    def extend(self, statements: Iterable[Statement]) -> None:
+        self._block += statements
+
+    @contextmanager
     def when(self, condition: Ref | None) -> Iterator[None]:
         """Put the block under an `If`. None stands for true."""
         if condition is None:
             yield
             return
-        body: list[Statement] = []
-        with self.scope(), self._writing(body):
+        with self.captured() as body:
             yield
         self._block.append(If(condition, body))
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from hwexport.ir.factors import ceil_div
 from hwexport.kernels.codegen.builder import KernelBuilder
 from hwexport.kernels.codegen.integers import Int
 from hwexport.kernels.codegen.ir import Opcode, Ref
@@ -61,9 +62,11 @@ class Index:
             divisor = n // common
             terms = tuple((x, k // common) for x, k in rest.terms)
             dividend = Index(builder, terms, rest.offset // common).value()
-            word = builder.compute(Opcode.DIVIDE_UNSIGNED, dividend.low, builder.constant(divisor))
-            extra = Int(builder, (word,), 0, rest.hi // n)
-            remainder = (dividend - extra * divisor).within(0, divisor - 1)
+            extra = Int(builder, (_quotient(dividend, divisor),), 0, rest.hi // n)
+            if divisor.bit_count() == 1:
+                remainder = dividend.low_bits(divisor.bit_length() - 1)
+            else:
+                remainder = (dividend - extra * divisor).within(0, divisor - 1)
             quotient = quotient + Index.of(extra)
             rest = Index.of(remainder) * common + rest.offset % common
         return quotient, rest
@@ -96,6 +99,20 @@ class Index:
             rest, part = divmod(rest, length)
             parts.append(part)
         return [rest, *reversed(parts)] if shape else []
+
+
+def _quotient(x: Int, divisor: int) -> Ref:
+    """A small number is divided by a multiplication and a shift, which need no high word."""
+    builder = x.builder
+    if divisor.bit_count() == 1:
+        return builder.bitwise(Opcode.SHIFT_RIGHT_UNSIGNED, x.low, divisor.bit_length() - 1)
+    for shift in range(32):
+        factor = ceil_div(1 << shift, divisor)
+        is_exact = x.hi * (factor * divisor - (1 << shift)) < 1 << shift
+        if is_exact and x.hi * factor < 1 << 32:
+            product = builder.bitwise(Opcode.MULTIPLY, x.low, factor)
+            return builder.bitwise(Opcode.SHIFT_RIGHT_UNSIGNED, product, shift)
+    return builder.compute(Opcode.DIVIDE_UNSIGNED, x.low, builder.constant(divisor))
 
 
 Position = tuple[Index, Index]

@@ -117,7 +117,9 @@ class Opcode(Enum):
     """() [bit pattern, an unsigned int] -> T. A `Fragment` has the pattern in every element."""
     BINDING = auto()
     """() [`BindingSlot`] -> Pointer("binding", WORD or WORD_QUAD). The array that the host binds to
-    the slot. A kernel can see one slot in both ways: quad i is the words 4i to 4i + 3."""
+    the slot. With `wide_loads` a kernel can declare a slot several times: as words and as quads, of
+    which number i is the words 4i to 4i + 3, and as writable and not. It never loads through a
+    read-only declaration what its dispatch stores."""
     SHARED = auto()
     """() [length] -> Pointer("shared", WORD). An uninitialised array for each workgroup. A
     kernel has at most one, of at most `SHARED_WORDS`."""
@@ -125,7 +127,7 @@ class Opcode(Enum):
     # Inputs of an invocation
 
     WORKGROUP_ID = auto()
-    """() -> WORD_TRIPLE. The workgroup's x, y and z in the grid."""
+    """() -> WORD_TRIPLE. The workgroup's x, y and z in the grid. z is always 0."""
     LOCAL_INDEX = auto()
     """() -> WORD. The invocation's number, from 0 to `workgroup_size` - 1."""
     SUBGROUP_SIZE = auto()
@@ -183,7 +185,7 @@ class Opcode(Enum):
     LOGICAL_OR = auto()
     """(BOOL, BOOL) -> BOOL."""
     SELECT = auto()
-    """(BOOL, if true: WORD, if false: WORD) -> WORD."""
+    """(BOOL, if true: T, if false: T) -> T, a WORD or a LONG."""
 
     # Conversions and floating point
 

@@ -1,7 +1,9 @@
 """Emits loads and stores for the arena and the weights, through bindings or by device address."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 from hwexport.kernels.codegen.builder import KernelBuilder
@@ -22,7 +24,7 @@ from hwexport.kernels.codegen.ir import (
 ADDRESS_OFFSETS: dict[BufferName, int] = {"weights": 0, "arena": 8}
 ITERATION_OFFSET = 16
 ARGUMENT_BYTES = 24
-_BINDING_ALIGNMENT = 64
+BINDING_ALIGNMENT = 64
 """In words. 256 bytes is the strictest alignment that a Vulkan device may demand of a binding."""
 
 
@@ -40,7 +42,7 @@ def cover(spans: Iterable[Span], binding_words: int) -> list[Span]:
     for buffer, start, stop in sorted(spans):
         while start < stop:
             if not found or found[-1].buffer != buffer or start >= found[-1].start + binding_words:
-                first = start - start % _BINDING_ALIGNMENT
+                first = start - start % BINDING_ALIGNMENT
                 found.append(Span(buffer, first, first))
             start = min(stop, found[-1].start + binding_words)
             found[-1] = found[-1]._replace(stop=max(found[-1].stop, start))
@@ -125,6 +127,10 @@ class MemoryAccess(ABC):
         for i, word in enumerate(words):
             self.store(index + i, word, origin)
 
+    def after(self, word: Ref, others: Sequence[Ref]) -> Ref:
+        """The word, with a hint that the others should be computed before it is stored."""
+        return word
+
     def shared_element(self, index: Index) -> Ref:
         assert index.lo >= 0 and index.hi < self.shared_words, "outside the shared memory"
         builder = self.builder
@@ -170,10 +176,11 @@ class BoundMemory(MemoryAccess):
         known = self._wide and all(factor % QUAD == 0 for _, factor in index.terms)
         return index.offset % QUAD if known else None
 
-    def _element(self, slot: int, index: Index, type: BasicType) -> Ref:
+    def _element(self, slot: int, index: Index, type: BasicType, is_store: bool = False) -> Ref:
+        """Wide loads see the arena as read-only if they can, which lets drivers cache them."""
         builder = self.builder
         bound = self._bindings[slot]
-        writable = bound.buffer == "arena"
+        writable = bound.buffer == "arena" and (is_store or self._coherent or not self._wide)
         binding = BindingSlot(slot, writable, writable and self._coherent)
         array = builder.declare(Opcode.BINDING, Pointer("binding", type), attribute=binding)
         at, _ = divmod(index + -bound.start, _words_of(type))
@@ -203,7 +210,7 @@ class BoundMemory(MemoryAccess):
     def _store(self, index: Index, value: Ref, type: BasicType) -> None:
         for slot, bound in self._overlapping(self._touch("arena", index, _words_of(type))):
             with self.builder.when((index + -bound.start).inside(bound.stop - bound.start)):
-                self.builder.store(self._element(slot, index, type), value)
+                self.builder.store(self._element(slot, index, type, is_store=True), value)
 
     def store(self, index: Index, word: Ref, origin: int = 0) -> None:
         self._store(index + origin, word, BasicType.WORD)
@@ -249,6 +256,10 @@ class AddressedMemory(MemoryAccess):
         if key not in builder.cache:
             varying = (index + -index.lo).value().low
             words = builder.emit(Opcode.ADD, varying, builder.constant(origin))
+            for x, factor in index.terms:
+                if x.lo == x.hi:  # the zero of `_unshared`, which `value` leaves out
+                    hidden = builder.bitwise(Opcode.MULTIPLY, x.low, factor)
+                    words = builder.compute(Opcode.ADD, words, hidden)
             offset = builder.compute(Opcode.RESIZE, words, type=long)
             distance = builder.compute(
                 Opcode.MULTIPLY, offset, builder.constant(4, long), type=long
@@ -274,19 +285,81 @@ class AddressedMemory(MemoryAccess):
         uniform = Index(builder, tuple(t for t in index.terms if t[0] not in known), index.offset)
         if not divergent or any(x.low in builder.lane_dependent for x, _ in uniform.terms):
             return self._load(buffer, index, origin)
-        # Instead of a gather, load every invocation's word uniformly, and let each select its own.
-        # LLVM merges the loads into one vector load where the words are adjacent.
-        key = "selected", buffer, index, origin
+        distances = tuple(
+            sum(values[invocation] * factor for values, factor in divergent)
+            for invocation in range(self.workgroup_size)
+        )
+        even = (origin, *distances, *(factor for _, factor in uniform.terms))
+        if distances[1] - distances[0] != 2 or any(number % 2 for number in even):
+            return self._selected(buffer, uniform, origin, distances, BasicType.WORD)
+        # Every other word, as with a stride of 2: the pairs of words are adjacent.
+        half = uniform.offset % 2
+        self._touch(buffer, index + (origin - half), 2)
+        pair = self._selected(buffer, uniform + -half, origin, distances, BasicType.LONG)
+        if half:
+            shift = builder.constant(32)
+            pair = builder.compute(Opcode.SHIFT_RIGHT_UNSIGNED, pair, shift, type=BasicType.LONG)
+        return builder.compute(Opcode.RESIZE, pair)
+
+    def _selected(
+        self,
+        buffer: BufferName,
+        index: Index,
+        origin: int,
+        distances: tuple[int, ...],
+        type: BasicType,
+    ) -> Ref:
+        """Instead of a gather, load each invocation's element uniformly, and select one's own.
+
+        LLVM merges the loads into one vector load where the elements are adjacent.
+        """
+        builder = self.builder
+        key = "selected", buffer, index, origin, distances, type
         if key not in builder.cache:
-            for invocation in range(self.workgroup_size):
-                distance = sum(values[invocation] * factor for values, factor in divergent)
-                word = self._load(buffer, uniform + distance, origin)
-                if invocation:
-                    number = builder.constant(invocation)
-                    is_mine = builder.condition(Opcode.EQUAL, self._invocation, number)
-                    word = builder.compute(Opcode.SELECT, is_mine, word, builder.cache[key])
-                builder.cache[key] = word
+            if distances[1] - distances[0] == _words_of(type):
+                index = self._unshared(buffer, index, origin, distances)
+            found, *others = (self._load(buffer, index + d, origin, type) for d in distances)
+            for invocation, other in enumerate(others, 1):
+                number = builder.constant(invocation)
+                is_mine = builder.condition(Opcode.EQUAL, self._invocation, number)
+                found = builder.compute(Opcode.SELECT, is_mine, other, found, type=type)
+            builder.cache[key] = found
         return int(builder.cache[key])
+
+    def _hidden_zero(self) -> Ref:
+        """A zero that the driver's compiler cannot see through: no grid has a third axis."""
+        workgroup = self.builder.built_in(Opcode.WORKGROUP_ID, BasicType.WORD_TRIPLE)
+        return self.builder.extract(workgroup, 2)
+
+    def after(self, word: Ref, others: Sequence[Ref]) -> Ref:
+        """Without AVX-512, a store is a branch for each lane.
+
+        LLVM moves the products for later stores behind those branches, but not their loads, and so
+        spills all that they load. It cannot if the first store seems to need every result.
+        """
+        builder = self.builder
+        if not others:
+            return word
+        everything = reduce(partial(builder.compute, Opcode.XOR), others)
+        nothing = builder.compute(Opcode.AND, everything, self._hidden_zero())
+        return builder.compute(Opcode.XOR, word, nothing)
+
+    def _unshared(
+        self, buffer: BufferName, index: Index, origin: int, distances: Sequence[int]
+    ) -> Index:
+        """An equal index, whose words at these distances no earlier load is known to have.
+
+        LLVM reuses a word that the window of another tap has loaded, and can then merge neither
+        run of loads. Adding a hidden zero keeps the two apart.
+        """
+        builder = self.builder
+        zero = Int(builder, (self._hidden_zero(),), 0, 0)
+        for copy in itertools.count():
+            keys = [("taken", buffer, origin, index + distance, copy) for distance in distances]
+            if not any(key in builder.cache for key in keys):
+                builder.cache.update(dict.fromkeys(keys))
+                break
+        return index + Index(builder, ((zero, copy),))
 
     def load_float(self, index: Index, origin: int, type: BasicType) -> Ref:
         """Load a weight that is stored as a float. A double lies at an even index."""
@@ -299,4 +372,4 @@ class AddressedMemory(MemoryAccess):
 
 
 def _words_of(type: BasicType) -> int:
-    return {BasicType.DOUBLE: 2, BasicType.WORD_QUAD: QUAD}.get(type, 1)
+    return {BasicType.DOUBLE: 2, BasicType.LONG: 2, BasicType.WORD_QUAD: QUAD}.get(type, 1)

@@ -7,6 +7,7 @@ scans are computed by stages of their own.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -22,7 +23,7 @@ from hwexport.ir.ops.scan import BatchedScan, Scan
 from hwexport.ir.rules import Rules
 from hwexport.kernels.codegen.index import Index, Position, repeat
 from hwexport.kernels.codegen.integers import Int, RunningTotal, fits_word, select
-from hwexport.kernels.groups import is_view
+from hwexport.kernels.groups import is_row_reduction, is_view
 from hwexport.kernels.storage import Packing
 
 if TYPE_CHECKING:
@@ -170,25 +171,40 @@ def _take(emitter: ElementEmitter, node: Node, at: Position) -> Int:
 
 @ELEMENT_RULES.rule(Reduce)
 def _reduce(emitter: ElementEmitter, node: Node, at: Position) -> Int:
+    """A reduction over rows takes all channels of a cell in one loop, and provides the others."""
     op = node.op
     y = node.output
     assert isinstance(op, Reduce)
     (x,) = node.inputs
-    along = _AxisSlice(emitter, y, at, op.axis)
-    total = RunningTotal(emitter.builder, op.kind, y.bounds.min, y.bounds.max)
-    lanes = Packing.of(x).lanes if along.is_row else 1
-    unrolled = lanes if x.shape[op.axis] % lanes == 0 else 1
-    count = x.shape[op.axis] // unrolled
+    row, channel = at
+    length = x.shape[op.axis]
+    lanes = Packing.of(x).lanes
+    channels = [channel]
+    unrolled = 1
+    if is_row_reduction(node):
+        unrolled = lanes if length % lanes == 0 else 1
+    else:
+        lanes = math.gcd(lanes, Packing.of(emitter.group.result).lanes, y.channels)
+        if all(factor % lanes == 0 for _, factor in channel.terms):
+            channels = [channel + (lane - channel.offset % lanes) for lane in range(lanes)]
+    slices = [_AxisSlice(emitter, y, (row, other), op.axis) for other in channels]
+    builder = emitter.builder
+    totals = [RunningTotal(builder, op.kind, y.bounds.min, y.bounds.max) for _ in channels]
+    count = length // unrolled
     team = emitter.team
     emitter.team = None  # within the loop, the members ask for different elements
-    with repeat(emitter.builder, ceil_div(count, team.size if team else 1)) as trip:
+    with repeat(builder, ceil_div(count, team.size if team else 1)) as trip:
         i = trip * team.size + team.member if team else trip
-        with emitter.builder.when(i.inside(count)):
-            for lane in range(unrolled):
-                total.accumulate(along.element(x, i.clamped(0, count - 1) * unrolled + lane))
-            total.commit()
+        with builder.when(i.inside(count)):
+            for along, total in zip(slices, totals):
+                for lane in range(unrolled):
+                    total.accumulate(along.element(x, i.clamped(0, count - 1) * unrolled + lane))
+                total.commit()
     emitter.team = team
-    return team.total(op.kind, total.result()) if team else total.result()
+    results = [team.total(op.kind, total.result()) if team else total.result() for total in totals]
+    for other, result in zip(channels, results):
+        emitter.provide(y, row, other, result)
+    return results[channels.index(channel)]
 
 
 @ELEMENT_RULES.rule(Concat)

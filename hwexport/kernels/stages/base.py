@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div
@@ -55,22 +56,14 @@ class SumStage(KernelStage):
     node: Node
     schedule: Schedule
 
-    def channels(self, tile: Index, count: int) -> list[Index]:
-        """The first `count` channels of a tile, clamped to the result's last channel."""
-        return tile_channels(self.group, tile * self.schedule.channels, count)
 
-    def finish_row(
-        self,
-        emitter: ElementEmitter,
-        row: Index,
-        in_range: Ref | None,
-        tile: Index,
-        sums: Sequence[Int],
-    ) -> None:
-        """Apply the group's epilogue to one row of a tile, and store it where `in_range` holds."""
-        tile_planes = self.schedule.channels // Packing.of(self.group.result).lanes
-        cells = epilogue(emitter, self.node, row, tile * tile_planes, sums)
-        store_cells(emitter, row, in_range, tile * tile_planes, cells)
+class RowCells(NamedTuple):
+    """Cells of the group's result: those of one row from `plane` on, to store if `in_range`."""
+
+    row: Index
+    in_range: Ref | None
+    plane: Index
+    cells: list[list[Ref]]
 
 
 def tile_channels(group: FusionGroup, first: Index, count: int) -> list[Index]:
@@ -89,14 +82,22 @@ def epilogue(
     return [emitter.result_cell(row, plane + i) for i in range(count)]
 
 
-def store_cells(
+def store_rows(emitter: ElementEmitter, rows: Sequence[RowCells]) -> None:
+    """Store the results of a register tile."""
+    first, *others = (word for row in rows for cell in row.cells for word in cell)
+    rows[0].cells[0][0] = emitter.memory.after(first, others)
+    for row in rows:
+        _store_row(emitter, *row)
+
+
+def _store_row(
     emitter: ElementEmitter,
     row: Index,
     in_range: Ref | None,
     plane: Index,
     cells: Sequence[Sequence[Ref]],
 ) -> None:
-    """Store the cells of a row from `plane` on. A whole block takes one store."""
+    """A whole block of the layout takes one store."""
     layout = emitter.layout(emitter.group.result)
     aligned = all(k % QUAD == 0 for k in (plane.offset, *(factor for _, factor in plane.terms)))
     step = QUAD if layout.blocked and aligned else 1

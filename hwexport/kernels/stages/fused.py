@@ -22,7 +22,7 @@ from hwexport.kernels.layer_fusion import (
 )
 from hwexport.kernels.profiles import Profile
 from hwexport.kernels.schedules import LayerFusion
-from hwexport.kernels.stages.base import KernelStage, epilogue, store_cells
+from hwexport.kernels.stages.base import KernelStage, RowCells, epilogue, store_rows
 from hwexport.kernels.stages.pixels import OutputPixel
 from hwexport.kernels.stages.window_sums import WindowSums, with_offset
 from hwexport.kernels.storage import ConstantPool, Layout
@@ -80,7 +80,7 @@ class FusedStage(KernelStage):
         self._grid = grid(problems, fusion)
         self._regions = regions(problems, fusion)
         self.workgroups = math.prod(self._grid)
-        self.cost = fused_work(self._regions, profile).alone(profile)
+        self.cost = fused_work(self._regions, profile).alone
         self._sums = []
         for group, region in zip(run, self._regions):
             schedule, _ = best_schedule(region, profile)
@@ -144,9 +144,10 @@ class FusedStage(KernelStage):
             corrected = with_offset(emitter, sums.offset, plane * lanes, row_sums)
             cells = epilogue(emitter, sums.node, pixel.row, plane, corrected)
             if sums.group.result in self._shared:
-                store_cells(emitter, local_row, exists, plane, cells)
+                row = RowCells(local_row, exists, plane, cells)
             else:
-                store_cells(emitter, pixel.row, pixel.only_if(exists).in_range, plane, cells)
+                row = RowCells(pixel.row, pixel.only_if(exists).in_range, plane, cells)
+            store_rows(emitter, [row])
 
     def _pixel(self, layer: int, place: Sequence[Index], y: Index, x: Index) -> OutputPixel:
         """The pixel at (y, x) of a layer's region. One outside the image gets an arbitrary value."""

@@ -97,12 +97,13 @@ class GeneralStage(KernelStage):
         cost = WORKGROUP_COST + ceil_div(self._planes, team) * profile.latency
         for node in self.group.nodes:
             elements = max(_evaluations(node), result.size)
-            cost += elements * per_element / (team if self._whole_rows or node in self._loops else 1)
+            is_shared = self._whole_rows or elements > result.size
+            cost += elements * per_element / (team if is_shared else 1)
         rounds = math.log2(team)
         exchange = _SHUFFLE_COST if team <= (profile.traits.subgroup or 0) else _EXCHANGE_COST
         for node in self._loops:
-            loop = ceil_div(_length(node), team) * profile.latency + rounds * exchange
-            cost += loop * (1 if self._whole_rows else lanes)
+            cost += ceil_div(_length(node), team) * profile.latency
+            cost += rounds * exchange * (1 if self._whole_rows else lanes)
         return cost
 
     def _time(self, team: int) -> float:

@@ -12,19 +12,19 @@ from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.codegen.integers import WORD_RANGE, Int, RunningTotal, fits_word, words_for
 from hwexport.kernels.codegen.ir import Ref
-from hwexport.kernels.costs import ITERATION_COST, RESULT_COST, WORKGROUP_COST
+from hwexport.kernels.costs import ITERATION_COST, RESULT_COST, UNPACK_COST, WORKGROUP_COST
+from hwexport.kernels.cpu_costs import spill_cost, vectors
 from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.problem import FLOATS
 from hwexport.kernels.profiles import Profile
 from hwexport.kernels.schedules import Schedule
-from hwexport.kernels.stages.base import SumStage
+from hwexport.kernels.stages.base import RowCells, SumStage, epilogue, store_rows, tile_channels
 from hwexport.kernels.stages.products import FloatProducts, IntegerProducts, Products
 from hwexport.kernels.storage import ByteForm, Packing
 from hwexport.kernels.strides import StridedView
 
 _ROWS = (1, 2, 3, 4)
 _PLANES = (1, 2, 3, 4, 6, 8)
-_UNPACK_COST = 3
 
 _Element = tuple[Value, Index, Index]
 """A stored tensor, a row and a channel."""
@@ -85,8 +85,11 @@ class MatrixProblem:
         product_costs = {"integer": 3 * self.accumulator_words**3, "dot": 0.25}
         per_product = 1 if schedule.product in FLOATS else product_costs[schedule.product]
         load = 3 if profile.device_addresses and schedule.mapping == "patch" else profile.load_cost
-        read = load / 4 if schedule.product == "dot" else load / 2 + _UNPACK_COST
+        read = load / 4 if schedule.product == "dot" else load / 2 + UNPACK_COST
         term = outputs * per_product + (schedule.pixels + outputs / schedule.pixels) * read
+        if profile.device_addresses:
+            size = vectors(schedule.product, profile)
+            term += outputs * (size - 1) + spill_cost(outputs * size, schedule.pixels * size, profile)
         iterations = self.depth // schedule.unroll[2]
         loop_overhead = iterations * (ITERATION_COST + outputs * self.accumulator_words)
         epilogue = outputs * (RESULT_COST + profile.load_cost / self.result.lanes / 2)
@@ -172,7 +175,8 @@ class MatrixStage(SumStage):
         matrix, rows, tile, in_range = self._locate(emitter, workgroup)
         outer = matrix.unravel(a.shape[:-2])
         terms = schedule.unroll[2]
-        channels = self.channels(tile, min(schedule.channels, self.problem.result.channels))
+        count = min(schedule.channels, self.problem.result.channels)
+        channels = tile_channels(self.group, tile * schedule.channels, count)
         sums = [[RunningTotal(builder, "sum", y.min, y.max) for _ in channels] for _ in rows]
         iterations = self.problem.depth // terms
 
@@ -195,10 +199,14 @@ class MatrixStage(SumStage):
                     for (column, right), (p, left) in pairs:
                         products.add(p, column, emitter.at(*left), emitter.at(*right))
                 products.commit()
+        plane = tile * (schedule.channels // self.problem.result.lanes)
+        finished = []
         for row, totals in zip(rows, sums):
             inside = builder.both(in_range, row.inside(self.problem.rows))
-            results = [total.result() for total in totals]
-            self.finish_row(emitter, matrix * self.problem.rows + row, inside, tile, results)
+            at = matrix * self.problem.rows + row
+            cells = epilogue(emitter, self.node, at, plane, [total.result() for total in totals])
+            finished.append(RowCells(at, inside, plane, cells))
+        store_rows(emitter, finished)
 
     def _emit_dots(
         self,

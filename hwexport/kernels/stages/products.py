@@ -3,8 +3,9 @@
 A *pack* is the output channels that one multiplication serves: one, or up to three in a double.
 """
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from typing import NamedTuple
@@ -53,8 +54,8 @@ class Products(ABC):
         yield
 
     @abstractmethod
-    def accumulate(self, terms: Sequence[Term], pack: int, weights: "WeightSlice") -> None:
-        """Add the products of one step. The last step of an iteration may have fewer terms."""
+    def accumulate(self, terms: Sequence[Term], packs: Mapping[int, "WeightSlice"]) -> None:
+        """Add the products of one step for these packs. The last step may have fewer terms."""
 
     def add(self, pixel: int, pack: int, x: Int, factor: Int) -> None:
         """Add the product of two run-time integers."""
@@ -91,9 +92,9 @@ class PoolingProducts(Products):
     def arrange(self, weights: Array) -> Array:
         raise ValueError("a pool has no weights")
 
-    def accumulate(self, terms: Sequence[Term], pack: int, weights: WeightSlice) -> None:
+    def accumulate(self, terms: Sequence[Term], packs: Mapping[int, WeightSlice]) -> None:
         ((taps, inputs),) = terms
-        for pixel, tap in zip(self.sums, taps):
+        for pack, (pixel, tap) in itertools.product(packs, zip(self.sums, taps)):
             pixel[pack].accumulate(tap.element(inputs[0]))
 
 
@@ -106,10 +107,10 @@ class IntegerProducts(Products):
         self._bounds = Bounds.around(weights.min(), weights.max(), -1)
         return weights.astype(f"<i{self.bits // 8}")
 
-    def accumulate(self, terms: Sequence[Term], pack: int, weights: WeightSlice) -> None:
+    def accumulate(self, terms: Sequence[Term], packs: Mapping[int, WeightSlice]) -> None:
         emitter = self.emitter
         ((taps, inputs),) = terms
-        for i, channel in enumerate(inputs):
+        for (i, channel), (pack, weights) in itertools.product(enumerate(inputs), packs.items()):
             index, lane = weights.locate(i, self.bits)
             word = emitter.memory.load("weights", index, weights.origin)
             weight = emitter.unpack([word], self.bits, emitter.zero + lane, self._bounds)
@@ -182,15 +183,17 @@ class DotProducts(Products):
         mask = (1 << bits) - 1
         return [merged(*((cell, i * bits, mask << i * bits) for i, cell in enumerate(cells)))]
 
-    def accumulate(self, terms: Sequence[Term], pack: int, weights: WeightSlice) -> None:
+    def accumulate(self, terms: Sequence[Term], packs: Mapping[int, WeightSlice]) -> None:
         builder = self.emitter.builder
-        factors = self.emitter.memory.load("weights", weights.locate(0, 8)[0], weights.origin)
+        load = self.emitter.memory.load
+        factors = {i: load("weights", x.locate(0, 8)[0], x.origin) for i, x in packs.items()}
         planes = [divmod(inputs[0], self._problem.source.lanes)[0] for _, inputs in terms]
         for pixel, taps in enumerate(zip(*(term.taps for term in terms))):
             cells = [tap.cell(plane, self.form.flip)[0] for tap, plane in zip(taps, planes)]
             for parts, word in zip(self._parts, self._input_words(cells)):
-                product = Int(builder, (builder.dot(factors, word, self._signed),), *WORD_RANGE)
-                parts[pixel * self._channels + pack].accumulate(product)
+                for pack, weights in factors.items():
+                    product = Int(builder, (builder.dot(weights, word, self._signed),), *WORD_RANGE)
+                    parts[pixel * self._channels + pack].accumulate(product)
 
 
 class FloatProducts(Products):
@@ -262,12 +265,12 @@ class FloatProducts(Products):
         words = (part(field * width, width),) if width < 32 else (part(0, 32), part(32, width - 32))
         return Int(builder, words, 0, (1 << width) - 1) - (1 << width - 1)
 
-    def accumulate(self, terms: Sequence[Term], pack: int, weights: WeightSlice) -> None:
+    def accumulate(self, terms: Sequence[Term], packs: Mapping[int, WeightSlice]) -> None:
         ((taps, inputs),) = terms
         memory = self.emitter.memory
         bits = self.floats.bits
         assert isinstance(memory, AddressedMemory)
-        for i, channel in enumerate(inputs):
+        for (i, channel), (pack, weights) in itertools.product(enumerate(inputs), packs.items()):
             weight = memory.load_float(weights.locate(i, bits)[0], weights.origin, self._type)
             for p, tap in enumerate(taps):
                 self._accumulate(p, pack, tap.element(channel), weight)

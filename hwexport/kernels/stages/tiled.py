@@ -12,6 +12,7 @@ from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.problem import ProblemShape
 from hwexport.kernels.profiles import Profile
 from hwexport.kernels.schedules import TILE_DEPTH, TILE_WIDTH, Schedule, tiled_shape
+from hwexport.kernels.stages.base import store_rows
 from hwexport.kernels.stages.pixels import OutputPixel, Tap
 from hwexport.kernels.stages.tiles import CooperativeTiles, RegisterTiles, Tiles
 from hwexport.kernels.stages.windows import WindowStage
@@ -127,4 +128,5 @@ class TiledStage(WindowStage):
         for p, words in enumerate(tiles.results()):
             pixel = OutputPixel.of_row(self.problem, first_pixel + x + p * TILE_WIDTH)
             sums = [Int(builder, (word,), bounds.min, bounds.max) for word in words]
-            self.finish(emitter, pixel, tile.inside(count), plane, sums, self.form.offset)
+            cells = self.finish(emitter, pixel, tile.inside(count), plane, sums, self.form.offset)
+            store_rows(emitter, [cells])

@@ -222,9 +222,11 @@ class WindowSums:
                 inputs = [first_input + x for x in within if x.lo < problem.inputs_per_group]
                 terms.append(Term(taps[dx, dy], inputs))
             for step, first in enumerate(range(0, len(terms), products.terms)):
-                for pack in packs:
-                    own = weights._replace(first=(step * self.packs + pack) * products.per_step)
-                    products.accumulate(terms[first : first + products.terms], pack, own)
+                slices = {
+                    pack: weights._replace(first=(step * self.packs + pack) * products.per_step)
+                    for pack in packs
+                }
+                products.accumulate(terms[first : first + products.terms], slices)
 
 
 def _padded(array: Array, axis: int, multiple: int) -> Array:

@@ -13,7 +13,7 @@ from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.problem import ProblemShape
 from hwexport.kernels.profiles import Profile
 from hwexport.kernels.schedules import Lanes, Schedule, blocks, shared_words
-from hwexport.kernels.stages.base import SumStage, epilogue, store_cells
+from hwexport.kernels.stages.base import RowCells, SumStage, epilogue, store_rows
 from hwexport.kernels.stages.pixels import OutputPixel
 from hwexport.kernels.stages.window_sums import WindowSums, with_offset
 from hwexport.kernels.storage import ConstantPool
@@ -60,15 +60,14 @@ class WindowStage(SumStage):
         plane: Index,
         sums: list[Int],
         offset: int,
-    ) -> None:
-        """Compute a pixel's cells from `plane` on, from sums whose inputs lack `offset`.
+    ) -> RowCells:
+        """A pixel's cells from `plane` on, from sums whose inputs lack `offset`.
 
-        They are stored if the pixel exists and `in_range` holds.
+        They are to be stored if the pixel exists and `in_range` holds.
         """
         sums = with_offset(emitter, offset, plane * self.problem.result.lanes, sums)
         cells = epilogue(emitter, self.node, pixel.row, plane, sums)
-        stored = emitter.builder.both(pixel.in_range, in_range)
-        store_cells(emitter, pixel.row, stored, plane, cells)
+        return RowCells(pixel.row, pixel.only_if(in_range).in_range, plane, cells)
 
 
 class RegisterStage(WindowStage):
@@ -114,8 +113,11 @@ class RegisterStage(WindowStage):
             tile = block * emitter.memory.workgroup_size + within
         sums = self.sums.emit(emitter, pixels, tile, (block, within), emitter.zero)
         plane = tile * (self.schedule.channels // self.problem.result.lanes)
-        for pixel, totals in zip(pixels, sums):
+        rows = [
             self.finish(emitter, pixel, None, plane, totals, self.sums.offset)
+            for pixel, totals in zip(pixels, sums)
+        ]
+        store_rows(emitter, rows)
 
 
 class BlockStage(WindowStage):
@@ -163,7 +165,8 @@ class BlockStage(WindowStage):
         first_plane = tile * (schedule.channels // result.lanes)
         if schedule.team == 1:
             for pixel, totals in zip(pixels, sums):
-                self.finish(emitter, pixel, exists, first_plane, totals, self.sums.offset)
+                row = self.finish(emitter, pixel, exists, first_plane, totals, self.sums.offset)
+                store_rows(emitter, [row])
             return
         # The members share the epilogue, cell by cell. The last cell may repeat a channel.
         size = min(result.lanes, result.channels)
@@ -178,4 +181,5 @@ class BlockStage(WindowStage):
             p, plane = divmod(number.clamped(0, len(cells) - 1), planes)
             in_range = emitter.builder.both(exists, number.inside(len(cells)))
             pixel = self._pixel(pixel_block, lane, p)
-            self.finish(emitter, pixel, in_range, first_plane + plane, totals, self.sums.offset)
+            row = self.finish(emitter, pixel, in_range, first_plane + plane, totals, self.sums.offset)
+            store_rows(emitter, [row])

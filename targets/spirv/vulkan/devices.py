@@ -73,11 +73,7 @@ def _describe(index: int, handle: Any, validate: bool) -> Device | None:
     extensions = {e.extensionName for e in vk.vkEnumerateDeviceExtensionProperties(handle, None)}
     found = features.supported(vk, handle, version, extensions)
     matrices = features.matrices(vk, instance(validate), handle, found)
-    traits = DeviceTraits(
-        "shaderIntegerDotProduct" in found and features.has_fast_dot(vk, handle),
-        max(matrices, key=lambda m: (m.m * m.n * m.k, -m.subgroup), default=None),
-        min(1 << limits.maxStorageBufferRange.bit_length() - 1, 1 << 31),
-    )
+    traits = features.traits(vk, handle, found, matrices)
     return Device(
         index,
         properties.deviceName,

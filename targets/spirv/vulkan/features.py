@@ -1,16 +1,21 @@
 """Asks a device for the optional features that kernels can use, and switches them on."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from hwexport.kernels.profiles import MatrixShape
+import numpy as np
+
+from hwexport.kernels.profiles import DeviceTraits, MatrixShape
 from hwexport.targets.spirv.opcodes import FEATURES, Capability
 
 _CORE = "shaderInt64", "shaderFloat64"
 _SINT8 = 3
 _SINT32 = 5
 _SUBGROUP = 3
+_LARGEST_SUBGROUP = 64
+_CPU_CAPS = "nosse", "sse", "sse2", "sse3", "ssse3", "sse4.1", "avx"
 
 
 @dataclass(frozen=True)
@@ -72,9 +77,61 @@ def _properties(vk: Any, device: Any, structure: str) -> Any:
     return answer
 
 
-def has_fast_dot(vk: Any, device: Any) -> bool:
-    answer = _properties(vk, device, "ShaderIntegerDotProduct")
-    return bool(answer.integerDotProduct4x8BitPackedSignedAccelerated)
+def traits(
+    vk: Any, device: Any, found: Collection[str], shapes: Collection[MatrixShape]
+) -> DeviceTraits:
+    """The features that are fast on the device. `shapes` are its cooperative matrices."""
+    properties = vk.vkGetPhysicalDeviceProperties(device)
+    signed = mixed = False
+    if "shaderIntegerDotProduct" in found:
+        dot = _properties(vk, device, "ShaderIntegerDotProduct")
+        signed = bool(dot.integerDotProduct4x8BitPackedSignedAccelerated)
+        mixed = bool(dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated)
+    is_software = properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
+    return DeviceTraits(
+        dot=signed or mixed,
+        matrix=max(shapes, key=lambda m: (m.m * m.n * m.k, -m.subgroup), default=None),
+        binding_bytes=min(1 << properties.limits.maxStorageBufferRange.bit_length() - 1, 1 << 31),
+        mixed_dot=mixed and not signed,
+        subgroup=_shuffling_subgroup(vk, device, found),
+        register_bytes=register_bytes() if is_software else None,
+    )
+
+
+def register_bytes() -> int:
+    """The size of the vector registers that lavapipe uses on this processor.
+
+    AVX-512 has 32 of 64 bytes. AVX2 has 16 of 32 bytes, and NEON has 32 of 16. Each value of
+    Mesa's GALLIUM_OVERRIDE_CPU_CAPS switches AVX-512 off.
+    """
+    simd = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    names = {*simd.get("baseline", ()), *simd.get("found", ())}
+    is_capped = os.environ.get("GALLIUM_OVERRIDE_CPU_CAPS") in _CPU_CAPS
+    return 2048 if names & {"AVX512_SKX", "X86_V4"} and not is_capped else 512
+
+
+def _can_fix_subgroup_size(vk: Any, device: Any, found: Collection[str]) -> bool:
+    if not all(name in found for name in FEATURES[Capability.GroupNonUniformShuffle]):
+        return False
+    control = _properties(vk, device, "SubgroupSizeControl")
+    in_compute = control.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
+    return bool(in_compute) or has_one_subgroup_size(vk, device)
+
+
+def has_one_subgroup_size(vk: Any, device: Any) -> bool:
+    """A pipeline then need not require that size, and some drivers do not let it."""
+    control = _properties(vk, device, "SubgroupSizeControl")
+    return bool(control.minSubgroupSize == control.maxSubgroupSize)
+
+
+def _shuffling_subgroup(vk: Any, device: Any, found: Collection[str]) -> int | None:
+    """The usual subgroup size, or the least if that is larger than a small workgroup."""
+    subgroup = _properties(vk, device, "Subgroup")
+    shuffles = subgroup.supportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+    if not (shuffles and _can_fix_subgroup_size(vk, device, found)):
+        return None
+    least = _properties(vk, device, "SubgroupSizeControl").minSubgroupSize
+    return int(subgroup.subgroupSize if subgroup.subgroupSize <= _LARGEST_SUBGROUP else least)
 
 
 def matrices(vk: Any, instance: Any, device: Any, found: Collection[str]) -> list[MatrixShape]:
@@ -82,8 +139,7 @@ def matrices(vk: Any, instance: Any, device: Any, found: Collection[str]) -> lis
     needed = Capability.CooperativeMatrix, Capability.VulkanMemoryModel, Capability.Int8
     if not all(name in found for capability in needed for name in FEATURES[capability]):
         return []
-    control = _properties(vk, device, "SubgroupSizeControl")
-    if not control.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
+    if not _can_fix_subgroup_size(vk, device, found):
         return []
     subgroup = _properties(vk, device, "Subgroup").subgroupSize
     # The binding's wrapper leaves the structures' types unset.

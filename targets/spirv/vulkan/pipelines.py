@@ -8,6 +8,7 @@ from typing import Any
 from hwexport.errors import InputError
 from hwexport.io.swap import write_file
 from hwexport.targets.spirv.vulkan.context import DeviceContext
+from hwexport.targets.spirv.vulkan.features import has_one_subgroup_size
 from hwexport.tools.locate import cache_folder
 
 _FULL_SUBGROUPS = 0x2
@@ -20,21 +21,24 @@ _DIGEST = 32
 def create_pipelines(
     context: DeviceContext, layout: Any, kernels: list[tuple[bytes, int | None]], cached: bool
 ) -> list[Any]:
-    """A pipeline for each kernel, which is its code and the subgroup size that it needs."""
+    """A pipeline for each kernel, which is its code and the subgroup size that it needs.
+
+    Equal kernels get the same pipeline.
+    """
     vk = context.vk
     key = hashlib.sha256(b"".join(code for code, _ in kernels)).hexdigest()
     path = cache_folder() / "pipelines" / f"{context.device.cache_id}-{key[:32]}"
     stored = _read(path) if cached else b""
     data = vk.ffi.from_buffer(stored) if stored else None
     cache = context.create("PipelineCache", initialDataSize=len(stored), pInitialData=data)
-    pipelines = [_pipeline(context, layout, cache, *kernel) for kernel in kernels]
+    pipelines = {x: _pipeline(context, layout, cache, *x) for x in dict.fromkeys(kernels)}
     if cached and not stored:
         size = vk.ffi.new("size_t *")
         vk.lib.vkGetPipelineCacheData(context.handle, cache, size, vk.ffi.NULL)
         data = vk.ffi.new("char[]", size[0])
         if not vk.lib.vkGetPipelineCacheData(context.handle, cache, size, data):
             _write(path, bytes(vk.ffi.buffer(data, size[0])))
-    return pipelines
+    return [pipelines[kernel] for kernel in kernels]
 
 
 def _pipeline(
@@ -43,8 +47,10 @@ def _pipeline(
     vk = context.vk
     fields = dict[str, Any]()
     if subgroup:
+        fields["flags"] = _FULL_SUBGROUPS
+    if subgroup and not has_one_subgroup_size(vk, context.device.handle):
         size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=subgroup)
-        fields = {"pNext": size, "flags": _FULL_SUBGROUPS}
+        fields["pNext"] = size
     module = context.create("ShaderModule", codeSize=len(code), pCode=code)
     stage = vk.VkPipelineShaderStageCreateInfo(
         stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main", **fields
