@@ -1,6 +1,7 @@
 """Verifies, tunes and times hwexport on your GPU, beside other runtimes. See docs/devices.md."""
 
 import argparse
+import signal
 import sys
 import tempfile
 import time
@@ -102,7 +103,8 @@ def plan_jobs(options, work, device):
             rows.append(Row(name, batch, model, folder, export, tune))
         jobs += [*needed, rows[-len(options.batches)].export]
     rows.sort(key=lambda row: row.batch)
-    smallest = rows[: min(len(options.models), 3)]
+    firsts = rows[: len(options.models)]
+    smallest = [row for row in firsts if row.name in gpu_models.SMALL_MODELS] or firsts[:1]
     sources = [row.model / "model.hwx" for row in smallest]
     after = tuple(job for row in smallest for job in row.export.after)
     profiles = {x: Job("profile", (x, sources, work / x, device), after) for x in PROFILES}
@@ -176,7 +178,7 @@ def measure(options, work):
     print(f"## {device.name}\n\nA {device.kind} device, profile `{device.profile}`\n", flush=True)
     peak = Job("peak", (index,))
     run_jobs([peak], start + _PEAK_ENDS * options.seconds)
-    table(("Peak of", "GMAC/s"), ((name, f"{x / 1e9:,.0f}") for name, x in peak.found.items()))
+    table(("Peak of", "GMAC/s"), ((name, f"{x / 1e9:,.1f}") for name, x in peak.found.items()))
 
     print("Exporting, verifying and tuning", file=sys.stderr, flush=True)
     jobs, rows, profiles = plan_jobs(options, work, index)
@@ -218,6 +220,7 @@ def main(arguments):
 
         gpu_kit.prepare(options)
         return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the jobs are stopped too
     with tempfile.TemporaryDirectory() as work:
         try:
             return 0 if measure(options, Path(work)) else 1

@@ -94,7 +94,7 @@ def peak(_, device):
     from hwexport.targets.spirv.vulkan.devices import choose_device
 
     found = choose_device(device)
-    for name, body in reversed(gpu_peak.kinds(found).items()):  # the likely best come first
+    for name, body in gpu_peak.kinds(found).items():
         _say(**{name: gpu_peak.rate(found, body)})
 
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import rattler
@@ -32,10 +33,21 @@ _CONDA_PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 _KEPT = "model.hwx", "sample.npz", "expected.npy", "seeded", "peer.*", "*.ncnn.bin", "*.ncnn.param"
 
 
+def _write_source(folder):
+    for name in _SOURCES:
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    release = version("hwexport")  # hwexport reads it from its metadata
+    (metadata := folder / f"hwexport-{release}.dist-info").mkdir()
+    (metadata / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: hwexport\nVersion: {release}\n"
+    )
+
+
 def _download(folder, python, machine, *arguments):
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 32))]
     command = [sys.executable, "-m", "pip", "download", "-q", "--disable-pip-version-check"]
-    command += ["-c", ROOT / "constraints.txt", "--only-binary=:all:", "--python-version", python]
+    command += ["-c", ROOT / "constraints.txt", "--only-binary=:all:"]
+    command += ["--python-version", f"{python}.99"]  # pip would read 3.11 as 3.11.0
     command += [*(f"--platform={tag}_{machine}" for tag in tags), "-d", folder, *arguments]
     return subprocess.run(command, capture_output=True, text=True)
 
@@ -91,9 +103,7 @@ def prepare(options):
     machine = options.machine or platform.machine()
     if machine not in _CONDA_PLATFORMS:
         sys.exit(f"Give --machine, as one of {', '.join(_CONDA_PLATFORMS)}.")
-    for name in _SOURCES:
-        junk = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(ROOT / name, kit / "source" / name, ignore=junk)
+    _write_source(kit / "source")
     print("Fetching packages and libraries", file=sys.stderr)
     _write_wheels(kit, python, machine, options)
     asyncio.run(_write_libraries(kit / "libraries", machine))

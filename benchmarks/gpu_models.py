@@ -21,6 +21,12 @@ _CALIBRATION_SAMPLES = 16
 _LARGE_WEIGHT = 100_000
 
 
+class _PeerNet(Net):
+    def dense(self, x, n_in, n_out, out=None):
+        """wonnx cannot transpose the weights of a Gemm."""
+        return self.op("Gemm", x, self.weights(n_out, n_in).T, self.bias(n_out), out=out)
+
+
 def _mnist8(g):
     x = g.pool("MaxPool", g.relu(g.conv(g.input(1, 28, 28), 1, 8, (5, 5), pads=[2] * 4)), 2, 2)
     x = g.pool("MaxPool", g.relu(g.conv(x, 8, 16, (5, 5), pads=[2] * 4)), 3, 3)
@@ -37,6 +43,7 @@ def _dscnn(g):
 
 _STAND_INS = {"mnist8_float": _mnist8, "dscnn_float": _dscnn, "resnet8_float": networks.resnet8}
 """The same layers with seeded weights, for a user who lacks the published models."""
+SMALL_MODELS = tuple(_STAND_INS)
 
 
 def is_seeded(folder):
@@ -77,7 +84,7 @@ def fetch(name, folder, small=False):
 def build(name, folder):
     if (folder / "sample.npz").exists() and (folder / "source.onnx").exists():
         return
-    g = Net(name)
+    g = _PeerNet(name)
     if name == MINILM:
         model = onnx.load(folder / "outline.onnx")
         generator = np.random.default_rng(0)

@@ -93,17 +93,16 @@ def _matrices(shape, builder, memory):
 
 def kinds(device):
     """The products that the device has. A double holds two products of bytes, as in `cpu`."""
-    found = {
-        "32-bit integers": partial(_integers, Opcode.MULTIPLY, 1),
-        "floats": partial(_floats, BasicType.FLOAT, 1),
-    }
-    if device.features >= {"shaderFloat64", "shaderInt64"}:
-        found["pairs in doubles"] = partial(_floats, BasicType.DOUBLE, 2)
+    found = {}
+    if device.traits.matrix and device.kind != "cpu":  # an emulation folds the constant product
+        found["cooperative matrices"] = partial(_matrices, device.traits.matrix)
     if "shaderIntegerDotProduct" in device.features:
         found["signed dot products"] = partial(_integers, Opcode.DOT_SIGNED, 4)
         found["mixed dot products"] = partial(_integers, Opcode.DOT_MIXED, 4)
-    if device.traits.matrix and device.kind != "cpu":  # an emulation folds the constant product
-        found["cooperative matrices"] = partial(_matrices, device.traits.matrix)
+    found["32-bit integers"] = partial(_integers, Opcode.MULTIPLY, 1)
+    found["floats"] = partial(_floats, BasicType.FLOAT, 1)
+    if device.features >= {"shaderFloat64", "shaderInt64"}:  # last, since it can be refused
+        found["pairs in doubles"] = partial(_floats, BasicType.DOUBLE, 2)
     return found
 
 

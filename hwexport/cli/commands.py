@@ -74,7 +74,7 @@ def spirv(
         ),
     ] = None,
     batch: Annotated[
-        int | None, Option(metavar="N", help="Independent samples in one submission (default 1).")
+        int | None, Option(metavar="N", help="Independent samples in one run (default 1).")
     ] = None,
     tuning: Annotated[
         Path | None,

@@ -93,12 +93,14 @@ class Runtime:
         self.device = device
         self.vk = binding()
         self._cleanup = ExitStack()
+        self._before_cleanup = ExitStack()
         self._inputs: list[Array] = []
         self._outputs: list[Array] = []
         self._pacer: Pacer | None = None
         self._addresses = [0, 0]
         try:
             self._context = DeviceContext(device, plan.needs, self._cleanup)
+            self._before_cleanup.callback(self._context.wait)
             with self._context.reporting("loading the export"):
                 self._create_layout()
                 if "shaderFloat64" in plan.needs:
@@ -107,7 +109,6 @@ class Runtime:
                     staged = device.kind == "discrete" or not memory.is_unified(device.memory_types)
                 self._fill_buffers(read(WEIGHTS_FILE), staged)
                 self._prepare_inference(read, cached)
-            self._cleanup.callback(self._context.wait)
         except BaseException:
             self.close()
             raise
@@ -117,6 +118,7 @@ class Runtime:
         self._inputs = []
         self._outputs = []
         self._pacer = None
+        self._before_cleanup.close()
         self._cleanup.close()
 
     def _create_layout(self) -> None:
