@@ -58,7 +58,7 @@ Compiled = tuple[Plan, Files]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TunedModel:
     faster: Compiled | None
     """None unless it is at least 3% faster than the present kernels, or those are wrong."""
     trials: list[tuple[str, Trial]]
@@ -294,7 +294,7 @@ def _compare_plans(
         return _race(runtimes, whole=True), correct
 
 
-def tune(graph: Graph, present: Compiled, search: Search, known: TuningFile) -> Outcome:
+def tune(graph: Graph, present: Compiled, search: Search, known: TuningFile) -> TunedModel:
     """`known` spares the search the shapes that it holds, and gets the new results."""
     plan = present[0]
     profile = search.profile
@@ -322,5 +322,5 @@ def tune(graph: Graph, present: Compiled, search: Search, known: TuningFile) -> 
     ]
     is_complete = sum(trial.tries >= search.tries for _, trial in trials) == len(labels)
     if _winner([times[0], times[best]]) == 0:
-        return Outcome(None, trials, is_complete, times[0], times[0])
-    return Outcome(contenders[best], trials, is_complete, measured[0], times[best])
+        return TunedModel(None, trials, is_complete, times[0], times[0])
+    return TunedModel(contenders[best], trials, is_complete, measured[0], times[best])

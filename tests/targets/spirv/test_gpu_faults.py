@@ -15,12 +15,14 @@ from hwexport.bundle.folder import read_hwx
 from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
 from hwexport.kernels import dispatches
+from hwexport.kernels.profiles import PROFILES
 from hwexport.targets.spirv import compiler
 from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.vulkan import doubles, pacing
+from hwexport.targets.spirv.vulkan.devices import Device
 from hwexport.tools import libraries, locate
 from tests.support.gpu import CPU, DISCRETE, INTEGRATED, SOURCES, SimulatedGpu
-from tests.support.kernels import layer_graph
+from tests.support.kernels import check_kernels, layer_graph
 from tests.support.random_scans import random_scan
 from tests.support.targets import save_graph
 
@@ -140,6 +142,14 @@ def test_stored_exports_are_paced_too(opened, gpu, name):
     gpu.submit_seconds = 0.2
     with opened(STORED / name) as host:
         assert min(check_runs(host, STORED / name, gpu)) >= 3  # in, the kernel, and out
+
+
+@pytest.mark.parametrize("profile", ["cpu", "gpu"])
+def test_the_validation_layer_accepts_slices(profile, monkeypatch):
+    monkeypatch.setattr(Device, "has_watchdog", True)
+    monkeypatch.setattr(pacing, "LIMIT_SECONDS", 1e-9)
+    plan = check_kernels(layer_graph("pool"), PROFILES[profile], 200, staged=True)
+    assert max(x.groups[0] for x in plan.dispatches) > 1
 
 
 def test_the_boxes_of_any_range_cover_it_once():
