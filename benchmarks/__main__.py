@@ -7,6 +7,7 @@ from hwexport.tools.libraries import load_cxx_runtime
 
 NAMES = (
     "vulkan",
+    "counts",
     "minilm",
     "memory",
     "accuracy",

@@ -102,6 +102,8 @@ def compile_cost(problem: ProblemShape, schedule: Schedule, profile: Profile) ->
     terms = math.prod(schedule.unroll) * problem.cell_inputs
     selected = 3 * profile.workgroup_size
     per_weight = schedule.pixels + (selected / 4 if schedule.mapping == "channels" else 2)
-    inputs = ceil_div(channels, problem.outputs_per_group) * schedule.unroll[2] * problem.cell_inputs
+    inputs = (
+        ceil_div(channels, problem.outputs_per_group) * schedule.unroll[2] * problem.cell_inputs
+    )
     loads = input_positions(problem, schedule) * inputs * (3 + selected / problem.source.lanes)
     return _COMPILE * (terms * packs * per_weight + loads + 20 * schedule.pixels * channels)

@@ -145,7 +145,7 @@ class KernelWriter(Generic[C]):
             )
 
     def shared(self, launches: Sequence[Launch[C]]) -> list[Launch[C]]:
-        """The same launches, in which layers of one shape have one kernel, if the profile says so."""
+        """The launches with one kernel for all layers of a shape, if the profile says so."""
         found = list(launches)
         if self.profile.shares_kernels:
             for kernel, spans in shared_kernels([x.kernel for x in launches], self.pool):
@@ -170,7 +170,7 @@ class KernelWriter(Generic[C]):
             memory, grid = self._emit(chain, part, bindings)
         kernel = memory.builder.finish(ARGUMENT_BYTES if chain[0].repetition else ITERATION_OFFSET)
         if self.profile.device_addresses:
-            # Lavapipe keeps a value that is computed in a loop and used after it in a masked vector.
+            # Lavapipe masks, in every iteration, a value that is used again after its loop.
             kernel = hoisted(kernel)
         code = self._render(kernel)
         if len(chain) > 1 and (kernel.iterations > MAX_ITERATIONS or code.slow_to_compile):

@@ -167,7 +167,7 @@ def fused_work(layers: Sequence[Region], profile: Profile) -> Work:
 
 @lru_cache(maxsize=256)
 def ranked_fusions(problems: Problems, profile: Profile) -> dict[LayerFusion, float]:
-    """Every tile whose regions fit in shared memory, with its estimated cost, the cheapest first."""
+    """The tiles whose regions fit in shared memory, with their costs, the cheapest first."""
     last = problems[-1]
     total = last.result.channels
     channelwise = all(p.groups == p.source.channels == p.result.channels for p in problems[1:])

@@ -75,11 +75,10 @@ def build_program(
     The other arguments override the profile's cost model. Their keys index the fusion groups.
     `fusions` has the first group of each run of fused layers, so an empty one fuses none.
     """
-    binding_words = profile.binding_words
     if dispatch_cost is None:
         dispatch_cost = profile.dispatch_cost
     scan_schedules = {
-        x: schedule_scan(x, profile, dispatch_cost, binding_words, (scans or {}).get(index))
+        x: schedule_scan(x, profile, dispatch_cost, (scans or {}).get(index))
         for index, x in enumerate(fused.groups)
         if x.scan
     }

@@ -217,7 +217,7 @@ class Arena:
         return limit is not None and packing.words > limit
 
     def packing(self, x: Value) -> Packing:
-        """A port's packing. If it outgrows a binding it is interleaved, so that bands of rows fit."""
+        """A port's packing. One that outgrows a binding is interleaved, so that bands fit."""
         planar = Packing.of(x)
         return replace(planar, interleaved=self._outgrows_binding(planar))
 

@@ -42,7 +42,13 @@ def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) ->
     """Like `compile_kernels`, for a graph that is fused already. The files lack `plan.json`."""
     choices = tuning or Tuning()
     program = build_program(
-        fused, profile, render, choices.schedules, choices.dispatch_cost, choices.scans, choices.fusions
+        fused,
+        profile,
+        render,
+        choices.schedules,
+        choices.dispatch_cost,
+        choices.scans,
+        choices.fusions,
     )
     launches = program.launches
     names: dict[bytes, str] = {}  # a kernel that several dispatches share is named after the first

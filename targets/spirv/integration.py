@@ -28,7 +28,8 @@ With Homebrew's Vulkan on macOS, add `-I$(brew --prefix)/include -L$(brew --pref
 
 1. Make the arena, a buffer of `arena_bytes`, and load `kernels/weights.bin` into a second buffer.
 2. Make a compute pipeline from each dispatch's `file`. The entry point is `main`. If the dispatch
-   has a `subgroup_size`, require that size, and full subgroups.
+   has a `subgroup_size`, require full subgroups, and that size unless the device has no other.
+   Dispatches that name the same file can share a pipeline.
 3. Push three 64-bit constants: with `device_addresses` the weights' address and the arena's, or
    else two zeros, and then the iteration, which starts as zero.
 4. Record the dispatches in order with their `groups`, and a memory barrier after each. A dispatch's

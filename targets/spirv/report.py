@@ -17,7 +17,7 @@ def summary(figures: SpirvFigures) -> Iterator[str]:
     if figures.features:
         yield f"Needs {', '.join(figures.features)}"
     if figures.batch > 1:
-        yield f"{figures.batch} samples a submission"
+        yield f"{figures.batch} samples a run"
     if figures.tuned_on is not None:
         rest = figures.untuned_layers
         yield f"Tuned on {figures.tuned_on}" + (

@@ -16,8 +16,9 @@ from hwexport.errors import TargetError
 from hwexport.ir.batching import batched
 from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div
-from hwexport.ir.graph import Array, Graph, Value
+from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.interpreter import run
+from hwexport.ir.ops.movement import Reshape
 from hwexport.kernels.choices import problem_of, ranked
 from hwexport.kernels.fusion import partition
 from hwexport.kernels.groups import FusionGroup
@@ -53,6 +54,7 @@ _RUNS_IF_SLOW = 3
 _SLOW_SECONDS = 0.2
 _DISTINCT_SAMPLES = 3
 """A large batch repeats this many test samples, since the reference is slow."""
+_COPY = "(copy for tuning)"
 
 Compiled = tuple[Plan, Files]
 
@@ -100,7 +102,8 @@ def _race(runtimes: Sequence[Runtime], whole: bool) -> list[float]:
 
     def clock(runtime: Runtime) -> Callable[[], float]:
         if not whole and (timer := runtime.timer()):
-            return lambda: float(timer().sum())
+            counted = [dispatch.layers != [_COPY] for dispatch in runtime.plan.dispatches]
+            return lambda: float(timer()[counted].sum())
 
         def measure() -> float:
             start = time.perf_counter()
@@ -156,6 +159,17 @@ def _load(stack: ExitStack, compiled: Compiled, device: Device) -> Runtime:
     return stack.enter_context(closing(Runtime(files.__getitem__, plan, device, cached=False)))
 
 
+def _between_copies(group: FusionGroup) -> FusedGraph:
+    """The group's tensors are not ports, and so have the layouts that they have within a model."""
+
+    def copy(x: Value, y: Value) -> FusionGroup:
+        return FusionGroup(y, (Node(Reshape(y.shape), (x,), (y,), (_COPY,)),), (x,))
+
+    *inputs, output = (Value(x.shape, x.bounds) for x in (*group.reads, group.result))
+    groups = [*map(copy, inputs, group.reads), group, copy(group.result, output)]
+    return FusedGraph(groups, inputs, [output])
+
+
 @dataclass(frozen=True)
 class Search:
     device: Device
@@ -202,10 +216,15 @@ class Search:
         """Check and time one fusion group by itself. The first choice is the one to beat."""
         inputs = _test_inputs(group.reads)
         fused = FusedGraph([group], group.reads, group.graph.outputs)
+        tuning = Tuning()
+        if self.profile.wide_loads and not group.scan:
+            fused = _between_copies(group)
+            tuning = Tuning(dispatch_cost=-1)
         with ExitStack() as stack:
             runtimes = {}
             for choice in choices:
-                alone = compile_fused(fused, self.profile, with_choice(Tuning(), 0, choice))
+                chosen = with_choice(tuning, fused.groups.index(group), choice)
+                alone = compile_fused(fused, self.profile, chosen)
                 runtimes[choice] = _load(stack, alone, self.device)
                 if self.is_late:
                     break
@@ -304,8 +323,12 @@ def tune(graph: Graph, present: Compiled, search: Search, known: TuningFile) -> 
     # The cost of a dispatch varies from machine to machine, and decides which stages are chained.
     costs = [factor * profile.dispatch_cost for factor in (1, 0.25, 4)]
     alternatives: dict[str, Compiled] = {}
-    for cost in dict.fromkeys([known.dispatch_cost or costs[0], *costs]):
-        chosen = tuning.model_copy(update={"dispatch_cost": cost})
+    first = known.dispatch_cost or costs[0]
+    variants = [(cost, known.fuses) for cost in (first, *costs)]
+    if profile.shared_memory:  # fused layers have no trials of their own
+        variants.insert(1, (first, not known.fuses))
+    for cost, fuses in dict.fromkeys(variants):
+        chosen = tuning.model_copy(update={"dispatch_cost": cost, "fusions": None if fuses else {}})
         compiled = compile_kernels(graph, profile, plan.batch, chosen)
         alternatives.setdefault(repr(compiled[0].dispatches), compiled)
         if search.is_late:
@@ -317,6 +340,7 @@ def tune(graph: Graph, present: Compiled, search: Search, known: TuningFile) -> 
     best_tuning = contenders[best][0].tuning
     assert best_tuning
     known.dispatch_cost = best_tuning.dispatch_cost
+    known.fuses = best_tuning.fusions is None
     trials = [
         (name, known.layers[shape]) for shape, name in labels.items() if shape in known.layers
     ]

@@ -19,7 +19,7 @@ from hwexport.ir.graph import Graph, Node, Value
 from hwexport.kernels.choices import problem_of, ranked
 from hwexport.kernels.groups import FUSION_KINDS, FusionGroup, FusionKind
 from hwexport.kernels.profiles import PROFILES, DeviceTraits, Name, Profile
-from hwexport.kernels.schedules import ScanChoice, Schedule
+from hwexport.kernels.schedules import LayerFusion, ScanChoice, Schedule
 from hwexport.kernels.stages.scans import ScanSchedule, ranked_scans
 from hwexport.kernels.storage import element_bits
 from hwexport.targets.spirv.plan import Tuning
@@ -48,6 +48,8 @@ class TuningFile(BaseModel):
     profile: Name
     traits: DeviceTraits
     dispatch_cost: float | None = Field(default=None, allow_inf_nan=False)
+    fuses: bool = True
+    """Whether adjacent layers are fused where the cost model expects a gain."""
     layers: dict[str, Trial] = {}
     """Keyed by `shape_of`."""
 
@@ -103,7 +105,8 @@ class TuningFile(BaseModel):
     def tuning(self, groups: Sequence[FusionGroup], earlier: Tuning | None = None) -> Tuning:
         """The choices for a model. A layer that has no result keeps its `earlier` choice."""
         before: Mapping[int, Choice] = {**earlier.schedules, **earlier.scans} if earlier else {}
-        tuning = Tuning(device=self.device, dispatch_cost=self.dispatch_cost)
+        fusions: dict[int, LayerFusion] | None = None if self.fuses else {}
+        tuning = Tuning(device=self.device, dispatch_cost=self.dispatch_cost, fusions=fusions)
         for index, group in tunable(groups).items():
             trial = self.layers.get(shape_of(group))
             wanted = [*(trial.ranking if trial else ()), before.get(index)]
@@ -124,7 +127,7 @@ def tunable(groups: Sequence[FusionGroup]) -> dict[int, FusionGroup]:
 
 def scan_outlines(group: FusionGroup, profile: Profile) -> dict[ScanChoice, ScanSchedule]:
     """The ways to run a scan with the default schedules in its body, the cheapest first."""
-    found = ranked_scans(group, profile, profile.dispatch_cost, profile.binding_words)
+    found = ranked_scans(group, profile, profile.dispatch_cost)
     return {schedule.choice: schedule for schedule in found}
 
 

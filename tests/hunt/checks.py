@@ -32,7 +32,7 @@ from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.tuning import shortlist
 from tests.hunt.tolerance import spread
 from tests.support.builder import oracle
-from tests.support.kernels import check_kernels, profile_named
+from tests.support.kernels import check_kernels, drawn_fusions, profile_named
 from tests.support.targets import simulate
 
 FLOAT_NOISE = 2.0**-17
@@ -148,10 +148,12 @@ def _check_spirv(model, codes, profile, batch, schedules, dispatch_cost, staged)
     profile = profile_named(profile)
     r = random.Random(schedules)
     chosen = {}
-    for index, group in enumerate(partition(batched(model.graph, batch))):
+    stacked = batched(model.graph, batch)
+    for index, group in enumerate(partition(stacked)):
         if schedules and (problem := problem_of(group)):
             chosen[index] = r.choice(shortlist(problem, profile, r.choice([8, sys.maxsize])))
-    tuning = Tuning(schedules=chosen, dispatch_cost=dispatch_cost)
+    fusions = r.choice([{}, drawn_fusions(stacked, profile, r)]) if schedules else None
+    tuning = Tuning(schedules=chosen, dispatch_cost=dispatch_cost, fusions=fusions)
     inputs = [x[: len(x) // batch * batch] for x in codes]
     check_kernels(model.graph, profile, batch, tuning, staged, inputs)
 

@@ -7,7 +7,6 @@ import pytest
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
-from hwexport.ir.interpreter import run
 from hwexport.ir.ops.pointwise import Pointwise
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.traits import Trait
@@ -16,24 +15,11 @@ from hwexport.kernels.codegen.ir import Opcode, varying_values
 from hwexport.kernels.codegen.primitives import ELEMENT_RULES
 from hwexport.kernels.fusion import partition
 from hwexport.kernels.profiles import PROFILES
-from hwexport.kernels.program import FusedGraph, build_program
 from hwexport.targets.spirv import renderer
-from tests.support.kernel_interpreter import InterpretedKernel, run_program
+from hwexport.targets.spirv.plan import Tuning
+from tests.support.kernel_interpreter import check_interpreted
 from tests.support.random_graphs import random_graph
 from tests.support.random_scans import random_scan
-
-
-def check_interpreted(graph, dispatch_cost=None):
-    fused = FusedGraph.of(graph)
-    program = build_program(fused, PROFILES["portable"], InterpretedKernel, None, dispatch_cost)
-    generator = np.random.default_rng(0)
-    inputs = [
-        generator.integers(x.bounds.lo, x.bounds.hi, (1, *x.shape), endpoint=True)
-        for x in graph.inputs
-    ]
-    for found, expected in zip(run_program(program, inputs), run(graph, inputs), strict=True):
-        np.testing.assert_array_equal(found.ravel(), expected.ravel())
-    return program
 
 
 def after_dense_layer(op):
@@ -60,12 +46,19 @@ def test_every_opcode_has_a_rule_in_the_spirv_renderer():
 
 @pytest.mark.parametrize("seed", range(16))
 def test_the_interpreted_kernels_match_the_reference(seed):
-    check_interpreted(random_graph(seed), dispatch_cost=-1 if seed % 2 else None)
+    check_interpreted(random_graph(seed), tuning=Tuning(dispatch_cost=-1 if seed % 2 else None))
+
+
+@pytest.mark.parametrize("seed", range(16, 22))
+def test_the_optional_features_are_interpreted_too(seed):
+    check_interpreted(random_graph(seed), PROFILES[("cpu", "gpu", "mobile")[seed % 3]])
 
 
 @pytest.mark.parametrize("on_host", [False, True])
 def test_an_interpreted_scan_matches_the_reference(on_host):
-    program = check_interpreted(random_scan(7), dispatch_cost=-1e9 if on_host else 1e9)
+    program = check_interpreted(
+        random_scan(7), tuning=Tuning(dispatch_cost=-1e9 if on_host else 1e9)
+    )
     assert any(launch.repetition for launch in program.launches) == on_host
 
 

@@ -1,4 +1,5 @@
 import random
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from hwexport.ir.ops.reductions import Conv
 from hwexport.kernels.fusion import partition
 from hwexport.kernels.problem import FLOATS, ProblemShape
 from hwexport.kernels.profiles import PROFILES
-from hwexport.kernels.schedules import Schedule
+from hwexport.kernels.schedules import Schedule, ThreadMapping
 from hwexport.targets.spirv.plan import Tuning
 from tests.support import kernels
 from tests.support.builder import Net, quantized
@@ -30,10 +31,11 @@ def test_random_graph_is_bit_exact(seed, tmp_path):
 def test_any_schedule_batch_and_chaining_gives_the_same_bits(seed):
     r = random.Random(seed)
     graph = random_graph(seed)
-    profile = profile_named(kernels.VARIANTS[seed % 6])
+    profile = profile_named(kernels.VARIANTS[seed % len(kernels.VARIANTS)])
     batch = r.choice([1, 2, 5])
     chosen = {i: r.choice(s) for i, s in schedules_of(batched(graph, batch), profile).items()}
-    tuning = Tuning(schedules=chosen, dispatch_cost=r.choice([-1, 1e9]))
+    fusions = kernels.drawn_fusions(batched(graph, batch), profile, r)
+    tuning = Tuning(schedules=chosen, dispatch_cost=r.choice([-1, 1e9]), fusions=fusions)
     check_kernels(graph, profile, batch, tuning, staged=True)
 
 
@@ -41,14 +43,15 @@ def test_any_schedule_batch_and_chaining_gives_the_same_bits(seed):
 def test_each_thread_mapping_and_product_handles_an_awkward_layer(layer):
     r = random.Random(layer)
     seen = set()
-    for variant in "cpu", "mobile+dot", "gpu", "gpu+matrix":
+    for variant in "cpu", "mobile+dot", "gpu+mixed", "gpu+matrix":
         (every,) = schedules_of(layer_graph(layer), profile := profile_named(variant)).values()
-        ways = {(variant == "cpu", s.mapping, s.product): s for s in r.sample(every, len(every))}
+        kind = variant == "cpu", profile.traits.mixed_dot
+        ways = {(kind, s.mapping, s.product, s.team > 1): s for s in r.sample(every, len(every))}
         if new := [s for way, s in ways.items() if way not in seen]:
-            kernels.check_schedules(layer, profile, new)
+            kernels.check_schedules(layer, profile, new, inner=profile.wide_loads)
         seen.update(ways)
     if layer == "primes":
-        assert {way[1] for way in seen} == {"flat", "patch", "channels", "tiled"}
+        assert {way[1] for way in seen} == set(get_args(ThreadMapping))
         assert {way[2] for way in seen} >= {"integer", "dot", "matrix", "float", "double2"}
 
 

@@ -23,7 +23,7 @@ _WORD = BasicType.WORD
 
 
 class KernelBuilder:
-    """`after` is a kernel whose statements will be added, so that its results keep their numbers."""
+    """`after` is a kernel whose statements will be added. Its results keep their numbers."""
 
     def __init__(self, workgroup_size: int, after: Kernel | None = None) -> None:
         self.workgroup_size = workgroup_size
@@ -152,7 +152,7 @@ class KernelBuilder:
 
     @contextmanager
     def captured(self) -> Iterator[list[Statement]]:
-        """Yields the block's statements, which join the kernel only if they are given to `extend`."""
+        """Yields the block's statements, which join the kernel only through `extend`."""
         block: list[Statement] = []
         with self.scope(), self._writing(block):
             yield block

@@ -34,7 +34,7 @@ def _place(
 ) -> None:
     """Append the statements to `block`, or to the block in which one of the open loops will lie.
 
-    `depths` has the number of loops around each result. No operation traps, so one can leave an `If`.
+    `depths` has the number of loops around each result. Nothing traps, so code can leave an `If`.
     """
     depth = len(before_loops)
     for statement in statements:

@@ -150,7 +150,7 @@ class FusedStage(KernelStage):
             store_rows(emitter, [row])
 
     def _pixel(self, layer: int, place: Sequence[Index], y: Index, x: Index) -> OutputPixel:
-        """The pixel at (y, x) of a layer's region. One outside the image gets an arbitrary value."""
+        """The pixel at (y, x) of a layer's region. One outside the image gets any value."""
         region = self._regions[layer]
         geometry = region.problem.geometry
         image, down, across = place

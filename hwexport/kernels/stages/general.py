@@ -41,7 +41,9 @@ def _evaluations(node: Node) -> int:
 def _length(node: Node) -> int:
     """The iterations of a `Reduce`'s loop."""
     (x,) = node.inputs
-    return ceil_div(x.size // node.output.size, Packing.of(x).lanes if is_row_reduction(node) else 1)
+    return ceil_div(
+        x.size // node.output.size, Packing.of(x).lanes if is_row_reduction(node) else 1
+    )
 
 
 class GeneralStage(KernelStage):

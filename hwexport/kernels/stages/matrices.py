@@ -89,7 +89,9 @@ class MatrixProblem:
         term = outputs * per_product + (schedule.pixels + outputs / schedule.pixels) * read
         if profile.device_addresses:
             size = vectors(schedule.product, profile)
-            term += outputs * (size - 1) + spill_cost(outputs * size, schedule.pixels * size, profile)
+            term += outputs * (size - 1) + spill_cost(
+                outputs * size, schedule.pixels * size, profile
+            )
         iterations = self.depth // schedule.unroll[2]
         loop_overhead = iterations * (ITERATION_COST + outputs * self.accumulator_words)
         epilogue = outputs * (RESULT_COST + profile.load_cost / self.result.lanes / 2)

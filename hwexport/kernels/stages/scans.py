@@ -175,9 +175,7 @@ def _candidates(group: FusionGroup, profile: Profile) -> Iterator[ScanSchedule]:
         yield ScanSchedule(body, body_profile, choice, replace(group, result=scratch))
 
 
-def ranked_scans(
-    group: FusionGroup, profile: Profile, dispatch_cost: float, binding_words: int | None
-) -> list[ScanSchedule]:
+def ranked_scans(group: FusionGroup, profile: Profile, dispatch_cost: float) -> list[ScanSchedule]:
     """Every way to run the scan, the one with the lowest estimated time first."""
 
     def time(stage: KernelStage) -> float:
@@ -198,12 +196,11 @@ def schedule_scan(
     group: FusionGroup,
     profile: Profile,
     dispatch_cost: float,
-    binding_words: int | None,
     choice: ScanChoice | None = None,
 ) -> ScanSchedule:
     """With no `choice`, the scan gets the cheapest schedule."""
     if choice is None:
-        return ranked_scans(group, profile, dispatch_cost, binding_words)[0]
+        return ranked_scans(group, profile, dispatch_cost)[0]
     outline = replace(choice, schedules=())
     found = next(x for x in _candidates(group, profile) if x.choice == outline)
     return replace(found, choice=choice)

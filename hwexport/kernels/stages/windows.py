@@ -181,5 +181,7 @@ class BlockStage(WindowStage):
             p, plane = divmod(number.clamped(0, len(cells) - 1), planes)
             in_range = emitter.builder.both(exists, number.inside(len(cells)))
             pixel = self._pixel(pixel_block, lane, p)
-            row = self.finish(emitter, pixel, in_range, first_plane + plane, totals, self.sums.offset)
+            row = self.finish(
+                emitter, pixel, in_range, first_plane + plane, totals, self.sums.offset
+            )
             store_rows(emitter, [row])

@@ -51,6 +51,7 @@ typedef struct {
 /* A dispatch or, with no pipeline, a copy. */
 typedef struct {
     VkPipeline pipeline;
+    const char *file; /* only in the job that owns the pipeline */
     VkDescriptorSet set;
     uint32_t groups[3];
     int source, target;
@@ -211,7 +212,8 @@ void hwexport_destroy(hwexport_model *m) {
     if (m->device) {
         vkDeviceWaitIdle(m->device);
         vkDestroyCommandPool(m->device, m->command_pool, NULL);
-        while (m->job_count--) vkDestroyPipeline(m->device, m->jobs[m->job_count].pipeline, NULL);
+        while (m->job_count--)
+            if (m->jobs[m->job_count].file) vkDestroyPipeline(m->device, m->jobs[m->job_count].pipeline, NULL);
         vkDestroyPipelineCache(m->device, m->cache, NULL);
         vkDestroyPipelineLayout(m->device, m->layout, NULL);
         vkDestroyDescriptorPool(m->device, m->descriptor_pool, NULL);

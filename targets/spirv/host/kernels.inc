@@ -59,6 +59,22 @@ static hwexport_status create_layout(Model *m) {
     return translated(vkCreateDescriptorPool(m->device, &pool, NULL, &m->descriptor_pool));
 }
 
+/* Checks that the device has subgroups of this size. If it has no others, it may not be asked for them. */
+static hwexport_status check_subgroup(Model *m, uint32_t size, int *must_ask) {
+    INFO(VkPhysicalDeviceSubgroupSizeControlProperties, sizes, PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_PROPERTIES);
+    INFO(VkPhysicalDeviceSubgroupProperties, subgroup, PHYSICAL_DEVICE_SUBGROUP_PROPERTIES);
+    INFO(VkPhysicalDeviceProperties2, properties, PHYSICAL_DEVICE_PROPERTIES_2);
+    REQUIRE(needs(m, "subgroupSizeControl"), FORMAT);
+    properties.pNext = &subgroup;
+    subgroup.pNext = &sizes;
+    vkGetPhysicalDeviceProperties2(m->physical, &properties);
+    *must_ask = sizes.minSubgroupSize < sizes.maxSubgroupSize;
+    REQUIRE(sizes.minSubgroupSize <= size && size <= sizes.maxSubgroupSize, FEATURE);
+    REQUIRE(!*must_ask || sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT, FEATURE);
+    REQUIRE(subgroup.supportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT, FEATURE);
+    return HWEXPORT_OK;
+}
+
 /* `subgroup` is the subgroup size that the kernel needs, or 0. */
 static hwexport_status create_pipeline(Model *m, const uint32_t *code, size_t bytes,
                                        uint32_t subgroup, VkPipeline *pipeline) {
@@ -68,7 +84,9 @@ static hwexport_status create_pipeline(Model *m, const uint32_t *code, size_t by
          PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO);
     INFO(VkComputePipelineCreateInfo, info, COMPUTE_PIPELINE_CREATE_INFO);
     if ((size.requiredSubgroupSize = subgroup) != 0) {
-        info.stage.pNext = &size;
+        int must_ask;
+        TRY(check_subgroup(m, subgroup, &must_ask));
+        if (must_ask) info.stage.pNext = &size;
         info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
     }
     module.pCode = code;
@@ -84,19 +102,26 @@ static hwexport_status create_pipeline(Model *m, const uint32_t *code, size_t by
     return translated(result);
 }
 
-static hwexport_status load_pipeline(Model *m, const char *dispatch, VkPipeline *pipeline) {
+/* Dispatches that name the same file share the first one's pipeline. */
+static hwexport_status load_pipeline(Model *m, const char *dispatch, Job *job) {
     const char *name = string(m, member(dispatch, "file")), *size = member(dispatch, "subgroup_size");
     uint32_t subgroup = size ? (uint32_t)integer(m, size, 1, 128) : 0;
     size_t bytes;
     char *code;
     REQUIRE(name, MEMORY);
     REQUIRE(!m->damaged && !strpbrk(name, "/\\"), FORMAT);
+    for (const Job *earlier = m->jobs; earlier < job; earlier++)
+        if (earlier->file && !strcmp(earlier->file, name)) {
+            job->pipeline = earlier->pipeline;
+            return HWEXPORT_OK;
+        }
+    job->file = name;
     TRY(read_file(m, joined(m, m->folder, "/kernels/", name), &code, &bytes));
     /* A whole module starts with the magic number and ends with OpFunctionEnd. */
     REQUIRE(bytes >= 20 && bytes % 4 == 0 && !memcmp(code, "\3\2\43\7", 4) &&
                 !memcmp(code + bytes - 4, "\70\0\1\0", 4),
             FORMAT);
-    return create_pipeline(m, (const uint32_t *)(void *)code, bytes, subgroup, pipeline);
+    return create_pipeline(m, (const uint32_t *)(void *)code, bytes, subgroup, &job->pipeline);
 }
 
 static hwexport_status create_set(Model *m, const VkDescriptorBufferInfo *spans, size_t count,
@@ -176,7 +201,7 @@ static hwexport_status add_dispatch(Model *m, const char *dispatch) {
     job->size = 1;
     for (int i = 0; i < 3; i++, count = next(count))
         job->size *= job->groups[i] = (uint32_t)integer(m, count, 1, 65535);
-    TRY(load_pipeline(m, dispatch, &job->pipeline));
+    TRY(load_pipeline(m, dispatch, job));
     return describe_buffers(m, dispatch, &job->set);
 }
 

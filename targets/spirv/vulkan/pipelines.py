@@ -41,9 +41,7 @@ def create_pipelines(
     return [pipelines[kernel] for kernel in kernels]
 
 
-def _pipeline(
-    context: DeviceContext, layout: Any, cache: Any, code: bytes, subgroup: int | None
-) -> Any:
+def shader_stage(context: DeviceContext, code: bytes, subgroup: int | None) -> Any:
     vk = context.vk
     fields = dict[str, Any]()
     if subgroup:
@@ -52,9 +50,16 @@ def _pipeline(
         size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=subgroup)
         fields["pNext"] = size
     module = context.create("ShaderModule", codeSize=len(code), pCode=code)
-    stage = vk.VkPipelineShaderStageCreateInfo(
+    return vk.VkPipelineShaderStageCreateInfo(
         stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main", **fields
     )
+
+
+def _pipeline(
+    context: DeviceContext, layout: Any, cache: Any, code: bytes, subgroup: int | None
+) -> Any:
+    vk = context.vk
+    stage = shader_stage(context, code, subgroup)
     info = vk.VkComputePipelineCreateInfo(flags=_DISPATCH_BASE, stage=stage, layout=layout)
     return context.own(
         "Pipeline", vk.vkCreateComputePipelines(context.handle, cache, 1, [info], None)[0]
