@@ -1,11 +1,11 @@
 """Ranks the schedules of a fusion group by cost, and makes the kernel stage for one of them."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from hwexport.kernels.costs import cost
+from hwexport.kernels.costs import cost, serial_cost
 from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.problem import ProblemShape
 from hwexport.kernels.profiles import Profile
@@ -61,6 +61,39 @@ def _distinct(ordered: Sequence[Schedule]) -> list[Schedule]:
         if seen[key] <= 2:
             found.append(schedule)
     return found
+
+
+@lru_cache(maxsize=256)
+def best_in_chain(problem: ProblemShape, profile: Profile) -> tuple[Schedule, float]:
+    """The schedule that is fastest if one workgroup computes the whole layer, and its cost."""
+    chainable = (x for x in ranked(problem, profile) if x.product != "matrix")
+    costs = {schedule: serial_cost(problem, schedule, profile) for schedule in chainable}
+    return min(costs.items(), key=lambda item: item[1])
+
+
+def chain_schedules(
+    groups: Mapping[int, FusionGroup], profile: Profile, dispatch_cost: float
+) -> dict[int, Schedule]:
+    """Schedules for the layers that gain from a chain, and have a neighbour to form it with.
+
+    A GPU's best schedule for a small layer has many workgroups, which a chain would run in turn.
+    """
+    found = {}
+    is_small = []
+    for index, group in groups.items():
+        problem = problem_of(group)
+        if isinstance(problem, ProblemShape):
+            schedule, serial = best_in_chain(problem, profile)
+            if serial < next(iter(ranked(problem, profile).values())) + dispatch_cost:
+                found[index] = schedule
+            is_small.append(index in found)
+        else:
+            is_inline = not (problem or group.scan)
+            is_small.append(
+                is_inline and GeneralStage(group, profile).is_small(profile, dispatch_cost)
+            )
+    neighbours = zip(groups, [False, *is_small], [*is_small[1:], False])
+    return {i: found[i] for i, before, after in neighbours if i in found and (before or after)}
 
 
 def stage_for(

@@ -23,13 +23,21 @@ UNPACK_COST = 3
 _SCATTERED_LOAD_COST = 10
 
 
-def cost(problem: ProblemShape, schedule: Schedule, profile: Profile) -> float:
-    """The estimated time of the whole layer."""
+def _workgroups(problem: ProblemShape, schedule: Schedule, profile: Profile) -> int:
     pixel_blocks, channel_blocks = blocks(problem, schedule, profile.workgroup_size)
-    workgroups = math.prod(pixel_blocks) * channel_blocks
+    return math.prod(pixel_blocks) * channel_blocks
+
+
+def serial_cost(problem: ProblemShape, schedule: Schedule, profile: Profile) -> float:
+    """The estimated time of the layer in a chain, where one workgroup does the work of all."""
+    return _workgroups(problem, schedule, profile) * workgroup_cost(problem, schedule, profile)
+
+
+def cost(problem: ProblemShape, schedule: Schedule, profile: Profile) -> float:
+    """The estimated time of the whole layer, in a dispatch of its own."""
+    workgroups = _workgroups(problem, schedule, profile)
     if schedule.mapping in GPU_MAPPINGS:
-        work = workgroup_work(problem, schedule, profile)
-        return work.time(workgroups, profile, can_chain=schedule.product != "matrix")
+        return workgroup_work(problem, schedule, profile).time(workgroups, profile)
     time = profile.waves(workgroups) * workgroup_cost(problem, schedule, profile)
     if profile.device_addresses:
         time += cpu_costs.compile_cost(problem, schedule, profile)

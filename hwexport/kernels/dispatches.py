@@ -90,18 +90,10 @@ class Launch(Generic[C]):
 def chains(
     stages: Sequence[KernelStage], profile: Profile, dispatch_cost: float
 ) -> list[list[KernelStage]]:
-    """Group the stages into kernels.
-
-    Adjacent stages share a kernel if running each in a single workgroup loses less time than a
-    dispatch costs.
-    """
-
-    def is_small(stage: KernelStage) -> bool:
-        serial_penalty = (stage.workgroups - profile.waves(stage.workgroups)) * stage.cost
-        return serial_penalty < dispatch_cost and stage.can_chain
-
+    """Group the stages into kernels. Adjacent stages share one if they are small."""
     found = []
-    for (small, _), members in itertools.groupby(stages, lambda x: (is_small(x), x.repetition)):
+    runs = itertools.groupby(stages, lambda x: (x.is_small(profile, dispatch_cost), x.repetition))
+    for (small, _), members in runs:
         run = list(members)
         most = _MAX_CHAINED_STAGES if small else 1
         found += [run[i : i + most] for i in range(0, len(run), most)]

@@ -70,12 +70,11 @@ class Work(NamedTuple):
         """The time of one workgroup on an idle core."""
         return self.busy + self.stall
 
-    def time(self, workgroups: int, profile: Profile, can_chain: bool = True) -> float:
-        """The time of a layer: in a dispatch of its own or, if that is less, in a chain."""
-        resident = min(max(_REGISTERS // self.registers, 1), _MAX_RESIDENT)
-        waiting = self.stall * profile.waves(ceil_div(workgroups, resident))
-        spread = self.busy * profile.waves(workgroups) + waiting + profile.dispatch_cost
-        return min(spread, workgroups * self.alone) if can_chain else spread
+    def time(self, workgroups: int, profile: Profile) -> float:
+        """The time of a dispatch. If the profile runs one workgroup at a time, none can overlap."""
+        resident = min(_REGISTERS // self.registers, _MAX_RESIDENT, profile.concurrent_workgroups)
+        waiting = self.stall * profile.waves(ceil_div(workgroups, max(resident, 1)))
+        return self.busy * profile.waves(workgroups) + waiting
 
 
 class Tile(NamedTuple):

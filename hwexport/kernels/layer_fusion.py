@@ -16,7 +16,7 @@ from typing import NamedTuple
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Value
 from hwexport.ir.ops.window import WindowAxis
-from hwexport.kernels.choices import problem_of, ranked
+from hwexport.kernels.choices import best_in_chain, problem_of, ranked
 from hwexport.kernels.codegen.ir import QUAD, SHARED_WORDS
 from hwexport.kernels.dispatches import MAX_BINDINGS
 from hwexport.kernels.gpu_costs import BARRIER_COST, Work, tile_work, traffic
@@ -167,7 +167,10 @@ def fused_work(layers: Sequence[Region], profile: Profile) -> Work:
 
 @lru_cache(maxsize=256)
 def ranked_fusions(problems: Problems, profile: Profile) -> dict[LayerFusion, float]:
-    """The tiles whose regions fit in shared memory, with their costs, the cheapest first."""
+    """The tiles whose regions fit in shared memory, with their costs, the cheapest first.
+
+    A tile that is small enough for a chain is credited with the dispatch that this saves.
+    """
     last = problems[-1]
     total = last.result.channels
     channelwise = all(p.groups == p.source.channels == p.result.channels for p in problems[1:])
@@ -185,7 +188,9 @@ def ranked_fusions(problems: Problems, profile: Profile) -> dict[LayerFusion, fl
         fits = sum(region.layout(profile).words for region in layers[:-1]) <= SHARED_WORDS - QUAD
         if fits and all(region.y.computed and region.x.computed for region in layers):
             workgroups = math.prod(grid(problems, fusion))
-            costs[fusion] = fused_work(layers, profile).time(workgroups, profile)
+            work = fused_work(layers, profile)
+            spread = work.time(workgroups, profile)
+            costs[fusion] = min(spread, workgroups * work.alone - profile.dispatch_cost)
     return dict(sorted(costs.items(), key=lambda item: item[1]))
 
 
@@ -223,6 +228,13 @@ def fusible_runs(
             yield first, problems
 
 
+def _cost_apart(group: FusionGroup, profile: Profile) -> float:
+    problem = problem_of(group)
+    assert isinstance(problem, ProblemShape)
+    spread = next(iter(ranked(problem, profile).values()))
+    return min(spread, best_in_chain(problem, profile)[1] - profile.dispatch_cost)
+
+
 def chosen_fusions(
     groups: Sequence[FusionGroup], ports: Sequence[Value], profile: Profile, dispatch_cost: float
 ) -> dict[int, LayerFusion]:
@@ -231,11 +243,9 @@ def chosen_fusions(
     for first, problems in fusible_runs(groups, ports, profile):
         if options := ranked_fusions(problems, profile):
             fusion, cost = next(iter(options.items()))
-            run = map(problem_of, groups[first : first + fusion.layers])
-            apart = sum(next(iter(ranked(problem, profile).values())) for problem in run)
-            # The estimates have the profile's cost of a dispatch in them.
-            correction = (fusion.layers - 1) * (dispatch_cost - profile.dispatch_cost)
-            savings.setdefault(first, []).append((apart - cost + correction, fusion))
+            apart = sum(_cost_apart(x, profile) for x in groups[first : first + fusion.layers])
+            saving = apart - cost + (fusion.layers - 1) * dispatch_cost
+            savings.setdefault(first, []).append((saving, fusion))
     best: list[tuple[float, dict[int, LayerFusion]]] = [(0, {})] * (len(groups) + 1)
     for first in reversed(range(len(groups))):
         best[first] = best[first + 1]

@@ -6,7 +6,7 @@ from typing import Generic
 
 from hwexport.errors import TargetError
 from hwexport.ir.graph import Graph, Value
-from hwexport.kernels.choices import stage_for
+from hwexport.kernels.choices import chain_schedules, stage_for
 from hwexport.kernels.codegen.ir import BufferName, Kernel
 from hwexport.kernels.dispatches import C, KernelWriter, Launch, chains
 from hwexport.kernels.fusion import partition
@@ -95,6 +95,10 @@ def build_program(
     arena = Arena(list(stored.values()), ports, profile)
     _check_size("activations", arena.words)
 
+    chosen = dict(schedules or {})
+    if profile.wide_loads:
+        apart = {index: group for index, group in stored.items() if index not in runs}
+        chosen = chain_schedules(apart, profile, dispatch_cost) | chosen
     pool = ConstantPool()
     stages: list[KernelStage] = []
     for index, group in stored.items():
@@ -103,7 +107,7 @@ def build_program(
         elif index in runs:
             stages.append(FusedStage(runs[index], fusions[index], profile, pool))
         else:
-            stages.append(stage_for(group, (schedules or {}).get(index), profile, arena, pool))
+            stages.append(stage_for(group, chosen.get(index), profile, arena, pool))
     _check_size("weights", pool.words)
 
     writer = KernelWriter(arena, pool, profile, render)

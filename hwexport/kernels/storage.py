@@ -14,10 +14,9 @@ from hwexport.ir.ops.window import Geometry
 from hwexport.kernels.codegen.index import Index
 from hwexport.kernels.codegen.integers import fits_word
 from hwexport.kernels.codegen.ir import QUAD
+from hwexport.kernels.codegen.memory import ALIGNMENT
 from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.profiles import Profile
-
-_ALIGNMENT = 16
 
 
 def element_bits(bounds: Bounds) -> int:
@@ -239,4 +238,4 @@ class Arena:
 
 
 def _aligned(words: int) -> int:
-    return ceil_div(words, _ALIGNMENT) * _ALIGNMENT
+    return ceil_div(words, ALIGNMENT) * ALIGNMENT

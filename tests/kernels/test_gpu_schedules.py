@@ -99,7 +99,7 @@ def test_a_tensor_with_a_second_reader_is_not_fused_away():
 @pytest.mark.parametrize("kind", ["sum", "max"])
 @pytest.mark.parametrize(
     ("shape", "axis", "limits"),
-    [((5, 203), 1, (-128, 127)), ((3, 96), 1, (-(2**30), 2**30)), ((301, 12), 0, (0, 255))],
+    [((5, 203), 1, (-128, 127)), ((3, 48), 1, (-(2**30), 2**30)), ((301, 12), 0, (0, 255))],
 )
 def test_a_team_shares_a_reduction(kind, shape, axis, limits):
     """The total of a row is subtracted from it, as in a softmax or a normalisation."""

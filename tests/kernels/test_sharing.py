@@ -31,7 +31,7 @@ def repeated_blocks(count, size=6):
     for i in range(count):
         for shape, window, groups in ((8, 9, 1), (SAME, SAME), 8), ((8, 1, 8), (), 1):
             sums = b.add(Conv(generator.integers(-99, 128, shape), window, groups, 1 + i), y)
-            scales = map(np.array, (9 + i, 0, 255 - i))
+            scales = map(np.array, (8 + i % 2, 0, 255 - i))
             y = b.add(Rescale((np.array(3 + 2 * i),), np.arange(8) * 9, *scales), sums)
     return b.finish([x], [y])
 
@@ -57,7 +57,8 @@ def test_blocks_that_repeat_in_a_chain_become_a_loop():
 
 def test_the_c_host_runs_shared_kernels(tmp_path):
     model = read_hwx(path := save_graph(repeated_blocks(2, size=160), tmp_path))
-    assert hwexport.spirv(path, folder := tmp_path / "out", profile="cpu")["kernels"] == 4
+    folder = tmp_path / "out"
+    assert hwexport.spirv(path, folder, profile="cpu")["kernels"] == 4
     assert len(list(folder.glob("kernels/*.spv"))) == 2
     inputs = [x[-1:] for x in stimuli(model, 4)]
     (expected,) = run(model.graph, inputs)

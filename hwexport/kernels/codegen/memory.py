@@ -24,6 +24,8 @@ from hwexport.kernels.codegen.ir import (
 ADDRESS_OFFSETS: dict[BufferName, int] = {"weights": 0, "arena": 8}
 ITERATION_OFFSET = 16
 ARGUMENT_BYTES = 24
+ALIGNMENT = 16
+"""In words: that of a tensor in the arena, and of the margin before the first."""
 BINDING_ALIGNMENT = 64
 """In words. 256 bytes is the strictest alignment that a Vulkan device may demand of a binding."""
 
@@ -252,6 +254,11 @@ class AddressedMemory(MemoryAccess):
         builder = self.builder
         long = builder.uses(BasicType.LONG)
         pointer = Pointer("address", type)
+        before = min(
+            index.lo - index.lo % ALIGNMENT, 0
+        )  # a tap in the padding is before the origin
+        index += -before
+        origin += before
         key = "base", buffer, origin, index.terms, type
         if key not in builder.cache:
             varying = (index + -index.lo).value().low

@@ -13,6 +13,7 @@ from hwexport.kernels.codegen.index import Index
 from hwexport.kernels.codegen.integers import Int
 from hwexport.kernels.codegen.ir import QUAD, Ref
 from hwexport.kernels.groups import FusionGroup
+from hwexport.kernels.profiles import Profile
 from hwexport.kernels.schedules import Schedule
 from hwexport.kernels.storage import Packing
 
@@ -44,6 +45,11 @@ class KernelStage(ABC):
     @property
     def macs(self) -> int:
         return sum(map(macs, self.group.nodes))
+
+    def is_small(self, profile: Profile, dispatch_cost: float) -> bool:
+        """Whether it loses less time in the single workgroup of a chain than a dispatch costs."""
+        serial_penalty = (self.workgroups - profile.waves(self.workgroups)) * self.cost
+        return self.can_chain and serial_penalty < dispatch_cost
 
     @abstractmethod
     def emit(self, emitter: ElementEmitter, workgroup: Index) -> None:

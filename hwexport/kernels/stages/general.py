@@ -96,7 +96,7 @@ class GeneralStage(KernelStage):
         result = self.group.result
         lanes = Packing.of(result).lanes
         per_element = (_ELEMENT_COST + profile.load_cost / lanes) / (result.rows * self._chunks)
-        cost = WORKGROUP_COST + ceil_div(self._planes, team) * profile.latency
+        cost: float = WORKGROUP_COST + ceil_div(self._planes, team) * profile.latency
         for node in self.group.nodes:
             elements = max(_evaluations(node), result.size)
             is_shared = self._whole_rows or elements > result.size
