@@ -150,7 +150,7 @@ class InterpretedKernel:
                 for remaining in reversed(range(statement.trip_count)):
                     inner = values.new_child()
                     self._run([*statement.body, *statement.latch], inner, active)
-                    assert inner[statement.condition].item() == (remaining > 0)
+                    assert np.all((inner[statement.condition] == (remaining > 0)) | ~active)
             elif statement.opcode not in DECLARATIONS:
                 operands = [self._value(ref, values) for ref in statement.operands]
                 result = self._execute(statement, operands, active)
