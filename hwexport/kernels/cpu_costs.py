@@ -15,8 +15,8 @@ _WORKGROUP = 100
 _ITERATION = 60
 _CARRIED = 4
 """Lavapipe masks each register that a loop carries, in every iteration."""
-_INTEGER_PRODUCT = 1.5
-_WIDE_PRODUCT = 16
+_INTEGER_PRODUCT = 1.7
+_WIDE_PRODUCT = 8
 _WEIGHT = 0.4
 _WEIGHT_OF_A_LANE = 1.3
 _UNPACK = 0.85
@@ -74,7 +74,7 @@ def workgroup_cost(problem: ProblemShape, schedule: Schedule, profile: Profile) 
     if schedule.product == "integer":
         accumulators *= problem.accumulator_words
         if problem.weight_bits:
-            product = _INTEGER_PRODUCT if problem.accumulator_words == 1 else _WIDE_PRODUCT / 2
+            product = _INTEGER_PRODUCT if problem.accumulator_words == 1 else _WIDE_PRODUCT
     per_term = accumulators * product
     if problem.weight_bits:
         per_term += packs * (_WEIGHT_OF_A_LANE if schedule.mapping == "channels" else _WEIGHT)

@@ -129,9 +129,9 @@ class MemoryAccess(ABC):
         for i, word in enumerate(words):
             self.store(index + i, word, origin)
 
-    def after(self, word: Ref, others: Sequence[Ref]) -> Ref:
-        """The word, with a hint that the others should be computed before it is stored."""
-        return word
+    def zero_after(self, words: Sequence[Ref]) -> Ref | None:
+        """A zero that seems to depend on the words, if a driver needs that to compute them first."""
+        return None
 
     def shared_element(self, index: Index) -> Ref:
         assert index.lo >= 0 and index.hi < self.shared_words, "outside the shared memory"
@@ -338,18 +338,14 @@ class AddressedMemory(MemoryAccess):
         workgroup = self.builder.built_in(Opcode.WORKGROUP_ID, BasicType.WORD_TRIPLE)
         return self.builder.extract(workgroup, 2)
 
-    def after(self, word: Ref, others: Sequence[Ref]) -> Ref:
-        """Without AVX-512, a store is a branch for each lane.
+    def zero_after(self, words: Sequence[Ref]) -> Ref | None:
+        """A store lies behind a branch if it has a condition, and always without AVX-512.
 
-        LLVM moves the products for later stores behind those branches, but not their loads, and so
-        spills all that they load. It cannot if the first store seems to need every result.
+        LLVM moves the products behind those branches, but not their loads, and so spills all that
+        they load. It cannot if the first store seems to need every result.
         """
-        builder = self.builder
-        if not others:
-            return word
-        everything = reduce(partial(builder.compute, Opcode.XOR), others)
-        nothing = builder.compute(Opcode.AND, everything, self._hidden_zero())
-        return builder.compute(Opcode.XOR, word, nothing)
+        everything = reduce(partial(self.builder.compute, Opcode.XOR), words)
+        return self.builder.compute(Opcode.AND, everything, self._hidden_zero())
 
     def _unshared(
         self, buffer: BufferName, index: Index, origin: int, distances: Sequence[int]

@@ -11,7 +11,7 @@ from hwexport.ir.graph import Node
 from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index
 from hwexport.kernels.codegen.integers import Int
-from hwexport.kernels.codegen.ir import QUAD, Ref
+from hwexport.kernels.codegen.ir import QUAD, Opcode, Ref
 from hwexport.kernels.groups import FusionGroup
 from hwexport.kernels.profiles import Profile
 from hwexport.kernels.schedules import Schedule
@@ -90,9 +90,15 @@ def epilogue(
 
 def store_rows(emitter: ElementEmitter, rows: Sequence[RowCells]) -> None:
     """Store the results of a register tile."""
-    first, *others = (word for row in rows for cell in row.cells for word in cell)
-    rows[0].cells[0][0] = emitter.memory.after(first, others)
-    for row in rows:
+    builder = emitter.builder
+    first, *others = rows
+    zero = emitter.memory.zero_after([word for row in rows for cell in row.cells for word in cell])
+    if zero and first.in_range:
+        is_zero = builder.condition(Opcode.EQUAL, zero, builder.constant(0))
+        first = first._replace(in_range=builder.both(first.in_range, is_zero))
+    elif zero:
+        first.cells[0][0] = builder.compute(Opcode.XOR, first.cells[0][0], zero)
+    for row in first, *others:
         _store_row(emitter, *row)
 
 
