@@ -33,13 +33,15 @@ _CLAMPED_RESULT = 4
 """What a result costs more if the last tile has too few channels."""
 _ITERATION = 8
 _WIDE_PRODUCT = 5
+_UNPACKED_DOT = 6
 _QUAD_LOAD = 4
 """The first cache's time for a wide load that all lanes share. Distinct lanes take twice that."""
-_MATRIX_RATE = 4
-"""Cooperative matrices against dot products."""
+_MATRIX_DEPTH = 8
+"""Cooperative matrices of depth k count as k / 8 times as fast as dot products."""
 _REGISTERS = 512
 """The registers of one invocation, times the workgroups that a core holds at once."""
 _MAX_RESIDENT = 8
+_CORE_SHARED_WORDS = 1 << 14
 _WORDS_IN_FLIGHT = 64
 _OVERLAP = 0.75
 """The part of the other units' time that is hidden behind that of the busiest."""
@@ -200,15 +202,17 @@ def _tiled_work(problem: ProblemShape, schedule: Schedule, profile: Profile) -> 
     per_input = 16 if problem.cells % QUAD == 0 else 64  # four words then need four taps
     staging = _ITERATION + input_quads * per_input + weight_quads * 4
     read = (schedule.pixels + schedule.channels) * depth / QUAD
-    products = sums * depth * {"dot": 1, "integer": 6, "matrix": 1 / _MATRIX_RATE}[schedule.product]
+    products: float = sums * depth * (_UNPACKED_DOT if schedule.product == "integer" else 1)
     results = sums * _RESULT + schedule.pixels * _PIXEL
-    if schedule.product == "matrix":
-        read /= _MATRIX_RATE
+    if schedule.product == "matrix" and profile.traits.matrix:
+        rate = max(profile.traits.matrix.k / _MATRIX_DEPTH, 1)
+        products /= rate
+        read /= rate
         results += 2 * sums
     loads = 1.5 * read + 4 * (input_quads + weight_quads)
     # The next tiles are loaded while these are multiplied.
     stall = max(profile.latency - products, 0) + 2 * BARRIER_COST
-    resident = 4 * 4096 // shared_words(problem, schedule, profile)  # in 64 KiB
+    resident = _CORE_SHARED_WORDS // shared_words(problem, schedule, profile)
     return Work(
         _START + iterations * (staging + read + products) + results,
         iterations * loads * _QUAD_LOAD,

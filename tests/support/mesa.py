@@ -95,6 +95,7 @@ def on_chip(chip, function, *arguments):
             "MESA_SHADER_CACHE_DISABLE": "true",
             "NVK_I_WANT_A_BROKEN_VULKAN_DRIVER": "1",
             "XDG_RUNTIME_DIR": work,
+            "XDG_CACHE_HOME": work,  # hides hwexport's tools, whose libraries are older
             **({variable: name} if variable else {}),
         }
         message = Path(work, "message")

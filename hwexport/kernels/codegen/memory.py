@@ -130,7 +130,7 @@ class MemoryAccess(ABC):
             self.store(index + i, word, origin)
 
     def zero_after(self, words: Sequence[Ref]) -> Ref | None:
-        """A zero that seems to depend on the words, if a driver needs that to compute them first."""
+        """A zero that seems to depend on the words, if that makes a driver compute them first."""
         return None
 
     def shared_element(self, index: Index) -> Ref:
