@@ -166,7 +166,9 @@ def compare(models, rivals=PEERS):
         own = (f"{one.ms:.2f} ({rival / one.ms:.1f}x)" for one in (ours, portable))
         return name, *cells, *own
 
-    print(f"Median ms, host array to host array, on {device.name}\n")
+    registers = {None: "", 512: ", without AVX-512", 2048: ", with AVX-512"}
+    where = device.name + registers[device.traits.register_bytes]
+    print(f"Median ms, host array to host array, on {where}\n")
     table(("Model", *PEERS, "hwexport", "`portable`"), map(row, models))
     print(f"Geometric mean: {np.exp(np.log(speed_ups).mean()):.1f}x the best peer\n")
     print("Seconds to the first result, with empty (and with filled) shader caches\n")

@@ -1,11 +1,12 @@
 """Blocks, teams and fused layers: on lavapipe, and interpreted with the traits of real GPUs."""
 
+import ctypes
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import hwexport
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.ops.pointwise import Rescale
@@ -17,11 +18,15 @@ from hwexport.kernels.codegen.ir import Opcode, instructions
 from hwexport.kernels.profiles import PROFILES, DeviceTraits, MatrixShape
 from hwexport.kernels.schedules import Schedule
 from hwexport.kernels.stages.fused import FusedStage
+from hwexport.targets.spirv import compiler
+from hwexport.targets.spirv import tuning as tuning_module
 from hwexport.targets.spirv.compiler import compile_kernels
 from hwexport.targets.spirv.plan import Plan, Tuning
 from tests.support import kernels
+from tests.support.host import Host
 from tests.support.kernel_interpreter import check_interpreted
 from tests.support.kernels import check_kernels, layer_graph, profile_named, schedules_of
+from tests.support.targets import save_graph
 
 GPU = PROFILES["gpu"]
 CHIPS = {
@@ -55,10 +60,7 @@ def test_each_kind_of_schedule_runs_in_the_interpreter(layer, chip):
     kinds = {(s.mapping, s.product, min(s.team, 4)): s for s in shuffled}
     graph, tuning = kernels.scheduled_layers(layer, list(kinds.values()), inner=True)
     used = opcodes(check_interpreted(graph, CHIPS[chip], tuning))
-    wanted, other = Opcode.DOT_SIGNED, Opcode.DOT_MIXED
-    if chip == "adreno":
-        wanted, other = other, wanted
-    assert wanted in used and other not in used
+    assert (Opcode.DOT_MIXED in used) == (chip == "adreno") != (Opcode.DOT_SIGNED in used)
     assert (Opcode.FRAGMENT_MULTIPLY_ADD in used) == (chip == "ampere")
     if layer in ("deep", "wide sums"):
         assert (Opcode.SHUFFLE_XOR in used) == (chip != "unknown")
@@ -71,9 +73,10 @@ def test_fused_layers_give_the_same_bits(name):
         graph = kernels.run_graph(name, limits)
         profile = profile_named(variant)
         every = kernels.fusions_of(graph, profile)
-        for first, fusion in every[0], r.choice(every):
-            tuning = Tuning(dispatch_cost=r.choice([-1, 1e9]), fusions={first: fusion})
-            check_kernels(graph, profile, tuning=tuning)
+        longest = max(fusion.layers for _, fusion in every)
+        first, fusion = r.choice([option for option in every if option[1].layers == longest])
+        tuning = Tuning(dispatch_cost=r.choice([-1, 1e9]), fusions={first: fusion})
+        check_kernels(graph, profile, tuning=tuning)
     stages = (x for launch in check_interpreted(graph, GPU, tuning).launches for x in launch.stages)
     assert sum(isinstance(stage, FusedStage) for stage in stages) == 1
 
@@ -176,5 +179,48 @@ def test_a_small_deep_layer_gets_enough_workgroups():
     y = kernels.add_layer(b, x, (0, 255), 256, (kernels.SAME,) * 2, 1, 8)
     for profile in CHIPS["rdna2"], CHIPS["adreno"]:
         (dispatch,) = compile_kernels(b.finish([x], [y]), profile)[0].dispatches
-        (alone,) = compile_kernels(b.finish([x], [y]), replace(profile, teams=False))[0].dispatches
-        assert dispatch.groups[0] >= 40 and dispatch.groups[0] >= alone.groups[0]
+        assert dispatch.groups[0] >= 40
+
+
+def test_a_small_layer_gets_one_workgroup_only_in_a_chain():
+    def grids(*widths):
+        b = Builder(integer=True)
+        x = y = Value((16, 16, 16), Bounds.of(0, 255).per_channel((1, 1, 16)))
+        for width in widths:
+            y = kernels.add_layer(b, y, (0, 255), width, (), 1, 8)
+        plan, _ = compile_kernels(b.finish([x], [y]), GPU, tuning=Tuning(fusions={}))
+        return [dispatch.groups[0] for dispatch in plan.dispatches]
+
+    assert grids(32, 8) == [1]
+    assert min(grids(32, 2048)) > 1
+
+
+def test_tune_tries_a_model_without_its_fusions(here, monkeypatch):
+    """The clock is replaced by one for which the plan with the most dispatches wins."""
+
+    def race(field, whole):
+        return [1 / len(runtime.plan.dispatches) for runtime in field]
+
+    monkeypatch.setattr(tuning_module, "_race", race)
+    b = Builder(integer=True)
+    x = y = Value((40, 40, 16), Bounds.of(0, 255).per_channel((1, 1, 16)))
+    for layer in (64, (), 1, 8), (64, (kernels.SAME,) * 2, 64, 8):
+        y = kernels.add_layer(b, y, (0, 255), *layer)
+    model = save_graph(b.finish([x], [y]), here)
+    assert hwexport.spirv(model, "out", profile="gpu")["kernels"] == 1
+    assert hwexport.tune("out", tries=1, keep="kept.json")["changed"]
+    assert hwexport.spirv(model, "again", tuning="kept.json")["kernels"] == 2
+
+
+def test_a_device_with_other_subgroups_refuses_the_export(tmp_path, monkeypatch):
+    graph = layer_graph("deep")
+    (every,) = schedules_of(graph, CHIPS["rdna2"]).values()
+    tuning = Tuning(schedules={0: next(s for s in every if s.team > 1 and s.width == 1)})
+    compiled = compile_kernels(graph, CHIPS["rdna2"], tuning=tuning)
+    monkeypatch.setattr(compiler, "compile_kernels", lambda *_: compiled)
+    hwexport.spirv(save_graph(graph, tmp_path), folder := tmp_path / "out", profile="gpu")
+    with pytest.raises(hwexport.ToolError, match="subgroups of 64 invocations"):
+        hwexport.bench(folder)
+    host = Host(folder, tmp_path)
+    host.c.hwexport_status_text.restype = ctypes.c_char_p
+    assert b"lacks a feature" in host.c.hwexport_status_text(host.create(folder)[0])

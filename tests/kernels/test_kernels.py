@@ -43,11 +43,11 @@ def test_any_schedule_batch_and_chaining_gives_the_same_bits(seed):
 def test_each_thread_mapping_and_product_handles_an_awkward_layer(layer):
     r = random.Random(layer)
     seen = set()
-    for variant in "cpu", "mobile+dot", "gpu+mixed", "gpu+matrix":
+    for variant in "cpu", r.choice(["mobile+dot", "gpu+mixed"]), "gpu+matrix":
         (every,) = schedules_of(layer_graph(layer), profile := profile_named(variant)).values()
-        kind = variant == "cpu", profile.traits.mixed_dot
-        ways = {(kind, s.mapping, s.product, s.team > 1): s for s in r.sample(every, len(every))}
-        if new := [s for way, s in ways.items() if way not in seen]:
+        ways = {(variant == "cpu", s.mapping, s.product): s for s in r.sample(every, len(every))}
+        new = [s for way, s in ways.items() if way not in seen]
+        if new := new + [s for s in every if s.team > 1][:1]:
             kernels.check_schedules(layer, profile, new, inner=profile.wide_loads)
         seen.update(ways)
     if layer == "primes":

@@ -117,7 +117,9 @@ class CooperativeTiles(Tiles):
 
     def multiply(self) -> None:
         builder = self.builder
-        for k in range(0, self.depth, self.matrix.k // 4):
+        words = self.matrix.k // 4
+        with repeat(builder, self.depth // words, unroll=True) as step:
+            k = step * words
             for row, column, variable in self._fragments:
                 a = self._load(self._left_type, row * self.pitch + k, _ROW_MAJOR)
                 weight_row = column + self.rows
