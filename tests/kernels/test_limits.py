@@ -43,13 +43,20 @@ CASES = {
     "pool": lambda: network((80, 67, 12), Pool("max", (SAME, SAME), -128)),
     "weights": lambda: network((2, 48), Conv(weights(1500, 1, 48))),
     "transpose": lambda: network((150, 31, 12), Transpose((0, 2, 1))),
+    "layers": lambda: network(
+        (40, 31, 12),
+        Conv(weights(24, 1, 12)),
+        Conv(weights(24, 9, 1), (SAME, SAME), 24),
+        Transpose((0, 1, 2)),
+        Conv(weights(3, 1, 24)),
+    ),
+    "pointwise": lambda: network((2501, 40), Rescale((np.array(3),), *map(np.array, (0, 2, 0, 9)))),
     "reduction": lambda: network((3000, 8), Reduce("sum", 0)),
 }
 
 
-@pytest.mark.parametrize(
-    ("case", "profile"), [*((case, "portable") for case in CASES), ("image", "gpu")]
-)
+@pytest.mark.parametrize("profile", ["portable", "gpu"])
+@pytest.mark.parametrize("case", CASES)
 def test_what_outgrows_a_binding_is_split(case, profile):
     plan = check_kernels(CASES[case](), limited(profile), staged=case == "image")
     assert max(plan.arena_bytes, plan.weights_bytes) > LIMIT

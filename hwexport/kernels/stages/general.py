@@ -41,9 +41,8 @@ def _evaluations(node: Node) -> int:
 def _length(node: Node) -> int:
     """The iterations of a `Reduce`'s loop."""
     (x,) = node.inputs
-    return ceil_div(
-        x.size // node.output.size, Packing.of(x).lanes if is_row_reduction(node) else 1
-    )
+    unrolled = Packing.of(x).lanes if is_row_reduction(node) else 1
+    return ceil_div(x.size // node.output.size, unrolled)
 
 
 class GeneralStage(KernelStage):
@@ -116,7 +115,10 @@ class GeneralStage(KernelStage):
         layout = emitter.layout(self.group.result)
         near = QUAD if layout.blocked and not self._whole_rows else 1
         shape = ceil_div(self._chunks, near), layout.rows, near
-        if self._chunks % near:  # with a partial block, it is simpler to take whole rows
+        # A tensor that outgrows a binding is bound in bands of whole rows.
+        tensors = *self.group.reads, self.group.result
+        is_banded = any(emitter.layout(x).interleaved for x in tensors)
+        if is_banded or self._chunks % near:
             shape = 1, layout.rows, self._chunks
         count = math.prod(shape)
         outer, row, inner = index.clamped(0, count - 1).unravel(shape)
