@@ -7,6 +7,7 @@ from hwexport.tools.libraries import load_cxx_runtime
 
 NAMES = (
     "vulkan",
+    "counts",
     "minilm",
     "memory",
     "accuracy",
@@ -17,10 +18,15 @@ NAMES = (
     "scale",
     "growth",
 )
-ON_REQUEST = ("calibration",)
+ON_REQUEST = ("calibration", "gpu")
 
 
 def main(names):
+    if names[:1] == ["gpu"]:
+        load_cxx_runtime()
+        sys.exit(importlib.import_module("benchmarks.gpu").main(names[1:]))
+    if "gpu" in names:
+        sys.exit("The gpu benchmark has options of its own, and runs alone: ./dev bench gpu")
     if unknown := set(names) - {*NAMES, *ON_REQUEST}:
         choices = ", ".join(NAMES + ON_REQUEST)
         sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {choices}.")

@@ -6,14 +6,16 @@ from typing import Generic
 
 from hwexport.errors import TargetError
 from hwexport.ir.graph import Graph, Value
-from hwexport.kernels.choices import stage_for
+from hwexport.kernels.choices import chain_schedules, stage_for
 from hwexport.kernels.codegen.ir import BufferName, Kernel
 from hwexport.kernels.dispatches import C, KernelWriter, Launch, chains
 from hwexport.kernels.fusion import partition
-from hwexport.kernels.groups import FusionGroup, view_source
+from hwexport.kernels.groups import FusionGroup, merged, view_source
+from hwexport.kernels.layer_fusion import chosen_fusions
 from hwexport.kernels.profiles import Profile
-from hwexport.kernels.schedules import Schedule
+from hwexport.kernels.schedules import LayerFusion, ScanChoice, Schedule
 from hwexport.kernels.stages.base import KernelStage
+from hwexport.kernels.stages.fused import FusedStage
 from hwexport.kernels.stages.scans import schedule_scan
 from hwexport.kernels.storage import Arena, ConstantPool, Packing
 from hwexport.progress import working
@@ -65,28 +67,47 @@ def build_program(
     render: Callable[[Kernel], C],
     schedules: Mapping[int, Schedule] | None = None,
     dispatch_cost: float | None = None,
+    scans: Mapping[int, ScanChoice] | None = None,
+    fusions: Mapping[int, LayerFusion] | None = None,
 ) -> Program[C]:
     """The entry point for a target, whose `render` translates each kernel.
 
-    `schedules`, keyed by the index of the fusion group, and `dispatch_cost` override the profile.
+    The other arguments override the profile's cost model. Their keys index the fusion groups.
+    `fusions` has the first group of each run of fused layers, so an empty one fuses none.
     """
-    binding_words = None if profile.device_addresses else profile.traits.binding_bytes // 4
     if dispatch_cost is None:
         dispatch_cost = profile.dispatch_cost
     scan_schedules = {
-        x: schedule_scan(x, profile, dispatch_cost, binding_words) for x in fused.groups if x.scan
+        x: schedule_scan(x, profile, dispatch_cost, (scans or {}).get(index))
+        for index, x in enumerate(fused.groups)
+        if x.scan
     }
-    stored = [scan_schedules[x].group if x.scan else x for x in fused.groups]
-    arena = Arena(stored, [*fused.inputs, *fused.outputs], binding_words)
+    ports = [*fused.inputs, *fused.outputs]
+    if fusions is None:
+        fusions = chosen_fusions(fused.groups, ports, profile, dispatch_cost)
+    runs = {i: fused.groups[i : i + fusion.layers] for i, fusion in fusions.items()}
+    inner = {group for run in runs.values() for group in run[1:]}
+    stored = {
+        index: scan_schedules[x].group if x.scan else merged(runs.get(index, [x]))
+        for index, x in enumerate(fused.groups)
+        if x not in inner
+    }
+    arena = Arena(list(stored.values()), ports, profile)
     _check_size("activations", arena.words)
 
+    chosen = dict(schedules or {})
+    if profile.wide_loads:
+        apart = {index: group for index, group in stored.items() if index not in runs}
+        chosen = chain_schedules(apart, profile, dispatch_cost) | chosen
     pool = ConstantPool()
     stages: list[KernelStage] = []
-    for index, group in enumerate(fused.groups):
+    for index, group in stored.items():
         if group.scan:
-            stages += scan_schedules[group].stages(pool)
+            stages += scan_schedules[fused.groups[index]].stages(pool)
+        elif index in runs:
+            stages.append(FusedStage(runs[index], fusions[index], profile, pool))
         else:
-            stages.append(stage_for(group, (schedules or {}).get(index), profile, arena, pool))
+            stages.append(stage_for(group, chosen.get(index), profile, arena, pool))
     _check_size("weights", pool.words)
 
     writer = KernelWriter(arena, pool, profile, render)
@@ -95,6 +116,7 @@ def build_program(
         for chain in chains(stages, profile, dispatch_cost):
             launches += writer.launches(chain)
             advance(len(chain))
+    launches = writer.shared(launches)
 
     # Out-of-range invocations load a little past the last tensor and the last weight.
     words: dict[BufferName, int] = {"arena": arena.words, "weights": max(pool.words, 1)}

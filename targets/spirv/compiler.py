@@ -41,15 +41,26 @@ def compile_kernels(
 def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) -> tuple[Plan, Files]:
     """Like `compile_kernels`, for a graph that is fused already. The files lack `plan.json`."""
     choices = tuning or Tuning()
-    program = build_program(fused, profile, render, choices.schedules, choices.dispatch_cost)
+    program = build_program(
+        fused,
+        profile,
+        render,
+        choices.schedules,
+        choices.dispatch_cost,
+        choices.scans,
+        choices.fusions,
+    )
     launches = program.launches
-    dispatches = [_dispatch(i, launch, program.words, profile) for i, launch in enumerate(launches)]
+    names: dict[bytes, str] = {}  # a kernel that several dispatches share is named after the first
+    for index, launch in enumerate(launches):
+        names.setdefault(launch.code.code, f"{index:03}_{identifier(launch.label)}.spv")
+    dispatches = [_dispatch(names[x.code.code], x, program.words, profile) for x in launches]
     pairs = zip(launches, dispatches)
     for repetition, run in itertools.groupby(pairs, lambda pair: pair[0].repetition):
         if repetition:
             members = [dispatch for _, dispatch in run]
             members[0].repeat = Repeat(dispatches=len(members), times=repetition.count)
-    files = {f"{FOLDER}/{d.file}": launch.code.code for d, launch in zip(dispatches, launches)}
+    files = {f"{FOLDER}/{name}": code for code, name in names.items()}
     files[WEIGHTS_FILE] = program.weights
     capabilities = {capability for launch in launches for capability in launch.code.capabilities}
     plan = Plan(
@@ -71,18 +82,22 @@ def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) ->
 
 
 def _dispatch(
-    index: int, launch: Launch[Shader], words: Mapping[BufferName, int], profile: Profile
+    file: str, launch: Launch[Shader], words: Mapping[BufferName, int], profile: Profile
 ) -> Dispatch:
-    matrix = profile.traits.matrix
-    uses_matrices = Capability.CooperativeMatrix in launch.code.capabilities
+    traits = profile.traits
+    subgroup = None
+    if traits.matrix and Capability.CooperativeMatrix in launch.code.capabilities:
+        subgroup = traits.matrix.subgroup
+    elif Capability.GroupNonUniformShuffle in launch.code.capabilities:
+        subgroup = traits.subgroup
     return Dispatch(
-        file=f"{index:03}_{identifier(launch.label)}.spv",
+        file=file,
         groups=launch.workgroups,
         bindings=tuple(
             Binding(buffer=buffer, offset=4 * start, bytes=4 * (min(stop, words[buffer]) - start))
             for buffer, start, stop in launch.bindings
         ),
-        subgroup_size=matrix.subgroup if matrix and uses_matrices else None,
+        subgroup_size=subgroup,
         layers=launch.layers,
         macs=launch.macs,
     )
