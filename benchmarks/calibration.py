@@ -24,7 +24,7 @@ from hwexport.targets.hdl.request import Override, Request
 from hwexport.targets.hdl.toolchain.synthesis import synthesise
 from hwexport.targets.hdl.toolchain.verilog import write_verilog
 
-CLOCKS = {"xc7": 100, "xcup": 300, "ecp5": 80, "ice40": 24}
+CLOCKS = {"xc7": 100, "xcup": 300, "ecp5": 80, "ice40": 24, "gowin": 40}
 LAYERS = 16
 INTERVAL = 10000
 

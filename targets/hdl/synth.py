@@ -25,9 +25,11 @@ def synthesise(export: VerilogExport, request: Request, route: bool) -> SynthRes
         work = Path(scratch)
         synthesis.copy_sources(core.folder, core.sources, work)
         if route:
-            routing.router(part)  # refuses a part that cannot be routed, before Yosys runs
+            nextpnr = routing.router(
+                part
+            )  # refuses a part that cannot be routed, before Yosys runs
             unflattened = [core.top]
-            top, text = routing.harness(core.top, core.inputs, core.outputs)
+            top, text = routing.harness(core.top, core.inputs, core.outputs, nextpnr.places_pins)
             (work / f"{top}.v").write_text(text, "utf-8")
         with phases("Yosys") as say:
             has_dsps = not part or part.dsp > 0

@@ -28,6 +28,10 @@ class Part:
     """Its name in nextpnr or Vivado."""
     package: str = ""
     grade: str = ""
+    low_power: str = ""
+    temperature: str = ""
+    die: str = ""
+    """For a Gowin part, its database in nextpnr and gowin_pack."""
     speed: float = 1
 
     @property
@@ -35,13 +39,13 @@ class Part:
         return Cost(self.lut, self.ff, self.dsp, self.bram)
 
     def fabric(self, mhz: float) -> Fabric:
-        return Fabric(self.family, mhz, self.speed * self.family.grades[self.grade[:1]])
+        return Fabric(self.family, mhz, self.speed * self.family.grades[self.grade])
 
     @property
     def vivado_name(self) -> str | None:
         """None if Vivado does not know this part."""
         make = self.family.vivado_name
-        return make(self.device, self.package, self.grade) if make and self.device else None
+        return make(self) if make and self.device else None
 
 
 @cache
@@ -64,16 +68,20 @@ def find_part(name: str, own: PartTable | None = None) -> Part:
     """A part by name or ordering code. The config's `own` parts take precedence."""
     wanted = name.strip().lower()
     table = _known() | {k.lower(): v for k, v in (own or {}).items()}
-    for base in sorted((base for base in table if wanted.startswith(base)), key=len, reverse=True):
+    code = wanted
+    for pattern, replacement in (x for family in FAMILIES.values() for x in family.respellings):
+        code = code if code in table else re.sub(pattern, replacement, code)
+    for base in sorted((base for base in table if code.startswith(base)), key=len, reverse=True):
         part = _from_entry(wanted, table[base])
-        if found := re.fullmatch(part.family.ordering_code, wanted[len(base) :]):
+        matches = (re.fullmatch(form, code[len(base) :]) for form in part.family.ordering_codes)
+        if found := next(filter(None, matches), None):
             given: dict[str, Any] = {k: v for k, v in found.groupdict().items() if v}
             part = replace(part, **given)
-            if part.grade[:1] not in part.family.grades:
+            if part.grade not in part.family.grades:
                 grades = ", ".join(part.family.grades)
                 raise InputError(f"The part {name!r} has no such speed grade. There are {grades}.")
             return part
-    near = get_close_matches(wanted, table, 4, cutoff=0)
+    near = get_close_matches(code, table, 4, cutoff=0)
     raise InputError(
         f"The part {name!r} is unknown. The closest names are {', '.join(near)}. A config can add "
         "a part under [parts.NAME]."

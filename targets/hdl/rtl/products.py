@@ -61,7 +61,7 @@ def _signed_bits(lo: int, hi: int) -> int:
     return width(min(lo, -1), hi)
 
 
-def suits_dsp(a: Range, b: Range, narrowest: int = 3) -> bool:
+def suits_dsp(a: Range, b: Range, narrowest: int) -> bool:
     wide_enough = min(width(*a), width(*b)) >= narrowest
     return wide_enough and width(*product_range(a, b)) >= _MIN_DSP_PRODUCT_BITS
 
@@ -148,7 +148,8 @@ def multiply(dp: Datapath, a: Num, b: Num, dsp: bool) -> Terms:
 
     def worth(x: Num, y: Num) -> bool:
         easy = any(z.is_constant and len(list(csd_digits(z.lo))) <= _MAX_DIGITS for z in (x, y))
-        return dsp and not easy and suits_dsp(_range(x), _range(y))
+        narrowest = max(dp.fabric.family.dsp_narrowest, 3)
+        return dsp and not easy and suits_dsp(_range(x), _range(y), narrowest)
 
     if not worth(a, b):
         return in_fabric(dp, [(a, b)])

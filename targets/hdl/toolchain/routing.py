@@ -23,6 +23,11 @@ _PHASES = {
 }
 _NO_ROOM = r"Unable to (place|find (a |legal )?placement)|no BELs remaining|Failed to expand region"
 _PORTS = "the ports"
+_NO_PINS = """;
+  wire clock, last;
+  (* keep *) reg first;
+  always @(posedge clock) first <= last;
+  (* keep *) BUFG buffer(.I(first), .O(clock));"""
 
 
 @dataclass(frozen=True)
@@ -35,11 +40,11 @@ class Routed:
 def router(part: Part | None) -> Nextpnr:
     """How to run nextpnr for `part`. Raises if it cannot route the part, or is not installed."""
     if part is None or part.family.nextpnr is None:
-        routable = " or ".join(family.title for family in FAMILIES.values() if family.routable)
+        routable = ", ".join(family.title for family in FAMILIES.values() if family.routable)
+        what = f"nextpnr cannot route {part.name}" if part else "the export names none"
         raise InputError(
-            f"--route needs a {routable} --part, since nextpnr cannot route "
-            f"{part.name if part else 'the default, a 7-series part'}. For Xilinx parts, run the "
-            "export's syn/vivado.tcl."
+            f"--route needs a --part of one of these families, and {what}: {routable}. For other "
+            "Xilinx parts, run the export's syn/vivado.tcl."
         )
     if not part.device:
         raise InputError(
@@ -50,11 +55,13 @@ def router(part: Part | None) -> Nextpnr:
 
 
 def harness(
-    top: str, inputs: Sequence[StreamPort], outputs: Sequence[StreamPort]
+    top: str, inputs: Sequence[StreamPort], outputs: Sequence[StreamPort], has_pins: bool = True
 ) -> tuple[str, str]:
     """The name and Verilog of a three-pin wrapper that registers every port bit of the core.
 
     With it, a core with more ports than the part has pins can be placed, and its ports are timed.
+    Without `has_pins`, the last register drives the first and the clock buffer. That circuit could
+    never run, but it has the same paths, and needs no pin constraints for any package.
     """
     pins = [".aclk(clock)", ".aresetn(driven[0])"]
     widths = {"driven": 1, "seen": 0}
@@ -67,8 +74,9 @@ def harness(
     name = f"{top}_routing_harness"
     driven = widths["driven"]
     seen = widths["seen"]
+    ports = "(input clock, input first, output last);"
     text = f"""\
-module {name}(input clock, input first, output last);
+module {name}{ports if has_pins else _NO_PINS}
   reg [{driven - 1}:0] driven;
   wire [{seen - 1}:0] seen;
   reg [{seen - 1}:0] folded;
@@ -114,11 +122,9 @@ def route(
     `layers` maps stage names to layer names, and `on_phase` is told of progress.
     """
     nextpnr = router(part)
-    options = [f"--{part.device}", "--json", NETLIST, "--freq", f"{mhz:g}", "--seed", "1"]
-    options += ["--timing-allow-fail", "--report", "report.json"]
-    options += ["--package", part.package or nextpnr.default_package]
-    if nextpnr.takes_speed_grade:
-        options += ["--speed", part.grade]
+    options = [*nextpnr.part_options(part), *nextpnr.options, "--json", NETLIST]
+    options += ["--freq", f"{mhz:g}", "--seed", "1", "--timing-allow-fail"]
+    options += ["--report", "report.json"]
     for placer in nextpnr.placers:
         status, log = follow(
             [nextpnr.program, *options, "--placer", placer], work, _PHASES, on_phase

@@ -33,12 +33,15 @@ class Mapped:
     """LUTs, including those that only feed a flip-flop in families that need that."""
 
 
-def yosys_commands(family: Family, top: str, has_dsps: bool = True) -> list[str]:
+def yosys_commands(
+    family: Family, top: str, has_dsps: bool = True, has_pins: bool = False
+) -> list[str]:
+    """With `has_pins`, `top` is a whole chip's design, and not a core."""
     commands = []
     if not family.lut_rams:  # an export for another family can ask for LUT RAM
         commands.append("setattr -unset ram_style a:ram_style=distributed")
-    flags = [family.yosys_dsp_flag] if has_dsps and family.yosys_dsp_flag else []
-    return [*commands, " ".join([family.yosys, *flags, "-top", top])]
+    flags = "" if has_pins else family.yosys_core_flag, family.yosys_dsp_flag if has_dsps else ""
+    return [*commands, " ".join([family.yosys, *filter(None, flags), "-top", top])]
 
 
 def _cell_cost(kind: str, family: Family) -> Cost:

@@ -57,7 +57,7 @@ def test_one_entry_describes_a_family(monkeypatch):
         ECP5,
         name="toy",
         grades={"a": 1.0, "b": 2.0},
-        ordering_code=r"(?:/(?P<grade>\w))?",
+        ordering_codes=(r"(?:/(?P<grade>\w))?",),
         yosys="synth_toy",
         nextpnr=None,
     )

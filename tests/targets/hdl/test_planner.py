@@ -133,9 +133,38 @@ def test_a_bad_request_is_explained(asked, told):
         planned(CNN, **asked)
 
 
-def test_ordering_codes_name_parts():
-    zynq = find_part("XC7Z020CLG484-2")
-    ecp5 = find_part("LFE5U-85F-8BG381C")
-    assert (zynq.dsp, zynq.package, zynq.grade) == (220, "clg484", "2")
-    assert (ecp5.dsp, ecp5.device, ecp5.grade) == (156, "85k", "8")
-    assert find_part("xczu9eg-ffvb1156-2-e").grade == "2-e"
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [
+        ("XC7Z020CLG484-2", "xc7z020clg484-2"),
+        ("XC7Z020-1CLG400C", "xc7z020clg400-1"),
+        ("XC7A35T-L1CSG324I", "xc7a35ticsg324-1L"),
+        ("xc7a35ticsg324-1L", "xc7a35ticsg324-1L"),
+        ("XC7K325T-2FFG900I", "xc7k325tffg900-2"),
+        ("xczu9eg-ffvb1156-2-e", "xczu9eg-ffvb1156-2-e"),
+        ("XCZU3EG-1SBVA484I", "xczu3eg-sbva484-1-i"),
+        ("XCVU9P-L2FLGA2104E", "xcvu9p-flga2104-2L-e"),
+        ("XCK26-SFVC784-2LV-I", "xck26-sfvc784-2LV-i"),
+    ],
+)
+def test_an_ordering_code_gives_vivados_name(code, name):
+    assert find_part(code).vivado_name == name
+
+
+@pytest.mark.parametrize(
+    ("code", "options"),
+    [
+        ("LFE5U-85F-8BG756C", "--85k --package CABGA756 --speed 8"),
+        ("LFE5U-25F-6MG285I", "--25k --package CSFBGA285 --speed 6"),
+        ("lfe5u-45f", "--45k --package CABGA381 --speed 6"),
+        ("ice40-up5k-sg48", "--up5k --package sg48"),
+        ("iCE40UP5K-UWG30ITR50", "--up5k --package uwg30"),
+        ("GW1NR-LV9QN88PC6/I5", "--device GW1NR-LV9QN88PC6/I5 --vopt family=GW1N-9C"),
+        ("GW1N-LV9LQ100C7/I6", "--device GW1N-LV9LQ100C7/I6 --vopt family=GW1N-9C"),
+        ("gw1nr-9c", "--device GW1NR-LV9QN88PC5/I4 --vopt family=GW1N-9C"),
+        ("gw1nr-9-c6", "--device GW1NR-LV9QN88PC6/I5 --vopt family=GW1N-9C"),
+    ],
+)
+def test_an_ordering_code_gives_nextpnr_its_package_and_grade(code, options):
+    part = find_part(code)
+    assert " ".join(part.family.nextpnr.part_options(part)) == options

@@ -43,7 +43,7 @@ def test_a_design_that_does_not_fit_gets_exit_1(here):
     assert "DOES NOT FIT tiny, for want of: dsp" in done.stdout
     assert "Yosys: mapping to LUTs" in done.stderr
     with pytest.raises(InputError, match=r"vivado\.tcl"):
-        hwexport.synth("graph_verilog", part="xc7z020", route=True)
+        hwexport.synth("graph_verilog", part="xczu3eg", route=True)
 
 
 def test_the_benchmark_that_fits_the_prices_runs(tmp_path, monkeypatch):

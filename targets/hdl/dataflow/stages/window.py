@@ -112,7 +112,7 @@ class Convolution(SlidingWindow):
         dsp = self._dsp
         outputs = self.fold.outputs
         most = min(dsp.capacity(self.fabric.family), outputs)
-        worthwhile = suits_dsp(dsp.x, dsp.packed(most), narrowest=2)
+        worthwhile = suits_dsp(dsp.x, dsp.packed(most), self.fabric.family.dsp_narrowest)
         most = most if worthwhile and self.in_dsps and self.trips.size > 1 else 1
         return [range(at, min(at + most, outputs)) for at in range(0, outputs, most)]
 
