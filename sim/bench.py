@@ -3,27 +3,42 @@
 import json
 import logging
 import os
-import random
 from asyncio import CancelledError
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import cocotb
 from cocotb.clock import Clock
 from cocotb.triggers import RisingEdge
-from cocotbext.axi import AxiStreamBus, AxiStreamSink, AxiStreamSource
+from cocotbext.axi import AxiStreamBus, AxiStreamFrame, AxiStreamSink, AxiStreamSource
 
 _PERIOD = 2  # in the simulator's steps
+
+
+class _Marks(NamedTuple):
+    last: int
+    user: int
+    keep: int
 
 
 class _BenchPort:
     """A source or a sink, and what the monitor has seen of its pins."""
 
-    def __init__(self, kind: Any, dut: Any, prefix: str, beats: int, beat_bytes: int) -> None:
+    def __init__(
+        self, kind: Any, dut: Any, work: Path, prefix: str, beats: int, beat_bytes: int
+    ) -> None:
         logging.getLogger(f"cocotb.{dut._name}.{prefix}").setLevel(logging.ERROR)
         self.name = prefix
         self.beats = beats
         self.beat_bytes = beat_bytes
+        marks = (work / f"{prefix}.marks").read_bytes()
+        size = 2 + (beat_bytes + 7) // 8
+        self.marks = [
+            _Marks(marks[at], marks[at + 1], int.from_bytes(marks[at + 2 : at + size], "little"))
+            for at in range(0, len(marks), size)
+        ]
+        names = f"{prefix}_short", f"{prefix}_long"
+        self.flags = [getattr(dut, name) for name in names if hasattr(dut, name)]
         self.bus = AxiStreamBus.from_prefix(dut, prefix, case_insensitive=False)
         self.end = kind(self.bus, dut.aclk, dut.aresetn, reset_active_level=False)
         self.handshake = hasattr(self.bus, "tready")
@@ -31,6 +46,7 @@ class _BenchPort:
 
     def restart(self) -> None:
         self.count = 0
+        self.flagged = [0] * len(self.flags)
         self.seen_valid = False
         self.offered = ""
         self.end.clear()
@@ -67,24 +83,24 @@ class _Bench:
                     self.fault(f"{port.name} is valid during a reset")
         self.dut.aresetn.value = 1
 
-    def send(self, first: int) -> None:
-        """Queue all samples, starting with number `first`.
-
-        Under stalls, frames end at random beats, since a core must ignore `tlast`.
-        """
+    def send(self, last_first: bool) -> None:
+        """Queue all samples. A packet ends wherever the marks have `tlast`."""
         for port in (*self.inputs, *self.outputs):
             port.restart()
         for port in self.inputs:
             data = (self.work / f"{port.name}.bin").read_bytes()
-            size = port.beats * port.beat_bytes
-            data = data[first * size :] + data[: first * size]
-            generator = random.Random(port.name)
-            start = 0
-            while start < len(data):
-                beats = generator.randint(1, 2 * port.beats) if self.job["reset_at"] else port.beats
-                end = start + beats * port.beat_bytes
-                port.end.send_nowait(data[start:end])
-                start = end
+            size = port.beat_bytes
+            total = len(port.marks)
+            frame = AxiStreamFrame(b"", tkeep=[], tuser=[])
+            for count in range(total):
+                beat = (count - last_first * port.beats) % total
+                marks = port.marks[beat]
+                frame.tdata += data[beat * size : (beat + 1) * size]
+                frame.tkeep += [marks.keep >> lane & 1 for lane in range(size)]
+                frame.tuser += [marks.user] * size
+                if marks.last or count == total - 1:
+                    port.end.send_nowait(frame)
+                    frame = AxiStreamFrame(b"", tkeep=[], tuser=[])
 
     def watch_input(self, port: _BenchPort) -> tuple[bool, bool]:
         """Whether a beat was transferred, and whether the bench stalled the port."""
@@ -93,7 +109,8 @@ class _Bench:
         port.count += moved
         if moved and not self.started:
             self.started = self.cycle
-        return moved, not valid and port.count < self.samples * port.beats
+        port.flagged = [n + (flag.value != 0) for n, flag in zip(port.flagged, port.flags)]
+        return moved, not valid and port.count < len(port.marks)
 
     def watch_output(self, port: _BenchPort) -> tuple[bool, bool]:
         beat = ""
@@ -107,9 +124,12 @@ class _Bench:
         port.offered = beat if port.handshake and port.bus.tready.value != 1 else ""
         if not beat or port.offered or port.count == self.samples * port.beats:
             return False, bool(port.offered)
+        marks = port.marks[port.count % port.beats]
         port.count += 1
-        if int(last) != (port.count % port.beats == 0):
+        if int(last) != marks.last:
             self.fault(f"{port.name} has tlast wrong")
+        if hasattr(port.bus, "tkeep") and int(self.read(port, "tkeep"), 2) != marks.keep:
+            self.fault(f"{port.name} has tkeep wrong")
         self.finished[(port.count - 1) // port.beats] = self.cycle
         return True, False
 
@@ -150,24 +170,30 @@ async def stream_samples(dut: Any) -> None:
 async def _stream(dut: Any, bench: _Bench) -> None:
     Clock(dut.aclk, _PERIOD, "step").start(start_high=False)
     await bench.idle(2, reset=True)
-    bench.inputs = [_BenchPort(AxiStreamSource, dut, *port) for port in bench.job["inputs"]]
-    bench.outputs = [_BenchPort(AxiStreamSink, dut, *port) for port in bench.job["outputs"]]
+    bench.inputs = [
+        _BenchPort(AxiStreamSource, dut, bench.work, *port) for port in bench.job["inputs"]
+    ]
+    bench.outputs = [
+        _BenchPort(AxiStreamSink, dut, bench.work, *port) for port in bench.job["outputs"]
+    ]
     for port in bench.outputs:  # a constant, or a loop's first state, is offered with no input
         port.end.pause = True
     await bench.idle(2, reset=True)
     # Cycles are counted in a core that is up and idle. A source takes one more cycle to start.
     await bench.idle(7)
     if bench.job["reset_at"]:
-        bench.send(first=bench.samples - 1)  # another order exposes data that survives the reset
+        bench.send(last_first=True)  # another order exposes data that survives the reset
         for _ in range(bench.job["reset_at"]):
             await bench.step()
         await bench.idle(bench.job["reset_for"], reset=True)
-    bench.send(first=0)
+    bench.send(last_first=False)
     while bench.unfinished():
         await bench.step()
     for port in bench.outputs:
-        frames = [await port.end.recv() for _ in range(bench.samples)]
+        frames = [await port.end.recv(compact=False) for _ in range(bench.samples)]
         (bench.work / f"{port.name}.bin").write_bytes(b"".join(frame.tdata for frame in frames))
+    for port in bench.inputs:
+        (bench.work / f"{port.name}.flags").write_text(" ".join(map(str, port.flagged)), "utf-8")
     (bench.work / "cycles.txt").write_text(
         " ".join(map(str, [bench.started, *bench.finished])), "utf-8"
     )

@@ -1,14 +1,14 @@
 // Drives a Verilated core through its AXI4-Stream ports, and checks its handshakes.
 // usage: harness FOLDER SAMPLES TIMEOUT RESET_AT RESET_FOR. sim/stalls.py describes the stalls.
 // ports.h, written for each core, defines INPUTS and OUTPUTS as lists of PORT(prefix, beats, bytes).
-// Where its HANDSHAKE is 0, there is no tready or tlast.
+// Where its HANDSHAKE is 0, there is no tready or tlast. sim/traffic.py describes a beat's marks.
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
 #include <cstring>
 #include <fstream>
 #include <iterator>
-#include <random>
 #include <string>
 #include <vector>
 
@@ -20,11 +20,26 @@ struct Port {
   std::string name;
   void* data;
   uint8_t *valid, *ready, *last;
+  uint8_t *keep, *user, *is_short, *is_long;  // null if the port has no such pin
   size_t beats, bytes;
-  std::vector<char> stream{}, offered{};
-  size_t count = 0;
+  std::vector<char> stream{}, marks{}, offered{};
+  size_t count = 0, total = 0, shorts = 0, longs = 0;
   bool waiting = false, moved = false, seen_valid = false;
+
+  size_t keep_bytes() const { return (bytes + 7) / 8; }
+  const char* marks_of(size_t beat) const { return &marks[beat * (2 + keep_bytes())]; }
 };
+
+// The first overload applies if the core has the member that `get` names.
+template <class Get>
+static auto pin(Vcore& core, Get get, int) -> decltype(get(core), static_cast<uint8_t*>(nullptr)) {
+  return reinterpret_cast<uint8_t*>(get(core));
+}
+template <class Get>
+static uint8_t* pin(Vcore&, Get, long) {
+  return nullptr;
+}
+#define OPTIONAL(name) pin(core, [](auto& c) -> decltype(&c.name) { return &c.name; }, 0)
 
 static std::string folder;
 static uint64_t cycle = 0;
@@ -35,7 +50,7 @@ static uint64_t cycle = 0;
 }
 
 static std::vector<char> contents(const std::string& name) {
-  std::ifstream file(folder + "/" + name + ".bin", std::ios::binary);
+  std::ifstream file(folder + "/" + name, std::ios::binary);
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
@@ -54,12 +69,17 @@ int main(int, char** argv) {
 #else
 #define FLAGS(p) &high, &unread
 #endif
-#define PORT(p, beats, bytes) Port{#p, &core.p##_tdata, &core.p##_tvalid, FLAGS(p), beats, bytes},
+#define EXTRAS(p) OPTIONAL(p##_tkeep), OPTIONAL(p##_tuser), OPTIONAL(p##_short), OPTIONAL(p##_long)
+#define PORT(p, beats, bytes) Port{#p, &core.p##_tdata, &core.p##_tvalid, FLAGS(p), EXTRAS(p), beats, bytes},
   std::vector<Port> inputs{INPUTS}, outputs{OUTPUTS};
-  for (Port& port : inputs) port.stream = contents(port.name);
-  const std::vector<char> pauses = contents("stalls");
+  for (Port& port : inputs) {
+    port.stream = contents(port.name + ".bin");
+    port.marks = contents(port.name + ".marks");
+    port.total = port.stream.size() / port.bytes;
+  }
+  for (Port& port : outputs) port.marks = contents(port.name + ".marks");
+  const std::vector<char> pauses = contents("stalls.bin");
   std::vector<uint64_t> finished(samples);
-  std::minstd_rand random;
   uint64_t started = 0, quiet = 0;
   size_t place = 0;
 
@@ -70,7 +90,7 @@ int main(int, char** argv) {
   };
   auto idle = [&](uint64_t cycles, bool reset) {
     core.aresetn = !reset;
-    for (Port& port : inputs) *port.valid = port.count = 0;
+    for (Port& port : inputs) *port.valid = port.count = port.shorts = port.longs = 0;
     for (Port& port : outputs) {
       *port.ready = !HANDSHAKE;
       port.count = port.waiting = port.seen_valid = false;
@@ -84,20 +104,23 @@ int main(int, char** argv) {
     }
     core.aresetn = 1;
   };
-  // One cycle of traffic, whose samples begin with number `first`. Gives whether results are due.
-  auto step = [&](size_t first) {
+  // One cycle of traffic, which may begin with the last sample. Gives whether results are due.
+  auto step = [&](bool last_first) {
     bool held_back = false, moved = false;
     const char* pause = &pauses[place];
     place = (place + inputs.size() + outputs.size()) % pauses.size();
     for (Port& port : inputs) {
-      const bool paused = *pause++, more = port.count < samples * port.beats;
+      const bool paused = *pause++, more = port.count < port.total;
       if (*port.valid && !port.moved) continue;
       *port.valid = more && !paused;
       held_back |= more && paused;
-      const size_t beat = (first * port.beats + port.count) % (samples * port.beats);
+      const size_t beat = (port.total - last_first * port.beats + port.count) % port.total;
       if (*port.valid) std::memcpy(port.data, &port.stream[beat * port.bytes], port.bytes);
       else std::memset(port.data, 0xA5, port.bytes);
-      *port.last = reset_at ? random() & 1 : (port.count + 1) % port.beats == 0;  // it is not read
+      const char* marks = port.marks_of(beat);
+      *port.last = marks[0];
+      if (port.user) *port.user = marks[1];
+      if (port.keep) std::memcpy(port.keep, marks + 2, port.keep_bytes());
     }
     for (Port& port : outputs) {  // a sink may wait for valid, so valid must not wait for ready
       const bool paused = *pause++ || (reset_at && !port.seen_valid);
@@ -109,6 +132,8 @@ int main(int, char** argv) {
       moved |= port.moved = *port.valid && *port.ready;
       port.count += port.moved;
       if (port.moved && !started) started = cycle;
+      if (port.is_short) port.shorts += *port.is_short;
+      if (port.is_long) port.longs += *port.is_long;
     }
     const Port* due = nullptr;
     for (Port& port : outputs) {
@@ -119,8 +144,10 @@ int main(int, char** argv) {
       held_back |= port.waiting = *port.valid && !*port.ready;
       if (port.waiting) port.offered.assign(data, data + port.bytes);
       if (*port.valid && port.count < samples * port.beats) {
-        if (HANDSHAKE && *port.last != ((port.count + 1) % port.beats == 0))
-          fault(port.name + " has tlast wrong");
+        const char* marks = port.marks_of(port.count % port.beats);
+        if (HANDSHAKE && *port.last != marks[0]) fault(port.name + " has tlast wrong");
+        if (port.keep && std::memcmp(port.keep, marks + 2, port.keep_bytes()))
+          fault(port.name + " has tkeep wrong");
         if (*port.ready) {
           moved = true;
           port.stream.insert(port.stream.end(), data, data + port.bytes);
@@ -132,21 +159,26 @@ int main(int, char** argv) {
     quiet = moved ? 0 : quiet + !held_back;
     if (due && quiet > timeout) fault("it stopped before all results of " + due->name + " were out");
     clock(1);
+    if (cycle % 4096 == 0) {
+      std::printf("progress %llu\n", static_cast<unsigned long long>(cycle));
+      std::fflush(stdout);
+    }
     return due != nullptr;
   };
 
   idle(4, true);
   idle(8, false);  // cycles are counted in a core that is up and idle
   if (reset_at) {
-    for (uint64_t n = 0; n < reset_at; n++) step(samples - 1);  // leftovers must not pass for results
+    for (uint64_t n = 0; n < reset_at; n++) step(true);  // leftovers must not pass for results
     idle(reset_for, true);
   }
-  while (step(0)) {
+  while (step(false)) {
   }
   core.final();
 
   for (Port& port : outputs)
     std::ofstream(folder + "/" + port.name + ".bin", std::ios::binary).write(port.stream.data(), port.stream.size());
+  for (Port& port : inputs) std::ofstream(folder + "/" + port.name + ".flags") << port.shorts << " " << port.longs;
   std::ofstream cycles(folder + "/cycles.txt");
   cycles << started;
   for (uint64_t end : finished) cycles << " " << end;

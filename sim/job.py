@@ -11,6 +11,7 @@ from hwexport.errors import TargetError
 from hwexport.ir.graph import Array
 from hwexport.sim.ports import StreamPort
 from hwexport.sim.stalls import Stalls, plan_stalls
+from hwexport.sim.traffic import input_traffic, sample_marks
 from hwexport.tools.locate import tail
 
 
@@ -47,6 +48,8 @@ class Outcome:
     """The cycle of the first input beat."""
     finished: Array
     """For each sample, the cycle of its last output beat."""
+    flagged: dict[str, list[int]]
+    """For each input that resynchronises, how many frames it flagged as short, and as long."""
 
 
 class Stuck(TargetError):
@@ -60,7 +63,11 @@ class Stuck(TargetError):
 
 def write_inputs(work: Path, core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Stalls:
     for port, codes in zip(core.inputs, inputs):
-        port.pack(codes).tofile(work / f"{port.prefix}.bin")
+        traffic = input_traffic(port, codes, seed)
+        traffic.data.tofile(work / f"{port.prefix}.bin")
+        traffic.marks.tofile(work / f"{port.prefix}.marks")
+    for port in core.outputs:
+        sample_marks(port).tofile(work / f"{port.prefix}.marks")
     count = len(core.inputs) + len(core.outputs)
     handshake = core.outputs[0].handshake
     # With no handshake, only the inputs can pause, and only together.
@@ -85,4 +92,9 @@ def read_outcome(work: Path, core: SimulatedCore, log: str) -> Outcome:
     outputs = [
         port.unpack(np.fromfile(work / f"{port.prefix}.bin", np.uint8)) for port in core.outputs
     ]
-    return Outcome(outputs, started, np.array(finished))
+    flagged = {
+        port.prefix: list(map(int, (work / f"{port.prefix}.flags").read_text("utf-8").split()))
+        for port in core.inputs
+        if port.resync
+    }
+    return Outcome(outputs, started, np.array(finished), flagged)

@@ -28,7 +28,7 @@ def _probes(text: str, top: str, cycle: int) -> str:
     lines: list[str] = []
     modules = dict(re.findall(r"^module (\w+)\((.*?)^endmodule", text, re.M | re.S))
     for stage in re.findall(rf"^ *{top}_(\w+) \1 \(", modules[top], re.M):
-        for side in sorted(set(re.findall(r"wire (i\d+|o)__valid;", modules[f"{top}_{stage}"]))):
+        for side in sorted(set(re.findall(r"wire (i\d+|o)__valid\b", modules[f"{top}_{stage}"]))):
             valid, ready = (f"{stage}.{side}__{pin}" for pin in ("valid", "ready"))
             count = f"probe_{len(lines)}"
             lines.append(

@@ -135,6 +135,8 @@ class SynthResult(Result, Resources):
     clock_mhz: float | None = None
     fmax_mhz: float | None = None
     critical_path: list[PathSegment] = []
+    untimed: str | None = None
+    """The paths that the router does not time."""
     passed: bool = True
     routable: bool = Field(default=False, exclude=True)
 

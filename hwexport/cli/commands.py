@@ -153,7 +153,7 @@ def synth(
     path: FolderArgument,
     part: PartOption = None,
     route: Annotated[
-        bool, Option("--route", help="Place, route and time it too (ECP5 and iCE40).")
+        bool, Option("--route", help="Place, route and time it too, with nextpnr.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:

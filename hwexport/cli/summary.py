@@ -145,6 +145,8 @@ def synthesis(found: SynthResult) -> Iterator[str]:
         yield f"Routed at {found.fmax_mhz:.1f} MHz, which {outcome} {found.clock_mhz:g} MHz"
         segments = (f"{x.layer} ({x.stage}, {x.ns:.1f} ns)" for x in found.critical_path)
         yield f"Critical path: {' -> '.join(segments)}"
+    if found.untimed:
+        yield f"The router does not time {found.untimed}."
 
 
 def timing(found: BenchResult) -> Iterator[str]:

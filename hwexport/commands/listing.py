@@ -22,10 +22,12 @@ class ToolListing(Result):
 
 
 def list_tools() -> ToolListing:
-    tools: dict[str, ToolEntry | None] = dict.fromkeys(locate.PROGRAMS)
-    for name in tools:
+    """An optional program is listed only if it is there."""
+    needed = (name for name, program in locate.PROGRAMS.items() if not program.optional)
+    tools: dict[str, ToolEntry | None] = dict.fromkeys(needed)
+    for name in locate.PROGRAMS:
         with suppress(ToolError):
-            path, version = locate.find(name)
+            path, version = locate.find(name, may_install=False)
             tools[name] = ToolEntry(path=path, version=version)
     devices = [device for target in TARGETS.values() for device in target.devices()]
     return ToolListing(tools=tools, devices=devices)

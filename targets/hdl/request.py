@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from hwexport.ir.graph import Node
+from hwexport.sim.ports import Resync
 from hwexport.targets.hdl.devices.families import XC7, Fabric
 from hwexport.targets.hdl.devices.parts import Part
 
@@ -41,6 +42,8 @@ class Request:
     overrides: Sequence[Override] = ()
     plain: bool = False
     """Ports with no handshake."""
+    port_bits: int | None = None
+    resync: Resync | None = None
 
     @property
     def mhz(self) -> float:

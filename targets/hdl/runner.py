@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import starmap
 
 import numpy as np
@@ -15,8 +16,9 @@ from hwexport.ir.graph import Array, Value
 from hwexport.progress import working
 from hwexport.sim import cosim, verilator
 from hwexport.sim.job import Outcome, SimulatedCore, Stuck
-from hwexport.sim.ports import StreamPort
+from hwexport.sim.ports import PORT_BITS, StreamPort
 from hwexport.sim.stuck import explain
+from hwexport.sim.traffic import BROKEN_FRAMES, due_flags
 from hwexport.targets.base import Observation, Runner
 from hwexport.targets.hdl.figures import VerilogFigures
 
@@ -29,7 +31,11 @@ _TIMED_SAMPLES = {"verilator": 6, "cocotb": 3, "icarus": 3}
 def _is_stream_of(x: Value, port: StreamPort) -> bool:
     is_named = re.fullmatch(r"[sm]_axis_\w+", port.prefix, re.ASCII) is not None
     has_width = port.element_bits in (1, 2, 4, 8, 16, 32, 64)
-    return is_named and has_width and port.beats > 0 and port.beats * port.lanes == x.size
+    if not (is_named and has_width and port.beats > 0 and port.size == x.size):
+        return False
+    if port.data_bits is None:
+        return port.elements is None
+    return port.data_bits in PORT_BITS and port == port.with_width(port.data_bits)
 
 
 def core_of(export: VerilogExport) -> SimulatedCore:
@@ -63,8 +69,27 @@ class Simulation(Runner):
         return self.simulate(inputs).outputs
 
     def simulate(self, inputs: Sequence[Array], seed: int = 0) -> Outcome:
-        """With a seed other than zero, the ports stall at random and a reset comes on the way."""
+        """With a seed other than zero, the ports stall at random and a reset comes on the way.
 
+        A core that resynchronises then also gets broken copies of the first sample, before it.
+        """
+        ports = [port for port in self._core.inputs if port.resync]
+        spare = BROKEN_FRAMES if seed and ports else 0
+        order = np.append(np.zeros(spare, int), np.arange(len(inputs[0])))
+        outcome = self._simulate([codes[order] for codes in inputs], seed)
+        faulty = f"The Verilog in {self._core.folder} is faulty"
+        for port in ports:
+            if (found := outcome.flagged[port.prefix]) != (due := due_flags(port, seed)):
+                raise TargetError(
+                    f"{faulty}: {port.prefix} flagged {found[0]} short and {found[1]} long "
+                    f"frame(s), but got {due[0]} and {due[1]}."
+                )
+        if any((codes[0] != codes[spare]).any() for codes in outcome.outputs):
+            raise TargetError(f"{faulty}: the extra beats of a long frame changed a result.")
+        outputs = [codes[spare:] for codes in outcome.outputs]
+        return replace(outcome, outputs=outputs, finished=outcome.finished[spare:])
+
+    def _simulate(self, inputs: Sequence[Array], seed: int) -> Outcome:
         def start(core: SimulatedCore) -> Outcome:
             if self._engine == "verilator":
                 return verilator.simulate(core, inputs, seed)

@@ -1,7 +1,7 @@
 """The top-level module: clock, reset and AXI4-Stream ports, and the wiring between stages."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from amaranth import hdl
@@ -10,8 +10,10 @@ from amaranth.lib import stream
 from hwexport.ir.names import distinct_identifiers, identifier
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.dataflow.network import Network
+from hwexport.targets.hdl.dataflow.port_widths import element_shape, saturated
+from hwexport.targets.hdl.dataflow.resync import FrameGuard
 from hwexport.targets.hdl.dataflow.stage import StreamType
-from hwexport.targets.hdl.rtl.logic import Logic, Naming, Wire, at_least, fit, shape_of, split
+from hwexport.targets.hdl.rtl.logic import Logic, Naming, Wire, fit, shape_of, split
 
 _MAX_LABEL_LENGTH = 28
 
@@ -27,7 +29,7 @@ def stream_ports(
             f"{side}_axis_{name}",
             x.beats,
             x.lanes,
-            1 << (x.bounds.bits - 1).bit_length(),
+            element_shape(x.bounds).width,
             x.bounds.signed,
             handshake,
         )
@@ -52,6 +54,8 @@ class Shell(hdl.Elaboratable):
 
     def __init__(self) -> None:
         self.files: dict[str, bytes] = {}
+        self.header: list[str] = []
+        """The lines of the module's comment."""
         self.m = m = hdl.Module()
         clock = hdl.Signal(name="aclk")
         self.released = hdl.Signal(name="aresetn")
@@ -67,51 +71,66 @@ class Shell(hdl.Elaboratable):
     def elaborate(self, platform: Any) -> Any:
         return self.m
 
-    def _pins(self, port: StreamPort) -> list[Wire]:
-        """The port's tdata, tvalid, tready and tlast.
+    def _pins(self, port: StreamPort) -> dict[str, Wire]:
+        """With no handshake, `tready` and `tlast` are internal wires, and `tready` stays high."""
+        widths = port.pins | dict.fromkeys(port.flags, 1)
+        pins = {pin: hdl.Signal(bits, name=f"{port.prefix}_{pin}") for pin, bits in widths.items()}
+        self.ports += pins.values()
+        if not port.handshake:
+            pins |= {"tready": hdl.Signal(init=1, name="high"), "tlast": hdl.Signal(name="unused")}
+        return pins
 
-        With no handshake the last two are internal wires, and `tready` stays high.
-        """
-        pins = [hdl.Signal(bits, name=f"{port.prefix}_{pin}") for pin, bits in port.pins.items()]
-        self.ports += pins
-        return pins if port.handshake else [*pins, hdl.Signal(init=1, name="high"), hdl.Signal()]
+    def _guarded(self, port: StreamPort, pins: Mapping[str, Wire], beats: Any) -> Any:
+        guard = FrameGuard(port)
+        self.m.submodules[f"resync_{port.prefix}"] = guard
+        self.fork(beats, [guard.i])
+        for pin in (pin for pin in ("tlast", "tuser", "tkeep") if pin in pins):
+            self.m.d.comb += getattr(guard, pin).eq(pins[pin])
+        for flag in port.flags:
+            self.m.d.comb += pins[flag].eq(getattr(guard, flag) & self._running)
+        return guard.o
 
     def input(self, port: StreamPort, stream_type: StreamType) -> Any:
-        """Add an input port. The design counts beats, so a host need not drive `tlast`."""
-        data, valid, ready, _ = self._pins(port)
+        """Add an input port. Unless it resynchronises, it counts beats and reads no `tlast`."""
+        pins = self._pins(port)
+        m = self.m
+        beats = stream.Signature(len(pins["tdata"])).create(path=(f"at_{port.prefix}",))
+        m.d.comb += [
+            beats.payload.eq(pins["tdata"]),
+            beats.valid.eq(pins["tvalid"]),
+            pins["tready"].eq(beats.ready & self._running),
+        ]
+        if port.resync:
+            beats = self._guarded(port, pins, beats)
         inner = stream.Signature(stream_type.width).create(path=(f"from_{port.prefix}",))
-        fields = split(
-            data[: port.lanes * port.element_bits], hdl.Shape(port.element_bits, port.signed)
-        )
-        lo = stream_type.bounds.min
-        hi = stream_type.bounds.max
-        lanes = []
-        for x in fields:  # out-of-range codes saturate, since all inner widths rely on the range
-            least = -(1 << len(x) - 1) if port.signed else 0
-            most = least + (1 << len(x)) - 1
-            capped = hdl.Mux(at_least(x, hi + 1), hi, x) if most > hi else x
-            clamped = hdl.Mux(at_least(x, lo), capped, lo) if least < lo else capped
-            lanes.append(fit(clamped, shape_of(stream_type.bounds)))
-        self.m.d.comb += [
-            inner.payload.eq(hdl.Cat(lanes)),
-            inner.valid.eq(valid),
-            ready.eq(inner.ready & self._running),
+        shape = element_shape(stream_type.bounds)
+        fields = split(beats.payload[: stream_type.lanes * shape.width], shape)
+        m.d.comb += [
+            inner.payload.eq(hdl.Cat(saturated(x, stream_type.bounds) for x in fields)),
+            inner.valid.eq(beats.valid),
+            beats.ready.eq(inner.ready),
         ]
         return inner
 
     def output(self, port: StreamPort, stream_type: StreamType) -> Any:
-        data, valid, ready, last = self._pins(port)
+        pins = self._pins(port)
         m = self.m
+        last = pins["tlast"]
         inner = stream.Signature(stream_type.width).create(path=(f"to_{port.prefix}",))
         lanes = split(inner.payload, shape_of(stream_type.bounds))
-        beat = hdl.Signal(range(max(port.beats, 2)))
+        if unused := -stream_type.channels % stream_type.lanes:  # they are undefined
+            lanes[-unused:] = [hdl.Mux(last, 0, lane) for lane in lanes[-unused:]]
+        field = hdl.unsigned(element_shape(stream_type.bounds).width)
+        beat = hdl.Signal(range(max(port.beats, 2)), name=f"{port.prefix}_beat")
         m.d.comb += [
-            data.eq(hdl.Cat(fit(lane, hdl.unsigned(port.element_bits)) for lane in lanes)),
-            valid.eq(inner.valid & self._running),
-            inner.ready.eq(ready),
+            pins["tdata"].eq(hdl.Cat(fit(lane, field) for lane in lanes)),
+            pins["tvalid"].eq(inner.valid & self._running),
+            inner.ready.eq(pins["tready"]),
             last.eq(beat == port.beats - 1),
         ]
-        with m.If(valid & ready):
+        if "tkeep" in pins:
+            m.d.comb += pins["tkeep"].eq(hdl.Mux(last, port.last_keep, port.full_keep))
+        with m.If(pins["tvalid"] & pins["tready"]):
             m.d.sync += beat.eq(hdl.Mux(last, 0, beat + 1))
         return inner
 
@@ -121,7 +140,7 @@ class Shell(hdl.Elaboratable):
         m = self.m
         settled = []
         for sink, part in zip(sinks, parts or [slice(None)] * len(sinks)):
-            served = hdl.Signal() if len(sinks) > 1 else hdl.C(0)
+            served = hdl.Signal(name="served") if len(sinks) > 1 else hdl.C(0)
             m.d.comb += [
                 sink.payload.eq(source.payload[part]),
                 sink.valid.eq(source.valid & ~served),
