@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING, Any
 from hwexport.errors import Error, InputError, TargetError, ToolError
 
 if TYPE_CHECKING:
-    from hwexport.api import bench, inspect, quantize, run, spirv, synth, tune, verify, verilog
+    from hwexport.api import (
+        bench,
+        bitstream,
+        inspect,
+        quantize,
+        run,
+        spirv,
+        synth,
+        tune,
+        verify,
+        verilog,
+    )
 
 __all__ = [
     "Error",
@@ -17,6 +28,7 @@ __all__ = [
     "TargetError",
     "ToolError",
     "bench",
+    "bitstream",
     "inspect",
     "quantize",
     "run",

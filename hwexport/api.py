@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from hwexport.commands import exporting, inspection, measuring, running, verification
+from hwexport.commands import building, exporting, inspection, measuring, running, verification
 from hwexport.ir.graph import Array
 
 AnyPath = str | os.PathLike[str]
@@ -13,6 +13,10 @@ Report = dict[str, Any]
 
 def _path(path: AnyPath | None) -> Path | None:
     return None if path is None else Path(path)
+
+
+def _name(path: AnyPath | None) -> str | None:
+    return None if path is None else os.fspath(path)
 
 
 def quantize(model: AnyPath, output: AnyPath, **options: Any) -> Report:
@@ -44,13 +48,14 @@ def run(
     raw: bool = False,
     seed: int = 0,
     device: str | None = None,
+    serial: AnyPath | None = None,
 ) -> dict[str, Array]:
     """Run an export or an `.hwx` file, and return the outputs by name.
 
     `input` is a path, a mapping of arrays, or one array. With `raw`, both sides are integer codes.
     A noise port that `input` has no array for is filled from `seed`.
     """
-    return running.run(Path(path), input, _path(output), on, raw, device, seed)
+    return running.run(Path(path), input, _path(output), on, raw, device, seed, _name(serial))
 
 
 def verify(
@@ -60,9 +65,10 @@ def verify(
     samples: int | None = None,
     on: str | None = None,
     device: str | None = None,
+    serial: AnyPath | None = None,
 ) -> Report:
     """Compare an export's files with the reference, bit for bit. The verdict is under `passed`."""
-    return verification.verify(Path(path), input, samples, on, device).as_dict()
+    return verification.verify(Path(path), input, samples, on, device, _name(serial)).as_dict()
 
 
 def synth(path: AnyPath, *, part: str | None = None, route: bool = False) -> Report:
@@ -71,6 +77,14 @@ def synth(path: AnyPath, *, part: str | None = None, route: bool = False) -> Rep
     `passed` is false if it does not fit, or misses a clock that the export was asked for.
     """
     return measuring.synth(Path(path), part, route).as_dict()
+
+
+def bitstream(path: AnyPath) -> Report:
+    """Build a Verilog export that has a board. The bitstream is `file`, inside the export.
+
+    `passed` is false, and there is no file, if the design does not fit or misses its clock.
+    """
+    return building.bitstream(Path(path)).as_dict()
 
 
 def bench(path: AnyPath, *, device: str | None = None) -> Report:

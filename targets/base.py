@@ -10,6 +10,7 @@ from hwexport.bundle.folder import Export, Files
 from hwexport.bundle.manifest import F, JsonObject, Manifest
 from hwexport.bundle.results import (
     BenchResult,
+    BitstreamResult,
     Measurements,
     RecordedResults,
     SynthResult,
@@ -34,6 +35,8 @@ class Engine(NamedTuple):
     default_samples: int = 8
     """How many samples `verify` runs."""
     takes_device: bool = False
+    takes_serial: bool = False
+    """Whether its device is the port that `--serial` names."""
 
 
 REFERENCE = Engine("reference")
@@ -176,6 +179,13 @@ class Target(ABC, Generic[OptionsT, F]):
 
     def synth(self, export: Export[F], part: str | None, route: bool) -> SynthResult:
         self._refuse("synth", export)
+
+    def bitstream(self, export: Export[F]) -> tuple[BitstreamResult, Files]:
+        """The caller adds the files to the export."""
+        self._refuse("bitstream", export)
+
+    def command_after_verify(self, export: Export[F], engine: Engine) -> str:
+        return self.after_verify
 
     def _refuse(self, command: str, export: Export[F]) -> NoReturn:
         advice = self.alternatives.get(command, f"`hwexport {command}` does not apply to it.")

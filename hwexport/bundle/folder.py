@@ -16,6 +16,7 @@ from hwexport.bundle.manifest import (
     read_manifest,
     read_typed_manifest,
 )
+from hwexport.bundle.results import stored_in
 from hwexport.errors import InputError
 from hwexport.io import swap
 from hwexport.io.swap import scratch_beside, writing
@@ -70,6 +71,10 @@ class Export(Generic[F]):
         except OSError as error:
             raise InputError(f"{self.path / name} cannot be read: {error.strerror}.") from None
 
+    def is_current(self) -> bool:
+        """False if the folder was exported again since it was opened."""
+        return self.manifest.model_validate_json(self.read(MANIFEST)) == self.manifest
+
     def changed_files(self, suffix: str = "") -> list[str]:
         named = (name for name in self.manifest.files if name.endswith(suffix))
         present = (name for name in named if (self.path / name).is_file())
@@ -82,6 +87,12 @@ def has_report(folder: Path) -> bool:
             return _REPORT_MARK in page.read(256)
     except OSError:
         return False
+
+
+def built_files(folder: Path) -> list[str]:
+    """What `hwexport bitstream` added to the export. Its report lists them."""
+    built = stored_in((folder / REPORT).read_bytes()).bitstream if has_report(folder) else None
+    return [name for name in built.files if swap.is_inside(name)] if built else []
 
 
 def earlier_files(path: Path) -> list[str]:
@@ -98,7 +109,7 @@ def _earlier_files(path: Path) -> list[str]:
         if path.is_dir() and not any(path.iterdir()):
             return []
         names = [MANIFEST, *read_manifest(path).files]
-        return [*names, REPORT] if has_report(path) else names
+        return [*names, *built_files(path), REPORT] if has_report(path) else names
     except OSError as error:
         raise InputError(f"{path} cannot be used: {error.strerror}. Choose another -o.") from None
     except InputError:

@@ -1,4 +1,4 @@
-"""What `verify`, `bench`, `tune` and `synth` find. The field names are the keys of `--json`.
+"""What the commands find out about an export. The field names are the keys of `--json`.
 
 `report.html` stores the results of an export. A field has a default if it is optional, or if a page
 of an earlier release lacks it.
@@ -145,10 +145,31 @@ class SynthResult(Result, Resources):
         return not self.passed
 
 
+class BitstreamResult(Result):
+    board: str
+    file: str | None
+    """Relative to the export. There is none unless the design fits and meets its clock."""
+    files: list[str]
+    """All that were written: PYNQ needs a second one."""
+    clock_mhz: float
+    fmax_mhz: float | None
+    passed: bool
+    used: Resources | None = None
+    capacity: Resources | None = None
+    critical_path: list[PathSegment] = []
+    program: str = Field(default="", exclude=True)
+    """The command that loads it."""
+
+    @property
+    def failed(self) -> bool:
+        return not self.passed
+
+
 class RecordedResults(BaseModel):
     verify: VerifyResult | None = None
     bench: BenchResult | None = None
     synth: SynthResult | None = None
+    bitstream: BitstreamResult | None = None
 
 
 def stored_in(page: bytes) -> RecordedResults:

@@ -10,7 +10,15 @@ import typer
 from hwexport.bundle.results import Result, VerifyResult
 from hwexport.cli import output, summary
 from hwexport.cli.output import Command
-from hwexport.commands import exporting, inspection, listing, measuring, running, verification
+from hwexport.commands import (
+    building,
+    exporting,
+    inspection,
+    listing,
+    measuring,
+    running,
+    verification,
+)
 from hwexport.commands.description import RefusalDescription
 from hwexport.errors import InputError, TargetError
 
@@ -56,9 +64,10 @@ def run(
     raw: bool,
     device: str | None,
     seed: int,
+    serial: str | None,
     as_json: bool,
 ) -> None:
-    arrays = running.run(path, data, results, on, raw, device, seed)
+    arrays = running.run(path, data, results, on, raw, device, seed, serial)
     report = {
         "output": str(results),
         "samples": len(next(iter(arrays.values()))),
@@ -73,9 +82,10 @@ def verify(
     samples: int | None,
     on: str | None,
     device: str | None,
+    serial: str | None,
     as_json: bool,
 ) -> None:
-    result = verification.verify(path, data, samples, on, device)
+    result = verification.verify(path, data, samples, on, device, serial)
     _show(result, summary.verdict(result), as_json, _after_verify(path, result))
 
 
@@ -85,6 +95,12 @@ def synth(path: Path, part: str | None, route: bool, as_json: bool) -> None:
     if result.routable and not route:
         following = "synth", path, "--route", *(("--part", part) if part else ())
     _show(result, summary.synthesis(result), as_json, following)
+
+
+def bitstream(path: Path, as_json: bool) -> None:
+    result = building.bitstream(path)
+    following = ("verify", path, "--on", "board", "--serial", "PORT") if result.program else ()
+    _show(result, summary.bitstream(result), as_json, following)
 
 
 def bench(path: Path, device: str | None, as_json: bool) -> None:

@@ -14,6 +14,7 @@ from hwexport.cli.parameters import (
     ModelArgument,
     OutputOption,
     PartOption,
+    SerialOption,
     VerifyOption,
     takes_model_options,
 )
@@ -98,6 +99,7 @@ def spirv(
         "verilog model.onnx --calib samples.npz --part xc7z020",
         "verilog model.hwx --fps 1000 --clock 150 -o core",
         "verilog small.onnx --ii 1 --interface plain",
+        "verilog model.onnx --calib samples.npz --board icebreaker",
     )
 )
 @takes_model_options
@@ -116,8 +118,19 @@ def verilog(
         float | None, Option(metavar="N", help="At least this many samples a second at --clock.")
     ] = None,
     part: PartOption = None,
+    board: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="A whole design for icebreaker, ulx3s-85f, tangnano9k, pynq-z2 or kv260.",
+        ),
+    ] = None,
+    baud: Annotated[
+        int | None, Option(metavar="N", help="The rate of a board's serial link.")
+    ] = None,
     clock: Annotated[
-        float | None, Option(metavar="MHZ", help="Pipeline for this clock (default 100).")
+        float | None,
+        Option(metavar="MHZ", help="Pipeline for this clock (default 100, or the board's)."),
     ] = None,
     latency: Annotated[
         int | None,
@@ -132,6 +145,17 @@ def verilog(
             metavar="axis|plain", help="AXI4-Stream (default), or with --ii 1, valid-only ports."
         ),
     ] = None,
+    port_bits: Annotated[
+        int | None,
+        Option(metavar="N", help="The width of every tdata, a power of two. It adds tkeep."),
+    ] = None,
+    resync: Annotated[
+        str | None,
+        Option(
+            metavar="tlast|tuser",
+            help="Align the inputs to this signal, and flag short and long frames.",
+        ),
+    ] = None,
     top: Annotated[
         str | None,
         Option(metavar="NAME", help="The top module's name, and the prefix of all others."),
@@ -144,6 +168,7 @@ def verilog(
     from hwexport.cli import actions
 
     options |= {"ii": ii, "fps": fps, "part": part, "clock": clock, "latency": latency}
+    options |= {"board": board, "baud": baud, "port_bits": port_bits, "resync": resync}
     options |= {"interface": interface, "top": top, "verify": verify or None}
     actions.export("verilog", model, output, options, as_json)
 
@@ -161,6 +186,14 @@ def synth(
     from hwexport.cli import actions
 
     actions.synth(path, part, route, as_json)
+
+
+@app.command(epilog=_examples("bitstream design"))
+def bitstream(path: FolderArgument, as_json: JsonOption = False) -> None:
+    """Build the bitstream of a Verilog export that has a --board."""
+    from hwexport.cli import actions
+
+    actions.bitstream(path, as_json)
 
 
 @app.command(
@@ -204,6 +237,7 @@ def inspect(
     epilog=_examples(
         "run kernels --input test.npz -o results.npz",
         "run core --input test.csv -o results.npz --on icarus",
+        "run design --input test.npz -o results.npz --on board --serial /dev/ttyUSB1",
     )
 )
 def run(
@@ -213,19 +247,24 @@ def run(
         Path, Option("-o", "--output", metavar="FILE.npz", help="The file to write.")
     ],
     on: Annotated[
-        str | None, Option(metavar="ENGINE", help="reference, vulkan, verilator, cocotb or icarus.")
+        str | None,
+        Option(
+            metavar="ENGINE",
+            help="reference, vulkan, verilator, cocotb, icarus, board or board-sim.",
+        ),
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Take and give integer codes.")] = False,
     seed: Annotated[
         int, Option(metavar="N", help="Seeds the noise ports that the data has no array for.")
     ] = 0,
     device: DeviceOption = None,
+    serial: SerialOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Run on your data."""
     from hwexport.cli import actions
 
-    actions.run(path, data, output, on, raw, device, seed, as_json)
+    actions.run(path, data, output, on, raw, device, seed, serial, as_json)
 
 
 @app.command(epilog=_examples("verify kernels", "verify core --input test.npz --samples 4"))
@@ -237,15 +276,17 @@ def verify(
     ] = None,
     samples: Annotated[int | None, Option(metavar="N", help="How many samples to run.")] = None,
     on: Annotated[
-        str | None, Option(metavar="ENGINE", help="vulkan, verilator, cocotb or icarus.")
+        str | None,
+        Option(metavar="ENGINE", help="vulkan, verilator, cocotb, icarus, board or board-sim."),
     ] = None,
     device: DeviceOption = None,
+    serial: SerialOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Compare the exported files' output with the reference, bit for bit."""
     from hwexport.cli import actions
 
-    actions.verify(path, data, samples, on, device, as_json)
+    actions.verify(path, data, samples, on, device, serial, as_json)
 
 
 @app.command(epilog=_examples("bench kernels --device 0"))

@@ -22,6 +22,9 @@ OutputOption = Annotated[
     ),
 ]
 DeviceOption = Annotated[str | None, Option(metavar="NAME|INDEX", help="The Vulkan device.")]
+SerialOption = Annotated[
+    str | None, Option(metavar="PORT", help="The board's serial port, such as /dev/ttyUSB1.")
+]
 PartOption = Annotated[
     str | None,
     Option("--part", metavar="PART", help="The FPGA, such as xc7z020, lfe5u-85f-8 or ice40up5k."),

@@ -1,10 +1,17 @@
 """The commands' results, as text for a terminal."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from hwexport.bundle.folder import REPORT
-from hwexport.bundle.results import BenchResult, SynthResult, TuneResult, VerifyResult
+from hwexport.bundle.results import (
+    BenchResult,
+    BitstreamResult,
+    PathSegment,
+    SynthResult,
+    TuneResult,
+    VerifyResult,
+)
 from hwexport.commands.description import ModelDescription
 from hwexport.commands.listing import ToolListing
 from hwexport.ir.graph import Array
@@ -123,6 +130,33 @@ def outputs(arrays: Mapping[str, Array], path: Path) -> Iterator[str]:
     yield f"Wrote {path}"
 
 
+def _routed(fmax_mhz: float, clock_mhz: float, path: Sequence[PathSegment]) -> Iterator[str]:
+    outcome = "meets" if fmax_mhz >= clock_mhz else "MISSES"
+    yield f"Routed at {fmax_mhz:.1f} MHz, which {outcome} {clock_mhz:g} MHz"
+    if path:
+        segments = (f"{x.layer} ({x.stage}, {x.ns:.1f} ns)" for x in path)
+        yield f"Critical path: {' -> '.join(segments)}"
+
+
+def bitstream(found: BitstreamResult) -> Iterator[str]:
+    if found.used and found.capacity:
+        rows = [
+            [name, *(f"{getattr(column, key):,}" for column in (found.used, found.capacity))]
+            for key, name in RESOURCES.items()
+        ]
+        yield from table(["resource", "used", "available"], rows, 1)
+    if found.fmax_mhz is None:
+        yield f"It DOES NOT FIT {found.board}. Export again with a longer --ii."
+        return
+    yield from _routed(found.fmax_mhz, found.clock_mhz, found.critical_path)
+    if not found.passed:
+        lower = int(0.9 * min(found.fmax_mhz, found.clock_mhz))
+        yield f"There is no bitstream. Export again with --clock {lower}."
+    yield from (f"Wrote {name} in the export" for name in found.files)
+    if found.program:
+        yield f"Program the board: {found.program}"
+
+
 def synthesis(found: SynthResult) -> Iterator[str]:
     columns = found, found.estimate, found.capacity
     rows = [
@@ -141,10 +175,7 @@ def synthesis(found: SynthResult) -> Iterator[str]:
         yield f"It DOES NOT FIT {found.part}, for want of: {', '.join(found.short)}"
         yield f"Export again with --part {found.part}, or with a lower speed."
     if found.fmax_mhz and found.clock_mhz:
-        outcome = "meets" if found.fmax_mhz >= found.clock_mhz else "MISSES"
-        yield f"Routed at {found.fmax_mhz:.1f} MHz, which {outcome} {found.clock_mhz:g} MHz"
-        segments = (f"{x.layer} ({x.stage}, {x.ns:.1f} ns)" for x in found.critical_path)
-        yield f"Critical path: {' -> '.join(segments)}"
+        yield from _routed(found.fmax_mhz, found.clock_mhz, found.critical_path)
     if found.untimed:
         yield f"The router does not time {found.untimed}."
 

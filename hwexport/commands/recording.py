@@ -4,7 +4,6 @@ import logging
 from typing import Any
 
 from hwexport.bundle.folder import REPORT, Export, has_report
-from hwexport.bundle.manifest import MANIFEST
 from hwexport.bundle.results import RecordedResults, stored_in
 from hwexport.commands.assembly import report_page
 from hwexport.errors import Error
@@ -15,12 +14,11 @@ _log = logging.getLogger("hwexport")
 
 
 def _rewrite(target: AnyTarget, export: Export[Any], new: RecordedResults) -> None:
-    manifest = export.manifest
-    if manifest.model_validate_json(export.read(MANIFEST)) != manifest:
-        return  # the folder was exported again while the command ran
+    if not export.is_current():
+        return
     changes = {command: result for command, result in new if result}
     results = stored_in(export.read(REPORT)).model_copy(update=changes)
-    page = report_page(target, manifest, export.model, export.read, results)
+    page = report_page(target, export.manifest, export.model, export.read, results)
     swap.write_file(export.path / REPORT, page)
 
 

@@ -16,15 +16,22 @@ from hwexport.targets.table import open_export
 
 
 def choose_engine(
-    path: Path, engines: Sequence[Engine], wanted: str | None, device: str | None
+    path: Path,
+    engines: Sequence[Engine],
+    wanted: str | None,
+    device: str | None,
+    serial: str | None = None,
 ) -> Engine:
-    """Besides `engines`, anything can run on the reference."""
+    """Besides `engines`, anything can run on the reference. A serial port implies its engine."""
     allowed = {engine.name: engine for engine in (*engines, REFERENCE)}
-    name = next(iter(allowed)) if wanted is None else wanted
+    implied = [engine.name for engine in engines if engine.takes_serial and serial is not None]
+    name = [*implied, *allowed][0] if wanted is None else wanted
     if name not in allowed:
         raise InputError(f"{path} cannot run on {wanted!r}. Give --on {' or '.join(allowed)}.")
     if device is not None and not allowed[name].takes_device:
         raise InputError(f"This runs on {name}, which has no --device to choose. Leave it out.")
+    if serial is not None and not allowed[name].takes_serial:
+        raise InputError(f"This runs on {name}, which has no --serial port. Leave it out.")
     return allowed[name]
 
 
@@ -36,19 +43,21 @@ def run(
     raw: bool,
     device: str | None,
     seed: int = 0,
+    serial: str | None = None,
 ) -> dict[str, Array]:
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise InputError(f"--seed cannot be {seed!r}: it must be a whole number from 0 on.")
     if output is not None and output.suffix.lower() not in (".npz", ""):
         raise InputError(f"-o {output} must end in .npz, which is the form that results have.")
     if is_hwx(path) and not path.is_dir():
-        engine = choose_engine(path, (), on, device)
+        engine = choose_engine(path, (), on, device, serial)
         model = read_hwx(path)
     else:
         target, export = open_export(path)
-        engine = choose_engine(path, target.engines, on, device)
+        engine = choose_engine(path, target.engines, on, device, serial)
         model = export.model
     samples, codes = input_codes(model, data, raw, seed)
+    device = serial if engine.takes_serial else device
     runner: Runner
     runner = ReferenceRunner(model) if engine is REFERENCE else target.open(export, engine, device)
     with runner:

@@ -82,12 +82,13 @@ def verify(
     samples: int | None = None,
     on: str | None = None,
     device: str | None = None,
+    serial: str | None = None,
 ) -> VerifyResult:
     if samples is not None and samples < 1:
         raise InputError(f"--samples cannot be {samples}: it must be at least 1.")
     target, export = open_export(path)
     model = export.model
-    engine = choose_engine(path, target.engines, on, device)
+    engine = choose_engine(path, target.engines, on, device, serial)
     if engine is REFERENCE:
         raise InputError("The reference cannot be verified against itself. Leave --on out.")
     if data is None:
@@ -95,7 +96,7 @@ def verify(
     else:
         _, codes = input_codes(model, data, raw=False)
         inputs = [array[:samples] for array in codes]
-    observed = target.observe(export, engine, inputs, device)
+    observed = target.observe(export, engine, inputs, serial if engine.takes_serial else device)
     mismatches, first = _compare(model, ReferenceRunner(model).run(inputs), observed.runs)
     altered = _altered_data(target, export)
     result = VerifyResult(
@@ -105,7 +106,7 @@ def verify(
         first_difference=first,
         altered=altered,
         passed=not (mismatches or altered),
-        next_command=target.after_verify,
+        next_command=target.command_after_verify(export, engine),
         **observed.measurements.model_dump(exclude_unset=True),
     )
     record(target, export, RecordedResults(verify=result))

@@ -1,46 +1,103 @@
 """Plans a design for a model, and gives its files and its figures."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import replace
 
-from hwexport.ir.model import Model
+from hwexport.bundle.folder import Files
+from hwexport.ir.graph import Value
+from hwexport.ir.model import Model, Port
 from hwexport.progress import working
+from hwexport.sim.ports import StreamPort
 from hwexport.targets.base import Exported
-from hwexport.targets.hdl.dataflow.top import Top, stream_ports
+from hwexport.targets.hdl.boards.catalog import Board, SerialBoard, ZynqBoard, find_board
+from hwexport.targets.hdl.boards.planning import plan_for_board, with_dma_width
+from hwexport.targets.hdl.boards.serial_design import link_figures, serial_files, serial_guide
+from hwexport.targets.hdl.boards.zynq_design import zynq_files, zynq_guide
+from hwexport.targets.hdl.dataflow.stage import StreamType
+from hwexport.targets.hdl.dataflow.top import Shell, Top, stream_ports
 from hwexport.targets.hdl.estimates import (
     folded_figures,
     unrolled_figures,
 )
+from hwexport.targets.hdl.explore.designer import Design
 from hwexport.targets.hdl.figures import VerilogFigures
 from hwexport.targets.hdl.integration.benches import bench_files
 from hwexport.targets.hdl.integration.core import ExportedCore
-from hwexport.targets.hdl.integration.guide import guide
+from hwexport.targets.hdl.integration.guide import guide, module_header
 from hwexport.targets.hdl.integration.hosts import host_files
 from hwexport.targets.hdl.integration.scripts import script_files
+from hwexport.targets.hdl.port_planning import plan_with_ports
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.toolchain.verilog import FOLDER, write_verilog
 from hwexport.targets.hdl.unrolled.design import Unrolled
-from hwexport.targets.hdl.unrolled.planner import plan_any
 from hwexport.targets.hdl.unrolled.top import UnrolledTop
 
 
-def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]:
+def _ports(
+    model: Model, design: Design | Unrolled, request: Request
+) -> tuple[list[StreamPort], list[StreamPort]]:
+    streams = design if isinstance(design, Unrolled) else design.network
+
+    def side(
+        letter: str, ports: Sequence[Port], values: Sequence[Value], own: Sequence[StreamType]
+    ) -> list[StreamPort]:
+        names = [port.name for port in ports]
+        if not (bits := request.port_bits):
+            return stream_ports(letter, names, own, not request.plain)
+        whole = [StreamType(1, x.size, x.size, x.bounds.overall) for x in values]
+        return [x.with_width(bits) for x in stream_ports(letter, names, whole, not request.plain)]
+
+    inputs = side("s", model.inputs, model.graph.inputs, streams.inputs)
+    outputs = side("m", model.outputs, model.graph.outputs, streams.outputs)
+    return [replace(port, resync=request.resync) for port in inputs], outputs
+
+
+def _core(
+    model: Model, request: Request, top: str, board: Board | None
+) -> tuple[ExportedCore, Files]:
+    graph = model.graph
     # Unrolling shows progress of its own.
     with working("Planning") if request.interval != 1 else nullcontext():
-        design = plan_any(model.graph, request)
-    streams = design if isinstance(design, Unrolled) else design.network
-    handshake = not request.plain
-    inputs = stream_ports("s", [port.name for port in model.inputs], streams.inputs, handshake)
-    outputs = stream_ports("m", [port.name for port in model.outputs], streams.outputs, handshake)
+        design = plan_for_board(graph, request, board) if board else plan_with_ports(graph, request)
+    inputs, outputs = _ports(model, design, request)
     if isinstance(design, Unrolled):
-        files = write_verilog(lambda: UnrolledTop(design, top, inputs, outputs), top, request.part)
         figures = unrolled_figures(model, design, request)
     else:
-        files = write_verilog(lambda: Top(design.network, top, inputs, outputs), top, request.part)
         figures = folded_figures(model, design, request)
+    core = ExportedCore(top, model, inputs, outputs, (), request.part, figures)
+
+    def build() -> Shell:
+        shell: Shell
+        if isinstance(design, Unrolled):
+            shell = UnrolledTop(design, top, inputs, outputs)
+        else:
+            shell = Top(design.network, top, inputs, outputs)
+        shell.header = module_header(core)
+        return shell
+
+    files = write_verilog(build, top, request.part)
     sources = [name.removeprefix(f"{FOLDER}/") for name in files if name.endswith(".v")]
-    core = ExportedCore(top, model, inputs, outputs, sources, request.part, figures)
+    return replace(core, sources=sources), files
+
+
+def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]:
+    board = find_board(request.board) if request.board else None
+    if isinstance(board, ZynqBoard):
+        request = with_dma_width(model.graph, request, board)
+    core, rtl = _core(model, request, top, board)
     texts = bench_files(core) | script_files(core) | host_files(core)
-    files |= {name: text.encode() for name, text in texts.items()}
-    packings = [asdict(port) for port in inputs + outputs]
-    return Exported(files, figures, packings, guide(core), top)
+    files = rtl | {name: text.encode() for name, text in texts.items()}
+    figures = core.figures
+    usage = guide(core)
+    if board:
+        figures.board = request.board
+    if isinstance(board, SerialBoard):
+        figures.link = link = link_figures(core, rtl, request)
+        files |= serial_files(core, board, link, request)
+        usage = serial_guide(core, board, link) + usage
+    elif board:
+        files |= zynq_files(core, board)
+        usage = zynq_guide(core, board) + usage
+    packings = [port.packing for port in (*core.inputs, *core.outputs)]
+    return Exported(files, figures, packings, usage, top)

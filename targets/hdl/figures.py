@@ -44,6 +44,17 @@ class StageFigures(Figures):
         return self.name if self.layer is None else self.layer
 
 
+class LinkFigures(Figures):
+    """A board's serial link."""
+
+    baud: int = Field(gt=0, le=10**9)
+    identity: str = Field(pattern="^[0-9a-f]{32}$")
+    buffer_bytes: int = Field(ge=2, le=1 << 15)
+    """The depth of each port's FIFO."""
+    fps: float
+    """The most samples that the line can carry in a second."""
+
+
 class VerilogFigures(Figures):
     macs: Figure
     multipliers: Figure
@@ -61,6 +72,8 @@ class VerilogFigures(Figures):
     estimate: Resources
     bottleneck: str | None = None
     stages: list[StageFigures]
+    board: str | None = None
+    link: LinkFigures | None = None
 
     @model_validator(mode="after")
     def _has_the_clock_of_its_rate(self) -> Self:

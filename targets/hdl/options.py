@@ -1,11 +1,14 @@
 """The Verilog target's options, and the request to the planner that they amount to."""
 
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from hwexport.config.options import ExportOptions, HardwareOptions, PositiveCount, StrictOptions
 from hwexport.errors import InputError
+from hwexport.sim.ports import PORT_BITS, Resync
+from hwexport.targets.hdl.boards.requests import for_board
 from hwexport.targets.hdl.devices.families import FAMILIES
 from hwexport.targets.hdl.devices.parts import find_part
 from hwexport.targets.hdl.request import Override, Request
@@ -40,7 +43,7 @@ class PartOptions(StrictOptions):
 
 
 class VerilogOptions(ExportOptions):
-    exclusive = (frozenset({"ii", "fps"}),)
+    exclusive = (frozenset({"ii", "fps"}), frozenset({"part", "board"}))
 
     ii: PositiveCount | None = None
     fps: _Rate | None = None
@@ -49,7 +52,18 @@ class VerilogOptions(ExportOptions):
     clock: _Rate | None = None
     latency: PositiveCount | None = None
     interface: Literal["axis", "plain"] = "axis"
+    port_bits: PositiveCount | None = None
+    resync: Resync | None = None
+    board: str | None = None
+    baud: PositiveCount | None = None
     top: str | None = None
+
+    @field_validator("port_bits")
+    @classmethod
+    def _is_a_width(cls, bits: int | None) -> int | None:
+        if bits is not None and bits not in PORT_BITS:
+            raise ValueError(f"it should be a power of two from 8 to {PORT_BITS[-1]}")
+        return bits
 
     def request(self) -> Request:
         if self.ii is not None and self.fps is not None:
@@ -62,4 +76,12 @@ class VerilogOptions(ExportOptions):
             if table:
                 overrides.append(Override(pattern, **table))
         plain = self.interface == "plain"
-        return Request(self.ii, self.fps, part, self.clock, self.latency, overrides, plain)
+        if plain and self.resync:
+            raise InputError("--interface plain has no frames for --resync to find. Leave one out.")
+        request = Request(self.ii, self.fps, part, self.clock, self.latency, overrides, plain)
+        request = replace(request, port_bits=self.port_bits, resync=self.resync)
+        if self.board is not None:
+            return for_board(request, self.board, self.baud)
+        if self.baud is not None:
+            raise InputError("--baud is the rate of a board's serial link. Give --board too.")
+        return request

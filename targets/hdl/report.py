@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from hwexport.bundle.manifest import Manifest
-from hwexport.bundle.results import RecordedResults, Resources, SynthResult
+from hwexport.bundle.results import BitstreamResult, RecordedResults, Resources, SynthResult
 from hwexport.report import terminal
 from hwexport.report.section import Card, Column, LayerCosts, ReportTable, TargetSection
 from hwexport.targets.hdl.figures import VerilogFigures
@@ -35,6 +35,12 @@ def clock_warnings(manifest: Manifest[VerilogFigures]) -> list[str]:
     ]
 
 
+def _host_link(figures: VerilogFigures) -> str:
+    if not (link := figures.link):
+        return "The processor reaches the core through AXI DMA."
+    return f"Its serial link of {link.baud:,} baud carries up to {link.fps:,.0f} samples a second."
+
+
 def summary(manifest: Manifest[VerilogFigures], brief: bool) -> Iterator[str]:
     figures = manifest.design
     rows = []
@@ -59,6 +65,8 @@ def summary(manifest: Manifest[VerilogFigures], brief: bool) -> Iterator[str]:
     room = {key: f" of {amount:,}" for key, amount in figures.capacity or ()}
     sizes = (f"{amount:,}{room.get(key, '')} {RESOURCES[key]}" for key, amount in figures.estimate)
     yield f"Estimate for {figures.part or 'the Xilinx 7 series'}: {', '.join(sizes)}"
+    if figures.board:
+        yield f"A whole design for {figures.board}. {_host_link(figures)}"
 
 
 def _speed_card(figures: VerilogFigures, results: RecordedResults) -> Card:
@@ -92,6 +100,19 @@ def _fit_card(figures: VerilogFigures, synth: SynthResult | None) -> Card:
         notes.append("Run hwexport synth on this folder.")
         return Card("Fit", f"Should fit {figures.part}", notes, "open")
     return Card("Fit", f"{used.lut:,} LUTs", [*notes, "Give --part to see whether it fits."])
+
+
+def _board_card(figures: VerilogFigures, built: BitstreamResult | None) -> Card:
+    link = _host_link(figures)
+    if built is None:
+        notes = [link, "Run hwexport bitstream on this folder."]
+        return Card("Board", f"Not built for {figures.board} yet", notes, "open")
+    if built.fmax_mhz is None:
+        return Card("Board", f"Too large for {built.board}", [link], "bad")
+    routed = f"Routed at {built.fmax_mhz:.1f} MHz, for a clock of {built.clock_mhz:g} MHz."
+    if not built.passed:
+        return Card("Board", "Misses its clock", [routed, link], "bad")
+    return Card("Board", f"Built for {built.board}", [f"{built.file}.", routed, link], "good")
 
 
 def _amounts(resources: Resources | None) -> list[int | None]:
@@ -132,9 +153,12 @@ def section(manifest: Manifest[VerilogFigures], results: RecordedResults) -> Tar
     figures = manifest.design
     key, unit = ("cycles", "cycles") if figures.ii_cycles > 1 else ("lut", "LUTs")
     amounts = {name: layer[key] for name, layer in _layer_totals(figures).items()}
+    cards = [_speed_card(figures, results), _fit_card(figures, results.synth)]
+    if figures.board:
+        cards.append(_board_card(figures, results.bitstream))
     return TargetSection(
         f"Verilog core {manifest.top}",
-        [_speed_card(figures, results), _fit_card(figures, results.synth)],
+        cards,
         [_core_table(figures, results.synth), _layer_table(figures)],
         LayerCosts(unit, amounts, figures.bottleneck),
     )

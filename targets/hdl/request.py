@@ -44,6 +44,9 @@ class Request:
     """Ports with no handshake."""
     port_bits: int | None = None
     resync: Resync | None = None
+    board: str | None = None
+    baud: int | None = None
+    """Only for a board with a serial link."""
 
     @property
     def mhz(self) -> float:

@@ -6,23 +6,26 @@ from typing import ClassVar
 
 from hwexport.bundle.folder import Files
 from hwexport.bundle.manifest import Manifest
-from hwexport.bundle.results import RecordedResults, SynthResult
+from hwexport.bundle.results import BitstreamResult, RecordedResults, SynthResult
 from hwexport.config.gathering import restored
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.ir.names import identifier
 from hwexport.report.section import TargetSection
-from hwexport.targets.base import Engine, Exported, Observation, Target
+from hwexport.targets.base import Engine, Exported, Observation, Runner, Target
 from hwexport.targets.hdl import report
 from hwexport.targets.hdl.figures import VerilogFigures
 from hwexport.targets.hdl.options import VerilogOptions
 from hwexport.targets.hdl.runner import Simulation, VerilogExport
 
+BOARD = Engine("board", 64, takes_serial=True)
+BOARD_SIM = Engine("board-sim", 8)
+
 
 class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
     name = "verilog"
     noun = "a Verilog export"
-    engines = (Engine("verilator", 8), Engine("cocotb", 4), Engine("icarus", 4))
+    engines = (Engine("verilator", 8), Engine("cocotb", 4), Engine("icarus", 4), BOARD, BOARD_SIM)
     after_verify = "synth"
     alternatives: ClassVar[Mapping[str, str]] = {
         "bench": "`hwexport verify` measures its cycles.",
@@ -54,19 +57,37 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
         given = export.manifest.options | {"top": export.manifest.top}
         return self.export(export.model, restored(VerilogOptions, given, export.path)).files
 
-    def open(self, export: VerilogExport, engine: Engine, device: str | None) -> Simulation:
-        return Simulation(export, engine.name)
+    def open(self, export: VerilogExport, engine: Engine, device: str | None) -> Runner:
+        if engine not in (BOARD, BOARD_SIM):
+            return Simulation(export, engine.name)
+        from hwexport.targets.hdl.boards.runners import open_board, open_simulated_board
+
+        return open_board(export, device) if engine is BOARD else open_simulated_board(export)
 
     def observe(
         self, export: VerilogExport, engine: Engine, inputs: Sequence[Array], device: str | None
     ) -> Observation:
+        if engine in (BOARD, BOARD_SIM):
+            return super().observe(export, engine, inputs, device)
         return Simulation(export, engine.name).observe(inputs)
 
     def synth(self, export: VerilogExport, part: str | None, route: bool) -> SynthResult:
         from hwexport.targets.hdl.synth import synthesise
 
         given = export.manifest.options | ({} if part is None else {"part": part})
+        if part is not None and "board" in given:  # the core alone, at the board's clock
+            given |= {"board": None, "baud": None, "clock": export.manifest.design.clock_mhz}
         return synthesise(export, restored(VerilogOptions, given, export.path).request(), route)
+
+    def bitstream(self, export: VerilogExport) -> tuple[BitstreamResult, Files]:
+        from hwexport.targets.hdl.boards.bitstream import build_bitstream
+
+        return build_bitstream(export)
+
+    def command_after_verify(self, export: VerilogExport, engine: Engine) -> str:
+        if export.manifest.design.board is None:
+            return self.after_verify
+        return "" if engine is BOARD else "bitstream"
 
     def title(self, manifest: Manifest[VerilogFigures]) -> str:
         return f"Verilog core `{manifest.top}`"

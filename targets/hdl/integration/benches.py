@@ -2,11 +2,25 @@
 
 from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
+from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
 
 _MOST_SAMPLES = 8
 _CYCLES = 20_000
 """Samples are added while they take no more cycles than this, so that Icarus stays quick."""
+
+
+def _keep(stream: StreamPort) -> str:
+    last, full = (f"{stream.beat_bytes}'h{x:x}" for x in (stream.last_keep, stream.full_keep))
+    return f"({stream.prefix}_tlast ? {last} : {full})"
+
+
+def _faults(core: ExportedCore) -> list[str]:
+    """The conditions on which the Verilog bench fails."""
+    faults = [f"{port.prefix}_wrong" for port in core.outputs]
+    faults += [f"{port.prefix}_{flag}" for port in core.inputs for flag in port.flags]
+    kept = (port for port in core.outputs if "tkeep" in port.pins)
+    return faults + [f"{x.prefix}_tvalid && {x.prefix}_tkeep !== {_keep(x)}" for x in kept]
 
 
 def _instance(core: ExportedCore, end: CorePort, seed: int) -> str:
@@ -20,7 +34,12 @@ def _instance(core: ExportedCore, end: CorePort, seed: int) -> str:
     if not stream.handshake:  # one seed for all inputs, so that they pause together
         tied = f"  assign {prefix}_{'tready' if end.is_input else 'tlast'} = 1;\n"
         seed = 1
-    flags = "" if end.is_input else f", {prefix}_done, {prefix}_wrong"
+    flags = f", {prefix}_tuser" if end.is_input else f", {prefix}_done, {prefix}_wrong"
+    if stream.flags:
+        tied += f"  wire {', '.join(f'{prefix}_{flag}' for flag in stream.flags)};\n"
+    if "tkeep" in stream.pins:
+        driven = f" = {_keep(stream)}" if end.is_input else ""
+        tied += f"  wire [{stream.beat_bytes - 1}:0] {prefix}_tkeep{driven};\n"
     file = f'{{VECTORS, "{core.top}_{prefix}.mem"}}'
     return (
         f"  wire [{bits - 1}:0] {prefix}_tdata;\n"
@@ -41,7 +60,11 @@ def bench_files(core: ExportedCore) -> dict[str, str]:
     for end, codes in zip(ends, (*inputs, *run(core.model.graph, inputs))):
         lines = (beat[::-1].tobytes().hex() + "\n" for beat in end.stream.pack(codes))
         files[f"tb/{top}_{end.stream.prefix}.mem"] = "".join(lines)
-    pins = [f"{end.stream.prefix}_{pin}" for end in ends for pin in end.stream.pins]
+    pins = [
+        f"{end.stream.prefix}_{pin}"
+        for end in ends
+        for pin in (*end.stream.pins, *end.stream.flags)
+    ]
     shared = {"top": top, "samples": samples, "limit": 8 * (samples * interval + latency) + 1000}
     files[f"tb/{top}_tb.v"] = filled(
         "bench.v",
@@ -50,12 +73,13 @@ def bench_files(core: ExportedCore) -> dict[str, str]:
         ends="\n".join(_instance(core, end, seed) for seed, end in enumerate(ends, 1)),
         pins=",\n".join(f"      .{pin}({pin})" for pin in ("aclk", "aresetn", *pins)),
         done=" && ".join(f"{port.prefix}_done" for port in core.outputs),
-        wrong=" || ".join(f"{port.prefix}_wrong" for port in core.outputs),
+        wrong=" || ".join(_faults(core)),
     )
     files[f"tb/test_{top}.py"] = filled(
         "bench.py.in",
         **shared,
         sources=list(core.sources),
+        sizes={end.stream.prefix: end.stream.sample_bytes for end in ends},
         inputs=[port.prefix for port in core.inputs],
         outputs=[port.prefix for port in core.outputs],
     )

@@ -15,8 +15,9 @@ class _Template(Template):
     delimiter = "@@"  # both Verilog and Tcl are full of dollars
 
 
-def filled(template: str, **values: object) -> str:
-    text = (resources.files(__package__) / "templates" / template).read_text("utf-8")
+def filled(template: str, package: str = __package__, /, **values: object) -> str:
+    """A file of the package's `templates` folder, with its `@@names` replaced."""
+    text = (resources.files(package) / "templates" / template).read_text("utf-8")
     return _Template(text).substitute(values)
 
 

@@ -1,10 +1,26 @@
 """The part of an export's README that concerns the Verilog."""
 
+from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
 
-_HANDSHAKE = """\
-- `tlast` marks an output's last beat. Inputs are counted, and their `tlast` is not read. After a
-  sample with too few or too many beats, all later ones are shifted, until a reset.
+_BY_BEAT = "- A beat's first code is lowest, and `tdata` is padded to whole bytes."
+_DENSE = """\
+- A sample's codes lie back to back, the first one lowest, and each sample starts on a new beat."""
+_KEEP = "- `tkeep` marks the bytes of a sample's last beat that hold codes."
+_FRAMES = {
+    None: """\
+- `tlast` marks an output's last beat. Inputs are counted, and only their `tdata` is read. After a
+  sample with too few or too many beats, all later ones are shifted, until a reset.""",
+    "tlast": """\
+- `tlast` marks the last beat of each frame, on inputs and on outputs.""",
+    "tuser": """\
+- `tuser` marks the first beat of an input's frame, and its `tlast` and `tkeep` are not read. Beats
+  before the first `tuser` are dropped. `tlast` marks an output's last beat.""",
+}
+_FLAGS = """\
+- Every frame gives one result. A short one is padded with zeros, and a long one is cut. For each,
+  the input's output `_short` or `_long` is high for one cycle."""
+_STALLS = """\
 - Any port may stall for any time, but serve them all concurrently: the core need not take a whole
   input before it wants another, or before an output has to be read."""
 _PLAIN = """\
@@ -19,6 +35,33 @@ def _row(end: CorePort) -> str:
     return "| " + " | ".join(map(str, (*cells, stream.lanes, kind, f"{stream.beats:,}"))) + " |"
 
 
+def _rules(port: StreamPort) -> str:
+    """They are the same for all inputs."""
+    rules = [_DENSE if port.data_bits else _BY_BEAT, "- An input code outside its range saturates."]
+    if "tkeep" in port.pins:
+        rules.append(_KEEP)
+    if not port.handshake:
+        return "\n".join([*rules, _PLAIN])
+    return "\n".join([*rules, _FRAMES[port.resync], *([_FLAGS] if port.resync else []), _STALLS])
+
+
+def module_header(core: ExportedCore) -> list[str]:
+    """The comment on the top module."""
+    figures = core.figures
+    lines = [
+        f"A sample every {figures.ii_cycles} cycle(s), with a latency of {figures.latency_cycles}, "
+        f"pipelined for {figures.clock_mhz:g} MHz.",
+        "aresetn is synchronous and active low. The export's README.md describes the streams.",
+    ]
+    for end in core.ends:
+        stream = end.stream
+        lines.append(
+            f"{stream.prefix}: {stream.size} code(s) from {end.lo} to {end.hi}, of "
+            f"{stream.element_bits} bit(s) each, in {stream.beats} beat(s)."
+        )
+    return lines
+
+
 def guide(core: ExportedCore) -> str:
     figures = core.figures
     size = core.figures.estimate
@@ -26,7 +69,7 @@ def guide(core: ExportedCore) -> str:
         "guide.md",
         top=core.top,
         pins=", ".join(f"`_{pin}`" for pin in core.outputs[0].pins),
-        rules=_HANDSHAKE if core.outputs[0].handshake else _PLAIN,
+        rules=_rules(core.inputs[0] if core.inputs else core.outputs[0]),
         sources=" ".join(core.sources),
         ports="\n".join(map(_row, core.ends)),
         interval=f"{figures.ii_cycles:,}",

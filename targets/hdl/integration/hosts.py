@@ -1,4 +1,7 @@
-"""C and Python helpers that turn tensors into the bytes of the streams, and back."""
+"""C and Python helpers that turn tensors into the bytes of the streams, and back.
+
+With `--port-bits`, a sample has no padding inside, so the helpers treat it as one long beat.
+"""
 
 import math
 from pprint import pformat
@@ -21,8 +24,8 @@ def _description(end: CorePort) -> dict[str, Any]:
         "rounding": "single"
         if port.divides_in_float32(Bounds.of(end.lo, end.hi))
         else port.rounding,
-        "beats": stream.beats,
-        "lanes": stream.lanes,
+        "beats": stream.size // stream.group,
+        "lanes": stream.group,
         "element_bits": stream.element_bits,
     }
 
@@ -36,8 +39,8 @@ def _declaration(top: str, end: CorePort) -> str:
     scales = port.scale if isinstance(port.scale, tuple) else ()
     listed = f"static const double scales_of_{name}[] = {{{', '.join(map(repr, scales))}}};"
     fields = {
-        "beats": stream.beats,
-        "lanes": stream.lanes,
+        "beats": stream.size // stream.group,
+        "lanes": stream.group,
         "element_bits": stream.element_bits,
         "min": f"{end.lo}LL",
         "max": f"{end.hi}LL",
@@ -53,8 +56,8 @@ def _declaration(top: str, end: CorePort) -> str:
     return "\n".join(
         [
             f"/* {end.name}, of shape {list(port.shape)}. */",
-            f"#define {name}_ELEMENTS {stream.beats * stream.lanes}",
-            f"#define {name}_BYTES {stream.beats * stream.beat_bytes}",
+            f"#define {name}_ELEMENTS {stream.size}",
+            f"#define {name}_BYTES {stream.sample_bytes}",
             f"static const size_t lengths_of_{name}[] = {{{', '.join(map(str, lengths))}}};",
             f"static const size_t strides_of_{name}[] = {{{', '.join(map(str, strides))}}};",
             *([listed] if scales else []),

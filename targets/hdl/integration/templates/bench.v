@@ -37,7 +37,8 @@ module @@{top}_tb_source #(
     output reg [WIDTH-1:0] tdata = 0,
     output reg tvalid = 0,
     input wire tready,
-    output reg tlast = 0
+    output reg tlast = 0,
+    output reg tuser = 0
 );
   reg [WIDTH-1:0] beats[0:BEATS*SAMPLES-1];
   reg [31:0] noise = SEED;
@@ -51,6 +52,7 @@ module @@{top}_tb_source #(
         tdata  <= beats[sent];
         tvalid <= 1;
         tlast  <= sent % BEATS == BEATS - 1;
+        tuser  <= sent % BEATS == 0;
         sent   <= sent + 1;
       end
     end

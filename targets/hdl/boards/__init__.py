@@ -1,0 +1,1 @@
+"""Whole designs for boards: what surrounds the core, how it is built, and the host's drivers."""

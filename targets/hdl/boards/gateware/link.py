@@ -1,0 +1,129 @@
+"""The core with a reset and its serial link: all of a board's design but the clock."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from amaranth import hdl
+from amaranth.lib import wiring
+
+from hwexport.ir.bounds import Bounds
+from hwexport.sim.ports import StreamPort
+from hwexport.targets.hdl.boards import protocol
+from hwexport.targets.hdl.boards.gateware.buffers import CommitFifo, ReplayFifo
+from hwexport.targets.hdl.boards.gateware.controller import LinkController
+from hwexport.targets.hdl.boards.gateware.stuffing import Stuffer, Unstuffer
+from hwexport.targets.hdl.boards.gateware.uart import UartReceiver, UartTransmitter
+from hwexport.targets.hdl.dataflow.stage import StreamType
+from hwexport.targets.hdl.dataflow.stages.adapters import Narrow, Widen
+from hwexport.targets.hdl.devices.families import Fabric
+from hwexport.targets.hdl.figures import LinkFigures
+from hwexport.targets.hdl.rtl.logic import Logic, Naming, Wire
+
+_RESET_MICROSECONDS = 16
+"""An iCE40's block RAMs read as zero for about 3 microseconds after configuration."""
+
+
+class SerialLink(hdl.Elaboratable):
+    """Its ports are `clock`, the PLL's `locked`, `rx` and `tx`."""
+
+    def __init__(
+        self,
+        core: str,
+        inputs: Sequence[StreamPort],
+        outputs: Sequence[StreamPort],
+        link: LinkFigures,
+        fabric: Fabric,
+    ) -> None:
+        self.header = [f"{core} behind a serial link, at {link.baud} baud from {fabric.mhz:g} MHz."]
+        self.files: dict[str, bytes] = {}
+        self.m = m = hdl.Module()
+        self._name = f"{core}_link"
+        self._fabric = fabric
+        self._restart = hdl.Signal(name="restart")
+        clock, locked, rx, tx = (hdl.Signal(name=x) for x in ("clock", "locked", "rx", "tx"))
+        self.ports = [clock, locked, rx, tx]
+        m.domains.sync = domain = hdl.ClockDomain()
+        m.d.comb += [domain.clk.eq(clock), domain.rst.eq(self._power_on_reset(locked))]
+
+        self._core_pins = {"i_aclk": clock, "i_aresetn": ~(domain.rst | self._restart)}
+        commit_fifos = [self._input(port, link.buffer_bytes) for port in inputs]
+        replay_fifos = [self._output(port, link.buffer_bytes) for port in outputs]
+        m.submodules.core = hdl.Instance(core, **self._core_pins)
+
+        cycles = protocol.divisor(fabric.mhz, link.baud)
+        identity = bytes.fromhex(link.identity)
+        m.submodules.receiver = receiver = UartReceiver(cycles)
+        m.submodules.unstuffer = unstuffer = Unstuffer()
+        m.submodules.controller = controller = LinkController(identity, commit_fifos, replay_fifos)
+        m.submodules.stuffer = stuffer = Stuffer()
+        m.submodules.transmitter = transmitter = UartTransmitter(cycles)
+        wiring.connect(m, receiver.o, unstuffer.i)
+        wiring.connect(m, unstuffer.o, controller.requests)
+        wiring.connect(m, controller.replies, stuffer.i)
+        wiring.connect(m, stuffer.o, transmitter.i)
+        m.d.comb += [receiver.rx.eq(rx), tx.eq(transmitter.tx)]
+        m.d.comb += self._restart.eq(controller.restart)
+
+    def elaborate(self, platform: Any) -> Any:
+        return self.m
+
+    def _power_on_reset(self, locked: Wire) -> Wire:
+        """High until the PLL has been locked for a while. It relies on registers starting at 0."""
+        bits = int(_RESET_MICROSECONDS * self._fabric.mhz).bit_length() + 1
+        synchroniser = hdl.Signal(2, reset_less=True, name="lock_synchroniser")
+        uptime = hdl.Signal(bits, reset_less=True, name="uptime")
+        self.m.d.sync += [
+            synchroniser.eq(hdl.Cat(locked, synchroniser[0])),
+            uptime.eq(hdl.Mux(synchroniser[1], uptime + ~uptime[-1], 0)),
+        ]
+        return ~uptime[-1]
+
+    def _naming(self, label: str) -> Naming:
+        return Naming(self._name, label, self.files)
+
+    def _add(self, label: str, logic: Logic) -> None:
+        """Add a module that the host's START resets, along with the core."""
+        self.m.submodules[label] = hdl.ResetInserter(self._restart)(logic)
+
+    def _adapter(self, kind: type[Widen | Narrow], port: StreamPort) -> Logic:
+        """Between bytes and the port's beats."""
+        single = StreamType(1, port.beat_bytes, 1, Bounds.of(0, 255))
+        whole = single.with_lanes(port.beat_bytes)
+        source, result = (single, whole) if kind is Widen else (whole, single)
+        stage = kind(port.prefix, self._fabric, [source], result)
+        label = f"{stage.kind}_{port.prefix}"
+        logic = Logic([source.width], result.width, self._naming(label), {})
+        stage.build(logic)
+        self._add(label, logic)
+        return logic
+
+    def _input(self, port: StreamPort, depth: int) -> CommitFifo:
+        label = f"fifo_{port.prefix}"
+        self._add(label, fifo := CommitFifo(depth, self._fabric, self._naming(label)))
+        beats = fifo.o
+        if port.beat_bytes > 1:
+            adapter = self._adapter(Widen, port)
+            wiring.connect(self.m, fifo.o, adapter.i[0])
+            beats = adapter.o
+        # The core counts beats, and reads no other signal.
+        driven = {pin: hdl.C(0, bits) for pin, bits in port.pins.items() if pin != "tready"}
+        driven |= {"tdata": beats.payload, "tvalid": beats.valid}
+        self._core_pins |= {f"i_{port.prefix}_{pin}": wire for pin, wire in driven.items()}
+        self._core_pins[f"o_{port.prefix}_tready"] = beats.ready
+        return fifo
+
+    def _output(self, port: StreamPort, depth: int) -> ReplayFifo:
+        label = f"fifo_{port.prefix}"
+        self._add(label, fifo := ReplayFifo(depth, self._fabric, self._naming(label)))
+        beats = fifo.i[0]
+        if port.beat_bytes > 1:
+            adapter = self._adapter(Narrow, port)
+            wiring.connect(self.m, adapter.o, fifo.i[0])
+            beats = adapter.i[0]
+        seen = {"tdata": beats.payload, "tvalid": beats.valid}
+        for pin, bits in port.pins.items():
+            if pin not in (*seen, "tready"):
+                seen[pin] = hdl.Signal(bits, name=f"unused_{port.prefix}_{pin}")
+        self._core_pins |= {f"o_{port.prefix}_{pin}": wire for pin, wire in seen.items()}
+        self._core_pins[f"i_{port.prefix}_tready"] = beats.ready
+        return fifo
