@@ -2,22 +2,26 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 from amaranth import hdl
 
 from hwexport.ir.bounds import width
+from hwexport.ir.names import identifier
 from hwexport.targets.hdl.adders.circuit import Bit, Cell, Circuit
 from hwexport.targets.hdl.adders.pipeline import Pipeline
 from hwexport.targets.hdl.rtl.logic import Logic, Wire, in_luts
 
 _TRUTH_TABLE_BITS = 8
+_WORDS = {"input": "input", "add": "sum", "count": "counts", "table": "entry", "other": "value"}
 
 
 class CircuitBuilder:
     """`register(wire, stage, name)` returns a wire of that pipeline stage, delayed to the next.
 
-    `names` maps each layer to the name of its signals.
+    `names` maps each layer to the name of its submodule. Icarus's time to compile a module grows
+    with the square of its signals. Other layers are built in `logic` itself.
     """
 
     def __init__(
@@ -41,16 +45,28 @@ class CircuitBuilder:
         cells = self._circuit.cells
         given = dict(zip((i for i, cell in enumerate(cells) if cell.kind == "input"), inputs))
         for index, stage in self._pipeline.stage_of.items():
-            cell = cells[index]
-            name = self._names.get(cell.layer, "w")
-            value = given[index] if index in given else self._value(cell, stage)
-            signal = self._logic.wire(value, len(cell.nets), name)
-            nets = list(cell.nets)
-            while nets:
-                self._places[stage] |= {net: (signal, at) for at, net in enumerate(nets)}
-                if nets := [net for net in nets if self._pipeline.last_read.get(net, 0) > stage]:
-                    signal = self._register(self.gather([2 * n for n in nets], stage), stage, name)
-                    stage += 1
+            layer = cells[index].layer
+            with self._module_of(layer) if layer and layer in self._names else nullcontext():
+                self._build(cells[index], stage, given.get(index))
+
+    def _module_of(self, layer: str) -> AbstractContextManager[None]:
+        header = [
+            f"Layer {identifier(layer)}, unrolled: it takes a sample in every cycle.",
+            "A register whose name ends in _sN feeds stage N of the model's pipeline.",
+        ]
+        return self._logic.within(self._names[layer], header)
+
+    def _build(self, cell: Cell, stage: int, given: Wire) -> None:
+        name = self._logic.numbered(_WORDS[cell.kind])
+        value = self._value(cell, stage) if given is None else given
+        signal = self._logic.wire(value, len(cell.nets), name)
+        nets = list(cell.nets)
+        while nets:
+            self._places[stage] |= {net: (signal, at) for at, net in enumerate(nets)}
+            if nets := [net for net in nets if self._pipeline.last_read.get(net, 0) > stage]:
+                later = self.gather([2 * n for n in nets], stage)
+                signal = self._register(later, stage, f"{name}_s{stage + 1}")
+                stage += 1
 
     def gather(self, bits: Sequence[Bit], stage: int) -> Wire:
         """The bits as one value in `stage`. Adjacent bits of a signal become one slice."""

@@ -51,13 +51,16 @@ def adder_graph_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> lis
             circuit,
             pipeline,
             logic,
-            lambda wire, n, _: logic.register(wire, dp.moves[first + n]),
+            lambda wire, n, name: logic.register(wire, dp.moves[first + n], name),
             {},
         )
         builder.build([x.wire for x in xs])
         wires = [fit(builder.gather(bits_of(y), last), span(y.lo, y.hi)) for y in results]
     return [
-        dp.number(y.lo, y.hi, w, first + last, pipeline.slowest) for y, w in zip(results, wires)
+        dp.number(
+            y.lo, y.hi, w, logic.numbered("dot") if logic else "", first + last, pipeline.slowest
+        )
+        for y, w in zip(results, wires)
     ]
 
 

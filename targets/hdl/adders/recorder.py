@@ -36,6 +36,7 @@ class Recorder(Datapath):
         lo: int,
         hi: int,
         delay: float = 0,
+        name: str = "",
         **amounts: float,
     ) -> Num:
         if lo == hi:

@@ -85,6 +85,7 @@ class Border:
     position: InductionVariable
     offsets: Sequence[int]
     length: int
+    name: str
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ class AddressGenerator:
     """Each read port's offset from `read`. Each port has its own copy of the buffer."""
     borders: Sequence[Border] = ()
     pad_value: int = 0
+    loop_names: Sequence[str] = ()
+    """What each loop counts, for the names of its registers."""
 
     @staticmethod
     def of(offsets: Sequence[Array], floors: Sequence[Array]) -> AddressGenerator:

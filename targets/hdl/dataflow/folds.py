@@ -16,6 +16,8 @@ from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.ir.ops.window import Geometry, WindowAxis, is_padded
 from hwexport.targets.hdl.dataflow.addressing import AddressGenerator, Border, InductionVariable
 
+_WINDOW_LOOPS = "image", "row", "column", "group", "output", "kernel_y", "kernel_x", "input"
+
 
 @cache
 def _useful_lane_counts(total: int) -> list[int]:
@@ -178,7 +180,11 @@ def dense_addresses(rows: int, trips: Fold) -> AddressGenerator | None:
     }
     read = InductionVariable({**kept, 3: np.arange(trips.inputs)})
     return AddressGenerator(
-        (rows, trips.groups, trips.outputs, trips.inputs), read, read, InductionVariable(kept)
+        (rows, trips.groups, trips.outputs, trips.inputs),
+        read,
+        read,
+        InductionVariable(kept),
+        loop_names=("row", "group", "output", "input"),
     )
 
 
@@ -191,7 +197,7 @@ def window_addresses(
 ) -> AddressGenerator | None:
     """The addresses of a sliding window, or None if the layer needs no buffer.
 
-    Loops 0 to 7 are: image, row, column, group, output, kernel row, kernel column and input.
+    Loops 0 to 7 are those of `_WINDOW_LOOPS`.
     """
     trips = extents.trips(lanes)
     if g.y == g.x == WindowAxis():
@@ -219,6 +225,7 @@ def window_addresses(
             InductionVariable({1 + axis: starts, 5 + axis: taps[:, 0]}),
             [p[axis] for p in ports],
             length,
+            "yx"[axis],
         )
         for axis, (starts, taps, length) in enumerate(((ys, dy, g.height), (xs, dx, g.width)))
         if starts[0] < 0 or starts[-1] + taps.max() >= length
@@ -234,4 +241,5 @@ def window_addresses(
         offsets,
         borders,
         pad_value,
+        _WINDOW_LOOPS,
     )

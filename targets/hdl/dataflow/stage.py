@@ -14,6 +14,7 @@ from amaranth import hdl
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Value
+from hwexport.ir.names import identifier
 from hwexport.targets.hdl.devices.cost import Cost, Memory, ResourceEstimate
 from hwexport.targets.hdl.devices.families import Fabric
 from hwexport.targets.hdl.devices.layouts import MemoryLayout
@@ -52,6 +53,14 @@ class StreamType:
 
     def with_lanes(self, lanes: int) -> StreamType:
         return replace(self, lanes=lanes)
+
+    def __str__(self) -> str:
+        bounds = self.bounds
+        kind = f"{'int' if bounds.signed else 'uint'}{bounds.bits}"
+        return (
+            f"{self.rows} x {self.channels} codes from {bounds.min} to {bounds.max}, "
+            f"in {self.beats} beat(s) of {self.lanes} x {kind}"
+        )
 
 
 @dataclass(frozen=True)
@@ -179,13 +188,40 @@ class Stage(ABC):
     def describe(self, dp: Datapath) -> int:
         """Describe the stage on `dp` and return its latency. With `dp.logic`, this builds it."""
 
+    @property
+    def remarks(self) -> list[str]:
+        """What the header of its module says about this kind of stage."""
+        return []
+
+    @property
+    def header(self) -> list[str]:
+        """The comment above its module. A layer's name is the user's, so it is made harmless."""
+        lines = [f"The {self.kind} stage of layer {identifier(self.label)}.", *self.remarks]
+        lines += (f"i{n}: {x}." for n, x in enumerate(self.inputs))
+        lines.append(f"o: {self.output}.")
+        lines.append(
+            f"Timing: {self.cycles} cycle(s) a sample, and a latency of {self.latency}, "
+            f"for {self.fabric.mhz:g} MHz."
+        )
+        for memory in self.memories:
+            place = "block RAM" if self.layouts[memory.role].block else "LUTs"
+            copies = f", {memory.copies} times" if memory.copies > 1 else ""
+            lines.append(
+                f"Memory {memory.role}: {memory.depth} x {memory.width} bits in {place}{copies}."
+            )
+        return lines
+
     def build(self, logic: Logic) -> None:
+        logic.header = self.header
         latency = self.describe(Datapath(self.fabric, logic))
         assert latency == self.latency, f"{latency} registers, but {self.latency} were planned"
 
     def operands(self, dp: Datapath) -> list[list[Num]]:
         words = [i.payload for i in dp.logic.i] if dp.logic else [None] * len(self.inputs)
-        return [dp.lanes(word, x.lanes, x.bounds) for word, x in zip(words, self.inputs)]
+        return [
+            dp.lanes(word, x.lanes, x.bounds, f"i{n}")
+            for n, (word, x) in enumerate(zip(words, self.inputs))
+        ]
 
     def joined(self, dp: Datapath) -> Wire:
         """Join the inputs' handshakes, and return the `valid` of a step that reads them all."""

@@ -82,6 +82,8 @@ class Family:
     """LUTs that serve as memory, shift registers or carry logic count as LUTs."""
     respellings: tuple[tuple[str, str], ...] = ()
     """Substitutions that turn the start of an ordering code into a name of `parts.toml`."""
+    rounds_depths: bool = False
+    """Whether the vendor's synthesis may round a RAM's depth up to a power of two."""
     dsp_narrowest: int = 2
     """Synthesis gives no DSP to a product with an operand of fewer bits."""
     yosys_core_flag: str = ""
@@ -171,6 +173,7 @@ XC7 = Family(
     yosys="synth_xilinx -family xc7 -flatten",
     yosys_core_flag="-noiopad",
     cells=_XILINX_CELLS,
+    rounds_depths=True,
     nextpnr=Nextpnr(
         "nextpnr-himbaechel-xilinx",
         lambda part: ["--device", f"{part.device}{part.package}-{part.grade}"],
@@ -203,6 +206,7 @@ XCUP = Family(
     yosys="synth_xilinx -family xcup -flatten",
     yosys_core_flag="-noiopad",
     cells=_XILINX_CELLS,
+    rounds_depths=True,
     vivado_name=_ultrascale_name,
 )
 ECP5 = Family(

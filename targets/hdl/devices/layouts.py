@@ -22,7 +22,8 @@ class MemoryLayout:
 
     style: Style
     depth: int
-    """The depth of a tile. A deeper ROM is cut into tiles side by side, and a mux picks one."""
+    """The depth of a tile. A deeper ROM is cut into tiles side by side, and a deeper RAM into
+    banks. A mux picks one."""
     amounts: tuple[tuple[str, float], ...]
     cost: Cost
 
@@ -62,13 +63,16 @@ def _in_blocks(memory: Memory, fabric: Fabric) -> MemoryLayout:
     most = (family.lut_inputs // 2) ** levels
     for depth, width in family.blocks:
         tiles = ceil_div(memory.depth, depth)
-        if memory.writable:  # tiles can share a block only where it has write enables
-            unit = _write_enable_bits(width)
+        if memory.writable and not family.rounds_depths:
+            unit = _write_enable_bits(width)  # tiles share a block where it has write enables
             bits = tiles * ceil_div(memory.width, unit) * unit
-        elif tiles <= most or width <= 2:  # the mux between tiles meets the clock
-            bits = _tiled_width(memory, depth)
-        else:
+            depth = memory.depth  # synthesis makes these tiles
+        elif tiles > most and width > 2:  # the mux between tiles would miss the clock
             continue
+        elif memory.writable:  # each bank fills its blocks' depth, so no tool can round it up
+            bits = tiles * ceil_div(memory.width, width) * width
+        else:
+            bits = _tiled_width(memory, depth)
         blocks = ceil_div(bits, width)
         select = min((tiles - 1) * memory.width, bits)
         # Yosys prices the mux in the same way, so it keeps this shape.

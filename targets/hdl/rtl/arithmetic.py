@@ -76,7 +76,7 @@ def add(dp: Datapath, a: Num, b: Num, subtract: bool = False) -> Num:
     amounts: dict[str, float] = {"adder": min(bits, max(a.bits - gap, b.bits) + 1)}
     if a.is_constant or b.is_constant:
         amounts = {"counter": bits / 2}
-    return dp.apply(make, [a, b], lo, hi, dp.fabric.adder_delay(bits), **amounts) << zeros
+    return dp.apply(make, [a, b], lo, hi, dp.fabric.adder_delay(bits), "sum", **amounts) << zeros
 
 
 def tree(dp: Datapath, operands: Sequence[Num], combine: Callable[[Num, Num], Num]) -> Num:
@@ -109,28 +109,42 @@ def at_least(dp: Datapath, a: Num, b: Num) -> Num:
     bits = max(a.bits, b.bits)
     if not b.is_constant:
         return dp.apply(
-            lambda x, y: x >= y, [a, b], lo, hi, dp.fabric.adder_delay(bits), compare=bits
+            lambda x, y: x >= y,
+            [a, b],
+            lo,
+            hi,
+            dp.fabric.adder_delay(bits),
+            "at_least",
+            compare=bits,
         )
     seen = bits - max((b.lo & -b.lo).bit_length() - 1, 0) if b.lo else 1
     delay = dp.fabric.delays.lut * (1 + (seen > dp.fabric.family.lut_inputs))
-    return dp.apply(lambda x: logic.at_least(x, b.lo), [a], lo, hi, delay, gate=(seen - 1) / 4)
+    return dp.apply(
+        lambda x: logic.at_least(x, b.lo), [a], lo, hi, delay, "at_least", gate=(seen - 1) / 4
+    )
 
 
-def choose(dp: Datapath, condition: Num, a: Num, b: Num, kind: str = "mux") -> Num:
+def choose(
+    dp: Datapath, condition: Num, a: Num, b: Num, kind: str = "mux", name: str = "chosen"
+) -> Num:
     """`a` where the condition is not zero, else `b`."""
     if condition.is_constant:
         return a if condition.lo else b
     lo = min(a.lo, b.lo)
     hi = max(a.hi, b.hi)
-    return _mux(dp, condition, a, b, lo, hi, "mask" if a.is_constant or b.is_constant else kind)
+    return _mux(
+        dp, condition, a, b, lo, hi, "mask" if a.is_constant or b.is_constant else kind, name
+    )
 
 
-def _mux(dp: Datapath, condition: Num, a: Num, b: Num, lo: int, hi: int, kind: str) -> Num:
+def _mux(
+    dp: Datapath, condition: Num, a: Num, b: Num, lo: int, hi: int, kind: str, name: str
+) -> Num:
     def make(c: Wire, x: Wire, y: Wire) -> Wire:
         return hdl.Mux(c, fit(x, span(lo, hi)), fit(y, span(lo, hi)))
 
     delay = dp.fabric.delays.lut * (0.7 if kind == "select" else 1)
-    return dp.apply(make, [condition, a, b], lo, hi, delay, **{kind: width(lo, hi)})
+    return dp.apply(make, [condition, a, b], lo, hi, delay, name, **{kind: width(lo, hi)})
 
 
 def pick(dp: Datapath, index: Num, options: Sequence[Sequence[Num]]) -> Sequence[Num]:
@@ -152,7 +166,7 @@ def min_or_max(dp: Datapath, a: Num, b: Num, greater: bool = True) -> Num:
     first, second = (a, b) if greater else (b, a)
     if ahead.is_constant:
         return first if ahead.lo else second
-    return _mux(dp, ahead, first, second, best(a.lo, b.lo), best(a.hi, b.hi), "mux")
+    return _mux(dp, ahead, first, second, best(a.lo, b.lo), best(a.hi, b.hi), "mux", best.__name__)
 
 
 def clamp(dp: Datapath, x: Num, lo: Num, hi: Num) -> Num:
@@ -171,7 +185,7 @@ def clamp(dp: Datapath, x: Num, lo: Num, hi: Num) -> Num:
     x = x if x.is_constant else dp.apply(lambda w: w, [x], least, most)  # fewer bits to delay
     delay = dp.fabric.delays.lut
     bits = width(least, most)
-    return dp.apply(make, [above, inside, x, lo, hi], least, most, delay, mux=bits)
+    return dp.apply(make, [above, inside, x, lo, hi], least, most, delay, "clamped", mux=bits)
 
 
 def _amount_bits(dp: Datapath, amount: Num) -> tuple[int, list[Num]]:
@@ -186,7 +200,9 @@ def shift_left(dp: Datapath, x: Num, amount: Num) -> Num:
     lo = min(x.lo << amount.hi - fixed, x.lo)
     hi = max(x.hi << amount.hi - fixed, x.hi)
     for place, bit in enumerate(bits):
-        x = within(dp, choose(dp, bit, materialize(dp, x << (1 << place)), x, "select"), lo, hi)
+        x = within(
+            dp, choose(dp, bit, materialize(dp, x << (1 << place)), x, "select", "shifted"), lo, hi
+        )
     return x << fixed
 
 
@@ -202,7 +218,7 @@ def shift_right(dp: Datapath, x: Num, amount: Num, lo: int, hi: int) -> Num:
         rest = (1 << place) - 1
         least = max(min(x.lo, moved.lo), min(lo << rest, lo))
         most = min(max(x.hi, moved.hi), max((hi + 1 << rest) - 1, hi))
-        x = _mux(dp, bit, moved, x, least, most, "select")
+        x = _mux(dp, bit, moved, x, least, most, "select", "shifted")
     return within(dp, x, lo, hi)
 
 
@@ -220,7 +236,7 @@ def bit_length(dp: Datapath, x: Num) -> Num:
             )
         low = search(start, count // 2)
         high = search(start + count // 2, count - count // 2)
-        return choose(dp, high, high, low, "select")
+        return choose(dp, high, high, low, "select", "bit_length")
 
     if x.hi <= 0:
         return dp.constant(0)

@@ -6,7 +6,6 @@ The export runs the same code with a `Logic` to build it, so estimate and hardwa
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -37,6 +36,8 @@ class Num:
     """The nanoseconds of logic since the last register."""
     zeros: int = 0
     in_dsp: bool = False
+    name: str = "value"
+    """What it is. Its register at level 3 is called `{name}_s3`."""
 
     @property
     def bits(self) -> int:
@@ -55,6 +56,11 @@ class Num:
         return replace(self, zeros=self.zeros + amount) if amount else self
 
 
+class _Enables(dict[int, Wire]):
+    def __missing__(self, level: int) -> Wire:
+        return self.setdefault(level, hdl.Signal(name=f"s{level}_moves"))
+
+
 class Datapath:
     """An elastic pipeline. Each level advances if the next is free, so bubbles collapse."""
 
@@ -64,31 +70,41 @@ class Datapath:
         self.resources = ResourceEstimate()
         self.slowest = 0.0
         """The longest path between two registers so far, in nanoseconds."""
-        self.moves: dict[int, Wire] = defaultdict(lambda: hdl.Signal(name="moves"))
+        self.moves: dict[int, Wire] = _Enables()
         """For each level, high when its data can advance. `moves[0]` is the pipeline's `ready`."""
+        self.prefix = ""
+        """Begins the name of each result, to say which lane it belongs to."""
         self._later: dict[Num, Num] = {}
 
     def constant(self, value: int) -> Num:
         return Num(value, value, hdl.C(value, span(value, value)) if self.logic else None)
 
-    def number(self, lo: int, hi: int, wire: Wire, level: int = 0, time: float = 0) -> Num:
+    def number(
+        self, lo: int, hi: int, wire: Wire, name: str, level: int = 0, time: float = 0
+    ) -> Num:
         """Wrap an outside wire whose range is known."""
         if lo == hi:
             return self.constant(lo)
-        return Num(lo, hi, fit(wire, span(lo, hi)) if self.logic else None, level, time)
+        return Num(lo, hi, fit(wire, span(lo, hi)) if self.logic else None, level, time, name=name)
 
-    def lanes(self, word: Wire, count: int, bounds: Bounds, level: int = 0) -> list[Num]:
+    def lanes(self, word: Wire, count: int, bounds: Bounds, name: str, level: int = 0) -> list[Num]:
         """Split a beat into its elements. At level 0 it comes from a stream, else from a memory."""
         time = self.fabric.delays.block if level else self.fabric.delays.lut
         wires = split(word, shape_of(bounds)) if self.logic else [None] * count
-        return [self.number(bounds.min, bounds.max, wire, level, time) for wire in wires]
+        return [
+            self.number(bounds.min, bounds.max, wire, f"{name}_lane{n}", level, time)
+            for n, wire in enumerate(wires)
+        ]
 
     def at(self, x: Num, level: int, free: bool = False) -> Num:
         """`x`, delayed by registers until `level`. `free` ones are left out of the estimate."""
         while x.level < level and not x.is_constant:
             if x not in self._later:
-                wire = self.logic and self.logic.register(x.wire, self.moves[x.level])
-                self._later[x] = Num(x.lo, x.hi, wire, x.level + 1, 0, x.zeros)
+                wire = None
+                if self.logic:
+                    name = f"{x.name}_s{x.level + 1}"
+                    wire = self.logic.register(x.wire, self.moves[x.level], name)
+                self._later[x] = Num(x.lo, x.hi, wire, x.level + 1, 0, x.zeros, name=x.name)
                 self.resources.add(ff=0 if free or x.in_dsp else x.bits)
             x = self._later[x]
         return x
@@ -110,12 +126,13 @@ class Datapath:
         lo: int,
         hi: int,
         delay: float = 0,
+        name: str = "",
         **amounts: float,
     ) -> Num:
         """The operation `make` on the operands' wires, with a result from `lo` to `hi`.
 
         It takes `delay` nanoseconds and the resources in `amounts`. The operands are registered
-        first if the clock requires it.
+        first if the clock requires it. With no `name`, the result has that of the first operand.
         """
         if lo == hi:
             return self.constant(lo)
@@ -127,8 +144,9 @@ class Datapath:
         if not self.logic:
             return Num(lo, hi, None, level, time)
         value = make(*(x.wire for x in operands))
-        wire = self.logic.wire(value, span(lo, hi)) if delay else fit(value, span(lo, hi))
-        return Num(lo, hi, wire, level, time)
+        name = self.logic.numbered(self.prefix + name) if name else operands[0].name
+        wire = self.logic.wire(value, span(lo, hi), name) if delay else fit(value, span(lo, hi))
+        return Num(lo, hi, wire, level, time, name=name)
 
     def look_up(self, role: str, rom: Rom, addresses: Sequence[Num]) -> list[list[Num]]:
         """For each address, the fields of that row of `rom`, one level later."""
@@ -145,8 +163,12 @@ class Datapath:
             if self.logic:
                 wire = fit(wire, span(0, rom.depth - 1))
                 fields = self.logic.rom(role, rom, wire, self.moves[level])
+            names = (self.logic.numbered(f"{role}_field") if self.logic else role for _ in fields)
             rows.append(
-                [self.number(*r, field, level + 1, time) for r, field in zip(ranges, fields)]
+                [
+                    self.number(*r, x, name, level + 1, time)
+                    for r, x, name in zip(ranges, fields, names)
+                ]
             )
         return rows
 
@@ -169,7 +191,7 @@ class Datapath:
         """Build the valid/ready chain from level 0 to `depth`, and return the `valid` there."""
         assert self.logic
         m = self.logic.m
-        fulls = [hdl.Signal(name="valid") for _ in range(depth)]
+        fulls = [hdl.Signal(name=f"s{level + 1}_valid") for level in range(depth)]
         for level, full in enumerate(fulls):
             m.d.comb += self.moves[level].eq(~hdl.Cat(fulls[level:]).all() | ready)
             self.logic.load(full, valid, self.moves[level])

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,6 +14,7 @@ from amaranth import hdl
 from amaranth.lib import memory, stream, wiring
 
 from hwexport.ir.bounds import Bounds, width
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.devices.layouts import MemoryLayout
 from hwexport.targets.hdl.rtl.roms import Rom
@@ -97,6 +100,15 @@ class Naming:
     """The ROM files of the whole design, by name. Each stage adds its own."""
 
 
+class _Submodule(hdl.Elaboratable):
+    def __init__(self, header: list[str]) -> None:
+        self.header = header
+        self.m = hdl.Module()
+
+    def elaborate(self, platform: Any) -> Any:
+        return self.m
+
+
 class Logic(wiring.Component):
     """The module of one stage, with input streams `i` and the output stream `o`."""
 
@@ -113,12 +125,30 @@ class Logic(wiring.Component):
         self.m = hdl.Module()
         self._naming = naming
         self._layouts = layouts
-        self._memories = 0
+        self.header: list[str] = []
+        """The lines of the comment above the module."""
+        self._numbers = Counter[str]()
+        self._submodules: dict[str, _Submodule] = {}
 
     def elaborate(self, platform: Any) -> Any:
         return self.m
 
-    def wire(self, value: Wire, shape: Any = None, name: str = "w") -> Wire:
+    def numbered(self, name: str) -> str:
+        """A name for the next of several things of one kind."""
+        self._numbers[name] += 1
+        return f"{name}{self._numbers[name] - 1}"
+
+    @contextmanager
+    def within(self, name: str, header: list[str]) -> Iterator[None]:
+        """Put the logic that is built meanwhile into a submodule."""
+        outer = self.m
+        if name not in self._submodules:
+            outer.submodules[name] = self._submodules[name] = _Submodule(header)
+        self.m = self._submodules[name].m
+        yield
+        self.m = outer
+
+    def wire(self, value: Wire, shape: Any = None, name: str = "") -> Wire:
         """Assign an expression to a signal, so that it is built once however often it is used."""
         signal = hdl.Signal(shape or hdl.Value.cast(value).shape(), name=name)
         self.m.d.comb += signal.eq(value)
@@ -127,7 +157,7 @@ class Logic(wiring.Component):
     def load(self, register: Wire, value: Wire, enable: Wire) -> None:
         self.m.d.sync += register.eq(hdl.Mux(enable, fit(value, register.shape()), register))
 
-    def register(self, value: Wire, enable: Wire, name: str = "r") -> Wire:
+    def register(self, value: Wire, enable: Wire, name: str) -> Wire:
         """`value` through a data register. It has no reset, so synthesis can move it into a DSP."""
         if isinstance(value, hdl.Const):
             return value
@@ -135,17 +165,19 @@ class Logic(wiring.Component):
         self.load(register, value, enable)
         return register
 
-    def loops(self, advance: Wire, *lengths: int) -> list[LoopCounter]:
-        """Nested counters, the outermost first."""
+    def loops(self, advance: Wire, **lengths: int) -> list[LoopCounter]:
+        """Nested counters, the outermost first. Each is named for what it counts."""
         counts: list[LoopCounter] = []
-        for length in reversed(lengths):
+        for name, length in reversed(lengths.items()):
             lasts = [count.last for count in counts if not isinstance(count.last, hdl.Const)]
-            step = self.wire(advance & hdl.Cat(lasts).all(), name="step") if lasts else advance
+            step = advance
+            if lasts:
+                step = self.wire(advance & hdl.Cat(lasts).all(), name=f"next_{name}")
             value = hdl.C(0, 1)
             last = hdl.C(1, 1)
             if length > 1:
-                value = hdl.Signal(range(length), name="count")
-                last = hdl.Signal(name="last")
+                value = hdl.Signal(range(length), name=f"{name}_count")
+                last = hdl.Signal(name=f"last_{name}")
                 self.load(value, hdl.Mux(last, 0, value + 1), step)
                 self.load(last, value == length - 2, step)
             counts.insert(0, LoopCounter(value, last, step))
@@ -161,7 +193,8 @@ class Logic(wiring.Component):
                 value = hdl.Mux(at_least(index, start), hdl.C(int(table[start]), shape), value)
             return value
         whole = np.pad(table, (0, (1 << len(index)) - len(table)), "edge").tolist()
-        self.m.submodules += (rom := memory.Memory(shape=shape, depth=len(whole), init=whole))
+        rom = memory.Memory(shape=shape, depth=len(whole), init=whole)
+        self.m.submodules[self.numbered("table")] = rom
         port = rom.read_port(domain="comb")
         self.m.d.comb += port.addr.eq(index)
         return port.data
@@ -171,8 +204,7 @@ class Logic(wiring.Component):
         address_bits = width(0, depth - 1)
         for name in (name for name in ports if name.endswith("address")):
             ports[name] = fit(ports[name], hdl.unsigned(address_bits))
-        self._memories += 1
-        self.m.submodules[f"{kind}{self._memories}"] = hdl.Instance(
+        self.m.submodules[self.numbered(f"{role}_{kind}")] = hdl.Instance(
             f"{self._naming.top}_{self._layouts[role].style}_{kind}",
             p_DEPTH=depth,
             p_WIDTH=bits,
@@ -182,6 +214,13 @@ class Logic(wiring.Component):
             **ports,
         )
         return data
+
+    def _selected(self, words: Sequence[Wire], index: Wire, enable: Wire, name: str) -> Wire:
+        """Of the words that memories give a cycle after `enable`, the one at `index`."""
+        for bit in self.register(index, enable, name):
+            pairs = zip(words[::2], [*words[1::2], words[-1]])
+            words = [a if a is b else self.wire(hdl.Mux(bit, b, a)) for a, b in pairs]
+        return words[0]
 
     def rom(self, role: str, rom: Rom, address: Wire, enable: Wire) -> list[Wire]:
         """The fields of row `address`, a cycle after `enable`."""
@@ -201,24 +240,28 @@ class Logic(wiring.Component):
             hdl.Cat(map(fit, fields[at : at + len(shapes)], shapes))
             for at in range(0, len(fields), len(shapes))
         ]
-        for bit in self.register(address[width(0, tiled.depth - 1) :], enable, "tile"):
-            pairs = zip(tiles[::2], [*tiles[1::2], tiles[-1]])
-            tiles = [self.wire(hdl.Mux(bit, b, a)) for a, b in pairs]
+        row = self._selected(tiles, address[width(0, tiled.depth - 1) :], enable, f"{role}_tile")
         starts = itertools.accumulate((shape.width for shape in shapes), initial=0)
-        return [fit(tiles[0][at : at + shape.width], shape) for at, shape in zip(starts, shapes)]
+        return [fit(row[at : at + shape.width], shape) for at, shape in zip(starts, shapes)]
 
     def ram(
         self, role: str, depth: int, write: tuple[Wire, Wire, Wire], address: Wire, enable: Wire
     ) -> Wire:
         """A simple dual-port RAM. `write` is (enable, address, data). A read takes one cycle."""
-        return self._memory(
-            "ram",
-            role,
-            depth,
-            len(write[2]),
-            i_write=write[0],
-            i_write_address=write[1],
-            i_write_data=write[2],
-            i_enable=enable,
-            i_address=address,
-        )
+        writes, place, data = write
+        rows = min(self._layouts[role].depth, depth)
+        low = width(0, rows - 1)
+        bits = width(0, depth - 1)
+        banks = []
+        for bank in range(ceil_div(depth, rows)):
+            ports = {
+                "i_write": writes & (place[low:bits] == bank) if rows < depth else writes,
+                "i_write_address": place,
+                "i_write_data": data,
+                "i_enable": enable,
+                "i_address": address,
+            }
+            banks.append(self._memory("ram", role, rows, len(data), **ports))
+        if rows == depth:
+            return banks[0]
+        return self._selected(banks, address[low:bits], enable, f"{role}_bank")

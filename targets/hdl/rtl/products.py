@@ -79,7 +79,9 @@ def _by_rows(dp: Datapath, a: Num, b: Num) -> Terms:
     hi = max(a.hi, 0)
     for place in range(b.bits):
         bit = low_bits(dp, floor_shift(dp, b, place), 1)
-        row = dp.apply(lambda c, x: hdl.Mux(c, x, 0), [bit, a], lo, hi, mask=a.bits)
+        row = dp.apply(
+            lambda c, x: hdl.Mux(c, x, 0), [bit, a], lo, hi, 0, "partial_product", mask=a.bits
+        )
         (terms.minus if b.lo < 0 and place == b.bits - 1 else terms.plus).append(row << place)
     return terms
 
@@ -106,7 +108,7 @@ def _by_table(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Num:
         index = dp.logic.wire(hdl.Cat(wires)) if dp.logic else hdl.Cat(wires)
         return in_luts(index, _sums_of_products(tuple(map(_range, operands))), width(lo, hi))
 
-    return dp.apply(make, operands, lo, hi, dp.fabric.delays.lut, table=width(lo, hi))
+    return dp.apply(make, operands, lo, hi, dp.fabric.delays.lut, "products", table=width(lo, hi))
 
 
 def in_fabric(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Terms:
@@ -132,7 +134,9 @@ def in_fabric(dp: Datapath, pairs: Sequence[tuple[Num, Num]]) -> Terms:
 def _in_dsp(dp: Datapath, a: Num, b: Num) -> Num:
     operands = dp.registered([a, b], free=dp.fabric.family.dsp_adds)
     lo, hi = product_range(_range(a), _range(b))
-    return register_in_dsp(dp, dp.apply(lambda x, y: x * y, operands, lo, hi, 1e-3, dsp=1))
+    return register_in_dsp(
+        dp, dp.apply(lambda x, y: x * y, operands, lo, hi, 1e-3, "product", dsp=1)
+    )
 
 
 def _pieces(dp: Datapath, x: Num, bits: int) -> list[tuple[Num, int]]:
@@ -217,12 +221,19 @@ class SharedDsp:
         def join(*wires: Wire) -> Wire:
             return hdl.Cat(fit(w, hdl.signed(pitch)) for w in wires)
 
-        word = _in_dsp(dp, dp.apply(join, fields, *self.packed(count)), x)
+        word = _in_dsp(dp, dp.apply(join, fields, *self.packed(count), 0, "weights"), x)
         if offset := sum(-lo << pitch * n for n in range(count - 1)):
             bits = 0 if dp.fabric.family.dsp_adds else word.bits - pitch
             ends = (word.lo + offset, word.hi + offset)
             shape = span(-1, offset)
-            lifted = dp.apply(lambda w: w + hdl.C(offset, shape), [word], *ends, 1e-3, counter=bits)
+            lifted = dp.apply(
+                lambda w: w + hdl.C(offset, shape),
+                [word],
+                *ends,
+                1e-3,
+                "offset_product",
+                counter=bits,
+            )
             word = register_in_dsp(dp, lifted)
         parts = [floor_shift(dp, word, pitch * n) for n in range(count)]
         lower = (within(dp, low_bits(dp, part, pitch), 0, hi - lo) for part in parts[:-1])

@@ -9,7 +9,8 @@ module $name #(
     input wire [ADDRESS-1:0] address,
     output reg [WIDTH-1:0] data
 );
-  (* $attributes *) reg [WIDTH-1:0] words[0:DEPTH-1];
+  (* $attributes *)
+  reg [WIDTH-1:0] words[0:DEPTH-1];
   initial if (FILE != "") $readmemh(FILE, words);
   always @(posedge clk) if (enable) data <= words[address];
 endmodule
@@ -28,7 +29,8 @@ module $name #(
     output reg [WIDTH-1:0] data
 );
   // A word that is read in the cycle of its write is never used.
-  (* $attributes *) reg [WIDTH-1:0] words[0:DEPTH-1];
+  (* $attributes *)
+  reg [WIDTH-1:0] words[0:DEPTH-1];
   always @(posedge clk) begin
     if (write) words[write_address] <= write_data;
     if (enable) data <= words[address];

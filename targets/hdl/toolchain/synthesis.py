@@ -39,7 +39,7 @@ def yosys_commands(
     """With `has_pins`, `top` is a whole chip's design, and not a core."""
     commands = []
     if not family.lut_rams:  # an export for another family can ask for LUT RAM
-        commands.append("setattr -unset ram_style a:ram_style=distributed")
+        commands.append('setattr -set ram_style "auto" a:ram_style=distributed')
     flags = "" if has_pins else family.yosys_core_flag, family.yosys_dsp_flag if has_dsps else ""
     return [*commands, " ".join([family.yosys, *filter(None, flags), "-top", top])]
 

@@ -96,34 +96,37 @@ class Accumulator:
         o = logic.o
         lanes = self.output.lanes
         ready = hdl.Signal(name="ready")
-        more = hdl.Signal(name="more")
+        more = hdl.Signal(name="more_beats")
         valid = dp.connect(*source, ready)
         taken = logic.wire(valid & ready, name="taken")
-        moves = logic.wire(~o.valid | o.ready)
-        round_, step = logic.loops(taken, self._rounds, self.length)
+        moves = logic.wire(~o.valid | o.ready, name="output_moves")
+        round_, step = logic.loops(taken, round=self._rounds, term=self.length)
         m.d.comb += ready.eq(~step.last | (moves & ~more))
         logic.load(o.valid, more | (valid & step.last), moves)
 
         results = []
         restart = logic.wire(hdl.ResetSignal() | round_.step, name="restart")
-        for term, initial in zip(terms, initials):
+        for lane, (term, initial) in enumerate(zip(terms, initials)):
             total = initial
             if self.length > 1:
                 total = hdl.Signal(
-                    initial.shape(), init=initial.value, name="total", reset_less=True
+                    initial.shape(), init=initial.value, name=f"out{lane}_total", reset_less=True
                 )
             alone = self.length == 1 and (self.combine == "max" or not initial.value)
             results.append(
                 logic.wire(
                     term.wire if alone else combined(self.combine, total, term.wire),
                     initial.shape(),
+                    f"out{lane}_next_total",
                 )
             )
             if self.length > 1:
                 m.d.sync += total.eq(hdl.Mux(restart, initial, hdl.Mux(taken, results[-1], total)))
 
         shape = shape_of(self.output.bounds)
-        bank = [hdl.Signal(shape, name="result", reset_less=True) for _ in results]
+        bank = [
+            hdl.Signal(shape, name=f"out{n}_result", reset_less=True) for n in range(self.count)
+        ]
         for at, (register, result) in enumerate(zip(bank, results)):
             behind = bank[at + lanes : at + lanes + 1]
             logic.load(
@@ -132,7 +135,7 @@ class Accumulator:
         m.d.comb += o.payload.eq(hdl.Cat(bank[:lanes]))
         if self._beats > 1:
             # The beats left after the first. A row's last round may have fewer.
-            left = hdl.Signal(range(self._beats), name="left")
+            left = hdl.Signal(range(self._beats), name="beats_left")
             usual = self._beats - 1
             short = (self.output.row_beats - 1) % self._beats
             fresh = usual if short == usual else hdl.Mux(round_.last, short, usual)

@@ -44,9 +44,9 @@ class _Split:
     def counter(self, logic: Logic, taken: Wire) -> tuple[Wire, Wire]:
         """The index of the current part of the wide beat, and whether it is the last."""
         if not self.ragged:
-            (count,) = logic.loops(taken, self.parts)
+            (count,) = logic.loops(taken, part=self.parts)
             return count.value, count.last
-        (row_beat,) = logic.loops(taken, self.narrow.row_beats)
+        (row_beat,) = logic.loops(taken, beat=self.narrow.row_beats)
         part = hdl.Signal(range(self.parts), name="part")
         full = hdl.Signal(name="full")
         done = logic.wire(row_beat.last | full, name="done")
@@ -80,7 +80,9 @@ class Narrow(Stage):
         # A short last part is padded with the lanes of the part before, which needs no mux.
         lanes += lanes[len(lanes) - size : len(lanes) - len(lanes) % size][: -len(lanes) % size]
         options = [lanes[at : at + size] for at in range(0, len(lanes), size)]
-        return self.finish(dp, valid, pick(dp, dp.number(0, split.parts - 1, part), options))
+        return self.finish(
+            dp, valid, pick(dp, dp.number(0, split.parts - 1, part, "part"), options)
+        )
 
 
 class Widen(Stage):
@@ -108,11 +110,15 @@ class Widen(Stage):
             taken = logic.wire(i.valid & dp.moves[0], name="taken")
             part, done = split.counter(logic, taken)
             if split.ragged:
-                slots = [logic.register(i.payload, taken & (part == n)) for n in range(split.parts)]
+                slots = [
+                    logic.register(i.payload, taken & (part == n), f"part{n}_data")
+                    for n in range(split.parts)
+                ]
             else:
-                slots = [logic.register(i.payload, taken)]
-                while len(slots) < split.parts:
-                    slots.insert(0, logic.register(slots[0], taken))
+                slots = [i.payload]
+                for n in reversed(range(split.parts)):
+                    slots.insert(0, logic.register(slots[0], taken, f"part{n}_data"))
+                slots.pop()
             offered = dp.connect(i.valid & done, 1, o.ready)
             logic.m.d.comb += [
                 i.ready.eq(dp.moves[0]),

@@ -66,11 +66,11 @@ class Buffered(Stage):
         ring = logic and Ring(logic, addresses, x, self.depth, dp.moves[0])
 
         def port(index: int) -> list[Num]:
-            lanes = dp.lanes(ring and ring.words[index], x.lanes, x.bounds, level=1)
+            lanes = dp.lanes(ring and ring.words[index], x.lanes, x.bounds, f"tap{index}", level=1)
             if not addresses.borders:
                 return lanes
-            inside = dp.number(0, 1, ring and ring.insides[index])
+            inside = dp.number(0, 1, ring and ring.insides[index], f"tap{index}_inside")
             pad_value = dp.constant(addresses.pad_value)
-            return [choose(dp, inside, lane, pad_value) for lane in lanes]
+            return [choose(dp, inside, lane, pad_value, name="padded") for lane in lanes]
 
         return ring and ring.valid, dp.each(range(len(addresses.ports)), port)

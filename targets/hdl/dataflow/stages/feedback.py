@@ -65,11 +65,13 @@ class Feedback(Stage):
             open_ = hdl.Signal(init=1, name="passing")
             valid = logic.wire(open_ & hdl.Mux(returning, back.valid, first.valid), name="valid")
             advance = logic.wire(~open_ | valid & dp.moves[0], name="advance")
-            iteration, cycle = logic.loops(advance, self.trip_count, self.period)
+            iteration, cycle = logic.loops(advance, iteration=self.trip_count, cycle=self.period)
             logic.load(open_, cycle.last | open_ & (cycle.value != self.beats - 1), advance)
             logic.load(returning, ~iteration.last, iteration.step)
             logic.m.d.comb += [
                 first.ready.eq(open_ & ~returning & dp.moves[0]),
                 back.ready.eq(open_ & returning & dp.moves[0]),
             ]
-        return self.finish(dp, valid, pick(dp, dp.number(0, 1, returning), self.operands(dp)))
+        return self.finish(
+            dp, valid, pick(dp, dp.number(0, 1, returning, "again"), self.operands(dp))
+        )

@@ -97,7 +97,7 @@ class Interleave(Stage):
             left = hdl.Signal(range(-1, max(self.runs)), init=self.runs[0] - 2, name="left")
             valid = hdl.Signal(name="valid")
             taken = logic.wire(valid & dp.moves[0], name="taken")
-            selected = logic.loops(logic.wire(taken & left[-1]), len(runs))[0].value
+            selected = logic.loops(logic.wire(taken & left[-1]), source=len(runs))[0].value
             following = logic.entry(np.roll(runs, -1) - 2, selected)
             logic.load(left, hdl.Mux(left[-1], following, left - 1), taken)
             offers = hdl.Cat(i.valid & (selected == n) for n, i in enumerate(logic.i))
@@ -105,5 +105,5 @@ class Interleave(Stage):
             logic.m.d.comb += [
                 i.ready.eq(dp.moves[0] & (selected == n)) for n, i in enumerate(logic.i)
             ]
-        index = dp.number(0, len(runs) - 1, selected)
+        index = dp.number(0, len(runs) - 1, selected, "source")
         return self.finish(dp, valid, pick(dp, index, self.operands(dp)))

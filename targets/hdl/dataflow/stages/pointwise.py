@@ -37,11 +37,12 @@ class _Constants:
         alike = itertools.groupby(loops, lambda loop: loop[1])
         runs = [(math.prod(n for n, _ in run), varies) for varies, run in alike]
         estimate_counters(dp, *(n for n, _ in runs))
-        counts = dp.logic.loops(self._taken, *(n for n, _ in runs)) if dp.logic else None
+        axes = {f"axis{index}": length for index, (length, _) in enumerate(runs)}
+        counts = dp.logic.loops(self._taken, **axes) if dp.logic else None
         address = dp.constant(0)
         for index, (length, varies) in enumerate(runs):
             if varies:
-                own = dp.number(0, length - 1, counts and counts[index].value)
+                own = dp.number(0, length - 1, counts and counts[index].value, "address")
                 terms = multiply(dp, address, dp.constant(length), dsp=False)
                 address = arith.materialize(dp, arith.total(dp, [*terms.plus, own], terms.minus))
         return address
@@ -98,7 +99,7 @@ class PointwiseStage(Stage):
         if logic := dp.logic:
             valid = logic.wire(hdl.Cat(i.valid for i in logic.i).all() if logic.i else 1)
             taken = logic.wire(valid & dp.moves[0], name="taken")
-            (row_beat,) = logic.loops(taken, y.row_beats if holding else 1)
+            (row_beat,) = logic.loops(taken, beat=y.row_beats if holding else 1)
             for i, x in zip(logic.i, self.inputs):
                 others = [other.valid for other in logic.i if other is not i]
                 if x.row_beats < y.row_beats:

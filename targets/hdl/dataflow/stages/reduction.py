@@ -78,15 +78,15 @@ class ReductionStage(Stage):
         ready = hdl.Signal(name="ready")
         first = hdl.Signal(init=1, name="first")
         valid = dp.connect(i.valid, level, ready)
-        word = hdl.Signal(shape.width * len(lanes))
+        word = hdl.Signal(shape.width * len(lanes), name="next_totals")
         taken = logic.wire(valid & ready, name="taken")
         moves = logic.wire(~o.valid | o.ready)
-        (head,) = logic.loops(logic.wire(i.valid & dp.moves[0]), self.stride)
-        along, slot = logic.loops(taken, self.length, self.stride)
+        (head,) = logic.loops(logic.wire(i.valid & dp.moves[0]), read_slot=self.stride)
+        along, slot = logic.loops(taken, term=self.length, slot=self.stride)
         logic.load(first, along.last, along.step)
 
         stored = logic.ram(_TOTALS, self.stride, (taken, slot.value, word), head.value, dp.moves[0])
-        stored = logic.register(stored, dp.moves[1]) if level > 1 else stored
+        stored = logic.register(stored, dp.moves[1], "totals_s2") if level > 1 else stored
         start = hdl.C(0 if self.combine == "sum" else self._running.min, shape)
         totals = [
             logic.wire(
@@ -97,4 +97,4 @@ class ReductionStage(Stage):
         results = hdl.Cat(fit(x, shape_of(self.output.bounds)) for x in totals)
         logic.load(o.valid, valid & along.last, moves)
         logic.m.d.comb += [word.eq(hdl.Cat(totals)), ready.eq(moves | ~along.last)]
-        logic.m.d.comb += o.payload.eq(logic.register(results, moves))
+        logic.m.d.comb += o.payload.eq(logic.register(results, moves, "results"))

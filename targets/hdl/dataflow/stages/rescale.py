@@ -58,7 +58,9 @@ def _by_thresholds(dp: Datapath, node: Node, lanes: Sequence[Num], fetch: Fetch)
                 value = hdl.Mux(wire ^ inverse, level, value)
             return value
 
-        return dp.apply(make, [flip, *flags], lo, hi, dp.fabric.delays.lut, gate=len(flags))
+        return dp.apply(
+            make, [flip, *flags], lo, hi, dp.fabric.delays.lut, "level", gate=len(flags)
+        )
 
     return list(map(count, fetch("falls", falls.astype(np.int64), lanes), passed))
 

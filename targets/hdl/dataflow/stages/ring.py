@@ -80,7 +80,8 @@ class Ring:
         self._push = logic.wire(i.valid & i.ready, name="push")
         self._taken = logic.wire(self.valid & ready, name="taken")
         self._advance = logic.wire(self._taken | ~primed, name="advance")
-        self._counts = logic.loops(self._advance, *addresses.lengths)
+        names = addresses.loop_names or [f"axis{n}" for n in range(len(addresses.lengths))]
+        self._counts = logic.loops(self._advance, **dict(zip(names, addresses.lengths)))
 
         ahead, room = self._credits()
         logic.m.d.sync += primed.eq(1)
@@ -88,8 +89,8 @@ class Ring:
         write = self._push, self._tail(), i.payload
         self.words = [logic.ram(BUFFER, depth, write, head, ready) for head in self._heads()]
         self.insides = [
-            logic.register(hdl.Cat(tests).all(), self._advance, "inside")
-            for tests in zip(*map(self._inside, addresses.borders))
+            logic.register(hdl.Cat(tests).all(), self._advance, f"tap{n}_inside")
+            for n, tests in enumerate(zip(*map(self._inside, addresses.borders)))
         ]
         """With borders: for each port, whether the step reads the image rather than padding."""
 
@@ -102,8 +103,8 @@ class Ring:
                 value = hdl.Mux(self._counts[place].last, value, fit(own, shape))
         return value
 
-    def _pending(self, strides: InductionStrides) -> Wire:
-        return self._logic.register(self._stride(strides), self._advance, "stride")
+    def _pending(self, strides: InductionStrides, name: str) -> Wire:
+        return self._logic.register(self._stride(strides), self._advance, f"{name}_stride")
 
     def _credits(self) -> tuple[Wire, Wire]:
         """Two credit counters: beats that have arrived beyond `need`, and free slots beyond the
@@ -126,15 +127,15 @@ class Ring:
         room = hdl.Signal(
             span(-limit, limit), init=addresses.keep.start + self._depth - 1, name="room"
         )
-        needed = hdl.Mux(taken, self._pending(needs.map(lambda n: -n)), 0)
-        freed = hdl.Mux(taken, self._pending(keeps.map(lambda n: n - 1)), -1)
+        needed = hdl.Mux(taken, self._pending(needs.map(lambda n: -n), "ahead"), 0)
+        freed = hdl.Mux(taken, self._pending(keeps.map(lambda n: n - 1), "room"), -1)
         self._logic.m.d.sync += ahead.eq(add_with_carry(ahead, needed, push))
         self._logic.m.d.sync += room.eq(add_with_carry(room, freed, ~push))
         return ahead, room
 
     def _tail(self) -> Wire:
         if not _wraps_freely(self._depth):
-            return self._logic.loops(self._push, self._depth)[0].value
+            return self._logic.loops(self._push, tail=self._depth)[0].value
         tail = hdl.Signal(range(self._depth), name="tail")
         self._logic.load(tail, tail + 1, self._push)
         return tail
@@ -144,11 +145,15 @@ class Ring:
         depth = self._depth
         heads = []
         strides = addresses.read.strides(addresses.lengths, self._beats).map(lambda n: n % depth)
-        forward = self._pending(strides)
-        back = None if _wraps_freely(depth) else self._pending(strides.map(lambda n: n - depth))
-        for offset in addresses.ports:
+        forward = self._pending(strides, "head")
+        back = (
+            None
+            if _wraps_freely(depth)
+            else self._pending(strides.map(lambda n: n - depth), "wrap")
+        )
+        for n, offset in enumerate(addresses.ports):
             head = hdl.Signal(
-                range(depth), init=(addresses.read.start + offset) % depth, name="head"
+                range(depth), init=(addresses.read.start + offset) % depth, name=f"tap{n}_head"
             )
             onward = head + forward
             if back is not None:
@@ -160,7 +165,7 @@ class Ring:
 
     def _inside(self, border: Border) -> list[Wire]:
         variable = border.position
-        at = hdl.Signal(span(*variable.extent), init=variable.start, name="position")
+        at = hdl.Signal(span(*variable.extent), init=variable.start, name=f"image_{border.name}")
         stride = self._stride(variable.strides(self._addresses.lengths, 0))
         self._logic.load(at, at + stride, self._advance)
         tests = {n: at_least(at, -n) & ~at_least(at, border.length - n) for n in border.offsets}

@@ -52,6 +52,11 @@ class SlidingWindow(Buffered):
     def trips(self) -> Fold:
         return self.extents.trips(self.fold)
 
+    @property
+    def remarks(self) -> list[str]:
+        loops = zip(Fold._fields, self.fold, self.extents)
+        return ["In parallel: " + ", ".join(f"{a} of {b} {loop}" for loop, a, b in loops) + "."]
+
     def accumulator(self, combine: Combine) -> Accumulator:
         length = self.trips.taps * self.trips.inputs
         count = self.fold.groups * self.fold.outputs
@@ -155,20 +160,30 @@ class Convolution(SlidingWindow):
         time = dp.fabric.delays.block * may_use_blocks(memory, dp.fabric.family)
         wires = [None]
         if logic and rom:
-            (row,) = logic.loops(logic.wire(valid & dp.moves[0], name="taken"), depth)
+            (row,) = logic.loops(
+                logic.wire(valid & dp.moves[0], name="weights_taken"), weights_row=depth
+            )
             wires = logic.rom(WEIGHTS, rom, row.value, dp.moves[0])
         repeats = count // len(wires)
         if rom and not self._uniform_lanes:
-            fields = zip(rom.lo.tolist(), rom.hi.tolist(), wires * repeats)
-            return [dp.number(*field, 1, time) for field in fields]
-        return [Num(lo, hi, wire, 1, time) for wire in wires] * repeats
+            fields = enumerate(zip(rom.lo.tolist(), rom.hi.tolist(), wires * repeats))
+            return [dp.number(*field, f"weight{n}", 1, time) for n, field in fields]
+        return [Num(lo, hi, x, 1, time, name=f"weight{n}") for n, x in enumerate(wires)] * repeats
 
-    def _sums(self, dp: Datapath, xs: Sequence[Num], weights: Sequence[Sequence[Num]]) -> list[Num]:
-        """The sums of the outputs that share DSPs. `weights` is indexed by operand, then output."""
+    def _sums(
+        self, dp: Datapath, xs: Sequence[Num], weights: Sequence[Sequence[Num]], first: int
+    ) -> list[Num]:
+        """The sums of the output lanes from `first` on, which share DSPs.
+
+        `weights` is indexed by operand, then output.
+        """
+        dp.prefix = f"out{first}_"
         sums = [Terms() for _ in weights[0]]
 
         def own(weight: Num) -> Num:  # a copy with registers of its own, and its declared shape
-            return dp.number(weight.lo, weight.hi, weight.wire, weight.level, weight.time)
+            return dp.number(
+                weight.lo, weight.hi, weight.wire, weight.name, weight.level, weight.time
+            )
 
         def products(index: int) -> list[Terms]:
             if len(sums) == 1:
@@ -183,14 +198,17 @@ class Convolution(SlidingWindow):
             for terms, part in zip(sums, parts):
                 terms.extend(part)
         bundles = range(self.in_dsps, len(xs) - _BUNDLE + 1, _BUNDLE)
+        totals = []
         for lane, terms in enumerate(sums):
+            dp.prefix = f"out{first + lane}_"
             bundle = partial(lut_products, lane)
             for part in (
                 *self._each(dp, bundles, bundle),
                 bundle(self.in_dsps + len(bundles) * _BUNDLE),
             ):
                 terms.extend(part)
-        return [terms.total(dp) for terms in sums]
+            totals.append(terms.total(dp))
+        return totals
 
     def _each(self, dp: Datapath, items: Sequence[T], make: Callable[[T], R]) -> list[R]:
         return dp.each(items, make) if self._uniform_lanes else list(map(make, items))
@@ -218,7 +236,7 @@ class Convolution(SlidingWindow):
 
             def sums(packed: range) -> list[Num]:
                 own = [weights[at + packed.start : at + packed.stop] for at in starts]
-                return self._sums(dp, xs, own)
+                return self._sums(dp, xs, own, group * outputs + packed.start)
 
             parts = [*self._each(dp, full, sums), *map(sums, self._dsp_groups[len(full) :])]
             return [x for part in parts for x in part]
