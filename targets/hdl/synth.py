@@ -61,5 +61,6 @@ def synthesise(export: VerilogExport, request: Request, route: bool) -> SynthRes
     if route:
         result.clock_mhz = request.mhz
         result.fmax_mhz = routed.fmax_mhz if routed else None
+        result.untimed = nextpnr.untimed or None
         result.critical_path = routed.critical_path if routed else []
     return result

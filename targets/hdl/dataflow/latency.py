@@ -4,11 +4,14 @@ A step waits for its inputs and for room at its output. Sweeping the stages forw
 to a fixed point gives the hardware's exact cycles, including back-pressure from full buffers.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.stage import Stage, StreamType
+from hwexport.targets.hdl.dataflow.stages.adapters import Skid
 
 _HEAD_START = 7
 """The cycles that constant streams run before the first input beat, as in the benches."""
@@ -91,7 +94,15 @@ def latency(network: Network, unbounded: bool = False) -> int:
     stages = []
     for stage in network.stages:
         inputs = [times[network.wires(stream)] for stream in stage.inputs]
-        stages.append(_StageTimes(stage, inputs, times[stage.output]))
+        output = times[stage.output]
+        if stage.registers_ready:
+            inner = replace(stage.output)
+            times[inner] = _StreamTimes(output.made)
+            skid = Skid(stage.label, stage.fabric, [inner], stage.output)
+            stages.append(_StageTimes(stage, inputs, times[inner]))
+            stages.append(_StageTimes(skid, [times[inner]], output))
+        else:
+            stages.append(_StageTimes(stage, inputs, output))
     beats = sum(len(x.made) for x in times.values())
     state = None
     for _ in range(max(min(_MAX_SWEEPS, _MAX_WORK // (8 * beats)), 2)):

@@ -99,6 +99,10 @@ def estimate_counters(dp: Datapath, *lengths: int) -> None:
         dp.resources.add(counter=bits, gate=2, ff=bits + 1)
 
 
+def estimate_skid(resources: ResourceEstimate, stream: StreamType) -> None:
+    resources.add(mux=stream.width, ff=stream.width + 1, gate=1)
+
+
 @dataclass(eq=False)
 class Stage(ABC):
     """A module with input streams and one output stream, which use AXI4-Stream's handshake.
@@ -117,6 +121,8 @@ class Stage(ABC):
     """The beats that its input buffer holds. If it has a buffer, its `ready` is registered."""
     layouts: dict[str, MemoryLayout] = field(default_factory=dict, kw_only=True)
     """The implementation of each of its memories, by role."""
+    registers_ready: bool = field(default=False, init=False)
+    """Whether it ends in a skid buffer of its own, so that all its enables are registers."""
 
     write_delay: ClassVar[int] = 1
     """The cycles from a beat's arrival in the buffer until it can be read."""
@@ -181,6 +187,11 @@ class Stage(ABC):
         memories = Cost.total(layout.cost for layout in self.layouts.values())
         return Cost.of(self.resources.amounts, self.fabric.family) + memories
 
+    def register_ready(self) -> None:
+        self.registers_ready = True
+        estimate_skid(self.estimate.resources, self.output)
+        self.estimate.resources.add(gate=self.latency, ff=self.latency + 1)
+
     def list_steps(self) -> Steps:
         return Steps.in_step(self.output.beats, len(self.inputs))
 
@@ -203,6 +214,8 @@ class Stage(ABC):
             f"Timing: {self.cycles} cycle(s) a sample, and a latency of {self.latency}, "
             f"for {self.fabric.mhz:g} MHz."
         )
+        if self.registers_ready:
+            lines.append("It ends in a skid buffer, and its enables are worked out a cycle ahead.")
         for memory in self.memories:
             place = "block RAM" if self.layouts[memory.role].block else "LUTs"
             copies = f", {memory.copies} times" if memory.copies > 1 else ""
@@ -213,7 +226,8 @@ class Stage(ABC):
 
     def build(self, logic: Logic) -> None:
         logic.header = self.header
-        latency = self.describe(Datapath(self.fabric, logic))
+        with logic.registering_ready(self.registers_ready):
+            latency = self.describe(Datapath(self.fabric, logic))
         assert latency == self.latency, f"{latency} registers, but {self.latency} were planned"
 
     def operands(self, dp: Datapath) -> list[list[Num]]:
@@ -236,6 +250,6 @@ class Stage(ABC):
         lanes, latency = dp.results(lanes)
         if logic := dp.logic:
             word = hdl.Cat(fit(x.wire, shape_of(self.output.bounds)) for x in lanes)
-            offered = dp.connect(valid, latency, logic.o.ready)
+            offered = dp.connect(valid, latency, logic.ahead(logic.o.ready))
             logic.m.d.comb += [logic.o.payload.eq(word), logic.o.valid.eq(offered)]
         return latency

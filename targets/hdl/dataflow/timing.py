@@ -16,6 +16,7 @@ from hwexport.targets.hdl.dataflow.network import LoopStages, Network
 from hwexport.targets.hdl.dataflow.stage import Stage, StreamType
 from hwexport.targets.hdl.dataflow.stages.adapters import Skid
 from hwexport.targets.hdl.dataflow.stages.movement import Fifo, Register
+from hwexport.targets.hdl.rtl.datapath import enable_levels
 
 Times = Callable[[Array], Array]
 """Maps step numbers to cycles. Steps beyond a sample's count belong to the next sample."""
@@ -228,7 +229,8 @@ def schedule(network: Network) -> int:
 def cut_ready_paths(network: Network) -> None:
     """Add a skid buffer wherever `ready` would pass more LUTs than the clock allows.
 
-    A skid buffer adds no latency and no stalls, so the schedule stays valid.
+    A stage whose own enables are too slow gets the buffer inside it, and registers them. A skid
+    buffer adds no latency and no stalls, so the schedule stays valid.
     """
     levels: dict[StreamType, list[int]] = defaultdict(list)
     for stream in network.outputs:
@@ -239,8 +241,13 @@ def cut_ready_paths(network: Network) -> None:
         stream = stage.output
         fabric = stage.fabric
         after = max(levels[stream], default=0) + (len(levels[stream]) > 1)
-        own = 1 + (stage.latency + len(stage.inputs) > fabric.family.lut_inputs)
-        if after and after + own > fabric.ready_levels:
+        loads = stage.estimate.resources.amounts["ff"]
+        own = enable_levels(fabric, stage.latency, len(stage.inputs), loads)
+        if own > max(fabric.ready_levels, 1):
+            stage.register_ready()
+            after = 0
+            own = len(stage.inputs) > 1 or any(x.beats < stream.beats for x in stage.inputs)
+        elif after and after + own > fabric.ready_levels:
             stage.output = replace(stream)
             after = 0
             network.insert(index + 1, Skid(stage.label, fabric, [stage.output], stream), stage)

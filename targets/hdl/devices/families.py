@@ -161,7 +161,7 @@ XC7 = Family(
     block_kbit=18,
     blocks=_BLOCKS_18K,
     lut_rams=((32, 6, 4), (64, 3, 4)),
-    delays=Delays(1.2, 0.9, 1.6, 0.03, 3.0),
+    delays=Delays(1.5, 1.0, 1.9, 0.03, 3.0),
     limit_mhz=600,
     luts=_prices(0.9, 0.55, 0.98, 0.8, 0.91, 0.32, 1.13, 2.0, 0.36, 0.66),
     grades={"1": 1.0, "2": 1.15, "3": 1.3},
@@ -327,12 +327,12 @@ class Fabric:
     @property
     def control_delay(self) -> float:
         """The delay that cannot be pipelined: a handshake, and the counter that it enables."""
-        return 2 * self.delays.lut + self.adder_delay(12)
+        return self.delays.lut + self.adder_delay(12)
 
     @property
     def ready_levels(self) -> int:
         """The most LUTs that a `ready` signal may pass between two registers."""
-        return int((self.logic_ns - self.control_delay) / self.delays.lut) + 1
+        return int((self.logic_ns - self.control_delay) / self.delays.lut)
 
     @property
     def top_mhz(self) -> float:

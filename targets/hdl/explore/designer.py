@@ -16,6 +16,7 @@ from hwexport.targets.hdl.dataflow.latency import latency
 from hwexport.targets.hdl.dataflow.loops import Previous, open_scans
 from hwexport.targets.hdl.dataflow.lowering import NodeChoice, StageLowering, folded_constants
 from hwexport.targets.hdl.dataflow.network import Network
+from hwexport.targets.hdl.dataflow.port_widths import fit_port_widths
 from hwexport.targets.hdl.dataflow.stages.matrices import MatrixFold
 from hwexport.targets.hdl.dataflow.timing import cut_ready_paths, schedule
 from hwexport.targets.hdl.devices.cost import Cost
@@ -210,6 +211,7 @@ class Designer:
                 break
             lowering = StageLowering(self.request.fabric, self._constants, self.layers)
             network = lowering.lower_graph(self.graph, all_intervals, choices, self.loops)
+            fit_port_widths(network, self.request, max(all_intervals.values()))
             interval = schedule(network)
             cut_ready_paths(network)
             place_memories(network, self.request, self.budget)

@@ -19,6 +19,9 @@ from hwexport.targets.hdl.devices.layouts import may_use_blocks
 from hwexport.targets.hdl.rtl.logic import Logic, Wire, fit, shape_of, span, split
 from hwexport.targets.hdl.rtl.roms import Rom
 
+# Vivado and Quartus copy a register that has more loads than this.
+_FANOUT = {"max_fanout": 256, "maxfan": 256}
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -58,7 +61,7 @@ class Num:
 
 class _Enables(dict[int, Wire]):
     def __missing__(self, level: int) -> Wire:
-        return self.setdefault(level, hdl.Signal(name=f"s{level}_moves"))
+        return self.setdefault(level, hdl.Signal(init=1, name=f"s{level}_moves"))
 
 
 class Datapath:
@@ -80,7 +83,7 @@ class Datapath:
         return Num(value, value, hdl.C(value, span(value, value)) if self.logic else None)
 
     def number(
-        self, lo: int, hi: int, wire: Wire, name: str, level: int = 0, time: float = 0
+        self, lo: int, hi: int, wire: Wire, name: str = "value", level: int = 0, time: float = 0
     ) -> Num:
         """Wrap an outside wire whose range is known."""
         if lo == hi:
@@ -188,13 +191,35 @@ class Datapath:
         return [self.at(x, level) for x in lanes], level
 
     def connect(self, valid: Wire, depth: int, ready: Wire) -> Wire:
-        """Build the valid/ready chain from level 0 to `depth`, and return the `valid` there."""
-        assert self.logic
-        m = self.logic.m
+        """Build the valid/ready chain from level 0 to `depth`, and return the `valid` there.
+
+        `ready` is made from the values of `Logic.ahead`, and becomes `moves[depth]`. Registered
+        enables are a retiming of combinational ones, so both have the same value in every cycle.
+        """
+        logic = self.logic
+        assert logic
         fulls = [hdl.Signal(name=f"s{level + 1}_valid") for level in range(depth)]
+        holes = []
         for level, full in enumerate(fulls):
-            m.d.comb += self.moves[level].eq(~hdl.Cat(fulls[level:]).all() | ready)
-            self.logic.load(full, valid, self.moves[level])
+            # A level that cannot move is full. Without an enable, flags can share slices.
+            logic.load(full, valid | ~self.moves[level], 1)
+            holes.append(~logic.ahead(full))
             valid = full
-        m.d.comb += self.moves[depth].eq(ready)
+        domain = logic.m.d.sync if logic.ready_is_registered else logic.m.d.comb
+        ready = logic.wire(ready, name="will_be_ready" if logic.ready_is_registered else "ready")
+        for level in range(depth + 1):
+            if logic.ready_is_registered:
+                self.moves[level].attrs.update(_FANOUT)
+            domain += self.moves[level].eq(hdl.Cat(*holes[level:], ready).any())
         return valid
+
+
+def enable_levels(fabric: Fabric, depth: int, inputs: int, flip_flops: float) -> int:
+    """The delay, in LUTs, from a pipeline's `ready` through a combinational enable to its loads.
+
+    Four times the loads take about as much longer as one more LUT does.
+    """
+    if depth < 2:
+        return 1
+    fanout = max(int(flip_flops).bit_length() // 2 - 3, 0)
+    return 2 + (depth + inputs > fabric.family.lut_inputs) + fanout

@@ -122,11 +122,15 @@ class Logic(wiring.Component):
         members = {f"i{n}": wiring.In(stream.Signature(bits)) for n, bits in enumerate(inputs)}
         super().__init__({**members, "o": wiring.Out(stream.Signature(output))})
         self.i = [getattr(self, member) for member in members]
+        self.o: Any
         self.m = hdl.Module()
         self._naming = naming
         self._layouts = layouts
         self.header: list[str] = []
         """The lines of the comment above the module."""
+        self.ready_is_registered = False
+        self._next: dict[int, Wire] = {}
+        """By a register's `id`, its next value."""
         self._numbers = Counter[str]()
         self._submodules: dict[str, _Submodule] = {}
 
@@ -155,7 +159,37 @@ class Logic(wiring.Component):
         return signal
 
     def load(self, register: Wire, value: Wire, enable: Wire) -> None:
-        self.m.d.sync += register.eq(hdl.Mux(enable, fit(value, register.shape()), register))
+        following = hdl.Mux(enable, fit(value, register.shape()), register)
+        self.m.d.sync += register.eq(following)
+        if self.ready_is_registered:
+            self._next[id(register)] = following
+
+    def skid_before(self, sink: Any) -> Any:
+        """A stream that reaches `sink` through a skid buffer, so that its `ready` is a register."""
+        source = stream.Signature(len(sink.payload)).create(path=("result",))
+        source.ready = empty = hdl.Signal(init=1, name="skid_empty")
+        word = hdl.Mux(empty, source.payload, self.register(source.payload, empty, "skid_data"))
+        self.m.d.comb += [sink.valid.eq(source.valid | ~empty), sink.payload.eq(word)]
+        self.load(empty, sink.ready | ~sink.valid, 1)
+        return source
+
+    @contextmanager
+    def registering_ready(self, wanted: bool) -> Iterator[None]:
+        """If `wanted`, `o` is meanwhile the input of a skid buffer on the real output.
+
+        Its `ready` is then known a cycle ahead, so a pipeline's enables can be registers.
+        """
+        output = self.o
+        self.ready_is_registered = wanted
+        self.o = self.skid_before(output) if wanted else output
+        yield
+        self.o = output
+
+    def ahead(self, register: Wire) -> Wire:
+        """What enables are worked out from: the next value if they are registers, else this one."""
+        if isinstance(register, hdl.Const) or not self.ready_is_registered:
+            return register
+        return self._next[id(register)]
 
     def register(self, value: Wire, enable: Wire, name: str) -> Wire:
         """`value` through a data register. It has no reset, so synthesis can move it into a DSP."""

@@ -115,15 +115,22 @@ def _by_stage(path: Sequence[Mapping[str, Any]], layers: Mapping[str, str]) -> l
 
 
 def route(
-    work: Path, part: Part, mhz: float, layers: Mapping[str, str], on_phase: Callable[[str], None]
+    work: Path,
+    part: Part,
+    mhz: float,
+    layers: Mapping[str, str],
+    on_phase: Callable[[str], None],
+    options: Sequence[str] = (),
+    seed: int = 1,
 ) -> Routed | None:
     """Route the netlist in `work`, or return None if it does not fit.
 
-    `layers` maps stage names to layer names, and `on_phase` is told of progress.
+    `layers` maps stage names to layer names, and `on_phase` is told of progress. nextpnr gets
+    `options` besides its usual ones.
     """
     nextpnr = router(part)
-    options = [*nextpnr.part_options(part), *nextpnr.options, "--json", NETLIST]
-    options += ["--freq", f"{mhz:g}", "--seed", "1", "--timing-allow-fail"]
+    options = [*nextpnr.part_options(part), *nextpnr.options, *options, "--json", NETLIST]
+    options += ["--freq", f"{mhz:g}", "--seed", str(seed), "--timing-allow-fail"]
     options += ["--report", "report.json"]
     for placer in nextpnr.placers:
         status, log = follow(

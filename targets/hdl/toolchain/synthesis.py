@@ -90,12 +90,13 @@ def synthesise(
     on_phase: Callable[[str], None],
     has_dsps: bool = True,
     separate: Sequence[str] = (),
+    has_pins: bool = False,
 ) -> dict[str, Mapped]:
     """Synthesise the Verilog in `work`, and return the cell counts by module.
 
     The modules in `separate` stay unflattened and are counted. If there are none, `top` is counted.
     """
-    *before, synth = yosys_commands(family, top, has_dsps)
+    *before, synth = yosys_commands(family, top, has_dsps, has_pins)
     script = [
         "read_verilog -defer " + " ".join(sorted(path.name for path in work.glob("*.v"))),
         f"hierarchy -top {top}",

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from importlib import resources
 from string import Template
+from typing import Any, Protocol
 
 from hwexport.errors import InputError
 from hwexport.progress import working
-from hwexport.targets.hdl.dataflow.top import Shell
 from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.toolchain.modules import module_texts
 from hwexport.targets.hdl.toolchain.netlist import Scope, keywords
@@ -27,6 +27,14 @@ _ROM_ATTRIBUTES = {
     "deep_rom": _IN_LOGIC,
 }
 _RAM_ATTRIBUTES = 'no_rw_check, ram_style = "{}", ramstyle = "{}, no_rw_check"'
+
+
+class TopLevel(Protocol):
+    """An Amaranth elaboratable. If it or a part has a `header`, that is its module's comment."""
+
+    ports: list[Any]
+    files: dict[str, bytes]
+    """The contents of its ROMs, by file name."""
 
 
 def is_module_name(name: str) -> bool:
@@ -61,7 +69,7 @@ def _memories(name: str, text: str, part: Part | None) -> str:
     return "\n\n".join(modules)
 
 
-def write_verilog(build: Callable[[], Shell], name: str, part: Part | None) -> dict[str, bytes]:
+def write_verilog(build: Callable[[], TopLevel], name: str, part: Part | None) -> dict[str, bytes]:
     """Elaborate the design that `build` returns. Gives its files, by path in the export folder."""
     with working("Writing Verilog"):
         top = build()

@@ -14,6 +14,7 @@ from hwexport.targets.hdl.adders.sums import bits_of
 from hwexport.targets.hdl.dataflow.stage import StreamType
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.request import Request
+from hwexport.targets.hdl.rtl.datapath import enable_levels
 from hwexport.targets.hdl.unrolled.lowering import Unroller
 
 _HIGH_DEPTH_PENALTY = 0.5
@@ -31,16 +32,30 @@ class Unrolled:
     """The bits of all outputs, concatenated."""
     pipeline: Pipeline
     latency: int
+    handshake: bool
+
+    @cached_property
+    def registers_ready(self) -> bool:
+        """Whether it ends in a skid buffer, so that its enables can be registers."""
+        fabric = self.circuit.fabric
+        loads = Cost.total(self._logic.values()).ff
+        levels = enable_levels(fabric, self.latency, len(self.inputs), loads)
+        return self.handshake and levels > max(fabric.ready_levels, 1)
+
+    @cached_property
+    def _logic(self) -> dict[str, Cost]:
+        return costs_by_layer(self.circuit, self.pipeline)
 
     @cached_property
     def layers(self) -> dict[str, Cost]:
         """The cost of each layer. The ports' registers are under the empty name."""
-        costs = costs_by_layer(self.circuit, self.pipeline)
+        costs = self._logic
         taken = sum(len(cell.nets) for cell in self.circuit.cells if cell.kind == "input")
         ports = len({bit for bit in self.results if bit > 1})
+        skid = Cost(lut=ports, ff=ports + self.latency) * self.registers_ready
         if self.latency > 1:  # the inputs are registered too
             ports += taken
-        return {**costs, "": costs.get("", Cost()) + Cost(ff=ports + self.latency)}
+        return {**costs, "": costs.get("", Cost()) + Cost(ff=ports + self.latency) + skid}
 
     @property
     def cost(self) -> Cost:
@@ -85,4 +100,7 @@ def _unroll(graph: Graph, request: Request, depth_penalty: float) -> Unrolled:
         [StreamType(1, x.size, x.size, x.bounds.overall) for x in side]
         for side in (graph.inputs, graph.outputs)
     )
-    return Unrolled(inputs, outputs, unroller.circuit, results, timing.cut(stages, limit), latency)
+    pipeline = timing.cut(stages, limit)
+    return Unrolled(
+        inputs, outputs, unroller.circuit, results, pipeline, latency, not request.plain
+    )

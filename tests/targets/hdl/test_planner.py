@@ -87,7 +87,7 @@ def test_a_faster_clock_makes_deeper_pipelines():
     assert slow.latency + 10 < fast.latency
     assert slow.cost.ff < fast.cost.ff
     assert max(stage.estimate.slowest for stage in fast.network.stages) < 5
-    skids = [sum(s.kind == "skid" for s in design.network.stages) for design in (slow, fast)]
+    skids = [sum(s.registers_ready for s in design.network.stages) for design in (slow, fast)]
     assert skids[0] < skids[1]
     assert planned(MLP, clock=1e-5, **same).latency <= slow.latency
     assert "--clock 900" in refusal(MLP, part="xc7z020", clock=900)

@@ -95,13 +95,12 @@ class Accumulator:
         m = logic.m
         o = logic.o
         lanes = self.output.lanes
-        ready = hdl.Signal(name="ready")
-        more = hdl.Signal(name="more_beats")
+        ready = hdl.Signal(name="accepts")
+        more = hdl.Signal(name="more_beats") if self._beats > 1 else hdl.C(0, 1)
         valid = dp.connect(*source, ready)
-        taken = logic.wire(valid & ready, name="taken")
+        taken = logic.wire(valid & dp.moves[source[1]], name="term_taken")
         moves = logic.wire(~o.valid | o.ready, name="output_moves")
         round_, step = logic.loops(taken, round=self._rounds, term=self.length)
-        m.d.comb += ready.eq(~step.last | (moves & ~more))
         logic.load(o.valid, more | (valid & step.last), moves)
 
         results = []
@@ -141,3 +140,5 @@ class Accumulator:
             fresh = usual if short == usual else hdl.Mux(round_.last, short, usual)
             logic.load(left, hdl.Mux(more, left - 1, fresh), moves)
             logic.load(more, hdl.Mux(more, left != 1, valid & step.last & (fresh != 0)), moves)
+        last, waiting, leaves, others = map(logic.ahead, (step.last, o.valid, o.ready, more))
+        m.d.comb += ready.eq(~last | ((~waiting | leaves) & ~others))

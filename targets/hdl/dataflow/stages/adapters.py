@@ -8,7 +8,13 @@ from amaranth import hdl
 
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
-from hwexport.targets.hdl.dataflow.stage import Stage, Steps, StreamType, estimate_counters
+from hwexport.targets.hdl.dataflow.stage import (
+    Stage,
+    Steps,
+    StreamType,
+    estimate_counters,
+    estimate_skid,
+)
 from hwexport.targets.hdl.rtl.arithmetic import pick
 from hwexport.targets.hdl.rtl.datapath import Datapath
 from hwexport.targets.hdl.rtl.logic import Logic, Wire
@@ -119,7 +125,7 @@ class Widen(Stage):
                 for n in reversed(range(split.parts)):
                     slots.insert(0, logic.register(slots[0], taken, f"part{n}_data"))
                 slots.pop()
-            offered = dp.connect(i.valid & done, 1, o.ready)
+            offered = dp.connect(i.valid & done, 1, logic.ahead(o.ready))
             logic.m.d.comb += [
                 i.ready.eq(dp.moves[0]),
                 o.valid.eq(offered),
@@ -142,12 +148,9 @@ class Skid(Stage):
         self.depth = 1
 
     def describe(self, dp: Datapath) -> int:
-        dp.resources.add(mux=self.output.width, ff=self.output.width + 1, gate=1)
+        estimate_skid(dp.resources, self.output)
         if logic := dp.logic:
             (i,) = logic.i
-            o = logic.o
-            empty = hdl.Signal(init=1, name="empty")
-            word = hdl.Mux(empty, i.payload, logic.register(i.payload, empty, "waiting"))
-            logic.m.d.comb += [i.ready.eq(empty), o.valid.eq(i.valid | ~empty), o.payload.eq(word)]
-            logic.m.d.sync += empty.eq(o.ready | ~o.valid)
+            o = logic.skid_before(logic.o)
+            logic.m.d.comb += [i.ready.eq(o.ready), o.valid.eq(i.valid), o.payload.eq(i.payload)]
         return 0

@@ -75,11 +75,11 @@ class ReductionStage(Stage):
         (i,) = logic.i
         o = logic.o
         shape = shape_of(self._running)
-        ready = hdl.Signal(name="ready")
+        ready = hdl.Signal(name="accepts")
         first = hdl.Signal(init=1, name="first")
         valid = dp.connect(i.valid, level, ready)
         word = hdl.Signal(shape.width * len(lanes), name="next_totals")
-        taken = logic.wire(valid & ready, name="taken")
+        taken = logic.wire(valid & dp.moves[level], name="taken")
         moves = logic.wire(~o.valid | o.ready)
         (head,) = logic.loops(logic.wire(i.valid & dp.moves[0]), read_slot=self.stride)
         along, slot = logic.loops(taken, term=self.length, slot=self.stride)
@@ -96,5 +96,6 @@ class ReductionStage(Stage):
         ]
         results = hdl.Cat(fit(x, shape_of(self.output.bounds)) for x in totals)
         logic.load(o.valid, valid & along.last, moves)
-        logic.m.d.comb += [word.eq(hdl.Cat(totals)), ready.eq(moves | ~along.last)]
+        last, waiting, leaves = map(logic.ahead, (along.last, o.valid, o.ready))
+        logic.m.d.comb += [word.eq(hdl.Cat(totals)), ready.eq(~last | ~waiting | leaves)]
         logic.m.d.comb += o.payload.eq(logic.register(results, moves, "results"))
