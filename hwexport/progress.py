@@ -24,6 +24,21 @@ class _Task:
     total: int | None
     done: int = 0
     due: float = field(default_factory=lambda: time.monotonic() + _FIRST_LINE)
+    started: float = field(default_factory=time.monotonic)
+    advanced: float = 0
+    """When `done` last grew."""
+
+    def status(self, now: float) -> str:
+        """The time left assumes that the rest goes at the pace so far."""
+        if not self.total:
+            return self.label
+        text = f"{self.label}, {self.done / self.total:.0%}"
+        if not self.done:
+            return text
+        left = self.started + (self.advanced - self.started) * self.total / self.done - now
+        if left < 1:
+            return text
+        return text + (f", {left:.0f} s left" if left < 100 else f", {left / 60:.0f} min left")
 
 
 _tasks: list[_Task] = []
@@ -48,7 +63,7 @@ def log_slow_work() -> None:
             now = time.monotonic()
             if due := [task for task in tasks if task.due <= now]:
                 task = due[-1]
-                _say(task.label + (f", {task.done / task.total:.0%}" if task.total else ""))
+                _say(task.status(now))
                 for outer in tasks[: tasks.index(task) + 1]:
                     outer.due = now + _NEXT_LINE
 
@@ -66,6 +81,7 @@ def _bars() -> "Progress":
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
     )
     console = Console(stderr=True)
     return progress.Progress(*columns, console=console, transient=True, redirect_stdout=False)
@@ -85,6 +101,7 @@ def working(label: str, total: int | None = None) -> Iterator[Callable[[int], No
         stack.callback(_tasks.remove, task)
 
         def advance(steps: int) -> None:
+            task.advanced = time.monotonic()
             task.done += steps
             if bars:
                 bars.advance(bar, steps)

@@ -83,9 +83,10 @@ class Ring:
         names = addresses.loop_names or [f"axis{n}" for n in range(len(addresses.lengths))]
         self._counts = logic.loops(self._advance, **dict(zip(names, addresses.lengths)))
 
+        assert addresses.need.start >= 0, "the first step must wait, while the strides are primed"
         ahead, room = self._credits()
         logic.m.d.sync += primed.eq(1)
-        logic.m.d.comb += [self.valid.eq(primed & ~ahead[-1]), i.ready.eq(~room[-1])]
+        logic.m.d.comb += [self.valid.eq(~ahead[-1]), i.ready.eq(~room[-1])]
         write = self._push, self._tail(), i.payload
         self.words = [logic.ram(BUFFER, depth, write, head, ready) for head in self._heads()]
         self.insides = [
