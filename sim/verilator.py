@@ -68,7 +68,7 @@ def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Outcome
     with tempfile.TemporaryDirectory(prefix="hwexport-") as work:
         stalls = write_inputs(Path(work), core, inputs, seed)
         settings = len(inputs[0]), core.timeout, stalls.reset_at, stalls.reset_for
-        # A stalled port holds up the core about half of the time, since buffers fill or drain first.
+        # A stalled port holds up the core about half of the time, as buffers fill or drain first.
         pace = 1 - stalls.pauses.any(1).mean() / 2
         cycles = stalls.reset_at + int((len(inputs[0]) * core.interval + core.latency) / pace)
         label = "Running with stalls" if seed else "Running at full rate"

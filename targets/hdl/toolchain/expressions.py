@@ -47,6 +47,11 @@ def _bare(text: str) -> str:
     return text[1:-1] if text.startswith("(") else text
 
 
+def _sized(text: str) -> str:
+    """An operand that keeps its own width inside a wider expression."""
+    return f"{{{_bare(text)}}}" if text.startswith(("(", "~")) else text
+
+
 def _unary(symbol: str, operand: str) -> str:
     text = f"{symbol}({operand})" if operand.startswith("~") else symbol + operand
     return text if symbol == "~" else f"({text})"
@@ -161,11 +166,11 @@ class Expressions:
                 return _joined([self._first(cell, n, depth) for n in range(run.start, run.stop)])
             case _nir.Part():
                 offset = self._operand(cell.offset, depth)
-                amount = offset if cell.stride == 1 else f"{{{offset}}} * {cell.stride}"
+                amount = offset if cell.stride == 1 else f"{_sized(offset)} * {cell.stride}"
                 value = self._operand(cell.value, depth)
                 if cell.value_signed:
                     return f"($signed({value}) >>> {amount})"
-                return f"({value} >> {amount})"
+                return f"({_sized(value)} >> {amount})"
         raise NotImplementedError(f"There is no Verilog for Amaranth's {type(cell).__name__}")
 
     def _match(self, value: Nets, pattern: str, depth: int) -> str:
@@ -225,7 +230,7 @@ class Expressions:
             return f"({a} {symbol} {texts(operands[1:])[0]})"
         if operator in ("+", "-", "*") and not self._is_exact(run._replace(start=0)):
             signed = _is_signed(operands)
-            found = texts([shortened(x, signed) for x in operands], signed)
+            found = list(map(_sized, texts([shortened(x, signed) for x in operands], signed)))
         elif operator in ("+", "-", *_BITWISE):
             found = texts([x[run.start : run.stop] for x in operands])
         else:
