@@ -14,6 +14,7 @@ from amaranth import hdl
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Value
+from hwexport.ir.names import identifier
 from hwexport.targets.hdl.devices.cost import Cost, Memory, ResourceEstimate
 from hwexport.targets.hdl.devices.families import Fabric
 from hwexport.targets.hdl.devices.layouts import MemoryLayout
@@ -53,6 +54,14 @@ class StreamType:
     def with_lanes(self, lanes: int) -> StreamType:
         return replace(self, lanes=lanes)
 
+    def __str__(self) -> str:
+        bounds = self.bounds
+        kind = f"{'int' if bounds.signed else 'uint'}{bounds.bits}"
+        return (
+            f"{self.rows} x {self.channels} codes from {bounds.min} to {bounds.max}, "
+            f"in {self.beats} beat(s) of {self.lanes} x {kind}"
+        )
+
 
 @dataclass(frozen=True)
 class Steps:
@@ -90,6 +99,10 @@ def estimate_counters(dp: Datapath, *lengths: int) -> None:
         dp.resources.add(counter=bits, gate=2, ff=bits + 1)
 
 
+def estimate_skid(resources: ResourceEstimate, stream: StreamType) -> None:
+    resources.add(mux=stream.width, ff=stream.width + 1, gate=1)
+
+
 @dataclass(eq=False)
 class Stage(ABC):
     """A module with input streams and one output stream, which use AXI4-Stream's handshake.
@@ -108,6 +121,8 @@ class Stage(ABC):
     """The beats that its input buffer holds. If it has a buffer, its `ready` is registered."""
     layouts: dict[str, MemoryLayout] = field(default_factory=dict, kw_only=True)
     """The implementation of each of its memories, by role."""
+    registers_ready: bool = field(default=False, init=False)
+    """Whether it ends in a skid buffer of its own, so that all its enables are registers."""
 
     write_delay: ClassVar[int] = 1
     """The cycles from a beat's arrival in the buffer until it can be read."""
@@ -172,6 +187,11 @@ class Stage(ABC):
         memories = Cost.total(layout.cost for layout in self.layouts.values())
         return Cost.of(self.resources.amounts, self.fabric.family) + memories
 
+    def register_ready(self) -> None:
+        self.registers_ready = True
+        estimate_skid(self.estimate.resources, self.output)
+        self.estimate.resources.add(gate=self.latency, ff=self.latency + 1)
+
     def list_steps(self) -> Steps:
         return Steps.in_step(self.output.beats, len(self.inputs))
 
@@ -179,13 +199,43 @@ class Stage(ABC):
     def describe(self, dp: Datapath) -> int:
         """Describe the stage on `dp` and return its latency. With `dp.logic`, this builds it."""
 
+    @property
+    def remarks(self) -> list[str]:
+        """What the header of its module says about this kind of stage."""
+        return []
+
+    @property
+    def header(self) -> list[str]:
+        """The comment above its module. A layer's name is the user's, so it is made harmless."""
+        lines = [f"The {self.kind} stage of layer {identifier(self.label)}.", *self.remarks]
+        lines += (f"i{n}: {x}." for n, x in enumerate(self.inputs))
+        lines.append(f"o: {self.output}.")
+        lines.append(
+            f"Timing: {self.cycles} cycle(s) a sample, and a latency of {self.latency}, "
+            f"for {self.fabric.mhz:g} MHz."
+        )
+        if self.registers_ready:
+            lines.append("It ends in a skid buffer, and its enables are worked out a cycle ahead.")
+        for memory in self.memories:
+            place = "block RAM" if self.layouts[memory.role].block else "LUTs"
+            copies = f", {memory.copies} times" if memory.copies > 1 else ""
+            lines.append(
+                f"Memory {memory.role}: {memory.depth} x {memory.width} bits in {place}{copies}."
+            )
+        return lines
+
     def build(self, logic: Logic) -> None:
-        latency = self.describe(Datapath(self.fabric, logic))
+        logic.header = self.header
+        with logic.registering_ready(self.registers_ready):
+            latency = self.describe(Datapath(self.fabric, logic))
         assert latency == self.latency, f"{latency} registers, but {self.latency} were planned"
 
     def operands(self, dp: Datapath) -> list[list[Num]]:
         words = [i.payload for i in dp.logic.i] if dp.logic else [None] * len(self.inputs)
-        return [dp.lanes(word, x.lanes, x.bounds) for word, x in zip(words, self.inputs)]
+        return [
+            dp.lanes(word, x.lanes, x.bounds, f"i{n}")
+            for n, (word, x) in enumerate(zip(words, self.inputs))
+        ]
 
     def joined(self, dp: Datapath) -> Wire:
         """Join the inputs' handshakes, and return the `valid` of a step that reads them all."""
@@ -200,6 +250,6 @@ class Stage(ABC):
         lanes, latency = dp.results(lanes)
         if logic := dp.logic:
             word = hdl.Cat(fit(x.wire, shape_of(self.output.bounds)) for x in lanes)
-            offered = dp.connect(valid, latency, logic.o.ready)
+            offered = dp.connect(valid, latency, logic.ahead(logic.o.ready))
             logic.m.d.comb += [logic.o.payload.eq(word), logic.o.valid.eq(offered)]
         return latency

@@ -8,7 +8,13 @@ from amaranth import hdl
 
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
-from hwexport.targets.hdl.dataflow.stage import Stage, Steps, StreamType, estimate_counters
+from hwexport.targets.hdl.dataflow.stage import (
+    Stage,
+    Steps,
+    StreamType,
+    estimate_counters,
+    estimate_skid,
+)
 from hwexport.targets.hdl.rtl.arithmetic import pick
 from hwexport.targets.hdl.rtl.datapath import Datapath
 from hwexport.targets.hdl.rtl.logic import Logic, Wire
@@ -44,9 +50,9 @@ class _Split:
     def counter(self, logic: Logic, taken: Wire) -> tuple[Wire, Wire]:
         """The index of the current part of the wide beat, and whether it is the last."""
         if not self.ragged:
-            (count,) = logic.loops(taken, self.parts)
+            (count,) = logic.loops(taken, part=self.parts)
             return count.value, count.last
-        (row_beat,) = logic.loops(taken, self.narrow.row_beats)
+        (row_beat,) = logic.loops(taken, beat=self.narrow.row_beats)
         part = hdl.Signal(range(self.parts), name="part")
         full = hdl.Signal(name="full")
         done = logic.wire(row_beat.last | full, name="done")
@@ -80,7 +86,9 @@ class Narrow(Stage):
         # A short last part is padded with the lanes of the part before, which needs no mux.
         lanes += lanes[len(lanes) - size : len(lanes) - len(lanes) % size][: -len(lanes) % size]
         options = [lanes[at : at + size] for at in range(0, len(lanes), size)]
-        return self.finish(dp, valid, pick(dp, dp.number(0, split.parts - 1, part), options))
+        return self.finish(
+            dp, valid, pick(dp, dp.number(0, split.parts - 1, part, "part"), options)
+        )
 
 
 class Widen(Stage):
@@ -108,12 +116,16 @@ class Widen(Stage):
             taken = logic.wire(i.valid & dp.moves[0], name="taken")
             part, done = split.counter(logic, taken)
             if split.ragged:
-                slots = [logic.register(i.payload, taken & (part == n)) for n in range(split.parts)]
+                slots = [
+                    logic.register(i.payload, taken & (part == n), f"part{n}_data")
+                    for n in range(split.parts)
+                ]
             else:
-                slots = [logic.register(i.payload, taken)]
-                while len(slots) < split.parts:
-                    slots.insert(0, logic.register(slots[0], taken))
-            offered = dp.connect(i.valid & done, 1, o.ready)
+                slots = [i.payload]
+                for n in reversed(range(split.parts)):
+                    slots.insert(0, logic.register(slots[0], taken, f"part{n}_data"))
+                slots.pop()
+            offered = dp.connect(i.valid & done, 1, logic.ahead(o.ready))
             logic.m.d.comb += [
                 i.ready.eq(dp.moves[0]),
                 o.valid.eq(offered),
@@ -136,12 +148,9 @@ class Skid(Stage):
         self.depth = 1
 
     def describe(self, dp: Datapath) -> int:
-        dp.resources.add(mux=self.output.width, ff=self.output.width + 1, gate=1)
+        estimate_skid(dp.resources, self.output)
         if logic := dp.logic:
             (i,) = logic.i
-            o = logic.o
-            empty = hdl.Signal(init=1, name="empty")
-            word = hdl.Mux(empty, i.payload, logic.register(i.payload, empty, "waiting"))
-            logic.m.d.comb += [i.ready.eq(empty), o.valid.eq(i.valid | ~empty), o.payload.eq(word)]
-            logic.m.d.sync += empty.eq(o.ready | ~o.valid)
+            o = logic.skid_before(logic.o)
+            logic.m.d.comb += [i.ready.eq(o.ready), o.valid.eq(i.valid), o.payload.eq(i.payload)]
         return 0
