@@ -41,7 +41,7 @@ class Assemble(Stage):
         dp.resources.add(gate=bounds.bits)
         if dp.logic:
             code = saturated(fit(dp.logic.i[0].payload, element_shape(bounds)), bounds)
-        return self.finish(dp, self.joined(dp), [dp.number(bounds.min, bounds.max, code)])
+        return self.finish(dp, self.joined(dp), [dp.number(bounds.min, bounds.max, code, "code")])
 
 
 class Disassemble(Stage):
@@ -52,7 +52,11 @@ class Disassemble(Stage):
         word = fit(code.wire, hdl.unsigned(self.output.width)) if dp.logic else None
         bounds = self.output.bounds
         pieces = split(word, shape_of(bounds)) if dp.logic else [None] * self.output.lanes
-        return self.finish(dp, self.joined(dp), [dp.number(0, bounds.max, x) for x in pieces])
+        return self.finish(
+            dp,
+            self.joined(dp),
+            [dp.number(0, bounds.max, x, f"piece{n}") for n, x in enumerate(pieces)],
+        )
 
 
 def _port_stream(inner: StreamType, port_bits: int) -> StreamType:

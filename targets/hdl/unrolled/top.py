@@ -42,8 +42,10 @@ class UnrolledTop(Shell):
         self._dp = Datapath(design.circuit.fabric, logic)
         for port, stream, sink in zip(inputs, design.inputs, logic.i):
             self.fork(self.input(port, stream), [sink])
-        self._build_data(design)
-        self._build_control(design.latency)
+        logic.header = ["The whole model as one pipeline, with a module for each layer."]
+        with logic.registering_ready(design.registers_ready):
+            self._build_data(design)
+            self._build_control(design.latency)
         sinks = []
         start = 0
         for port, stream in zip(outputs, design.outputs):
@@ -64,7 +66,7 @@ class UnrolledTop(Shell):
         logic = self._logic
         first = int(design.latency > 1)
         elements = [
-            self._register(x, 0, "ports") if first else x
+            self._register(x, 0, logic.numbered("input_code")) if first else x
             for i, stream in zip(logic.i, design.inputs)
             for x in split(i.payload, hdl.unsigned(stream.bounds.bits))
         ]
@@ -77,7 +79,7 @@ class UnrolledTop(Shell):
         )
         builder.build(elements)
         results = builder.gather(design.results, design.pipeline.stages - 1)
-        logic.m.d.comb += logic.o.payload.eq(self._register(results, design.latency - 1, "ports"))
+        logic.m.d.comb += logic.o.payload.eq(self._register(results, design.latency - 1, "results"))
 
     def _build_control(self, latency: int) -> None:
         logic = self._logic
@@ -87,7 +89,7 @@ class UnrolledTop(Shell):
             for i in logic.i:
                 others = (other.valid for other in logic.i if other is not i)
                 m.d.comb += i.ready.eq(hdl.Cat(self._dp.moves[0], *others).all())
-            valid = self._dp.connect(valid, latency, logic.o.ready)
+            valid = self._dp.connect(valid, latency, logic.ahead(logic.o.ready))
         else:
             # The inner reset ends a cycle late, and there is no tready to stall a sample until
             # then.
