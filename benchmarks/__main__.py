@@ -13,6 +13,7 @@ NAMES = (
     "examples",
     "recurrent",
     "fpga",
+    "boards",
     "unrolled",
     "scale",
     "growth",

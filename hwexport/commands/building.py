@@ -17,7 +17,9 @@ def bitstream(path: Path) -> BitstreamResult:
     with swap.writing(path), swap.locked(path):
         if not export.is_current():
             raise InputError(f"{path} was exported again during the build. Run it once more.")
-        earlier = dict.fromkeys([*built_files(path), *files])
-        swap.swap(path, [name for name in earlier if (path / name).is_file()], files)
+        for name in [*built_files(path), *files]:
+            (path / name).unlink(missing_ok=True)
+        if files:
+            swap.swap(path, [], files)
     record(target, export, RecordedResults(bitstream=result))
     return result

@@ -3,9 +3,6 @@
 `tests/sim/test_benches.py` plants a FIFO that is too shallow, and broken streams.
 """
 
-import inspect
-import textwrap
-
 import numpy as np
 import pytest
 
@@ -19,6 +16,7 @@ from tests.hunt.cases import Case
 from tests.hunt.checks import Failure, check
 from tests.support.builder import Net
 from tests.support.kernels import check_schedules, layer_graph, schedules_of
+from tests.support.planting import plant
 
 SPIRV = {"profile": "portable", "batch": 1, "schedules": 0, "dispatch_cost": -1, "staged": True}
 CHOICES = {"quantize": {"bits": 8}, "spirv": SPIRV, "verilog": {"ii": 64}, "stalls": 1}
@@ -67,15 +65,6 @@ FAULTS = {  # the function, its text before and after, the stage that fails, and
         "hazard detected",
     ),
 }
-
-
-def plant(monkeypatch, function, before, after):
-    source = textwrap.dedent(inspect.getsource(function))
-    scope = dict(function.__globals__)
-    assert before in source
-    source = source[source.index("def ") :]  # a decorator would register the copy
-    exec(f"from __future__ import annotations\n{source.replace(before, after)}", scope)
-    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
 
 
 def two_layers():

@@ -91,10 +91,10 @@ class SerialDriver:
     def _ask(
         self, command: LinkCommand, port: int = 0, position: int = 0, payload: bytes = b""
     ) -> Message:
+        self._tag = (self._tag + 1) % 256  # it tells this request's replies from late ones
+        request = Message(command, self._tag, port, position, len(payload), payload)
         is_corrupt = False
         for _ in range(_ATTEMPTS):
-            self._tag = (self._tag + 1) % 256
-            request = Message(command, self._tag, port, position, len(payload), payload)
             with self._plugged_in():
                 self._port.write(protocol.encode_frame(request))
                 for reply in self._replies():

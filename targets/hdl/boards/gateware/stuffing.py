@@ -54,7 +54,7 @@ class Unstuffer(wiring.Component):
         m.d.comb += [
             self.o.payload.eq(hdl.Cat(plain, byte == FLAG)),
             self.o.valid.eq(self.i.valid & (byte != ESCAPE)),
-            self.i.ready.eq(self.o.ready),
+            self.i.ready.eq(self.o.ready | (byte == ESCAPE)),
         ]
         with m.If(self.i.valid & self.i.ready):
             m.d.sync += escaped.eq(byte == ESCAPE)
