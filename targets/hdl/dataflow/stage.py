@@ -94,9 +94,9 @@ class StageEstimate:
 
 def estimate_counters(dp: Datapath, *lengths: int) -> None:
     """Add the resources of `Logic.loops` to the estimate."""
-    for length in (n for n in lengths if n > 1):
+    for place, length in enumerate(n for n in lengths if n > 1):
         bits = (length - 1).bit_length()
-        dp.resources.add(counter=bits, gate=2, ff=bits + 1)
+        dp.resources.add(counter=bits, gate=2 + (place > 0), ff=bits + 1 + (place > 0))
 
 
 def estimate_skid(resources: ResourceEstimate, stream: StreamType) -> None:

@@ -161,7 +161,7 @@ XC7 = Family(
     block_kbit=18,
     blocks=_BLOCKS_18K,
     lut_rams=((32, 6, 4), (64, 3, 4)),
-    delays=Delays(1.5, 1.0, 1.9, 0.03, 3.0),
+    delays=Delays(1.5, 1.0, 1.8, 0.03, 2.5),
     limit_mhz=600,
     luts=_prices(0.9, 0.55, 0.98, 0.8, 0.91, 0.32, 1.13, 2.0, 0.36, 0.66),
     grades={"1": 1.0, "2": 1.15, "3": 1.3},
@@ -177,6 +177,7 @@ XC7 = Family(
     nextpnr=Nextpnr(
         "nextpnr-himbaechel-xilinx",
         lambda part: ["--device", f"{part.device}{part.package}-{part.grade}"],
+        placers=("static", "heap"),  # the second scatters flip-flops to share their enables
         options=("--router", "router2"),
         places_pins=False,
         untimed="paths into, through and out of DSPs",

@@ -210,7 +210,8 @@ class Datapath:
         for level in range(depth + 1):
             if logic.ready_is_registered:
                 self.moves[level].attrs.update(_FANOUT)
-            domain += self.moves[level].eq(hdl.Cat(*holes[level:], ready).any())
+            # As a register's set input, `ready` stays out of the chain of LUTs that finds holes.
+            domain += self.moves[level].eq(hdl.Mux(ready, 1, hdl.Cat(holes[level:]).any()))
         return valid
 
 

@@ -24,6 +24,7 @@ Wire: TypeAlias = Any
 
 MAX_RUNS = 6
 """A table with more runs of equal values than this becomes a ROM instead of comparisons."""
+_MAX_GATE_COUNTER = 6
 
 
 def shape_of(bounds: Bounds) -> Any:
@@ -78,6 +79,13 @@ def in_luts(index: Wire, entries: Sequence[int], bits: int) -> Wire:
 def add_with_carry(a: Wire, b: Wire, carry: Wire) -> Wire:
     """`a + b + carry` in one carry chain as wide as `a`. Written plainly, it would take two."""
     return (hdl.Cat(1, a) + hdl.Cat(carry, fit(b, a.shape())))[1 : len(a) + 1]
+
+
+def incremented(x: Wire) -> Wire:
+    """`x + 1`, wrapping. A short one is gates, which are quicker to reach than a carry chain."""
+    if len(x) > _MAX_GATE_COUNTER:
+        return fit(x + 1, x.shape())
+    return x ^ hdl.Cat(1, *(x[:bit].all() for bit in range(1, len(x))))
 
 
 @dataclass(frozen=True)
@@ -202,19 +210,28 @@ class Logic(wiring.Component):
     def loops(self, advance: Wire, **lengths: int) -> list[LoopCounter]:
         """Nested counters, the outermost first. Each is named for what it counts."""
         counts: list[LoopCounter] = []
+        lasts: list[Wire] = []  # together: the inner loops are one step from their end
+        step = advance
         for name, length in reversed(lengths.items()):
-            lasts = [count.last for count in counts if not isinstance(count.last, hdl.Const)]
-            step = advance
-            if lasts:
-                step = self.wire(advance & hdl.Cat(lasts).all(), name=f"next_{name}")
-            value = hdl.C(0, 1)
-            last = hdl.C(1, 1)
-            if length > 1:
-                value = hdl.Signal(range(length), name=f"{name}_count")
-                last = hdl.Signal(name=f"last_{name}")
-                self.load(value, hdl.Mux(last, 0, value + 1), step)
-                self.load(last, value == length - 2, step)
+            if length == 1:
+                counts.insert(0, LoopCounter(hdl.C(0, 1), hdl.C(1, 1), step))
+                continue
+            value = hdl.Signal(range(length), name=f"{name}_count")
+            last = hdl.Signal(name=f"last_{name}")
             counts.insert(0, LoopCounter(value, last, step))
+            self.load(last, value == length - 2, step)
+            if lasts:  # a register keeps a deep nest from becoming a chain of LUTs
+                ends = hdl.Signal(name=f"{name}_ends")
+                self.load(ends, hdl.Cat(*lasts, last).all(), advance)
+            else:
+                ends = last
+            lasts.append(last if lasts else value == length - 2)
+            restart = self.wire(advance & ends, name=f"{name}_restarts")
+            following = hdl.Mux(step, incremented(value), value)
+            # Written as a reset, the restart needs no LUT between the carry chain and the register.
+            is_short = length < 1 << len(value)
+            self.m.d.sync += value.eq(hdl.Mux(restart, 0, following) if is_short else following)
+            step = restart
         return counts
 
     def entry(self, table: Array, index: Wire) -> Wire:

@@ -18,6 +18,10 @@ def _folded(operator: str, operands: tuple[Any, ...]) -> Any:
         return [_nir.Net(1 - net) for net in first]
     if operator in ("b", "r|", "r&") and len(first) == 1:
         return first
+    if operator in ("b", "r|") and not first:
+        return [_nir.Net(0)]
+    if operator == "m" and rest == [(1,), (0,)]:
+        return first
     if operator in ("&", "|"):
         neutral = int(operator == "&")
         for x, other in operands, operands[::-1]:

@@ -85,7 +85,8 @@ class Ring:
 
         assert addresses.need.start >= 0, "the first step must wait, while the strides are primed"
         ahead, room = self._credits()
-        logic.m.d.sync += primed.eq(1)
+        # This is always true. Synthesis would make one far-reaching register of every ring's `1`.
+        logic.m.d.sync += primed.eq(primed | ahead[-1])
         logic.m.d.comb += [self.valid.eq(~ahead[-1]), i.ready.eq(~room[-1])]
         write = self._push, self._tail(), i.payload
         self.words = [logic.ram(BUFFER, depth, write, head, ready) for head in self._heads()]
