@@ -1,5 +1,6 @@
 """Designs for named parts: cycles from Verilator, cells from Yosys, and Fmax from nextpnr."""
 
+import shutil
 import sys
 import time
 
@@ -14,11 +15,18 @@ ROWS = (
     ("autoencoder_float", {"part": "xc7z020", "ii": 2000}, {}),
     ("dscnn_float", {"part": "lfe5u-85f-8", "ii": 25000, "clock": 100}, {}),
     ("mnist8_float", {"part": "ice40up5k", "ii": 150000, "clock": 24}, {}),
+    ("mnist8_float", {"part": "gw1nr-9-c6", "ii": 60000, "clock": 54}, {}),
     (
         "unsw_nb15_mlp_qonnx",
         {"part": "xc7z020", "ii": 64, "latency": 200, "input_format": "bipolar"},
         {"lut": 6000, "bram_kbit": 22 * 36, "dsp": 0},
     ),
+)
+# Routed on an xc7z020, for 200 MHz.
+XILINX_ROWS = (
+    ("mnist8_float", {"ii": 40000}),
+    ("resnet8_float", {"ii": 400000}),
+    ("unsw_nb15_mlp_qonnx", {"ii": 64, "input_format": "bipolar"}),
 )
 TOLERANCES = {"lut": 0.2, "dsp": 0.1, "bram_kbit": 0.1}
 
@@ -30,13 +38,28 @@ def lints_clean(folder, top):
     return not any(done.returncode or "warning" in done.stdout.lower() for done in runs)
 
 
+def export(name, out, options):
+    folder = model_folder(name)
+    calib = folder / "calib.npz" if name.endswith("float") else None
+    return hwexport.verilog(folder / "model.onnx", out, calib=calib, **options)
+
+
+def route_on_xilinx(name, options, work):
+    """A row of the table, and the targets that were missed."""
+    out = work / f"{name}_routed"
+    expected = export(name, out, options | {"part": "xc7z020", "clock": 200})["expected_mhz"]
+    routed = hwexport.synth(out, route=True)["fmax_mhz"]
+    targets = {"180 MHz": routed >= 180, "expected clock": abs(expected - routed) <= 0.15 * routed}
+    missed = [f"{name}: {target}" for target, met in targets.items() if not met]
+    return (name, f"{options['ii']:,}", f"{expected:.0f}", f"{routed:.0f}"), missed
+
+
 def measure(name, options, limits, work):
     """A row of each table, and the targets that were missed."""
     folder = model_folder(name)
     out = work / name
     start = time.perf_counter()
-    calib = folder / "calib.npz" if name.endswith("float") else None
-    design = hwexport.verilog(folder / "model.onnx", out, calib=calib, **options)
+    design = export(name, out, options)
     seconds = time.perf_counter() - start
     estimate = design["estimate"]
     verdict = hwexport.verify(out, folder / "test.npz", samples=8)
@@ -49,7 +72,7 @@ def measure(name, options, limits, work):
         "interval": design["ii_cycles"] == interval <= options["ii"],
         "predicted latency": abs(design["latency_cycles"] - latency) <= 0.02 * latency,
         "latency": latency <= options.get("latency", latency),
-        "busy multipliers": busy >= 0.75 or calib is None,
+        "busy multipliers": busy >= 0.75 or not name.endswith("float"),
         "export time": seconds < 60,
         "lint": lints_clean(out, design["top"]),
         "fit and clock": cells["passed"],
@@ -74,5 +97,11 @@ def main(work):
         speeds,
     )
     table(("Model", "LUT", "FF", "DSP", "BRAM kbit", "Routed MHz"), sizes)
+    if shutil.which("nextpnr-himbaechel-xilinx"):
+        clocks, late = zip(*(route_on_xilinx(*row, work) for row in XILINX_ROWS))
+        table(("Model", "`--ii`", "Expected MHz", "Routed MHz"), clocks)
+        missed += late
+    else:
+        print("No 7-series design was routed, since nextpnr-himbaechel-xilinx is not on PATH.")
     if any(missed):
         sys.exit("Missed: " + "; ".join(target for row in missed for target in row))

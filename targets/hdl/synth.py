@@ -28,6 +28,8 @@ def synthesise(export: VerilogExport, request: Request, route: bool) -> SynthRes
             nextpnr = routing.router(
                 part
             )  # refuses a part that cannot be routed, before Yosys runs
+            assert part
+            routing.check_device(part)
             unflattened = [core.top]
             top, text = routing.harness(core.top, core.inputs, core.outputs, nextpnr.places_pins)
             (work / f"{top}.v").write_text(text, "utf-8")

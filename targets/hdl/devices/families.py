@@ -281,7 +281,7 @@ GOWIN = Family(
     lut_rams=((16, 4, 6),),
     delays=Delays(3.0, 2.2, 3.6, 0.06, 5.0),
     limit_mhz=190,
-    luts=_prices(1.29, 0.98, 1.53, 1.36, 0.99, 0.56, 0.96, 1.28, 0.99, 1.18),
+    luts=_prices(0.9, 0.79, 1.38, 1.58, 0.89, 0.74, 0.98, 2.09, 0.8, 0.93),
     grades={"5": 1.0, "6": 1.25, "7": 1.4},
     # As in GW1NR-LV9QN88PC6/I5, which has the supply voltage before the size.
     ordering_codes=(

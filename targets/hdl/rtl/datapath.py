@@ -20,7 +20,7 @@ from hwexport.targets.hdl.rtl.logic import Logic, Wire, fit, shape_of, span, spl
 from hwexport.targets.hdl.rtl.roms import Rom
 
 # Vivado and Quartus copy a register that has more loads than this.
-_FANOUT = {"max_fanout": 256, "maxfan": 256}
+FANOUT = {"max_fanout": 256, "maxfan": 256}
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -209,7 +209,7 @@ class Datapath:
         ready = logic.wire(ready, name="will_be_ready" if logic.ready_is_registered else "ready")
         for level in range(depth + 1):
             if logic.ready_is_registered:
-                self.moves[level].attrs.update(_FANOUT)
+                self.moves[level].attrs.update(FANOUT)
             # As a register's set input, `ready` stays out of the chain of LUTs that finds holes.
             domain += self.moves[level].eq(hdl.Mux(ready, 1, hdl.Cat(holes[level:]).any()))
         return valid

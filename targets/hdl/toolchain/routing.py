@@ -13,7 +13,7 @@ from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.devices.families import FAMILIES, Nextpnr
 from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.toolchain.synthesis import NETLIST
-from hwexport.tools.locate import find, follow
+from hwexport.tools.locate import find, follow, run
 
 _PHASES = {
     "Packing ": "packing",
@@ -52,6 +52,17 @@ def router(part: Part | None) -> Nextpnr:
         )
     find(part.family.nextpnr.program)
     return part.family.nextpnr
+
+
+def check_device(part: Part) -> None:
+    """Raises if this build of nextpnr lacks the part or its package. That takes only a second."""
+    nextpnr = router(part)
+    done = run([nextpnr.program, *nextpnr.part_options(part)])
+    if refusal := re.search(r"ERROR: (.*)", done.stdout):
+        raise InputError(
+            f"{nextpnr.program} cannot route {part.name}: {refusal[1].rstrip('.')}. Give another "
+            "--part, or leave out --route."
+        )
 
 
 def harness(

@@ -35,6 +35,18 @@ def test_a_core_with_more_ports_than_pins_is_routed_and_timed(here):
     assert [found[k] for k in ("dsp", "bram_kbit")] == [*design["estimate"].values()][2:]
 
 
+def test_a_gowin_part_gets_its_dsps_and_block_ram_and_is_routed(here):
+    save_graph(layers((4, 4, 2), (2, 3, 2)), here)
+    part = "GW1NR-LV9QN88PC6/I5"
+    design = hwexport.verilog("graph.hwx", "out", part=part, clock=54, ii=72, layers=IN_BLOCKS)
+    found = hwexport.synth("out", route=True)
+    assert found["passed"] and found["fmax_mhz"] >= 54
+    assert found["lut"] == pytest.approx(design["estimate"]["lut"], rel=0.25)
+    assert [found[k] for k in ("dsp", "bram_kbit")] == [*design["estimate"].values()][2:] == [2, 36]
+    with pytest.raises(InputError, match="Unsupported package 'CABGA256'"):
+        hwexport.synth("out", part="LFE5U-85F-6BG256C", route=True)
+
+
 def test_a_design_that_does_not_fit_gets_exit_1(here):
     (here / "own.toml").write_text("ii = 20\n[parts.tiny]\nlike = 'lfe5u-12f'\ndsp = 1")
     save_graph(layers((8,), (8, 1, 1), rescaled=False), here)

@@ -17,6 +17,7 @@ from hwexport.tools import locate
 from tests.support.builder import Net
 from tests.support.cases import CASES
 from tests.support.commands import small_cnn
+from tests.support.layers import layers
 from tests.support.targets import check_both, save_graph, simulate
 
 
@@ -80,3 +81,14 @@ def test_a_limit_on_address_space_and_a_cache_that_cannot_be_written(tmp_path):
     path = g.save(g.dense(g.input(2), 2, 2), tmp_path)
     subprocess.run([*line, path, "-o", tmp_path / "out"], env=env, check=True)
     assert "endmodule" in (tmp_path / "out/rtl/model.v").read_text()
+
+
+@pytest.mark.parametrize("ii", [1, 150])
+def test_registered_enables_keep_the_bits_and_the_predicted_cycles(ii, tmp_path):
+    graph = layers((3, 3, 2), (3, 3, 1), (2, 1, 1), weights=(-8, 7))
+    out = tmp_path / "out"
+    report = hwexport.verilog(save_graph(graph, tmp_path), out, ii=ii, clock=200)
+    assert re.search(r"max_fanout.*reg s1_moves", (out / "rtl/graph.v").read_text())
+    verdict = hwexport.verify(out, on="icarus")
+    assert verdict["passed"]
+    assert [verdict[k] - report[k] for k in ("ii_cycles", "latency_cycles")] == [0, 0]
