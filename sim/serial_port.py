@@ -38,7 +38,7 @@ def simulated_board(core: SimulatedCore, folder: Path) -> SimulatedBoard:
     """The design in `folder`. A PLL is analogue, so `osc` runs at its frequency and passes it."""
     own = (folder.resolve() / f"{core.top}_{name}.v" for name in ("board", "link", "link_memories"))
     models = {"ideal_clock.v": _IDEAL_CLOCK.format(top=core.top)}
-    fields = vars(core) | {"top": f"{core.top}_board"}
+    fields: dict[str, Any] = vars(core) | {"top": f"{core.top}_board"}
     return SimulatedBoard(**fields, paths=(*core.sources, *own), models=models)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
+import hwexport
 from hwexport.cli.commands import app
+from tests.support.boards import plugged_in
 from tests.support.builder import Net
 
 ROOT = Path(__file__).parents[1]
@@ -36,8 +39,17 @@ def samples(here):
 
 def test_the_tutorial(samples, here):
     for arguments in commands("".join(blocks(ROOT / "docs/tutorial.md", "sh"))):
-        done = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        with ExitStack() as stack:
+            if "--serial" in arguments:
+                port = stack.enter_context(plugged_in(here / "design"))
+                arguments[arguments.index("--serial") + 1] = port
+            done = CliRunner().invoke(app, arguments, catch_exceptions=False)
         assert done.exit_code == 0, done.output
+    assert (here / "board.npz").read_bytes() == (here / "reference.npz").read_bytes()
+    assert "Built for icebreaker" in (here / "design/report.html").read_text()
+    assert b"\x7e\xaa\x99\x7e" in (here / "design/board/model.bin").read_bytes()  # the sync word
+    hwexport.verilog("model.hwx", "design", board="icebreaker", baud=115200)
+    assert not (here / "design/board/model.bin").exists(), "a stale bitstream was kept"
     assert "Bit-exact" in (here / "kernels/report.html").read_text()
     assert all(x in (here / "core/report.html").read_text() for x in ("Bit-exact", "Fits xc7z020"))
 

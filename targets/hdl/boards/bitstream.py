@@ -78,8 +78,9 @@ def _with_vivado(
             f"it, run this in {export.path}: vivado -mode batch -source {script}"
         )
     _copy_design(export, work, flat=False)
+    command = [vivado, "-mode", "batch", "-notrace", "-source", script]
     with phases("Vivado") as say:
-        _, log = follow([vivado, "-mode", "batch", "-source", script], work, _VIVADO_PHASES, say)
+        _, log = follow(command, work, _VIVADO_PHASES, say)
     if not (timing := re.search(r"^hwexport: reaches ([\d.]+) of ([\d.]+) MHz", log, re.MULTILINE)):
         raise TargetError(f"Vivado could not build the design:\n{log}")
     result.fmax_mhz, result.clock_mhz = map(float, timing.groups())

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import serial
 from serial.tools import list_ports
 
 from hwexport.errors import InputError, TargetError, ToolError
@@ -29,6 +30,7 @@ class SerialRunner(Runner):
         hz = export.manifest.design.clock_mhz * 1e6
         patience = core.timeout / hz
         self._is_simulated = name is None
+        self._port: serial.SerialBase
         if name is None:
             design = simulated_board(core, export.path / FOLDER)
             self._port = port = SimulatedSerial(design, hz, link.baud)

@@ -29,7 +29,7 @@ class _InputChannel:
 def open_port(name: str, baud: int) -> serial.SerialBase:
     try:
         port = serial.Serial(name, baud, exclusive=True)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # pyserial lets termios's own errors through
         raise ToolError(
             f"The serial port {name} cannot be opened: {error}. Check that the board is plugged "
             "in, that you may use the port, and that no other program has it open."
@@ -80,7 +80,8 @@ class SerialDriver:
         pending = b""
         while True:
             is_late = self._clock() > deadline
-            data = self._port.read(max(self._port.in_waiting, 1))
+            waiting = self._port.in_waiting  # type: ignore[attr-defined]  # every port has it
+            data = self._port.read(max(waiting, 1))
             *frames, pending = (pending + data).split(bytes([protocol.FLAG]))
             yield from map(protocol.decode_frame, filter(None, frames))
             if is_late or not data:
@@ -174,7 +175,7 @@ class SerialDriver:
             self._inputs = [_InputChannel(0, self._link.buffer_bytes) for _ in inputs]
             self._output_positions = [0] * len(sizes)
         try:
-            return self._stream(list(map(memoryview, inputs)), sizes, advance)
+            return self._stream([memoryview(data) for data in inputs], sizes, advance)
         except BaseException:
             self.stop()
             raise
