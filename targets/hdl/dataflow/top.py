@@ -13,6 +13,7 @@ from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.port_widths import element_shape, saturated
 from hwexport.targets.hdl.dataflow.resync import FrameGuard
 from hwexport.targets.hdl.dataflow.stage import StreamType
+from hwexport.targets.hdl.rtl.datapath import FANOUT
 from hwexport.targets.hdl.rtl.logic import Logic, Naming, Wire, fit, shape_of, split
 
 _MAX_LABEL_LENGTH = 28
@@ -63,7 +64,7 @@ class Shell(hdl.Elaboratable):
         self._running = hdl.Signal(name="running")
         m.domains.sync = domain = hdl.ClockDomain()
         # The reset is registered, so that it has a whole cycle to reach every stage.
-        reset = hdl.Signal(reset_less=True, name="reset")
+        reset = hdl.Signal(reset_less=True, name="reset", attrs=FANOUT)
         m.d.sync += reset.eq(~self.released)
         m.d.comb += [domain.clk.eq(clock), domain.rst.eq(reset)]
         m.d.comb += self._running.eq(self.released & ~reset)
