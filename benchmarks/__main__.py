@@ -14,6 +14,7 @@ NAMES = (
     "examples",
     "recurrent",
     "fpga",
+    "boards",
     "unrolled",
     "scale",
     "growth",

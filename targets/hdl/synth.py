@@ -25,9 +25,13 @@ def synthesise(export: VerilogExport, request: Request, route: bool) -> SynthRes
         work = Path(scratch)
         synthesis.copy_sources(core.folder, core.sources, work)
         if route:
-            routing.router(part)  # refuses a part that cannot be routed, before Yosys runs
+            nextpnr = routing.router(
+                part
+            )  # refuses a part that cannot be routed, before Yosys runs
+            assert part
+            routing.check_device(part)
             unflattened = [core.top]
-            top, text = routing.harness(core.top, core.inputs, core.outputs)
+            top, text = routing.harness(core.top, core.inputs, core.outputs, nextpnr.places_pins)
             (work / f"{top}.v").write_text(text, "utf-8")
         with phases("Yosys") as say:
             has_dsps = not part or part.dsp > 0
@@ -59,5 +63,6 @@ def synthesise(export: VerilogExport, request: Request, route: bool) -> SynthRes
     if route:
         result.clock_mhz = request.mhz
         result.fmax_mhz = routed.fmax_mhz if routed else None
+        result.untimed = nextpnr.untimed or None
         result.critical_path = routed.critical_path if routed else []
     return result
