@@ -6,9 +6,11 @@ import pytest
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.ops.reductions import Reduce
-from hwexport.kernels.profiles import PROFILES
+from hwexport.kernels.profiles import PROFILES, DeviceTraits
 from hwexport.targets.spirv.compiler import compile_kernels
+from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.vulkan.devices import choose_device, choose_profile
+from hwexport.targets.spirv.vulkan.runtime import check_device
 from tests.support import kernels, machine_code, mesa
 from tests.support.kernels import HALVING, SAME
 from tests.support.random_scans import random_scan
@@ -57,3 +59,20 @@ def test_the_kernels_compile_to_the_chips_own_instructions(chip):
         heaviest = counts["fitted"][np.argmax([x.macs for x in counts["fitted"]])]
         assert heaviest.wide_loads
         assert found["dot_share"] > 0.45 or profile.traits.matrix
+
+
+def for_subgroups_of(size):
+    """This runs on the chip."""
+    device = choose_device(None)
+    graph = kernels.layer_graph("deep")
+    profile = PROFILES["gpu"].fitted(DeviceTraits(dot=True, subgroup=size))
+    (every,) = kernels.schedules_of(graph, profile).values()
+    tuning = Tuning(schedules={0: next(s for s in every if s.team > 1 and s.width == 1)})
+    plan, files = compile_kernels(graph, profile, tuning=tuning)
+    check_device(plan, device)
+    (counts,) = machine_code.compiled(plan, files, device)
+    return device.traits.subgroup, plan.dispatches[0].subgroup_size, counts.failed
+
+
+def test_a_chip_takes_an_export_for_another_of_its_subgroup_sizes():
+    assert mesa.on_chip("amd:vangogh", for_subgroups_of, 32) == (64, 32, False)

@@ -26,6 +26,7 @@ class Device:
     features: frozenset[str]
     """Those of its features that a plan can ask for."""
     matrices: tuple[MatrixShape, ...]
+    subgroup_sizes: tuple[int, ...]
     traits: DeviceTraits
     """The features that are fast on this device, and so worth using."""
     largest_binding: int
@@ -83,6 +84,7 @@ def _describe(index: int, handle: Any, validate: bool) -> Device | None:
         frozenset(extensions),
         frozenset(found),
         tuple(matrices),
+        features.subgroup_sizes(vk, handle, found),
         traits,
         limits.maxStorageBufferRange,
         bytes(properties.pipelineCacheUUID).hex(),

@@ -124,14 +124,23 @@ def has_one_subgroup_size(vk: Any, device: Any) -> bool:
     return bool(control.minSubgroupSize == control.maxSubgroupSize)
 
 
+def subgroup_sizes(vk: Any, device: Any, found: Collection[str]) -> tuple[int, ...]:
+    """The sizes that a kernel can require and shuffle within, in rising order."""
+    operations = _properties(vk, device, "Subgroup").supportedOperations
+    shuffles = operations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+    if not (shuffles and _can_fix_subgroup_size(vk, device, found)):
+        return ()
+    control = _properties(vk, device, "SubgroupSizeControl")
+    bits = range(control.minSubgroupSize.bit_length() - 1, control.maxSubgroupSize.bit_length())
+    return tuple(1 << bit for bit in bits)
+
+
 def _shuffling_subgroup(vk: Any, device: Any, found: Collection[str]) -> int | None:
     """The usual subgroup size, or the least if that is larger than a small workgroup."""
-    subgroup = _properties(vk, device, "Subgroup")
-    shuffles = subgroup.supportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
-    if not (shuffles and _can_fix_subgroup_size(vk, device, found)):
+    if not (sizes := subgroup_sizes(vk, device, found)):
         return None
-    least = _properties(vk, device, "SubgroupSizeControl").minSubgroupSize
-    return int(subgroup.subgroupSize if subgroup.subgroupSize <= _LARGEST_SUBGROUP else least)
+    usual = int(_properties(vk, device, "Subgroup").subgroupSize)
+    return usual if usual <= _LARGEST_SUBGROUP else sizes[0]
 
 
 def matrices(vk: Any, instance: Any, device: Any, found: Collection[str]) -> list[MatrixShape]:
@@ -139,7 +148,7 @@ def matrices(vk: Any, instance: Any, device: Any, found: Collection[str]) -> lis
     needed = Capability.CooperativeMatrix, Capability.VulkanMemoryModel, Capability.Int8
     if not all(name in found for capability in needed for name in FEATURES[capability]):
         return []
-    if not _can_fix_subgroup_size(vk, device, found):
+    if not subgroup_sizes(vk, device, found):
         return []
     subgroup = _properties(vk, device, "Subgroup").subgroupSize
     # The binding's wrapper leaves the structures' types unset.

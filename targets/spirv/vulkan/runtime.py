@@ -34,7 +34,7 @@ def check_device(plan: Plan, device: Device) -> None:
     matrix = plan.traits.matrix
     if "cooperativeMatrix" in plan.needs & device.features and matrix not in device.matrices:
         lacking.append("the cooperative matrices of the device that it was made for")
-    offered = {None, device.traits.subgroup, *(shape.subgroup for shape in device.matrices)}
+    offered = {None, *device.subgroup_sizes}
     if sizes := {dispatch.subgroup_size for dispatch in plan.dispatches} - offered:
         lacking.append(f"subgroups of {sizes.pop()} invocations")
     longest = max((b.bytes for d in plan.dispatches for b in plan.bindings(d)), default=0)
