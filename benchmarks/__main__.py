@@ -15,6 +15,7 @@ NAMES = (
     "recurrent",
     "fpga",
     "boards",
+    "verification",
     "unrolled",
     "scale",
     "growth",

@@ -25,9 +25,8 @@ def synthesise(export: VerilogExport, request: Request, route: bool) -> SynthRes
         work = Path(scratch)
         synthesis.copy_sources(core.folder, core.sources, work)
         if route:
-            nextpnr = routing.router(
-                part
-            )  # refuses a part that cannot be routed, before Yosys runs
+            # A part that cannot be routed is refused before Yosys runs.
+            nextpnr = routing.router(part)
             assert part
             routing.check_device(part)
             unflattened = [core.top]

@@ -96,7 +96,7 @@ class Scope:
         self._signals = netlist.signals
         self._origins = origins[module.name]
         children = (Scope(netlist, child, origins) for child in module.submodules)
-        self.children = [child for child in children if child.module.cells or child.children]
+        self.children: list[Scope] = [x for x in children if x.module.cells or x.children]
         self._taken = set(keywords()).union(child.path[-1] for child in self.children)
         self._repeats = Counter[str]()
         self.ports = list(self._ports())

@@ -85,9 +85,9 @@ def harness(
     name = f"{top}_routing_harness"
     driven = widths["driven"]
     seen = widths["seen"]
-    ports = "(input clock, input first, output last);"
+    opening = "(input clock, input first, output last);" if has_pins else _NO_PINS
     text = f"""\
-module {name}{ports if has_pins else _NO_PINS}
+module {name}{opening}
   reg [{driven - 1}:0] driven;
   wire [{seen - 1}:0] seen;
   reg [{seen - 1}:0] folded;

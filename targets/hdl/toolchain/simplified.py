@@ -32,7 +32,7 @@ def _folded(operator: str, operands: tuple[Any, ...]) -> Any:
     return None
 
 
-class _SimplifiedNetlist(_nir.Netlist):  # type: ignore[misc]
+class _SimplifiedNetlist(_nir.Netlist):
     def __init__(self) -> None:
         super().__init__()
         self._replacements: dict[int, Any] = {}

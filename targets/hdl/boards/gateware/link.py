@@ -34,7 +34,8 @@ class SerialLink(hdl.Elaboratable):
         link: LinkFigures,
         fabric: Fabric,
     ) -> None:
-        self.header = [f"{core} behind a serial link, at {link.baud} baud from {fabric.mhz:g} MHz."]
+        # The core's name stays out: a comment that began with it could read as a tool's directive.
+        self.header = [f"The core and its serial link, at {link.baud} baud and {fabric.mhz:g} MHz."]
         self.files: dict[str, bytes] = {}
         self.m = m = hdl.Module()
         self._name = f"{core}_link"

@@ -41,6 +41,13 @@ def test_an_export_has_its_pins_and_says_how_to_program(board, constraints, line
     assert (out / "manifest.json").read_text() == (out / "../again/manifest.json").read_text()
 
 
+def test_no_comment_begins_with_the_top_modules_name(model):
+    """Verilator would take it for a directive, and refuse the file."""
+    hwexport.verilog(model, "out", board="icebreaker", top="verilator")
+    for path in model.parent.glob("out/*/*.v"):
+        assert not re.search(r"//\s*verilator", path.read_text()), path
+
+
 def test_another_board_is_a_few_lines(model, monkeypatch):
     stick = SerialBoard(
         "HX8K", "ice40_hx8k_b_evn.ICE40HX8KBEVNPlatform", "ice40hx8k", 48, 10**6, ""
