@@ -20,7 +20,7 @@ NAMES = (
     "scale",
     "growth",
 )
-ON_REQUEST = ("calibration", "gpu")
+ON_REQUEST = ("calibration", "xilinx", "gpu")
 
 
 def main(names):

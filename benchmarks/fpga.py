@@ -1,6 +1,6 @@
 """Designs for named parts: cycles from Verilator, cells from Yosys, and Fmax from nextpnr."""
 
-import shutil
+import re
 import sys
 import time
 
@@ -22,12 +22,6 @@ ROWS = (
         {"lut": 6000, "bram_kbit": 22 * 36, "dsp": 0},
     ),
 )
-# Routed on an xc7z020, for 200 MHz.
-XILINX_ROWS = (
-    ("mnist8_float", {"ii": 40000}),
-    ("resnet8_float", {"ii": 400000}),
-    ("unsw_nb15_mlp_qonnx", {"ii": 64, "input_format": "bipolar"}),
-)
 TOLERANCES = {"lut": 0.2, "dsp": 0.1, "bram_kbit": 0.1}
 
 
@@ -44,14 +38,10 @@ def export(name, out, options):
     return hwexport.verilog(folder / "model.onnx", out, calib=calib, **options)
 
 
-def route_on_xilinx(name, options, work):
-    """A row of the table, and the targets that were missed."""
-    out = work / f"{name}_routed"
-    expected = export(name, out, options | {"part": "xc7z020", "clock": 200})["expected_mhz"]
-    routed = hwexport.synth(out, route=True)["fmax_mhz"]
-    targets = {"180 MHz": routed >= 180, "expected clock": abs(expected - routed) <= 0.15 * routed}
-    missed = [f"{name}: {target}" for target, met in targets.items() if not met]
-    return (name, f"{options['ii']:,}", f"{expected:.0f}", f"{routed:.0f}"), missed
+def numbered_share(folder, top):
+    """The share of the registers whose name needed a number to be unique."""
+    names = re.findall(r"\breg (?:\[\d+:0\] )?(\w+)", (folder / f"rtl/{top}.v").read_text())
+    return sum(bool(re.search(r"_\d+$", name)) for name in names) / len(names)
 
 
 def measure(name, options, limits, work):
@@ -75,6 +65,7 @@ def measure(name, options, limits, work):
         "busy multipliers": busy >= 0.75 or not name.endswith("float"),
         "export time": seconds < 60,
         "lint": lints_clean(out, design["top"]),
+        "named registers": numbered_share(out, design["top"]) <= 0.1,
         "fit and clock": cells["passed"],
         **{
             f"{k} estimate": abs(estimate[k] - cells[k]) <= t * cells[k]
@@ -97,11 +88,5 @@ def main(work):
         speeds,
     )
     table(("Model", "LUT", "FF", "DSP", "BRAM kbit", "Routed MHz"), sizes)
-    if shutil.which("nextpnr-himbaechel-xilinx"):
-        clocks, late = zip(*(route_on_xilinx(*row, work) for row in XILINX_ROWS))
-        table(("Model", "`--ii`", "Expected MHz", "Routed MHz"), clocks)
-        missed += late
-    else:
-        print("No 7-series design was routed, since nextpnr-himbaechel-xilinx is not on PATH.")
     if any(missed):
         sys.exit("Missed: " + "; ".join(target for row in missed for target in row))

@@ -78,9 +78,12 @@ def _speed_card(figures: VerilogFigures, results: RecordedResults) -> Card:
         notes.append(
             f"Simulated: every {measured.ii_cycles:,}, latency {measured.latency_cycles:,}."
         )
-    routed_mhz = results.synth.fmax_mhz if results.synth else None
-    if routed_mhz:
+    synth = results.synth
+    routed_mhz = synth.fmax_mhz if synth else None
+    if synth and routed_mhz:
         notes.append(f"Routed at {routed_mhz:.1f} MHz.")
+        if synth.untimed:
+            notes.append(f"The router does not time {synth.untimed}.")
     elif figures.expected_mhz < mhz:
         notes.append(f"It is expected to reach only {figures.expected_mhz:.0f} MHz.")
     is_late = (routed_mhz or figures.expected_mhz) < mhz

@@ -1,9 +1,14 @@
+import json
+
 import pytest
 
 import hwexport
 from benchmarks import calibration
-from hwexport import InputError
+from hwexport import InputError, ToolError
+from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.devices.families import FAMILIES
+from hwexport.targets.hdl.toolchain import synthesis
+from hwexport.targets.hdl.toolchain.synthesis import Mapped
 from tests.support.commands import command, report
 from tests.support.layers import layers
 from tests.support.targets import save_graph
@@ -45,6 +50,27 @@ def test_a_gowin_part_gets_its_dsps_and_block_ram_and_is_routed(here):
     assert [found[k] for k in ("dsp", "bram_kbit")] == [*design["estimate"].values()][2:] == [2, 36]
     with pytest.raises(InputError, match="Unsupported package 'CABGA256'"):
         hwexport.synth("out", part="LFE5U-85F-6BG256C", route=True)
+
+
+def test_a_7_series_route_says_what_was_not_timed(here, monkeypatch):
+    """The router is a stand-in. `./dev bench xilinx` runs the real one."""
+    save_graph(layers((2,), (2, 1, 1)), here)
+    hwexport.verilog("graph.hwx", "out", part="XC7Z020-2CLG484I", clock=200)
+    monkeypatch.setenv("PATH", str(here))
+    with pytest.raises(ToolError, match="nextpnr-himbaechel-xilinx is not installed"):
+        hwexport.synth("out", route=True)
+    path = {"from": "clock", "to": "clock", "path": [{"delay": 4, "to": {"cell": "driven"}}]}
+    timing = json.dumps({"fmax": {"clock": {"achieved": 250}}, "critical_paths": [path]})
+    (router := here / "nextpnr-himbaechel-xilinx").write_text(
+        f"#!/bin/sh\necho 0.9\necho $* > {here}/options\necho '{timing}' > report.json\n"
+    )
+    router.chmod(0o755)
+    monkeypatch.setattr(synthesis, "synthesise", lambda *_: {"graph": Mapped(Cost(), {}, 0)})
+    found = hwexport.synth("out", route=True)
+    assert (found["passed"], found["fmax_mhz"]) == (True, 250)
+    assert (here / "options").read_text().startswith("--device xc7z020clg484-2 ")
+    assert "DSPs" in found["untimed"]
+    assert found["untimed"] in (here / "out/report.html").read_text()
 
 
 def test_a_design_that_does_not_fit_gets_exit_1(here):
