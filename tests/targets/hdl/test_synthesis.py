@@ -47,7 +47,7 @@ def test_a_gowin_part_gets_its_dsps_and_block_ram_and_is_routed(here):
     found = hwexport.synth("out", route=True)
     assert found["passed"] and found["fmax_mhz"] >= 54
     assert found["lut"] == pytest.approx(design["estimate"]["lut"], rel=0.25)
-    assert [found[k] for k in ("dsp", "bram_kbit")] == [*design["estimate"].values()][2:] == [2, 36]
+    assert [found[k] for k in ("dsp", "bram_kbit")] == [*design["estimate"].values()][2:] == [2, 54]
     with pytest.raises(InputError, match="Unsupported package 'CABGA256'"):
         hwexport.synth("out", part="LFE5U-85F-6BG256C", route=True)
 

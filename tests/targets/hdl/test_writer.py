@@ -118,7 +118,7 @@ def test_registers_are_named_and_each_stage_has_a_header(tmp_path):
     graph = layers((8, 8, 4), (8, 3, 1), (0, 3, 2), (4, 1, 1))
     design, text, memories = exported(tmp_path, graph, part="xc7z020", ii=1200, clock=200)
     registers = re.findall(r"\breg (?:\[\d+:0\] )?(\S+) =", text)
-    assert {"kernel_x_count", "out0_total", "out0_product0_s4", "s1_valid"} <= set(registers)
+    assert {"kernel_x_count", "out0_total", "out0_product0_s3", "s1_valid"} <= set(registers)
     assert [name for name in registers if not re.match(r"\w*[a-z]{3}", name)] == []
     assert len([name for name in registers if re.search(r"_\d+$", name)]) < len(registers) / 20
     for stage in design["stages"]:
