@@ -19,8 +19,6 @@ from hwexport.targets.hdl.toolchain import routing, synthesis
 from hwexport.tools.locate import environment, follow, run, tail
 
 _SEEDS = 1, 2, 3
-_NEAR_MISS = 0.85
-"""Another placement is tried only after one that reached this share of the clock."""
 _VIVADO_PHASES = {"^hwexport: block design": "the block design", "^hwexport: impl": "building"}
 
 
@@ -56,7 +54,7 @@ def _with_nextpnr(
         if routed and routed.fmax_mhz > (result.fmax_mhz or 0):
             result.fmax_mhz = routed.fmax_mhz
             result.critical_path = routed.critical_path
-        if not routed or not _NEAR_MISS <= routed.fmax_mhz / result.clock_mhz < 1:
+        if not routed or not routing.NEAR_MISS <= routed.fmax_mhz / result.clock_mhz < 1:
             break
     if (result.fmax_mhz or 0) < result.clock_mhz:
         return {}

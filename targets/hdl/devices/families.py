@@ -42,7 +42,7 @@ class Nextpnr(NamedTuple):
     part_options: Callable[[Part], list[str]]
     """The options that name the device, its package and its speed grade."""
     placers: tuple[str, ...] = ("heap",)
-    """Tried in order, until one succeeds."""
+    """Tried in order, until one comes near the clock."""
     options: tuple[str, ...] = ()
     places_pins: bool = True
     """Whether it can choose pins itself. If not, the routing harness has none."""
@@ -177,7 +177,8 @@ XC7 = Family(
     nextpnr=Nextpnr(
         "nextpnr-himbaechel-xilinx",
         lambda part: ["--device", f"{part.device}{part.package}-{part.grade}"],
-        placers=("static", "heap"),  # the second scatters flip-flops to share their enables
+        # The first can split a design around a Zynq's processor. The second scatters flip-flops.
+        placers=("static", "heap"),
         options=("--router", "router2"),
         places_pins=False,
         untimed="paths into, through and out of DSPs",

@@ -15,6 +15,9 @@ from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.toolchain.synthesis import NETLIST
 from hwexport.tools.locate import find, follow, run
 
+NEAR_MISS = 0.85
+"""Below this share of the clock, another placer may help. Above it, another seed may."""
+
 _PHASES = {
     "Packing ": "packing",
     "Creating initial analytic placement|Running Static placer": "placing",
@@ -125,6 +128,13 @@ def _by_stage(path: Sequence[Mapping[str, Any]], layers: Mapping[str, str]) -> l
     return stages
 
 
+def _timing(path: Path, layers: Mapping[str, str]) -> Routed:
+    report = json.loads(path.read_text("utf-8"))
+    clocked = (p["path"] for p in report["critical_paths"] if "async" not in p["from"] + p["to"])
+    fmax = min(clock["achieved"] for clock in report["fmax"].values())
+    return Routed(round(fmax, 2), _by_stage(next(clocked), layers))
+
+
 def route(
     work: Path,
     part: Part,
@@ -137,23 +147,21 @@ def route(
     """Route the netlist in `work`, or return None if it does not fit.
 
     `layers` maps stage names to layer names, and `on_phase` is told of progress. nextpnr gets
-    `options` besides its usual ones.
+    `options` besides its usual ones. If the result meets the clock, its files are those in `work`.
     """
     nextpnr = router(part)
     options = [*nextpnr.part_options(part), *nextpnr.options, *options, "--json", NETLIST]
     options += ["--freq", f"{mhz:g}", "--seed", str(seed), "--timing-allow-fail"]
     options += ["--report", "report.json"]
+    results = []
     for placer in nextpnr.placers:
         status, log = follow(
             [nextpnr.program, *options, "--placer", placer], work, _PHASES, on_phase
         )
         if not status:
-            break
-    if status and re.search(_NO_ROOM, log):
-        return None
-    if status:
+            results.append(_timing(work / "report.json", layers))
+            if results[-1].fmax_mhz >= NEAR_MISS * mhz:
+                break
+    if not results and not re.search(_NO_ROOM, log):
         raise TargetError(f"nextpnr could not route the design on {part.name}:\n{log}")
-    report = json.loads((work / "report.json").read_text("utf-8"))
-    clocked = (p["path"] for p in report["critical_paths"] if "async" not in p["from"] + p["to"])
-    fmax = min(clock["achieved"] for clock in report["fmax"].values())
-    return Routed(round(fmax, 2), _by_stage(next(clocked), layers))
+    return max(results, key=lambda routed: routed.fmax_mhz, default=None)

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 import hwexport
@@ -52,23 +50,36 @@ def test_a_gowin_part_gets_its_dsps_and_block_ram_and_is_routed(here):
         hwexport.synth("out", part="LFE5U-85F-6BG256C", route=True)
 
 
-def test_a_7_series_route_says_what_was_not_timed(here, monkeypatch):
-    """The router is a stand-in. `./dev bench xilinx` runs the real one."""
+_ROUTER = """\
+#!/bin/sh
+echo 0.9
+case "$*" in *static) mhz={static};; *heap) mhz={heap};; *) exit;; esac
+echo $* >> {log}
+[ $mhz != 0 ] || exit 1
+hop='{{"delay": 4, "to": {{"cell": "driven"}}}}'
+echo '{{"fmax": {{"clock": {{"achieved": '$mhz'}}}},' > report.json
+echo '"critical_paths": [{{"from": "clock", "to": "clock", "path": ['$hop']}}]}}' >> report.json
+"""
+
+
+@pytest.mark.parametrize(
+    ("static", "heap", "best", "runs"),
+    [(180, 250, 180, 1), (120, 250, 250, 2), (120, 110, 120, 2), (120, 0, 120, 2), (0, 90, 90, 2)],
+)
+def test_a_7_series_route_takes_the_better_placer(static, heap, best, runs, here, monkeypatch):
+    """The router is a stand-in, which fails at 0 MHz. `./dev bench xilinx` runs the real one."""
     save_graph(layers((2,), (2, 1, 1)), here)
     hwexport.verilog("graph.hwx", "out", part="XC7Z020-2CLG484I", clock=200)
     monkeypatch.setenv("PATH", str(here))
     with pytest.raises(ToolError, match="nextpnr-himbaechel-xilinx is not installed"):
         hwexport.synth("out", route=True)
-    path = {"from": "clock", "to": "clock", "path": [{"delay": 4, "to": {"cell": "driven"}}]}
-    timing = json.dumps({"fmax": {"clock": {"achieved": 250}}, "critical_paths": [path]})
-    (router := here / "nextpnr-himbaechel-xilinx").write_text(
-        f"#!/bin/sh\necho 0.9\necho $* > {here}/options\necho '{timing}' > report.json\n"
-    )
+    router = here / "nextpnr-himbaechel-xilinx"
+    router.write_text(_ROUTER.format(static=static, heap=heap, log=here / "log"))
     router.chmod(0o755)
     monkeypatch.setattr(synthesis, "synthesise", lambda *_: {"graph": Mapped(Cost(), {}, 0)})
     found = hwexport.synth("out", route=True)
-    assert (found["passed"], found["fmax_mhz"]) == (True, 250)
-    assert (here / "options").read_text().startswith("--device xc7z020clg484-2 ")
+    assert (found["passed"], found["fmax_mhz"]) == (best >= 200, best)
+    assert (here / "log").read_text().count("--device xc7z020clg484-2 ") == runs
     assert "DSPs" in found["untimed"]
     assert found["untimed"] in (here / "out/report.html").read_text()
 
