@@ -15,11 +15,12 @@ NAMES = (
     "recurrent",
     "fpga",
     "boards",
+    "verification",
     "unrolled",
     "scale",
     "growth",
 )
-ON_REQUEST = ("calibration", "gpu")
+ON_REQUEST = ("calibration", "xilinx", "gpu")
 
 
 def main(names):
