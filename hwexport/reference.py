@@ -4,7 +4,7 @@ The imported graph must agree with onnxruntime, and the graph after the passes m
 imported graph. Each may differ only by as much as float32 rounding can cause in this model.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,9 +20,7 @@ from hwexport.ir.graph import Array
 from hwexport.ir.interpreter import evaluate
 from hwexport.ir.model import Model
 from hwexport.ir.perturbation import Tolerance, differences
-from hwexport.passes import Pass, optimize
-
-Samples = Mapping[str, Array]
+from hwexport.passes import Pass, Samples, optimize
 
 _PASSES = Tolerance(noise=2.0**-22, floor=2.0**-15)
 _IMPORT = Tolerance(noise=2.0**-18, floor=2.0**-10, step_noise=0.25)

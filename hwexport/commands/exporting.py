@@ -5,7 +5,7 @@ from pathlib import Path
 from hwexport.bundle.folder import earlier_files, write_folder
 from hwexport.commands.assembly import assemble
 from hwexport.commands.description import ModelDescription
-from hwexport.commands.loading import Given, is_hwx, load, log_warnings
+from hwexport.commands.loading import Given, add_manifest, is_hwx, load
 from hwexport.commands.verification import verify
 from hwexport.config.gathering import recorded
 from hwexport.config.options import ModelOptions
@@ -47,12 +47,8 @@ def export(target_name: str, source: Path, output: Path | None, given: Given) ->
     manifest, files = assemble(target, model, exported, recorded(options), configs)
     with working("Writing the export"):
         notes = write_folder(path, files)
-    warnings = target.warnings(manifest)
-    log_warnings(warnings)
-    description.warnings += warnings
+    add_manifest(description, target, manifest)
     description.output = str(path)
-    description.target = target.name
-    description.manifest = manifest
     if manifest.top is not None:
         description.top = manifest.top
     if notes:

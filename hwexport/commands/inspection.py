@@ -5,7 +5,7 @@ from pathlib import Path
 from hwexport.bundle.folder import MODEL
 from hwexport.bundle.manifest import read_typed_manifest
 from hwexport.commands.description import ModelDescription, RefusalDescription, list_nodes
-from hwexport.commands.loading import Given, load, log_warnings, refuse_model_options
+from hwexport.commands.loading import Given, add_manifest, load, refuse_model_options
 from hwexport.config.options import ModelOptions
 from hwexport.errors import Refusal
 from hwexport.ir.text import format_graph
@@ -26,12 +26,8 @@ def _describe_export(path: Path, ir: bool, given: Given) -> ModelDescription:
     target = target_of(path)
     manifest = read_typed_manifest(path, target.figures)
     description = _describe_model(path / MODEL, ir, given)
-    description.target = target.name
+    add_manifest(description, target, manifest)
     description.top = manifest.top
-    description.manifest = manifest
-    warnings = target.warnings(manifest)
-    log_warnings(warnings)
-    description.warnings += warnings
     return description
 
 

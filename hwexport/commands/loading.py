@@ -3,14 +3,16 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hwexport.bundle.folder import read_hwx
+from hwexport.bundle.manifest import Manifest
 from hwexport.commands.description import ModelDescription
 from hwexport.config.gathering import gather
 from hwexport.config.options import HardwareOptions, ModelOptions, flag
 from hwexport.errors import InputError
 from hwexport.ir.model import Model
+from hwexport.targets.table import AnyTarget
 
 Given = Mapping[str, object]
 """A command's flags or keywords, before they are checked."""
@@ -32,6 +34,15 @@ def is_hwx(path: Path) -> bool:
 def log_warnings(warnings: Sequence[str]) -> None:
     for warning in warnings:
         _log.warning(warning)
+
+
+def add_manifest(description: ModelDescription, target: AnyTarget, manifest: Manifest[Any]) -> None:
+    """Make a model's description that of its export, and log the target's warnings."""
+    warnings = target.warnings(manifest)
+    log_warnings(warnings)
+    description.warnings += warnings
+    description.target = target.name
+    description.manifest = manifest
 
 
 def refuse_model_options(path: Path, given: Given) -> None:

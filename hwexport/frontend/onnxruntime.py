@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from hwexport.frontend.nodes import every_node
+from hwexport.io.environment import variables_set
 from hwexport.ir.graph import Array
 
 _IR_VERSION = 10
@@ -37,13 +38,8 @@ class CannotRun(Exception):
 @cache
 def _runtime() -> Any:
     """Import onnxruntime with its telemetry off, which takes a variable set during the import."""
-    if _NO_TELEMETRY in os.environ:
+    with variables_set({_NO_TELEMETRY: os.environ.get(_NO_TELEMETRY, "1")}):
         return import_module("onnxruntime")
-    os.environ[_NO_TELEMETRY] = "1"
-    try:
-        return import_module("onnxruntime")
-    finally:
-        del os.environ[_NO_TELEMETRY]
 
 
 def _with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -3,8 +3,7 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, chdir, nullcontext, suppress
 from pathlib import Path
 
 from hwexport.tools.locate import INSTALL_HINT, receipt, tool_folder
@@ -90,21 +89,6 @@ def vulkan_variables() -> dict[str, str]:
         known = filter(None, os.environ.get(name, "").split(os.pathsep))
         variables[name] = os.pathsep.join(dict.fromkeys([*known, str(tool_folder() / folder)]))
     return variables
-
-
-@contextmanager
-def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
-    """For a library that takes its settings only from the environment. They are then put back."""
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
 
 
 def validation_layer_loads() -> bool:

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from hwexport.errors import ToolError
+from hwexport.io.environment import variables_set
 from hwexport.tools import libraries
 
 _VALIDATION = "VK_LAYER_KHRONOS_validation"
@@ -25,7 +26,7 @@ def binding() -> Any:
 
 
 def can_validate() -> bool:
-    with libraries.variables_set(libraries.vulkan_variables()):
+    with variables_set(libraries.vulkan_variables()):
         names = [layer.layerName for layer in binding().vkEnumerateInstanceLayerProperties()]
     return _VALIDATION in names and libraries.validation_layer_loads()
 
@@ -60,7 +61,7 @@ def instance(validate: bool) -> Any:
     variables = libraries.vulkan_variables()
     if validate and _SHADER_ACCESSES not in os.environ:
         variables[_SHADER_ACCESSES] = "1"
-    with libraries.variables_set(variables):
+    with variables_set(variables):
         return _create_instance(validate)
 
 
