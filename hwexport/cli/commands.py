@@ -156,6 +156,13 @@ def verilog(
             help="Align the inputs to this signal, and flag short and long frames.",
         ),
     ] = None,
+    dram: Annotated[
+        float | None,
+        Option(
+            metavar="BYTES",
+            help="External memory may be used through AXI4, at up to this many bytes a cycle.",
+        ),
+    ] = None,
     top: Annotated[
         str | None,
         Option(metavar="NAME", help="The top module's name, and the prefix of all others."),
@@ -169,7 +176,7 @@ def verilog(
 
     options |= {"ii": ii, "fps": fps, "part": part, "clock": clock, "latency": latency}
     options |= {"board": board, "baud": baud, "port_bits": port_bits, "resync": resync}
-    options |= {"interface": interface, "top": top, "verify": verify or None}
+    options |= {"dram": dram, "interface": interface, "top": top, "verify": verify or None}
     actions.export("verilog", model, output, options, as_json)
 
 

@@ -1,6 +1,6 @@
 """The figures that a Verilog export's manifest holds. Defaults stand for what version 1 lacks."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -55,6 +55,21 @@ class LinkFigures(Figures):
     """The most samples that the line can carry in a second."""
 
 
+class DramFigures(Figures):
+    """The external memory behind the core's AXI4 master."""
+
+    image: str = Field(pattern=r"^\w+/\w+\.bin$")
+    """The file that the host copies to the base address, before it releases the reset."""
+    size_bytes: int = Field(gt=0, le=1 << 32)
+    """What the core uses from the base address on: the image, and then room for activations."""
+    data_bits: Literal[16, 32, 64, 128, 256, 512, 1024]
+    bytes_per_cycle: float = Field(gt=0, le=128)
+    read_bytes: Figure
+    written_bytes: Figure
+    """The traffic of one sample."""
+    limit: Literal["compute", "memory"]
+
+
 class VerilogFigures(Figures):
     macs: Figure
     multipliers: Figure
@@ -74,6 +89,7 @@ class VerilogFigures(Figures):
     stages: list[StageFigures]
     board: str | None = None
     link: LinkFigures | None = None
+    dram: DramFigures | None = None
 
     @model_validator(mode="after")
     def _has_the_clock_of_its_rate(self) -> Self:

@@ -56,6 +56,7 @@ class VerilogOptions(ExportOptions):
     resync: Resync | None = None
     board: str | None = None
     baud: PositiveCount | None = None
+    dram: Annotated[float, Field(ge=0.01, le=128, strict=True)] | None = None
     top: str | None = None
 
     @field_validator("port_bits")
@@ -79,7 +80,7 @@ class VerilogOptions(ExportOptions):
         if plain and self.resync:
             raise InputError("--interface plain has no frames for --resync to find. Leave one out.")
         request = Request(self.ii, self.fps, part, self.clock, self.latency, overrides, plain)
-        request = replace(request, port_bits=self.port_bits, resync=self.resync)
+        request = replace(request, port_bits=self.port_bits, resync=self.resync, dram=self.dram)
         if self.board is not None:
             return for_board(request, self.board, self.baud)
         if self.baud is not None:

@@ -47,6 +47,10 @@ class Request:
     board: str | None = None
     baud: int | None = None
     """Only for a board with a serial link."""
+    dram: float | None = None
+    """The bytes a cycle that external memory can move, reads and writes together."""
+    dram_bits: int | None = None
+    """The width of the memory's port, if a board fixes it."""
 
     @property
     def mhz(self) -> float:
