@@ -1,0 +1,1 @@
+"""Designs that keep their weights in external memory, and share one engine between layers."""

@@ -1,0 +1,1 @@
+"""The hardware of a design with external memory."""
