@@ -48,8 +48,8 @@ def _run(command: Sequence[str | Path], folder: Path, label: str, cycles: int) -
     return "".join(log)
 
 
-def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Outcome:
-    """With a nonzero seed, the ports stall at random and the core is reset once in mid-run."""
+def build(core: SimulatedCore, samples: int) -> Path:
+    """The harness for `core`, optimised as suits a run of so many samples."""
 
     def sources(work: Path) -> list[Path]:
         lists = (
@@ -64,7 +64,12 @@ def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Outcome
         )
         return [work / "harness.cpp"]
 
-    program = verilate(core, len(inputs[0]), _OPTIONS, sources)
+    return verilate(core, samples, _OPTIONS, sources)
+
+
+def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Outcome:
+    """With a nonzero seed, the ports stall at random and the core is reset once in mid-run."""
+    program = build(core, len(inputs[0]))
     with tempfile.TemporaryDirectory(prefix="hwexport-") as work:
         stalls = write_inputs(Path(work), core, inputs, seed)
         settings = len(inputs[0]), core.timeout, stalls.reset_at, stalls.reset_for

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from itertools import starmap
@@ -102,12 +103,27 @@ class Simulation(Runner):
                 message = f"{stuck}\n{explain(self._core, stuck, start)}"
                 raise TargetError(message.strip()) from None
 
+    def _both(self, timed: Sequence[Array], inputs: Sequence[Array]) -> tuple[Outcome, Outcome]:
+        """The outcomes at full rate and with stalls. Verilator's two runs take a core each."""
+        if self._engine != "verilator":
+            return self.simulate(timed), self.simulate(inputs, seed=1)
+        with working("Simulating"):
+            verilator.build(self._core, len(timed[0]))  # or each run would build it
+            pool = ThreadPoolExecutor(1)
+            stalled = pool.submit(self.simulate, inputs, seed=1)
+            pool.shutdown(wait=False)  # an interruption must not wait for the other run
+            try:
+                full = self.simulate(timed)
+            except TargetError:
+                stalled.exception()  # waits, so that no program is left running
+                raise
+            return full, stalled.result()
+
     def observe(self, inputs: Sequence[Array]) -> Observation:
-        """Runs at full rate, which gives the interval and the latency, and then with stalls."""
+        """Runs at full rate, which gives the interval and the latency, and with stalls."""
         count = len(inputs[0])
         order = np.arange(max(count, _TIMED_SAMPLES[self._engine])) % count
-        full = self.simulate([codes[order] for codes in inputs])
-        stalled = self.simulate(inputs, seed=1)
+        full, stalled = self._both([codes[order] for codes in inputs], inputs)
         measurements = Measurements(
             ii_cycles=int(full.finished[-1] - full.finished[-2]),
             latency_cycles=int(full.finished[0] - full.started),

@@ -32,6 +32,7 @@ class Place(NamedTuple):
 
 
 def literal(value: int, width: int) -> str:
+    value %= 1 << width  # a signed memory's contents can be negative
     if width == 1:
         return f"1'b{value}"
     return f"{width}'d{value}" if value < 1 << 16 else f"{width}'h{value:x}"

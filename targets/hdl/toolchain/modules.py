@@ -26,7 +26,7 @@ def _range(width: int) -> str:
 
 def _constant(value: object) -> str:
     if isinstance(value, hdl.Const):
-        return literal(value.value % (1 << len(value)), len(value))
+        return literal(value.value, len(value))
     return f'"{value}"' if isinstance(value, str) else str(value)
 
 

@@ -75,7 +75,7 @@ class Tangle(hdl.Elaboratable):
         return signal
 
     def stored(self):
-        self.m.submodules.ram = ram = memory.Memory(shape=6, depth=4, init=[1, 2, 3])
+        self.m.submodules.ram = ram = memory.Memory(shape=hdl.signed(6), depth=4, init=[1, -2, -32])
         write = ram.write_port()
         read = ram.read_port(transparent_for=[write])
         pins = write.addr, write.data, write.en, read.addr
