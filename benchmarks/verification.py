@@ -1,4 +1,4 @@
-"""Times `hwexport verify` on a large design, with no simulation in the cache."""
+"""Times `hwexport verify` on a large design, with and without its build."""
 
 import os
 import subprocess
@@ -24,7 +24,7 @@ def timed(folder, cache):
     line = [sys.executable, "-P", "-m", "hwexport", "verify", folder]
     env = os.environ | {"XDG_CACHE_HOME": str(cache)}
     subprocess.run(line, env=env, check=True, stdout=subprocess.DEVNULL)
-    return f"{time.perf_counter() - start:.0f}", f"{_cpu_seconds() - before:.0f}"
+    return f"{time.perf_counter() - start:.1f}", f"{_cpu_seconds() - before:.1f}"
 
 
 def main(work):
@@ -36,5 +36,9 @@ def main(work):
     cache = work / "cache"
     (cache / "hwexport").mkdir(parents=True)
     (cache / "hwexport" / locate.tool_folder().name).symlink_to(locate.tool_folder())
-    runs = "With the build", "Built already"
-    table(("Run", "Seconds", "CPU seconds"), ((run, *timed(out, cache)) for run in runs))
+    rows = [("The first on a machine", *timed(out, cache))]
+    for built in (cache / "hwexport" / "simulations").iterdir():
+        if built.suffix != ".o":  # Verilator's library stays, since all designs share it
+            built.unlink()
+    rows += ((run, *timed(out, cache)) for run in ("A new design", "The same design again"))
+    table(("Verification", "Seconds", "CPU seconds"), rows)

@@ -18,7 +18,7 @@ _LEVELS = {0: "-O0", 300_000: "-Og", 10_000_000: "-O1"}
 """The optimisation for a run of at least so many cycles. -Og gives a large design about the speed
 of -O1, in half the time to compile."""
 _UNIT = 1_500_000
-"""The bytes of C++ in one compilation unit. Each unit spends a second on Verilator's headers."""
+"""A compilation unit is closed at this many bytes. Each spends a second on Verilator's headers."""
 # The compiler's time grows faster than the length of a function.
 _SPLIT = "--output-split-cfuncs", "100", "--output-split", "20000"
 _MAKEFILE = """\
@@ -65,7 +65,7 @@ def _units(work: Path, prefix: str, level: str) -> dict[str, int]:
         is_hot = wanted and not path.stem.endswith("__Slow")
         units = groups["fast" if is_hot else "slow"]
         limit = _UNIT if units is groups["fast"] else 4 * _UNIT
-        if not units or sum(x.stat().st_size for x in (*units[-1], path)) > limit:
+        if not units or sum(x.stat().st_size for x in units[-1]) > limit:
             units.append([])
         units[-1].append(path)
     sizes = {}
