@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from amaranth.hdl import _nir
 
-from hwexport.targets.hdl.toolchain.netlist import Nets, Run, Scope, runs, shortened
+from hwexport.targets.hdl.toolchain.netlist import ModuleScope, Nets, Run, runs, shortened
 
 _MAX_DEPTH = 6
 _MAX_GATE_INPUTS = 4
@@ -66,7 +66,7 @@ def _is_signed(operands: Sequence[Nets]) -> bool:
 
 
 class Expressions:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: ModuleScope) -> None:
         self._scope = scope
         self.places: dict[int, Place] = {}
         self.pending = deque[Run]()

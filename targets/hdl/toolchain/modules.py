@@ -13,7 +13,7 @@ from amaranth import hdl
 from amaranth.hdl import _nir
 
 from hwexport.targets.hdl.toolchain.expressions import Expressions, literal
-from hwexport.targets.hdl.toolchain.netlist import Nets, Run, Scope, runs
+from hwexport.targets.hdl.toolchain.netlist import ModuleScope, Nets, Run, runs
 
 _COLUMNS = 100
 # For Vivado and for Quartus. Only products that are meant for a DSP are written with `*`.
@@ -50,7 +50,7 @@ def _wrapped(line: str, continuation: str = "    ") -> list[str]:
 
 
 class _ModuleWriter:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: ModuleScope) -> None:
         self._scope = scope
         self._expressions = Expressions(scope)
         self._text = self._expressions.text
@@ -219,7 +219,7 @@ class _ModuleWriter:
         yield "endmodule"
 
 
-def module_texts(scope: Scope) -> Iterator[str]:
+def module_texts(scope: ModuleScope) -> Iterator[str]:
     """The Verilog of a module, and then of all the modules inside it."""
     yield "\n".join(_ModuleWriter(scope).lines())
     for child in scope.children:

@@ -85,7 +85,7 @@ def _operands(cell: Any) -> list[Nets]:
     return [[x] if isinstance(x, int) else x for x in found]
 
 
-class Scope:
+class ModuleScope:
     """`origins` has the elaboratables that each module was made from, by the module's path."""
 
     def __init__(self, netlist: Any, index: int, origins: dict[tuple[str, ...], Any]) -> None:
@@ -95,8 +95,8 @@ class Scope:
         self.path = [self._plain(name) for name in module.name]
         self._signals = netlist.signals
         self._origins = origins[module.name]
-        children = (Scope(netlist, child, origins) for child in module.submodules)
-        self.children: list[Scope] = [x for x in children if x.module.cells or x.children]
+        children = (ModuleScope(netlist, child, origins) for child in module.submodules)
+        self.children: list[ModuleScope] = [x for x in children if x.module.cells or x.children]
         self._taken = set(keywords()).union(child.path[-1] for child in self.children)
         self._repeats = Counter[str]()
         self.ports = list(self._ports())
@@ -114,11 +114,11 @@ class Scope:
             self.widths[run.cell] = max(self.widths[run.cell], run.stop)
 
     @staticmethod
-    def of(design: Any, name: str) -> Scope:
+    def of(design: Any, name: str) -> ModuleScope:
         """The top module of an elaboratable that has `ports`."""
         prepared = hdl.Fragment.get(design, None).prepare(ports=design.ports, hierarchy=(name,))
         origins = {info.name: x.origins or () for x, info in prepared.fragments.items()}
-        return Scope(build_netlist(prepared), 0, origins)
+        return ModuleScope(build_netlist(prepared), 0, origins)
 
     @property
     def header(self) -> list[str]:
