@@ -25,7 +25,7 @@ from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import Scan
 from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.parameters import Parameter
-from hwexport.ir.verifier import is_input_range, verify
+from hwexport.ir.verifier import is_input_range, verify_interface
 
 VERSION = 3
 """The newest version of `.hwx` files and manifests that this release reads."""
@@ -107,7 +107,7 @@ def load(path: Path) -> Model:
                 TypeAdapter(ErrorReport).validate_python(document["account"]),
                 TypeAdapter(tuple[State, ...]).validate_python(document.get("states", ())),
             )
-        verify(model, integer=True)
+        verify_interface(model, integer=True)  # the builder has checked each node
     except IRError:
         raise
     except (*DAMAGE, AttributeError) as error:

@@ -83,8 +83,13 @@ def _verify_port(port: Port, value: Value) -> None:
 
 def verify(model: Model, integer: bool) -> None:
     """Raise `IRError` unless the graph is valid, and the ports and states match it."""
+    verify_graph(model.graph, integer)
+    verify_interface(model, integer)
+
+
+def verify_interface(model: Model, integer: bool) -> None:
+    """Raise `IRError` unless the ports and states match the graph."""
     graph = model.graph
-    verify_graph(graph, integer)
     for ports, values in (model.inputs, graph.inputs), (model.outputs, graph.outputs):
         count = len(values) - len(model.states)
         if not ports or not len({port.name for port in ports}) == len(ports) == count:

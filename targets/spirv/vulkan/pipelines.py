@@ -1,6 +1,8 @@
 """Compiles a plan's kernels, through a pipeline cache in the user's cache folder."""
 
 import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,10 @@ def create_pipelines(
     stored = _read(path) if cached else b""
     data = vk.ffi.from_buffer(stored) if stored else None
     cache = context.create("PipelineCache", initialDataSize=len(stored), pInitialData=data)
-    pipelines = {x: _pipeline(context, layout, cache, *x) for x in dict.fromkeys(kernels)}
+    distinct = list(dict.fromkeys(kernels))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # a driver compiles in the calling thread
+        compiled = pool.map(lambda x: _pipeline(context, layout, cache, *x), distinct)
+        pipelines = dict(zip(distinct, compiled))
     if cached and not stored:
         size = vk.ffi.new("size_t *")
         vk.lib.vkGetPipelineCacheData(context.handle, cache, size, vk.ffi.NULL)
