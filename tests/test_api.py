@@ -37,3 +37,11 @@ def test_the_process_keeps_its_settings(here):
     clean = {name: x for name, x in os.environ.items() if not name.startswith(("VK_", "ORT_"))}
     done = subprocess.run([sys.executable, "-c", SCRIPT], env=clean, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_late_load_of_the_cxx_runtime_does_no_harm():
+    script = (
+        "import numpy; from hwexport.tools.libraries import load_cxx_runtime; "
+        "load_cxx_runtime(); import onnxruntime"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -12,6 +12,7 @@ _VULKAN_FOLDERS = {
     "VK_ADD_DRIVER_FILES": "share/vulkan/icd.d",
     "VK_ADD_LAYER_PATH": "share/vulkan/explicit_layer.d",
 }
+_CXX_RUNTIME = "libstdc++.so.6"
 _MACOS_PREFIXES = "/opt/homebrew", "/usr/local", "/opt/local"  # Homebrew's two, and MacPorts
 
 
@@ -22,10 +23,20 @@ def _load(name: str) -> bool:
     return False
 
 
+def _is_loaded(name: str) -> bool:
+    with suppress(OSError, AttributeError):  # Windows has no RTLD_NOLOAD
+        ctypes.CDLL(name, os.RTLD_NOLOAD)
+        return True
+    return False
+
+
 def load_cxx_runtime() -> None:
-    """The validation layer needs a newer libstdc++ than NumPy would load, so this goes first."""
-    if receipt().exists():
-        _load("libstdc++.so.6")
+    """The validation layer needs a newer libstdc++ than NumPy would load, so this goes first.
+
+    If it comes too late it does nothing: with two copies loaded, importing onnxruntime crashes.
+    """
+    if receipt().exists() and not _is_loaded(_CXX_RUNTIME):
+        _load(_CXX_RUNTIME)
 
 
 def load_vulkan_loader() -> None:
