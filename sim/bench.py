@@ -3,14 +3,23 @@
 import json
 import logging
 import os
+import random
 from asyncio import CancelledError
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import cocotb
 from cocotb.clock import Clock
 from cocotb.triggers import RisingEdge
-from cocotbext.axi import AxiStreamBus, AxiStreamFrame, AxiStreamSink, AxiStreamSource
+from cocotbext.axi import (
+    AxiBus,
+    AxiRam,
+    AxiStreamBus,
+    AxiStreamFrame,
+    AxiStreamSink,
+    AxiStreamSource,
+)
 
 _PERIOD = 2  # in the simulator's steps
 
@@ -50,6 +59,27 @@ class _BenchPort:
         self.seen_valid = False
         self.offered = ""
         self.end.clear()
+
+
+def _pauses(seed: int) -> Iterator[bool]:
+    noise = random.Random(seed)
+    while True:
+        odds = noise.choice([0, 0, 0.1, 0.5, 0.9])
+        yield from (noise.random() < odds for _ in range(noise.randint(1, 64)))
+
+
+def _attach_memory(dut: Any, job: dict[str, Any], image: bytes) -> None:
+    """AxiRam checks the bursts. It has no latency to speak of, and no cap on its bandwidth."""
+    logging.getLogger(f"cocotb.{dut._name}.m_axi").setLevel(logging.ERROR)
+    bus = AxiBus.from_prefix(dut, "m_axi", case_insensitive=False)
+    ram = AxiRam(bus, dut.aclk, dut.aresetn, reset_active_level=False, size=1 << 32)
+    garbage = random.Random(0).randbytes(job["memory_bytes"] - len(image))
+    ram.write(job["memory_base"], image + garbage)
+    dut.dram_base.value = job["memory_base"]
+    channels = [ram.read_if.ar_channel, ram.read_if.r_channel]
+    channels += [ram.write_if.aw_channel, ram.write_if.w_channel, ram.write_if.b_channel]
+    for seed, channel in enumerate(channels if job["reset_at"] else ()):
+        channel.set_pause_generator(_pauses(seed))
 
 
 class _Bench:
@@ -147,6 +177,8 @@ class _Bench:
             *map(self.watch_input, self.inputs), *map(self.watch_output, self.outputs)
         )
         self.quiet = 0 if any(moved) else self.quiet + (not any(held))
+        if "memory_base" in self.job and self.dut.dram_error.value != 0:
+            self.fault("dram_error is high with no error response")
         if self.quiet > self.job["timeout"]:
             self.fault(f"it stopped before all results of {self.unfinished()[0].name} were out")
 
@@ -176,6 +208,8 @@ async def _stream(dut: Any, bench: _Bench) -> None:
     bench.outputs = [
         _BenchPort(AxiStreamSink, dut, bench.work, *port) for port in bench.job["outputs"]
     ]
+    if "memory_base" in bench.job:
+        _attach_memory(dut, bench.job, (bench.work / "image.bin").read_bytes())
     for port in bench.outputs:  # a constant, or a loop's first state, is offered with no input
         port.end.pause = True
     await bench.idle(2, reset=True)

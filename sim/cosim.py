@@ -13,6 +13,7 @@ from hwexport.errors import TargetError, ToolError
 from hwexport.ir.graph import Array
 from hwexport.sim.builds import verilate
 from hwexport.sim.job import Outcome, SimulatedCore, read_outcome, write_inputs
+from hwexport.sim.memory_port import SIMULATED_BASE
 from hwexport.sim.ports import StreamPort
 from hwexport.tools.locate import find, run, tail
 
@@ -22,9 +23,8 @@ def _on_verilator(core: SimulatedCore, samples: int) -> list[str | Path]:
 
     def sources(work: Path) -> list[Path]:
         # Only the ports are public, which leaves Verilator free to optimise the rest.
-        rules = (
-            f'public_flat_rw -module "{core.top}" -var "{name}"' for name in ("a*", "?_axis_*")
-        )
+        ports = "a*", "?_axi*", "dram_*"
+        rules = (f'public_flat_rw -module "{core.top}" -var "{name}"' for name in ports)
         (work / "ports.vlt").write_text("\n".join(["`verilator_config", *rules, ""]), "utf-8")
         main = Path(shutil.copy(config.share_dir / "lib" / "verilator" / "verilator.cpp", work))
         return [work / "ports.vlt", main]
@@ -82,6 +82,8 @@ def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int, icarus: bo
         job = {"inputs": described(core.inputs), "outputs": described(core.outputs)}
         settings = {"samples": len(inputs[0]), "timeout": core.timeout}
         settings |= {"reset_at": stalls.reset_at, "reset_for": stalls.reset_for}
+        if core.memory:
+            settings |= {"memory_base": SIMULATED_BASE, "memory_bytes": core.memory.size_bytes}
         (work / "job.json").write_text(json.dumps({**job, **settings}), "utf-8")
         done = run(command, cwd=core.folder, env=_environment(core, work))
         return read_outcome(work, core, done.stdout)

@@ -1,5 +1,6 @@
 // Drives a Verilated core through its AXI4-Stream ports, and checks its handshakes.
-// usage: harness FOLDER SAMPLES TIMEOUT RESET_AT RESET_FOR. sim/stalls.py describes the stalls.
+// usage: harness FOLDER SAMPLES TIMEOUT RESET_AT RESET_FOR BASE FAILING. sim/stalls.py describes the
+// stalls. The last two are for a core with external memory: see memory.h.
 // ports.h, written for each core, defines INPUTS and OUTPUTS as lists of PORT(prefix, beats, bytes).
 // Where its HANDSHAKE is 0, there is no tready or tlast. sim/traffic.py describes a beat's marks.
 
@@ -13,6 +14,7 @@
 #include <vector>
 
 #include "Vcore.h"
+#include "memory.h"
 #include "ports.h"
 #include "verilated.h"
 
@@ -83,9 +85,27 @@ int main(int, char** argv) {
   uint64_t started = 0, quiet = 0;
   size_t place = 0;
 
+#if MEMORY
+  AxiMemory memory(core, fault);
+  memory.base = std::stoull(argv[6]);
+  memory.failing = AxiMemory::Failing(std::stoi(argv[7]));
+  memory.stalls = reset_at;
+  const std::vector<char> image = contents("image.bin");
+  std::copy(image.begin(), image.end(), memory.cells.begin());
+  std::vector<std::pair<uint64_t, uint64_t>> traffic(samples);
+  uint64_t flagged_cycles = 0;
+#endif
+  bool memory_stalled = false;
+
   auto clock = [&](bool level) {
     core.aclk = level;
+#if MEMORY
+    if (!level) memory.drive();
+#endif
     core.eval();
+#if MEMORY
+    if (!level) memory_stalled = memory.watch();
+#endif
     cycle += level;
   };
   auto idle = [&](uint64_t cycles, bool reset) {
@@ -151,14 +171,20 @@ int main(int, char** argv) {
         if (*port.ready) {
           moved = true;
           port.stream.insert(port.stream.end(), data, data + port.bytes);
+#if MEMORY
+          traffic[port.count / port.beats] = {memory.read_bytes, memory.written_bytes};
+#endif
           finished[port.count++ / port.beats] = cycle;
         }
       }
       if (!due && port.count < samples * port.beats) due = &port;
     }
-    quiet = moved ? 0 : quiet + !held_back;
+    quiet = moved ? 0 : quiet + !(held_back || memory_stalled);
     if (due && quiet > timeout) fault("it stopped before all results of " + due->name + " were out");
     clock(1);
+#if MEMORY
+    if (core.dram_error && ++flagged_cycles > 1000) due = nullptr;  // the flag has stayed up
+#endif
     if (cycle % 4096 == 0) {
       std::printf("progress %llu\n", static_cast<unsigned long long>(cycle));
       std::fflush(stdout);
@@ -179,6 +205,11 @@ int main(int, char** argv) {
   for (Port& port : outputs)
     std::ofstream(folder + "/" + port.name + ".bin", std::ios::binary).write(port.stream.data(), port.stream.size());
   for (Port& port : inputs) std::ofstream(folder + "/" + port.name + ".flags") << port.shorts << " " << port.longs;
+#if MEMORY
+  if (core.dram_error) std::ofstream(folder + "/memory_error.txt");
+  std::ofstream moved(folder + "/traffic.txt");
+  for (const auto& bytes : traffic) moved << bytes.first << " " << bytes.second << "\n";
+#endif
   std::ofstream cycles(folder + "/cycles.txt");
   cycles << started;
   for (uint64_t end : finished) cycles << " " << end;

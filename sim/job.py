@@ -1,14 +1,16 @@
 """The inputs and results of a simulation, which pass to and from the bench as files in a folder."""
 
 import re
+import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from hwexport.errors import TargetError
 from hwexport.ir.graph import Array
+from hwexport.sim.memory_port import ERROR_PIN, MemoryPort
 from hwexport.sim.ports import StreamPort
 from hwexport.sim.stalls import Stalls, plan_stalls
 from hwexport.sim.traffic import input_traffic, sample_marks
@@ -27,6 +29,7 @@ class SimulatedCore:
     latency: int
     layers: Mapping[str, str]
     """The ONNX node of each stage."""
+    memory: MemoryPort | None = field(default=None, kw_only=True)
 
     @property
     def timeout(self) -> int:
@@ -50,6 +53,12 @@ class Outcome:
     """For each sample, the cycle of its last output beat."""
     flagged: dict[str, list[int]]
     """For each input that resynchronises, how many frames it flagged as short, and as long."""
+    traffic: Array | None = None
+    """The bytes read from external memory and written to it by each sample's end, as [sample, 2]."""
+
+
+class MemoryFailed(TargetError):
+    """The core has flagged an error response from its external memory."""
 
 
 class Stuck(TargetError):
@@ -68,6 +77,8 @@ def write_inputs(work: Path, core: SimulatedCore, inputs: Sequence[Array], seed:
         traffic.marks.tofile(work / f"{port.prefix}.marks")
     for port in core.outputs:
         sample_marks(port).tofile(work / f"{port.prefix}.marks")
+    if core.memory:
+        shutil.copyfile(core.memory.image, work / "image.bin")
     count = len(core.inputs) + len(core.outputs)
     handshake = core.outputs[0].handshake
     # With no handshake, only the inputs can pause, and only together.
@@ -86,6 +97,11 @@ def read_outcome(work: Path, core: SimulatedCore, log: str) -> Outcome:
         )
         stopped = re.search(r"were out \(cycle (\d+)\)\.$", message)
         raise Stuck(message, int(stopped[1]), log) if stopped else TargetError(message)
+    if (work / "memory_error.txt").exists():
+        raise MemoryFailed(
+            f"The external memory answered the core in {core.folder} with an error, and the core "
+            f"raised {ERROR_PIN}. Its results are discarded."
+        )
     if not (work / "cycles.txt").exists():
         raise TargetError(f"The simulation of {core.folder} failed:\n{tail(log)}")
     started, *finished = map(int, (work / "cycles.txt").read_text("utf-8").split())
@@ -97,4 +113,6 @@ def read_outcome(work: Path, core: SimulatedCore, log: str) -> Outcome:
         for port in core.inputs
         if port.resync
     }
-    return Outcome(outputs, started, np.array(finished), flagged)
+    moved = work / "traffic.txt"
+    traffic = np.loadtxt(moved, np.int64, ndmin=2) if moved.exists() else None
+    return Outcome(outputs, started, np.array(finished), flagged, traffic)

@@ -12,6 +12,7 @@ from hwexport.ir.graph import Array
 from hwexport.progress import working
 from hwexport.sim.builds import verilate
 from hwexport.sim.job import Outcome, SimulatedCore, read_outcome, write_inputs
+from hwexport.sim.memory_port import FAILING, SIMULATED_BASE, memory_header
 from hwexport.tools.locate import INSTALL_HINT
 
 _OPTIONS = "--prefix", "Vcore", "--x-initial", "unique"
@@ -59,15 +60,17 @@ def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Outcome
         )
         handshake = f"#define HANDSHAKE {int(core.outputs[0].handshake)}"
         (work / "ports.h").write_text("\n".join([*lists, handshake, ""]), "utf-8")
-        (work / "harness.cpp").write_bytes(
-            (resources.files(__package__) / "harness.cpp").read_bytes()
-        )
+        (work / "memory_settings.h").write_text(memory_header(core.memory), "utf-8")
+        for name in "harness.cpp", "memory.h":
+            (work / name).write_bytes((resources.files(__package__) / name).read_bytes())
         return [work / "harness.cpp"]
 
     program = verilate(core, len(inputs[0]), _OPTIONS, sources)
     with tempfile.TemporaryDirectory(prefix="hwexport-") as work:
         stalls = write_inputs(Path(work), core, inputs, seed)
-        settings = len(inputs[0]), core.timeout, stalls.reset_at, stalls.reset_for
+        settings = [len(inputs[0]), core.timeout, stalls.reset_at, stalls.reset_for]
+        if core.memory:
+            settings += [SIMULATED_BASE, FAILING.index(core.memory.failing)]
         # A stalled port holds up the core about half of the time, as buffers fill or drain first.
         pace = 1 - stalls.pauses.any(1).mean() / 2
         cycles = stalls.reset_at + int((len(inputs[0]) * core.interval + core.latency) / pace)

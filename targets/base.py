@@ -158,6 +158,10 @@ class Target(ABC, Generic[OptionsT, F]):
     def open(self, export: Export[F], engine: Engine, device: str | None) -> Runner:
         """Load the export's files, as they are on disk, on one of `engines`."""
 
+    def default_samples(self, export: Export[F], engine: Engine) -> int:
+        """How many samples `verify` runs."""
+        return engine.default_samples
+
     def observe(
         self, export: Export[F], engine: Engine, inputs: Sequence[Array], device: str | None
     ) -> Observation:

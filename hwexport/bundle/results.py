@@ -42,6 +42,9 @@ class Measurements(BaseModel):
     """The validators that found no fault."""
     ii_cycles: int | None = None
     latency_cycles: int | None = None
+    dram_read_bytes: int | None = None
+    dram_written_bytes: int | None = None
+    """The traffic of one sample in external memory."""
 
 
 class VerifyResult(Result, Measurements):

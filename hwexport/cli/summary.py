@@ -121,6 +121,9 @@ def verdict(found: VerifyResult) -> Iterator[str]:
     yield from (f"First difference in {note}" for note in found.altered)
     if found.ii_cycles is not None:
         yield f"Measured: interval {found.ii_cycles:,} cycles, latency {found.latency_cycles:,}"
+    if found.dram_read_bytes is not None:
+        moved = f"{found.dram_read_bytes:,} bytes read and {found.dram_written_bytes:,} written"
+        yield f"External memory: {moved} for each sample"
     if found.checks:
         yield f"No complaint from: {', '.join(found.checks)}"
 

@@ -92,7 +92,7 @@ def verify(
     if engine is REFERENCE:
         raise InputError("The reference cannot be verified against itself. Leave --on out.")
     if data is None:
-        inputs = stimuli(model, samples or engine.default_samples)
+        inputs = stimuli(model, samples or target.default_samples(export, engine))
     else:
         _, codes = input_codes(model, data, raw=False)
         inputs = [array[:samples] for array in codes]

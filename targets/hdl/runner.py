@@ -15,7 +15,8 @@ from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Array, Value
 from hwexport.progress import working
 from hwexport.sim import cosim, verilator
-from hwexport.sim.job import Outcome, SimulatedCore, Stuck
+from hwexport.sim.job import MemoryFailed, Outcome, SimulatedCore, Stuck
+from hwexport.sim.memory_port import ERROR_PIN, MemoryPort
 from hwexport.sim.ports import PORT_BITS, StreamPort
 from hwexport.sim.stuck import explain
 from hwexport.sim.traffic import BROKEN_FRAMES, due_flags
@@ -26,6 +27,8 @@ VerilogExport = Export[VerilogFigures]
 
 # The interval can be measured only once the pipeline has filled, which takes a few samples.
 _TIMED_SAMPLES = {"verilator": 6, "cocotb": 3, "icarus": 3}
+TIMED_WITH_MEMORY = 2
+"""With external memory, samples are slow and follow one another through the same engines."""
 
 
 def _is_stream_of(x: Value, port: StreamPort) -> bool:
@@ -36,6 +39,17 @@ def _is_stream_of(x: Value, port: StreamPort) -> bool:
     if port.data_bits is None:
         return port.elements is None
     return port.data_bits in PORT_BITS and port == port.with_width(port.data_bits)
+
+
+def _memory_of(export: VerilogExport) -> MemoryPort | None:
+    if (dram := export.manifest.design.dram) is None:
+        return None
+    if dram.image not in export.manifest.files:
+        raise ValueError(dram.image)
+    image = export.path / dram.image
+    if image.stat().st_size > dram.size_bytes:
+        raise InputError(f"{image} is larger than the core's memory. Export again.")
+    return MemoryPort(image, dram.size_bytes, dram.data_bits, dram.bytes_per_cycle)
 
 
 def core_of(export: VerilogExport) -> SimulatedCore:
@@ -54,7 +68,9 @@ def core_of(export: VerilogExport) -> SimulatedCore:
         if has_top and all(starmap(_is_stream_of, pairs)):
             layers = {x.name: x.layer for x in figures.stages if x.layer is not None}
             cycles = figures.ii_cycles, figures.latency_cycles
-            return SimulatedCore(export.path / "rtl", top, inputs, outputs, *cycles, layers)
+            folder = export.path / "rtl"
+            memory = _memory_of(export)
+            return SimulatedCore(folder, top, inputs, outputs, *cycles, layers, memory=memory)
     raise InputError(f"The manifest of {export.path} is damaged. Export again.")
 
 
@@ -102,14 +118,29 @@ class Simulation(Runner):
                 message = f"{stuck}\n{explain(self._core, stuck, start)}"
                 raise TargetError(message.strip()) from None
 
+    def _check_error_flag(self, inputs: Sequence[Array], memory: MemoryPort) -> None:
+        """The first read fails, so the run is short."""
+        core = replace(self._core, memory=replace(memory, failing="read"))
+        with suppress(MemoryFailed):
+            traffic = verilator.simulate(core, [codes[:1] for codes in inputs], 0).traffic
+            if traffic is None or traffic[0, 0]:
+                raise TargetError(f"The Verilog in {core.folder} never raises {ERROR_PIN}.")
+
     def observe(self, inputs: Sequence[Array]) -> Observation:
         """Runs at full rate, which gives the interval and the latency, and then with stalls."""
         count = len(inputs[0])
-        order = np.arange(max(count, _TIMED_SAMPLES[self._engine])) % count
+        memory = self._core.memory
+        timed = TIMED_WITH_MEMORY if memory else _TIMED_SAMPLES[self._engine]
+        order = np.arange(max(count, timed)) % count
         full = self.simulate([codes[order] for codes in inputs])
         stalled = self.simulate(inputs, seed=1)
         measurements = Measurements(
             ii_cycles=int(full.finished[-1] - full.finished[-2]),
             latency_cycles=int(full.finished[0] - full.started),
         )
+        if memory and full.traffic is not None:
+            read, written = (full.traffic[-1] - full.traffic[-2]).tolist()
+            measurements.dram_read_bytes = read
+            measurements.dram_written_bytes = written
+            self._check_error_flag(inputs, memory)
         return Observation({"full rate": full.outputs, "stalls": stalled.outputs}, measurements)

@@ -30,7 +30,8 @@ def synthesise(export: VerilogExport, request: Request, route: bool) -> SynthRes
             assert part
             routing.check_device(part)
             unflattened = [core.top]
-            top, text = routing.harness(core.top, core.inputs, core.outputs, nextpnr.places_pins)
+            ports = core.inputs, core.outputs
+            top, text = routing.harness(core.top, *ports, nextpnr.places_pins, core.memory)
             (work / f"{top}.v").write_text(text, "utf-8")
         with phases("Yosys") as say:
             has_dsps = not part or part.dsp > 0

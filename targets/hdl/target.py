@@ -16,7 +16,7 @@ from hwexport.targets.base import Engine, Exported, Observation, Runner, Target
 from hwexport.targets.hdl import report
 from hwexport.targets.hdl.figures import VerilogFigures
 from hwexport.targets.hdl.options import VerilogOptions
-from hwexport.targets.hdl.runner import Simulation, VerilogExport
+from hwexport.targets.hdl.runner import TIMED_WITH_MEMORY, Simulation, VerilogExport
 
 BOARD = Engine("board", 64, takes_serial=True)
 BOARD_SIM = Engine("board-sim", 8)
@@ -63,6 +63,9 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
         from hwexport.targets.hdl.boards.runners import open_board, open_simulated_board
 
         return open_board(export, device) if engine is BOARD else open_simulated_board(export)
+
+    def default_samples(self, export: VerilogExport, engine: Engine) -> int:
+        return TIMED_WITH_MEMORY if export.manifest.design.dram else engine.default_samples
 
     def observe(
         self, export: VerilogExport, engine: Engine, inputs: Sequence[Array], device: str | None

@@ -9,6 +9,7 @@ from typing import Any
 
 from hwexport.bundle.results import PathSegment
 from hwexport.errors import InputError, TargetError
+from hwexport.sim.memory_port import MemoryPort, memory_pins
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.devices.families import FAMILIES, Nextpnr
 from hwexport.targets.hdl.devices.parts import Part
@@ -69,7 +70,11 @@ def check_device(part: Part) -> None:
 
 
 def harness(
-    top: str, inputs: Sequence[StreamPort], outputs: Sequence[StreamPort], has_pins: bool = True
+    top: str,
+    inputs: Sequence[StreamPort],
+    outputs: Sequence[StreamPort],
+    has_pins: bool = True,
+    memory: MemoryPort | None = None,
 ) -> tuple[str, str]:
     """The name and Verilog of a three-pin wrapper that registers every port bit of the core.
 
@@ -85,6 +90,10 @@ def harness(
                 bus = backward if pin == "tready" else forward
                 pins.append(f".{port.prefix}_{pin}({bus}[{widths[bus]} +: {bits}])")
                 widths[bus] += bits
+    for pin, (bits, is_output) in memory_pins(memory.data_bits).items() if memory else ():
+        bus = "seen" if is_output else "driven"
+        pins.append(f".{pin}({bus}[{widths[bus]} +: {bits}])")
+        widths[bus] += bits
     name = f"{top}_routing_harness"
     driven = widths["driven"]
     seen = widths["seen"]
