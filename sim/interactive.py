@@ -2,6 +2,7 @@
 
 import struct
 import subprocess
+import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import resources
@@ -10,7 +11,7 @@ from pathlib import Path
 from hwexport.errors import TargetError
 from hwexport.sim.builds import verilate
 from hwexport.sim.job import SimulatedCore
-from hwexport.tools.locate import environment
+from hwexport.tools.locate import environment, tail
 
 _OPTIONS = "--prefix", "Vcore", "--x-initial", "unique"
 _REPLY = struct.Struct("=3Q")
@@ -24,7 +25,7 @@ class LiveSimulation:
         """`generated` has further headers and Verilog files, by name."""
 
         def sources(work: Path) -> list[Path]:
-            for name in harness, "pipes.h":
+            for name in harness, "pipes.h", "memory.h":
                 (work / name).write_bytes((resources.files(__package__) / name).read_bytes())
             for name, text in generated.items():
                 (work / name).write_text(text, "utf-8")
@@ -32,13 +33,14 @@ class LiveSimulation:
 
         self._folder = design.folder
         self.cycle = 0
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
         self._process = subprocess.Popen(
             [verilate(design, _LIKELY_SAMPLES, _OPTIONS, sources)],
             cwd=design.folder,
             env=environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=self._log,
         )
 
     def ask(self, numbers: tuple[int, ...], data: bytes) -> tuple[int, bytes]:
@@ -51,10 +53,14 @@ class LiveSimulation:
             requests.flush()
             self.cycle, status, size = _REPLY.unpack(replies.read(_REPLY.size))
         except (OSError, struct.error):
-            raise TargetError(f"The simulation of {self._folder} ended too early.") from None
+            self._process.wait()
+            self._log.seek(0)
+            said = tail(self._log.read().decode(errors="replace"))
+            message = f"The simulation of {self._folder} ended too early.\n{said}"
+            raise TargetError(message.strip()) from None
         return status, replies.read(size)
 
     def close(self) -> None:
         self._process.kill()
-        with suppress(OSError), self._process:  # closes the pipes, and waits
+        with suppress(OSError), self._log, self._process:  # closes the pipes, and waits
             pass

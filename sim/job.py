@@ -29,6 +29,8 @@ class SimulatedCore:
     latency: int
     layers: Mapping[str, str]
     """The ONNX node of each stage."""
+    models: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """Verilog that stands in for the FPGA's own blocks and for other chips, by file name."""
     memory: MemoryPort | None = field(default=None, kw_only=True)
 
     @property

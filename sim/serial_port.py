@@ -1,7 +1,6 @@
 """A pyserial port whose other end is a board's design in Verilator."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,10 @@ from hwexport.sim.job import SimulatedCore
 
 _ONE_CYCLE = 65536
 _IDEAL_CLOCK = """\
-module {top}_clock (input wire osc, output wire clock, output wire locked);
+module {top}_clock (input wire osc, output wire clock, output wire locked, shifted);
   reg [7:0] settling = 0;
   assign clock = osc;
+  assign shifted = !osc;
   assign locked = &settling;
   always @(posedge osc) if (!locked) settling <= settling + 8'd1;
 endmodule
@@ -26,8 +26,6 @@ class SimulatedBoard(SimulatedCore):
     """A top module with the pins `osc`, `rx` and `tx`."""
 
     paths: tuple[Path, ...] = ()
-    models: Mapping[str, str] = field(default_factory=dict)
-    """Verilog that stands in for the FPGA's own blocks, by file name."""
 
     @property
     def sources(self) -> list[Path]:
@@ -38,8 +36,8 @@ def simulated_board(core: SimulatedCore, folder: Path) -> SimulatedBoard:
     """The design in `folder`. A PLL is analogue, so `osc` runs at its frequency and passes it."""
     own = (folder.resolve() / f"{core.top}_{name}.v" for name in ("board", "link", "link_memories"))
     models = {"ideal_clock.v": _IDEAL_CLOCK.format(top=core.top)}
-    fields: dict[str, Any] = vars(core) | {"top": f"{core.top}_board"}
-    return SimulatedBoard(**fields, paths=(*core.sources, *own), models=models)
+    fields: dict[str, Any] = vars(core) | {"top": f"{core.top}_board", "models": models}
+    return SimulatedBoard(**fields, paths=(*core.sources, *own))
 
 
 class SimulatedSerial(serial.SerialBase):

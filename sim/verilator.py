@@ -63,7 +63,9 @@ def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Outcome
         (work / "memory_settings.h").write_text(memory_header(core.memory), "utf-8")
         for name in "harness.cpp", "memory.h":
             (work / name).write_bytes((resources.files(__package__) / name).read_bytes())
-        return [work / "harness.cpp"]
+        for name, text in core.models.items():
+            (work / name).write_text(text, "utf-8")
+        return [work / name for name in (*core.models, "harness.cpp")]
 
     program = verilate(core, len(inputs[0]), _OPTIONS, sources)
     with tempfile.TemporaryDirectory(prefix="hwexport-") as work:

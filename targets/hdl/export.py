@@ -11,7 +11,7 @@ from hwexport.progress import working
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.base import Exported
 from hwexport.targets.hdl.boards.catalog import Board, SerialBoard, ZynqBoard, find_board
-from hwexport.targets.hdl.boards.planning import plan_for_board, with_dma_width
+from hwexport.targets.hdl.boards.planning import check_memory_size, plan_for_board, with_dma_width
 from hwexport.targets.hdl.boards.serial_design import link_figures, serial_files, serial_guide
 from hwexport.targets.hdl.boards.zynq_design import zynq_files, zynq_guide
 from hwexport.targets.hdl.dataflow.stage import StreamType
@@ -86,6 +86,10 @@ def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]
     if isinstance(board, ZynqBoard):
         request = with_dma_width(model.graph, request, board)
     core, rtl = _core(model, request, top, board)
+    if dram := core.figures.dram:
+        core = replace(core, image=rtl[dram.image])
+        if board:
+            check_memory_size(dram.size_bytes, board)
     texts = bench_files(core) | script_files(core) | host_files(core)
     files = rtl | {name: text.encode() for name, text in texts.items()}
     figures = core.figures

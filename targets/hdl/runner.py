@@ -77,8 +77,12 @@ def core_of(export: VerilogExport) -> SimulatedCore:
 class Simulation(Runner):
     """Each call starts the simulator anew, from a reset."""
 
-    def __init__(self, export: VerilogExport, engine: str) -> None:
-        self._core = core_of(export)
+    def __init__(
+        self, export: VerilogExport, engine: str, bench: SimulatedCore | None = None
+    ) -> None:
+        """`bench` has the core's streams, and runs in its place."""
+        self._core = bench or core_of(export)
+        self._timed = TIMED_WITH_MEMORY if export.manifest.design.dram else _TIMED_SAMPLES[engine]
         self._engine = engine
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -130,8 +134,7 @@ class Simulation(Runner):
         """Runs at full rate, which gives the interval and the latency, and then with stalls."""
         count = len(inputs[0])
         memory = self._core.memory
-        timed = TIMED_WITH_MEMORY if memory else _TIMED_SAMPLES[self._engine]
-        order = np.arange(max(count, timed)) % count
+        order = np.arange(max(count, self._timed)) % count
         full = self.simulate([codes[order] for codes in inputs])
         stalled = self.simulate(inputs, seed=1)
         measurements = Measurements(

@@ -8,12 +8,14 @@ from hwexport.bundle.folder import Files
 from hwexport.bundle.manifest import Manifest
 from hwexport.bundle.results import BitstreamResult, RecordedResults, SynthResult
 from hwexport.config.gathering import restored
+from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.ir.names import identifier
 from hwexport.report.section import TargetSection
 from hwexport.targets.base import Engine, Exported, Observation, Runner, Target
 from hwexport.targets.hdl import report
+from hwexport.targets.hdl.boards.catalog import find_board
 from hwexport.targets.hdl.figures import VerilogFigures
 from hwexport.targets.hdl.options import VerilogOptions
 from hwexport.targets.hdl.runner import TIMED_WITH_MEMORY, Simulation, VerilogExport
@@ -48,10 +50,21 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
     def export(self, model: Model, options: VerilogOptions) -> Exported[VerilogFigures]:
         from hwexport.targets.hdl.export import export
 
-        return export(model, options.request(), str(options.top))
+        top = str(options.top)
+        try:
+            return export(model, options.request(), top)
+        except TargetError as on_chip:
+            memory = find_board(options.board).memory if options.board else None
+            if memory is None or options.dram:
+                raise
+            try:
+                implied = options.model_copy(update={"dram": memory.bytes_per_cycle})
+                return export(model, implied.request(), top)
+            except (InputError, TargetError) as error:
+                raise TargetError(f"{on_chip}\nThe board's DRAM does not help. {error}") from None
 
     def is_data(self, name: str) -> bool:
-        return name.endswith(".hex")
+        return name.endswith((".hex", ".bin"))
 
     def rebuild(self, export: VerilogExport) -> Files:
         given = export.manifest.options | {"top": export.manifest.top}
@@ -70,16 +83,22 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
     def observe(
         self, export: VerilogExport, engine: Engine, inputs: Sequence[Array], device: str | None
     ) -> Observation:
-        if engine in (BOARD, BOARD_SIM):
+        if engine is BOARD:
             return super().observe(export, engine, inputs, device)
+        if engine is BOARD_SIM:
+            from hwexport.targets.hdl.boards.runners import observe_simulated_board
+
+            return observe_simulated_board(export, inputs)
         return Simulation(export, engine.name).observe(inputs)
 
     def synth(self, export: VerilogExport, part: str | None, route: bool) -> SynthResult:
         from hwexport.targets.hdl.synth import synthesise
 
         given = export.manifest.options | ({} if part is None else {"part": part})
-        if part is not None and "board" in given:  # the core alone, at the board's clock
-            given |= {"board": None, "baud": None, "clock": export.manifest.design.clock_mhz}
+        if "board" in given:  # its clock is lower if the model turned out to need its DRAM
+            given |= {"clock": export.manifest.design.clock_mhz}
+        if part is not None and "board" in given:  # the core alone
+            given |= {"board": None, "baud": None}
         return synthesise(export, restored(VerilogOptions, given, export.path).request(), route)
 
     def bitstream(self, export: VerilogExport) -> tuple[BitstreamResult, Files]:

@@ -7,6 +7,26 @@ from hwexport.errors import InputError
 
 
 @dataclass(frozen=True)
+class BoardMemory:
+    """The DRAM that a core can use."""
+
+    size_bytes: int
+    data_bits: int
+    bytes_per_cycle: float
+    """What the planner may count on."""
+
+
+@dataclass(frozen=True)
+class Sdram(BoardMemory):
+    """An SDR SDRAM of 16 bits, on an ECP5's pins."""
+
+    chip: str
+    """Its class in `litedram.modules`."""
+    mhz: float
+    """The design's default clock. It is the one at which LiteX runs this board's SDRAM."""
+
+
+@dataclass(frozen=True)
 class SerialBoard:
     """A board that the open tools can build for, and that has a serial port over USB."""
 
@@ -24,6 +44,7 @@ class SerialBoard:
     """Whether the oscillator is on the pad that an iCE40's PLL takes over."""
     held_high: tuple[tuple[str, str], ...] = ()
     """Further pins to drive, each as a resource and its subsignal."""
+    memory: Sdram | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +58,7 @@ class ZynqBoard:
     mhz: float
     port_bits: int
     """The width of the processor's ports to memory."""
+    memory: BoardMemory
 
 
 Board: TypeAlias = SerialBoard | ZynqBoard
@@ -59,6 +81,7 @@ BOARDS: dict[str, Board] = {
         baud=3_000_000,
         loader="ulx3s",
         held_high=(("esp32", "gpio0"),),  # the ESP32 can reprogram the FPGA if this is low
+        memory=Sdram(32 << 20, 16, 1.75, "MT48LC16M16", mhz=50),
     ),
     "tangnano9k": SerialBoard(
         "Tang Nano 9K",
@@ -68,8 +91,22 @@ BOARDS: dict[str, Board] = {
         baud=1_000_000,
         loader="tangnano9k",
     ),
-    "pynq-z2": ZynqBoard("PYNQ-Z2", "tul.com.tw:pynq-z2:part0:*", "xc7z020clg400-1", 100, 64),
-    "kv260": ZynqBoard("Kria KV260", "xilinx.com:kv260_som:part0:*", "xck26", 200, 128),
+    "pynq-z2": ZynqBoard(
+        "PYNQ-Z2",
+        "tul.com.tw:pynq-z2:part0:*",
+        "xc7z020clg400-1",
+        100,
+        64,
+        BoardMemory(128 << 20, 64, 6),
+    ),
+    "kv260": ZynqBoard(
+        "Kria KV260",
+        "xilinx.com:kv260_som:part0:*",
+        "xck26",
+        200,
+        128,
+        BoardMemory(512 << 20, 128, 12),
+    ),
 }
 
 

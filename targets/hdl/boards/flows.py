@@ -55,10 +55,12 @@ def flow_of(board: SerialBoard) -> BitstreamFlow:
     return _FLOWS[find_part(board.part).family.name]
 
 
-def clock_setting(board: SerialBoard, mhz: float) -> tuple[float, PllSetting | None]:
+def clock_setting(
+    board: SerialBoard, mhz: float, needs_pll: bool = False
+) -> tuple[float, PllSetting | None]:
     """The fastest clock of at most `mhz`, and its PLL unless the oscillator itself serves."""
     source = pins.oscillator_mhz(board)
-    clocks: list[tuple[float, PllSetting | None]] = [(source, None)]
+    clocks: list[tuple[float, PllSetting | None]] = [] if needs_pll else [(source, None)]
     clocks += [(round(x.mhz, 6), x) for x in flow_of(board).pll_settings(board, source)]
     if slow_enough := [clock for clock in clocks if clock[0] <= mhz]:
         return max(slow_enough, key=lambda clock: clock[0])

@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 
 from hwexport.targets.hdl.boards.catalog import SerialBoard
 
+_SDRAM = {"clk": "clk", "cke": "clk_en", "cs_n": "cs", "ras_n": "ras", "cas_n": "cas", "we_n": "we"}
+_SDRAM |= {"ba": "ba", "a": "a", "dm": "dqm", "dq": "dq"}
+"""LiteDRAM's name for each signal, and that of amaranth-boards."""
+
 
 class PackagePin(NamedTuple):
     site: str
@@ -25,13 +29,25 @@ def oscillator_mhz(board: SerialBoard) -> float:
     return float(_platform(board).default_clk_frequency) / 1e6
 
 
-def pinout(board: SerialBoard) -> Pinout:
+def _sdram_pins(board: SerialBoard) -> dict[str, Any]:
+    """By the names of the controller's ports."""
+    chip = _platform(board).request("sdram", dir="-")
+    return {f"sdram_{ours}": getattr(chip, theirs).io.metadata for ours, theirs in _SDRAM.items()}
+
+
+def sdram_widths(board: SerialBoard) -> dict[str, int]:
+    return {name: len(pins) for name, pins in _sdram_pins(board).items()}
+
+
+def pinout(board: SerialBoard, with_sdram: bool = False) -> Pinout:
     platform = _platform(board)
     uart = platform.request("uart", dir="-")
     ports = {"osc": platform.request(platform.default_clk, dir="-"), "rx": uart.rx, "tx": uart.tx}
     for resource, signal in board.held_high:
         ports[f"{resource}_{signal}"] = getattr(platform.request(resource, dir="-"), signal)
     found = {name: port.io.metadata[0] for name, port in ports.items()}
+    for name, pins in _sdram_pins(board).items() if with_sdram else ():
+        found |= {f"{name}[{n}]" if len(pins) > 1 else name: pin for n, pin in enumerate(pins)}
     return {name: PackagePin(pin.name, pin.attrs) for name, pin in found.items()}
 
 

@@ -23,6 +23,10 @@ _MAX_DMA_BYTES = (1 << 26) - 1
 # Allowances for the design around the core: a fixed part, and a part for each port.
 _LINK = Cost(lut=500, ff=200), Cost(lut=100, ff=60, bram=1)
 _DMA = Cost(lut=2000, ff=3000), Cost(lut=2500, ff=3500, bram=6)
+_SDRAM = Cost(lut=2500, ff=1200, bram=2)
+"""The controller, and the loader with its two buffers."""
+_MEMORY_PORT = Cost(lut=1500, ff=2000)
+"""A SmartConnect, and a GPIO for the base address."""
 
 
 def _check_ports(graph: Graph, board: Board) -> None:
@@ -42,6 +46,8 @@ def _room(graph: Graph, request: Request, board: Board) -> Part:
     assert part
     fixed, each = _DMA if isinstance(board, ZynqBoard) else _LINK
     used = fixed + each * (len(graph.inputs) + len(graph.outputs))
+    if request.dram:
+        used += _MEMORY_PORT if isinstance(board, ZynqBoard) else _SDRAM
     if request.interval == 1 and request.baud:  # the link gathers a whole sample
         used += Cost(ff=sum(sample_bits(graph)))
     left = part.capacity - used - Cost(lut=used.ff * part.family.cells_per_ff)
@@ -54,6 +60,14 @@ def _room(graph: Graph, request: Request, board: Board) -> Part:
     return replace(part, name=name, lut=int(left.lut), ff=int(left.ff), bram=int(left.bram))
 
 
+def check_memory_size(size_bytes: int, board: Board) -> None:
+    if board.memory and size_bytes > board.memory.size_bytes:
+        raise TargetError(
+            f"The model needs {size_bytes / 2**20:,.1f} MiB of DRAM, and the {board.title} has "
+            f"{board.memory.size_bytes >> 20} MiB for it. Use fewer bits, or a larger board."
+        )
+
+
 def with_dma_width(graph: Graph, request: Request, board: ZynqBoard) -> Request:
     """Unless it is given, the ports' width is the processor's, or what the speed needs."""
     bits = board.port_bits
@@ -63,10 +77,13 @@ def with_dma_width(graph: Graph, request: Request, board: ZynqBoard) -> Request:
 
 
 def plan_for_board(graph: Graph, request: Request, board: Board) -> Design | Unrolled:
-    """With no speed given, a core behind a serial link is the cheapest that keeps up with it."""
+    """With no speed given, a core behind a serial link is the cheapest that keeps up with it.
+
+    One in DRAM is the fastest that fits, since its latency adds to the time on the line.
+    """
     _check_ports(graph, board)
     request = replace(request, part=_room(graph, request, board))
-    if request.baud and request.interval is None:
+    if request.baud and request.interval is None and not request.dram:
         line_bits = sum(ceil_div(bits, 8) for bits in sample_bits(graph)) * protocol.BITS_PER_BYTE
         cycles = line_bits * protocol.divisor(request.mhz, request.baud)
         with suppress(TargetError):  # then the fastest that fits is the nearest to it

@@ -63,6 +63,23 @@ def ecp5_settings(board: SerialBoard, source: float) -> Iterator[PllSetting]:
             yield PllSetting(mhz, "EHXPLLL", parameters, pins, rates | loop_filter)
 
 
+def with_shifted_output(setting: PllSetting) -> PllSetting:
+    """An ECP5's PLL that also drives `shifted`, a quarter of a cycle after `clock`."""
+    divider = int(setting.parameters["CLKOP_DIV"])
+    whole, eighths = divmod(2 * divider, 8)  # in cycles of the VCO
+    second: dict[str, int | str] = {
+        "CLKOS_ENABLE": "ENABLED",
+        "CLKOS_DIV": divider,
+        "CLKOS_CPHASE": int(setting.parameters["CLKOP_CPHASE"]) + whole,
+        "CLKOS_FPHASE": eighths,
+    }
+    return setting._replace(
+        parameters={**setting.parameters, **second},
+        pins={**setting.pins, "CLKOS": "shifted"},
+        attributes={**setting.attributes, "FREQUENCY_PIN_CLKOS": f"{setting.mhz:g}"},
+    )
+
+
 def gowin_settings(board: SerialBoard, source: float) -> Iterator[PllSetting]:
     pins = {"CLKIN": "osc", "CLKOUT": "clock", "LOCK": "locked"}
     pins |= dict.fromkeys(("RESET", "RESET_P", "CLKFB"), "1'b0")

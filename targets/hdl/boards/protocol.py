@@ -19,6 +19,9 @@ IDENTITY_BYTES = 16
 MAX_PORTS = 256
 BITS_PER_BYTE = 10
 """With the start bit and the stop bit."""
+MEMORY_REQUEST = struct.Struct("<BIII")
+"""To the loader of a board's DRAM: a command, the first word, the count of words, and a CRC-32."""
+WORD_BYTES = 2
 
 _BAUDS = 3_000_000, 2_000_000, 1_500_000, 1_000_000, 921_600, 460_800, 230_400, 115_200, 57_600
 _LEAST_DIVISOR = 8
@@ -37,6 +40,12 @@ class LinkStatus(IntEnum):
     DAMAGED = 1
     UNKNOWN = 2
     STOPPED = 3
+
+
+class MemoryCommand(IntEnum):
+    STORE = 0
+    CHECK = 1
+    RELEASE = 2
 
 
 class Message(NamedTuple):

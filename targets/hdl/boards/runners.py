@@ -1,6 +1,6 @@
 """The engines `board` and `board-sim`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import serial
@@ -10,15 +10,33 @@ from hwexport.errors import InputError, TargetError, ToolError
 from hwexport.ir.graph import Array
 from hwexport.progress import working
 from hwexport.sim.dma import SimulatedDma
-from hwexport.sim.serial_port import SimulatedSerial, simulated_board
-from hwexport.targets.base import Runner
-from hwexport.targets.hdl.boards.catalog import ZynqBoard
+from hwexport.sim.serial_port import SimulatedBoard, SimulatedSerial, simulated_board
+from hwexport.targets.base import Observation, Runner
+from hwexport.targets.hdl.boards.catalog import SerialBoard, ZynqBoard
+from hwexport.targets.hdl.boards.image_loading import load_image
+from hwexport.targets.hdl.boards.sdram_benches import whole_design, without_link
 from hwexport.targets.hdl.boards.dma_driver import DmaError, DmaPort, stream_samples
 from hwexport.targets.hdl.boards.serial_driver import SerialDriver, open_port
-from hwexport.targets.hdl.boards.stored import FOLDER, board_of, link_of
-from hwexport.targets.hdl.runner import VerilogExport, core_of
+from hwexport.targets.hdl.boards.stored import FOLDER, board_of, image_of, link_of
+from hwexport.targets.hdl.runner import Simulation, VerilogExport, core_of
 
 _SIMULATED_DELAY = 1e-4
+
+
+def simulated_design(export: VerilogExport, with_link: bool = True) -> SimulatedBoard:
+    """A serial board's design, and its SDRAM if the core uses that."""
+    core = core_of(export)
+    design = simulated_board(core, export.path / FOLDER)
+    board = board_of(export, "--on board-sim")
+    if not (core.memory and isinstance(board, SerialBoard)):
+        return design
+    bench = whole_design if with_link else without_link
+    return bench(core, design, board, export.manifest.design.clock_mhz)
+
+
+def observe_with_sdram(export: VerilogExport, inputs: Sequence[Array]) -> Observation:
+    """The core's bits and cycles on the board's own controller, with the serial link left out."""
+    return Simulation(export, "verilator", simulated_design(export, False)).observe(inputs)
 
 
 class SerialRunner(Runner):
@@ -28,28 +46,47 @@ class SerialRunner(Runner):
         self._core = core = core_of(export)
         link = link_of(export)
         hz = export.manifest.design.clock_mhz * 1e6
-        patience = core.timeout / hz
+        self._image = image_of(export)
+        patience = (core.timeout + len(self._image or b"")) / hz
         self._is_simulated = name is None
         self._port: serial.SerialBase
         if name is None:
-            design = simulated_board(core, export.path / FOLDER)
-            self._port = port = SimulatedSerial(design, hz, link.baud)
+            self._port = port = SimulatedSerial(simulated_design(export), hz, link.baud)
             self._driver = SerialDriver(port, link, patience, port.seconds, _SIMULATED_DELAY)
         else:
             self._port = open_port(name, link.baud)
             self._driver = SerialDriver(self._port, link, patience)
 
+    def _load(self, image: bytes, inputs: int, outputs: int) -> None:
+        """After each START. The loader's ports follow so many of the core's."""
+
+        def exchange(requests: bytes, answers: int, advance: Callable[[int], None]) -> bytes:
+            data = [b""] * inputs + [requests]
+            return self._driver.exchange(data, [0] * outputs + [answers], advance)[-1]
+
+        if not self._driver.is_started:
+            try:
+                load_image(image, exchange)
+            except BaseException:
+                self._driver.stop()
+                raise
+
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         core = self._core
         data = [port.pack(codes).tobytes() for port, codes in zip(core.inputs, inputs)]
         sizes = [len(inputs[0]) * port.beats * port.beat_bytes for port in core.outputs]
-        with working(f"Running on {self._port.name}", sum(map(len, data)) + sum(sizes)) as advance:
-            try:
+        try:
+            if self._image is not None:
+                self._load(self._image, len(data), len(sizes))
+                data.append(b"")
+                sizes.append(0)
+            total = sum(map(len, data)) + sum(sizes)
+            with working(f"Running on {self._port.name}", total) as advance:
                 results = self._driver.exchange(data, sizes, advance)
-            except ToolError as error:
-                if not self._is_simulated:
-                    raise
-                raise TargetError(f"The design in {core.folder.parent} fails. {error}") from None
+        except ToolError as error:
+            if not self._is_simulated:
+                raise
+            raise TargetError(f"The design in {core.folder.parent} fails. {error}") from None
         return [port.unpack(np.frombuffer(x, np.uint8)) for port, x in zip(core.outputs, results)]
 
     def reset(self) -> None:
@@ -100,6 +137,15 @@ def open_simulated_board(export: VerilogExport) -> Runner:
     if isinstance(board_of(export, "--on board-sim"), ZynqBoard):
         return ZynqSimulation(export)
     return SerialRunner(export, None)
+
+
+def observe_simulated_board(export: VerilogExport, inputs: Sequence[Array]) -> Observation:
+    with open_simulated_board(export) as runner:
+        runs = {"board-sim": runner.run(inputs)}
+    if not (export.manifest.design.dram and isinstance(runner, SerialRunner)):
+        return Observation(runs)
+    alone = observe_with_sdram(export, inputs)
+    return Observation({**runs, **alone.runs}, alone.measurements)
 
 
 def open_board(export: VerilogExport, serial_port: str | None) -> Runner:

@@ -6,8 +6,9 @@ from hwexport.bundle.folder import Files
 from hwexport.targets.hdl.boards import plls, protocol
 from hwexport.targets.hdl.boards.catalog import SerialBoard
 from hwexport.targets.hdl.boards.flows import clock_setting, flow_of
-from hwexport.targets.hdl.boards.gateware.link import SerialLink
-from hwexport.targets.hdl.boards.pins import oscillator_mhz, pinout
+from hwexport.targets.hdl.boards.gateware.link import SerialLink, memory_buses
+from hwexport.targets.hdl.boards.pins import oscillator_mhz, pinout, sdram_widths
+from hwexport.targets.hdl.boards.sdram import controller_verilog, declared, joined, wires
 from hwexport.targets.hdl.boards.stored import FOLDER, bitstream_name, program_command
 from hwexport.targets.hdl.figures import LinkFigures
 from hwexport.targets.hdl.integration.core import ExportedCore, filled
@@ -30,23 +31,41 @@ def link_figures(core: ExportedCore, rtl: Files, request: Request) -> LinkFigure
     )
 
 
+def _sdram_wiring(board: SerialBoard) -> dict[str, str]:
+    pads = sdram_widths(board)
+    outputs = {name: bits for name, bits in pads.items() if name != "sdram_dq"}
+    ports = declared("output wire", outputs) + declared(
+        "inout wire", {"sdram_dq": pads["sdram_dq"]}
+    )
+    return {
+        "pad_ports": "".join(f"    {port},\n" for port in ports),
+        "wires": wires(memory_buses()),
+        "buses": joined(memory_buses()),
+        "pads": joined(pads),
+    }
+
+
 def serial_files(
     core: ExportedCore, board: SerialBoard, link: LinkFigures, request: Request
 ) -> Files:
     top = core.top
     flow = flow_of(board)
-    pins = pinout(board)
-    mhz, pll = clock_setting(board, request.mhz)
-    held = [name for name in pins if name not in ("osc", "rx", "tx")]
+    sdram = board.memory if core.figures.dram else None
+    pins = pinout(board, with_sdram=bool(sdram))
+    mhz, pll = clock_setting(board, request.mhz, needs_pll=bool(sdram))
+    if sdram and pll:
+        pll = plls.with_shifted_output(pll)
+    held = [name for name in pinout(board) if name not in ("osc", "rx", "tx")]
     constraints = (line for pin in pins.items() for line in flow.constraint_lines(*pin))
     texts = {
         f"{top}_board.v": filled(
-            "board.v",
+            "sdram_board.v" if sdram else "board.v",
             __package__,
             top=top,
             title=board.title,
             held_ports="".join(f"    output wire {name},\n" for name in held),
             held="".join(f"  assign {name} = 1'b1;\n" for name in held),
+            **(_sdram_wiring(board) if sdram else {}),
         ),
         f"{top}_clock.v": filled(
             "clock.v",
@@ -54,12 +73,16 @@ def serial_files(
             top=top,
             mhz=f"{mhz:g}",
             source=f"{oscillator_mhz(board):g}",
+            more_ports="    output wire shifted,\n" if sdram else "",
             body=plls.instance(pll) if pll else _NO_PLL,
         ),
         f"{top}.{flow.constraint_suffix}": "\n".join([*constraints, ""]),
     }
+    if sdram:
+        texts[f"{top}_sdram.v"] = controller_verilog(f"{top}_sdram", sdram.chip, mhz)
+    image_bytes = None if core.image is None else len(core.image)
     gateware = write_verilog(
-        lambda: SerialLink(top, core.inputs, core.outputs, link, request.fabric),
+        lambda: SerialLink(top, core.inputs, core.outputs, link, request.fabric, image_bytes),
         f"{top}_link",
         request.part,
     )
@@ -69,16 +92,25 @@ def serial_files(
 
 
 def serial_guide(core: ExportedCore, board: SerialBoard, link: LinkFigures) -> str:
-    return filled(
-        "serial_guide.md",
-        __package__,
-        top=core.top,
-        title=board.title,
-        program=program_command(board, bitstream_name(board, core.top)),
-        bitstream=bitstream_name(board, core.top),
-        suffix=flow_of(board).constraint_suffix,
-        mhz=f"{core.figures.clock_mhz:g}",
-        baud=f"{link.baud:,}",
-        fps=f"{link.fps:,.0f}",
-        identity=link.identity,
+    memory = ""
+    if dram := core.figures.dram:
+        seconds = f"{len(core.image or b'') * protocol.BITS_PER_BYTE / link.baud:.1f}"
+        memory = filled(
+            "sdram_guide.md", __package__, top=core.top, image=dram.image, seconds=seconds
+        )
+    return (
+        filled(
+            "serial_guide.md",
+            __package__,
+            top=core.top,
+            title=board.title,
+            program=program_command(board, bitstream_name(board, core.top)),
+            bitstream=bitstream_name(board, core.top),
+            suffix=flow_of(board).constraint_suffix,
+            mhz=f"{core.figures.clock_mhz:g}",
+            baud=f"{link.baud:,}",
+            fps=f"{link.fps:,.0f}",
+            identity=link.identity,
+        )
+        + memory
     )

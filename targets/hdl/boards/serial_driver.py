@@ -139,6 +139,10 @@ class SerialDriver:
                 f"{reply.payload.hex()}, and this one is {self._link.identity}. {_PROGRAM}"
             )
 
+    @property
+    def is_started(self) -> bool:
+        return bool(self._output_positions)
+
     def stop(self) -> None:
         """Make the next run begin with a reset of the core."""
         self._inputs = []
@@ -169,7 +173,7 @@ class SerialDriver:
         self, inputs: Sequence[bytes], sizes: Sequence[int], advance: Callable[[int], None]
     ) -> list[bytes]:
         """Send each input's bytes, and receive `sizes` bytes. `advance` is told what has moved."""
-        if not self._output_positions:
+        if not self.is_started:
             self._identify()
             self._ask(LinkCommand.START)
             self._inputs = [_InputChannel(0, self._link.buffer_bytes) for _ in inputs]

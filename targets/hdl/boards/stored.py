@@ -2,6 +2,7 @@
 
 import shlex
 
+from hwexport.bundle.manifest import digest
 from hwexport.errors import InputError
 from hwexport.targets.hdl.boards.catalog import Board, SerialBoard, find_board
 from hwexport.targets.hdl.boards.flows import flow_of
@@ -27,6 +28,18 @@ def board_of(export: VerilogExport, purpose: str) -> Board:
             "--board NAME."
         )
     return find_board(name)
+
+
+def image_of(export: VerilogExport) -> bytes | None:
+    """A board could not tell a damaged file from the right one, so it is checked here."""
+    if (dram := export.manifest.design.dram) is None:
+        return None
+    image = export.read(dram.image)
+    if digest(image) != export.manifest.files.get(dram.image):
+        raise InputError(
+            f"{export.path / dram.image} is not the file that was exported. Export again."
+        )
+    return image
 
 
 def link_of(export: VerilogExport) -> LinkFigures:

@@ -46,6 +46,8 @@ class ExportedCore:
     """The names of its Verilog files."""
     part: Part | None
     figures: VerilogFigures
+    image: bytes | None = None
+    """What the host copies to external memory, if the core has any."""
 
     @property
     def ends(self) -> list[CorePort]:

@@ -7,10 +7,13 @@ from amaranth import hdl
 from amaranth.lib import wiring
 
 from hwexport.ir.bounds import Bounds
+from hwexport.ir.factors import ceil_div
+from hwexport.sim.memory_port import BASE_PIN, ERROR_PIN, PREFIX, axi_pins, memory_pins
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.boards import protocol
 from hwexport.targets.hdl.boards.gateware.buffers import CommitFifo, ReplayFifo
 from hwexport.targets.hdl.boards.gateware.controller import LinkController
+from hwexport.targets.hdl.boards.gateware.loader import WORD_PORT, ImageLoader
 from hwexport.targets.hdl.boards.gateware.stuffing import Stuffer, Unstuffer
 from hwexport.targets.hdl.boards.gateware.uart import UartReceiver, UartTransmitter
 from hwexport.targets.hdl.dataflow.stage import StreamType
@@ -21,10 +24,23 @@ from hwexport.targets.hdl.rtl.logic import Logic, Naming, Wire
 
 _RESET_MICROSECONDS = 16
 """An iCE40's block RAMs read as zero for about 3 microseconds after configuration."""
+_SDRAM_MICROSECONDS = 200
+"""An SDRAM needs a steady clock for so long before its first command."""
+_SDRAM_BITS = 16
+
+
+def memory_buses() -> dict[str, int]:
+    """The widths of the signals between the link and the SDRAM's controller, by name."""
+    widths = {f"{PREFIX}_{name}": pin.bits for name, pin in axi_pins(_SDRAM_BITS).items()}
+    return widths | {f"word_{name}": member.shape for name, member in WORD_PORT.members.items()}
 
 
 class SerialLink(hdl.Elaboratable):
-    """Its ports are `clock`, the PLL's `locked`, `rx` and `tx`."""
+    """Its ports are `clock`, the PLL's `locked`, `rx` and `tx`.
+
+    With a memory image, it also has those of `memory_buses`, `memory_reset` and `memory_ready`.
+    The image's loader is then the link's last input and its last output.
+    """
 
     def __init__(
         self,
@@ -33,6 +49,7 @@ class SerialLink(hdl.Elaboratable):
         outputs: Sequence[StreamPort],
         link: LinkFigures,
         fabric: Fabric,
+        image_bytes: int | None = None,
     ) -> None:
         # The core's name stays out: a comment that began with it could read as a tool's directive.
         self.header = [f"The core and its serial link, at {link.baud} baud and {fabric.mhz:g} MHz."]
@@ -44,11 +61,16 @@ class SerialLink(hdl.Elaboratable):
         clock, locked, rx, tx = (hdl.Signal(name=x) for x in ("clock", "locked", "rx", "tx"))
         self.ports = [clock, locked, rx, tx]
         m.domains.sync = domain = hdl.ClockDomain()
-        m.d.comb += [domain.clk.eq(clock), domain.rst.eq(self._power_on_reset(locked))]
+        wait = _RESET_MICROSECONDS if image_bytes is None else _SDRAM_MICROSECONDS
+        m.d.comb += [domain.clk.eq(clock), domain.rst.eq(self._power_on_reset(locked, wait))]
 
         self._core_pins = {"i_aclk": clock, "i_aresetn": ~(domain.rst | self._restart)}
         commit_fifos = [self._input(port, link.buffer_bytes) for port in inputs]
         replay_fifos = [self._output(port, link.buffer_bytes) for port in outputs]
+        if image_bytes is not None:
+            requests, answers = self._memory(image_bytes, link.buffer_bytes, domain.rst)
+            commit_fifos.append(requests)
+            replay_fifos.append(answers)
         m.submodules.core = hdl.Instance(core, **self._core_pins)
 
         cycles = protocol.divisor(fabric.mhz, link.baud)
@@ -68,9 +90,9 @@ class SerialLink(hdl.Elaboratable):
     def elaborate(self, platform: Any) -> Any:
         return self.m
 
-    def _power_on_reset(self, locked: Wire) -> Wire:
+    def _power_on_reset(self, locked: Wire, microseconds: int) -> Wire:
         """High until the PLL has been locked for a while. It relies on registers starting at 0."""
-        bits = int(_RESET_MICROSECONDS * self._fabric.mhz).bit_length() + 1
+        bits = int(microseconds * self._fabric.mhz).bit_length() + 1
         synchroniser = hdl.Signal(2, reset_less=True, name="lock_synchroniser")
         uptime = hdl.Signal(bits, reset_less=True, name="uptime")
         self.m.d.sync += [
@@ -82,9 +104,35 @@ class SerialLink(hdl.Elaboratable):
     def _naming(self, label: str) -> Naming:
         return Naming(self._name, label, self.files)
 
-    def _add(self, label: str, logic: Logic) -> None:
+    def _add(self, label: str, logic: hdl.Elaboratable) -> None:
         """Add a module that the host's START resets, along with the core."""
         self.m.submodules[label] = hdl.ResetInserter(self._restart)(logic)
+
+    def _memory(self, image_bytes: int, depth: int, reset: Wire) -> tuple[CommitFifo, ReplayFifo]:
+        """START also resets the controller, since the core's reset abandons its bursts."""
+        m = self.m
+        loader = ImageLoader(ceil_div(image_bytes, protocol.WORD_BYTES))
+        requests = CommitFifo(depth, self._fabric, self._naming("fifo_to_loader"))
+        answers = ReplayFifo(depth, self._fabric, self._naming("fifo_from_loader"))
+        self._add("loader", loader)
+        self._add("fifo_to_loader", requests)
+        self._add("fifo_from_loader", answers)
+        wiring.connect(m, requests.o, loader.i)
+        wiring.connect(m, loader.o, answers.i[0])
+        pins = {name: hdl.Signal(bits, name=name) for name, bits in memory_buses().items()}
+        memory_reset, ready = (hdl.Signal(name=f"memory_{x}") for x in ("reset", "ready"))
+        self.ports += [memory_reset, ready, *pins.values()]
+        m.d.comb += [memory_reset.eq(reset | self._restart), loader.memory_ready.eq(ready)]
+        for name, member in WORD_PORT.members.items():
+            inner = getattr(loader.word, name)
+            outer = pins[f"word_{name}"]
+            m.d.comb += outer.eq(inner) if member.flow == wiring.Out else inner.eq(outer)
+        pins[BASE_PIN] = hdl.C(0, 32)
+        pins[ERROR_PIN] = hdl.Signal(name="unused_error")  # LiteDRAM never answers with one
+        for name, pin in memory_pins(_SDRAM_BITS).items():
+            self._core_pins[f"{'o' if pin.is_output else 'i'}_{name}"] = pins[name]
+        self._core_pins["i_aresetn"] = loader.released
+        return requests, answers
 
     def _adapter(self, kind: type[Widen | Narrow], port: StreamPort) -> Logic:
         """Between bytes and the port's beats."""

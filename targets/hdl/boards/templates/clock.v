@@ -2,7 +2,7 @@
 module @@{top}_clock (
     input wire osc,
     output wire clock,
-    output wire locked
+@@{more_ports}    output wire locked
 );
 @@body
 endmodule
