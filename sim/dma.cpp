@@ -2,6 +2,7 @@
 // A request is a port's index, the most cycles to run, and the buffer of a new transfer, or no
 // bytes to ask after the current one. It runs until any transfer ends. The reply has the port's
 // state, and once it is idle, what it received.
+// With external memory, the indices after the ports' are those of `MemoryRequest`.
 // channels.h defines CHANNELS as a list of CHANNEL(prefix, bytes of a beat, whether it is an input).
 
 #include <algorithm>
@@ -9,10 +10,13 @@
 
 #include "Vcore.h"
 #include "channels.h"
+#include "memory.h"
 #include "pipes.h"
 #include "verilated.h"
 
 enum State { IDLE, BUSY, FAILED };
+// In place of the cycles, these have: the memory's address, the base for the core, and nothing.
+enum MemoryRequest { FLUSH, SET_BASE, GET_ERROR };
 
 struct Channel {
   uint8_t *data, *keep, *valid, *ready, *last;
@@ -57,11 +61,23 @@ int main() {
   Channel{BYTES(p##_tdata), BYTES(p##_tkeep), &core.p##_tvalid, &core.p##_tready, &core.p##_tlast, bytes, sends},
   std::vector<Channel> channels{CHANNELS};
   uint64_t cycle = 0;
+#if MEMORY
+  AxiMemory memory(core, [](const std::string& what) {
+    std::fprintf(stderr, "The Verilog is faulty: %s.\n", what.c_str());
+    std::exit(1);
+  });
+#endif
   auto step = [&] {
     bool ended = false;
     for (Channel& channel : channels) channel.drive();
     core.aclk = 0;
+#if MEMORY
+    memory.drive();
+#endif
     core.eval();
+#if MEMORY
+    memory.watch();
+#endif
     for (Channel& channel : channels) ended |= channel.watch();
     core.aclk = 1;
     core.eval();
@@ -73,9 +89,20 @@ int main() {
   while (cycle < 16) step();
   core.aresetn = 1;
   for (;;) {
-    Channel& channel = channels.at(pipes.number());
-    const uint64_t end = cycle + pipes.number();
+    const uint64_t index = pipes.number(), number = pipes.number(), end = cycle + number;
     std::vector<uint8_t> buffer = pipes.bytes();
+#if MEMORY
+    if (index >= channels.size()) {
+      if (index - channels.size() == SET_BASE) core.dram_base = number;
+      if (index - channels.size() == FLUSH) {
+        memory.base = number;
+        std::copy_n(buffer.begin(), SIZE_BYTES, memory.cells.begin());
+      }
+      pipes.reply(cycle, core.dram_error, {});
+      continue;
+    }
+#endif
+    Channel& channel = channels.at(index);
     if (!buffer.empty()) {
       channel.buffer = buffer;
       channel.done = 0;

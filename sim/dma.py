@@ -1,5 +1,6 @@
 """Models of PYNQ's DMA channels, on the ports of a core in Verilator."""
 
+from collections.abc import Callable
 from enum import IntEnum
 
 import numpy as np
@@ -7,9 +8,11 @@ import numpy as np
 from hwexport.ir.graph import Array
 from hwexport.sim.interactive import LiveSimulation
 from hwexport.sim.job import SimulatedCore
+from hwexport.sim.memory_port import SIMULATED_BASE, memory_header
 
 _POLL_CYCLES = 2000
 """The most cycles that pass while the driver reads a status register."""
+_FLUSH, _SET_BASE, _GET_ERROR = range(3)
 
 
 class _DmaState(IntEnum):
@@ -58,11 +61,46 @@ class SimulatedChannel:
         self._buffer[: self.transferred] = np.frombuffer(self._moved, np.uint8)
 
 
+class _SimulatedBuffer(np.ndarray):
+    """As from `pynq.allocate`. The core sees what the processor wrote only after `flush`."""
+
+    device_address = SIMULATED_BASE - 64
+    flush: Callable[[], object]
+
+
+class _SimulatedGpio:
+    """An AXI GPIO with `dram_base` on its first channel, and `dram_error` on its second."""
+
+    def __init__(self, simulation: LiveSimulation, first_index: int) -> None:
+        self._simulation = simulation
+        self._first_index = first_index
+
+    def write(self, offset: int, value: int) -> None:
+        if offset == 0x0:
+            self._simulation.ask((self._first_index + _SET_BASE, value), b"")
+
+    def read(self, offset: int) -> int:
+        return self._simulation.ask((self._first_index + _GET_ERROR, 0), b"")[0] * (offset == 0x8)
+
+
 class SimulatedDma(LiveSimulation):
     """`channels` has one for each port, by its prefix. The ports need `tkeep`."""
 
     def __init__(self, core: SimulatedCore) -> None:
         ports = [*core.inputs, *core.outputs]
         listed = (f"CHANNEL({x.prefix}, {x.beat_bytes}, {int(x in core.inputs)})" for x in ports)
-        super().__init__(core, "dma.cpp", {"channels.h": f"#define CHANNELS {' '.join(listed)}\n"})
+        headers = {"channels.h": f"#define CHANNELS {' '.join(listed)}\n"}
+        super().__init__(
+            core, "dma.cpp", headers | {"memory_settings.h": memory_header(core.memory)}
+        )
         self.channels = {x.prefix: SimulatedChannel(self, n) for n, x in enumerate(ports)}
+        self.control = _SimulatedGpio(self, len(ports))
+
+    def allocate(self, shape: tuple[int, ...], dtype: type) -> Array:
+        """A buffer full of garbage, whose address is not aligned to a page."""
+        noise = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+        buffer = noise.astype(dtype).view(_SimulatedBuffer)
+        request = len(self.channels) + _FLUSH, SIMULATED_BASE
+        start = SIMULATED_BASE - buffer.device_address
+        buffer.flush = lambda: self.ask(request, buffer[start:].tobytes())
+        return buffer

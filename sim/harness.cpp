@@ -1,6 +1,6 @@
 // Drives a Verilated core through its AXI4-Stream ports, and checks its handshakes.
-// usage: harness FOLDER SAMPLES TIMEOUT RESET_AT RESET_FOR BASE FAILING. sim/stalls.py describes the
-// stalls. The last two are for a core with external memory: see memory.h.
+// usage: harness FOLDER SAMPLES TIMEOUT RESET_AT RESET_FOR [BASE]. sim/stalls.py describes the
+// stalls. BASE is for a core with external memory: see memory.h.
 // ports.h, written for each core, defines INPUTS and OUTPUTS as lists of PORT(prefix, beats, bytes).
 // Where its HANDSHAKE is 0, there is no tready or tlast. sim/traffic.py describes a beat's marks.
 
@@ -88,7 +88,6 @@ int main(int, char** argv) {
 #if MEMORY
   AxiMemory memory(core, fault);
   memory.base = std::stoull(argv[6]);
-  memory.failing = AxiMemory::Failing(std::stoi(argv[7]));
   memory.stalls = reset_at;
   const std::vector<char> image = contents("image.bin");
   std::copy(image.begin(), image.end(), memory.cells.begin());

@@ -11,6 +11,7 @@ from pathlib import Path
 from hwexport.errors import TargetError
 from hwexport.sim.builds import verilate
 from hwexport.sim.job import SimulatedCore
+from hwexport.sim.memory_port import failure_setting
 from hwexport.tools.locate import environment, tail
 
 _OPTIONS = "--prefix", "Vcore", "--x-initial", "unique"
@@ -37,7 +38,7 @@ class LiveSimulation:
         self._process = subprocess.Popen(
             [verilate(design, _LIKELY_SAMPLES, _OPTIONS, sources)],
             cwd=design.folder,
-            env=environment(),
+            env=environment() | failure_setting(design.memory),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -56,7 +56,7 @@ class Outcome:
     flagged: dict[str, list[int]]
     """For each input that resynchronises, how many frames it flagged as short, and as long."""
     traffic: Array | None = None
-    """The bytes read from external memory and written to it by each sample's end, as [sample, 2]."""
+    """External memory's bytes read and written up to each sample's end, as [sample, 2]."""
 
 
 class MemoryFailed(TargetError):

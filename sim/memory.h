@@ -7,6 +7,7 @@
 #if MEMORY
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <functional>
@@ -18,12 +19,9 @@
 
 class AxiMemory {
  public:
-  enum Failing { NONE, READ, WRITE };
-
   std::vector<uint8_t> cells = std::vector<uint8_t>(SIZE_BYTES);  // from the base address on
   uint64_t base = 0, read_bytes = 0, written_bytes = 0;
-  bool stalls = false;     // whether all five channels pause at random
-  Failing failing = NONE;  // the first such transfer is answered with SLVERR
+  bool stalls = false;  // whether all five channels pause at random
 
   AxiMemory(Vcore& core, std::function<void(const std::string&)> fault) : core_(core), fault_(fault) {
     for (uint8_t& cell : cells) cell = random_();
@@ -142,15 +140,15 @@ class AxiMemory {
     return {offset, beats, now_ + READ_LATENCY};
   }
 
-  uint8_t response(Failing kind) {
-    if (failing != kind) return 0;
-    failing = NONE;
+  uint8_t response(const char* transfer) {
+    if (failing_ != transfer) return 0;
+    failing_.clear();
     return SLVERR;
   }
 
   void offer_read(bool valid) {
     core_.m_axi_rvalid = valid;
-    core_.m_axi_rresp = valid ? response(READ) : SLVERR;  // it means nothing without rvalid
+    core_.m_axi_rresp = valid ? response("read") : SLVERR;  // it means nothing without rvalid
     auto* data = reinterpret_cast<uint8_t*>(&core_.m_axi_rdata);
     if (!valid) return void(std::memset(data, 0xA5, BEAT_BYTES));
     Burst& oldest = reads_.front();
@@ -180,7 +178,7 @@ class AxiMemory {
   // AXI orders a read after a write only once the response has come, so the data lands only now.
   void offer_response(bool valid) {
     core_.m_axi_bvalid = valid;
-    core_.m_axi_bresp = valid ? response(WRITE) : SLVERR;
+    core_.m_axi_bresp = valid ? response("write") : SLVERR;
     if (!valid) return;
     uint8_t* cell = &cells[responses_.front().offset];
     for (const Beat& beat : responses_.front().data)
@@ -202,6 +200,7 @@ class AxiMemory {
 
   Vcore& core_;
   std::function<void(const std::string&)> fault_;
+  std::string failing_ = std::getenv("HWEXPORT_MEMORY_FAILS");  // the first such transfer gets SLVERR
   std::mt19937 random_{1};
   Channel ar_{"AR"}, r_{"R"}, aw_{"AW"}, w_{"W"}, b_{"B"};
   std::deque<Burst> reads_, writes_, responses_;

@@ -23,8 +23,6 @@ SIMULATED_BASE = 0x7FFF_F000
 """Adding an offset to it carries through every bit of the address."""
 
 Transfer = Literal["read", "write"]
-FAILING: tuple[Transfer | None, ...] = None, "read", "write"
-"""In the order of `memory.h`."""
 
 
 class MemoryPin(NamedTuple):
@@ -42,7 +40,7 @@ def axi_pins(data_bits: int) -> dict[str, MemoryPin]:
         "ar": address,
         "r": {"id": 1, "data": data_bits, "resp": 2, "last": 1},
     }
-    pins = {}
+    pins: dict[str, MemoryPin] = {}
     for channel, fields in channels.items():
         sends = channel not in ("b", "r")
         pins |= {channel + x: MemoryPin(bits, sends) for x, bits in (fields | {"valid": 1}).items()}
@@ -65,6 +63,11 @@ class MemoryPort:
     bytes_per_cycle: float
     failing: Transfer | None = None
     """The memory answers the first such transfer with an error."""
+
+
+def failure_setting(port: MemoryPort | None) -> dict[str, str]:
+    """For a harness's environment, so that a failing memory needs no other build."""
+    return {"HWEXPORT_MEMORY_FAILS": (port and port.failing) or ""}
 
 
 def memory_header(port: MemoryPort | None) -> str:

@@ -1,5 +1,6 @@
 """Runs a core under the C++ harness, which is much faster than the cocotb bench."""
 
+import os
 import re
 import subprocess
 import tempfile
@@ -12,18 +13,19 @@ from hwexport.ir.graph import Array
 from hwexport.progress import working
 from hwexport.sim.builds import verilate
 from hwexport.sim.job import Outcome, SimulatedCore, read_outcome, write_inputs
-from hwexport.sim.memory_port import FAILING, SIMULATED_BASE, memory_header
+from hwexport.sim.memory_port import SIMULATED_BASE, failure_setting, memory_header
 from hwexport.tools.locate import INSTALL_HINT
 
 _OPTIONS = "--prefix", "Vcore", "--x-initial", "unique"
 
 
-def _run(command: Sequence[str | Path], folder: Path, label: str, cycles: int) -> str:
+def _run(command: Sequence[str | Path], core: SimulatedCore, label: str, cycles: int) -> str:
     """Run the harness, which should take about `cycles`. Gives its output, without the progress."""
     try:
         process = subprocess.Popen(
             command,
-            cwd=folder,
+            cwd=core.folder,
+            env=os.environ | failure_setting(core.memory),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -72,10 +74,10 @@ def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Outcome
         stalls = write_inputs(Path(work), core, inputs, seed)
         settings = [len(inputs[0]), core.timeout, stalls.reset_at, stalls.reset_for]
         if core.memory:
-            settings += [SIMULATED_BASE, FAILING.index(core.memory.failing)]
+            settings.append(SIMULATED_BASE)
         # A stalled port holds up the core about half of the time, as buffers fill or drain first.
         pace = 1 - stalls.pauses.any(1).mean() / 2
         cycles = stalls.reset_at + int((len(inputs[0]) * core.interval + core.latency) / pace)
         label = "Running with stalls" if seed else "Running at full rate"
-        log = _run([program, work, *map(str, settings)], core.folder, label, cycles)
+        log = _run([program, work, *map(str, settings)], core, label, cycles)
         return read_outcome(Path(work), core, log)

@@ -11,6 +11,11 @@ from typing import Any
 
 import numpy as np
 
+_ALIGNMENT = 4096
+# The data registers of an AXI GPIO's two channels.
+_GPIO_BASE = 0x0
+_GPIO_ERROR = 0x8
+
 
 class DmaError(RuntimeError):
     """A transfer failed. Load the overlay again before the next run."""
@@ -46,12 +51,39 @@ class DmaPort:
         return True
 
 
+class CoreMemory:
+    """The `size` bytes of the processor's DRAM that a core uses, with `image` at their start.
+
+    `control` is the AXI GPIO on the core's `dram_base` and `dram_error`. The memory is freed with
+    this object.
+    """
+
+    def __init__(self, image: bytes, size: int, control: Any, allocate: Callable[..., Any]) -> None:
+        self._control = control
+        self._buffer = allocate((size + _ALIGNMENT,), np.uint8)
+        start = -self._buffer.device_address % _ALIGNMENT
+        base = self._buffer.device_address + start
+        if base + size > 1 << 32:
+            raise DmaError("The core's memory was allocated above 4 GiB, which it cannot reach.")
+        self._buffer[start : start + len(image)] = np.frombuffer(image, np.uint8)
+        self._buffer.flush()
+        control.write(_GPIO_BASE, base)
+
+    def check(self) -> None:
+        if self._control.read(_GPIO_ERROR) & 1:
+            raise DmaError(
+                "The memory answered the core with an error, so its results are discarded. Load "
+                "the overlay again."
+            )
+
+
 def stream_samples(
     inputs: Sequence[DmaPort],
     outputs: Sequence[DmaPort],
     data: Sequence[bytes],
     patience: float,
     clock: Callable[[], float] = time.monotonic,
+    memory: CoreMemory | None = None,
 ) -> list[bytes]:
     """Send each input's bytes, and return each output's. All ports are served at once.
 
@@ -77,6 +109,8 @@ def stream_samples(
                 port.buffer[:] = np.frombuffer(own, np.uint8, port.size, port.finished * port.size)
                 port.start()
         finished = [port for port in waiting if port.has_finished()]
+        if memory and (finished or is_overdue):
+            memory.check()
         for port, result in zip(outputs, received):
             if port in finished:
                 if port.channel.transferred != port.size:

@@ -29,9 +29,10 @@ _MEMORY_PORT = Cost(lut=1500, ff=2000)
 """A SmartConnect, and a GPIO for the base address."""
 
 
-def _check_ports(graph: Graph, board: Board) -> None:
+def _check_ports(graph: Graph, request: Request, board: Board) -> None:
     count = len(graph.inputs) + len(graph.outputs)
     most = _MAX_DMA_PORTS if isinstance(board, ZynqBoard) else protocol.MAX_PORTS
+    most -= bool(request.dram)  # for the GPIO, or the loader
     if count > most:
         raise InputError(
             f"The model has {count} ports, and a design for the {board.title} at most {most}. "
@@ -81,7 +82,7 @@ def plan_for_board(graph: Graph, request: Request, board: Board) -> Design | Unr
 
     One in DRAM is the fastest that fits, since its latency adds to the time on the line.
     """
-    _check_ports(graph, board)
+    _check_ports(graph, request, board)
     request = replace(request, part=_room(graph, request, board))
     if request.baud and request.interval is None and not request.dram:
         line_bits = sum(ceil_div(bits, 8) for bits in sample_bits(graph)) * protocol.BITS_PER_BYTE

@@ -13,9 +13,9 @@ from hwexport.sim.dma import SimulatedDma
 from hwexport.sim.serial_port import SimulatedBoard, SimulatedSerial, simulated_board
 from hwexport.targets.base import Observation, Runner
 from hwexport.targets.hdl.boards.catalog import SerialBoard, ZynqBoard
+from hwexport.targets.hdl.boards.dma_driver import CoreMemory, DmaError, DmaPort, stream_samples
 from hwexport.targets.hdl.boards.image_loading import load_image
 from hwexport.targets.hdl.boards.sdram_benches import whole_design, without_link
-from hwexport.targets.hdl.boards.dma_driver import DmaError, DmaPort, stream_samples
 from hwexport.targets.hdl.boards.serial_driver import SerialDriver, open_port
 from hwexport.targets.hdl.boards.stored import FOLDER, board_of, image_of, link_of
 from hwexport.targets.hdl.runner import Simulation, VerilogExport, core_of
@@ -101,11 +101,15 @@ class ZynqSimulation(Runner):
 
     def __init__(self, export: VerilogExport) -> None:
         self._core = core = core_of(export)
+        image = image_of(export)
         self._dma = dma = SimulatedDma(core)
         self._inputs, self._outputs = (
             [DmaPort(x.prefix, dma.channels[x.prefix], x.sample_bytes, np.zeros) for x in side]
             for side in (core.inputs, core.outputs)
         )
+        self._memory = None
+        if core.memory and image is not None:
+            self._memory = CoreMemory(image, core.memory.size_bytes, dma.control, dma.allocate)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         core = self._core
@@ -117,7 +121,12 @@ class ZynqSimulation(Runner):
         with working("Simulating"):
             try:
                 results = stream_samples(
-                    self._inputs, self._outputs, data, core.timeout, lambda: self._dma.cycle
+                    self._inputs,
+                    self._outputs,
+                    data,
+                    core.timeout,
+                    lambda: self._dma.cycle,
+                    self._memory,
                 )
             except DmaError as error:
                 raise TargetError(f"The Verilog in {core.folder} is faulty. {error}") from None

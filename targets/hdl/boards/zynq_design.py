@@ -4,6 +4,7 @@ from importlib import resources
 from pprint import pformat
 
 from hwexport.bundle.folder import Files
+from hwexport.sim.memory_port import PREFIX
 from hwexport.targets.hdl.boards.catalog import ZynqBoard
 from hwexport.targets.hdl.boards.stored import FOLDER
 from hwexport.targets.hdl.integration.core import ExportedCore, filled
@@ -21,6 +22,7 @@ def zynq_files(core: ExportedCore, board: ZynqBoard) -> Files:
         "part": core.part.vivado_name,
         "inputs": " ".join(port.prefix for port in core.inputs),
         "outputs": " ".join(port.prefix for port in core.outputs),
+        "master": f" {PREFIX}" if core.figures.dram else "",
     }
     build = filled(
         "build.tcl",
@@ -28,6 +30,7 @@ def zynq_files(core: ExportedCore, board: ZynqBoard) -> Files:
         **shared,
         board_part=board.board_part,
         processor=filled(_PROCESSORS[core.part.family.name], __package__, mhz=mhz).strip(),
+        memory=filled("memory.tcl", __package__) if core.figures.dram else "",
         port_bits=core.inputs[0].data_bits,
         memory_bits=max(core.inputs[0].data_bits or 0, board.port_bits),
     )
@@ -41,6 +44,7 @@ def zynq_files(core: ExportedCore, board: ZynqBoard) -> Files:
         title=board.title,
         mhz=mhz,
         seconds=f"{1 + 4e-6 * core.figures.latency_cycles / core.figures.clock_mhz:.1f}",
+        has_memory=core.figures.dram is not None,
         inputs=pformat(ports[True], sort_dicts=False),
         outputs=pformat(ports[False], sort_dicts=False),
     )
@@ -56,4 +60,8 @@ def zynq_files(core: ExportedCore, board: ZynqBoard) -> Files:
 
 
 def zynq_guide(core: ExportedCore, board: ZynqBoard) -> str:
-    return filled("zynq_guide.md", __package__, top=core.top, title=board.title)
+    text = filled("zynq_guide.md", __package__, top=core.top, title=board.title)
+    if dram := core.figures.dram:
+        size = f"{dram.size_bytes:,}"
+        text += filled("zynq_memory_guide.md", __package__, image=dram.image, size=size)
+    return text

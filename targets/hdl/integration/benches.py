@@ -2,8 +2,10 @@
 
 from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
+from hwexport.sim.memory_port import ERROR_PIN, SIMULATED_BASE, memory_pins
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
+from hwexport.targets.hdl.integration.memory import memory_instance
 
 _MOST_SAMPLES = 8
 _CYCLES = 20_000
@@ -19,6 +21,7 @@ def _faults(core: ExportedCore) -> list[str]:
     """The conditions on which the Verilog bench fails."""
     faults = [f"{port.prefix}_wrong" for port in core.outputs]
     faults += [f"{port.prefix}_{flag}" for port in core.inputs for flag in port.flags]
+    faults += [ERROR_PIN] if core.figures.dram else []
     kept = (port for port in core.outputs if "tkeep" in port.pins)
     return faults + [f"{x.prefix}_tvalid && {x.prefix}_tkeep !== {_keep(x)}" for x in kept]
 
@@ -65,20 +68,27 @@ def bench_files(core: ExportedCore) -> dict[str, str]:
         for end in ends
         for pin in (*end.stream.pins, *end.stream.flags)
     ]
+    instances = [_instance(core, end, seed) for seed, end in enumerate(ends, 1)]
+    if dram := core.figures.dram:
+        pins += memory_pins(dram.data_bits)
+        instances.append(memory_instance(core))
     shared = {"top": top, "samples": samples, "limit": 8 * (samples * interval + latency) + 1000}
     files[f"tb/{top}_tb.v"] = filled(
         "bench.v",
         **shared,
         sources=" ".join(core.sources),
-        ends="\n".join(_instance(core, end, seed) for seed, end in enumerate(ends, 1)),
+        ends="\n".join(instances),
         pins=",\n".join(f"      .{pin}({pin})" for pin in ("aclk", "aresetn", *pins)),
         done=" && ".join(f"{port.prefix}_done" for port in core.outputs),
         wrong=" || ".join(_faults(core)),
     )
+    if dram:
+        files[f"tb/{top}_tb.v"] += filled("memory_bench.v", top=top)
     files[f"tb/test_{top}.py"] = filled(
         "bench.py.in",
         **shared,
         sources=list(core.sources),
+        memory=repr(dram and (dram.image, SIMULATED_BASE)),
         sizes={end.stream.prefix: end.stream.sample_bytes for end in ends},
         inputs=[port.prefix for port in core.inputs],
         outputs=[port.prefix for port in core.outputs],

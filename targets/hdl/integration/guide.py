@@ -2,6 +2,7 @@
 
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
+from hwexport.targets.hdl.integration.memory import memory_guide
 
 _BY_BEAT = "- A beat's first code is lowest, and `tdata` is padded to whole bytes."
 _DENSE = """\
@@ -71,6 +72,7 @@ def guide(core: ExportedCore) -> str:
         pins=", ".join(f"`_{pin}`" for pin in core.outputs[0].pins),
         rules=_rules(core.inputs[0] if core.inputs else core.outputs[0]),
         sources=" ".join(core.sources),
+        memory=memory_guide(core),
         ports="\n".join(map(_row, core.ends)),
         interval=f"{figures.ii_cycles:,}",
         latency=f"{figures.latency_cycles:,}",

@@ -9,6 +9,7 @@ from typing import Any
 
 from hwexport.ir.bounds import Bounds
 from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
+from hwexport.targets.hdl.integration.memory import memory_host_files
 
 
 def _description(end: CorePort) -> dict[str, Any]:
@@ -86,4 +87,5 @@ def host_files(core: ExportedCore) -> dict[str, str]:
     return {
         f"host/{top}_streams.h": filled("streams.h", top=top, ports=ports),
         f"host/{top}_streams.py": filled("streams.py.in", top=top, **tables),
+        **memory_host_files(core),
     }

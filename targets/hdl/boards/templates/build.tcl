@@ -69,7 +69,7 @@ foreach stream $streams {
     lappend released $dma/axi_resetn
     incr index
 }
-join_wire $clock $clocked
+@@{memory}join_wire $clock $clocked
 join_wire $reset resets/ext_reset_in
 join_wire resets/peripheral_aresetn $released
 assign_bd_address

@@ -30,7 +30,7 @@ set package [ipx::current_core]
 set_property name @@top $package
 set_property version 1.0 $package
 set_property display_name @@top $package
-foreach stream {@@inputs @@outputs} {
+foreach stream {@@inputs @@outputs@@master} {
     ipx::associate_bus_interfaces -busif $stream -clock aclk $package
 }
 ipx::associate_bus_interfaces -clock aclk -reset aresetn $package

@@ -12,3 +12,6 @@ set control_port ps/M_AXI_GP0
 set memory_port ps/S_AXI_HP0
 set clocked {ps/M_AXI_GP0_ACLK ps/S_AXI_HP0_ACLK}
 set address_bits 32
+set weights_settings {CONFIG.PCW_USE_S_AXI_HP2 1}
+set weights_port ps/S_AXI_HP2
+set weights_clock ps/S_AXI_HP2_ACLK

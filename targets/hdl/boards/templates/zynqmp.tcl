@@ -14,3 +14,6 @@ set control_port ps/M_AXI_HPM0_FPD
 set memory_port ps/S_AXI_HP0_FPD
 set clocked {ps/maxihpm0_fpd_aclk ps/saxihp0_fpd_aclk}
 set address_bits 64
+set weights_settings {CONFIG.PSU__USE__S_AXI_GP3 1}
+set weights_port ps/S_AXI_HP1_FPD
+set weights_clock ps/saxihp1_fpd_aclk
