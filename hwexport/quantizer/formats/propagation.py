@@ -163,7 +163,7 @@ def _sums_blocks(graph: Graph, node: Node) -> bool:
 def _same_scale(chooser: FormatChooser, node: Node, result: Need) -> Need:
     op = node.op
     if _sums_blocks(chooser.graph, node):  # the layer should be rounded once, after the sum
-        return replace(result, wide=True)
+        result = replace(result, wide=True)
     sums_padding = isinstance(op, Pool) and op.kind == "sum" and is_padded(op.window)
     per_channel = result.per_channel and keeps_channels(node)
     if isinstance(op, Take | Concat):  # each channel's scale moves with the channel
