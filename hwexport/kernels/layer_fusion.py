@@ -35,7 +35,7 @@ _SUBGROUP = 32
 Problems = tuple[ProblemShape, ...]
 
 
-class Extent(NamedTuple):
+class TileExtent(NamedTuple):
     """A layer's region along one axis. That of tile t starts at `start + t * step` of the image."""
 
     start: int
@@ -44,12 +44,14 @@ class Extent(NamedTuple):
     computed: range
     """The places of the region that are computed. The others lie outside the image."""
 
-    def source(self, axis: WindowAxis, length: int, tiles: int) -> "Extent":
+    def source(self, axis: WindowAxis, length: int, tiles: int) -> "TileExtent":
         """The region that this one reads through a window, from an image of this length."""
         start = self.start * axis.stride - axis.before
         size = (self.size - 1) * axis.stride + axis.span
         inside = range(max(-start, 0), min(length - start, size))
-        return Extent(start, self.step * axis.stride, size, inside if tiles == 1 else range(size))
+        return TileExtent(
+            start, self.step * axis.stride, size, inside if tiles == 1 else range(size)
+        )
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,8 @@ class Region:
     """What a workgroup computes of one layer."""
 
     problem: ProblemShape
-    y: Extent
-    x: Extent
+    y: TileExtent
+    x: TileExtent
     channels: int
     is_first: bool
 
@@ -144,7 +146,7 @@ def grid(problems: Problems, fusion: LayerFusion) -> tuple[int, int, int, int]:
 
 def regions(problems: Problems, fusion: LayerFusion) -> list[Region]:
     _, down, across, parts = grid(problems, fusion)
-    y, x = (Extent(0, size, size, range(size)) for size in (fusion.height, fusion.width))
+    y, x = (TileExtent(0, size, size, range(size)) for size in (fusion.height, fusion.width))
     found = []
     for index, problem in reversed(list(enumerate(problems))):
         found.append(Region(problem, y, x, problem.result.channels // parts, index == 0))

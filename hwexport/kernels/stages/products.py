@@ -24,7 +24,7 @@ from hwexport.kernels.stages.pixels import Tap
 from hwexport.kernels.storage import ByteForm
 
 
-class Term(NamedTuple):
+class WindowTerm(NamedTuple):
     """One cell of inputs under one tap of the window."""
 
     taps: Sequence[Tap]
@@ -54,7 +54,7 @@ class Products(ABC):
         yield
 
     @abstractmethod
-    def accumulate(self, terms: Sequence[Term], packs: Mapping[int, "WeightSlice"]) -> None:
+    def accumulate(self, terms: Sequence[WindowTerm], packs: Mapping[int, "WeightSlice"]) -> None:
         """Add the products of one step for these packs. The last step may have fewer terms."""
 
     def add(self, pixel: int, pack: int, x: Int, factor: Int) -> None:
@@ -92,7 +92,7 @@ class PoolingProducts(Products):
     def arrange(self, weights: Array) -> Array:
         raise ValueError("a pool has no weights")
 
-    def accumulate(self, terms: Sequence[Term], packs: Mapping[int, WeightSlice]) -> None:
+    def accumulate(self, terms: Sequence[WindowTerm], packs: Mapping[int, WeightSlice]) -> None:
         ((taps, inputs),) = terms
         for pack, (pixel, tap) in itertools.product(packs, zip(self.sums, taps)):
             pixel[pack].accumulate(tap.element(inputs[0]))
@@ -107,7 +107,7 @@ class IntegerProducts(Products):
         self._bounds = Bounds.around(weights.min(), weights.max(), -1)
         return weights.astype(f"<i{self.bits // 8}")
 
-    def accumulate(self, terms: Sequence[Term], packs: Mapping[int, WeightSlice]) -> None:
+    def accumulate(self, terms: Sequence[WindowTerm], packs: Mapping[int, WeightSlice]) -> None:
         emitter = self.emitter
         ((taps, inputs),) = terms
         for (i, channel), (pack, weights) in itertools.product(enumerate(inputs), packs.items()):
@@ -183,7 +183,7 @@ class DotProducts(Products):
         mask = (1 << bits) - 1
         return [merged(*((cell, i * bits, mask << i * bits) for i, cell in enumerate(cells)))]
 
-    def accumulate(self, terms: Sequence[Term], packs: Mapping[int, WeightSlice]) -> None:
+    def accumulate(self, terms: Sequence[WindowTerm], packs: Mapping[int, WeightSlice]) -> None:
         builder = self.emitter.builder
         load = self.emitter.memory.load
         factors = {i: load("weights", x.locate(0, 8)[0], x.origin) for i, x in packs.items()}
@@ -265,7 +265,7 @@ class FloatProducts(Products):
         words = (part(field * width, width),) if width < 32 else (part(0, 32), part(32, width - 32))
         return Int(builder, words, 0, (1 << width) - 1) - (1 << width - 1)
 
-    def accumulate(self, terms: Sequence[Term], packs: Mapping[int, WeightSlice]) -> None:
+    def accumulate(self, terms: Sequence[WindowTerm], packs: Mapping[int, WeightSlice]) -> None:
         ((taps, inputs),) = terms
         memory = self.emitter.memory
         bits = self.floats.bits

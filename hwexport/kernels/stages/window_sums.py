@@ -26,8 +26,8 @@ from hwexport.kernels.stages.products import (
     IntegerProducts,
     PoolingProducts,
     Products,
-    Term,
     WeightSlice,
+    WindowTerm,
 )
 from hwexport.kernels.storage import ConstantPool
 
@@ -220,7 +220,7 @@ class WindowSums:
                 start = (first_cell + cell) * problem.cell_inputs
                 within = (start + i for i in range(problem.cell_inputs))
                 inputs = [first_input + x for x in within if x.lo < problem.inputs_per_group]
-                terms.append(Term(taps[dx, dy], inputs))
+                terms.append(WindowTerm(taps[dx, dy], inputs))
             for step, first in enumerate(range(0, len(terms), products.terms)):
                 slices = {
                     pack: weights._replace(first=(step * self.packs + pack) * products.per_step)

@@ -11,14 +11,14 @@ from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.figures import VerilogFigures
 
 
-class _Template(Template):
+class _FileTemplate(Template):
     delimiter = "@@"  # both Verilog and Tcl are full of dollars
 
 
 def filled(template: str, package: str = __package__, /, **values: object) -> str:
     """A file of the package's `templates` folder, with its `@@names` replaced."""
     text = (resources.files(package) / "templates" / template).read_text("utf-8")
-    return _Template(text).substitute(values)
+    return _FileTemplate(text).substitute(values)
 
 
 @dataclass(frozen=True)
