@@ -10,7 +10,7 @@
 
 #include "Vcore.h"
 #include "channels.h"
-#include "memory.h"
+#include "axi_memory.h"
 #include "pipes.h"
 #include "verilated.h"
 

@@ -1,6 +1,6 @@
 // Drives a Verilated core through its AXI4-Stream ports, and checks its handshakes.
 // usage: harness FOLDER SAMPLES TIMEOUT RESET_AT RESET_FOR [BASE]. sim/stalls.py describes the
-// stalls. BASE is for a core with external memory: see memory.h.
+// stalls. BASE is for a core with external memory: see axi_memory.h.
 // ports.h, written for each core, defines INPUTS and OUTPUTS as lists of PORT(prefix, beats, bytes).
 // Where its HANDSHAKE is 0, there is no tready or tlast. sim/traffic.py describes a beat's marks.
 
@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "Vcore.h"
-#include "memory.h"
+#include "axi_memory.h"
 #include "ports.h"
 #include "verilated.h"
 

@@ -26,7 +26,7 @@ class LiveSimulation:
         """`generated` has further headers and Verilog files, by name."""
 
         def sources(work: Path) -> list[Path]:
-            for name in harness, "pipes.h", "memory.h":
+            for name in harness, "pipes.h", "axi_memory.h":
                 (work / name).write_bytes((resources.files(__package__) / name).read_bytes())
             for name, text in generated.items():
                 (work / name).write_text(text, "utf-8")

@@ -71,7 +71,7 @@ def failure_setting(port: MemoryPort | None) -> dict[str, str]:
 
 
 def memory_header(port: MemoryPort | None) -> str:
-    """The constants of `memory.h`."""
+    """The constants of `axi_memory.h`."""
     constants: dict[str, float] = {"MEMORY": int(port is not None)}
     if port:
         constants |= {

@@ -63,7 +63,7 @@ def build(core: SimulatedCore, samples: int) -> Path:
         handshake = f"#define HANDSHAKE {int(core.outputs[0].handshake)}"
         (work / "ports.h").write_text("\n".join([*lists, handshake, ""]), "utf-8")
         (work / "memory_settings.h").write_text(memory_header(core.memory), "utf-8")
-        for name in "harness.cpp", "memory.h":
+        for name in "harness.cpp", "axi_memory.h":
             (work / name).write_bytes((resources.files(__package__) / name).read_bytes())
         for name, text in core.models.items():
             (work / name).write_text(text, "utf-8")
