@@ -69,3 +69,52 @@ def chain(g, nodes):
         x = g.op("Add", g.op("MatMul", x, turn), 3 - 3 * turn.sum(0))
         x = g.relu(g.op("BatchNormalization", x, [1, 1], [3, 3], [3, 3], [1, 1]))
     return x
+
+
+def detector(g, size=160, width=16):
+    """A single-shot detector with a feature pyramid: SiLU, residuals, upsampling and two heads."""
+
+    def activated(x, *shape):
+        y = _conv(g, x, *shape, gain=RELU_GAIN)
+        return g.op("Mul", y, g.op("Sigmoid", y))
+
+    x = activated(g.input(3, size, size), 3, width, 3, 2)
+    levels = []
+    for channels in (width * n for n in (2, 4, 8, 16)):
+        x = activated(x, channels // 2, channels, 3, 2)
+        y = activated(activated(x, channels, channels // 2), channels // 2, channels, 3)
+        x = g.op("Add", x, y)
+        levels.append((x, channels))
+    x, channels = levels.pop()
+    x = g.op("Concat", x, g.pool("MaxPool", x, 5, 1, [2] * 4), axis=1)
+    x = activated(x, 2 * channels, channels)
+    heads = []
+    for skip, narrower in reversed(levels[1:]):
+        x = g.op("Resize", activated(x, channels, narrower), "", [1, 1, 2, 2], mode="nearest")
+        x = activated(g.op("Concat", x, skip, axis=1), 2 * narrower, narrower, 3)
+        channels = narrower
+        heads.append(_conv(g, x, channels, 75))
+    return heads
+
+
+def encoder(g, tokens=64, width=128, heads=4, depth=2):
+    """A transformer encoder with layer normalisation after each block."""
+
+    def linear(x, inputs, outputs):
+        return g.op("Add", g.op("MatMul", x, g.weights(outputs, inputs).T), g.bias(outputs))
+
+    def by_head(x, *axes):
+        parts = g.op("Reshape", linear(x, width, width), g.ints(1, tokens, heads, -1))
+        return g.op("Transpose", parts, perm=axes)
+
+    def normalised(x, y):
+        return g.op("LayerNormalization", g.op("Add", x, y), 1 + g.bias(width), g.bias(width))
+
+    x = g.input(tokens, width)
+    for _ in range(depth):
+        scores = g.op("MatMul", by_head(x, 0, 2, 1, 3), by_head(x, 0, 2, 3, 1))
+        shares = g.op("Softmax", g.op("Mul", scores, (width / heads) ** -0.5))
+        mixed = g.op("Transpose", g.op("MatMul", shares, by_head(x, 0, 2, 1, 3)), perm=(0, 2, 1, 3))
+        x = normalised(x, linear(g.op("Reshape", mixed, g.ints(1, tokens, width)), width, width))
+        x = normalised(x, linear(g.relu(linear(x, width, 4 * width)), 4 * width, width))
+    return x

@@ -35,7 +35,7 @@ def _stage_figures(name: str, stage: Stage) -> StageFigures:
     )
 
 
-def _shared_figures(
+def shared_figures(
     request: Request, interval: int, slowest: float, cost: Cost, top_mhz: float
 ) -> dict[str, object]:
     """`slowest` is the longest path between two registers, in nanoseconds."""
@@ -64,7 +64,7 @@ def folded_figures(model: Model, design: Design, request: Request) -> VerilogFig
         "bottleneck": bottleneck.label if bottleneck else None,
         "stages": list(map(_stage_figures, stage_names(design.network), stages)),
     }
-    shared = _shared_figures(request, design.interval, slowest, design.cost, request.fabric.top_mhz)
+    shared = shared_figures(request, design.interval, slowest, design.cost, request.fabric.top_mhz)
     return VerilogFigures.model_validate(own | shared)
 
 
@@ -91,5 +91,5 @@ def unrolled_figures(model: Model, design: Unrolled, request: Request) -> Verilo
         "stages": stages,
     }
     top_mhz = fabric.family.limit_mhz if request.plain else fabric.top_mhz
-    shared = _shared_figures(request, 1, design.pipeline.slowest, design.cost, top_mhz)
+    shared = shared_figures(request, 1, design.pipeline.slowest, design.cost, top_mhz)
     return VerilogFigures.model_validate(own | shared)

@@ -16,6 +16,9 @@ from hwexport.targets.hdl.boards.serial_design import link_figures, serial_files
 from hwexport.targets.hdl.boards.zynq_design import zynq_files, zynq_guide
 from hwexport.targets.hdl.dataflow.stage import StreamType
 from hwexport.targets.hdl.dataflow.top import Shell, Top, stream_ports
+from hwexport.targets.hdl.dram.design import SharedDesign
+from hwexport.targets.hdl.dram.estimates import dram_figures, image_file
+from hwexport.targets.hdl.dram.gateware.top import SharedTop
 from hwexport.targets.hdl.estimates import (
     folded_figures,
     unrolled_figures,
@@ -35,9 +38,9 @@ from hwexport.targets.hdl.unrolled.top import UnrolledTop
 
 
 def _ports(
-    model: Model, design: Design | Unrolled, request: Request
+    model: Model, design: Design | Unrolled | SharedDesign, request: Request
 ) -> tuple[list[StreamPort], list[StreamPort]]:
-    streams = design if isinstance(design, Unrolled) else design.network
+    streams = design.network if isinstance(design, Design) else design
 
     def side(
         letter: str, ports: Sequence[Port], values: Sequence[Value], own: Sequence[StreamType]
@@ -63,6 +66,8 @@ def _core(
     inputs, outputs = _ports(model, design, request)
     if isinstance(design, Unrolled):
         figures = unrolled_figures(model, design, request)
+    elif isinstance(design, SharedDesign):
+        figures = dram_figures(model, design, request, top)
     else:
         figures = folded_figures(model, design, request)
     core = ExportedCore(top, model, inputs, outputs, (), request.part, figures)
@@ -71,12 +76,16 @@ def _core(
         shell: Shell
         if isinstance(design, Unrolled):
             shell = UnrolledTop(design, top, inputs, outputs)
+        elif isinstance(design, SharedDesign):
+            shell = SharedTop(design, top, inputs, outputs)
         else:
             shell = Top(design.network, top, inputs, outputs)
         shell.header = module_header(core)
         return shell
 
     files = write_verilog(build, top, request.part)
+    if isinstance(design, SharedDesign):
+        files[image_file(top)] = design.image()
     sources = [name.removeprefix(f"{FOLDER}/") for name in files if name.endswith(".v")]
     return replace(core, sources=sources), files
 

@@ -1,12 +1,19 @@
 """Plans a design whose ports may have a fixed width, which then limits its speed."""
 
+from contextlib import suppress
 from dataclasses import replace
+
+import numpy as np
 
 from hwexport.errors import TargetError
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Graph
+from hwexport.ir.ops.reductions import Conv
 from hwexport.sim.ports import PORT_BITS
 from hwexport.targets.hdl.dataflow.port_widths import element_shape
+from hwexport.targets.hdl.devices.parts import Part
+from hwexport.targets.hdl.dram.design import SharedDesign
+from hwexport.targets.hdl.dram.planner import plan_shared
 from hwexport.targets.hdl.explore.designer import Design
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import Unrolled
@@ -18,7 +25,25 @@ def sample_bits(graph: Graph) -> list[int]:
     return [x.size * element_shape(x.bounds).width for x in (*graph.inputs, *graph.outputs)]
 
 
-def plan_with_ports(graph: Graph, request: Request) -> Design | Unrolled:
+def _outweighs(graph: Graph, part: Part) -> bool:
+    """Whether the weights alone are more than all the part's block RAMs and LUTs could hold."""
+    convs = (node.op for node in graph.nodes if isinstance(node.op, Conv))
+    bits = sum(np.log2(2.0 * np.abs(op.weights, dtype=np.float32) + 1).sum() for op in convs)
+    family = part.family
+    return bool(bits > part.bram * family.block_kbit * 1024 + (part.lut << family.lut_inputs))
+
+
+def plan_with_ports(graph: Graph, request: Request) -> Design | Unrolled | SharedDesign:
+    """With `--dram` and a part, a model stays on chip if it fits there at the asked speed."""
+    if not request.dram or request.plain or request.interval == 1:
+        return _on_chip(graph, request)
+    if request.part and not _outweighs(graph, request.part):
+        with suppress(TargetError):
+            return _on_chip(graph, request)
+    return plan_shared(graph, request) or _on_chip(graph, request)
+
+
+def _on_chip(graph: Graph, request: Request) -> Design | Unrolled:
     if not request.port_bits:
         return plan_any(graph, request)
     bits = max(sample_bits(graph))

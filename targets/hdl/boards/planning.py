@@ -11,6 +11,7 @@ from hwexport.targets.hdl.boards.catalog import Board, ZynqBoard
 from hwexport.targets.hdl.boards.requests import MAX_DMA_BITS
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.devices.parts import Part
+from hwexport.targets.hdl.dram.design import SharedDesign
 from hwexport.targets.hdl.explore.designer import Design
 from hwexport.targets.hdl.port_planning import plan_with_ports, sample_bits
 from hwexport.targets.hdl.request import Request
@@ -77,7 +78,9 @@ def with_dma_width(graph: Graph, request: Request, board: ZynqBoard) -> Request:
     return replace(request, port_bits=request.port_bits or min(bits, MAX_DMA_BITS))
 
 
-def plan_for_board(graph: Graph, request: Request, board: Board) -> Design | Unrolled:
+def plan_for_board(
+    graph: Graph, request: Request, board: Board
+) -> Design | Unrolled | SharedDesign:
     """With no speed given, a core behind a serial link is the cheapest that keeps up with it.
 
     One in DRAM is the fastest that fits, since its latency adds to the time on the line.

@@ -7,7 +7,7 @@ from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Graph
 from hwexport.targets.hdl.dram.design import SharedDesign
 from hwexport.targets.hdl.dram.engine import Engine
-from hwexport.targets.hdl.dram.sizing import Shortage, Sizer
+from hwexport.targets.hdl.dram.sizing import Sizer
 from hwexport.targets.hdl.explore.planner import check_request, speed_flag
 from hwexport.targets.hdl.explore.search import DEFAULT_MULTIPLIERS
 from hwexport.targets.hdl.request import Request

@@ -183,7 +183,9 @@ class Program:
         writes = [*self._rows(row, rows), self._order(Move.WEIGHTS)]
         return Command(Queue.DMA, mapping.layer, 0, fields, [], writes)
 
-    def _layer(self, layer: Layer, steps: range, kept: dict[Layer, int] | None) -> Iterator[Command]:
+    def _layer(
+        self, layer: Layer, steps: range, kept: dict[Layer, int] | None
+    ) -> Iterator[Command]:
         """`kept` has the first row of each layer whose weights stay for the whole segment."""
         mapping = self.engine.mappings[layer]
         size = max(self.weight_rows // _CHUNKS // mapping.group_rows, 1)

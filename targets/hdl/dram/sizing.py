@@ -124,7 +124,9 @@ class Sizer:
         bits = data_bits(self.request, engine, rate)
         for rows in self._weight_rows(engine, blocks):
             words = self._words(engine, blocks - self._blocks(weight_buffer(engine, rows)))
-            placer = Placer(self._segmenter, engine, rows, word_cycles(engine.word_bits, bits, rate))
+            placer = Placer(
+                self._segmenter, engine, rows, word_cycles(engine.word_bits, bits, rate)
+            )
             for layout in placer.layouts(words):
                 yield SharedDesign(pipeline, Program(placer, layout), units, bits, rate)
 

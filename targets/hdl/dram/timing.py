@@ -49,7 +49,9 @@ def _duration(
     return fields["count1"] * group + engine.constant_rows + steps + pipeline.drain_cycles
 
 
-def predict(program: Program, pipeline: Pipeline, units: Mapping[Task, Unit], word: float) -> Timing:
+def predict(
+    program: Program, pipeline: Pipeline, units: Mapping[Task, Unit], word: float
+) -> Timing:
     """`word` is the time of a word of external memory."""
     ends: dict[Queue, list[float]] = {queue: [-GAP_CYCLES] for queue in Queue}
     busy = dict.fromkeys(Queue, 0.0)
@@ -71,7 +73,9 @@ def predict(program: Program, pipeline: Pipeline, units: Mapping[Task, Unit], wo
                 end += density * max(min(last - begins, (end - begins) / (1 - density)), 0)
         busy[command.queue] += end - start
         if command.queue != Queue.DMA:
-            tasks[command.task] += round(end - (own[-1] if command.queue == Queue.COMPUTE else start))
+            tasks[command.task] += round(
+                end - (own[-1] if command.queue == Queue.COMPUTE else start)
+            )
         own.append(end)
     cycles = round(max(own[-1] for own in ends.values())) + GAP_CYCLES + _REWIND_CYCLES
     return Timing(cycles, busy, tasks)

@@ -74,7 +74,10 @@ class UnitPlanner:
         def bits(x: Tensor) -> int:
             return min(engine.lanes, x.channels) * engine.bits
 
-        readers = (Cost(85 + 0.6 * bits(x), 60 + bits(x) * (x.planes(engine.bits) - 1)) for x in task.inputs)
+        readers = (
+            Cost(85 + 0.6 * bits(x), 60 + bits(x) * (x.planes(engine.bits) - 1))
+            for x in task.inputs
+        )
         writers = (Cost(55 + 0.4 * bits(y) * y.planes(engine.bits), 30) for y in task.outputs)
         total = Cost.total([*readers, *writers])
         return replace(total, lut=total.lut * scale)
@@ -84,7 +87,9 @@ class UnitPlanner:
         if isinstance(task, Function):
             pixels = [[x.rows for x in side] for side in (task.graph.inputs, task.graph.outputs)]
         else:
-            pixels = [[x.pixels // task.steps for x in side] for side in (task.inputs, task.outputs)]
+            pixels = [
+                [x.pixels // task.steps for x in side] for side in (task.inputs, task.outputs)
+            ]
         sides = zip(pixels, (task.inputs, task.outputs))
         return max(sum(n * engine.pitch(x) for n, x in zip(*side)) for side in sides)
 
@@ -122,11 +127,22 @@ class UnitPlanner:
         fit_port_widths(side, self._request, stream.beats)
         outer = replace(side, inputs=side.inputs or [stream], outputs=side.outputs or [stream])
         inner = front.network.outputs if front else [stream]
-        networks = [outer, *([front.network] if front else []), self._adapters(engine, inner, not receives)]
-        beats = max(stream.beats, outer.inputs[0].beats, outer.outputs[0].beats, *(s.cycles for s in outer.stages))
+        networks = [
+            outer,
+            *([front.network] if front else []),
+            self._adapters(engine, inner, not receives),
+        ]
+        beats = max(
+            stream.beats,
+            outer.inputs[0].beats,
+            outer.outputs[0].beats,
+            *(s.cycles for s in outer.stages),
+        )
         step = max(beats / task.steps, self._words(engine, task), front.interval if front else 0)
         first = round(step) + READ_CYCLES * (not receives)
-        return Unit(networks if receives else networks[::-1], first, step, self._channels(engine, task))
+        return Unit(
+            networks if receives else networks[::-1], first, step, self._channels(engine, task)
+        )
 
     def units(self, engine: Engine, tasks: Sequence[Task]) -> dict[Task, Unit]:
         units: dict[Task, Unit] = {}

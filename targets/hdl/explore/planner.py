@@ -16,13 +16,13 @@ _UNLIMITED = 10**9
 
 
 def plan(graph: Graph, request: Request) -> Design:
-    _check(graph, request)
+    check_request(graph, request)
     search = IntervalSearch(graph, request)
     interval = request.interval
     if interval is not None:
         if cause := obstacle(search, interval):
             asked = f"--ii {interval}" if request.fps is None else f"--fps {request.fps:g}"
-            nearest = _speed_flag(request, _nearest_interval(search, interval))
+            nearest = speed_flag(request, _nearest_interval(search, interval))
             raise TargetError(
                 f"{asked} cannot be met: {cause}. The nearest that works is {nearest}."
             )
@@ -33,7 +33,7 @@ def plan(graph: Graph, request: Request) -> Design:
     return _for_latency(search, min(interval, search.slowest), request.latency)
 
 
-def _check(graph: Graph, request: Request) -> None:
+def check_request(graph: Graph, request: Request) -> None:
     names = sorted({name for node in graph.nodes for name in node.origin})
     for override in request.overrides:
         if not any(map(override.matches, graph.nodes)):
@@ -61,12 +61,12 @@ def _nearest_interval(search: IntervalSearch, interval: int) -> int:
 
 def practical_interval(graph: Graph, request: Request) -> int:
     """The shortest interval at which the model can be built as a folded design."""
-    _check(graph, request)
+    check_request(graph, request)
     search = IntervalSearch(graph, request)
     return _nearest_interval(search, 1) if obstacle(search, 1) else 1
 
 
-def _speed_flag(request: Request, interval: int) -> str:
+def speed_flag(request: Request, interval: int) -> str:
     """An interval as --ii or --fps, whichever the user gave."""
     if request.fps is None:
         return f"--ii {interval}"
@@ -95,6 +95,8 @@ def _fastest(search: IntervalSearch, least: int = 1) -> int:
             advice = f"The nearest that works is --part {larger.name}, with no speed given"
             advice += ", and fewer --weight-bits or --bits would need less"
             break
+    if not search.request.dram and any(node.op.weight_count for node in search.nodes):
+        advice += ". With --dram BYTES, the weights can live in external memory"
     raise TargetError(f"The model does not fit {part.name} at any speed: {cause}. {advice}.")
 
 

@@ -127,7 +127,9 @@ class Dma:
         row = hdl.Signal(len(fields["last_row"]), name="fill_row")
         column = hdl.Signal(range(engine.columns), name="fill_column")
         step = logic.wire(words.valid & filling, name="fills")
-        last = hdl.Mux(row < engine.constant_rows, engine.constant_columns - 1, fields["last_column"])
+        last = hdl.Mux(
+            row < engine.constant_rows, engine.constant_columns - 1, fields["last_column"]
+        )
         row_ends = step & (column == last)
         logic.load(left, hdl.Mux(start, fields["count0"], left - 1), start | step)
         logic.load(filling, start | (left != 1), start | step)

@@ -136,5 +136,7 @@ class Tile:
         for n, (own, total) in enumerate(zip(products, sums)):
             module.output(f"sum{n}", total.wire)
             for lane, product in enumerate(own[: engine.columns * gives_products]):
-                module.output(f"product{n}_{lane}", fit(product.wire, hdl.unsigned(2 * engine.bits)))
+                module.output(
+                    f"product{n}_{lane}", fit(product.wire, hdl.unsigned(2 * engine.bits))
+                )
         return module

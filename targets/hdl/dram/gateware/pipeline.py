@@ -152,7 +152,10 @@ class EngineBuilder:
         shape = hdl.unsigned(engine.bits)
         x = logic.register(word, 1, "x")
         x.attrs.update(FANOUT)
-        triples = (fit(own + own.shift_left(1), hdl.unsigned(engine.bits + 2)) for own in split(word, shape))
+        triples = (
+            fit(own + own.shift_left(1), hdl.unsigned(engine.bits + 2))
+            for own in split(word, shape)
+        )
         triple = logic.register(hdl.Cat(triples), 1, "triple")
         columns = []
         for number in range(tile.count):

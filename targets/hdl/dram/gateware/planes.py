@@ -16,7 +16,9 @@ def _flipped(code: Wire, x: Tensor) -> Wire:
     return hdl.Cat(code[:-1], ~code[-1]) if x.lo < 0 else code
 
 
-def unpack(logic: Logic, engine: Engine, x: Tensor, kind: StreamType, words: Any, beats: Any) -> None:
+def unpack(
+    logic: Logic, engine: Engine, x: Tensor, kind: StreamType, words: Any, beats: Any
+) -> None:
     count = x.planes(engine.bits)
     taken = words.valid & words.ready
     (plane,) = logic.loops(taken, plane=count)

@@ -135,7 +135,9 @@ class ResultLane:
         passed = hdl.C(0, shape)
         for n in reversed(range(engine.slide)):
             upper = products[n][bits - 1 :] - surplus[n]
-            term = module.register(hdl.Cat(products[n][: bits - 1], upper).as_signed(), 1, f"term{n}")
+            term = module.register(
+                hdl.Cat(products[n][: bits - 1], upper).as_signed(), 1, f"term{n}"
+            )
             total = hdl.Signal(shape, name=f"accumulator{n}", reset_less=True)
             start = hdl.Mux(first, hdl.Mux(chain[n], passed, 0), total)
             module.load(total, start + term, adds)

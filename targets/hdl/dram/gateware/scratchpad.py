@@ -101,7 +101,9 @@ class Scratchpad:
         read_address = logic.register(address, 1, "read_address")
 
         is_result = result.enables[-1]
-        offers, address = self._grant([(s.valid & x.active, x) for s, x in self._writers], is_result)
+        offers, address = self._grant(
+            [(s.valid & x.active, x) for s, x in self._writers], is_result
+        )
         choices = [(x.step, words.payload) for words, x in self._writers]
         data = one_hot([(is_result, result.data), *choices], len(self.word))
         everywhere = offers.replicate(len(result.enables))

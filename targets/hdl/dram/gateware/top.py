@@ -25,8 +25,6 @@ from hwexport.targets.hdl.rtl.logic import Logic, Naming, Wire
 
 
 class SharedTop(Shell):
-    """`modules` are those that it instantiates but does not contain."""
-
     def __init__(
         self,
         design: SharedDesign,
@@ -76,7 +74,9 @@ class SharedTop(Shell):
     def _sequencer(self, queue: Queue) -> Iterator[None]:
         name = queue.name.lower()
         count = len(self._design.tables[queue].rows)
-        with self._logic.within(f"{name}_queue", [f"Runs the {count} {name} commands of a sample."]):
+        with self._logic.within(
+            f"{name}_queue", [f"Runs the {count} {name} commands of a sample."]
+        ):
             yield
 
     def _run(self, queues: Mapping[Queue, Sequencer], busy: Mapping[Queue, list[Wire]]) -> None:
@@ -125,7 +125,9 @@ class SharedTop(Shell):
         sinks = defaultdict(list)
         for stage, own in zip(network.stages, stage_names(network)):
             naming = Naming(self._name, f"{prefix}_{own}", self.files)
-            logic = Logic([x.width for x in stage.inputs], stage.output.width, naming, stage.layouts)
+            logic = Logic(
+                [x.width for x in stage.inputs], stage.output.width, naming, stage.layouts
+            )
             stage.build(logic)
             self.m.submodules[naming.stage] = logic
             sources[stage.output] = logic.o

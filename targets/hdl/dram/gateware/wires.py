@@ -56,8 +56,7 @@ class SharedModule(Logic):
     """A Verilog module of its own with no reset. Tools compile it once for all its instances."""
 
     def __init__(self, name: str, header: list[str]) -> None:
-        self.files: dict[str, bytes] = {}
-        super().__init__([], 1, Naming(name, name, self.files), {})
+        super().__init__([], 1, Naming(name, name, {}), {})
         self.name = name
         self.header = header
         self.m.domains.sync = domain = hdl.ClockDomain(reset_less=True)

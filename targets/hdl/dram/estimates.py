@@ -1,12 +1,8 @@
-"""The files and the figures of a design with external memory."""
+"""The manifest's figures for a design with external memory."""
 
-from hwexport.bundle.folder import Files
 from hwexport.ir.cost import macs
 from hwexport.ir.model import Model
-from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.dram.design import SharedDesign
-from hwexport.targets.hdl.dram.gateware.top import SharedTop
-from hwexport.targets.hdl.dram.gateware.wires import SharedModule
 from hwexport.targets.hdl.dram.program import Move, Queue
 from hwexport.targets.hdl.dram.tasks import Task
 from hwexport.targets.hdl.estimates import shared_figures
@@ -18,10 +14,9 @@ from hwexport.targets.hdl.figures import (
     resources,
 )
 from hwexport.targets.hdl.request import Request
-from hwexport.targets.hdl.toolchain.verilog import write_verilog
 
 
-def _image_file(top: str) -> str:
+def image_file(top: str) -> str:
     return f"memory/{top}.bin"
 
 
@@ -66,7 +61,7 @@ def dram_figures(model: Model, design: SharedDesign, request: Request, top: str)
     stages = [_engine_figures(design), *tasks]
     dram = DramFigures.model_validate(
         {
-            "image": _image_file(top),
+            "image": image_file(top),
             "size_bytes": program.memory_words * design.engine.word_bits // 8,
             "data_bits": design.data_bits,
             "bytes_per_cycle": design.bytes_per_cycle,
@@ -88,15 +83,3 @@ def dram_figures(model: Model, design: SharedDesign, request: Request, top: str)
     slowest = max(design.pipeline.tile.slowest, design.pipeline.lane.slowest, *paths)
     shared = shared_figures(request, design.interval, slowest, design.cost, request.fabric.top_mhz)
     return VerilogFigures.model_validate(own | shared)
-
-
-def _module_files(module: SharedModule, part: Part | None) -> Files:
-    return write_verilog(lambda: module, module.name, part)
-
-
-def dram_files(design: SharedDesign, shell: SharedTop, top: str, part: Part | None) -> Files:
-    """What the export holds besides the top level's Verilog."""
-    files = {_image_file(top): design.image()}
-    for module in shell.modules.values():
-        files |= _module_files(module, part)
-    return files
