@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from hwexport.bundle.folder import Files
+from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
 from hwexport.progress import working
@@ -30,7 +31,8 @@ from hwexport.targets.hdl.integration.core import ExportedCore
 from hwexport.targets.hdl.integration.guide import guide, module_header
 from hwexport.targets.hdl.integration.hosts import host_files
 from hwexport.targets.hdl.integration.scripts import script_files
-from hwexport.targets.hdl.port_planning import plan_with_ports
+from hwexport.targets.hdl.options import VerilogOptions
+from hwexport.targets.hdl.port_planning import outweighs, plan_with_ports
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.toolchain.verilog import FOLDER, write_verilog
 from hwexport.targets.hdl.unrolled.design import Unrolled
@@ -114,3 +116,23 @@ def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]
         usage = zynq_guide(core, board) + usage
     packings = [port.packing for port in (*core.inputs, *core.outputs)]
     return Exported(files, figures, packings, usage, top)
+
+
+def export_as_asked(model: Model, options: VerilogOptions) -> Exported[VerilogFigures]:
+    """A board implies its DRAM if the model needs it. That can change the clock and the link."""
+    request = options.request()
+    top = str(options.top)
+    memory = find_board(request.board).memory if request.board and not request.dram else None
+    if not (memory and request.part):
+        return export(model, request, top)
+    implied = options.model_copy(update={"dram": memory.bytes_per_cycle})
+    if outweighs(model.graph, request.part):
+        return export(model, implied.request(), top)
+    try:
+        return export(model, request, top)
+    except TargetError as on_chip:
+        try:
+            return export(model, implied.request(), top)
+        except (InputError, TargetError) as error:
+            cause = "" if str(error) == str(on_chip) else f"\nWith the board's DRAM: {error}"
+            raise TargetError(f"{on_chip}{cause}") from None

@@ -25,7 +25,7 @@ def sample_bits(graph: Graph) -> list[int]:
     return [x.size * element_shape(x.bounds).width for x in (*graph.inputs, *graph.outputs)]
 
 
-def _outweighs(graph: Graph, part: Part) -> bool:
+def outweighs(graph: Graph, part: Part) -> bool:
     """Whether the weights alone are more than all the part's block RAMs and LUTs could hold."""
     convs = (node.op for node in graph.nodes if isinstance(node.op, Conv))
     bits = sum(np.log2(2.0 * np.abs(op.weights, dtype=np.float32) + 1).sum() for op in convs)
@@ -37,7 +37,7 @@ def plan_with_ports(graph: Graph, request: Request) -> Design | Unrolled | Share
     """With `--dram` and a part, a model stays on chip if it fits there at the asked speed."""
     if not request.dram or request.plain or request.interval == 1:
         return _on_chip(graph, request)
-    if request.part and not _outweighs(graph, request.part):
+    if request.part and not outweighs(graph, request.part):
         with suppress(TargetError):
             return _on_chip(graph, request)
     return plan_shared(graph, request) or _on_chip(graph, request)

@@ -8,14 +8,12 @@ from hwexport.bundle.folder import Files
 from hwexport.bundle.manifest import Manifest
 from hwexport.bundle.results import BitstreamResult, RecordedResults, SynthResult
 from hwexport.config.gathering import restored
-from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.ir.names import identifier
 from hwexport.report.section import TargetSection
 from hwexport.targets.base import Engine, Exported, Observation, Runner, Target
 from hwexport.targets.hdl import report
-from hwexport.targets.hdl.boards.catalog import find_board
 from hwexport.targets.hdl.figures import VerilogFigures
 from hwexport.targets.hdl.options import VerilogOptions
 from hwexport.targets.hdl.runner import TIMED_WITH_MEMORY, Simulation, VerilogExport
@@ -48,20 +46,9 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
         return options.model_copy(update={"top": top})
 
     def export(self, model: Model, options: VerilogOptions) -> Exported[VerilogFigures]:
-        from hwexport.targets.hdl.export import export
+        from hwexport.targets.hdl.export import export_as_asked
 
-        top = str(options.top)
-        try:
-            return export(model, options.request(), top)
-        except TargetError as on_chip:
-            memory = find_board(options.board).memory if options.board else None
-            if memory is None or options.dram:
-                raise
-            try:
-                implied = options.model_copy(update={"dram": memory.bytes_per_cycle})
-                return export(model, implied.request(), top)
-            except (InputError, TargetError) as error:
-                raise TargetError(f"{on_chip}\nThe board's DRAM does not help. {error}") from None
+        return export_as_asked(model, options)
 
     def is_data(self, name: str) -> bool:
         return name.endswith((".hex", ".bin"))

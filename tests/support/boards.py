@@ -5,15 +5,19 @@ import select
 import threading
 import tty
 from contextlib import contextmanager, suppress
+from unittest import mock
 
 import numpy as np
 
+import hwexport
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.ops.pointwise import Rescale
-from hwexport.sim.serial_port import SimulatedSerial, simulated_board
-from hwexport.targets.hdl.runner import core_of
+from hwexport.sim.serial_port import SimulatedSerial
+from hwexport.targets.hdl import port_planning
+from hwexport.targets.hdl.boards.runners import simulated_design
 from hwexport.targets.table import open_export
+from tests.support.layers import layers
 from tests.support.targets import save_graph
 
 
@@ -32,11 +36,18 @@ def crossed_ports(folder, factor=300):
     return save_graph(builder.finish([x, z], outputs), folder)
 
 
+def in_dram(folder, graph=None, **options):
+    """An export of a small model whose weights are in external memory."""
+    model = save_graph(graph or layers((2, 2, 4), (8, 1, 1), (4, 3, 2)), folder)
+    with mock.patch.object(port_planning, "_on_chip", side_effect=hwexport.TargetError("")):
+        hwexport.verilog(model, folder / "out", ii=20_000, **options)
+    return folder / "out"
+
+
 def simulated_port(folder):
     _, export = open_export(folder)
     figures = export.manifest.design
-    board = simulated_board(core_of(export), folder / "board")
-    return SimulatedSerial(board, figures.clock_mhz * 1e6, figures.link.baud)
+    return SimulatedSerial(simulated_design(export), figures.clock_mhz * 1e6, figures.link.baud)
 
 
 @contextmanager

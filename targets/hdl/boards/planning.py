@@ -20,11 +20,12 @@ from hwexport.targets.hdl.unrolled.design import Unrolled
 _MAX_DMA_PORTS = 16
 """One SmartConnect has so many interfaces."""
 _MAX_DMA_BYTES = (1 << 26) - 1
+_MODEST_SHARE = 1 / 3
 
 # Allowances for the design around the core: a fixed part, and a part for each port.
 _LINK = Cost(lut=500, ff=200), Cost(lut=100, ff=60, bram=1)
 _DMA = Cost(lut=2000, ff=3000), Cost(lut=2500, ff=3500, bram=6)
-_SDRAM = Cost(lut=2500, ff=1200, bram=2)
+_SDRAM = Cost(lut=2400, ff=1000, bram=2)
 """The controller, and the loader with its two buffers."""
 _MEMORY_PORT = Cost(lut=1500, ff=2000)
 """A SmartConnect, and a GPIO for the base address."""
@@ -83,11 +84,17 @@ def plan_for_board(
 ) -> Design | Unrolled | SharedDesign:
     """With no speed given, a core behind a serial link is the cheapest that keeps up with it.
 
-    One in DRAM is the fastest that fits, since its latency adds to the time on the line.
+    With DRAM, a sample is sent and then computed, so speed always helps. The line still takes most
+    of the time, so the core is the fastest in a share of the LUTs, which keeps its build short.
     """
     _check_ports(graph, request, board)
-    request = replace(request, part=_room(graph, request, board))
-    if request.baud and request.interval is None and not request.dram:
+    room = _room(graph, request, board)
+    request = replace(request, part=room)
+    if request.baud and request.dram and request.interval is None and request.latency is None:
+        with suppress(TargetError):
+            modest = replace(room, lut=int(room.lut * _MODEST_SHARE))
+            return plan_with_ports(graph, replace(request, part=modest))
+    elif request.baud and request.interval is None and not request.dram:
         line_bits = sum(ceil_div(bits, 8) for bits in sample_bits(graph)) * protocol.BITS_PER_BYTE
         cycles = line_bits * protocol.divisor(request.mhz, request.baud)
         with suppress(TargetError):  # then the fastest that fits is the nearest to it

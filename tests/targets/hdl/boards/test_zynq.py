@@ -5,6 +5,7 @@ import runpy
 import shutil
 import sys
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,7 +20,7 @@ from hwexport.targets.hdl.boards.dma_driver import DmaError, DmaPort, stream_sam
 from hwexport.targets.hdl.runner import core_of
 from hwexport.targets.table import open_export
 from hwexport.tools import locate
-from tests.support.boards import crossed_ports
+from tests.support.boards import crossed_ports, in_dram
 from tests.support.layers import layers
 from tests.support.targets import save_graph
 
@@ -51,6 +52,11 @@ def folder(tmp_path_factory):
     return folder / "out"
 
 
+@pytest.fixture(scope="module")
+def with_dram(tmp_path_factory):
+    return in_dram(tmp_path_factory.mktemp("zynq_dram"), board="pynq-z2", dram=6)
+
+
 @pytest.fixture
 def dma(folder):
     with closing(SimulatedDma(core_of(open_export(folder)[1]))) as dma:
@@ -63,27 +69,41 @@ def test_board_sim_is_bit_exact(folder):
         hwexport.verify(folder, on="board")
 
 
-def test_the_exported_driver_runs_the_simulated_core(folder, dma, tmp_path, monkeypatch):
+def check_exported_driver(folder, dma, tmp_path, monkeypatch):
     def overlay(path):
         assert path == str(folder / "host/graph.bit")
         sides = {"s": "sendchannel", "m": "recvchannel"}
         cells = {f"dma_{k}": SimpleNamespace(**{sides[k[0]]: x}) for k, x in dma.channels.items()}
-        return SimpleNamespace(**cells)
+        return SimpleNamespace(**cells, dram_control=dma.control)
 
     clocks = SimpleNamespace(fclk0_mhz=150)
-    pynq = SimpleNamespace(Overlay=overlay, allocate=np.zeros, Clocks=clocks)
-    for name in "graph_dma", "graph_streams":
-        module = SimpleNamespace(**runpy.run_path(folder / f"host/{name}.py"))
-        monkeypatch.setitem(sys.modules, name, module)
+    pynq = SimpleNamespace(Overlay=overlay, allocate=dma.allocate, Clocks=clocks)
+    for path in set(folder.glob("host/*.py")) - {folder / "host/graph_pynq.py"}:
+        monkeypatch.setitem(sys.modules, path.stem, SimpleNamespace(**runpy.run_path(str(path))))
     monkeypatch.setitem(sys.modules, "pynq", pynq)
     monkeypatch.setattr(sys, "argv", ["", tmp_path / "in.npz", tmp_path / "out.npz"])
     model = open_export(folder)[1].model
     codes = stimuli(model, 3)
-    np.savez(tmp_path / "in.npz", x0=codes[0], x1=codes[1])
+    np.savez(tmp_path / "in.npz", **{f"x{n}": own for n, own in enumerate(codes)})
     runpy.run_path(str(folder / "host/graph_pynq.py"), run_name="__main__")
     for found, expected in zip(np.load(tmp_path / "out.npz").values(), run(model.graph, codes)):
         np.testing.assert_array_equal(found, expected)
     assert clocks.fclk0_mhz == 100
+
+
+def test_the_exported_driver_runs_the_simulated_core(folder, dma, tmp_path, monkeypatch):
+    check_exported_driver(folder, dma, tmp_path, monkeypatch)
+
+
+def test_the_driver_loads_the_image_and_heeds_the_error_flag(with_dram, tmp_path, monkeypatch):
+    assert hwexport.verify(with_dram, on="board-sim")["passed"]
+    core = core_of(open_export(with_dram)[1])
+    with closing(SimulatedDma(core)) as dma:
+        check_exported_driver(with_dram, dma, tmp_path, monkeypatch)
+    failing = replace(core, memory=replace(core.memory, failing="read"))
+    with closing(SimulatedDma(failing)) as dma:
+        with pytest.raises(RuntimeError, match="The memory answered the core with an error"):
+            check_exported_driver(with_dram, dma, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -146,3 +166,19 @@ def test_the_block_design_joins_every_port(board, part, clock, bits, tmp_path, m
     late = hwexport.bitstream(out)
     assert (late["passed"], late["file"], late["fmax_mhz"]) == (False, None, 80)
     assert not (out / "board/graph.bit").exists()
+
+
+def test_the_block_design_gives_the_master_a_port(with_dram, tmp_path, monkeypatch):
+    with_vivado(tmp_path, monkeypatch, slack=2)
+    assert hwexport.bitstream(with_dram)["passed"]
+    log = (tmp_path / "log").read_text()
+    for line in (
+        "ipx::associate_bus_interfaces -busif m_axi -clock aclk",
+        "connect_bd_intf_net core/m_axi weights/S00_AXI",
+        "connect_bd_intf_net weights/M00_AXI ps/S_AXI_HP2",
+        "connect_bd_intf_net control/M02_AXI dram_control/S_AXI",
+        "connect_bd_net dram_control/gpio_io_o core/dram_base",
+        "connect_bd_net core/dram_error dram_control/gpio2_io_i",
+        "connect_bd_net ps/FCLK_CLK0 ps/S_AXI_HP2_ACLK",
+    ):
+        assert line in log
