@@ -22,9 +22,7 @@ from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.explore.obstacles import RESOURCE_NAMES, quoted
 from hwexport.targets.hdl.request import Request
 
-MAX_WORDS = 1 << 22
-"""Of the scratchpad."""
-MAX_WEIGHT_ROWS = 1 << 13
+_MAX_WEIGHT_ROWS = 1 << 13
 """The weight buffer is deeper only if one group needs it."""
 _DEFAULT_BLOCKS = 280
 """With no part, a design keeps to so many block RAMs if it can."""
@@ -99,7 +97,7 @@ class Sizer:
         """A deep buffer prefetches more, and a shallow one leaves more for the scratchpad."""
         mappings = engine.mappings.values()
         least = 1 << (max(x.group_rows for x in mappings) - 1).bit_length()
-        useful = min(sum(x.groups * x.group_rows for x in mappings), MAX_WEIGHT_ROWS)
+        useful = min(sum(x.groups * x.group_rows for x in mappings), _MAX_WEIGHT_ROWS)
         depths = [max(least, 2)]
         while depths[-1] < useful:
             depths.append(2 * depths[-1])
@@ -114,7 +112,7 @@ class Sizer:
         words = int(blocks * family.block_kbit * 1024 / engine.word_bits) // step * step
         while words > 0 and self._blocks(scratchpad(engine, words)) > blocks:
             words -= step
-        return min(words, MAX_WORDS)
+        return words
 
     def _within(
         self, engine: Engine, rate: float, pipeline: Pipeline, blocks: float

@@ -38,7 +38,7 @@ def _in_luts(dp: Datapath, weight: Num, x: Num, triple: Num) -> Num:
             triple.hi,
             0 if is_fused else fabric.delays.lut,
             "partial_product",
-            lut=triple.bits * (0.3 if is_fused else 1 if fabric.family.fuses_counters else 2),
+            lut=triple.bits * (0.6 if is_fused else 1 if fabric.family.fuses_counters else 2),
         )
         total = arith.add(dp, total, row << place)
     return arith.within(dp, total, 0, weight.hi * x.hi)
