@@ -14,6 +14,7 @@ NAMES = (
     "examples",
     "recurrent",
     "fpga",
+    "dram",
     "boards",
     "verification",
     "unrolled",

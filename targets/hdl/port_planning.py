@@ -15,6 +15,7 @@ from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.dram.design import SharedDesign
 from hwexport.targets.hdl.dram.planner import plan_shared
 from hwexport.targets.hdl.explore.designer import Design
+from hwexport.targets.hdl.explore.search import IntervalSearch
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import Unrolled
 from hwexport.targets.hdl.unrolled.planner import plan_any
@@ -25,7 +26,7 @@ def sample_bits(graph: Graph) -> list[int]:
     return [x.size * element_shape(x.bounds).width for x in (*graph.inputs, *graph.outputs)]
 
 
-def _outweighs(graph: Graph, part: Part) -> bool:
+def outweighs(graph: Graph, part: Part) -> bool:
     """Whether the weights alone are more than all the part's block RAMs and LUTs could hold."""
     convs = (node.op for node in graph.nodes if isinstance(node.op, Conv))
     bits = sum(np.log2(2.0 * np.abs(op.weights, dtype=np.float32) + 1).sum() for op in convs)
@@ -33,11 +34,18 @@ def _outweighs(graph: Graph, part: Part) -> bool:
     return bool(bits > part.bram * family.block_kbit * 1024 + (part.lut << family.lut_inputs))
 
 
+def _may_fit(graph: Graph, request: Request) -> bool:
+    """One design is much quicker to try than a refusal, which searches for the nearest request."""
+    search = IntervalSearch(graph, request)
+    interval = request.interval or search.slowest
+    return interval >= search.lower_bound() and search.fits(search.at(interval))
+
+
 def plan_with_ports(graph: Graph, request: Request) -> Design | Unrolled | SharedDesign:
     """With `--dram` and a part, a model stays on chip if it fits there at the asked speed."""
     if not request.dram or request.plain or request.interval == 1:
         return _on_chip(graph, request)
-    if request.part and not _outweighs(graph, request.part):
+    if request.part and not outweighs(graph, request.part) and _may_fit(graph, request):
         with suppress(TargetError):
             return _on_chip(graph, request)
     return plan_shared(graph, request) or _on_chip(graph, request)

@@ -7,16 +7,20 @@ from hwexport.bundle.manifest import Manifest
 from hwexport.bundle.results import BitstreamResult, RecordedResults, Resources, SynthResult
 from hwexport.report import terminal
 from hwexport.report.section import Card, Column, LayerCosts, ReportTable, TargetSection
-from hwexport.targets.hdl.figures import VerilogFigures
+from hwexport.targets.hdl.figures import DramFigures, VerilogFigures
 from hwexport.wording import RESOURCES, counted, shortened
 
 
 def _layer_totals(figures: VerilogFigures) -> dict[str, Counter[str]]:
-    """For each layer, the cycles of its slowest stage and the sum of its stages' resources."""
+    """For each layer, its cycles and the sum of its stages' resources.
+
+    Stages run at once, so the slowest counts. With external memory they take turns.
+    """
     totals = defaultdict[str, Counter[str]](Counter)
     for stage in figures.stages:
         layer = totals[stage.label]
-        layer["cycles"] = max(layer["cycles"], stage.cycles)
+        cycles = layer["cycles"], stage.cycles
+        layer["cycles"] = sum(cycles) if figures.dram else max(cycles)
         layer.update({key: getattr(stage, key) for key in ("multipliers", *RESOURCES)})
     return totals
 
@@ -39,6 +43,13 @@ def _host_link(figures: VerilogFigures) -> str:
     if not (link := figures.link):
         return "The processor reaches the core through AXI DMA."
     return f"Its serial link of {link.baud:,} baud carries up to {link.fps:,.0f} samples a second."
+
+
+def _traffic(dram: DramFigures) -> str:
+    return (
+        f"External memory: {dram.read_bytes:,} bytes read and {dram.written_bytes:,} written for "
+        f"each sample, at {dram.bytes_per_cycle:g} a cycle. The limit is {dram.limit}."
+    )
 
 
 def summary(manifest: Manifest[VerilogFigures], brief: bool) -> Iterator[str]:
@@ -65,6 +76,8 @@ def summary(manifest: Manifest[VerilogFigures], brief: bool) -> Iterator[str]:
     room = {key: f" of {amount:,}" for key, amount in figures.capacity or ()}
     sizes = (f"{amount:,}{room.get(key, '')} {RESOURCES[key]}" for key, amount in figures.estimate)
     yield f"Estimate for {figures.part or 'the Xilinx 7 series'}: {', '.join(sizes)}"
+    if figures.dram:
+        yield _traffic(figures.dram)
     if figures.board:
         yield f"A whole design for {figures.board}. {_host_link(figures)}"
 
@@ -73,6 +86,8 @@ def _speed_card(figures: VerilogFigures, results: RecordedResults) -> Card:
     mhz = figures.clock_mhz
     cycles = f"A sample every {counted(figures.ii_cycles, 'cycle')} at {mhz:g} MHz"
     notes = [f"{cycles}, with a latency of {figures.latency_cycles:,}."]
+    if figures.dram:
+        notes.append(_traffic(figures.dram))
     measured = results.verify
     if measured and measured.ii_cycles:
         notes.append(
@@ -149,6 +164,8 @@ def _layer_table(figures: VerilogFigures) -> ReportTable:
         cells = [layer[key] or None for layer in totals.values()]
         columns.append(Column(title, cells, ",", True, charts.get(key, "")))
     note = "The planner's estimates. All layers run at once, so the slowest sets the interval."
+    if figures.dram:
+        note = "The planner's estimates. The layers take turns, and their cycles include waiting."
     return ReportTable("Cycles and resources", note, columns)
 
 

@@ -20,6 +20,7 @@ from tests.hunt import (  # noqa: F401 (importing registers their rules)
 from tests.hunt.draft import Draft, value_info
 from tests.hunt.rules import RULES
 from tests.support.builder import oracle
+from tests.support.dram import some_limits
 from tests.support.kernels import VARIANTS
 
 RTL_EVERY = 6
@@ -111,6 +112,13 @@ def _verilog_options(r):
     return options
 
 
+def dram_options(r):
+    """`limits` makes the memories so small that even these models are banded and spilled."""
+    options = {"dram": r.choice([0.7, 2.0, 4.0, 16.0]), "clock": r.choice([20, 100, 250])}
+    options |= {"part": r.choice([None, "xc7a200t", "lfe5u-85f"]), "limits": some_limits(r)}
+    return options | {"port_bits": r.choice([None, None, 8, 64])}
+
+
 def draw(seed):
     """Every sixth case is for the Verilog target too, and is smaller."""
     r = random.Random(f"choices {seed}")
@@ -126,6 +134,8 @@ def draw(seed):
     outputs = [y for y in made[1:] if y not in read or m.odds(0.1)]
     choices = {"quantize": _quantize_options(r), "spirv": _spirv_options(r)}
     choices |= {"verilog": _verilog_options(r), "stalls": r.randrange(1, 1000)} if rtl else {}
+    if rtl and (own := random.Random(f"dram {seed}")).random() < 0.3:
+        choices["verilog"] = dram_options(own)
     choices["grad"] = r.random() < 0.1
     choices["repeats"] = r.choice([1] * 9 + [3])
     case = cut(m.model(outputs), {k: x.data for k, x in m.tensors.items()}, outputs, choices)

@@ -32,6 +32,7 @@ from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.tuning import shortlist
 from tests.hunt.tolerance import spread
 from tests.support.builder import oracle
+from tests.support.dram import cramped
 from tests.support.kernels import check_kernels, drawn_fusions, profile_named
 from tests.support.targets import simulate
 
@@ -172,7 +173,9 @@ def _design(path, graph, pace=None, **options):
 
 
 def _check_verilog(path, model, codes, stalls, options):
-    design, asked = _design(path, model.graph, **options)
+    options = dict(options)
+    with cramped(**options.pop("limits", {})):
+        design, asked = _design(path, model.graph, **options)
     assert design["ii_cycles"] <= (asked.get("ii") or np.inf), "the design is too slow"
     assert design["latency_cycles"] <= (asked.get("latency") or np.inf), "the design is too late"
     codes = [x[[0, 2, 4, 6, -1]] for x in codes]
@@ -180,10 +183,10 @@ def _check_verilog(path, model, codes, stalls, options):
         outcome = simulate(path.parent / "verilog", "icarus", codes, seed)
         for found, expected in zip(outcome.outputs, run(model.graph, codes), strict=True):
             np.testing.assert_array_equal(found.reshape(expected.shape), expected)
-        if not seed:
+        if not seed and not design.get("dram"):  # cocotb's memory has another timing
             latency = outcome.finished[0] - outcome.started
             assert latency == design["latency_cycles"], f"the latency is {latency}"
-    return "unrolled" if "adders" in design else "folded"
+    return "dram" if design.get("dram") else "unrolled" if "adders" in design else "folded"
 
 
 def check(case, folder, last=None):

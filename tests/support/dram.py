@@ -11,7 +11,7 @@ from hwexport.targets.hdl.dram import partition, sizing
 def cramped(room=None, rows=None, size=None):
     """The scratchpad has `room` times the least words that work, and the weight buffer `rows`.
 
-    `size` is the engine's lanes and columns. No model stays on chip.
+    `size` is the engine's lanes and columns. With `--dram`, no model stays on chip.
     """
     words = sizing.Sizer._words
 
@@ -20,7 +20,7 @@ def cramped(room=None, rows=None, size=None):
         return min(int(room * least), words(self, engine, blocks))
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(port_planning, "_outweighs", lambda *_: True))
+        stack.enter_context(patch.object(port_planning, "outweighs", lambda *_: True))
         if room:
             stack.enter_context(patch.object(sizing.Sizer, "_words", few_words))
             stack.enter_context(patch.object(partition, "_LARGE_SLICE", 8))

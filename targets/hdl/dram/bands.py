@@ -160,6 +160,7 @@ class Placer:
     engine: Engine
     weight_rows: int
     word_cycles: float
+    port_cycles: Mapping[Task, float]
 
     @cached_property
     def _pitches(self) -> dict[Tensor, int]:
@@ -178,6 +179,8 @@ class Placer:
         prices = {}
         for segment in (x for own in self.segmenter.candidates for x in own):
             price = float(_COMMAND_CYCLES * sum(segment.commands.values()))
+            for task, count in segment.commands.items():  # only a port's first band is not hidden
+                price += self.port_cycles.get(task, 0) / (count if len(segment.commands) > 1 else 1)
             if not self.keeps_weights(segment):
                 for task, count in segment.commands.items():
                     if isinstance(task, Layer):
@@ -198,13 +201,14 @@ class Placer:
             for segment in segmenter.candidates[start]:
                 used = held
                 price = so_far + self._prices[segment]
+                exposed = (1 + 1 / max(segment.commands.values())) / 2
                 for x, pixels in segment.rings.items():
                     crosses = segmenter.crosses(x, segment)
                     if crosses and x in resident:
                         used += resident[x] * (x not in live)
                     else:
                         used += pixels * self._pitches[x]
-                        price += crosses * x.pixels * self._pitches[x] * self.word_cycles / 2
+                        price += crosses * x.pixels * self._pitches[x] * self.word_cycles * exposed
                 if used <= words and price < best.get(segment.end, (np.inf,))[0]:
                     best[segment.end] = price, [*before, segment]
         return best[count][1] if count in best else None

@@ -35,7 +35,7 @@ def _engine_figures(design: SharedDesign) -> StageFigures:
     return StageFigures(
         name="shared",
         layer="the shared engine",
-        cycles=sum(design.timing.tasks[layer] for layer in engine.layers),
+        cycles=0,  # they are counted with the layers
         multipliers=engine.lanes * engine.columns,
         lanes={"outputs": engine.columns, "inputs": engine.lanes},
         memories=memories,

@@ -17,7 +17,7 @@ from hwexport.targets.hdl.dram.layers import Layer, Sweep, copy_sweep, sweep_of
 from hwexport.targets.hdl.dram.slicing import one_slice, slice_counts
 from hwexport.targets.hdl.dram.tasks import Function, Task, Tensor, Transfer
 
-_LARGE_SLICE = 1 << 14
+_LARGE_SLICE = 1 << 12
 """A function is not extended if one step would then need a tensor of more elements than this."""
 _MAX_PICKS = 2048
 _MAX_RESCALED_BITS = 32
@@ -207,7 +207,7 @@ class _Partition:
             size = max(x.size for x in (*node.inputs, *node.outputs))
             joined = max(before, size) // max(own & self._counts)
             apart = min(before // max(self._counts), size // max(own))
-            if joined > max(_LARGE_SLICE, 4 * apart) and own != self._counts:
+            if joined > max(_LARGE_SLICE, 2 * apart) and own != self._counts:
                 self._close()
         self._counts = own & self._counts if self._open else own
         self._open |= dict.fromkeys(node.outputs, node)

@@ -1,6 +1,7 @@
 """Finds the best design with an engine of a given size: its DSPs, its memories and its program."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,8 +17,9 @@ from hwexport.targets.hdl.dram.gateware.results import ResultLane
 from hwexport.targets.hdl.dram.layers import Layer
 from hwexport.targets.hdl.dram.partition import lane_bits, partition
 from hwexport.targets.hdl.dram.program import Program
+from hwexport.targets.hdl.dram.tasks import Task, Transfer
 from hwexport.targets.hdl.dram.timing import word_cycles
-from hwexport.targets.hdl.dram.units import UnitPlanner
+from hwexport.targets.hdl.dram.units import Unit, UnitPlanner
 from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.explore.obstacles import RESOURCE_NAMES, quoted
 from hwexport.targets.hdl.request import Request
@@ -46,10 +48,10 @@ class Sizer:
         self.request = request
         self.budget = Budget(request.fabric.family, request.part)
         bits = lane_bits(graph)
-        self._tasks = partition(graph, bits)
-        self.layers = [task for task in self._tasks if isinstance(task, Layer)]
-        self._segmenter = Segmenter(self._tasks)
-        self._units = UnitPlanner(graph, request)
+        tasks = partition(graph, bits)
+        self.layers = [task for task in tasks if isinstance(task, Layer)]
+        self._segmenter = Segmenter(tasks)
+        self._units = UnitPlanner(graph, tasks, request)
         self._bits = bits
         self._designs: dict[tuple[Engine, float], SharedDesign | Shortage] = {}
 
@@ -115,23 +117,30 @@ class Sizer:
         return words
 
     def _within(
-        self, engine: Engine, rate: float, pipeline: Pipeline, blocks: float
+        self, pipeline: Pipeline, units: Mapping[Task, Unit], rate: float, blocks: float
     ) -> Iterator[SharedDesign]:
         """Designs whose scratchpad and weight buffer take at most so many block RAMs."""
-        units = self._units.units(engine, self._tasks)
+        engine = pipeline.tile.engine
         bits = data_bits(self.request, engine, rate)
+        word = word_cycles(engine.word_bits, bits, rate)
+        ports = {x: unit.cycles(x.steps) for x, unit in units.items() if isinstance(x, Transfer)}
         for rows in self._weight_rows(engine, blocks):
             words = self._words(engine, blocks - self._blocks(weight_buffer(engine, rows)))
-            placer = Placer(
-                self._segmenter, engine, rows, word_cycles(engine.word_bits, bits, rate)
-            )
+            placer = Placer(self._segmenter, engine, rows, word, ports)
             for layout in placer.layouts(words):
                 yield SharedDesign(pipeline, Program(placer, layout), units, bits, rate)
 
     def _design(self, engine: Engine, rate: float) -> SharedDesign:
+        self._check(self._pipeline(engine, self.budget.limits.dsp).cost)  # before any function
+        *faster, slowest = self._units.paces(engine)
+        for pace in faster:
+            with suppress(Shortage):
+                return self._with_units(engine, self._units.units(engine, pace), rate)
+        return self._with_units(engine, self._units.units(engine, slowest), rate)
+
+    def _with_units(self, engine: Engine, units: Mapping[Task, Unit], rate: float) -> SharedDesign:
         limits = self.budget.limits
-        self._check(self._pipeline(engine, limits.dsp).cost)  # before any function is planned
-        others = Cost.total(x.cost for x in self._units.units(engine, self._tasks).values())
+        others = Cost.total(unit.cost for unit in units.values())
         pipeline = self._pipeline(engine, limits.dsp - others.dsp)
         self._check(pipeline.cost + others)
         blocks = limits.bram - others.bram if self.request.part else _DEFAULT_BLOCKS
@@ -143,7 +152,7 @@ class Sizer:
             blocks = max(blocks, 2 * least)
         designs: list[SharedDesign] = []
         for _ in range(_RETRIES):  # the programs' ROMs are known only afterwards
-            found = list(self._within(engine, rate, pipeline, blocks))
+            found = list(self._within(pipeline, units, rate, blocks))
             designs += found
             best = min(found, key=lambda x: x.interval, default=None)
             if not best or best.cost.bram <= limits.bram:

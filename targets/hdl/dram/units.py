@@ -3,26 +3,36 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div, divisors
-from hwexport.ir.graph import Graph
+from hwexport.ir.graph import Graph, Node
+from hwexport.ir.ops.movement import Transpose
 from hwexport.targets.hdl.dataflow.network import Network, NetworkBuilder
 from hwexport.targets.hdl.dataflow.port_widths import fit_port_widths
 from hwexport.targets.hdl.dataflow.stage import StreamType
+from hwexport.targets.hdl.dataflow.timing import schedule
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.dram.engine import Engine
 from hwexport.targets.hdl.dram.gateware.scratchpad import READ_CYCLES
-from hwexport.targets.hdl.dram.tasks import Function, Task, Tensor, Transfer
-from hwexport.targets.hdl.explore.designer import Design
+from hwexport.targets.hdl.dram.tasks import Function, Task, Transfer
+from hwexport.targets.hdl.explore.budget import Budget
+from hwexport.targets.hdl.explore.placement import place_memories
 from hwexport.targets.hdl.explore.search import IntervalSearch
 from hwexport.targets.hdl.request import Request
 
-_LANES_SHARE = 8
-_MULTIPLIERS_SHARE = 16
-"""A function gets this part of the engine's lanes, and of its multipliers."""
+_TIME_SHARE = 0.2
+"""The functions are sized to take about this part of the engine's cycles, all together."""
 _PORT_BITS = 64
 """Without `--port-bits`, a beat has no more bits than this, unless one code has."""
+
+
+class Pace(NamedTuple):
+    """The elements and the products that each function handles in a cycle."""
+
+    lanes: int
+    multipliers: int
 
 
 @dataclass(frozen=True)
@@ -42,19 +52,50 @@ class Unit:
         return sum((x.cost for network in self.networks for x in network.stages), self.channels)
 
 
+def _words(engine: Engine, task: Task) -> int:
+    """The cycles of a step at the scratchpad's busier port."""
+    pixels = [[x.pixels // task.steps for x in side] for side in (task.inputs, task.outputs)]
+    if isinstance(task, Function):
+        pixels[0] = [x.rows for x in task.graph.inputs]
+    sides = zip(pixels, (task.inputs, task.outputs))
+    return max(sum(n * engine.pitch(x) for n, x in zip(*side)) for side in sides)
+
+
+def _serial_cycles(node: Node) -> int:
+    """A transpose that moves the channels would need its whole tensor in registers to be faster."""
+    last = (len(node.output.shape) - 1,)
+    return node.output.size * (isinstance(node.op, Transpose) and node.op.axes[-1:] != last)
+
+
 class UnitPlanner:
     """Remembers its designs, since engines of different sizes often ask for the same."""
 
-    def __init__(self, graph: Graph, request: Request) -> None:
+    def __init__(self, graph: Graph, tasks: Sequence[Task], request: Request) -> None:
         self._graph = graph
         self._request = request
-        self._searches: dict[Graph, IntervalSearch] = {}
+        self._tasks = [x for x in tasks if isinstance(x, Function | Transfer)]
+        plain = Request(part=request.part, clock=request.clock)
+        graphs = {x: x.graph if isinstance(x, Function) else x.front for x in self._tasks}
+        self._searches = {x: IntervalSearch(own, plain) for x, own in graphs.items() if own}
 
-    def _search(self, graph: Graph) -> IntervalSearch:
-        if graph not in self._searches:
-            request = Request(part=self._request.part, clock=self._request.clock)
-            self._searches[graph] = IntervalSearch(graph, request)
-        return self._searches[graph]
+    def paces(self, engine: Engine) -> list[Pace]:
+        """One that suits the engine, and then slower ones for when that does not fit."""
+        cycles = _TIME_SHARE * sum(mapping.cycles for mapping in engine.mappings.values())
+        own = [(x.steps, search) for x, search in self._searches.items() if isinstance(x, Function)]
+        elements = sum(steps * search.largest for steps, search in own)
+        products = sum(steps * macs(node) for steps, search in own for node in search.nodes)
+        lanes, multipliers = (1 << int(n / cycles).bit_length() for n in (elements, products))
+        lanes = min(lanes, engine.lanes // 2)
+        multipliers = min(multipliers, engine.lanes * engine.columns // 8)
+        paces = (Pace(max(lanes // n, 1), max(multipliers // n, 1)) for n in (1, 4))
+        return list(dict.fromkeys(paces))
+
+    def _buffered(self, network: Network) -> Network:
+        """Two adapters in a row can need a FIFO between them to keep their rate."""
+        if network.stages:
+            schedule(network)
+            place_memories(network, self._request, Budget(self._request.fabric.family, None))
+        return network
 
     def _adapters(self, engine: Engine, inner: Sequence[StreamType], inward: bool) -> Network:
         """Between words and the `inner` streams, which they feed if `inward`."""
@@ -65,42 +106,25 @@ class UnitPlanner:
             source = x.with_lanes(lanes if inward else x.lanes)
             builder.network.inputs.append(source)
             builder.network.outputs.append(builder.adapt(source, x.lanes if inward else lanes))
-        return builder.network
+        return self._buffered(builder.network)
 
     def _channels(self, engine: Engine, task: Task) -> Cost:
         """A reader has a FIFO, and a writer an input of the scratchpad's mux."""
-        scale = 1 if self._request.fabric.family.lut_inputs == 6 else 2
+        total = Cost()
+        for x in task.inputs:
+            bits = min(engine.lanes, x.channels) * engine.bits
+            total += Cost(85 + 0.6 * bits, 60 + bits * (x.planes(engine.bits) - 1))
+        for y in task.outputs:
+            bits = min(engine.lanes, y.channels) * engine.bits
+            total += Cost(55 + 0.4 * bits * y.planes(engine.bits), 30)
+        return total + Cost(total.lut * (self._request.fabric.family.lut_inputs < 6))
 
-        def bits(x: Tensor) -> int:
-            return min(engine.lanes, x.channels) * engine.bits
-
-        readers = (
-            Cost(85 + 0.6 * bits(x), 60 + bits(x) * (x.planes(engine.bits) - 1))
-            for x in task.inputs
-        )
-        writers = (Cost(55 + 0.4 * bits(y) * y.planes(engine.bits), 30) for y in task.outputs)
-        total = Cost.total([*readers, *writers])
-        return replace(total, lut=total.lut * scale)
-
-    def _words(self, engine: Engine, task: Task) -> int:
-        """The cycles of a step at the scratchpad's busier port."""
-        if isinstance(task, Function):
-            pixels = [[x.rows for x in side] for side in (task.graph.inputs, task.graph.outputs)]
-        else:
-            pixels = [
-                [x.pixels // task.steps for x in side] for side in (task.inputs, task.outputs)
-            ]
-        sides = zip(pixels, (task.inputs, task.outputs))
-        return max(sum(n * engine.pitch(x) for n, x in zip(*side)) for side in sides)
-
-    def _function(self, engine: Engine, task: Function) -> Unit:
-        search = self._search(task.graph)
-        words = self._words(engine, task)
-        lanes = max(engine.lanes // _LANES_SHARE, 1)
-        multipliers = max(engine.lanes * engine.columns // _MULTIPLIERS_SHARE, 1)
+    def _function(self, engine: Engine, task: Function, pace: Pace) -> Unit:
+        search = self._searches[task]
+        words = _words(engine, task)
         products = sum(map(macs, search.nodes))
-        least = words, ceil_div(search.largest, lanes), ceil_div(products, multipliers)
-        design = search.at(search.lower_bound(max(least)))
+        least = words, ceil_div(search.largest, pace.lanes), ceil_div(products, pace.multipliers)
+        design = search.at(search.lower_bound(max(*least, *map(_serial_cycles, search.nodes))))
         networks = [
             self._adapters(engine, design.network.inputs, inward=True),
             design.network,
@@ -113,42 +137,32 @@ class UnitPlanner:
     def _port(self, engine: Engine, task: Transfer) -> Unit:
         receives = not task.inputs
         x = (self._graph.inputs if receives else self._graph.outputs)[task.port]
-        front: Design | None = None
-        if task.front:
-            search = self._search(task.front)
-            front = search.at(max(search.tallest.rows, self._words(engine, task)))
-            lanes = front.network.inputs[0].lanes
+        step: float = _words(engine, task)
+        fronts = []
+        if search := self._searches.get(task):
+            design = search.at(max(search.tallest.rows, int(step)))
+            fronts.append(design.network)
+            step = max(step, design.interval)
+            lanes = design.network.inputs[0].lanes
         else:
             suitable = (n for n in divisors(x.channels) if n == x.channels or engine.lanes % n == 0)
             most = min(engine.lanes, max(_PORT_BITS // x.bounds.bits, 1))
             lanes = max(n for n in suitable if n <= most)
         stream = StreamType.of(x, lanes)
-        side = Network(inputs=[stream]) if receives else Network(outputs=[stream])
-        fit_port_widths(side, self._request, stream.beats)
-        outer = replace(side, inputs=side.inputs or [stream], outputs=side.outputs or [stream])
-        inner = front.network.outputs if front else [stream]
-        networks = [
-            outer,
-            *([front.network] if front else []),
-            self._adapters(engine, inner, not receives),
-        ]
-        beats = max(
-            stream.beats,
-            outer.inputs[0].beats,
-            outer.outputs[0].beats,
-            *(s.cycles for s in outer.stages),
+        outer = Network(inputs=[stream]) if receives else Network(outputs=[stream])
+        fit_port_widths(outer, self._request, stream.beats)
+        outer = replace(outer, inputs=outer.inputs or [stream], outputs=outer.outputs or [stream])
+        inner = fronts[0].outputs if fronts else [stream]
+        networks = [self._buffered(outer), *fronts, self._adapters(engine, inner, not receives)]
+        step = max(
+            step, *(n / task.steps for n in (stream.beats, *(s.cycles for s in outer.stages)))
         )
-        step = max(beats / task.steps, self._words(engine, task), front.interval if front else 0)
         first = round(step) + READ_CYCLES * (not receives)
-        return Unit(
-            networks if receives else networks[::-1], first, step, self._channels(engine, task)
-        )
+        channels = self._channels(engine, task)
+        return Unit(networks if receives else networks[::-1], first, step, channels)
 
-    def units(self, engine: Engine, tasks: Sequence[Task]) -> dict[Task, Unit]:
-        units: dict[Task, Unit] = {}
-        for task in tasks:
-            if isinstance(task, Function):
-                units[task] = self._function(engine, task)
-            elif isinstance(task, Transfer):
-                units[task] = self._port(engine, task)
-        return units
+    def units(self, engine: Engine, pace: Pace) -> dict[Task, Unit]:
+        return {
+            x: self._function(engine, x, pace) if isinstance(x, Function) else self._port(engine, x)
+            for x in self._tasks
+        }

@@ -136,7 +136,8 @@ class Dma:
         logic.load(column, hdl.Mux(row_ends, 0, column + 1), step)
         logic.load(row, hdl.Mux(row == fields["last_row"], 0, row + 1), row_ends)
         logic.load(address, hdl.Mux(start, fields["address0"], address + 1), start | row_ends)
-        enables = hdl.Cat(step & (column == n) for n in range(engine.columns))
+        # A word also goes to the later columns, so that no half of a DSP's operand is undefined.
+        enables = hdl.Cat(step & (column <= n) for n in range(engine.columns))
         write = Write(
             flag(logic, enables, "weight_enables"),
             logic.register(address, 1, "weight_address"),

@@ -1,0 +1,63 @@
+"""Models in external memory: cycles and traffic from Verilator, and cells from Yosys."""
+
+import sys
+import time
+
+import hwexport
+from benchmarks import networks
+from benchmarks.common import table
+from tests.support.builder import Net, quantized
+
+ZU3 = {"part": "xczu3eg", "clock": 287, "dram": 10}
+# The network, its options, and the most cycles that a frame may take.
+ROWS = (
+    ("mobilenetv2", ZU3, 1_000_000),
+    ("resnet18", ZU3, 3_000_000),
+    ("detector", {"part": "xc7a50t", "dram": 4, "fps": 30}, None),
+    ("encoder", {"part": "xc7z020", "dram": 4}, None),
+)
+
+
+def measure(name, options, limit, work):
+    """A row of each table, and the targets that were missed."""
+    (folder := work / name).mkdir()
+    g = Net(name)
+    model = quantized(g.save(getattr(networks, name)(g), folder), calib=g.draw(4))
+    start = time.perf_counter()
+    design = hwexport.verilog(model, folder / "out", **options)
+    seconds = time.perf_counter() - start
+    verdict = hwexport.verify(folder / "out", samples=1)
+    cells = hwexport.synth(folder / "out")
+    dram = design["dram"]
+    interval = verdict["ii_cycles"]
+    moved = verdict["dram_read_bytes"], verdict["dram_written_bytes"]
+    targets = {
+        "bit-exact": verdict["passed"],
+        "interval": interval <= (limit or interval),
+        "predicted interval": abs(design["ii_cycles"] - interval) <= 0.05 * interval,
+        "predicted traffic": moved == (dram["read_bytes"], dram["written_bytes"]),
+        "fit": cells["passed"],
+    }
+    speed = (
+        options["part"],
+        options["dram"],
+        "{outputs} × {inputs}".format(**design["stages"][0]["lanes"]),
+        f"{interval:,} ({design['ii_cycles']:,})",
+        *(f"{count / 1e6:.2f}" for count in moved),
+        dram["limit"],
+        f"{seconds:.0f}",
+    )
+    size = (f"{cells[key]:,} ({planned:,})" for key, planned in design["estimate"].items())
+    missed = [f"{name}: {target}" for target, met in targets.items() if not met]
+    print(f"{name}: {interval:,} cycles", file=sys.stderr, flush=True)
+    return (name, *speed), (name, *size), missed
+
+
+def main(work):
+    speeds, sizes, missed = zip(*(measure(*row, work) for row in ROWS))
+    print("Measured (predicted)\n")
+    header = "Model", "Part", "`--dram`", "Engine", "Interval", "Read, MB", "Written, MB", "Limit"
+    table((*header, "Export, s"), speeds)
+    table(("Model", "LUT", "FF", "DSP", "BRAM kbit"), sizes)
+    if any(missed):
+        sys.exit("Missed: " + "; ".join(target for row in missed for target in row))

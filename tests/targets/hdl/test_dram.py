@@ -1,0 +1,137 @@
+"""Designs with `--dram`: their bits, their predictions, and the planner's choices and refusals."""
+
+import random
+import re
+
+import numpy as np
+import pytest
+
+import hwexport
+from hwexport.ir.bounds import Bounds
+from hwexport.ir.graph import Builder, Value
+from hwexport.ir.ops.movement import Take
+from hwexport.ir.ops.pointwise import Rescale
+from hwexport.ir.ops.reductions import Conv, Pool, Reduce
+from hwexport.ir.ops.window import WindowAxis
+from tests.support.builder import Net, quantized
+from tests.support.dram import cramped, some_limits
+from tests.support.random_graphs import random_graph
+from tests.support.targets import check_verilog, save_graph
+
+SMALL = {"part": "own", "parts": {"own": {"like": "xc7a35t", "lut": 9000, "dsp": 24, "bram": 30}}}
+
+
+def awkward_layers(seed, codes, weights):
+    """Each kind of sweep with random windows, and rescales with wide addends and ties."""
+    r = random.Random(seed)
+    rng = np.random.default_rng(seed)
+    b = Builder(integer=True)
+
+    def window():
+        kernels = (r.randint(1, 3) for _ in "yx")
+        return tuple(WindowAxis(k, *r.choices([1, 1, 2], k=2), k, r.randint(0, k)) for k in kernels)
+
+    def conv(x, outputs, groups=1, axes=None):
+        axes = window() if axes is None else axes
+        shape = outputs, int(np.prod([axis.kernel for axis in axes])), x.channels // groups
+        return b.add(Conv(rng.integers(*weights, shape), axes, groups, r.randint(*codes)), x)
+
+    def rescale(*operands):
+        size = operands[0].channels
+        factors = tuple(rng.integers(-9, 10, size) for _ in operands)
+        shift = max(x.bounds.bits for x in operands) - (codes[1] - codes[0]).bit_length()
+        numbers = rng.integers(-99, 99, size), rng.integers(0, 2, size) + shift, *codes
+        return b.add(
+            Rescale(factors, *map(np.array, numbers), r.choice(["floor", "even"])), *operands
+        )
+
+    x = Value((2, 4, 4, 3), Bounds.of([codes[0]] * 3, [codes[1]] * 3))
+    y = rescale(conv(x, 6))
+    y = rescale(conv(y, 6, 6))
+    y = rescale(conv(y, 6, 2, ()), conv(y, 6, 1, ()))
+    y = b.add(Pool("max", window(), codes[0]), b.add(Take(1, np.array([1, 1, 0])), y))
+    outputs = b.add(Pool("sum", window(), 0), y), b.add(Reduce("sum", 1), rescale(y, y))
+    return b.finish([x], outputs)
+
+
+@pytest.mark.parametrize(
+    ("seed", "codes", "weights", "room", "size"),
+    [
+        (0, (-128, 127), (-128, 128), 1, (4, 4)),
+        (1, (0, 255), (-8, 8), None, (8, 4)),
+        (2, (-2000, 2000), (-900, 900), 2, (4, 2)),
+    ],
+)
+def test_every_sweep_is_bit_exact(seed, codes, weights, room, size, tmp_path):
+    path = save_graph(awkward_layers(seed, codes, weights), tmp_path)
+    with cramped(room, 16, size):
+        design = hwexport.verilog(path, tmp_path / "out", dram=3, **SMALL)
+    assert design["dram"]
+    assert hwexport.verify(tmp_path / "out", samples=4)["passed"]
+
+
+@pytest.mark.parametrize("seed", [1, 2, 5])
+def test_random_graph_has_no_unknown_bits(seed, tmp_path):
+    with cramped(**some_limits(random.Random(seed))):
+        assert check_verilog(save_graph(random_graph(seed), tmp_path), dram=4)["dram"]
+
+
+def test_spills_and_cycles_are_as_predicted(tmp_path):
+    g = Net("pyramid")
+    x = g.relu(g.conv(g.input(3, 24, 24), 3, 12, pads=[1] * 4))
+    y = g.op("Tanh", g.conv(x, 12, 12, pads=[1] * 4, strides=[2, 2], group=12))
+    y = g.op("Resize", g.conv(y, 12, 4, (1, 1)), "", [1, 1, 2, 2], mode="nearest")
+    path = quantized(
+        g.save(g.conv(g.op("Concat", x, y, axis=1), 16, 5, (1, 1)), tmp_path), calib=g.draw(16)
+    )
+    with cramped(2, 32, (8, 4)):
+        design = hwexport.verilog(path, tmp_path / "out", dram=1.5, port_bits=16)
+    report = hwexport.verify(tmp_path / "out")
+    assert report["passed"]
+    assert report["dram_written_bytes"] == design["dram"]["written_bytes"] > 0
+    assert report["dram_read_bytes"] == design["dram"]["read_bytes"]
+    assert report["ii_cycles"] == pytest.approx(design["ii_cycles"], rel=0.05)
+
+
+@pytest.fixture
+def heavy(tmp_path):
+    """A dense layer of 256 kB, which is read once for 4 rows."""
+    b = Builder(integer=True)
+    x = Value((4, 512), Bounds.of([0] * 512, [255] * 512))
+    weights = np.random.default_rng(0).integers(-128, 128, (512, 1, 512))
+    return save_graph(b.finish([x], [b.add(Conv(weights), x)]), tmp_path)
+
+
+def test_a_model_that_does_not_fit_is_told_of_dram(heavy, tmp_path):
+    with pytest.raises(hwexport.TargetError, match="--dram BYTES"):
+        hwexport.verilog(heavy, tmp_path / "out", **SMALL)
+
+
+def test_too_little_bandwidth_is_refused_with_enough(heavy, tmp_path):
+    with pytest.raises(hwexport.TargetError, match="memory is the limit") as refusal:
+        hwexport.verilog(heavy, tmp_path / "out", dram=1, ii=100_000, **SMALL)
+    enough = float(re.search(r"It takes --dram ([\d.]+\d|\d)", str(refusal.value))[1])
+    assert 2.7 < enough < 3.6
+    design = hwexport.verilog(heavy, tmp_path / "out", dram=enough, ii=100_000, **SMALL)
+    assert design["ii_cycles"] <= 100_000
+    assert design["dram"]["limit"] == "memory"
+
+
+def test_too_few_multipliers_are_refused_with_the_nearest_speed(heavy, tmp_path):
+    with pytest.raises(hwexport.TargetError, match="compute is the limit") as refusal:
+        hwexport.verilog(heavy, tmp_path / "out", dram=64, ii=2000, **SMALL)
+    nearest = int(re.search(r"works is --ii (\d+)", str(refusal.value))[1])
+    assert hwexport.verilog(heavy, tmp_path / "out", dram=64, ii=nearest, **SMALL)["dram"]
+
+
+def test_a_tensor_that_cannot_be_banded_is_refused_by_name(tmp_path):
+    g = Net()
+    y = g.op("Softmax", g.op("Flatten", g.conv(g.input(8, 128, 128), 8, 8, (1, 1))))
+    path = quantized(g.save(y, tmp_path), calib=g.draw(2))
+    with cramped(), pytest.raises(hwexport.TargetError, match="even with --dram.*'(Flat|Soft)"):
+        hwexport.verilog(path, tmp_path / "out", dram=4, **SMALL)
+
+
+def test_a_model_that_fits_stays_on_chip(tmp_path):
+    path = save_graph(awkward_layers(0, (0, 15), (-8, 8)), tmp_path)
+    assert not hwexport.verilog(path, tmp_path / "out", dram=4, ii=9000, part="xc7z020").get("dram")
