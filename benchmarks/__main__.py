@@ -16,6 +16,7 @@ NAMES = (
     "fpga",
     "dram",
     "boards",
+    "sdram",
     "verification",
     "unrolled",
     "scale",
