@@ -18,11 +18,15 @@ ROWS = (
 )
 
 
+def quantized_network(name, folder):
+    g = Net(name)
+    return quantized(g.save(getattr(networks, name)(g), folder), calib=g.draw(4))
+
+
 def measure(name, options, limit, work):
     """A row of each table, and the targets that were missed."""
     (folder := work / name).mkdir()
-    g = Net(name)
-    model = quantized(g.save(getattr(networks, name)(g), folder), calib=g.draw(4))
+    model = quantized_network(name, folder)
     start = time.perf_counter()
     design = hwexport.verilog(model, folder / "out", **options)
     seconds = time.perf_counter() - start
@@ -41,7 +45,7 @@ def measure(name, options, limit, work):
     speed = (
         options["part"],
         options["dram"],
-        "{outputs} × {inputs}".format(**design["stages"][0]["lanes"]),
+        "{outputs} x {inputs}".format(**design["stages"][0]["lanes"]),
         f"{interval:,} ({design['ii_cycles']:,})",
         *(f"{count / 1e6:.2f}" for count in moved),
         dram["limit"],

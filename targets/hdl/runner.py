@@ -85,6 +85,9 @@ class Simulation(Runner):
         self._core = bench or core_of(export)
         self._timed = TIMED_WITH_MEMORY if export.manifest.design.dram else _TIMED_SAMPLES[engine]
         self._engine = engine
+        dram = export.manifest.design.dram
+        self._spare = int(bool(dram and dram.overlaps))
+        """The last sample overlaps with no other, so it is too quick to be timed."""
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self.simulate(inputs).outputs
@@ -151,14 +154,15 @@ class Simulation(Runner):
         """Runs at full rate, which gives the interval and the latency, and with stalls."""
         count = len(inputs[0])
         memory = self._core.memory
-        order = np.arange(max(count, self._timed)) % count
+        order = np.arange(max(count, self._timed + self._spare)) % count
         full, stalled = self._both([codes[order] for codes in inputs], inputs)
+        last = -1 - self._spare
         measurements = Measurements(
-            ii_cycles=int(full.finished[-1] - full.finished[-2]),
+            ii_cycles=int(full.finished[last] - full.finished[last - 1]),
             latency_cycles=int(full.finished[0] - full.started),
         )
         if memory and full.traffic is not None:
-            read, written = (full.traffic[-1] - full.traffic[-2]).tolist()
+            read, written = (full.traffic[last] - full.traffic[last - 1]).tolist()
             measurements.dram_read_bytes = read
             measurements.dram_written_bytes = written
             self._check_error_flag(inputs, memory)

@@ -90,7 +90,7 @@ def copy_sweep(pixels: int, channels: int, bounds: Bounds) -> Sweep:
 class Layer(Task):
     """The first input is swept. A second is the addend: the rescale's other operand.
 
-    A step is one line of results.
+    A step is `step_lines` lines of results.
     """
 
     sweep: Sweep
@@ -100,13 +100,26 @@ class Layer(Task):
     bits: int
     """The width of a lane of the memories."""
 
+    @cached_property
+    def step_lines(self) -> int:
+        """Two, if an engine could compute them together from the input lines that they share."""
+        g = self.sweep.geometry
+        is_plain = len(self.inputs) == self.outputs[0].planes(self.bits) == 1
+        shares = g.y.kernel > g.y.stride and g.y.dilation == 1 and g.out_height % 2 == 0
+        return 1 + (self.sweep.kind == "depthwise" and is_plain and shares and g.x.kernel > 1)
+
+    def __post_init__(self) -> None:
+        """It is made with a step for each line."""
+        self.steps //= self.step_lines
+
     def reads(self, index: int) -> tuple[Array, Array]:
         if index:
             return super().reads(index)
         g = self.sweep.geometry
-        image, line = np.divmod(np.arange(self.steps), g.out_height)
+        image, line = np.divmod(np.arange(self.steps) * self.step_lines, g.out_height)
         top = line * g.y.stride - g.y.before
-        starts, ends = (np.clip(y, 0, g.height) + image * g.height for y in (top, top + g.y.span))
+        bottom = top + (self.step_lines - 1) * g.y.stride + g.y.span
+        starts, ends = (np.clip(y, 0, g.height) + image * g.height for y in (top, bottom))
         return starts * g.width, ends * g.width
 
     def _per_channel(self, array: Array | int) -> Array:

@@ -27,15 +27,15 @@ def _fastest(sizer: Sizer, rate: float, engines: list[Engine]) -> SharedDesign:
     designs: list[SharedDesign] = []
     for engine in reversed(engines):
         if designs and _compute_cycles(engine) > _NEARLY * min(x.interval for x in designs):
-            break
+            continue
         if isinstance(found := sizer.design(engine, rate), SharedDesign):
             designs.append(found)
     if not designs:
         part = sizer.request.part
         raise TargetError(
             f"The model does not fit {part.name if part else 'any part'}, even with --dram and the "
-            f"smallest engine: {sizer.design(engines[0], rate)}. Use a larger part, fewer --bits or "
-            "a smaller --shape."
+            f"smallest engine: {sizer.design(engines[0], rate)}. Use a larger part, fewer --bits "
+            "or a smaller --shape."
         )
     least = min(x.interval for x in designs)
     return [x for x in designs if x.interval <= _NEARLY * least][-1]

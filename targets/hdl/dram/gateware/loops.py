@@ -71,6 +71,7 @@ class Loops:
         self._engine = engine
         self._fields = fields
         self._start = start
+        self._lefts: dict[str, Wire] = {}
         running = hdl.Signal(name="running")
         in_constants = hdl.Signal(name="in_constants")
         in_tail = hdl.Signal(name="in_tail")
@@ -94,6 +95,10 @@ class Loops:
         logic.load(fresh, carries[_POSITION], self.body[0])
         self.first = Token(logic, "first", fresh)
         self._tail(in_tail, ~paused & in_tail, carries[_POSITION])
+        is_upper = fields["paired"] & self.body[0] & (self._lefts["kernel_y"] == 1)
+        self.upper = Token(logic, "upper", is_upper)
+        """The upper of two lines is complete, and leaves one step before the lower."""
+        self.returns = Token(logic, "returns", fields["paired"] & self._levels[_POSITION], 1)
         self.emits = Token(logic, "emits", self._emits(), 1)
 
     def _counters(self, step: Wire) -> list[Wire]:
@@ -110,6 +115,7 @@ class Loops:
             restarts = self._start | last
             logic.load(left, hdl.Mux(restarts, most, left - 1), self._start | carries[-1])
             logic.load(last, hdl.Mux(restarts, single, left == 1), self._start | carries[-1])
+            self._lefts[name] = left
             lasts.append(last)
             carries.append(logic.wire(step & hdl.Cat(lasts).all(), name=f"{name}_ends"))
         return carries
@@ -136,7 +142,7 @@ class Loops:
         restarts = self._start | self._levels[_LINE] | self._levels[_GROUP]
         following = hdl.Mux(restarts, lead, hdl.Mux(wait == 0, skip, wait - 1))
         logic.load(wait, following, restarts | self._levels[_POSITION])
-        return hdl.Cat(self._levels[_POSITION:]).any() & (wait == 0)
+        return hdl.Cat(self._levels[_POSITION:], self.upper[1]).any() & (wait == 0)
 
     def _step(self, name: str, bits: int, levels: int = _GROUP) -> Wire:
         steps = [(self._levels[n], self._fields[f"{name}_step{n}"]) for n in range(levels)]

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from amaranth import hdl
 from amaranth.lib import fifo, stream
 
-from hwexport.targets.hdl.dram.bands import Ring
 from hwexport.targets.hdl.dram.engine import Engine
 from hwexport.targets.hdl.dram.gateware.pipeline import ADDRESS_STAGE, WORD_STAGE, Write
 from hwexport.targets.hdl.dram.gateware.wires import Token, delayed, flag, one_hot
+from hwexport.targets.hdl.dram.placement import Ring
 from hwexport.targets.hdl.rtl.logic import Logic, Wire, fit, split
 
 FIFO_WORDS = 16

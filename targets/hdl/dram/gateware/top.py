@@ -80,18 +80,24 @@ class SharedTop(Shell):
             yield
 
     def _run(self, queues: Mapping[Queue, Sequencer], busy: Mapping[Queue, list[Wire]]) -> None:
-        """A sample starts when an input has a word to offer, and ends when all queues have."""
+        """A pass starts when an input has a word to offer, and ends when all queues have.
+
+        Where samples overlap, a pass that began a sample is followed by one that finishes it.
+        """
         logic = self._logic
         rewinds = hdl.Signal(name="rewinds")
         active = hdl.Signal(name="active")
         logic.load(rewinds, hdl.Cat(x.finished for x in queues.values()).all() & ~rewinds, 1)
         offered = flag(logic, hdl.Cat(self._offers).any(), "offered")
-        logic.load(active, ~rewinds, rewinds | offered)
+        live = hdl.Signal(2, name="live_samples")
+        following = hdl.Cat(offered, live[0] & self._design.overlaps)
+        logic.load(live, following, ~active)
+        logic.load(active, ~rewinds & following.any(), rewinds | ~active)
         for queue, sequencer in queues.items():
             logic.m.d.comb += sequencer.busy.eq(hdl.Cat(busy[queue]).any())
             with self._sequencer(queue):
                 others = {key: x.done for key, x in queues.items() if key != queue}
-                sequencer.run(others, active, rewinds)
+                sequencer.run(others, active, live, rewinds)
 
     def _dma(self, sequencer: Sequencer) -> Dma:
         design = self._design
