@@ -29,8 +29,10 @@ def resnet18(g):
     return _classifier(g, x, 512)
 
 
-def mobilenetv2(g):
+def mobilenetv2(g, relu6=True):
     def activated(x, *shape):
+        if not relu6:
+            return g.relu(_conv(g, x, *shape))
         return g.op("Clip", _conv(g, x, *shape, gain=RELU_GAIN), g.const(0), g.const(6))
 
     x = activated(g.input(3, 224, 224), 3, 32, 3, 2)
