@@ -24,6 +24,7 @@ def cramped(room=None, rows=None, size=None):
         if room:
             stack.enter_context(patch.object(sizing.Sizer, "_words", few_words))
             stack.enter_context(patch.object(partition, "_LARGE_SLICE", 8))
+            stack.enter_context(patch.object(partition, "_LARGE_REDUCTION", 8))
         if rows:
             stack.enter_context(patch.object(sizing, "_MAX_WEIGHT_ROWS", rows))
         if size:

@@ -13,7 +13,7 @@ from hwexport.targets.hdl.dram.tasks import Transfer
 
 LEAST_GAIN = 0.05
 """Overlapping adds to the latency, so it must save at least this part of the cycles."""
-_TRIED = 24
+_TRIED = 10
 _KEPT = 3
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from hwexport.ir.bounds import width
 from hwexport.ir.cost import macs
+from hwexport.ir.factors import divisors
 from hwexport.ir.graph import Builder, Graph, Node, Value, between
 from hwexport.ir.ops.movement import Concat, Reshape, Take
 from hwexport.ir.ops.pointwise import Constant, Rescale
@@ -19,6 +20,7 @@ from hwexport.targets.hdl.dram.tasks import Function, Task, Tensor, Transfer
 
 _LARGE_SLICE = 1 << 12
 """A function is not extended if one step would then need a tensor of more elements than this."""
+_LARGE_REDUCTION = 1 << 16
 _MAX_PICKS = 2048
 _MAX_RESCALED_BITS = 32
 _FEW_CHANNELS = 4
@@ -64,6 +66,30 @@ def _unfolded(x: Value, sweep: Sweep) -> tuple[Graph, Sweep]:
     geometry = replace(g, width=g.out_width, channels=patches.channels, x=WindowAxis())
     weights = sweep.weights.reshape(len(sweep.weights), g.y.kernel, -1)
     return builder.finish([line], [patches]), replace(sweep, geometry=geometry, weights=weights)
+
+
+def _in_two_steps(node: Node) -> list[Node]:
+    """A reduction over a large image becomes one over lines and one over their results.
+
+    The first can then run band by band.
+    """
+    op = node.op
+    if not isinstance(op, Reduce) or op.axis == len(node.output.shape) - 1:
+        return [node]
+    (x,) = node.inputs
+    length = x.shape[op.axis]
+    lines = max(n for n in divisors(length) if n * n <= length)
+    if lines == 1 or math.prod(x.shape[op.axis :]) <= _LARGE_REDUCTION:
+        return [node]
+    builder = Builder(integer=True)
+    builder.origin = node.origin
+    outer = *x.shape[: op.axis], lines
+    inner = x.shape[op.axis + 1 :]
+    folded = builder.add(Reshape((*outer, length // lines, *inner)), x)
+    partial = builder.add(
+        Reshape((*outer, *inner)), builder.add(Reduce(op.kind, op.axis + 1), folded)
+    )
+    return [*builder.producers.values(), replace(node, inputs=(partial,))]
 
 
 class _Partition:
@@ -245,4 +271,5 @@ class _Partition:
 
 def partition(graph: Graph, bits: int) -> list[Task]:
     """The tasks, in an order in which they can run. `bits` is the width of the engine's lanes."""
-    return _Partition(graph, bits).tasks
+    nodes = tuple(part for node in graph.nodes for part in _in_two_steps(node))
+    return _Partition(replace(graph, nodes=nodes), bits).tasks

@@ -148,7 +148,7 @@ class Placer:
             times[0] = [n for n, x in enumerate(segments) if x.start >= overlap.tail]
         users: dict[tuple[Tensor, int], list[int]] = {}
         sizes = {}
-        spilled = {}
+        spilled: dict[Tensor, None] = {}
         for index, segment in enumerate(segments):
             for x, pixels in segment.rings.items():
                 crosses = self.segmenter.crosses(x, segment)

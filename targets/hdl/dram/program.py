@@ -60,7 +60,7 @@ class Program:
         self.layout = layout
         self.weight_rows = placer.weight_rows
         self.tasks = tasks = placer.segmenter.tasks
-        self.units = {
+        self.units: dict[Task, int] = {
             task: number
             for kind in (Layer, Function, Transfer)
             for number, task in enumerate(x for x in tasks if isinstance(x, kind))

@@ -139,7 +139,9 @@ class Sizer:
         engine = pipeline.tile.engine
         bits = data_bits(self.request, engine, rate)
         word = word_cycles(engine.word_bits, bits, rate)
-        ports = {x: unit.cycles(x.steps) for x, unit in units.items() if isinstance(x, Transfer)}
+        ports: dict[Task, float] = {
+            x: unit.cycles(x.steps) for x, unit in units.items() if isinstance(x, Transfer)
+        }
         for rows in self._weight_rows(engine, blocks):
             words = self._words(engine, blocks - self._blocks(weight_buffer(engine, rows)))
             placer = Placer(self._segmenter, engine, rows, word, ports)

@@ -151,6 +151,16 @@ def test_a_tensor_that_cannot_be_banded_is_refused_by_name(tmp_path):
         hwexport.verilog(path, tmp_path / "out", dram=4, **SMALL)
 
 
+def test_a_global_pool_need_not_hold_its_image(tmp_path):
+    g = Net()
+    x = g.relu(g.conv(g.input(8, 128, 128), 8, 8, (1, 1)))
+    y = g.op("Mul", x, g.op("Sigmoid", g.op("GlobalAveragePool", x)))
+    path = quantized(g.save(y, tmp_path), calib=g.draw(2))
+    with cramped():
+        design = hwexport.verilog(path, tmp_path / "out", dram=4, **SMALL)
+    assert design["dram"]["written_bytes"] >= 8 * 128 * 128
+
+
 def test_a_model_that_fits_stays_on_chip(tmp_path):
     path = save_graph(awkward_layers(0, (0, 15), (-8, 8)), tmp_path)
     assert not hwexport.verilog(path, tmp_path / "out", dram=4, ii=9000, part="xc7z020").get("dram")

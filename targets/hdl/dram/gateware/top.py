@@ -46,7 +46,7 @@ class SharedTop(Shell):
             with self._sequencer(queue):
                 queues[queue] = Sequencer(logic, design.tables[queue])
         self._offers: list[Wire] = []
-        busy = defaultdict(list)
+        busy: dict[Queue, list[Wire]] = defaultdict(list)
         for task in design.units:
             queue = Queue.PORTS if isinstance(task, Transfer) else Queue.COMPUTE
             busy[queue] += self._unit(task, queues[queue])
