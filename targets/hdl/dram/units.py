@@ -131,7 +131,7 @@ class UnitPlanner:
             self._adapters(engine, design.network.outputs, inward=False),
         ]
         around = sum(max((x.latency for x in n.stages), default=0) for n in networks[::2])
-        first = READ_CYCLES + around + max(design.latency, words)
+        first = READ_CYCLES + around + max(design.latency, design.interval, words)
         return Unit(networks, first, max(design.interval, words), self._channels(engine, task))
 
     def _port(self, engine: Engine, task: Transfer) -> Unit:

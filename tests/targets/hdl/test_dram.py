@@ -95,9 +95,9 @@ def test_spills_and_cycles_are_as_predicted(tmp_path):
 
 def test_samples_overlap_where_the_last_layers_wait_for_memory(tmp_path):
     g = Net("mobile")
-    x = g.relu(g.conv(g.input(8, 36, 36), 8, 8, pads=[1] * 4, group=8))
-    for _ in range(2):
-        x = g.relu(g.conv(x, 8, 8, pads=[1] * 4, strides=[2, 2], group=8))
+    x = g.relu(g.conv(g.input(3, 20, 20), 3, 8, (1, 5), pads=[0, 4, 0, 0]))  # a word of padding
+    for stride in 1, 1, 2:
+        x = g.relu(g.conv(x, 8, 8, pads=[1] * 4, strides=[stride] * 2, group=8))
     y = g.dense(g.op("Flatten", g.op("GlobalAveragePool", x)), 8, 160)
     path = quantized(g.save(y, tmp_path), calib=g.draw(16))
     with cramped(rows=32, size=(8, 8)):

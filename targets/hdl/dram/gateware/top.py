@@ -45,7 +45,9 @@ class SharedTop(Shell):
         for queue in Queue:
             with self._sequencer(queue):
                 queues[queue] = Sequencer(logic, design.tables[queue])
+        self._begins = hdl.Signal(name="sample_begins")
         self._offers: list[Wire] = []
+        self._admitting: list[Wire] = []
         busy: dict[Queue, list[Wire]] = defaultdict(list)
         for task in design.units:
             queue = Queue.PORTS if isinstance(task, Transfer) else Queue.COMPUTE
@@ -80,24 +82,44 @@ class SharedTop(Shell):
             yield
 
     def _run(self, queues: Mapping[Queue, Sequencer], busy: Mapping[Queue, list[Wire]]) -> None:
-        """A pass starts when an input has a word to offer, and ends when all queues have.
+        """A pass starts when an input has a beat to offer, and ends when all queues have.
 
         Where samples overlap, a pass that began a sample is followed by one that finishes it.
         """
         logic = self._logic
         rewinds = hdl.Signal(name="rewinds")
         active = hdl.Signal(name="active")
-        logic.load(rewinds, hdl.Cat(x.finished for x in queues.values()).all() & ~rewinds, 1)
+        finished = hdl.Cat(x.finished for x in queues.values()).all()
+        logic.load(rewinds, finished & ~hdl.Cat(*self._admitting, rewinds).any(), 1)
         offered = flag(logic, hdl.Cat(self._offers).any(), "offered")
         live = hdl.Signal(2, name="live_samples")
         following = hdl.Cat(offered, live[0] & self._design.overlaps)
         logic.load(live, following, ~active)
+        logic.m.d.comb += self._begins.eq(offered & ~active)
         logic.load(active, ~rewinds & following.any(), rewinds | ~active)
         for queue, sequencer in queues.items():
             logic.m.d.comb += sequencer.busy.eq(hdl.Cat(busy[queue]).any())
             with self._sequencer(queue):
                 others = {key: x.done for key, x in queues.items() if key != queue}
                 sequencer.run(others, active, live, rewinds)
+
+    def _admitted(self, port: int) -> Any:
+        """An input stream that lets one sample through for each pass that begins one."""
+        logic = self._logic
+        source = self._sources[port]
+        inner = stream.Signature(len(source.payload)).create(path=(f"admitted{port}",))
+        is_open = hdl.Signal(name=f"input{port}_open")
+        taken = inner.valid & inner.ready
+        (beat,) = logic.loops(taken, **{f"input{port}_beat": self._design.inputs[port].beats})
+        logic.load(is_open, self._begins, self._begins | taken & beat.last)
+        logic.m.d.comb += [
+            inner.payload.eq(source.payload),
+            inner.valid.eq(source.valid & is_open),
+            source.ready.eq(inner.ready & is_open),
+        ]
+        self._offers.append(source.valid & ~is_open)
+        self._admitting.append(is_open)
+        return inner
 
     def _dma(self, sequencer: Sequencer) -> Dma:
         design = self._design
@@ -169,7 +191,7 @@ class SharedTop(Shell):
                 streams.append(stream.Signature(kind.width).create(path=(f"operand{n}",)))
                 planes.unpack(logic, design.engine, x, kind, channels[-1].words, streams[-1])
         if isinstance(task, Transfer) and not task.inputs:
-            streams = [self._sources[task.port]]
+            streams = [self._admitted(task.port)]
         for n, network in enumerate(unit.networks):
             streams = self._network(network, f"{name}_part{n}", streams)
         with logic.within(f"{name}_channels", header):
@@ -178,6 +200,4 @@ class SharedTop(Shell):
                 planes.pack(logic, design.engine, y, kind, streams[n], channels[-1].words)
         if isinstance(task, Transfer) and task.inputs:
             self.fork(streams[0], [self._sinks[task.port]])
-        elif isinstance(task, Transfer):
-            self._offers.append(streams[0].valid)
         return [channel.busy for channel in channels]
