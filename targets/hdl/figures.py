@@ -68,6 +68,8 @@ class DramFigures(Figures):
     written_bytes: Figure
     """The traffic of one sample."""
     limit: Literal["compute", "memory"]
+    overlaps: bool = False
+    """Whether a sample's last layers are interleaved with the next one's first."""
 
 
 class VerilogFigures(Figures):

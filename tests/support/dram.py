@@ -20,10 +20,11 @@ def cramped(room=None, rows=None, size=None):
         return min(int(room * least), words(self, engine, blocks))
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(port_planning, "outweighs", lambda *_: True))
+        stack.enter_context(patch.object(port_planning, "_may_fit", lambda *_: False))
         if room:
             stack.enter_context(patch.object(sizing.Sizer, "_words", few_words))
             stack.enter_context(patch.object(partition, "_LARGE_SLICE", 8))
+            stack.enter_context(patch.object(partition, "_LARGE_REDUCTION", 8))
         if rows:
             stack.enter_context(patch.object(sizing, "_MAX_WEIGHT_ROWS", rows))
         if size:

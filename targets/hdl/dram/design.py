@@ -46,7 +46,7 @@ class SharedDesign:
     @property
     def description(self) -> str:
         engine = self.engine
-        return f"{engine.columns} outputs by {engine.lanes} inputs of {engine.bits} bits a cycle"
+        return f"{engine.columns} outputs by {engine.lanes} inputs of {engine.bits} bits"
 
     @property
     def scratchpad_words(self) -> int:
@@ -122,10 +122,22 @@ class SharedDesign:
     def cost(self) -> Cost:
         return sum((unit.cost for unit in self.units.values()), self.shared_cost)
 
+    def _predicted(self, is_first: bool) -> Timing:
+        word = word_cycles(self.engine.word_bits, self.data_bits, self.bytes_per_cycle)
+        return predict(self.program, self.pipeline, self.units, word, is_first)
+
     @cached_property
     def timing(self) -> Timing:
-        word = word_cycles(self.engine.word_bits, self.data_bits, self.bytes_per_cycle)
-        return predict(self.program, self.pipeline, self.units, word)
+        return self._predicted(is_first=False)
+
+    @property
+    def overlaps(self) -> bool:
+        return self.program.layout.overlap is not None
+
+    @property
+    def latency(self) -> int:
+        """Of the first of a run of samples."""
+        return self.timing.sent + (self._predicted(is_first=True).cycles if self.overlaps else 0)
 
     @property
     def interval(self) -> int:

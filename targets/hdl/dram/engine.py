@@ -27,6 +27,8 @@ class Engine:
     columns: int
     bits: int
     layers: Sequence[Layer]
+    pair_width: int = 0
+    """Depthwise layers whose kernel is so wide are computed two lines at a time."""
 
     @property
     def word_bits(self) -> int:
@@ -47,7 +49,14 @@ class Engine:
     @cached_property
     def slide(self) -> int:
         """The accumulators of each column."""
-        return max(mapping.slide for mapping in self.mappings.values())
+        return max(mapping.slide * mapping.lines for mapping in self.mappings.values())
+
+    @cached_property
+    def partial_range(self) -> Range:
+        """Of the accumulators that only sliding windows use."""
+        sliding = (x for x in self.mappings.values() if x.slide > 1)
+        most = max((x.layer.sweep.geometry.taps for x in sliding), default=1) << 2 * self.bits - 1
+        return min((-most, most), self.ranges["sum"], key=lambda own: width(*own))
 
     @cached_property
     def ranges(self) -> dict[str, Range]:
@@ -88,6 +97,7 @@ class LayerMapping:
 
     A depthwise window can slide: each word that is read is multiplied by a whole kernel row, and
     goes to `slide` accumulators, which move on by one at each position (a transposed FIR filter).
+    With two `lines`, as many accumulators again serve the lower one.
     """
 
     def __init__(self, engine: Engine, layer: Layer) -> None:
@@ -105,24 +115,26 @@ class LayerMapping:
             and crossed < g.out_width * g.x.kernel
         )
         self.slide = g.x.kernel if slides else 1
+        self.lines = layer.step_lines if slides and self.slide == engine.pair_width else 1
+        self.kernel_rows = g.y.kernel + (self.lines - 1) * g.y.stride
         self.groups = ceil_div(layer.outputs[0].channels, engine.columns)
         self.positions = crossed if slides else g.out_width
         self.kernel_columns = 1 if slides else g.x.kernel
         self.words = ceil_div(g.channels, engine.lanes) if kind == "dense" else 1
-        self.reads = g.y.kernel * self.kernel_columns * self.words
+        self.reads = self.kernel_rows * self.kernel_columns * self.words
         self.tail = max(self.addend_planes, layer.outputs[0].planes(engine.bits) - self.reads)
         """The cycles after each position's reads, to read its addend or to write its planes."""
         self.weight_rows = {"sum": 1, "max": 0}.get(kind, self.reads)
-        self.weight_columns = engine.columns if kind == "dense" else self.slide
+        self.weight_columns = engine.columns if kind == "dense" else self.slide * self.lines
 
     @property
-    def line_cycles(self) -> int:
+    def step_cycles(self) -> int:
         """For one group."""
-        return self.positions * (self.reads + self.tail)
+        return self.layer.step_lines // self.lines * self.positions * (self.reads + self.tail)
 
     @property
     def cycles(self) -> int:
-        return self.groups * self.layer.steps * self.line_cycles
+        return self.groups * self.layer.steps * self.step_cycles
 
     @property
     def group_rows(self) -> int:
@@ -148,8 +160,11 @@ class LayerMapping:
             return padded.reshape(self.groups, engine.columns, -1, engine.lanes).swapaxes(1, 2)
         rows = np.pad(weights, (spare, (0, 0), (0, 0)))
         rows = rows.reshape(self.groups, engine.columns, taps // self.slide, self.slide)
+        rows = rows[..., ::-1].transpose(0, 2, 3, 1)
+        gap = self.weight_rows - rows.shape[1]
         lanes = 0, engine.lanes - engine.columns
-        return np.pad(rows[..., ::-1].transpose(0, 2, 3, 1), ((0, 0), (0, 0), (0, 0), lanes))
+        shifts = [(0, gap), (gap, 0)][: self.lines]
+        return np.concatenate([np.pad(rows, ((0, 0), own, (0, 0), lanes)) for own in shifts], 2)
 
     def _constants(self) -> Array:
         """As [group, byte]."""
@@ -181,9 +196,9 @@ class LayerMapping:
         x = layer.inputs[0]
         slides = self.slide > 1
         pitch = engine.pitch(x)
-        counts = self.words, self.kernel_columns, g.y.kernel, self.positions
+        counts = self.words, self.kernel_columns, self.kernel_rows, self.positions
         across = 0, g.x.dilation, 0, 1 if slides else g.x.stride, 0
-        down = 0, 0, g.y.dilation, 0, g.y.stride
+        down = 0, 0, g.y.dilation, 0, g.y.stride * self.lines
         words = [(dy * g.width + dx) * pitch for dy, dx in zip(down, across)]
         rows = (1, 1, self.kernel_columns, 0, 0) if sweep.weights is not None else (0,) * 5
         strides = {
@@ -208,7 +223,9 @@ class LayerMapping:
             "width": g.width,
             "left": -g.x.before,
             "pad": 0 if sweep.pad_value is None else sweep.pad_value - x.offset(engine.bits),
-            "chain": (1 << self.slide - 1) - 1,
+            "chain": sum((1 << self.slide - 1) - 1 << n * self.slide for n in range(self.lines)),
+            "paired": self.lines - 1,
+            "result_line": (self.lines - 1) * g.out_width * engine.pitch(layer.outputs[0]),
             "lead": self.slide - 1,
             "skip": g.x.stride - 1 if slides else 0,
             "tail": self.tail,

@@ -37,7 +37,11 @@ def _engine_figures(design: SharedDesign) -> StageFigures:
         layer="the shared engine",
         cycles=0,  # they are counted with the layers
         multipliers=engine.lanes * engine.columns,
-        lanes={"outputs": engine.columns, "inputs": engine.lanes},
+        lanes={
+            "outputs": engine.columns,
+            "inputs": engine.lanes,
+            "lines": 1 + (engine.pair_width > 0),
+        },
         memories=memories,
         **resources(design.shared_cost, design.fabric.family).model_dump(),
     )
@@ -68,12 +72,13 @@ def dram_figures(model: Model, design: SharedDesign, request: Request, top: str)
             "read_bytes": program.traffic(Move.WEIGHTS, Move.LOAD),
             "written_bytes": program.traffic(Move.STORE),
             "limit": "memory" if busy[Queue.DMA] > busy[Queue.COMPUTE] else "compute",
+            "overlaps": design.overlaps,
         }
     )
     own = {
         "macs": sum(map(macs, model.graph.nodes)),
         "multipliers": sum(stage.multipliers for stage in stages),
-        "latency_cycles": design.interval,
+        "latency_cycles": design.latency,
         "bottleneck": max(tasks, key=lambda task: task.cycles).label,
         "stages": stages,
         "dram": dram,

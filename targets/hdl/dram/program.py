@@ -5,16 +5,19 @@ hoisted as far as their hazards allow, which is the prefetching. Last, each comm
 commands of the other queues must have finished before it starts.
 """
 
-from collections.abc import Iterator, Sequence
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import accumulate, pairwise
+from operator import itemgetter
 
 import numpy as np
 
-from hwexport.targets.hdl.dram.bands import Layout, Placer, Ring, Segment
+from hwexport.targets.hdl.dram.bands import Segment
 from hwexport.targets.hdl.dram.engine import LayerMapping
 from hwexport.targets.hdl.dram.layers import Layer
+from hwexport.targets.hdl.dram.placement import Layout, Overlap, Placer, Ring
 from hwexport.targets.hdl.dram.tasks import Function, Task, Tensor, Transfer
 
 _CHUNKS = 4
@@ -45,6 +48,8 @@ class Command:
     writes: list[range]
     """Places in one space for all hazards: scratchpad, weight buffer, then a place for each
     thing whose commands must stay in order."""
+    work: int = 0
+    """The engine's steps."""
     waits: list[int] = field(default_factory=list)
     """For each queue, how many of its commands must have finished."""
 
@@ -55,7 +60,7 @@ class Program:
         self.layout = layout
         self.weight_rows = placer.weight_rows
         self.tasks = tasks = placer.segmenter.tasks
-        self.units = {
+        self.units: dict[Task, int] = {
             task: number
             for kind in (Layer, Function, Transfer)
             for number, task in enumerate(x for x in tasks if isinstance(x, kind))
@@ -65,18 +70,19 @@ class Program:
             task: rings for x, rings in zip(layout.segments, layout.rings) for task in x.progress
         }
         sizes = [x.groups * x.group_words for x in engine.mappings.values()]
-        self.image_words = sum(sizes)
         sizes += [x.pixels * engine.pitch(x) for x in layout.spilled]
         self.memory_words = sum(sizes)
         owners: list[Task | Tensor] = [*engine.mappings, *layout.spilled]
         self._offsets = dict(zip(owners, accumulate(sizes, initial=0)))
         self._places: dict[object, int] = {}
+        self._placer = placer
+        self._window = range(self.weight_rows)
+        """The rows of the weight buffer that are being filled."""
         self._next_row = 0
-        listed = [
-            command
-            for segment, rings in zip(layout.segments, layout.rings)
-            for command in self._segment(segment, rings, placer.keeps_weights(segment))
-        ]
+        if layout.overlap:
+            listed = self._overlapped(layout.overlap)
+        else:
+            listed = self._listed(layout.segments, self._window)
         self._space = layout.words + self.weight_rows + len(self._places)
         self.commands = self._hoisted(listed)
         self._add_waits()
@@ -97,9 +103,43 @@ class Program:
     def _rows(self, first: int, count: int) -> list[range]:
         return Ring(self.layout.words, self.weight_rows, 1).spans(first, first + count)
 
-    def _segment(
-        self, segment: Segment, rings: dict[Tensor, Ring], keeps_weights: bool
-    ) -> Iterator[Command]:
+    def _listed(self, segments: Iterable[Segment], window: range) -> list[Command]:
+        self._window = window
+        return [command for segment in segments for command in self._segment(segment)]
+
+    def _overlapped(self, overlap: Overlap) -> list[Command]:
+        """The head's commands are spread over the times at which the tail would wait."""
+        rest = self.layout.segments[1:]
+        rows = range(self.weight_rows)
+        split = len(rows) - self._placer.rows_of(overlap.head)
+        middle = self._listed((x for x in rest if x.start < overlap.tail), rows)
+        tail = self._listed((x for x in rest if x.start >= overlap.tail), rows[:split])
+        head = self._listed([overlap.head], rows[split:])
+        for command in *middle, *tail:
+            command.fields["behind"] = 1
+        word = self._placer.word_cycles
+        lags = (x.fields["count0"] * word if x.queue == Queue.DMA else -x.work for x in tail)
+        prefetched = split * self.engine.columns * word / 2
+        waits = list(accumulate(accumulate(lags, initial=-prefetched), max, initial=1.0))[1:]
+        works = list(accumulate((x.work for x in head), initial=1.0))
+        timed = (
+            [(time / times[-1], command) for time, command in zip(times, commands)]
+            for times, commands in ((waits, tail), (works, head))
+        )
+        return middle + [command for _, command in heapq.merge(*timed, key=itemgetter(0))]
+
+    def _make_room(self, rows: int) -> None:
+        """Addresses wrap only around the whole buffer. In a part of it, the rest is skipped."""
+        window = self._window
+        fits = window.start <= self._next_row <= window.stop - rows
+        if len(window) < self.weight_rows and not fits:
+            self._next_row = window.start
+
+    def _segment(self, segment: Segment) -> Iterator[Command]:
+        rows = self._placer.rows_of(segment)
+        keeps_weights = rows <= len(self._window) and max(segment.commands.values()) > 1
+        if keeps_weights:
+            self._make_room(rows)
         spilled = set(self.layout.spilled)
         kept: dict[Layer, int] = {}
         for at in range(len(next(iter(segment.progress.values()))) - 1):
@@ -169,8 +209,9 @@ class Program:
             yield self._command(queue, task, range(first, last), fields)
 
     def _weights(self, mapping: LayerMapping, groups: range) -> Command:
-        row = self._next_row
         rows = len(groups) * mapping.group_rows
+        self._make_room(rows)
+        row = self._next_row
         self._next_row = (row + rows) % self.weight_rows
         fields = {
             "move": Move.WEIGHTS,
@@ -188,31 +229,32 @@ class Program:
     ) -> Iterator[Command]:
         """`kept` has the first row of each layer whose weights stay for the whole segment."""
         mapping = self.engine.mappings[layer]
-        size = max(self.weight_rows // _CHUNKS // mapping.group_rows, 1)
-        lines = layer.sweep.geometry.out_height
+        size = max(len(self._window) // _CHUNKS // mapping.group_rows, 1)
+        lines = layer.steps // layer.sweep.geometry.images
         images = range(steps.start - steps.start % lines + lines, steps.stop, lines)
         chunks = [range(mapping.groups)[n : n + size] for n in range(0, mapping.groups, size)]
         if kept is not None and layer in kept:
             chunks = [range(mapping.groups)]
         for groups in chunks:
-            row = self._next_row
             if kept is not None and layer in kept and not groups.start:
                 row = kept[layer]
             else:
-                yield self._weights(mapping, groups)
+                yield (load := self._weights(mapping, groups))
+                row = load.fields["address0"]
                 if kept is not None:
                     kept.setdefault(layer, row)
             for first, last in pairwise([steps.start, *images, steps.stop]):
                 fields = self._sweep(layer, range(first, last), groups) | {"row": row}
                 command = self._command(Queue.COMPUTE, layer, range(first, last), fields)
                 command.reads += self._rows(row, len(groups) * mapping.group_rows)
+                command.work = len(groups) * (last - first) * mapping.step_cycles
                 yield command
 
     def _sweep(self, layer: Layer, steps: range, groups: range) -> dict[str, int]:
         engine = self.engine
         g = layer.sweep.geometry
         (ring, first, _), *others = self._pixels(layer, steps)
-        image, line = divmod(steps.start, g.out_height)
+        image, line = divmod(steps.start * layer.step_lines, g.out_height)
         top = line * g.y.stride - g.y.before
         corner = (image * g.height + top) * g.width - g.x.before
         word, part = divmod(groups.start, engine.slices)
@@ -220,7 +262,7 @@ class Program:
         fields = {
             "unit": self.units[layer],
             "address0": address + word * (layer.sweep.kind != "dense"),
-            "count0": len(steps) - 1,
+            "count0": len(steps) * layer.step_lines // engine.mappings[layer].lines - 1,
             "count1": len(groups) - 1,
             "top": top,
             "slice": part,

@@ -1,5 +1,6 @@
 """Finds the best design with an engine of a given size: its DSPs, its memories and its program."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -8,14 +9,16 @@ from functools import cached_property
 from hwexport.ir.graph import Graph
 from hwexport.targets.hdl.devices.cost import Cost, Memory
 from hwexport.targets.hdl.devices.layouts import lay_out
-from hwexport.targets.hdl.dram.bands import Placer, Segmenter
+from hwexport.targets.hdl.dram.bands import Segmenter
 from hwexport.targets.hdl.dram.design import SharedDesign, scratchpad, weight_buffer
 from hwexport.targets.hdl.dram.engine import Engine
 from hwexport.targets.hdl.dram.gateware.multipliers import Tile
 from hwexport.targets.hdl.dram.gateware.pipeline import Pipeline
 from hwexport.targets.hdl.dram.gateware.results import ResultLane
 from hwexport.targets.hdl.dram.layers import Layer
+from hwexport.targets.hdl.dram.overlap import LEAST_GAIN, overlapped_layouts
 from hwexport.targets.hdl.dram.partition import lane_bits, partition
+from hwexport.targets.hdl.dram.placement import Placer
 from hwexport.targets.hdl.dram.program import Program
 from hwexport.targets.hdl.dram.tasks import Task, Transfer
 from hwexport.targets.hdl.dram.timing import word_cycles
@@ -58,7 +61,16 @@ class Sizer:
     @cached_property
     def engines(self) -> list[Engine]:
         """The smallest first."""
-        engines = (Engine(*size, self._bits, self.layers) for size in _SIZES)
+        pairable = Counter[int]()
+        for layer in (x for x in self.layers if x.step_lines > 1):
+            pairable[layer.sweep.geometry.x.kernel] += layer.outputs[0].pixels
+        widths = [0, *(kernel for kernel, _ in pairable.most_common(1))]
+        engines = (
+            Engine(lanes, columns, self._bits, self.layers, width)
+            for lanes, columns in _SIZES
+            for width in widths
+            if 2 * width <= columns
+        )
         return [x for x in engines if x.word_bits >= (self.request.dram_bits or 0)]
 
     def design(self, engine: Engine, bytes_per_cycle: float) -> SharedDesign | Shortage:
@@ -70,7 +82,7 @@ class Sizer:
                 self._designs[key] = shortage
         return self._designs[key]
 
-    def _check(self, cost: Cost) -> None:
+    def _check(self, cost: Cost, units: Mapping[Task, Unit]) -> None:
         used = self.budget.used(cost)
         if short := self.budget.exceeded(cost):
             needs = (
@@ -78,7 +90,11 @@ class Sizer:
                 f"{getattr(self.budget.limits, key):,.0f}"
                 for key in short
             )
-            raise Shortage(f"it needs {'; '.join(needs)}")
+            amounts = {task: getattr(unit.cost, short[0]) for task, unit in units.items()}
+            most = sorted(amounts, key=amounts.__getitem__, reverse=True)[:3]
+            users = ", ".join(f"{quoted(x.label)} {amounts[x]:,.0f}" for x in most if amounts[x])
+            beside = f". Beside the engine, most go to {users}" if users else ""
+            raise Shortage(f"it needs {'; '.join(needs)}{beside}")
 
     def _pipeline(self, engine: Engine, dsps: float) -> Pipeline:
         """The rescales get their DSPs first, and the array's other multipliers are in LUTs."""
@@ -123,15 +139,27 @@ class Sizer:
         engine = pipeline.tile.engine
         bits = data_bits(self.request, engine, rate)
         word = word_cycles(engine.word_bits, bits, rate)
-        ports = {x: unit.cycles(x.steps) for x, unit in units.items() if isinstance(x, Transfer)}
+        ports: dict[Task, float] = {
+            x: unit.cycles(x.steps) for x, unit in units.items() if isinstance(x, Transfer)
+        }
         for rows in self._weight_rows(engine, blocks):
             words = self._words(engine, blocks - self._blocks(weight_buffer(engine, rows)))
             placer = Placer(self._segmenter, engine, rows, word, ports)
-            for layout in placer.layouts(words):
+            layouts = list(placer.layouts(words))
+            # A serial link sets the rate itself, and then only the latency counts.
+            if layouts and self.request.latency is None and not self.request.baud:
+                layouts += overlapped_layouts(placer, words)
+            for layout in layouts:
                 yield SharedDesign(pipeline, Program(placer, layout), units, bits, rate)
 
+    def _rank(self, design: SharedDesign) -> tuple[int, float]:
+        """Samples overlap only where that is needed, or clearly faster."""
+        if design.interval <= (self.request.interval or 0):
+            return int(design.overlaps), design.interval
+        return 2, design.interval * (1 + LEAST_GAIN * design.overlaps)
+
     def _design(self, engine: Engine, rate: float) -> SharedDesign:
-        self._check(self._pipeline(engine, self.budget.limits.dsp).cost)  # before any function
+        self._check(self._pipeline(engine, self.budget.limits.dsp).cost, {})  # a quick test
         *faster, slowest = self._units.paces(engine)
         for pace in faster:
             with suppress(Shortage):
@@ -142,7 +170,7 @@ class Sizer:
         limits = self.budget.limits
         others = Cost.total(unit.cost for unit in units.values())
         pipeline = self._pipeline(engine, limits.dsp - others.dsp)
-        self._check(pipeline.cost + others)
+        self._check(pipeline.cost + others, units)
         blocks = limits.bram - others.bram if self.request.part else _DEFAULT_BLOCKS
         task, words = self._segmenter.hungriest(engine)
         rows = self._weight_rows(engine, 0)[0]
@@ -154,7 +182,7 @@ class Sizer:
         for _ in range(_RETRIES):  # the programs' ROMs are known only afterwards
             found = list(self._within(pipeline, units, rate, blocks))
             designs += found
-            best = min(found, key=lambda x: x.interval, default=None)
+            best = min(found, key=self._rank, default=None)
             if not best or best.cost.bram <= limits.bram:
                 break
             ram = sum(best.layouts[x.role].cost.bram for x in best.memories if x.writable)
@@ -166,6 +194,6 @@ class Sizer:
                 f"which with a buffer of weights takes {least + others.bram:,.0f} block RAMs"
                 + (f" of {limits.bram:,.0f}" if self.request.part else "")
             )
-        best = min(designs, key=lambda x: (bool(self.budget.exceeded(x.cost)), x.interval))
-        self._check(best.cost)
+        best = min(designs, key=lambda x: (bool(self.budget.exceeded(x.cost)), self._rank(x)))
+        self._check(best.cost, units)
         return best

@@ -27,6 +27,8 @@ def word_cycles(word_bits: int, data_bits: int, bytes_per_cycle: float) -> float
 @dataclass(frozen=True)
 class Timing:
     cycles: int
+    sent: int
+    """When the last output has left."""
     busy: Mapping[Queue, float]
     """The cycles for which each queue works."""
     tasks: Mapping[Task, int]
@@ -44,24 +46,32 @@ def _duration(
     if not isinstance(command.task, Layer):
         return units[command.task].cycles(command.steps)
     engine = pipeline.tile.engine
-    steps = command.steps * engine.mappings[command.task].line_cycles
+    steps = command.steps * engine.mappings[command.task].step_cycles
     group = engine.constant_rows + max(steps, pipeline.group_cycles - 1)
     return fields["count1"] * group + engine.constant_rows + steps + pipeline.drain_cycles
 
 
 def predict(
-    program: Program, pipeline: Pipeline, units: Mapping[Task, Unit], word: float
+    program: Program,
+    pipeline: Pipeline,
+    units: Mapping[Task, Unit],
+    word: float,
+    is_first: bool = False,
 ) -> Timing:
-    """`word` is the time of a word of external memory."""
+    """`word` is the time of a word of external memory. The first pass has no sample behind."""
     ends: dict[Queue, list[float]] = {queue: [-GAP_CYCLES] for queue in Queue}
     busy = dict.fromkeys(Queue, 0.0)
     tasks = Counter[Task]()
+    sent = 0.0
     reading: list[tuple[float, float, int]] = []
     """When other queues read the scratchpad, and how many words. Each pauses the engine."""
     for command in program.commands:
         own = ends[command.queue]
         waits = (ends[queue][count] for queue, count in zip(Queue, command.waits))
         start = max(own[-1] + GAP_CYCLES, max(waits) + WAIT_CYCLES)
+        if is_first and command.fields.get("behind"):
+            own.append(start)
+            continue
         end = start + _duration(command, pipeline, units, word)
         if command.queue != Queue.COMPUTE and command.reads:
             reading.append((start, end, command.fields["count0"]))
@@ -76,6 +86,8 @@ def predict(
             tasks[command.task] += round(
                 end - (own[-1] if command.queue == Queue.COMPUTE else start)
             )
+        if command.queue == Queue.PORTS and command.reads:
+            sent = end
         own.append(end)
     cycles = round(max(own[-1] for own in ends.values())) + GAP_CYCLES + _REWIND_CYCLES
-    return Timing(cycles, busy, tasks)
+    return Timing(cycles, round(sent) + GAP_CYCLES + _REWIND_CYCLES, busy, tasks)

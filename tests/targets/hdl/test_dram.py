@@ -93,6 +93,25 @@ def test_spills_and_cycles_are_as_predicted(tmp_path):
     assert report["ii_cycles"] == pytest.approx(design["ii_cycles"], rel=0.05)
 
 
+def test_samples_overlap_where_the_last_layers_wait_for_memory(tmp_path):
+    g = Net("mobile")
+    x = g.relu(g.conv(g.input(3, 20, 20), 3, 8, (1, 5), pads=[0, 4, 0, 0]))  # a word of padding
+    for stride in 1, 1, 2:
+        x = g.relu(g.conv(x, 8, 8, pads=[1] * 4, strides=[stride] * 2, group=8))
+    y = g.dense(g.op("Flatten", g.op("GlobalAveragePool", x)), 8, 160)
+    path = quantized(g.save(y, tmp_path), calib=g.draw(16))
+    with cramped(rows=32, size=(8, 8)):
+        alone = hwexport.verilog(path, tmp_path / "alone", dram=1, latency=10**6)
+        design = hwexport.verilog(path, tmp_path / "out", dram=1)
+    assert design["dram"]["overlaps"] > alone["dram"]["overlaps"]
+    assert design["stages"][0]["lanes"]["lines"] == 2
+    report = hwexport.verify(tmp_path / "out", samples=6)
+    assert report["passed"]
+    assert report["ii_cycles"] == pytest.approx(design["ii_cycles"], rel=0.05)
+    assert report["latency_cycles"] == pytest.approx(design["latency_cycles"], rel=0.05)
+    assert report["dram_read_bytes"] == design["dram"]["read_bytes"]
+
+
 @pytest.fixture
 def heavy(tmp_path):
     """A dense layer of 256 kB, which is read once for 4 rows."""
@@ -128,8 +147,18 @@ def test_a_tensor_that_cannot_be_banded_is_refused_by_name(tmp_path):
     g = Net()
     y = g.op("Softmax", g.op("Flatten", g.conv(g.input(8, 128, 128), 8, 8, (1, 1))))
     path = quantized(g.save(y, tmp_path), calib=g.draw(2))
-    with cramped(), pytest.raises(hwexport.TargetError, match="even with --dram.*'(Flat|Soft)"):
+    with cramped(), pytest.raises(hwexport.TargetError, match=r"even with --dram.*'(Flat|Soft)"):
         hwexport.verilog(path, tmp_path / "out", dram=4, **SMALL)
+
+
+def test_a_global_pool_need_not_hold_its_image(tmp_path):
+    g = Net()
+    x = g.relu(g.conv(g.input(8, 128, 128), 8, 8, (1, 1)))
+    y = g.op("Mul", x, g.op("Sigmoid", g.op("GlobalAveragePool", x)))
+    path = quantized(g.save(y, tmp_path), calib=g.draw(2))
+    with cramped():
+        design = hwexport.verilog(path, tmp_path / "out", dram=4, **SMALL)
+    assert design["dram"]["written_bytes"] >= 8 * 128 * 128
 
 
 def test_a_model_that_fits_stays_on_chip(tmp_path):

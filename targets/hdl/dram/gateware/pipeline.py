@@ -65,7 +65,7 @@ class Pipeline:
 
 
 class EngineBuilder:
-    """Builds the engine in `logic`. `word` is the scratchpad's data, and `weights` fills the buffer.
+    """Builds the engine in `logic`. `word` comes from the scratchpad, and `weights` by DMA.
 
     The results are `busy`, the read `address` at `ADDRESS_STAGE`, and `write`.
     """
@@ -96,6 +96,7 @@ class EngineBuilder:
         has_addend = fields["addend_planes"].any()
         self._begins = self._at_lanes(loops.begins)
         self._emits = self._at_lanes(loops.emits)
+        self._upper = self._at_lanes(loops.upper)
         self._addend = self._at_lanes(loops.addend)
         results = self._lanes(top, self._array(top, x, rows), self._constants(rows))
         stage = pipeline.lane.result_stage - 3
@@ -205,6 +206,7 @@ class EngineBuilder:
             "first": self._at_lanes(loops.first)[1],
             "plane": self._at_lanes(loops.plane)[1],
             "is_addend": self._addend[OPERAND_STAGE],
+            "is_lower": flag(self._logic, self._fields["paired"] & ~self._upper[1], "is_lower"),
             "restarts": self._emits[stage],
             "totals": flag(self._logic, self._emits[stage - 1] | self._addend[stage - 1], "totals"),
             "takes_factor": self._begins[OPERAND_STAGE],
@@ -225,7 +227,13 @@ class EngineBuilder:
         begins = self._begins[stage - 1]
         base = self._loops.group_base("result", 1, bits + 1, begins, fields["result_planes"])
         pointer = hdl.Signal(bits + 1, name="result_pointer", reset_less=True)
-        following = hdl.Mux(begins, base.word, pointer + fields["result_pitch"])
+        step = pitch = fields["result_pitch"]
+        if engine.pair_width:
+            line = fields["result_line"]
+            back = logic.register(fit(pitch - line, pointer.shape()), 1, "result_back")
+            step = hdl.Mux(self._at_lanes(self._loops.returns)[stage - 2], back, pitch)
+            step = logic.register(hdl.Mux(self._upper[stage - 2], line, step), 1, "result_step")
+        following = hdl.Mux(begins, base.word, pointer + step)
         logic.load(pointer, following, begins | ends[stage - 1])
         first = wrapped(logic, pointer, fields["end1"], fields["size1"], "result")
         mask = hdl.Cat(base.slice <= n for n in range(engine.slices))

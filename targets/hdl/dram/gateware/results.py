@@ -94,7 +94,7 @@ class ResultLane:
         operands = width(*self._range("sum", "addend"))
         operands += width(*self._range("factor", "addend_factor"))
         terms = sums + (engine.slide - 1) * (2 * engine.bits + 1)
-        adders = engine.slide * sums + total
+        adders = sums + (engine.slide - 1) * width(*engine.partial_range) + total
         dp.resources.add(
             lut=terms + 2 * adders + operands + 2 * engine.bits * self._has_maximum,
             ff=terms + adders + operands + sum(engine.streamed.values()),
@@ -123,7 +123,6 @@ class ResultLane:
     def _accumulated(self, module: SharedModule, x: Wire) -> Wire:
         engine = self.engine
         bits = engine.bits
-        shape = span(*engine.ranges["sum"])
         wide = 2 * bits + engine.lanes.bit_length()
         dense = module.input("dense", 1)
         chain = module.input("chain", engine.slide)
@@ -132,16 +131,21 @@ class ResultLane:
         products = [module.input(f"product{n}", 2 * bits) for n in range(engine.slide)]
         products[0] = hdl.Mux(dense, module.input("sum", wide), products[0])
         surplus = [hdl.Mux(dense, module.input("x_sum", wide - bits), x), *[x] * (engine.slide - 1)]
-        passed = hdl.C(0, shape)
+        passed = hdl.C(0, 1)
+        lower = passed
         for n in reversed(range(engine.slide)):
             upper = products[n][bits - 1 :] - surplus[n]
             term = module.register(
                 hdl.Cat(products[n][: bits - 1], upper).as_signed(), 1, f"term{n}"
             )
+            shape = span(*(engine.partial_range if n else engine.ranges["sum"]))
             total = hdl.Signal(shape, name=f"accumulator{n}", reset_less=True)
             start = hdl.Mux(first, hdl.Mux(chain[n], passed, 0), total)
             module.load(total, start + term, adds)
             passed = total
+            lower = total if n == engine.pair_width else lower
+        if engine.pair_width:
+            passed = hdl.Mux(module.input("is_lower", 1), lower, passed)
         if not self._has_maximum:
             return passed
         candidate = module.register(x, 1, "candidate")

@@ -61,8 +61,11 @@ class Sequencer:
         self.finished = hdl.Signal(name=f"{table.role}_finished")
         self.busy = hdl.Signal(name=f"{table.role}_busy")
 
-    def run(self, counts: Mapping[Queue, Wire], active: Wire, rewinds: Wire) -> None:
-        """`counts` has the `done` of the other queues. Commands start only while `active`."""
+    def run(self, counts: Mapping[Queue, Wire], active: Wire, live: Wire, rewinds: Wire) -> None:
+        """`counts` has the `done` of the other queues. Commands start only while `active`.
+
+        `live` has a bit for the sample ahead and one for that behind. Commands need theirs.
+        """
         logic = self._logic
         met = (done >= self.fields[f"after_{x.name.lower()}"] for x, done in counts.items())
         cleared = flag(logic, hdl.Cat(met).all() & ~rewinds, "cleared")
@@ -74,7 +77,8 @@ class Sequencer:
         ends = working & ~self.busy
         logic.load(fetching, hdl.Cat(ends | rewinds, fetching), 1)
         logic.load(waiting, fetching[-1], fetching[-1] | launches | rewinds)
-        logic.load(self.start, launches, 1)
-        logic.load(working, self.start, self.start | ends)
+        launched = flag(logic, launches, "launched")
+        logic.load(self.start, launches & hdl.Mux(self.fields["behind"], live[1], live[0]), 1)
+        logic.load(working, launched, launched | ends)
         logic.load(self.done, hdl.Mux(rewinds, 0, self.done + 1), rewinds | ends)
         logic.m.d.comb += self.finished.eq(waiting & at_end)
