@@ -3,14 +3,13 @@
 import numpy as np
 
 import hwexport
-from benchmarks import networks
 from benchmarks.common import table
+from benchmarks.dram import quantized_network
 from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
 from hwexport.targets.hdl.boards.runners import simulated_design
 from hwexport.targets.hdl.runner import TIMED_WITH_MEMORY, Simulation
 from hwexport.targets.table import open_export
-from tests.support.builder import Net
 
 BOARD = "ulx3s-85f"
 LEAST_FPS = 10
@@ -28,9 +27,7 @@ def measured_interval(folder):
 
 
 def row(work):
-    g = Net("mobilenetv2")
-    source = g.save(networks.mobilenetv2(g), work)
-    design = hwexport.verilog(source, work / "out", board=BOARD, calib=g.draw(4))
+    design = hwexport.verilog(quantized_network("mobilenetv2", work), work / "out", board=BOARD)
     built = hwexport.bitstream(work / "out")
     assert built["passed"], built
     interval = measured_interval(work / "out")
