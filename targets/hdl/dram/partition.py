@@ -9,7 +9,7 @@ import numpy as np
 from hwexport.ir.bounds import width
 from hwexport.ir.cost import macs
 from hwexport.ir.factors import divisors
-from hwexport.ir.graph import Builder, Graph, Node, Value, between
+from hwexport.ir.graph import Array, Builder, Graph, Node, Value, between
 from hwexport.ir.ops.movement import Concat, Reshape, Take
 from hwexport.ir.ops.pointwise import Constant, Rescale
 from hwexport.ir.ops.reductions import Conv, Reduce
@@ -90,6 +90,18 @@ def _in_two_steps(node: Node) -> list[Node]:
         Reshape((*outer, *inner)), builder.add(Reduce(op.kind, op.axis + 1), folded)
     )
     return [*builder.producers.values(), replace(node, inputs=(partial,))]
+
+
+def _picks(node: Node) -> tuple[Value, Array] | None:
+    """For a gather of whole slices, such as the lines of an image: a slice, and which it copies."""
+    op = node.op
+    if not isinstance(op, Take) or op.axis == len(node.output.shape) - 1:
+        return None
+    (x,) = node.inputs
+    starts = np.arange(math.prod(x.shape[: op.axis]))[:, None] * x.shape[op.axis]
+    if starts.size * op.indices.size > _MAX_PICKS:
+        return None
+    return Value(x.shape[op.axis + 1 :], x.bounds), (starts + op.indices).ravel()
 
 
 class _Partition:
@@ -228,15 +240,18 @@ class _Partition:
 
     def _collect(self, node: Node) -> None:
         own = self._slice_counts(node)
+        size = max(x.size for x in (*node.inputs, *node.outputs))
+        stays_alone = own == {1} and size > _LARGE_SLICE and _picks(node) is not None
         if self._open:
             before = max(x.size for n in self._open.values() for x in (*n.inputs, *n.outputs))
-            size = max(x.size for x in (*node.inputs, *node.outputs))
             joined = max(before, size) // max(own & self._counts)
             apart = min(before // max(self._counts), size // max(own))
-            if joined > max(_LARGE_SLICE, 2 * apart) and own != self._counts:
+            if stays_alone or (joined > max(_LARGE_SLICE, 2 * apart) and own != self._counts):
                 self._close()
         self._counts = own & self._counts if self._open else own
         self._open |= dict.fromkeys(node.outputs, node)
+        if stays_alone:
+            self._close()
 
     def _close(self) -> None:
         """End the function that is being collected."""
@@ -257,15 +272,11 @@ class _Partition:
         labels = (node.label for node in graph.nodes if not isinstance(node.op, Constant))
         outputs = self._results(graph.outputs)
         task = Function(next(labels, "constant"), inputs, outputs, count, one_slice(graph, count))
-        op = graph.nodes[0].op
-        x = graph.inputs[0]
-        if len(graph.nodes) == 1 and isinstance(op, Take) and op.axis < len(x.shape) - 1:
-            starts = np.arange(math.prod(x.shape[: op.axis]))[:, None] * x.shape[op.axis]
-            picks = (starts + op.indices).ravel()
-            if count == 1 and len(picks) <= _MAX_PICKS:
-                part = Value(x.shape[op.axis + 1 :], x.bounds)
-                copy = Graph((part,), (), (part,))
-                task = replace(task, steps=len(picks), graph=copy, picks=picks)
+        if count == len(graph.nodes) == 1 and (picks := _picks(graph.nodes[0])):
+            part, indices = picks
+            task = replace(
+                task, steps=len(indices), graph=Graph((part,), (), (part,)), picks=indices
+            )
         self._append(task)
 
 

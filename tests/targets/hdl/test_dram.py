@@ -157,7 +157,7 @@ def test_a_global_pool_need_not_hold_its_image(tmp_path):
     y = g.op("Mul", x, g.op("Sigmoid", g.op("GlobalAveragePool", x)))
     path = quantized(g.save(y, tmp_path), calib=g.draw(2))
     with cramped():
-        design = hwexport.verilog(path, tmp_path / "out", dram=4, **SMALL)
+        design = hwexport.verilog(path, tmp_path / "out", dram=4, part="xc7a35t")
     assert design["dram"]["written_bytes"] >= 8 * 128 * 128
 
 
