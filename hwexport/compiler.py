@@ -17,6 +17,7 @@ from hwexport.frontend.lengths import check_static_lengths
 from hwexport.frontend.padding import padding_notes
 from hwexport.frontend.reader import read_onnx
 from hwexport.frontend.source import Source
+from hwexport.frontend.trained import with_generic_weights
 from hwexport.io.constants import read_constant
 from hwexport.io.samples import load_samples
 from hwexport.ir.cost import run_cost
@@ -25,7 +26,7 @@ from hwexport.ir.interpreter import evaluate
 from hwexport.ir.model import Model
 from hwexport.ir.noise import drawn_noise, noise_codes
 from hwexport.ir.ops.floating import Rounding
-from hwexport.passes import BEFORE_GRADIENTS, BEFORE_SAMPLES, PASSES, optimize
+from hwexport.passes import BEFORE_GRADIENTS, BEFORE_SAMPLES, PASSES, RELOADABLE_PASSES, optimize
 from hwexport.passes.masks import flag_inputs, policy_masks
 from hwexport.progress import working
 from hwexport.quantizer.analysis.report import analyze
@@ -38,6 +39,7 @@ from hwexport.quantizer.calibration.samples import (
 )
 from hwexport.quantizer.calibration.statistics import Calibration
 from hwexport.quantizer.number_format import Format, parse_format, type_format
+from hwexport.quantizer.reloadable.graph import quantize_reloadable
 from hwexport.quantizer.search import WidthChoice, search_widths, with_widths
 from hwexport.quantizer.settings import WIDE, LayerRule, Settings
 from hwexport.quantizer.widening import quantize_widened
@@ -121,7 +123,8 @@ def _flag_names(model: Model, inputs: Collection[Value], samples: SampleSet) -> 
 
 def _import(path: Path, options: ModelOptions) -> tuple[Source, Model]:
     with working("Reading the model"):
-        source = Source(read_onnx(path), options.dim, options.shape, options.outputs)
+        proto = with_generic_weights(read_onnx(path)) if options.reloadable else read_onnx(path)
+        source = Source(proto, options.dim, options.shape, options.outputs)
         source = with_constants(source, {k: read_constant(k, x) for k, x in options.const.items()})
         check_static_lengths(source.model, source.dims, source.shapes, source.outputs)
         return source, source.imported()
@@ -138,7 +141,7 @@ def _feeds(imported: Model, samples: SampleSet, count: int) -> dict[str, Array]:
 
 
 def _optimize(
-    source: Source, imported: Model, samples: SampleSet, grad: list[str]
+    source: Source, imported: Model, samples: SampleSet, options: ModelOptions
 ) -> tuple[Model, Reference]:
     """The float model after the passes, checked against the file, and the reference outputs."""
     with working("Checking against the file"):
@@ -147,12 +150,13 @@ def _optimize(
         checked = {name: array[:count] for name, array in feeds.items()}
         ours = evaluate(imported, checked)
         reference = reference_for(source, imported, feeds, ours)
-        if grad:
+        if options.grad:
             prepared = optimize_checked(imported, BEFORE_GRADIENTS, checked, ours)
-            imported = with_gradients(prepared, grad)
+            imported = with_gradients(prepared, options.grad)
             ours = evaluate(imported, checked)
             reference = replace(reference, outputs=evaluate(imported, feeds) | reference.outputs)
-        return optimize_checked(imported, PASSES, checked, ours), reference
+        passes = RELOADABLE_PASSES if options.reloadable else PASSES
+        return optimize_checked(imported, passes, checked, ours), reference
 
 
 def _choose_widths(
@@ -173,7 +177,22 @@ def _choose_widths(
     return search_widths(float_model, arrays, settings, options.min_sqnr)
 
 
+def _check_reloadable(options: ModelOptions) -> None:
+    if options.min_sqnr is not None:
+        raise InputError(
+            "--min-sqnr chooses widths for these weights alone, so it cannot go with --reloadable. "
+            "Run it without, and give the widths.toml that it writes as --config."
+        )
+    if options.power_of_two:
+        raise InputError(
+            "--reloadable needs a multiplier in every rescale, so --power-of-two would save "
+            "nothing. Leave it out, and fix the ports with --input-format if you need to."
+        )
+
+
 def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
+    if options.reloadable:
+        _check_reloadable(options)
     source, imported = _import(path, options)
     interface = optimize(imported, {}, BEFORE_SAMPLES)  # the samples may lack inputs that it drops
     texts = _per_input(options.input_format, interface, "input_format")
@@ -182,7 +201,7 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     masks = policy_masks(interface.graph)
     factors = _flag_names(interface, masks & flag_inputs(interface.graph), samples)
     input_formats = dict.fromkeys(factors, parse_format("uint1")) | input_formats
-    float_model, reference = _optimize(source, imported, samples, options.grad)
+    float_model, reference = _optimize(source, imported, samples, options)
 
     settings = _settings(float_model, options, input_formats)
     if choice := _choose_widths(float_model, samples, settings, options):
@@ -190,7 +209,8 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     flags = _flag_names(interface, masks, samples)
     calibrating = float_model.arrange(with_varied_flags(samples.subset(samples.calibrating), flags))
     calibration = Calibration(float_model.graph, calibrating, samples.from_user)
-    lowered = quantize_widened(float_model, calibration, settings)
+    quantizer = quantize_reloadable if options.reloadable else quantize_widened
+    lowered = quantizer(float_model, calibration, settings)
     analysis = analyze(lowered, samples, reference.outputs, reference.name)
 
     warnings = (*samples.warnings, *reference.warnings, *analysis.warnings)

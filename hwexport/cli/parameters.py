@@ -66,6 +66,7 @@ _MODEL_OPTIONS = [
         float, "min_sqnr", "DB", "Choose the cheapest widths that reach this output quality."
     ),
     _model_option(bool, "power_of_two", None, "Use plain Qm.n formats only."),
+    _model_option(bool, "reloadable", None, "Let `hwexport weights` replace the weights later."),
     _model_option(Path, "config", "FILE.toml", "Any option, and widths and formats per layer."),
     _model_option(list[str], "dim", "NAME=N", "Pin a symbolic dimension."),
     _model_option(list[str], "shape", "INPUT=1x3x64x64", "Replace an input's shape."),

@@ -99,6 +99,7 @@ class ModelOptions(StrictOptions):
     bits: BitWidth = 8
     weight_bits: BitWidth | None = None
     power_of_two: bool = False
+    reloadable: bool = False
     min_sqnr: Finite | None = None
     dim: Annotated[dict[str, Size], _named(lambda n: n, "NAME=N")] = {}
     shape: Annotated[dict[str, tuple[Size, ...]], _named(_shape, "INPUT=1x3x64x64")] = {}

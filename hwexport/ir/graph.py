@@ -203,6 +203,10 @@ class Graph:
             if node.op.has(Trait.LOOP):
                 yield from node.op.attributes["body"].all_nodes()
 
+    @property
+    def has_parameters(self) -> bool:
+        return any(node.op.parameters for node in self.all_nodes())
+
     def uses(self, value: Value) -> int:
         return len(self.consumers[value]) + self.outputs.count(value)
 

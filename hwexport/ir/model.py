@@ -124,8 +124,7 @@ class Model:
     def format_version(self) -> int:
         """The version of this model's `.hwx` file and manifest: 2, unless it needs version 3."""
         per_channel = any(port.is_per_channel for port in (*self.inputs, *self.outputs))
-        parameters = any(node.op.parameters for node in self.graph.all_nodes())
-        return 3 if per_channel or parameters or self.states else 2
+        return 3 if per_channel or self.graph.has_parameters or self.states else 2
 
     def arrange(self, samples: Mapping[str, Array]) -> list[Array]:
         """The graph's inputs, from arrays keyed by ONNX name."""

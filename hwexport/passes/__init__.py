@@ -15,6 +15,7 @@ from hwexport.passes.branches import separate_branches
 from hwexport.passes.dense import absorb_flatten
 from hwexport.passes.folding import (
     eliminate_common_subexpressions,
+    eliminate_weightless_subexpressions,
     fold_affine,
     fold_padding,
     forward_slices,
@@ -96,6 +97,15 @@ PASSES = (
     with_samples(remove_dead_channels),
     on_model(separate_branches),
 )
+
+RELOADABLE_PASSES = tuple(
+    on_graph(eliminate_weightless_subexpressions)
+    if step.name == eliminate_common_subexpressions.__name__
+    else step
+    for step in PASSES
+    if step.name != remove_dead_channels.__name__
+)
+"""These keep every weight, whatever its value is."""
 
 BEFORE_SAMPLES = tuple(step for step in PASSES if step.also == "before samples")
 """These can drop an input, for which the user then need not give samples."""

@@ -1,13 +1,13 @@
 """Peephole passes: common subexpressions, folded scales and pads, hoisted elementwise operators."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import numpy as np
 
 from hwexport.ir.arrays import compact, is_per_channel
 from hwexport.ir.channels import keeps_channels
-from hwexport.ir.graph import Array, Builder, Graph, Node, Value, rewrite
+from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, rewrite
 from hwexport.ir.ops.floating import Affine, Clip, Elementwise, is_pole_test
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.ops.pointwise import constant_of
@@ -20,6 +20,15 @@ _SMALL = 1 << 12
 
 def eliminate_common_subexpressions(graph: Graph) -> Graph:
     """Merge equal nodes. Exporters often repeat a computation for each of its users."""
+    return _merged(graph, lambda op: True)
+
+
+def eliminate_weightless_subexpressions(graph: Graph) -> Graph:
+    """The same, but layers with equal weights stay apart, since training can part them."""
+    return _merged(graph, lambda op: not op.weight_count)
+
+
+def _merged(graph: Graph, may_merge: Callable[[Op], bool]) -> Graph:
     seen: dict[Hashable, Value] = {}
 
     def key(item: object) -> Hashable:
@@ -29,7 +38,7 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
 
     def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value:
         identity = type(node.op), operands, tuple(map(key, node.op.attributes.values()))
-        if identity not in seen:
+        if identity not in seen or not may_merge(node.op):
             seen[identity] = builder.add(node.op, *operands)
         return seen[identity]
 

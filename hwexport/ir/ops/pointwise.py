@@ -75,7 +75,7 @@ class Rescale(Pointwise):
     nearest integer, and a tie to the even one.
     """
 
-    replaceable = "multipliers", "bias"
+    replaceable = "multipliers", "bias", "shift", "lo", "hi"
 
     multipliers: tuple[Array, ...]
     bias: Array
@@ -96,23 +96,24 @@ class Rescale(Pointwise):
     def evaluate(self, *arrays: Array) -> Array:
         terms = (x if np.all(m == 1) else x * m for x, m in zip(arrays, self.multipliers))
         total = sum(terms, self.bias)
-        return np.asarray(np.clip(self._divide(total), self.lo, self.hi))
+        return np.asarray(np.clip(self._divide(total, self.shift), self.lo, self.hi))
 
-    def _divide(self, total: Array) -> Array:
+    def _divide(self, total: Array, shift: Array) -> Array:
         if self.rounding == "even":
-            odd = (total >> self.shift) & 1
-            total = total + (((1 << self.shift) - 1 + odd) >> 1) * (self.shift > 0)
-        return total >> self.shift
+            odd = (total >> shift) & 1
+            total = total + (((1 << shift) - 1 + odd) >> 1) * (shift > 0)
+        return np.asarray(total >> shift)
 
     def total(self, *operands: Value) -> Bounds:
         """The range of the sum, before it is divided."""
         _require_integers(*self._constants)
-        if self.shift.min() < 0 or self.shift.max() > MAX_SHIFT or np.any(self.lo > self.hi):
+        shift = self.range_of("shift", self.shift)
+        if shift.min < 0 or shift.max > MAX_SHIFT or np.any(self.lo > self.hi):
             raise IRError("a rescale's shift or clamp is out of range")
         bias = self.range_of("bias", self.bias)
         factors = (self.range_of("multipliers", m) for m in self.multipliers)
         pairs = [(x.bounds, m) for x, m in zip(operands, factors)]
-        slack = bias.magnitude + 2.0 ** (self.shift - 1)
+        slack = bias.magnitude + 2.0 ** (shift.hi - 1)
         check_magnitude(sum((x.magnitude * m.magnitude for x, m in pairs), slack))
         terms = [x.times(m) for x, m in pairs]
         return Bounds.of(sum((t.lo for t in terms), bias.lo), sum((t.hi for t in terms), bias.hi))
@@ -120,13 +121,15 @@ class Rescale(Pointwise):
     def unclamped(self, *operands: Value) -> Bounds:
         """The range of the quotient, before it is clamped."""
         total = self.total(*operands)
-        return Bounds.of(self._divide(total.lo), self._divide(total.hi))
+        shift = self.range_of("shift", self.shift)
+        shifts = (shift.lo, shift.hi) if self.declared_range("shift") else (self.shift,)
+        return Bounds.around(*(self._divide(x, n) for x in (total.lo, total.hi) for n in shifts))
 
     def prove(self, *operands: Value) -> Bounds:
         unclamped = self.unclamped(*operands)
-        return Bounds.of(
-            np.clip(unclamped.lo, self.lo, self.hi), np.clip(unclamped.hi, self.lo, self.hi)
-        )
+        lo = self.range_of("lo", self.lo)
+        hi = self.range_of("hi", self.hi)
+        return Bounds.of(np.clip(unclamped.lo, lo.lo, hi.lo), np.clip(unclamped.hi, lo.hi, hi.hi))
 
 
 @dataclass(frozen=True, eq=False)

@@ -74,7 +74,7 @@ def _roundings(graph: Graph, source: Value) -> Iterator[tuple[float, float, Roun
         pending += [(user, gain, offset) for user in reversed(graph.consumers[node.output])]
 
 
-def _own_format(graph: Graph, x: Value) -> InputFormat | None:
+def own_format(graph: Graph, x: Value) -> InputFormat | None:
     """The format that the model's own quantizer implies, if every use of the input has one."""
     uses = list(_roundings(graph, x))
     found = [use for use in uses if use]
@@ -224,17 +224,22 @@ def _calibrated_format(chooser: FormatChooser, x: Value, finest: Need) -> InputF
     return InputFormat(to, max_steps=max_steps)
 
 
+def given_format(chooser: FormatChooser, port: Port, x: Value) -> Format | None:
+    """The format that a noise port has, that the user gave, or that the input's type implies."""
+    if port.noise:
+        return Format.of(port.scale, port.zero_point, *noise_range(port))
+    given = chooser.settings.input_formats.get(port.name) or chooser.forced_format(x)
+    return given or type_format(port.dtype)
+
+
 def input_format(chooser: FormatChooser, port: Port, x: Value, finest: Need) -> InputFormat:
     """The user's format comes first, then the type's, the model's own, and a calibrated one."""
-    if port.noise:
-        return InputFormat(Format.of(port.scale, port.zero_point, *noise_range(port)), exact=True)
-    given = chooser.settings.input_formats.get(port.name) or chooser.forced_format(x)
-    if given := given or type_format(port.dtype):
+    if given := given_format(chooser, port, x):
         return InputFormat(given, exact=True)
     if only_trees_read(chooser.graph, x):
         to, sticky, crossed = threshold_format(chooser, port, x)
         return InputFormat(to, exact=True, sticky=sticky, crossed=crossed)
-    if own := _own_format(chooser.graph, x):
+    if own := own_format(chooser.graph, x):
         return own
     if chooser.keeps_integers and not chooser.has_forced_width(x):
         stats = chooser.statistics(x)

@@ -31,6 +31,9 @@ EXACT_PRECISION = 24
 
 
 class LoweringContext:
+    snaps_weight_steps = True
+    """Whether weights get steps for which the rescale after them needs a short multiplier."""
+
     def __init__(
         self,
         chooser: FormatChooser,

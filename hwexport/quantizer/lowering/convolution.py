@@ -8,6 +8,7 @@ from hwexport.ir.graph import Array, Node, Shape, Value
 from hwexport.ir.ops.floating import Affine, Clip, ExactConv
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.ops.window import Geometry, is_padded
+from hwexport.ir.parameters import Parameter
 from hwexport.quantizer.formats.layers import is_add, reaches_rounding
 from hwexport.quantizer.lowering.context import LoweringContext
 from hwexport.quantizer.lowering.grids import common_step
@@ -74,6 +75,7 @@ def _float_weights(
     calibration = context.calibration
     assert isinstance(op, Conv)
     end, gain = layer_end(context, node)
+    gain = gain if context.snaps_weight_steps else None
     bits = context.chooser.weight_bits(end)
     rows = w.reshape(-1, w.shape[2])
     top = (1 << bits - 1) - 1
@@ -137,12 +139,19 @@ def _own_weights(w: Array) -> tuple[Array, Array, Array, bool]:
 
 
 def lower_conv(context: LoweringContext, node: Node) -> Linear:
+    return lower_weights(context, node, context.operand(node))
+
+
+def lower_weights(
+    context: LoweringContext, node: Node, x: Term, declared: Parameter | None = None
+) -> Linear:
+    """Apply the node's weights to `x`. The model's own are rounded again if they leave `declared`."""
     op = node.op
-    x = context.operand(node)
     assert isinstance(op, Conv)
     w = op.weights.reshape(op.groups, len(op.weights) // op.groups, -1)
-    if isinstance(op, ExactConv):
-        codes, steps, bias, exact = _own_weights(w)
+    own = _own_weights(w) if isinstance(op, ExactConv) else None
+    if own and (not declared or declared.lo <= own[0].min() <= own[0].max() <= declared.hi):
+        codes, steps, bias, exact = own
         steps = steps * x.scale
     else:
         scaled = w * (_columns(op, x.scale) * _sees_input(op, x.value.shape))
@@ -154,7 +163,8 @@ def lower_conv(context: LoweringContext, node: Node) -> Linear:
         pad_value = int(np.rint(x.zero))
         if pad_value != x.zero:
             pad_value = min(max(pad_value, bounds.min), bounds.max)
-    conv = Conv(codes.astype(np.int64), op.window, op.groups, pad_value)
+    parameters = (declared,) if declared else ()
+    conv = Conv(codes.astype(np.int64), op.window, op.groups, pad_value, parameters=parameters)
     if is_padded(op.window) and pad_value != x.zero:
         # No code stands for zero, so the results at the border get a zero point of their own.
         zero = conv.evaluate(np.broadcast_to(x.zero, (1, *x.value.shape)))[0]

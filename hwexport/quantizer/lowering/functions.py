@@ -37,7 +37,7 @@ _MAX_THRESHOLDS = 8
 _FRACTION_BITS = 10
 
 
-def _on_codes(function: Callable[[Array], Array], x: Term, domain: tuple[float, float]) -> Curve:
+def on_codes(function: Callable[[Array], Array], x: Term, domain: tuple[float, float]) -> Curve:
     """`function` as a curve over the codes of `x`, with inputs clamped to `domain`.
 
     An inexact code at a pole is evaluated a quarter step beside it. A code with an undefined result
@@ -106,7 +106,7 @@ def _step_function(context: LoweringContext, node: Node, op: Map, last: Round) -
     hi = min(last.hi, 2.0**31 - 1)
     domain = form.range()
     bounds = x.value.bounds
-    steps = _on_codes(lambda v: np.clip(function_of(op)(v), lo, hi), x, domain)
+    steps = on_codes(lambda v: np.clip(function_of(op)(v), lo, hi), x, domain)
     places = thresholds(steps, bounds.min, bounds.max, _MAX_THRESHOLDS if bounds.bits > 6 else 1)
     if places is not None:
         # An undefined code takes the next defined one, which must lie before the next threshold.
@@ -124,7 +124,7 @@ def _step_function(context: LoweringContext, node: Node, op: Map, last: Round) -
     before = function_of(Map(between(op.body.producers, op.body.inputs, op.body.nodes[-1].inputs)))
     unit = 2.0**_FRACTION_BITS
     ends = (lo - last.zero - 1, hi - last.zero + 1)
-    unrounded = _on_codes(lambda v: np.clip(before(v) / last.step, *ends) * unit, x, domain)
+    unrounded = on_codes(lambda v: np.clip(before(v) / last.step, *ends) * unit, x, domain)
     wide = x.exact and bounds.bits > _MAX_EXACT_TABLE_BITS and context.calibration.from_user
     checked = _codes_in_use(context, node, x) if wide else None
     fine = Term.of(tabulate(builder, x.value, unrounded, checked), 1 / unit).linear()
@@ -148,7 +148,7 @@ def lower_map(context: LoweringContext, node: Node) -> Linear:
     if x is None:
         x = _fine_operand(context, node)
         checked = _codes_in_use(context, node, x)
-    curve = _on_codes(
+    curve = on_codes(
         lambda v: function(v) / to.scale + to.zero, x, context.forms[node.inputs[0]].range()
     )
     # A format that was extended to a known range needs its fine step only for small values.

@@ -21,7 +21,7 @@ from hwexport.quantizer.lowering.result import LoweredModel, RoundedTensor
 from hwexport.quantizer.lowering.scans import lower_scan
 
 
-def _with_format(port: Port, term: Term) -> Port:
+def with_format(port: Port, term: Term) -> Port:
     zero = float(term.zero)
     scale = tuple(term.scale.tolist()) if term.scale.ndim else float(term.scale)
     return replace(port, scale=scale, zero_point=int(zero) if zero.is_integer() else zero)
@@ -33,7 +33,7 @@ def _lower_input(
     to = chosen.format
     value = Value(x.shape, Bounds.of(to.lo, to.hi).per_channel(x.shape))
     term = Term(value, to.scale, to.zero, chosen.exact)
-    port = replace(_with_format(port, term), rounding="sticky" if chosen.sticky else "even")
+    port = replace(with_format(port, term), rounding="sticky" if chosen.sticky else "even")
     context.add_input(x, term, port.encode(samples[: context.calibration.fit_count], value))
     if not chosen.exact:
         context.note_rounding(x, term, to)
@@ -68,7 +68,7 @@ def _integer_model(context: LoweringContext, plan: FormatPlan) -> Model:
     return Model(
         context.builder.finish((value for _, value in inputs), (y.value for y in outputs)),
         tuple(port for port, _ in inputs),
-        tuple(map(_with_format, float_model.outputs, outputs)),
+        tuple(map(with_format, float_model.outputs, outputs)),
     )
 
 
@@ -100,19 +100,25 @@ def lower(plan: FormatPlan) -> LoweredModel:
         model = _integer_model(context, plan)
     except IRError as error:
         raise refusal(error, context.builder.origin) from error
+    return lowered_model(context, plan.float_model, model, tuple(to.crossed for to in plan.inputs))
+
+
+def lowered_model(
+    context: LoweringContext, float_model: Model, model: Model, crossed: tuple[tuple[int, ...], ...]
+) -> LoweredModel:
     verify(model, integer=True)
     layers = tuple(_rounded_tensors(context))
     codes = [layer.term.value for layer in layers]
     return LoweredModel(
         model=model,
-        float_model=plan.float_model,
+        float_model=float_model,
         layers=layers,
         layer_graph=between(context.builder.producers, model.graph.inputs, codes),
         exact=frozenset(x for x, form in context.forms.items() if form.exact),
         has_rounded_weights=bool(context.float_layers),
-        crossed_features=tuple(to.crossed for to in plan.inputs),
-        used_statistics=plan.chooser.used_statistics,
+        crossed_features=crossed,
+        used_statistics=context.chooser.used_statistics,
         calibration=context.calibration,
         settings=context.settings,
-        output_requirements=plan.chooser.outputs,
+        output_requirements=context.chooser.outputs,
     )

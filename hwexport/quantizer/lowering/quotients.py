@@ -5,12 +5,13 @@ serves any range.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from hwexport.ir.bounds import IRError
 from hwexport.ir.factors import ceil_div
-from hwexport.ir.graph import Builder, Node, Value
+from hwexport.ir.graph import Array, Builder, Node, Shape, Value
 from hwexport.ir.ops.floating import MASK_FLOOR, Normalize, Round, Softmax
 from hwexport.ir.ops.movement import expand
 from hwexport.ir.ops.pointwise import Binary, Select, Table
@@ -68,30 +69,32 @@ def _quotient(builder: Builder, a: Value, b: Value, octaves: int, step: float, b
     return Term.of(value, scale / 2**guard, -0.5 if guard else 0)  # the shift rounds down
 
 
-def _precision(context: LoweringContext, y: Value) -> int:
+def precision(context: LoweringContext, y: Value) -> int:
     return min(context.chooser.nominal_bits(y, context.needs.finest[y]) + 4, MANTISSA - 1)
 
 
-def lower_divide(context: LoweringContext, node: Node) -> Linear:
-    builder = context.builder
-    y = node.output
-    a, b = (context.centered(context.operand(node, index)) for index in (0, 1))
-    numerator = broadcast_operand(builder, a.value, y.shape)
-    denominator = b.value
+def divided(
+    builder: Builder, a: Value, denominator: Value, shape: Shape, step: float, bits: int
+) -> Term:
+    """The quotient of two tensors of either sign, as `_quotient` gives it."""
+    numerator = broadcast_operand(builder, a, shape)
     if denominator.bounds.signed:
         negative = broadcast_operand(
-            builder, combine(builder, [(denominator, -1)], lo=0, hi=1), y.shape
+            builder, combine(builder, [(denominator, -1)], lo=0, hi=1), shape
         )
         numerator = builder.add(Select(), negative, combine(builder, [(numerator, -1)]), numerator)
         size = builder.add(Binary("max"), denominator, combine(builder, [(denominator, -1)]))
         denominator = combine(builder, [(size, 1)], lo=0)
+    return _quotient(builder, numerator, denominator, 1, step, bits)
+
+
+def lower_divide(context: LoweringContext, node: Node) -> Linear:
+    y = node.output
+    a, b = (context.centered(context.operand(node, index)) for index in (0, 1))
     ratio = float(a.scale / b.scale)
     step = context.chooser.format(y, context.needs.finest[y]).scale.min() / ratio / 16
-    return (
-        _quotient(builder, numerator, denominator, 1, step, _precision(context, y))
-        .linear()
-        .affine(ratio)
-    )
+    quotient = divided(context.builder, a.value, b.value, y.shape, step, precision(context, y))
+    return quotient.linear().affine(ratio)
 
 
 def _masked_logits(context: LoweringContext, node: Node) -> Term:
@@ -102,16 +105,20 @@ def _masked_logits(context: LoweringContext, node: Node) -> Term:
         raise IRError("the inputs of a masked softmax must stay under 32,768; scale them down")
     to = Format.of(step, 0, MASK_FLOOR / step, -MASK_FLOOR / step - 1)
     form = context.forms[node.inputs[0]]
-    precision = context.settings.bits + 6
-    return Term.of(rescale(context.builder, form, to, precision=precision), step)
+    return Term.of(rescale(context.builder, form, to, precision=context.settings.bits + 6), step)
 
 
 def lower_softmax(context: LoweringContext, node: Node) -> Linear:
+    assert isinstance(node.op, Softmax)
+    x = _masked_logits(context, node) if node.op.masked else context.operand(node)
+    return softmax_of(context, node, x)
+
+
+def softmax_of(context: LoweringContext, node: Node, x: Term) -> Linear:
     op = node.op
     builder = context.builder
     y = node.output
     assert isinstance(op, Softmax)
-    x = _masked_logits(context, node) if op.masked else context.operand(node)
     scale = float(x.scale)
     bits = MANTISSA
     if scale > _COARSEST_LOGIT and not x.exact and x.value.bounds.bits > 30:
@@ -149,11 +156,8 @@ def lower_softmax(context: LoweringContext, node: Node) -> Linear:
 
 def lower_normalize(context: LoweringContext, node: Node) -> Linear:
     op = node.op
-    builder = context.builder
-    y = node.output
     assert isinstance(op, Normalize)
     x = context.operand(node)
-    count = y.shape[op.axis]
     source = node.inputs[0]
     max_bits = _MAX_WIDENED_BITS if source in context.chooser.max_steps else _MAX_NORMALIZED_BITS
     if x.value.bounds.bits > max_bits:  # a wide integer seldom uses its whole range
@@ -162,8 +166,28 @@ def lower_normalize(context: LoweringContext, node: Node) -> Linear:
             source, need, max_bits
         )
         x = context.in_format(x.linear(), to)
-    if op.center:  # with extra bits, so that rounding the mean adds little error
-        extra = max_bits + 2 - x.value.bounds.bits if x.exact else 2
+
+    def plus_epsilon(energy: Value, epsilon: Array) -> Value:
+        return combine(context.builder, [(energy, 1)], epsilon)
+
+    extra = max_bits + 2 - x.value.bounds.bits if x.exact else 2
+    return normalized(context, node, x if op.center else context.centered(x), extra, plus_epsilon)
+
+
+def normalized(
+    context: LoweringContext,
+    node: Node,
+    x: Term,
+    extra: int,
+    plus_epsilon: Callable[[Value, Array], Value],
+) -> Linear:
+    """The mean has `extra` bits, so that rounding it adds little error."""
+    op = node.op
+    builder = context.builder
+    y = node.output
+    assert isinstance(op, Normalize)
+    count = y.shape[op.axis]
+    if op.center:
         total = builder.add(Reduce("sum", op.axis), x.value)
         shift = x.value.bounds.bits + count.bit_length() + 2
         mean = combine(
@@ -173,13 +197,11 @@ def lower_normalize(context: LoweringContext, node: Node) -> Linear:
             builder, [(x.value, 1 << extra), (broadcast_operand(builder, mean, y.shape), -1)]
         )
         x = Term.of(value, x.scale / 2**extra)
-    else:
-        x = context.centered(x)
     squares = combine(builder, [(builder.add(Binary("multiply"), x.value, x.value), 1)], lo=0)
     squares, dropped = _narrowed(builder, squares, _WORD - 1 - count.bit_length(), 2)
     epsilon = np.minimum(np.rint(op.epsilon * count / x.scale**2 / 2**dropped), 2.0 ** (_WORD - 1))
-    energy = combine(builder, [(builder.add(Reduce("sum", op.axis), squares), 1)], epsilon)
-    bits = _precision(context, y)
+    energy = plus_epsilon(builder.add(Reduce("sum", op.axis), squares), epsilon)
+    bits = precision(context, y)
     gain = math.sqrt(count / 2**dropped)
     quotient = _quotient(builder, x.value, energy, 2, 2.0**-bits / gain, bits)
     limit = math.ceil(1.01 * 2 ** (dropped / 2) / quotient.scale)  # interval arithmetic misses this

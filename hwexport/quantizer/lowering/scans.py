@@ -27,7 +27,7 @@ from hwexport.quantizer.number_format import Format
 
 _GATE_TOLERANCE = TableTolerance(steps=1)
 """Tighter than usual: interpolation errors keep one sign, so they add up in a state."""
-_MAX_INNER_STEPS = 64
+MAX_INNER_STEPS = 64
 """Scans do not nest, so that of a TopK in a body is unrolled if it has at most this many steps."""
 
 
@@ -95,7 +95,7 @@ def lower_scan(context: LoweringContext, scans: ScanFormats, node: Node) -> None
     outputs += (body.term(y, OUTPUT) for y in op.body.outputs[op.states :])
 
     finished = body.builder.finish(inputs, (y.value for y in outputs))
-    scan = replace(op, body=without_scans(finished, _MAX_INNER_STEPS))
+    scan = replace(op, body=without_scans(finished, MAX_INNER_STEPS))
     values = [x.value for x in operands]
     if op.steps > 1:
         results = list(context.builder.add_all(scan, *values))
