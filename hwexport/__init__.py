@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         tune,
         verify,
         verilog,
+        weights,
     )
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "tune",
     "verify",
     "verilog",
+    "weights",
 ]
 
 

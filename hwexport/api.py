@@ -4,7 +4,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from hwexport.commands import building, exporting, inspection, measuring, running, verification
+from hwexport.commands import (
+    building,
+    exporting,
+    inspection,
+    measuring,
+    reloading,
+    running,
+    verification,
+)
 from hwexport.ir.graph import Array
 
 AnyPath = str | os.PathLike[str]
@@ -32,6 +40,11 @@ def spirv(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Repo
 def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Report:
     """Export a Verilog pipeline to a folder."""
     return exporting.export("verilog", Path(model), _path(output), options).as_dict()
+
+
+def weights(path: AnyPath, model: AnyPath, output: AnyPath, **options: Any) -> Report:
+    """Put a retrained model into a `reloadable` export. The new folder has the same code."""
+    return reloading.weights(Path(path), Path(model), Path(output), options).as_dict()
 
 
 def inspect(path: AnyPath, *, ir: bool = False, **options: Any) -> Report:

@@ -29,6 +29,7 @@ class _BenchPort:
     ) -> None:
         logging.getLogger(f"cocotb.{dut._name}.{prefix}").setLevel(logging.ERROR)
         self.name = prefix
+        self.carries_samples = "_axis_" in prefix  # the others load the weights, once
         self.beats = beats
         self.beat_bytes = beat_bytes
         marks = (work / f"{prefix}.marks").read_bytes()
@@ -107,7 +108,7 @@ class _Bench:
         valid = port.bus.tvalid.value == 1
         moved = (not port.handshake or self.read(port, "tready") == "1") and valid
         port.count += moved
-        if moved and not self.started:
+        if moved and port.carries_samples and not self.started:
             self.started = self.cycle
         port.flagged = [n + (flag.value != 0) for n, flag in zip(port.flagged, port.flags)]
         return moved, not valid and port.count < len(port.marks)
@@ -122,7 +123,7 @@ class _Bench:
         if port.offered and beat != port.offered:
             self.fault(f"{port.name} changed a beat before it was taken")
         port.offered = beat if port.handshake and port.bus.tready.value != 1 else ""
-        if not beat or port.offered or port.count == self.samples * port.beats:
+        if not beat or port.offered or port.count == self.frames(port) * port.beats:
             return False, bool(port.offered)
         marks = port.marks[port.count % port.beats]
         port.count += 1
@@ -130,7 +131,8 @@ class _Bench:
             self.fault(f"{port.name} has tlast wrong")
         if hasattr(port.bus, "tkeep") and int(self.read(port, "tkeep"), 2) != marks.keep:
             self.fault(f"{port.name} has tkeep wrong")
-        self.finished[(port.count - 1) // port.beats] = self.cycle
+        if port.carries_samples:
+            self.finished[(port.count - 1) // port.beats] = self.cycle
         return True, False
 
     async def step(self) -> None:
@@ -151,7 +153,10 @@ class _Bench:
             self.fault(f"it stopped before all results of {self.unfinished()[0].name} were out")
 
     def unfinished(self) -> list[_BenchPort]:
-        return [port for port in self.outputs if port.count < self.samples * port.beats]
+        return [port for port in self.outputs if port.count < self.frames(port) * port.beats]
+
+    def frames(self, port: _BenchPort) -> int:
+        return int(self.samples) if port.carries_samples else 1
 
 
 @cocotb.test()
@@ -190,7 +195,7 @@ async def _stream(dut: Any, bench: _Bench) -> None:
     while bench.unfinished():
         await bench.step()
     for port in bench.outputs:
-        frames = [await port.end.recv(compact=False) for _ in range(bench.samples)]
+        frames = [await port.end.recv(compact=False) for _ in range(bench.frames(port))]
         (bench.work / f"{port.name}.bin").write_bytes(b"".join(frame.tdata for frame in frames))
     for port in bench.inputs:
         (bench.work / f"{port.name}.flags").write_text(" ".join(map(str, port.flagged)), "utf-8")

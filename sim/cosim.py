@@ -23,7 +23,8 @@ def _on_verilator(core: SimulatedCore, samples: int) -> list[str | Path]:
     def sources(work: Path) -> list[Path]:
         # Only the ports are public, which leaves Verilator free to optimise the rest.
         rules = (
-            f'public_flat_rw -module "{core.top}" -var "{name}"' for name in ("a*", "?_axis_*")
+            f'public_flat_rw -module "{core.top}" -var "{name}"'
+            for name in ("a*", "?_axis_*", "s_weights_t*", "m_checksum_t*")
         )
         (work / "ports.vlt").write_text("\n".join(["`verilator_config", *rules, ""]), "utf-8")
         main = Path(shutil.copy(config.share_dir / "lib" / "verilator" / "verilator.cpp", work))
@@ -79,7 +80,7 @@ def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int, icarus: bo
         bench = resources.files(__package__) / "bench.py"
         (work / "hwexport_bench.py").write_bytes(bench.read_bytes())
         stalls = write_inputs(work, core, inputs, seed)
-        job = {"inputs": described(core.inputs), "outputs": described(core.outputs)}
+        job = {"inputs": described(core.all_inputs), "outputs": described(core.all_outputs)}
         settings = {"samples": len(inputs[0]), "timeout": core.timeout}
         settings |= {"reset_at": stalls.reset_at, "reset_for": stalls.reset_for}
         (work / "job.json").write_text(json.dumps({**job, **settings}), "utf-8")

@@ -62,7 +62,9 @@ class SimulatedDma(LiveSimulation):
     """`channels` has one for each port, by its prefix. The ports need `tkeep`."""
 
     def __init__(self, core: SimulatedCore) -> None:
-        ports = [*core.inputs, *core.outputs]
-        listed = (f"CHANNEL({x.prefix}, {x.beat_bytes}, {int(x in core.inputs)})" for x in ports)
+        ports = [*core.all_inputs, *core.all_outputs]
+        listed = (
+            f"CHANNEL({x.prefix}, {x.beat_bytes}, {int(x in core.all_inputs)})" for x in ports
+        )
         super().__init__(core, "dma.cpp", {"channels.h": f"#define CHANNELS {' '.join(listed)}\n"})
         self.channels = {x.prefix: SimulatedChannel(self, n) for n, x in enumerate(ports)}

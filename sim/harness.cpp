@@ -77,7 +77,23 @@ int main(int, char** argv) {
     port.marks = contents(port.name + ".marks");
     port.total = port.stream.size() / port.bytes;
   }
-  for (Port& port : outputs) port.marks = contents(port.name + ".marks");
+  for (Port& port : outputs) {
+    port.marks = contents(port.name + ".marks");
+    port.total = samples * port.beats;
+  }
+  // A reloadable core's last ports load it. Each image serves an equal share of the samples.
+  Port* const weights = inputs.back().name == "s_weights" ? &inputs.back() : nullptr;
+  Port* const checksum = weights ? &outputs.back() : nullptr;
+  const size_t loads = weights ? weights->total / weights->beats : 1;
+  if (checksum) checksum->total = loads * checksum->beats;
+  auto has_turn = [&](const Port& port) {
+    if (!weights) return true;
+    const size_t load = port.count * loads / port.total;
+    if (&port != weights)  // with stalls, samples are offered during the load and must wait
+      return reset_at ? weights->count > load * weights->beats : checksum->count / checksum->beats > load;
+    return std::all_of(inputs.begin(), inputs.end() - 1,
+                       [&](const Port& other) { return other.count * loads >= load * other.total; });
+  };
   const std::vector<char> pauses = contents("stalls.bin");
   std::vector<uint64_t> finished(samples);
   uint64_t started = 0, quiet = 0;
@@ -110,7 +126,7 @@ int main(int, char** argv) {
     const char* pause = &pauses[place];
     place = (place + inputs.size() + outputs.size()) % pauses.size();
     for (Port& port : inputs) {
-      const bool paused = *pause++, more = port.count < port.total;
+      const bool paused = *pause++, more = port.count < port.total && has_turn(port);
       if (*port.valid && !port.moved) continue;
       *port.valid = more && !paused;
       held_back |= more && paused;
@@ -131,7 +147,7 @@ int main(int, char** argv) {
     for (Port& port : inputs) {
       moved |= port.moved = *port.valid && *port.ready;
       port.count += port.moved;
-      if (port.moved && !started) started = cycle;
+      if (port.moved && &port != weights && !started) started = cycle;
       if (port.is_short) port.shorts += *port.is_short;
       if (port.is_long) port.longs += *port.is_long;
     }
@@ -143,7 +159,7 @@ int main(int, char** argv) {
       port.seen_valid |= *port.valid;
       held_back |= port.waiting = *port.valid && !*port.ready;
       if (port.waiting) port.offered.assign(data, data + port.bytes);
-      if (*port.valid && port.count < samples * port.beats) {
+      if (*port.valid && port.count < port.total) {
         const char* marks = port.marks_of(port.count % port.beats);
         if (HANDSHAKE && *port.last != marks[0]) fault(port.name + " has tlast wrong");
         if (port.keep && std::memcmp(port.keep, marks + 2, port.keep_bytes()))
@@ -151,10 +167,11 @@ int main(int, char** argv) {
         if (*port.ready) {
           moved = true;
           port.stream.insert(port.stream.end(), data, data + port.bytes);
-          finished[port.count++ / port.beats] = cycle;
+          if (&port != checksum) finished[port.count / port.beats] = cycle;
+          port.count++;
         }
       }
-      if (!due && port.count < samples * port.beats) due = &port;
+      if (!due && port.count < port.total) due = &port;
     }
     quiet = moved ? 0 : quiet + !held_back;
     if (due && quiet > timeout) fault("it stopped before all results of " + due->name + " were out");

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from hwexport.errors import TargetError
 from hwexport.ir.graph import Array
+from hwexport.sim.loading import CoreStreams, Loads, check_load
 from hwexport.sim.ports import StreamPort
 from hwexport.sim.stalls import Stalls, plan_stalls
 from hwexport.sim.traffic import input_traffic, sample_marks
@@ -16,7 +17,7 @@ from hwexport.tools.locate import tail
 
 
 @dataclass(frozen=True)
-class SimulatedCore:
+class SimulatedCore(CoreStreams):
     """An exported design."""
 
     folder: Path
@@ -27,11 +28,16 @@ class SimulatedCore:
     latency: int
     layers: Mapping[str, str]
     """The ONNX node of each stage."""
+    loads: Loads | None = None
 
     @property
     def timeout(self) -> int:
         """The cycles with no beat on any port after which the design counts as deadlocked."""
-        return 4 * (self.interval + self.latency) + 1000
+        return (
+            4 * (self.interval + self.latency)
+            + 1000
+            + (self.loads.weights.beat_bytes if self.loads else 0)
+        )
 
     @property
     def sources(self) -> list[Path]:
@@ -62,19 +68,22 @@ class Stuck(TargetError):
 
 
 def write_inputs(work: Path, core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Stalls:
-    for port, codes in zip(core.inputs, inputs):
+    images = [np.frombuffer(x, np.uint8) for x in core.loads.images] if core.loads else []
+    for port, codes in zip(core.all_inputs, [*inputs, np.array(images)]):
         traffic = input_traffic(port, codes, seed)
         traffic.data.tofile(work / f"{port.prefix}.bin")
         traffic.marks.tofile(work / f"{port.prefix}.marks")
-    for port in core.outputs:
+    for port in core.all_outputs:
         sample_marks(port).tofile(work / f"{port.prefix}.marks")
-    count = len(core.inputs) + len(core.outputs)
+    count = len(core.all_inputs) + len(core.all_outputs)
     handshake = core.outputs[0].handshake
     # With no handshake, only the inputs can pause, and only together.
     stalls = plan_stalls(
         seed, count if handshake else 1, len(inputs[0]), core.interval, core.latency
     )
     np.broadcast_to(stalls.pauses, (len(stalls.pauses), count)).tofile(work / "stalls.bin")
+    if images and stalls.reset_at:  # or the reset would nearly always come during the load
+        return replace(stalls, reset_at=stalls.reset_at + 2 * len(images[0]))
     return stalls
 
 
@@ -88,6 +97,10 @@ def read_outcome(work: Path, core: SimulatedCore, log: str) -> Outcome:
         raise Stuck(message, int(stopped[1]), log) if stopped else TargetError(message)
     if not (work / "cycles.txt").exists():
         raise TargetError(f"The simulation of {core.folder} failed:\n{tail(log)}")
+    if loads := core.loads:
+        answers = np.fromfile(work / f"{loads.checksum.prefix}.bin", np.uint8)
+        for image, answer in zip(loads.images, answers.reshape(len(loads.images), -1)):
+            check_load(image, answer.tobytes())
     started, *finished = map(int, (work / "cycles.txt").read_text("utf-8").split())
     outputs = [
         port.unpack(np.fromfile(work / f"{port.prefix}.bin", np.uint8)) for port in core.outputs

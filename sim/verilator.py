@@ -55,7 +55,7 @@ def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Outcome
         lists = (
             f"#define {name} "
             + " ".join(f"PORT({p.prefix}, {p.beats}, {p.beat_bytes})" for p in ports)
-            for name, ports in (("INPUTS", core.inputs), ("OUTPUTS", core.outputs))
+            for name, ports in (("INPUTS", core.all_inputs), ("OUTPUTS", core.all_outputs))
         )
         handshake = f"#define HANDSHAKE {int(core.outputs[0].handshake)}"
         (work / "ports.h").write_text("\n".join([*lists, handshake, ""]), "utf-8")

@@ -151,8 +151,19 @@ class Target(ABC, Generic[OptionsT, F]):
 
     def rebuild(self, export: Export[F]) -> Files:
         """The files as they were exported, so that `verify` can say where one was changed."""
+        return self.reload(export, export.model).files
+
+    def is_code(self, name: str) -> bool:
+        """Whether a file of a reloadable export must stay the same when its weights change."""
+        return False
+
+    def reload(self, export: Export[F], model: Model) -> Exported[F]:
+        """Compile `model`, which differs only in its parameters' values, as `export` was.
+
+        For this to give the same code, a target reads only a parameter's shape and declared range.
+        """
         options = restored(self.options, export.manifest.options, export.path)
-        return self.export(export.model, self.resolve(options, export.path)).files
+        return self.export(model, self.resolve(options, export.path))
 
     @abstractmethod
     def open(self, export: Export[F], engine: Engine, device: str | None) -> Runner:

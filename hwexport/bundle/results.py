@@ -111,6 +111,8 @@ class Resources(BaseModel):
     ff: Figure
     dsp: Figure
     bram_kbit: Figure
+    huge_ram_kbit: Figure = Field(default=0, exclude_if=lambda kbit: not kbit)
+    """UltraRAM or SPRAM."""
 
 
 class PathSegment(BaseModel):

@@ -16,6 +16,7 @@ from hwexport.commands import (
     inspection,
     listing,
     measuring,
+    reloading,
     running,
     verification,
 )
@@ -45,6 +46,13 @@ def export(
 def quantize(model: Path, path: Path, options: Mapping[str, object], as_json: bool) -> None:
     result = exporting.quantize(model, path, options)
     _show(result, summary.model(result), as_json, ("spirv", path))
+
+
+def weights(
+    path: Path, model: Path, folder: Path, options: Mapping[str, object], as_json: bool
+) -> None:
+    result = reloading.weights(path, model, folder, options)
+    _show(result, summary.model(result), as_json, ("verify", folder))
 
 
 def inspect(path: Path, ir: bool, options: Mapping[str, object], as_json: bool) -> None:

@@ -173,6 +173,23 @@ def verilog(
     actions.export("verilog", model, output, options, as_json)
 
 
+@app.command(epilog=_examples("weights core retrained.onnx --calib samples.npz -o core2"))
+@takes_model_options
+def weights(
+    path: FolderArgument,
+    model: ModelArgument,
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="NEW_DIR", help="The export with the new weights.")
+    ],
+    as_json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Put a retrained model's weights into a --reloadable export."""
+    from hwexport.cli import actions
+
+    actions.weights(path, model, output, options, as_json)
+
+
 @app.command(epilog=_examples("synth core", "synth core --part lfe5u-85f-8 --route"))
 def synth(
     path: FolderArgument,

@@ -70,7 +70,7 @@ class ProblemShape:
         weight_bits = 0
         splits = {}
         if isinstance(op, Conv):
-            weight_bits = Bounds.around(op.weights.min(), op.weights.max(), -1).bits
+            weight_bits = Bounds.around(*op.weight_range, -1).bits
             if weight_bits > 32:
                 raise InputError(f"Node {node.label!r} has weights of more than 32 bits.")
             splits = _splits(op, x.bounds, cell_inputs)
@@ -146,8 +146,11 @@ def _splits(op: Conv, x: Bounds, cell_inputs: int) -> dict[str, int]:
     if not fits_word(lo, hi):
         return {}
     starts = np.arange(0, op.weights.shape[2], cell_inputs)
+    weights = op.weights
+    if op.parameters:  # the worst cases: all weights at one end of their range
+        weights = np.multiply.outer(op.weight_range, np.ones(weights.shape[1:], np.int64))
     positive, negative = (
-        np.add.reduceat(np.abs(clip(op.weights, 0).sum(1, np.float64)), starts, 1)
+        np.add.reduceat(np.abs(clip(weights, 0).sum(1, np.float64)), starts, 1)
         for clip in (np.maximum, np.minimum)
     )
     peaks = np.concatenate([positive * hi - negative * lo, negative * hi - positive * lo])

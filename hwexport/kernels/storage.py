@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.factors import ceil_div
-from hwexport.ir.graph import Array, Value
+from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.ir.ops.window import Geometry
 from hwexport.kernels.codegen.index import Index
@@ -144,23 +144,42 @@ class Layout(Packing):
         return row * self.strides[0] + outer * self.strides[1] + within
 
 
+class Loaded(NamedTuple):
+    """Marks an array that a parameter determines. Kernels may rely only on its `bounds`."""
+
+    key: Hashable
+    bounds: Bounds
+
+    @staticmethod
+    def of(node: Node, attribute: str, part: int = 0) -> "Loaded | None":
+        declared = node.op.declared_range(attribute)
+        return Loaded((node, attribute, part), declared) if declared else None
+
+    def derived(self, role: str, lo: int, hi: int) -> "Loaded":
+        return Loaded((self.key, role), Bounds.of(lo, hi))
+
+
 class ConstantPool:
-    """The contents of the weights file. Equal arrays are stored once."""
+    """The contents of the weights file. Equal constants are stored once."""
 
     def __init__(self) -> None:
-        self._offsets: dict[tuple[bytes, int], int] = {}
+        self._offsets: dict[tuple[Hashable, int], int] = {}
         self._parts: list[bytes] = []
         self.words = 0
 
-    def add(self, array: Array, alignment: int = QUAD) -> int:
-        """Returns the array's offset in words. By default it suits doubles and wide loads."""
+    def add(self, array: Array, alignment: int = QUAD, key: Hashable = None) -> int:
+        """Returns the array's offset in words. By default it suits doubles and wide loads.
+
+        A parameter is told apart by its `key`, so that no offset depends on its values.
+        """
         data = array.tobytes() + bytes(-array.nbytes % 4)
-        if (data, alignment) not in self._offsets:
+        key = key or data
+        if (key, alignment) not in self._offsets:
             gap = -self.words % alignment
-            self._offsets[data, alignment] = self.words + gap
+            self._offsets[key, alignment] = self.words + gap
             self._parts += bytes(4 * gap), data
             self.words += gap + len(data) // 4
-        return self._offsets[data, alignment]
+        return self._offsets[key, alignment]
 
     def tobytes(self, words: int) -> bytes:
         """The contents, padded with zeros to this many words."""

@@ -20,7 +20,7 @@ def _stage_figures(name: str, stage: Stage) -> StageFigures:
             depth=memory.depth,
             width=memory.width,
             copies=memory.copies,
-            kind="block" if stage.layouts[memory.role].block else "lut",
+            kind=stage.layouts[memory.role].kind,
         )
         for memory in stage.memories
     ]

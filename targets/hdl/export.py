@@ -1,5 +1,6 @@
 """Plans a design for a model, and gives its files and its figures."""
 
+import zlib
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -8,6 +9,7 @@ from hwexport.bundle.folder import Files
 from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
 from hwexport.progress import working
+from hwexport.sim.loading import IMAGE_FILE, Loads
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.base import Exported
 from hwexport.targets.hdl.boards.catalog import Board, SerialBoard, ZynqBoard, find_board
@@ -21,10 +23,10 @@ from hwexport.targets.hdl.estimates import (
     unrolled_figures,
 )
 from hwexport.targets.hdl.explore.designer import Design
-from hwexport.targets.hdl.figures import VerilogFigures
+from hwexport.targets.hdl.figures import ImageFigures, VerilogFigures
 from hwexport.targets.hdl.integration.benches import bench_files
 from hwexport.targets.hdl.integration.core import ExportedCore
-from hwexport.targets.hdl.integration.guide import guide, module_header
+from hwexport.targets.hdl.integration.guide import guide, module_header, reload_guide
 from hwexport.targets.hdl.integration.hosts import host_files
 from hwexport.targets.hdl.integration.scripts import script_files
 from hwexport.targets.hdl.port_planning import plan_with_ports
@@ -68,11 +70,14 @@ def _core(
     core = ExportedCore(top, model, inputs, outputs, (), request.part, figures)
 
     def build() -> Shell:
+        nonlocal core
         shell: Shell
         if isinstance(design, Unrolled):
             shell = UnrolledTop(design, top, inputs, outputs)
         else:
             shell = Top(design.network, top, inputs, outputs)
+            if shell.image:
+                core = replace(core, loads=Loads([shell.image], request.port_bits))
         shell.header = module_header(core)
         return shell
 
@@ -90,6 +95,10 @@ def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]
     files = rtl | {name: text.encode() for name, text in texts.items()}
     figures = core.figures
     usage = guide(core)
+    if core.loads:
+        files[IMAGE_FILE] = image = core.loads.images[0]
+        figures.weights = ImageFigures(bytes=len(image), crc32=zlib.crc32(image))
+        usage += reload_guide(figures.weights)
     if board:
         figures.board = request.board
     if isinstance(board, SerialBoard):

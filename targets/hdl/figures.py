@@ -11,11 +11,13 @@ from hwexport.targets.hdl.devices.families import Family
 
 
 def resources(cost: Cost, family: Family) -> Resources:
+    depth, width, _ = family.huge_block or (0, 0, 0)
     return Resources(
         lut=round(cost.lut),
         ff=round(cost.ff),
         dsp=round(cost.dsp),
         bram_kbit=round(cost.bram * family.block_kbit),
+        huge_ram_kbit=round(cost.huge * depth * width / 1024),
     )
 
 
@@ -55,6 +57,13 @@ class LinkFigures(Figures):
     """The most samples that the line can carry in a second."""
 
 
+class ImageFigures(Figures):
+    """The weights that a reloadable core is sent."""
+
+    bytes: Figure
+    crc32: Figure
+
+
 class VerilogFigures(Figures):
     macs: Figure
     multipliers: Figure
@@ -74,6 +83,7 @@ class VerilogFigures(Figures):
     stages: list[StageFigures]
     board: str | None = None
     link: LinkFigures | None = None
+    weights: ImageFigures | None = None
 
     @model_validator(mode="after")
     def _has_the_clock_of_its_rate(self) -> Self:

@@ -26,6 +26,7 @@ class PartOptions(StrictOptions):
     ff: PositiveCount | None = None
     dsp: _Amount | None = None
     bram: _Amount | None = None
+    huge: _Amount | None = None
 
     @field_validator("family")
     @classmethod

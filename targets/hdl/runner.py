@@ -16,6 +16,7 @@ from hwexport.ir.graph import Array, Value
 from hwexport.progress import working
 from hwexport.sim import cosim, verilator
 from hwexport.sim.job import Outcome, SimulatedCore, Stuck
+from hwexport.sim.loading import IMAGE_FILE, Loads
 from hwexport.sim.ports import PORT_BITS, StreamPort
 from hwexport.sim.stuck import explain
 from hwexport.sim.traffic import BROKEN_FRAMES, due_flags
@@ -38,6 +39,17 @@ def _is_stream_of(x: Value, port: StreamPort) -> bool:
     return port.data_bits in PORT_BITS and port == port.with_width(port.data_bits)
 
 
+def _loads(export: VerilogExport, data_bits: int | None) -> Loads | None:
+    if not (figures := export.manifest.design.weights):
+        return None
+    if len(image := export.read(IMAGE_FILE)) != figures.bytes or not image:
+        raise InputError(
+            f"{export.path / IMAGE_FILE} has {len(image):,} bytes, and this core takes "
+            f"{figures.bytes:,}. Export again."
+        )
+    return Loads([image], data_bits)
+
+
 def core_of(export: VerilogExport) -> SimulatedCore:
     """The manifest's names go into paths and into the harness's source, so they are checked."""
     manifest = export.manifest
@@ -54,7 +66,8 @@ def core_of(export: VerilogExport) -> SimulatedCore:
         if has_top and all(starmap(_is_stream_of, pairs)):
             layers = {x.name: x.layer for x in figures.stages if x.layer is not None}
             cycles = figures.ii_cycles, figures.latency_cycles
-            return SimulatedCore(export.path / "rtl", top, inputs, outputs, *cycles, layers)
+            loads = _loads(export, outputs[0].data_bits)
+            return SimulatedCore(export.path / "rtl", top, inputs, outputs, *cycles, layers, loads)
     raise InputError(f"The manifest of {export.path} is damaged. Export again.")
 
 

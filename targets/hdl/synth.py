@@ -30,7 +30,9 @@ def synthesise(export: VerilogExport, request: Request, route: bool) -> SynthRes
             assert part
             routing.check_device(part)
             unflattened = [core.top]
-            top, text = routing.harness(core.top, core.inputs, core.outputs, nextpnr.places_pins)
+            top, text = routing.harness(
+                core.top, core.all_inputs, core.all_outputs, nextpnr.places_pins
+            )
             (work / f"{top}.v").write_text(text, "utf-8")
         with phases("Yosys") as say:
             has_dsps = not part or part.dsp > 0

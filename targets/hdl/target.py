@@ -12,6 +12,7 @@ from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.ir.names import identifier
 from hwexport.report.section import TargetSection
+from hwexport.sim.loading import IMAGE_FILE
 from hwexport.targets.base import Engine, Exported, Observation, Runner, Target
 from hwexport.targets.hdl import report
 from hwexport.targets.hdl.figures import VerilogFigures
@@ -51,11 +52,14 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
         return export(model, options.request(), str(options.top))
 
     def is_data(self, name: str) -> bool:
-        return name.endswith(".hex")
+        return name.endswith(".hex") or name == IMAGE_FILE
 
-    def rebuild(self, export: VerilogExport) -> Files:
+    def is_code(self, name: str) -> bool:
+        return name.startswith(("rtl/", "board/"))
+
+    def reload(self, export: VerilogExport, model: Model) -> Exported[VerilogFigures]:
         given = export.manifest.options | {"top": export.manifest.top}
-        return self.export(export.model, restored(VerilogOptions, given, export.path)).files
+        return self.export(model, restored(VerilogOptions, given, export.path))
 
     def open(self, export: VerilogExport, engine: Engine, device: str | None) -> Runner:
         if engine not in (BOARD, BOARD_SIM):

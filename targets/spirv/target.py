@@ -91,13 +91,16 @@ class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
     def is_data(self, name: str) -> bool:
         return name == WEIGHTS_FILE
 
-    def rebuild(self, export: SpirvExport) -> Files:
+    def is_code(self, name: str) -> bool:
+        return name == PLAN_FILE or name.endswith(".spv")
+
+    def reload(self, export: SpirvExport, model: Model) -> Exported[SpirvFigures]:
         """The plan records the device's traits and the tuning, which the options do not."""
         from hwexport.targets.spirv.compiler import compile_kernels
 
         plan = read_plan(export)
-        _, files = compile_kernels(export.model.graph, plan.made_for, plan.batch, plan.tuning)
-        return files
+        compiled = compile_kernels(model.graph, plan.made_for, plan.batch, plan.tuning)
+        return _exported(model, *compiled)
 
     def open(self, export: SpirvExport, engine: Engine, device: str | None) -> VulkanRunner:
         return VulkanRunner(export, device)

@@ -68,6 +68,13 @@ class Conv(_Reduction):
     def weight_count(self) -> int:
         return self.weights.size
 
+    @functools.cached_property
+    def weight_range(self) -> tuple[int, int]:
+        """The least and the greatest integer weight that a target must allow for."""
+        if declared := self.declared_range("weights"):
+            return declared.min, declared.max
+        return int(self.weights.min()), int(self.weights.max())
+
     def macs(self, node: Node) -> int:
         return node.output.rows * self.weights.size
 

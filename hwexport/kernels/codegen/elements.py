@@ -15,7 +15,7 @@ from hwexport.kernels.codegen.memory import MemoryAccess
 from hwexport.kernels.codegen.primitives import ELEMENT_RULES
 from hwexport.kernels.codegen.teams import Team
 from hwexport.kernels.groups import FusionGroup
-from hwexport.kernels.storage import Arena, ConstantPool, Layout, Packing, element_bits
+from hwexport.kernels.storage import Arena, ConstantPool, Layout, Loaded, Packing, element_bits
 
 
 class ElementEmitter:
@@ -117,14 +117,14 @@ class ElementEmitter:
         first, origin = self._locate(x, row, plane)
         self.memory.store_adjacent(first, words, origin)
 
-    def lookup(self, array: Array, index: Index) -> Int:
+    def lookup(self, array: Array, index: Index, loaded: Loaded | None = None) -> Int:
         """An element of a constant array, by its flat index, which is clamped."""
-        bounds = Bounds.of(array.min(), array.max())
+        bounds = loaded.bounds if loaded else Bounds.of(array.min(), array.max())
         index = index.clamped(0, array.size - 1)
-        if not index.terms or bounds.min == bounds.max:
+        if not (index.terms or loaded) or bounds.min == bounds.max:
             return Int.of(self.builder, int(array.flat[0 if index.terms else index.offset]))
         count = words_for(bounds.min, bounds.max)
-        origin = self.pool.add(array.astype(f"<i{4 * count}"))
+        origin = self.pool.add(array.astype(f"<i{4 * count}"), key=loaded and loaded.key)
         words = tuple(self.memory.load("weights", index * count + i, origin) for i in range(count))
         return Int(self.builder, words, bounds.min, bounds.max)
 
@@ -156,26 +156,28 @@ class ElementEmitter:
             self.provide(x, row, channel, found)
         return found
 
-    def constant(self, array: Array, y: Value, at: Position) -> Int:
+    def constant(self, array: Array, y: Value, at: Position, loaded: Loaded | None = None) -> Int:
         """An element of a constant array that is broadcast to the shape of `y`."""
-        array = compact(array)
+        array = array if loaded else compact(array)
         if array.ndim <= 1:
-            return self.lookup(array, at[1] if array.ndim else self.zero)
+            return self.lookup(array, at[1] if array.size > 1 else self.zero, loaded)
         shape = aligned(array, len(y.shape)).shape
         parts = [part if n > 1 else self.zero for part, n in zip(self.coordinates(y, at), shape)]
-        return self.lookup(array, ravel(self.builder, parts, shape))
+        return self.lookup(array, ravel(self.builder, parts, shape), loaded)
 
     def operands(self, node: Node, at: Position) -> list[Int]:
         """The operands of a pointwise node at one position."""
         return [self.at(x, *at) for x in node.inputs]
 
-    def lookup_row(self, rows: Array, y: Value, index: Int, channel: Index) -> Int:
+    def lookup_row(
+        self, rows: Array, y: Value, index: Int, channel: Index, loaded: Loaded | None
+    ) -> Int:
         """`rows[index, channel]`. The matrix is stored like an interleaved tensor of `y`'s type."""
         packing = replace(Packing.of(y), rows=len(rows), interleaved=True)
         if y not in self._matrix_offsets:
             memory = np.zeros(4 * packing.words, np.uint8)
             packing.view(memory, 0).reshape(len(rows), -1)[:, : y.channels] = rows
-            self._matrix_offsets[y] = self.pool.add(memory)
+            self._matrix_offsets[y] = self.pool.add(memory, key=loaded and loaded.key)
         plane, lane = divmod(channel, packing.lanes)
         first = self.safe_index(index.max(0).min(len(rows) - 1), len(rows)) * packing.strides[0]
         first += plane * packing.strides[1]

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hwexport.ir.bounds import Bounds
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Node, Value
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
@@ -24,7 +23,7 @@ from hwexport.ir.rules import Rules
 from hwexport.kernels.codegen.index import Index, Position, repeat
 from hwexport.kernels.codegen.integers import Int, RunningTotal, fits_word, select
 from hwexport.kernels.groups import is_row_reduction, is_view
-from hwexport.kernels.storage import Packing
+from hwexport.kernels.storage import Loaded, Packing
 
 if TYPE_CHECKING:
     from hwexport.kernels.codegen.elements import ElementEmitter
@@ -40,7 +39,7 @@ def _from_stage(emitter: ElementEmitter, node: Node, at: Position) -> Int:
 @ELEMENT_RULES.rule(Constant)
 def _constant(emitter: ElementEmitter, node: Node, at: Position) -> Int:
     assert isinstance(node.op, Constant)
-    return emitter.constant(node.op.data, node.output, at)
+    return emitter.constant(node.op.data, node.output, at, Loaded.of(node, "data"))
 
 
 @ELEMENT_RULES.rule(Binary)
@@ -66,7 +65,7 @@ def _bit_length(emitter: ElementEmitter, node: Node, at: Position) -> Int:
 def _lookup(emitter: ElementEmitter, node: Node, at: Position) -> Int:
     assert isinstance(node.op, Lookup)
     (index,) = emitter.operands(node, at)
-    return emitter.lookup_row(node.op.rows, node.output, index, at[1])
+    return emitter.lookup_row(node.op.rows, node.output, index, at[1], Loaded.of(node, "rows"))
 
 
 @ELEMENT_RULES.rule(Table)
@@ -76,9 +75,15 @@ def _table(emitter: ElementEmitter, node: Node, at: Position) -> Int:
     (x,) = emitter.operands(node, at)
     offset = x.max(op.start).min(op.end) - op.start
     index = emitter.safe_index(offset >> op.shift, len(op.entries))
+    loaded = Loaded.of(node, "entries")
     if not op.shift:
-        return emitter.lookup(op.entries, index)
-    entry, slope = _entry_and_slope(emitter, op, index)
+        return emitter.lookup(op.entries, index, loaded)
+    if loaded:
+        span = loaded.bounds.max - loaded.bounds.min
+        entry = emitter.lookup(op.entries, index, loaded)
+        slope = emitter.lookup(op.slopes, index, loaded.derived("slopes", -span, span))
+    else:
+        entry, slope = _entry_and_slope(emitter, op, index)
     rise = slope * offset.low_bits(op.shift)
     return entry + (rise + (1 << op.shift - 1) >> op.shift)
 
@@ -101,16 +106,21 @@ def _rescale(emitter: ElementEmitter, node: Node, at: Position) -> Int:
     y = node.output
     assert isinstance(op, Rescale)
     operands = emitter.operands(node, at)
-    total, shift, lo, hi = (emitter.constant(a, y, at) for a in (op.bias, op.shift, op.lo, op.hi))
-    for x, value, factor in zip(operands, node.inputs, op.multipliers):
-        product = value.bounds.times(Bounds.of(factor, factor))
-        term = x * emitter.constant(factor, y, at)
+    total, shift, lo, hi = (
+        emitter.constant(getattr(op, name), y, at, Loaded.of(node, name))
+        for name in ("bias", "shift", "lo", "hi")
+    )
+    for n, (x, value, factor) in enumerate(zip(operands, node.inputs, op.multipliers)):
+        product = value.bounds.times(op.range_of("multipliers", factor))
+        term = x * emitter.constant(factor, y, at, Loaded.of(node, "multipliers", n))
         total = total + term.within(product.min, product.max)
     proved = op.total(*node.inputs)
     total = total.within(proved.min, proved.max)
     if op.rounding == "even":
         odd = (total >> shift).low_bits(1) * shift.min(1)
-        total = total + emitter.constant(((1 << op.shift) - 1) >> 1, y, at) + odd
+        loaded = Loaded.of(node, "shift")
+        halves = loaded.derived("halves", 0, (1 << loaded.bounds.max) - 1 >> 1) if loaded else None
+        total = total + emitter.constant(np.asarray((1 << op.shift) - 1 >> 1), y, at, halves) + odd
     unclamped = op.unclamped(*node.inputs)
     return (total >> shift).within(unclamped.min, unclamped.max).max(lo).min(hi)
 

@@ -99,12 +99,14 @@ class PoolingProducts(Products):
 
 
 class IntegerProducts(Products):
-    def __init__(self, cell_inputs: int, bits: int) -> None:
+    def __init__(
+        self, cell_inputs: int, bits: int, weight_range: tuple[int, int] = (-1, 0)
+    ) -> None:
         self.per_step = cell_inputs
         self.bits = bits
+        self._bounds = Bounds.around(*weight_range, -1, 0)
 
     def arrange(self, weights: Array) -> Array:
-        self._bounds = Bounds.around(weights.min(), weights.max(), -1)
         return weights.astype(f"<i{self.bits // 8}")
 
     def accumulate(self, terms: Sequence[Term], packs: Mapping[int, WeightSlice]) -> None:

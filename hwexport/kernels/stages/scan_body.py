@@ -17,6 +17,7 @@ from hwexport.ir.ops.movement import Take
 from hwexport.ir.ops.pointwise import Rescale
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.ops.scan import BatchedScan, Scan
+from hwexport.ir.parameters import Parameter
 from hwexport.kernels.codegen.elements import ElementEmitter
 from hwexport.kernels.codegen.index import Index, Position
 from hwexport.kernels.codegen.integers import Int
@@ -61,7 +62,11 @@ def merge_dense_layers(body: Graph) -> Graph:
         if len(members) > 1 and members[0][0] is node:
             weights = np.concatenate([member_weights for _, member_weights in members])
             start = 0
-            merged = builder.add(Conv(weights), *node.inputs, origin=node.origin)
+            ranges = [x.op.weight_range for x, _ in members if isinstance(x.op, Conv)]
+            declared = Parameter("merged", "weights", int(np.min(ranges)), int(np.max(ranges)))
+            parameters = (declared,) if any(x.op.parameters for x, _ in members) else ()
+            conv = Conv(weights, parameters=parameters)
+            merged = builder.add(conv, *node.inputs, origin=node.origin)
             for member, member_weights in members:
                 op = Take(len(merged.shape) - 1, np.arange(start, start + len(member_weights)))
                 start += len(member_weights)

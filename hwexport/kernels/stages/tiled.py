@@ -50,7 +50,9 @@ class TiledStage(WindowStage):
         words = padded[outputs].astype(np.int8).reshape(len(outputs), -1).view("<u4")
         words = np.pad(words, ((0, 0), (0, -words.shape[1] % self.depth)))
         by_block = words.reshape(self.channel_blocks, self.columns, -1, QUAD)
-        self.weight_start = pool.add(by_block.transpose(0, 2, 1, 3))
+        self.weight_start = pool.add(
+            by_block.transpose(0, 2, 1, 3), key=self if op.parameters else None
+        )
 
     def _fetch(
         self, emitter: ElementEmitter, first_pixel: Index, channel_block: Index, iteration: Index

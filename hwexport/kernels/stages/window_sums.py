@@ -29,7 +29,7 @@ from hwexport.kernels.stages.products import (
     Term,
     WeightSlice,
 )
-from hwexport.kernels.storage import ConstantPool
+from hwexport.kernels.storage import ConstantPool, Loaded
 
 
 def with_offset(
@@ -46,8 +46,12 @@ def with_offset(
         builder.cache[key] = node.op.weights.sum((1, 2), np.int64) * offset
     lo = node.output.bounds.min
     hi = node.output.bounds.max
+    if loaded := Loaded.of(node, "weights"):
+        ends = (end * offset * node.op.weights[0].size for end in node.op.weight_range)
+        loaded = loaded.derived(f"offset {offset}", *sorted(ends))
+    corrections = builder.cache[key]
     return [
-        combined("sum", total, emitter.lookup(builder.cache[key], channel), lo, hi).within(lo, hi)
+        combined("sum", total, emitter.lookup(corrections, channel, loaded), lo, hi).within(lo, hi)
         for total, channel in zip(sums, tile_channels(emitter.group, first, len(sums)))
     ]
 
@@ -94,7 +98,7 @@ class WindowSums:
         self._origin = self._iteration_words = 0
         if isinstance(self.op, Conv):
             words = self._arrange(self.op.weights)
-            self._origin = pool.add(words)
+            self._origin = pool.add(words, key=self if self.op.parameters else None)
             self._iteration_words = words[0, 0].size
 
     @property
@@ -105,7 +109,7 @@ class WindowSums:
     def _choose_products(self, profile: Profile) -> Products:
         problem = self.problem
         product = self.schedule.product
-        if not problem.weight_bits:
+        if not isinstance(self.op, Conv):
             return PoolingProducts()
         if product in FLOATS:
             return FloatProducts(problem.cell_inputs, FLOATS[product])
@@ -113,7 +117,7 @@ class WindowSums:
             return DotProducts(problem, signed=not profile.traits.mixed_dot)
         widen = profile.device_addresses and self.schedule.mapping != "channels"
         bits = next(n for n in (8, 16, 32) if n >= problem.weight_bits)
-        return IntegerProducts(problem.cell_inputs, 32 if widen else bits)
+        return IntegerProducts(problem.cell_inputs, 32 if widen else bits, self.op.weight_range)
 
     def _by_cell(self, weights: Array) -> Array:
         """The weights as [output, tap, cell, input].

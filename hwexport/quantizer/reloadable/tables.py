@@ -39,10 +39,14 @@ def _codes(context: ReloadableContext, node: Node, x: Term, to: Format, codes: A
     function = function_of(node.op)
     linear = context.forms[node.inputs[0]]
     domain = float(linear.lo.min()), float(linear.hi.max())
-    return np.clip(on_codes(lambda v: function(v) / to.scale + to.zero, x, domain)(codes), to.lo, to.hi)
+    return np.clip(
+        on_codes(lambda v: function(v) / to.scale + to.zero, x, domain)(codes), to.lo, to.hi
+    )
 
 
-def _fine_operand(context: ReloadableContext, node: Node, to: Format, bits: int, shift: int) -> Term:
+def _fine_operand(
+    context: ReloadableContext, node: Node, to: Format, bits: int, shift: int
+) -> Term:
     """The operand over the part of its range in which the result varies. Zero lies on a knot."""
     (x,) = node.inputs
     form = context.known[x]

@@ -6,6 +6,7 @@ An export for a Zynq board holds a copy of this file.
 from __future__ import annotations
 
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -92,3 +93,18 @@ def stream_samples(
                 f"The core has stopped, in sample {waiting[0].finished} of {waiting[0].name}."
             )
     return [bytes(result) for result in received]
+
+
+def load_weights(
+    weights: DmaPort,
+    checksum: DmaPort,
+    image: bytes,
+    patience: float,
+    clock: Callable[[], float] = time.monotonic,
+) -> None:
+    """Send a reloadable core its weights, and check that they arrived intact."""
+    if len(image) != weights.size:
+        raise ValueError(f"The core takes {weights.size} bytes of weights, not {len(image)}.")
+    (answer,) = stream_samples([weights], [checksum], [image], patience, clock)
+    if int.from_bytes(answer, "little") != zlib.crc32(image):
+        raise DmaError("The core's checksum is not that of the weights. Is this the right overlay?")

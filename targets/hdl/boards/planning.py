@@ -25,8 +25,13 @@ _LINK = Cost(lut=500, ff=200), Cost(lut=100, ff=60, bram=1)
 _DMA = Cost(lut=2000, ff=3000), Cost(lut=2500, ff=3500, bram=6)
 
 
+def _port_count(graph: Graph) -> int:
+    """A reloadable core has two more, for its weights and their checksum."""
+    return len(graph.inputs) + len(graph.outputs) + 2 * graph.has_parameters
+
+
 def _check_ports(graph: Graph, board: Board) -> None:
-    count = len(graph.inputs) + len(graph.outputs)
+    count = _port_count(graph)
     most = _MAX_DMA_PORTS if isinstance(board, ZynqBoard) else protocol.MAX_PORTS
     if count > most:
         raise InputError(
@@ -41,7 +46,7 @@ def _room(graph: Graph, request: Request, board: Board) -> Part:
     part = request.part
     assert part
     fixed, each = _DMA if isinstance(board, ZynqBoard) else _LINK
-    used = fixed + each * (len(graph.inputs) + len(graph.outputs))
+    used = fixed + each * _port_count(graph)
     if request.interval == 1 and request.baud:  # the link gathers a whole sample
         used += Cost(ff=sum(sample_bits(graph)))
     left = part.capacity - used - Cost(lut=used.ff * part.family.cells_per_ff)

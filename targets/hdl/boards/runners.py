@@ -10,10 +10,11 @@ from hwexport.errors import InputError, TargetError, ToolError
 from hwexport.ir.graph import Array
 from hwexport.progress import working
 from hwexport.sim.dma import SimulatedDma
+from hwexport.sim.loading import Loads, check_load
 from hwexport.sim.serial_port import SimulatedSerial, simulated_board
 from hwexport.targets.base import Runner
 from hwexport.targets.hdl.boards.catalog import ZynqBoard
-from hwexport.targets.hdl.boards.dma_driver import DmaError, DmaPort, stream_samples
+from hwexport.targets.hdl.boards.dma_driver import DmaError, DmaPort, load_weights, stream_samples
 from hwexport.targets.hdl.boards.serial_driver import SerialDriver, open_port
 from hwexport.targets.hdl.boards.stored import FOLDER, board_of, link_of
 from hwexport.targets.hdl.runner import VerilogExport, core_of
@@ -43,14 +44,27 @@ class SerialRunner(Runner):
         core = self._core
         data = [port.pack(codes).tobytes() for port, codes in zip(core.inputs, inputs)]
         sizes = [len(inputs[0]) * port.beats * port.beat_bytes for port in core.outputs]
-        with working(f"Running on {self._port.name}", sum(map(len, data)) + sum(sizes)) as advance:
+        if loads := core.loads:
+            if not self._driver.is_started:  # a reset makes the core wait for its weights
+                (image,) = loads.images
+                size = loads.checksum.beats * loads.checksum.beat_bytes
+                unused = [b""] * len(data), [0] * len(sizes)
+                answers = self._exchange("Loading", [*unused[0], image], [*unused[1], size])
+                check_load(image, answers[-1])
+            data.append(b"")
+            sizes.append(0)
+        results = self._exchange("Running", data, sizes)
+        return [port.unpack(np.frombuffer(x, np.uint8)) for port, x in zip(core.outputs, results)]
+
+    def _exchange(self, verb: str, data: Sequence[bytes], sizes: Sequence[int]) -> list[bytes]:
+        core = self._core
+        with working(f"{verb} on {self._port.name}", sum(map(len, data)) + sum(sizes)) as advance:
             try:
-                results = self._driver.exchange(data, sizes, advance)
+                return self._driver.exchange(data, sizes, advance)
             except ToolError as error:
                 if not self._is_simulated:
                     raise
                 raise TargetError(f"The design in {core.folder.parent} fails. {error}") from None
-        return [port.unpack(np.frombuffer(x, np.uint8)) for port, x in zip(core.outputs, results)]
 
     def reset(self) -> None:
         self._driver.stop()
@@ -69,6 +83,17 @@ class ZynqSimulation(Runner):
             [DmaPort(x.prefix, dma.channels[x.prefix], x.sample_bytes, np.zeros) for x in side]
             for side in (core.inputs, core.outputs)
         )
+        self._is_loaded = not core.loads
+
+    def _load(self, loads: Loads) -> None:
+        weights, checksum = (
+            DmaPort(x.prefix, self._dma.channels[x.prefix], x.sample_bytes, np.zeros)
+            for x in (loads.weights, loads.checksum)
+        )
+        (image,) = loads.images
+        patience = self._core.timeout + 8 * len(image)
+        load_weights(weights, checksum, image, patience, lambda: self._dma.cycle)
+        self._is_loaded = True
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         core = self._core
@@ -79,6 +104,8 @@ class ZynqSimulation(Runner):
         ]
         with working("Simulating"):
             try:
+                if core.loads and not self._is_loaded:
+                    self._load(core.loads)
                 results = stream_samples(
                     self._inputs, self._outputs, data, core.timeout, lambda: self._dma.cycle
                 )

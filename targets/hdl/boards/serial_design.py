@@ -59,7 +59,7 @@ def serial_files(
         f"{top}.{flow.constraint_suffix}": "\n".join([*constraints, ""]),
     }
     gateware = write_verilog(
-        lambda: SerialLink(top, core.inputs, core.outputs, link, request.fabric),
+        lambda: SerialLink(top, core.all_inputs, core.all_outputs, link, request.fabric),
         f"{top}_link",
         request.part,
     )

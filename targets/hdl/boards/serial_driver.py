@@ -139,6 +139,11 @@ class SerialDriver:
                 f"{reply.payload.hex()}, and this one is {self._link.identity}. {_PROGRAM}"
             )
 
+    @property
+    def is_started(self) -> bool:
+        """If not, the next run begins with a reset of the core."""
+        return bool(self._output_positions)
+
     def stop(self) -> None:
         """Make the next run begin with a reset of the core."""
         self._inputs = []

@@ -19,8 +19,8 @@ def zynq_files(core: ExportedCore, board: ZynqBoard) -> Files:
         "top": top,
         "title": board.title,
         "part": core.part.vivado_name,
-        "inputs": " ".join(port.prefix for port in core.inputs),
-        "outputs": " ".join(port.prefix for port in core.outputs),
+        "inputs": " ".join(port.prefix for port in core.all_inputs),
+        "outputs": " ".join(port.prefix for port in core.all_outputs),
     }
     build = filled(
         "build.tcl",
@@ -41,6 +41,7 @@ def zynq_files(core: ExportedCore, board: ZynqBoard) -> Files:
         title=board.title,
         mhz=mhz,
         seconds=f"{1 + 4e-6 * core.figures.latency_cycles / core.figures.clock_mhz:.1f}",
+        weight_bytes=core.loads.weights.size if core.loads else 0,
         inputs=pformat(ports[True], sort_dicts=False),
         outputs=pformat(ports[False], sort_dicts=False),
     )

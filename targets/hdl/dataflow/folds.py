@@ -64,7 +64,7 @@ class LoopNest:
     @cached_property
     def weight_range(self) -> tuple[int, int]:
         assert isinstance(self.op, Conv)
-        return int(self.op.weights.min()), int(self.op.weights.max())
+        return self.op.weight_range
 
     @cached_property
     def is_global(self) -> bool:

@@ -13,6 +13,7 @@ from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
 from hwexport.ir.ops.pointwise import Constant
 from hwexport.ir.ops.reductions import Combine, Conv, MatMul, Pool, Reduce
+from hwexport.ir.parameters import Parameter
 from hwexport.ir.rules import Rules
 from hwexport.ir.traits import Trait
 from hwexport.targets.hdl.dataflow.addressing import AddressGenerator
@@ -46,15 +47,27 @@ class NodeChoice:
     """The fraction of its multipliers that are in DSPs."""
 
 
-def folded_constants(graph: Graph) -> dict[Value, Array]:
-    """Constant folding: the data of each value that does not depend on an input."""
-    constants: dict[Value, Array] = {}
+class FoldedConstants(dict[Value, Array]):
+    """The data of each value that does not depend on an input."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.loaded: set[Value] = set()
+        """Those that depend on a parameter."""
+
+
+def folded_constants(graph: Graph) -> FoldedConstants:
+    constants = FoldedConstants()
     for node in graph.nodes:
+        is_loaded = node.op.parameters or constants.loaded.intersection(node.inputs)
         if isinstance(node.op, Constant):
             constants[node.output] = node.op.data
         elif all(x in constants for x in node.inputs) and not isinstance(node.op, Previous):
             arrays = (np.broadcast_to(constants[x], (1, *x.shape)) for x in node.inputs)
-            constants[node.output] = compact(node.op.evaluate(*arrays)[0])
+            data = node.op.evaluate(*arrays)[0]
+            constants[node.output] = data if is_loaded else compact(data)
+        if is_loaded and node.output in constants:
+            constants.loaded.add(node.output)
     return constants
 
 
@@ -77,7 +90,7 @@ class StageLowering(NetworkBuilder):
     def __init__(
         self,
         fabric: Fabric,
-        constants: Mapping[Value, Array],
+        constants: FoldedConstants,
         layers: Mapping[Node, LoopNest],
         approximate: bool = False,
     ) -> None:
@@ -88,15 +101,15 @@ class StageLowering(NetworkBuilder):
         self.streams: dict[Value, StreamType] = {}
         self._returning: dict[Value, StreamType] = {}
 
-    def _constant(self, data: Array, x: Value, lanes: int) -> StreamType:
+    def _constant(self, data: Array, x: Value, lanes: int, loaded: bool) -> StreamType:
         """Each reader gets its own stream of a constant, which never waits for an input."""
-        return self.add(
-            PointwiseStage, [], StreamType.of(x, lanes), Node(Constant(data, x.shape), (), (x,), ())
-        )
+        declared = (Parameter("constant", "data", x.bounds.min, x.bounds.max),) if loaded else ()
+        node = Node(Constant(data, x.shape, parameters=declared), (), (x,), ())
+        return self.add(PointwiseStage, [], StreamType.of(x, lanes), node)
 
     def stream(self, x: Value, lanes: int) -> StreamType:
         if x in self.constants:
-            return self._constant(self.constants[x], x, lanes)
+            return self._constant(self.constants[x], x, lanes, x in self.constants.loaded)
         return self.adapt(self.streams[x], lanes)
 
     def minimal_stream(self, x: Value) -> StreamType:
@@ -206,9 +219,8 @@ class StageLowering(NetworkBuilder):
             return self.add(Pooling, inputs, output, extents, lanes, op.kind, addresses=addresses)
         in_dsps = int(choice.dsp * lanes.taps * lanes.inputs)
         fields = extents, lanes, op.weights, layer.weight_range, in_dsps
-        return self.add(
-            Convolution, inputs, output, *fields, addresses=addresses, approximate=self.approximate
-        )
+        flags = {"approximate": self.approximate, "loaded": bool(op.parameters)}
+        return self.add(Convolution, inputs, output, *fields, addresses=addresses, **flags)
 
     @STAGE_RULES.rule(MatMul)
     def _matmul(self, node: Node, choice: NodeChoice) -> StreamType:
@@ -305,7 +317,8 @@ class StageLowering(NetworkBuilder):
             size = math.prod(x.shape[first:])
             if x in self.constants:
                 data = np.broadcast_to(self.constants[x], x.shape).reshape(-1, size)
-                blocks.append(self._constant(data, Value(data.shape, x.bounds.overall), size))
+                block_value = Value(data.shape, x.bounds.overall)
+                blocks.append(self._constant(data, block_value, size, x in self.constants.loaded))
             else:
                 blocks.append(self.adapt(self.regroup(self.streams[x], size), size))
             places.append(start + np.arange(size).reshape(1, *(1,) * first, *x.shape[first:]))

@@ -21,6 +21,8 @@ from hwexport.targets.hdl.devices.layouts import MemoryLayout
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
 from hwexport.targets.hdl.rtl.logic import Logic, Wire, fit, shape_of
 
+_PLACES = {"block": "block RAM", "huge": "UltraRAM or SPRAM", "lut": "LUTs"}
+
 
 @dataclass(frozen=True, eq=False)
 class StreamType:
@@ -217,7 +219,7 @@ class Stage(ABC):
         if self.registers_ready:
             lines.append("It ends in a skid buffer, and its enables are worked out a cycle ahead.")
         for memory in self.memories:
-            place = "block RAM" if self.layouts[memory.role].block else "LUTs"
+            place = _PLACES[self.layouts[memory.role].kind]
             copies = f", {memory.copies} times" if memory.copies > 1 else ""
             lines.append(
                 f"Memory {memory.role}: {memory.depth} x {memory.width} bits in {place}{copies}."

@@ -8,12 +8,15 @@ from amaranth import hdl
 from amaranth.lib import stream
 
 from hwexport.ir.names import distinct_identifiers, identifier
+from hwexport.sim.loading import checksum_port, weights_port
 from hwexport.sim.ports import StreamPort
+from hwexport.targets.hdl.dataflow.loader import IdleDetector, Loader
 from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.port_widths import element_shape, saturated
 from hwexport.targets.hdl.dataflow.resync import FrameGuard
 from hwexport.targets.hdl.dataflow.stage import StreamType
 from hwexport.targets.hdl.rtl.datapath import FANOUT
+from hwexport.targets.hdl.rtl.loading import LoadBus
 from hwexport.targets.hdl.rtl.logic import Logic, Naming, Wire, fit, shape_of, split
 
 _MAX_LABEL_LENGTH = 28
@@ -53,7 +56,8 @@ def stage_names(network: Network) -> list[str]:
 class Shell(hdl.Elaboratable):
     """What folded and unrolled top levels share. Stages add their ROM contents to `files`."""
 
-    def __init__(self) -> None:
+    def __init__(self, held: Wire = None) -> None:
+        """While `held` is high, the stages stay in reset."""
         self.files: dict[str, bytes] = {}
         self.header: list[str] = []
         """The lines of the module's comment."""
@@ -65,9 +69,10 @@ class Shell(hdl.Elaboratable):
         m.domains.sync = domain = hdl.ClockDomain()
         # The reset is registered, so that it has a whole cycle to reach every stage.
         reset = hdl.Signal(reset_less=True, name="reset", attrs=FANOUT)
-        m.d.sync += reset.eq(~self.released)
+        wanted = self.released if held is None else self.released & ~held
+        m.d.sync += reset.eq(~wanted)
         m.d.comb += [domain.clk.eq(clock), domain.rst.eq(reset)]
-        m.d.comb += self._running.eq(self.released & ~reset)
+        m.d.comb += self._running.eq(wanted & ~reset)
 
     def elaborate(self, platform: Any) -> Any:
         return self.m
@@ -160,7 +165,12 @@ class Top(Shell):
         inputs: Sequence[StreamPort],
         outputs: Sequence[StreamPort],
     ) -> None:
-        super().__init__()
+        is_reloadable = any(stage.resources.loaded_widths for stage in network.stages)
+        loading = hdl.Signal(init=1, name="loading") if is_reloadable else None
+        super().__init__(loading)
+        bus = LoadBus()
+        self.image: bytes | None = None
+        """What a reloadable core must be sent on `s_weights`."""
         sources = {
             stream_type: self.input(port, stream_type)
             for port, stream_type in zip(inputs, network.inputs)
@@ -168,14 +178,37 @@ class Top(Shell):
         sinks = defaultdict(list)
         for stage, label in zip(network.stages, stage_names(network)):
             widths = [x.width for x in stage.inputs]
-            naming = Naming(name, label, self.files)
+            naming = Naming(name, label, self.files, bus)
             logic = Logic(widths, stage.output.width, naming, stage.layouts)
             stage.build(logic)
             self.m.submodules[label] = logic
             sources[stage.output] = logic.o
             for stream_type, i in zip(stage.inputs, logic.i):
                 sinks[network.wires(stream_type)].append(i)
-        for port, stream_type in zip(outputs, network.outputs):
-            sinks[network.wires(stream_type)].append(self.output(port, stream_type))
+        results = list(map(self.output, outputs, network.outputs))
+        for result, stream_type in zip(results, network.outputs):
+            sinks[network.wires(stream_type)].append(result)
         for stream_type, source in sources.items():
             self.fork(source, sinks[stream_type])
+        if is_reloadable:
+            taken = [sources[stream_type] for stream_type in network.inputs]
+            detector = IdleDetector(list(zip(taken, inputs)), list(zip(results, outputs)))
+            self._add_loader(bus, loading, detector, outputs[0].data_bits)
+
+    def _add_loader(
+        self, bus: LoadBus, loading: Wire, detector: IdleDetector, data_bits: int | None
+    ) -> None:
+        """The loader has a reset of its own, since it holds everything else in reset."""
+        m = self.m
+        m.domains.load = domain = hdl.ClockDomain()
+        reset = hdl.Signal(reset_less=True, name="loader_reset")
+        m.d.sync += reset.eq(~self.released)
+        m.d.comb += [domain.clk.eq(hdl.ClockSignal()), domain.rst.eq(reset)]
+        self.image = bus.image((data_bits or 8) // 8)
+        weights = weights_port(len(self.image), data_bits)
+        checksum = checksum_port(data_bits)
+        loader = Loader(bus, loading, detector.idle, self.released & ~reset)
+        loader.take_from(weights, self._pins(weights))
+        loader.answer_on(checksum, self._pins(checksum))
+        m.submodules.idle_detector = detector
+        m.submodules.loader = hdl.DomainRenamer("load")(loader)

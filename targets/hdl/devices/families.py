@@ -82,6 +82,8 @@ class Family:
     """LUTs that serve as memory, shift registers or carry logic count as LUTs."""
     respellings: tuple[tuple[str, str], ...] = ()
     """Substitutions that turn the start of an ordering code into a name of `parts.toml`."""
+    huge_block: tuple[int, int, int] | None = None
+    """An UltraRAM or SPRAM: its depth, its width, and the bits under one write enable."""
     rounds_depths: bool = False
     """Whether the vendor's synthesis may round a RAM's depth up to a power of two."""
     dsp_narrowest: int = 2
@@ -207,7 +209,8 @@ XCUP = Family(
     ),
     yosys="synth_xilinx -family xcup -flatten",
     yosys_core_flag="-noiopad",
-    cells=_XILINX_CELLS,
+    cells=(*_XILINX_CELLS, CellUsage("URAM288", "huge")),
+    huge_block=(4096, 72, 9),
     rounds_depths=True,
     vivado_name=_ultrascale_name,
 )
@@ -258,7 +261,9 @@ ICE40 = Family(
     respellings=(("^ice40-", "ice40"),),
     yosys="synth_ice40",
     yosys_dsp_flag="-dsp",
+    huge_block=(16384, 16, 4),
     cells=(
+        CellUsage("SB_SPRAM256KA", "huge"),
         CellUsage("SB_LUT4", "lut"),
         CellUsage("SB_DFF.*", "ff"),
         CellUsage("SB_MAC16", "dsp"),

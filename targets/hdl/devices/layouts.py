@@ -11,7 +11,7 @@ from hwexport.targets.hdl.devices.families import Fabric, Family
 _MAX_TILE_BITS = 4
 _MAX_MUX_LEVELS = 10
 
-Style = Literal["block", "lut", "deep"]
+Style = Literal["block", "lut", "deep", "huge"]
 """`deep` is a LUT ROM that stays a module of its own in synthesis. Flattened into other logic, it
 takes Yosys four times as many 6-input LUTs."""
 
@@ -30,6 +30,11 @@ class MemoryLayout:
     @property
     def block(self) -> bool:
         return self.style == "block"
+
+    @property
+    def kind(self) -> str:
+        """As the manifest names it."""
+        return "lut" if self.style == "deep" else self.style
 
 
 def _layout(
@@ -79,6 +84,16 @@ def _in_blocks(memory: Memory, fabric: Fabric) -> MemoryLayout:
         options.append((blocks + select / (14 * family.block_kbit), blocks, select, depth))
     _, blocks, select, depth = min(options)
     return _layout(memory, fabric, "block", depth, bram=blocks, select=select)
+
+
+def in_huge_blocks(memory: Memory, fabric: Fabric) -> MemoryLayout:
+    """Synthesis cuts it into tiles, which share a block where that has write enables."""
+    assert fabric.family.huge_block
+    depth, width, unit = fabric.family.huge_block
+    tiles = ceil_div(memory.depth, depth)
+    blocks = ceil_div(tiles * ceil_div(memory.width, unit) * unit, width)
+    select = (tiles - 1) * memory.width
+    return _layout(memory, fabric, "huge", memory.depth, huge=blocks, select=select)
 
 
 def _rom_in_luts(memory: Memory, fabric: Fabric) -> MemoryLayout:

@@ -33,10 +33,11 @@ class Part:
     die: str = ""
     """For a Gowin part, its database in nextpnr and gowin_pack."""
     speed: float = 1
+    huge: int = 0
 
     @property
     def capacity(self) -> Cost:
-        return Cost(self.lut, self.ff, self.dsp, self.bram)
+        return Cost(self.lut, self.ff, self.dsp, self.bram, self.huge)
 
     def fabric(self, mhz: float) -> Fabric:
         return Fabric(self.family, mhz, self.speed * self.family.grades[self.grade])

@@ -30,9 +30,9 @@ class Budget:
 
     @cached_property
     def limits(self) -> Cost:
-        if self.part is None:
+        if (part := self.part) is None:
             return Cost(1e18, 1e18, 1e18, 1e18)
-        return Cost(self.part.lut * USABLE, self.part.ff * USABLE, self.part.dsp, self.part.bram)
+        return Cost(part.lut * USABLE, part.ff * USABLE, part.dsp, part.bram, part.huge)
 
     def used(self, cost: Cost) -> Cost:
         """`cost`, plus the LUTs that only feed flip-flops."""
@@ -45,7 +45,7 @@ class Budget:
 
     def _row(self, cost: Cost) -> Array:
         used = self.used(cost)
-        return np.array([used.lut, used.ff, used.dsp, used.bram])
+        return np.array([used.lut, used.ff, used.dsp, used.bram, used.huge])
 
     def _excess(self, rows: Array) -> Array:
         limits = np.array(astuple(self.limits))

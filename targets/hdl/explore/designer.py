@@ -13,6 +13,7 @@ from hwexport.ir.ops.reductions import Conv, MatMul, Pool
 from hwexport.ir.traits import Trait
 from hwexport.targets.hdl.dataflow.folds import Folding, LoopNest
 from hwexport.targets.hdl.dataflow.latency import latency
+from hwexport.targets.hdl.dataflow.loader import loader_cost
 from hwexport.targets.hdl.dataflow.loops import Previous, open_scans
 from hwexport.targets.hdl.dataflow.lowering import NodeChoice, StageLowering, folded_constants
 from hwexport.targets.hdl.dataflow.network import Network
@@ -53,7 +54,7 @@ class Design:
 
     @cached_property
     def cost(self) -> Cost:
-        return Cost.total(stage.cost for stage in self.network.stages)
+        return Cost.total(stage.cost for stage in self.network.stages) + loader_cost(self.network)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,13 @@ from hwexport.targets.hdl.explore.designer import Design
 from hwexport.targets.hdl.explore.search import MAX_BEAT_BITS, MAX_MULTIPLIERS, IntervalSearch
 from hwexport.wording import shortened
 
-RESOURCE_NAMES = {"lut": "LUTs", "ff": "flip-flops", "dsp": "DSPs", "bram": "block RAMs"}
+RESOURCE_NAMES = {
+    "lut": "LUTs",
+    "ff": "flip-flops",
+    "dsp": "DSPs",
+    "bram": "block RAMs",
+    "huge": "UltraRAMs or SPRAMs",
+}
 
 
 def quoted(label: str) -> str:

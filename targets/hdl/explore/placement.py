@@ -9,7 +9,12 @@ from hwexport.targets.hdl.dataflow.stage import Stage
 from hwexport.targets.hdl.dataflow.stages.buffered import Buffered
 from hwexport.targets.hdl.dataflow.stages.ring import BUFFER
 from hwexport.targets.hdl.devices.cost import Cost, Memory
-from hwexport.targets.hdl.devices.layouts import MemoryLayout, lay_out, may_use_blocks
+from hwexport.targets.hdl.devices.layouts import (
+    MemoryLayout,
+    in_huge_blocks,
+    lay_out,
+    may_use_blocks,
+)
 from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.request import Request
 
@@ -33,7 +38,8 @@ def _options(
 ) -> list[_MemoryOption]:
     fabric = stage.fabric
     family = stage.fabric.family
-    place = request.chosen(node, "buffer_memory" if memory.writable else "weight_memory")
+    is_buffer = memory.writable and not memory.loaded
+    place = request.chosen(node, "buffer_memory" if is_buffer else "weight_memory")
     if place:
         blocks = [place == "block"]
     else:
@@ -46,6 +52,8 @@ def _options(
             (resources.memories[0], Cost.of(resources.amounts, family)) for resources in estimates
         ]
     layouts = [(m, lay_out(m, fabric, block), logic) for m, logic in shapes for block in blocks]
+    if memory.loaded and not place and family.huge_block and request.part and request.part.huge:
+        layouts.append((memory, in_huge_blocks(memory, fabric), Cost()))
     return [_MemoryOption(m, layout, layout.cost + logic) for m, layout, logic in layouts]
 
 

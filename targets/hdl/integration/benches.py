@@ -1,9 +1,12 @@
 """A plain Verilog test bench and a cocotb bench, with the vectors that they share."""
 
+import numpy as np
+
 from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
+from hwexport.sim.loading import checksum_of
 from hwexport.sim.ports import StreamPort
-from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
+from hwexport.targets.hdl.integration.core import ExportedCore, filled
 
 _MOST_SAMPLES = 8
 _CYCLES = 20_000
@@ -17,34 +20,35 @@ def _keep(stream: StreamPort) -> str:
 
 def _faults(core: ExportedCore) -> list[str]:
     """The conditions on which the Verilog bench fails."""
-    faults = [f"{port.prefix}_wrong" for port in core.outputs]
+    faults = [f"{port.prefix}_wrong" for port in core.all_outputs]
     faults += [f"{port.prefix}_{flag}" for port in core.inputs for flag in port.flags]
-    kept = (port for port in core.outputs if "tkeep" in port.pins)
+    kept = (port for port in core.all_outputs if "tkeep" in port.pins)
     return faults + [f"{x.prefix}_tvalid && {x.prefix}_tkeep !== {_keep(x)}" for x in kept]
 
 
-def _instance(core: ExportedCore, end: CorePort, seed: int) -> str:
-    stream = end.stream
-    kind = "source" if end.is_input else "sink"
+def _instance(core: ExportedCore, stream: StreamPort, seed: int) -> str:
+    is_input = stream in core.all_inputs
+    frames = "SAMPLES" if stream in (*core.inputs, *core.outputs) else 1
+    kind = "source" if is_input else "sink"
     prefix = stream.prefix
     bits = 8 * stream.beat_bytes
     pins = ", ".join(f"{prefix}_{pin}" for pin in ("tdata", "tvalid", "tready", "tlast"))
     tied = ""
-    stalls = "" if end.is_input else f", {int(stream.handshake)}"
+    stalls = "" if is_input else f", {int(stream.handshake)}"
     if not stream.handshake:  # one seed for all inputs, so that they pause together
-        tied = f"  assign {prefix}_{'tready' if end.is_input else 'tlast'} = 1;\n"
+        tied = f"  assign {prefix}_{'tready' if is_input else 'tlast'} = 1;\n"
         seed = 1
-    flags = f", {prefix}_tuser" if end.is_input else f", {prefix}_done, {prefix}_wrong"
+    flags = f", {prefix}_tuser" if is_input else f", {prefix}_done, {prefix}_wrong"
     if stream.flags:
         tied += f"  wire {', '.join(f'{prefix}_{flag}' for flag in stream.flags)};\n"
     if "tkeep" in stream.pins:
-        driven = f" = {_keep(stream)}" if end.is_input else ""
+        driven = f" = {_keep(stream)}" if is_input else ""
         tied += f"  wire [{stream.beat_bytes - 1}:0] {prefix}_tkeep{driven};\n"
     file = f'{{VECTORS, "{core.top}_{prefix}.mem"}}'
     return (
         f"  wire [{bits - 1}:0] {prefix}_tdata;\n"
         f"  wire {prefix}_tvalid, {prefix}_tready, {prefix}_tlast{flags};\n{tied}"
-        f"  {core.top}_tb_{kind} #({file}, {bits}, {stream.beats}, SAMPLES, {seed}{stalls})\n"
+        f"  {core.top}_tb_{kind} #({file}, {bits}, {stream.beats}, {frames}, {seed}{stalls})\n"
         f"      {kind}_{prefix} (aclk, aresetn, {pins}{flags});\n"
     )
 
@@ -54,33 +58,36 @@ def bench_files(core: ExportedCore) -> dict[str, str]:
     latency = core.figures.latency_cycles
     top = core.top
     samples = min(max(_CYCLES // interval, 2), _MOST_SAMPLES)
-    ends = core.ends
+    streams = [*core.inputs, *core.outputs]
     inputs = stimuli(core.model, samples)
+    vectors = [*inputs, *run(core.model.graph, inputs)]
+    limit = 8 * (samples * interval + latency) + 1000
+    if core.loads:
+        (image,) = core.loads.images
+        streams += core.loads.weights, core.loads.checksum
+        vectors += (np.frombuffer(data, np.uint8) for data in (image, checksum_of(image)))
+        limit += 2 * len(image)
     files = {}
-    for end, codes in zip(ends, (*inputs, *run(core.model.graph, inputs))):
-        lines = (beat[::-1].tobytes().hex() + "\n" for beat in end.stream.pack(codes))
-        files[f"tb/{top}_{end.stream.prefix}.mem"] = "".join(lines)
-    pins = [
-        f"{end.stream.prefix}_{pin}"
-        for end in ends
-        for pin in (*end.stream.pins, *end.stream.flags)
-    ]
-    shared = {"top": top, "samples": samples, "limit": 8 * (samples * interval + latency) + 1000}
+    for stream, codes in zip(streams, vectors):
+        lines = (beat[::-1].tobytes().hex() + "\n" for beat in stream.pack(codes))
+        files[f"tb/{top}_{stream.prefix}.mem"] = "".join(lines)
+    pins = [f"{stream.prefix}_{pin}" for stream in streams for pin in (*stream.pins, *stream.flags)]
+    shared = {"top": top, "samples": samples, "limit": limit}
     files[f"tb/{top}_tb.v"] = filled(
         "bench.v",
         **shared,
         sources=" ".join(core.sources),
-        ends="\n".join(_instance(core, end, seed) for seed, end in enumerate(ends, 1)),
+        ends="\n".join(_instance(core, x, seed) for seed, x in enumerate(streams, 1)),
         pins=",\n".join(f"      .{pin}({pin})" for pin in ("aclk", "aresetn", *pins)),
-        done=" && ".join(f"{port.prefix}_done" for port in core.outputs),
+        done=" && ".join(f"{port.prefix}_done" for port in core.all_outputs),
         wrong=" || ".join(_faults(core)),
     )
     files[f"tb/test_{top}.py"] = filled(
         "bench.py.in",
         **shared,
         sources=list(core.sources),
-        sizes={end.stream.prefix: end.stream.sample_bytes for end in ends},
-        inputs=[port.prefix for port in core.inputs],
-        outputs=[port.prefix for port in core.outputs],
+        sizes={stream.prefix: stream.sample_bytes for stream in streams},
+        inputs=[port.prefix for port in core.all_inputs],
+        outputs=[port.prefix for port in core.all_outputs],
     )
     return files

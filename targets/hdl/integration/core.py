@@ -6,6 +6,7 @@ from importlib import resources
 from string import Template
 
 from hwexport.ir.model import Model, Port
+from hwexport.sim.loading import CoreStreams, Loads
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.figures import VerilogFigures
@@ -37,7 +38,7 @@ class CorePort:
 
 
 @dataclass(frozen=True)
-class ExportedCore:
+class ExportedCore(CoreStreams):
     top: str
     model: Model
     inputs: Sequence[StreamPort]
@@ -46,6 +47,7 @@ class ExportedCore:
     """The names of its Verilog files."""
     part: Part | None
     figures: VerilogFigures
+    loads: Loads | None = None
 
     @property
     def ends(self) -> list[CorePort]:

@@ -1,6 +1,7 @@
 """The part of an export's README that concerns the Verilog."""
 
 from hwexport.sim.ports import StreamPort
+from hwexport.targets.hdl.figures import ImageFigures
 from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
 
 _BY_BEAT = "- A beat's first code is lowest, and `tdata` is padded to whole bytes."
@@ -59,7 +60,14 @@ def module_header(core: ExportedCore) -> list[str]:
             f"{stream.prefix}: {stream.size} code(s) from {end.lo} to {end.hi}, of "
             f"{stream.element_bits} bit(s) each, in {stream.beats} beat(s)."
         )
+    if core.loads:
+        lines.append(f"s_weights: {core.loads.weights.size} bytes, due after each reset.")
+        lines.append("m_checksum: their CRC-32, which must be read.")
     return lines
+
+
+def reload_guide(image: ImageFigures) -> str:
+    return filled("reload_guide.md", size=f"{image.bytes:,}", crc=f"{image.crc32:08x}")
 
 
 def guide(core: ExportedCore) -> str:

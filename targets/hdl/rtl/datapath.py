@@ -16,6 +16,7 @@ from hwexport.ir.bounds import Bounds, width
 from hwexport.targets.hdl.devices.cost import Memory, ResourceEstimate
 from hwexport.targets.hdl.devices.families import Fabric
 from hwexport.targets.hdl.devices.layouts import may_use_blocks
+from hwexport.targets.hdl.rtl.loading import LoadedRom
 from hwexport.targets.hdl.rtl.logic import Logic, Wire, fit, shape_of, span, split
 from hwexport.targets.hdl.rtl.roms import Rom
 
@@ -155,8 +156,7 @@ class Datapath:
         """For each address, the fields of that row of `rom`, one level later."""
         level = self.level_for(addresses, 2 * self.fabric.delays.lut)
         memory = Memory(role, rom.depth, rom.width, copies=len(addresses), contents=rom)
-        if rom.width:
-            self.resources.memories.append(memory)
+        memory = self.resources.add_rom(memory, isinstance(rom, LoadedRom))
         time = self.fabric.delays.block * may_use_blocks(memory, self.fabric.family)
         ranges = list(zip(rom.lo.tolist(), rom.hi.tolist()))
         rows = []

@@ -6,7 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from hwexport.ir.bounds import Bounds, width
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.devices.layouts import MemoryLayout
+from hwexport.targets.hdl.rtl.loading import LoadBus, LoadedRom
 from hwexport.targets.hdl.rtl.roms import Rom
 
 Wire: TypeAlias = Any
@@ -106,6 +107,8 @@ class Naming:
     stage: str
     files: dict[str, bytes]
     """The ROM files of the whole design, by name. Each stage adds its own."""
+    bus: LoadBus = field(default_factory=LoadBus)
+    """The same for the memories that are loaded at run time."""
 
 
 class _Submodule(hdl.Elaboratable):
@@ -273,8 +276,18 @@ class Logic(wiring.Component):
             words = [a if a is b else self.wire(hdl.Mux(bit, b, a)) for a, b in pairs]
         return words[0]
 
+    def _loaded(self, role: str, rom: LoadedRom, address: Wire, enable: Wire) -> Wire:
+        port = self._naming.bus.port(f"{self._naming.stage}_{role}", rom)
+        if rom.depth == 1:
+            register = hdl.Signal(rom.width, name=role, reset_less=True)
+            self.load(register, port.data, port.write)
+            return register
+        return self.ram(role, rom.depth, (port.write, port.address, port.data), address, enable)
+
     def rom(self, role: str, rom: Rom, address: Wire, enable: Wire) -> list[Wire]:
         """The fields of row `address`, a cycle after `enable`."""
+        if isinstance(rom, LoadedRom):
+            return rom.fields(self._loaded(role, rom, address, enable))
         tiled = rom.tiled(self._layouts[role].depth) if rom.width else rom
         word = None
         if tiled.width:

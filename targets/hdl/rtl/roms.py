@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 
 _CHUNK = 1 << 18
-_PLACES = np.arange(64, dtype=np.int64)
+PLACES = np.arange(64, dtype=np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,16 +38,14 @@ class Rom:
 
     @cached_property
     def _widths(self) -> Array:
-        digits = np.searchsorted(1 << _PLACES[:-1], np.maximum(self.hi, ~self.lo), "right")
+        digits = np.searchsorted(1 << PLACES[:-1], np.maximum(self.hi, ~self.lo), "right")
         return np.asarray(np.maximum(digits + (self.lo < 0), 1))
 
     @cached_property
     def _stored(self) -> Array:
         """As [field, bit]: whether that bit is stored."""
         changing = np.bitwise_or.reduce(self.words ^ self.words[0], 0)
-        return np.asarray(
-            (changing[:, None] >> _PLACES & 1 > 0) & (self._widths[:, None] > _PLACES)
-        )
+        return np.asarray((changing[:, None] >> PLACES & 1 > 0) & (self._widths[:, None] > PLACES))
 
     @cached_property
     def width(self) -> int:
@@ -78,14 +77,18 @@ class Rom:
             fields.append(field.as_signed() if lo < 0 else field)
         return fields
 
-    def hex_lines(self) -> bytes:
-        """The file that `$readmemh` reads."""
+    def packed(self) -> Iterator[Array]:
+        """The stored words as [row, byte], the highest byte first, a few rows at a time."""
         columns, places = np.nonzero(self._stored)
         rows = _CHUNK // self.width + 1
-        digits = ceil_div(self.width, 4)
-        lines = []
         for start in range(0, self.depth, rows):
             bits = (self.words[start : start + rows, columns] >> places & 1).astype(np.uint8)
-            words = np.packbits(bits, axis=1, bitorder="little")[:, ::-1]
+            yield np.packbits(bits, axis=1, bitorder="little")[:, ::-1]
+
+    def hex_lines(self) -> bytes:
+        """The file that `$readmemh` reads."""
+        digits = ceil_div(self.width, 4)
+        lines = []
+        for words in self.packed():
             lines += [word[-digits:] for word in words.tobytes().hex(" ", words.shape[1]).split()]
         return "\n".join([*lines, ""]).encode()

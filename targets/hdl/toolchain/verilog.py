@@ -57,13 +57,14 @@ def _memories(name: str, text: str, part: Part | None) -> str:
     attributes = _ROM_ATTRIBUTES | {
         "block_ram": _RAM_ATTRIBUTES.format("block", "M10K"),
         "lut_ram": _RAM_ATTRIBUTES.format(*lut_ram),
+        "huge_ram": 'ram_style = "ultra"',
     }
     templates = (resources.files(__package__) / "memories.v").read_text("utf-8")
-    rom, ram = map(Template, templates.strip().split("\n\n"))
+    rom, ram, single_port = map(Template, templates.strip().split("\n\n"))
     modules = []
     for kind, own in attributes.items():
         if f"{name}_{kind} #" in text:
-            template = rom if kind.endswith("rom") else ram
+            template = rom if kind.endswith("rom") else single_port if kind == "huge_ram" else ram
             prefix = '(* keep_hierarchy = "yes" *)\n' if kind == "deep_rom" else ""
             modules.append(prefix + template.safe_substitute(name=f"{name}_{kind}", attributes=own))
     return "\n\n".join(modules)

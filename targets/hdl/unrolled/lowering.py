@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hwexport.ir.bounds import width
+from hwexport.ir.bounds import Bounds, width
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.ops.movement import Reshape
@@ -59,11 +59,13 @@ class _Literals:
     dp: Datapath
     result: Value
 
-    def fetch(self, role: str, array: Array, beside: Sequence[Num]) -> list[Num]:
+    def fetch(
+        self, role: str, array: Array, beside: Sequence[Num], declared: Bounds | None = None
+    ) -> list[Num]:
         elements = np.broadcast_to(array, self.result.shape).ravel().tolist()
         return list(map(self.dp.constant, elements))
 
-    def row(self, rows: Array, indices: Sequence[Num]) -> list[Num]:
+    def row(self, rows: Array, indices: Sequence[Num], declared: Bounds | None) -> list[Num]:
         dp = self.dp
         ends = dp.constant(0), dp.constant(len(rows) - 1)
         addresses = [arith.clamp(dp, x, *ends) for x in indices[:: self.result.channels]]

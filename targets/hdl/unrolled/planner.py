@@ -28,7 +28,13 @@ def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
             "The config folds layers, and --interface plain needs them all unrolled. Leave out "
             "their lanes, multipliers, memories and ii."
         )
-    if request.interval != 1 or request.overrides:
+    if graph.has_parameters and (request.plain or request.resync):
+        other = "--interface plain" if request.plain else "--resync"
+        raise InputError(
+            f"--reloadable holds the inputs back and counts their samples, so it cannot go with "
+            f"{other}. Leave one out."
+        )
+    if request.interval != 1 or request.overrides or graph.has_parameters:
         return plan(graph, request)
     if (request.latency or 0) > _MAX_LATENCY:
         raise InputError(

@@ -10,23 +10,29 @@ from typing import Protocol, assert_never
 
 import numpy as np
 
+from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Array, Node
 from hwexport.ir.ops.pointwise import Binary, BitLength, Constant, Lookup, Rescale, Select, Table
 from hwexport.ir.rules import Rules
 from hwexport.targets.hdl.dataflow.stages.rescale import rescale
 from hwexport.targets.hdl.rtl import arithmetic as arith
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
+from hwexport.targets.hdl.rtl.loading import rom_of
 from hwexport.targets.hdl.rtl.products import multiply
-from hwexport.targets.hdl.rtl.roms import Rom
 
 
 class ConstantSource(Protocol):
     """Supplies a node's constants: from ROMs in a folded stage, and as literals when unrolled."""
 
-    def fetch(self, role: str, array: Array, beside: Sequence[Num]) -> list[Num]:
-        """Each lane's element of `array`, in time to meet `beside`. `role` names the ROM."""
+    def fetch(
+        self, role: str, array: Array, beside: Sequence[Num], declared: Bounds | None = None
+    ) -> list[Num]:
+        """Each lane's element of `array`, in time to meet `beside`. `role` names the ROM.
 
-    def row(self, rows: Array, indices: Sequence[Num]) -> list[Num]:
+        An array with a `declared` range is loaded at run time.
+        """
+
+    def row(self, rows: Array, indices: Sequence[Num], declared: Bounds | None) -> list[Num]:
         """Each lane's element of `rows[index]`. The index is clamped to the table."""
 
 
@@ -48,13 +54,13 @@ POINTWISE_RULES = Rules[Callable[[LaneContext, Node, Operands], list[Num]]]("Poi
 @POINTWISE_RULES.rule(Constant)
 def _constant(context: LaneContext, node: Node, operands: Operands) -> list[Num]:
     assert isinstance(node.op, Constant)
-    return context.constants.fetch("data", node.op.data, [])
+    return context.constants.fetch("data", node.op.data, [], node.op.declared_range("data"))
 
 
 @POINTWISE_RULES.rule(Lookup)
 def _lookup(context: LaneContext, node: Node, operands: Operands) -> list[Num]:
     assert isinstance(node.op, Lookup)
-    return context.constants.row(node.op.rows, operands[0])
+    return context.constants.row(node.op.rows, operands[0], node.op.declared_range("rows"))
 
 
 @POINTWISE_RULES.rule(Rescale)
@@ -100,8 +106,12 @@ def _table(context: LaneContext, node: Node, operands: Operands) -> list[Num]:
         arith.add(dp, arith.clamp(dp, x, *ends), dp.constant(-op.start)) for x in operands[0]
     ]
     columns = np.stack([op.entries, op.slopes] if op.shift else [op.entries], 1)
+    declared = op.declared_range("entries")
+    if declared and op.shift:
+        span = declared.max - declared.min
+        declared = Bounds.of([declared.min, -span], [declared.max, span])
     rows = dp.look_up(
-        "entries", Rom(columns), [arith.floor_shift(dp, x, op.shift) for x in offsets]
+        "entries", rom_of(columns, declared), [arith.floor_shift(dp, x, op.shift) for x in offsets]
     )
     if not op.shift:
         return [entry for (entry,) in rows]

@@ -9,14 +9,15 @@ import numpy as np
 from amaranth import hdl
 
 from hwexport.ir.arrays import aligned, compact
+from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Array, Node
 from hwexport.targets.hdl.dataflow.stage import Stage, Steps, estimate_counters
 from hwexport.targets.hdl.dataflow.stages.elements import POINTWISE_RULES, LaneContext
 from hwexport.targets.hdl.rtl import arithmetic as arith
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
+from hwexport.targets.hdl.rtl.loading import rom_of
 from hwexport.targets.hdl.rtl.logic import Wire
 from hwexport.targets.hdl.rtl.products import multiply
-from hwexport.targets.hdl.rtl.roms import Rom
 
 
 class _Constants:
@@ -47,19 +48,22 @@ class _Constants:
                 address = arith.materialize(dp, arith.total(dp, [*terms.plus, own], terms.minus))
         return address
 
-    def fetch(self, role: str, array: Array, beside: Sequence[Num]) -> list[Num]:
+    def fetch(
+        self, role: str, array: Array, beside: Sequence[Num], declared: Bounds | None = None
+    ) -> list[Num]:
         dp = self._dp
-        array = compact(array)
+        array = array if declared else compact(array)
         array = aligned(array, max(array.ndim, 1))
         words = array.reshape(*array.shape[:-1], -1, self._lanes if array.shape[-1] > 1 else 1)
         varying = words.shape[:-1]
         if varying not in self._addresses:
             self._addresses[varying] = self._address(varying)
         address = dp.at(self._addresses[varying], max((x.level for x in beside), default=0) - 1)
-        (fields,) = dp.look_up(role, Rom(words.reshape(-1, words.shape[-1])), [address])
+        rom = rom_of(words.reshape(-1, words.shape[-1]), declared)
+        (fields,) = dp.look_up(role, rom, [address])
         return fields * (self._lanes // len(fields))
 
-    def row(self, rows: Array, indices: Sequence[Num]) -> list[Num]:
+    def row(self, rows: Array, indices: Sequence[Num], declared: Bounds | None) -> list[Num]:
         """The lanes of a beat share one index, since they belong to one row."""
         dp = self._dp
         row_beats = self._shape[-1]
@@ -67,7 +71,7 @@ class _Constants:
         terms = multiply(dp, index, dp.constant(row_beats), dsp=False)
         address = arith.total(dp, [*terms.plus, self._address((row_beats,))], terms.minus)
         address = arith.within(dp, arith.materialize(dp, address), 0, len(rows) * row_beats - 1)
-        return dp.look_up("rows", Rom(rows.reshape(-1, self._lanes)), [address])[0]
+        return dp.look_up("rows", rom_of(rows.reshape(-1, self._lanes), declared), [address])[0]
 
 
 @dataclass(eq=False)

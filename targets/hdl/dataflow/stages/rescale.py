@@ -1,11 +1,13 @@
 """The arithmetic of a rescale: multiply, shift and clamp, or compare with a few thresholds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 from amaranth import hdl
 
 from hwexport.ir.arrays import compact
+from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.ops.pointwise import Rescale
 from hwexport.targets.hdl.rtl import arithmetic as arith
@@ -13,7 +15,12 @@ from hwexport.targets.hdl.rtl.datapath import Datapath, Num
 from hwexport.targets.hdl.rtl.logic import Wire
 from hwexport.targets.hdl.rtl.products import Terms, multiply
 
-Fetch = Callable[[str, Array, Sequence[Num]], list[Num]]
+
+class Fetch(Protocol):
+    def __call__(
+        self, role: str, array: Array, beside: Sequence[Num], declared: Bounds | None = None
+    ) -> list[Num]: ...
+
 
 _MAX_THRESHOLDS = 7
 
@@ -69,16 +76,19 @@ def _sums(
     dp: Datapath, op: Rescale, operands: Sequence[list[Num]], fetch: Fetch, dsp: bool
 ) -> list[Num]:
     sums = [Terms() for _ in operands[0]]
+    declared = op.declared_range("multipliers")
     for n, (lanes, factors) in enumerate(zip(operands, op.multipliers)):
-        shifts = _is_shift(factors)
+        shifts = not declared and _is_shift(factors)
         stored = np.round(np.log2(factors)).astype(np.int64) if shifts else factors
         least = int(stored.min()) if shifts else 0
-        for terms, x, factor in zip(sums, lanes, fetch(f"factor{n}", stored - least, lanes)):
+        fetched = fetch(f"factor{n}", stored - least, lanes, declared)
+        for terms, x, factor in zip(sums, lanes, fetched):
             part = (
                 Terms([arith.shift_left(dp, x, factor)]) if shifts else multiply(dp, x, factor, dsp)
             )
             terms.extend(part, least)
-    for terms, bias in zip(sums, fetch("bias", op.bias, sums[0].plus + sums[0].minus)):
+    biases = fetch("bias", op.bias, sums[0].plus + sums[0].minus, op.declared_range("bias"))
+    for terms, bias in zip(sums, biases):
         terms.plus.append(bias)
     return [terms.total(dp) for terms in sums]
 
@@ -87,7 +97,7 @@ def suits_thresholds(node: Node) -> bool:
     op = node.op
     y = node.output.bounds
     assert isinstance(op, Rescale)
-    few = 0 < y.max - y.min <= _MAX_THRESHOLDS
+    few = 0 < y.max - y.min <= _MAX_THRESHOLDS and not op.parameters
     return few and len(node.inputs) == 1 and not _is_shift(op.multipliers[0])
 
 
@@ -100,13 +110,17 @@ def rescale(
         return _by_thresholds(dp, node, operands[0], fetch)
     total = op.total(*node.inputs)
     free = op.unclamped(*node.inputs)
-    least = int(op.shift.min())
+    declared = op.declared_range("shift")
+    least = 0 if declared else int(op.shift.min())
     sums = [arith.within(dp, x, total.min, total.max) for x in _sums(dp, op, operands, fetch, dsp)]
-    shifts = fetch("shift", op.shift - least, sums)
-    if op.rounding == "even" and op.shift.any():
+    shifts = fetch("shift", op.shift - least, sums, declared)
+    if op.rounding == "even" and (declared or op.shift.any()):
         # Round half to even: add just under half a step, plus the quotient's low bit.
-        halves = fetch("half", np.asarray(((1 << op.shift) - 1) >> 1), sums)
-        rounds = fetch("rounds", (op.shift > 0).astype(np.int64), sums)
+        half = declared and Bounds.of(0, (1 << declared.max) - 1 >> 1)
+        halves = fetch("half", np.asarray(((1 << op.shift) - 1) >> 1), sums, half)
+        rounds = fetch(
+            "rounds", (op.shift > 0).astype(np.int64), sums, declared and Bounds.of(0, 1)
+        )
         for lane, (x, shift) in enumerate(zip(sums, shifts)):
             window = arith.low_bits(dp, arith.floor_shift(dp, x, least), shift.hi + 1)
             odd = arith.choose(dp, rounds[lane], arith.bit_at(dp, window, shift), dp.constant(0))
@@ -115,8 +129,12 @@ def rescale(
         arith.shift_right(dp, arith.floor_shift(dp, x, least), shift, free.min, free.max)
         for x, shift in zip(sums, shifts)
     ]
-    # A limit that no channel reaches is replaced with one that needs no logic.
-    lo = compact(op.lo) if np.any(free.lo < op.lo) else np.array(min(free.min, op.hi.min()))
-    hi = compact(op.hi) if np.any(free.hi > op.hi) else np.array(max(free.max, lo.max()))
-    limits = fetch("lo", lo, quotients), fetch("hi", hi, quotients)
+    lo = op.lo
+    hi = op.hi
+    floor = op.declared_range("lo")
+    ceiling = op.declared_range("hi")
+    if not (floor or ceiling):  # a limit that no channel reaches becomes one that needs no logic
+        lo = compact(lo) if np.any(free.lo < lo) else np.array(min(free.min, hi.min()))
+        hi = compact(hi) if np.any(free.hi > hi) else np.array(max(free.max, lo.max()))
+    limits = fetch("lo", lo, quotients, floor), fetch("hi", hi, quotients, ceiling)
     return [arith.clamp(dp, *lane) for lane in zip(quotients, *limits)]

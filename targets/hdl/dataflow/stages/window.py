@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from hwexport.ir.bounds import width
+from hwexport.ir.bounds import Bounds, width
 from hwexport.ir.graph import Array
 from hwexport.ir.ops.reductions import Combine
 from hwexport.targets.hdl.adders.embedded import adder_graph_products, approximate_products
@@ -20,6 +20,7 @@ from hwexport.targets.hdl.dataflow.stages.reduction import combine_all
 from hwexport.targets.hdl.devices.cost import Memory
 from hwexport.targets.hdl.devices.layouts import may_use_blocks
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num, R, T
+from hwexport.targets.hdl.rtl.loading import LoadedRom
 from hwexport.targets.hdl.rtl.logic import Wire
 from hwexport.targets.hdl.rtl.products import (
     Range,
@@ -95,6 +96,8 @@ class Convolution(SlidingWindow):
     """How many of each output's multipliers are in DSPs. The rest are in LUTs."""
     approximate: bool = field(default=False, kw_only=True)
     """The stage only prices a candidate, so it skips the work that depends on weight values."""
+    loaded: bool = field(default=False, kw_only=True)
+    """The weights are loaded at run time, and may be anything in `weight_range`."""
 
     @property
     def kind(self) -> str:
@@ -121,17 +124,23 @@ class Convolution(SlidingWindow):
         most = most if worthwhile and self.in_dsps and self.trips.size > 1 else 1
         return [range(at, min(at + most, outputs)) for at in range(0, outputs, most)]
 
-    def _words(self) -> Array:
+    def _words(self, weights: Array) -> Array:
         """The weight ROM: one row for each step of a pixel, with zeros for idle lanes."""
         pairs = list(zip(self.trips, self.fold))
         padding = [(0, a * b - n) for (a, b), n in zip(pairs, self.extents)]
-        padded = np.pad(self.weights.reshape(self.extents), padding).reshape(np.ravel(pairs))
+        padded = np.pad(weights.reshape(self.extents), padding).reshape(np.ravel(pairs))
         ordered = padded.transpose(0, 2, 4, 6, 1, 5, 7, 3).astype(np.int64)
         words = ordered.reshape(self.trips.size, self.fold.groups, -1, self.fold.outputs)
         for packed in self._dsp_groups:
             shared = words[:, :, : self.in_dsps, packed.start : packed.stop]
             shared[...] = SharedDsp.stored(shared)
         return words.reshape(self.trips.size, -1)
+
+    def _rom(self) -> Rom:
+        if not self.loaded:
+            return Rom(self._words(self.weights))
+        lo, hi = (self._words(np.full(self.weights.shape, end)) for end in self.weight_range)
+        return LoadedRom(self._words(self.weights), Bounds.around(lo.min(0), hi.max(0), 0))
 
     @cached_property
     def _uniform_lanes(self) -> bool:
@@ -152,10 +161,9 @@ class Convolution(SlidingWindow):
         count = self.fold.size
         lo = min(self.weight_range[0], 0)
         hi = max(self.weight_range[1], 1)
-        rom = None if self.approximate and self._uniform_lanes else Rom(self._words())
+        rom = None if self.approximate and self._uniform_lanes else self._rom()
         memory = Memory(WEIGHTS, depth, rom.width if rom else count * width(lo, hi), contents=rom)
-        if memory.width:
-            dp.resources.memories.append(memory)
+        memory = dp.resources.add_rom(memory, self.loaded)
         estimate_counters(dp, depth)
         time = dp.fabric.delays.block * may_use_blocks(memory, dp.fabric.family)
         wires = [None]
@@ -215,13 +223,15 @@ class Convolution(SlidingWindow):
 
     def _describe_adder_graph(self, dp: Datapath) -> int:
         valid, groups = self.read_groups(dp)
-        matrices = self._words().reshape(len(groups), -1, self.fold.outputs)
+        matrices = self._words(self.weights).reshape(len(groups), -1, self.fold.outputs)
         products = approximate_products if self.approximate else adder_graph_products
         terms = [y for xs, matrix in zip(groups, matrices) for y in products(dp, xs, matrix)]
         return self.accumulator("sum").describe(dp, valid, terms)
 
     def describe(self, dp: Datapath) -> int:
-        if self.trips.size == 1 and not self.in_dsps:  # fixed weights become an adder graph
+        if self.trips.size == 1 and not (
+            self.in_dsps or self.loaded
+        ):  # fixed weights become an adder graph
             return self._describe_adder_graph(dp)
         valid, groups = self.read_groups(dp)
         outputs = self.fold.outputs
