@@ -3,6 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 RESOURCES = {"lut": "LUT", "ff": "FF", "dsp": "DSP", "bram_kbit": "BRAM kbit"}
+_HUGE = {"huge_ram_kbit": "URAM/SPRAM kbit"}
+
+
+def resource_names(huge_ram_kbit: int) -> dict[str, str]:
+    """Few designs use UltraRAM or SPRAM, so it is listed only for those."""
+    return RESOURCES | _HUGE if huge_ram_kbit else RESOURCES
 
 
 def shortened(name: str, limit: float = 48) -> str:

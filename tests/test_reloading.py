@@ -49,8 +49,8 @@ def test_other_weights_give_the_same_code(family, tmp_path):
 
     # Two exports that know nothing of each other.
     hwexport.quantize(second, new, calib=new_calib, reloadable=True)
-    hwexport.verilog(old, tmp_path / "c", ii=200)
-    check_verilog(new, ii=200)
+    hwexport.verilog(old, tmp_path / "c", ii=300)
+    check_verilog(new, ii=300)
     assert contents(tmp_path / "c", "rtl/*") == contents(new.parent / "verilog", "rtl/*")
 
 

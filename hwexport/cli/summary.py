@@ -17,7 +17,7 @@ from hwexport.commands.listing import ToolListing
 from hwexport.ir.graph import Array
 from hwexport.report.terminal import cell, layer_table, table
 from hwexport.targets.table import TARGETS
-from hwexport.wording import RESOURCES, against, format_scale, format_shape, shortened
+from hwexport.wording import against, format_scale, format_shape, resource_names, shortened
 
 
 def _ports(found: ModelDescription) -> Iterator[str]:
@@ -142,7 +142,7 @@ def bitstream(found: BitstreamResult) -> Iterator[str]:
     if found.used and found.capacity:
         rows = [
             [name, *(f"{getattr(column, key):,}" for column in (found.used, found.capacity))]
-            for key, name in RESOURCES.items()
+            for key, name in resource_names(found.used.huge_ram_kbit).items()
         ]
         yield from table(["resource", "used", "available"], rows, 1)
     if found.fmax_mhz is None:
@@ -161,7 +161,7 @@ def synthesis(found: SynthResult) -> Iterator[str]:
     columns = found, found.estimate, found.capacity
     rows = [
         [name, *(cell(getattr(column, key, None), ",") for column in columns)]
-        for key, name in RESOURCES.items()
+        for key, name in resource_names(found.huge_ram_kbit).items()
     ]
     if found.logic_cells != found.lut:
         available = cell(found.capacity.lut if found.capacity else None, ",")

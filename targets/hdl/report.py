@@ -8,7 +8,7 @@ from hwexport.bundle.results import BitstreamResult, RecordedResults, Resources,
 from hwexport.report import terminal
 from hwexport.report.section import Card, Column, LayerCosts, ReportTable, TargetSection
 from hwexport.targets.hdl.figures import VerilogFigures
-from hwexport.wording import RESOURCES, counted, shortened
+from hwexport.wording import RESOURCES, counted, resource_names, shortened
 
 
 def _layer_totals(figures: VerilogFigures) -> dict[str, Counter[str]]:
@@ -63,8 +63,13 @@ def summary(manifest: Manifest[VerilogFigures], brief: bool) -> Iterator[str]:
     busy = f", {figures.macs / peak_macs:.0%} busy" if peak_macs else ""
     yield f"Latency {figures.latency_cycles:,} cycles, {units}{busy}"
     room = {key: f" of {amount:,}" for key, amount in figures.capacity or ()}
-    sizes = (f"{amount:,}{room.get(key, '')} {RESOURCES[key]}" for key, amount in figures.estimate)
+    names = resource_names(figures.estimate.huge_ram_kbit)
+    sizes = (
+        f"{n:,}{room.get(key, '')} {names[key]}" for key, n in figures.estimate if key in names
+    )
     yield f"Estimate for {figures.part or 'the Xilinx 7 series'}: {', '.join(sizes)}"
+    if figures.weights:
+        yield f"Reloadable: it takes the {figures.weights.bytes:,} bytes of weights.bin after a reset"
     if figures.board:
         yield f"A whole design for {figures.board}. {_host_link(figures)}"
 
@@ -92,7 +97,8 @@ def _speed_card(figures: VerilogFigures, results: RecordedResults) -> Card:
 
 def _fit_card(figures: VerilogFigures, synth: SynthResult | None) -> Card:
     used = synth or figures.estimate
-    sizes = ", ".join(f"{getattr(used, key):,} {name}" for key, name in RESOURCES.items())
+    names = resource_names(used.huge_ram_kbit)
+    sizes = ", ".join(f"{getattr(used, key):,} {name}" for key, name in names.items())
     notes = [f"{'Synthesised' if synth else 'Estimated'}: {sizes}."]
     if synth and synth.fits is False:
         notes.append(f"Short of: {', '.join(synth.short)}.")

@@ -128,6 +128,7 @@ def draw(seed):
     choices |= {"verilog": _verilog_options(r), "stalls": r.randrange(1, 1000)} if rtl else {}
     choices["grad"] = r.random() < 0.1
     choices["repeats"] = r.choice([1] * 9 + [3])
+    choices["reloadable"] = r.random() < 0.15
     case = cut(m.model(outputs), {k: x.data for k, x in m.tensors.items()}, outputs, choices)
     try:
         oracle(case.model, case.samples)

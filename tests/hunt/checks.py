@@ -1,5 +1,6 @@
 """All that must hold for a case. A failure is an exception of any kind."""
 
+import copy
 import random
 import sys
 from contextlib import contextmanager
@@ -25,10 +26,12 @@ from hwexport.ir.ops.floating import ArgMax, Round
 from hwexport.ir.ops.forest import Forest
 from hwexport.ir.ops.suppression import Suppress
 from hwexport.ir.stimuli import stimuli
+from hwexport.ir.structure import first_difference, with_names_of
 from hwexport.kernels.choices import problem_of
 from hwexport.kernels.fusion import partition
 from hwexport.passes import BEFORE_GRADIENTS, optimize
-from hwexport.targets.spirv.plan import Tuning
+from hwexport.targets.spirv.compiler import compile_kernels
+from hwexport.targets.spirv.plan import WEIGHTS_FILE, Tuning
 from hwexport.targets.spirv.tuning import shortlist
 from tests.hunt.tolerance import spread
 from tests.support.builder import oracle
@@ -79,8 +82,11 @@ def _check_channels(name, truth, error, limits):
         assert worst <= 1, f"a channel of {name} has {worst:.3g} times its error"
 
 
-def _check_accuracy(float_model, model, samples, options):
-    """Returns whether the worst channel of some output is poor, and was warned of."""
+def _check_accuracy(float_model, model, samples, options, warns=False):
+    """Returns whether the worst channel of some output is poor, and was warned of.
+
+    With `warns`, a whole output may be poor too, if it is warned of.
+    """
     bits = min(options["bits"], options.get("weight_bits", 16))
     if bits <= SPARE_BITS + 1:
         return False
@@ -92,12 +98,14 @@ def _check_accuracy(float_model, model, samples, options):
     smooth = not any(isinstance(node.op, _STEPS) for node in float_model.graph.all_nodes())
     by_channel = (
         spread(float_model, samples, level, by_channel=True, least_result=TAIL)
-        if bits == 16 and smooth
+        if bits == 16 and smooth and not warns
         else {}
     )
     for name, found in model.decode(run(model.graph, model.encode(samples))).items():
         truth = np.nan_to_num(truths[name])
         error, limit = (np.linalg.norm(x.ravel()) for x in (found - truth, limits[name]))
+        if warns and any(text.startswith(f"Output {name!r}") for text in model.warnings):
+            continue
         assert error <= limit, f"at {bits} bits {name} errs by {error:.3g}, not {limit:.3g}"
         try:
             if by_channel:
@@ -133,6 +141,43 @@ def compiled(path, case, options):
         }
         model = compile_onnx(path, gather(ModelOptions, {"input_format": formats, **options})).model
     assert not model.error_report.held_out_samples, "repeats of the samples were held out"
+    return model
+
+
+def _retrained(model):
+    """With other float weights in its layers: at another scale, and a third of them zero."""
+    model = copy.deepcopy(model)
+    rng = np.random.default_rng(0)
+    layers = (
+        n for n in model.graph.node if n.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")
+    )
+    names = {name for node in layers for name in node.input}
+    for tensor in model.graph.initializer:
+        if tensor.name in names and (w := onnx.numpy_helper.to_array(tensor)).dtype.kind == "f":
+            factors = rng.normal(size=w.shape) * (rng.random(w.shape) > 1 / 3) / 8
+            tensor.CopyFrom(
+                onnx.numpy_helper.from_array((w * factors).astype(w.dtype), tensor.name)
+            )
+    return model
+
+
+def _reloadable(path, case, samples, grad):
+    """The model for any weights, unless that is refused by name. Others must get its structure."""
+    options = {**case.choices["quantize"], "grad": grad, "power_of_two": False, "reloadable": True}
+    try:
+        model = compiled(path, replace(case, samples=samples), options)
+    except Refusal as refusal:
+        if "--reloadable" not in str(refusal):
+            raise
+        return None
+    onnx.save(_retrained(case.model), other := path.with_name("retrained.onnx"))
+    fewer = {name: x[len(x) // 2 :] for name, x in samples.items()}
+    retrained = compiled(other, replace(case, samples=fewer), options)
+    assert not (difference := first_difference(retrained, model)), difference
+    profile = profile_named(case.choices.get("spirv", {}).get("profile", "cpu"))
+    graphs = model.graph, with_names_of(retrained.graph, model.graph)
+    ours, theirs = (compile_kernels(graph, profile)[1] | {WEIGHTS_FILE: b""} for graph in graphs)
+    assert ours == theirs, "the kernels depend on the weights"
     return model
 
 
@@ -210,6 +255,10 @@ def check(case, folder, last=None):
             model = compiled(path, replace(case, samples=samples), {"grad": grad, **chosen})
             if _check_accuracy(float_model, model, samples, chosen):
                 done = ["warned"]
+        if case.choices.get("reloadable") and (loaded := _reloadable(path, case, samples, grad)):
+            model = loaded
+            _check_accuracy(float_model, model, samples, options, warns=True)
+            done = [*done, "reloadable"]
         (saved := folder / "model.hwx").write_bytes(hwx.dumps(model))
         model = read_hwx(saved)
         codes = [

@@ -81,6 +81,8 @@ def shortage(search: IntervalSearch, design: Design) -> str:
         notes.append(
             f"{users.total():,} {RESOURCE_NAMES[resource]} ({most}), and {part.name} has {has}"
         )
+    if part.huge and {"lut", "bram"} & {*short} and not search.source_graph.has_parameters:
+        notes.append(f"with --reloadable, weights can use its {part.huge} {RESOURCE_NAMES['huge']}")
     hard_blocks = ("dsp", "bram") if short[0] == "lut" else ()  # their overflow has gone into LUTs
     full = [r for r in hard_blocks if getattr(design.cost, r) > 0.9 * getattr(part, r) > 0]
     spent = " and ".join(
