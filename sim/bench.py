@@ -142,6 +142,9 @@ class _Bench:
             port.end.pause = bool(pause)
         for port in self.outputs:  # a sink may wait for valid, so valid must not wait for ready
             port.end.pause |= bool(self.job["reset_at"]) and not port.seen_valid
+        if not self.job["reset_at"] and any(not x.carries_samples for x in self.unfinished()):
+            for port in self.inputs:  # cycles are counted in a core that has its weights
+                port.end.pause |= port.carries_samples
         await RisingEdge(self.dut.aclk)
         self.cycle += 1
         self.time += 1
@@ -149,7 +152,7 @@ class _Bench:
             *map(self.watch_input, self.inputs), *map(self.watch_output, self.outputs)
         )
         self.quiet = 0 if any(moved) else self.quiet + (not any(held))
-        if self.quiet > self.job["timeout"]:
+        if self.quiet > self.job["timeout"] and self.unfinished():
             self.fault(f"it stopped before all results of {self.unfinished()[0].name} were out")
 
     def unfinished(self) -> list[_BenchPort]:

@@ -83,7 +83,7 @@ def write_inputs(work: Path, core: SimulatedCore, inputs: Sequence[Array], seed:
     )
     np.broadcast_to(stalls.pauses, (len(stalls.pauses), count)).tofile(work / "stalls.bin")
     if images and stalls.reset_at:  # or the reset would nearly always come during the load
-        return replace(stalls, reset_at=stalls.reset_at + 2 * len(images[0]))
+        return replace(stalls, reset_at=stalls.reset_at + len(images[0]))
     return stalls
 
 

@@ -174,6 +174,7 @@ def _reloadable(path, case, samples, grad):
     fewer = {name: x[len(x) // 2 :] for name, x in samples.items()}
     retrained = compiled(other, replace(case, samples=fewer), options)
     assert not (difference := first_difference(retrained, model)), difference
+    path.with_name("retrained.hwx").write_bytes(hwx.dumps(retrained))
     profile = profile_named(case.choices.get("spirv", {}).get("profile", "cpu"))
     graphs = model.graph, with_names_of(retrained.graph, model.graph)
     ours, theirs = (compile_kernels(graph, profile)[1] | {WEIGHTS_FILE: b""} for graph in graphs)
@@ -228,6 +229,9 @@ def _check_verilog(path, model, codes, stalls, options):
         if not seed:
             latency = outcome.finished[0] - outcome.started
             assert latency == design["latency_cycles"], f"the latency is {latency}"
+    if model.graph.has_parameters:  # this refuses if the Verilog would change
+        folder = path.parent
+        hwexport.weights(folder / "verilog", folder / "retrained.hwx", folder / "reloaded")
     return "unrolled" if "adders" in design else "folded"
 
 

@@ -61,6 +61,10 @@ class LoweringContext:
         self.forms[x] = term.linear()
         self._traces[term.value] = codes.astype(term.value.bounds.dtype)
 
+    def weight_bits(self, node: Node, end: Value) -> int:
+        """The width that the weights of `node` are rounded to. Its layer ends in `end`."""
+        return self.chooser.weight_bits(end)
+
     def operand(self, node: Node, index: int = 0) -> Term:
         """An operand of `node` as one integer tensor, in the format that the node needs."""
         x = node.inputs[index]

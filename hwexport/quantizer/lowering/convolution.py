@@ -76,7 +76,7 @@ def _float_weights(
     assert isinstance(op, Conv)
     end, gain = layer_end(context, node)
     gain = gain if context.snaps_weight_steps else None
-    bits = context.chooser.weight_bits(end)
+    bits = context.weight_bits(node, end)
     rows = w.reshape(-1, w.shape[2])
     top = (1 << bits - 1) - 1
     if x.exact and np.all(w == np.rint(w)) and np.abs(w).max() <= top:  # small integers already
@@ -91,7 +91,8 @@ def _float_weights(
     examples = None
     energy = np.ones(w.shape)
     unit = None
-    if calibration.from_user and not _small_values_matter(context, end):
+    can_fit = calibration.from_user and not isinstance(op, ExactConv)  # its inputs were not kept
+    if can_fit and not _small_values_matter(context, end):
         widest = max(bits, x.value.bounds.bits)
         used = calibration.using(node.output, calibration.fit_count)
         codes = patches(op, context.trace(x.value)[used], float(x.zero.flat[0]), widest)

@@ -133,12 +133,16 @@ def _step_function(context: LoweringContext, node: Node, op: Map, last: Round) -
     ).linear()
 
 
+def check_no_pole_test(op: Map) -> None:
+    if any(is_pole_test(reader.op) for reader in op.body.consumers[op.body.inputs[0]]):
+        raise IRError("it compares with infinity, which no code holds; compare with a finite limit")
+
+
 def lower_map(context: LoweringContext, node: Node) -> Linear:
     op = node.op
     y = node.output
     assert isinstance(op, Map)
-    if any(is_pole_test(reader.op) for reader in op.body.consumers[op.body.inputs[0]]):
-        raise IRError("it compares with infinity, which no code holds; compare with a finite limit")
+    check_no_pole_test(op)
     if isinstance(last := op.body.nodes[-1].op, Round):
         return _step_function(context, node, op, last)
     to = table_result_format(context.chooser, node, context.needs.finest[y])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.ir.graph import Array, Node, Value
-from hwexport.ir.ops.floating import Rounding
+from hwexport.ir.ops.floating import ExactConv, Rounding
 from hwexport.quantizer.formats.chooser import FormatChooser
 from hwexport.quantizer.formats.need import Need
 from hwexport.quantizer.formats.propagation import propagate_needs
@@ -68,6 +68,12 @@ class ReloadableContext(LoweringContext):
             return spanning(lo, hi, bits, layout.centered), layout
         hi = np.minimum(np.where(hi > 0, hi, hi - lo), relu_limit)
         return spanning(lo, hi, bits, True, unsigned=True), replace(layout, centered=True)
+
+    def weight_bits(self, node: Node, end: Value) -> int:
+        """The model's own weights are taken for bytes, however narrow the activations are."""
+        usual = super().weight_bits(node, end)
+        is_own = isinstance(node.op, ExactConv) and not self.chooser.given_weight_bits(end)
+        return max(usual, 8) if is_own else usual
 
     def rounding(self, x: Value) -> Rounding:
         return self.settings.chosen(self.chooser.layers.names[x], "rounding") or "up"

@@ -38,7 +38,8 @@ from hwexport.quantizer.number_format import Format, as_floats, select_channels
 from hwexport.quantizer.reloadable.context import ReloadableContext, spanning
 from hwexport.quantizer.reloadable.forms import Form, Layout
 from hwexport.quantizer.reloadable.rescale import loaded_rescale, parameter, plus_loaded
-from hwexport.quantizer.reloadable.tables import lower_map, rounded_format
+from hwexport.quantizer.reloadable.rounding import rounded
+from hwexport.quantizer.reloadable.tables import lower_map
 from hwexport.quantizer.settings import WIDE
 
 RULES = Rules[Callable[[ReloadableContext, Node], Form]]("Reloadable lowering", {Map: lower_map})
@@ -77,18 +78,8 @@ def _clip(context: ReloadableContext, node: Node) -> Form:
 
 @RULES.rule(Round)
 def _round(context: ReloadableContext, node: Node) -> Form:
-    op = node.op
-    assert isinstance(op, Round)
-    to = rounded_format(op)
-    is_centered = op.mode == "even" and np.isfinite(op.hi - op.lo)
-    form = context.known[node.inputs[0]].affine(1 / op.step, np.zeros(()))
-    if is_centered:  # ties depend on the quotient alone, so the zero point stays outside
-        form = form.clip(op.lo - op.zero, op.hi - op.zero)
-    codes = Format.of(1, 0 if is_centered else op.zero, to.lo, to.hi)
-    value = loaded_rescale(context.builder, form, codes, op.mode, EXACT_PRECISION)
-    if op.zero.ndim and is_centered:
-        return Form(Term.of(value, exact=True).linear()).affine(np.ones(()), op.zero)
-    return Form.stored(Term(value, to.scale, to.zero, True), Layout(centered=not is_centered))
+    assert isinstance(node.op, Round)
+    return rounded(context.builder, node.op, context.known[node.inputs[0]])
 
 
 @RULES.rule(Conv, ExactConv, FourierConv)
@@ -96,7 +87,7 @@ def _convolution(context: ReloadableContext, node: Node) -> Form:
     op = node.op
     assert isinstance(op, Conv)
     x = context.operand(node)
-    bits = context.chooser.weight_bits(layer_end(context, node)[0])
+    bits = context.weight_bits(node, layer_end(context, node)[0])
     declared = parameter(context.builder, "weights", -(1 << bits - 1), (1 << bits - 1) - 1)
     return Form(lower_weights(context, node, x, declared))
 

@@ -7,7 +7,6 @@ import functools
 
 import numpy as np
 
-from hwexport.ir.bounds import width
 from hwexport.ir.graph import Array, Builder, Shape, Value
 from hwexport.ir.ops.floating import ROUND, Rounding
 from hwexport.ir.ops.pointwise import Constant, Rescale
@@ -110,7 +109,6 @@ def loaded_rescale(
 def plus_loaded(builder: Builder, x: Value, addend: Array, most: int) -> Value:
     """`x` plus one number for each channel, which may be anything from 0 to `most`."""
     top = x.bounds.max + most
-    assert width(0, top) < 63
     op = Rescale(
         (np.array(1),),
         _whole(np.minimum(addend, most), x.shape[-1:]),
