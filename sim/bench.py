@@ -60,7 +60,7 @@ class _Bench:
         self.job = json.loads((work / "job.json").read_text("utf-8"))
         self.pauses = (work / "stalls.bin").read_bytes()
         self.samples = self.job["samples"]
-        self.cycle = self.time = self.started = self.quiet = 0
+        self.cycle = self.time = self.started = self.quiet = self.first_turn = 0
         self.finished = [0] * self.samples
         self.inputs: list[_BenchPort] = []
         self.outputs: list[_BenchPort] = []
@@ -143,8 +143,9 @@ class _Bench:
         for port in self.outputs:  # a sink may wait for valid, so valid must not wait for ready
             port.end.pause |= bool(self.job["reset_at"]) and not port.seen_valid
         if not self.job["reset_at"] and any(not x.carries_samples for x in self.unfinished()):
-            for port in self.inputs:  # cycles are counted in a core that has its weights
-                port.end.pause |= port.carries_samples
+            self.first_turn = self.cycle + 8  # cycles are counted in a core that is loaded and idle
+        for port in self.inputs:
+            port.end.pause |= port.carries_samples and self.cycle < self.first_turn
         await RisingEdge(self.dut.aclk)
         self.cycle += 1
         self.time += 1

@@ -86,11 +86,13 @@ int main(int, char** argv) {
   Port* const checksum = weights ? &outputs.back() : nullptr;
   const size_t loads = weights ? weights->total / weights->beats : 1;
   if (checksum) checksum->total = loads * checksum->beats;
+  uint64_t loaded_at = 0;
   auto has_turn = [&](const Port& port) {
     if (!weights) return true;
     const size_t load = port.count * loads / port.total;
     if (&port != weights)  // with stalls, samples are offered during the load and must wait
-      return reset_at ? weights->count > load * weights->beats : checksum->count / checksum->beats > load;
+      return reset_at ? weights->count > load * weights->beats
+                      : checksum->count / checksum->beats > load && cycle > loaded_at + 8;
     return std::all_of(inputs.begin(), inputs.end() - 1,
                        [&](const Port& other) { return other.count * loads >= load * other.total; });
   };
@@ -167,7 +169,7 @@ int main(int, char** argv) {
         if (*port.ready) {
           moved = true;
           port.stream.insert(port.stream.end(), data, data + port.bytes);
-          if (&port != checksum) finished[port.count / port.beats] = cycle;
+          (&port == checksum ? loaded_at : finished[port.count / port.beats]) = cycle;
           port.count++;
         }
       }

@@ -9,9 +9,8 @@ import onnx
 from onnx import numpy_helper
 
 _TRAINED = frozenset(
-    "Add Sub Mul Div PRelu Conv ConvTranspose Gemm MatMul Gather Concat Expand LSTM GRU RNN "
-    "BatchNormalization InstanceNormalization LayerNormalization GroupNormalization "
-    "RMSNormalization SimplifiedLayerNormalization SkipLayerNormalization".split()
+    {"Add", "Sub", "Mul", "Div", "PRelu", "Gather", "Concat", "Expand"}
+    | {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN"}
 )
 _MOVES = frozenset({"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 _LEAST = 1e-30
@@ -20,7 +19,7 @@ _LEAST = 1e-30
 def _trained_names(graph: onnx.GraphProto) -> set[str]:
     names: set[str] = set()
     for node in reversed(graph.node):
-        if node.op_type in _TRAINED:
+        if node.op_type in _TRAINED or node.op_type.endswith("Normalization"):
             is_recurrent = node.op_type in ("LSTM", "GRU", "RNN")
             names.update(node.input[: 4 if is_recurrent else None])
         elif node.op_type in _MOVES and names.intersection(node.output):

@@ -151,11 +151,11 @@ class Loaded(NamedTuple):
     bounds: Bounds
 
     @staticmethod
-    def of(node: Node, attribute: str, part: int = 0) -> "Loaded | None":
+    def of(node: Node, attribute: str, part: int = 0) -> Loaded | None:
         declared = node.op.declared_range(attribute)
         return Loaded((node, attribute, part), declared) if declared else None
 
-    def derived(self, role: str, lo: int, hi: int) -> "Loaded":
+    def derived(self, role: str, lo: int, hi: int) -> Loaded:
         return Loaded((self.key, role), Bounds.of(lo, hi))
 
 

@@ -69,7 +69,7 @@ def summary(manifest: Manifest[VerilogFigures], brief: bool) -> Iterator[str]:
     )
     yield f"Estimate for {figures.part or 'the Xilinx 7 series'}: {', '.join(sizes)}"
     if figures.weights:
-        yield f"Reloadable: it takes the {figures.weights.bytes:,} bytes of weights.bin after a reset"
+        yield f"After a reset it takes the {figures.weights.bytes:,} bytes of weights.bin"
     if figures.board:
         yield f"A whole design for {figures.board}. {_host_link(figures)}"
 

@@ -146,7 +146,7 @@ def lower_conv(context: LoweringContext, node: Node) -> Linear:
 def lower_weights(
     context: LoweringContext, node: Node, x: Term, declared: Parameter | None = None
 ) -> Linear:
-    """Apply the node's weights to `x`. The model's own are rounded again if they leave `declared`."""
+    """Apply the node's weights to `x`. Quantized ones that leave `declared` are rounded again."""
     op = node.op
     assert isinstance(op, Conv)
     w = op.weights.reshape(op.groups, len(op.weights) // op.groups, -1)

@@ -35,7 +35,7 @@ class IdleDetector(hdl.Elaboratable):
     ) -> None:
         self.header = ["Counts the samples on each port, to tell when the core is empty."]
         self.m = m = hdl.Module()
-        settled = []
+        settled: list[Wire] = []
         counts = []
         for stream, port in (*inputs, *outputs):
             beat = hdl.Signal(width(0, port.beats - 1), name=f"{port.prefix}_beats")
