@@ -15,6 +15,7 @@ NAMES = (
     "recurrent",
     "fpga",
     "boards",
+    "reloading",
     "verification",
     "unrolled",
     "scale",

@@ -1,6 +1,8 @@
 """`--reloadable` and `weights`: the code never depends on the weights, and the core loads them."""
 
+import shutil
 import subprocess
+import sys
 import zlib
 from dataclasses import replace
 
@@ -88,13 +90,43 @@ def test_one_simulation_loads_two_sets_in_turn(cores, seed):
     np.testing.assert_array_equal(found.ravel(), np.ravel(expected))
 
 
-def test_exported_bench_loads_the_weights(cores, tmp_path):
+def test_exported_benches_load_the_weights(cores, tmp_path):
     rtl = cores[1] / "rtl"
     program = tmp_path / "bench.vvp"
     build = ["iverilog", "-o", program, "../tb/model_tb.v", *rtl.glob("*.v")]
     subprocess.run(build, cwd=rtl, env=environment(), check=True)
     done = subprocess.run(["vvp", program], cwd=rtl, env=environment(), capture_output=True)
     assert b"PASS" in done.stdout
+    bench = [sys.executable, cores[1] / "tb" / "test_model.py"]
+    assert subprocess.run(bench, capture_output=True).returncode == 0
+
+
+def test_damaged_weights_are_found(cores, tmp_path):
+    folder = shutil.copytree(cores[1], tmp_path / "copy")
+    image = bytearray((folder / "weights.bin").read_bytes())
+    image[100] ^= 1
+    (folder / "weights.bin").write_bytes(image)
+    report = hwexport.verify(folder, samples=1)
+    assert not report["passed"] and "weights.bin, byte 100" in report["altered"][0]
+    (folder / "weights.bin").write_bytes(image[:-2])
+    with pytest.raises(hwexport.InputError, match="and this core takes"):
+        hwexport.verify(folder)
+
+
+def test_integer_port_with_a_zero_point_stays_exact(tmp_path):
+    g = Training("port")
+    x = g.op(
+        "DequantizeLinear",
+        g.input(2, 4, 4, low=0, high=255, dtype=np.uint8),
+        2**-7,
+        g.const(99, np.uint8),
+    )
+    y = g.op("Conv", x, g.quantized(g.weights(4, 2, 3, 3)), pads=[1] * 4)
+    path = g.save(g.fake_quantized(y, 2), tmp_path)
+    test = g.draw(16)
+    (truth,) = oracle(path, test).values()
+    (found,) = hwexport.run(quantized(path, reloadable=True), test).values()
+    assert np.mean(~np.isclose(found, truth, atol=1e-5)) < 0.002
 
 
 @pytest.mark.parametrize("board", ["icebreaker", "pynq-z2"])

@@ -6,7 +6,7 @@ import numpy as np
 
 from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.ops.floating import ExactConv, Rounding
-from hwexport.quantizer.formats.chooser import FormatChooser
+from hwexport.quantizer.formats.chooser import Format, is_whole
 from hwexport.quantizer.formats.need import Need
 from hwexport.quantizer.formats.propagation import propagate_needs
 from hwexport.quantizer.lowering.context import LoweringContext
@@ -28,6 +28,15 @@ def spanning(lo: Array, hi: Array, bits: int, centered: bool, unsigned: bool = F
         return Format.of(np.maximum(-lo, hi) / (top // 2), 0, -(top + 1) // 2, top // 2)
     scale = (hi - lo) / top
     return Format.of(scale, np.rint(-lo / scale), 0, top)
+
+
+def _can_center(form: Form) -> bool:
+    """Whether these are narrow codes that the model or the user defined, with one for zero."""
+    if not (form.layout and form.term.exact) or form.layout.centered:
+        return False
+    bounds = form.term.value.bounds
+    zero = form.term.zero
+    return bounds.bits < WIDE and bool(is_whole(zero) and bounds.min <= zero <= bounds.max)
 
 
 class ReloadableContext(LoweringContext):
@@ -86,8 +95,12 @@ class ReloadableContext(LoweringContext):
         forced = self.chooser.forced_format(x)
         if form.layout and form.layout.suits(need) and not (forced and x in self.graph.producers):
             own = form.term.value.bounds.bits
-            if own <= bits or (form.term.exact and (need.wide or own <= 16)):
+            if own <= bits + form.layout.extra_bits or (
+                form.term.exact and (need.wide or own <= WIDE)
+            ):
                 return form
+        if (x, need, bits) not in self._stored and not forced and _can_center(form):
+            self._stored[x, need, bits] = self._centered(form)
         if (x, need, bits) not in self._stored:
             outer = self.builder.origin
             self.builder.origin = self.chooser.layers.names[x]
@@ -99,6 +112,13 @@ class ReloadableContext(LoweringContext):
             self._stored[x, need, bits] = Form.stored(term, layout)
             self.builder.origin = outer
         return self._stored[x, need, bits]
+
+    def _centered(self, form: Form) -> Form:
+        """The same codes less their zero point, which takes one more bit and adds no error."""
+        x = form.term
+        span = x.value.bounds.max - x.value.bounds.min
+        value = loaded_rescale(self.builder, form, Format.of(x.scale, 0, -span, span), precision=1)
+        return Form.stored(Term.of(value, x.scale, 0, exact=True), Layout())
 
     def term(self, x: Value, need: Need) -> Term:
         return self.stored(x, need).term

@@ -20,6 +20,8 @@ class Layout:
     per_channel: bool = False
     centered: bool = True
     """The zero point is 0."""
+    extra_bits: int = 0
+    """By so many bits, the codes are meant to be wider than their readers ask for."""
 
     @staticmethod
     def allowed_by(need: Need) -> Layout:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hwexport.ir.bounds import Bounds, IRError
+from hwexport.ir.cost import macs
 from hwexport.ir.graph import Array, Graph, Value
 from hwexport.ir.model import Model, Port
 from hwexport.ir.ops.reductions import Conv
@@ -26,6 +27,9 @@ from hwexport.quantizer.reloadable.scans import lower_scan
 from hwexport.quantizer.settings import WIDE, Settings
 
 _UNEVEN_RATIO = 16
+_EXTRA_BITS = 4
+_MAX_ADDED_COST = 0.07
+"""The share by which a wider port may raise the model's bit operations."""
 
 
 def _is_image(graph: Graph, x: Value) -> bool:
@@ -36,6 +40,22 @@ def _is_image(graph: Graph, x: Value) -> bool:
         else isinstance(node.op, Conv) and bool(node.op.window)
         for node in graph.consumers[x]
     )
+
+
+def _first_macs(graph: Graph, x: Value) -> int:
+    return sum(macs(node) or _first_macs(graph, node.output) for node in graph.consumers[x])
+
+
+def _image_format(context: ReloadableContext, x: Value) -> tuple[Format, Layout]:
+    """Its columns may differ much in size, as an MFCC's do. It is wider if that costs little."""
+    graph = context.graph
+    need = replace(context.needs.finest[x], per_channel=False)
+    bits = context.chooser.nominal_bits(x, need)
+    affordable = _MAX_ADDED_COST * bits * sum(map(macs, graph.nodes)) / (_first_macs(graph, x) or 1)
+    is_wider = affordable >= _EXTRA_BITS and not context.chooser.has_forced_width(x)
+    extra = min(_EXTRA_BITS, WIDE - bits) if is_wider else 0
+    to, layout = context.format(x, need, bits + extra)
+    return to, replace(layout, extra_bits=extra)
 
 
 def _feature_format(context: ReloadableContext, x: Value) -> Format:
@@ -64,7 +84,7 @@ def _lower_input(
         to = own.format
     elif _is_image(context.graph, x):
         exact = False
-        to, layout = context.format(x, replace(context.needs.finest[x], per_channel=False))
+        to, layout = _image_format(context, x)
     else:
         exact = False
         to = _feature_format(context, x)
