@@ -59,6 +59,8 @@ def in_spram(work):
     assert hwexport.verify(core, on="board-sim", samples=2)["passed"]
     built = hwexport.bitstream(core)
     assert built["passed"] and built["used"]["huge_ram_kbit"], built
+    hwexport.weights(core, path, core, calib=g.draw(128))
+    assert (core / built["file"]).is_file()
     print(
         f"On the iCEBreaker: {built['used']}, {built['fmax_mhz']} of {built['clock_mhz']:g} MHz.\n"
     )

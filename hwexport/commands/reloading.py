@@ -4,9 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hwexport.bundle.folder import Export, Files, earlier_files, write_folder
+from hwexport.bundle.folder import REPORT, Export, Files, built_files, earlier_files, write_folder
 from hwexport.bundle.manifest import JsonObject, digest
-from hwexport.commands.assembly import assemble
+from hwexport.bundle.results import RecordedResults, stored_in
+from hwexport.commands.assembly import assemble, report_page
 from hwexport.commands.description import ModelDescription
 from hwexport.commands.loading import Given, add_manifest, is_hwx, load
 from hwexport.config.gathering import recorded
@@ -74,8 +75,12 @@ def weights(path: Path, source: Path, output: Path, given: Given) -> ModelDescri
     layers = {k: x for k, x in kept.items() if k == "layers"}  # they hold the hardware's choices
     record = dict(sorted((kept | recorded(options) | layers).items()))
     manifest, files = assemble(target, model, exported, record, {})
+    built = {name: export.read(name) for name in built_files(path) if (path / name).is_file()}
+    if built:  # the bitstream holds no weights, so it serves the new export too
+        results = RecordedResults(bitstream=stored_in(export.read(REPORT)).bitstream)
+        files[REPORT] = report_page(target, manifest, model, files.__getitem__, results)
     with working("Writing the export"):
-        notes = write_folder(output, files)
+        notes = write_folder(output, files | built)
     notes += (
         f"{path / name} has your edits, which {output} lacks"
         for name in (export.changed_files() if output.resolve() != path.resolve() else ())

@@ -6,12 +6,12 @@ import numpy as np
 
 from hwexport.ir.graph import Array, Node, Value
 from hwexport.ir.ops.floating import ExactConv, Rounding
-from hwexport.quantizer.formats.chooser import Format, is_whole
+from hwexport.quantizer.formats.chooser import FormatChooser
 from hwexport.quantizer.formats.need import Need
 from hwexport.quantizer.formats.propagation import propagate_needs
 from hwexport.quantizer.lowering.context import LoweringContext
 from hwexport.quantizer.lowering.linear import Term
-from hwexport.quantizer.number_format import Format
+from hwexport.quantizer.number_format import Format, is_whole
 from hwexport.quantizer.reloadable.forms import Form, Layout
 from hwexport.quantizer.reloadable.rescale import loaded_rescale
 
