@@ -14,6 +14,7 @@ from hwexport.quantizer.lowering.linear import Term
 from hwexport.quantizer.number_format import Format, is_whole
 from hwexport.quantizer.reloadable.forms import Form, Layout
 from hwexport.quantizer.reloadable.rescale import loaded_rescale
+from hwexport.quantizer.settings import WIDE
 
 _MAX_COVER = 16
 """An output gives up at most this factor of its resolution to hold its whole known range."""
