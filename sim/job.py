@@ -1,8 +1,9 @@
 """The inputs and results of a simulation, which pass to and from the bench as files in a folder."""
 
 import re
+import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from hwexport.errors import TargetError
 from hwexport.ir.graph import Array
 from hwexport.sim.loading import CoreStreams, Loads, check_load
+from hwexport.sim.memory_port import ERROR_PIN, MemoryPort
 from hwexport.sim.ports import StreamPort
 from hwexport.sim.stalls import Stalls, plan_stalls
 from hwexport.sim.traffic import input_traffic, sample_marks
@@ -29,6 +31,9 @@ class SimulatedCore(CoreStreams):
     layers: Mapping[str, str]
     """The ONNX node of each stage."""
     loads: Loads | None = None
+    models: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """Verilog that stands in for the FPGA's own blocks and for other chips, by file name."""
+    memory: MemoryPort | None = field(default=None, kw_only=True)
 
     @property
     def timeout(self) -> int:
@@ -56,6 +61,12 @@ class Outcome:
     """For each sample, the cycle of its last output beat."""
     flagged: dict[str, list[int]]
     """For each input that resynchronises, how many frames it flagged as short, and as long."""
+    traffic: Array | None = None
+    """External memory's bytes read and written up to each sample's end, as [sample, 2]."""
+
+
+class MemoryFailed(TargetError):
+    """The core has flagged an error response from its external memory."""
 
 
 class Stuck(TargetError):
@@ -75,6 +86,8 @@ def write_inputs(work: Path, core: SimulatedCore, inputs: Sequence[Array], seed:
         traffic.marks.tofile(work / f"{port.prefix}.marks")
     for port in core.all_outputs:
         sample_marks(port).tofile(work / f"{port.prefix}.marks")
+    if core.memory:
+        shutil.copyfile(core.memory.image, work / "image.bin")
     count = len(core.all_inputs) + len(core.all_outputs)
     handshake = core.outputs[0].handshake
     # With no handshake, only the inputs can pause, and only together.
@@ -95,6 +108,11 @@ def read_outcome(work: Path, core: SimulatedCore, log: str) -> Outcome:
         )
         stopped = re.search(r"were out \(cycle (\d+)\)\.$", message)
         raise Stuck(message, int(stopped[1]), log) if stopped else TargetError(message)
+    if (work / "memory_error.txt").exists():
+        raise MemoryFailed(
+            f"The external memory answered the core in {core.folder} with an error, and the core "
+            f"raised {ERROR_PIN}. Its results are discarded."
+        )
     if not (work / "cycles.txt").exists():
         raise TargetError(f"The simulation of {core.folder} failed:\n{tail(log)}")
     if loads := core.loads:
@@ -110,4 +128,6 @@ def read_outcome(work: Path, core: SimulatedCore, log: str) -> Outcome:
         for port in core.inputs
         if port.resync
     }
-    return Outcome(outputs, started, np.array(finished), flagged)
+    moved = work / "traffic.txt"
+    traffic = np.loadtxt(moved, np.int64, ndmin=2) if moved.exists() else None
+    return Outcome(outputs, started, np.array(finished), flagged, traffic)

@@ -161,6 +161,11 @@ def test_refusals_name_their_cause(tmp_path):
     hwexport.spirv(path, tmp_path / "fixed", profile="portable")
     with pytest.raises(hwexport.InputError, match="has its weights built in"):
         hwexport.weights(tmp_path / "fixed", path, tmp_path / "new")
-    for options in {"min_sqnr": 30}, {"power_of_two": True}, {"ii": 1, "interface": "plain"}:
+    for options in (
+        {"min_sqnr": 30},
+        {"power_of_two": True},
+        {"dram": 8},
+        {"ii": 1, "interface": "plain"},
+    ):
         with pytest.raises(hwexport.InputError, match="--reloadable"):
             hwexport.verilog(path, tmp_path / "new", calib=calib, reloadable=True, **options)

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from hwexport.bundle.folder import Files
+from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
 from hwexport.progress import working
@@ -13,11 +14,14 @@ from hwexport.sim.loading import IMAGE_FILE, Loads
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.base import Exported
 from hwexport.targets.hdl.boards.catalog import Board, SerialBoard, ZynqBoard, find_board
-from hwexport.targets.hdl.boards.planning import plan_for_board, with_dma_width
+from hwexport.targets.hdl.boards.planning import check_memory_size, plan_for_board, with_dma_width
 from hwexport.targets.hdl.boards.serial_design import link_figures, serial_files, serial_guide
 from hwexport.targets.hdl.boards.zynq_design import zynq_files, zynq_guide
 from hwexport.targets.hdl.dataflow.stage import StreamType
 from hwexport.targets.hdl.dataflow.top import Shell, Top, stream_ports
+from hwexport.targets.hdl.dram.design import SharedDesign
+from hwexport.targets.hdl.dram.estimates import dram_figures, image_file
+from hwexport.targets.hdl.dram.gateware.top import SharedTop
 from hwexport.targets.hdl.estimates import (
     folded_figures,
     unrolled_figures,
@@ -29,7 +33,8 @@ from hwexport.targets.hdl.integration.core import ExportedCore
 from hwexport.targets.hdl.integration.guide import guide, module_header, reload_guide
 from hwexport.targets.hdl.integration.hosts import host_files
 from hwexport.targets.hdl.integration.scripts import script_files
-from hwexport.targets.hdl.port_planning import plan_with_ports
+from hwexport.targets.hdl.options import VerilogOptions
+from hwexport.targets.hdl.port_planning import outweighs, plan_with_ports
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.toolchain.verilog import FOLDER, write_verilog
 from hwexport.targets.hdl.unrolled.design import Unrolled
@@ -37,9 +42,9 @@ from hwexport.targets.hdl.unrolled.top import UnrolledTop
 
 
 def _ports(
-    model: Model, design: Design | Unrolled, request: Request
+    model: Model, design: Design | Unrolled | SharedDesign, request: Request
 ) -> tuple[list[StreamPort], list[StreamPort]]:
-    streams = design if isinstance(design, Unrolled) else design.network
+    streams = design.network if isinstance(design, Design) else design
 
     def side(
         letter: str, ports: Sequence[Port], values: Sequence[Value], own: Sequence[StreamType]
@@ -65,6 +70,8 @@ def _core(
     inputs, outputs = _ports(model, design, request)
     if isinstance(design, Unrolled):
         figures = unrolled_figures(model, design, request)
+    elif isinstance(design, SharedDesign):
+        figures = dram_figures(model, design, request, top)
     else:
         figures = folded_figures(model, design, request)
     core = ExportedCore(top, model, inputs, outputs, (), request.part, figures)
@@ -74,6 +81,8 @@ def _core(
         shell: Shell
         if isinstance(design, Unrolled):
             shell = UnrolledTop(design, top, inputs, outputs)
+        elif isinstance(design, SharedDesign):
+            shell = SharedTop(design, top, inputs, outputs)
         else:
             shell = Top(design.network, top, inputs, outputs)
             if shell.image:
@@ -82,6 +91,8 @@ def _core(
         return shell
 
     files = write_verilog(build, top, request.part)
+    if isinstance(design, SharedDesign):
+        files[image_file(top)] = design.image()
     sources = [name.removeprefix(f"{FOLDER}/") for name in files if name.endswith(".v")]
     return replace(core, sources=sources), files
 
@@ -91,6 +102,10 @@ def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]
     if isinstance(board, ZynqBoard):
         request = with_dma_width(model.graph, request, board)
     core, rtl = _core(model, request, top, board)
+    if dram := core.figures.dram:
+        core = replace(core, image=rtl[dram.image])
+        if board:
+            check_memory_size(dram.size_bytes, board)
     texts = bench_files(core) | script_files(core) | host_files(core)
     files = rtl | {name: text.encode() for name, text in texts.items()}
     figures = core.figures
@@ -110,3 +125,23 @@ def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]
         usage = zynq_guide(core, board) + usage
     packings = [port.packing for port in (*core.inputs, *core.outputs)]
     return Exported(files, figures, packings, usage, top)
+
+
+def export_as_asked(model: Model, options: VerilogOptions) -> Exported[VerilogFigures]:
+    """A board implies its DRAM if the model needs it. That can change the clock and the link."""
+    request = options.request()
+    top = str(options.top)
+    memory = find_board(request.board).memory if request.board and not request.dram else None
+    if not (memory and request.part):
+        return export(model, request, top)
+    implied = options.model_copy(update={"dram": memory.bytes_per_cycle})
+    if outweighs(model.graph, request.part):
+        return export(model, implied.request(), top)
+    try:
+        return export(model, request, top)
+    except TargetError as on_chip:
+        try:
+            return export(model, implied.request(), top)
+        except (InputError, TargetError) as error:
+            cause = "" if str(error) == str(on_chip) else f"\nWith the board's DRAM: {error}"
+            raise TargetError(f"{on_chip}{cause}") from None

@@ -11,6 +11,7 @@ from hwexport.targets.hdl.boards.catalog import Board, ZynqBoard
 from hwexport.targets.hdl.boards.requests import MAX_DMA_BITS
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.devices.parts import Part
+from hwexport.targets.hdl.dram.design import SharedDesign
 from hwexport.targets.hdl.explore.designer import Design
 from hwexport.targets.hdl.port_planning import plan_with_ports, sample_bits
 from hwexport.targets.hdl.request import Request
@@ -19,10 +20,15 @@ from hwexport.targets.hdl.unrolled.design import Unrolled
 _MAX_DMA_PORTS = 16
 """One SmartConnect has so many interfaces."""
 _MAX_DMA_BYTES = (1 << 26) - 1
+_MODEST_SHARE = 1 / 3
 
 # Allowances for the design around the core: a fixed part, and a part for each port.
 _LINK = Cost(lut=500, ff=200), Cost(lut=100, ff=60, bram=1)
 _DMA = Cost(lut=2000, ff=3000), Cost(lut=2500, ff=3500, bram=6)
+_SDRAM = Cost(lut=2400, ff=1000, bram=2)
+"""The controller, and the loader with its two buffers."""
+_MEMORY_PORT = Cost(lut=1500, ff=2000)
+"""A SmartConnect, and a GPIO for the base address."""
 
 
 def _port_count(graph: Graph) -> int:
@@ -30,9 +36,10 @@ def _port_count(graph: Graph) -> int:
     return len(graph.inputs) + len(graph.outputs) + 2 * graph.has_parameters
 
 
-def _check_ports(graph: Graph, board: Board) -> None:
+def _check_ports(graph: Graph, request: Request, board: Board) -> None:
     count = _port_count(graph)
     most = _MAX_DMA_PORTS if isinstance(board, ZynqBoard) else protocol.MAX_PORTS
+    most -= bool(request.dram)  # for the GPIO, or the loader
     if count > most:
         raise InputError(
             f"The model has {count} ports, and a design for the {board.title} at most {most}. "
@@ -47,6 +54,8 @@ def _room(graph: Graph, request: Request, board: Board) -> Part:
     assert part
     fixed, each = _DMA if isinstance(board, ZynqBoard) else _LINK
     used = fixed + each * _port_count(graph)
+    if request.dram:
+        used += _MEMORY_PORT if isinstance(board, ZynqBoard) else _SDRAM
     if request.interval == 1 and request.baud:  # the link gathers a whole sample
         used += Cost(ff=sum(sample_bits(graph)))
     left = part.capacity - used - Cost(lut=used.ff * part.family.cells_per_ff)
@@ -59,6 +68,14 @@ def _room(graph: Graph, request: Request, board: Board) -> Part:
     return replace(part, name=name, lut=int(left.lut), ff=int(left.ff), bram=int(left.bram))
 
 
+def check_memory_size(size_bytes: int, board: Board) -> None:
+    if board.memory and size_bytes > board.memory.size_bytes:
+        raise TargetError(
+            f"The model needs {size_bytes / 2**20:,.1f} MiB of DRAM, and the {board.title} has "
+            f"{board.memory.size_bytes >> 20} MiB for it. Use fewer bits, or a larger board."
+        )
+
+
 def with_dma_width(graph: Graph, request: Request, board: ZynqBoard) -> Request:
     """Unless it is given, the ports' width is the processor's, or what the speed needs."""
     bits = board.port_bits
@@ -67,11 +84,22 @@ def with_dma_width(graph: Graph, request: Request, board: ZynqBoard) -> Request:
     return replace(request, port_bits=request.port_bits or min(bits, MAX_DMA_BITS))
 
 
-def plan_for_board(graph: Graph, request: Request, board: Board) -> Design | Unrolled:
-    """With no speed given, a core behind a serial link is the cheapest that keeps up with it."""
-    _check_ports(graph, board)
-    request = replace(request, part=_room(graph, request, board))
-    if request.baud and request.interval is None:
+def plan_for_board(
+    graph: Graph, request: Request, board: Board
+) -> Design | Unrolled | SharedDesign:
+    """With no speed given, a core behind a serial link is the cheapest that keeps up with it.
+
+    With DRAM, a sample is sent and then computed, so speed always helps. The line still takes most
+    of the time, so the core is the fastest in a share of the LUTs, which keeps its build short.
+    """
+    _check_ports(graph, request, board)
+    room = _room(graph, request, board)
+    request = replace(request, part=room)
+    if request.baud and request.dram and request.interval is None and request.latency is None:
+        with suppress(TargetError):
+            modest = replace(room, lut=int(room.lut * _MODEST_SHARE))
+            return plan_with_ports(graph, replace(request, part=modest))
+    elif request.baud and request.interval is None and not request.dram:
         line_bits = sum(ceil_div(bits, 8) for bits in sample_bits(graph)) * protocol.BITS_PER_BYTE
         cycles = line_bits * protocol.divisor(request.mhz, request.baud)
         with suppress(TargetError):  # then the fastest that fits is the nearest to it

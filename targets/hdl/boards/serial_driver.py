@@ -174,7 +174,7 @@ class SerialDriver:
         self, inputs: Sequence[bytes], sizes: Sequence[int], advance: Callable[[int], None]
     ) -> list[bytes]:
         """Send each input's bytes, and receive `sizes` bytes. `advance` is told what has moved."""
-        if not self._output_positions:
+        if not self.is_started:
             self._identify()
             self._ask(LinkCommand.START)
             self._inputs = [_InputChannel(0, self._link.buffer_bytes) for _ in inputs]

@@ -5,8 +5,10 @@ import numpy as np
 from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
 from hwexport.sim.loading import checksum_of
+from hwexport.sim.memory_port import ERROR_PIN, SIMULATED_BASE, memory_pins
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.integration.core import ExportedCore, filled
+from hwexport.targets.hdl.integration.memory import memory_instance
 
 _MOST_SAMPLES = 8
 _CYCLES = 20_000
@@ -22,6 +24,7 @@ def _faults(core: ExportedCore) -> list[str]:
     """The conditions on which the Verilog bench fails."""
     faults = [f"{port.prefix}_wrong" for port in core.all_outputs]
     faults += [f"{port.prefix}_{flag}" for port in core.inputs for flag in port.flags]
+    faults += [ERROR_PIN] if core.figures.dram else []
     kept = (port for port in core.all_outputs if "tkeep" in port.pins)
     return faults + [f"{x.prefix}_tvalid && {x.prefix}_tkeep !== {_keep(x)}" for x in kept]
 
@@ -72,20 +75,27 @@ def bench_files(core: ExportedCore) -> dict[str, str]:
         lines = (beat[::-1].tobytes().hex() + "\n" for beat in stream.pack(codes))
         files[f"tb/{top}_{stream.prefix}.mem"] = "".join(lines)
     pins = [f"{stream.prefix}_{pin}" for stream in streams for pin in (*stream.pins, *stream.flags)]
+    instances = [_instance(core, x, seed) for seed, x in enumerate(streams, 1)]
+    if dram := core.figures.dram:
+        pins += memory_pins(dram.data_bits)
+        instances.append(memory_instance(core))
     shared = {"top": top, "samples": samples, "limit": limit}
     files[f"tb/{top}_tb.v"] = filled(
         "bench.v",
         **shared,
         sources=" ".join(core.sources),
-        ends="\n".join(_instance(core, x, seed) for seed, x in enumerate(streams, 1)),
+        ends="\n".join(instances),
         pins=",\n".join(f"      .{pin}({pin})" for pin in ("aclk", "aresetn", *pins)),
         done=" && ".join(f"{port.prefix}_done" for port in core.all_outputs),
         wrong=" || ".join(_faults(core)),
     )
+    if dram:
+        files[f"tb/{top}_tb.v"] += filled("memory_bench.v", top=top)
     files[f"tb/test_{top}.py"] = filled(
         "bench.py.in",
         **shared,
         sources=list(core.sources),
+        memory=repr(dram and (dram.image, SIMULATED_BASE)),
         sizes={stream.prefix: stream.sample_bytes for stream in streams},
         inputs=[port.prefix for port in core.all_inputs],
         outputs=[port.prefix for port in core.all_outputs],

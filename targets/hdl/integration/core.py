@@ -12,14 +12,14 @@ from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.figures import VerilogFigures
 
 
-class _Template(Template):
+class _FileTemplate(Template):
     delimiter = "@@"  # both Verilog and Tcl are full of dollars
 
 
 def filled(template: str, package: str = __package__, /, **values: object) -> str:
     """A file of the package's `templates` folder, with its `@@names` replaced."""
     text = (resources.files(package) / "templates" / template).read_text("utf-8")
-    return _Template(text).substitute(values)
+    return _FileTemplate(text).substitute(values)
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class ExportedCore(CoreStreams):
     """The names of its Verilog files."""
     part: Part | None
     figures: VerilogFigures
+    image: bytes | None = None
+    """What the host copies to external memory, if the core has any."""
     loads: Loads | None = None
 
     @property
