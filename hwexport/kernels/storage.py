@@ -144,19 +144,19 @@ class Layout(Packing):
         return row * self.strides[0] + outer * self.strides[1] + within
 
 
-class Loaded(NamedTuple):
+class LoadedArray(NamedTuple):
     """Marks an array that a parameter determines. Kernels may rely only on its `bounds`."""
 
     key: Hashable
     bounds: Bounds
 
     @staticmethod
-    def of(node: Node, attribute: str, part: int = 0) -> Loaded | None:
+    def of(node: Node, attribute: str, part: int = 0) -> LoadedArray | None:
         declared = node.op.declared_range(attribute)
-        return Loaded((node, attribute, part), declared) if declared else None
+        return LoadedArray((node, attribute, part), declared) if declared else None
 
-    def derived(self, role: str, lo: int, hi: int) -> Loaded:
-        return Loaded((self.key, role), Bounds.of(lo, hi))
+    def derived(self, role: str, lo: int, hi: int) -> LoadedArray:
+        return LoadedArray((self.key, role), Bounds.of(lo, hi))
 
 
 class ConstantPool:

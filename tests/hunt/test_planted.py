@@ -24,8 +24,8 @@ CHOICES = {"quantize": {"bits": 8}, "spirv": SPIRV, "verilog": {"ii": 64}, "stal
 FAULTS = {  # the function, its text before and after, the stage that fails, and its message
     "rounding in a kernel": (
         primitives._rescale,
-        "at) + odd",
-        "at) + odd + 1",
+        "halves) + odd",
+        "halves) + odd + 1",
         "spirv",
         "Mismatched",
     ),

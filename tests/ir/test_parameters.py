@@ -1,5 +1,6 @@
 """Ranges are proved for all values that a parameter may take, and not only for its current ones."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -28,8 +29,9 @@ def value(lo, hi, shape):
 
 
 def declared(op, lo=LO, hi=HI):
-    """`op`, with every attribute that can be a parameter made one."""
-    return replace(op, parameters=tuple(Parameter(name, name, lo, hi) for name in op.replaceable))
+    """`op`, with every attribute made a parameter that can be one with this range."""
+    names = (name for name in op.replaceable if name not in ("shift", "lo", "hi"))
+    return replace(op, parameters=tuple(Parameter(name, name, lo, hi) for name in names))
 
 
 def reloaded(graph, draw):
@@ -94,6 +96,19 @@ def test_random_graphs_keep_their_proof_for_other_values(seed):
         (other,) = reloaded(graph, lambda p, shape: rng.choice([p.lo, p.hi], shape)).nodes
         as_constants = builder.add(replace(other.op, parameters=()), *node.inputs)
         assert y.bounds.holds(as_constants.bounds)
+
+
+@pytest.mark.parametrize("rounding", ["floor", "even"])
+def test_shifts_and_clamps_keep_the_proof_for_all_their_values(rounding):
+    ranges = {"shift": (0, 3), "lo": (-9, 2), "hi": (3, 20)}
+    parameters = tuple(Parameter(name, name, *ends) for name, ends in ranges.items())
+    op = Rescale((np.array(3),), *map(np.array, (1, 2, 0, 3)), rounding, parameters=parameters)
+    bounds = Builder(integer=True).add(op, value(-2, 9, (1,))).bounds
+    seen = set()
+    for values in itertools.product(*(range(lo, hi + 1) for lo, hi in ranges.values())):
+        other = replace(op, **dict(zip(ranges, map(np.array, values))))
+        seen.update(other.evaluate(np.arange(-2, 10)).tolist())
+    assert (bounds.min, bounds.max) == (min(seen), max(seen))
 
 
 def test_a_sum_takes_its_range_from_the_declaration():

@@ -15,7 +15,7 @@ from hwexport.kernels.codegen.memory import MemoryAccess
 from hwexport.kernels.codegen.primitives import ELEMENT_RULES
 from hwexport.kernels.codegen.teams import Team
 from hwexport.kernels.groups import FusionGroup
-from hwexport.kernels.storage import Arena, ConstantPool, Layout, Loaded, Packing, element_bits
+from hwexport.kernels.storage import Arena, ConstantPool, Layout, LoadedArray, Packing, element_bits
 
 
 class ElementEmitter:
@@ -117,7 +117,7 @@ class ElementEmitter:
         first, origin = self._locate(x, row, plane)
         self.memory.store_adjacent(first, words, origin)
 
-    def lookup(self, array: Array, index: Index, loaded: Loaded | None = None) -> Int:
+    def lookup(self, array: Array, index: Index, loaded: LoadedArray | None = None) -> Int:
         """An element of a constant array, by its flat index, which is clamped."""
         bounds = loaded.bounds if loaded else Bounds.of(array.min(), array.max())
         index = index.clamped(0, array.size - 1)
@@ -156,7 +156,7 @@ class ElementEmitter:
             self.provide(x, row, channel, found)
         return found
 
-    def constant(self, array: Array, y: Value, at: Position, loaded: Loaded | None = None) -> Int:
+    def constant(self, array: Array, y: Value, at: Position, loaded: LoadedArray | None = None) -> Int:
         """An element of a constant array that is broadcast to the shape of `y`."""
         array = array if loaded else compact(array)
         if array.ndim <= 1:
@@ -170,7 +170,7 @@ class ElementEmitter:
         return [self.at(x, *at) for x in node.inputs]
 
     def lookup_row(
-        self, rows: Array, y: Value, index: Int, channel: Index, loaded: Loaded | None
+        self, rows: Array, y: Value, index: Int, channel: Index, loaded: LoadedArray | None
     ) -> Int:
         """`rows[index, channel]`. The matrix is stored like an interleaved tensor of `y`'s type."""
         packing = replace(Packing.of(y), rows=len(rows), interleaved=True)

@@ -23,7 +23,7 @@ from hwexport.ir.rules import Rules
 from hwexport.kernels.codegen.index import Index, Position, repeat
 from hwexport.kernels.codegen.integers import Int, RunningTotal, fits_word, select
 from hwexport.kernels.groups import is_row_reduction, is_view
-from hwexport.kernels.storage import Loaded, Packing
+from hwexport.kernels.storage import LoadedArray, Packing
 
 if TYPE_CHECKING:
     from hwexport.kernels.codegen.elements import ElementEmitter
@@ -39,7 +39,7 @@ def _from_stage(emitter: ElementEmitter, node: Node, at: Position) -> Int:
 @ELEMENT_RULES.rule(Constant)
 def _constant(emitter: ElementEmitter, node: Node, at: Position) -> Int:
     assert isinstance(node.op, Constant)
-    return emitter.constant(node.op.data, node.output, at, Loaded.of(node, "data"))
+    return emitter.constant(node.op.data, node.output, at, LoadedArray.of(node, "data"))
 
 
 @ELEMENT_RULES.rule(Binary)
@@ -65,7 +65,7 @@ def _bit_length(emitter: ElementEmitter, node: Node, at: Position) -> Int:
 def _lookup(emitter: ElementEmitter, node: Node, at: Position) -> Int:
     assert isinstance(node.op, Lookup)
     (index,) = emitter.operands(node, at)
-    return emitter.lookup_row(node.op.rows, node.output, index, at[1], Loaded.of(node, "rows"))
+    return emitter.lookup_row(node.op.rows, node.output, index, at[1], LoadedArray.of(node, "rows"))
 
 
 @ELEMENT_RULES.rule(Table)
@@ -75,7 +75,7 @@ def _table(emitter: ElementEmitter, node: Node, at: Position) -> Int:
     (x,) = emitter.operands(node, at)
     offset = x.max(op.start).min(op.end) - op.start
     index = emitter.safe_index(offset >> op.shift, len(op.entries))
-    loaded = Loaded.of(node, "entries")
+    loaded = LoadedArray.of(node, "entries")
     if not op.shift:
         return emitter.lookup(op.entries, index, loaded)
     if loaded:
@@ -107,18 +107,18 @@ def _rescale(emitter: ElementEmitter, node: Node, at: Position) -> Int:
     assert isinstance(op, Rescale)
     operands = emitter.operands(node, at)
     total, shift, lo, hi = (
-        emitter.constant(getattr(op, name), y, at, Loaded.of(node, name))
+        emitter.constant(getattr(op, name), y, at, LoadedArray.of(node, name))
         for name in ("bias", "shift", "lo", "hi")
     )
     for n, (x, value, factor) in enumerate(zip(operands, node.inputs, op.multipliers)):
         product = value.bounds.times(op.range_of("multipliers", factor))
-        term = x * emitter.constant(factor, y, at, Loaded.of(node, "multipliers", n))
+        term = x * emitter.constant(factor, y, at, LoadedArray.of(node, "multipliers", n))
         total = total + term.within(product.min, product.max)
     proved = op.total(*node.inputs)
     total = total.within(proved.min, proved.max)
     if op.rounding == "even":
         odd = (total >> shift).low_bits(1) * shift.min(1)
-        loaded = Loaded.of(node, "shift")
+        loaded = LoadedArray.of(node, "shift")
         halves = loaded.derived("halves", 0, (1 << loaded.bounds.max) - 1 >> 1) if loaded else None
         total = total + emitter.constant(np.asarray((1 << op.shift) - 1 >> 1), y, at, halves) + odd
     unclamped = op.unclamped(*node.inputs)

@@ -29,7 +29,7 @@ from hwexport.kernels.stages.products import (
     Term,
     WeightSlice,
 )
-from hwexport.kernels.storage import ConstantPool, Loaded
+from hwexport.kernels.storage import ConstantPool, LoadedArray
 
 
 def with_offset(
@@ -46,7 +46,7 @@ def with_offset(
         builder.cache[key] = node.op.weights.sum((1, 2), np.int64) * offset
     lo = node.output.bounds.min
     hi = node.output.bounds.max
-    if loaded := Loaded.of(node, "weights"):
+    if loaded := LoadedArray.of(node, "weights"):
         ends = (end * offset * node.op.weights[0].size for end in node.op.weight_range)
         loaded = loaded.derived(f"offset {offset}", *sorted(ends))
     corrections = builder.cache[key]

@@ -12,7 +12,7 @@ from hwexport.quantizer.formats.propagation import propagate_needs
 from hwexport.quantizer.lowering.context import LoweringContext
 from hwexport.quantizer.lowering.linear import Term
 from hwexport.quantizer.number_format import Format, is_whole
-from hwexport.quantizer.reloadable.forms import Form, Layout
+from hwexport.quantizer.reloadable.forms import Form, FormatKind
 from hwexport.quantizer.reloadable.rescale import loaded_rescale
 from hwexport.quantizer.settings import WIDE
 
@@ -52,7 +52,7 @@ class ReloadableContext(LoweringContext):
         self.known[x] = form
         self.forms[x] = form.linear
 
-    def add_stored_input(self, x: Value, term: Term, layout: Layout | None, codes: Array) -> None:
+    def add_stored_input(self, x: Value, term: Term, layout: FormatKind | None, codes: Array) -> None:
         self.add_input(x, term, codes)
         self.define(x, Form(term.linear(), layout))
 
@@ -67,12 +67,12 @@ class ReloadableContext(LoweringContext):
 
     def format(
         self, x: Value, need: Need, bits: int = 0, relu_limit: Array | None = None
-    ) -> tuple[Format, Layout]:
+    ) -> tuple[Format, FormatKind]:
         """After a ReLU that ends at `relu_limit`, the format's saturation does the clamping."""
         if forced := self.chooser.forced_format(x):
-            return forced, Layout(centered=not forced.zero.any())
+            return forced, FormatKind(centered=not forced.zero.any())
         bits = bits or self.chooser.nominal_bits(x, need)
-        layout = Layout.allowed_by(need)
+        layout = FormatKind.allowed_by(need)
         lo, hi = self.calibrated_range(x, need, bits)
         if relu_limit is None:
             return spanning(lo, hi, bits, layout.centered), layout
@@ -119,7 +119,7 @@ class ReloadableContext(LoweringContext):
         x = form.term
         span = x.value.bounds.max - x.value.bounds.min
         value = loaded_rescale(self.builder, form, Format.of(x.scale, 0, -span, span), precision=1)
-        return Form.stored(Term.of(value, x.scale, 0, exact=True), Layout())
+        return Form.stored(Term.of(value, x.scale, 0, exact=True), FormatKind())
 
     def term(self, x: Value, need: Need) -> Term:
         return self.stored(x, need).term

@@ -14,7 +14,7 @@ from hwexport.quantizer.number_format import as_floats, is_whole
 
 
 @dataclass(frozen=True)
-class Layout:
+class FormatKind:
     """What a format may look like, for some weights. Only this may decide on the structure."""
 
     per_channel: bool = False
@@ -24,18 +24,18 @@ class Layout:
     """By so many bits, the codes are meant to be wider than their readers ask for."""
 
     @staticmethod
-    def allowed_by(need: Need) -> Layout:
-        return Layout(need.per_channel, need.padded or need.centered)
+    def allowed_by(need: Need) -> FormatKind:
+        return FormatKind(need.per_channel, need.padded or need.centered)
 
     def suits(self, need: Need) -> bool:
-        allowed = Layout.allowed_by(need)
+        allowed = FormatKind.allowed_by(need)
         return self.per_channel <= allowed.per_channel and self.centered >= allowed.centered
 
 
 @dataclass(frozen=True, eq=False)
 class Form:
     linear: Linear
-    layout: Layout | None = None
+    layout: FormatKind | None = None
     """Set if the tensor is the codes of one term, so that a reader may need no rescale."""
     clamp: Literal["none", "relu", "any"] = "none"
     """`relu` runs from zero to one positive limit, or to none."""
@@ -44,7 +44,7 @@ class Form:
     """The shapes of the constants that were applied. Those in `linear` shrink if values repeat."""
 
     @staticmethod
-    def stored(term: Term, layout: Layout) -> Form:
+    def stored(term: Term, layout: FormatKind) -> Form:
         return Form(term.linear(), layout)
 
     @property
@@ -59,7 +59,7 @@ class Form:
             (term,) = linear.terms
             zero = term.zero - linear.offset / term.scale
             zero = as_floats(np.where(is_whole(zero), np.rint(zero), zero))
-            return Form.stored(replace(term, zero=zero), Layout(centered=not zero.any()))
+            return Form.stored(replace(term, zero=zero), FormatKind(centered=not zero.any()))
         scale_shape = np.broadcast_shapes(self.scale_shape, scale.shape)
         offset_shape = np.broadcast_shapes(self.offset_shape, scale.shape, offset.shape)
         clamp: Literal["none", "any"] = "none" if self.clamp == "none" else "any"

@@ -21,7 +21,7 @@ from hwexport.quantizer.lowering.linear import Term
 from hwexport.quantizer.lowering.result import LoweredModel
 from hwexport.quantizer.number_format import Format
 from hwexport.quantizer.reloadable.context import ReloadableContext, spanning
-from hwexport.quantizer.reloadable.forms import Layout
+from hwexport.quantizer.reloadable.forms import FormatKind
 from hwexport.quantizer.reloadable.operators import lower_node
 from hwexport.quantizer.reloadable.scans import lower_scan
 from hwexport.quantizer.settings import WIDE, Settings
@@ -46,7 +46,7 @@ def _first_macs(graph: Graph, x: Value) -> int:
     return sum(macs(node) or _first_macs(graph, node.output) for node in graph.consumers[x])
 
 
-def _image_format(context: ReloadableContext, x: Value) -> tuple[Format, Layout]:
+def _image_format(context: ReloadableContext, x: Value) -> tuple[Format, FormatKind]:
     """Its columns may differ much in size, as an MFCC's do. It is wider if that costs little."""
     graph = context.graph
     need = replace(context.needs.finest[x], per_channel=False)
@@ -75,11 +75,11 @@ def _lower_input(
 ) -> tuple[Port, Value]:
     given = given_format(context.chooser, port, x)
     own = own_format(context.graph, x)
-    layout: Layout | None = None
+    layout: FormatKind | None = None
     exact = True
     if given:
         to = given
-        layout = Layout(centered=not to.zero.any())
+        layout = FormatKind(centered=not to.zero.any())
     elif own and not own.sticky:
         to = own.format
     elif _is_image(context.graph, x):

@@ -36,7 +36,7 @@ from hwexport.quantizer.lowering.rescale import combine
 from hwexport.quantizer.lowering.selection import lower_argmax
 from hwexport.quantizer.number_format import Format, as_floats, select_channels
 from hwexport.quantizer.reloadable.context import ReloadableContext, spanning
-from hwexport.quantizer.reloadable.forms import Form, Layout
+from hwexport.quantizer.reloadable.forms import Form, FormatKind
 from hwexport.quantizer.reloadable.rescale import loaded_rescale, parameter, plus_loaded
 from hwexport.quantizer.reloadable.rounding import rounded
 from hwexport.quantizer.reloadable.tables import lower_map
@@ -232,7 +232,7 @@ def _softmax(context: ReloadableContext, node: Node) -> Form:
     result = quotients.softmax_of(context, node, Term.of(logits, step))
     if result.is_clamped or op.log:
         return Form(result, clamp="any")
-    return Form(result, Layout())
+    return Form(result, FormatKind())
 
 
 @RULES.rule(Normalize)
@@ -259,7 +259,7 @@ def _normalize(context: ReloadableContext, node: Node) -> Form:
 def _argmax(context: ReloadableContext, node: Node) -> Form:
     result = lower_argmax(context, node)
     term = result.as_term()
-    return Form.stored(term, Layout(centered=not term.zero.any())) if term else Form(result)
+    return Form.stored(term, FormatKind(centered=not term.zero.any())) if term else Form(result)
 
 
 @RULES.rule(Lookup)
@@ -268,7 +268,7 @@ def _lookup(context: ReloadableContext, node: Node) -> Form:
     assert isinstance(op, Lookup)
     row = _index(context, node.inputs[0], len(op.rows))
     need = context.needs.finest[node.output]
-    layout = Layout.allowed_by(need)
+    layout = FormatKind.allowed_by(need)
     finite = np.where(np.isfinite(op.rows), op.rows, 0)
     axis = 0 if layout.per_channel else None
     lo = np.minimum(finite.min(axis), 0)

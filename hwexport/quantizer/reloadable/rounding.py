@@ -8,7 +8,7 @@ from hwexport.ir.ops.floating import Round
 from hwexport.quantizer.lowering.context import EXACT_PRECISION
 from hwexport.quantizer.lowering.linear import Term
 from hwexport.quantizer.number_format import Format
-from hwexport.quantizer.reloadable.forms import Form, Layout
+from hwexport.quantizer.reloadable.forms import Form, FormatKind
 from hwexport.quantizer.reloadable.rescale import loaded_rescale
 
 
@@ -17,14 +17,14 @@ def _drops_zero_point(op: Round) -> bool:
     return op.mode == "even" and bool(np.isfinite(op.hi - op.lo))
 
 
-def rounded_format(op: Round) -> tuple[Format, Layout]:
+def rounded_format(op: Round) -> tuple[Format, FormatKind]:
     """The format of the codes that stand for the operator's result."""
     if not _drops_zero_point(op):
-        return Format.of(1, 0, max(op.lo, -(2.0**31)), min(op.hi, 2.0**31 - 1)), Layout()
+        return Format.of(1, 0, max(op.lo, -(2.0**31)), min(op.hi, 2.0**31 - 1)), FormatKind()
     if np.any((op.zero < op.lo) | (op.zero > op.hi)):
         raise IRError("--reloadable needs a zero point that is one of the codes")
     span = int(op.hi - op.lo)
-    return Format.of(1, -op.zero, -span, span), Layout(centered=False)
+    return Format.of(1, -op.zero, -span, span), FormatKind(centered=False)
 
 
 def rounded(builder: Builder, op: Round, form: Form) -> Form:

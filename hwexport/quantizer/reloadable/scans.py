@@ -14,7 +14,7 @@ from hwexport.quantizer.lowering.linear import Term
 from hwexport.quantizer.lowering.scans import MAX_INNER_STEPS
 from hwexport.quantizer.number_format import Format
 from hwexport.quantizer.reloadable.context import ReloadableContext, spanning
-from hwexport.quantizer.reloadable.forms import Form, Layout
+from hwexport.quantizer.reloadable.forms import Form, FormatKind
 from hwexport.quantizer.reloadable.operators import lower_node
 from hwexport.quantizer.reloadable.rescale import loaded_rescale
 from hwexport.quantizer.settings import WIDE
@@ -37,7 +37,7 @@ def lower_scan(context: ReloadableContext, node: Node) -> None:
     operands = []
     for x, to in zip(node.inputs, formats):
         codes = loaded_rescale(context.builder, context.known[x], to)
-        operands.append(Form.stored(Term(codes, to.scale, to.zero), Layout()))
+        operands.append(Form.stored(Term(codes, to.scale, to.zero), FormatKind()))
     operands += (context.stored(x, OUTPUT) for x in node.inputs[op.states :])
 
     inputs = []
@@ -52,7 +52,7 @@ def lower_scan(context: ReloadableContext, node: Node) -> None:
     outputs = []
     for y, to in zip(op.body.outputs, formats):
         codes = loaded_rescale(body.builder, body.known[y], to)
-        outputs.append(Form.stored(Term(codes, to.scale, to.zero), Layout()))
+        outputs.append(Form.stored(Term(codes, to.scale, to.zero), FormatKind()))
     outputs += (body.stored(y, OUTPUT) for y in op.body.outputs[op.states :])
 
     finished = body.builder.finish(inputs, (y.term.value for y in outputs))
