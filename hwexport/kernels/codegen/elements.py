@@ -156,7 +156,9 @@ class ElementEmitter:
             self.provide(x, row, channel, found)
         return found
 
-    def constant(self, array: Array, y: Value, at: Position, loaded: LoadedArray | None = None) -> Int:
+    def constant(
+        self, array: Array, y: Value, at: Position, loaded: LoadedArray | None = None
+    ) -> Int:
         """An element of a constant array that is broadcast to the shape of `y`."""
         array = array if loaded else compact(array)
         if array.ndim <= 1:

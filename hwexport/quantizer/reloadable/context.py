@@ -52,7 +52,9 @@ class ReloadableContext(LoweringContext):
         self.known[x] = form
         self.forms[x] = form.linear
 
-    def add_stored_input(self, x: Value, term: Term, layout: FormatKind | None, codes: Array) -> None:
+    def add_stored_input(
+        self, x: Value, term: Term, layout: FormatKind | None, codes: Array
+    ) -> None:
         self.add_input(x, term, codes)
         self.define(x, Form(term.linear(), layout))
 
