@@ -51,7 +51,7 @@ def retrained(work, reloadable):
 
 
 def in_spram(work):
-    """A perceptron with 52 KB of weights, for a chip with 15 KB of block RAM."""
+    """A perceptron with 51 KB of weights, for a chip with 15 KB of block RAM."""
     g = Training("perceptron")
     path = g.save(g.dense(g.relu(g.dense(g.input(784), 784, 64)), 64, 10), work)
     core = work / "board"
