@@ -17,6 +17,7 @@ NAMES = (
     "dram",
     "boards",
     "sdram",
+    "reloading",
     "verification",
     "unrolled",
     "scale",

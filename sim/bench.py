@@ -38,6 +38,7 @@ class _BenchPort:
     ) -> None:
         logging.getLogger(f"cocotb.{dut._name}.{prefix}").setLevel(logging.ERROR)
         self.name = prefix
+        self.carries_samples = "_axis_" in prefix  # the others load the weights, once
         self.beats = beats
         self.beat_bytes = beat_bytes
         marks = (work / f"{prefix}.marks").read_bytes()
@@ -89,7 +90,7 @@ class _Bench:
         self.job = json.loads((work / "job.json").read_text("utf-8"))
         self.pauses = (work / "stalls.bin").read_bytes()
         self.samples = self.job["samples"]
-        self.cycle = self.time = self.started = self.quiet = 0
+        self.cycle = self.time = self.started = self.quiet = self.first_turn = 0
         self.finished = [0] * self.samples
         self.inputs: list[_BenchPort] = []
         self.outputs: list[_BenchPort] = []
@@ -137,7 +138,7 @@ class _Bench:
         valid = port.bus.tvalid.value == 1
         moved = (not port.handshake or self.read(port, "tready") == "1") and valid
         port.count += moved
-        if moved and not self.started:
+        if moved and port.carries_samples and not self.started:
             self.started = self.cycle
         port.flagged = [n + (flag.value != 0) for n, flag in zip(port.flagged, port.flags)]
         return moved, not valid and port.count < len(port.marks)
@@ -152,7 +153,7 @@ class _Bench:
         if port.offered and beat != port.offered:
             self.fault(f"{port.name} changed a beat before it was taken")
         port.offered = beat if port.handshake and port.bus.tready.value != 1 else ""
-        if not beat or port.offered or port.count == self.samples * port.beats:
+        if not beat or port.offered or port.count == self.frames(port) * port.beats:
             return False, bool(port.offered)
         marks = port.marks[port.count % port.beats]
         port.count += 1
@@ -160,7 +161,8 @@ class _Bench:
             self.fault(f"{port.name} has tlast wrong")
         if hasattr(port.bus, "tkeep") and int(self.read(port, "tkeep"), 2) != marks.keep:
             self.fault(f"{port.name} has tkeep wrong")
-        self.finished[(port.count - 1) // port.beats] = self.cycle
+        if port.carries_samples:
+            self.finished[(port.count - 1) // port.beats] = self.cycle
         return True, False
 
     async def step(self) -> None:
@@ -170,6 +172,10 @@ class _Bench:
             port.end.pause = bool(pause)
         for port in self.outputs:  # a sink may wait for valid, so valid must not wait for ready
             port.end.pause |= bool(self.job["reset_at"]) and not port.seen_valid
+        if not self.job["reset_at"] and any(not x.carries_samples for x in self.unfinished()):
+            self.first_turn = self.cycle + 8  # cycles are counted in a core that is loaded and idle
+        for port in self.inputs:
+            port.end.pause |= port.carries_samples and self.cycle < self.first_turn
         await RisingEdge(self.dut.aclk)
         self.cycle += 1
         self.time += 1
@@ -179,11 +185,14 @@ class _Bench:
         self.quiet = 0 if any(moved) else self.quiet + (not any(held))
         if "memory_base" in self.job and self.dut.dram_error.value != 0:
             self.fault("dram_error is high with no error response")
-        if self.quiet > self.job["timeout"]:
+        if self.quiet > self.job["timeout"] and self.unfinished():
             self.fault(f"it stopped before all results of {self.unfinished()[0].name} were out")
 
     def unfinished(self) -> list[_BenchPort]:
-        return [port for port in self.outputs if port.count < self.samples * port.beats]
+        return [port for port in self.outputs if port.count < self.frames(port) * port.beats]
+
+    def frames(self, port: _BenchPort) -> int:
+        return int(self.samples) if port.carries_samples else 1
 
 
 @cocotb.test()
@@ -224,7 +233,7 @@ async def _stream(dut: Any, bench: _Bench) -> None:
     while bench.unfinished():
         await bench.step()
     for port in bench.outputs:
-        frames = [await port.end.recv(compact=False) for _ in range(bench.samples)]
+        frames = [await port.end.recv(compact=False) for _ in range(bench.frames(port))]
         (bench.work / f"{port.name}.bin").write_bytes(b"".join(frame.tdata for frame in frames))
     for port in bench.inputs:
         (bench.work / f"{port.name}.flags").write_text(" ".join(map(str, port.flagged)), "utf-8")

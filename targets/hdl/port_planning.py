@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hwexport.errors import TargetError
+from hwexport.errors import InputError, TargetError
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Graph
 from hwexport.ir.ops.reductions import Conv
@@ -43,6 +43,11 @@ def _may_fit(graph: Graph, request: Request) -> bool:
 
 def plan_with_ports(graph: Graph, request: Request) -> Design | Unrolled | SharedDesign:
     """With `--dram` and a part, a model stays on chip if it fits there at the asked speed."""
+    if request.dram and graph.has_parameters:
+        raise InputError(
+            "--dram sizes its engine for the values of these weights, so it cannot go with "
+            "--reloadable. Leave one out."
+        )
     if not request.dram or request.plain or request.interval == 1:
         return _on_chip(graph, request)
     if request.part and not outweighs(graph, request.part) and _may_fit(graph, request):

@@ -17,6 +17,7 @@ from hwexport.ir.graph import Array, Value
 from hwexport.progress import working
 from hwexport.sim import cosim, verilator
 from hwexport.sim.job import MemoryFailed, Outcome, SimulatedCore, Stuck
+from hwexport.sim.loading import IMAGE_FILE, Loads
 from hwexport.sim.memory_port import ERROR_PIN, MemoryPort
 from hwexport.sim.ports import PORT_BITS, StreamPort
 from hwexport.sim.stuck import explain
@@ -40,6 +41,17 @@ def _is_stream_of(x: Value, port: StreamPort) -> bool:
     if port.data_bits is None:
         return port.elements is None
     return port.data_bits in PORT_BITS and port == port.with_width(port.data_bits)
+
+
+def _loads(export: VerilogExport, data_bits: int | None) -> Loads | None:
+    if not (figures := export.manifest.design.weights):
+        return None
+    if len(image := export.read(IMAGE_FILE)) != figures.bytes or not image:
+        raise InputError(
+            f"{export.path / IMAGE_FILE} has {len(image):,} bytes, and this core takes "
+            f"{figures.bytes:,}. Export again."
+        )
+    return Loads([image], data_bits)
 
 
 def _memory_of(export: VerilogExport) -> MemoryPort | None:
@@ -71,7 +83,10 @@ def core_of(export: VerilogExport) -> SimulatedCore:
             cycles = figures.ii_cycles, figures.latency_cycles
             folder = export.path / "rtl"
             memory = _memory_of(export)
-            return SimulatedCore(folder, top, inputs, outputs, *cycles, layers, memory=memory)
+            loads = _loads(export, outputs[0].data_bits)
+            return SimulatedCore(
+                folder, top, inputs, outputs, *cycles, layers, loads, memory=memory
+            )
     raise InputError(f"The manifest of {export.path} is damaged. Export again.")
 
 

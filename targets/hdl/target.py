@@ -53,9 +53,12 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
     def is_data(self, name: str) -> bool:
         return name.endswith((".hex", ".bin"))
 
-    def rebuild(self, export: VerilogExport) -> Files:
+    def is_code(self, name: str) -> bool:
+        return name.startswith(("rtl/", "board/"))
+
+    def reload(self, export: VerilogExport, model: Model) -> Exported[VerilogFigures]:
         given = export.manifest.options | {"top": export.manifest.top}
-        return self.export(export.model, restored(VerilogOptions, given, export.path)).files
+        return self.export(model, restored(VerilogOptions, given, export.path))
 
     def open(self, export: VerilogExport, engine: Engine, device: str | None) -> Runner:
         if engine not in (BOARD, BOARD_SIM):

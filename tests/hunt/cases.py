@@ -138,6 +138,7 @@ def draw(seed):
         choices["verilog"] = dram_options(own)
     choices["grad"] = r.random() < 0.1
     choices["repeats"] = r.choice([1] * 9 + [3])
+    choices["reloadable"] = r.random() < 0.15
     case = cut(m.model(outputs), {k: x.data for k, x in m.tensors.items()}, outputs, choices)
     try:
         oracle(case.model, case.samples)

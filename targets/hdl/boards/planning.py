@@ -31,8 +31,13 @@ _MEMORY_PORT = Cost(lut=1500, ff=2000)
 """A SmartConnect, and a GPIO for the base address."""
 
 
+def _port_count(graph: Graph) -> int:
+    """A reloadable core has two more, for its weights and their checksum."""
+    return len(graph.inputs) + len(graph.outputs) + 2 * graph.has_parameters
+
+
 def _check_ports(graph: Graph, request: Request, board: Board) -> None:
-    count = len(graph.inputs) + len(graph.outputs)
+    count = _port_count(graph)
     most = _MAX_DMA_PORTS if isinstance(board, ZynqBoard) else protocol.MAX_PORTS
     most -= bool(request.dram)  # for the GPIO, or the loader
     if count > most:
@@ -48,7 +53,7 @@ def _room(graph: Graph, request: Request, board: Board) -> Part:
     part = request.part
     assert part
     fixed, each = _DMA if isinstance(board, ZynqBoard) else _LINK
-    used = fixed + each * (len(graph.inputs) + len(graph.outputs))
+    used = fixed + each * _port_count(graph)
     if request.dram:
         used += _MEMORY_PORT if isinstance(board, ZynqBoard) else _SDRAM
     if request.interval == 1 and request.baud:  # the link gathers a whole sample

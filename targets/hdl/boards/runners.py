@@ -10,10 +10,17 @@ from hwexport.errors import InputError, TargetError, ToolError
 from hwexport.ir.graph import Array
 from hwexport.progress import working
 from hwexport.sim.dma import SimulatedDma
+from hwexport.sim.loading import Loads, check_load
 from hwexport.sim.serial_port import SimulatedBoard, SimulatedSerial, simulated_board
 from hwexport.targets.base import Observation, Runner
 from hwexport.targets.hdl.boards.catalog import SerialBoard, ZynqBoard
-from hwexport.targets.hdl.boards.dma_driver import CoreMemory, DmaError, DmaPort, stream_samples
+from hwexport.targets.hdl.boards.dma_driver import (
+    CoreMemory,
+    DmaError,
+    DmaPort,
+    load_weights,
+    stream_samples,
+)
 from hwexport.targets.hdl.boards.image_loading import load_image
 from hwexport.targets.hdl.boards.sdram_benches import whole_design, without_link
 from hwexport.targets.hdl.boards.serial_driver import SerialDriver, open_port
@@ -39,6 +46,15 @@ def observe_with_sdram(export: VerilogExport, inputs: Sequence[Array]) -> Observ
     return Simulation(export, "verilator", simulated_design(export, False)).observe(inputs)
 
 
+def _load_weights(
+    loads: Loads, exchange: Callable[[bytes, int, Callable[[int], None]], bytes]
+) -> None:
+    (image,) = loads.images
+    size = loads.checksum.beats * loads.checksum.beat_bytes
+    with working("Loading the weights", len(image) + size) as advance:
+        check_load(image, exchange(image, size, advance))
+
+
 class SerialRunner(Runner):
     """A board behind a serial link: on the port of this name, or with none, in Verilator."""
 
@@ -57,7 +73,7 @@ class SerialRunner(Runner):
             self._port = open_port(name, link.baud)
             self._driver = SerialDriver(self._port, link, patience)
 
-    def _load(self, image: bytes, inputs: int, outputs: int) -> None:
+    def _load(self, inputs: int, outputs: int) -> None:
         """After each START. The loader's ports follow so many of the core's."""
 
         def exchange(requests: bytes, answers: int, advance: Callable[[int], None]) -> bytes:
@@ -66,7 +82,10 @@ class SerialRunner(Runner):
 
         if not self._driver.is_started:
             try:
-                load_image(image, exchange)
+                if loads := self._core.loads:
+                    _load_weights(loads, exchange)
+                else:
+                    load_image(self._image or b"", exchange)
             except BaseException:
                 self._driver.stop()
                 raise
@@ -76,8 +95,8 @@ class SerialRunner(Runner):
         data = [port.pack(codes).tobytes() for port, codes in zip(core.inputs, inputs)]
         sizes = [len(inputs[0]) * port.beats * port.beat_bytes for port in core.outputs]
         try:
-            if self._image is not None:
-                self._load(self._image, len(data), len(sizes))
+            if self._image is not None or core.loads:
+                self._load(len(data), len(sizes))
                 data.append(b"")
                 sizes.append(0)
             total = sum(map(len, data)) + sum(sizes)
@@ -110,6 +129,17 @@ class ZynqSimulation(Runner):
         self._memory = None
         if core.memory and image is not None:
             self._memory = CoreMemory(image, core.memory.size_bytes, dma.control, dma.allocate)
+        self._is_loaded = not core.loads
+
+    def _load(self, loads: Loads) -> None:
+        weights, checksum = (
+            DmaPort(x.prefix, self._dma.channels[x.prefix], x.sample_bytes, np.zeros)
+            for x in (loads.weights, loads.checksum)
+        )
+        (image,) = loads.images
+        patience = self._core.timeout + 8 * len(image)
+        load_weights(weights, checksum, image, patience, lambda: self._dma.cycle)
+        self._is_loaded = True
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         core = self._core
@@ -120,6 +150,8 @@ class ZynqSimulation(Runner):
         ]
         with working("Simulating"):
             try:
+                if core.loads and not self._is_loaded:
+                    self._load(core.loads)
                 results = stream_samples(
                     self._inputs,
                     self._outputs,

@@ -82,7 +82,9 @@ def serial_files(
         texts[f"{top}_sdram.v"] = controller_verilog(f"{top}_sdram", sdram.chip, mhz)
     image_bytes = None if core.image is None else len(core.image)
     gateware = write_verilog(
-        lambda: SerialLink(top, core.inputs, core.outputs, link, request.fabric, image_bytes),
+        lambda: SerialLink(
+            top, core.all_inputs, core.all_outputs, link, request.fabric, image_bytes
+        ),
         f"{top}_link",
         request.part,
     )

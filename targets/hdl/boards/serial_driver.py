@@ -141,6 +141,7 @@ class SerialDriver:
 
     @property
     def is_started(self) -> bool:
+        """If not, the next run begins with a reset of the core."""
         return bool(self._output_positions)
 
     def stop(self) -> None:

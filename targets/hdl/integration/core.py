@@ -6,6 +6,7 @@ from importlib import resources
 from string import Template
 
 from hwexport.ir.model import Model, Port
+from hwexport.sim.loading import CoreStreams, Loads
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.figures import VerilogFigures
@@ -37,7 +38,7 @@ class CorePort:
 
 
 @dataclass(frozen=True)
-class ExportedCore:
+class ExportedCore(CoreStreams):
     top: str
     model: Model
     inputs: Sequence[StreamPort]
@@ -48,6 +49,7 @@ class ExportedCore:
     figures: VerilogFigures
     image: bytes | None = None
     """What the host copies to external memory, if the core has any."""
+    loads: Loads | None = None
 
     @property
     def ends(self) -> list[CorePort]:
