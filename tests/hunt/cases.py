@@ -134,7 +134,7 @@ def draw(seed):
     outputs = [y for y in made[1:] if y not in read or m.odds(0.1)]
     choices = {"quantize": _quantize_options(r), "spirv": _spirv_options(r)}
     choices |= {"verilog": _verilog_options(r), "stalls": r.randrange(1, 1000)} if rtl else {}
-    if rtl and (own := random.Random(f"dram {seed}")).random() < 0.3:
+    if rtl and (own := random.Random(f"dram {seed}")).random() > 0.7:
         choices["verilog"] = dram_options(own)
     choices["grad"] = r.random() < 0.1
     choices["repeats"] = r.choice([1] * 9 + [3])

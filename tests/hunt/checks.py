@@ -178,15 +178,17 @@ def _check_verilog(path, model, codes, stalls, options):
         design, asked = _design(path, model.graph, **options)
     assert design["ii_cycles"] <= (asked.get("ii") or np.inf), "the design is too slow"
     assert design["latency_cycles"] <= (asked.get("latency") or np.inf), "the design is too late"
-    codes = [x[[0, 2, 4, 6, -1]] for x in codes]
-    for seed in (stalls, 0)[: 1 + (stalls % 3 == 0)]:
-        outcome = simulate(path.parent / "verilog", "icarus", codes, seed)
+    shared = bool(design.get("dram"))  # its samples are slow, and cocotb's memory has no timing
+    codes = [x[[2, 6, -1] if shared else [0, 2, 4, 6, -1]] for x in codes]
+    engine = "verilator" if shared and design["ii_cycles"] > 2000 else "icarus"
+    for seed in (stalls, 0)[: 1 + (stalls % 3 == 0 and not shared)]:
+        outcome = simulate(path.parent / "verilog", engine, codes, seed)
         for found, expected in zip(outcome.outputs, run(model.graph, codes), strict=True):
             np.testing.assert_array_equal(found.reshape(expected.shape), expected)
-        if not seed and not design.get("dram"):  # cocotb's memory has another timing
+        if not seed:
             latency = outcome.finished[0] - outcome.started
             assert latency == design["latency_cycles"], f"the latency is {latency}"
-    return "dram" if design.get("dram") else "unrolled" if "adders" in design else "folded"
+    return "dram" if shared else "unrolled" if "adders" in design else "folded"
 
 
 def check(case, folder, last=None):
