@@ -26,6 +26,7 @@ from hwexport.ir.model import Model
 from hwexport.ir.noise import drawn_noise, noise_codes
 from hwexport.ir.ops.floating import Rounding
 from hwexport.passes import BEFORE_GRADIENTS, BEFORE_SAMPLES, PASSES, optimize
+from hwexport.passes.delay_lines import cut_delay_lines
 from hwexport.passes.masks import flag_inputs, policy_masks
 from hwexport.progress import working
 from hwexport.quantizer.analysis.report import analyze
@@ -42,6 +43,7 @@ from hwexport.quantizer.search import WidthChoice, search_widths, with_widths
 from hwexport.quantizer.settings import WIDE, LayerRule, Settings
 from hwexport.quantizer.widening import quantize_widened
 from hwexport.reference import Reference, optimize_checked, reference_for
+from hwexport.streams import Stream
 
 _CHECK_MACS = 1e10
 """The checks of the float graph run on as many samples as fit in this many MACs."""
@@ -103,8 +105,11 @@ def _samples(model: Model, options: ModelOptions, formats: Mapping[str, Format])
     if options.calib is None:
         return noise_samples(model, formats, ranges, flag_inputs(model.graph))
     integers = {p.name: (to.lo, to.hi) for p in model.inputs if (to := type_format(p.dtype))}
-    given = load_samples(options.calib, model.inputs, integers)
-    arrays = drawn_noise(model.inputs, len(given)) | given.arrays
+    starts = {x.input: np.nan_to_num(x.initial, neginf=0) for x in model.state_ports}
+    held = [port for port in model.inputs if port.name in starts]
+    given = load_samples(options.calib, [p for p in model.inputs if p not in held], integers, held)
+    arrays = {p.name: np.full((len(given), *p.shape), starts[p.name], p.dtype) for p in held}
+    arrays |= drawn_noise(model.inputs, len(given)) | given.arrays
     arrays |= {p.name: p.real(noise_codes(p, arrays[p.name])) for p in model.inputs if p.noise}
     samples = user_samples(model, model.arrange(arrays))
     if options.input_range:
@@ -138,15 +143,19 @@ def _feeds(imported: Model, samples: SampleSet, count: int) -> dict[str, Array]:
 
 
 def _optimize(
-    source: Source, imported: Model, samples: SampleSet, grad: list[str]
+    stream: Stream, imported: Model, samples: SampleSet, grad: list[str]
 ) -> tuple[Model, Reference]:
     """The float model after the passes, checked against the file, and the reference outputs."""
     with working("Checking against the file"):
         count = min(max(int(_CHECK_MACS / run_cost(imported.graph)), 2), _MAX_CHECKED_SAMPLES)
-        feeds = _feeds(imported, samples, max(len(samples.held_out), count))
+        feeds = _feeds(stream.model, samples, max(len(samples.held_out), count))
         checked = {name: array[:count] for name, array in feeds.items()}
         ours = evaluate(imported, checked)
-        reference = reference_for(source, imported, feeds, ours)
+        reference = reference_for(stream.source, imported, feeds, ours)
+        imported = stream.model
+        if stream.input_axes:  # the file's result has an edge in each frame
+            ours = evaluate(imported, checked)
+            reference = replace(reference, outputs=evaluate(imported, feeds))
         if grad:
             prepared = optimize_checked(imported, BEFORE_GRADIENTS, checked, ours)
             imported = with_gradients(prepared, grad)
@@ -175,14 +184,17 @@ def _choose_widths(
 
 def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     source, imported = _import(path, options)
-    interface = optimize(imported, {}, BEFORE_SAMPLES)  # the samples may lack inputs that it drops
+    stream = Stream.of(source, imported, options)
+    interface = optimize(stream.model, {}, BEFORE_SAMPLES)  # samples may lack inputs that it drops
     texts = _per_input(options.input_format, interface, "input_format")
     input_formats = {name: parse_format(text) for name, text in texts.items()}
     samples = _samples(interface, options, input_formats)
     masks = policy_masks(interface.graph)
     factors = _flag_names(interface, masks & flag_inputs(interface.graph), samples)
     input_formats = dict.fromkeys(factors, parse_format("uint1")) | input_formats
-    float_model, reference = _optimize(source, imported, samples, options.grad)
+    float_model, reference = _optimize(stream, imported, samples, options.grad)
+    if float_model.state_ports:
+        float_model = cut_delay_lines(float_model)
 
     settings = _settings(float_model, options, input_formats)
     if choice := _choose_widths(float_model, samples, settings, options):
@@ -196,6 +208,8 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     warnings = (*samples.warnings, *reference.warnings, *analysis.warnings)
     warnings += tuple(padding_notes(imported))
     model = replace(lowered.model, warnings=warnings, error_report=analysis.report)
+    if stream.model.state_ports:
+        model = stream.closed(model, lowered, samples, reference.name == "onnxruntime")
     return Compiled(model, choice, _config(options, choice) if choice else "")
 
 

@@ -72,6 +72,12 @@ _MODEL_OPTIONS = [
     _model_option(
         list[str], "const", "INPUT=VALUE", "Fix an input to a number, a list or an .npy file."
     ),
+    _model_option(
+        list[str], "state", "INPUT=OUTPUT", "Keep this output, and feed it to this input next time."
+    ),
+    _model_option(
+        list[str], "continuous", "INPUT:AXIS", "Samples are frames of one signal along this axis."
+    ),
     _model_option(str, "outputs", "A,B", "Cut the graph at these tensors."),
     _model_option(
         list[str], "grad", "OUTPUT:INPUT", "Add grad_INPUT, the gradient of the sum of OUTPUT."

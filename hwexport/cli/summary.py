@@ -88,6 +88,9 @@ def model(found: ModelDescription) -> Iterator[str]:
     """`inspect` shows every layer, and the other commands only those that matter most."""
     brief = found.nodes is None
     yield from _ports(found)
+    if found.states:
+        size = sum(state.elements for state in found.states)
+        yield f"It keeps {size:,} values in {len(found.states)} state(s), so samples run in order"
     yield from _nodes(found)
     if found.ir is not None:
         yield found.ir

@@ -35,7 +35,7 @@ def report_page(
 def assemble(
     target: AnyTarget, model: Model, exported: Exported[Any], options: JsonObject, configs: Files
 ) -> tuple[Manifest[Any], Files]:
-    ports = [*zip(model.inputs, model.graph.inputs), *zip(model.outputs, model.graph.outputs)]
+    ports = zip((*model.inputs, *model.outputs), model.port_values)
     entries = [
         PortEntry.of(port, x, packing=packing)
         for (port, x), packing in zip(ports, exported.packings, strict=True)

@@ -30,6 +30,12 @@ class NodeDescription(BaseModel):
     macs: int
 
 
+class StateDescription(BaseModel):
+    name: str
+    elements: int
+    format: str
+
+
 def _ports(ports: Sequence[Port], values: Sequence[Value]) -> list[PortDescription]:
     return [PortDescription.of(port, x, format=str(x.bounds)) for port, x in zip(ports, values)]
 
@@ -42,6 +48,7 @@ class ModelDescription(Result):
     top: str | None = None
     inputs: list[PortDescription]
     outputs: list[PortDescription]
+    states: list[StateDescription] | None = None
     macs: int
     weights: int
     bit_operations: int
@@ -59,7 +66,7 @@ class ModelDescription(Result):
     @classmethod
     def of(cls, model: Model) -> Self:
         graph = model.graph
-        return cls(
+        found = cls(
             inputs=_ports(model.inputs, graph.inputs),
             outputs=_ports(model.outputs, graph.outputs),
             macs=sum(map(macs, graph.nodes)),
@@ -68,6 +75,12 @@ class ModelDescription(Result):
             error_report=model.error_report,
             warnings=list(model.warnings),
         )
+        if model.states:
+            found.states = [
+                StateDescription(name=state.name, elements=x.size, format=str(x.bounds))
+                for state, x in zip(model.states, graph.inputs[len(model.inputs) :])
+            ]
+        return found
 
     @property
     def failed(self) -> bool:

@@ -47,6 +47,18 @@ def _constants(given: Any) -> Any:
     return {name: parse_constant(item) for name, item in given.items()}
 
 
+def _axes(given: Any) -> Any:
+    """Reads `INPUT:AXIS` strings or a mapping. A name may hold a colon too, as TensorFlow's do."""
+    items = [given] if isinstance(given, str) else given
+    if isinstance(items, list | tuple):
+        found = [re.fullmatch(r"(.+):(-?\d+)", str(item), re.DOTALL) for item in items]
+        if all(found):
+            return {match[1]: int(match[2]) for match in found if match}
+    if not isinstance(given, Mapping):
+        raise ValueError("write it as INPUT:AXIS, such as x:2")
+    return given
+
+
 def _range(given: Any) -> tuple[float, float]:
     try:
         lo, hi = map(float, given.split(":") if isinstance(given, str) else given)
@@ -103,6 +115,8 @@ class ModelOptions(StrictOptions):
     dim: Annotated[dict[str, Size], _named(lambda n: n, "NAME=N")] = {}
     shape: Annotated[dict[str, tuple[Size, ...]], _named(_shape, "INPUT=1x3x64x64")] = {}
     const: Annotated[dict[str, Any], BeforeValidator(_constants)] = {}
+    state: Annotated[dict[str, str], _named(str, "INPUT=OUTPUT")] = {}
+    continuous: Annotated[dict[str, Annotated[int, Field(strict=True)]], BeforeValidator(_axes)] = {}
     outputs: Annotated[list[str], BeforeValidator(_names)] = []
     grad: Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = []
     layers: dict[str, LayerOptions] = {}

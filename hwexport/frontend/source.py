@@ -71,10 +71,16 @@ class Source:
             if info.name in used and not isinstance(shape := shapes[info.name], str)
         }
 
-    def run(self, samples: Mapping[str, Array], imported: Model | None = None) -> dict[str, Array]:
+    def run(
+        self,
+        samples: Mapping[str, Array],
+        imported: Model | None = None,
+        fed_back: Mapping[str, str] | None = None,
+    ) -> dict[str, Array]:
         """onnxruntime's outputs as [sample, *shape], padded like those of `imported`.
 
-        A random node reads the samples of its noise port, and draws nothing itself.
+        A random node reads the samples of its noise port, and draws nothing itself. An input in
+        `fed_back` starts at zero, and then gets that output of the sample before.
         Raises `CannotRun`.
         """
         model = with_noise_names(self.model)
@@ -98,12 +104,16 @@ class Source:
         session = Session(
             helper.make_model(part, opset_imports=model.opset_import, functions=functions)
         )
-        rows = []
+        rows: list[Sequence[Array]] = []
         for index in range(len(next(iter(samples.values())))):
             feeds = {
                 name: np.array(samples[name][index], zeros.dtype) if name in samples else zeros
                 for name, zeros in zero_inputs.items()
             }
+            for name, output in fed_back.items() if fed_back and rows else ():
+                if name in feeds:
+                    state = np.asarray(rows[-1][wanted.index(output)], feeds[name].dtype)
+                    feeds[name] = state.reshape(feeds[name].shape)
             rows.append(session.run(feeds))
         columns = dict(zip(wanted, zip(*rows)))
         try:

@@ -181,11 +181,14 @@ def _check_values(array: Array, port: Port, source: str, whole: tuple[int, int] 
 
 
 def load_samples(
-    given: Any, ports: Sequence[Port], integers: Mapping[str, tuple[int, int]]
+    given: Any,
+    ports: Sequence[Port],
+    integers: Mapping[str, tuple[int, int]],
+    optional: Sequence[Port] = (),
 ) -> UserSamples:
     """From a path, a mapping of arrays or one array. `integers` has the range of integer inputs.
 
-    The result lacks the noise ports that the data has no array for.
+    The result lacks the noise ports and the `optional` ones that the data has no array for.
     """
     from_file = isinstance(given, str | os.PathLike)
     source, found = (str(given), _read(Path(given), ports)) if from_file else ("The data", given)
@@ -198,7 +201,7 @@ def load_samples(
         )
     arrays = {}
     forms = []
-    for port in (port for port in ports if port.name in found):
+    for port in (port for port in (*ports, *optional) if port.name in found):
         try:
             array = np.asarray(found[port.name])
         except ValueError:

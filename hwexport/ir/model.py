@@ -107,6 +107,20 @@ class State:
     initial: int = 0
 
 
+@dataclass(frozen=True)
+class StatePorts:
+    """In a float model, an input and an output that will become a state."""
+
+    input: str
+    output: str
+    initial: float = 0
+    is_port: bool = False
+    """The output stays a port as well, since the model has no other."""
+    shift: int | None = None
+    """For a delay line, which needs no output: the start of the next state in the concatenation
+    that reads this one."""
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     graph: Graph
@@ -119,6 +133,18 @@ class Model:
     """Each state has a graph input and a graph output, which follow those of the ports."""
     padded_axes: Mapping[str, int] = field(default_factory=dict)
     """In an imported model, the outputs whose length depends on the data, with that ONNX axis."""
+    state_ports: tuple[StatePorts, ...] = ()
+
+    def input(self, name: str) -> tuple[Port, Value]:
+        return next(x for x in zip(self.inputs, self.graph.inputs) if x[0].name == name)
+
+    def output(self, name: str) -> tuple[Port, Value]:
+        return next(y for y in zip(self.outputs, self.graph.outputs) if y[0].name == name)
+
+    @property
+    def port_values(self) -> tuple[Value, ...]:
+        """The tensors of the input ports, and then those of the output ports."""
+        return *self.graph.inputs[: len(self.inputs)], *self.graph.outputs[: len(self.outputs)]
 
     @property
     def format_version(self) -> int:

@@ -44,6 +44,8 @@ def boxes_of(model: Model) -> list[Box]:
     graph = model.graph
     layers = dict[str, Box]()
     owners = {x: Box(port.name, x, "input") for port, x in zip(model.inputs, graph.inputs)}
+    held = zip(model.states, graph.inputs[len(model.inputs) :])
+    owners |= {x: Box(state.name, x, "state") for state, x in held}
     inputs = list(owners.values())
     for node in graph.nodes:
         sources = [owners[x] for x in node.inputs if x in owners]

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from hwexport.bundle.folder import Files
+from hwexport.errors import InputError
 from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
 from hwexport.progress import working
@@ -82,6 +83,13 @@ def _core(
 
 
 def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]:
+    if model.states and request.resync:
+        raise InputError(
+            f"--resync pads and cuts broken frames, which would corrupt the state "
+            f"{model.states[0].name!r} for all later ones. Leave it out, and reset the core after "
+            "a broken frame."
+        )
+    request = replace(request, states=tuple(state.initial for state in model.states))
     board = find_board(request.board) if request.board else None
     if isinstance(board, ZynqBoard):
         request = with_dma_width(model.graph, request, board)

@@ -13,15 +13,16 @@ from hwexport.targets.hdl.unrolled.design import Unrolled
 from hwexport.targets.hdl.unrolled.planner import plan_any
 
 
-def sample_bits(graph: Graph) -> list[int]:
-    """For each input and then each output, the bits of one sample in `tdata`."""
-    return [x.size * element_shape(x.bounds).width for x in (*graph.inputs, *graph.outputs)]
+def sample_bits(graph: Graph, states: int = 0) -> list[int]:
+    """For each input port and then each output port, the bits of one sample in `tdata`."""
+    sides = (side[: len(side) - states] for side in (graph.inputs, graph.outputs))
+    return [x.size * element_shape(x.bounds).width for side in sides for x in side]
 
 
 def plan_with_ports(graph: Graph, request: Request) -> Design | Unrolled:
     if not request.port_bits:
         return plan_any(graph, request)
-    bits = max(sample_bits(graph))
+    bits = max(sample_bits(graph, len(request.states)))
     beats = ceil_div(bits, request.port_bits)
     interval = request.interval
     if interval is not None and interval < beats:

@@ -47,6 +47,8 @@ class Request:
     board: str | None = None
     baud: int | None = None
     """Only for a board with a serial link."""
+    states: tuple[int, ...] = ()
+    """The initial code of each state. Their tensors are the graph's last inputs and outputs."""
 
     @property
     def mhz(self) -> float:

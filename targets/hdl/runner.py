@@ -42,7 +42,7 @@ def _is_stream_of(x: Value, port: StreamPort) -> bool:
 def core_of(export: VerilogExport) -> SimulatedCore:
     """The manifest's names go into paths and into the harness's source, so they are checked."""
     manifest = export.manifest
-    graph = export.model.graph
+    values = export.model.port_values
     figures = manifest.design
     top = str(manifest.top)
     with suppress(ValueError):
@@ -50,7 +50,7 @@ def core_of(export: VerilogExport) -> SimulatedCore:
             TypeAdapter(list[StreamPort]).validate_python([port.packing for port in side])
             for side in (manifest.inputs, manifest.outputs)
         )
-        pairs = [*zip(graph.inputs, inputs, strict=True), *zip(graph.outputs, outputs, strict=True)]
+        pairs = list(zip(values, inputs + outputs, strict=True))
         has_top = re.fullmatch(r"\w+", top, re.ASCII) and f"rtl/{top}.v" in manifest.files
         if has_top and all(starmap(_is_stream_of, pairs)):
             layers = {x.name: x.layer for x in figures.stages if x.layer is not None}
@@ -60,14 +60,27 @@ def core_of(export: VerilogExport) -> SimulatedCore:
 
 
 class Simulation(Runner):
-    """Each call starts the simulator anew, from a reset."""
+    """Each call starts the simulator anew, from a reset.
+
+    To get a state back, it runs all samples since the last `reset` again.
+    """
 
     def __init__(self, export: VerilogExport, engine: str) -> None:
         self._core = core_of(export)
         self._engine = engine
+        self._has_state = bool(export.model.states)
+        self._earlier: list[Array] = []
+
+    def reset(self) -> None:
+        self._earlier = []
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        return self.simulate(inputs).outputs
+        if not self._has_state:
+            return self.simulate(inputs).outputs
+        whole = [np.concatenate([*self._earlier[n : n + 1], x]) for n, x in enumerate(inputs)]
+        outputs = self.simulate(whole).outputs
+        self._earlier = whole
+        return [codes[len(whole[0]) - len(inputs[0]) :] for codes in outputs]
 
     def simulate(self, inputs: Sequence[Array], seed: int = 0) -> Outcome:
         """With a seed other than zero, the ports stall at random and a reset comes on the way.

@@ -26,6 +26,7 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
     name = "verilog"
     noun = "a Verilog export"
     engines = (Engine("verilator", 8), Engine("cocotb", 4), Engine("icarus", 4), BOARD, BOARD_SIM)
+    holds_state = True
     after_verify = "synth"
     alternatives: ClassVar[Mapping[str, str]] = {
         "bench": "`hwexport verify` measures its cycles.",

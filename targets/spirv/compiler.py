@@ -34,7 +34,7 @@ def compile_kernels(
     """The plan, and the files of the `kernels` folder."""
     plan, files = compile_fused(FusedGraph.of(batched(graph, batch)), profile, tuning)
     plan.batch = batch
-    files[PLAN_FILE] = plan.model_dump_json(indent=1, exclude_none=True).encode() + b"\n"
+    files[PLAN_FILE] = plan.dumps()
     return plan, files
 
 

@@ -47,6 +47,17 @@ at (row, channel) is element `cell * lanes + channel % lanes`. The cell is
 Input codes must lie in their range.
 """
 
+_STATE_GUIDE = """
+## The state
+
+This export keeps a state from each run to the next, so give it the samples in order.
+`hwexport_reset` starts afresh.
+
+For a host of your own: the plan's `states` has an initial code for each state, and its `inputs` and
+`outputs` each end with a region for each. At the start, fill a state's input with its code. After
+the last dispatch of a run, copy the bytes of its output to its input.
+"""
+
 
 def _amalgamated(name: str) -> str:
     """The source with its `.inc` parts pasted in, so that users compile a single file."""
@@ -60,7 +71,8 @@ def host_files() -> dict[str, bytes]:
 
 def guide(plan: Plan) -> str:
     features = ", ".join(f"`{name}`" for name in sorted(plan.needs))
-    return _GUIDE.format(
+    text = _GUIDE + _STATE_GUIDE if plan.states else _GUIDE
+    return text.format(
         profile=plan.profile,
         needs=f"the Vulkan features {features}" if features else "only Vulkan 1.1",
         batch="one sample" if plan.batch == 1 else f"{plan.batch} samples, one after another",

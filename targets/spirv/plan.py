@@ -73,8 +73,13 @@ class Plan(BaseModel):
     weights_bytes: PositiveInt
     inputs: list[PortRegion]
     outputs: list[PortRegion]
+    states: list[int] | None = None
+    """The initial code of each state. Their regions end `inputs` and `outputs`, in this order."""
     dispatches: list[Dispatch]
     tuning: Tuning | None = None
+
+    def dumps(self) -> bytes:
+        return self.model_dump_json(indent=1, exclude_none=True).encode() + b"\n"
 
     @property
     def made_for(self) -> Profile:

@@ -35,6 +35,9 @@ class VulkanRunner(Runner):
         with working("Loading the kernels"):
             self.runtime = Runtime(export.read, read_plan(export), choose_device(device, validate))
 
+    def reset(self) -> None:
+        self.runtime.reset()
+
     def close(self) -> None:
         self.runtime.close()
 

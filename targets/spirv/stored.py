@@ -27,6 +27,7 @@ def _suits(plan: Plan, export: SpirvExport) -> bool:
     bindings = [binding for dispatch in plan.dispatches for binding in plan.bindings(dispatch)]
     return (
         sizes == [plan.batch * x.size for x in (*graph.inputs, *graph.outputs)]
+        and (plan.states or []) == [state.initial for state in export.model.states]
         and all(4 * (r.offset_words + r.packing.words) <= plan.arena_bytes for r in regions)
         and all(f"{FOLDER}/{d.file}" in export.manifest.files for d in plan.dispatches)
         and all(b.offset % _BINDING_ALIGNMENT == 0 for b in bindings)

@@ -20,6 +20,7 @@ from hwexport.targets.spirv.figures import SpirvFigures
 from hwexport.targets.spirv.options import SpirvOptions
 from hwexport.targets.spirv.plan import PLAN_FILE, WEIGHTS_FILE, Plan
 from hwexport.targets.spirv.runner import VulkanRunner, run_validated
+from hwexport.targets.spirv.states import check_batch, kernel_graph, with_states
 from hwexport.targets.spirv.stored import SpirvExport, read_plan
 from hwexport.targets.spirv.vulkan.devices import choose_profile, devices
 
@@ -30,11 +31,13 @@ def _untuned_layers(model: Model, plan: Plan) -> int | None:
     from hwexport.kernels.fusion import partition
     from hwexport.targets.spirv.tuning_file import tunable
 
-    layers = tunable(partition(batched(model.graph, plan.batch)))
+    layers = tunable(partition(batched(kernel_graph(model), plan.batch)))
     return len(layers.keys() - {*plan.tuning.schedules, *plan.tuning.scans})
 
 
 def _exported(model: Model, plan: Plan, files: Files) -> Exported[SpirvFigures]:
+    plan = with_states(plan, model)
+    files = files | {PLAN_FILE: plan.dumps()}
     figures = SpirvFigures(
         profile=plan.profile,
         features=sorted(plan.needs),
@@ -48,7 +51,7 @@ def _exported(model: Model, plan: Plan, files: Files) -> Exported[SpirvFigures]:
     )
     packings = [
         {"offset_words": region.offset_words, **asdict(region.packing)}
-        for region in plan.inputs + plan.outputs
+        for region in plan.inputs[: len(model.inputs)] + plan.outputs[: len(model.outputs)]
     ]
     return Exported(files | integration.host_files(), figures, packings, integration.guide(plan))
 
@@ -57,6 +60,7 @@ class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
     name = "spirv"
     noun = "a SPIR-V export"
     engines = (Engine("vulkan", default_samples=64, takes_device=True),)
+    holds_state = True
     after_verify = "bench"
     alternatives: ClassVar[Mapping[str, str]] = {"synth": "Make a core with `hwexport verilog`."}
     options = SpirvOptions
@@ -78,15 +82,16 @@ class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
     def export(self, model: Model, options: SpirvOptions) -> Exported[SpirvFigures]:
         from hwexport.targets.spirv.compiler import compile_kernels
 
+        check_batch(model, options.batch)
         if options.tuning is None:
             profile = choose_profile(options.profile, options.device)
-            return _exported(model, *compile_kernels(model.graph, profile, options.batch))
+            return _exported(model, *compile_kernels(kernel_graph(model), profile, options.batch))
         from hwexport.kernels.fusion import partition
         from hwexport.targets.spirv.tuning_file import TuningFile
 
         kept = TuningFile.read(options.tuning)
-        tuning = kept.tuning(partition(batched(model.graph, options.batch)))
-        return _exported(model, *compile_kernels(model.graph, kept.made_for, options.batch, tuning))
+        tuning = kept.tuning(partition(batched(kernel_graph(model), options.batch)))
+        return _exported(model, *compile_kernels(kernel_graph(model), kept.made_for, options.batch, tuning))
 
     def is_data(self, name: str) -> bool:
         return name == WEIGHTS_FILE
@@ -96,7 +101,8 @@ class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
         from hwexport.targets.spirv.compiler import compile_kernels
 
         plan = read_plan(export)
-        _, files = compile_kernels(export.model.graph, plan.made_for, plan.batch, plan.tuning)
+        graph = kernel_graph(export.model)
+        _, files = compile_kernels(graph, plan.made_for, plan.batch, plan.tuning)
         return files
 
     def open(self, export: SpirvExport, engine: Engine, device: str | None) -> VulkanRunner:

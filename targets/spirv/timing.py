@@ -12,6 +12,7 @@ from hwexport.progress import working
 from hwexport.targets.base import TuneRequest
 from hwexport.targets.spirv.plan import FOLDER, Plan
 from hwexport.targets.spirv.runner import VulkanRunner
+from hwexport.targets.spirv.states import kernel_graph
 from hwexport.targets.spirv.stored import SpirvExport, read_plan
 from hwexport.targets.spirv.vulkan.devices import choose_device
 from hwexport.targets.spirv.vulkan.runtime import check_device
@@ -66,13 +67,14 @@ def tune(export: SpirvExport, request: TuneRequest) -> tuple[TuneResult, tuple[P
     names = [name for name in export.manifest.files if name.startswith(f"{FOLDER}/")]
     for name in (name for name in export.changed_files() if name in (*names, MODEL)):
         raise InputError(f"{export.path / name} is not the file that was exported. Export again.")
-    present = plan, {name: export.read(name) for name in names}
+    stateless = plan.model_copy(update={"states": None})  # trials feed the states like inputs
+    present = stateless, {name: export.read(name) for name in names}
     known = TuningFile.empty(device.name, plan.made_for)
     if request.keep:
         known = TuningFile.to_extend(request.keep, device.name, plan.made_for)
         known.add_to(request.keep)  # refuses a path that cannot be written, before the slow work
     search = tuning.Search(device, plan.made_for, request.tries, deadline)
-    outcome = tuning.tune(export.model.graph, present, search, known)
+    outcome = tuning.tune(kernel_graph(export.model), present, search, known)
     layers = [
         TunedLayer(
             name=name,

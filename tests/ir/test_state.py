@@ -82,13 +82,14 @@ def test_a_file_whose_state_can_leave_its_range_is_refused(tmp_path):
         hwx.load(path)
 
 
-def test_the_reference_runs_a_stored_state_and_the_targets_refuse_it(tmp_path):
+def test_the_reference_runs_a_stored_state_and_so_do_the_targets(tmp_path):
     path = tmp_path / "model.hwx"
     path.write_bytes(hwx.dumps(accumulator()))
     assert hwexport.run(path, CODES)["y"].tolist() == TOTALS
     for export in hwexport.spirv, hwexport.verilog:
-        with pytest.raises(hwexport.InputError, match="keeps the state 'total'"):
-            export(path, tmp_path / "out")
+        export(path, tmp_path / export.__name__)
+        on = "icarus" if export is hwexport.verilog else None
+        assert hwexport.run(tmp_path / export.__name__, CODES, on=on)["y"].tolist() == TOTALS
 
 
 def test_a_runner_keeps_its_state_until_a_reset():

@@ -7,7 +7,7 @@ import numpy as np
 import hwexport
 from hwexport.bundle.folder import read_hwx
 from hwexport.ir import hwx
-from hwexport.ir.interpreter import run
+from hwexport.targets.base import ReferenceRunner
 from hwexport.ir.model import Model, Port
 from hwexport.ir.stimuli import stimuli
 from hwexport.targets.hdl.runner import Simulation
@@ -60,7 +60,7 @@ def check_verilog(path, ii=None, **options):
     model = read_hwx(path)
     codes = stimuli(model, 3)
     outcome = simulate(path.parent / "verilog", "icarus", codes, seed=1)
-    for found, expected in zip(outcome.outputs, run(model.graph, codes), strict=True):
+    for found, expected in zip(outcome.outputs, ReferenceRunner(model).run(codes), strict=True):
         np.testing.assert_array_equal(found.reshape(expected.shape), expected)
     return design
 

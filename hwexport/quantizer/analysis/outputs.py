@@ -43,8 +43,15 @@ def output_errors(
     model: Model, samples: Sequence[Array], expected: Mapping[str, Array]
 ) -> list[OutputError]:
     """The integer model's errors against `expected`, ignoring masked and non-finite entries."""
+    return errors_of(model, run(model.graph, model.encode_arranged(samples)), expected)
+
+
+def errors_of(
+    model: Model, results: Sequence[Array], expected: Mapping[str, Array]
+) -> list[OutputError]:
+    """The same for codes that the model has computed already."""
     errors = []
-    for port, codes in zip(model.outputs, run(model.graph, model.encode_arranged(samples))):
+    for port, codes in zip(model.outputs, results):
         ours = port.restore(port.real(codes))
         masks = mask_entries(expected[port.name])
         finite = np.isfinite(expected[port.name]) & ~masks

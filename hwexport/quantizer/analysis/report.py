@@ -25,7 +25,7 @@ class ErrorAnalysis:
     warnings: tuple[str, ...]
 
 
-def _output_report(port: Port, error: OutputError, power: Array) -> OutputReport:
+def output_report(port: Port, error: OutputError, power: Array) -> OutputReport:
     is_vector = sum(n > 1 for n in port.shape) == 1  # only a vector has a top class
     level = decibels(error.signal.sum(), error.noise.sum())
     return OutputReport(
@@ -95,7 +95,7 @@ def analyze(
     if len(samples.held_out):
         per_layer = layer_errors(lowered, tested) if lowered.layers else None
         powers = lowered.output_requirements.powers
-        outputs = tuple(map(_output_report, float_model.outputs, errors, powers))
+        outputs = tuple(map(output_report, float_model.outputs, errors, powers))
     report = ErrorReport(
         layers=tuple(_layer_reports(lowered, per_layer)),
         outputs=outputs,

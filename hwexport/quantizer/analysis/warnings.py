@@ -89,8 +89,9 @@ def port_warnings(lowered: LoweredModel, samples: SampleSet) -> Iterator[str]:
                 "take the other branch. If that costs accuracy, train on such a feature's "
                 "logarithm, or on whole numbers."
             )
+    states = {state.input for state in lowered.float_model.state_ports}
     for port in *model.inputs, *model.outputs:
-        if port.is_per_channel:
+        if port.is_per_channel and port.name not in states:
             yield (
                 f"Port {port.name!r} has a scale for each channel, since 32 bits with one scale "
                 "cannot hold them all. The export therefore has format version 3, in which "

@@ -1,6 +1,6 @@
 """Finds the states that a host feeds back from an output to an input, and samples for them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +9,7 @@ from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Node, Value, between
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model
+from hwexport.ir.ops.movement import Concat
 from hwexport.ir.ops.scan import Scan
 from hwexport.ir.traits import Trait
 
@@ -75,7 +76,20 @@ def _feedback(model: Model) -> dict[int, int]:
         ends = [graph.inputs[i] for i in inputs] + [graph.outputs[i] for i in outputs]
         if len(ends) == 2 and ends[0].size == ends[1].size:
             pairs[inputs[0]] = outputs[0]
+    input_names, output_names = ([p.name for p in side] for side in (model.inputs, model.outputs))
+    for state in (state for state in model.state_ports if state.input in input_names):
+        pairs[input_names.index(state.input)] = output_names.index(state.output)
     return pairs
+
+
+def _frame_steps(graph: Graph, states: Collection[int]) -> int:
+    """The fewest positions that a sample adds to a history or a cache, or 1 for any other state."""
+    return min(
+        node.output.shape[node.op.axis] - x.shape[node.op.axis]
+        if (node := next(iter(graph.consumers[x]), None)) and isinstance(node.op, Concat)
+        else 1
+        for x in (graph.inputs[index] for index in states)
+    ) or 1
 
 
 def with_streamed_states(model: Model, samples: Sequence[Array], from_user: bool) -> list[Array]:
@@ -98,7 +112,8 @@ def with_streamed_states(model: Model, samples: Sequence[Array], from_user: bool
     update = replace(between(graph.producers, graph.inputs, ends), inputs=graph.inputs)
     scans = [node.op for node in update.nodes if isinstance(node.op, Scan)]
     evaluations = len(update.nodes) + sum(op.steps * len(op.body.nodes) for op in scans)
-    wanted = max(ceil_div(_STREAMED_STEPS, min(op.steps for op in scans)), count)
+    steps = min((op.steps for op in scans), default=0) or _frame_steps(update, pairs)
+    wanted = max(ceil_div(_STREAMED_STEPS, steps), count)
     length = min(wanted, max(_MAX_EVALUATIONS // evaluations, _MIN_FRAMES))
     # If one stream through all samples would take too long, several run side by side.
     segment = ceil_div(count, ceil_div(count, length))

@@ -11,6 +11,7 @@ from hwexport.quantizer.formats.ports import InputFormat, input_format
 from hwexport.quantizer.formats.propagation import GraphNeeds, propagate_needs
 from hwexport.quantizer.formats.refusal import refusing
 from hwexport.quantizer.formats.scans import ScanFormats, scan_formats
+from hwexport.quantizer.formats.states import state_formats
 from hwexport.quantizer.settings import Settings
 
 
@@ -36,6 +37,7 @@ def plan_formats(
     chooser = replace(chooser, keeps_integers=keeps_integers)
     scans = scan_formats(chooser, float_model.inputs)
     chooser = chooser.with_fixed(scans.fixed)
+    chooser = chooser.with_fixed(state_formats(chooser, float_model))
     needs = propagate_needs(chooser)
     inputs = []
     for port, x in zip(float_model.inputs, float_model.graph.inputs):

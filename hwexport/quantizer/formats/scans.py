@@ -41,7 +41,7 @@ class ScanFormats:
     """The formats that the scans impose on the graph around them."""
 
 
-def _pooled_format(statistics: Sequence[Statistics], bits: int = WIDE) -> Format:
+def pooled_format(statistics: Sequence[Statistics], bits: int = WIDE) -> Format:
     """One power-of-two format that holds several tensors."""
     pooled = Statistics(
         np.concatenate([s.lo.min(1, keepdims=True) for s in statistics]),
@@ -101,7 +101,7 @@ def state_format(
         bits += max(map(bits_under_mask, inside))  # such as a maximum that starts from -10000
     if bits > MAX_BODY_INPUT_BITS and not forced:
         raise IRError("a state starts too far from its later values; start from one like -10000")
-    return forced or _pooled_format([*outside, *inside], bits)
+    return forced or pooled_format([*outside, *inside], bits)
 
 
 def _sequence_formats(chooser: FormatChooser, scan: Node) -> dict[Value, Format]:
@@ -112,7 +112,7 @@ def _sequence_formats(chooser: FormatChooser, scan: Node) -> dict[Value, Format]
         path = _moved_from(chooser.graph, x)
         sums = path[-1]
         if sums in chooser.layers.accumulators and _has_float_weights(chooser.graph, sums):
-            to = chooser.forced_format(sums) or _pooled_format([chooser.statistics(sums)])
+            to = chooser.forced_format(sums) or pooled_format([chooser.statistics(sums)])
             fixed |= dict.fromkeys(path, to)
     return fixed
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hwexport.ir.bounds import Bounds, IRError
 from hwexport.ir.graph import Array, Node, Value, between
-from hwexport.ir.model import Model, Port
+from hwexport.ir.model import Model, Port, StatePorts
 from hwexport.ir.traits import Trait
 from hwexport.ir.verifier import verify
 from hwexport.progress import working
@@ -19,6 +19,7 @@ from hwexport.quantizer.lowering.linear import Term
 from hwexport.quantizer.lowering.operators import lower_node
 from hwexport.quantizer.lowering.result import LoweredModel, RoundedTensor
 from hwexport.quantizer.lowering.scans import lower_scan
+from hwexport.quantizer.lowering.states import lower_delay_line
 
 
 def _with_format(port: Port, term: Term) -> Port:
@@ -40,6 +41,18 @@ def _lower_input(
     return port, value
 
 
+def _lower_held(
+    context: LoweringContext, float_model: Model, node: Node, state: StatePorts
+) -> tuple[Port, Value]:
+    """Lower the node that reads a delay line, and with it that input."""
+    port, x = float_model.input(state.input)
+    term = lower_delay_line(context, node, x, state.initial)
+    port = _with_format(port, term)
+    samples = context.calibration.samples[float_model.graph.inputs.index(x)]
+    context.add_input(x, term, port.encode(samples[: context.calibration.fit_count], term.value))
+    return port, term.value
+
+
 def _lower_output(context: LoweringContext, y: Value) -> Term:
     term = context.term(y, OUTPUT)
     if term.exact or y not in context.rounded:
@@ -56,14 +69,18 @@ def _integer_model(context: LoweringContext, plan: FormatPlan) -> Model:
     float_model = plan.float_model
     graph = float_model.graph
     ports = zip(float_model.inputs, graph.inputs, plan.inputs, context.calibration.samples)
-    inputs = [_lower_input(context, *port) for port in ports]
+    lines = {float_model.input(x.input)[1]: x for x in float_model.state_ports if x.shift is not None}
+    lowered = {port[1]: _lower_input(context, *port) for port in ports if port[1] not in lines}
     with working("Quantizing", len(graph.nodes)) as advance:
         for node in graph.nodes:
             if node.op.has(Trait.LOOP):
                 lower_scan(context, plan.scans, node)
+            elif held := next((x for x in node.inputs if x in lines), None):
+                lowered[held] = _lower_held(context, float_model, node, lines[held])
             else:
                 lower_node(context, node)
             advance(1)
+    inputs = [lowered[x] for x in graph.inputs]
     outputs = [_lower_output(context, y) for y in graph.outputs]
     return Model(
         context.builder.finish((value for _, value in inputs), (y.value for y in outputs)),

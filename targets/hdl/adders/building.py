@@ -15,13 +15,15 @@ from hwexport.targets.hdl.rtl.logic import Logic, Wire, in_luts
 
 _TRUTH_TABLE_BITS = 8
 _WORDS = {"input": "input", "add": "sum", "count": "counts", "table": "entry", "other": "value"}
+_WORDS["state"] = "with_state"
 
 
 class CircuitBuilder:
     """`register(wire, stage, name)` returns a wire of that pipeline stage, delayed to the next.
 
     `names` maps each layer to the name of its submodule. Icarus's time to compile a module grows
-    with the square of its signals. Other layers are built in `logic` itself.
+    with the square of its signals. Other layers are built in `logic` itself. `controls` has two
+    wires for each stage, which a state needs: a sample leaves the stage, and the state is cleared.
     """
 
     def __init__(
@@ -31,7 +33,9 @@ class CircuitBuilder:
         logic: Logic,
         register: Callable[[Wire, int, str], Wire],
         names: Mapping[str, str],
+        controls: Sequence[tuple[Wire, Wire]] = (),
     ) -> None:
+        self._controls = controls
         self._circuit = circuit
         self._pipeline = pipeline
         self._logic = logic
@@ -99,6 +103,8 @@ class CircuitBuilder:
             return self._count([self._logic.wire(row) for row in rows])
         if cell.kind == "table":
             return self._table(self._logic.wire(rows[0]), cell.detail)
+        if cell.kind == "state":
+            return cell.detail.build(self._logic, rows, *self._controls[stage])
         return cell.detail(*rows)
 
     def _add(self, cell: Cell, stage: int) -> Wire:

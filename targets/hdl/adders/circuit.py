@@ -11,7 +11,7 @@ Bit = int
 Bits = tuple[Bit, ...]
 """The least significant bit first."""
 
-Kind = Literal["input", "add", "count", "table", "other"]
+Kind = Literal["input", "add", "count", "table", "other", "state"]
 
 
 class Cell(NamedTuple):
@@ -19,7 +19,7 @@ class Cell(NamedTuple):
 
     `add` sums two rows and a carry-in. `count` is a row of 3:2 or 5:3 counters, with a result row
     for each bit of the counts. `table` has its entries in `detail`, and `other` has a function of
-    wires.
+    wires. `state` has registers that last from sample to sample, and a `StateCell` in `detail`.
     """
 
     kind: Kind

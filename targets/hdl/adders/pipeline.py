@@ -156,5 +156,6 @@ def costs_by_layer(circuit: Circuit, pipeline: Pipeline) -> dict[str, Cost]:
         cell = circuit.cells[index]
         waits = [pipeline.last_read.get(net, stage) - stage for net in cell.nets]
         counter_luts = sum(map(bool, waits)) if cell.kind == "count" else 0
-        costs[cell.layer] += Cost(cell.luts + counter_luts, sum(waits), cell.dsps)
+        held = cell.detail.flip_flops if cell.kind == "state" else 0
+        costs[cell.layer] += Cost(cell.luts + counter_luts, sum(waits) + held, cell.dsps)
     return dict(costs)

@@ -25,15 +25,15 @@ _LINK = Cost(lut=500, ff=200), Cost(lut=100, ff=60, bram=1)
 _DMA = Cost(lut=2000, ff=3000), Cost(lut=2500, ff=3500, bram=6)
 
 
-def _check_ports(graph: Graph, board: Board) -> None:
-    count = len(graph.inputs) + len(graph.outputs)
+def _check_ports(graph: Graph, request: Request, board: Board) -> None:
+    count = len(sample_bits(graph, len(request.states)))
     most = _MAX_DMA_PORTS if isinstance(board, ZynqBoard) else protocol.MAX_PORTS
     if count > most:
         raise InputError(
             f"The model has {count} ports, and a design for the {board.title} at most {most}. "
             "Leave some out with --outputs or --const."
         )
-    if isinstance(board, ZynqBoard) and max(sample_bits(graph)) > 8 * _MAX_DMA_BYTES:
+    if isinstance(board, ZynqBoard) and max(sample_bits(graph, len(request.states))) > 8 * _MAX_DMA_BYTES:
         raise InputError("AXI DMA moves less than 64 MiB at a time, and a port's sample is larger.")
 
 
@@ -41,9 +41,9 @@ def _room(graph: Graph, request: Request, board: Board) -> Part:
     part = request.part
     assert part
     fixed, each = _DMA if isinstance(board, ZynqBoard) else _LINK
-    used = fixed + each * (len(graph.inputs) + len(graph.outputs))
+    used = fixed + each * len(sample_bits(graph, len(request.states)))
     if request.interval == 1 and request.baud:  # the link gathers a whole sample
-        used += Cost(ff=sum(sample_bits(graph)))
+        used += Cost(ff=sum(sample_bits(graph, len(request.states))))
     left = part.capacity - used - Cost(lut=used.ff * part.family.cells_per_ff)
     if min(left.lut, left.ff) < 1 or left.bram < 0:
         raise TargetError(
@@ -57,17 +57,17 @@ def _room(graph: Graph, request: Request, board: Board) -> Part:
 def with_dma_width(graph: Graph, request: Request, board: ZynqBoard) -> Request:
     """Unless it is given, the ports' width is the processor's, or what the speed needs."""
     bits = board.port_bits
-    while request.interval and bits * request.interval < max(sample_bits(graph)):
+    while request.interval and bits * request.interval < max(sample_bits(graph, len(request.states))):
         bits *= 2
     return replace(request, port_bits=request.port_bits or min(bits, MAX_DMA_BITS))
 
 
 def plan_for_board(graph: Graph, request: Request, board: Board) -> Design | Unrolled:
     """With no speed given, a core behind a serial link is the cheapest that keeps up with it."""
-    _check_ports(graph, board)
+    _check_ports(graph, request, board)
     request = replace(request, part=_room(graph, request, board))
     if request.baud and request.interval is None:
-        line_bits = sum(ceil_div(bits, 8) for bits in sample_bits(graph)) * protocol.BITS_PER_BYTE
+        line_bits = sum(ceil_div(bits, 8) for bits in sample_bits(graph, len(request.states))) * protocol.BITS_PER_BYTE
         cycles = line_bits * protocol.divisor(request.mhz, request.baud)
         with suppress(TargetError):  # then the fastest that fits is the nearest to it
             return plan_with_ports(graph, replace(request, ii=cycles))

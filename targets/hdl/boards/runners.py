@@ -63,7 +63,15 @@ class ZynqSimulation(Runner):
     """The PYNQ driver, on models of the DMA channels around the core in Verilator."""
 
     def __init__(self, export: VerilogExport) -> None:
-        self._core = core = core_of(export)
+        self._core = core_of(export)
+        self._start()
+
+    def reset(self) -> None:
+        self._dma.close()
+        self._start()
+
+    def _start(self) -> None:
+        core = self._core
         self._dma = dma = SimulatedDma(core)
         self._inputs, self._outputs = (
             [DmaPort(x.prefix, dma.channels[x.prefix], x.sample_bytes, np.zeros) for x in side]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hwexport.ir.graph import Array
+from hwexport.ir.ops.window import WindowAxis
 
 
 def _summed(tables: Sequence[Array]) -> Array:
@@ -79,6 +80,15 @@ class InductionVariable:
 
 
 @dataclass(frozen=True)
+class EndlessAxis(WindowAxis):
+    """The outermost axis of a window, along which each sample goes on from the one before.
+
+    The positions `before` a sample are the end of earlier ones, which the line buffer still holds.
+    Only those before the first sample are padding.
+    """
+
+
+@dataclass(frozen=True)
 class Border:
     """A padded axis: the window's position on it, and each read port's offset from there."""
 
@@ -86,6 +96,7 @@ class Border:
     offsets: Sequence[int]
     length: int
     name: str
+    endless: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,9 +133,9 @@ class AddressGenerator:
         return 1 + sum(int(np.abs(gap).max()) for gap in gaps)
 
     def kept(self, beats: int) -> tuple[Array, Array]:
-        """`keep.values` over three samples, since padding can keep one's tail into the next."""
+        """`keep.values` over three samples or more, since one's tail can be kept into others."""
         steps, keeps = self.keep.values(self.lengths)
-        samples = np.arange(3)[:, None]
+        samples = np.arange(max(3, 2 - int(keeps.min()) // beats))[:, None]
         return np.ravel(steps + samples * self.count), np.ravel(keeps + samples * beats)
 
     @property

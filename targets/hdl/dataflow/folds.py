@@ -14,7 +14,7 @@ from hwexport.ir.factors import ceil_div, divisors
 from hwexport.ir.graph import Array, Node
 from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.ir.ops.window import Geometry, WindowAxis, is_padded
-from hwexport.targets.hdl.dataflow.addressing import AddressGenerator, Border, InductionVariable
+from hwexport.targets.hdl.dataflow.addressing import AddressGenerator, Border, EndlessAxis, InductionVariable
 
 _WINDOW_LOOPS = "image", "row", "column", "group", "output", "kernel_y", "kernel_x", "input"
 
@@ -220,12 +220,16 @@ def window_addresses(
     # column term.
     keep = {0: image, 1: np.clip(ys, -g.height, g.height - 1) * line}
     keep[2] = np.clip(xs, 0, g.width) * row_beats
+    endless = [isinstance(axis, EndlessAxis) for axis in (g.y, g.x)]
+    if any(endless):
+        keep |= {1: read[1]} if endless[0] else {2: read[2]}
     borders = [
         Border(
             InductionVariable({1 + axis: starts, 5 + axis: taps[:, 0]}),
             [p[axis] for p in ports],
             length,
             "yx"[axis],
+            endless[axis],
         )
         for axis, (starts, taps, length) in enumerate(((ys, dy, g.height), (xs, dx, g.width)))
         if starts[0] < 0 or starts[-1] + taps.max() >= length

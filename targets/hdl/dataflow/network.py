@@ -43,6 +43,8 @@ class Network:
     nodes: dict[Stage, Node] = field(default_factory=dict)
     """The node that each stage implements."""
     loops: list[LoopStages] = field(default_factory=list)
+    states: dict[Stage, Stage] = field(default_factory=dict)
+    """For each state that returns: its `Preset`, and the FIFO before it. They lead `stages`."""
 
     def insert(self, index: int, stage: Stage, owner: Stage) -> None:
         """Add a helper stage, which counts as part of the node of `owner`."""

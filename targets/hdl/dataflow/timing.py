@@ -7,7 +7,7 @@ depends on timing, so stalls can delay the design but cannot deadlock it.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -98,6 +98,25 @@ class _Scheduler:
         deadlines = np.minimum(_next(arrivals, self.interval) - 1, times(stage.holds))
         self.offers[stage.output] = _Offer(arrivals, deadlines)
 
+    def place_state(self, preset: Stage, starts: Array) -> None:
+        """Schedule a state as if it returned in time."""
+        self._offer(preset, _eager([(np.arange(len(starts)), starts)], len(starts), self.interval))
+        self.network.stages.append(preset)
+
+    def size_store(self, preset: Stage, starts: Array) -> Array:
+        """Size a state's FIFO, and return when the preset can have each beat of it.
+
+        The FIFO holds a whole state at least, since the next sample may never come.
+        """
+        store = self.network.states[preset]
+        store.depth = len(starts) + 1
+        if not (offer := self.offers.get(self.network.wires(store.inputs[0]))):
+            return starts
+        steps = self.offers[preset.output].arrivals - preset.offers
+        reads = steps + self.interval - store.latency
+        store.depth = max(store.depth, _depth(offer.arrivals, reads, self.interval))
+        return offer.arrivals + store.write_delay + store.latency - self.interval
+
     def _starts(self, loop: LoopStages) -> Array:
         """For each iteration, a cycle by which all of its inputs from outside have arrived."""
         starts = np.zeros(loop.trip_count, np.int64)
@@ -185,44 +204,106 @@ class _Scheduler:
         return times
 
 
-def _place_all(network: Network) -> tuple[int, list[int]]:
+@dataclass
+class _StateTimes:
+    """The schedule of the states that return, which `schedule` improves round by round."""
+
+    starts: dict[Stage, Array]
+    """For each `Preset`, the cycle of each step."""
+    hurried: set[Stage]
+    """The stages between states, which pass bursts on."""
+    least: int = 1
+    """A lower bound on the interval."""
+    needed: dict[Stage, Array] = field(default_factory=dict)
+    """The earliest `starts` at which the sample before has returned each beat."""
+
+
+def _between_states(network: Network) -> set[Stage]:
+    onward = {preset.output for preset in network.states}
+    back = {network.wires(store.inputs[0]) for store in network.states.values()}
+    for stage in network.stages:
+        if onward.intersection(map(network.wires, stage.inputs)):
+            onward.add(stage.output)
+    for stage in reversed(network.stages):
+        if stage.output in back:
+            back.update(map(network.wires, stage.inputs))
+    return {stage for stage in network.stages if stage.output in onward & back}
+
+
+def _place_all(network: Network, states: _StateTimes) -> tuple[int, list[int]]:
     """Schedule all stages. Returns the interval, and the period that each loop needs."""
     ports = (*network.inputs, *network.outputs)
     interval = max([stage.cycles for stage in network.stages] + [stream.beats for stream in ports])
+    interval = max(interval, states.least)
     stages = network.stages
     network.stages = []
     scheduler = _Scheduler(network, interval)
     periods = []
     loops = {stage: loop for loop in network.loops for stage in loop.stages}
     for stage in stages:
-        if stage not in loops:
-            scheduler.place(stage)
+        if stage in network.states:
+            scheduler.place_state(stage, states.starts[stage])
+        elif stage not in loops and stage not in network.states.values():
+            scheduler.place(stage, stage in states.hurried)
+        elif stage not in loops:
+            network.stages.append(stage)
         elif stage is loops[stage].stages[0]:
             periods.append(scheduler.place_loop(loops[stage]))
+    states.needed = {x: scheduler.size_store(x, starts) for x, starts in states.starts.items()}
     return interval, periods
 
 
 def schedule(network: Network) -> int:
     """Size the network's buffers, add the FIFOs that it needs, and return its interval.
 
-    A loop's period decides its buffers, whose latency changes the period, so this iterates.
+    A state that returns too late is read later, which can delay it again. If that does not settle,
+    the interval grows by the delay. This is Bellman-Ford's search for a positive cycle.
     """
+    restore = _restorer(network)
+    earliest = {preset: np.arange(preset.output.beats) for preset in network.states}
+    states = _StateTimes(earliest, _between_states(network))
+    rounds = 0
+    while True:
+        interval = _schedule_loops(network, states, restore)
+        late = max((int((states.needed[x] - t).max()) for x, t in states.starts.items()), default=0)
+        if late <= 0:
+            return interval
+        states.starts = {x: np.maximum(t, states.needed[x]) for x, t in states.starts.items()}
+        rounds += 1
+        if rounds > len(earliest) + 1:
+            states.least = interval + late
+            states.starts = earliest
+            rounds = 0
+        restore()
+
+
+def _restorer(network: Network) -> Callable[[], None]:
+    """A function that removes the buffers which are added to the network from now on."""
     inputs = {stage: tuple(stage.inputs) for stage in network.stages}
     nodes = dict(network.nodes)
+
+    def restore() -> None:
+        network.stages = list(inputs)
+        network.nodes = dict(nodes)
+        for stage, streams in inputs.items():
+            stage.inputs = list(streams)
+
+    return restore
+
+
+def _schedule_loops(network: Network, states: _StateTimes, restore: Callable[[], None]) -> int:
+    """A loop's period decides its buffers, whose latency changes the period, so this iterates."""
     periods = [loop.busiest + 1 for loop in network.loops]
     for attempt in range(_MAX_ROUNDS):
         for loop, period in zip(network.loops, periods):
             for feedback in loop.returns:
                 feedback.set_period(period)
-        interval, needed = _place_all(network)
+        interval, needed = _place_all(network, states)
         needed = needed if attempt < 2 else list(map(max, needed, periods))
         if needed == periods:
             return interval
         periods = needed
-        network.stages = list(inputs)
-        network.nodes = dict(nodes)
-        for stage, streams in inputs.items():
-            stage.inputs = list(streams)
+        restore()
     raise AssertionError("a stage of a loop waits for a later step")
 
 
@@ -235,7 +316,8 @@ def cut_ready_paths(network: Network) -> None:
     levels: dict[StreamType, list[int]] = defaultdict(list)
     for stream in network.outputs:
         levels[network.wires(stream)].append(1)
-    for backlog in (x for loop in network.loops for x in loop.returns.values()):
+    backlogs = (x for loop in network.loops for x in loop.returns.values())
+    for backlog in *backlogs, *network.states.values():
         levels[network.wires(backlog.inputs[0])].append(0)  # it precedes its source in the list
     for index, stage in reversed(list(enumerate(network.stages))):
         stream = stage.output

@@ -18,6 +18,7 @@ from hwexport.targets.hdl.dataflow.lowering import NodeChoice, StageLowering, fo
 from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.port_widths import fit_port_widths
 from hwexport.targets.hdl.dataflow.stages.matrices import MatrixFold
+from hwexport.targets.hdl.dataflow.states import close_states, with_line_buffers
 from hwexport.targets.hdl.dataflow.timing import cut_ready_paths, schedule
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.explore.budget import Budget
@@ -68,6 +69,7 @@ class Designer:
 
     def __init__(self, graph: Graph, request: Request) -> None:
         self.source_graph = graph
+        graph, self.states = with_line_buffers(graph, request.states)
         graph, self.loops = open_scans(graph)
         self.graph = graph
         self.request = request
@@ -211,6 +213,7 @@ class Designer:
                 break
             lowering = StageLowering(self.request.fabric, self._constants, self.layers)
             network = lowering.lower_graph(self.graph, all_intervals, choices, self.loops)
+            close_states(network, self.states, self.request.fabric, max(all_intervals.values()))
             fit_port_widths(network, self.request, max(all_intervals.values()))
             interval = schedule(network)
             cut_ready_paths(network)

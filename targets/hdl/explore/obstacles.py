@@ -36,6 +36,11 @@ def obstacle(search: IntervalSearch, interval: int) -> str | None:
         return _too_many_multipliers(search, interval)
     if (design := search.at(interval)).interval > interval:
         stage = max(design.network.stages, key=lambda stage: stage.cycles)
+        if design.interval > stage.cycles and design.network.states:
+            return (
+                f"the state takes {design.interval:,} cycles to go round its layers, and each "
+                "sample has to wait for the one before"
+            )
         if isinstance(stage, Feedback):
             return (
                 f"{quoted(stage.label)} takes {stage.trip_count:,} steps of {stage.period:,} "

@@ -54,7 +54,8 @@ def _nearest_interval(search: IntervalSearch, interval: int) -> int:
     nearest = (
         _fastest(search, interval + 1) if search.request.part else search.lower_bound(interval)
     )
-    while (search.request.overrides or search.loops) and search.at(nearest).interval > nearest:
+    is_inexact = search.request.overrides or search.loops or search.states
+    while is_inexact and search.at(nearest).interval > nearest:
         nearest = search.at(nearest).interval
     return nearest
 

@@ -11,7 +11,8 @@ from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.ops.movement import Take
 from hwexport.targets.hdl.dataflow.latency import latency
-from hwexport.targets.hdl.explore.designer import Design, Designer
+from hwexport.targets.hdl.dataflow.states import recurrent_values
+from hwexport.targets.hdl.explore.designer import Design, Designer, Intervals
 from hwexport.targets.hdl.request import Request
 
 DEFAULT_MULTIPLIERS = 64
@@ -21,6 +22,7 @@ MAX_BEAT_BITS = (1 << 16) - 1
 _DEFAULT_LANES = 16
 _WIDE_ROW = 256
 _LOOP_TRIES = 3
+_RECURRENCE_TRIES = 8
 _RELAXING_WORK = 3 * 10**6
 """A limit on the total beats of the designs that `_relaxed` tries, which keeps it to seconds."""
 
@@ -79,14 +81,31 @@ class IntervalSearch(Designer):
 
     def at(self, interval: int) -> Design:
         if interval not in self._designs:
-            self._designs[interval] = self._nearest(interval)
+            self._designs[interval] = self._with_recurrences(interval)
         return self._designs[interval]
 
-    def _nearest(self, interval: int) -> Design:
+    def _with_recurrences(self, interval: int) -> Design:
+        """A state must go round its layers within the interval, so those may have to be faster."""
+        tried = [self._nearest(interval, {})]
+        if not self.states:
+            return tried[0]
+        hurried = recurrent_values(self.graph, len(self.states))
+        hurried.update(node.output for loop in self.loops for node in loop.nodes)
+        others = {x: ii for x, ii in self.uniform(interval).items() if x not in hurried}
+        work = sum(macs(node) for node in self.nodes if node.output in hurried)
+        floor = ceil_div(work, MAX_MULTIPLIERS) or 1
+        inner = interval
+        while tried[-1].interval > interval and inner > floor and len(tried) < _RECURRENCE_TRIES:
+            share = min(interval / tried[-1].interval, 1 - 0.07 * len(tried))
+            inner = max(int(inner * share), floor)
+            tried.append(self._nearest(inner, others))
+        return min(tried, key=lambda x: max(x.interval, interval))
+
+    def _nearest(self, interval: int, others: Intervals) -> Design:
         """The cheapest design that meets the interval, or else the fastest.
 
         A loop's period is known only once it is scheduled, so its stages are sped up or slowed down
-        until it just meets the interval.
+        until it just meets the interval. The layers in `others` have their own intervals.
         """
         tried: dict[tuple[int, ...], Design] = {}
         floors = [
@@ -94,7 +113,7 @@ class IntervalSearch(Designer):
         ]
         step_iis = tuple(max(x.step_ii_for(interval), n) for x, n in zip(self.loops, floors))
         while step_iis not in tried:
-            tried[step_iis] = design = self.design(self.uniform(interval, step_iis))
+            tried[step_iis] = design = self.design({**self.uniform(interval, step_iis), **others})
             if len(tried) >= _LOOP_TRIES and any(x.interval <= interval for x in tried.values()):
                 break
             changed = []
@@ -136,7 +155,9 @@ class IntervalSearch(Designer):
         gathers = *map(_serial_cycles, self.nodes), *self.serial.values()
         least = max(self.tallest.rows, self.largest // _DEFAULT_LANES, *gathers)
         interval = self._with_multipliers(DEFAULT_MULTIPLIERS, least)
-        return self.design(self.uniform(interval)).interval if self.loops else interval
+        if self.loops or self.states:
+            return self.design(self.uniform(interval)).interval
+        return interval
 
     def lower_bound(self, least: int = 1) -> int:
         """A lower bound on the interval: a shorter one needs more multipliers than can fit."""

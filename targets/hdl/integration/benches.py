@@ -1,6 +1,6 @@
 """A plain Verilog test bench and a cocotb bench, with the vectors that they share."""
 
-from hwexport.ir.interpreter import run
+from hwexport.targets.base import ReferenceRunner
 from hwexport.ir.stimuli import stimuli
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
@@ -57,7 +57,7 @@ def bench_files(core: ExportedCore) -> dict[str, str]:
     ends = core.ends
     inputs = stimuli(core.model, samples)
     files = {}
-    for end, codes in zip(ends, (*inputs, *run(core.model.graph, inputs))):
+    for end, codes in zip(ends, (*inputs, *ReferenceRunner(core.model).run(inputs))):
         lines = (beat[::-1].tobytes().hex() + "\n" for beat in end.stream.pack(codes))
         files[f"tb/{top}_{end.stream.prefix}.mem"] = "".join(lines)
     pins = [

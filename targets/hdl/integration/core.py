@@ -51,10 +51,9 @@ class ExportedCore:
     def ends(self) -> list[CorePort]:
         model = self.model
         streams = (*self.inputs, *self.outputs)
-        values = *model.graph.inputs, *model.graph.outputs
         return [
             CorePort(port, stream, x.bounds.min, x.bounds.max, index < len(self.inputs))
             for index, (port, stream, x) in enumerate(
-                zip(model.inputs + model.outputs, streams, values)
+                zip(model.inputs + model.outputs, streams, model.port_values)
             )
         ]

@@ -27,6 +27,10 @@ _PLAIN = """\
 - There is no `tready` and no `tlast`. A sample is taken in every cycle in which the `tvalid` of all
   inputs is high, and its results are offered for one cycle, after a fixed latency."""
 
+_STATE = """\
+- The core keeps a state from each sample to the next. A stall does not change it, and a reset
+  returns it to its start. After a lost or broken sample, reset the core."""
+
 
 def _row(end: CorePort) -> str:
     stream = end.stream
@@ -65,11 +69,12 @@ def module_header(core: ExportedCore) -> list[str]:
 def guide(core: ExportedCore) -> str:
     figures = core.figures
     size = core.figures.estimate
+    state = f"\n{_STATE}" if core.model.states else ""
     return filled(
         "guide.md",
         top=core.top,
         pins=", ".join(f"`_{pin}`" for pin in core.outputs[0].pins),
-        rules=_rules(core.inputs[0] if core.inputs else core.outputs[0]),
+        rules=_rules(core.inputs[0] if core.inputs else core.outputs[0]) + state,
         sources=" ".join(core.sources),
         ports="\n".join(map(_row, core.ends)),
         interval=f"{figures.ii_cycles:,}",

@@ -16,6 +16,7 @@ from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.rtl.datapath import enable_levels
 from hwexport.targets.hdl.unrolled.lowering import Unroller
+from hwexport.targets.hdl.unrolled.states import with_recurrences
 
 _HIGH_DEPTH_PENALTY = 0.5
 """For a second attempt, if the first misses the clock at the requested latency."""
@@ -67,7 +68,7 @@ class Unrolled:
 
 
 def unroll(graph: Graph, request: Request) -> Unrolled:
-    graph = without_scans(graph, MAX_STEPS)
+    graph = with_recurrences(without_scans(graph, MAX_STEPS), request.states)
     design = _unroll(graph, request, DEFAULT_DEPTH_PENALTY)
     if request.latency and request.clock and design.pipeline.slowest > request.fabric.logic_ns:
         shallow = _unroll(graph, request, _HIGH_DEPTH_PENALTY)

@@ -62,6 +62,23 @@ class UnrolledTop(Shell):
         self._logic.m.d.sync += register.eq(wire)
         return register
 
+    def _state_controls(self, design: Unrolled) -> list[tuple[Wire, Wire]]:
+        """For each level: whether a sample leaves it, and whether its states are cleared."""
+        if all(cell.kind != "state" for cell in design.circuit.cells):
+            return []
+        logic = self._logic
+        present = hdl.Cat(i.valid for i in logic.i).all()
+        controls = []
+        for level in range(design.latency):
+            moves = self._dp.moves[level] if self._handshake else 1
+            # With no handshake, a sample can come in while the inner reset still lasts.
+            clear = ~self.released if level == 0 and not self._handshake else hdl.ResetSignal()
+            controls.append((logic.wire(present & moves, name=f"s{level}_advances"), clear))
+            following = hdl.Signal(name=f"s{level + 1}_has_sample", reset_less=True)
+            logic.m.d.sync += following.eq(~clear & hdl.Mux(moves, present, following))
+            present = following
+        return controls
+
     def _build_data(self, design: Unrolled) -> None:
         logic = self._logic
         first = int(design.latency > 1)
@@ -76,6 +93,7 @@ class UnrolledTop(Shell):
             logic,
             lambda wire, stage, name: self._register(wire, first + stage, name),
             layer_names(design),
+            self._state_controls(design)[first:],
         )
         builder.build(elements)
         results = builder.gather(design.results, design.pipeline.stages - 1)

@@ -74,6 +74,9 @@ static hwexport_status fill_buffers(Model *m) {
             for (const Port *p = m->ports[side]; p < m->ports[side] + m->port_count[side]; p++)
                 if (b[STAGING].size < p->span.srcOffset + p->span.size)
                     b[STAGING].size = p->span.srcOffset + p->span.size;
+        for (const State *s = m->states; s < m->states + m->state_count; s++)
+            if (b[STAGING].size < s->span.dstOffset + s->span.size)
+                b[STAGING].size = s->span.dstOffset + s->span.size;
         TRY(create_buffer(m, &b[STAGING], SHARED));
     }
     REQUIRE(path, MEMORY);
@@ -87,5 +90,20 @@ static hwexport_status fill_buffers(Model *m) {
         TRY(measure(m, &upload));
     }
     memset(ports->mapped, 0, (size_t)ports->size);
+    return HWEXPORT_OK;
+}
+
+static hwexport_status reset_states(Model *m) {
+    for (const State *s = m->states; s < m->states + m->state_count; s++) {
+        VkBufferCopy span = {s->span.dstOffset, s->span.dstOffset, s->span.size};
+        unsigned char *bytes = m->buffers[m->staged ? STAGING : ARENA].mapped + span.dstOffset;
+        for (VkDeviceSize i = 0; i < span.size; i++)
+            bytes[i] = (unsigned char)((uint64_t)s->initial >> 8 * i % (VkDeviceSize)s->bits);
+        if (m->staged) {
+            Job upload = copy_job(STAGING, ARENA, span);
+            discard_recorded(m); /* or a run would be submitted with it */
+            TRY(measure(m, &upload));
+        }
+    }
     return HWEXPORT_OK;
 }

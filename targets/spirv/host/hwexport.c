@@ -41,6 +41,13 @@ typedef struct {
     double least, greatest; /* that the ONNX type holds */
 } Port;
 
+/* A tensor that lasts from one run to the next. `span` copies its next value over it. */
+typedef struct {
+    VkBufferCopy span;
+    int bits;
+    int64_t initial;
+} State;
+
 typedef struct {
     VkBuffer handle;
     VkDeviceMemory memory;
@@ -74,8 +81,9 @@ struct hwexport_model {
     int damaged; /* a field of the JSON was missing or out of range */
     hwexport_status failure; /* of an earlier run, after which the device's state is unknown */
     int addresses, staged, is_measured;
-    size_t batch, port_count[2], job_count;
+    size_t batch, port_count[2], state_count, job_count;
     Port *ports[2];
+    State *states;
     VkInstance instance;
     VkPhysicalDevice physical;
     VkPhysicalDeviceProperties properties;
@@ -152,7 +160,7 @@ static hwexport_status load(Model *m, const hwexport_options *options) {
     TRY(create_jobs(m));
     if (m->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU) merge_jobs(m); /* no watchdog */
     save_cache(m, options->pipeline_cache);
-    return HWEXPORT_OK;
+    return reset_states(m);
 }
 
 hwexport_status hwexport_create(const char *folder, const hwexport_options *options,
@@ -205,6 +213,12 @@ hwexport_status hwexport_run_codes(hwexport_model *m, const int64_t *const *inpu
         for (k = 0; k < p->about.elements; k++) outputs[i][k] = get(m, p, k);
     }
     return HWEXPORT_OK;
+}
+
+hwexport_status hwexport_reset(hwexport_model *m) {
+    REQUIRE(m, ARGUMENT);
+    TRY(m->failure);
+    return m->failure = reset_states(m);
 }
 
 void hwexport_destroy(hwexport_model *m) {

@@ -62,6 +62,10 @@ hwexport_status hwexport_run(hwexport_model *model, const float *const *inputs,
 hwexport_status hwexport_run_codes(hwexport_model *model, const int64_t *const *inputs,
                                    int64_t *const *outputs);
 
+/* An export that was made with --state or --continuous keeps a state from each run to the next.
+ * This returns it to its start, as after hwexport_create. For any other export it does nothing. */
+hwexport_status hwexport_reset(hwexport_model *model);
+
 /* Frees everything. `model` may be null. */
 void hwexport_destroy(hwexport_model *model);
 

@@ -208,7 +208,7 @@ static hwexport_status add_dispatch(Model *m, const char *dispatch) {
 static hwexport_status create_jobs(Model *m) {
     const char *dispatches = member(m->plan, "dispatches");
     size_t i, most = length_of(dispatches) + m->port_count[INPUTS] + m->port_count[OUTPUTS];
-    REQUIRE(m->jobs = allocate(m, most, sizeof *m->jobs), MEMORY);
+    REQUIRE(m->jobs = allocate(m, most + m->state_count, sizeof *m->jobs), MEMORY);
     for (i = 0; m->staged && i < m->port_count[INPUTS]; i++)
         m->jobs[m->job_count++] = copy_job(STAGING, ARENA, m->ports[INPUTS][i].span);
     for (const char *d = first(dispatches); d;) {
@@ -220,5 +220,7 @@ static hwexport_status create_jobs(Model *m) {
     }
     for (i = 0; m->staged && i < m->port_count[OUTPUTS]; i++)
         m->jobs[m->job_count++] = copy_job(ARENA, STAGING, m->ports[OUTPUTS][i].span);
+    for (i = 0; i < m->state_count; i++)
+        m->jobs[m->job_count++] = copy_job(ARENA, ARENA, m->states[i].span);
     return HWEXPORT_OK;
 }

@@ -106,7 +106,8 @@ static hwexport_status record_slice(Model *m, const Job *job, uint64_t start, ui
         else vkCmdDispatch(m->commands, job->groups[0], job->groups[1], job->groups[2]);
     } else {
         VkBufferCopy span;
-        span.srcOffset = span.dstOffset = job->span.srcOffset + start * COPY_BLOCK;
+        span.srcOffset = job->span.srcOffset + start * COPY_BLOCK;
+        span.dstOffset = job->span.dstOffset + start * COPY_BLOCK;
         span.size = least_of(stop * COPY_BLOCK, job->span.size) - start * COPY_BLOCK;
         vkCmdCopyBuffer(m->commands, m->buffers[job->source].handle, m->buffers[job->target].handle,
                         1, &span);

@@ -70,6 +70,28 @@ static hwexport_status read_port(Model *m, Port *p, const char *entry, const cha
     return place_port(m, p, entry, region);
 }
 
+/* The regions of the states follow those of the ports. */
+static hwexport_status read_states(Model *m, const char *const *regions) {
+    const char *initial = first(member(m->plan, "states"));
+    const char *before = regions[INPUTS], *after = regions[OUTPUTS];
+    REQUIRE(m->states = allocate(m, m->state_count, sizeof(State)), MEMORY);
+    for (State *s = m->states; initial; s++) {
+        const char *packing = member(before, "packing");
+        VkDeviceSize rows = (VkDeviceSize)integer(m, member(packing, "rows"), 1, MAX_ELEMENTS);
+        int64_t channels = integer(m, member(packing, "channels"), 1, MAX_ELEMENTS);
+        s->bits = (int)integer(m, member(packing, "bits"), 8, 64);
+        s->initial = integer(m, initial, INT32_MIN, UINT32_MAX);
+        s->span.size = 4 * rows * (VkDeviceSize)((channels * s->bits + 31) / 32);
+        s->span.dstOffset = 4 * (VkDeviceSize)integer(m, member(before, "offset_words"), 0, MAX_BYTES);
+        s->span.srcOffset = 4 * (VkDeviceSize)integer(m, member(after, "offset_words"), 0, MAX_BYTES);
+        REQUIRE(!m->damaged && !(s->bits & (s->bits - 1)), FORMAT);
+        REQUIRE(s->span.dstOffset + s->span.size <= m->buffers[ARENA].size, FORMAT);
+        REQUIRE(s->span.srcOffset + s->span.size <= m->buffers[ARENA].size, FORMAT);
+        initial = next(initial), before = next(before), after = next(after);
+    }
+    return HWEXPORT_OK;
+}
+
 static hwexport_status read_export(Model *m) {
     TRY(read_json(m, "manifest.json", &m->manifest));
     integer(m, member(m->manifest, "version"), 1, FORMAT_VERSION);
@@ -81,15 +103,19 @@ static hwexport_status read_export(Model *m) {
     m->buffers[ARENA].size = (VkDeviceSize)integer(m, member(m->plan, "arena_bytes"), 4, MAX_BYTES);
     m->buffers[WEIGHTS].size =
         (VkDeviceSize)integer(m, member(m->plan, "weights_bytes"), 4, MAX_BYTES);
+    const char *state_regions[2];
+    m->state_count = length_of(member(m->plan, "states"));
     for (int side = INPUTS; side <= OUTPUTS; side++) {
         const char *key = side == INPUTS ? "inputs" : "outputs";
         const char *entry = first(member(m->manifest, key)), *region = first(member(m->plan, key));
         size_t count = m->port_count[side] = length_of(member(m->manifest, key));
-        REQUIRE(count && count == length_of(member(m->plan, key)), FORMAT);
+        REQUIRE(count && count + m->state_count == length_of(member(m->plan, key)), FORMAT);
         REQUIRE(m->ports[side] = allocate(m, count, sizeof(Port)), MEMORY);
         for (Port *p = m->ports[side]; entry; entry = next(entry), region = next(region))
             TRY(read_port(m, p++, entry, region));
+        state_regions[side] = region;
     }
+    TRY(read_states(m, state_regions));
     REQUIRE(!m->damaged && member(m->plan, "dispatches"), FORMAT);
     return HWEXPORT_OK;
 }

@@ -59,11 +59,12 @@ class _KernelJob(NamedTuple):
 
 
 class _CopyJob(NamedTuple):
-    """The bytes have the same offset in both buffers."""
+    """The bytes of `span` go to the same offset in the target, plus `shift`."""
 
     source: DeviceBuffer
     target: DeviceBuffer
     span: range
+    shift: int = 0
 
     @property
     def size(self) -> int:
@@ -99,7 +100,15 @@ class Runtime:
         self._before_cleanup = ExitStack()
         self._inputs: list[Array] = []
         self._outputs: list[Array] = []
+        self._states: list[Array] = []
+        count = len(plan.states or ())
+        self._input_regions = plan.inputs[: len(plan.inputs) - count]
+        self._output_regions = plan.outputs[: len(plan.outputs) - count]
+        self._state_regions = list(
+            zip(plan.inputs[len(self._input_regions) :], plan.outputs[len(self._output_regions) :])
+        )
         self._pacer: Pacer | None = None
+        self._reset: Pacer | None = None
         self._addresses = [0, 0]
         try:
             self._context = DeviceContext(device, plan.needs, self._cleanup)
@@ -112,6 +121,7 @@ class Runtime:
                     staged = device.kind == "discrete" or not memory.is_unified(device.memory_types)
                 self._fill_buffers(read(WEIGHTS_FILE), staged)
                 self._prepare_inference(read, cached)
+            self.reset()
         except BaseException:
             self.close()
             raise
@@ -120,6 +130,7 @@ class Runtime:
         # The views must go before their memory does.
         self._inputs = []
         self._outputs = []
+        self._states = []
         self._pacer = None
         self._before_cleanup.close()
         self._cleanup.close()
@@ -189,8 +200,9 @@ class Runtime:
             copy = _CopyJob(self._staging, self._weights, range(len(weights)))
             self._pace([copy], [Step(0, None)]).run()
         ports[:] = 0
-        self._inputs = [r.packing.view(ports, r.offset_words) for r in plan.inputs]
-        self._outputs = [r.packing.view(ports, r.offset_words) for r in plan.outputs]
+        self._inputs = [r.packing.view(ports, r.offset_words) for r in self._input_regions]
+        self._outputs = [r.packing.view(ports, r.offset_words) for r in self._output_regions]
+        self._states = [r.packing.view(ports, r.offset_words) for r, _ in self._state_regions]
         if plan.device_addresses:
             self._addresses = [context.address(self._weights), context.address(self._arena)]
 
@@ -211,12 +223,16 @@ class Runtime:
         ]
         order = [Step(*step) for step in plan.order()]
         if self._staging:
-            for region in plan.inputs:
+            for region in self._input_regions:
                 order.insert(0, Step(len(self._jobs), None))
                 self._jobs.append(_CopyJob(self._staging, self._arena, _span(region)))
-            for region in plan.outputs:
+            for region in self._output_regions:
                 order.append(Step(len(self._jobs), None))
                 self._jobs.append(_CopyJob(self._arena, self._staging, _span(region)))
+        for before, after in self._state_regions:
+            order.append(Step(len(self._jobs), None))
+            shift = _span(before).start - _span(after).start
+            self._jobs.append(_CopyJob(self._arena, self._arena, _span(after), shift))
         self._pacer = self._pace(self._jobs, order)
 
     def _pace(self, jobs: Sequence[_Job], order: Sequence[Step]) -> Pacer:
@@ -242,7 +258,7 @@ class Runtime:
             job = jobs[step.job]
             if isinstance(job, _CopyJob):
                 span = job.span[part.start * _COPY_BLOCK : part.stop * _COPY_BLOCK]
-                region = vk.VkBufferCopy(span.start, span.start, len(span))
+                region = vk.VkBufferCopy(span.start, span.start + job.shift, len(span))
                 vk.vkCmdCopyBuffer(commands, job.source.handle, job.target.handle, 1, [region])
             else:
                 if step.iteration is not None:
@@ -272,6 +288,16 @@ class Runtime:
         if self._pacer is None:
             raise ValueError("the runtime is closed")
         return self._pacer
+
+    def reset(self) -> None:
+        """Give each state its initial code."""
+        self._open_pacer()
+        for cells, initial in zip(self._states, self.plan.states or ()):
+            cells[:] = initial
+        if self._staging and self._states:
+            jobs = [_CopyJob(self._staging, self._arena, _span(x)) for x, _ in self._state_regions]
+            self._reset = self._reset or self._pace(jobs, [Step(n, None) for n in range(len(jobs))])
+            self._reset.run()
 
     def submit(self) -> None:
         """Run the kernels on the inputs that are in place."""

@@ -46,6 +46,8 @@ def estimate_addressing(dp: Datapath, addresses: AddressGenerator, stream: Strea
     for border in addresses.borders:
         bits = border.length.bit_length() + 1
         dp.resources.add(adder=bits, gate=2 * len(set(border.offsets)), ff=bits)
+        if border.endless:
+            dp.resources.add(gate=bits, ff=2)
 
 
 def ring_resources(addresses: AddressGenerator, stream: StreamType, depth: int) -> ResourceEstimate:
@@ -165,7 +167,25 @@ class Ring:
             heads.append(head)
         return heads
 
+    def _after_start(self, border: Border) -> list[Wire]:
+        """The position counts on through the samples, until no window reaches back to the start."""
+        logic = self._logic
+        variable = border.position
+        lo, hi = variable.extent
+        samples = -(lo // border.length)
+        at = hdl.Signal(span(lo, hi + samples * border.length), init=variable.start, name="position")
+        left = hdl.Signal(range(samples + 1), init=samples, name="samples_to_fill")
+        ends = hdl.Cat(self._advance, *(count.last for count in self._counts)).all()
+        logic.load(left, left - 1, ends & left.any())
+        onward, again = (variable.strides(self._addresses.lengths, n) for n in (border.length, 0))
+        stride = hdl.Mux(left.any(), self._stride(onward), self._stride(again))
+        logic.load(at, at + stride, self._advance)
+        tests = {n: at_least(at, -n) for n in border.offsets}
+        return [tests[n] for n in border.offsets]
+
     def _inside(self, border: Border) -> list[Wire]:
+        if border.endless:
+            return self._after_start(border)
         variable = border.position
         at = hdl.Signal(span(*variable.extent), init=variable.start, name=f"image_{border.name}")
         stride = self._stride(variable.strides(self._addresses.lengths, 0))

@@ -1,0 +1,66 @@
+"""Finds the states that are delay lines: they only hold the latest positions of another tensor.
+
+Such a state needs no format of its own, and no output in the float graph. It takes the codes of
+that tensor as they are, so a cache or a history adds no rounding.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hwexport.ir.graph import Builder, between
+from hwexport.ir.interpreter import run
+from hwexport.ir.model import Model, StatePorts
+from hwexport.ir.ops.movement import Concat
+from hwexport.ir.traits import Trait
+
+
+def _shift(model: Model, state: StatePorts) -> int | None:
+    """Where the next state starts in the concatenation that reads this one, if it is a slice."""
+    graph = model.graph
+    before_port, before = model.input(state.input)
+    after_port, after = model.output(state.output)
+    node = graph.sole_consumer(before)
+    if not (node and isinstance(node.op, Concat) and len(node.inputs) == 2):
+        return None
+    held = [model.input(x.input)[1] for x in model.state_ports]
+    if all(x in held for x in node.inputs):
+        return None
+    part = between(graph.producers, dict.fromkeys([*node.inputs, *graph.inputs]), [after])
+    if set(part.inputs) - set(node.inputs) or not all(x.op.has(Trait.MOVEMENT) for x in part.nodes):
+        return None
+    starts = 0, node.inputs[0].size
+    places = {x: at + np.arange(x.size).reshape(1, *x.shape) for x, at in zip(node.inputs, starts)}
+    (moved,) = run(part, [places[x] for x in part.inputs])
+    following = before_port.arrange(after_port.restore(moved), before)
+    joined = node.op.evaluate(*places.values())
+    axis = node.op.axis + 1
+    shift = int(np.argwhere(joined == following.flat[0])[0, axis])
+    window = joined.take(range(shift, shift + following.shape[axis]), axis, mode="clip")
+    fits = shift + following.shape[axis] <= joined.shape[axis]
+    return shift if fits and np.array_equal(window, following) else None
+
+
+def cut_delay_lines(model: Model) -> Model:
+    """Mark each delay line, and drop the outputs that no other state needs."""
+    read = {port.name for port in model.inputs}
+    states = [
+        state if state.is_port else replace(state, shift=_shift(model, state))
+        for state in model.state_ports
+        if state.input in read
+    ]
+    dropped = {x.output for x in model.state_ports if not x.is_port}
+    dropped -= {x.output for x in states if x.shift is None}
+    outputs = [(p, y) for p, y in zip(model.outputs, model.graph.outputs) if p.name not in dropped]
+    builder = Builder()
+    builder.producers = model.graph.producers
+    graph = builder.finish(model.graph.inputs, (y for _, y in outputs))
+    unread = {x.input for x in states if not graph.uses(model.input(x.input)[1])}
+    inputs = [(p, x) for p, x in zip(model.inputs, graph.inputs) if p.name not in unread]
+    return replace(
+        model,
+        graph=replace(graph, inputs=tuple(x for _, x in inputs)),
+        inputs=tuple(port for port, _ in inputs),
+        outputs=tuple(port for port, _ in outputs),
+        state_ports=tuple(x for x in states if x.input not in unread),
+    )
