@@ -51,7 +51,9 @@ class Stream:
         if not options.continuous:
             return Stream(source, model, {}, {})
         if options.grad:
-            raise InputError("A gradient looks ahead in the signal, so --grad cannot be --continuous.")
+            raise InputError(
+                "A gradient looks ahead in the signal, so --grad cannot be --continuous."
+            )
         averages = set(_averages_without_padding(source))
         model, axes = made_continuous(model, options.continuous, averages)
         return Stream(source, model, options.continuous, axes)
@@ -89,7 +91,9 @@ class Stream:
                 return Reference("onnxruntime", self._run_whole(frames))
         return Reference("imported graph", evaluate_fed_back(self.model, frames))
 
-    def closed(self, model: Model, lowered: LoweredModel, samples: SampleSet, trusted: bool) -> Model:
+    def closed(
+        self, model: Model, lowered: LoweredModel, samples: SampleSet, trusted: bool
+    ) -> Model:
         """The integer model with its states inside, and its accuracy on the samples in order."""
         model = with_inner_states(model, lowered.float_model.state_ports)
         ranges = model.error_report.input_ranges

@@ -116,7 +116,9 @@ class ModelOptions(StrictOptions):
     shape: Annotated[dict[str, tuple[Size, ...]], _named(_shape, "INPUT=1x3x64x64")] = {}
     const: Annotated[dict[str, Any], BeforeValidator(_constants)] = {}
     state: Annotated[dict[str, str], _named(str, "INPUT=OUTPUT")] = {}
-    continuous: Annotated[dict[str, Annotated[int, Field(strict=True)]], BeforeValidator(_axes)] = {}
+    continuous: Annotated[
+        dict[str, Annotated[int, Field(strict=True)]], BeforeValidator(_axes)
+    ] = {}
     outputs: Annotated[list[str], BeforeValidator(_names)] = []
     grad: Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = []
     layers: dict[str, LayerOptions] = {}

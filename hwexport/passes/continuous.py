@@ -294,7 +294,9 @@ class _Rewriter:
         if others and not is_padding:
             _refuse(node, "joins the signal to something other than padding")
         if place:
-            padding = np.unique(np.concatenate([np.ravel(self._constant(y)) for y in others[:place]]))
+            padding = np.unique(
+                np.concatenate([np.ravel(self._constant(y)) for y in others[:place]])
+            )
             if len(padding) > 1:
                 _refuse(node, "pads the signal with several values")
             length = sum(y.shape[op.axis] for y in others[:place])
@@ -310,7 +312,9 @@ class _Rewriter:
         axes = dict(enumerate(op.window, len(shape) - 1 - len(op.window)))
         if x.axis is None:
             padded = [i for i, own in axes.items() if shape[i] == 1 and own.before + own.after]
-            x = replace(x, axis=max(padded, key=lambda i: axes[i].before - axes[i].after, default=None))
+            x = replace(
+                x, axis=max(padded, key=lambda i: axes[i].before - axes[i].after, default=None)
+            )
         if x.axis not in axes:
             return self._by_rows(node) if isinstance(op, Conv) else self._applied(op, x, x.value)
         own = axes[x.axis]

@@ -4,14 +4,13 @@ To the kernels, a state is one more input and one more output. After the last di
 records a copy from the output to the input, so a state never leaves the device.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from hwexport.errors import InputError
 from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.model import Model
 from hwexport.ir.ops.pointwise import Rescale
+from hwexport.kernels.groups import view_source
 from hwexport.targets.spirv.plan import Plan
 
 
@@ -24,21 +23,29 @@ def check_batch(model: Model, batch: int) -> None:
         )
 
 
+def _copy(graph: Graph, y: Value, like: Value) -> Node:
+    one, zero, lo, hi = (np.array(n, np.int64) for n in (1, 0, like.bounds.min, like.bounds.max))
+    maker = graph.producers.get(y)
+    origin = maker.origin if maker else ("state",)
+    return Node(Rescale((one,), zero, zero, lo, hi), (y,), (Value(y.shape, like.bounds),), origin)
+
+
 def kernel_graph(model: Model) -> Graph:
-    """The graph in which each next state is a tensor of its own, packed as the state's input is."""
+    """The graph in which each next state is a tensor of its own, packed as the state's input is.
+
+    A port that shows a state's input gets a copy too, since the host reads it after the update.
+    """
     graph = model.graph
-    count = len(model.outputs)
-    copies = []
-    for state, x, y in zip(model.states, graph.inputs[len(model.inputs) :], graph.outputs[count:]):
-        one, zero, lo, hi = (np.array(n, np.int64) for n in (1, 0, x.bounds.min, x.bounds.max))
-        maker = graph.producers.get(y)
-        origin = maker.origin if maker else (state.name,)
-        copy = Rescale((one,), zero, zero, lo, hi)
-        copies.append(Node(copy, (y,), (Value(x.shape, x.bounds),), origin))
-    if not copies:
+    if not model.states:
         return graph
-    outputs = *graph.outputs[:count], *(node.output for node in copies)
-    return replace(graph, nodes=(*graph.nodes, *copies), outputs=outputs)
+    count = len(model.outputs)
+    states = graph.inputs[len(model.inputs) :]
+    ports = enumerate(graph.outputs[:count])
+    likes = {index: y for index, y in ports if view_source(graph, y) in states}
+    likes |= enumerate(states, count)
+    copies = {index: _copy(graph, graph.outputs[index], like) for index, like in likes.items()}
+    outputs = (copies[n].output if n in copies else y for n, y in enumerate(graph.outputs))
+    return Graph(graph.inputs, (*graph.nodes, *copies.values()), tuple(outputs))
 
 
 def with_states(plan: Plan, model: Model) -> Plan:

@@ -91,7 +91,9 @@ class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
 
         kept = TuningFile.read(options.tuning)
         tuning = kept.tuning(partition(batched(kernel_graph(model), options.batch)))
-        return _exported(model, *compile_kernels(kernel_graph(model), kept.made_for, options.batch, tuning))
+        return _exported(
+            model, *compile_kernels(kernel_graph(model), kept.made_for, options.batch, tuning)
+        )
 
     def is_data(self, name: str) -> bool:
         return name == WEIGHTS_FILE

@@ -20,6 +20,7 @@ def _give_up(*_):
 def main(first=0, count=2100):
     load_cxx_runtime()  # before NumPy, or the validation layer cannot load
     from hwexport.frontend.call import LOWERINGS
+    from tests.hunt import streams
     from tests.hunt.cases import draw
     from tests.hunt.checks import Failure, check
     from tests.hunt.shrink import shrink
@@ -42,6 +43,12 @@ def main(first=0, count=2100):
                 small.save(path := FOUND / f"seed{seed}.npz")
                 outcome = ["failed"]
                 note = f"{cause}\n{small}\nIt is now the test case {path}."
+            if seed % streams.EVERY == 1:
+                try:
+                    outcome += streams.check(seed // streams.EVERY, Path(work))
+                except Exception as error:
+                    outcome.append("failed")
+                    note += f"\nstreams.check({seed // streams.EVERY}, ...) raised {error!r}"
         tally.update(outcome)
         print(*outcome, note)
     print(", ".join(f"{number} {name}" for name, number in tally.items()))

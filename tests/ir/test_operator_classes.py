@@ -27,6 +27,7 @@ from hwexport.ir.traits import Trait
 from hwexport.ir.verifier import verify_graph
 from hwexport.kernels.codegen.primitives import ELEMENT_RULES
 from hwexport.kernels.groups import FUSION_KINDS
+from hwexport.passes.continuous import TIME_RULES
 from hwexport.passes.layout import LAYOUT_RULES
 from hwexport.quantizer.formats.propagation import OPERAND_RULES
 from hwexport.quantizer.formats.sensitivity import SENSITIVITY_RULES
@@ -187,6 +188,7 @@ INTEGER = {x for x in operator_classes() if x.in_integer_graph}
 # `Map`, and the quantizer and the Verilog target open scans before they look at single nodes.
 TABLES = [
     (LAYOUT_RULES, FLOAT),
+    (TIME_RULES, FLOAT),
     (NOISE_RULES, FLOAT),
     (gradient.RULES, FLOAT),
     (OPERAND_RULES, FLOAT - {floating.Function, floating.Round}),

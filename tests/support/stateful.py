@@ -6,7 +6,12 @@ function builds the model of the whole signal, which tells what the frames shoul
 
 import numpy as np
 
+import hwexport
+from hwexport.bundle.folder import read_hwx
+from hwexport.ir.stimuli import stimuli
+from hwexport.targets.base import ReferenceRunner
 from tests.support.builder import Net, oracle
+from tests.support.targets import simulate
 
 
 def _causal(g, x, c_in, c_out, kernel=3, dilation=1, stride=1, **attributes):
@@ -148,3 +153,19 @@ def fed_back(step, samples, zeros, pairs):
         states = {name: row[output].reshape(zeros[name].shape) for name, output in pairs.items()}
         rows.append(row)
     return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+
+def check_in_order(path, seeds=(1, 0), count=6, **options):
+    """Export Verilog, and run it in Icarus: with stalls and a reset, and then at full rate."""
+    design = hwexport.verilog(path, path.parent / "verilog", **options)
+    model = read_hwx(path)
+    codes = stimuli(model, count)
+    expected = ReferenceRunner(model).run(codes)
+    for seed in seeds:
+        outcome = simulate(path.parent / "verilog", "icarus", codes, seed)
+        for found, truth in zip(outcome.outputs, expected, strict=True):
+            np.testing.assert_array_equal(found.reshape(truth.shape), truth)
+        if not seed:
+            assert outcome.finished[-1] - outcome.finished[-2] <= design["ii_cycles"]
+    assert design["ii_cycles"] <= (options.get("ii") or np.inf)
+    return design

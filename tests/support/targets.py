@@ -7,9 +7,9 @@ import numpy as np
 import hwexport
 from hwexport.bundle.folder import read_hwx
 from hwexport.ir import hwx
-from hwexport.targets.base import ReferenceRunner
 from hwexport.ir.model import Model, Port
 from hwexport.ir.stimuli import stimuli
+from hwexport.targets.base import ReferenceRunner
 from hwexport.targets.hdl.runner import Simulation
 from hwexport.targets.table import open_export
 

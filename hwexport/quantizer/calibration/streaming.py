@@ -84,12 +84,15 @@ def _feedback(model: Model) -> dict[int, int]:
 
 def _frame_steps(graph: Graph, states: Collection[int]) -> int:
     """The fewest positions that a sample adds to a history or a cache, or 1 for any other state."""
-    return min(
-        node.output.shape[node.op.axis] - x.shape[node.op.axis]
-        if (node := next(iter(graph.consumers[x]), None)) and isinstance(node.op, Concat)
-        else 1
-        for x in (graph.inputs[index] for index in states)
-    ) or 1
+    return (
+        min(
+            node.output.shape[node.op.axis] - x.shape[node.op.axis]
+            if (node := next(iter(graph.consumers[x]), None)) and isinstance(node.op, Concat)
+            else 1
+            for x in (graph.inputs[index] for index in states)
+        )
+        or 1
+    )
 
 
 def with_streamed_states(model: Model, samples: Sequence[Array], from_user: bool) -> list[Array]:

@@ -33,7 +33,10 @@ def _check_ports(graph: Graph, request: Request, board: Board) -> None:
             f"The model has {count} ports, and a design for the {board.title} at most {most}. "
             "Leave some out with --outputs or --const."
         )
-    if isinstance(board, ZynqBoard) and max(sample_bits(graph, len(request.states))) > 8 * _MAX_DMA_BYTES:
+    if (
+        isinstance(board, ZynqBoard)
+        and max(sample_bits(graph, len(request.states))) > 8 * _MAX_DMA_BYTES
+    ):
         raise InputError("AXI DMA moves less than 64 MiB at a time, and a port's sample is larger.")
 
 
@@ -57,7 +60,9 @@ def _room(graph: Graph, request: Request, board: Board) -> Part:
 def with_dma_width(graph: Graph, request: Request, board: ZynqBoard) -> Request:
     """Unless it is given, the ports' width is the processor's, or what the speed needs."""
     bits = board.port_bits
-    while request.interval and bits * request.interval < max(sample_bits(graph, len(request.states))):
+    while request.interval and bits * request.interval < max(
+        sample_bits(graph, len(request.states))
+    ):
         bits *= 2
     return replace(request, port_bits=request.port_bits or min(bits, MAX_DMA_BITS))
 
@@ -67,7 +72,10 @@ def plan_for_board(graph: Graph, request: Request, board: Board) -> Design | Unr
     _check_ports(graph, request, board)
     request = replace(request, part=_room(graph, request, board))
     if request.baud and request.interval is None:
-        line_bits = sum(ceil_div(bits, 8) for bits in sample_bits(graph, len(request.states))) * protocol.BITS_PER_BYTE
+        line_bits = (
+            sum(ceil_div(bits, 8) for bits in sample_bits(graph, len(request.states)))
+            * protocol.BITS_PER_BYTE
+        )
         cycles = line_bits * protocol.divisor(request.mhz, request.baud)
         with suppress(TargetError):  # then the fastest that fits is the nearest to it
             return plan_with_ports(graph, replace(request, ii=cycles))

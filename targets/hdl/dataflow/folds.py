@@ -14,7 +14,12 @@ from hwexport.ir.factors import ceil_div, divisors
 from hwexport.ir.graph import Array, Node
 from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.ir.ops.window import Geometry, WindowAxis, is_padded
-from hwexport.targets.hdl.dataflow.addressing import AddressGenerator, Border, EndlessAxis, InductionVariable
+from hwexport.targets.hdl.dataflow.addressing import (
+    AddressGenerator,
+    Border,
+    EndlessAxis,
+    InductionVariable,
+)
 
 _WINDOW_LOOPS = "image", "row", "column", "group", "output", "kernel_y", "kernel_x", "input"
 

@@ -1,8 +1,8 @@
 """A plain Verilog test bench and a cocotb bench, with the vectors that they share."""
 
-from hwexport.targets.base import ReferenceRunner
 from hwexport.ir.stimuli import stimuli
 from hwexport.sim.ports import StreamPort
+from hwexport.targets.base import ReferenceRunner
 from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
 
 _MOST_SAMPLES = 8

@@ -67,7 +67,9 @@ def _components(sources: dict[Value, Sequence[Value]]) -> list[list[Value]]:
 def _recurrence(body: Graph, initials: tuple[int, ...]) -> list[Node]:
     """The node that runs the body, and those that take its result apart."""
     results = body.outputs[: -len(initials)]
-    origin = max(body.nodes, key=lambda node: node.op.macs(node)).origin if body.nodes else ("state",)
+    origin = (
+        max(body.nodes, key=lambda node: node.op.macs(node)).origin if body.nodes else ("state",)
+    )
     lo, hi = (
         np.concatenate([np.broadcast_to(end, y.shape).ravel() for y, end in zip(results, ends)])
         for ends in ([y.bounds.lo for y in results], [y.bounds.hi for y in results])
@@ -104,7 +106,9 @@ def with_recurrences(graph: Graph, initials: Sequence[int]) -> Graph:
         read = {x for y, xs in sources.items() if y not in inside for x in xs}
         results = [y for y in values if y in read or y in graph.outputs[:-count]]
         operands = dict.fromkeys(x for y in values for x in sources[y] if x not in inside)
-        body = Graph((*operands, *states), tuple(inner), (*results, *map(following.__getitem__, states)))
+        body = Graph(
+            (*operands, *states), tuple(inner), (*results, *map(following.__getitem__, states))
+        )
         if results:
             nodes += _recurrence(body, tuple(map(codes.__getitem__, states)))
     return Graph(graph.inputs[:-count], tuple(nodes), graph.outputs[:-count])

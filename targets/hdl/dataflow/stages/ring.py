@@ -173,7 +173,9 @@ class Ring:
         variable = border.position
         lo, hi = variable.extent
         samples = -(lo // border.length)
-        at = hdl.Signal(span(lo, hi + samples * border.length), init=variable.start, name="position")
+        at = hdl.Signal(
+            span(lo, hi + samples * border.length), init=variable.start, name="position"
+        )
         left = hdl.Signal(range(samples + 1), init=samples, name="samples_to_fill")
         ends = hdl.Cat(self._advance, *(count.last for count in self._counts)).all()
         logic.load(left, left - 1, ends & left.any())
