@@ -67,11 +67,16 @@ class Compiled:
 
 
 def _per_input(table: Mapping[str, _T], model: Model, option: str) -> dict[str, _T]:
-    """Expand an option's table to one entry for each input that it covers, but no noise port."""
+    """Expand an option's table to one entry for each input that it covers, but no noise port.
+
+    A state gets a format only by its name.
+    """
     names = [port.name for port in model.inputs if not port.noise]
     for name in table.keys() - {*names, EVERY_INPUT}:
         raise InputError(f"{flag(option)} names {name!r}, but the inputs are {names}.")
-    defaults = dict.fromkeys(names, table[EVERY_INPUT]) if EVERY_INPUT in table else {}
+    states = {x.input for x in model.state_ports} if option == "input_format" else ()
+    ports = [name for name in names if name not in states]
+    defaults = dict.fromkeys(ports, table[EVERY_INPUT]) if EVERY_INPUT in table else {}
     return defaults | {name: table[name] for name in names if name in table}
 
 
@@ -154,6 +159,7 @@ def _optimize(
         reference = reference_for(stream.source, imported, feeds, ours)
         imported = stream.model
         if stream.input_axes:  # the file's result has an edge in each frame
+            stream.check_lost_axis(samples)
             ours = evaluate(imported, checked)
             reference = replace(reference, outputs=evaluate(imported, feeds))
         if grad:
@@ -194,7 +200,7 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     input_formats = dict.fromkeys(factors, parse_format("uint1")) | input_formats
     float_model, reference = _optimize(stream, imported, samples, options.grad)
     if float_model.state_ports:
-        float_model = cut_delay_lines(float_model)
+        float_model = cut_delay_lines(float_model, input_formats)
 
     settings = _settings(float_model, options, input_formats)
     if choice := _choose_widths(float_model, samples, settings, options):

@@ -18,6 +18,7 @@ from hwexport.frontend.source import Source
 from hwexport.frontend.states import evaluate_fed_back, with_states
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
+from hwexport.ir.ops.movement import resized
 from hwexport.passes.continuous import made_continuous
 from hwexport.progress import working
 from hwexport.quantizer.analysis.streams import stream_length, with_stream_accuracy
@@ -25,6 +26,8 @@ from hwexport.quantizer.calibration.samples import SampleSet
 from hwexport.quantizer.lowering.result import LoweredModel
 from hwexport.quantizer.lowering.states import with_inner_states
 from hwexport.reference import Reference
+
+_CHECKED_FRAMES = 4
 
 
 def _averages_without_padding(source: Source) -> Iterator[str]:
@@ -42,53 +45,77 @@ class Stream:
     source: Source
     model: Model
     input_axes: Mapping[str, int]
-    output_axes: Mapping[str, int | None]
-    """Both hold the time axes of `--continuous`."""
+    """The time axes of `--continuous`."""
+    lost_axis: bool = False
 
     @staticmethod
     def of(source: Source, imported: Model, options: ModelOptions) -> "Stream":
+        if options.grad and (options.state or options.continuous):
+            raise InputError(
+                "--grad cannot follow a state into earlier samples, so it cannot go with --state "
+                "or --continuous."
+            )
         model = with_states(imported, options.state)
         if not options.continuous:
-            return Stream(source, model, {}, {})
-        if options.grad:
-            raise InputError(
-                "A gradient looks ahead in the signal, so --grad cannot be --continuous."
-            )
+            return Stream(source, model, {})
         averages = set(_averages_without_padding(source))
-        model, axes = made_continuous(model, options.continuous, averages)
-        return Stream(source, model, options.continuous, axes)
+        model, lost_axis = made_continuous(model, options.continuous, averages)
+        return Stream(source, model, options.continuous, lost_axis)
 
-    def _run_whole(self, frames: Mapping[str, Array]) -> dict[str, Array]:
-        """onnxruntime's outputs for all frames as one signal, cut into frames again."""
-        if frames.keys() != self.input_axes.keys():
+    def _frames(self, samples: SampleSet, count: int) -> dict[str, Array]:
+        """The first samples of the ports, repeated if they are fewer. A dropped input is zero."""
+        states = {x.input for x in self.model.state_ports}
+        arrays = samples.subset(np.arange(count) % len(samples))
+        return {
+            port.name: arrays.get(port.name, np.zeros((count, *port.shape))).astype(port.dtype)
+            for port in self.model.inputs
+            if port.name not in states
+        }
+
+    def _run_file(self, frames: Mapping[str, Array]) -> dict[str, Array]:
+        """onnxruntime's outputs: with the states fed back, or for all frames as one signal."""
+        fed = {x.input: x.output for x in self.model.state_ports}
+        if not self.input_axes:
+            return self.source.run(frames, self.model, fed)
+        declared = {x.name for x in self.source.model.graph.input}
+        if frames.keys() != self.input_axes.keys() or declared & fed.keys():
             raise CannotRun("an input has a value for each frame")
         count = len(next(iter(frames.values())))
         whole = {k: np.concatenate(list(x), self.input_axes[k]) for k, x in frames.items()}
         longer = replace(self.source, shapes={k: x.shape for k, x in whole.items()})
         outputs = {}
-        for name, y in longer.run({k: x[None] for k, x in whole.items()}).items():
-            axis = self.output_axes[name]
+        for name, (y,) in longer.run({k: x[None] for k, x in whole.items()}).items():
             shape = self.model.output(name)[0].shape
-            if axis is None or y.shape[1:] != tuple(
-                n * count if i == axis else n for i, n in enumerate(shape)
-            ):
+            axes = [i for i, n in enumerate(shape) if y.shape == resized(shape, i, n * count)]
+            if not axes:
                 raise CannotRun("the file fixes the length of a frame")
-            outputs[name] = np.stack(np.split(y[0], count, axis))
+            outputs[name] = np.stack(np.split(y, count, axes[0]))
         return outputs
+
+    def check_lost_axis(self, samples: SampleSet) -> None:
+        """Where the time axis was lost, a layer may have missed its history. A few frames tell."""
+        if not self.lost_axis:
+            return
+        frames = self._frames(samples, _CHECKED_FRAMES)
+        try:
+            expected = self._run_file(frames)
+        except CannotRun:
+            return
+        found = evaluate_fed_back(self.model, frames)
+        for name, y in expected.items():
+            errors = np.abs(found[name] - y).reshape(len(y), -1).mean(1)
+            if errors[1:].mean() > 4 * errors[0] + 0.01 * np.abs(y, dtype=float).mean():
+                raise InputError(
+                    f"--continuous cannot follow the time axis to the output {name!r}, since a "
+                    "frame has one position on the way. Give longer frames with --shape or --dim."
+                )
 
     def _reference(self, samples: SampleSet, count: int, trusted: bool) -> Reference:
         """The outputs for the first samples in order. `trusted` is onnxruntime, for one sample."""
-        fed = {x.input: x.output for x in self.model.state_ports}
-        frames = {
-            p.name: samples.arrays.get(p.name, np.zeros((count, *p.shape)))[:count].astype(p.dtype)
-            for p in self.model.inputs
-            if p.name not in fed
-        }
-        with suppress(CannotRun):
-            if trusted and not self.input_axes:
-                return Reference("onnxruntime", self.source.run(frames, self.model, fed))
-            if trusted and fed.keys().isdisjoint(x.name for x in self.source.model.graph.input):
-                return Reference("onnxruntime", self._run_whole(frames))
+        frames = self._frames(samples, count)
+        if trusted:
+            with suppress(CannotRun):
+                return Reference("onnxruntime", self._run_file(frames))
         return Reference("imported graph", evaluate_fed_back(self.model, frames))
 
     def closed(

@@ -222,7 +222,9 @@ def test_a_causal_window_keeps_its_line_buffer(name, steps, ii, quantized):
 
 
 def test_a_history_costs_no_cycle(quantized):
-    assert check_in_order(quantized("strided", 4), ii=4)["ii_cycles"] == 4
+    design = check_in_order(quantized("strided", 4), ii=4)
+    assert design["ii_cycles"] == 4
+    assert not any(stage["layer"] == "state" for stage in design["stages"])
 
 
 @pytest.mark.parametrize("case", [("time_columns", 2), ("attention",), ("swapped",)], ids=str)
@@ -263,7 +265,7 @@ def test_a_board_keeps_the_state_until_a_reset(quantized, tmp_path):
         assert np.concatenate(found).ravel().tolist() == expected[[0, 1, 2, 3, 0]].ravel().tolist()
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, 1, 9])
 def test_random_signal(seed, tmp_path):
     assert streams.check(seed, tmp_path)
 

@@ -100,7 +100,7 @@ def _read_test_sets(folder: Path, ports: Sequence[Port]) -> dict[str, Array]:
     }
 
 
-def _read(path: Path, ports: Sequence[Port]) -> Array | dict[str, Array]:
+def _read(path: Path, ports: Sequence[Port], optional: Sequence[Port]) -> Array | dict[str, Array]:
     try:
         if path.is_dir():
             return _read_test_sets(path, ports)
@@ -111,7 +111,7 @@ def _read(path: Path, ports: Sequence[Port]) -> Array | dict[str, Array]:
             return loaded
         with loaded:  # other arrays, such as labels, are left unread
             names = {name.removesuffix(".npy"): name for name in loaded.zip.namelist()}
-            wanted = {port.name for port in ports}
+            wanted = {port.name for port in (*ports, *optional)}
             return {
                 key: read_member(loaded.zip, name) if key in wanted else np.empty(0)
                 for key, name in names.items()
@@ -191,7 +191,8 @@ def load_samples(
     The result lacks the noise ports and the `optional` ones that the data has no array for.
     """
     from_file = isinstance(given, str | os.PathLike)
-    source, found = (str(given), _read(Path(given), ports)) if from_file else ("The data", given)
+    source = str(given) if from_file else "The data"
+    found = _read(Path(given), ports, optional) if from_file else given
     if not isinstance(found, Mapping):
         found = {_only(ports, source).name: found}
     if missing := [port.name for port in _required(ports) if port.name not in found]:

@@ -294,9 +294,8 @@ class _Rewriter:
         if others and not is_padding:
             _refuse(node, "joins the signal to something other than padding")
         if place:
-            padding = np.unique(
-                np.concatenate([np.ravel(self._constant(y)) for y in others[:place]])
-            )
+            borders = [np.asarray(self._constant(y)).ravel() for y in others[:place]]
+            padding = np.unique(np.concatenate(borders))
             if len(padding) > 1:
                 _refuse(node, "pads the signal with several values")
             length = sum(y.shape[op.axis] for y in others[:place])
@@ -382,24 +381,23 @@ def _port(name: str, x: Value) -> Port:
 
 def made_continuous(
     model: Model, axes: Mapping[str, int], averages: Collection[str] = ()
-) -> tuple[Model, dict[str, int | None]]:
-    """The imported model with a state for each history, and the time axis of each output.
+) -> tuple[Model, bool]:
+    """The imported model with a state for each history, and whether the time axis was lost.
 
-    `averages` names the pools whose divisor leaves the padding out.
+    It can be lost only where a frame has one position. `averages` names the pools whose divisor
+    leaves the padding out.
     """
     graph = model.graph
     found = _Rewriter(model, _input_axes(model, axes), averages)
-    output_axes: dict[str, int | None] = {}
-    for port, y in zip(model.outputs, graph.outputs):
+    for y in graph.outputs:
         x = found.signals.get(y, _Signal(y, None))
         if x.value.shape != y.shape:
             _refuse(x.cut_by or graph.producers[y], _AHEAD)
         if x.length > x.steps:
             _refuse(graph.producers[y], "gives more positions than a frame advances by")
-        output_axes[port.name] = x.axis
     inputs = {before: _port(state.input, before) for state, before, _ in found.states}
     outputs = [(after, _port(state.output, after)) for state, _, after in found.states]
-    rewritten: Graph = found.builder.finish(
+    rewritten = found.builder.finish(
         (*graph.inputs, *inputs), (*map(found.new, graph.outputs), *(y for y, _ in outputs))
     )
     return replace(
@@ -408,4 +406,4 @@ def made_continuous(
         inputs=(*model.inputs, *inputs.values()),
         outputs=(*model.outputs, *(port for _, port in outputs)),
         state_ports=(*model.state_ports, *(state for state, _, _ in found.states)),
-    ), output_axes
+    ), any(x.axis is None and graph.consumers[y] for y, x in found.signals.items())

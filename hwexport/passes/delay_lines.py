@@ -4,6 +4,7 @@ Such a state needs no format of its own, and no output in the float graph. It ta
 that tensor as they are, so a cache or a history adds no rounding.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -41,11 +42,14 @@ def _shift(model: Model, state: StatePorts) -> int | None:
     return shift if fits and np.array_equal(window, following) else None
 
 
-def cut_delay_lines(model: Model) -> Model:
-    """Mark each delay line, and drop the outputs that no other state needs."""
+def cut_delay_lines(model: Model, formatted: Collection[str]) -> Model:
+    """Mark each delay line, and drop the outputs that no other state needs.
+
+    A state in `formatted` has a format from the user, and so stays as it is.
+    """
     read = {port.name for port in model.inputs}
     states = [
-        state if state.is_port else replace(state, shift=_shift(model, state))
+        state if state.is_port or state.input in formatted else replace(state, shift=_shift(model, state))
         for state in model.state_ports
         if state.input in read
     ]

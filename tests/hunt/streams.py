@@ -5,6 +5,7 @@ Some layers look ahead. A model with one of those must be refused, and by that l
 
 import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -129,6 +130,13 @@ def check(seed, folder):
     hwexport.spirv(saved, folder / "stream", profile=r.choice(["cpu", "portable", "gpu"]))
     assert hwexport.verify(folder / "stream", samples=12)["passed"]
     rows = max(x.rows for x in read_hwx(saved).graph.values)
-    ii = r.choice([None, 1, 60 * rows, 100 * rows])
-    design = check_in_order(saved, ii=ii, port_bits=None if ii else r.choice([None, 16]))
+    options = {"ii": r.choice([None, 1, rows, 2 * rows, 7 * rows])}
+    options |= {} if options["ii"] else {"port_bits": r.choice([None, 16])}
+    options["clock"] = r.choice([None, 250])
+    try:
+        design = check_in_order(saved, **options)
+    except hwexport.TargetError as error:
+        if not (nearest := re.search(r"The nearest that works is --ii (\d+)", str(error))):
+            raise
+        design = check_in_order(saved, **options | {"ii": int(nearest[1])})
     return ["unrolled stream" if "adders" in design else "folded stream"]

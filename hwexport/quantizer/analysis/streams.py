@@ -20,6 +20,8 @@ _MAX_MACS = 5e10
 _MAX_EVALUATIONS = 100_000
 _MIN_HELD_OUT = 4
 _DRIFT_DB = 6
+_POOR_DB = 20
+"""An output that loses `_DRIFT_DB` and falls below this gets a warning at any width."""
 
 
 def stream_length(model: Model, samples: SampleSet) -> int:
@@ -54,12 +56,13 @@ def with_stream_accuracy(
     powers = dict(zip(names, lowered.output_requirements.powers))
     outputs = [output_report(p, error, powers[p.name]) for p, error in zip(model.outputs, errors)]
     single = {x.name: x.sqnr_db for x in model.error_report.outputs}
+    poor = max(warning_db(narrowest_width(lowered)), _POOR_DB)
     warnings = (
         f"Output {x.name!r} DRIFTS FROM THE FLOAT MODEL'S as the samples run in order: it has "
         f"{x.sqnr_db:.1f} dB SQNR, and {single[x.name]:.1f} dB with the float model's state. Try "
         "more --bits, or give the state a wider --input-format."
         for x in outputs
-        if x.sqnr_db < min(warning_db(narrowest_width(lowered)), single[x.name] - _DRIFT_DB)
+        if x.sqnr_db < min(poor, single[x.name] - _DRIFT_DB)
     )
     report = replace(
         model.error_report,

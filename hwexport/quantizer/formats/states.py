@@ -30,7 +30,7 @@ def _moved_between(graph: Graph, before: Value, after: Value) -> list[Value]:
 
 
 def state_formats(chooser: FormatChooser, model: Model) -> dict[Value, Format]:
-    """An integer state keeps its type's format, and one that a scan carries has a format already."""
+    """An integer state keeps its type's format, and one that a scan carries has its own."""
     fixed: dict[Value, Format] = {}
     for state in model.state_ports:
         port, before = model.input(state.input)

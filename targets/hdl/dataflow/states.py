@@ -4,16 +4,15 @@ The history of a causal window stays in that window's line buffer, if time is th
 the stream. Any other state returns from its output to its input through a FIFO.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from hwexport.ir.graph import Graph, Node, Value
-from hwexport.ir.ops.movement import Concat, Take
+from hwexport.ir.graph import Graph, Node, Value, results_of
+from hwexport.ir.ops.movement import Concat, Reshape, Take, resized
 from hwexport.ir.ops.reductions import Conv, Pool
-from hwexport.ir.ops.window import WindowAxis
+from hwexport.ir.ops.window import WindowAxis, is_padded
 from hwexport.targets.hdl.dataflow.addressing import EndlessAxis
 from hwexport.targets.hdl.dataflow.network import Network, NetworkBuilder
 from hwexport.targets.hdl.dataflow.stages.movement import Fifo
@@ -21,26 +20,46 @@ from hwexport.targets.hdl.dataflow.stages.preset import Preset
 from hwexport.targets.hdl.devices.families import Fabric
 
 
-def _endless_window(node: Node, joined: Node, initial: int) -> Node | None:
-    """`node` on the frame alone, if it is a window that can keep the history in its line buffer."""
+def _outermost(x: Value) -> int:
+    """The first axis with several positions."""
+    return next(axis for axis, n in enumerate(x.shape) if n > 1)
+
+
+def _endless_window(node: Node, frame: Value, length: int, initial: int) -> Node | None:
+    """`node` on the frame alone, if it is a window that can keep so long a history itself."""
     op = node.op
-    assert isinstance(joined.op, Concat)
-    history, frame = joined.inputs
-    axis = joined.op.axis
-    if not isinstance(op, Conv | Pool) or math.prod(frame.shape[:axis]) > 1:
+    if not isinstance(op, Conv | Pool):
         return None
-    index = axis - (len(frame.shape) - 1 - len(op.window))
+    index = _outermost(node.inputs[0]) - (len(frame.shape) - 1 - len(op.window))
     if not 0 <= index < len(op.window) or any(x != WindowAxis() for x in op.window[:index]):
         return None
     own = op.window[index]
-    is_padded = any(x.before or x.after for x in op.window)
-    if own.before or own.after or history.shape[axis] >= own.span:
+    if own.before or own.after or length >= own.span:
         return None
-    if is_padded and op.pad_value != initial:
+    if is_padded(op.window) and op.pad_value != initial:
         return None
-    endless = EndlessAxis(own.kernel, own.stride, own.dilation, history.shape[axis])
+    endless = EndlessAxis(own.kernel, own.stride, own.dilation, length)
     window = *op.window[:index], endless, *op.window[index + 1 :]
     return replace(node, op=replace(op, window=window, pad_value=initial), inputs=(frame,))
+
+
+def _on_frame(
+    graph: Graph, node: Node, frame: Value, length: int, initial: int
+) -> dict[Node, Node | None]:
+    """A reader of a history and a frame, rebuilt to read the frame. None stands for a failure."""
+    old = node.inputs[0]
+    y = node.output
+    if not isinstance(node.op, Reshape):
+        return {node: _endless_window(node, frame, length, initial)}
+    steps = old.shape[_outermost(old)]
+    if y in graph.outputs or y.shape[_outermost(y)] != steps:
+        return {node: None}
+    op = Reshape(resized(y.shape, _outermost(y), steps - length))
+    reshaped = Node(op, (frame,), results_of(op, [frame], integer=True), node.origin)
+    found: dict[Node, Node | None] = {node: reshaped}
+    for reader in graph.consumers[y]:
+        found |= _on_frame(graph, reader, reshaped.output, length, initial)
+    return found
 
 
 def _line_buffer(graph: Graph, x: Value, y: Value, initial: int) -> dict[Node, Node | None]:
@@ -54,10 +73,12 @@ def _line_buffer(graph: Graph, x: Value, y: Value, initial: int) -> dict[Node, N
     latest = np.arange(joined.output.shape[joined.op.axis])[-x.shape[joined.op.axis] :]
     if kept.op.axis != joined.op.axis or not np.array_equal(kept.op.indices, latest):
         return {}
-    if graph.uses(y) > 1 or joined.output in graph.outputs:
+    axis = joined.op.axis
+    if graph.uses(y) > 1 or joined.output in graph.outputs or axis != _outermost(joined.output):
         return {}
-    readers = (node for node in graph.consumers[joined.output] if node is not kept)
-    windows = {node: _endless_window(node, joined, initial) for node in readers}
+    windows: dict[Node, Node | None] = {}
+    for node in (node for node in graph.consumers[joined.output] if node is not kept):
+        windows |= _on_frame(graph, node, joined.inputs[1], x.shape[axis], initial)
     return windows | {joined: None, kept: None} if all(windows.values()) else {}
 
 

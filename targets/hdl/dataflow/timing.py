@@ -115,7 +115,7 @@ class _Scheduler:
         steps = self.offers[preset.output].arrivals - preset.offers
         reads = steps + self.interval - store.latency
         store.depth = max(store.depth, _depth(offer.arrivals, reads, self.interval))
-        return offer.arrivals + store.write_delay + store.latency - self.interval
+        return np.asarray(offer.arrivals + store.write_delay + store.latency - self.interval)
 
     def _starts(self, loop: LoopStages) -> Array:
         """For each iteration, a cycle by which all of its inputs from outside have arrived."""
