@@ -97,6 +97,14 @@ def test_a_state_follows_onnxruntime(name, quantized):
     assert all(sqnr(expected[key], y) > 30 for key, y in found.items())
 
 
+def test_a_history_is_not_rounded_again(tmp_path):
+    g, y = signal_model("chomp", 4)
+    options = {"calib": g.draw(16), "layers": {"Conv_0": {"bits": 4}}}
+    path = g.save(y, tmp_path)
+    layers = hwexport.inspect(path, continuous="x:2", **options)["layers"]
+    assert [x["bits"] for x in layers] == [8, 4, 16]
+
+
 def test_a_cache_keeps_the_codes_of_what_it_holds(quantized):
     model = read_hwx(quantized("attention"))
     assert [x.bounds.bits for x in model.graph.inputs[1:]] == [8, 8]

@@ -142,6 +142,11 @@ class Model:
         return next(y for y in zip(self.outputs, self.graph.outputs) if y[0].name == name)
 
     @property
+    def delay_lines(self) -> dict[Value, StatePorts]:
+        """By their input tensors."""
+        return {self.input(x.input)[1]: x for x in self.state_ports if x.shift is not None}
+
+    @property
     def port_values(self) -> tuple[Value, ...]:
         """The tensors of the input ports, and then those of the output ports."""
         return *self.graph.inputs[: len(self.inputs)], *self.graph.outputs[: len(self.outputs)]

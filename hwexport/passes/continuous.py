@@ -14,7 +14,7 @@ import numpy as np
 
 from hwexport.errors import InputError
 from hwexport.ir.arrays import aligned, compact
-from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, between
+from hwexport.ir.graph import Array, Builder, Node, Op, Value, between
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model, Port, StatePorts
 from hwexport.ir.ops.floating import (

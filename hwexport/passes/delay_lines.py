@@ -9,11 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from hwexport.ir.graph import Builder, between
+from hwexport.ir.graph import Builder, Node, Value, between, rewrite
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model, StatePorts
-from hwexport.ir.ops.movement import Concat
+from hwexport.ir.ops.movement import Concat, Reshape, reshape, resized
 from hwexport.ir.traits import Trait
+from hwexport.passes.layout import absorb_port_reshapes
 
 
 def _shift(model: Model, state: StatePorts) -> int | None:
@@ -42,6 +43,33 @@ def _shift(model: Model, state: StatePorts) -> int | None:
     return shift if fits and np.array_equal(window, following) else None
 
 
+def _reshaped_first(model: Model) -> Model:
+    """Move axes of length 1 before a delay line, so that it has the channels of its reader."""
+    graph = model.graph
+    held = model.delay_lines
+
+    def rule(builder: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
+        if not (isinstance(node.op, Reshape) and graph.sole_consumer(node.inputs[0])):
+            return None
+        source = builder.producers.get(operands[0])
+        if not (source and isinstance(source.op, Concat) and held.keys() & source.inputs):
+            return None
+        shapes = source.output.shape, node.output.shape
+        old, new = ({axis: n for axis, n in enumerate(shape) if n > 1} for shape in shapes)
+        if list(old.values()) != list(new.values()):
+            return None
+        axis = dict(zip(old, new))[source.op.axis]
+        lengths = [x.shape[source.op.axis] for x in source.inputs]
+        parts = [
+            reshape(builder, x, resized(node.output.shape, axis, length))
+            for x, length in zip(source.inputs, lengths)
+        ]
+        return builder.add(Concat(axis), *parts, origin=source.origin)
+
+    moved = rewrite(graph, rule)
+    return absorb_port_reshapes(replace(model, graph=moved)) if held else model
+
+
 def cut_delay_lines(model: Model, formatted: Collection[str]) -> Model:
     """Mark each delay line, and drop the outputs that no other state needs.
 
@@ -49,7 +77,9 @@ def cut_delay_lines(model: Model, formatted: Collection[str]) -> Model:
     """
     read = {port.name for port in model.inputs}
     states = [
-        state if state.is_port or state.input in formatted else replace(state, shift=_shift(model, state))
+        state
+        if state.is_port or state.input in formatted
+        else replace(state, shift=_shift(model, state))
         for state in model.state_ports
         if state.input in read
     ]
@@ -61,10 +91,11 @@ def cut_delay_lines(model: Model, formatted: Collection[str]) -> Model:
     graph = builder.finish(model.graph.inputs, (y for _, y in outputs))
     unread = {x.input for x in states if not graph.uses(model.input(x.input)[1])}
     inputs = [(p, x) for p, x in zip(model.inputs, graph.inputs) if p.name not in unread]
-    return replace(
+    cut = replace(
         model,
         graph=replace(graph, inputs=tuple(x for _, x in inputs)),
         inputs=tuple(port for port, _ in inputs),
         outputs=tuple(port for port, _ in outputs),
         state_ports=tuple(x for x in states if x.input not in unread),
     )
+    return _reshaped_first(cut)

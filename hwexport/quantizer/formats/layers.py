@@ -100,6 +100,7 @@ def find_layers(model: Model, samples: Sequence[Array]) -> LayerStructure:
     fused_addends: set[Value] = set()
     unrounded: set[Value] = set()  # a convolution's sums, up to the end of its layer
     clamped: set[Value] = set()
+    held = set(model.delay_lines)
     for node in graph.nodes:
         op = node.op
         depth = max((depths[x] for x in node.inputs), default=0)
@@ -127,6 +128,8 @@ def find_layers(model: Model, samples: Sequence[Array]) -> LayerStructure:
             same_layer = node.inputs
         inherited = (name for x in same_layer for name in names[x])
         unique = tuple(dict.fromkeys((*inherited, *node.origin)))
+        if held.intersection(node.inputs):  # a delay line is in the layer whose result it holds
+            unique = next(names[x] for x in node.inputs if x not in held)
         names.update(dict.fromkeys(node.outputs, unique))
     return LayerStructure(
         names,

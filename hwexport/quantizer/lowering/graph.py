@@ -69,9 +69,7 @@ def _integer_model(context: LoweringContext, plan: FormatPlan) -> Model:
     float_model = plan.float_model
     graph = float_model.graph
     ports = zip(float_model.inputs, graph.inputs, plan.inputs, context.calibration.samples)
-    lines = {
-        float_model.input(x.input)[1]: x for x in float_model.state_ports if x.shift is not None
-    }
+    lines = float_model.delay_lines
     lowered = {port[1]: _lower_input(context, *port) for port in ports if port[1] not in lines}
     with working("Quantizing", len(graph.nodes)) as advance:
         for node in graph.nodes:

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from hwexport.ir.graph import Graph, Node, Value, results_of
-from hwexport.ir.ops.movement import Concat, Reshape, Take, resized
+from hwexport.ir.graph import Graph, Node, Value
+from hwexport.ir.ops.movement import Concat, Take
 from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.ir.ops.window import WindowAxis, is_padded
 from hwexport.targets.hdl.dataflow.addressing import EndlessAxis
@@ -43,25 +43,6 @@ def _endless_window(node: Node, frame: Value, length: int, initial: int) -> Node
     return replace(node, op=replace(op, window=window, pad_value=initial), inputs=(frame,))
 
 
-def _on_frame(
-    graph: Graph, node: Node, frame: Value, length: int, initial: int
-) -> dict[Node, Node | None]:
-    """A reader of a history and a frame, rebuilt to read the frame. None stands for a failure."""
-    old = node.inputs[0]
-    y = node.output
-    if not isinstance(node.op, Reshape):
-        return {node: _endless_window(node, frame, length, initial)}
-    steps = old.shape[_outermost(old)]
-    if y in graph.outputs or y.shape[_outermost(y)] != steps:
-        return {node: None}
-    op = Reshape(resized(y.shape, _outermost(y), steps - length))
-    reshaped = Node(op, (frame,), results_of(op, [frame], integer=True), node.origin)
-    found: dict[Node, Node | None] = {node: reshaped}
-    for reader in graph.consumers[y]:
-        found |= _on_frame(graph, reader, reshaped.output, length, initial)
-    return found
-
-
 def _line_buffer(graph: Graph, x: Value, y: Value, initial: int) -> dict[Node, Node | None]:
     """The nodes to replace or drop so that the state from `x` to `y` needs no stages of its own."""
     joined = graph.sole_consumer(x)
@@ -76,9 +57,9 @@ def _line_buffer(graph: Graph, x: Value, y: Value, initial: int) -> dict[Node, N
     axis = joined.op.axis
     if graph.uses(y) > 1 or joined.output in graph.outputs or axis != _outermost(joined.output):
         return {}
-    windows: dict[Node, Node | None] = {}
-    for node in (node for node in graph.consumers[joined.output] if node is not kept):
-        windows |= _on_frame(graph, node, joined.inputs[1], x.shape[axis], initial)
+    readers = (node for node in graph.consumers[joined.output] if node is not kept)
+    frame = joined.inputs[1]
+    windows = {node: _endless_window(node, frame, x.shape[axis], initial) for node in readers}
     return windows | {joined: None, kept: None} if all(windows.values()) else {}
 
 
