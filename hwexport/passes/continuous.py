@@ -267,6 +267,8 @@ class _Rewriter:
             _refuse(node, "reverses, mirrors or reorders the frame")
         if len(kept) < steps:
             _refuse((x.cut_by if len(kept) < len(indices) else None) or node, _AHEAD)
+        if np.array_equal(kept, np.arange(x.length)):  # it only cuts what is left out already
+            return [x]
         return self._applied(Take(op.axis, kept), replace(x, steps=steps), x.value)
 
     def _decimated(self, node: Node, x: _Signal, stride: int) -> int:
