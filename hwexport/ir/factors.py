@@ -14,3 +14,11 @@ def divisors(n: int) -> tuple[int, ...]:
     """All divisors of `n`, in ascending order."""
     small = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
     return tuple(sorted({*small, *(n // d for d in small)}))
+
+
+def even_runs(count: int, longest: int) -> list[range]:
+    """`range(count)` in the fewest runs of at most `longest`, as even as can be, longer first."""
+    runs = ceil_div(count, longest)
+    length, longer = divmod(count, runs)
+    ends = [n * length + min(n, longer) for n in range(runs + 1)]
+    return list(map(range, ends, ends[1:]))

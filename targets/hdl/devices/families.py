@@ -25,6 +25,8 @@ class Delays(NamedTuple):
     """Per bit of an adder."""
     block: float
     """Clock-to-output of a block RAM."""
+    cascade: float = 0
+    """Through the adder of a DSP to that of the next. It is 0 if DSPs are not cascaded."""
 
 
 class CellUsage(NamedTuple):
@@ -90,6 +92,8 @@ class Family:
     """Added to `yosys` for a core, whose ports are not pins and so get no I/O buffers."""
     yosys_dsp_flag: str = ""
     """Added to `yosys` for a part that has DSPs."""
+    yosys_defines: tuple[str, ...] = ()
+    """The macros with which Yosys reads the Verilog."""
     nextpnr: Nextpnr | None = None
     vivado_name: Callable[[Part], str] | None = None
     cells_per_ff: float = 0
@@ -161,7 +165,7 @@ XC7 = Family(
     block_kbit=18,
     blocks=_BLOCKS_18K,
     lut_rams=((32, 6, 4), (64, 3, 4)),
-    delays=Delays(1.5, 1.0, 1.8, 0.03, 2.5),
+    delays=Delays(1.5, 1.0, 1.8, 0.03, 2.5, 2.0),
     limit_mhz=600,
     luts=_prices(0.9, 0.55, 0.98, 0.8, 0.91, 0.32, 1.13, 2.0, 0.36, 0.66),
     grades={"1": 1.0, "2": 1.15, "3": 1.3},
@@ -195,7 +199,7 @@ XCUP = Family(
     block_kbit=18,
     blocks=_BLOCKS_18K,
     lut_rams=((32, 14, 8), (64, 7, 8)),
-    delays=Delays(0.6, 0.45, 0.7, 0.01, 1.4),
+    delays=Delays(0.6, 0.45, 0.7, 0.01, 1.4, 1.1),
     limit_mhz=825,
     luts=_prices(0.71, 0.28, 1.04, 1.04, 0.88, 0.49, 1.03, 2.0, 0.42, 0.92),
     grades={"1": 1.0, "2": 1.15, "3": 1.25},
@@ -206,6 +210,7 @@ XCUP = Family(
         r"(?:-(?P<grade>\d)(?P<low_power>lv?)?(?:-?(?P<temperature>[ceimq]))?)?",
     ),
     yosys="synth_xilinx -family xcup -flatten",
+    yosys_defines=("USE_DSP48E2",),
     yosys_core_flag="-noiopad",
     cells=_XILINX_CELLS,
     rounds_depths=True,

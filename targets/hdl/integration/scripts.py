@@ -3,7 +3,7 @@
 from hwexport.targets.hdl.devices.families import XC7
 from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.integration.core import ExportedCore, filled
-from hwexport.targets.hdl.toolchain.synthesis import yosys_commands
+from hwexport.targets.hdl.toolchain.synthesis import yosys_commands, yosys_read
 
 _VIVADO_DEFAULT = "xc7z020clg400-1"
 
@@ -15,11 +15,12 @@ def _vivado_part(part: Part | None) -> str:
 def script_files(core: ExportedCore) -> dict[str, str]:
     part = core.part
     mhz = core.figures.clock_mhz
-    commands = yosys_commands(part.family if part else XC7, core.top, not part or part.dsp > 0)
+    family = part.family if part else XC7
+    commands = yosys_commands(family, core.top, not part or part.dsp > 0)
     values = {
         "top": core.top,
         "sources": " ".join(core.sources),
-        "paths": " ".join(f"rtl/{name}" for name in core.sources),
+        "read": yosys_read(family, (f"rtl/{name}" for name in core.sources)),
         "commands": "\n".join(commands),
         "part": _vivado_part(part),
         "mhz": f"{mhz:g}",

@@ -1,6 +1,5 @@
 """Sums, comparisons, muxes and shifts on a `Datapath`. Each result is as wide as its range."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -87,9 +86,8 @@ def tree(dp: Datapath, operands: Sequence[Num], combine: Callable[[Num, Num], Nu
         return combine(*(pair if dp.logic else map(replace, pair)))
 
     while len(operands) > 1:
-        pairs = zip(operands[::2], operands[1::2])
-        alike = itertools.groupby(pairs, lambda pair: (pair[0].kind, pair[1].kind))
-        joined = [x for _, run in alike for x in dp.each(list(run), join)]
+        pairs = list(zip(operands[::2], operands[1::2]))
+        joined = dp.each_alike(pairs, join, lambda pair: (pair[0].kind, pair[1].kind))
         operands = [*joined, *operands[len(operands) & ~1 :]]
     return operands[0]
 

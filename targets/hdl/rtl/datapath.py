@@ -6,6 +6,7 @@ The export runs the same code with a `Logic` to build it, so estimate and hardwa
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -184,6 +185,12 @@ class Datapath:
         spent = self.resources.amounts - before
         self.resources.add(**{kind: amount * (len(items) - 1) for kind, amount in spent.items()})
         return [result] * len(items)
+
+    def each_alike(
+        self, items: Sequence[T], make: Callable[[T], R], kind: Callable[[T], object]
+    ) -> list[R]:
+        """`each`, for items that cost the same as their neighbours of the same `kind`."""
+        return [x for _, run in itertools.groupby(items, kind) for x in self.each(list(run), make)]
 
     def results(self, lanes: Sequence[Num]) -> tuple[list[Num], int]:
         """The lanes after the output register, and that register's level."""

@@ -250,6 +250,11 @@ class Logic(wiring.Component):
         self.m.d.comb += port.addr.eq(index)
         return port.data
 
+    def instance(self, kind: str, name: str, **ports: Wire) -> None:
+        """Add a clocked instance of one of the modules that `toolchain/` has as Verilog."""
+        module = f"{self._naming.top}_{kind}"
+        self.m.submodules[name] = hdl.Instance(module, i_clk=hdl.ClockSignal(), **ports)
+
     def _memory(self, kind: str, role: str, depth: int, bits: int, **ports: Wire) -> Wire:
         data = hdl.Signal(bits, name=role)
         address_bits = width(0, depth - 1)

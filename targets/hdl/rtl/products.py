@@ -147,13 +147,17 @@ def _pieces(dp: Datapath, x: Num, bits: int) -> list[tuple[Num, int]]:
     return [(low_bits(dp, x, bits - 1), 0), *((part, at + bits - 1) for part, at in rest)]
 
 
+def suits_own_dsp(a: Range, b: Range, family: Family) -> bool:
+    """Whether one product is worth a whole DSP."""
+    return suits_dsp(a, b, max(family.dsp_narrowest, 3))
+
+
 def multiply(dp: Datapath, a: Num, b: Num, dsp: bool) -> Terms:
     """The terms of `a * b`. With `dsp`, each part of the product that is worth a DSP gets one."""
 
     def worth(x: Num, y: Num) -> bool:
         easy = any(z.is_constant and len(list(csd_digits(z.lo))) <= _MAX_DIGITS for z in (x, y))
-        narrowest = max(dp.fabric.family.dsp_narrowest, 3)
-        return dsp and not easy and suits_dsp(_range(x), _range(y), narrowest)
+        return dsp and not easy and suits_own_dsp(_range(x), _range(y), dp.fabric.family)
 
     if not worth(a, b):
         return in_fabric(dp, [(a, b)])
@@ -172,6 +176,8 @@ class SharedDsp:
 
     x: Range
     weights: Range
+    terms: int = 1
+    """The products that are summed in each field before the fields are taken apart."""
 
     @property
     def products(self) -> Range:
@@ -182,7 +188,7 @@ class SharedDsp:
     def pitch(self) -> int:
         """The bits from one packed weight to the next."""
         lo, hi = self.products
-        return max((hi - lo).bit_length(), width(*self.weights) + 1)
+        return max(((hi - lo) * self.terms).bit_length(), width(*self.weights) + 1)
 
     def packed(self, count: int) -> Range:
         """The range of an operand that holds `count` weights."""
@@ -208,22 +214,31 @@ class SharedDsp:
             fields[..., n] -= fields[..., n - 1] < 0
         return fields
 
+    def joined(self, *fields: Wire) -> Wire:
+        return hdl.Cat(fit(field, hdl.signed(self.pitch)) for field in fields)
+
+    def offset(self, count: int) -> int:
+        """Added to a result of `count` fields, it makes all but the last non-negative."""
+        return sum(-self.products[0] * self.terms << self.pitch * n for n in range(count - 1))
+
+    def split(self, dp: Datapath, word: Num, count: int) -> list[Num]:
+        """The fields of a result that includes the `offset`."""
+        pitch = self.pitch
+        lo, hi = (end * self.terms for end in self.products)
+        parts = [floor_shift(dp, word, pitch * n) for n in range(count)]
+        lower = (within(dp, low_bits(dp, part, pitch), 0, hi - lo) for part in parts[:-1])
+        return [*lower, within(dp, parts[-1], lo, hi)]
+
     def multiply(self, dp: Datapath, x: Num, fields: Sequence[Num]) -> list[Num]:
         """The products of `x` with each field.
 
         All but the last have `products[0]` subtracted. That makes them non-negative, so none
         borrows from its neighbour. The caller adds the offset back.
         """
-        pitch = self.pitch
-        lo, hi = self.products
         count = len(fields)
-
-        def join(*wires: Wire) -> Wire:
-            return hdl.Cat(fit(w, hdl.signed(pitch)) for w in wires)
-
-        word = _in_dsp(dp, dp.apply(join, fields, *self.packed(count), 0, "weights"), x)
-        if offset := sum(-lo << pitch * n for n in range(count - 1)):
-            bits = 0 if dp.fabric.family.dsp_adds else word.bits - pitch
+        word = _in_dsp(dp, dp.apply(self.joined, fields, *self.packed(count), 0, "weights"), x)
+        if offset := self.offset(count):
+            bits = 0 if dp.fabric.family.dsp_adds else word.bits - self.pitch
             ends = (word.lo + offset, word.hi + offset)
             shape = span(-1, offset)
             lifted = dp.apply(
@@ -235,6 +250,4 @@ class SharedDsp:
                 counter=bits,
             )
             word = register_in_dsp(dp, lifted)
-        parts = [floor_shift(dp, word, pitch * n) for n in range(count)]
-        lower = (within(dp, low_bits(dp, part, pitch), 0, hi - lo) for part in parts[:-1])
-        return [*lower, within(dp, parts[-1], lo, hi)]
+        return self.split(dp, word, count)

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,11 @@ class Mapped:
     cells: dict[str, int]
     logic_cells: int
     """LUTs, including those that only feed a flip-flop in families that need that."""
+
+
+def yosys_read(family: Family, paths: Iterable[str]) -> str:
+    defines = (f"-D{name}" for name in family.yosys_defines)
+    return " ".join(["read_verilog", "-defer", *defines, *paths])
 
 
 def yosys_commands(
@@ -98,7 +103,7 @@ def synthesise(
     """
     *before, synth = yosys_commands(family, top, has_dsps, has_pins)
     script = [
-        "read_verilog -defer " + " ".join(sorted(path.name for path in work.glob("*.v"))),
+        yosys_read(family, sorted(path.name for path in work.glob("*.v"))),
         f"hierarchy -top {top}",
         *(f"setattr -mod -set keep_hierarchy 1 {module}" for module in separate),
         *before,

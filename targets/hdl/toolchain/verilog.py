@@ -66,6 +66,9 @@ def _memories(name: str, text: str, part: Part | None) -> str:
             template = rom if kind.endswith("rom") else ram
             prefix = '(* keep_hierarchy = "yes" *)\n' if kind == "deep_rom" else ""
             modules.append(prefix + template.safe_substitute(name=f"{name}_{kind}", attributes=own))
+    if f"{name}_dsp #" in text:
+        template = Template((resources.files(__package__) / "dsp.v").read_text("utf-8").strip())
+        modules.append(template.safe_substitute(name=f"{name}_dsp"))
     return "\n\n".join(modules)
 
 

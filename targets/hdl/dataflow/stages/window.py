@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -16,25 +15,16 @@ from hwexport.targets.hdl.dataflow.folds import Fold
 from hwexport.targets.hdl.dataflow.stage import Steps, estimate_counters
 from hwexport.targets.hdl.dataflow.stages.accumulator import Accumulator
 from hwexport.targets.hdl.dataflow.stages.buffered import Buffered
+from hwexport.targets.hdl.dataflow.stages.dot_products import SPARSE_BITS, DotProducts
 from hwexport.targets.hdl.dataflow.stages.reduction import combine_all
 from hwexport.targets.hdl.devices.cost import Memory
 from hwexport.targets.hdl.devices.layouts import may_use_blocks
-from hwexport.targets.hdl.rtl.datapath import Datapath, Num, R, T
+from hwexport.targets.hdl.rtl.datapath import Datapath, Num
 from hwexport.targets.hdl.rtl.logic import Wire
-from hwexport.targets.hdl.rtl.products import (
-    Range,
-    SharedDsp,
-    Terms,
-    in_fabric,
-    multiply,
-    suits_dsp,
-)
+from hwexport.targets.hdl.rtl.products import Range, SharedDsp, suits_dsp
 from hwexport.targets.hdl.rtl.roms import Rom
 
 WEIGHTS = "weights"
-_SPARSE_BITS = 3
-_BUNDLE = 6
-"""LUT products are built this many at a time, since two or three of them may share a LUT."""
 
 
 @dataclass(eq=False)
@@ -141,7 +131,7 @@ class Convolution(SlidingWindow):
         many lanes hold only zeros.
         """
         narrow = (
-            not (self.approximate or self.in_dsps) and width(*self.weight_range) <= _SPARSE_BITS
+            not (self.approximate or self.in_dsps) and width(*self.weight_range) <= SPARSE_BITS
         )
         return self.trips.size > 1 and not narrow
 
@@ -170,49 +160,6 @@ class Convolution(SlidingWindow):
             return [dp.number(*field, f"weight{n}", 1, time) for n, field in fields]
         return [Num(lo, hi, x, 1, time, name=f"weight{n}") for n, x in enumerate(wires)] * repeats
 
-    def _sums(
-        self, dp: Datapath, xs: Sequence[Num], weights: Sequence[Sequence[Num]], first: int
-    ) -> list[Num]:
-        """The sums of the output lanes from `first` on, which share DSPs.
-
-        `weights` is indexed by operand, then output.
-        """
-        dp.prefix = f"out{first}_"
-        sums = [Terms() for _ in weights[0]]
-
-        def own(weight: Num) -> Num:  # a copy with registers of its own, and its declared shape
-            return dp.number(
-                weight.lo, weight.hi, weight.wire, weight.name, weight.level, weight.time
-            )
-
-        def products(index: int) -> list[Terms]:
-            if len(sums) == 1:
-                return [multiply(dp, xs[index], own(weights[index][0]), dsp=True)]
-            return [Terms([p]) for p in self._dsp.multiply(dp, xs[index], weights[index])]
-
-        def lut_products(lane: int, start: int) -> Terms:
-            indices = range(start, min(start + _BUNDLE, len(xs)))
-            return in_fabric(dp, [(xs[n], own(weights[n][lane])) for n in indices])
-
-        for parts in self._each(dp, range(self.in_dsps), products):
-            for terms, part in zip(sums, parts):
-                terms.extend(part)
-        bundles = range(self.in_dsps, len(xs) - _BUNDLE + 1, _BUNDLE)
-        totals = []
-        for lane, terms in enumerate(sums):
-            dp.prefix = f"out{first + lane}_"
-            bundle = partial(lut_products, lane)
-            for part in (
-                *self._each(dp, bundles, bundle),
-                bundle(self.in_dsps + len(bundles) * _BUNDLE),
-            ):
-                terms.extend(part)
-            totals.append(terms.total(dp))
-        return totals
-
-    def _each(self, dp: Datapath, items: Sequence[T], make: Callable[[T], R]) -> list[R]:
-        return dp.each(items, make) if self._uniform_lanes else list(map(make, items))
-
     def _describe_adder_graph(self, dp: Datapath) -> int:
         valid, groups = self.read_groups(dp)
         matrices = self._words().reshape(len(groups), -1, self.fold.outputs)
@@ -227,21 +174,14 @@ class Convolution(SlidingWindow):
         outputs = self.fold.outputs
         weights = self._read_weights(dp, valid)
         size = len(groups[0])
-        full = [packed for packed in self._dsp_groups if len(packed) == len(self._dsp_groups[0])]
+        products = DotProducts(self._dsp, self._dsp_groups, self.in_dsps, self._uniform_lanes)
 
         def group_sums(group: int) -> list[Num]:
-            level = max(dp.level_for(groups[group], dp.fabric.adder_delay(8)), 1)
-            xs = [dp.at(x, level) for x in groups[group]]
             starts = range(group * size * outputs, (group + 1) * size * outputs, outputs)
+            own = [weights[at : at + outputs] for at in starts]
+            return products.sums(dp, groups[group], own, group * outputs)
 
-            def sums(packed: range) -> list[Num]:
-                own = [weights[at + packed.start : at + packed.stop] for at in starts]
-                return self._sums(dp, xs, own, group * outputs + packed.start)
-
-            parts = [*self._each(dp, full, sums), *map(sums, self._dsp_groups[len(full) :])]
-            return [x for part in parts for x in part]
-
-        terms = [x for sums in self._each(dp, range(len(groups)), group_sums) for x in sums]
+        terms = [x for sums in products.each(dp, range(len(groups)), group_sums) for x in sums]
         accumulator = self.accumulator("sum")
         offset = self._dsp.products[0] * self.in_dsps * accumulator.length
         starts = [offset * (lane != packed[-1]) for packed in self._dsp_groups for lane in packed]
