@@ -26,7 +26,7 @@ class Delays(NamedTuple):
     block: float
     """Clock-to-output of a block RAM."""
     cascade: float = 0
-    """Through the adder of a DSP to that of the next. It is 0 if DSPs are not cascaded."""
+    """Through the adder of a DSP to that of the next."""
 
 
 class CellUsage(NamedTuple):
@@ -35,6 +35,11 @@ class CellUsage(NamedTuple):
     pattern: str
     resource: str
     amount: int = 1
+
+
+class DspCell(NamedTuple):
+    name: str
+    opmode_bits: int
 
 
 class Nextpnr(NamedTuple):
@@ -88,14 +93,14 @@ class Family:
     """An UltraRAM or SPRAM: its depth, its width, and the bits under one write enable."""
     rounds_depths: bool = False
     """Whether the vendor's synthesis may round a RAM's depth up to a power of two."""
+    dsp_cell: DspCell | None = None
+    """The primitive of which cascades are built. It goes with `Delays.cascade`."""
     dsp_narrowest: int = 2
     """Synthesis gives no DSP to a product with an operand of fewer bits."""
     yosys_core_flag: str = ""
     """Added to `yosys` for a core, whose ports are not pins and so get no I/O buffers."""
     yosys_dsp_flag: str = ""
     """Added to `yosys` for a part that has DSPs."""
-    yosys_defines: tuple[str, ...] = ()
-    """The macros with which Yosys reads the Verilog."""
     nextpnr: Nextpnr | None = None
     vivado_name: Callable[[Part], str] | None = None
     cells_per_ff: float = 0
@@ -163,6 +168,7 @@ XC7 = Family(
     lut_inputs=6,
     ffs_per_lut=2,
     dsp=(25, 18),
+    dsp_cell=DspCell("DSP48E1", 7),
     dsp_adds=True,
     block_kbit=18,
     blocks=_BLOCKS_18K,
@@ -197,6 +203,7 @@ XCUP = Family(
     lut_inputs=6,
     ffs_per_lut=2,
     dsp=(27, 18),
+    dsp_cell=DspCell("DSP48E2", 9),
     dsp_adds=False,
     block_kbit=18,
     blocks=_BLOCKS_18K,
@@ -212,7 +219,6 @@ XCUP = Family(
         r"(?:-(?P<grade>\d)(?P<low_power>lv?)?(?:-?(?P<temperature>[ceimq]))?)?",
     ),
     yosys="synth_xilinx -family xcup -flatten",
-    yosys_defines=("USE_DSP48E2",),
     yosys_core_flag="-noiopad",
     cells=(*_XILINX_CELLS, CellUsage("URAM288", "huge")),
     huge_block=(4096, 72, 9),

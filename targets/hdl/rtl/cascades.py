@@ -48,7 +48,7 @@ class Cascades:
     def runs(self) -> list[range]:
         """The operands of each cascade. It is empty where cascades would save nothing."""
         family = self.fabric.family
-        if not family.delays.cascade:
+        if not family.dsp_cell:
             return []
         most = min(self.operands, self._per_level * _MAX_LEVELS)
         longest = next((n for n in range(most, 0, -1) if self._fits(n)), 0)

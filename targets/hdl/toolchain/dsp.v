@@ -1,5 +1,5 @@
 // One DSP of a cascade: sum = a * b + given. The next DSP is given `onward`.
-// Yosys infers no registers or adders in UltraScale DSPs. For it, define USE_DSP48E2.
+// Define USE_$cell to get that primitive, as syn/yosys.ys does: Yosys infers no cascades.
 (* use_dsp = "yes" *)
 module $name #(
     parameter A_WIDTH = 2,
@@ -21,12 +21,12 @@ module $name #(
     output wire [47:0] onward
 );
   /* verilator lint_off WIDTH */
-`ifdef USE_DSP48E2
+`ifdef USE_$cell
   wire [29:0] wide_a = a;
   wire [17:0] wide_b = b;
   wire [47:0] p;
   assign sum = p[WIDTH-1:0];
-  DSP48E2 #(
+  $cell #(
       .AREG(INPUT_REGISTERS), .ACASCREG(INPUT_REGISTERS),
       .BREG(INPUT_REGISTERS), .BCASCREG(INPUT_REGISTERS),
       .MREG(1), .PREG(SUM_REGISTERS), .CREG(0), .DREG(0), .ADREG(0),
@@ -34,9 +34,9 @@ module $name #(
   ) dsp (
       .CLK(clk), .A(wide_a), .B(wide_b), .P(p), .PCOUT(onward),
       .C(FIRST ? given : 48'd0), .PCIN(FIRST ? 48'd0 : given),
-      .OPMODE(FIRST ? 9'b00_011_01_01 : 9'b00_001_01_01),  // the product, plus C or PCIN
+      .OPMODE(FIRST ? $bits'b011_01_01 : $bits'b001_01_01),  // the product, plus C or PCIN
       .INMODE(5'd0), .ALUMODE(4'd0), .CARRYINSEL(3'd0), .CARRYIN(1'b0),
-      .D(27'd0), .ACIN(30'd0), .BCIN(18'd0), .CARRYCASCIN(1'b0), .MULTSIGNIN(1'b0),
+      .ACIN(30'd0), .BCIN(18'd0), .CARRYCASCIN(1'b0), .MULTSIGNIN(1'b0),
       .CEA1(enable_early), .CEA2(enable_operands), .CEB1(enable_early), .CEB2(enable_operands),
       .CEM(enable_product), .CEP(enable_sum), .CEC(1'b0), .CED(1'b0), .CEAD(1'b0),
       .CEINMODE(1'b0), .CECTRL(1'b0), .CEALUMODE(1'b0), .CECARRYIN(1'b0),

@@ -34,7 +34,7 @@ class Mapped:
 
 
 def yosys_read(family: Family, paths: Iterable[str]) -> str:
-    defines = (f"-D{name}" for name in family.yosys_defines)
+    defines = [f"-DUSE_{family.dsp_cell.name}"] if family.dsp_cell else []
     return " ".join(["read_verilog", "-defer", *defines, *paths])
 
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from hwexport.errors import InputError
 from hwexport.progress import working
+from hwexport.targets.hdl.devices.families import XC7
 from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.toolchain.modules import module_texts
 from hwexport.targets.hdl.toolchain.netlist import ModuleScope, keywords
@@ -67,9 +68,11 @@ def _memories(name: str, text: str, part: Part | None) -> str:
             template = rom if kind.endswith("rom") else single_port if kind == "huge_ram" else ram
             prefix = '(* keep_hierarchy = "yes" *)\n' if kind == "deep_rom" else ""
             modules.append(prefix + template.safe_substitute(name=f"{name}_{kind}", attributes=own))
-    if f"{name}_dsp #" in text:
+    if f"{name}_dsp #" in text and (cell := (part.family if part else XC7).dsp_cell):
         template = Template((resources.files(__package__) / "dsp.v").read_text("utf-8").strip())
-        modules.append(template.safe_substitute(name=f"{name}_dsp"))
+        modules.append(
+            template.safe_substitute(name=f"{name}_dsp", cell=cell.name, bits=cell.opmode_bits)
+        )
     return "\n\n".join(modules)
 
 
@@ -84,6 +87,6 @@ def write_verilog(build: Callable[[], TopLevel], name: str, part: Part | None) -
     )
     files = {f"{name}.v": (off + text + on).encode(), **top.files}
     if memories := _memories(name, text, part):
-        heading = "// Memories in the form from which synthesis tools infer them."
+        heading = "// Memories and DSPs, in the form from which synthesis tools infer them."
         files[f"{name}_memories.v"] = f"{heading}\n\n{memories}\n".encode()
     return {f"{FOLDER}/{file}": data for file, data in files.items()}

@@ -139,9 +139,7 @@ class Convolution(SlidingWindow):
         That would overestimate if each lane has one fixed weight, or if weights are so narrow that
         many lanes hold only zeros.
         """
-        narrow = (
-            not (self.approximate or self.in_dsps) and width(*self.weight_range) <= SPARSE_BITS
-        )
+        narrow = not (self.approximate or self.in_dsps) and width(*self.weight_range) <= SPARSE_BITS
         return self.trips.size > 1 and not narrow
 
     def _read_weights(self, dp: Datapath, valid: Wire) -> list[Num]:
