@@ -3,6 +3,7 @@
 from hwexport.ir.cost import macs
 from hwexport.ir.model import Model
 from hwexport.targets.hdl.dataflow.stage import Stage
+from hwexport.targets.hdl.dataflow.stages.tiled import AdderGraphStage, TileStage
 from hwexport.targets.hdl.dataflow.stages.window import SlidingWindow
 from hwexport.targets.hdl.dataflow.top import stage_names
 from hwexport.targets.hdl.devices.cost import Cost
@@ -11,6 +12,14 @@ from hwexport.targets.hdl.figures import MemoryFigures, StageFigures, VerilogFig
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import Unrolled
 from hwexport.targets.hdl.unrolled.top import layer_names
+
+
+def _lanes(stage: Stage) -> dict[str, int] | None:
+    if isinstance(stage, AdderGraphStage):
+        return {"pixels": stage.tiling.pixels, "bits": stage.layer.digit_bits}
+    if isinstance(stage, TileStage):
+        return {"pixels": stage.tiling.pixels}
+    return stage.fold._asdict() if isinstance(stage, SlidingWindow) else None
 
 
 def _stage_figures(name: str, stage: Stage) -> StageFigures:
@@ -29,7 +38,7 @@ def _stage_figures(name: str, stage: Stage) -> StageFigures:
         layer=stage.label,
         cycles=stage.cycles,
         multipliers=stage.multipliers,
-        lanes=stage.fold._asdict() if isinstance(stage, SlidingWindow) else None,
+        lanes=_lanes(stage),
         **resources(stage.cost, stage.fabric.family).model_dump(),
         memories=memories,
     )
@@ -57,8 +66,10 @@ def folded_figures(model: Model, design: Design, request: Request) -> VerilogFig
     stages = design.network.stages
     slowest = max((stage.estimate.slowest for stage in stages), default=0)
     bottleneck = max(stages, key=lambda stage: (stage.cycles, stage.multipliers), default=None)
+    wired = sum(macs(x.layer.conv) for x in stages if isinstance(x, AdderGraphStage))
     own = {
-        "macs": sum(map(macs, model.graph.nodes)),
+        "macs": sum(map(macs, model.graph.nodes)) - wired,
+        "unrolled_macs": wired or None,
         "multipliers": design.multipliers,
         "latency_cycles": design.latency,
         "bottleneck": bottleneck.label if bottleneck else None,

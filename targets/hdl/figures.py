@@ -67,7 +67,8 @@ class ImageFigures(Figures):
 class VerilogFigures(Figures):
     macs: Figure
     multipliers: Figure
-    """`macs` and `multipliers` count folded layers. An unrolled design has the next two instead."""
+    """`macs` and `multipliers` count folded layers, and `unrolled_macs` those in adder graphs.
+    Only a design that is unrolled as a whole has `adders`."""
     unrolled_macs: Figure | None = None
     adders: Figure | None = None
     latency_cycles: Figure

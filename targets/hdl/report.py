@@ -61,6 +61,9 @@ def summary(manifest: Manifest[VerilogFigures], brief: bool) -> Iterator[str]:
         units = f"{figures.adders:,} adders"
     peak_macs = figures.multipliers * figures.ii_cycles
     busy = f", {figures.macs / peak_macs:.0%} busy" if peak_macs else ""
+    if figures.adders is None and figures.unrolled_macs:
+        wired = f"{figures.unrolled_macs:,} MACs in adder graphs"
+        units, busy = (units, f"{busy}, and {wired}") if peak_macs else (wired, "")
     yield f"Latency {figures.latency_cycles:,} cycles, {units}{busy}"
     room = {key: f" of {amount:,}" for key, amount in figures.capacity or ()}
     names = resource_names(figures.estimate.huge_ram_kbit)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,19 +20,31 @@ from hwexport.targets.hdl.rtl.logic import fit, span
 from hwexport.targets.hdl.rtl.products import Range
 
 
+class PipelinedCircuit(NamedTuple):
+    circuit: Circuit
+    pipeline: Pipeline
+    results: list[Num]
+    cost: Cost
+
+
+def pipelined(circuit: Circuit, results: list[Num]) -> PipelinedCircuit:
+    limit = circuit.fabric.logic_ns
+    timing = Pipeliner(circuit, [bit for y in results for bit in bits_of(y)])
+    pipeline = timing.cut(timing.stages_for(limit), limit)
+    cost = Cost.total(costs_by_layer(circuit, pipeline).values())
+    return PipelinedCircuit(circuit, pipeline, results, cost)
+
+
 @lru_cache(maxsize=256)
 def _solved(
     weights: tuple[tuple[int, ...], ...], ranges: tuple[Range, ...], fabric: Fabric
-) -> tuple[Circuit, Pipeline, list[Num], Cost]:
+) -> PipelinedCircuit:
     circuit = Circuit(fabric)
     xs = [new_input(circuit, *span) for span in ranges]
     sums = ConstantMatrix(np.array(weights), ranges, fabric, DEFAULT_DEPTH_PENALTY).times(
         circuit, xs
     )
-    results = [total.number(circuit) for total in sums]
-    timing = Pipeliner(circuit, [bit for y in results for bit in bits_of(y)])
-    pipeline = timing.cut(timing.stages_for(fabric.logic_ns), fabric.logic_ns)
-    return circuit, pipeline, results, Cost.total(costs_by_layer(circuit, pipeline).values())
+    return pipelined(circuit, [total.number(circuit) for total in sums])
 
 
 def adder_graph_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> list[Num]:
@@ -39,8 +52,12 @@ def adder_graph_products(dp: Datapath, xs: Sequence[Num], weights: Array) -> lis
     xs = dp.registered(xs)
     rows = tuple(map(tuple, weights.tolist()))
     ranges = tuple((x.lo, x.hi) for x in xs)
-    circuit, pipeline, results, cost = _solved(rows, ranges, dp.fabric)
-    first = max(x.level for x in xs)
+    return embed(dp, xs, max(x.level for x in xs), _solved(rows, ranges, dp.fabric))
+
+
+def embed(dp: Datapath, xs: Sequence[Num], first: int, solved: PipelinedCircuit) -> list[Num]:
+    """The circuit's results for the inputs `xs`, which come from the registers of level `first`."""
+    circuit, pipeline, results, cost = solved
     last = pipeline.stages - 1
     logic = dp.logic
     dp.resources.add(lut=cost.lut, ff=cost.ff)

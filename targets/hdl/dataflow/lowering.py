@@ -2,21 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
-
-from hwexport.ir.arrays import compact
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.factors import divisors
-from hwexport.ir.graph import Array, Graph, Node, Value
+from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose
-from hwexport.ir.ops.pointwise import Constant
 from hwexport.ir.ops.reductions import Combine, Conv, MatMul, Pool, Reduce
-from hwexport.ir.parameters import Parameter
 from hwexport.ir.rules import Rules
 from hwexport.ir.traits import Trait
-from hwexport.targets.hdl.dataflow.addressing import AddressGenerator
+from hwexport.targets.hdl.dataflow.beats import BeatShape, beat_shape, count_per_beat
 from hwexport.targets.hdl.dataflow.folds import (
     Fold,
     Folding,
@@ -25,15 +21,27 @@ from hwexport.targets.hdl.dataflow.folds import (
     window_addresses,
 )
 from hwexport.targets.hdl.dataflow.loops import Feed, Previous, ScanLoop
-from hwexport.targets.hdl.dataflow.network import LoopStages, Network, NetworkBuilder
+from hwexport.targets.hdl.dataflow.moves import lower_concat, lower_reordering
+from hwexport.targets.hdl.dataflow.network import LoopStages, Network
 from hwexport.targets.hdl.dataflow.stage import StreamType
 from hwexport.targets.hdl.dataflow.stages.feedback import Backlog, Feedback
-from hwexport.targets.hdl.dataflow.stages.matrices import MatrixFold, MatrixProduct
-from hwexport.targets.hdl.dataflow.stages.movement import Interleave, Reorder, Shuffle
+from hwexport.targets.hdl.dataflow.stages.matrices import MatrixFold, MatrixProduct, MatrixRows
+from hwexport.targets.hdl.dataflow.stages.movement import Reorder
 from hwexport.targets.hdl.dataflow.stages.pointwise import PointwiseStage
 from hwexport.targets.hdl.dataflow.stages.reduction import ReductionStage
+from hwexport.targets.hdl.dataflow.stages.tiled import AdderGraphStage, TiledPooling
 from hwexport.targets.hdl.dataflow.stages.window import Convolution, Pooling
+from hwexport.targets.hdl.dataflow.streams import FoldedConstants, ValueStreams, shaped_like
+from hwexport.targets.hdl.dataflow.tiles import Tiling
 from hwexport.targets.hdl.devices.families import Fabric
+from hwexport.targets.hdl.unrolled.layer import UnrolledLayer
+
+
+class TileChoice(NamedTuple):
+    """A window that computes a tile of pixels at once. A convolution has an adder graph for it."""
+
+    tiling: Tiling
+    layer: UnrolledLayer | None = None
 
 
 @dataclass(frozen=True)
@@ -45,30 +53,13 @@ class NodeChoice:
     folding: Folding | None = None
     dsp: float = 1
     """The fraction of its multipliers that are in DSPs."""
+    tile: TileChoice | None = None
+    """In place of a folding."""
 
-
-class FoldedConstants(dict[Value, Array]):
-    """The data of each value that does not depend on an input."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.loaded: set[Value] = set()
-        """Those that depend on a parameter."""
-
-
-def folded_constants(graph: Graph) -> FoldedConstants:
-    constants = FoldedConstants()
-    for node in graph.nodes:
-        is_loaded = node.op.parameters or constants.loaded.intersection(node.inputs)
-        if isinstance(node.op, Constant):
-            constants[node.output] = node.op.data
-        elif all(x in constants for x in node.inputs) and not isinstance(node.op, Previous):
-            arrays = (np.broadcast_to(constants[x], (1, *x.shape)) for x in node.inputs)
-            data = node.op.evaluate(*arrays)[0]
-            constants[node.output] = data if is_loaded else compact(data)
-        if is_loaded and node.output in constants:
-            constants.loaded.add(node.output)
-    return constants
+    @property
+    def fused(self) -> Node | None:
+        """The rescale after the node, if it is built as a part of it."""
+        return self.tile.layer.rescale if self.tile and self.tile.layer else None
 
 
 def _output_lanes(count: int, steps: int, wanted: int) -> int:
@@ -84,7 +75,7 @@ STAGE_RULES = Rules[Callable[["StageLowering", Node, NodeChoice], StreamType]]("
 """A rule adds a node's stages and returns its output stream. `open_scans` removes scans first."""
 
 
-class StageLowering(NetworkBuilder):
+class StageLowering(ValueStreams):
     """Builds a network node by node. `approximate` stages serve only to price a choice."""
 
     def __init__(
@@ -94,43 +85,43 @@ class StageLowering(NetworkBuilder):
         layers: Mapping[Node, LoopNest],
         approximate: bool = False,
     ) -> None:
-        super().__init__(fabric, 1)
-        self.constants = constants
+        super().__init__(fabric, constants)
         self.layers = layers
         self.approximate = approximate
-        self.streams: dict[Value, StreamType] = {}
         self._returning: dict[Value, StreamType] = {}
-
-    def _constant(self, data: Array, x: Value, lanes: int, loaded: bool) -> StreamType:
-        """Each reader gets its own stream of a constant, which never waits for an input."""
-        declared = (Parameter("constant", "data", x.bounds.min, x.bounds.max),) if loaded else ()
-        node = Node(Constant(data, x.shape, parameters=declared), (), (x,), ())
-        return self.add(PointwiseStage, [], StreamType.of(x, lanes), node)
-
-    def stream(self, x: Value, lanes: int) -> StreamType:
-        if x in self.constants:
-            return self._constant(self.constants[x], x, lanes, x in self.constants.loaded)
-        return self.adapt(self.streams[x], lanes)
-
-    def minimal_stream(self, x: Value) -> StreamType:
-        """The stream of `x` with the fewest lanes that meet the interval."""
-        return self.stream(x, self.lanes(x.size, x.channels))
 
     def lower(self, node: Node, choice: NodeChoice) -> None:
         self.node = node
         self.ii = choice.ii
-        self.streams[node.output] = STAGE_RULES[node.op](self, node, choice)
+        self.streams[(choice.fused or node).output] = STAGE_RULES[node.op](self, node, choice)
 
     @STAGE_RULES.rule(Reshape)
     def _reshape(self, node: Node, choice: NodeChoice) -> StreamType:
-        return self.regroup(self.streams[node.inputs[0]], node.output.channels)
+        (x,) = node.inputs
+        if self.is_regular(x) and self.is_regular(node.output):
+            return self.regroup(self.streams[x], node.output.channels)
+        return self.streams[x]  # its readers choose their own beats
+
+    def _pointwise_shape(self, node: Node) -> BeatShape:
+        """Where there is a choice, it is the shape in which an operand comes anyway."""
+        y = node.output
+        natural = self.natural_shape(y)
+        given = (self.streams.get(x) for x in node.inputs if x.size == y.size)
+        for x in filter(None, given) if not self.is_regular(y) else ():
+            has_rows = x.channels % y.channels == x.lanes % y.channels == 0
+            is_apt = x.beats <= self.ii and x.lanes < 2 * natural.lanes
+            if is_apt and (has_rows or x.channels == y.channels):
+                return BeatShape(x.channels, x.lanes)
+        return natural
 
     @STAGE_RULES.rule(Trait.POINTWISE)
     def _pointwise(self, node: Node, choice: NodeChoice) -> StreamType:
         y = node.output
-        lanes = self.lanes(y.size, y.channels)
-        operands = [self.stream(x, min(lanes, x.channels)) for x in node.inputs]
-        return self.add(PointwiseStage, operands, StreamType.of(y, lanes), node, choice.dsp > 0)
+        shape = self._pointwise_shape(node)
+        # An operand of one channel has one element for each row of the result.
+        per_row = BeatShape(*(max(n // y.channels, 1) for n in shape))
+        operands = [self.shaped(x, shape if x.size == y.size else per_row) for x in node.inputs]
+        return self.add(PointwiseStage, operands, shaped_like(y, shape), node, choice.dsp > 0)
 
     @STAGE_RULES.rule(Feed)
     def _feed(self, node: Node, choice: NodeChoice) -> StreamType:
@@ -196,7 +187,28 @@ class StageLowering(NetworkBuilder):
         y = node.output  # a global pool needs no line buffer
         return self._reduction(node, node.op.kind, node.inputs[0].rows // y.rows, y.channels)
 
+    def _tiled(self, node: Node, tiling: Tiling, layer: UnrolledLayer | None) -> StreamType:
+        op = node.op
+        assert isinstance(op, Conv | Pool)
+        pad_value = int(op.pad_value)
+        stream = self.shaped(node.inputs[0], tiling.input_shape)
+        inputs = [self.filled(stream, pad_value) if tiling.reads_past_line else stream]
+        shape = tiling.output_shape(node.output.channels)
+        addresses = tiling.addresses(layer.digits if layer else 1, pad_value)
+        if isinstance(op, Pool):
+            fields = shaped_like(node.output, shape), tiling, pad_value, op.kind
+            return self.add(TiledPooling, inputs, *fields, addresses=addresses)
+        assert layer
+        sums = shaped_like(layer.finish.inputs[0] if layer.finish else layer.result, shape)
+        named = {"addresses": addresses, "approximate": self.approximate}
+        self.add(AdderGraphStage, inputs, sums, tiling, pad_value, layer, **named)
+        if not layer.finish:
+            return sums
+        return self.add(PointwiseStage, [sums], shaped_like(layer.result, shape), layer.finish)
+
     def _window(self, layer: LoopNest, choice: NodeChoice) -> StreamType:
+        if choice.tile:
+            return self._tiled(layer.node, *choice.tile)
         folding = choice.folding
         assert folding
         op = layer.op
@@ -222,10 +234,29 @@ class StageLowering(NetworkBuilder):
         flags = {"approximate": self.approximate, "loaded": bool(op.parameters)}
         return self.add(Convolution, inputs, output, *fields, addresses=addresses, **flags)
 
+    def _matrix_rows(self, node: Node, choice: NodeChoice) -> StreamType:
+        a, b = node.inputs
+        y = node.output
+        height = y.shape[-2]
+        matrices = y.rows // height
+        if matrices > self.ii:
+            count = count_per_beat(matrices, self.ii, y.size // matrices)
+            shapes = [BeatShape(x.size, x.size // matrices * count) for x in (a, b, y)]
+        else:
+            count = count_per_beat(height, self.ii // matrices, y.size // height)
+            rows = count, b.shape[-2], count
+            shapes = [
+                BeatShape(x.size // matrices, n * x.channels) for x, n in zip((a, b, y), rows)
+            ]
+        operands = list(map(self.shaped, node.inputs, shapes))
+        return self.add(MatrixRows, operands, shaped_like(y, shapes[2]), node, choice.dsp > 0)
+
     @STAGE_RULES.rule(MatMul)
     def _matmul(self, node: Node, choice: NodeChoice) -> StreamType:
         a, b = node.inputs
         y = node.output
+        if self.is_wide(a, b, y):
+            return self._matrix_rows(node, choice)
         fold = MatrixFold.of(node, self.ii)
         across, down = fold.loops[2:]
         lanes = fold.size
@@ -253,7 +284,27 @@ class StageLowering(NetworkBuilder):
         shape = node.inputs[0].shape
         return self._reduction(node, op.kind, shape[op.axis], math.prod(shape[op.axis + 1 :]))
 
+    def _wide_reduction(self, node: Node, kind: Combine, length: int, inner: int) -> StreamType:
+        """A beat holds part of one term, several terms, or all terms of several results."""
+        (x,) = node.inputs
+        y = node.output
+        outer = y.size // inner
+        shape = beat_shape((outer, length, inner), self.ii)
+        stream = self.shaped(x, shape)
+        if outer * length <= self.ii:
+            return self.add(
+                ReductionStage, [stream], shaped_like(y, shape), kind, length, stream.row_beats
+            )
+        if outer <= self.ii:
+            stream = self.filled(stream, 0 if kind == "sum" else stream.bounds.min)
+            output = shaped_like(y, BeatShape(inner, inner))
+            return self.add(ReductionStage, [stream], output, kind, stream.row_beats, 1, inner)
+        output = shaped_like(y, BeatShape(y.size, shape.lanes // length))
+        return self.add(ReductionStage, [stream], output, kind, 1, 1, inner)
+
     def _reduction(self, node: Node, kind: Combine, length: int, inner: int) -> StreamType:
+        if not self.is_regular(node.inputs[0]):
+            return self._wide_reduction(node, kind, length, inner)
         stream = self.minimal_stream(node.inputs[0])
         y = node.output
         if y.channels < stream.channels:
@@ -271,74 +322,11 @@ class StageLowering(NetworkBuilder):
 
     @STAGE_RULES.rule(Transpose, Take)
     def _reorder(self, node: Node, choice: NodeChoice) -> StreamType:
-        """`first` is the first axis that moves. With `in_rows`, whole rows move unchanged."""
-        op = node.op
-        assert isinstance(op, Transpose | Take)
-        (x,) = node.inputs
-        y = node.output
-        rank = len(node.output.shape)
-        size = max(x.size, y.size)
-        if isinstance(op, Take):
-            first = op.axis
-            in_rows = op.axis < rank - 1
-        else:
-            first = next((axis for axis in range(rank) if op.axes[axis] != axis), rank)
-            in_rows = first == rank or op.axes[-1] == rank - 1
-        if not in_rows and size > self.ii:
-            return self._shuffle(node, first)
-        lanes = self.lanes(size, x.channels) if in_rows else 1
-        stream = self.stream(x, lanes)
-        dims = (*x.shape[:-1], x.channels // lanes)
-        offsets = [np.arange(n) * math.prod(dims[axis + 1 :]) for axis, n in enumerate(dims)]
-        floors = [table * (axis < first) for axis, table in enumerate(offsets)]
-        if isinstance(op, Take):
-            floors = list(offsets) if np.all(np.diff(op.indices) > 0) else floors
-            offsets[first] = offsets[first][op.indices]
-            floors[first] = np.minimum.accumulate(offsets[first][::-1])[::-1]
-        elif op.axes:
-            offsets, floors = ([tables[axis] for axis in op.axes] for tables in (offsets, floors))
-        output = replace(StreamType.of(y, lanes), bounds=stream.bounds)
-        return self._fitted(
-            self.add(Reorder, [stream], output, addresses=AddressGenerator.of(offsets, floors)), y
-        )
-
-    def _fitted(self, stream: StreamType, y: Value) -> StreamType:
-        """Narrow a stream to the range of `y`, which can shrink when channels are dropped."""
-        if (stream.bounds.min, stream.bounds.max) == (y.bounds.min, y.bounds.max):
-            return stream
-        return self.add(Shuffle, [stream], StreamType.of(y, stream.lanes), np.arange(stream.lanes))
-
-    def _shuffle(self, node: Node, first: int) -> StreamType:
-        """Put all axes from `first` on into one beat, so that moving elements is only wiring."""
-        blocks = []
-        places = []
-        start = 0
-        for x in node.inputs:
-            size = math.prod(x.shape[first:])
-            if x in self.constants:
-                data = np.broadcast_to(self.constants[x], x.shape).reshape(-1, size)
-                block_value = Value(data.shape, x.bounds.overall)
-                blocks.append(self._constant(data, block_value, size, x in self.constants.loaded))
-            else:
-                blocks.append(self.adapt(self.regroup(self.streams[x], size), size))
-            places.append(start + np.arange(size).reshape(1, *(1,) * first, *x.shape[first:]))
-            start += size
-        picks = node.op.evaluate(*places).ravel()
-        y = node.output
-        block = StreamType(blocks[0].rows, len(picks), len(picks), y.bounds.overall)
-        return self.regroup(self.add(Shuffle, blocks, block, picks), y.channels)
+        return lower_reordering(self, node)
 
     @STAGE_RULES.rule(Concat)
     def _concat(self, node: Node, choice: NodeChoice) -> StreamType:
-        assert isinstance(node.op, Concat)
-        axis = node.op.axis
-        y = node.output
-        lanes = self.lanes(y.size, math.gcd(*(x.channels for x in node.inputs)))
-        if y.size // lanes > self.ii:
-            return self._shuffle(node, axis)
-        runs = [math.prod(x.shape[axis:]) // lanes for x in node.inputs]
-        parts = [self.stream(x, lanes) for x in node.inputs]
-        return self.add(Interleave, parts, StreamType.of(y, lanes), runs)
+        return lower_concat(self, node)
 
     def ports(
         self, values: tuple[Value, ...], intervals: Mapping[Value, int], inward: bool
@@ -348,9 +336,10 @@ class StageLowering(NetworkBuilder):
         streams = []
         for x in values:
             self.ii = intervals[x]
+            shape = self.port_shape(x)
             if inward:
-                self.streams[x] = StreamType.of(x, self.lanes(x.size, x.channels))
-            streams.append(self.minimal_stream(x))
+                self.streams[x] = shaped_like(x, shape)
+            streams.append(self.shaped(x, shape))
         return streams
 
     def lower_graph(

@@ -73,6 +73,7 @@ class NetworkBuilder:
         self.trip_count = 1
         """The trip count of the enclosing feedback loop. No beat may span two iterations."""
         self._adapted: dict[tuple[StreamType, int], StreamType] = {}
+        self._viewed: dict[tuple[StreamType, int], StreamType] = {}
 
     def lanes(self, size: int, channels: int) -> int:
         return lanes_for(size, channels, self.ii)
@@ -110,9 +111,25 @@ class NetworkBuilder:
 
     def view(self, stream: StreamType, channels: int) -> StreamType:
         """The same beats in rows of another length. The lanes must divide both lengths."""
-        seen = replace(stream, rows=stream.rows * stream.channels // channels, channels=channels)
-        self.network.views[seen] = stream
-        return seen
+        if channels == stream.channels:
+            return stream
+        if (stream, channels) not in self._viewed:
+            rows = stream.rows * stream.channels // channels
+            self._viewed[stream, channels] = seen = replace(stream, rows=rows, channels=channels)
+            self.network.views[seen] = stream
+        return self._viewed[stream, channels]
+
+    def recut(self, stream: StreamType, channels: int, lanes: int) -> StreamType:
+        """The same elements in rows of `channels` and beats of `lanes`. Either may be ragged."""
+        if channels != stream.channels:
+            size = stream.rows * stream.channels
+            whole = size // self.trip_count
+            if stream.channels < whole and stream.channels % stream.lanes:
+                stream = self.adapt(stream, self.lanes(size, stream.channels))
+            is_even = channels == whole or channels % lanes == 0
+            even = lanes if is_even else self.lanes(size, channels)
+            stream = self.view(self.adapt(self.view(stream, whole), even), channels)
+        return self.adapt(stream, lanes)
 
     def regroup(self, stream: StreamType, channels: int) -> StreamType:
         """The same elements in rows of another length."""
@@ -122,7 +139,4 @@ class NetworkBuilder:
         lanes = self.lanes(size, math.gcd(channels, stream.channels))
         if size // lanes <= self.ii:
             return self.view(self.adapt(stream, lanes), channels)
-        whole = self.view(
-            self.adapt(stream, self.lanes(size, stream.channels)), size // self.trip_count
-        )
-        return self.view(self.adapt(whole, self.lanes(size, channels)), channels)
+        return self.recut(stream, channels, self.lanes(size, channels))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from amaranth import hdl
@@ -28,17 +29,15 @@ def stream_ports(
     plain = list(map(identifier, names))
     macros = {f"{name}_{size}" for name in plain for size in ("BYTES", "ELEMENTS")}  # of the C host
     taken = sorted(macros.intersection(plain))
-    return [
-        StreamPort(
-            f"{side}_axis_{name}",
-            x.beats,
-            x.lanes,
-            element_shape(x.bounds).width,
-            x.bounds.signed,
-            handshake,
-        )
-        for name, x in zip(distinct_identifiers([*taken, *names])[len(taken) :], streams)
-    ]
+    ports = []
+    for name, x in zip(distinct_identifiers([*taken, *names])[len(taken) :], streams):
+        bits = element_shape(x.bounds).width
+        whole = StreamPort(f"{side}_axis_{name}", 1, x.channels, bits, x.bounds.signed, handshake)
+        if x.channels % x.lanes:
+            ports.append(whole.with_width(x.lanes * bits))
+        else:
+            ports.append(replace(whole, beats=x.beats, lanes=x.lanes))
+    return ports
 
 
 def last_words(label: str) -> str:

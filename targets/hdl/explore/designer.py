@@ -8,21 +8,25 @@ from functools import cached_property
 
 from hwexport.errors import InputError
 from hwexport.ir.cost import macs, product_bits
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool
 from hwexport.ir.traits import Trait
+from hwexport.targets.hdl.dataflow.beats import beat_shape
 from hwexport.targets.hdl.dataflow.folds import Folding, LoopNest
 from hwexport.targets.hdl.dataflow.latency import latency
 from hwexport.targets.hdl.dataflow.loader import loader_cost
 from hwexport.targets.hdl.dataflow.loops import Previous, open_scans
-from hwexport.targets.hdl.dataflow.lowering import NodeChoice, StageLowering, folded_constants
+from hwexport.targets.hdl.dataflow.lowering import NodeChoice, StageLowering
 from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.port_widths import fit_port_widths
 from hwexport.targets.hdl.dataflow.stages.matrices import MatrixFold
+from hwexport.targets.hdl.dataflow.streams import folded_constants, shaped_like
 from hwexport.targets.hdl.dataflow.timing import cut_ready_paths, schedule
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.explore.placement import likely_costs, place_memories
+from hwexport.targets.hdl.explore.tile_choices import TileChoices
 from hwexport.targets.hdl.request import Request
 
 _LANE_PRICE = 2.5
@@ -33,6 +37,9 @@ _FOLDINGS_IN_FABRIC = 3
 _NARROW_PRODUCT = 30
 """Up to this many partial products, a LUT multiplier may be cheaper even with DSPs to spare."""
 _RETRIES = 3
+_SOLVED_WEIGHTS = 1024
+_CLOSE_CALL = 1.25
+"""An adder graph of few weights is solved before it is chosen, if it seems this close to best."""
 
 Intervals = Mapping[Value, int]
 """Cycles per sample for the inputs and the layers' results. Other nodes follow their operands."""
@@ -62,6 +69,8 @@ class _Option:
     choice: NodeChoice
     cost: Cost
     surcharge: float
+    rescale: NodeChoice | None = None
+    """The choice for the rescale after the node, if the two are chosen together."""
 
 
 class Designer:
@@ -78,6 +87,7 @@ class Designer:
         windows = (LoopNest(node) for node in self.nodes if isinstance(node.op, Conv | Pool))
         self.layers = {x.node: x for x in windows if isinstance(x.op, Conv) or not x.is_global}
         self.partial_products = {node: product_bits(node) for node in self.nodes}
+        self.tiles = TileChoices(graph, self.loops, request)
         self._priced: dict[object, list[tuple[Cost, float]]] = {}
         self._foldings: dict[tuple[Node, int], list[Folding]] = {}
 
@@ -102,7 +112,8 @@ class Designer:
         for node in self.nodes:
             ii = intervals.get(node.output) or min(all_intervals[x] for x in node.inputs)
             ii = self.request.chosen(node, "ii") or ii
-            all_intervals[node.output] = max(ii, *(x.rows for x in (*node.inputs, node.output)))
+            rows = (x.rows for x in (*node.inputs, node.output))
+            all_intervals[node.output] = ii if self.tiles.can_be_wide(node) else max(ii, *rows)
         return all_intervals
 
     def foldings(self, node: Node, ii: int) -> list[Folding]:
@@ -132,22 +143,26 @@ class Designer:
 
     def _fewest(self, node: Node, ii: int) -> int:
         if isinstance(node.op, MatMul):
-            return MatrixFold.of(node, ii).size
-        return self.foldings(node, ii)[0].lanes.size
+            return max(MatrixFold.of(node, ii).size, ceil_div(macs(node), ii))
+        fewest = self.foldings(node, ii)[0].lanes.size
+        return max(fewest, ceil_div(macs(node), ii)) if self.tiles.can_be_wide(node) else fewest
 
-    def _price(self, node: Node, choice: NodeChoice, intervals: Intervals) -> list[_Option]:
+    def _price(
+        self, node: Node, choice: NodeChoice, intervals: Intervals, approximate: bool = True
+    ) -> list[_Option]:
         """The costs of a choice, including the width adapters around the node."""
-        trial = StageLowering(self.request.fabric, self._constants, self.layers, approximate=True)
-        ends = []
-        for x in (*node.inputs, node.output):
-            trial.ii = intervals[x]
-            ends.append((trial.lanes(x.size, x.channels), x.size <= choice.ii))
+        y = (choice.fused or node).output
+        shapes = {x: beat_shape(x.shape, intervals[x]) for x in (*node.inputs, y)}
+        ends = [(shape, x.size <= choice.ii) for x, shape in shapes.items()]
         folding = MatrixFold.of(node, choice.ii) if isinstance(node.op, MatMul) else choice.folding
-        key = node, folding, choice.dsp, *ends
+        key = node, folding, choice.dsp, choice.tile, approximate, *ends
         if key not in self._priced:
-            trial.ports(tuple(x for x in node.inputs if x not in self._constants), intervals, True)
+            trial = StageLowering(self.request.fabric, self._constants, self.layers, approximate)
+            trial.streams = {
+                x: shaped_like(x, shapes[x]) for x in node.inputs if x not in self._constants
+            }
             trial.lower(node, choice)
-            trial.minimal_stream(node.output)
+            trial.shaped(y, trial.natural_shape(y))
             stages = trial.network.stages
             surcharge = (
                 _LANE_PRICE * self.partial_products[node] * sum(s.multipliers for s in stages)
@@ -181,21 +196,83 @@ class Designer:
                 for share in (0, 0.25, 0.5, 0.75) if save_dsps and choice.folding else (0,):
                     yield from self._price(node, replace(choice, dsp=share), intervals)
 
-    def _choose(self, intervals: Intervals, fixed: Cost) -> tuple[dict[Node, NodeChoice], Cost]:
+    def _with_tiles(
+        self, node: Node, intervals: Intervals, save_dsps: bool, solve: bool
+    ) -> list[_Option]:
+        """A node's foldings and tiles. A tile can take in the rescale after it, so that is then
+        chosen with the node."""
+        ii = intervals[node.output]
+        tiles = [NodeChoice(ii, tile=tile) for tile in self.tiles.choices(node, ii)]
+        if not tiles:
+            return list(self._options(node, intervals, save_dsps))
+        folded = []
+        if self.layers[node].cycles(self.foldings(node, ii)[0]) <= ii:
+            if isinstance(node.op, Pool):
+                return list(self._options(node, intervals, save_dsps))
+            folded = list(self._options(node, intervals, save_dsps))
+        rescale = next(filter(None, (choice.fused for choice in tiles)), None)
+        after = list(self._options(rescale, intervals, save_dsps)) if rescale else []
+        # The surcharge only ranks foldings, so a tile pays the least that one of them does.
+        surcharge = min((option.surcharge for option in folded), default=0)
+
+        def completed(options: Sequence[_Option]) -> list[_Option]:
+            options = [replace(x, surcharge=surcharge) if x.choice.tile else x for x in options]
+            if not after or options[0].choice.fused:
+                return options
+            return [
+                replace(x, cost=x.cost + y.cost, rescale=y.choice) for x in options for y in after
+            ]
+
+        def least(options: Sequence[_Option]) -> float:
+            return min(x.cost.price(self.budget.prices) + x.surcharge for x in options)
+
+        groups = [completed(self._price(node, choice, intervals)) for choice in tiles]
+        others = completed(folded) if folded else []
+        if solve and isinstance(node.op, Conv) and node.op.weights.size <= _SOLVED_WEIGHTS:
+            limit = _CLOSE_CALL * least([*others, *(x for group in groups for x in group)])
+            close = [least(group) <= limit for group in groups]
+            groups = [
+                completed(self._price(node, choice, intervals, False)) if is_close else group
+                for choice, group, is_close in zip(tiles, groups, close)
+            ]
+        return [*others, *(x for group in groups for x in group)]
+
+    def _choose(
+        self, intervals: Intervals, fixed: Cost, solve: bool = False
+    ) -> tuple[dict[Node, NodeChoice], Cost]:
+        """With `solve`, small adder graphs are priced exactly."""
         nodes = [node for node in self.nodes if not node.op.has(Trait.MOVEMENT)]
         for save_dsps in False, True:
-            options = [list(self._options(node, intervals, save_dsps)) for node in nodes]
-            pieces = [[(x.cost, x.surcharge) for x in own] for own in options]
+            options: dict[Node, list[_Option]] = {}
+            paired = set[Node]()
+            for node in (node for node in nodes if node not in paired):
+                options[node] = own = self._with_tiles(node, intervals, save_dsps, solve)
+                paired.update(filter(None, (option.choice.fused for option in own)))
+            pieces = [[(x.cost, x.surcharge) for x in own] for own in options.values()]
             picked = self.budget.pick(pieces, fixed)
-            chosen = {node: own[index] for node, own, index in zip(nodes, options, picked)}
+            chosen = {node: options[node][index] for node, index in zip(options, picked)}
             cost = Cost.total(option.cost for option in chosen.values())
             if "dsp" not in self.budget.exceeded(cost + fixed):
                 break
-        choices = {
-            n: chosen[n].choice if n in chosen else NodeChoice(intervals[n.output])
-            for n in self.nodes
-        }
+        choices = {node: NodeChoice(intervals[node.output]) for node in self.nodes}
+        for node, option in chosen.items():
+            choices[node] = option.choice
+            if option.rescale:
+                choices[self.graph.consumers[node.output][0]] = option.rescale
         return choices, cost
+
+    def _lowered(
+        self, intervals: Intervals, choices: Mapping[Node, NodeChoice], approximate: bool = False
+    ) -> Network:
+        lowering = StageLowering(self.request.fabric, self._constants, self.layers, approximate)
+        network = lowering.lower_graph(self.graph, intervals, choices, self.loops)
+        fit_port_widths(network, self.request, max(intervals.values()))
+        return network
+
+    def sketch(self, intervals: Intervals) -> Network:
+        """A design's stages and streams, with no schedule and no search for adder graphs."""
+        all_intervals = self._propagate(intervals)
+        return self._lowered(all_intervals, self._choose(all_intervals, Cost())[0], True)
 
     def guess(self, intervals: Intervals) -> Cost:
         """The cost before buffers are sized, which is much quicker to get than a design."""
@@ -207,12 +284,10 @@ class Designer:
         unpriced = Cost()
         previous: dict[Node, NodeChoice] | None = None
         for _ in range(_RETRIES):
-            choices, guessed = self._choose(all_intervals, unpriced)
+            choices, guessed = self._choose(all_intervals, unpriced, solve=True)
             if choices == previous:
                 break
-            lowering = StageLowering(self.request.fabric, self._constants, self.layers)
-            network = lowering.lower_graph(self.graph, all_intervals, choices, self.loops)
-            fit_port_widths(network, self.request, max(all_intervals.values()))
+            network = self._lowered(all_intervals, choices)
             interval = schedule(network)
             cut_ready_paths(network)
             place_memories(network, self.request, self.budget)

@@ -12,7 +12,9 @@ from hwexport.ir.ops.reductions import MatMul
 from hwexport.targets.hdl.dataflow.addressing import AddressGenerator, InductionVariable
 from hwexport.targets.hdl.dataflow.stage import Stage, Steps
 from hwexport.targets.hdl.dataflow.stages.accumulator import Accumulator
+from hwexport.targets.hdl.dataflow.stages.pointwise import PointwiseStage
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
+from hwexport.targets.hdl.rtl.logic import Wire
 from hwexport.targets.hdl.rtl.products import Terms, multiply
 
 
@@ -65,6 +67,13 @@ class MatrixFold(NamedTuple):
         return AddressGenerator(self.loops, read, read, InductionVariable({0: start}))
 
 
+def _dot(dp: Datapath, row: list[Num], column: list[Num], dsp: bool) -> Num:
+    found = Terms()
+    for part in dp.each(list(zip(row, column)), lambda pair: multiply(dp, *pair, dsp)):
+        found.extend(part)
+    return found.total(dp)
+
+
 @dataclass(eq=False)
 class MatrixProduct(Stage):
     """Each step takes a beat of both operands, which `Reorder` stages replay as often as needed.
@@ -97,14 +106,33 @@ class MatrixProduct(Stage):
         a, b = self.operands(dp)
         _, outputs, terms = self.fold
 
-        def product(pair: tuple[Num, Num]) -> Terms:
-            return multiply(dp, *pair, self.dsp)
-
         def total(n: int) -> Num:
             column = b[n * terms : (n + 1) * terms] if self.fold.transposed else b[n::outputs]
-            found = Terms()
-            for part in dp.each(list(zip(a, column)), product):
-                found.extend(part)
-            return found.total(dp)
+            return _dot(dp, a, column, self.dsp)
 
         return self._accumulator.describe(dp, valid, dp.each(range(outputs), total))
+
+
+class MatrixRows(PointwiseStage):
+    """Multiplies several rows of the first matrix in each cycle, or several pairs of matrices.
+
+    A beat of the second operand is one or more whole matrices, and is held for all their rows.
+    """
+
+    @property
+    def multipliers(self) -> int:
+        return self.output.lanes * self.node.inputs[0].channels
+
+    def compute(self, dp: Datapath, taken: Wire) -> list[Num]:
+        assert isinstance(self.node.op, MatMul)
+        first, second = (np.array(lanes, object) for lanes in self.operands(dp))
+        b = second.reshape(-1, *self.node.inputs[1].shape[-2:])
+        columns = b if self.node.op.transposed else b.swapaxes(1, 2)
+        rows = first.reshape(len(b), -1, columns.shape[2])
+        pairs = [
+            (row, column)
+            for own, others in zip(rows.tolist(), columns.tolist())
+            for row in own
+            for column in others
+        ]
+        return dp.each(pairs, lambda pair: _dot(dp, *pair, self.dsp))

@@ -11,7 +11,7 @@ from hwexport.ir.graph import Array
 from hwexport.targets.hdl.dataflow.addressing import AddressGenerator
 from hwexport.targets.hdl.dataflow.stage import Stage, Steps, StreamType, estimate_counters
 from hwexport.targets.hdl.dataflow.stages.buffered import Buffered
-from hwexport.targets.hdl.rtl.arithmetic import pick
+from hwexport.targets.hdl.rtl.arithmetic import choose, pick
 from hwexport.targets.hdl.rtl.datapath import Datapath
 
 
@@ -74,6 +74,8 @@ class Register(Shuffle):
 class Interleave(Stage):
     """Concatenates: it forwards `runs[n]` beats from each input n in turn.
 
+    An input of one short beat leaves the other lanes undefined.
+
     The latency is one cycle, or more if the mux has to be pipelined. Only the selected input sees
     `ready`, and only while the pipeline has room.
     """
@@ -106,4 +108,28 @@ class Interleave(Stage):
                 i.ready.eq(dp.moves[0] & (selected == n)) for n, i in enumerate(logic.i)
             ]
         index = dp.number(0, len(runs) - 1, selected, "source")
-        return self.finish(dp, valid, pick(dp, index, self.operands(dp)))
+        size = self.output.lanes
+        options = [lanes + lanes[-1:] * (size - len(lanes)) for lanes in self.operands(dp)]
+        return self.finish(dp, valid, pick(dp, index, options))
+
+
+@dataclass(eq=False)
+class LineFill(Stage):
+    """Puts `value` in the unused lanes of each row's last beat. The latency is a mux's."""
+
+    value: int
+
+    def describe(self, dp: Datapath) -> int:
+        (x,) = self.inputs
+        (lanes,) = self.operands(dp)
+        valid = self.joined(dp)
+        last = None
+        estimate_counters(dp, x.row_beats)
+        if logic := dp.logic:
+            taken = logic.wire(valid & dp.moves[0], name="taken")
+            last = logic.loops(taken, beat=x.row_beats)[0].last
+        is_last = dp.number(0, 1, last, "last")
+        used = x.channels % x.lanes
+        value = dp.constant(self.value)
+        rest = [choose(dp, is_last, value, lane, name="filled") for lane in lanes[used:]]
+        return self.finish(dp, valid, [*lanes[:used], *rest])

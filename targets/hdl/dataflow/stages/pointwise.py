@@ -10,8 +10,8 @@ from amaranth import hdl
 
 from hwexport.ir.arrays import aligned, compact
 from hwexport.ir.bounds import Bounds
-from hwexport.ir.graph import Array, Node
-from hwexport.targets.hdl.dataflow.stage import Stage, Steps, estimate_counters
+from hwexport.ir.graph import Array, Node, Value
+from hwexport.targets.hdl.dataflow.stage import Stage, Steps, StreamType, estimate_counters
 from hwexport.targets.hdl.dataflow.stages.elements import POINTWISE_RULES, LaneContext
 from hwexport.targets.hdl.rtl import arithmetic as arith
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
@@ -23,10 +23,14 @@ from hwexport.targets.hdl.rtl.products import multiply
 class _Constants:
     """A `ConstantSource` that reads ROMs at the position of the current beat."""
 
-    def __init__(self, dp: Datapath, shape: Sequence[int], lanes: int, taken: Wire) -> None:
+    def __init__(self, dp: Datapath, y: Value, stream: StreamType, taken: Wire) -> None:
         self._dp = dp
-        self._shape = shape
-        self._lanes = lanes
+        self._y = y
+        self._stream = stream
+        self._in_lines = stream.channels != y.channels
+        """Whether each row of the stream is several rows of the tensor."""
+        self._shape = (*([stream.rows] if self._in_lines else y.shape[:-1]), stream.row_beats)
+        self._lanes = stream.lanes
         self._taken = taken
         self._addresses: dict[tuple[int, ...], Num] = {}
 
@@ -48,13 +52,23 @@ class _Constants:
                 address = arith.materialize(dp, arith.total(dp, [*terms.plus, own], terms.minus))
         return address
 
+    def _in_beats(self, array: Array) -> Array:
+        """The array with its last axis cut into [beat, lane], either of which may broadcast."""
+        array = aligned(array, max(array.ndim, 1))
+        if self._in_lines and array.size > 1:
+            if array.size == array.shape[-1] and self._lanes % array.size == 0:
+                return np.resize(array, (1, self._lanes))
+            array = np.broadcast_to(array, self._y.shape).reshape(-1, self._stream.channels)
+        if array.shape[-1] == 1:
+            return array.reshape(1, 1) if self._in_lines else array[..., None]
+        unused = [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % self._lanes)]
+        return np.pad(array, unused, "edge").reshape(*array.shape[:-1], -1, self._lanes)
+
     def fetch(
         self, role: str, array: Array, beside: Sequence[Num], declared: Bounds | None = None
     ) -> list[Num]:
         dp = self._dp
-        array = array if declared else compact(array)
-        array = aligned(array, max(array.ndim, 1))
-        words = array.reshape(*array.shape[:-1], -1, self._lanes if array.shape[-1] > 1 else 1)
+        words = self._in_beats(array if declared else compact(array))
         varying = words.shape[:-1]
         if varying not in self._addresses:
             self._addresses[varying] = self._address(varying)
@@ -64,10 +78,15 @@ class _Constants:
         return fields * (self._lanes // len(fields))
 
     def row(self, rows: Array, indices: Sequence[Num], declared: Bounds | None) -> list[Num]:
-        """The lanes of a beat share one index, since they belong to one row."""
+        """The lanes of one row share an index, and so one read of the table."""
         dp = self._dp
+        ends = dp.constant(0), dp.constant(len(rows) - 1)
+        if self._in_lines:
+            addresses = [arith.clamp(dp, x, *ends) for x in indices[:: self._y.channels]]
+            return [x for row in dp.look_up("rows", rom_of(rows, declared), addresses) for x in row]
+        rows = np.pad(rows, [(0, 0), (0, -rows.shape[1] % self._lanes)], "edge")
         row_beats = self._shape[-1]
-        index = arith.clamp(dp, indices[0], dp.constant(0), dp.constant(len(rows) - 1))
+        index = arith.clamp(dp, indices[0], *ends)
         terms = multiply(dp, index, dp.constant(row_beats), dsp=False)
         address = arith.total(dp, [*terms.plus, self._address((row_beats,))], terms.minus)
         address = arith.within(dp, arith.materialize(dp, address), 0, len(rows) * row_beats - 1)
@@ -109,10 +128,15 @@ class PointwiseStage(Stage):
                 if x.row_beats < y.row_beats:
                     others.append(row_beat.last)
                 logic.m.d.comb += i.ready.eq(hdl.Cat(dp.moves[0], *others).all())
-        constants = _Constants(dp, (*self.node.output.shape[:-1], y.row_beats), y.lanes, taken)
-        operands = [lanes * (y.lanes // len(lanes)) for lanes in self.operands(dp)]
-        rule = POINTWISE_RULES[self.node.op]
-        results = rule(LaneContext(dp, constants, self.dsp), self.node, operands)
+        results = self.compute(dp, taken)
         return self.finish(
             dp, valid, [arith.within(dp, x, y.bounds.min, y.bounds.max) for x in results]
         )
+
+    def compute(self, dp: Datapath, taken: Wire) -> list[Num]:
+        """The output's lanes. `taken` is high in the cycles in which a beat goes in."""
+        count = self.output.lanes
+        constants = _Constants(dp, self.node.output, self.output, taken)
+        operands = [[x for x in own for _ in range(count // len(own))] for own in self.operands(dp)]
+        rule = POINTWISE_RULES[self.node.op]
+        return rule(LaneContext(dp, constants, self.dsp), self.node, operands)

@@ -26,8 +26,8 @@ def combine_all(dp: Datapath, combine: Combine, lanes: Sequence[Num]) -> Num:
 
 @dataclass(eq=False)
 class ReductionStage(Stage):
-    """Combines `length` beats that are `stride` apart. For a one-lane output, it combines lanes
-    too.
+    """Combines `length` beats that are `stride` apart. If the output has fewer lanes, it first
+    combines those of a beat that are `inner` apart.
 
     With a stride of one it is an `Accumulator`. Otherwise the running totals are in a RAM, the
     latency is two or three cycles, and back-pressure stalls only the steps that finish a total.
@@ -36,6 +36,7 @@ class ReductionStage(Stage):
     combine: Combine
     length: int
     stride: int
+    inner: int = 1
 
     def list_steps(self) -> Steps:
         outer, inner = np.divmod(np.arange(self.output.beats), self.stride)
@@ -52,7 +53,12 @@ class ReductionStage(Stage):
         if logic:
             logic.m.d.comb += logic.i[0].ready.eq(dp.moves[0])
         if self.stride == 1:
-            terms = [combine_all(dp, self.combine, lanes)] if self.output.lanes == 1 else lanes
+            run = len(lanes) // self.output.lanes * self.inner
+            starts = range(0, len(lanes), run)
+            groups = [
+                lanes[at + n : at + run : self.inner] for at in starts for n in range(self.inner)
+            ]
+            terms = dp.each(groups, lambda own: combine_all(dp, self.combine, own))
             beats = self.output.with_lanes(len(terms))
             accumulator = Accumulator(self.combine, self.length, len(terms), beats)
             return accumulator.describe(dp, logic and logic.i[0].valid, terms)
