@@ -1,6 +1,7 @@
 """The public functions. Each returns what its command prints with `--json`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from hwexport.commands import (
     building,
     exporting,
     inspection,
+    ladders,
     measuring,
     reloading,
     running,
@@ -40,6 +42,13 @@ def spirv(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Repo
 def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Report:
     """Export a Verilog pipeline to a folder."""
     return exporting.export("verilog", Path(model), _path(output), options).as_dict()
+
+
+def ladder(
+    model: AnyPath, output: AnyPath | None = None, *, ii: Sequence[int] = (), **options: Any
+) -> Report:
+    """Plan a Verilog design for each interval of `ii`, and plot cost against speed as SVG."""
+    return ladders.ladder(Path(model), _path(output), ii, options).as_dict()
 
 
 def weights(path: AnyPath, model: AnyPath, output: AnyPath, **options: Any) -> Report:

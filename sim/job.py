@@ -11,7 +11,7 @@ from hwexport.errors import TargetError
 from hwexport.ir.graph import Array
 from hwexport.sim.loading import CoreStreams, Loads, check_load
 from hwexport.sim.ports import StreamPort
-from hwexport.sim.stalls import Stalls, plan_stalls
+from hwexport.sim.stalls import Stalls, paced, plan_stalls
 from hwexport.sim.traffic import input_traffic, sample_marks
 from hwexport.tools.locate import tail
 
@@ -81,6 +81,8 @@ def write_inputs(work: Path, core: SimulatedCore, inputs: Sequence[Array], seed:
     stalls = plan_stalls(
         seed, count if handshake else 1, len(inputs[0]), core.interval, core.latency
     )
+    if not handshake and core.interval > 1:
+        stalls = paced(stalls, core.interval)
     np.broadcast_to(stalls.pauses, (len(stalls.pauses), count)).tofile(work / "stalls.bin")
     if images and stalls.reset_at:  # or the reset would nearly always come during the load
         return replace(stalls, reset_at=stalls.reset_at + len(images[0]))

@@ -11,6 +11,9 @@ from hwexport.ir.graph import Array
 PORT_BITS = tuple(8 << n for n in range(13))
 """The widths that `--port-bits` may have."""
 
+WAKING_CYCLES = 8
+"""After a reset, a core with no handshake and an interval above one takes no sample for so long."""
+
 Resync = Literal["tlast", "tuser"]
 """The signal that marks an input's frames: on their last beat, or on their first."""
 
@@ -25,7 +28,8 @@ class StreamPort:
     element_bits: int
     signed: bool
     handshake: bool = True
-    """Without it there is no `tready` and no `tlast`, and a sample is one beat."""
+    """Without it there is no `tready` and no `tlast`, and a sample is one beat. Samples must then
+    be at least the core's interval apart."""
     data_bits: int | None = None
     """With `--port-bits`, the width of `tdata`. A sample's `elements` then lie back to back."""
     elements: int | None = None

@@ -1,10 +1,11 @@
 """Plans random stalls and a reset for a simulation. Both benches follow the same plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hwexport.ir.graph import Array
+from hwexport.sim.ports import WAKING_CYCLES
 
 _LONGEST = 1 << 22
 """A limit on an episode's length in cycles, which keeps the plan for a slow design small."""
@@ -42,3 +43,18 @@ def plan_stalls(seed: int, ports: int, samples: int, interval: int, latency: int
         episodes.append((np.arange(filled + length // 2) < filled)[:, None] & alone)
     pauses = np.concatenate([episodes[i] for i in generator.permutation(len(episodes))])
     return Stalls(pauses, int(generator.integers(2, filled + 2)), int(generator.integers(1, 4)))
+
+
+def paced(stalls: Stalls, interval: int) -> Stalls:
+    """Add the pauses that keep the samples of a core with no handshake `interval` cycles apart."""
+    wanted = np.flatnonzero(~stalls.pauses[:, 0])
+    pauses = np.ones((len(stalls.pauses) - 1 + interval, 1), bool)
+    at = 0
+    while at < len(wanted):
+        pauses[wanted[at]] = False
+        at = int(np.searchsorted(wanted, wanted[at] + interval))
+    if stalls.reset_at:
+        after = stalls.reset_at + WAKING_CYCLES + 1
+        pauses = np.tile(pauses, (after // len(pauses) + 2, 1))
+        pauses[stalls.reset_at : after] = True
+    return replace(stalls, pauses=pauses)

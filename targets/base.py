@@ -11,6 +11,7 @@ from hwexport.bundle.manifest import F, JsonObject, Manifest
 from hwexport.bundle.results import (
     BenchResult,
     BitstreamResult,
+    LadderResult,
     Measurements,
     RecordedResults,
     SynthResult,
@@ -187,6 +188,10 @@ class Target(ABC, Generic[OptionsT, F]):
     ) -> tuple[TuneResult, Exported[F] | None]:
         """The second result is a faster export, if one was found."""
         self._refuse("tune", export)
+
+    def ladder(self, model: Model, options: OptionsT, intervals: Sequence[int]) -> LadderResult:
+        """Plan a design for each interval. With none given, the target chooses them."""
+        raise InputError(f"The speed of {self.noun} cannot be chosen.")
 
     def synth(self, export: Export[F], part: str | None, route: bool) -> SynthResult:
         self._refuse("synth", export)

@@ -115,6 +115,32 @@ class Resources(BaseModel):
     """UltraRAM or SPRAM."""
 
 
+class LadderStep(BaseModel):
+    """What `verilog --ii` gives for one interval: a design, or else a `refusal`."""
+
+    ii: int
+    ii_cycles: int | None = None
+    fps: float | None = None
+    latency_cycles: int | None = None
+    estimate: Resources | None = None
+    cost: int | None = None
+    """All resources as one number of LUTs."""
+    styles: list[str] = []
+    """How its layers are built."""
+    refusal: str | None = None
+
+
+class LadderResult(Result):
+    part: str | None
+    clock_mhz: float
+    steps: list[LadderStep]
+    plot: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return all(step.refusal for step in self.steps)
+
+
 class PathSegment(BaseModel):
     """The part of a critical path that lies in one stage."""
 

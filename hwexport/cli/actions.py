@@ -14,6 +14,7 @@ from hwexport.commands import (
     building,
     exporting,
     inspection,
+    ladders,
     listing,
     measuring,
     reloading,
@@ -46,6 +47,15 @@ def export(
 def quantize(model: Path, path: Path, options: Mapping[str, object], as_json: bool) -> None:
     result = exporting.quantize(model, path, options)
     _show(result, summary.model(result), as_json, ("spirv", path))
+
+
+def ladder(
+    model: Path, plot: Path | None, ii: str | None, options: Mapping[str, object], as_json: bool
+) -> None:
+    words = ii.replace(",", " ").split() if ii else []
+    intervals = [int(word) if word.isdecimal() else word for word in words]
+    result = ladders.ladder(model, plot, intervals, options)
+    _show(result, summary.ladder(result), as_json)
 
 
 def weights(

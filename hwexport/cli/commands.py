@@ -141,9 +141,7 @@ def verilog(
     ] = None,
     interface: Annotated[
         str | None,
-        Option(
-            metavar="axis|plain", help="AXI4-Stream (default), or with --ii 1, valid-only ports."
-        ),
+        Option(metavar="axis|plain", help="AXI4-Stream (default), or valid-only ports."),
     ] = None,
     port_bits: Annotated[
         int | None,
@@ -171,6 +169,44 @@ def verilog(
     options |= {"board": board, "baud": baud, "port_bits": port_bits, "resync": resync}
     options |= {"interface": interface, "top": top, "verify": verify or None}
     actions.export("verilog", model, output, options, as_json)
+
+
+@app.command(
+    epilog=_examples(
+        "ladder model.onnx --calib samples.npz --part xc7z020",
+        "ladder model.hwx --part xcvu9p --clock 300 --ii 1,2,4,8,16 -o speeds.svg",
+    )
+)
+@takes_model_options
+def ladder(
+    model: ModelArgument,
+    output: Annotated[
+        Path | None,
+        Option("-o", "--output", metavar="FILE", help="The plot (default: MODEL_ladder.svg)."),
+    ] = None,
+    ii: Annotated[
+        str | None,
+        Option(
+            metavar="CYCLES,...",
+            help="The intervals (default: from the fastest that fits to the smallest).",
+        ),
+    ] = None,
+    part: PartOption = None,
+    clock: Annotated[
+        float | None, Option(metavar="MHZ", help="Pipeline for this clock (default 100).")
+    ] = None,
+    interface: Annotated[
+        str | None, Option(metavar="axis|plain", help="AXI4-Stream (default), or valid-only ports.")
+    ] = None,
+    port_bits: Annotated[int | None, Option(metavar="N", help="The width of every tdata.")] = None,
+    as_json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Plan Verilog designs for a range of speeds, and show what each costs."""
+    from hwexport.cli import actions
+
+    options |= {"part": part, "clock": clock, "interface": interface, "port_bits": port_bits}
+    actions.ladder(model, output, ii, options, as_json)
 
 
 @app.command(epilog=_examples("weights core retrained.onnx --calib samples.npz -o core2"))

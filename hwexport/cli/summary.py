@@ -1,5 +1,6 @@
 """The commands' results, as text for a terminal."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from hwexport.bundle.folder import REPORT
 from hwexport.bundle.results import (
     BenchResult,
     BitstreamResult,
+    LadderResult,
     PathSegment,
     SynthResult,
     TuneResult,
@@ -18,6 +20,8 @@ from hwexport.ir.graph import Array
 from hwexport.report.terminal import cell, layer_table, table
 from hwexport.targets.table import TARGETS
 from hwexport.wording import against, format_scale, format_shape, resource_names, shortened
+
+_BAR = 20
 
 
 def _ports(found: ModelDescription) -> Iterator[str]:
@@ -220,3 +224,23 @@ def tools(found: ToolListing) -> Iterator[str]:
     yield from table(["device", "kind", "name"], rows, 3) if rows else ["No Vulkan device"]
     if not found.devices or not all(found.tools.values()):
         yield "Run `hwexport tools install` to get what is missing."
+
+
+def ladder(result: LadderResult) -> Iterator[str]:
+    estimates = [step.estimate for step in result.steps if step.estimate]
+    names = resource_names(sum(estimate.huge_ram_kbit for estimate in estimates))
+    dearest = max(step.cost or 1 for step in result.steps)
+    rows = []
+    for step in result.steps:
+        amounts = (getattr(step.estimate, key, 0) or None for key in names)
+        numbers = step.ii_cycles, step.fps, step.latency_cycles, *amounts, step.cost
+        bar = "#" * math.ceil(_BAR * (step.cost or 0) / dearest)
+        cells = (cell(number, ",.0f") for number in numbers)
+        rows.append([f"{step.ii:,}", *cells, (bar if step.estimate else "refused").ljust(_BAR)])
+    header = ["--ii", "cycles", "a second", "latency", *names.values(), "cost", ""]
+    yield f"Estimates for {result.part or 'the Xilinx 7 series'} at {result.clock_mhz:g} MHz"
+    yield ""
+    yield from table(header, rows, 0)
+    yield from (step.refusal for step in result.steps if step.refusal)
+    if result.plot:
+        yield f"Plot: {result.plot}"

@@ -25,7 +25,7 @@ class _Load(NamedTuple):
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("hwexport.report", ""),
         autoescape=True,
@@ -34,7 +34,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"styled": format, "shortened": shortened}
-    return environment.get_template("page.html")
+    return environment.get_template(name)
 
 
 def _load(costs: LayerCosts | None, boxes: Sequence[dataflow.Box]) -> _Load:
@@ -55,7 +55,7 @@ def render(
     boxes = dataflow.boxes_of(model)
     every = [*section.tables, tables.errors(model.error_report), tables.ports(manifest)]
     links, room = dataflow.links_of(boxes)
-    text = _template().render(
+    text = template("page.html").render(
         title=section.title,
         version=version("hwexport"),
         options=manifest.options,

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
 from hwexport.bundle.folder import Files
@@ -59,8 +58,7 @@ def _core(
     model: Model, request: Request, top: str, board: Board | None
 ) -> tuple[ExportedCore, Files]:
     graph = model.graph
-    # Unrolling shows progress of its own.
-    with working("Planning") if request.interval != 1 else nullcontext():
+    with working("Planning"):
         design = plan_for_board(graph, request, board) if board else plan_with_ports(graph, request)
     inputs, outputs = _ports(model, design, request)
     if isinstance(design, Unrolled):

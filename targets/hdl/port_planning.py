@@ -1,37 +1,32 @@
 """Plans a design whose ports may have a fixed width, which then limits its speed."""
 
-from dataclasses import replace
-
-from hwexport.errors import TargetError
-from hwexport.ir.factors import ceil_div
+from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Graph
 from hwexport.sim.ports import PORT_BITS
-from hwexport.targets.hdl.dataflow.port_widths import element_shape
+from hwexport.targets.hdl.dataflow.port_widths import port_beats, sample_bits
 from hwexport.targets.hdl.explore.designer import Design
+from hwexport.targets.hdl.explore.planner import speed_asked
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import Unrolled
 from hwexport.targets.hdl.unrolled.planner import plan_any
-
-
-def sample_bits(graph: Graph) -> list[int]:
-    """For each input and then each output, the bits of one sample in `tdata`."""
-    return [x.size * element_shape(x.bounds).width for x in (*graph.inputs, *graph.outputs)]
 
 
 def plan_with_ports(graph: Graph, request: Request) -> Design | Unrolled:
     if not request.port_bits:
         return plan_any(graph, request)
     bits = max(sample_bits(graph))
-    beats = ceil_div(bits, request.port_bits)
+    beats = port_beats(graph, request.port_bits)
     interval = request.interval
+    if request.plain and beats > 1:
+        raise InputError(
+            f"With --interface plain a sample is one beat, and it has {bits:,} bits on its largest "
+            "port. Give more --port-bits, or none."
+        )
     if interval is not None and interval < beats:
-        asked = f"--ii {interval}" if request.fps is None else f"--fps {request.fps:g}"
+        asked = speed_asked(request)
         wider = [f", or --port-bits {n}" for n in PORT_BITS if n * interval >= bits][:1]
         raise TargetError(
             f"{asked} cannot be met: a sample has {bits:,} bits on its largest port, which are "
             f"{beats:,} beats of {request.port_bits} bits. Give --ii {beats}{''.join(wider)}."
         )
-    design = plan_any(graph, request)
-    if interval is None and isinstance(design, Design) and max(design.intervals.values()) < beats:
-        return plan_any(graph, replace(request, ii=beats))  # faster layers would wait for the port
-    return design
+    return plan_any(graph, request)

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from hwexport.bundle.folder import Files
 from hwexport.bundle.manifest import Manifest
-from hwexport.bundle.results import BitstreamResult, RecordedResults, SynthResult
+from hwexport.bundle.results import BitstreamResult, LadderResult, RecordedResults, SynthResult
 from hwexport.config.gathering import restored
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
@@ -50,6 +50,13 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
         from hwexport.targets.hdl.export import export
 
         return export(model, options.request(), str(options.top))
+
+    def ladder(
+        self, model: Model, options: VerilogOptions, intervals: Sequence[int]
+    ) -> LadderResult:
+        from hwexport.targets.hdl.ladder import ladder
+
+        return ladder(model, options.request(), intervals)
 
     def is_data(self, name: str) -> bool:
         return name.endswith(".hex") or name == IMAGE_FILE

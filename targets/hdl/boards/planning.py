@@ -9,10 +9,11 @@ from hwexport.ir.graph import Graph
 from hwexport.targets.hdl.boards import protocol
 from hwexport.targets.hdl.boards.catalog import Board, ZynqBoard
 from hwexport.targets.hdl.boards.requests import MAX_DMA_BITS
+from hwexport.targets.hdl.dataflow.port_widths import sample_bits
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.explore.designer import Design
-from hwexport.targets.hdl.port_planning import plan_with_ports, sample_bits
+from hwexport.targets.hdl.port_planning import plan_with_ports
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import Unrolled
 

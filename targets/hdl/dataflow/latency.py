@@ -26,7 +26,8 @@ def _serialized(cycles: Array) -> Array:
 
 
 class _StreamTimes:
-    def __init__(self, made: Array) -> None:
+    def __init__(self, made: Array, recovery: int = 0) -> None:
+        self.recovery = recovery
         self.made = made
         """When each beat would be offered if no beat before it were waiting."""
         self.taken: dict[object, Array] = {}
@@ -38,7 +39,8 @@ class _StreamTimes:
 
     @property
     def offered(self) -> Array:
-        return np.asarray(np.maximum(self.made, np.append(self.made[0], self.gone[:-1] + 1)))
+        free = np.append(self.made[0], self.gone[:-1] + 1 + self.recovery)
+        return np.asarray(np.maximum(self.made, free))
 
 
 class _StageTimes:
@@ -88,7 +90,7 @@ def latency(network: Network, unbounded: bool = False) -> int:
     for stream in network.inputs:
         times[stream] = _StreamTimes(np.arange(stream.beats))
     for stage in network.stages:
-        times[stage.output] = _StreamTimes(np.full(stage.output.beats, -(1 << 50)))
+        times[stage.output] = _StreamTimes(np.full(stage.output.beats, -(1 << 50)), stage.recovery)
     for stream in network.outputs:  # even a constant output waits for the host to start reading
         times[network.wires(stream)].taken[stream] = np.arange(stream.beats)
     stages = []

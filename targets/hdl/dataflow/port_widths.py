@@ -8,6 +8,8 @@ from dataclasses import replace
 from amaranth import hdl
 
 from hwexport.ir.bounds import Bounds
+from hwexport.ir.factors import ceil_div
+from hwexport.ir.graph import Graph
 from hwexport.targets.hdl.dataflow.network import Network, NetworkBuilder
 from hwexport.targets.hdl.dataflow.stage import Stage, StreamType
 from hwexport.targets.hdl.request import Request
@@ -18,6 +20,16 @@ from hwexport.targets.hdl.rtl.logic import Wire, at_least, fit, shape_of, split
 def element_shape(bounds: Bounds) -> hdl.Shape:
     """A code's field in `tdata`, whose width is a power of two."""
     return hdl.Shape(1 << (bounds.bits - 1).bit_length(), bounds.signed)
+
+
+def sample_bits(graph: Graph) -> list[int]:
+    """For each input and then each output, the bits of one sample in `tdata`."""
+    return [x.size * element_shape(x.bounds).width for x in (*graph.inputs, *graph.outputs)]
+
+
+def port_beats(graph: Graph, port_bits: int | None) -> int:
+    """The fewest beats that a sample can take on its largest port."""
+    return ceil_div(max(sample_bits(graph)), port_bits) if port_bits else 1
 
 
 def saturated(field: Wire, bounds: Bounds) -> Wire:

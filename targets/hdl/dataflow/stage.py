@@ -130,6 +130,14 @@ class Stage(ABC):
     """The cycles from a beat's arrival in the buffer until it can be read."""
 
     @property
+    def recovery(self) -> int:
+        """The cycles for which its output must be empty before it can offer the next beat.
+
+        With one, its enables do not depend on `ready`, so they are registers with no skid buffer.
+        """
+        return 0
+
+    @property
     def kind(self) -> str:
         return type(self).__name__.removesuffix("Stage").lower()
 
@@ -173,7 +181,8 @@ class Stage(ABC):
         """For each output beat, the first step that stalls until the beat is taken."""
         emits = self.steps.emits
         following = np.append(emits, emits[0] + self.step_count)
-        return np.asarray(following[np.searchsorted(emits, emits, "right")] + self.latency - 1)
+        stalled = following[np.searchsorted(emits, emits, "right")]
+        return np.asarray(stalled + self.latency - 1 - self.recovery)
 
     @property
     def resources(self) -> ResourceEstimate:
@@ -228,7 +237,7 @@ class Stage(ABC):
 
     def build(self, logic: Logic) -> None:
         logic.header = self.header
-        with logic.registering_ready(self.registers_ready):
+        with logic.registering_ready(self.registers_ready, bool(self.recovery)):
             latency = self.describe(Datapath(self.fabric, logic))
         assert latency == self.latency, f"{latency} registers, but {self.latency} were planned"
 

@@ -18,8 +18,6 @@ from hwexport.targets.hdl.dataflow.addressing import AddressGenerator
 from hwexport.targets.hdl.dataflow.beats import BeatShape, even_count, round_count
 from hwexport.targets.hdl.dataflow.folds import Fold, window_addresses
 
-_PIXELS = 2
-"""The innermost of the three axes."""
 _COUNTS_TRIED = 3
 
 
@@ -96,9 +94,9 @@ class Tiling:
         stride = self.outputs * window.stride // self.inputs
         tiles = ceil_div(window.positions(length), self.outputs)
         after = (tiles - 1) * stride + kernel - before - beats
-        cut = beats, WindowAxis(kernel, stride, 1, before, after)
-        whole = [(1, WindowAxis())] * (_PIXELS - self.axis)
-        (images, _), (height, y), (width, x) = *axes[: self.axis], cut, *whole
+        axes[self.axis] = beats, WindowAxis(kernel, stride, 1, before, after)
+        axes[self.axis + 1 :] = [(1, WindowAxis()) for _ in axes[self.axis + 1 :]]
+        (images, _), (height, y), (width, x) = axes
         return Geometry(images, height, width, self.input_shape.lanes, y, x)
 
     @cached_property

@@ -95,7 +95,8 @@ class _Scheduler:
 
     def _offer(self, stage: Stage, times: Times) -> None:
         arrivals = times(stage.steps.emits) + stage.offers
-        deadlines = np.minimum(_next(arrivals, self.interval) - 1, times(stage.holds))
+        vacated = _next(arrivals, self.interval) - 1 - stage.recovery
+        deadlines = np.minimum(vacated, times(stage.holds))
         self.offers[stage.output] = _Offer(arrivals, deadlines)
 
     def _starts(self, loop: LoopStages) -> Array:
@@ -243,7 +244,10 @@ def cut_ready_paths(network: Network) -> None:
         after = max(levels[stream], default=0) + (len(levels[stream]) > 1)
         loads = stage.estimate.resources.amounts["ff"]
         own = enable_levels(fabric, stage.latency, len(stage.inputs), loads)
-        if own > max(fabric.ready_levels, 1):
+        if stage.recovery:
+            after = 0
+            own = 1
+        elif own > max(fabric.ready_levels, 1):
             stage.register_ready()
             after = 0
             own = len(stage.inputs) > 1 or any(x.beats < stream.beats for x in stage.inputs)

@@ -174,6 +174,8 @@ class Top(Shell):
             stream_type: self.input(port, stream_type)
             for port, stream_type in zip(inputs, network.inputs)
         }
+        if not outputs[0].handshake:
+            sources = dict(zip(sources, self._in_step(list(sources.values()))))
         sinks = defaultdict(list)
         for stage, label in zip(network.stages, stage_names(network)):
             widths = [x.width for x in stage.inputs]
@@ -193,6 +195,14 @@ class Top(Shell):
             taken = [sources[stream_type] for stream_type in network.inputs]
             detector = IdleDetector(list(zip(taken, inputs)), list(zip(results, outputs)))
             self._add_loader(bus, loading, detector, outputs[0].data_bits)
+
+    def _in_step(self, sources: Sequence[Any]) -> list[Any]:
+        """With no handshake, a sample is taken only in a cycle in which all inputs are valid."""
+        gated = [stream.Signature(len(x.payload)).create(path=("sample",)) for x in sources]
+        valid = hdl.Cat(x.valid for x in sources).all()
+        for source, x in zip(sources, gated):
+            self.m.d.comb += [x.payload.eq(source.payload), x.valid.eq(valid), source.ready.eq(1)]
+        return gated
 
     def _add_loader(
         self, bus: LoadBus, loading: Wire, detector: IdleDetector, data_bits: int | None

@@ -4,7 +4,7 @@ This is a multiple-choice knapsack problem, which is solved greedily.
 """
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -37,6 +37,13 @@ class Budget:
     def used(self, cost: Cost) -> Cost:
         """`cost`, plus the LUTs that only feed flip-flops."""
         return cost + Cost(lut=cost.ff * self.family.cells_per_ff)
+
+    def area(self, cost: Cost) -> float:
+        """The size by which whole designs are compared, in LUTs.
+
+        A DSP counts as 60 LUTs of six inputs. Flip-flops come free with LUTs, so they count little.
+        """
+        return self.used(cost).price(replace(self.prices, ff=0.02, dsp=self.prices.dsp * 4 / 3))
 
     def exceeded(self, cost: Cost) -> list[str]:
         """The resources of which `cost` needs more than the limit, the worst first."""

@@ -19,6 +19,7 @@ from hwexport.targets.hdl.dataflow.loader import loader_cost
 from hwexport.targets.hdl.dataflow.loops import Previous, open_scans
 from hwexport.targets.hdl.dataflow.lowering import NodeChoice, StageLowering
 from hwexport.targets.hdl.dataflow.network import Network
+from hwexport.targets.hdl.dataflow.plain import fit_plain_ports
 from hwexport.targets.hdl.dataflow.port_widths import fit_port_widths
 from hwexport.targets.hdl.dataflow.stages.matrices import MatrixFold
 from hwexport.targets.hdl.dataflow.streams import folded_constants, shaped_like
@@ -162,7 +163,8 @@ class Designer:
                 x: shaped_like(x, shapes[x]) for x in node.inputs if x not in self._constants
             }
             trial.lower(node, choice)
-            trial.shaped(y, trial.natural_shape(y))
+            trial.network.outputs = [trial.shaped(y, trial.natural_shape(y))]
+            cut_ready_paths(trial.network)
             stages = trial.network.stages
             surcharge = (
                 _LANE_PRICE * self.partial_products[node] * sum(s.multipliers for s in stages)
@@ -266,7 +268,8 @@ class Designer:
     ) -> Network:
         lowering = StageLowering(self.request.fabric, self._constants, self.layers, approximate)
         network = lowering.lower_graph(self.graph, intervals, choices, self.loops)
-        fit_port_widths(network, self.request, max(intervals.values()))
+        fit = fit_plain_ports if self.request.plain else fit_port_widths
+        fit(network, self.request, max(intervals.values()))
         return network
 
     def sketch(self, intervals: Intervals) -> Network:

@@ -4,10 +4,16 @@ from collections import Counter
 
 from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div
+from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.stages.feedback import Feedback
 from hwexport.targets.hdl.explore.budget import USABLE
 from hwexport.targets.hdl.explore.designer import Design
-from hwexport.targets.hdl.explore.search import MAX_BEAT_BITS, MAX_MULTIPLIERS, IntervalSearch
+from hwexport.targets.hdl.explore.search import (
+    MAX_BEAT_BITS,
+    MAX_MULTIPLIERS,
+    IntervalSearch,
+    widest_stream,
+)
 from hwexport.wording import shortened
 
 RESOURCE_NAMES = {
@@ -26,12 +32,17 @@ def quoted(label: str) -> str:
 def obstacle(search: IntervalSearch, interval: int) -> str | None:
     """Why no design meets `interval`, or None if one does."""
     request = search.request
-    tallest = search.tallest
-    if interval < tallest.rows:
-        source = search.graph.producers.get(tallest)
-        name = quoted(source.label) if source else "an input"
+    if search.by_row and interval < search.by_row[0].rows:
+        x, node = search.by_row
         clock = f" at {request.mhz:g} MHz" if request.fps else ""
-        return f"{name} has {tallest.rows:,} position(s), which take a cycle each{clock}"
+        return (
+            f"{quoted(node.label)} has {x.rows:,} position(s), which take a cycle each{clock}, "
+            f"since {search.tiles.why_not_wide(node)}"
+        )
+    if interval < search.widest_beats:
+        source = search.graph.producers.get(search.bulkiest)
+        name = quoted(source.label) if source else "an input"
+        return f"{name} would need beats of more than {MAX_BEAT_BITS:,} bits"
     for node, cycles in search.serial.items():
         if interval < cycles:
             return (
@@ -40,7 +51,9 @@ def obstacle(search: IntervalSearch, interval: int) -> str | None:
             )
     if interval < search.lower_bound(interval):
         return _too_many_multipliers(search, interval)
-    if (design := search.at(interval)).interval > interval:
+    if cause := _too_wide(search.sketch(search.uniform(interval))):
+        return cause
+    if (design := search.cheapest(interval)).interval > interval:
         stage = max(design.network.stages, key=lambda stage: stage.cycles)
         if isinstance(stage, Feedback):
             return (
@@ -49,6 +62,13 @@ def obstacle(search: IntervalSearch, interval: int) -> str | None:
             )
         return f"with the config's choices, {quoted(stage.label)} takes {stage.cycles:,} cycles"
     return None if search.fits(design) else shortage(search, design)
+
+
+def _too_wide(network: Network) -> str | None:
+    name, bits = widest_stream(network)
+    if bits <= MAX_BEAT_BITS:
+        return None
+    return f"{quoted(name)} would need beats of {bits:,} bits, and the limit is {MAX_BEAT_BITS:,}"
 
 
 def _too_many_multipliers(search: IntervalSearch, interval: int) -> str:
@@ -66,6 +86,8 @@ def _too_many_multipliers(search: IntervalSearch, interval: int) -> str:
 
 def shortage(search: IntervalSearch, design: Design) -> str:
     """Names each resource that is exceeded, and the layers that use most of it."""
+    if cause := _too_wide(design.network):
+        return cause
     part = search.request.part
     notes = []
     short = search.budget.exceeded(design.cost)

@@ -9,31 +9,38 @@ from hwexport.ir.graph import Graph
 from hwexport.targets.hdl.devices.parts import larger_parts
 from hwexport.targets.hdl.explore.designer import Design
 from hwexport.targets.hdl.explore.obstacles import obstacle, quoted, shortage
-from hwexport.targets.hdl.explore.search import IntervalSearch
+from hwexport.targets.hdl.explore.search import (
+    MAX_BEAT_BITS,
+    IntervalSearch,
+    least_good,
+    widest_stream,
+)
 from hwexport.targets.hdl.request import Request
 
 _UNLIMITED = 10**9
 
 
 def plan(graph: Graph, request: Request) -> Design:
-    _check(graph, request)
+    check_request(graph, request)
     search = IntervalSearch(graph, request)
     interval = request.interval
-    if interval is not None:
-        if cause := obstacle(search, interval):
-            asked = f"--ii {interval}" if request.fps is None else f"--fps {request.fps:g}"
-            nearest = _speed_flag(request, _nearest_interval(search, interval))
+    if interval is None:
+        interval = _fastest(search) if request.part else _buildable(search, search.default())
+    elif cause := obstacle(search, interval):
+        nearest = _nearest_interval(search)
+        if nearest > interval:
             raise TargetError(
-                f"{asked} cannot be met: {cause}. The nearest that works is {nearest}."
+                f"{speed_asked(request)} cannot be met: {cause}. The nearest that works is "
+                f"{speed_flag(request, nearest)}."
             )
-    else:
-        interval = _fastest(search) if request.part else search.default()
-    if request.latency is None or search.at(interval).latency <= request.latency:
-        return search.at(interval)
+        interval = nearest  # a looser request never fails where a tighter one works
+    design = search.at(interval) if request.interval is None else search.cheapest(interval)
+    if request.latency is None or design.latency <= request.latency:
+        return design
     return _for_latency(search, min(interval, search.slowest), request.latency)
 
 
-def _check(graph: Graph, request: Request) -> None:
+def check_request(graph: Graph, request: Request) -> None:
     names = sorted({name for node in graph.nodes for name in node.origin})
     for override in request.overrides:
         if not any(map(override.matches, graph.nodes)):
@@ -50,23 +57,30 @@ def _check(graph: Graph, request: Request) -> None:
         )
 
 
-def _nearest_interval(search: IntervalSearch, interval: int) -> int:
-    nearest = (
-        _fastest(search, interval + 1) if search.request.part else search.lower_bound(interval)
-    )
+def _buildable(search: IntervalSearch, interval: int) -> int:
+    """The least interval, from this one on, at which no beat is too wide to be written."""
+
+    def is_writable(ii: int) -> bool:
+        return widest_stream(search.sketch(search.uniform(ii)))[1] <= MAX_BEAT_BITS
+
+    if is_writable(interval):
+        return interval
+    return least_good(is_writable, interval, max(search.slowest, interval), 0.02)
+
+
+def _nearest_interval(search: IntervalSearch) -> int:
+    """The shortest interval that works, to within a few percent."""
+    nearest = _fastest(search) if search.request.part else _buildable(search, search.lower_bound())
     while (search.request.overrides or search.loops) and search.at(nearest).interval > nearest:
         nearest = search.at(nearest).interval
     return nearest
 
 
-def practical_interval(graph: Graph, request: Request) -> int:
-    """The shortest interval at which the model can be built as a folded design."""
-    _check(graph, request)
-    search = IntervalSearch(graph, request)
-    return _nearest_interval(search, 1) if obstacle(search, 1) else 1
+def speed_asked(request: Request) -> str:
+    return f"--ii {request.ii}" if request.fps is None else f"--fps {request.fps:g}"
 
 
-def _speed_flag(request: Request, interval: int) -> str:
+def speed_flag(request: Request, interval: int) -> str:
     """An interval as --ii or --fps, whichever the user gave."""
     if request.fps is None:
         return f"--ii {interval}"
@@ -75,8 +89,8 @@ def _speed_flag(request: Request, interval: int) -> str:
     return f"--fps {rate // unit * unit:.12g}"
 
 
-def _fastest(search: IntervalSearch, least: int = 1) -> int:
-    interval = search.fastest(least)
+def _fastest(search: IntervalSearch) -> int:
+    interval = search.fastest()
     if search.fits(search.at(interval)):
         return interval
     part = search.request.part

@@ -10,9 +10,13 @@ from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.ops.movement import Take
+from hwexport.ir.ops.reductions import Conv
 from hwexport.targets.hdl.dataflow.latency import latency
+from hwexport.targets.hdl.dataflow.network import Network
+from hwexport.targets.hdl.dataflow.port_widths import element_shape, port_beats
 from hwexport.targets.hdl.explore.designer import Design, Designer
 from hwexport.targets.hdl.request import Request
+from hwexport.targets.hdl.unrolled.size import least_luts
 
 DEFAULT_MULTIPLIERS = 64
 MAX_MULTIPLIERS = 1 << 15
@@ -21,11 +25,17 @@ MAX_BEAT_BITS = (1 << 16) - 1
 _DEFAULT_LANES = 16
 _WIDE_ROW = 256
 _LOOP_TRIES = 3
+_TIGHTER_WORK = 5 * 10**5
+"""A limit on the total beats of the designs that `cheapest` tries."""
+_TIGHTER_TRIES = 12
+_NEIGHBOURS = 4
+_HOPELESS = 1.15
+"""A guess that is this many times the best design's area cannot be due to the guess's error."""
 _RELAXING_WORK = 3 * 10**6
 """A limit on the total beats of the designs that `_relaxed` tries, which keeps it to seconds."""
 
 
-def _least(good: Callable[[int], bool], lo: int, hi: int, within: float = 0) -> int:
+def least_good(good: Callable[[int], bool], lo: int, hi: int, within: float = 0) -> int:
     """Bisect for the least `good` number from `lo` to `hi`, to a relative tolerance of `within`.
 
     Returns `hi` if none is good. Large numbers are tried first, since slow designs are quick to
@@ -58,11 +68,38 @@ def _serial_cycles(node: Node) -> int:
     return max(x.size for x in values) if is_wide and np.diff(node.op.indices, 2).any() else 0
 
 
+def _work(design: Design) -> int:
+    """A measure of the time that it takes to plan a design."""
+    return sum(x.output.beats + 2000 for x in design.network.stages) + 1
+
+
+def _round_below(interval: int) -> int:
+    """The next lower interval of a fixed series, which has every small one."""
+    step = 1 << max((interval - 1).bit_length() - 3, 0)
+    return (interval - 1) // step * step
+
+
+def widest_stream(network: Network) -> tuple[str, int]:
+    """Its layer, and its bits. In a port, each code takes a power of two."""
+    ports = (*network.inputs, *network.outputs)
+    widths = [("the ports", x.lanes * element_shape(x.bounds).width) for x in ports]
+    widths += ((stage.label, stage.output.width) for stage in network.stages)
+    return max(widths, key=lambda pair: pair[1])
+
+
 class IntervalSearch(Designer):
     def __init__(self, graph: Graph, request: Request) -> None:
         super().__init__(graph, request)
         values = self.graph.values
         self.tallest = max(values, key=lambda x: x.rows)
+        narrow = (n for n in self.nodes if not self.tiles.can_be_wide(n))
+        self.by_row = max(
+            ((x, n) for n in narrow for x in (*n.inputs, n.output)),
+            key=lambda pair: pair[0].rows,
+            default=None,
+        )
+        """The tallest tensor of a node that takes one row a cycle at most, and that node."""
+        self.bulkiest = max(values, key=lambda x: x.size * x.bounds.bits)
         self.serial = {
             node: max(node.inputs[0].size, node.output.size)
             for node in self.nodes
@@ -76,6 +113,7 @@ class IntervalSearch(Designer):
         step_iis = (loop.interval_for(self.slowest // loop.steps) for loop in self.loops)
         self.slowest = max([self.slowest, *step_iis])
         self._designs: dict[int, Design] = {}
+        self._cheapest: dict[int, Design] = {}
 
     def at(self, interval: int) -> Design:
         if interval not in self._designs:
@@ -111,8 +149,40 @@ class IntervalSearch(Designer):
             step_iis = tuple(changed)
         return min(tried.values(), key=lambda x: (max(x.interval, interval), *self._rank(x)))
 
+    def cheapest(self, interval: int) -> Design:
+        """The smallest design that works, of those for this interval and for some shorter ones.
+
+        Lanes come in whole numbers and buffers follow from them, so a shorter interval can give a
+        smaller design. The next few are tried, and then round numbers, until they are far larger.
+        """
+        if interval in self._cheapest:
+            return self._cheapest[interval]
+        best = latest = self.at(interval)
+        floor = self.lower_bound()
+        ii = min(interval, self.slowest)
+        misses = 0
+        tries = min(_TIGHTER_WORK // _work(best), _TIGHTER_TRIES) if not self.loops else 0
+
+        def rank(design: Design) -> tuple[bool, bool, float]:
+            return design.interval > interval, not self.fits(design), self.budget.area(design.cost)
+
+        for count in range(tries):
+            is_near = count < min(_NEIGHBOURS, tries // 2)
+            ii = min(ii, latest.interval) - 1 if is_near else _round_below(ii)
+            if ii < floor or misses > 2:
+                break
+            guess = self.guess(self.uniform(ii))
+            if self.budget.area(guess) > _HOPELESS * rank(best)[-1]:
+                misses += not is_near
+                continue
+            latest = self.at(ii)
+            best = min(best, latest, key=rank)
+        self._cheapest[interval] = best
+        return best
+
     def fits(self, design: Design) -> bool:
-        return not self.budget.exceeded(design.cost)
+        is_writable = widest_stream(design.network)[1] <= MAX_BEAT_BITS
+        return is_writable and not self.budget.exceeded(design.cost)
 
     def price(self, design: Design) -> float:
         return design.cost.price(self.budget.prices)
@@ -129,38 +199,51 @@ class IntervalSearch(Designer):
 
         if affordable(least) or not affordable(self.slowest):  # a config can fix the lanes
             return least
-        return _least(affordable, least, self.slowest)
+        return least_good(affordable, least, self.slowest)
 
     def default(self) -> int:
         """The interval for a request with no speed and no part."""
         gathers = *map(_serial_cycles, self.nodes), *self.serial.values()
-        least = max(self.tallest.rows, self.largest // _DEFAULT_LANES, *gathers)
+        ports = port_beats(self.source_graph, self.request.port_bits)
+        least = max(self.tallest.rows, self.largest // _DEFAULT_LANES, ports, *gathers)
         interval = self._with_multipliers(DEFAULT_MULTIPLIERS, least)
         return self.design(self.uniform(interval)).interval if self.loops else interval
 
+    @property
+    def widest_beats(self) -> int:
+        """The beats that the bulkiest tensor takes, if each is as wide as a signal can be."""
+        return ceil_div(self.bulkiest.size * self.bulkiest.bounds.bits, MAX_BEAT_BITS)
+
     def lower_bound(self, least: int = 1) -> int:
         """A lower bound on the interval: a shorter one needs more multipliers than can fit."""
-        work = [(macs(node), bits) for node, bits in self.partial_products.items()]
-        luts = sum(n * bits for n, bits in work) / max(sum(n for n, _ in work), 1) / 2
-        lanes = 4 * self.budget.limits.dsp + self.budget.limits.lut / max(luts, 1)
-        least = max(least, self.tallest.rows, *self.serial.values())
+        luts = sum(map(self._least_luts, self.nodes)) / max(sum(map(macs, self.nodes)), 1)
+        lanes = 4 * self.budget.limits.dsp + self.budget.limits.lut / max(luts, 0.1)
+        rows = self.by_row[0].rows if self.by_row else 1
+        ports = port_beats(self.source_graph, self.request.port_bits)
+        least = max(least, rows, ports, self.widest_beats, *self.serial.values())
         return self._with_multipliers(int(min(lanes, MAX_MULTIPLIERS)), least)
 
-    def fastest(self, least: int = 1) -> int:
+    def _least_luts(self, node: Node) -> float:
+        """The fewest LUTs that could do a node's MACs in one cycle."""
+        if isinstance(node.op, Conv) and self.tiles.can_be_tiled(node):
+            return least_luts(self.graph, node)
+        return macs(node) * max(self.partial_products[node] / 2, 1)
+
+    def fastest(self) -> int:
         """The shortest interval whose design fits, or `slowest` if none does."""
 
         def seems_to_fit(interval: int) -> bool:
             return not self.budget.exceeded(self.guess(self.uniform(interval)))
 
-        least = self.lower_bound(least)
-        interval = _least(seems_to_fit, least, max(self.slowest, least), 0.02)
+        least = self.lower_bound()
+        interval = least_good(seems_to_fit, least, max(self.slowest, least), 0.02)
         growth = 1.03
         while not self.fits(self.at(interval)) and interval < self.slowest:
             interval = min(math.ceil(interval * growth), self.slowest)
             growth = growth**2
         # `guess` overestimates sparse weights, so try whole designs at shorter intervals too.
         if (sooner := interval * 5 // 6) >= least and self.fits(self.at(sooner)):
-            interval = _least(lambda n: self.fits(self.at(n)), least, sooner, 0.04)
+            interval = least_good(lambda n: self.fits(self.at(n)), least, sooner, 0.04)
         exact = self.at(interval).interval
         return exact if least <= exact < interval and self.fits(self.at(exact)) else interval
 
@@ -184,7 +267,7 @@ class IntervalSearch(Designer):
         """Slow layers down, the costliest first, as long as the latency stays within `limit`."""
         intervals = dict(design.intervals)
         prices = Counter[Value]()
-        tries = _RELAXING_WORK // sum(x.output.beats + 2000 for x in design.network.stages)
+        tries = _RELAXING_WORK // _work(design)
         for stage, node in design.network.nodes.items():
             prices[node.output] += round(stage.cost.price(self.budget.prices))
         for x in sorted(intervals, key=lambda x: -prices[x]):

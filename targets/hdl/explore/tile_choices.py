@@ -1,7 +1,7 @@
 """Lists the tiles and adder graphs with which a convolution or a pool can meet an interval."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -21,19 +21,17 @@ _MAX_CYCLES = 32
 """With more cycles for a pixel, multipliers are always smaller than an adder graph."""
 _FOLDING_KEYS = "output_lanes", "input_lanes", "weight_memory"
 
+_layer = lru_cache(maxsize=1024)(UnrolledLayer)
+"""A layer keeps its circuit, so all intervals of a search or a ladder share it."""
+
 
 class TileChoices:
     def __init__(self, graph: Graph, loops: Sequence[ScanLoop], request: Request) -> None:
         self._graph = graph
         self._request = request
         self._in_loops = {node for loop in loops for node in loop.nodes}
-        self.allows_wide = not (loops or graph.has_parameters)
-        """Whether a beat may hold several rows. Feedback and loaded weights go row by row."""
-        self._layer = cache(self._new_layer)
+        self.can_be_tiled = cache(self._can_be_tiled)
         self.choices = cache(self._choices)
-
-    def _new_layer(self, conv: Node, rescale: Node | None, digits: int) -> UnrolledLayer:
-        return UnrolledLayer(conv, rescale, digits, self._request.fabric)
 
     def _is_configured(self, node: Node) -> bool:
         """Whether the config asks for something that only a folded layer has."""
@@ -50,32 +48,44 @@ class TileChoices:
             return False
         return bool(np.count_nonzero(op.weights) <= MAX_OPERATIONS)
 
+    def why_not_wide(self, node: Node) -> str | None:
+        """Why the node takes a cycle for each row of its operands and its result, if it must."""
+        if self._in_loops:
+            return "the model has a recurrent loop"
+        if self._graph.has_parameters:
+            return "reloadable weights cannot be wired in"
+        if not isinstance(node.op, Conv) or self.can_be_tiled(node):
+            return None
+        if self._is_configured(node):
+            return "the config folds it"
+        return f"an adder graph has at most {MAX_OPERATIONS:,} weights"
+
     def can_be_wide(self, node: Node) -> bool:
-        """Whether the node can take fewer cycles than its operands and its result have rows."""
-        return self.allows_wide and (not isinstance(node.op, Conv) or self._can_be_tiled(node))
+        return self.why_not_wide(node) is None
 
     def _layers(self, conv: Node, cycles: int) -> Iterator[UnrolledLayer]:
         """The graph that takes whole inputs, and the one with the narrowest digits."""
+        fabric = self._request.fabric
         rescale = fusable_rescale(self._graph, conv)
         if rescale and (rescale in self._in_loops or self._is_configured(rescale)):
             rescale = None
-        bits = self._layer(conv, None, 1).operand.bits
+        bits = _layer(conv, None, 1, fabric).operand.bits
         for digits in dict.fromkeys([1, ceil_div(bits, ceil_div(bits, cycles))]):
             for fused in dict.fromkeys([rescale, None]):
-                if (layer := self._layer(conv, fused, digits)).is_possible:
+                if (layer := _layer(conv, fused, digits, fabric)).is_possible:
                     yield layer
 
     def _choices(self, node: Node, ii: int) -> list[TileChoice]:
         op = node.op
-        if not self._can_be_tiled(node):
+        if not self.can_be_tiled(node):
             return []
         assert isinstance(op, Conv | Pool)
         found = []
         for tiling in tilings(Geometry.of(op.window, node.inputs[0].shape), ii):
             cycles = ii // tiling.tiles
-            if isinstance(op, Pool) and self.allows_wide:
+            if isinstance(op, Pool) and self.can_be_wide(node):
                 found.append(TileChoice(tiling))
-            is_allowed = self.allows_wide or tiling.pixels == 1
+            is_allowed = self.can_be_wide(node) or tiling.pixels == 1
             if isinstance(op, Conv) and cycles <= _MAX_CYCLES and is_allowed:
                 found += (TileChoice(tiling, layer) for layer in self._layers(node, cycles))
         return found

@@ -5,7 +5,7 @@ import numpy as np
 from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
 from hwexport.sim.loading import checksum_of
-from hwexport.sim.ports import StreamPort
+from hwexport.sim.ports import WAKING_CYCLES, StreamPort
 from hwexport.targets.hdl.integration.core import ExportedCore, filled
 
 _MOST_SAMPLES = 8
@@ -26,6 +26,11 @@ def _faults(core: ExportedCore) -> list[str]:
     return faults + [f"{x.prefix}_tvalid && {x.prefix}_tkeep !== {_keep(x)}" for x in kept]
 
 
+def _spacing(core: ExportedCore) -> int:
+    """The cycles that a source must leave from one beat to the next."""
+    return 1 if core.outputs[0].handshake else core.figures.ii_cycles
+
+
 def _instance(core: ExportedCore, stream: StreamPort, seed: int) -> str:
     is_input = stream in core.all_inputs
     frames = "SAMPLES" if stream in (*core.inputs, *core.outputs) else 1
@@ -34,7 +39,7 @@ def _instance(core: ExportedCore, stream: StreamPort, seed: int) -> str:
     bits = 8 * stream.beat_bytes
     pins = ", ".join(f"{prefix}_{pin}" for pin in ("tdata", "tvalid", "tready", "tlast"))
     tied = ""
-    stalls = "" if is_input else f", {int(stream.handshake)}"
+    pacing = _spacing(core) if is_input else int(stream.handshake)
     if not stream.handshake:  # one seed for all inputs, so that they pause together
         tied = f"  assign {prefix}_{'tready' if is_input else 'tlast'} = 1;\n"
         seed = 1
@@ -48,7 +53,7 @@ def _instance(core: ExportedCore, stream: StreamPort, seed: int) -> str:
     return (
         f"  wire [{bits - 1}:0] {prefix}_tdata;\n"
         f"  wire {prefix}_tvalid, {prefix}_tready, {prefix}_tlast{flags};\n{tied}"
-        f"  {core.top}_tb_{kind} #({file}, {bits}, {stream.beats}, {frames}, {seed}{stalls})\n"
+        f"  {core.top}_tb_{kind} #({file}, {bits}, {stream.beats}, {frames}, {seed}, {pacing})\n"
         f"      {kind}_{prefix} (aclk, aresetn, {pins}{flags});\n"
     )
 
@@ -72,7 +77,7 @@ def bench_files(core: ExportedCore) -> dict[str, str]:
         lines = (beat[::-1].tobytes().hex() + "\n" for beat in stream.pack(codes))
         files[f"tb/{top}_{stream.prefix}.mem"] = "".join(lines)
     pins = [f"{stream.prefix}_{pin}" for stream in streams for pin in (*stream.pins, *stream.flags)]
-    shared = {"top": top, "samples": samples, "limit": limit}
+    shared = {"top": top, "samples": samples, "limit": limit, "waking": WAKING_CYCLES}
     files[f"tb/{top}_tb.v"] = filled(
         "bench.v",
         **shared,
@@ -85,6 +90,7 @@ def bench_files(core: ExportedCore) -> dict[str, str]:
     files[f"tb/test_{top}.py"] = filled(
         "bench.py.in",
         **shared,
+        spacing=_spacing(core),
         sources=list(core.sources),
         sizes={stream.prefix: stream.sample_bytes for stream in streams},
         inputs=[port.prefix for port in core.all_inputs],

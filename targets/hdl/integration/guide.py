@@ -1,6 +1,6 @@
 """The part of an export's README that concerns the Verilog."""
 
-from hwexport.sim.ports import StreamPort
+from hwexport.sim.ports import WAKING_CYCLES
 from hwexport.targets.hdl.figures import ImageFigures
 from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
 
@@ -27,6 +27,13 @@ _STALLS = """\
 _PLAIN = """\
 - There is no `tready` and no `tlast`. A sample is taken in every cycle in which the `tvalid` of all
   inputs is high, and its results are offered for one cycle, after a fixed latency."""
+_SPACED = """\
+- There is no `tready` and no `tlast`. A sample is taken in every cycle in which the `tvalid` of all
+  inputs is high. Each output gives its results in order, each for one cycle.
+- **Samples must be at least {interval:,} cycles apart,** and the first must come {waking} or more
+  cycles after a reset. The core cannot stall, so one that comes sooner can be lost."""
+_RAGGED = """\
+- A port with `tkeep` has a last beat that is only partly used, and `tkeep` marks its bytes."""
 
 
 def _row(end: CorePort) -> str:
@@ -36,13 +43,18 @@ def _row(end: CorePort) -> str:
     return "| " + " | ".join(map(str, (*cells, stream.lanes, kind, f"{stream.beats:,}"))) + " |"
 
 
-def _rules(port: StreamPort) -> str:
-    """They are the same for all inputs."""
-    rules = [_DENSE if port.data_bits else _BY_BEAT, "- An input code outside its range saturates."]
-    if "tkeep" in port.pins:
-        rules.append(_KEEP)
+def _rules(core: ExportedCore) -> str:
+    """All ports are alike, but for those whose beats do not divide a sample."""
+    ports = [*core.inputs, *core.outputs]
+    port = ports[0]
+    is_dense = all(x.data_bits for x in ports)
+    rules = [_DENSE if is_dense else _BY_BEAT, "- An input code outside its range saturates."]
+    if any("tkeep" in x.pins for x in ports):
+        rules.append(_KEEP if is_dense else _RAGGED)
     if not port.handshake:
-        return "\n".join([*rules, _PLAIN])
+        interval = core.figures.ii_cycles
+        spaced = _SPACED.format(interval=interval, waking=WAKING_CYCLES)
+        return "\n".join([*rules, spaced if interval > 1 else _PLAIN])
     return "\n".join([*rules, _FRAMES[port.resync], *([_FLAGS] if port.resync else []), _STALLS])
 
 
@@ -77,7 +89,7 @@ def guide(core: ExportedCore) -> str:
         "guide.md",
         top=core.top,
         pins=", ".join(f"`_{pin}`" for pin in core.outputs[0].pins),
-        rules=_rules(core.inputs[0] if core.inputs else core.outputs[0]),
+        rules=_rules(core),
         sources=" ".join(core.sources),
         ports="\n".join(map(_row, core.ends)),
         interval=f"{figures.ii_cycles:,}",

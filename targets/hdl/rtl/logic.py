@@ -185,13 +185,14 @@ class Logic(wiring.Component):
         return source
 
     @contextmanager
-    def registering_ready(self, wanted: bool) -> Iterator[None]:
+    def registering_ready(self, wanted: bool, decoupled: bool = False) -> Iterator[None]:
         """If `wanted`, `o` is meanwhile the input of a skid buffer on the real output.
 
-        Its `ready` is then known a cycle ahead, so a pipeline's enables can be registers.
+        Its `ready` is then known a cycle ahead, so a pipeline's enables can be registers. So can
+        those of a `decoupled` pipeline, which do not read `ready`.
         """
         output = self.o
-        self.ready_is_registered = wanted
+        self.ready_is_registered = wanted or decoupled
         self.o = self.skid_before(output) if wanted else output
         yield
         self.o = output

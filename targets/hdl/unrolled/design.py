@@ -34,6 +34,10 @@ class Unrolled:
     latency: int
     handshake: bool
 
+    @property
+    def interval(self) -> int:
+        return 1
+
     @cached_property
     def registers_ready(self) -> bool:
         """Whether it ends in a skid buffer, so that its enables can be registers."""

@@ -81,11 +81,12 @@ class UnrolledLayer:
         """The rescale, with constants of one axis at most. With none, it changes nothing."""
         if self.rescale is None:
             y = self.result.bounds
-            return Rescale((np.array(1),), *map(np.array, (0, 0, y.min, y.max)))
+            zero = np.array(0)
+            return Rescale((np.array(1),), zero, zero, np.array(y.min), np.array(y.max))
         op = self.rescale.op
         assert isinstance(op, Rescale)
-        factor, *rest = map(np.ravel, _constants(op))
-        return replace(op, multipliers=(factor,), **dict(zip(("bias", "shift", "lo", "hi"), rest)))
+        factor, bias, shift, lo, hi = map(np.ravel, _constants(op))
+        return Rescale((factor,), bias, shift, lo, hi, op.rounding)
 
     @property
     def is_possible(self) -> bool:
@@ -168,6 +169,6 @@ class UnrolledLayer:
         factors = np.broadcast_to(self._scaling.multipliers[0], outputs)
         scaling = int(np.maximum(csd_digit_counts(factors) - 1, 0).sum()) * sum_bits
         clamps = outputs * self.result.bounds.bits * (self.digits == 1 and bool(self.rescale))
-        each = 0.45 * bits + 0.2 if self.fabric.family.fuses_counters else 0.75 * bits + 0.6
+        each = 0.52 * bits + 0.15 if self.fabric.family.fuses_counters else 0.75 * bits + 0.6
         luts = terms * each + scaling + clamps
         return Cost(luts, 0.55 * luts)

@@ -1,70 +1,87 @@
-"""Chooses between an unrolled and a folded design for a request."""
+"""Chooses between a design that is unrolled as a whole and a folded one, for any request."""
 
 from dataclasses import replace
 
 from hwexport.errors import InputError, TargetError
-from hwexport.ir.cost import macs
 from hwexport.ir.graph import Graph
+from hwexport.targets.hdl.dataflow.port_widths import port_beats, sample_bits
 from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.explore.designer import Design
-from hwexport.targets.hdl.explore.obstacles import RESOURCE_NAMES
-from hwexport.targets.hdl.explore.planner import plan, practical_interval
+from hwexport.targets.hdl.explore.planner import check_request, plan
+from hwexport.targets.hdl.explore.search import MAX_BEAT_BITS
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import Unrolled, unroll
-from hwexport.targets.hdl.unrolled.size import MAX_OPERATIONS, operations
+from hwexport.targets.hdl.unrolled.size import MAX_OPERATIONS, least_luts, operations
 
 _MAX_LATENCY = 1000
+_NEARLY_UNROLLED = 2
+"""Up to this interval, the unrolled design is always compared with the folded one."""
 
 
-def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
-    """Unroll for an interval of one, and fold otherwise.
-
-    A model that is too large to unroll may still reach one sample a cycle as a folded design.
-    """
-    if request.plain and request.interval != 1:
-        raise InputError("--interface plain has no tready, so it cannot stall. Give --ii 1 too.")
-    if request.plain and request.overrides:
-        raise InputError(
-            "The config folds layers, and --interface plain needs them all unrolled. Leave out "
-            "their lanes, multipliers, memories and ii."
-        )
+def _check(graph: Graph, request: Request) -> None:
     if graph.has_parameters and (request.plain or request.resync):
         other = "--interface plain" if request.plain else "--resync"
         raise InputError(
             f"--reloadable holds the inputs back and counts their samples, so it cannot go with "
             f"{other}. Leave one out."
         )
-    if request.interval != 1 or request.overrides or graph.has_parameters:
-        return plan(graph, request)
-    if (request.latency or 0) > _MAX_LATENCY:
+    if request.plain and (bits := max(sample_bits(graph))) > MAX_BEAT_BITS:
+        raise InputError(
+            f"With --interface plain a sample is one beat, of at most {MAX_BEAT_BITS:,} bits, and "
+            f"this model has one of {bits:,}. Use --interface axis."
+        )
+    if request.interval == 1 and (request.latency or 0) > _MAX_LATENCY:
         raise InputError(
             f"With --ii 1, --latency is the exact number of register stages, and at most "
             f"{_MAX_LATENCY:,}. Leave it out to get as many as the clock needs."
         )
-    if (count := operations(graph)) > MAX_OPERATIONS:
-        products = sum(map(macs, graph.nodes))
-        cause = (
-            f"the model has {count:,} operations ({products:,} MACs), and at most "
-            f"{MAX_OPERATIONS:,} can be unrolled"
-        )
-    else:
+
+
+def _can_unroll(graph: Graph, request: Request) -> bool:
+    """Behind a serial link, a sample in one beat costs the link more than it could save."""
+    if request.overrides or graph.has_parameters or (request.baud and request.interval != 1):
+        return False
+    is_one_beat = max(sample_bits(graph)) <= MAX_BEAT_BITS
+    is_one_beat &= port_beats(graph, request.port_bits) == 1
+    return request.interval != 0 and is_one_beat and operations(graph) <= MAX_OPERATIONS
+
+
+def _unrolled(graph: Graph, request: Request, budget: Budget) -> Unrolled | None:
+    """The unrolled design, if it fits. With `--ii 1`, `--latency` is exact, and else a limit."""
+    design = unroll(graph, request if request.interval == 1 else replace(request, latency=None))
+    if request.latency and design.latency > request.latency:
         design = unroll(graph, request)
-        part = request.part
-        short = Budget(request.fabric.family, part).exceeded(design.cost)
-        if not part or not short:
-            return design
-        needs = (
-            f"{getattr(design.cost, r):,.0f} {RESOURCE_NAMES[r]}, "
-            f"and {part.name} has {getattr(part, r):,}"
-            for r in short
-        )
-        cause = f"unrolled, the model needs {'; '.join(needs)}"
-    interval = practical_interval(graph, replace(request, latency=None))
-    if interval == 1 and not (request.plain or request.latency):
+    return None if budget.exceeded(design.cost) else design
+
+
+def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
+    """The unrolled design meets every interval and latency, so it is a candidate for them all."""
+    _check(graph, request)
+    budget = Budget(request.fabric.family, request.part)
+    is_default = not (request.interval or request.part or request.latency)
+    if is_default or not _can_unroll(graph, request):
         return plan(graph, request)
-    without = " without --interface plain or --latency" if interval == 1 else ""
-    asked = "--ii 1" if request.fps is None else f"--fps {request.fps:g}"
-    raise TargetError(
-        f"{asked} cannot be met: {cause}. "
-        f"The smallest that is practical is --ii {interval}{without}."
-    )
+    least = sum(least_luts(graph, node) for node in graph.nodes)
+    if least > 2 * budget.limits.lut:
+        return plan(graph, request)
+    wants_fastest = request.interval is None and request.part is not None
+    if request.interval == 1 or (wants_fastest and least < budget.limits.lut):
+        if request.interval != 1:
+            check_request(graph, request)
+        return _unrolled(graph, request, budget) or plan(graph, request)
+    check_request(graph, request)
+    try:
+        folded = plan(graph, request)
+    except TargetError:
+        if design := _unrolled(graph, request, budget):
+            return design
+        raise
+    area = budget.area(folded.cost)
+    if folded.interval > _NEARLY_UNROLLED and area <= least:
+        return folded
+    design = _unrolled(graph, request, budget)
+    if design is None or budget.area(design.cost) >= area:
+        return folded
+    # A design that meets the latency at the clock is worth more than a smaller one that does not.
+    is_late = design.pipeline.slowest > request.fabric.logic_ns
+    return folded if is_late and request.latency else design

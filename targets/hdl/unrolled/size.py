@@ -8,14 +8,16 @@ import numpy as np
 from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Graph, Node
-from hwexport.ir.ops.pointwise import Lookup, Table
+from hwexport.ir.ops.pointwise import Lookup, Rescale, Table
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import Scan
 from hwexport.ir.rules import Rules
 from hwexport.ir.traits import Trait
+from hwexport.targets.hdl.rtl.csd import csd_digit_counts
 
 MAX_OPERATIONS = 1 << 15
 _ENTRIES_PER_OPERATION = 64
+_LUTS_PER_BIT = 0.3
 
 OPERATION_RULES = Rules[Callable[[Graph, Node], int]]("The count of unrolled operations")
 
@@ -24,6 +26,23 @@ def operations(graph: Graph) -> int:
     """Products with nonzero weights, plus the elements of the inputs and of the other nodes."""
     nodes = sum(OPERATION_RULES[node.op](graph, node) for node in graph.nodes)
     return nodes + sum(x.size for x in graph.inputs)
+
+
+def least_luts(graph: Graph, node: Node) -> float:
+    """A low estimate of an unrolled node's LUTs. A design that is smaller need not be compared."""
+    op = node.op
+    if isinstance(op, Scan):
+        return op.steps * sum(least_luts(op.body, own) for own in op.body.nodes)
+    if op.has(Trait.MOVEMENT) or not node.inputs:
+        return 0
+    terms: float = OPERATION_RULES[op](graph, node)
+    if isinstance(op, Conv):
+        terms = node.output.rows * int(csd_digit_counts(op.weights).sum())
+    elif isinstance(op, Rescale):
+        terms *= max(sum(float(csd_digit_counts(x).mean()) for x in op.multipliers) - 1, 0)
+    elif isinstance(op, MatMul):
+        terms *= node.inputs[1].bounds.bits
+    return _LUTS_PER_BIT * terms * node.inputs[0].bounds.bits
 
 
 @OPERATION_RULES.rule(Trait.POINTWISE, Trait.MOVEMENT, Reduce)

@@ -31,7 +31,7 @@ class ShiftAccumulator:
     """Adds up `digits` steps, of which each is worth `bits` places more than the one before.
 
     The total moves down instead, so an adder is only as wide as a term. It adds one cycle of
-    latency, and stalls only a last step while the results before it have not left.
+    latency, and a last step waits until the cycle after the results before it have left.
     """
 
     digits: int
@@ -82,10 +82,10 @@ class ShiftAccumulator:
         ready = hdl.Signal(name="accepts")
         valid = dp.connect(*source, ready)
         taken = logic.wire(valid & dp.moves[source[1]], name="term_taken")
-        moves = logic.wire(~o.valid | o.ready, name="output_moves")
+        empty = logic.wire(~o.valid, name="output_empty")
         (step,) = logic.loops(taken, term=self.digits)
         restart = logic.wire(hdl.ResetSignal() | taken & step.last, name="restart")
-        logic.load(o.valid, valid & step.last, moves)
+        logic.load(o.valid, hdl.Mux(empty, valid & step.last, ~o.ready), 1)
         skipped = self.dropped - self.bits * (self.digits - 1 - self._kept_digits)
         shape = shape_of(self.output.bounds)
         results = []
@@ -102,6 +102,6 @@ class ShiftAccumulator:
                 digit = logic.register(digit, taken, f"out{lane}_digit{age}")
                 parts.insert(0, digit)
             result = hdl.Cat(parts)[skipped : skipped + shape.width]
-            results.append(logic.register(result, moves, f"out{lane}_result"))
-        last, waiting, leaves = map(logic.ahead, (step.last, o.valid, o.ready))
-        logic.m.d.comb += [o.payload.eq(hdl.Cat(results)), ready.eq(~last | ~waiting | leaves)]
+            results.append(logic.register(result, empty, f"out{lane}_result"))
+        last, waiting = map(logic.ahead, (step.last, o.valid))
+        logic.m.d.comb += [o.payload.eq(hdl.Cat(results)), ready.eq(~last | ~waiting)]

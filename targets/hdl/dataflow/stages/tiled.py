@@ -148,6 +148,10 @@ class AdderGraphStage(TileStage):
         return self.layer.digits
 
     @property
+    def recovery(self) -> int:
+        return int(self.layer.digits > 1)
+
+    @property
     def remarks(self) -> list[str]:
         bits = self.layer.digit_bits
         return [*super().remarks, f"Its adder graph takes {bits} bit(s) of each input a cycle."]

@@ -29,8 +29,9 @@ module @@{top}_tb;
 endmodule
 
 // Sends the beats of a file: the first sample at full rate, and the others with gaps.
+// A core with no tready needs them SPACING cycles apart, and a rest after its reset.
 module @@{top}_tb_source #(
-    parameter FILE = "", WIDTH = 8, BEATS = 1, SAMPLES = 1, SEED = 1
+    parameter FILE = "", WIDTH = 8, BEATS = 1, SAMPLES = 1, SEED = 1, SPACING = 1
 ) (
     input wire aclk,
     input wire aresetn,
@@ -42,18 +43,20 @@ module @@{top}_tb_source #(
 );
   reg [WIDTH-1:0] beats[0:BEATS*SAMPLES-1];
   reg [31:0] noise = SEED;
-  integer sent = 0;
+  integer sent = 0, rest = SPACING > 1 ? @@waking : 0;
   initial $readmemh(FILE, beats);
   always @(posedge aclk) begin
     noise <= noise * 1664525 + 1013904223;
     if (aresetn && (!tvalid || tready)) begin
       tvalid <= 0;
-      if (sent < BEATS * SAMPLES && (sent < BEATS || noise[31:30] != 0)) begin
+      if (rest > 0) rest <= rest - 1;
+      else if (sent < BEATS * SAMPLES && (sent < BEATS || noise[31:30] != 0)) begin
         tdata  <= beats[sent];
         tvalid <= 1;
         tlast  <= sent % BEATS == BEATS - 1;
         tuser  <= sent % BEATS == 0;
         sent   <= sent + 1;
+        rest   <= SPACING - 1;
       end
     end
   end
