@@ -90,13 +90,15 @@ def _spirv_options(r):
 
 
 def _verilog_options(r):
-    """`pace` is the interval as a multiple of the least that the tensors' rows allow."""
+    """`pace` is the interval as a multiple of the rows of the tallest tensor."""
     options = {"part": r.choice([None, None, *PARTS]), "clock": r.choice([None, 20, 50, 150, 250])}
     if r.random() < 0.35:
         latency = r.choice([None, None, 1, 2, 3, 9])
         interface = r.choice(["axis", "plain"])
         return options | {"ii": 1, "latency": latency, "interface": interface}
-    options["pace"] = r.choice([None, 1, 1, 2, 3, 7, 30])
+    options["pace"] = r.choice([None, 0.15, 0.3, 0.6, 1, 1, 2, 3, 7, 30])
+    if r.random() < 0.2:
+        options["interface"] = "plain"
     if r.random() < 0.2:
         options["latency"] = r.choice([60, 150, 400])
     if r.random() < 0.3:

@@ -1,6 +1,7 @@
 """All that must hold for a case. A failure is an exception of any kind."""
 
 import copy
+import math
 import random
 import sys
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ from hwexport.passes import BEFORE_GRADIENTS, optimize
 from hwexport.targets.spirv.compiler import compile_kernels
 from hwexport.targets.spirv.plan import WEIGHTS_FILE, Tuning
 from hwexport.targets.spirv.tuning import shortlist
+from tests.hunt.cost import check_cost
 from tests.hunt.tolerance import spread
 from tests.support.builder import oracle
 from tests.support.kernels import check_kernels, drawn_fusions, profile_named
@@ -207,7 +209,7 @@ def _check_spirv(model, codes, profile, batch, schedules, dispatch_cost, staged)
 def _design(path, graph, pace=None, **options):
     """A request that cannot be met is eased, so that every case is simulated."""
     if pace:
-        options["ii"] = pace * max(x.rows for x in graph.values)
+        options["ii"] = math.ceil(pace * max(x.rows for x in graph.values))
     for dropped in (), ("latency", "clock"), ("layers", "part"), ("ii", "interface"):
         options = {key: item for key, item in options.items() if key not in dropped}
         try:
@@ -221,6 +223,7 @@ def _check_verilog(path, model, codes, stalls, options):
     design, asked = _design(path, model.graph, **options)
     assert design["ii_cycles"] <= (asked.get("ii") or np.inf), "the design is too slow"
     assert design["latency_cycles"] <= (asked.get("latency") or np.inf), "the design is too late"
+    check_cost(model.graph, design, asked)
     codes = [x[[0, 2, 4, 6, -1]] for x in codes]
     for seed in (stalls, 0)[: 1 + (stalls % 3 == 0)]:
         outcome = simulate(path.parent / "verilog", "icarus", codes, seed)

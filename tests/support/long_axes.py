@@ -1,4 +1,4 @@
-"""Small integer graphs with many rows or a long axis, and intervals below what a row a cycle takes."""
+"""Small integer graphs with many rows or a long axis, and intervals that need wide beats."""
 
 import random
 
@@ -34,7 +34,8 @@ class Chain:
         r = self.r
         shape = r.choice([(), x.shape[-1:], x.shape[-1:], x.shape])
         factors = self.numbers.integers(-3, 12, shape)
-        shifts = max(x.bounds.bits - 2, 0) + self.numbers.integers(0, 2, shape)
+        shifts = self.numbers.integers(0, 2, shape)
+        shifts += max(x.bounds.bits - 2, 0)
         limits = map(np.array, r.choice([(0, 31), (-16, 15), (-999, 999)]))
         bias = self.numbers.integers(-99, 99, shape)
         return self.add(Rescale((factors,), bias, shifts, *limits, r.choice(["floor", "even"])), x)
