@@ -1,6 +1,6 @@
 """Picks one option for each piece of a design so that the total fits the part.
 
-This is a multiple-choice knapsack problem, which is solved greedily.
+This is a multiple-choice knapsack problem, which is solved greedily, or else as an integer program.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,9 @@ from hwexport.targets.hdl.devices.parts import Part
 USABLE = 0.8
 """The fraction of a part's LUTs and flip-flops that a design may use. The rest allows for the
 estimate's error, for routing, and for the user's own logic."""
+_GAP = 0.02
+_MAX_NODES = 200
+"""The solver is limited by its work and not by time, so that every machine gets the same plan."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,26 @@ class Budget:
             gains = excess - self._excess(used - rows[picked][owners] + rows).sum(1)
             best = int(np.argmax(gains / np.maximum(prices - prices[picked][owners], 1)))
             if gains[best] < 1e-9:
+                solved = self._solved(rows, prices, owners, fixed)
+                picked = picked if solved is None else solved
                 break
             picked[owners[best]] = best
         return (picked - starts).tolist()  # type: ignore[no-any-return]
+
+    def _solved(self, rows: Array, prices: Array, owners: Array, fixed: Cost) -> Array | None:
+        """Options that fit, if any are found. Near several limits, no single swap may help."""
+        room = np.array(astuple(self.limits)) - self._row(fixed)
+        least = np.minimum.reduceat(rows, np.flatnonzero(np.diff(owners, prepend=-1))).sum(0)
+        if np.any(least > room):
+            return None
+        from scipy import optimize, sparse  # imported late, because it loads slowly
+
+        choices = sparse.csr_array((np.ones(len(owners)), (owners, np.arange(len(owners)))))
+        found = optimize.milp(
+            prices,
+            integrality=1,
+            bounds=(0, 1),
+            constraints=[(rows.T, -np.inf, room), (choices, 1, 1)],
+            options={"mip_rel_gap": _GAP, "node_limit": _MAX_NODES},
+        )
+        return None if found.x is None else np.flatnonzero(found.x > 0.5)
