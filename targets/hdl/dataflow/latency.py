@@ -67,11 +67,14 @@ class _StageTimes:
         else:
             arrivals = offered
         cycles = np.concatenate([[-_HEAD_START - 1], *arrivals, self.output.gone])
+        if stage.turn:  # its steps count slots, of which none comes before the first input beat
+            cycles = np.append(-1, stage.turn.slots(cycles[1:]))
+        in_cycles = stage.turn.cycles if stage.turn else np.asarray
         stalls = np.maximum.accumulate((cycles - self.waiting)[self.order])
-        made = self.emits[0] + stalls[self.emits[1]] + self.offers
+        made = in_cycles(self.emits[0] + stalls[self.emits[1]]) + self.offers
         self.output.made = made if stage.latency else arrivals[0]  # a skid buffer adds no cycle
         for n, (x, (steps, places)) in enumerate(zip(self.inputs, self.frees)):
-            taken = steps + stalls[places]
+            taken = in_cycles(steps + stalls[places])
             if stage.depth:
                 freed = taken[: max(len(taken) - stage.depth, 0)] + 1
                 taken = offered[n].copy()

@@ -15,6 +15,7 @@ from hwexport.ir.bounds import Bounds
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.names import identifier
+from hwexport.targets.hdl.dataflow.turns import Turn
 from hwexport.targets.hdl.devices.cost import Cost, Memory, ResourceEstimate
 from hwexport.targets.hdl.devices.families import Fabric
 from hwexport.targets.hdl.devices.layouts import MemoryLayout
@@ -125,6 +126,10 @@ class Stage(ABC):
     """The implementation of each of its memories, by role."""
     registers_ready: bool = field(default=False, init=False)
     """Whether it ends in a skid buffer of its own, so that all its enables are registers."""
+    turn: Turn | None = field(default=None, init=False)
+    """If it shares a multiplier, the only cycles in which it can take a step."""
+    planned_turn: Turn | None = field(default=None, init=False)
+    """If its reader shares one, the cycles in which the schedule puts its steps."""
 
     write_delay: ClassVar[int] = 1
     """The cycles from a beat's arrival in the buffer until it can be read."""

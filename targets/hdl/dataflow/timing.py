@@ -63,6 +63,17 @@ def _even(waits: Waits, count: int, interval: int) -> Times:
     return lambda wanted: spread(wanted) + offset
 
 
+def _in_turn(
+    policy: Callable[[Waits, int, int], Times], stage: Stage, waits: Waits, interval: int
+) -> Times:
+    """The stage's schedule by `policy`, which counts slots for cycles if the stage has a turn."""
+    if not (turn := stage.planned_turn):
+        return policy(waits, stage.step_count, interval)
+    in_slots = [(steps, turn.slots(cycles)) for steps, cycles in waits]
+    slots = policy(in_slots, stage.step_count, interval // turn.period * turn.length)
+    return lambda wanted: turn.cycles(slots(wanted))
+
+
 def _depth(arrivals: Array, freed: Array, interval: int) -> int:
     """The peak number of beats in a buffer. A slot is free one cycle after its last read."""
     samples, within = np.divmod(arrivals - 1 - freed[0], interval)
@@ -146,7 +157,7 @@ class _Scheduler:
         options = []
         copies = sum(memory.copies for memory in stage.memories if memory.writable)
         for policy in [_eager] if in_loop else [_even, _eager]:
-            times = policy(waits, stage.step_count, self.interval)
+            times = _in_turn(policy, stage, waits, self.interval)
             depth = _depth(offer.arrivals, times(steps.frees[0]), self.interval)
             burst = np.ptp(times(steps.emits) * (y.beats / self.interval) - np.arange(y.beats))
             options.append((depth * x.lanes * copies + 2 * burst * y.lanes, depth, times))
@@ -251,5 +262,7 @@ def cut_ready_paths(network: Network) -> None:
             stage.output = replace(stream)
             after = 0
             network.insert(index + 1, Skid(stage.label, fabric, [stage.output], stream), stage)
+        if stage.turn:  # it ends its source's pipeline, whose enables need only two more inputs
+            own = fabric.family.lut_inputs < 6
         for x in stage.inputs:
             levels[network.wires(x)].append(0 if stage.depth else after + own)

@@ -14,7 +14,9 @@ from hwexport.targets.hdl.dataflow.loader import IdleDetector, Loader
 from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.port_widths import element_shape, saturated
 from hwexport.targets.hdl.dataflow.resync import FrameGuard
+from hwexport.targets.hdl.dataflow.sharing import SharedMultipliers
 from hwexport.targets.hdl.dataflow.stage import StreamType
+from hwexport.targets.hdl.dataflow.stages.shared import SharedProducts
 from hwexport.targets.hdl.rtl.datapath import FANOUT
 from hwexport.targets.hdl.rtl.loading import LoadBus
 from hwexport.targets.hdl.rtl.logic import Logic, Naming, Wire, fit, shape_of, split
@@ -190,6 +192,9 @@ class Top(Shell):
             sinks[network.wires(stream_type)].append(result)
         for stream_type, source in sources.items():
             self.fork(source, sinks[stream_type])
+        if sharing := [stage for stage in network.stages if isinstance(stage, SharedProducts)]:
+            offered = hdl.Cat(sources[stream_type].valid for stream_type in network.inputs).any()
+            self.m.submodules.shared_multipliers = SharedMultipliers(sharing, offered)
         if is_reloadable:
             taken = [sources[stream_type] for stream_type in network.inputs]
             detector = IdleDetector(list(zip(taken, inputs)), list(zip(results, outputs)))

@@ -25,6 +25,8 @@ class Delays(NamedTuple):
     """Per bit of an adder."""
     block: float
     """Clock-to-output of a block RAM."""
+    multiplier: float
+    """Through a DSP's multiplier, with none of its registers."""
     cascade: float = 0
     """Through the adder of a DSP to that of the next."""
 
@@ -173,7 +175,7 @@ XC7 = Family(
     block_kbit=18,
     blocks=_BLOCKS_18K,
     lut_rams=((32, 6, 4), (64, 3, 4)),
-    delays=Delays(1.5, 1.0, 1.8, 0.03, 2.5, 2.0),
+    delays=Delays(1.5, 1.0, 1.8, 0.03, 2.5, 4.4, 2.0),
     limit_mhz=600,
     luts=_prices(0.9, 0.55, 0.98, 0.8, 0.91, 0.32, 1.13, 2.0, 0.36, 0.66),
     grades={"1": 1.0, "2": 1.15, "3": 1.3},
@@ -208,7 +210,7 @@ XCUP = Family(
     block_kbit=18,
     blocks=_BLOCKS_18K,
     lut_rams=((32, 14, 8), (64, 7, 8)),
-    delays=Delays(0.6, 0.45, 0.7, 0.01, 1.4, 1.1),
+    delays=Delays(0.6, 0.45, 0.7, 0.01, 1.4, 3.2, 1.1),
     limit_mhz=825,
     luts=_prices(0.71, 0.28, 1.04, 1.04, 0.88, 0.49, 1.03, 2.0, 0.42, 0.92),
     grades={"1": 1.0, "2": 1.15, "3": 1.25},
@@ -235,7 +237,7 @@ ECP5 = Family(
     block_kbit=18,
     blocks=_BLOCKS_18K,
     lut_rams=((16, 4, 6),),
-    delays=Delays(2.2, 1.5, 2.8, 0.05, 7.0),
+    delays=Delays(2.2, 1.5, 2.8, 0.05, 7.0, 5.0),
     limit_mhz=275,
     luts=_prices(1.29, 0.98, 1.53, 1.36, 0.99, 0.56, 0.96, 1.28, 0.99, 1.18),
     grades={"6": 1.0, "7": 1.12, "8": 1.27},
@@ -263,7 +265,7 @@ ICE40 = Family(
     block_kbit=4,
     blocks=((256, 16), (512, 8), (1024, 4), (2048, 2)),
     lut_rams=(),
-    delays=Delays(5.0, 3.4, 5.0, 0.32, 4.0),
+    delays=Delays(5.0, 3.4, 5.0, 0.32, 4.0, 12.0),
     limit_mhz=275,
     luts=_prices(1.31, 0.1, 0.92, 1.85, 1.05, 0.56, 0.81, 1.58, 0.83, 0.32),
     grades={"": 1.0},
@@ -296,7 +298,7 @@ GOWIN = Family(
     block_kbit=18,
     blocks=_BLOCKS_18K,
     lut_rams=((16, 4, 6),),
-    delays=Delays(3.0, 2.2, 3.6, 0.06, 5.0),
+    delays=Delays(3.0, 2.2, 3.6, 0.06, 5.0, 9.0),
     limit_mhz=190,
     luts=_prices(0.9, 0.79, 1.38, 1.58, 0.89, 0.74, 0.98, 2.09, 0.8, 0.93),
     grades={"5": 1.0, "6": 1.25, "7": 1.4},

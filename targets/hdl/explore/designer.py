@@ -18,6 +18,8 @@ from hwexport.targets.hdl.dataflow.loops import Previous, open_scans
 from hwexport.targets.hdl.dataflow.lowering import NodeChoice, StageLowering, folded_constants
 from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.port_widths import fit_port_widths
+from hwexport.targets.hdl.dataflow.sharing import share_multipliers
+from hwexport.targets.hdl.dataflow.stage import Stage
 from hwexport.targets.hdl.dataflow.stages.matrices import MatrixFold
 from hwexport.targets.hdl.dataflow.timing import cut_ready_paths, schedule
 from hwexport.targets.hdl.devices.cost import Cost
@@ -201,6 +203,15 @@ class Designer:
         """The cost before buffers are sized, which is much quicker to get than a design."""
         return self._choose(self._propagate(intervals), Cost())[1]
 
+    def _share(self, network: Network) -> None:
+        """Sharing a multiplier adds latency, and overrides what a config says of a layer."""
+
+        def may_share(stage: Stage) -> bool:
+            return not any(x.matches(network.nodes[stage]) for x in self.request.overrides)
+
+        if self.request.part and self.request.latency is None and not self.graph.has_parameters:
+            share_multipliers(network, self.budget.prices, may_share)
+
     def design(self, intervals: Intervals) -> Design:
         """A design that fits the part if one is found, and otherwise the last attempt."""
         all_intervals = self._propagate(intervals)
@@ -213,6 +224,7 @@ class Designer:
             lowering = StageLowering(self.request.fabric, self._constants, self.layers)
             network = lowering.lower_graph(self.graph, all_intervals, choices, self.loops)
             fit_port_widths(network, self.request, max(all_intervals.values()))
+            self._share(network)
             interval = schedule(network)
             cut_ready_paths(network)
             place_memories(network, self.request, self.budget)

@@ -97,12 +97,20 @@ class Convolution(SlidingWindow):
     def multipliers(self) -> int:
         return self.fold.size
 
+    @property
+    def dsps(self) -> int:
+        return int(self.estimate.resources.amounts["dsp"])
+
     @cached_property
-    def _dsp(self) -> SharedDsp:
+    def operand_range(self) -> Range:
         x = self.inputs[0].bounds
         pad_value = self.addresses.pad_value if self.addresses and self.addresses.borders else None
         ends = [x.min, x.max] if pad_value is None else [x.min, x.max, pad_value]
-        return SharedDsp((min(ends), max(ends)), self.weight_range)
+        return min(ends), max(ends)
+
+    @cached_property
+    def _dsp(self) -> SharedDsp:
+        return SharedDsp(self.operand_range, self.weight_range)
 
     @cached_property
     def _dsp_groups(self) -> list[range]:
