@@ -21,6 +21,8 @@ from hwexport.targets.hdl.dataflow.lowering import NodeChoice, StageLowering
 from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.plain import fit_plain_ports
 from hwexport.targets.hdl.dataflow.port_widths import fit_port_widths
+from hwexport.targets.hdl.dataflow.sharing import share_multipliers
+from hwexport.targets.hdl.dataflow.stage import Stage
 from hwexport.targets.hdl.dataflow.stages.matrices import MatrixFold
 from hwexport.targets.hdl.dataflow.streams import folded_constants, shaped_like
 from hwexport.targets.hdl.dataflow.timing import cut_ready_paths, schedule
@@ -281,6 +283,15 @@ class Designer:
         """The cost before buffers are sized, which is much quicker to get than a design."""
         return self._choose(self._propagate(intervals), Cost())[1]
 
+    def _share(self, network: Network) -> None:
+        """Sharing a multiplier adds latency, and overrides what a config says of a layer."""
+
+        def may_share(stage: Stage) -> bool:
+            return not any(x.matches(network.nodes[stage]) for x in self.request.overrides)
+
+        if self.request.part and self.request.latency is None and not self.graph.has_parameters:
+            share_multipliers(network, self.budget.prices, may_share)
+
     def design(self, intervals: Intervals) -> Design:
         """A design that fits the part if one is found, and otherwise the last attempt."""
         all_intervals = self._propagate(intervals)
@@ -291,6 +302,7 @@ class Designer:
             if choices == previous:
                 break
             network = self._lowered(all_intervals, choices)
+            self._share(network)
             interval = schedule(network)
             cut_ready_paths(network)
             place_memories(network, self.request, self.budget)
