@@ -19,13 +19,14 @@ class Evaluated:
         columns = iter(samples.T)
         for cell in circuit.cells:
             if cell.kind == "count":
-                ones = sum(map(self.bits, cell.operands))
-                digits = range(len(cell.operands).bit_length())
-                self.nets[cell.nets] = np.concatenate([ones >> digit & 1 for digit in digits])
+                for net, index, truth in zip(cell.nets, cell.operands, cell.detail, strict=True):
+                    self.nets[net] = truth >> self.unsigned(index) & 1
                 continue
             value = (
                 next(columns) if cell.kind == "input" else sum(map(self.unsigned, cell.operands))
             )
+            if cell.kind == "table":
+                value = np.array(cell.detail)[value]
             self.nets[cell.nets] = value >> np.arange(len(cell.nets))[:, None] & 1
 
     def bits(self, row):

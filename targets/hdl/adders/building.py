@@ -96,7 +96,8 @@ class CircuitBuilder:
             return self._add(cell, stage)
         rows = [self.gather(row, stage) for row in cell.operands]
         if cell.kind == "count":
-            return self._count([self._logic.wire(row) for row in rows])
+            tables = (hdl.C(truth, 1 << len(row)) >> row for truth, row in zip(cell.detail, rows))
+            return hdl.Cat(table[0] for table in tables)
         if cell.kind == "table":
             return self._table(self._logic.wire(rows[0]), cell.detail)
         return cell.detail(*rows)
@@ -115,17 +116,6 @@ class CircuitBuilder:
         else:
             total = self.gather([carry or 1, *a], stage) + self.gather([carry, *b], stage)
         return total[1 : len(a) + 1]
-
-    def _count(self, rows: Sequence[Wire]) -> Wire:
-        def full_adder(a: Wire, b: Wire, c: Wire) -> tuple[Wire, Wire]:
-            odd = self._logic.wire(a ^ b)
-            return self._logic.wire(odd ^ c), self._logic.wire(a & b | odd & c)
-
-        ones, twos = full_adder(*rows[:3])
-        if len(rows) == 3:
-            return hdl.Cat(ones, twos)
-        ones, more = full_adder(ones, *rows[3:])
-        return hdl.Cat(ones, twos ^ more, twos & more)
 
     def _table(self, index: Wire, entries: Sequence[int]) -> Wire:
         if len(index) > _TRUTH_TABLE_BITS:

@@ -14,12 +14,19 @@ Bits = tuple[Bit, ...]
 Kind = Literal["input", "add", "count", "table", "other"]
 
 
+class Digit(NamedTuple):
+    """A function of a few bits that has no LUT yet. Bit n of `truth` is its value at index n."""
+
+    index: Bits
+    truth: int
+
+
 class Cell(NamedTuple):
     """One operation, which drives `nets`.
 
-    `add` sums two rows and a carry-in. `count` is a row of 3:2 or 5:3 counters, with a result row
-    for each bit of the counts. `table` has its entries in `detail`, and `other` has a function of
-    wires.
+    `add` sums two rows and a carry-in. `count` has the digits that one adder computes in its
+    own LUTs, with an index for each net and the truth tables in `detail`. `table` has its entries
+    in `detail`, and `other` has a function of wires.
     """
 
     kind: Kind
@@ -30,6 +37,15 @@ class Cell(NamedTuple):
     dsps: int
     layer: str
     detail: Any
+
+
+def _simplified(x: Bit | Digit) -> Bit | Digit:
+    """A digit that is a constant, a bit or its inverse is just that literal."""
+    if not isinstance(x, Digit):
+        return x
+    if x.truth in (0, (1 << (1 << len(x.index))) - 1):
+        return x.truth & 1
+    return x.index[0] ^ (x.truth & 1) if len(x.index) == 1 else x
 
 
 class Circuit:
@@ -72,6 +88,9 @@ class Circuit:
         """Whether a counter drives the bit. As an adder's second operand, it needs no LUT."""
         return bit > 1 and self.cells[self.drivers[bit >> 1]].kind == "count"
 
+    def has_inverter(self, bit: Bit) -> bool:
+        return bit | 1 in self._inverted
+
     def _wire_luts(self, bits: Iterable[Bit]) -> int:
         """The LUTs that put these bits on real wires. All readers of a net share an inverter."""
         fresh = {bit for bit in bits if bit > 1 and bit & 1} - self._inverted
@@ -96,12 +115,20 @@ class Circuit:
         delay = self.fabric.adder_delay(len(a)) + slow * self.fabric.delays.lut / 2
         return self.cell("add", (a, b, [carry]), len(a), delay, luts + extra)
 
-    def count(self, rows: Sequence[Sequence[Bit]]) -> list[Bits]:
-        size = len(rows[0])
-        digits = len(rows).bit_length()
-        made = sum(self.is_virtual(bit) for row in rows for bit in row)
-        bits = self.cell("count", rows, size * digits, luts=made)
-        return [bits[digit * size : (digit + 1) * size] for digit in range(digits)]
+    def virtual(self, row: Sequence[Bit | Digit]) -> Bits:
+        """The row as the second operand of one adder, whose LUTs then compute the digits."""
+        row = list(map(_simplified, row))
+        digits = [x for x in row if isinstance(x, Digit)]
+        indices, truths = zip(*digits) if digits else ((), ())
+        made = iter(self.cell("count", indices, len(digits), detail=truths) if digits else ())
+        return tuple(next(made) if isinstance(x, Digit) else x for x in row)
+
+    def wire(self, x: Bit | Digit) -> Bit:
+        """`x` on a wire. A digit gets a LUT of its own."""
+        x = _simplified(x)
+        if isinstance(x, Digit):
+            (x,) = self.table(x.index, [x.truth >> n & 1 for n in range(1 << len(x.index))])
+        return x
 
     def table(self, index: Sequence[Bit], entries: Sequence[int]) -> Bits:
         """`entries[index]`, as wide as the entries need."""
