@@ -1,6 +1,7 @@
 """Puts a model in the forms that the other runtimes take, with every help that they can use."""
 
 import math
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,15 @@ import onnxruntime
 
 PACKAGES = Path(sys.prefix) / "peers"
 """Apart from the project's, because onnxruntime's WebGPU build replaces the plain one."""
+CONIFER = Path(sys.prefix) / "conifer"
+"""Apart again, because its wheel holds a package called `tests`."""
+
+
+def run(module, *arguments, packages=PACKAGES):
+    """Run a module of `benchmarks` in a process that can import a peer."""
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(packages)]))
+    command = sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, check=True)
 
 
 def write_onnx(source, sample, folder):

@@ -1,7 +1,6 @@
 """Our unrolled designs beside alkaid's, through one Yosys flow with no DSPs."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -62,10 +61,7 @@ def theirs(model, latency):
     """The Verilog of the setting that alkaid itself finds cheapest, and its adders."""
     folders = {n: model.with_name(f"alkaid{n}") for n in (-1, 2)}
     for n, folder in folders.items():
-        command = sys.executable, "-m", "benchmarks.alkaid_design", model, folder, latency, n
-        paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(peers.PACKAGES)]))
-        environment = os.environ | {"PYTHONPATH": paths}
-        subprocess.run([*map(str, command)], env=environment, capture_output=True, check=True)
+        peers.run("alkaid_design", model, folder, latency, n)
     best = min(
         folders.values(), key=lambda f: json.loads((f / "metadata.json").read_text())["cost"]
     )

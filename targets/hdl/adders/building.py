@@ -14,7 +14,7 @@ from hwexport.targets.hdl.adders.pipeline import Pipeline
 from hwexport.targets.hdl.rtl.logic import Logic, Wire, in_luts
 
 _TRUTH_TABLE_BITS = 8
-_WORDS = {"input": "input", "add": "sum", "count": "counts", "table": "entry", "other": "value"}
+_WORDS = {"input": "input", "add": "sum", "count": "counts", "table": "entry", "leaf": "leaf", "other": "value"}
 
 
 class CircuitBuilder:
@@ -98,7 +98,7 @@ class CircuitBuilder:
         if cell.kind == "count":
             tables = (hdl.C(truth, 1 << len(row)) >> row for truth, row in zip(cell.detail, rows))
             return hdl.Cat(table[0] for table in tables)
-        if cell.kind == "table":
+        if cell.kind in ("table", "leaf"):
             return self._table(self._logic.wire(rows[0]), cell.detail)
         return cell.detail(*rows)
 

@@ -11,7 +11,7 @@ Bit = int
 Bits = tuple[Bit, ...]
 """The least significant bit first."""
 
-Kind = Literal["input", "add", "count", "table", "other"]
+Kind = Literal["input", "add", "count", "table", "leaf", "other"]
 
 
 class Digit(NamedTuple):
@@ -21,12 +21,18 @@ class Digit(NamedTuple):
     truth: int
 
 
+Columns = list[list[Bit]]
+"""The terms of a sum. Each bit of column c is worth 2^c."""
+Digits = list[list[Digit]]
+
+
 class Cell(NamedTuple):
     """One operation, which drives `nets`.
 
     `add` sums two rows and a carry-in. `count` has the digits that one adder computes in its
     own LUTs, with an index for each net and the truth tables in `detail`. `table` has its entries
-    in `detail`, and `other` has a function of wires.
+    in `detail`, and so has `leaf`, a table that `leaves.py` may merge with others. `other` has a
+    function of wires.
     """
 
     kind: Kind
@@ -130,14 +136,14 @@ class Circuit:
             (x,) = self.table(x.index, [x.truth >> n & 1 for n in range(1 << len(x.index))])
         return x
 
-    def table(self, index: Sequence[Bit], entries: Sequence[int]) -> Bits:
+    def table(self, index: Sequence[Bit], entries: Sequence[int], kind: Kind = "table") -> Bits:
         """`entries[index]`, as wide as the entries need."""
         count = width(min(entries), max(entries))
         inputs = self.fabric.family.lut_inputs
         depth = 1 + max(len(index) - inputs, 0) / (inputs / 2)
         luts = count * max(len(entries) / 2**inputs, 1)
         delay = depth * self.fabric.delays.lut
-        return self.cell("table", [index], count, delay, luts, detail=tuple(entries))
+        return self.cell(kind, [index], count, delay, luts, detail=tuple(entries))
 
     def other(
         self, make: Callable[..., Any], operands: Sequence[Bits], count: int, **costs: Any

@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hwexport.ir.factors import ceil_div
-from hwexport.targets.hdl.adders.circuit import Bit, Bits, Circuit, Digit
-from hwexport.targets.hdl.adders.counters import Columns, Digits, compress, fits_one_adder
+from hwexport.targets.hdl.adders.circuit import Bit, Bits, Circuit, Columns, Digit, Digits
+from hwexport.targets.hdl.adders.counters import compress, fits_one_adder
+from hwexport.targets.hdl.adders.leaves import merge_leaves
 
 
 def add_up(circuit: Circuit, columns: Columns) -> Bits:
     """The sum, modulo 2 to the number of columns."""
     digits: Digits = [[] for _ in columns]
+    columns = list(map(list, columns))
+    merge_leaves(circuit, columns, digits)
     if circuit.fabric.family.fuses_counters:
-        columns = list(map(list, columns))
         compress(circuit, columns, digits)
     level = min(
         (circuit.levels[bit >> 1] for bits in columns for bit in bits if bit > 1), default=0

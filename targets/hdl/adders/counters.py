@@ -9,11 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from hwexport.targets.hdl.adders.circuit import Bit, Circuit, Digit
+from hwexport.targets.hdl.adders.circuit import Bit, Circuit, Columns, Digit, Digits
+from hwexport.targets.hdl.adders.multiples import weighted_counters
 from hwexport.targets.hdl.adders.schedule import Height, Step, levels_for, plan_level
-
-Columns = list[list[Bit]]
-Digits = list[list[Digit]]
 
 _LEVEL_COST = 0.04
 """The fraction of a tree's LUTs that a level must save."""
@@ -190,6 +188,8 @@ def compress(circuit: Circuit, columns: Columns, digits: Digits) -> None:
     level = min(arrivals, default=0)
     end = level
     while not fits_one_adder(columns, digits):
+        for c, weighted in weighted_counters(circuit, columns, level):
+            add_counter(columns, digits, c, weighted)
         for bits, own in zip(columns, digits):
             if own and not bits:  # no partner will come
                 bits.append(circuit.wire(own.pop()))

@@ -13,8 +13,8 @@ import numpy as np
 
 from hwexport.ir.bounds import width
 from hwexport.ir.graph import Array
-from hwexport.targets.hdl.adders.circuit import Bits, Circuit
-from hwexport.targets.hdl.adders.compressor_tree import Columns, add_up
+from hwexport.targets.hdl.adders.circuit import Bits, Circuit, Columns
+from hwexport.targets.hdl.adders.compressor_tree import add_up
 from hwexport.targets.hdl.rtl.datapath import Num
 
 

@@ -9,11 +9,12 @@ from hwexport.ir.bounds import width
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.ops.movement import Reshape
-from hwexport.ir.ops.pointwise import Rescale
+from hwexport.ir.ops.pointwise import Rescale, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.window import Geometry
 from hwexport.ir.rules import Rules
 from hwexport.ir.traits import Trait
+from hwexport.targets.hdl.adders.leaves import chosen_leaf
 from hwexport.targets.hdl.adders.matrices import ConstantMatrix
 from hwexport.targets.hdl.adders.recorder import Recorder
 from hwexport.targets.hdl.adders.sums import Sum, bits_of, narrowed, new_input, patterns
@@ -155,6 +156,12 @@ class Unroller:
         return [
             arith.materialize(self.dp, x) for x in POINTWISE_RULES[node.op](context, node, operands)
         ]
+
+    @UNROLL_RULES.rule(Select)
+    def _select(self, node: Node) -> Array:
+        lanes = zip(*(np.broadcast_to(self.numbers(x), node.output.shape).flat for x in node.inputs))
+        chosen = (chosen_leaf(self.circuit, *x) or arith.choose(self.dp, *x) for x in lanes)
+        return _objects(chosen, -1)
 
     def _windows(self, op: Conv | Pool, x: Array) -> Array:
         """The elements under each window, as [pixel, tap, channel]."""
