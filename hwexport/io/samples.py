@@ -100,7 +100,7 @@ def _read_test_sets(folder: Path, ports: Sequence[Port]) -> dict[str, Array]:
     }
 
 
-def _read(path: Path, ports: Sequence[Port]) -> Array | dict[str, Array]:
+def _read(path: Path, ports: Sequence[Port], optional: Sequence[Port]) -> Array | dict[str, Array]:
     try:
         if path.is_dir():
             return _read_test_sets(path, ports)
@@ -111,7 +111,7 @@ def _read(path: Path, ports: Sequence[Port]) -> Array | dict[str, Array]:
             return loaded
         with loaded:  # other arrays, such as labels, are left unread
             names = {name.removesuffix(".npy"): name for name in loaded.zip.namelist()}
-            wanted = {port.name for port in ports}
+            wanted = {port.name for port in (*ports, *optional)}
             return {
                 key: read_member(loaded.zip, name) if key in wanted else np.empty(0)
                 for key, name in names.items()
@@ -181,14 +181,18 @@ def _check_values(array: Array, port: Port, source: str, whole: tuple[int, int] 
 
 
 def load_samples(
-    given: Any, ports: Sequence[Port], integers: Mapping[str, tuple[int, int]]
+    given: Any,
+    ports: Sequence[Port],
+    integers: Mapping[str, tuple[int, int]],
+    optional: Sequence[Port] = (),
 ) -> UserSamples:
     """From a path, a mapping of arrays or one array. `integers` has the range of integer inputs.
 
-    The result lacks the noise ports that the data has no array for.
+    The result lacks the noise ports and the `optional` ones that the data has no array for.
     """
     from_file = isinstance(given, str | os.PathLike)
-    source, found = (str(given), _read(Path(given), ports)) if from_file else ("The data", given)
+    source = str(given) if from_file else "The data"
+    found = _read(Path(given), ports, optional) if from_file else given
     if not isinstance(found, Mapping):
         found = {_only(ports, source).name: found}
     if missing := [port.name for port in _required(ports) if port.name not in found]:
@@ -198,7 +202,7 @@ def load_samples(
         )
     arrays = {}
     forms = []
-    for port in (port for port in ports if port.name in found):
+    for port in (port for port in (*ports, *optional) if port.name in found):
         try:
             array = np.asarray(found[port.name])
         except ValueError:

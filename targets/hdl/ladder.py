@@ -81,7 +81,7 @@ def _default_intervals(graph: Graph, request: Request) -> Iterator[int]:
 
 def ladder(model: Model, request: Request, intervals: Sequence[int]) -> LadderResult:
     graph = model.graph
-    request = replace(request, ii=None, fps=None)
+    request = replace(request, ii=None, fps=None, states=tuple(x.initial for x in model.states))
     wanted = intervals or list(_default_intervals(graph, request))
     steps = []
     with working("Planning", len(wanted)) as advance:

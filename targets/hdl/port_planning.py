@@ -14,8 +14,8 @@ from hwexport.targets.hdl.unrolled.planner import plan_any
 def plan_with_ports(graph: Graph, request: Request) -> Design | Unrolled:
     if not request.port_bits:
         return plan_any(graph, request)
-    bits = max(sample_bits(graph))
-    beats = port_beats(graph, request.port_bits)
+    bits = max(sample_bits(graph, len(request.states)))
+    beats = port_beats(graph, request)
     interval = request.interval
     if request.plain and beats > 1:
         raise InputError(

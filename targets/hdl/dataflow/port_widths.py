@@ -22,14 +22,16 @@ def element_shape(bounds: Bounds) -> hdl.Shape:
     return hdl.Shape(1 << (bounds.bits - 1).bit_length(), bounds.signed)
 
 
-def sample_bits(graph: Graph) -> list[int]:
-    """For each input and then each output, the bits of one sample in `tdata`."""
-    return [x.size * element_shape(x.bounds).width for x in (*graph.inputs, *graph.outputs)]
+def sample_bits(graph: Graph, states: int = 0) -> list[int]:
+    """For each input port and then each output port, the bits of one sample in `tdata`."""
+    sides = (side[: len(side) - states] for side in (graph.inputs, graph.outputs))
+    return [x.size * element_shape(x.bounds).width for side in sides for x in side]
 
 
-def port_beats(graph: Graph, port_bits: int | None) -> int:
+def port_beats(graph: Graph, request: Request) -> int:
     """The fewest beats that a sample can take on its largest port."""
-    return ceil_div(max(sample_bits(graph)), port_bits) if port_bits else 1
+    bits = max(sample_bits(graph, len(request.states)))
+    return ceil_div(bits, request.port_bits or bits)
 
 
 def saturated(field: Wire, bounds: Bounds) -> Wire:

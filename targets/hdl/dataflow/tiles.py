@@ -14,7 +14,7 @@ import numpy as np
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 from hwexport.ir.ops.window import Geometry, WindowAxis
-from hwexport.targets.hdl.dataflow.addressing import AddressGenerator
+from hwexport.targets.hdl.dataflow.addressing import AddressGenerator, EndlessAxis
 from hwexport.targets.hdl.dataflow.beats import BeatShape, even_count, round_count
 from hwexport.targets.hdl.dataflow.folds import Fold, window_addresses
 
@@ -94,7 +94,7 @@ class Tiling:
         stride = self.outputs * window.stride // self.inputs
         tiles = ceil_div(window.positions(length), self.outputs)
         after = (tiles - 1) * stride + kernel - before - beats
-        axes[self.axis] = beats, WindowAxis(kernel, stride, 1, before, after)
+        axes[self.axis] = beats, type(window)(kernel, stride, 1, before, after)
         axes[self.axis + 1 :] = [(1, WindowAxis()) for _ in axes[self.axis + 1 :]]
         (images, _), (height, y), (width, x) = axes
         return Geometry(images, height, width, self.input_shape.lanes, y, x)
@@ -165,14 +165,17 @@ def tilings(g: Geometry, ii: int) -> Iterator[Tiling]:
             if Tiling(g, axis, count, count * window.stride).cycles <= ii:
                 break
             count = round_count(count + 1)
+        is_endless = isinstance(window, EndlessAxis)
+        if is_endless:  # the next sample goes on where this one ends, so no beat can have a gap
+            counts = {even_count(positions, least)}
         found = [
             Tiling(g, axis, count, inputs)
             for count in sorted(counts)
             for inputs in dict.fromkeys([count * window.stride, count])
-            if count < positions or axis == 0
-            if inputs <= length
+            if count < positions or axis == 0 or is_endless
+            if inputs <= length and not (is_endless and length % inputs)
         ]
         found = [tiling for tiling in found if tiling.cycles <= ii]
         yield from found
-        if any(tiling.outputs == least for tiling in found):
+        if is_endless or any(tiling.outputs == least for tiling in found):
             return

@@ -24,6 +24,7 @@ from hwexport.targets.hdl.dataflow.port_widths import fit_port_widths
 from hwexport.targets.hdl.dataflow.sharing import share_multipliers
 from hwexport.targets.hdl.dataflow.stage import Stage
 from hwexport.targets.hdl.dataflow.stages.matrices import MatrixFold
+from hwexport.targets.hdl.dataflow.states import close_states, with_line_buffers
 from hwexport.targets.hdl.dataflow.streams import folded_constants, shaped_like
 from hwexport.targets.hdl.dataflow.timing import cut_ready_paths, schedule
 from hwexport.targets.hdl.devices.cost import Cost
@@ -81,6 +82,7 @@ class Designer:
 
     def __init__(self, graph: Graph, request: Request) -> None:
         self.source_graph = graph
+        graph, self.states = with_line_buffers(graph, request.states)
         graph, self.loops = open_scans(graph)
         self.graph = graph
         self.request = request
@@ -270,6 +272,7 @@ class Designer:
     ) -> Network:
         lowering = StageLowering(self.request.fabric, self._constants, self.layers, approximate)
         network = lowering.lower_graph(self.graph, intervals, choices, self.loops)
+        close_states(network, self.states, self.request.fabric, max(intervals.values()))
         fit = fit_plain_ports if self.request.plain else fit_port_widths
         fit(network, self.request, max(intervals.values()))
         return network
@@ -289,7 +292,9 @@ class Designer:
         def may_share(stage: Stage) -> bool:
             return not any(x.matches(network.nodes[stage]) for x in self.request.overrides)
 
-        if self.request.part and self.request.latency is None and not self.graph.has_parameters:
+        request = self.request
+        must_be_prompt = request.latency is not None or request.plain
+        if request.part and not must_be_prompt and not self.graph.has_parameters:
             share_multipliers(network, self.budget.prices, may_share)
 
     def design(self, intervals: Intervals) -> Design:

@@ -71,7 +71,8 @@ def _buildable(search: IntervalSearch, interval: int) -> int:
 def _nearest_interval(search: IntervalSearch) -> int:
     """The shortest interval that works, to within a few percent."""
     nearest = _fastest(search) if search.request.part else _buildable(search, search.lower_bound())
-    while (search.request.overrides or search.loops) and search.at(nearest).interval > nearest:
+    is_inexact = search.request.overrides or search.loops or search.states
+    while is_inexact and search.at(nearest).interval > nearest:
         nearest = search.at(nearest).interval
     return nearest
 

@@ -14,7 +14,8 @@ from hwexport.ir.ops.reductions import Conv
 from hwexport.targets.hdl.dataflow.latency import latency
 from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.port_widths import element_shape, port_beats
-from hwexport.targets.hdl.explore.designer import Design, Designer
+from hwexport.targets.hdl.dataflow.states import recurrent_values
+from hwexport.targets.hdl.explore.designer import Design, Designer, Intervals
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.size import least_luts
 
@@ -31,6 +32,7 @@ _TIGHTER_TRIES = 12
 _NEIGHBOURS = 4
 _HOPELESS = 1.15
 """A guess that is this many times the best design's area cannot be due to the guess's error."""
+_RECURRENCE_TRIES = 8
 _RELAXING_WORK = 3 * 10**6
 """A limit on the total beats of the designs that `_relaxed` tries, which keeps it to seconds."""
 
@@ -117,14 +119,31 @@ class IntervalSearch(Designer):
 
     def at(self, interval: int) -> Design:
         if interval not in self._designs:
-            self._designs[interval] = self._nearest(interval)
+            self._designs[interval] = self._with_recurrences(interval)
         return self._designs[interval]
 
-    def _nearest(self, interval: int) -> Design:
+    def _with_recurrences(self, interval: int) -> Design:
+        """A state must go round its layers within the interval, so those may have to be faster."""
+        tried = [self._nearest(interval, {})]
+        if not self.states:
+            return tried[0]
+        hurried = recurrent_values(self.graph, len(self.states))
+        hurried.update(node.output for loop in self.loops for node in loop.nodes)
+        others = {x: ii for x, ii in self.uniform(interval).items() if x not in hurried}
+        work = sum(macs(node) for node in self.nodes if node.output in hurried)
+        floor = ceil_div(work, MAX_MULTIPLIERS) or 1
+        inner = interval
+        while tried[-1].interval > interval and inner > floor and len(tried) < _RECURRENCE_TRIES:
+            share = min(interval / tried[-1].interval, 1 - 0.07 * len(tried))
+            inner = max(int(inner * share), floor)
+            tried.append(self._nearest(inner, others))
+        return min(tried, key=lambda x: max(x.interval, interval))
+
+    def _nearest(self, interval: int, others: Intervals) -> Design:
         """The cheapest design that meets the interval, or else the fastest.
 
         A loop's period is known only once it is scheduled, so its stages are sped up or slowed down
-        until it just meets the interval.
+        until it just meets the interval. The layers in `others` have their own intervals.
         """
         tried: dict[tuple[int, ...], Design] = {}
         floors = [
@@ -132,7 +151,7 @@ class IntervalSearch(Designer):
         ]
         step_iis = tuple(max(x.step_ii_for(interval), n) for x, n in zip(self.loops, floors))
         while step_iis not in tried:
-            tried[step_iis] = design = self.design(self.uniform(interval, step_iis))
+            tried[step_iis] = design = self.design({**self.uniform(interval, step_iis), **others})
             if len(tried) >= _LOOP_TRIES and any(x.interval <= interval for x in tried.values()):
                 break
             changed = []
@@ -161,7 +180,9 @@ class IntervalSearch(Designer):
         floor = self.lower_bound()
         ii = min(interval, self.slowest)
         misses = 0
-        tries = min(_TIGHTER_WORK // _work(best), _TIGHTER_TRIES) if not self.loops else 0
+        tries = min(_TIGHTER_WORK // _work(best), _TIGHTER_TRIES)
+        if self.loops or self.states:  # each of their designs is a search already
+            tries = min(tries, 2)
 
         def rank(design: Design) -> tuple[bool, bool, float]:
             return design.interval > interval, not self.fits(design), self.budget.area(design.cost)
@@ -204,10 +225,12 @@ class IntervalSearch(Designer):
     def default(self) -> int:
         """The interval for a request with no speed and no part."""
         gathers = *map(_serial_cycles, self.nodes), *self.serial.values()
-        ports = port_beats(self.source_graph, self.request.port_bits)
+        ports = port_beats(self.source_graph, self.request)
         least = max(self.tallest.rows, self.largest // _DEFAULT_LANES, ports, *gathers)
         interval = self._with_multipliers(DEFAULT_MULTIPLIERS, least)
-        return self.design(self.uniform(interval)).interval if self.loops else interval
+        if self.loops or self.states:
+            return self.design(self.uniform(interval)).interval
+        return interval
 
     @property
     def widest_beats(self) -> int:
@@ -219,7 +242,7 @@ class IntervalSearch(Designer):
         luts = sum(map(self._least_luts, self.nodes)) / max(sum(map(macs, self.nodes)), 1)
         lanes = 4 * self.budget.limits.dsp + self.budget.limits.lut / max(luts, 0.1)
         rows = self.by_row[0].rows if self.by_row else 1
-        ports = port_beats(self.source_graph, self.request.port_bits)
+        ports = port_beats(self.source_graph, self.request)
         least = max(least, rows, ports, self.widest_beats, *self.serial.values())
         return self._with_multipliers(int(min(lanes, MAX_MULTIPLIERS)), least)
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
 from hwexport.sim.loading import checksum_of
 from hwexport.sim.ports import WAKING_CYCLES, StreamPort
+from hwexport.targets.base import ReferenceRunner
 from hwexport.targets.hdl.integration.core import ExportedCore, filled
 
 _MOST_SAMPLES = 8
@@ -65,7 +65,7 @@ def bench_files(core: ExportedCore) -> dict[str, str]:
     samples = min(max(_CYCLES // interval, 2), _MOST_SAMPLES)
     streams = [*core.inputs, *core.outputs]
     inputs = stimuli(core.model, samples)
-    vectors = [*inputs, *run(core.model.graph, inputs)]
+    vectors = [*inputs, *ReferenceRunner(core.model).run(inputs)]
     limit = 8 * (samples * interval + latency) + 1000
     if core.loads:
         (image,) = core.loads.images

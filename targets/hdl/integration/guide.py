@@ -35,6 +35,10 @@ _SPACED = """\
 _RAGGED = """\
 - A port with `tkeep` has a last beat that is only partly used, and `tkeep` marks its bytes."""
 
+_STATE = """\
+- The core keeps a state from each sample to the next. A stall does not change it, and a reset
+  returns it to its start. After a lost or broken sample, reset the core."""
+
 
 def _row(end: CorePort) -> str:
     stream = end.stream
@@ -85,11 +89,12 @@ def reload_guide(image: ImageFigures) -> str:
 def guide(core: ExportedCore) -> str:
     figures = core.figures
     size = core.figures.estimate
+    state = f"\n{_STATE}" if core.model.states else ""
     return filled(
         "guide.md",
         top=core.top,
         pins=", ".join(f"`_{pin}`" for pin in core.outputs[0].pins),
-        rules=_rules(core),
+        rules=_rules(core) + state,
         sources=" ".join(core.sources),
         ports="\n".join(map(_row, core.ends)),
         interval=f"{figures.ii_cycles:,}",

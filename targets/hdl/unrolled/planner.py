@@ -1,6 +1,7 @@
 """Chooses between a design that is unrolled as a whole and a folded one, for any request."""
 
 from dataclasses import replace
+from functools import cache
 
 from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Graph
@@ -14,6 +15,8 @@ from hwexport.targets.hdl.unrolled.design import Unrolled, unroll
 from hwexport.targets.hdl.unrolled.size import MAX_OPERATIONS, least_luts, operations
 
 _MAX_LATENCY = 1000
+_DEAD_LOGIC = 2
+"""Even the low estimate can be this many times too high, if much of the logic is dead."""
 _NEARLY_UNROLLED = 2
 """Up to this interval, the unrolled design is always compared with the folded one."""
 
@@ -25,7 +28,7 @@ def _check(graph: Graph, request: Request) -> None:
             f"--reloadable holds the inputs back and counts their samples, so it cannot go with "
             f"{other}. Leave one out."
         )
-    if request.plain and (bits := max(sample_bits(graph))) > MAX_BEAT_BITS:
+    if request.plain and (bits := max(sample_bits(graph, len(request.states)))) > MAX_BEAT_BITS:
         raise InputError(
             f"With --interface plain a sample is one beat, of at most {MAX_BEAT_BITS:,} bits, and "
             f"this model has one of {bits:,}. Use --interface axis."
@@ -41,8 +44,8 @@ def _can_unroll(graph: Graph, request: Request) -> bool:
     """Behind a serial link, a sample in one beat costs the link more than it could save."""
     if request.overrides or graph.has_parameters or (request.baud and request.interval != 1):
         return False
-    is_one_beat = max(sample_bits(graph)) <= MAX_BEAT_BITS
-    is_one_beat &= port_beats(graph, request.port_bits) == 1
+    is_one_beat = max(sample_bits(graph, len(request.states))) <= MAX_BEAT_BITS
+    is_one_beat &= port_beats(graph, request) == 1
     return request.interval != 0 and is_one_beat and operations(graph) <= MAX_OPERATIONS
 
 
@@ -54,34 +57,40 @@ def _unrolled(graph: Graph, request: Request, budget: Budget) -> Unrolled | None
     return None if budget.exceeded(design.cost) else design
 
 
+def _is_late(design: Unrolled, request: Request) -> bool:
+    """Whether it misses the clock, for a short --latency, a state's cycle or a DSP's delay."""
+    return design.pipeline.slowest > max(request.fabric.logic_ns, request.fabric.adder_delay(32))
+
+
 def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
     """The unrolled design meets every interval and latency, so it is a candidate for them all."""
     _check(graph, request)
+    if request.interval != 1:  # an unrolled design alone needs no block RAM and seldom a DSP
+        check_request(graph, request)
     budget = Budget(request.fabric.family, request.part)
     is_default = not (request.interval or request.part or request.latency)
     if is_default or not _can_unroll(graph, request):
         return plan(graph, request)
     least = sum(least_luts(graph, node) for node in graph.nodes)
-    if least > 2 * budget.limits.lut:
+    if least > _DEAD_LOGIC * budget.limits.lut:
         return plan(graph, request)
+    unrolled = cache(lambda: _unrolled(graph, request, budget))
+    if request.interval == 1:
+        return unrolled() or plan(graph, request)
     wants_fastest = request.interval is None and request.part is not None
-    if request.interval == 1 or (wants_fastest and least < budget.limits.lut):
-        if request.interval != 1:
-            check_request(graph, request)
-        return _unrolled(graph, request, budget) or plan(graph, request)
-    check_request(graph, request)
+    design = unrolled() if wants_fastest and least < budget.limits.lut else None
+    if design and not _is_late(design, request):
+        return design
     try:
         folded = plan(graph, request)
     except TargetError:
-        if design := _unrolled(graph, request, budget):
+        if design := unrolled():
             return design
         raise
     area = budget.area(folded.cost)
-    if folded.interval > _NEARLY_UNROLLED and area <= least:
+    if wants_fastest or (folded.interval > _NEARLY_UNROLLED and area <= least):
         return folded
-    design = _unrolled(graph, request, budget)
-    if design is None or budget.area(design.cost) >= area:
-        return folded
-    # A design that meets the latency at the clock is worth more than a smaller one that does not.
-    is_late = design.pipeline.slowest > request.fabric.logic_ns
-    return folded if is_late and request.latency else design
+    design = unrolled()
+    if design and budget.area(design.cost) < area and not _is_late(design, request):
+        return design
+    return folded
