@@ -17,6 +17,7 @@ NAMES = (
     "boards",
     "verification",
     "unrolled",
+    "ladders",
     "trees",
     "scale",
     "growth",

@@ -69,3 +69,32 @@ def chain(g, nodes):
         x = g.op("Add", g.op("MatMul", x, turn), 3 - 3 * turn.sum(0))
         x = g.relu(g.op("BatchNormalization", x, [1, 1], [3, 3], [3, 3], [1, 1]))
     return x
+
+
+def _per_row(g, x, inputs, outputs):
+    product = g.op("MatMul", x, g.weights(inputs, outputs, fan_in=inputs))
+    return g.op("Add", product, g.bias(outputs))
+
+
+def trigger_mlp(g):
+    x = g.relu(g.dense(g.input(16), 16, 32))
+    return g.dense(g.relu(g.dense(x, 32, 16)), 16, 5)
+
+
+def trigger_cnn(g):
+    x = g.pool("MaxPool", g.relu(g.conv(g.input(1, 8, 8), 1, 4)), 2, 2)
+    return g.dense(g.relu(g.dense(g.op("Flatten", x), 36, 8)), 8, 3)
+
+
+def deep_sets(g):
+    """Sixteen particles of three features."""
+    x = g.relu(_per_row(g, g.input(16, 3), 3, 8))
+    x = g.op("ReduceMean", g.relu(_per_row(g, x, 8, 8)), axes=[1], keepdims=0)
+    return g.dense(g.relu(g.dense(x, 8, 16)), 16, 5)
+
+
+def radio(g):
+    """A 1-D CNN on 1,024 I/Q samples."""
+    x = g.relu(g.conv(g.input(2, 1024), 2, 8, (5,), pads=[2, 2]))
+    x = g.relu(g.conv(x, 8, 8, (3,), pads=[1, 1]))
+    return g.conv(x, 8, 2, (3,), pads=[1, 1])

@@ -177,5 +177,6 @@ def tilings(g: Geometry, ii: int) -> Iterator[Tiling]:
         ]
         found = [tiling for tiling in found if tiling.cycles <= ii]
         yield from found
-        if is_endless or any(tiling.outputs == least for tiling in found):
+        # The whole axis is worth trying only if the tiles waste lanes, and it is not far longer.
+        if is_endless or any(x.outputs == least or 4 * x.outputs < positions for x in found):
             return

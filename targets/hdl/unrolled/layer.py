@@ -169,6 +169,6 @@ class UnrolledLayer:
         factors = np.broadcast_to(self._scaling.multipliers[0], outputs)
         scaling = int(np.maximum(csd_digit_counts(factors) - 1, 0).sum()) * sum_bits
         clamps = outputs * self.result.bounds.bits * (self.digits == 1 and bool(self.rescale))
-        each = 0.52 * bits + 0.15 if self.fabric.family.fuses_counters else 0.75 * bits + 0.6
+        each = 0.48 * bits + 0.1 if self.fabric.family.fuses_counters else 0.75 * bits + 0.6
         luts = terms * each + scaling + clamps
         return Cost(luts, 0.55 * luts)
