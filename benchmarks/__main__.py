@@ -17,6 +17,8 @@ NAMES = (
     "boards",
     "verification",
     "unrolled",
+    "ladders",
+    "trees",
     "scale",
     "growth",
 )

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         bench,
         bitstream,
         inspect,
+        ladder,
         quantize,
         run,
         spirv,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
         tune,
         verify,
         verilog,
+        weights,
     )
 
 __all__ = [
@@ -30,6 +32,7 @@ __all__ = [
     "bench",
     "bitstream",
     "inspect",
+    "ladder",
     "quantize",
     "run",
     "spirv",
@@ -37,6 +40,7 @@ __all__ = [
     "tune",
     "verify",
     "verilog",
+    "weights",
 ]
 
 

@@ -11,6 +11,7 @@ from hwexport.bundle.manifest import F, JsonObject, Manifest
 from hwexport.bundle.results import (
     BenchResult,
     BitstreamResult,
+    LadderResult,
     Measurements,
     RecordedResults,
     SynthResult,
@@ -151,8 +152,19 @@ class Target(ABC, Generic[OptionsT, F]):
 
     def rebuild(self, export: Export[F]) -> Files:
         """The files as they were exported, so that `verify` can say where one was changed."""
+        return self.reload(export, export.model).files
+
+    def is_code(self, name: str) -> bool:
+        """Whether a file of a reloadable export must stay the same when its weights change."""
+        return False
+
+    def reload(self, export: Export[F], model: Model) -> Exported[F]:
+        """Compile `model`, which differs only in its parameters' values, as `export` was.
+
+        For this to give the same code, a target reads only a parameter's shape and declared range.
+        """
         options = restored(self.options, export.manifest.options, export.path)
-        return self.export(export.model, self.resolve(options, export.path)).files
+        return self.export(model, self.resolve(options, export.path))
 
     @abstractmethod
     def open(self, export: Export[F], engine: Engine, device: str | None) -> Runner:
@@ -176,6 +188,10 @@ class Target(ABC, Generic[OptionsT, F]):
     ) -> tuple[TuneResult, Exported[F] | None]:
         """The second result is a faster export, if one was found."""
         self._refuse("tune", export)
+
+    def ladder(self, model: Model, options: OptionsT, intervals: Sequence[int]) -> LadderResult:
+        """Plan a design for each interval. With none given, the target chooses them."""
+        raise InputError(f"The speed of {self.noun} cannot be chosen.")
 
     def synth(self, export: Export[F], part: str | None, route: bool) -> SynthResult:
         self._refuse("synth", export)

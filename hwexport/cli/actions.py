@@ -14,8 +14,10 @@ from hwexport.commands import (
     building,
     exporting,
     inspection,
+    ladders,
     listing,
     measuring,
+    reloading,
     running,
     verification,
 )
@@ -45,6 +47,22 @@ def export(
 def quantize(model: Path, path: Path, options: Mapping[str, object], as_json: bool) -> None:
     result = exporting.quantize(model, path, options)
     _show(result, summary.model(result), as_json, ("spirv", path))
+
+
+def ladder(
+    model: Path, plot: Path | None, ii: str | None, options: Mapping[str, object], as_json: bool
+) -> None:
+    words = ii.replace(",", " ").split() if ii else []
+    intervals = [int(word) if word.isdecimal() else word for word in words]
+    result = ladders.ladder(model, plot, intervals, options)
+    _show(result, summary.ladder(result), as_json)
+
+
+def weights(
+    path: Path, model: Path, folder: Path, options: Mapping[str, object], as_json: bool
+) -> None:
+    result = reloading.weights(path, model, folder, options)
+    _show(result, summary.model(result), as_json, ("verify", folder))
 
 
 def inspect(path: Path, ir: bool, options: Mapping[str, object], as_json: bool) -> None:

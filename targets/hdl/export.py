@@ -1,7 +1,7 @@
 """Plans a design for a model, and gives its files and its figures."""
 
+import zlib
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
 from hwexport.bundle.folder import Files
@@ -9,6 +9,7 @@ from hwexport.errors import InputError
 from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
 from hwexport.progress import working
+from hwexport.sim.loading import IMAGE_FILE, Loads
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.base import Exported
 from hwexport.targets.hdl.boards.catalog import Board, SerialBoard, ZynqBoard, find_board
@@ -22,10 +23,10 @@ from hwexport.targets.hdl.estimates import (
     unrolled_figures,
 )
 from hwexport.targets.hdl.explore.designer import Design
-from hwexport.targets.hdl.figures import VerilogFigures
+from hwexport.targets.hdl.figures import ImageFigures, VerilogFigures
 from hwexport.targets.hdl.integration.benches import bench_files
 from hwexport.targets.hdl.integration.core import ExportedCore
-from hwexport.targets.hdl.integration.guide import guide, module_header
+from hwexport.targets.hdl.integration.guide import guide, module_header, reload_guide
 from hwexport.targets.hdl.integration.hosts import host_files
 from hwexport.targets.hdl.integration.scripts import script_files
 from hwexport.targets.hdl.port_planning import plan_with_ports
@@ -58,8 +59,7 @@ def _core(
     model: Model, request: Request, top: str, board: Board | None
 ) -> tuple[ExportedCore, Files]:
     graph = model.graph
-    # Unrolling shows progress of its own.
-    with working("Planning") if request.interval != 1 else nullcontext():
+    with working("Planning"):
         design = plan_for_board(graph, request, board) if board else plan_with_ports(graph, request)
     inputs, outputs = _ports(model, design, request)
     if isinstance(design, Unrolled):
@@ -69,11 +69,14 @@ def _core(
     core = ExportedCore(top, model, inputs, outputs, (), request.part, figures)
 
     def build() -> Shell:
+        nonlocal core
         shell: Shell
         if isinstance(design, Unrolled):
             shell = UnrolledTop(design, top, inputs, outputs)
         else:
             shell = Top(design.network, top, inputs, outputs)
+            if shell.image:
+                core = replace(core, loads=Loads([shell.image], request.port_bits))
         shell.header = module_header(core)
         return shell
 
@@ -98,6 +101,10 @@ def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]
     files = rtl | {name: text.encode() for name, text in texts.items()}
     figures = core.figures
     usage = guide(core)
+    if core.loads:
+        files[IMAGE_FILE] = image = core.loads.images[0]
+        figures.weights = ImageFigures(bytes=len(image), crc32=zlib.crc32(image))
+        usage += reload_guide(figures.weights)
     if board:
         figures.board = request.board
     if isinstance(board, SerialBoard):

@@ -90,13 +90,15 @@ def _spirv_options(r):
 
 
 def _verilog_options(r):
-    """`pace` is the interval as a multiple of the least that the tensors' rows allow."""
+    """`pace` is the interval as a multiple of the rows of the tallest tensor."""
     options = {"part": r.choice([None, None, *PARTS]), "clock": r.choice([None, 20, 50, 150, 250])}
     if r.random() < 0.35:
         latency = r.choice([None, None, 1, 2, 3, 9])
         interface = r.choice(["axis", "plain"])
         return options | {"ii": 1, "latency": latency, "interface": interface}
-    options["pace"] = r.choice([None, 1, 1, 2, 3, 7, 30])
+    options["pace"] = r.choice([None, 0.15, 0.3, 0.6, 1, 1, 2, 3, 7, 30])
+    if r.random() < 0.2:
+        options["interface"] = "plain"
     if r.random() < 0.2:
         options["latency"] = r.choice([60, 150, 400])
     if r.random() < 0.3:
@@ -128,6 +130,7 @@ def draw(seed):
     choices |= {"verilog": _verilog_options(r), "stalls": r.randrange(1, 1000)} if rtl else {}
     choices["grad"] = r.random() < 0.1
     choices["repeats"] = r.choice([1] * 9 + [3])
+    choices["reloadable"] = r.random() < 0.15
     case = cut(m.model(outputs), {k: x.data for k, x in m.tensors.items()}, outputs, choices)
     try:
         oracle(case.model, case.samples)

@@ -31,6 +31,9 @@ EXACT_PRECISION = 24
 
 
 class LoweringContext:
+    snaps_weight_steps = True
+    """Whether weights get steps for which the rescale after them needs a short multiplier."""
+
     def __init__(
         self,
         chooser: FormatChooser,
@@ -57,6 +60,10 @@ class LoweringContext:
         """`codes` are the input's values on the samples that weights are fitted to."""
         self.forms[x] = term.linear()
         self._traces[term.value] = codes.astype(term.value.bounds.dtype)
+
+    def weight_bits(self, node: Node, end: Value) -> int:
+        """The width that the weights of `node` are rounded to. Its layer ends in `end`."""
+        return self.chooser.weight_bits(end)
 
     def operand(self, node: Node, index: int = 0) -> Term:
         """An operand of `node` as one integer tensor, in the format that the node needs."""

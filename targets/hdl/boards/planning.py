@@ -9,10 +9,11 @@ from hwexport.ir.graph import Graph
 from hwexport.targets.hdl.boards import protocol
 from hwexport.targets.hdl.boards.catalog import Board, ZynqBoard
 from hwexport.targets.hdl.boards.requests import MAX_DMA_BITS
+from hwexport.targets.hdl.dataflow.port_widths import sample_bits
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.explore.designer import Design
-from hwexport.targets.hdl.port_planning import plan_with_ports, sample_bits
+from hwexport.targets.hdl.port_planning import plan_with_ports
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import Unrolled
 
@@ -25,8 +26,13 @@ _LINK = Cost(lut=500, ff=200), Cost(lut=100, ff=60, bram=1)
 _DMA = Cost(lut=2000, ff=3000), Cost(lut=2500, ff=3500, bram=6)
 
 
+def _port_count(graph: Graph, request: Request) -> int:
+    """A reloadable core has two more, for its weights and their checksum."""
+    return len(sample_bits(graph, len(request.states))) + 2 * graph.has_parameters
+
+
 def _check_ports(graph: Graph, request: Request, board: Board) -> None:
-    count = len(sample_bits(graph, len(request.states)))
+    count = _port_count(graph, request)
     most = _MAX_DMA_PORTS if isinstance(board, ZynqBoard) else protocol.MAX_PORTS
     if count > most:
         raise InputError(
@@ -44,7 +50,7 @@ def _room(graph: Graph, request: Request, board: Board) -> Part:
     part = request.part
     assert part
     fixed, each = _DMA if isinstance(board, ZynqBoard) else _LINK
-    used = fixed + each * len(sample_bits(graph, len(request.states)))
+    used = fixed + each * _port_count(graph, request)
     if request.interval == 1 and request.baud:  # the link gathers a whole sample
         used += Cost(ff=sum(sample_bits(graph, len(request.states))))
     left = part.capacity - used - Cost(lut=used.ff * part.family.cells_per_ff)

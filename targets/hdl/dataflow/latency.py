@@ -26,7 +26,8 @@ def _serialized(cycles: Array) -> Array:
 
 
 class _StreamTimes:
-    def __init__(self, made: Array) -> None:
+    def __init__(self, made: Array, recovery: int = 0) -> None:
+        self.recovery = recovery
         self.made = made
         """When each beat would be offered if no beat before it were waiting."""
         self.taken: dict[object, Array] = {}
@@ -38,7 +39,8 @@ class _StreamTimes:
 
     @property
     def offered(self) -> Array:
-        return np.asarray(np.maximum(self.made, np.append(self.made[0], self.gone[:-1] + 1)))
+        free = np.append(self.made[0], self.gone[:-1] + 1 + self.recovery)
+        return np.asarray(np.maximum(self.made, free))
 
 
 class _StageTimes:
@@ -67,11 +69,14 @@ class _StageTimes:
         else:
             arrivals = offered
         cycles = np.concatenate([[-_HEAD_START - 1], *arrivals, self.output.gone])
+        if stage.turn:  # its steps count slots, of which none comes before the first input beat
+            cycles = np.append(-1, stage.turn.slots(cycles[1:]))
+        in_cycles = stage.turn.cycles if stage.turn else np.asarray
         stalls = np.maximum.accumulate((cycles - self.waiting)[self.order])
-        made = self.emits[0] + stalls[self.emits[1]] + self.offers
+        made = in_cycles(self.emits[0] + stalls[self.emits[1]]) + self.offers
         self.output.made = made if stage.latency else arrivals[0]  # a skid buffer adds no cycle
         for n, (x, (steps, places)) in enumerate(zip(self.inputs, self.frees)):
-            taken = steps + stalls[places]
+            taken = in_cycles(steps + stalls[places])
             if stage.depth:
                 freed = taken[: max(len(taken) - stage.depth, 0)] + 1
                 taken = offered[n].copy()
@@ -88,7 +93,7 @@ def latency(network: Network, unbounded: bool = False) -> int:
     for stream in network.inputs:
         times[stream] = _StreamTimes(np.arange(stream.beats))
     for stage in network.stages:
-        times[stage.output] = _StreamTimes(np.full(stage.output.beats, -(1 << 50)))
+        times[stage.output] = _StreamTimes(np.full(stage.output.beats, -(1 << 50)), stage.recovery)
     for stream in network.outputs:  # even a constant output waits for the host to start reading
         times[network.wires(stream)].taken[stream] = np.arange(stream.beats)
     stages = []

@@ -104,7 +104,7 @@ def close_states(network: Network, initials: Sequence[int], fabric: Fabric, inte
         before = network.inputs.pop()
         after = network.outputs.pop()
         back = NetworkBuilder(fabric, interval)
-        returning = back.adapt(after, before.lanes)
+        returning = back.recut(after, before.channels, before.lanes)
         preset = Preset("state", fabric, [returning], before, initial)
         store = Fifo.before(preset, returning)
         preset.inputs = [store.output]

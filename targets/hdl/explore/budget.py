@@ -1,10 +1,10 @@
 """Picks one option for each piece of a design so that the total fits the part.
 
-This is a multiple-choice knapsack problem, which is solved greedily.
+This is a multiple-choice knapsack problem, which is solved greedily, or else as an integer program.
 """
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +17,9 @@ from hwexport.targets.hdl.devices.parts import Part
 USABLE = 0.8
 """The fraction of a part's LUTs and flip-flops that a design may use. The rest allows for the
 estimate's error, for routing, and for the user's own logic."""
+_GAP = 0.02
+_MAX_NODES = 200
+"""The solver is limited by its work and not by time, so that every machine gets the same plan."""
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,20 @@ class Budget:
 
     @cached_property
     def limits(self) -> Cost:
-        if self.part is None:
+        if (part := self.part) is None:
             return Cost(1e18, 1e18, 1e18, 1e18)
-        return Cost(self.part.lut * USABLE, self.part.ff * USABLE, self.part.dsp, self.part.bram)
+        return Cost(part.lut * USABLE, part.ff * USABLE, part.dsp, part.bram, part.huge)
 
     def used(self, cost: Cost) -> Cost:
         """`cost`, plus the LUTs that only feed flip-flops."""
         return cost + Cost(lut=cost.ff * self.family.cells_per_ff)
+
+    def area(self, cost: Cost) -> float:
+        """The size by which whole designs are compared, in LUTs.
+
+        A DSP counts as 60 LUTs of six inputs. Flip-flops come free with LUTs, so they count little.
+        """
+        return self.used(cost).price(replace(self.prices, ff=0.02, dsp=self.prices.dsp * 4 / 3))
 
     def exceeded(self, cost: Cost) -> list[str]:
         """The resources of which `cost` needs more than the limit, the worst first."""
@@ -45,7 +55,7 @@ class Budget:
 
     def _row(self, cost: Cost) -> Array:
         used = self.used(cost)
-        return np.array([used.lut, used.ff, used.dsp, used.bram])
+        return np.array([used.lut, used.ff, used.dsp, used.bram, used.huge])
 
     def _excess(self, rows: Array) -> Array:
         limits = np.array(astuple(self.limits))
@@ -73,6 +83,26 @@ class Budget:
             gains = excess - self._excess(used - rows[picked][owners] + rows).sum(1)
             best = int(np.argmax(gains / np.maximum(prices - prices[picked][owners], 1)))
             if gains[best] < 1e-9:
+                solved = self._solved(rows, prices, owners, fixed)
+                picked = picked if solved is None else solved
                 break
             picked[owners[best]] = best
         return (picked - starts).tolist()  # type: ignore[no-any-return]
+
+    def _solved(self, rows: Array, prices: Array, owners: Array, fixed: Cost) -> Array | None:
+        """Options that fit, if any are found. Near several limits, no single swap may help."""
+        room = np.array(astuple(self.limits)) - self._row(fixed)
+        least = np.minimum.reduceat(rows, np.flatnonzero(np.diff(owners, prepend=-1))).sum(0)
+        if np.any(least > room):
+            return None
+        from scipy import optimize, sparse  # imported late, because it loads slowly
+
+        choices = sparse.csr_array((np.ones(len(owners)), (owners, np.arange(len(owners)))))
+        found = optimize.milp(
+            prices,
+            integrality=1,
+            bounds=(0, 1),
+            constraints=[(rows.T, -np.inf, room), (choices, 1, 1)],
+            options={"mip_rel_gap": _GAP, "node_limit": _MAX_NODES},
+        )
+        return None if found.x is None else np.flatnonzero(found.x > 0.5)

@@ -6,6 +6,7 @@ The export runs the same code with a `Logic` to build it, so estimate and hardwa
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -16,6 +17,7 @@ from hwexport.ir.bounds import Bounds, width
 from hwexport.targets.hdl.devices.cost import Memory, ResourceEstimate
 from hwexport.targets.hdl.devices.families import Fabric
 from hwexport.targets.hdl.devices.layouts import may_use_blocks
+from hwexport.targets.hdl.rtl.loading import LoadedRom
 from hwexport.targets.hdl.rtl.logic import Logic, Wire, fit, shape_of, span, split
 from hwexport.targets.hdl.rtl.roms import Rom
 
@@ -155,8 +157,7 @@ class Datapath:
         """For each address, the fields of that row of `rom`, one level later."""
         level = self.level_for(addresses, 2 * self.fabric.delays.lut)
         memory = Memory(role, rom.depth, rom.width, copies=len(addresses), contents=rom)
-        if rom.width:
-            self.resources.memories.append(memory)
+        memory = self.resources.add_rom(memory, isinstance(rom, LoadedRom))
         time = self.fabric.delays.block * may_use_blocks(memory, self.fabric.family)
         ranges = list(zip(rom.lo.tolist(), rom.hi.tolist()))
         rows = []
@@ -184,6 +185,12 @@ class Datapath:
         spent = self.resources.amounts - before
         self.resources.add(**{kind: amount * (len(items) - 1) for kind, amount in spent.items()})
         return [result] * len(items)
+
+    def each_alike(
+        self, items: Sequence[T], make: Callable[[T], R], kind: Callable[[T], object]
+    ) -> list[R]:
+        """`each`, for items that cost the same as their neighbours of the same `kind`."""
+        return [x for _, run in itertools.groupby(items, kind) for x in self.each(list(run), make)]
 
     def results(self, lanes: Sequence[Num]) -> tuple[list[Num], int]:
         """The lanes after the output register, and that register's level."""

@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hwexport.ir.bounds import width
+from hwexport.ir.bounds import Bounds, width
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.ops.movement import Reshape
-from hwexport.ir.ops.pointwise import Rescale
+from hwexport.ir.ops.pointwise import Rescale, Select
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.window import Geometry
 from hwexport.ir.rules import Rules
 from hwexport.ir.traits import Trait
+from hwexport.targets.hdl.adders.leaves import chosen_leaf
 from hwexport.targets.hdl.adders.matrices import ConstantMatrix
 from hwexport.targets.hdl.adders.recorder import Recorder
 from hwexport.targets.hdl.adders.sums import Sum, bits_of, narrowed, new_input, patterns
@@ -59,11 +60,13 @@ class _Literals:
     dp: Datapath
     result: Value
 
-    def fetch(self, role: str, array: Array, beside: Sequence[Num]) -> list[Num]:
+    def fetch(
+        self, role: str, array: Array, beside: Sequence[Num], declared: Bounds | None = None
+    ) -> list[Num]:
         elements = np.broadcast_to(array, self.result.shape).ravel().tolist()
         return list(map(self.dp.constant, elements))
 
-    def row(self, rows: Array, indices: Sequence[Num]) -> list[Num]:
+    def row(self, rows: Array, indices: Sequence[Num], declared: Bounds | None) -> list[Num]:
         dp = self.dp
         ends = dp.constant(0), dp.constant(len(rows) - 1)
         addresses = [arith.clamp(dp, x, *ends) for x in indices[:: self.result.channels]]
@@ -155,6 +158,12 @@ class Unroller:
         return [
             arith.materialize(self.dp, x) for x in POINTWISE_RULES[node.op](context, node, operands)
         ]
+
+    @UNROLL_RULES.rule(Select)
+    def _select(self, node: Node) -> Array:
+        lanes = zip(*(np.broadcast_to(self.numbers(x), node.output.shape).flat for x in node.inputs))
+        chosen = (chosen_leaf(self.circuit, *x) or arith.choose(self.dp, *x) for x in lanes)
+        return _objects(chosen, -1)
 
     def _windows(self, op: Conv | Pool, x: Array) -> Array:
         """The elements under each window, as [pixel, tap, channel]."""

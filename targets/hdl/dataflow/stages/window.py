@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
-from hwexport.ir.bounds import width
+from hwexport.ir.bounds import Bounds, width
 from hwexport.ir.graph import Array
 from hwexport.ir.ops.reductions import Combine
 from hwexport.targets.hdl.adders.embedded import adder_graph_products, approximate_products
@@ -16,25 +15,17 @@ from hwexport.targets.hdl.dataflow.folds import Fold
 from hwexport.targets.hdl.dataflow.stage import Steps, estimate_counters
 from hwexport.targets.hdl.dataflow.stages.accumulator import Accumulator
 from hwexport.targets.hdl.dataflow.stages.buffered import Buffered
+from hwexport.targets.hdl.dataflow.stages.dot_products import SPARSE_BITS, DotProducts
 from hwexport.targets.hdl.dataflow.stages.reduction import combine_all
 from hwexport.targets.hdl.devices.cost import Memory
 from hwexport.targets.hdl.devices.layouts import may_use_blocks
-from hwexport.targets.hdl.rtl.datapath import Datapath, Num, R, T
+from hwexport.targets.hdl.rtl.datapath import Datapath, Num
+from hwexport.targets.hdl.rtl.loading import LoadedRom
 from hwexport.targets.hdl.rtl.logic import Wire
-from hwexport.targets.hdl.rtl.products import (
-    Range,
-    SharedDsp,
-    Terms,
-    in_fabric,
-    multiply,
-    suits_dsp,
-)
+from hwexport.targets.hdl.rtl.products import Range, SharedDsp, suits_dsp
 from hwexport.targets.hdl.rtl.roms import Rom
 
 WEIGHTS = "weights"
-_SPARSE_BITS = 3
-_BUNDLE = 6
-"""LUT products are built this many at a time, since two or three of them may share a LUT."""
 
 
 @dataclass(eq=False)
@@ -95,6 +86,8 @@ class Convolution(SlidingWindow):
     """How many of each output's multipliers are in DSPs. The rest are in LUTs."""
     approximate: bool = field(default=False, kw_only=True)
     """The stage only prices a candidate, so it skips the work that depends on weight values."""
+    loaded: bool = field(default=False, kw_only=True)
+    """The weights are loaded at run time, and may be anything in `weight_range`."""
 
     @property
     def kind(self) -> str:
@@ -104,12 +97,20 @@ class Convolution(SlidingWindow):
     def multipliers(self) -> int:
         return self.fold.size
 
+    @property
+    def dsps(self) -> int:
+        return int(self.estimate.resources.amounts["dsp"])
+
     @cached_property
-    def _dsp(self) -> SharedDsp:
+    def operand_range(self) -> Range:
         x = self.inputs[0].bounds
         pad_value = self.addresses.pad_value if self.addresses and self.addresses.borders else None
         ends = [x.min, x.max] if pad_value is None else [x.min, x.max, pad_value]
-        return SharedDsp((min(ends), max(ends)), self.weight_range)
+        return min(ends), max(ends)
+
+    @cached_property
+    def _dsp(self) -> SharedDsp:
+        return SharedDsp(self.operand_range, self.weight_range)
 
     @cached_property
     def _dsp_groups(self) -> list[range]:
@@ -121,17 +122,23 @@ class Convolution(SlidingWindow):
         most = most if worthwhile and self.in_dsps and self.trips.size > 1 else 1
         return [range(at, min(at + most, outputs)) for at in range(0, outputs, most)]
 
-    def _words(self) -> Array:
+    def _words(self, weights: Array) -> Array:
         """The weight ROM: one row for each step of a pixel, with zeros for idle lanes."""
         pairs = list(zip(self.trips, self.fold))
         padding = [(0, a * b - n) for (a, b), n in zip(pairs, self.extents)]
-        padded = np.pad(self.weights.reshape(self.extents), padding).reshape(np.ravel(pairs))
+        padded = np.pad(weights.reshape(self.extents), padding).reshape(np.ravel(pairs))
         ordered = padded.transpose(0, 2, 4, 6, 1, 5, 7, 3).astype(np.int64)
         words = ordered.reshape(self.trips.size, self.fold.groups, -1, self.fold.outputs)
         for packed in self._dsp_groups:
             shared = words[:, :, : self.in_dsps, packed.start : packed.stop]
             shared[...] = SharedDsp.stored(shared)
         return words.reshape(self.trips.size, -1)
+
+    def _rom(self) -> Rom:
+        if not self.loaded:
+            return Rom(self._words(self.weights))
+        lo, hi = (self._words(np.full(self.weights.shape, end)) for end in self.weight_range)
+        return LoadedRom(self._words(self.weights), Bounds.around(lo.min(0), hi.max(0), 0))
 
     @cached_property
     def _uniform_lanes(self) -> bool:
@@ -140,9 +147,7 @@ class Convolution(SlidingWindow):
         That would overestimate if each lane has one fixed weight, or if weights are so narrow that
         many lanes hold only zeros.
         """
-        narrow = (
-            not (self.approximate or self.in_dsps) and width(*self.weight_range) <= _SPARSE_BITS
-        )
+        narrow = not (self.approximate or self.in_dsps) and width(*self.weight_range) <= SPARSE_BITS
         return self.trips.size > 1 and not narrow
 
     def _read_weights(self, dp: Datapath, valid: Wire) -> list[Num]:
@@ -152,10 +157,9 @@ class Convolution(SlidingWindow):
         count = self.fold.size
         lo = min(self.weight_range[0], 0)
         hi = max(self.weight_range[1], 1)
-        rom = None if self.approximate and self._uniform_lanes else Rom(self._words())
+        rom = None if self.approximate and self._uniform_lanes else self._rom()
         memory = Memory(WEIGHTS, depth, rom.width if rom else count * width(lo, hi), contents=rom)
-        if memory.width:
-            dp.resources.memories.append(memory)
+        memory = dp.resources.add_rom(memory, self.loaded)
         estimate_counters(dp, depth)
         time = dp.fabric.delays.block * may_use_blocks(memory, dp.fabric.family)
         wires = [None]
@@ -170,78 +174,30 @@ class Convolution(SlidingWindow):
             return [dp.number(*field, f"weight{n}", 1, time) for n, field in fields]
         return [Num(lo, hi, x, 1, time, name=f"weight{n}") for n, x in enumerate(wires)] * repeats
 
-    def _sums(
-        self, dp: Datapath, xs: Sequence[Num], weights: Sequence[Sequence[Num]], first: int
-    ) -> list[Num]:
-        """The sums of the output lanes from `first` on, which share DSPs.
-
-        `weights` is indexed by operand, then output.
-        """
-        dp.prefix = f"out{first}_"
-        sums = [Terms() for _ in weights[0]]
-
-        def own(weight: Num) -> Num:  # a copy with registers of its own, and its declared shape
-            return dp.number(
-                weight.lo, weight.hi, weight.wire, weight.name, weight.level, weight.time
-            )
-
-        def products(index: int) -> list[Terms]:
-            if len(sums) == 1:
-                return [multiply(dp, xs[index], own(weights[index][0]), dsp=True)]
-            return [Terms([p]) for p in self._dsp.multiply(dp, xs[index], weights[index])]
-
-        def lut_products(lane: int, start: int) -> Terms:
-            indices = range(start, min(start + _BUNDLE, len(xs)))
-            return in_fabric(dp, [(xs[n], own(weights[n][lane])) for n in indices])
-
-        for parts in self._each(dp, range(self.in_dsps), products):
-            for terms, part in zip(sums, parts):
-                terms.extend(part)
-        bundles = range(self.in_dsps, len(xs) - _BUNDLE + 1, _BUNDLE)
-        totals = []
-        for lane, terms in enumerate(sums):
-            dp.prefix = f"out{first + lane}_"
-            bundle = partial(lut_products, lane)
-            for part in (
-                *self._each(dp, bundles, bundle),
-                bundle(self.in_dsps + len(bundles) * _BUNDLE),
-            ):
-                terms.extend(part)
-            totals.append(terms.total(dp))
-        return totals
-
-    def _each(self, dp: Datapath, items: Sequence[T], make: Callable[[T], R]) -> list[R]:
-        return dp.each(items, make) if self._uniform_lanes else list(map(make, items))
-
     def _describe_adder_graph(self, dp: Datapath) -> int:
         valid, groups = self.read_groups(dp)
-        matrices = self._words().reshape(len(groups), -1, self.fold.outputs)
+        matrices = self._words(self.weights).reshape(len(groups), -1, self.fold.outputs)
         products = approximate_products if self.approximate else adder_graph_products
         terms = [y for xs, matrix in zip(groups, matrices) for y in products(dp, xs, matrix)]
         return self.accumulator("sum").describe(dp, valid, terms)
 
     def describe(self, dp: Datapath) -> int:
-        if self.trips.size == 1 and not self.in_dsps:  # fixed weights become an adder graph
+        if self.trips.size == 1 and not (
+            self.in_dsps or self.loaded
+        ):  # fixed weights become an adder graph
             return self._describe_adder_graph(dp)
         valid, groups = self.read_groups(dp)
         outputs = self.fold.outputs
         weights = self._read_weights(dp, valid)
         size = len(groups[0])
-        full = [packed for packed in self._dsp_groups if len(packed) == len(self._dsp_groups[0])]
+        products = DotProducts(self._dsp, self._dsp_groups, self.in_dsps, self._uniform_lanes)
 
         def group_sums(group: int) -> list[Num]:
-            level = max(dp.level_for(groups[group], dp.fabric.adder_delay(8)), 1)
-            xs = [dp.at(x, level) for x in groups[group]]
             starts = range(group * size * outputs, (group + 1) * size * outputs, outputs)
+            own = [weights[at : at + outputs] for at in starts]
+            return products.sums(dp, groups[group], own, group * outputs)
 
-            def sums(packed: range) -> list[Num]:
-                own = [weights[at + packed.start : at + packed.stop] for at in starts]
-                return self._sums(dp, xs, own, group * outputs + packed.start)
-
-            parts = [*self._each(dp, full, sums), *map(sums, self._dsp_groups[len(full) :])]
-            return [x for part in parts for x in part]
-
-        terms = [x for sums in self._each(dp, range(len(groups)), group_sums) for x in sums]
+        terms = [x for sums in products.each(dp, range(len(groups)), group_sums) for x in sums]
         accumulator = self.accumulator("sum")
         offset = self._dsp.products[0] * self.in_dsps * accumulator.length
         starts = [offset * (lane != packed[-1]) for packed in self._dsp_groups for lane in packed]
