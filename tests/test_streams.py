@@ -241,10 +241,11 @@ def test_other_states_return_through_a_fifo(case, quantized):
 
 
 def test_a_recurrence_sets_the_interval(quantized, tmp_path):
+    folded = {"layers": {"*": {"multipliers": "dsp"}}}
     with pytest.raises(hwexport.TargetError, match="cycles to go round") as caught:
-        hwexport.verilog(quantized("leaky"), tmp_path / "out", ii=2)
+        hwexport.verilog(quantized("leaky"), tmp_path / "out", ii=2, **folded)
     nearest = int(str(caught.value).rpartition("--ii ")[2].rstrip("."))
-    check_in_order(quantized("leaky"), ii=nearest)
+    check_in_order(quantized("leaky"), ii=nearest, **folded)
 
 
 @pytest.mark.parametrize(
