@@ -193,6 +193,11 @@ def _choose_widths(
 
 
 def _check_reloadable(options: ModelOptions) -> None:
+    if options.state or options.continuous:
+        raise InputError(
+            "--reloadable cannot go with --state or --continuous. Leave it out, or keep the "
+            "model's state at its ports and feed it back yourself."
+        )
     if options.min_sqnr is not None:
         raise InputError(
             "--min-sqnr chooses widths for these weights alone, so it cannot go with --reloadable. "

@@ -175,6 +175,7 @@ def test_a_layer_that_is_not_causal_is_refused_by_name(layer, steps, cause, tmp_
         ({"continuous": "x"}, "INPUT:AXIS"),
         ({"continuous": "z:1"}, "names 'z'"),
         ({"continuous": "x:3"}, "names no axis"),
+        ({"state": "keys=next_keys", "reloadable": True}, "--reloadable cannot go with"),
         ({"state": "keys=next_keys", "batch": 2}, "each needs the state 'keys'"),
         ({"state": "keys=next_keys", "resync": "tlast"}, "would corrupt the state 'keys'"),
     ],
