@@ -20,6 +20,8 @@ NAMES = (
     "reloading",
     "verification",
     "unrolled",
+    "ladders",
+    "trees",
     "scale",
     "growth",
 )

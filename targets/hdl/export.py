@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
 from hwexport.bundle.folder import Files
@@ -64,8 +63,7 @@ def _core(
     model: Model, request: Request, top: str, board: Board | None
 ) -> tuple[ExportedCore, Files]:
     graph = model.graph
-    # Unrolling shows progress of its own.
-    with working("Planning") if request.interval != 1 else nullcontext():
+    with working("Planning"):
         design = plan_for_board(graph, request, board) if board else plan_with_ports(graph, request)
     inputs, outputs = _ports(model, design, request)
     if isinstance(design, Unrolled):
@@ -98,6 +96,13 @@ def _core(
 
 
 def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]:
+    if model.states and request.resync:
+        raise InputError(
+            f"--resync pads and cuts broken frames, which would corrupt the state "
+            f"{model.states[0].name!r} for all later ones. Leave it out, and reset the core after "
+            "a broken frame."
+        )
+    request = replace(request, states=tuple(state.initial for state in model.states))
     board = find_board(request.board) if request.board else None
     if isinstance(board, ZynqBoard):
         request = with_dma_width(model.graph, request, board)
@@ -132,7 +137,7 @@ def export_as_asked(model: Model, options: VerilogOptions) -> Exported[VerilogFi
     request = options.request()
     top = str(options.top)
     memory = find_board(request.board).memory if request.board and not request.dram else None
-    if not (memory and request.part):
+    if not (memory and request.part) or model.states or model.graph.has_parameters:
         return export(model, request, top)
     implied = options.model_copy(update={"dram": memory.bytes_per_cycle})
     if outweighs(model.graph, request.part):

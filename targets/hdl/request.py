@@ -51,6 +51,8 @@ class Request:
     """The bytes a cycle that external memory can move, reads and writes together."""
     dram_bits: int | None = None
     """The width of the memory's port, if a board fixes it."""
+    states: tuple[int, ...] = ()
+    """The initial code of each state. Their tensors are the graph's last inputs and outputs."""
 
     @property
     def mhz(self) -> float:

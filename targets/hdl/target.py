@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from hwexport.bundle.folder import Files
 from hwexport.bundle.manifest import Manifest
-from hwexport.bundle.results import BitstreamResult, RecordedResults, SynthResult
+from hwexport.bundle.results import BitstreamResult, LadderResult, RecordedResults, SynthResult
 from hwexport.config.gathering import restored
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
@@ -26,6 +26,7 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
     name = "verilog"
     noun = "a Verilog export"
     engines = (Engine("verilator", 8), Engine("cocotb", 4), Engine("icarus", 4), BOARD, BOARD_SIM)
+    holds_state = True
     after_verify = "synth"
     alternatives: ClassVar[Mapping[str, str]] = {
         "bench": "`hwexport verify` measures its cycles.",
@@ -49,6 +50,13 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
         from hwexport.targets.hdl.export import export_as_asked
 
         return export_as_asked(model, options)
+
+    def ladder(
+        self, model: Model, options: VerilogOptions, intervals: Sequence[int]
+    ) -> LadderResult:
+        from hwexport.targets.hdl.ladder import ladder
+
+        return ladder(model, options.request(), intervals)
 
     def is_data(self, name: str) -> bool:
         return name.endswith((".hex", ".bin"))

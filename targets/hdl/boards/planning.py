@@ -9,11 +9,12 @@ from hwexport.ir.graph import Graph
 from hwexport.targets.hdl.boards import protocol
 from hwexport.targets.hdl.boards.catalog import Board, ZynqBoard
 from hwexport.targets.hdl.boards.requests import MAX_DMA_BITS
+from hwexport.targets.hdl.dataflow.port_widths import sample_bits
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.dram.design import SharedDesign
 from hwexport.targets.hdl.explore.designer import Design
-from hwexport.targets.hdl.port_planning import plan_with_ports, sample_bits
+from hwexport.targets.hdl.port_planning import plan_with_ports
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import Unrolled
 
@@ -31,13 +32,13 @@ _MEMORY_PORT = Cost(lut=1500, ff=2000)
 """A SmartConnect, and a GPIO for the base address."""
 
 
-def _port_count(graph: Graph) -> int:
+def _port_count(graph: Graph, request: Request) -> int:
     """A reloadable core has two more, for its weights and their checksum."""
-    return len(graph.inputs) + len(graph.outputs) + 2 * graph.has_parameters
+    return len(sample_bits(graph, len(request.states))) + 2 * graph.has_parameters
 
 
 def _check_ports(graph: Graph, request: Request, board: Board) -> None:
-    count = _port_count(graph)
+    count = _port_count(graph, request)
     most = _MAX_DMA_PORTS if isinstance(board, ZynqBoard) else protocol.MAX_PORTS
     most -= bool(request.dram)  # for the GPIO, or the loader
     if count > most:
@@ -45,7 +46,10 @@ def _check_ports(graph: Graph, request: Request, board: Board) -> None:
             f"The model has {count} ports, and a design for the {board.title} at most {most}. "
             "Leave some out with --outputs or --const."
         )
-    if isinstance(board, ZynqBoard) and max(sample_bits(graph)) > 8 * _MAX_DMA_BYTES:
+    if (
+        isinstance(board, ZynqBoard)
+        and max(sample_bits(graph, len(request.states))) > 8 * _MAX_DMA_BYTES
+    ):
         raise InputError("AXI DMA moves less than 64 MiB at a time, and a port's sample is larger.")
 
 
@@ -53,11 +57,11 @@ def _room(graph: Graph, request: Request, board: Board) -> Part:
     part = request.part
     assert part
     fixed, each = _DMA if isinstance(board, ZynqBoard) else _LINK
-    used = fixed + each * _port_count(graph)
+    used = fixed + each * _port_count(graph, request)
     if request.dram:
         used += _MEMORY_PORT if isinstance(board, ZynqBoard) else _SDRAM
     if request.interval == 1 and request.baud:  # the link gathers a whole sample
-        used += Cost(ff=sum(sample_bits(graph)))
+        used += Cost(ff=sum(sample_bits(graph, len(request.states))))
     left = part.capacity - used - Cost(lut=used.ff * part.family.cells_per_ff)
     if min(left.lut, left.ff) < 1 or left.bram < 0:
         raise TargetError(
@@ -79,7 +83,9 @@ def check_memory_size(size_bytes: int, board: Board) -> None:
 def with_dma_width(graph: Graph, request: Request, board: ZynqBoard) -> Request:
     """Unless it is given, the ports' width is the processor's, or what the speed needs."""
     bits = board.port_bits
-    while request.interval and bits * request.interval < max(sample_bits(graph)):
+    while request.interval and bits * request.interval < max(
+        sample_bits(graph, len(request.states))
+    ):
         bits *= 2
     return replace(request, port_bits=request.port_bits or min(bits, MAX_DMA_BITS))
 
@@ -100,7 +106,8 @@ def plan_for_board(
             modest = replace(room, lut=int(room.lut * _MODEST_SHARE))
             return plan_with_ports(graph, replace(request, part=modest))
     elif request.baud and request.interval is None and not request.dram:
-        line_bits = sum(ceil_div(bits, 8) for bits in sample_bits(graph)) * protocol.BITS_PER_BYTE
+        sizes = sample_bits(graph, len(request.states))
+        line_bits = sum(ceil_div(bits, 8) for bits in sizes) * protocol.BITS_PER_BYTE
         cycles = line_bits * protocol.divisor(request.mhz, request.baud)
         with suppress(TargetError):  # then the fastest that fits is the nearest to it
             return plan_with_ports(graph, replace(request, ii=cycles))

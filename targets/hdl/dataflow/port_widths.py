@@ -8,6 +8,8 @@ from dataclasses import replace
 from amaranth import hdl
 
 from hwexport.ir.bounds import Bounds
+from hwexport.ir.factors import ceil_div
+from hwexport.ir.graph import Graph
 from hwexport.targets.hdl.dataflow.network import Network, NetworkBuilder
 from hwexport.targets.hdl.dataflow.stage import Stage, StreamType
 from hwexport.targets.hdl.request import Request
@@ -18,6 +20,18 @@ from hwexport.targets.hdl.rtl.logic import Wire, at_least, fit, shape_of, split
 def element_shape(bounds: Bounds) -> hdl.Shape:
     """A code's field in `tdata`, whose width is a power of two."""
     return hdl.Shape(1 << (bounds.bits - 1).bit_length(), bounds.signed)
+
+
+def sample_bits(graph: Graph, states: int = 0) -> list[int]:
+    """For each input port and then each output port, the bits of one sample in `tdata`."""
+    sides = (side[: len(side) - states] for side in (graph.inputs, graph.outputs))
+    return [x.size * element_shape(x.bounds).width for side in sides for x in side]
+
+
+def port_beats(graph: Graph, request: Request) -> int:
+    """The fewest beats that a sample can take on its largest port."""
+    bits = max(sample_bits(graph, len(request.states)))
+    return ceil_div(bits, request.port_bits or bits)
 
 
 def saturated(field: Wire, bounds: Bounds) -> Wire:

@@ -15,6 +15,7 @@ from hwexport.ir.bounds import Bounds
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.names import identifier
+from hwexport.targets.hdl.dataflow.turns import Turn
 from hwexport.targets.hdl.devices.cost import Cost, Memory, ResourceEstimate
 from hwexport.targets.hdl.devices.families import Fabric
 from hwexport.targets.hdl.devices.layouts import MemoryLayout
@@ -125,9 +126,21 @@ class Stage(ABC):
     """The implementation of each of its memories, by role."""
     registers_ready: bool = field(default=False, init=False)
     """Whether it ends in a skid buffer of its own, so that all its enables are registers."""
+    turn: Turn | None = field(default=None, init=False)
+    """If it shares a multiplier, the only cycles in which it can take a step."""
+    planned_turn: Turn | None = field(default=None, init=False)
+    """If its reader shares one, the cycles in which the schedule puts its steps."""
 
     write_delay: ClassVar[int] = 1
     """The cycles from a beat's arrival in the buffer until it can be read."""
+
+    @property
+    def recovery(self) -> int:
+        """The cycles for which its output must be empty before it can offer the next beat.
+
+        With one, its enables do not depend on `ready`, so they are registers with no skid buffer.
+        """
+        return 0
 
     @property
     def kind(self) -> str:
@@ -173,7 +186,8 @@ class Stage(ABC):
         """For each output beat, the first step that stalls until the beat is taken."""
         emits = self.steps.emits
         following = np.append(emits, emits[0] + self.step_count)
-        return np.asarray(following[np.searchsorted(emits, emits, "right")] + self.latency - 1)
+        stalled = following[np.searchsorted(emits, emits, "right")]
+        return np.asarray(stalled + self.latency - 1 - self.recovery)
 
     @property
     def resources(self) -> ResourceEstimate:
@@ -228,7 +242,7 @@ class Stage(ABC):
 
     def build(self, logic: Logic) -> None:
         logic.header = self.header
-        with logic.registering_ready(self.registers_ready):
+        with logic.registering_ready(self.registers_ready, bool(self.recovery)):
             latency = self.describe(Datapath(self.fabric, logic))
         assert latency == self.latency, f"{latency} registers, but {self.latency} were planned"
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from amaranth import hdl
@@ -14,7 +15,9 @@ from hwexport.targets.hdl.dataflow.loader import IdleDetector, Loader
 from hwexport.targets.hdl.dataflow.network import Network
 from hwexport.targets.hdl.dataflow.port_widths import element_shape, saturated
 from hwexport.targets.hdl.dataflow.resync import FrameGuard
+from hwexport.targets.hdl.dataflow.sharing import SharedMultipliers
 from hwexport.targets.hdl.dataflow.stage import StreamType
+from hwexport.targets.hdl.dataflow.stages.shared import SharedProducts
 from hwexport.targets.hdl.rtl.datapath import FANOUT
 from hwexport.targets.hdl.rtl.loading import LoadBus
 from hwexport.targets.hdl.rtl.logic import Logic, Naming, Wire, fit, shape_of, split
@@ -28,17 +31,15 @@ def stream_ports(
     plain = list(map(identifier, names))
     macros = {f"{name}_{size}" for name in plain for size in ("BYTES", "ELEMENTS")}  # of the C host
     taken = sorted(macros.intersection(plain))
-    return [
-        StreamPort(
-            f"{side}_axis_{name}",
-            x.beats,
-            x.lanes,
-            element_shape(x.bounds).width,
-            x.bounds.signed,
-            handshake,
-        )
-        for name, x in zip(distinct_identifiers([*taken, *names])[len(taken) :], streams)
-    ]
+    ports = []
+    for name, x in zip(distinct_identifiers([*taken, *names])[len(taken) :], streams):
+        bits = element_shape(x.bounds).width
+        whole = StreamPort(f"{side}_axis_{name}", 1, x.channels, bits, x.bounds.signed, handshake)
+        if x.channels % x.lanes:
+            ports.append(whole.with_width(x.lanes * bits))
+        else:
+            ports.append(replace(whole, beats=x.beats, lanes=x.lanes))
+    return ports
 
 
 def last_words(label: str) -> str:
@@ -175,6 +176,8 @@ class Top(Shell):
             stream_type: self.input(port, stream_type)
             for port, stream_type in zip(inputs, network.inputs)
         }
+        if not outputs[0].handshake:
+            sources = dict(zip(sources, self._in_step(list(sources.values()))))
         sinks = defaultdict(list)
         for stage, label in zip(network.stages, stage_names(network)):
             widths = [x.width for x in stage.inputs]
@@ -190,10 +193,21 @@ class Top(Shell):
             sinks[network.wires(stream_type)].append(result)
         for stream_type, source in sources.items():
             self.fork(source, sinks[stream_type])
+        if sharing := [stage for stage in network.stages if isinstance(stage, SharedProducts)]:
+            offered = hdl.Cat(sources[stream_type].valid for stream_type in network.inputs).any()
+            self.m.submodules.shared_multipliers = SharedMultipliers(sharing, offered)
         if is_reloadable:
             taken = [sources[stream_type] for stream_type in network.inputs]
             detector = IdleDetector(list(zip(taken, inputs)), list(zip(results, outputs)))
             self._add_loader(bus, loading, detector, outputs[0].data_bits)
+
+    def _in_step(self, sources: Sequence[Any]) -> list[Any]:
+        """With no handshake, a sample is taken only in a cycle in which all inputs are valid."""
+        gated = [stream.Signature(len(x.payload)).create(path=("sample",)) for x in sources]
+        valid = hdl.Cat(x.valid for x in sources).all()
+        for source, x in zip(sources, gated):
+            self.m.d.comb += [x.payload.eq(source.payload), x.valid.eq(valid), source.ready.eq(1)]
+        return gated
 
     def _add_loader(
         self, bus: LoadBus, loading: Wire, detector: IdleDetector, data_bits: int | None

@@ -185,13 +185,14 @@ class Logic(wiring.Component):
         return source
 
     @contextmanager
-    def registering_ready(self, wanted: bool) -> Iterator[None]:
+    def registering_ready(self, wanted: bool, decoupled: bool = False) -> Iterator[None]:
         """If `wanted`, `o` is meanwhile the input of a skid buffer on the real output.
 
-        Its `ready` is then known a cycle ahead, so a pipeline's enables can be registers.
+        Its `ready` is then known a cycle ahead, so a pipeline's enables can be registers. So can
+        those of a `decoupled` pipeline, which do not read `ready`.
         """
         output = self.o
-        self.ready_is_registered = wanted
+        self.ready_is_registered = wanted or decoupled
         self.o = self.skid_before(output) if wanted else output
         yield
         self.o = output
@@ -252,6 +253,11 @@ class Logic(wiring.Component):
         port = rom.read_port(domain="comb")
         self.m.d.comb += port.addr.eq(index)
         return port.data
+
+    def instance(self, kind: str, name: str, **ports: Wire) -> None:
+        """Add a clocked instance of one of the modules that `toolchain/` has as Verilog."""
+        module = f"{self._naming.top}_{kind}"
+        self.m.submodules[name] = hdl.Instance(module, i_clk=hdl.ClockSignal(), **ports)
 
     def _memory(self, kind: str, role: str, depth: int, bits: int, **ports: Wire) -> Wire:
         data = hdl.Signal(bits, name=role)
