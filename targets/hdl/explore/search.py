@@ -28,10 +28,13 @@ _WIDE_ROW = 256
 _LOOP_TRIES = 3
 _TIGHTER_WORK = 5 * 10**5
 """A limit on the total beats of the designs that `cheapest` tries."""
-_TIGHTER_TRIES = 12
-_NEIGHBOURS = 4
+_TIGHTER_TRIES = 24
+_GUESSES_PER_TRY = 3
+_SHORT_INTERVAL = 64
 _HOPELESS = 1.15
 """A guess that is this many times the best design's area cannot be due to the guess's error."""
+_ADAPTER_LUTS = 100
+"""A guess also has adapters between layers that a design may not need."""
 _RECURRENCE_TRIES = 8
 _RELAXING_WORK = 3 * 10**6
 """A limit on the total beats of the designs that `_relaxed` tries, which keeps it to seconds."""
@@ -76,8 +79,8 @@ def _work(design: Design) -> int:
 
 
 def _round_below(interval: int) -> int:
-    """The next lower interval of a fixed series, which has every small one."""
-    step = 1 << max((interval - 1).bit_length() - 3, 0)
+    """The next lower interval of a fixed series: all up to 64, and then eight in each octave."""
+    step = 1 if interval <= _SHORT_INTERVAL else 1 << (interval - 1).bit_length() - 4
     return (interval - 1) // step * step
 
 
@@ -172,14 +175,12 @@ class IntervalSearch(Designer):
         """The smallest design that works, of those for this interval and for some shorter ones.
 
         Lanes come in whole numbers and buffers follow from them, so a shorter interval can give a
-        smaller design. The next few are tried, and then round numbers, until they are far larger.
+        smaller design. The search ends when the guesses for a whole octave are clearly larger.
         """
         if interval in self._cheapest:
             return self._cheapest[interval]
-        best = latest = self.at(interval)
+        best = self.at(interval)
         floor = self.lower_bound()
-        ii = min(interval, self.slowest)
-        misses = 0
         tries = min(_TIGHTER_WORK // _work(best), _TIGHTER_TRIES)
         if self.loops or self.states:  # each of their designs is a search already
             tries = min(tries, 2)
@@ -187,17 +188,16 @@ class IntervalSearch(Designer):
         def rank(design: Design) -> tuple[bool, bool, float]:
             return design.interval > interval, not self.fits(design), self.budget.area(design.cost)
 
-        for count in range(tries):
-            is_near = count < min(_NEIGHBOURS, tries // 2)
-            ii = min(ii, latest.interval) - 1 if is_near else _round_below(ii)
-            if ii < floor or misses > 2:
+        hopeful = ii = min(interval, best.interval + 1, self.slowest + 1)
+        for _ in range(_GUESSES_PER_TRY * tries):
+            ii = _round_below(ii)
+            if ii < max(floor, hopeful // 2) or not tries:
                 break
-            guess = self.guess(self.uniform(ii))
-            if self.budget.area(guess) > _HOPELESS * rank(best)[-1]:
-                misses += not is_near
-                continue
-            latest = self.at(ii)
-            best = min(best, latest, key=rank)
+            guess = self.budget.area(self.guess(self.uniform(ii)))
+            if guess <= _HOPELESS * rank(best)[-1] + _ADAPTER_LUTS:
+                tries -= 1
+                best = min(best, self.at(ii), key=rank)
+                hopeful = ii = min(ii, self.at(ii).interval + 1)
         self._cheapest[interval] = best
         return best
 

@@ -12,11 +12,13 @@ from hwexport.targets.hdl.explore.planner import check_request, plan
 from hwexport.targets.hdl.explore.search import MAX_BEAT_BITS
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import Unrolled, unroll
-from hwexport.targets.hdl.unrolled.size import MAX_OPERATIONS, least_luts, operations
+from hwexport.targets.hdl.unrolled.size import MAX_OPERATIONS, least_unrolled_luts, operations
 
 _MAX_LATENCY = 1000
 _DEAD_LOGIC = 2
 """Even the low estimate can be this many times too high, if much of the logic is dead."""
+_QUICK_OPERATIONS = 300
+"""A model of so few is always unrolled for comparison, since that takes under a second."""
 _NEARLY_UNROLLED = 2
 """Up to this interval, the unrolled design is always compared with the folded one."""
 
@@ -71,7 +73,7 @@ def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
     is_default = not (request.interval or request.part or request.latency)
     if is_default or not _can_unroll(graph, request):
         return plan(graph, request)
-    least = sum(least_luts(graph, node) for node in graph.nodes)
+    least = least_unrolled_luts(graph) if operations(graph) > _QUICK_OPERATIONS else 0
     if least > _DEAD_LOGIC * budget.limits.lut:
         return plan(graph, request)
     unrolled = cache(lambda: _unrolled(graph, request, budget))

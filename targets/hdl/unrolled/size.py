@@ -1,13 +1,15 @@
 """Counts a graph's operations, to decide whether it is small enough to unroll."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
 
 from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div
-from hwexport.ir.graph import Graph, Node
+from hwexport.ir.graph import Graph, Node, Value
+from hwexport.ir.ops.movement import Take
 from hwexport.ir.ops.pointwise import Lookup, Rescale, Table
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import Scan
@@ -17,7 +19,7 @@ from hwexport.targets.hdl.rtl.csd import csd_digit_counts
 
 MAX_OPERATIONS = 1 << 15
 _ENTRIES_PER_OPERATION = 64
-_LUTS_PER_BIT = 0.3
+_LUTS_PER_BIT = 0.25
 
 OPERATION_RULES = Rules[Callable[[Graph, Node], int]]("The count of unrolled operations")
 
@@ -28,11 +30,32 @@ def operations(graph: Graph) -> int:
     return nodes + sum(x.size for x in graph.inputs)
 
 
+def _share_read(node: Node, x: Value) -> float:
+    """How much of `x` all of a node's results read. It can be above one, where windows overlap."""
+    op = node.op
+    if isinstance(op, Conv | Pool):
+        return node.output.rows * math.prod(axis.kernel for axis in op.window) / x.rows
+    return node.output.size / x.size if isinstance(op, Take) else 1
+
+
+def least_unrolled_luts(graph: Graph) -> float:
+    """A low estimate of the unrolled design's LUTs, which leaves out what no output depends on."""
+    shares = defaultdict[Value, float](float, dict.fromkeys(graph.outputs, 1))
+    total = 0.0
+    for node in reversed(graph.nodes):
+        share = min(sum(shares[y] for y in node.outputs), 1)
+        varying = max(float(np.mean(y.bounds.lo < y.bounds.hi)) for y in node.outputs)
+        total += share * varying * least_luts(graph, node)
+        for x in node.inputs:
+            shares[x] += share * _share_read(node, x)
+    return total
+
+
 def least_luts(graph: Graph, node: Node) -> float:
-    """A low estimate of an unrolled node's LUTs. A design that is smaller need not be compared."""
+    """A low estimate of the LUTs that compute all of a node's results in one cycle."""
     op = node.op
     if isinstance(op, Scan):
-        return op.steps * sum(least_luts(op.body, own) for own in op.body.nodes)
+        return op.steps * least_unrolled_luts(op.body)
     if op.has(Trait.MOVEMENT) or not node.inputs:
         return 0
     terms: float = OPERATION_RULES[op](graph, node)

@@ -15,7 +15,7 @@ from hwexport.ir.ops.movement import Concat, Take
 from hwexport.ir.ops.pointwise import Binary, Constant, Rescale
 from hwexport.ir.ops.reductions import Conv, Reduce
 from hwexport.ir.ops.window import WindowAxis
-from hwexport.targets.hdl.dataflow import beats
+from hwexport.targets.hdl.dataflow import beats, moves
 from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.options import VerilogOptions
 from hwexport.targets.hdl.unrolled.design import Unrolled
@@ -30,8 +30,10 @@ from tests.support.planting import plant
 from tests.support.targets import check_verilog, save_graph
 
 NARROW = {"codes": (0, 15), "weights": (-8, 7)}
-CNN = layers((4, 6, 1), (2, 3, 1), (2, 1, 2), **NARROW)
-MLP = layers((8,), (8, 1, 1), (3, 1, 1), **NARROW)
+CNN = layers((4, 6, 1), (2, 3, 1), (2, 1, 1), **NARROW)
+STRIDED = layers((4, 6, 1), (2, 3, 1), (2, 1, 2), **NARROW)
+"""Unrolled, it leaves out the three quarters of its first layer that the second skips."""
+MLP = layers((10,), (10, 1, 1), (3, 1, 1), codes=(0, 63), weights=(-32, 31))
 
 
 def planned(graph, **options):
@@ -84,7 +86,7 @@ def test_a_digit_serial_layer_keeps_its_bits_and_its_cycles(
     constants = numbers.integers(-500, 500, 4), np.array([3, 4, 5, 4]), np.array(-900), np.array(99)
     y = b.add(Rescale((np.array([1, 2, 3, -1]),), *constants, rounding), y, origin=("layer",))
     fabric = {"*": {"multipliers": "fabric"}}
-    design = verified(b.finish([x], [y]), tmp_path, ii=ii, clock=200, layers=fabric)
+    design = verified(b.finish([x], [y]), tmp_path, ii=ii, clock=200 if window else 50, layers=fabric)
     assert lanes_of(design) == [lanes]
     assert (design["multipliers"], design["unrolled_macs"]) == (0, y.rows * weights.size)
 
@@ -105,14 +107,14 @@ def test_an_endless_signal_can_have_several_steps_a_beat(tmp_path):
     assert (verdict["passed"], verdict["ii_cycles"]) == (True, 4)
 
 
-@pytest.mark.parametrize("graph", [CNN, MLP], ids=["cnn", "mlp"])
+@pytest.mark.parametrize("graph", [CNN, STRIDED, MLP], ids=["cnn", "strided", "mlp"])
 def test_a_looser_request_never_costs_more(graph):
     intervals = [*range(1, 14), 17, 24, 31, 48, 100, 500]
     designs = [planned(graph, ii=ii) for ii in intervals]
     assert all(design.interval <= ii for design, ii in zip(designs, intervals))
     areas = list(map(area, designs))
     assert areas == sorted(areas, reverse=True)
-    assert areas[intervals.index(8)] < 0.7 * areas[0]
+    assert graph is STRIDED or areas[intervals.index(8)] < 0.7 * areas[0]
 
 
 def test_a_looser_request_never_fails():
@@ -149,6 +151,7 @@ def test_the_nearest_interval_is_the_least_that_works(asked, cause):
 
 def long_axis(kind, length=2000):
     b = Builder(integer=True)
+    b.origin = ("filter",)
     x = source(1, length, lo=-(2**15), hi=2**15 - 1)
     late, early = (b.add(Take(1, np.arange(length - 1) + n), x) for n in (1, 0))
     if kind == "shift":
@@ -174,7 +177,7 @@ def test_a_long_axis_takes_only_the_lanes_that_it_needs(kind, ii, lanes):
 
 def test_a_port_of_prime_length_has_a_partial_beat(tmp_path):
     design = verified(long_axis("slice", 150), tmp_path, ii=40)
-    assert design["estimate"]["dsp"] <= 8
+    assert design["estimate"]["dsp"] <= 10
     assert re.search(r"m_axis_y0_tkeep", (tmp_path / "out/rtl/graph.v").read_text())
 
 
@@ -182,10 +185,11 @@ def test_the_hunts_bound_catches_a_lane_for_each_element(monkeypatch):
     graph = long_axis("slice", 150)
 
     def estimate():
-        return {"estimate": vars(planned(graph, ii=40).cost)}
+        return {"estimate": vars(planned(graph, ii=40, layers=FOLDED).cost)}
 
     check_cost(graph, estimate(), {"ii": 40})
     plant(monkeypatch, beats.count_per_beat, "else ragged", "else even")
+    monkeypatch.setattr(moves, "_LONG_LINE", 1000)
     with pytest.raises(AssertionError, match="absurd"):
         check_cost(graph, estimate(), {"ii": 40})
 

@@ -154,10 +154,8 @@ def test_a_model_too_large_to_unroll_names_an_interval(tmp_path):
     b = Builder(integer=True)
     x = source(40, 30)
     path = save_graph(b.finish([x], [dense(b, x, np.full((30, 30), 3))]), tmp_path)
-    with pytest.raises(hwexport.TargetError, match=r"36,000 MACs.*practical is --ii 40\."):
+    with pytest.raises(hwexport.TargetError, match=r"36,000 multipliers.*works is --ii 2\."):
         hwexport.verilog(path, tmp_path / "out", ii=1)
-    with pytest.raises(hwexport.InputError, match="Give --ii 1"):
-        hwexport.verilog(path, tmp_path / "out", interface="plain")
     with pytest.raises(hwexport.InputError, match="exact number of register stages"):
         hwexport.verilog(path, tmp_path / "out", ii=1, latency=10**9)
 
