@@ -71,6 +71,9 @@ def _buildable(search: IntervalSearch, interval: int) -> int:
 def _nearest_interval(search: IntervalSearch) -> int:
     """The shortest interval that works, to within a few percent."""
     nearest = _fastest(search) if search.request.part else _buildable(search, search.lower_bound())
+    if search.request.overrides:  # a sketch finds a slow layer without solving any adder graph
+        stages = search.sketch(search.uniform(nearest)).stages
+        nearest = max([nearest, *(stage.cycles for stage in stages)])
     is_inexact = search.request.overrides or search.loops or search.states
     while is_inexact and search.at(nearest).interval > nearest:
         nearest = search.at(nearest).interval

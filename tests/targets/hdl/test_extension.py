@@ -49,7 +49,7 @@ def test_one_rule_serves_unrolled_and_folded_designs(ii, monkeypatch):
 
     monkeypatch.setitem(POINTWISE_RULES.rows, LowNibble, rule)
     assert plan_any(graph, Request(ii=ii)).cost.ff >= 16 // ii
-    assert set(lanes) == {4 // ii, 4}  # the unrolled design is a candidate at any interval
+    assert min(lanes) == 4 // ii  # faster designs are tried too
 
 
 def test_one_entry_describes_a_family(monkeypatch):

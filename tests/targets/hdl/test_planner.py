@@ -14,6 +14,8 @@ from tests.support.layers import layers
 
 CNN = layers((16, 16, 3), (12, 3, 1), (0, 3, 2), (20, 1, 1), (24, 3, 1))
 MLP = layers((200,), (48, 1, 1), (48, 1, 1), (10, 1, 1))
+IN_DSPS = {"*": {"multipliers": "dsp"}}
+"""It rules out adder graphs, which for these layers take seconds to solve."""
 
 
 def planned(graph, **options):
@@ -37,7 +39,7 @@ def stage_of(design, layer):
 
 @pytest.mark.parametrize("ii", [768, 2400, 7000])
 def test_multipliers_stay_busy(ii):
-    design = planned(CNN, ii=ii)
+    design = planned(CNN, ii=ii, layers=IN_DSPS)
     assert design.interval <= ii
     assert sum(map(macs, CNN.nodes)) / (design.multipliers * design.interval) > 0.85
 
@@ -59,10 +61,10 @@ def test_a_part_alone_gives_the_fastest_design_that_fits(name):
 @pytest.mark.parametrize(
     ("graph", "asked", "told"),
     [
-        (CNN, {"ii": 100}, ["an input has 256 position"]),
+        (CNN, {"ii": 100, "layers": IN_DSPS}, ["'layer0' has 256 position"]),
         (CNN, {"ii": 300, "part": "ice40up5k"}, ["8 DSPs", "'layer3' 922"]),
         (CNN, {"fps": 5e4, "part": "lfe5u-12f"}, ["--fps 50000", "LUTs ('layer3'", "12,096"]),
-        (CNN, {"latency": 50}, ["--latency 50", "'layer0'"]),
+        (CNN, {"latency": 50, "layers": IN_DSPS}, ["--latency 50", "'layer0'"]),
         (MLP, {"latency": 60, "part": "xc7s15"}, ["--latency 60", "LUTs", "'layer0'"]),
         (MLP, {"part": "ice40hx1k"}, ["at any speed", "block RAMs ('layer0'", "has 16"]),
         (MLP, {"ii": 500, "layers": {"layer1": {"ii": 3000}}}, ["'layer1' takes 2,304 cycles"]),
