@@ -7,7 +7,9 @@ import pytest
 from hwexport import InputError, TargetError
 from hwexport.config.gathering import gather
 from hwexport.ir.cost import macs
+from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.devices.parts import find_part
+from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.explore.planner import plan
 from hwexport.targets.hdl.options import VerilogOptions
 from tests.support.layers import layers
@@ -168,3 +170,11 @@ def test_an_ordering_code_gives_vivados_name(code, name):
 def test_an_ordering_code_gives_nextpnr_its_package_and_grade(code, options):
     part = find_part(code)
     assert " ".join(part.family.nextpnr.part_options(part)) == options
+
+
+def test_options_that_fit_are_found_where_no_single_swap_helps():
+    """Saving a DSP takes more LUTs than are left, until another piece moves to block RAM."""
+    part = find_part("own", {"own": {"family": "xc7", "lut": 125, "dsp": 99, "bram": 1}})
+    arithmetic = [(Cost(dsp=100), 0), (Cost(lut=100, dsp=99), 0)]
+    memory = [(Cost(lut=100), 0), (Cost(bram=1), 0)]
+    assert Budget(part.family, part).pick([arithmetic, memory], Cost()) == [1, 1]
