@@ -20,7 +20,7 @@ NAMES = (
     "scale",
     "growth",
 )
-ON_REQUEST = ("calibration", "xilinx", "gpu")
+ON_REQUEST = ("calibration", "fastest", "xilinx", "gpu")
 
 
 def main(names):

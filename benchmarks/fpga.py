@@ -62,7 +62,7 @@ def measure(name, options, limits, work):
         "interval": design["ii_cycles"] == interval <= options["ii"],
         "predicted latency": abs(design["latency_cycles"] - latency) <= 0.02 * latency,
         "latency": latency <= options.get("latency", latency),
-        "busy multipliers": busy >= 0.75 or not name.endswith("float"),
+        "busy multipliers": busy >= 0.8 or not name.endswith("float"),
         "export time": seconds < 60,
         "lint": lints_clean(out, design["top"]),
         "named registers": numbered_share(out, design["top"]) <= 0.1,
