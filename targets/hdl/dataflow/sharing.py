@@ -73,7 +73,8 @@ def _pools(needs: dict[Convolution, int], period: int) -> list[dict[Convolution,
 def _split(layer: Convolution, turn: Turn, pool: int) -> list[Stage]:
     stream = OperandFetch.stream(layer)
     given = {x.name: getattr(layer, x.name) for x in fields(layer) if x.init}
-    fetch = OperandFetch(**given | {"output": stream})
+    given["output"] = stream
+    fetch = OperandFetch(**given)
     fetch.planned_turn = replace(turn, start=turn.start - fetch.latency)
     own = layer.accumulator("sum"), layer.operand_range, layer.weight_range
     is_first = turn.start == _FIRST_SLOT

@@ -46,8 +46,8 @@ class DotProducts:
         level = max(dp.level_for(xs, dp.fabric.adder_delay(8)), 1)
         xs = [dp.at(x, level) for x in xs]
         full = [pack for pack in self.packs if len(pack) == len(self.packs[0])]
-        sums = []
-        for packs in filter(None, (full, self.packs[len(full) :])):
+
+        def equal_packs(packs: Sequence[range]) -> list[Num]:
             count = len(packs[0])
             alone = count == 1 and self.uniform
             narrow = alone and not suits_own_dsp(self.dsp.x, self.dsp.weights, dp.fabric.family)
@@ -66,8 +66,9 @@ class DotProducts:
                     totals.append(terms.total(dp))
                 return totals
 
-            sums += [x for part in self.each(dp, packs, pack_sums) for x in part]
-        return sums
+            return [x for part in self.each(dp, packs, pack_sums) for x in part]
+
+        return [x for packs in (full, self.packs[len(full) :]) if packs for x in equal_packs(packs)]
 
     def _in_dsps(
         self, dp: Datapath, xs: Sequence[Num], count: int, level: int
