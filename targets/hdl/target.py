@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from hwexport.bundle.folder import Files
 from hwexport.bundle.manifest import Manifest
-from hwexport.bundle.results import BitstreamResult, RecordedResults, SynthResult
+from hwexport.bundle.results import BitstreamResult, LadderResult, RecordedResults, SynthResult
 from hwexport.config.gathering import restored
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
@@ -27,6 +27,7 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
     name = "verilog"
     noun = "a Verilog export"
     engines = (Engine("verilator", 8), Engine("cocotb", 4), Engine("icarus", 4), BOARD, BOARD_SIM)
+    holds_state = True
     after_verify = "synth"
     alternatives: ClassVar[Mapping[str, str]] = {
         "bench": "`hwexport verify` measures its cycles.",
@@ -50,6 +51,13 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
         from hwexport.targets.hdl.export import export
 
         return export(model, options.request(), str(options.top))
+
+    def ladder(
+        self, model: Model, options: VerilogOptions, intervals: Sequence[int]
+    ) -> LadderResult:
+        from hwexport.targets.hdl.ladder import ladder
+
+        return ladder(model, options.request(), intervals)
 
     def is_data(self, name: str) -> bool:
         return name.endswith(".hex") or name == IMAGE_FILE
