@@ -14,7 +14,14 @@ from hwexport.targets.hdl.adders.pipeline import Pipeline
 from hwexport.targets.hdl.rtl.logic import Logic, Wire, in_luts
 
 _TRUTH_TABLE_BITS = 8
-_WORDS = {"input": "input", "add": "sum", "count": "counts", "table": "entry", "leaf": "leaf", "other": "value"}
+_WORDS = {
+    "input": "input",
+    "add": "sum",
+    "count": "counts",
+    "table": "entry",
+    "leaf": "leaf",
+    "other": "value",
+}
 
 
 class CircuitBuilder:
@@ -110,8 +117,12 @@ class CircuitBuilder:
         """
         a, b, (carry,) = cell.operands
         live = [bit for bit in b if bit > 1]
+        inverse = [bit ^ 1 for bit in b]
+        if carry > 1 and carry & 1 and self._circuit.fabric.family.fuses_counters:
+            # Beside a one, and above a column that carries nothing, it needs no inverter.
+            total = self.gather([0, 1, *a], stage) - self.gather([1, carry ^ 1, *inverse], stage)
+            return total[2 : len(a) + 2]
         if any(bit & 1 or self._circuit.is_virtual(bit) for bit in live):
-            inverse = [bit ^ 1 for bit in b]
             total = self.gather([carry, *a], stage) - self.gather([1, *inverse], stage)
         else:
             total = self.gather([carry or 1, *a], stage) + self.gather([carry, *b], stage)

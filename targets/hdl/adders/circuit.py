@@ -105,7 +105,7 @@ class Circuit:
 
     def add(self, a: Sequence[Bit], b: Sequence[Bit], carry: Bit) -> Bits:
         """One carry chain, as wide as its rows. Inverted or virtual bits of `a` cost extra LUTs."""
-        extra = self._wire_luts([*a, carry])
+        extra = self._wire_luts(a if self.fabric.family.fuses_counters else [*a, carry])
         live = [bit for bit in b if bit > 1]
         if self.fabric.family.fuses_counters:
             luts = sum(

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from hwexport.targets.hdl.adders.circuit import Bit, Circuit, Columns, Digit, Digits
-from hwexport.targets.hdl.adders.multiples import weighted_counters
 from hwexport.targets.hdl.adders.schedule import Height, Step, levels_for, plan_level
 
+_MAX_PLANS = 4
+"""A plan is a heuristic, and can leave a column too tall. After this many, plain adders finish."""
 _LEVEL_COST = 0.04
 """The fraction of a tree's LUTs that a level must save."""
 
@@ -32,7 +33,7 @@ def _truth_tables(weights: tuple[int, ...], constant: int) -> list[tuple[list[in
     return tables
 
 
-def add_counter(
+def _add_counter(
     columns: Columns, digits: Digits, c: int, weighted: Sequence[tuple[Bit, int]]
 ) -> None:
     """Add the digits of a weighted sum of bits, from column `c` up.
@@ -65,9 +66,8 @@ class _Chain:
     digits: list[Digit | Bit] = field(default_factory=list)
 
     @property
-    def needs(self) -> Counter[int]:
-        """The wires that it takes from each column."""
-        return Counter([*range(self.start, self.start + self.length), *[self.start] * self.has_carry])
+    def span(self) -> range:
+        return range(self.start, self.start + self.length)
 
 
 def _chains(steps: Sequence[Step]) -> list[_Chain]:
@@ -88,15 +88,12 @@ def _choose_polarities(chains: Sequence[_Chain], steps: Sequence[Step], wires: C
     upright = [0] * len(wires)
     crossing = [0] * len(wires)
     for chain in chains:
-        span = range(chain.start, chain.start + chain.length)
-        needs = chain.needs.items()
-        plain, dual = (sum(max(n - max(own[c], 0), 0) for c, n in needs) for own in supplies)
+        plain, dual = (sum(own[c] <= 0 for c in chain.span) for own in supplies)
         # An inverted chain pays where it has no digit, and where no upright sum is left to meet it.
-        dual += sum((crossing[c] >= steps[c].fused) + (not upright[c]) for c in span)
+        dual += sum((crossing[c] >= steps[c].fused) + (not upright[c]) for c in chain.span)
         chain.inverted = dual < plain
-        for c, n in needs:
-            supplies[chain.inverted][c] -= n
-        for c in span:
+        for c in chain.span:
+            supplies[chain.inverted][c] -= 1
             crossing[c] += 1
             upright[c] += not chain.inverted
 
@@ -142,8 +139,8 @@ def _heights(circuit: Circuit, columns: Columns, digits: Digits, level: int) -> 
 
 def _level(circuit: Circuit, columns: Columns, digits: Digits, level: int, left: int) -> None:
     heights = _heights(circuit, columns, digits, level)
-    # A full counter has room for a constant, which then takes no place in the plan.
-    riders = [1 in bits and h.wires > 6 for bits, h in zip(columns, heights)]
+    # A full counter has room for a constant, so it takes no place in the plan of an early level.
+    riders = [1 in bits and left > 1 for bits in columns]
     heights = tuple(h._replace(wires=h.wires - rides) for h, rides in zip(heights, riders))
     steps = plan_level(heights, left)
     wires = [[bit for bit in bits if circuit.levels[bit >> 1] <= level] for bits in columns]
@@ -154,24 +151,28 @@ def _level(circuit: Circuit, columns: Columns, digits: Digits, level: int, left:
     chains = _chains(steps)
     _choose_polarities(chains, steps, wires)
     for chain in chains:
-        for c in range(chain.start, chain.start + chain.length):
+        for c in chain.span:
             before = chain.partners[-1] if chain.partners else 0
             chain.partners.append(_take_partner(circuit, wires[c], chain.inverted, before))
+    for chain in chains:
         if chain.has_carry:
-            chain.carry = _take_partner(circuit, wires[chain.start], chain.inverted, 0)
+            chain.carry = min(wires[chain.start], key=lambda bit: bit & 1 != chain.inverted)
+            wires[chain.start].remove(chain.carry)
     for c, step in enumerate(steps):
         for own, above in step.counters:
             weighted = [(bit, 1) for bit in _take_inputs(wires[c], own)]
             weighted += [(bit, 2) for bit in _take_inputs(wires[c + 1], above)] if above else []
-            add_counter(columns, digits, c, weighted)
+            _add_counter(columns, digits, c, weighted)
         columns[c] += wires[c]
     for chain in chains:
-        span = range(chain.start, chain.start + chain.length)
-        chain.digits = [digits[c].pop(0) if digits[c] else 0 for c in span]
+        chain.digits = [digits[c].pop(0) if digits[c] else 0 for c in chain.span]
+        if not chain.carry and any(chain.digits) and 1 in columns[chain.start]:
+            columns[chain.start].remove(1)
+            chain.carry = 1
         if any(chain.digits) or chain.carry:
             _build(circuit, chain, columns)
         else:
-            for c, bit in zip(span, chain.partners):
+            for c, bit in zip(chain.span, chain.partners):
                 columns[c].append(bit)
 
 
@@ -183,17 +184,21 @@ def fits_one_adder(columns: Columns, digits: Digits) -> bool:
 
 
 def compress(circuit: Circuit, columns: Columns, digits: Digits) -> None:
-    """Reduce the columns in place, until one adder can sum them."""
+    """Reduce the columns in place. Digits are left only if one adder can sum the columns."""
     arrivals = (circuit.levels[bit >> 1] for bits in columns for bit in bits if bit > 1)
     level = min(arrivals, default=0)
     end = level
+    plans = 0
     while not fits_one_adder(columns, digits):
-        for c, weighted in weighted_counters(circuit, columns, level):
-            add_counter(columns, digits, c, weighted)
         for bits, own in zip(columns, digits):
             if own and not bits:  # no partner will come
                 bits.append(circuit.wire(own.pop()))
         if end - level < 2:
+            if (plans := plans + 1) > _MAX_PLANS:
+                for bits, own in zip(columns, digits):
+                    bits += filter(None, map(circuit.wire, own))
+                    own.clear()
+                return
             end = level + max(levels_for(_heights(circuit, columns, digits, level), _LEVEL_COST), 2)
         _level(circuit, columns, digits, level, end - level - 1)
         level += 1

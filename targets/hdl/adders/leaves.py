@@ -30,7 +30,9 @@ class _Function(NamedTuple):
     def over(self, index: Bits) -> Array:
         """Its entries for an index that holds all of its own bits."""
         rows = np.arange(1 << len(index))
-        own = sum(((rows >> index.index(bit) & 1) << n for n, bit in enumerate(self.bits)), 0 * rows)
+        own = sum(
+            ((rows >> index.index(bit) & 1) << n for n, bit in enumerate(self.bits)), 0 * rows
+        )
         return np.asarray(self.entries[own])
 
 
@@ -63,7 +65,9 @@ def _function(circuit: Circuit, x: Num) -> _Function | None:
 
 def chosen_leaf(circuit: Circuit, condition: Num, a: Num, b: Num) -> Num | None:
     """`a if condition else b` as one table, or None if they are not small enough tables."""
-    if (condition.lo, condition.hi) != (0, 1) or width(min(a.lo, b.lo), max(a.hi, b.hi)) < _MIN_BITS:
+    if (condition.lo, condition.hi) != (0, 1) or width(
+        min(a.lo, b.lo), max(a.hi, b.hi)
+    ) < _MIN_BITS:
         return None
     yes = _function(circuit, a)
     no = _function(circuit, b)

@@ -20,7 +20,7 @@ from hwexport.targets.hdl.rtl.products import Range
 DEFAULT_DEPTH_PENALTY = 0.04
 _BLOCK = 64
 """Sums are shared within blocks of this many inputs and outputs, which keeps the search linear."""
-_EFFORT = 5000
+_EFFORT = 4000
 """Methods are tried until they have processed this many canonical signed digits in all."""
 
 
@@ -55,17 +55,18 @@ class ConstantMatrix:
 
 def _methods(fuses_counters: bool) -> list[CseMethod]:
     """The settings to try, the most promising first."""
-    usual = CseMethod(2, 0.7 if fuses_counters else 1.05)
-    others = replace(usual, compact=True), replace(usual, differences=True)
-    eager = [replace(m, bit_cost=1.15 * m.bit_cost) for m in (usual, *others)]
-    deep = [replace(m, depth=3) for m in (usual, *others)]
+    usual = CseMethod(2, 0.57 if fuses_counters else 1.05)
+    eager = replace(usual, bit_cost=1.15 * usual.bit_cost)
     return [
         usual,
-        deep[0],
-        *others,
+        replace(usual, depth=3),
+        replace(usual, differences=True),
         replace(usual, depth=1),
-        *deep[1:],
-        *eager,
+        replace(usual, bit_cost=0.9 * usual.bit_cost),
+        eager,
+        replace(eager, depth=3),
+        replace(eager, differences=True),
+        replace(usual, compact=True),
         replace(usual, depth=5),
     ]
 

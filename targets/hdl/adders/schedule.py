@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-BIT_COST = 0.6
+_BIT_COST = 0.6
 _LATE = 8.0
 """The price in LUTs of a column that needs a level more than is left."""
 _CHAIN_COST = 0.25
 """Starting a chain takes no LUT, but it takes carry cells."""
-_PASS_COST = 0.02
-_BEAM = 6
+_IDLE_COST = 0.1
+"""The price of a digit that waits, and of a chain that crosses a column without one."""
+_BEAM = 10
 _TALL = 14
 """Above this height, the estimate tries only full counters."""
 
@@ -149,13 +150,13 @@ def plan_level(heights: tuple[Height, ...], levels: int) -> list[Step]:
                     + first * has_next
                     + second * has_second
                     + _CHAIN_COST * max(step.chains - chains, 0)
-                    + _PASS_COST * (step.chains - step.fused + waiting)
+                    + _IDLE_COST * (step.chains - step.fused + waiting)
                     + remaining_luts(levels, left + arriving, waiting, later[1:])
                 )
                 state = step.chains, soon + first, second, borrowed
                 if state not in found or total < found[state][0]:
                     found[state] = total, (*steps, step)
-        owed = BIT_COST * has_next
+        owed = _BIT_COST * has_next
         beam = sorted(found.items(), key=lambda x: x[1][0] + owed * (x[0][0] - x[0][3]))[:_BEAM]
     return list(beam[0][1][1])
 

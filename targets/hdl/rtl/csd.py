@@ -21,6 +21,10 @@ def csd_digits(value: int, compact: bool = False) -> Iterator[tuple[int, int]]:
         place += 1
 
 
+def csd_digit_count(value: int) -> int:
+    return (3 * abs(value) ^ abs(value)).bit_count()
+
+
 def csd_digit_counts(values: Array) -> Array:
     """The number of nonzero canonical signed digits of each value."""
     size = np.abs(values).astype(np.uint64)

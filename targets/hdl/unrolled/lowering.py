@@ -159,7 +159,9 @@ class Unroller:
 
     @UNROLL_RULES.rule(Select)
     def _select(self, node: Node) -> Array:
-        lanes = zip(*(np.broadcast_to(self.numbers(x), node.output.shape).flat for x in node.inputs))
+        lanes = zip(
+            *(np.broadcast_to(self.numbers(x), node.output.shape).flat for x in node.inputs)
+        )
         chosen = (chosen_leaf(self.circuit, *x) or arith.choose(self.dp, *x) for x in lanes)
         return _objects(chosen, -1)
 
