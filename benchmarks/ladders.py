@@ -1,5 +1,7 @@
 """Ladders of intervals for four small networks, each step simulated and synthesised."""
 
+from itertools import pairwise
+
 import hwexport
 from benchmarks import networks
 from benchmarks.common import table
@@ -32,7 +34,7 @@ def prepare(name, work):
 
 def faults_of(costs):
     """What is wrong with the costs of one ladder."""
-    faults = [f"{b:,} follows {a:,}" for a, b in zip(costs, costs[1:]) if b > RISE * a]
+    faults = [f"{b:,} follows {a:,}" for a, b in pairwise(costs) if b > RISE * a]
     middle = costs[len(costs) // 2]
     return faults + [f"the middle step costs {middle:,}"] * (middle > MIDDLE * costs[0])
 

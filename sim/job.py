@@ -81,7 +81,7 @@ def write_inputs(work: Path, core: SimulatedCore, inputs: Sequence[Array], seed:
     stalls = plan_stalls(
         seed, count if handshake else 1, len(inputs[0]), core.interval, core.latency
     )
-    if not handshake and core.interval > 1:
+    if any(port.waking_cycles for port in core.inputs):
         stalls = paced(stalls, core.interval)
     np.broadcast_to(stalls.pauses, (len(stalls.pauses), count)).tofile(work / "stalls.bin")
     if images and stalls.reset_at:  # or the reset would nearly always come during the load

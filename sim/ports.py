@@ -12,7 +12,7 @@ PORT_BITS = tuple(8 << n for n in range(13))
 """The widths that `--port-bits` may have."""
 
 WAKING_CYCLES = 8
-"""After a reset, a core with no handshake and an interval above one takes no sample for so long."""
+"""The cycles that a folded core needs after a reset, for its constant streams to fill."""
 
 Resync = Literal["tlast", "tuser"]
 """The signal that marks an input's frames: on their last beat, or on their first."""
@@ -34,6 +34,8 @@ class StreamPort:
     """With `--port-bits`, the width of `tdata`. A sample's `elements` then lie back to back."""
     elements: int | None = None
     resync: Resync | None = None
+    waking_cycles: int | None = None
+    """An input with no handshake must get no sample for so long after a reset."""
 
     def with_width(self, data_bits: int) -> "StreamPort":
         beats = ceil_div(self.size * self.element_bits, data_bits)

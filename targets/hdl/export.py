@@ -10,7 +10,7 @@ from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
 from hwexport.progress import working
 from hwexport.sim.loading import IMAGE_FILE, Loads
-from hwexport.sim.ports import StreamPort
+from hwexport.sim.ports import WAKING_CYCLES, StreamPort
 from hwexport.targets.base import Exported
 from hwexport.targets.hdl.boards.catalog import Board, SerialBoard, ZynqBoard, find_board
 from hwexport.targets.hdl.boards.planning import plan_for_board, with_dma_width
@@ -52,7 +52,8 @@ def _ports(
 
     inputs = side("s", model.inputs, model.graph.inputs, streams.inputs)
     outputs = side("m", model.outputs, model.graph.outputs, streams.outputs)
-    return [replace(port, resync=request.resync) for port in inputs], outputs
+    waking = WAKING_CYCLES if request.plain and isinstance(design, Design) else None
+    return [replace(x, resync=request.resync, waking_cycles=waking) for x in inputs], outputs
 
 
 def _core(

@@ -34,6 +34,16 @@ class LoopStages:
 
 
 @dataclass
+class Release:
+    """When a network with no handshake gives its results. The scheduler sets the cycles."""
+
+    registers: list[Stage]
+    """With several outputs, their last stages, which all step in the same cycle."""
+    latency: int = 0
+    interval: int = 0
+
+
+@dataclass
 class Network:
     inputs: list[StreamType] = field(default_factory=list)
     outputs: list[StreamType] = field(default_factory=list)
@@ -45,6 +55,7 @@ class Network:
     loops: list[LoopStages] = field(default_factory=list)
     states: dict[Stage, Stage] = field(default_factory=dict)
     """For each state that returns: its `Preset`, and the FIFO before it. They lead `stages`."""
+    release: Release | None = None
 
     def insert(self, index: int, stage: Stage, owner: Stage) -> None:
         """Add a helper stage, which counts as part of the node of `owner`."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from hwexport.ir.graph import Array
-from hwexport.targets.hdl.dataflow.network import LoopStages, Network
+from hwexport.targets.hdl.dataflow.network import LoopStages, Network, Release
 from hwexport.targets.hdl.dataflow.stage import Stage, StreamType
 from hwexport.targets.hdl.dataflow.stages.adapters import Skid
 from hwexport.targets.hdl.dataflow.stages.movement import Fifo, Register
@@ -109,6 +109,22 @@ class _Scheduler:
         vacated = _next(arrivals, self.interval) - 1 - stage.recovery
         deadlines = np.minimum(vacated, times(stage.holds))
         self.offers[stage.output] = _Offer(arrivals, deadlines)
+
+    def place_release(self, release: Release) -> None:
+        """Make the outputs wait for the last of them, and set the latency."""
+
+        def arrivals(streams: Sequence[StreamType]) -> set[int]:
+            offers = (self.offers.get(self.network.wires(x)) for x in streams)
+            return {int(offer.arrivals[0]) for offer in offers if offer} or {1}
+
+        early = arrivals([stage.inputs[0] for stage in release.registers])
+        start = np.array([max(early) + _FIFO_CYCLES * (len(early) > 1)])
+        for stage in release.registers:
+            if offer := self.offers.get(self.network.wires(stage.inputs[0])):
+                self._offer(stage, self._direct(stage, {0: offer}, [(np.zeros(1, int), start)]))
+            self.network.stages.append(stage)
+        (release.latency,) = arrivals(self.network.outputs)
+        release.interval = self.interval
 
     def place_state(self, preset: Stage, starts: Array) -> None:
         """Schedule a state as if it returned in time."""
@@ -252,15 +268,18 @@ def _place_all(network: Network, states: _StateTimes) -> tuple[int, list[int]]:
     scheduler = _Scheduler(network, interval)
     periods = []
     loops = {stage: loop for loop in network.loops for stage in loop.stages}
-    for stage in stages:
+    release = network.release
+    for stage in (x for x in stages if not (release and x in release.registers)):
         if stage in network.states:
             scheduler.place_state(stage, states.starts[stage])
         elif stage not in loops and stage not in network.states.values():
-            scheduler.place(stage, stage in states.hurried)
+            scheduler.place(stage, stage in states.hurried or bool(release))
         elif stage not in loops:
             network.stages.append(stage)
         elif stage is loops[stage].stages[0]:
             periods.append(scheduler.place_loop(loops[stage]))
+    if release:
+        scheduler.place_release(release)
     states.needed = {x: scheduler.size_store(x, starts) for x, starts in states.starts.items()}
     return interval, periods
 

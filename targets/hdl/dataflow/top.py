@@ -13,6 +13,7 @@ from hwexport.sim.loading import checksum_port, weights_port
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.dataflow.loader import IdleDetector, Loader
 from hwexport.targets.hdl.dataflow.network import Network
+from hwexport.targets.hdl.dataflow.plain import release_pulse
 from hwexport.targets.hdl.dataflow.port_widths import element_shape, saturated
 from hwexport.targets.hdl.dataflow.resync import FrameGuard
 from hwexport.targets.hdl.dataflow.sharing import SharedMultipliers
@@ -176,8 +177,9 @@ class Top(Shell):
             stream_type: self.input(port, stream_type)
             for port, stream_type in zip(inputs, network.inputs)
         }
-        if not outputs[0].handshake:
-            sources = dict(zip(sources, self._in_step(list(sources.values()))))
+        if network.release:  # a sample is taken only in a cycle in which all inputs are valid
+            taken_now = hdl.Cat(x.valid for x in sources.values()).all()
+            sources = {key: self._after(x, taken_now) for key, x in sources.items()}
         sinks = defaultdict(list)
         for stage, label in zip(network.stages, stage_names(network)):
             widths = [x.width for x in stage.inputs]
@@ -189,6 +191,9 @@ class Top(Shell):
             for stream_type, i in zip(stage.inputs, logic.i):
                 sinks[network.wires(stream_type)].append(i)
         results = list(map(self.output, outputs, network.outputs))
+        if network.release:
+            is_due = release_pulse(self.m, network.release, taken_now)
+            results = [self._before(x, is_due) for x in results]
         for result, stream_type in zip(results, network.outputs):
             sinks[network.wires(stream_type)].append(result)
         for stream_type, source in sources.items():
@@ -201,13 +206,19 @@ class Top(Shell):
             detector = IdleDetector(list(zip(taken, inputs)), list(zip(results, outputs)))
             self._add_loader(bus, loading, detector, outputs[0].data_bits)
 
-    def _in_step(self, sources: Sequence[Any]) -> list[Any]:
-        """With no handshake, a sample is taken only in a cycle in which all inputs are valid."""
-        gated = [stream.Signature(len(x.payload)).create(path=("sample",)) for x in sources]
-        valid = hdl.Cat(x.valid for x in sources).all()
-        for source, x in zip(sources, gated):
-            self.m.d.comb += [x.payload.eq(source.payload), x.valid.eq(valid), source.ready.eq(1)]
-        return gated
+    def _after(self, source: Any, valid: Wire) -> Any:
+        """The beats of an input that cannot be stalled, in the cycles in which `valid` is high."""
+        inner = stream.Signature(len(source.payload)).create(path=("sample",))
+        self.m.d.comb += [inner.payload.eq(source.payload), inner.valid.eq(valid)]
+        self.m.d.comb += source.ready.eq(1)
+        return inner
+
+    def _before(self, sink: Any, is_due: Wire) -> Any:
+        """A stream whose beats wait for `is_due`, and then go to an output that never stalls."""
+        inner = stream.Signature(len(sink.payload)).create(path=("result",))
+        self.m.d.comb += [sink.payload.eq(inner.payload), sink.valid.eq(inner.valid & is_due)]
+        self.m.d.comb += inner.ready.eq(is_due)
+        return inner
 
     def _add_loader(
         self, bus: LoadBus, loading: Wire, detector: IdleDetector, data_bits: int | None

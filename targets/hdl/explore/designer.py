@@ -19,7 +19,7 @@ from hwexport.targets.hdl.dataflow.loader import loader_cost
 from hwexport.targets.hdl.dataflow.loops import Previous, open_scans
 from hwexport.targets.hdl.dataflow.lowering import NodeChoice, StageLowering
 from hwexport.targets.hdl.dataflow.network import Network
-from hwexport.targets.hdl.dataflow.plain import fit_plain_ports
+from hwexport.targets.hdl.dataflow.plain import fit_plain_ports, timer_cost
 from hwexport.targets.hdl.dataflow.port_widths import fit_port_widths
 from hwexport.targets.hdl.dataflow.sharing import share_multipliers
 from hwexport.targets.hdl.dataflow.stage import Stage
@@ -57,7 +57,8 @@ class Design:
 
     @cached_property
     def latency(self) -> int:
-        return latency(self.network)
+        release = self.network.release
+        return release.latency if release else latency(self.network)
 
     @property
     def multipliers(self) -> int:
@@ -65,7 +66,8 @@ class Design:
 
     @cached_property
     def cost(self) -> Cost:
-        return Cost.total(stage.cost for stage in self.network.stages) + loader_cost(self.network)
+        stages = Cost.total(stage.cost for stage in self.network.stages)
+        return stages + loader_cost(self.network) + timer_cost(self.network)
 
 
 @dataclass(frozen=True)

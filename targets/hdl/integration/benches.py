@@ -4,7 +4,7 @@ import numpy as np
 
 from hwexport.ir.stimuli import stimuli
 from hwexport.sim.loading import checksum_of
-from hwexport.sim.ports import WAKING_CYCLES, StreamPort
+from hwexport.sim.ports import StreamPort
 from hwexport.targets.base import ReferenceRunner
 from hwexport.targets.hdl.integration.core import ExportedCore, filled
 
@@ -77,7 +77,8 @@ def bench_files(core: ExportedCore) -> dict[str, str]:
         lines = (beat[::-1].tobytes().hex() + "\n" for beat in stream.pack(codes))
         files[f"tb/{top}_{stream.prefix}.mem"] = "".join(lines)
     pins = [f"{stream.prefix}_{pin}" for stream in streams for pin in (*stream.pins, *stream.flags)]
-    shared = {"top": top, "samples": samples, "limit": limit, "waking": WAKING_CYCLES}
+    waking = max((port.waking_cycles or 0 for port in core.inputs), default=0)
+    shared = {"top": top, "samples": samples, "limit": limit, "waking": waking}
     files[f"tb/{top}_tb.v"] = filled(
         "bench.v",
         **shared,

@@ -1,6 +1,5 @@
 """The part of an export's README that concerns the Verilog."""
 
-from hwexport.sim.ports import WAKING_CYCLES
 from hwexport.targets.hdl.figures import ImageFigures
 from hwexport.targets.hdl.integration.core import CorePort, ExportedCore, filled
 
@@ -28,10 +27,8 @@ _PLAIN = """\
 - There is no `tready` and no `tlast`. A sample is taken in every cycle in which the `tvalid` of all
   inputs is high, and its results are offered for one cycle, after a fixed latency."""
 _SPACED = """\
-- There is no `tready` and no `tlast`. A sample is taken in every cycle in which the `tvalid` of all
-  inputs is high. Each output gives its results in order, each for one cycle.
-- **Samples must be at least {interval:,} cycles apart,** and the first must come {waking} or more
-  cycles after a reset. The core cannot stall, so one that comes sooner can be lost."""
+- **Samples must be at least {interval:,} cycle(s) apart,** and the first must come {waking} or more
+  cycles after a reset. The core cannot stall. If a sample comes sooner, reset it."""
 _RAGGED = """\
 - A port with `tkeep` has a last beat that is only partly used, and `tkeep` marks its bytes."""
 
@@ -56,9 +53,8 @@ def _rules(core: ExportedCore) -> str:
     if any("tkeep" in x.pins for x in ports):
         rules.append(_KEEP if is_dense else _RAGGED)
     if not port.handshake:
-        interval = core.figures.ii_cycles
-        spaced = _SPACED.format(interval=interval, waking=WAKING_CYCLES)
-        return "\n".join([*rules, spaced if interval > 1 else _PLAIN])
+        spaced = _SPACED.format(interval=core.figures.ii_cycles, waking=port.waking_cycles)
+        return "\n".join([*rules, _PLAIN, *([spaced] if port.waking_cycles else [])])
     return "\n".join([*rules, _FRAMES[port.resync], *([_FLAGS] if port.resync else []), _STALLS])
 
 

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import hwexport
+from hwexport.bundle.folder import read_hwx
 from hwexport.config.gathering import gather
 from hwexport.ir.graph import Builder
 from hwexport.ir.ops.movement import Concat, Take
 from hwexport.ir.ops.pointwise import Binary, Constant, Rescale
 from hwexport.ir.ops.reductions import Conv, Reduce
 from hwexport.ir.ops.window import WindowAxis
+from hwexport.ir.stimuli import stimuli
 from hwexport.targets.hdl.dataflow import beats, moves
 from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.options import VerilogOptions
@@ -27,7 +29,7 @@ from tests.support.commands import command, report
 from tests.support.layers import layers
 from tests.support.long_axes import FOLDED, long_graph, source
 from tests.support.planting import plant
-from tests.support.targets import check_verilog, save_graph
+from tests.support.targets import check_verilog, save_graph, simulate
 
 NARROW = {"codes": (0, 15), "weights": (-8, 7)}
 CNN = layers((4, 6, 1), (2, 3, 1), (2, 1, 1), **NARROW)
@@ -86,7 +88,9 @@ def test_a_digit_serial_layer_keeps_its_bits_and_its_cycles(
     constants = numbers.integers(-500, 500, 4), np.array([3, 4, 5, 4]), np.array(-900), np.array(99)
     y = b.add(Rescale((np.array([1, 2, 3, -1]),), *constants, rounding), y, origin=("layer",))
     fabric = {"*": {"multipliers": "fabric"}}
-    design = verified(b.finish([x], [y]), tmp_path, ii=ii, clock=200 if window else 50, layers=fabric)
+    design = verified(
+        b.finish([x], [y]), tmp_path, ii=ii, clock=200 if window else 50, layers=fabric
+    )
     assert lanes_of(design) == [lanes]
     assert (design["multipliers"], design["unrolled_macs"]) == (0, y.rows * weights.size)
 
@@ -199,12 +203,13 @@ def test_plain_ports_serve_a_folded_design(tmp_path):
     x, z = source(6, 2), source(6, 1)
     weights = np.random.default_rng(0).integers(-9, 9, (2, 3, 2))
     y = b.add(Conv(weights, (WindowAxis(3, 1, 1, 1, 1),)), x, origin=("layer",))
-    graph = b.finish([x, z], [b.add(Binary("max"), y, z), b.add(Constant(np.arange(2), (2,)))])
-    design = verified(graph, tmp_path, ii=18, interface="plain", layers=FOLDED)
+    outputs = b.add(Binary("max"), y, z), b.add(Constant(np.arange(2), (2,))), z
+    design = verified(b.finish([x, z], outputs), tmp_path, ii=18, interface="plain", layers=FOLDED)
     out = tmp_path / "out"
-    assert design["ii_cycles"] > 1
+    finished = simulate(out, "icarus", stimuli(read_hwx(tmp_path / "graph.hwx"), 6)).finished
+    assert set(np.diff(finished)) == {design["ii_cycles"]} != {1}
     assert "tready" not in (out / "rtl/graph.v").read_text().split("module graph(")[1].split(";")[0]
-    assert f"at least {design['ii_cycles']} cycles apart" in (out / "README.md").read_text()
+    assert f"at least {design['ii_cycles']} cycle(s) apart" in (out / "README.md").read_text()
     sources = "../tb/graph_tb.v", *(path.name for path in out.glob("rtl/*.v"))
     assert locate.run(["iverilog", "-o", "../bench", *sources], out / "rtl").returncode == 0
     assert "PASS" in locate.run(["vvp", "../bench"], out / "rtl").stdout

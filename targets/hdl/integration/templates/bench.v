@@ -43,7 +43,7 @@ module @@{top}_tb_source #(
 );
   reg [WIDTH-1:0] beats[0:BEATS*SAMPLES-1];
   reg [31:0] noise = SEED;
-  integer sent = 0, rest = SPACING > 1 ? @@waking : 0;
+  integer sent = 0, rest = @@waking;
   initial $readmemh(FILE, beats);
   always @(posedge aclk) begin
     noise <= noise * 1664525 + 1013904223;
