@@ -14,12 +14,11 @@ from hwexport.tools import locate
 from tests.support import forests
 
 SAMPLES = 200
-SEEDED = {"40 trees of depth 4": (40, 4), "10 trees of depth 6": (10, 6)}
+SEEDED = {"40 trees of depth 4": (40, 4)}
 ROWS = (  # the model, and the bits and integer bits of its inputs
     ("conifer_bdt", 18, 8),
     ("conifer_bdt", 12, 6),
     ("40 trees of depth 4", 16, 6),
-    ("10 trees of depth 6", 16, 6),
 )
 BENCH = """module bench;
   reg clk = 0;

@@ -7,6 +7,8 @@ import hwexport
 from hwexport.bundle.folder import read_hwx
 from hwexport.errors import Refusal
 from hwexport.frontend.importer import import_model
+from hwexport.targets.hdl.request import Request
+from hwexport.targets.hdl.unrolled.design import unroll
 from tests.support.builder import Net, assert_close, oracle, quantized
 from tests.support.forests import AGGREGATES, ML, MODES, TRANSFORMS, grow, indexed, listed
 from tests.support.targets import check_both, check_verilog
@@ -264,6 +266,28 @@ def test_both_targets_and_a_result_every_clock(tmp_path):
     model = agrees(net, outputs, tmp_path, 40, input_format="Q2.2", bits=8)
     check_both(model)
     assert check_verilog(model, ii=1, interface="plain")["ii_cycles"] == 1
+
+
+@pytest.mark.parametrize("part", ["xc7z020", "lfe5u-85f-8"])
+def test_unrolled_trees_of_every_depth_reach_the_right_leaves(part, tmp_path):
+    """Some are merged into one table, some share an adder's LUTs, and some exceed a LUT."""
+    net = Net("depths")
+    x, values = quarters(net, 8)
+    trees = [grow(net.rng, values, depth, stop=0.25) for depth in (1, 2, 2, 3, 3, 4, 4, 5, 5, 8)]
+    samples = net.draw(150)
+    model = agrees(net, regressor(net, x, trees), tmp_path, input_format="Q2.2")
+    hwexport.verilog(model, tmp_path / "out", ii=1, part=part)
+    found = hwexport.run(tmp_path / "out", samples, on="icarus")
+    np.testing.assert_equal(found, hwexport.run(model, samples))
+
+
+def test_an_unrolled_tree_takes_few_luts_for_each_bit_of_its_leaves(tmp_path):
+    net = Net("small")
+    x, values = quarters(net, 8)
+    trees = [grow(net.rng, values, 3, stop=0) for _ in range(16)]
+    model = agrees(net, regressor(net, x, trees), tmp_path, input_format="Q2.2")
+    design = unroll(read_hwx(model).graph, Request(ii=1, plain=True))
+    assert design.cost.lut < 2 * 8 * len(trees)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from hwexport.targets.hdl.adders import counters
 from hwexport.targets.hdl.adders.circuit import Circuit
 from hwexport.targets.hdl.adders.compressor_tree import add_up
 from hwexport.targets.hdl.adders.matrices import ConstantMatrix, shared_sums
@@ -126,7 +127,44 @@ def solved(weights, ranges):
 def test_a_matrix_costs_far_less_than_an_adder_for_each_digit():
     weights = np.random.default_rng(0).integers(-128, 128, (12, 4))
     circuit, _ = solved(weights, [(0, 255)] * 12)
-    assert sum(cell.luts for cell in circuit.cells) < 0.7 * 8 * csd_digit_counts(weights).sum()
+    assert sum(cell.luts for cell in circuit.cells) < 0.6 * 8 * csd_digit_counts(weights).sum()
+
+
+@pytest.mark.parametrize("inverted", [0, 0.5, 0.9])
+def test_a_tall_tree_is_near_the_bound_of_full_counters(inverted):
+    circuit = Circuit(Fabric(XC7, 100))
+    generator = np.random.default_rng(0)
+    rows = np.array([circuit.cell("input", (), 12) for _ in range(24)])
+    rows ^= generator.random((24, 1)) < inverted
+    total = add_up(circuit, [*rows.T.tolist(), [], [], [], [], []])
+    assert sum(cell.luts for cell in circuit.cells) < 0.7 * (rows.size - len(total))
+    found = Evaluated(circuit, generator.integers(0, 1 << 12, (64, 24)))
+    np.testing.assert_array_equal(found.unsigned(total), sum(map(found.unsigned, rows)))
+
+
+def test_plain_adders_finish_what_the_plans_leave(monkeypatch):
+    monkeypatch.setattr(counters, "levels_for", lambda *arguments: 2)
+    monkeypatch.setattr(counters, "_MAX_PLANS", 1)
+    circuit = Circuit(Fabric(XC7, 100))
+    rows = np.array([circuit.cell("input", (), 4) for _ in range(20)])
+    total = add_up(circuit, [*rows.T.tolist(), [], [], [], [], []])
+    found = Evaluated(circuit, samples := np.random.default_rng(0).integers(0, 16, (64, 20)))
+    np.testing.assert_array_equal(found.unsigned(total), samples.sum(1))
+
+
+def test_a_digit_of_any_minimal_form_is_shared():
+    """Each weight of the first input has the digit 2, but 3 = 4 - 1 and 11 = 16 - 4 - 1 hide it."""
+    graph = adder_graph(np.array([[2, 3, 11], [1, 1, 1]]), [255, 255], CseMethod(1, 0.6))
+    assert forms_of(graph)[0][2].tolist() == [2, 1]
+
+
+def test_no_register_parts_a_digit_from_its_adder():
+    weights = np.random.default_rng(0).integers(-128, 128, (6, 3))
+    circuit, outputs = solved(weights, [(-128, 127)] * 6)
+    timing = Pipeliner(circuit, outputs)
+    pipeline = timing.cut(timing.stages_for(0), 0)
+    (cost,) = costs_by_layer(circuit, pipeline).values()
+    assert cost.lut == sum(circuit.cells[index].luts for index in pipeline.stage_of)
 
 
 def test_a_matrix_of_several_blocks_gives_the_product():
