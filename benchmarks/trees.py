@@ -61,7 +61,7 @@ def classifier(name):
 
 
 def scorer(model):
-    """The same trees with the sum of the leaves as their one output, which is what conifer gives."""
+    """The same trees with the sum of the leaves as their one output, as in conifer."""
     lists = {
         x.name.replace("class_", "target_"): onnx.helper.get_attribute_value(x)
         for x in model.graph.node[0].attribute

@@ -15,9 +15,9 @@ Kind = Literal["input", "add", "count", "table", "leaf", "other"]
 
 
 class Digit(NamedTuple):
-    """A function of a few bits that has no LUT yet. Bit n of `truth` is its value at index n."""
+    """A function of a few bits that has no LUT yet. Bit n of `truth` is its value if they read n."""
 
-    index: Bits
+    inputs: Bits
     truth: int
 
 
@@ -49,9 +49,9 @@ def _simplified(x: Bit | Digit) -> Bit | Digit:
     """A digit that is a constant, a bit or its inverse is just that literal."""
     if not isinstance(x, Digit):
         return x
-    if x.truth in (0, (1 << (1 << len(x.index))) - 1):
+    if x.truth in (0, (1 << (1 << len(x.inputs))) - 1):
         return x.truth & 1
-    return x.index[0] ^ (x.truth & 1) if len(x.index) == 1 else x
+    return x.inputs[0] ^ (x.truth & 1) if len(x.inputs) == 1 else x
 
 
 class Circuit:
@@ -133,7 +133,7 @@ class Circuit:
         """`x` on a wire. A digit gets a LUT of its own."""
         x = _simplified(x)
         if isinstance(x, Digit):
-            (x,) = self.table(x.index, [x.truth >> n & 1 for n in range(1 << len(x.index))])
+            (x,) = self.table(x.inputs, [x.truth >> n & 1 for n in range(1 << len(x.inputs))])
         return x
 
     def table(self, index: Sequence[Bit], entries: Sequence[int], kind: Kind = "table") -> Bits:

@@ -20,7 +20,7 @@ _LEVEL_COST = 0.04
 
 @lru_cache(maxsize=4096)
 def _truth_tables(weights: tuple[int, ...], constant: int) -> list[tuple[list[int], int]]:
-    """For each digit of a weighted sum of bits: the bits that it depends on, and its truth table."""
+    """For each digit of a weighted sum of bits: the bits that it reads, and its truth table."""
 
     def total(places: Sequence[int], row: int) -> int:
         return constant + sum(weights[at] for n, at in enumerate(places) if row >> n & 1)
@@ -48,9 +48,9 @@ def _add_counter(
         if 1 in column and sum(weights) + constant + (1 << at) < 1 << size:
             column.remove(1)
             constant += 1 << at
-    for column, (places, truth) in zip(digits[c:], _truth_tables(weights, constant)):
+    for own, (places, truth) in zip(digits[c:], _truth_tables(weights, constant)):
         if truth:
-            column.append(Digit(tuple(live[at][1] for at in places), truth))
+            own.append(Digit(tuple(live[at][1] for at in places), truth))
 
 
 @dataclass
@@ -159,8 +159,8 @@ def _level(circuit: Circuit, columns: Columns, digits: Digits, level: int, left:
             chain.carry = min(wires[chain.start], key=lambda bit: bit & 1 != chain.inverted)
             wires[chain.start].remove(chain.carry)
     for c, step in enumerate(steps):
-        for own, above in step.counters:
-            weighted = [(bit, 1) for bit in _take_inputs(wires[c], own)]
+        for here, above in step.counters:
+            weighted = [(bit, 1) for bit in _take_inputs(wires[c], here)]
             weighted += [(bit, 2) for bit in _take_inputs(wires[c + 1], above)] if above else []
             _add_counter(columns, digits, c, weighted)
         columns[c] += wires[c]

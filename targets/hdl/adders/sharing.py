@@ -1,8 +1,8 @@
 """Turns a constant matrix into a shift-and-add graph, by common subexpression elimination.
 
-The pair of terms whose sharing saves the most LUTs becomes an adder, until no pair saves any. A term
-is a digit of any minimal signed-digit form of a weight, so 3 offers 2 and 1 as well as 4 and -1. The
-terms that remain of each output go to one compressor tree.
+The pair of terms whose sharing saves the most LUTs becomes an adder, until no pair saves any. A
+term is a digit of any minimal signed-digit form of a weight, so 3 offers 2 and 1 as well as 4 and
+-1. The terms that remain of each output go to one compressor tree.
 """
 
 import heapq
