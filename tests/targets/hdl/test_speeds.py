@@ -88,9 +88,8 @@ def test_a_digit_serial_layer_keeps_its_bits_and_its_cycles(
     constants = numbers.integers(-500, 500, 4), np.array([3, 4, 5, 4]), np.array(-900), np.array(99)
     y = b.add(Rescale((np.array([1, 2, 3, -1]),), *constants, rounding), y, origin=("layer",))
     fabric = {"*": {"multipliers": "fabric"}}
-    design = verified(
-        b.finish([x], [y]), tmp_path, ii=ii, clock=200 if window else 50, layers=fabric
-    )
+    clock = 200 if window else 50
+    design = verified(b.finish([x], [y]), tmp_path, ii=ii, clock=clock, layers=fabric)
     assert lanes_of(design) == [lanes]
     assert (design["multipliers"], design["unrolled_macs"]) == (0, y.rows * weights.size)
 
