@@ -25,7 +25,7 @@ NAMES = (
     "scale",
     "growth",
 )
-ON_REQUEST = ("calibration", "xilinx", "gpu")
+ON_REQUEST = ("calibration", "fastest", "xilinx", "gpu")
 
 
 def main(names):

@@ -5,7 +5,7 @@ import numpy as np
 from hwexport.ir.stimuli import stimuli
 from hwexport.sim.loading import checksum_of
 from hwexport.sim.memory_port import ERROR_PIN, SIMULATED_BASE, memory_pins
-from hwexport.sim.ports import WAKING_CYCLES, StreamPort
+from hwexport.sim.ports import StreamPort
 from hwexport.targets.base import ReferenceRunner
 from hwexport.targets.hdl.integration.core import ExportedCore, filled
 from hwexport.targets.hdl.integration.memory import memory_instance
@@ -84,7 +84,8 @@ def bench_files(core: ExportedCore) -> dict[str, str]:
     if dram := core.figures.dram:
         pins += memory_pins(dram.data_bits)
         instances.append(memory_instance(core))
-    shared = {"top": top, "samples": samples, "limit": limit, "waking": WAKING_CYCLES}
+    waking = max((port.waking_cycles or 0 for port in core.inputs), default=0)
+    shared = {"top": top, "samples": samples, "limit": limit, "waking": waking}
     files[f"tb/{top}_tb.v"] = filled(
         "bench.v",
         **shared,

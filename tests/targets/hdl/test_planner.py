@@ -7,13 +7,17 @@ import pytest
 from hwexport import InputError, TargetError
 from hwexport.config.gathering import gather
 from hwexport.ir.cost import macs
+from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.devices.parts import find_part
+from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.explore.planner import plan
 from hwexport.targets.hdl.options import VerilogOptions
 from tests.support.layers import layers
 
 CNN = layers((16, 16, 3), (12, 3, 1), (0, 3, 2), (20, 1, 1), (24, 3, 1))
 MLP = layers((200,), (48, 1, 1), (48, 1, 1), (10, 1, 1))
+IN_DSPS = {"*": {"multipliers": "dsp"}}
+"""It rules out adder graphs, which for these layers take seconds to solve."""
 
 
 def planned(graph, **options):
@@ -37,7 +41,7 @@ def stage_of(design, layer):
 
 @pytest.mark.parametrize("ii", [768, 2400, 7000])
 def test_multipliers_stay_busy(ii):
-    design = planned(CNN, ii=ii)
+    design = planned(CNN, ii=ii, layers=IN_DSPS)
     assert design.interval <= ii
     assert sum(map(macs, CNN.nodes)) / (design.multipliers * design.interval) > 0.85
 
@@ -59,10 +63,10 @@ def test_a_part_alone_gives_the_fastest_design_that_fits(name):
 @pytest.mark.parametrize(
     ("graph", "asked", "told"),
     [
-        (CNN, {"ii": 100}, ["an input has 256 position"]),
+        (CNN, {"ii": 100, "layers": IN_DSPS}, ["'layer0' has 256 position"]),
         (CNN, {"ii": 300, "part": "ice40up5k"}, ["8 DSPs", "'layer3' 922"]),
         (CNN, {"fps": 5e4, "part": "lfe5u-12f"}, ["--fps 50000", "LUTs ('layer3'", "12,096"]),
-        (CNN, {"latency": 50}, ["--latency 50", "'layer0'"]),
+        (CNN, {"latency": 50, "layers": IN_DSPS}, ["--latency 50", "'layer0'"]),
         (MLP, {"latency": 60, "part": "xc7s15"}, ["--latency 60", "LUTs", "'layer0'"]),
         (MLP, {"part": "ice40hx1k"}, ["at any speed", "block RAMs ('layer0'", "has 16"]),
         (MLP, {"ii": 500, "layers": {"layer1": {"ii": 3000}}}, ["'layer1' takes 2,304 cycles"]),
@@ -168,3 +172,11 @@ def test_an_ordering_code_gives_vivados_name(code, name):
 def test_an_ordering_code_gives_nextpnr_its_package_and_grade(code, options):
     part = find_part(code)
     assert " ".join(part.family.nextpnr.part_options(part)) == options
+
+
+def test_options_that_fit_are_found_where_no_single_swap_helps():
+    """Saving a DSP takes more LUTs than are left, until another piece moves to block RAM."""
+    part = find_part("own", {"own": {"family": "xc7", "lut": 125, "dsp": 99, "bram": 1}})
+    arithmetic = [(Cost(dsp=100), 0), (Cost(lut=100, dsp=99), 0)]
+    memory = [(Cost(lut=100), 0), (Cost(bram=1), 0)]
+    assert Budget(part.family, part).pick([arithmetic, memory], Cost()) == [1, 1]
