@@ -19,7 +19,7 @@ _NEXT_LINE = 20.0
 
 
 @dataclass(eq=False)
-class _Task:
+class _Activity:
     label: str
     total: int | None
     done: int = 0
@@ -41,7 +41,7 @@ class _Task:
         return text + (f", {left:.0f} s left" if left < 100 else f", {left / 60:.0f} min left")
 
 
-_tasks: list[_Task] = []
+_tasks: list[_Activity] = []
 _START = time.monotonic()
 
 
@@ -90,7 +90,7 @@ def _bars() -> "Progress":
 @contextmanager
 def working(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Show progress while the block runs. Yields a function that advances it."""
-    task = _Task(label, total)
+    task = _Activity(label, total)
     bars = _bars() if _has_bars() else None
     with ExitStack() as stack:
         if bars:

@@ -8,7 +8,7 @@ from tests.support.targets import save_graph
 
 
 def test_the_time_left_follows_the_pace_so_far():
-    task = progress._Task("Running", 1000, started=5)
+    task = progress._Activity("Running", 1000, started=5)
     assert task.status(9) == "Running, 0%"
     task.done = 250
     task.advanced = 15

@@ -11,6 +11,7 @@ from hwexport.progress import working
 from hwexport.targets.hdl.boards.catalog import ZynqBoard, find_board
 from hwexport.targets.hdl.boards.planning import plan_for_board, with_dma_width
 from hwexport.targets.hdl.dataflow.stages.tiled import AdderGraphStage, TileStage
+from hwexport.targets.hdl.dram.design import SharedDesign
 from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.explore.designer import Design
 from hwexport.targets.hdl.explore.search import IntervalSearch
@@ -26,7 +27,7 @@ _FLAT = 0.95
 """A ladder ends when two steps together leave this much of the cost."""
 
 
-def _plan(graph: Graph, request: Request) -> Design | Unrolled:
+def _plan(graph: Graph, request: Request) -> Design | Unrolled | SharedDesign:
     if not request.board:
         return plan_with_ports(graph, request)
     board = find_board(request.board)
@@ -35,9 +36,11 @@ def _plan(graph: Graph, request: Request) -> Design | Unrolled:
     return plan_for_board(graph, request, board)
 
 
-def _styles(design: Design | Unrolled) -> list[str]:
+def _styles(design: Design | Unrolled | SharedDesign) -> list[str]:
     if isinstance(design, Unrolled):
         return ["unrolled"]
+    if isinstance(design, SharedDesign):
+        return ["shared engine"]
     stages = design.network.stages
     digits = [x.layer.digits for x in stages if isinstance(x, AdderGraphStage)]
     found = {

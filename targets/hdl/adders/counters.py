@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from hwexport.targets.hdl.adders.circuit import Bit, Circuit, Columns, Digit, Digits
-from hwexport.targets.hdl.adders.schedule import Height, Step, levels_for, plan_level
+from hwexport.targets.hdl.adders.schedule import AdderStep, Height, levels_for, plan_level
 
 _MAX_PLANS = 4
 """A plan is a heuristic, and can leave a column too tall. After this many, plain adders finish."""
@@ -54,7 +54,7 @@ def _add_counter(
 
 
 @dataclass
-class _Chain:
+class _CounterChain:
     """A carry chain from column `start` upwards."""
 
     start: int
@@ -70,12 +70,12 @@ class _Chain:
         return range(self.start, self.start + self.length)
 
 
-def _chains(steps: Sequence[Step]) -> list[_Chain]:
+def _chains(steps: Sequence[AdderStep]) -> list[_CounterChain]:
     """The oldest chains run longest, and are the last to go without a digit."""
     chains = []
-    crossing: list[_Chain] = []
+    crossing: list[_CounterChain] = []
     for c, step in enumerate(steps):
-        new = [_Chain(c, n < step.carries) for n in range(step.chains - len(crossing))]
+        new = [_CounterChain(c, n < step.carries) for n in range(step.chains - len(crossing))]
         chains += new
         crossing = crossing[: step.chains] + new
         for chain in crossing:
@@ -83,7 +83,9 @@ def _chains(steps: Sequence[Step]) -> list[_Chain]:
     return chains
 
 
-def _choose_polarities(chains: Sequence[_Chain], steps: Sequence[Step], wires: Columns) -> None:
+def _choose_polarities(
+    chains: Sequence[_CounterChain], steps: Sequence[AdderStep], wires: Columns
+) -> None:
     supplies = [[sum(b == 1 or b & 1 == flip for b in bits) for bits in wires] for flip in (0, 1)]
     upright = [0] * len(wires)
     crossing = [0] * len(wires)
@@ -119,7 +121,7 @@ def _take_inputs(bits: list[Bit], count: int) -> list[Bit]:
     return taken
 
 
-def _build(circuit: Circuit, chain: _Chain, columns: Columns) -> None:
+def _build(circuit: Circuit, chain: _CounterChain, columns: Columns) -> None:
     flip = int(chain.inverted)
     top = [0] if chain.start + chain.length < len(columns) else []  # for the carry out
     a = [bit ^ flip for bit in chain.partners]

@@ -21,7 +21,7 @@ _MIN_BITS = 3
 _MUX_LUTS = 0.6
 
 
-class _Function(NamedTuple):
+class _LeafFunction(NamedTuple):
     """A number for each value of `index`."""
 
     bits: Bits
@@ -41,26 +41,26 @@ def _leaf_cell(circuit: Circuit, bit: Bit) -> int | None:
     return cell if bit > 1 and circuit.cells[cell].kind == "leaf" else None
 
 
-def _weighted(circuit: Circuit, driver: int, terms: Sequence[tuple[Bit, int]]) -> _Function:
+def _weighted(circuit: Circuit, driver: int, terms: Sequence[tuple[Bit, int]]) -> _LeafFunction:
     """The sum of bits of one cell, each times its weight."""
     cell = circuit.cells[driver]
     entries = [
         sum(k * ((entry >> (bit >> 1) - cell.nets.start ^ bit) & 1) for bit, k in terms)
         for entry in cell.detail
     ]
-    return _Function(cell.operands[0], np.array(entries, object))
+    return _LeafFunction(cell.operands[0], np.array(entries, object))
 
 
-def _function(circuit: Circuit, x: Num) -> _Function | None:
+def _function(circuit: Circuit, x: Num) -> _LeafFunction | None:
     if x.is_constant:
-        return _Function((), np.array([x.lo], object))
+        return _LeafFunction((), np.array([x.lo], object))
     driver, *others = {_leaf_cell(circuit, bit) for bit in x.wire}
     if others or driver is None:
         return None
     weights = [1 << n for n in range(len(x.wire))]
     weights[-1] *= -1 if x.lo < 0 else 1
     index, entries = _weighted(circuit, driver, list(zip(x.wire, weights)))
-    return _Function(index, entries.clip(x.lo, x.hi))
+    return _LeafFunction(index, entries.clip(x.lo, x.hi))
 
 
 def chosen_leaf(circuit: Circuit, condition: Num, a: Num, b: Num) -> Num | None:
@@ -90,14 +90,14 @@ def chosen_leaf(circuit: Circuit, condition: Num, a: Num, b: Num) -> Num | None:
     return Num(lo, hi, circuit.table(index, entries, "leaf") if lo < hi else None)
 
 
-def _merged(functions: Sequence[_Function], inputs: int) -> list[_Function]:
+def _merged(functions: Sequence[_LeafFunction], inputs: int) -> list[_LeafFunction]:
     """First-fit packing into sums that have at most `inputs` bits of index."""
-    full: list[_Function] = []
-    open_: list[_Function] = []
+    full: list[_LeafFunction] = []
+    open_: list[_LeafFunction] = []
     for new in sorted(functions, key=lambda x: -len(x.bits)):
         for at, old in enumerate(open_[-8:], max(len(open_) - 8, 0)):
             if len(index := tuple(dict.fromkeys(old.bits + new.bits))) <= inputs:
-                new = _Function(index, open_.pop(at).over(index) + new.over(index))
+                new = _LeafFunction(index, open_.pop(at).over(index) + new.over(index))
                 break
         (full if len(new.bits) == inputs else open_).append(new)
     return full + open_

@@ -46,7 +46,7 @@ class Height(NamedTuple):
     """The wires that arrive at each of the following levels."""
 
 
-class Step(NamedTuple):
+class AdderStep(NamedTuple):
     """What a level does in one column."""
 
     counters: tuple[Counter, ...]
@@ -95,7 +95,7 @@ def _digits(counter: Counter) -> int:
 
 
 @lru_cache(maxsize=1 << 14)
-def _moves(wires: int, digits: int, chains: int) -> list[tuple[Step, int, int, int, int, int]]:
+def _moves(wires: int, digits: int, chains: int) -> list[tuple[AdderStep, int, int, int, int, int]]:
     """Each step, with the wires and digits that it leaves here, its digits for the next two
     columns, and the wires that it borrows from the next."""
 
@@ -121,23 +121,23 @@ def _moves(wires: int, digits: int, chains: int) -> list[tuple[Step, int, int, i
             fused = min(most, count)
             carries = min(max(count - chains, 0), free - count)
             left = free - carries + max(chains - count, 0)
-            step = Step(counters, count, fused, carries)
+            step = AdderStep(counters, count, fused, carries)
             moves.append((step, left, ready - fused, ahead[0], ahead[1], borrowed))
     return moves
 
 
 @lru_cache(maxsize=4096)
-def plan_level(heights: tuple[Height, ...], levels: int) -> list[Step]:
+def plan_level(heights: tuple[Height, ...], levels: int) -> list[AdderStep]:
     """A step for each column, with `levels` more levels to follow this one."""
     # A state is the open chains, the digits for this column and the next, and the wires borrowed.
-    beam: list[tuple[tuple[int, int, int, int], tuple[float, tuple[Step, ...]]]]
+    beam: list[tuple[tuple[int, int, int, int], tuple[float, tuple[AdderStep, ...]]]]
     beam = [((0, 0, 0, 0), (0, ()))]
     for c, (wires, digits, later) in enumerate(heights):
         above = heights[c + 1].wires if c + 1 < len(heights) else 0
         has_next = c + 1 < len(heights)
         has_second = c + 2 < len(heights)
         arriving = later[0] if later else 0
-        found: dict[tuple[int, int, int, int], tuple[float, tuple[Step, ...]]] = {}
+        found: dict[tuple[int, int, int, int], tuple[float, tuple[AdderStep, ...]]] = {}
         for (chains, now, soon, lent), (cost, steps) in beam:
             for step, left, waiting, first, second, borrowed in _moves(
                 wires - lent, digits + now, chains

@@ -25,7 +25,7 @@ def _own(dp: Datapath, weight: Num) -> Num:
 
 
 @dataclass(frozen=True)
-class DotProducts:
+class LaneProducts:
     """The first `in_dsps` operands are multiplied in DSPs, and the rest in LUTs."""
 
     dsp: SharedDsp

@@ -15,7 +15,7 @@ from hwexport.targets.hdl.dataflow.folds import Fold
 from hwexport.targets.hdl.dataflow.stage import Steps, estimate_counters
 from hwexport.targets.hdl.dataflow.stages.accumulator import Accumulator
 from hwexport.targets.hdl.dataflow.stages.buffered import Buffered
-from hwexport.targets.hdl.dataflow.stages.dot_products import SPARSE_BITS, DotProducts
+from hwexport.targets.hdl.dataflow.stages.dot_products import SPARSE_BITS, LaneProducts
 from hwexport.targets.hdl.dataflow.stages.reduction import combine_all
 from hwexport.targets.hdl.devices.cost import Memory
 from hwexport.targets.hdl.devices.layouts import may_use_blocks
@@ -190,7 +190,7 @@ class Convolution(SlidingWindow):
         outputs = self.fold.outputs
         weights = self._read_weights(dp, valid)
         size = len(groups[0])
-        products = DotProducts(self._dsp, self._dsp_groups, self.in_dsps, self._uniform_lanes)
+        products = LaneProducts(self._dsp, self._dsp_groups, self.in_dsps, self._uniform_lanes)
 
         def group_sums(group: int) -> list[Num]:
             starts = range(group * size * outputs, (group + 1) * size * outputs, outputs)
