@@ -5,7 +5,6 @@ import select
 import threading
 import tty
 from contextlib import contextmanager, suppress
-from unittest import mock
 
 import numpy as np
 
@@ -14,9 +13,9 @@ from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.ops.pointwise import Rescale
 from hwexport.sim.serial_port import SimulatedSerial
-from hwexport.targets.hdl import port_planning
 from hwexport.targets.hdl.boards.runners import simulated_design
 from hwexport.targets.table import open_export
+from tests.support.dram import cramped
 from tests.support.layers import layers
 from tests.support.targets import save_graph
 
@@ -39,7 +38,7 @@ def crossed_ports(folder, factor=300):
 def in_dram(folder, graph=None, **options):
     """An export of a small model whose weights are in external memory."""
     model = save_graph(graph or layers((2, 2, 4), (8, 1, 1), (4, 3, 2)), folder)
-    with mock.patch.object(port_planning, "_on_chip", side_effect=hwexport.TargetError("")):
+    with cramped():
         hwexport.verilog(model, folder / "out", ii=20_000, **options)
     return folder / "out"
 

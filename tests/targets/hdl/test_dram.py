@@ -164,3 +164,10 @@ def test_a_global_pool_need_not_hold_its_image(tmp_path):
 def test_a_model_that_fits_stays_on_chip(tmp_path):
     path = save_graph(awkward_layers(0, (0, 15), (-8, 8)), tmp_path)
     assert not hwexport.verilog(path, tmp_path / "out", dram=4, ii=9000, part="xc7z020").get("dram")
+
+
+def test_a_state_is_refused(tmp_path):
+    g = Net()
+    path = g.save(g.conv(g.input(2, 8), 2, 4, (3,), pads=[2, 0]), tmp_path)
+    with pytest.raises(hwexport.InputError, match="cannot go with --state or --continuous"):
+        hwexport.verilog(path, tmp_path / "out", calib=g.draw(16), continuous="x:2", dram=4)
