@@ -1,7 +1,7 @@
 """Models in external memory: cycles and traffic from Verilator, and cells from Yosys."""
 
+import math
 import sys
-import time
 
 import hwexport
 from benchmarks import networks
@@ -29,19 +29,19 @@ def measure(name, options, limit, work):
     """A row of each table, and the targets that were missed."""
     (folder := work / name).mkdir()
     model = quantized_network(name, folder)
-    start = time.perf_counter()
     design = hwexport.verilog(model, folder / "out", **options)
-    seconds = time.perf_counter() - start
     verdict = hwexport.verify(folder / "out", samples=1)
     cells = hwexport.synth(folder / "out") if limit else {}
     dram = design["dram"]
     interval = verdict["ii_cycles"]
     moved = verdict["dram_read_bytes"], verdict["dram_written_bytes"]
+    planned = dram["read_bytes"], dram["written_bytes"]
     targets = {
         "bit-exact": verdict["passed"],
         "interval": interval <= (limit or interval),
         "predicted interval": abs(design["ii_cycles"] - interval) <= 0.05 * interval,
-        "predicted traffic": moved == (dram["read_bytes"], dram["written_bytes"]),
+        # Traffic is counted between two results, and a burst can be under way at either.
+        "predicted traffic": math.dist(moved, planned) <= 0.001 * sum(planned),
         "fit": not limit or cells["passed"],
     }
     speed = (
@@ -52,7 +52,6 @@ def measure(name, options, limit, work):
         f"{verdict['latency_cycles']:,}",
         *(f"{count / 1e6:.2f}" for count in moved),
         dram["limit"],
-        f"{seconds:.0f}",
     )
     size = (f"{cells[key]:,} ({design['estimate'][key]:,})" for key in design["estimate"])
     missed = [f"{name}: {target}" for target, met in targets.items() if not met]
@@ -63,7 +62,7 @@ def main(work):
     speeds, sizes, missed = zip(*(measure(*row, work) for row in ROWS))
     print("Measured (predicted)\n")
     header = "Model", "Part", "`--dram`", "Engine", "Interval", "Latency", "Read, MB"
-    table((*header, "Written, MB", "Limit", "Export, s"), speeds)
+    table((*header, "Written, MB", "Limit"), speeds)
     table(("Model", "LUT", "FF", "DSP", "BRAM kbit"), filter(None, sizes))
     if any(missed):
         sys.exit("Missed: " + "; ".join(target for row in missed for target in row))
