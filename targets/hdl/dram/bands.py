@@ -12,9 +12,9 @@ import numpy as np
 
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
-from hwexport.targets.hdl.dram.engine import Engine
+from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.layers import Layer
-from hwexport.targets.hdl.dram.tasks import Task, Tensor, Transfer
+from hwexport.targets.hdl.dram.tasks import StoredTensor, Task, Transfer
 
 _MAX_TASKS = 14
 _MAX_BANDS = 1024
@@ -26,9 +26,9 @@ class Segment:
     end: int
     progress: Mapping[Task, Array]
     """The steps that each task has done after each round. The first entry is zero."""
-    rings: Mapping[Tensor, int]
+    rings: Mapping[StoredTensor, int]
     """The pixels of each tensor that must be at hand, unless it is resident."""
-    loads: Mapping[Tensor, tuple[Array, Array]]
+    loads: Mapping[StoredTensor, tuple[Array, Array]]
     """For the tensors of earlier segments: each round's first needed pixel, and its end."""
     commands: Mapping[Task, int]
 
@@ -54,11 +54,11 @@ class Segmenter:
         rounds = np.arange(2 * bands + _MAX_TASKS if bands > 1 else 2)
         progress: dict[Task, Array] = {}
         commands: dict[Task, int] = {}
-        written: dict[Tensor, Array] = {}
-        needed: dict[Tensor, Array] = {}
-        loads: dict[Tensor, tuple[Array, Array]] = {}
-        rings: dict[Tensor, int] = {}
-        overlapped: set[Tensor] = set()
+        written: dict[StoredTensor, Array] = {}
+        needed: dict[StoredTensor, Array] = {}
+        loads: dict[StoredTensor, tuple[Array, Array]] = {}
+        rings: dict[StoredTensor, int] = {}
+        overlapped: set[StoredTensor] = set()
         for end, task in enumerate(self.tasks[start : start + _MAX_TASKS], start + 1):
             done = np.minimum(-(-rounds * task.steps // bands), task.steps)
             allowed = [
@@ -98,10 +98,10 @@ class Segmenter:
             for start in range(len(self.tasks))
         ]
 
-    def crosses(self, x: Tensor, segment: Segment) -> bool:
+    def crosses(self, x: StoredTensor, segment: Segment) -> bool:
         return self.born[x] < segment.start or self.dies[x] >= segment.end
 
-    def hungriest(self, engine: Engine) -> tuple[Task, int]:
+    def hungriest(self, engine: SharedEngine) -> tuple[Task, int]:
         """The task that needs the largest scratchpad, and the words that it needs."""
 
         def least(start: int) -> int:

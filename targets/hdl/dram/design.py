@@ -9,34 +9,34 @@ from hwexport.targets.hdl.dataflow.top import last_words
 from hwexport.targets.hdl.devices.cost import Cost, Memory, base_prices
 from hwexport.targets.hdl.devices.families import Fabric
 from hwexport.targets.hdl.devices.layouts import MemoryLayout, lay_out, may_use_blocks
-from hwexport.targets.hdl.dram.engine import Engine
-from hwexport.targets.hdl.dram.gateware.pipeline import Pipeline
+from hwexport.targets.hdl.dram.engine import SharedEngine
+from hwexport.targets.hdl.dram.gateware.pipeline import EnginePipeline
 from hwexport.targets.hdl.dram.gateware.sequencer import FieldTable
-from hwexport.targets.hdl.dram.program import Program, Queue
+from hwexport.targets.hdl.dram.program import CommandList, Queue
 from hwexport.targets.hdl.dram.tasks import Task, Transfer
 from hwexport.targets.hdl.dram.timing import Timing, predict, word_cycles
 from hwexport.targets.hdl.dram.units import Unit
 
 
-def weight_buffer(engine: Engine, rows: int) -> Memory:
+def weight_buffer(engine: SharedEngine, rows: int) -> Memory:
     return Memory("weights", rows, engine.word_bits, writable=True, copies=engine.columns)
 
 
-def scratchpad(engine: Engine, words: int) -> Memory:
+def scratchpad(engine: SharedEngine, words: int) -> Memory:
     bits = engine.columns * engine.bits
     return Memory("scratchpad", words, bits, writable=True, copies=engine.slices)
 
 
 @dataclass(frozen=True, eq=False)
 class SharedDesign:
-    pipeline: Pipeline
-    program: Program
+    pipeline: EnginePipeline
+    program: CommandList
     units: Mapping[Task, Unit]
     data_bits: int
     bytes_per_cycle: float
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> SharedEngine:
         return self.program.engine
 
     @property
@@ -68,7 +68,8 @@ class SharedDesign:
         """An identifier that no other task has."""
         if isinstance(task, Transfer):
             return f"{task.label}{task.port}"
-        return f"{type(task).__name__.lower()}{self.program.units[task]}_{last_words(task.label)}"
+        kind = "function" if task in self.units else "layer"
+        return f"{kind}{self.program.units[task]}_{last_words(task.label)}"
 
     @cached_property
     def tables(self) -> dict[Queue, FieldTable]:

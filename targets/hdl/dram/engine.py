@@ -16,13 +16,13 @@ from hwexport.ir.bounds import width
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.dram.layers import Layer, Range
-from hwexport.targets.hdl.dram.tasks import Tensor
+from hwexport.targets.hdl.dram.tasks import StoredTensor
 
 _MAX_SLIDE = 5
 
 
 @dataclass(frozen=True, eq=False)
-class Engine:
+class SharedEngine:
     lanes: int
     columns: int
     bits: int
@@ -39,7 +39,7 @@ class Engine:
         """The groups in a word."""
         return self.lanes // self.columns
 
-    def pitch(self, x: Tensor) -> int:
+    def pitch(self, x: StoredTensor) -> int:
         return x.pitch(self.lanes, self.bits)
 
     @cached_property
@@ -100,7 +100,7 @@ class LayerMapping:
     With two `lines`, as many accumulators again serve the lower one.
     """
 
-    def __init__(self, engine: Engine, layer: Layer) -> None:
+    def __init__(self, engine: SharedEngine, layer: Layer) -> None:
         self.engine = engine
         self.layer = layer
         kind = layer.sweep.kind

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from hwexport.targets.hdl.dram.layers import Layer
-from hwexport.targets.hdl.dram.placement import Layout, Overlap, Placer
+from hwexport.targets.hdl.dram.placement import BandLayout, Overlap, Placer
 from hwexport.targets.hdl.dram.tasks import Transfer
 
 LEAST_GAIN = 0.05
@@ -44,7 +44,7 @@ def _overlaps(placer: Placer) -> Iterator[tuple[Overlap, float]]:
                 yield Overlap(head, tail), gain
 
 
-def overlapped_layouts(placer: Placer, words: int) -> Iterator[Layout]:
+def overlapped_layouts(placer: Placer, words: int) -> Iterator[BandLayout]:
     """The few that promise most, each with a head of another length."""
     gains = dict(_overlaps(placer))
     for resident in placer.residents(words):

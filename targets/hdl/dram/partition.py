@@ -16,7 +16,7 @@ from hwexport.ir.ops.reductions import Conv, Reduce
 from hwexport.ir.ops.window import WindowAxis
 from hwexport.targets.hdl.dram.layers import Layer, Sweep, copy_sweep, sweep_of
 from hwexport.targets.hdl.dram.slicing import one_slice, slice_counts
-from hwexport.targets.hdl.dram.tasks import Function, Task, Tensor, Transfer
+from hwexport.targets.hdl.dram.tasks import FunctionTask, StoredTensor, Task, Transfer
 
 _LARGE_SLICE = 1 << 12
 """A function is not extended if one step would then need a tensor of more elements than this."""
@@ -109,7 +109,7 @@ class _Partition:
         self.graph = graph
         self.bits = bits
         self.tasks: list[Task] = []
-        self._tensors = {x: Tensor.of(x) for x in graph.inputs}
+        self._tensors = {x: StoredTensor.of(x) for x in graph.inputs}
         self._unreceived = {
             self._tensors[x]: Transfer("input", [], [self._tensors[x]], x.rows, port)
             for port, x in enumerate(graph.inputs)
@@ -140,8 +140,8 @@ class _Partition:
                 self._append(Transfer("output", [self._tensors[y]], [], y.rows, port))
                 del self._unsent[port]
 
-    def _results(self, values: Sequence[Value]) -> list[Tensor]:
-        self._tensors |= {y: Tensor.of(y) for y in values}
+    def _results(self, values: Sequence[Value]) -> list[StoredTensor]:
+        self._tensors |= {y: StoredTensor.of(y) for y in values}
         return [self._tensors[y] for y in values]
 
     def _visit(self, node: Node) -> None:
@@ -169,7 +169,7 @@ class _Partition:
             return False
         if isinstance(node.op, Reduce) and x in self._open and x.size <= _LARGE_SLICE:
             return False
-        known = self._tensors.get(x) or Tensor.of(x)
+        known = self._tensors.get(x) or StoredTensor.of(x)
         ends = known.lo, known.hi, known.lo if sweep.pad_value is None else sweep.pad_value
         if width(min(ends), max(ends)) > self.bits:
             return False
@@ -271,7 +271,9 @@ class _Partition:
         inputs = [self._tensors[x] for x in graph.inputs]
         labels = (node.label for node in graph.nodes if not isinstance(node.op, Constant))
         outputs = self._results(graph.outputs)
-        task = Function(next(labels, "constant"), inputs, outputs, count, one_slice(graph, count))
+        task = FunctionTask(
+            next(labels, "constant"), inputs, outputs, count, one_slice(graph, count)
+        )
         if count == len(graph.nodes) == 1 and (picks := _picks(graph.nodes[0])):
             part, indices = picks
             task = replace(

@@ -11,16 +11,16 @@ from functools import cached_property
 import numpy as np
 
 from hwexport.targets.hdl.dram.bands import Segment, Segmenter
-from hwexport.targets.hdl.dram.engine import Engine
+from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.layers import Layer
-from hwexport.targets.hdl.dram.tasks import Task, Tensor
+from hwexport.targets.hdl.dram.tasks import StoredTensor, Task
 
 _COMMAND_CYCLES = 60
 """The price of a command: the engine's pipeline drains, and the program grows."""
 
 
 @dataclass(frozen=True)
-class Ring:
+class RingPlace:
     """A tensor's place in the scratchpad. Pixel n lies where pixel n + `pixels` will."""
 
     base: int
@@ -55,11 +55,11 @@ class Overlap:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BandLayout:
     segments: list[Segment]
-    rings: list[dict[Tensor, Ring]]
+    rings: list[dict[StoredTensor, RingPlace]]
     """For each segment."""
-    spilled: list[Tensor]
+    spilled: list[StoredTensor]
     words: int
     """The depth of the scratchpad."""
     overlap: Overlap | None
@@ -70,13 +70,13 @@ class Placer:
     """Finds layouts for one engine. `word_cycles` is the time of a word of external memory."""
 
     segmenter: Segmenter
-    engine: Engine
+    engine: SharedEngine
     weight_rows: int
     word_cycles: float
     port_cycles: Mapping[Task, float]
 
     @cached_property
-    def _pitches(self) -> dict[Tensor, int]:
+    def _pitches(self) -> dict[StoredTensor, int]:
         return {x: self.engine.pitch(x) for x in self.segmenter.born}
 
     @cached_property
@@ -106,7 +106,7 @@ class Placer:
             prices[segment] = price
         return prices
 
-    def needs(self, segment: Segment, resident: Mapping[Tensor, int]) -> tuple[int, float]:
+    def needs(self, segment: Segment, resident: Mapping[StoredTensor, int]) -> tuple[int, float]:
         """A segment's words, without the resident tensors that it finds there, and its price."""
         words = 0
         price = self._prices[segment]
@@ -121,7 +121,7 @@ class Placer:
         return words, price
 
     def _cuts(
-        self, words: int, resident: Mapping[Tensor, int], overlap: Overlap | None
+        self, words: int, resident: Mapping[StoredTensor, int], overlap: Overlap | None
     ) -> list[Segment] | None:
         segmenter = self.segmenter
         count = len(segmenter.tasks)
@@ -140,15 +140,15 @@ class Placer:
         return best[count][1] if count in best else None
 
     def _allocated(
-        self, segments: list[Segment], resident: Mapping[Tensor, int], overlap: Overlap | None
-    ) -> Layout:
+        self, segments: list[Segment], resident: Mapping[StoredTensor, int], overlap: Overlap | None
+    ) -> BandLayout:
         """First fit, the largest buffer first."""
         times = [[n] for n in range(len(segments))]
         if overlap:
             times[0] = [n for n, x in enumerate(segments) if x.start >= overlap.tail]
-        users: dict[tuple[Tensor, int], list[int]] = {}
+        users: dict[tuple[StoredTensor, int], list[int]] = {}
         sizes = {}
-        spilled: dict[Tensor, None] = {}
+        spilled: dict[StoredTensor, None] = {}
         for index, segment in enumerate(segments):
             for x, pixels in segment.rings.items():
                 crosses = self.segmenter.crosses(x, segment)
@@ -158,8 +158,8 @@ class Placer:
                 sizes[key] = x.pixels if stays else pixels
                 if crosses and not stays:
                     spilled[x] = None
-        rings: list[dict[Tensor, Ring]] = [{} for _ in segments]
-        taken: list[list[Ring]] = [[] for _ in segments]
+        rings: list[dict[StoredTensor, RingPlace]] = [{} for _ in segments]
+        taken: list[list[RingPlace]] = [[] for _ in segments]
         for key in sorted(sizes, key=lambda key: -sizes[key] * self._pitches[key[0]]):
             x = key[0]
             during = [taken[n] for own in times[users[key][0] : users[key][-1] + 1] for n in own]
@@ -167,15 +167,15 @@ class Placer:
             for other in sorted((ring for own in during for ring in own), key=lambda r: r.base):
                 if other.base < base + sizes[key] * self._pitches[x]:
                     base = max(base, other.end)
-            ring = Ring(base, sizes[key], self._pitches[x])
+            ring = RingPlace(base, sizes[key], self._pitches[x])
             for own in during:
                 own.append(ring)
             for index in users[key]:
                 rings[index][x] = ring
         words = max(ring.end for own in taken for ring in own)
-        return Layout(segments, rings, list(spilled), words, overlap)
+        return BandLayout(segments, rings, list(spilled), words, overlap)
 
-    def residents(self, words: int) -> Iterator[dict[Tensor, int]]:
+    def residents(self, words: int) -> Iterator[dict[StoredTensor, int]]:
         """Ever smaller sets of the tensors that are never spilled, with their words."""
         sizes = {x: x.pixels * pitch for x, pitch in self._pitches.items()}
         shares = words * 2 // 3, words // 3, words // 8, 0
@@ -184,8 +184,8 @@ class Placer:
             yield {x: size for x, size in sizes.items() if size <= most}
 
     def layout(
-        self, words: int, resident: Mapping[Tensor, int], overlap: Overlap | None = None
-    ) -> Layout | None:
+        self, words: int, resident: Mapping[StoredTensor, int], overlap: Overlap | None = None
+    ) -> BandLayout | None:
         """A layout for a scratchpad of at most `words`, if there is one."""
         for share in 1, 0.85, 0.7, 0.5:  # the rest allows for fragmentation
             if not (segments := self._cuts(int(words * share), resident, overlap)):
@@ -194,7 +194,7 @@ class Placer:
                 return layout
         return None
 
-    def layouts(self, words: int) -> Iterator[Layout]:
+    def layouts(self, words: int) -> Iterator[BandLayout]:
         for resident in self.residents(words):
             if layout := self.layout(words, resident):
                 yield layout

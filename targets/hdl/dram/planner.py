@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Graph
 from hwexport.targets.hdl.dram.design import SharedDesign
-from hwexport.targets.hdl.dram.engine import Engine
+from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.sizing import Sizer
 from hwexport.targets.hdl.explore.planner import check_request, speed_flag
 from hwexport.targets.hdl.explore.search import DEFAULT_MULTIPLIERS
@@ -18,12 +18,12 @@ _NEARLY = 1.03
 """A smaller engine is preferred if it takes at most this many times the cycles."""
 
 
-def _compute_cycles(engine: Engine) -> int:
+def _compute_cycles(engine: SharedEngine) -> int:
     """A lower bound on the interval."""
     return sum(mapping.cycles for mapping in engine.mappings.values())
 
 
-def _fastest(sizer: Sizer, rate: float, engines: list[Engine]) -> SharedDesign:
+def _fastest(sizer: Sizer, rate: float, engines: list[SharedEngine]) -> SharedDesign:
     designs: list[SharedDesign] = []
     for engine in reversed(engines):
         if designs and _compute_cycles(engine) > _NEARLY * min(x.interval for x in designs):

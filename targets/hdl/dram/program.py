@@ -17,8 +17,8 @@ import numpy as np
 from hwexport.targets.hdl.dram.bands import Segment
 from hwexport.targets.hdl.dram.engine import LayerMapping
 from hwexport.targets.hdl.dram.layers import Layer
-from hwexport.targets.hdl.dram.placement import Layout, Overlap, Placer, Ring
-from hwexport.targets.hdl.dram.tasks import Function, Task, Tensor, Transfer
+from hwexport.targets.hdl.dram.placement import BandLayout, Overlap, Placer, RingPlace
+from hwexport.targets.hdl.dram.tasks import FunctionTask, StoredTensor, Task, Transfer
 
 _CHUNKS = 4
 """A layer's weights stream through the buffer in pieces of up to this part of it."""
@@ -54,15 +54,15 @@ class Command:
     """For each queue, how many of its commands must have finished."""
 
 
-class Program:
-    def __init__(self, placer: Placer, layout: Layout) -> None:
+class CommandList:
+    def __init__(self, placer: Placer, layout: BandLayout) -> None:
         self.engine = engine = placer.engine
         self.layout = layout
         self.weight_rows = placer.weight_rows
         self.tasks = tasks = placer.segmenter.tasks
         self.units: dict[Task, int] = {
             task: number
-            for kind in (Layer, Function, Transfer)
+            for kind in (Layer, FunctionTask, Transfer)
             for number, task in enumerate(x for x in tasks if isinstance(x, kind))
         }
         """Each task's number among those of its kind."""
@@ -72,7 +72,7 @@ class Program:
         sizes = [x.groups * x.group_words for x in engine.mappings.values()]
         sizes += [x.pixels * engine.pitch(x) for x in layout.spilled]
         self.memory_words = sum(sizes)
-        owners: list[Task | Tensor] = [*engine.mappings, *layout.spilled]
+        owners: list[Task | StoredTensor] = [*engine.mappings, *layout.spilled]
         self._offsets = dict(zip(owners, accumulate(sizes, initial=0)))
         self._places: dict[object, int] = {}
         self._placer = placer
@@ -101,7 +101,7 @@ class Program:
         return range(at, at + 1)
 
     def _rows(self, first: int, count: int) -> list[range]:
-        return Ring(self.layout.words, self.weight_rows, 1).spans(first, first + count)
+        return RingPlace(self.layout.words, self.weight_rows, 1).spans(first, first + count)
 
     def _listed(self, segments: Iterable[Segment], window: range) -> list[Command]:
         self._window = window
@@ -164,7 +164,9 @@ class Program:
                         Move.STORE, task, y, steps.start * each, steps.stop * each
                     )
 
-    def _spill(self, move: Move, task: Task, x: Tensor, start: int, end: int) -> Iterator[Command]:
+    def _spill(
+        self, move: Move, task: Task, x: StoredTensor, start: int, end: int
+    ) -> Iterator[Command]:
         ring = self.rings[task][x]
         offset = self._offsets[x] + start * ring.pitch
         for span in ring.spans(start, end):
@@ -174,13 +176,13 @@ class Program:
             yield Command(Queue.DMA, task, 0, fields, reads, writes)
             offset += len(span)
 
-    def _pixels(self, task: Task, steps: range) -> list[tuple[Ring, int, int]]:
+    def _pixels(self, task: Task, steps: range) -> list[tuple[RingPlace, int, int]]:
         """The ring and the range of pixels of each input, and then of each output."""
         rings = self.rings[task]
         found = []
         for x, (needed, read) in zip(task.inputs, task.windows):
             found.append((rings[x], int(needed[steps.start]), int(read[steps.stop])))
-        if isinstance(task, Function) and task.picks is not None:
+        if isinstance(task, FunctionTask) and task.picks is not None:
             starts, ends = task.reads(0)
             found = [(found[0][0], int(starts[steps[0]]), int(ends[steps[-1]]))]
         for y in task.outputs:
@@ -197,15 +199,15 @@ class Program:
     def _streams(self, task: Task, steps: range) -> Iterator[Command]:
         """A function's or a port's command starts a channel for each of its tensors."""
         cuts = []
-        if isinstance(task, Function) and task.picks is not None:
+        if isinstance(task, FunctionTask) and task.picks is not None:
             jumps = np.flatnonzero(np.diff(task.picks[steps.start : steps.stop]) != 1)
             cuts = (jumps + steps.start + 1).tolist()
         for first, last in pairwise([steps.start, *cuts, steps.stop]):
-            fields = {"function": int(isinstance(task, Function)), "unit": self.units[task]}
+            fields = {"function": int(isinstance(task, FunctionTask)), "unit": self.units[task]}
             for slot, (ring, start, end) in enumerate(self._pixels(task, range(first, last))):
                 fields[f"address{slot}"] = ring.address(start)
                 fields[f"count{slot}"] = (end - start) * ring.pitch
-            queue = Queue.COMPUTE if isinstance(task, Function) else Queue.PORTS
+            queue = Queue.COMPUTE if isinstance(task, FunctionTask) else Queue.PORTS
             yield self._command(queue, task, range(first, last), fields)
 
     def _weights(self, mapping: LayerMapping, groups: range) -> Command:

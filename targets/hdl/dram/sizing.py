@@ -11,15 +11,15 @@ from hwexport.targets.hdl.devices.cost import Cost, Memory
 from hwexport.targets.hdl.devices.layouts import lay_out
 from hwexport.targets.hdl.dram.bands import Segmenter
 from hwexport.targets.hdl.dram.design import SharedDesign, scratchpad, weight_buffer
-from hwexport.targets.hdl.dram.engine import Engine
-from hwexport.targets.hdl.dram.gateware.multipliers import Tile
-from hwexport.targets.hdl.dram.gateware.pipeline import Pipeline
+from hwexport.targets.hdl.dram.engine import SharedEngine
+from hwexport.targets.hdl.dram.gateware.multipliers import ColumnTile
+from hwexport.targets.hdl.dram.gateware.pipeline import EnginePipeline
 from hwexport.targets.hdl.dram.gateware.results import ResultLane
 from hwexport.targets.hdl.dram.layers import Layer
 from hwexport.targets.hdl.dram.overlap import LEAST_GAIN, overlapped_layouts
 from hwexport.targets.hdl.dram.partition import lane_bits, partition
 from hwexport.targets.hdl.dram.placement import Placer
-from hwexport.targets.hdl.dram.program import Program
+from hwexport.targets.hdl.dram.program import CommandList
 from hwexport.targets.hdl.dram.tasks import Task, Transfer
 from hwexport.targets.hdl.dram.timing import word_cycles
 from hwexport.targets.hdl.dram.units import Unit, UnitPlanner
@@ -40,7 +40,7 @@ class Shortage(Exception):
     """An engine does not fit. The message says what runs out."""
 
 
-def data_bits(request: Request, engine: Engine, bytes_per_cycle: float) -> int:
+def data_bits(request: Request, engine: SharedEngine, bytes_per_cycle: float) -> int:
     """The narrowest port that carries the bandwidth, but no wider than a word."""
     wanted = next(n for n in (16 << n for n in range(7)) if n >= 8 * bytes_per_cycle)
     return request.dram_bits or min(wanted, engine.word_bits)
@@ -56,24 +56,24 @@ class Sizer:
         self._segmenter = Segmenter(tasks)
         self._units = UnitPlanner(graph, tasks, request)
         self._bits = bits
-        self._designs: dict[tuple[Engine, float], SharedDesign | Shortage] = {}
+        self._designs: dict[tuple[SharedEngine, float], SharedDesign | Shortage] = {}
 
     @cached_property
-    def engines(self) -> list[Engine]:
+    def engines(self) -> list[SharedEngine]:
         """The smallest first."""
         pairable = Counter[int]()
         for layer in (x for x in self.layers if x.step_lines > 1):
             pairable[layer.sweep.geometry.x.kernel] += layer.outputs[0].pixels
         widths = [0, *(kernel for kernel, _ in pairable.most_common(1))]
         engines = (
-            Engine(lanes, columns, self._bits, self.layers, width)
+            SharedEngine(lanes, columns, self._bits, self.layers, width)
             for lanes, columns in _SIZES
             for width in widths
             if 2 * width <= columns
         )
         return [x for x in engines if x.word_bits >= (self.request.dram_bits or 0)]
 
-    def design(self, engine: Engine, bytes_per_cycle: float) -> SharedDesign | Shortage:
+    def design(self, engine: SharedEngine, bytes_per_cycle: float) -> SharedDesign | Shortage:
         key = engine, bytes_per_cycle
         if key not in self._designs:
             try:
@@ -96,22 +96,22 @@ class Sizer:
             beside = f". Beside the engine, most go to {users}" if users else ""
             raise Shortage(f"it needs {'; '.join(needs)}{beside}")
 
-    def _pipeline(self, engine: Engine, dsps: float) -> Pipeline:
+    def _pipeline(self, engine: SharedEngine, dsps: float) -> EnginePipeline:
         """The rescales get their DSPs first, and the array's other multipliers are in LUTs."""
         fabric = self.request.fabric
         lane = ResultLane(engine, fabric, dsp=True)
         if lane.cost.dsp * engine.columns > dsps:
             lane = replace(lane, dsp=False)
-        tile = Tile(engine, fabric, engine.lanes)
+        tile = ColumnTile(engine, fabric, engine.lanes)
         spare = max(dsps - lane.cost.dsp * engine.columns, 0)
         if tile.cost.dsp * tile.count > spare:
             tile = replace(tile, in_dsps=int(spare / tile.count / tile.cost.dsp * engine.lanes))
-        return Pipeline(tile, lane)
+        return EnginePipeline(tile, lane)
 
     def _blocks(self, memory: Memory) -> float:
         return lay_out(memory, self.request.fabric, block=True).cost.bram
 
-    def _weight_rows(self, engine: Engine, blocks: float) -> list[int]:
+    def _weight_rows(self, engine: SharedEngine, blocks: float) -> list[int]:
         """A deep buffer prefetches more, and a shallow one leaves more for the scratchpad."""
         mappings = engine.mappings.values()
         least = 1 << (max(x.group_rows for x in mappings) - 1).bit_length()
@@ -123,7 +123,7 @@ class Sizer:
         fitting = [rows for size, rows in sizes.items() if size <= _WEIGHTS_SHARE * blocks]
         return fitting[-2:] or [min(sizes.values())]
 
-    def _words(self, engine: Engine, blocks: float) -> int:
+    def _words(self, engine: SharedEngine, blocks: float) -> int:
         """The deepest scratchpad that so many block RAMs hold."""
         family = self.request.fabric.family
         step = family.blocks[0][0]
@@ -133,7 +133,7 @@ class Sizer:
         return words
 
     def _within(
-        self, pipeline: Pipeline, units: Mapping[Task, Unit], rate: float, blocks: float
+        self, pipeline: EnginePipeline, units: Mapping[Task, Unit], rate: float, blocks: float
     ) -> Iterator[SharedDesign]:
         """Designs whose scratchpad and weight buffer take at most so many block RAMs."""
         engine = pipeline.tile.engine
@@ -150,7 +150,7 @@ class Sizer:
             if layouts and self.request.latency is None and not self.request.baud:
                 layouts += overlapped_layouts(placer, words)
             for layout in layouts:
-                yield SharedDesign(pipeline, Program(placer, layout), units, bits, rate)
+                yield SharedDesign(pipeline, CommandList(placer, layout), units, bits, rate)
 
     def _rank(self, design: SharedDesign) -> tuple[int, float]:
         """Samples overlap only where that is needed, or clearly faster."""
@@ -158,7 +158,7 @@ class Sizer:
             return int(design.overlaps), design.interval
         return 2, design.interval * (1 + LEAST_GAIN * design.overlaps)
 
-    def _design(self, engine: Engine, rate: float) -> SharedDesign:
+    def _design(self, engine: SharedEngine, rate: float) -> SharedDesign:
         self._check(self._pipeline(engine, self.budget.limits.dsp).cost, {})  # a quick test
         *faster, slowest = self._units.paces(engine)
         for pace in faster:
@@ -166,7 +166,9 @@ class Sizer:
                 return self._with_units(engine, self._units.units(engine, pace), rate)
         return self._with_units(engine, self._units.units(engine, slowest), rate)
 
-    def _with_units(self, engine: Engine, units: Mapping[Task, Unit], rate: float) -> SharedDesign:
+    def _with_units(
+        self, engine: SharedEngine, units: Mapping[Task, Unit], rate: float
+    ) -> SharedDesign:
         limits = self.budget.limits
         others = Cost.total(unit.cost for unit in units.values())
         pipeline = self._pipeline(engine, limits.dsp - others.dsp)

@@ -15,7 +15,7 @@ from hwexport.ir.graph import Array, Graph, Value
 
 
 @dataclass(eq=False)
-class Tensor:
+class StoredTensor:
     """In memory, a code is unsigned: `offset` is subtracted. A wide one is cut into planes."""
 
     pixels: int
@@ -25,8 +25,8 @@ class Tensor:
     """The range of its codes, and of the padding that its readers add."""
 
     @staticmethod
-    def of(x: Value) -> "Tensor":
-        return Tensor(x.rows, x.channels, x.bounds.min, x.bounds.max)
+    def of(x: Value) -> "StoredTensor":
+        return StoredTensor(x.rows, x.channels, x.bounds.min, x.bounds.max)
 
     def planes(self, bits: int) -> int:
         return ceil_div(width(self.lo, self.hi), bits)
@@ -42,8 +42,8 @@ class Tensor:
 @dataclass(eq=False)
 class Task:
     label: str
-    inputs: list[Tensor]
-    outputs: list[Tensor]
+    inputs: list[StoredTensor]
+    outputs: list[StoredTensor]
     steps: int
 
     def reads(self, index: int) -> tuple[Array, Array]:
@@ -73,7 +73,7 @@ class Transfer(Task):
 
 
 @dataclass(eq=False)
-class Function(Task):
+class FunctionTask(Task):
     """Nodes that the engine cannot run. They get dataflow stages, for which a step is a sample."""
 
     graph: Graph

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hwexport.sim.memory_port import READ_LATENCY, REFRESH_CYCLES, REFRESH_PERIOD, WRITE_LATENCY
-from hwexport.targets.hdl.dram.gateware.pipeline import Pipeline
+from hwexport.targets.hdl.dram.gateware.pipeline import EnginePipeline
 from hwexport.targets.hdl.dram.gateware.scratchpad import READ_CYCLES
 from hwexport.targets.hdl.dram.gateware.sequencer import GAP_CYCLES, WAIT_CYCLES
 from hwexport.targets.hdl.dram.layers import Layer
-from hwexport.targets.hdl.dram.program import Command, Move, Program, Queue
+from hwexport.targets.hdl.dram.program import Command, CommandList, Move, Queue
 from hwexport.targets.hdl.dram.tasks import Task
 from hwexport.targets.hdl.dram.units import Unit
 
@@ -36,7 +36,7 @@ class Timing:
 
 
 def _duration(
-    command: Command, pipeline: Pipeline, units: Mapping[Task, Unit], word: float
+    command: Command, pipeline: EnginePipeline, units: Mapping[Task, Unit], word: float
 ) -> float:
     fields = command.fields
     if command.queue == Queue.DMA:
@@ -52,8 +52,8 @@ def _duration(
 
 
 def predict(
-    program: Program,
-    pipeline: Pipeline,
+    program: CommandList,
+    pipeline: EnginePipeline,
     units: Mapping[Task, Unit],
     word: float,
     is_first: bool = False,

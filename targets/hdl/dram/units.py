@@ -14,9 +14,9 @@ from hwexport.targets.hdl.dataflow.port_widths import fit_port_widths
 from hwexport.targets.hdl.dataflow.stage import StreamType
 from hwexport.targets.hdl.dataflow.timing import schedule
 from hwexport.targets.hdl.devices.cost import Cost
-from hwexport.targets.hdl.dram.engine import Engine
+from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.gateware.scratchpad import READ_CYCLES
-from hwexport.targets.hdl.dram.tasks import Function, Task, Transfer
+from hwexport.targets.hdl.dram.tasks import FunctionTask, Task, Transfer
 from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.explore.placement import place_memories
 from hwexport.targets.hdl.explore.search import IntervalSearch
@@ -52,10 +52,10 @@ class Unit:
         return sum((x.cost for network in self.networks for x in network.stages), self.channels)
 
 
-def _words(engine: Engine, task: Task) -> int:
+def _words(engine: SharedEngine, task: Task) -> int:
     """The cycles of a step at the scratchpad's busier port."""
     pixels = [[x.pixels // task.steps for x in side] for side in (task.inputs, task.outputs)]
-    if isinstance(task, Function):
+    if isinstance(task, FunctionTask):
         pixels[0] = [x.rows for x in task.graph.inputs]
     sides = zip(pixels, (task.inputs, task.outputs))
     return max(sum(n * engine.pitch(x) for n, x in zip(*side)) for side in sides)
@@ -73,15 +73,17 @@ class UnitPlanner:
     def __init__(self, graph: Graph, tasks: Sequence[Task], request: Request) -> None:
         self._graph = graph
         self._request = request
-        self._tasks = [x for x in tasks if isinstance(x, Function | Transfer)]
+        self._tasks = [x for x in tasks if isinstance(x, FunctionTask | Transfer)]
         plain = Request(part=request.part, clock=request.clock)
-        graphs = {x: x.graph if isinstance(x, Function) else x.front for x in self._tasks}
+        graphs = {x: x.graph if isinstance(x, FunctionTask) else x.front for x in self._tasks}
         self._searches = {x: IntervalSearch(own, plain) for x, own in graphs.items() if own}
 
-    def paces(self, engine: Engine) -> list[Pace]:
+    def paces(self, engine: SharedEngine) -> list[Pace]:
         """One that suits the engine, and then slower ones for when that does not fit."""
         cycles = _TIME_SHARE * sum(mapping.cycles for mapping in engine.mappings.values())
-        own = [(x.steps, search) for x, search in self._searches.items() if isinstance(x, Function)]
+        own = [
+            (x.steps, search) for x, search in self._searches.items() if isinstance(x, FunctionTask)
+        ]
         elements = sum(steps * search.largest for steps, search in own)
         products = sum(steps * macs(node) for steps, search in own for node in search.nodes)
         lanes, multipliers = (1 << int(n / cycles).bit_length() for n in (elements, products))
@@ -97,7 +99,7 @@ class UnitPlanner:
             place_memories(network, self._request, Budget(self._request.fabric.family, None))
         return network
 
-    def _adapters(self, engine: Engine, inner: Sequence[StreamType], inward: bool) -> Network:
+    def _adapters(self, engine: SharedEngine, inner: Sequence[StreamType], inward: bool) -> Network:
         """Between words and the `inner` streams, which they feed if `inward`."""
         builder = NetworkBuilder(self._request.fabric, 1)
         for x in inner:
@@ -108,7 +110,7 @@ class UnitPlanner:
             builder.network.outputs.append(builder.adapt(source, x.lanes if inward else lanes))
         return self._buffered(builder.network)
 
-    def _channels(self, engine: Engine, task: Task) -> Cost:
+    def _channels(self, engine: SharedEngine, task: Task) -> Cost:
         """A reader has a FIFO, and a writer an input of the scratchpad's mux."""
         total = Cost()
         for x in task.inputs:
@@ -119,7 +121,7 @@ class UnitPlanner:
             total += Cost(55 + 0.4 * bits * y.planes(engine.bits), 30)
         return total + Cost(total.lut * (self._request.fabric.family.lut_inputs < 6))
 
-    def _function(self, engine: Engine, task: Function, pace: Pace) -> Unit:
+    def _function(self, engine: SharedEngine, task: FunctionTask, pace: Pace) -> Unit:
         search = self._searches[task]
         words = _words(engine, task)
         products = sum(map(macs, search.nodes))
@@ -134,7 +136,7 @@ class UnitPlanner:
         first = READ_CYCLES + around + max(design.latency, design.interval, words)
         return Unit(networks, first, max(design.interval, words), self._channels(engine, task))
 
-    def _port(self, engine: Engine, task: Transfer) -> Unit:
+    def _port(self, engine: SharedEngine, task: Transfer) -> Unit:
         receives = not task.inputs
         x = (self._graph.inputs if receives else self._graph.outputs)[task.port]
         step: float = _words(engine, task)
@@ -161,8 +163,10 @@ class UnitPlanner:
         channels = self._channels(engine, task)
         return Unit(networks if receives else networks[::-1], first, step, channels)
 
-    def units(self, engine: Engine, pace: Pace) -> dict[Task, Unit]:
+    def units(self, engine: SharedEngine, pace: Pace) -> dict[Task, Unit]:
         return {
-            x: self._function(engine, x, pace) if isinstance(x, Function) else self._port(engine, x)
+            x: self._function(engine, x, pace)
+            if isinstance(x, FunctionTask)
+            else self._port(engine, x)
             for x in self._tasks
         }

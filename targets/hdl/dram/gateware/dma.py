@@ -7,7 +7,7 @@ from amaranth import hdl
 from amaranth.lib import stream
 
 from hwexport.sim.memory_port import ALIGNMENT
-from hwexport.targets.hdl.dram.engine import Engine
+from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.gateware.pipeline import Write
 from hwexport.targets.hdl.dram.gateware.scratchpad import Order, Scratchpad
 from hwexport.targets.hdl.dram.gateware.wires import flag, picked
@@ -26,7 +26,7 @@ class Dma:
     def __init__(
         self,
         logic: Logic,
-        engine: Engine,
+        engine: SharedEngine,
         axi: Mapping[str, Wire],
         base: Wire,
         fields: Mapping[str, Wire],

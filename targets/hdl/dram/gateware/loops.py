@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from amaranth import hdl
 
-from hwexport.targets.hdl.dram.engine import Engine
+from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.gateware.wires import Token, flag, one_hot
 from hwexport.targets.hdl.rtl.logic import Logic, Wire, fit
 
@@ -61,7 +61,7 @@ class Loops:
     def __init__(
         self,
         logic: Logic,
-        engine: Engine,
+        engine: SharedEngine,
         fields: Mapping[str, Wire],
         start: Wire,
         paused: Wire,

@@ -11,7 +11,7 @@ from amaranth import hdl
 
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.devices.families import Fabric
-from hwexport.targets.hdl.dram.engine import Engine
+from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.gateware.wires import SharedModule
 from hwexport.targets.hdl.rtl import arithmetic as arith
 from hwexport.targets.hdl.rtl.datapath import Datapath, Num
@@ -45,8 +45,8 @@ def _in_luts(dp: Datapath, weight: Num, x: Num, triple: Num) -> Num:
 
 
 @dataclass(frozen=True)
-class Tile:
-    engine: Engine
+class ColumnTile:
+    engine: SharedEngine
     fabric: Fabric
     in_dsps: int
     """How many of its lanes multiply in DSPs."""

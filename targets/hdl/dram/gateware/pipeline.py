@@ -12,9 +12,9 @@ from typing import NamedTuple
 from amaranth import hdl
 
 from hwexport.targets.hdl.devices.cost import Cost
-from hwexport.targets.hdl.dram.engine import Engine
+from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.gateware.loops import POINTER_STAGE, Loops, wrapped
-from hwexport.targets.hdl.dram.gateware.multipliers import Tile
+from hwexport.targets.hdl.dram.gateware.multipliers import ColumnTile
 from hwexport.targets.hdl.dram.gateware.results import OPERAND_STAGE, ResultLane
 from hwexport.targets.hdl.dram.gateware.wires import SharedModule, Token, delayed, flag, picked
 from hwexport.targets.hdl.rtl import arithmetic as arith
@@ -36,10 +36,10 @@ class Write(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class EnginePipeline:
     """The engine as it is built: its timing, and the cost of its logic."""
 
-    tile: Tile
+    tile: ColumnTile
     lane: ResultLane
 
     @property
@@ -73,7 +73,7 @@ class EngineBuilder:
     def __init__(
         self,
         logic: Logic,
-        pipeline: Pipeline,
+        pipeline: EnginePipeline,
         top: str,
         fields: Mapping[str, Wire],
         start: Wire,
@@ -85,7 +85,7 @@ class EngineBuilder:
         self._logic = logic
         self._pipeline = pipeline
         self._fields = fields
-        self._engine: Engine = pipeline.tile.engine
+        self._engine: SharedEngine = pipeline.tile.engine
         self.modules: dict[str, SharedModule] = {}
         self._loops = loops = Loops(
             logic, self._engine, fields, start, paused, pipeline.group_cycles

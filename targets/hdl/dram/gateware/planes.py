@@ -5,19 +5,19 @@ from typing import Any
 from amaranth import hdl
 
 from hwexport.targets.hdl.dataflow.stage import StreamType
-from hwexport.targets.hdl.dram.engine import Engine
+from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.gateware.wires import picked
-from hwexport.targets.hdl.dram.tasks import Tensor
+from hwexport.targets.hdl.dram.tasks import StoredTensor
 from hwexport.targets.hdl.rtl.logic import Logic, Wire, fit, shape_of, split
 
 
-def _flipped(code: Wire, x: Tensor) -> Wire:
+def _flipped(code: Wire, x: StoredTensor) -> Wire:
     """Adding a signed tensor's offset, or taking it away, inverts the top bit."""
     return hdl.Cat(code[:-1], ~code[-1]) if x.lo < 0 else code
 
 
 def unpack(
-    logic: Logic, engine: Engine, x: Tensor, kind: StreamType, words: Any, beats: Any
+    logic: Logic, engine: SharedEngine, x: StoredTensor, kind: StreamType, words: Any, beats: Any
 ) -> None:
     count = x.planes(engine.bits)
     taken = words.valid & words.ready
@@ -34,7 +34,9 @@ def unpack(
     ]
 
 
-def pack(logic: Logic, engine: Engine, x: Tensor, kind: StreamType, beats: Any, words: Any) -> None:
+def pack(
+    logic: Logic, engine: SharedEngine, x: StoredTensor, kind: StreamType, beats: Any, words: Any
+) -> None:
     count = x.planes(engine.bits)
     unused = -kind.channels % kind.lanes
     beat, plane = logic.loops(words.ready, beat=kind.row_beats if unused else 1, plane=count)

@@ -17,7 +17,7 @@ from amaranth import hdl
 from hwexport.ir.bounds import width
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.devices.families import Fabric
-from hwexport.targets.hdl.dram.engine import Engine
+from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.gateware.wires import SharedModule
 from hwexport.targets.hdl.dram.layers import Range
 from hwexport.targets.hdl.rtl import arithmetic as arith
@@ -31,7 +31,7 @@ _FINISHING = "shift", "even", "lo", "hi"
 
 @dataclass(frozen=True)
 class ResultLane:
-    engine: Engine
+    engine: SharedEngine
     fabric: Fabric
     dsp: bool
 

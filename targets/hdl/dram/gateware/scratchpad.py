@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from amaranth import hdl
 from amaranth.lib import fifo, stream
 
-from hwexport.targets.hdl.dram.engine import Engine
+from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.gateware.pipeline import ADDRESS_STAGE, WORD_STAGE, Write
 from hwexport.targets.hdl.dram.gateware.wires import Token, delayed, flag, one_hot
-from hwexport.targets.hdl.dram.placement import Ring
+from hwexport.targets.hdl.dram.placement import RingPlace
 from hwexport.targets.hdl.rtl.logic import Logic, Wire, fit, split
 
 FIFO_WORDS = 16
@@ -25,10 +25,10 @@ class Order(NamedTuple):
     start: Wire
     address: Wire
     words: Wire
-    ring: Ring | None = None
+    ring: RingPlace | None = None
 
 
-class Channel(NamedTuple):
+class WordChannel(NamedTuple):
     words: Any
     busy: Wire
 
@@ -51,7 +51,7 @@ class _Cursor:
 class Scratchpad:
     """Add the channels, and then `connect` the engine."""
 
-    def __init__(self, logic: Logic, engine: Engine, words: int) -> None:
+    def __init__(self, logic: Logic, engine: SharedEngine, words: int) -> None:
         self._logic = logic
         self._engine = engine
         self._words = words
@@ -61,7 +61,7 @@ class Scratchpad:
         self._readers: list[tuple[Wire, _Cursor]] = []
         self._writers: list[tuple[Any, _Cursor]] = []
 
-    def reader(self, name: str, order: Order) -> Channel:
+    def reader(self, name: str, order: Order) -> WordChannel:
         """It asks for no more words than its FIFO has room for, and is busy until it is empty."""
         logic = self._logic
         cursor = _Cursor(logic, name, order, self.address_bits)
@@ -73,14 +73,14 @@ class Scratchpad:
         arrives = Token(logic, f"{name}_reads", cursor.step)[WORD_STAGE + 1]
         logic.m.d.comb += [queue.w_en.eq(arrives), queue.w_data.eq(self.word)]
         self._readers.append((cursor.active & ~owed[-1], cursor))
-        return Channel(queue.r_stream, cursor.active | owed.any())
+        return WordChannel(queue.r_stream, cursor.active | owed.any())
 
-    def writer(self, name: str, order: Order) -> Channel:
+    def writer(self, name: str, order: Order) -> WordChannel:
         cursor = _Cursor(self._logic, name, order, self.address_bits)
         words = stream.Signature(len(self.word)).create(path=(name,))
         self._logic.m.d.comb += words.ready.eq(cursor.step)
         self._writers.append((words, cursor))
-        return Channel(words, cursor.active)
+        return WordChannel(words, cursor.active)
 
     def _grant(self, requests: list[tuple[Wire, _Cursor]], taken: Wire) -> tuple[Wire, Wire]:
         """Serve the first request. Returns whether there is one, and its address."""

@@ -20,7 +20,7 @@ from hwexport.targets.hdl.dram.gateware.scratchpad import Order, Scratchpad
 from hwexport.targets.hdl.dram.gateware.sequencer import Sequencer
 from hwexport.targets.hdl.dram.gateware.wires import flag
 from hwexport.targets.hdl.dram.program import Queue
-from hwexport.targets.hdl.dram.tasks import Function, Task, Transfer
+from hwexport.targets.hdl.dram.tasks import FunctionTask, Task, Transfer
 from hwexport.targets.hdl.rtl.logic import Logic, Naming, Wire
 
 
@@ -176,7 +176,7 @@ class SharedTop(Shell):
         name = design.name_of(task)
         fields = sequencer.fields
         is_chosen = fields["unit"] == design.program.units[task]
-        start = sequencer.start & is_chosen & (fields["function"] == isinstance(task, Function))
+        start = sequencer.start & is_chosen & (fields["function"] == isinstance(task, FunctionTask))
         rings = design.program.rings[task]
         orders = [
             Order(start, fields[f"address{slot}"], fields[f"count{slot}"], rings[x])
