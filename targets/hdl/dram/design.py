@@ -12,7 +12,7 @@ from hwexport.targets.hdl.devices.layouts import MemoryLayout, lay_out, may_use_
 from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.gateware.pipeline import EnginePipeline
 from hwexport.targets.hdl.dram.gateware.sequencer import FieldTable
-from hwexport.targets.hdl.dram.program import CommandProgram, Queue
+from hwexport.targets.hdl.dram.program import CommandList, Queue
 from hwexport.targets.hdl.dram.tasks import Task, Transfer
 from hwexport.targets.hdl.dram.timing import Timing, predict, word_cycles
 from hwexport.targets.hdl.dram.units import Unit
@@ -30,7 +30,7 @@ def scratchpad(engine: SharedEngine, words: int) -> Memory:
 @dataclass(frozen=True, eq=False)
 class SharedDesign:
     pipeline: EnginePipeline
-    program: CommandProgram
+    program: CommandList
     units: Mapping[Task, Unit]
     data_bits: int
     bytes_per_cycle: float
@@ -68,7 +68,8 @@ class SharedDesign:
         """An identifier that no other task has."""
         if isinstance(task, Transfer):
             return f"{task.label}{task.port}"
-        return f"{type(task).__name__.lower()}{self.program.units[task]}_{last_words(task.label)}"
+        kind = "function" if task in self.units else "layer"
+        return f"{kind}{self.program.units[task]}_{last_words(task.label)}"
 
     @cached_property
     def tables(self) -> dict[Queue, FieldTable]:

@@ -16,7 +16,7 @@ from hwexport.ir.bounds import width
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 from hwexport.targets.hdl.dram.layers import Layer, Range
-from hwexport.targets.hdl.dram.tasks import Activation
+from hwexport.targets.hdl.dram.tasks import StoredTensor
 
 _MAX_SLIDE = 5
 
@@ -39,7 +39,7 @@ class SharedEngine:
         """The groups in a word."""
         return self.lanes // self.columns
 
-    def pitch(self, x: Activation) -> int:
+    def pitch(self, x: StoredTensor) -> int:
         return x.pitch(self.lanes, self.bits)
 
     @cached_property

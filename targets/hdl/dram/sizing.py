@@ -12,14 +12,14 @@ from hwexport.targets.hdl.devices.layouts import lay_out
 from hwexport.targets.hdl.dram.bands import Segmenter
 from hwexport.targets.hdl.dram.design import SharedDesign, scratchpad, weight_buffer
 from hwexport.targets.hdl.dram.engine import SharedEngine
-from hwexport.targets.hdl.dram.gateware.multipliers import MultiplierTile
+from hwexport.targets.hdl.dram.gateware.multipliers import ColumnTile
 from hwexport.targets.hdl.dram.gateware.pipeline import EnginePipeline
 from hwexport.targets.hdl.dram.gateware.results import ResultLane
 from hwexport.targets.hdl.dram.layers import Layer
 from hwexport.targets.hdl.dram.overlap import LEAST_GAIN, overlapped_layouts
 from hwexport.targets.hdl.dram.partition import lane_bits, partition
 from hwexport.targets.hdl.dram.placement import Placer
-from hwexport.targets.hdl.dram.program import CommandProgram
+from hwexport.targets.hdl.dram.program import CommandList
 from hwexport.targets.hdl.dram.tasks import Task, Transfer
 from hwexport.targets.hdl.dram.timing import word_cycles
 from hwexport.targets.hdl.dram.units import Unit, UnitPlanner
@@ -102,7 +102,7 @@ class Sizer:
         lane = ResultLane(engine, fabric, dsp=True)
         if lane.cost.dsp * engine.columns > dsps:
             lane = replace(lane, dsp=False)
-        tile = MultiplierTile(engine, fabric, engine.lanes)
+        tile = ColumnTile(engine, fabric, engine.lanes)
         spare = max(dsps - lane.cost.dsp * engine.columns, 0)
         if tile.cost.dsp * tile.count > spare:
             tile = replace(tile, in_dsps=int(spare / tile.count / tile.cost.dsp * engine.lanes))
@@ -150,7 +150,7 @@ class Sizer:
             if layouts and self.request.latency is None and not self.request.baud:
                 layouts += overlapped_layouts(placer, words)
             for layout in layouts:
-                yield SharedDesign(pipeline, CommandProgram(placer, layout), units, bits, rate)
+                yield SharedDesign(pipeline, CommandList(placer, layout), units, bits, rate)
 
     def _rank(self, design: SharedDesign) -> tuple[int, float]:
         """Samples overlap only where that is needed, or clearly faster."""

@@ -9,7 +9,7 @@ from hwexport.targets.hdl.dram.gateware.pipeline import EnginePipeline
 from hwexport.targets.hdl.dram.gateware.scratchpad import READ_CYCLES
 from hwexport.targets.hdl.dram.gateware.sequencer import GAP_CYCLES, WAIT_CYCLES
 from hwexport.targets.hdl.dram.layers import Layer
-from hwexport.targets.hdl.dram.program import Command, CommandProgram, Move, Queue
+from hwexport.targets.hdl.dram.program import Command, CommandList, Move, Queue
 from hwexport.targets.hdl.dram.tasks import Task
 from hwexport.targets.hdl.dram.units import Unit
 
@@ -52,7 +52,7 @@ def _duration(
 
 
 def predict(
-    program: CommandProgram,
+    program: CommandList,
     pipeline: EnginePipeline,
     units: Mapping[Task, Unit],
     word: float,

@@ -16,7 +16,7 @@ from hwexport.targets.hdl.dataflow.timing import schedule
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.gateware.scratchpad import READ_CYCLES
-from hwexport.targets.hdl.dram.tasks import StagedTask, Task, Transfer
+from hwexport.targets.hdl.dram.tasks import FunctionTask, Task, Transfer
 from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.explore.placement import place_memories
 from hwexport.targets.hdl.explore.search import IntervalSearch
@@ -55,7 +55,7 @@ class Unit:
 def _words(engine: SharedEngine, task: Task) -> int:
     """The cycles of a step at the scratchpad's busier port."""
     pixels = [[x.pixels // task.steps for x in side] for side in (task.inputs, task.outputs)]
-    if isinstance(task, StagedTask):
+    if isinstance(task, FunctionTask):
         pixels[0] = [x.rows for x in task.graph.inputs]
     sides = zip(pixels, (task.inputs, task.outputs))
     return max(sum(n * engine.pitch(x) for n, x in zip(*side)) for side in sides)
@@ -73,16 +73,16 @@ class UnitPlanner:
     def __init__(self, graph: Graph, tasks: Sequence[Task], request: Request) -> None:
         self._graph = graph
         self._request = request
-        self._tasks = [x for x in tasks if isinstance(x, StagedTask | Transfer)]
+        self._tasks = [x for x in tasks if isinstance(x, FunctionTask | Transfer)]
         plain = Request(part=request.part, clock=request.clock)
-        graphs = {x: x.graph if isinstance(x, StagedTask) else x.front for x in self._tasks}
+        graphs = {x: x.graph if isinstance(x, FunctionTask) else x.front for x in self._tasks}
         self._searches = {x: IntervalSearch(own, plain) for x, own in graphs.items() if own}
 
     def paces(self, engine: SharedEngine) -> list[Pace]:
         """One that suits the engine, and then slower ones for when that does not fit."""
         cycles = _TIME_SHARE * sum(mapping.cycles for mapping in engine.mappings.values())
         own = [
-            (x.steps, search) for x, search in self._searches.items() if isinstance(x, StagedTask)
+            (x.steps, search) for x, search in self._searches.items() if isinstance(x, FunctionTask)
         ]
         elements = sum(steps * search.largest for steps, search in own)
         products = sum(steps * macs(node) for steps, search in own for node in search.nodes)
@@ -121,7 +121,7 @@ class UnitPlanner:
             total += Cost(55 + 0.4 * bits * y.planes(engine.bits), 30)
         return total + Cost(total.lut * (self._request.fabric.family.lut_inputs < 6))
 
-    def _function(self, engine: SharedEngine, task: StagedTask, pace: Pace) -> Unit:
+    def _function(self, engine: SharedEngine, task: FunctionTask, pace: Pace) -> Unit:
         search = self._searches[task]
         words = _words(engine, task)
         products = sum(map(macs, search.nodes))
@@ -166,7 +166,7 @@ class UnitPlanner:
     def units(self, engine: SharedEngine, pace: Pace) -> dict[Task, Unit]:
         return {
             x: self._function(engine, x, pace)
-            if isinstance(x, StagedTask)
+            if isinstance(x, FunctionTask)
             else self._port(engine, x)
             for x in self._tasks
         }

@@ -45,7 +45,7 @@ def _in_luts(dp: Datapath, weight: Num, x: Num, triple: Num) -> Num:
 
 
 @dataclass(frozen=True)
-class MultiplierTile:
+class ColumnTile:
     engine: SharedEngine
     fabric: Fabric
     in_dsps: int

@@ -14,7 +14,7 @@ from amaranth import hdl
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.gateware.loops import POINTER_STAGE, Loops, wrapped
-from hwexport.targets.hdl.dram.gateware.multipliers import MultiplierTile
+from hwexport.targets.hdl.dram.gateware.multipliers import ColumnTile
 from hwexport.targets.hdl.dram.gateware.results import OPERAND_STAGE, ResultLane
 from hwexport.targets.hdl.dram.gateware.wires import SharedModule, Token, delayed, flag, picked
 from hwexport.targets.hdl.rtl import arithmetic as arith
@@ -39,7 +39,7 @@ class Write(NamedTuple):
 class EnginePipeline:
     """The engine as it is built: its timing, and the cost of its logic."""
 
-    tile: MultiplierTile
+    tile: ColumnTile
     lane: ResultLane
 
     @property

@@ -7,17 +7,17 @@ from amaranth import hdl
 from hwexport.targets.hdl.dataflow.stage import StreamType
 from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.gateware.wires import picked
-from hwexport.targets.hdl.dram.tasks import Activation
+from hwexport.targets.hdl.dram.tasks import StoredTensor
 from hwexport.targets.hdl.rtl.logic import Logic, Wire, fit, shape_of, split
 
 
-def _flipped(code: Wire, x: Activation) -> Wire:
+def _flipped(code: Wire, x: StoredTensor) -> Wire:
     """Adding a signed tensor's offset, or taking it away, inverts the top bit."""
     return hdl.Cat(code[:-1], ~code[-1]) if x.lo < 0 else code
 
 
 def unpack(
-    logic: Logic, engine: SharedEngine, x: Activation, kind: StreamType, words: Any, beats: Any
+    logic: Logic, engine: SharedEngine, x: StoredTensor, kind: StreamType, words: Any, beats: Any
 ) -> None:
     count = x.planes(engine.bits)
     taken = words.valid & words.ready
@@ -35,7 +35,7 @@ def unpack(
 
 
 def pack(
-    logic: Logic, engine: SharedEngine, x: Activation, kind: StreamType, beats: Any, words: Any
+    logic: Logic, engine: SharedEngine, x: StoredTensor, kind: StreamType, beats: Any, words: Any
 ) -> None:
     count = x.planes(engine.bits)
     unused = -kind.channels % kind.lanes
