@@ -19,7 +19,8 @@ from tests.support.kernels import check_schedules, layer_graph, schedules_of
 from tests.support.planting import plant
 
 SPIRV = {"profile": "portable", "batch": 1, "schedules": 0, "dispatch_cost": -1, "staged": True}
-CHOICES = {"quantize": {"bits": 8}, "spirv": SPIRV, "verilog": {"ii": 64}, "stalls": 1}
+VERILOG = {"ii": 64, "layers": {"*": {"multipliers": "dsp"}}}
+CHOICES = {"quantize": {"bits": 8}, "spirv": SPIRV, "verilog": VERILOG, "stalls": 1}
 
 FAULTS = {  # the function, its text before and after, the stage that fails, and its message
     "rounding in a kernel": (
