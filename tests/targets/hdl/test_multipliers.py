@@ -99,9 +99,9 @@ def test_a_multiplier_and_its_adder_take_few_luts_in_yosys(place, luts, tmp_path
 
 
 def test_a_layer_too_large_for_the_dsps_shares_them_with_luts(tmp_path):
-    graph = layers((16,), (4, 1, 1), codes=(-128, 127))
+    graph = layers((64,), (16, 1, 1), codes=(-128, 127))
     part = {"own": VAST["xc7"] | {"dsp": 3}}
-    design = check_verilog(save_graph(graph, tmp_path), 4, part="own", parts=part)
+    design = check_verilog(save_graph(graph, tmp_path), 64, part="own", parts=part)
     assert design["multipliers"] == 16
     assert 0 < design["estimate"]["dsp"] <= 3
 
