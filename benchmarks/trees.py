@@ -10,15 +10,16 @@ import hwexport
 from benchmarks import peers
 from benchmarks.common import model_folder, table
 from benchmarks.unrolled import cells
+from hwexport.targets.hdl.devices.families import XC7
+from hwexport.targets.hdl.toolchain import synthesis
 from hwexport.tools import locate
 from tests.support import forests
 
 SAMPLES = 200
-SEEDED = {"40 trees of depth 4": (40, 4)}
+SEEDED = {"16 seeded trees of depth 4": (16, 4)}
 ROWS = (  # the model, and the bits and integer bits of its inputs
     ("conifer_bdt", 18, 8),
-    ("conifer_bdt", 12, 6),
-    ("40 trees of depth 4", 16, 6),
+    ("16 seeded trees of depth 4", 12, 6),
 )
 BENCH = """module bench;
   reg clk = 0;
@@ -91,9 +92,9 @@ def theirs(path, bits, whole, codes):
     return cells(folder, "BDTTop"), int(cycles[0]), scores / 2 ** (bits - whole)
 
 
-def ours(path, samples, number_format, latency, **options):
+def ours(path, samples, number_format, latency):
     out = path.with_suffix("")
-    options |= {"calib": samples, "input_format": number_format, "top": "graph"}
+    options = {"calib": samples, "input_format": number_format, "top": "graph"}
     hwexport.verilog(path, out, ii=1, interface="plain", latency=latency, **options)
     verdict = hwexport.verify(out, on="icarus", samples=SAMPLES)
     assert verdict["passed"]
@@ -126,7 +127,16 @@ def row(name, bits, whole, work):
     )
 
 
+def with_sigmoid(work):
+    """The first row's file as it is, with its label and probabilities."""
+    samples = {"float_input": np.random.default_rng(0).normal(size=(SAMPLES, 10)).astype("f")}
+    out = ours(work / "whole.onnx", samples, "Q8.10", 12)
+    cost = synthesis.synthesise(out / "rtl", "graph", XC7, lambda phase: None)["graph"].cost
+    return f"{cost.lut:,.0f} LUTs, {cost.ff:,.0f} flip-flops and {cost.dsp:.0f} DSP"
+
+
 def main(work):
     print("hwexport (conifer)\n")
     header = "Model", "Input bits", "Latency", "LUT", "FF", "CARRY4", "RMS error", "Fewer LUTs"
     table(header, (row(*x, work / f"m{n}") for n, x in enumerate(ROWS)))
+    print(f"conifer_bdt with its label and probabilities takes {with_sigmoid(work / 'm0')}.\n")
