@@ -15,7 +15,7 @@ Kind = Literal["input", "add", "count", "table", "leaf", "other"]
 
 
 class Digit(NamedTuple):
-    """A function of a few bits that has no LUT yet. Bit n of `truth` is its value if they read n."""
+    """A function of a few bits that has no LUT yet. Bit n of `truth` is its value for n."""
 
     inputs: Bits
     truth: int
