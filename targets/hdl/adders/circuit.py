@@ -11,7 +11,7 @@ Bit = int
 Bits = tuple[Bit, ...]
 """The least significant bit first."""
 
-Kind = Literal["input", "add", "count", "table", "leaf", "other"]
+Kind = Literal["input", "add", "count", "table", "leaf", "other", "state"]
 
 
 class Digit(NamedTuple):
@@ -32,7 +32,7 @@ class Cell(NamedTuple):
     `add` sums two rows and a carry-in. `count` has the digits that one adder computes in its
     own LUTs, with an index for each net and the truth tables in `detail`. `table` has its entries
     in `detail`, and so has `leaf`, a table that `leaves.py` may merge with others. `other` has a
-    function of wires.
+    function of wires. `state` has registers that last from sample to sample, and a `StateCell`.
     """
 
     kind: Kind
