@@ -71,9 +71,10 @@ def test_retrained_core_is_accurate_and_unchanged(cores):
     a, b, model, test = cores
     assert contents(a, "rtl/*") == contents(b, "rtl/*")
     assert sqnr(oracle(model, test)["y"], hwexport.run(b, test, on="reference")["y"]) >= 28
-    figures = hwexport.inspect(b)["weights"]
+    report = hwexport.inspect(b)
     image = (b / "weights.bin").read_bytes()
-    assert figures == {"bytes": len(image), "crc32": zlib.crc32(image)}
+    assert report["weights_file"] == {"bytes": len(image), "crc32": zlib.crc32(image)}
+    assert report["weights"] == 4 * 9 + 36 * 8 + 8 * 3
 
 
 @pytest.mark.parametrize("seed", [0, 1])

@@ -118,8 +118,8 @@ def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]
     usage = guide(core)
     if core.loads:
         files[IMAGE_FILE] = image = core.loads.images[0]
-        figures.weights = ImageFigures(bytes=len(image), crc32=zlib.crc32(image))
-        usage += reload_guide(figures.weights)
+        figures.weights_file = ImageFigures(bytes=len(image), crc32=zlib.crc32(image))
+        usage += reload_guide(figures.weights_file)
     if board:
         figures.board = request.board
     if isinstance(board, SerialBoard):

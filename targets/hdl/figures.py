@@ -101,7 +101,7 @@ class VerilogFigures(Figures):
     stages: list[StageFigures]
     board: str | None = None
     link: LinkFigures | None = None
-    weights: ImageFigures | None = None
+    weights_file: ImageFigures | None = None
     dram: DramFigures | None = None
 
     @model_validator(mode="after")

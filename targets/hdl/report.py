@@ -84,8 +84,8 @@ def summary(manifest: Manifest[VerilogFigures], brief: bool) -> Iterator[str]:
     yield f"Estimate for {figures.part or 'the Xilinx 7 series'}: {', '.join(sizes)}"
     if figures.dram:
         yield _traffic(figures.dram)
-    if figures.weights:
-        yield f"After a reset it takes the {figures.weights.bytes:,} bytes of weights.bin"
+    if figures.weights_file:
+        yield f"After a reset it takes the {figures.weights_file.bytes:,} bytes of weights.bin"
     if figures.board:
         yield f"A whole design for {figures.board}. {_host_link(figures)}"
 

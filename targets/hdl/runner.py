@@ -44,7 +44,7 @@ def _is_stream_of(x: Value, port: StreamPort) -> bool:
 
 
 def _loads(export: VerilogExport, data_bits: int | None) -> Loads | None:
-    if not (figures := export.manifest.design.weights):
+    if not (figures := export.manifest.design.weights_file):
         return None
     if len(image := export.read(IMAGE_FILE)) != figures.bytes or not image:
         raise InputError(
