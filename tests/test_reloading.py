@@ -109,6 +109,8 @@ def test_damaged_weights_are_found(cores, tmp_path):
     (folder / "weights.bin").write_bytes(image)
     report = hwexport.verify(folder, samples=1)
     assert not report["passed"] and "weights.bin, byte 100" in report["altered"][0]
+    with pytest.raises(hwexport.InputError, match="is not the file that was exported"):
+        hwexport.run(folder, cores[3])
     (folder / "weights.bin").write_bytes(image[:-2])
     with pytest.raises(hwexport.InputError, match="and this core takes"):
         hwexport.verify(folder)

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from hwexport.bundle.folder import Export
+from hwexport.bundle.manifest import digest
 from hwexport.bundle.results import Measurements
 from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Array, Value
@@ -41,6 +42,14 @@ def _is_stream_of(x: Value, port: StreamPort) -> bool:
     if port.data_bits is None:
         return port.elements is None
     return port.data_bits in PORT_BITS and port == port.with_width(port.data_bits)
+
+
+def intact_file(export: VerilogExport, name: str) -> bytes:
+    """A core cannot tell damaged weights, or another export's, from the right ones."""
+    data = export.read(name)
+    if digest(data) != export.manifest.files.get(name):
+        raise InputError(f"{export.path / name} is not the file that was exported. Export again.")
+    return data
 
 
 def _loads(export: VerilogExport, data_bits: int | None) -> Loads | None:

@@ -16,7 +16,7 @@ from hwexport.targets.base import Engine, Exported, Observation, Runner, Target
 from hwexport.targets.hdl import report
 from hwexport.targets.hdl.figures import VerilogFigures
 from hwexport.targets.hdl.options import VerilogOptions
-from hwexport.targets.hdl.runner import TIMED_WITH_MEMORY, Simulation, VerilogExport
+from hwexport.targets.hdl.runner import TIMED_WITH_MEMORY, Simulation, VerilogExport, intact_file
 
 BOARD = Engine("board", 64, takes_serial=True)
 BOARD_SIM = Engine("board-sim", 8)
@@ -69,6 +69,9 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
         return self.export(model, restored(VerilogOptions, given, export.path))
 
     def open(self, export: VerilogExport, engine: Engine, device: str | None) -> Runner:
+        for name in export.manifest.files:
+            if name.endswith(".bin"):
+                intact_file(export, name)
         if engine not in (BOARD, BOARD_SIM):
             return Simulation(export, engine.name)
         from hwexport.targets.hdl.boards.runners import open_board, open_simulated_board

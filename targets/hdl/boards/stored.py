@@ -2,12 +2,11 @@
 
 import shlex
 
-from hwexport.bundle.manifest import digest
 from hwexport.errors import InputError
 from hwexport.targets.hdl.boards.catalog import Board, SerialBoard, find_board
 from hwexport.targets.hdl.boards.flows import flow_of
 from hwexport.targets.hdl.figures import LinkFigures
-from hwexport.targets.hdl.runner import VerilogExport
+from hwexport.targets.hdl.runner import VerilogExport, intact_file
 
 FOLDER = "board"
 
@@ -31,15 +30,8 @@ def board_of(export: VerilogExport, purpose: str) -> Board:
 
 
 def image_of(export: VerilogExport) -> bytes | None:
-    """A board could not tell a damaged file from the right one, so it is checked here."""
-    if (dram := export.manifest.design.dram) is None:
-        return None
-    image = export.read(dram.image)
-    if digest(image) != export.manifest.files.get(dram.image):
-        raise InputError(
-            f"{export.path / dram.image} is not the file that was exported. Export again."
-        )
-    return image
+    dram = export.manifest.design.dram
+    return intact_file(export, dram.image) if dram else None
 
 
 def link_of(export: VerilogExport) -> LinkFigures:

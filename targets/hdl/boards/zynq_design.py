@@ -37,6 +37,7 @@ def zynq_files(core: ExportedCore, board: ZynqBoard) -> Files:
     ports: dict[bool, dict[str, tuple[str, int]]] = {True: {}, False: {}}
     for end in core.ends:
         ports[end.is_input][end.port.name] = f"dma_{end.stream.prefix}", end.stream.sample_bytes
+    weights = core.figures.weights_file
     driver = filled(
         "pynq.py.in",
         __package__,
@@ -44,7 +45,8 @@ def zynq_files(core: ExportedCore, board: ZynqBoard) -> Files:
         title=board.title,
         mhz=mhz,
         seconds=f"{1 + 4e-6 * core.figures.latency_cycles / core.figures.clock_mhz:.1f}",
-        weight_bytes=core.loads.weights.size if core.loads else 0,
+        weight_bytes=weights.bytes if weights else 0,
+        weights_crc=f"0x{weights.crc32:08x}" if weights else None,
         has_memory=core.figures.dram is not None,
         inputs=pformat(ports[True], sort_dicts=False),
         outputs=pformat(ports[False], sort_dicts=False),
@@ -65,4 +67,6 @@ def zynq_guide(core: ExportedCore, board: ZynqBoard) -> str:
     if dram := core.figures.dram:
         size = f"{dram.size_bytes:,}"
         text += filled("zynq_memory_guide.md", __package__, image=dram.image, size=size)
+    if core.figures.weights_file:
+        text += "Copy `weights.bin` to that folder too. The driver checks it, and loads it.\n\n"
     return text

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import hwexport
@@ -48,6 +49,14 @@ def test_the_exports_benches_pass_and_need_the_image(export, tmp_path):
     image = rtl.parent / "memory/graph.bin"
     image.write_bytes(bytes(image.stat().st_size))
     assert "FAIL" in locate.run(["vvp", "bench"], cwd=rtl).stdout
+
+
+def test_run_takes_only_the_right_image(export, tmp_path):
+    folder = shutil.copytree(export, tmp_path / "out")
+    for path in damaged_copies(export, tmp_path):
+        shutil.copy(path, folder / "memory/graph.bin")
+        with pytest.raises(hwexport.InputError, match="is not the file that was exported"):
+            hwexport.run(folder, np.zeros((1, 2, 2, 4), int), raw=True)
 
 
 def test_python_loads_only_the_right_image(export, tmp_path):

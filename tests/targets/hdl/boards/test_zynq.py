@@ -21,6 +21,7 @@ from hwexport.targets.hdl.runner import core_of
 from hwexport.targets.table import open_export
 from hwexport.tools import locate
 from tests.support.boards import crossed_ports, in_dram
+from tests.support.builder import Net
 from tests.support.layers import layers
 from tests.support.targets import save_graph
 
@@ -69,7 +70,7 @@ def test_board_sim_is_bit_exact(folder):
         hwexport.verify(folder, on="board")
 
 
-def check_exported_driver(folder, dma, tmp_path, monkeypatch):
+def install_pynq(folder, dma, monkeypatch):
     def overlay(path):
         assert path == str(folder / "host/graph.bit")
         sides = {"s": "sendchannel", "m": "recvchannel"}
@@ -81,6 +82,11 @@ def check_exported_driver(folder, dma, tmp_path, monkeypatch):
     for path in set(folder.glob("host/*.py")) - {folder / "host/graph_pynq.py"}:
         monkeypatch.setitem(sys.modules, path.stem, SimpleNamespace(**runpy.run_path(str(path))))
     monkeypatch.setitem(sys.modules, "pynq", pynq)
+    return pynq
+
+
+def check_exported_driver(folder, dma, tmp_path, monkeypatch):
+    clocks = install_pynq(folder, dma, monkeypatch).Clocks
     monkeypatch.setattr(sys, "argv", ["", tmp_path / "in.npz", tmp_path / "out.npz"])
     model = open_export(folder)[1].model
     codes = stimuli(model, 3)
@@ -104,6 +110,24 @@ def test_the_driver_loads_the_image_and_heeds_the_error_flag(with_dram, tmp_path
     with closing(SimulatedDma(failing)) as dma:
         with pytest.raises(RuntimeError, match="The memory answered the core with an error"):
             check_exported_driver(with_dram, dma, tmp_path, monkeypatch)
+
+
+def test_the_driver_loads_only_its_own_weights(tmp_path, monkeypatch):
+    g = Net("graph")
+    path = g.save(g.dense(g.input(4), 4, 3), tmp_path)
+    out = tmp_path / "out"
+    hwexport.verilog(path, out, board="pynq-z2", reloadable=True, top="graph", ii=12)
+    copy = shutil.copy(out / "weights.bin", out / "host/weights.bin")
+    with closing(SimulatedDma(core_of(open_export(out)[1]))) as dma:
+        install_pynq(out, dma, monkeypatch)
+        driver = runpy.run_path(str(out / "host/graph_pynq.py"))
+        samples = g.draw(3)
+        (found,) = driver["Accelerator"]().run(samples).values()
+        (expected,) = hwexport.run(out, samples, on="reference").values()
+        np.testing.assert_allclose(found, expected, rtol=1e-6)
+        copy.write_bytes(copy.read_bytes()[::-1])
+        with pytest.raises(ValueError, match="is not that of the export"):
+            driver["Accelerator"]()
 
 
 @pytest.mark.parametrize(
