@@ -23,6 +23,12 @@ def _compute_cycles(engine: SharedEngine) -> int:
     return sum(mapping.cycles for mapping in engine.mappings.values())
 
 
+def _weight_cycles(engine: SharedEngine, rate: float) -> float:
+    """Another lower bound: the time to read every weight once."""
+    words = sum(x.groups * x.group_words for x in engine.mappings.values())
+    return words * engine.word_bits / 8 / rate
+
+
 def _fastest(sizer: Sizer, rate: float, engines: list[SharedEngine]) -> SharedDesign:
     designs: list[SharedDesign] = []
     for engine in reversed(engines):
@@ -44,8 +50,7 @@ def _fastest(sizer: Sizer, rate: float, engines: list[SharedEngine]) -> SharedDe
 def _meeting(sizer: Sizer, rate: float, cycles: int) -> Iterator[SharedDesign]:
     """The designs that are fast enough, the smallest first."""
     for engine in sizer.engines:
-        words = sum(x.groups * x.group_words for x in engine.mappings.values())
-        if max(_compute_cycles(engine), words * engine.word_bits / 8 / rate) <= cycles:
+        if max(_compute_cycles(engine), _weight_cycles(engine, rate)) <= cycles:
             found = sizer.design(engine, rate)
             if isinstance(found, SharedDesign) and found.interval <= cycles:
                 yield found
@@ -54,7 +59,7 @@ def _meeting(sizer: Sizer, rate: float, cycles: int) -> Iterator[SharedDesign]:
 def _enough_bandwidth(sizer: Sizer, rate: float, cycles: int) -> float | None:
     """The least bandwidth that meets the speed, to two digits or about a tenth."""
     lo = rate
-    hi = float(_MAX_BYTES_PER_CYCLE)
+    hi = (sizer.request.dram_bits or 8 * _MAX_BYTES_PER_CYCLE) / 8
     if not next(_meeting(sizer, hi, cycles), None):
         return None
     while lo < (middle := float(f"{math.sqrt(lo * hi):.2g}")) < hi and hi > 1.1 * lo:
@@ -75,6 +80,11 @@ def _refusal(sizer: Sizer, rate: float, cycles: int) -> TargetError:
         return TargetError(
             f"{asked} cannot be met with --dram {rate:g}: memory is the limit. It takes "
             f"--dram {enough:g}. At this bandwidth, the nearest that works is {works}."
+        )
+    if request.dram_bits and _weight_cycles(nearest.engine, request.dram_bits / 8) > cycles:
+        return TargetError(
+            f"{asked} cannot be met: memory is the limit, and this board's moves at most "
+            f"{request.dram_bits // 8} bytes a cycle. The nearest that works is {works}."
         )
     return TargetError(
         f"{asked} cannot be met at any bandwidth: compute is the limit, with an engine of "

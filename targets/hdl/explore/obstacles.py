@@ -89,6 +89,23 @@ def _too_many_multipliers(search: IntervalSearch, interval: int) -> str:
     return f"it would take {count:,} multipliers ({needs}), more than {limit}"
 
 
+def dram_advice(search: IntervalSearch) -> str:
+    """A sentence for a model that fits at no speed, with whatever else `--dram` would need."""
+    request = search.request
+    conditions = {
+        "without --reloadable": search.source_graph.has_parameters,
+        "without --state and --continuous": request.states,
+        "without --interface plain": request.plain,
+        "without --ii 1": request.interval == 1,
+        "on a board that has DRAM": request.board and not request.dram,
+    }
+    needs = " and ".join(phrase for phrase, applies in conditions.items() if applies)
+    if (request.dram and not needs) or not any(node.op.weight_count for node in search.nodes):
+        return ""
+    proviso = f", but only {needs}" if needs else ""
+    return f" With --dram BYTES, the weights can live in external memory{proviso}."
+
+
 def shortage(search: IntervalSearch, design: Design) -> str:
     """Names each resource that is exceeded, and the layers that use most of it."""
     if cause := _too_wide(design.network):
@@ -108,7 +125,10 @@ def shortage(search: IntervalSearch, design: Design) -> str:
         notes.append(
             f"{users.total():,} {RESOURCE_NAMES[resource]} ({most}), and {part.name} has {has}"
         )
-    if part.huge and {"lut", "bram"} & {*short} and not search.source_graph.has_parameters:
+    request = search.request
+    has_parameters = search.source_graph.has_parameters
+    may_reload = not (request.states or request.plain or request.resync)
+    if part.huge and {"lut", "bram"} & {*short} and may_reload and not has_parameters:
         notes.append(f"with --reloadable, weights can use its {part.huge} {RESOURCE_NAMES['huge']}")
     hard_blocks = ("dsp", "bram") if short[0] == "lut" else ()  # their overflow has gone into LUTs
     full = [r for r in hard_blocks if getattr(design.cost, r) > 0.9 * getattr(part, r) > 0]

@@ -8,7 +8,7 @@ from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Graph
 from hwexport.targets.hdl.devices.parts import larger_parts
 from hwexport.targets.hdl.explore.designer import Design
-from hwexport.targets.hdl.explore.obstacles import obstacle, quoted, shortage
+from hwexport.targets.hdl.explore.obstacles import dram_advice, obstacle, quoted, shortage
 from hwexport.targets.hdl.explore.search import (
     MAX_BEAT_BITS,
     IntervalSearch,
@@ -113,9 +113,9 @@ def _fastest(search: IntervalSearch) -> int:
             advice = f"The nearest that works is --part {larger.name}, with no speed given"
             advice += ", and fewer --weight-bits or --bits would need less"
             break
-    if not search.request.dram and any(node.op.weight_count for node in search.nodes):
-        advice += ". With --dram BYTES, the weights can live in external memory"
-    raise TargetError(f"The model does not fit {part.name} at any speed: {cause}. {advice}.")
+    raise TargetError(
+        f"The model does not fit {part.name} at any speed: {cause}. {advice}.{dram_advice(search)}"
+    )
 
 
 def _for_latency(search: IntervalSearch, interval: int, limit: int) -> Design:

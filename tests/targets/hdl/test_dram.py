@@ -126,6 +126,23 @@ def test_a_model_that_does_not_fit_is_told_of_dram(heavy, tmp_path):
         hwexport.verilog(heavy, tmp_path / "out", **SMALL)
 
 
+@pytest.mark.parametrize(
+    ("options", "proviso"),
+    [
+        ({"board": "icebreaker"}, "on a board that has DRAM"),
+        ({"dram": 4, "ii": 1, **SMALL}, "without --ii 1"),
+    ],
+)
+def test_the_refusal_says_what_else_dram_needs(options, proviso, heavy, tmp_path):
+    with pytest.raises(hwexport.TargetError, match=f"--dram BYTES.*but only {proviso}"):
+        hwexport.verilog(heavy, tmp_path / "out", **options)
+
+
+def test_a_board_is_advised_no_more_bandwidth_than_it_has(heavy, tmp_path):
+    with cramped(), pytest.raises(hwexport.TargetError, match="board's moves at most 2 bytes"):
+        hwexport.verilog(heavy, tmp_path / "out", board="ulx3s-85f", dram=1, ii=100_000)
+
+
 def test_too_little_bandwidth_is_refused_with_enough(heavy, tmp_path):
     with pytest.raises(hwexport.TargetError, match="memory is the limit") as refusal:
         hwexport.verilog(heavy, tmp_path / "out", dram=1, ii=100_000, **SMALL)
