@@ -159,6 +159,15 @@ def test_another_structure_is_refused_with_the_first_difference(cores, tmp_path)
     assert not (tmp_path / "new").exists()
 
 
+def test_a_model_with_nothing_to_replace_is_told_so(tmp_path):
+    g = Net()
+    x = g.input(2, 4, 4, low=0, high=255, dtype=np.uint8)
+    path = g.save(g.pool("MaxPool", x, 2, 2), tmp_path)
+    hwexport.spirv(path, tmp_path / "out", profile="portable", reloadable=True)
+    with pytest.raises(hwexport.InputError, match="has no weights or scales"):
+        hwexport.weights(tmp_path / "out", path, tmp_path / "new")
+
+
 def test_refusals_name_their_cause(tmp_path):
     path, calib, _ = trained(trigger_cnn, tmp_path)
     hwexport.spirv(path, tmp_path / "fixed", profile="portable")

@@ -53,6 +53,8 @@ def _check_code(target: AnyTarget, export: Export[Any], files: Files) -> None:
 def weights(path: Path, source: Path, output: Path, given: Given) -> ModelDescription:
     target, export = open_export(path)
     if not export.model.graph.has_parameters:
+        if export.manifest.options.get("reloadable"):
+            raise InputError(f"The model in {path} has no weights or scales to replace.")
         raise InputError(
             f"{path} has its weights built in. Export it again with --reloadable, and that export "
             "can take others."
