@@ -51,6 +51,8 @@ class Request:
     """The bytes a cycle that external memory can move, reads and writes together."""
     dram_bits: int | None = None
     """The width of the memory's port, if a board fixes it."""
+    shares_multipliers: bool = True
+    """Whether layers may take turns on a multiplier, which the top level must then build."""
     states: tuple[int, ...] = ()
     """The initial code of each state. Their tensors are the graph's last inputs and outputs."""
 

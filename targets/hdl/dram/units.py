@@ -74,7 +74,7 @@ class UnitPlanner:
         self._graph = graph
         self._request = request
         self._tasks = [x for x in tasks if isinstance(x, FunctionTask | Transfer)]
-        plain = Request(part=request.part, clock=request.clock)
+        plain = Request(part=request.part, clock=request.clock, shares_multipliers=False)
         graphs = {x: x.graph if isinstance(x, FunctionTask) else x.front for x in self._tasks}
         self._searches = {x: IntervalSearch(own, plain) for x, own in graphs.items() if own}
 

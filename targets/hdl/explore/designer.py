@@ -296,7 +296,8 @@ class Designer:
 
         request = self.request
         must_be_prompt = request.latency is not None or request.plain
-        if request.part and not must_be_prompt and not self.graph.has_parameters:
+        is_possible = request.shares_multipliers and not self.graph.has_parameters
+        if request.part and is_possible and not must_be_prompt:
             share_multipliers(network, self.budget.prices, may_share)
 
     def design(self, intervals: Intervals) -> Design:

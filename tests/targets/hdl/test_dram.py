@@ -76,6 +76,20 @@ def test_random_graph_has_no_unknown_bits(seed, tmp_path):
         assert check_verilog(save_graph(random_graph(seed), tmp_path), dram=4)["dram"]
 
 
+def test_small_wide_layers_run_as_one_function(tmp_path):
+    """On chip they would share a multiplier, which only that top level builds."""
+    rng = np.random.default_rng(0)
+    b = Builder(integer=True)
+    x = y = Value((1, 96), Bounds.of([0] * 96, [255] * 96))
+    for outputs, limit, shift in (48, 128, 9), (4, 2000, 13), (4, 2000, 11), (3, 2000, 11):
+        y = b.add(Conv(rng.integers(-limit, limit, (outputs, 1, y.channels))), y)
+        y = b.add(Rescale((np.array(1),), *map(np.array, (0, shift, -2048, 2047))), y)
+    with cramped(size=(4, 4)):
+        design = check_verilog(save_graph(b.finish([x], [y]), tmp_path), dram=4, **SMALL)
+    (function,) = (x for x in design["stages"] if x["name"].startswith("function"))
+    assert function["multipliers"] >= 3
+
+
 def test_spills_and_cycles_are_as_predicted(tmp_path):
     g = Net("pyramid")
     x = g.relu(g.conv(g.input(3, 24, 24), 3, 12, pads=[1] * 4))
