@@ -16,7 +16,7 @@ from hwexport.targets.hdl.dataflow.timing import schedule
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.dram.engine import SharedEngine
 from hwexport.targets.hdl.dram.gateware.scratchpad import READ_CYCLES
-from hwexport.targets.hdl.dram.tasks import FunctionTask, Task, Transfer
+from hwexport.targets.hdl.dram.tasks import FunctionTask, StoredTensor, Task, Transfer
 from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.explore.placement import place_memories
 from hwexport.targets.hdl.explore.search import IntervalSearch
@@ -99,15 +99,26 @@ class UnitPlanner:
             place_memories(network, self._request, Budget(self._request.fabric.family, None))
         return network
 
-    def _adapters(self, engine: SharedEngine, inner: Sequence[StreamType], inward: bool) -> Network:
-        """Between words and the `inner` streams, which they feed if `inward`."""
+    def _adapters(
+        self,
+        engine: SharedEngine,
+        inner: Sequence[StreamType],
+        tensors: Sequence[StoredTensor],
+        inward: bool,
+    ) -> Network:
+        """Between the words of `tensors` and the `inner` streams, which they feed if `inward`.
+
+        Each pixel starts on a new word, but a stream of an awkward length is all one row.
+        """
         builder = NetworkBuilder(self._request.fabric, 1)
-        for x in inner:
+        for x, tensor in zip(inner, tensors, strict=True):
             builder.ii = x.beats
-            lanes = min(engine.lanes, x.channels)
-            source = x.with_lanes(lanes if inward else x.lanes)
+            channels = tensor.channels
+            rows = x.rows * x.channels // channels
+            words = StreamType(rows, channels, min(engine.lanes, channels), x.bounds)
+            source, sink = (words, x) if inward else (replace(x), words)
             builder.network.inputs.append(source)
-            builder.network.outputs.append(builder.adapt(source, x.lanes if inward else lanes))
+            builder.network.outputs.append(builder.recut(source, sink.channels, sink.lanes))
         return self._buffered(builder.network)
 
     def _channels(self, engine: SharedEngine, task: Task) -> Cost:
@@ -128,9 +139,9 @@ class UnitPlanner:
         least = words, ceil_div(search.largest, pace.lanes), ceil_div(products, pace.multipliers)
         design = search.at(search.lower_bound(max(*least, *map(_serial_cycles, search.nodes))))
         networks = [
-            self._adapters(engine, design.network.inputs, inward=True),
+            self._adapters(engine, design.network.inputs, task.inputs, inward=True),
             design.network,
-            self._adapters(engine, design.network.outputs, inward=False),
+            self._adapters(engine, design.network.outputs, task.outputs, inward=False),
         ]
         around = sum(max((x.latency for x in n.stages), default=0) for n in networks[::2])
         first = READ_CYCLES + around + max(design.latency, design.interval, words)
@@ -155,7 +166,8 @@ class UnitPlanner:
         fit_port_widths(outer, self._request, stream.beats)
         outer = replace(outer, inputs=outer.inputs or [stream], outputs=outer.outputs or [stream])
         inner = fronts[0].outputs if fronts else [stream]
-        networks = [self._buffered(outer), *fronts, self._adapters(engine, inner, not receives)]
+        adapters = self._adapters(engine, inner, [*task.inputs, *task.outputs], not receives)
+        networks = [self._buffered(outer), *fronts, adapters]
         step = max(
             step, *(n / task.steps for n in (stream.beats, *(s.cycles for s in outer.stages)))
         )

@@ -10,9 +10,10 @@ import hwexport
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.ops.movement import Take
-from hwexport.ir.ops.pointwise import Rescale
+from hwexport.ir.ops.pointwise import Rescale, Table
 from hwexport.ir.ops.reductions import Conv, Pool, Reduce
 from hwexport.ir.ops.window import WindowAxis
+from hwexport.targets.hdl.dataflow import streams
 from tests.support.builder import Net, quantized
 from tests.support.dram import cramped, some_limits
 from tests.support.random_graphs import random_graph
@@ -88,6 +89,17 @@ def test_small_wide_layers_run_as_one_function(tmp_path):
         design = check_verilog(save_graph(b.finish([x], [y]), tmp_path), dram=4, **SMALL)
     (function,) = (x for x in design["stages"] if x["name"].startswith("function"))
     assert function["multipliers"] >= 3
+
+
+def test_a_function_of_an_awkward_length_keeps_its_pixels(tmp_path, monkeypatch):
+    """The stages' own ports have all their codes in one row, as with a prime beyond 128."""
+    monkeypatch.setattr(streams, "_WIDE_PORT", 8)
+    b = Builder(integer=True)
+    x = Value((3, 11), Bounds.of([0] * 11, [15] * 11))
+    y = b.add(Rescale((np.array(3),), *map(np.array, (0, 2, 0, 15))), x)
+    y = b.add(Table(np.arange(16) ^ 5, 0, 0), b.add(Take(0, np.array([2, 1, 0])), y))
+    with cramped(size=(8, 4)):
+        assert check_verilog(save_graph(b.finish([x], [y]), tmp_path), dram=8)["dram"]
 
 
 def test_spills_and_cycles_are_as_predicted(tmp_path):
