@@ -14,6 +14,7 @@ from hwexport.bundle.folder import read_hwx
 from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
 from hwexport.sim import verilator
+from hwexport.targets.hdl.dataflow import streams
 from hwexport.targets.hdl.runner import core_of
 from hwexport.targets.table import open_export
 from hwexport.tools.locate import environment
@@ -73,7 +74,8 @@ def test_retrained_core_is_accurate_and_unchanged(cores):
     assert sqnr(oracle(model, test)["y"], hwexport.run(b, test, on="reference")["y"]) >= 28
     report = hwexport.inspect(b)
     image = (b / "weights.bin").read_bytes()
-    assert report["weights_file"] == {"bytes": len(image), "crc32": zlib.crc32(image)}
+    figures = {"bytes": len(image), "crc32": zlib.crc32(image), "data_bits": 16}
+    assert report["weights_file"] == figures
     assert report["weights"] == 4 * 9 + 36 * 8 + 8 * 3
 
 
@@ -100,6 +102,16 @@ def test_exported_benches_load_the_weights(cores, tmp_path):
     assert b"PASS" in done.stdout
     bench = [sys.executable, cores[1] / "tb" / "test_model.py"]
     assert subprocess.run(bench, capture_output=True).returncode == 0
+
+
+def test_an_awkward_output_leaves_the_weights_port_a_byte_wide(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "_WIDE_PORT", 8)
+    g = Net()
+    path = quantized(g.save(g.dense(g.input(2), 2, 11), tmp_path), reloadable=True)
+    check_verilog(path, ii=3)
+    core = core_of(open_export(tmp_path / "verilog")[1])
+    assert core.outputs[0].data_bits
+    assert core.loads.weights.pins["tdata"] == 8
 
 
 def test_damaged_weights_are_found(cores, tmp_path):

@@ -83,7 +83,7 @@ def _core(
         elif isinstance(design, SharedDesign):
             shell = SharedTop(design, top, inputs, outputs)
         else:
-            shell = Top(design.network, top, inputs, outputs)
+            shell = Top(design.network, top, inputs, outputs, request.port_bits)
             if shell.image:
                 core = replace(core, loads=Loads([shell.image], request.port_bits))
         shell.header = module_header(core)
@@ -118,7 +118,9 @@ def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]
     usage = guide(core)
     if core.loads:
         files[IMAGE_FILE] = image = core.loads.images[0]
-        figures.weights_file = ImageFigures(bytes=len(image), crc32=zlib.crc32(image))
+        figures.weights_file = ImageFigures(
+            bytes=len(image), crc32=zlib.crc32(image), data_bits=request.port_bits
+        )
         usage += reload_guide(figures.weights_file)
     if board:
         figures.board = request.board

@@ -79,6 +79,8 @@ class ImageFigures(Figures):
 
     bytes: Figure
     crc32: Figure
+    data_bits: Figure | None = None
+    """The width of its two ports, if `--port-bits` or a board sets one."""
 
 
 class VerilogFigures(Figures):

@@ -52,7 +52,7 @@ def intact_file(export: VerilogExport, name: str) -> bytes:
     return data
 
 
-def _loads(export: VerilogExport, data_bits: int | None) -> Loads | None:
+def _loads(export: VerilogExport) -> Loads | None:
     if not (figures := export.manifest.design.weights_file):
         return None
     if len(image := export.read(IMAGE_FILE)) != figures.bytes or not image:
@@ -60,7 +60,9 @@ def _loads(export: VerilogExport, data_bits: int | None) -> Loads | None:
             f"{export.path / IMAGE_FILE} has {len(image):,} bytes, and this core takes "
             f"{figures.bytes:,}. Export again."
         )
-    return Loads([image], data_bits)
+    if figures.data_bits not in (None, *PORT_BITS):
+        raise ValueError(figures.data_bits)
+    return Loads([image], figures.data_bits)
 
 
 def _memory_of(export: VerilogExport) -> MemoryPort | None:
@@ -92,7 +94,7 @@ def core_of(export: VerilogExport) -> SimulatedCore:
             cycles = figures.ii_cycles, figures.latency_cycles
             folder = export.path / "rtl"
             memory = _memory_of(export)
-            loads = _loads(export, outputs[0].data_bits)
+            loads = _loads(export)
             return SimulatedCore(
                 folder, top, inputs, outputs, *cycles, layers, loads, memory=memory
             )

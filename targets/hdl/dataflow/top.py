@@ -166,6 +166,7 @@ class Top(Shell):
         name: str,
         inputs: Sequence[StreamPort],
         outputs: Sequence[StreamPort],
+        port_bits: int | None = None,
     ) -> None:
         is_reloadable = any(stage.resources.loaded_widths for stage in network.stages)
         loading = hdl.Signal(init=1, name="loading") if is_reloadable else None
@@ -204,7 +205,7 @@ class Top(Shell):
         if is_reloadable:
             taken = [sources[stream_type] for stream_type in network.inputs]
             detector = IdleDetector(list(zip(taken, inputs)), list(zip(results, outputs)))
-            self._add_loader(bus, loading, detector, outputs[0].data_bits)
+            self._add_loader(bus, loading, detector, port_bits)
 
     def _after(self, source: Any, valid: Wire) -> Any:
         """The beats of an input that cannot be stalled, in the cycles in which `valid` is high."""
