@@ -129,7 +129,7 @@ def test_broken_files_give_messages(model, here):
         ("spirv model.onnx -o calib.npz", 2, "Choose another -o"),
         ("spirv model.onnx -o calib.npz/out", 2, "Choose another -o"),
         ("verilog model.onnx --ii 0", 2, "--ii cannot be 0"),
-        ("verilog model.onnx --ii 35", 1, "--ii 36"),
+        ("verilog model.onnx --ii 1 --part ice40up5k", 1, "--ii "),
         ("verilog model.onnx --part xc7z02", 2, "xc7z020"),
         ("verilog model.onnx --top wire", 2, "keywords"),
         ("quantize model.onnx -o model.onnx", 2, "must end in .hwx"),

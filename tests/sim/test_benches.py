@@ -95,8 +95,8 @@ def test_a_core_that_ignores_later_resets_fails(engine, sound, tmp_path):
 def test_a_fifo_that_is_too_shallow_ends_with_the_stuck_stage(engine, tmp_path, monkeypatch):
     place = timing._Scheduler.place
 
-    def shallow(scheduler, stage):
-        place(scheduler, stage)
+    def shallow(scheduler, *arguments):
+        place(scheduler, *arguments)
         for fifo in (x for x in scheduler.network.stages if x.kind == "fifo"):
             fifo.depth = 4
 
