@@ -226,10 +226,16 @@ LAYOUT_RULES = Rules[Callable[[_LayoutAssignment, Node], list[_Permuted]]](
 
 
 def choose_layout(model: Model) -> Model:
-    """Assign layouts. An input port becomes channels-last (NHWC) if that saves transposes."""
+    """Assign layouts. An input port becomes channels-last (NHWC) if that saves transposes.
+
+    A state gets a second try, since its best order follows that of the inputs after it.
+    """
     orders = [port.axes for port in model.inputs]
     best = _LayoutAssignment(model.graph, orders)
-    for index, order in enumerate(orders):
+    held = {state.input for state in model.state_ports}
+    states = [index for index, port in enumerate(model.inputs) if port.name in held]
+    for index in (*range(len(orders)), *states):
+        order = model.inputs[index].axes
         if len(order) > 2 and best.cost:
             trial = [*orders[:index], (0, *order[2:], 1), *orders[index + 1 :]]
             if (layout := _LayoutAssignment(model.graph, trial)).cost < best.cost:
