@@ -17,6 +17,7 @@ from tests.hunt import streams
 from tests.support.builder import Net, oracle, sqnr
 from tests.support.commands import report
 from tests.support.host import Host
+from tests.support.long_axes import FOLDED
 from tests.support.stateful import (
     MACHINES,
     SIGNALS,
@@ -230,6 +231,20 @@ def test_a_causal_window_keeps_its_line_buffer(name, steps, ii, quantized):
     assert not any(stage["layer"] == "state" for stage in design["stages"])
 
 
+@pytest.mark.parametrize(("steps", "stride", "ii"), [(6, 1, 3), (7, 4, 20)])
+def test_a_history_that_the_model_declares_is_a_delay_line(steps, stride, ii, tmp_path):
+    """It comes before the frame among the inputs, and the stride need not divide the frame."""
+    g = Net()
+    joined = g.op("Concat", g.input(2, 2, name="h"), g.input(2, steps), axis=2)
+    g.op("Slice", joined, g.ints(steps), g.ints(steps + 2), g.ints(2), out="next_h")
+    g.conv(joined, 2, 2, (3,), strides=[stride], out="y")
+    saved = tmp_path / "model.hwx"
+    hwexport.quantize(g.save(["y", "next_h"], tmp_path), saved, state="h=next_h", bits=4)
+    assert [x.bounds.bits for x in read_hwx(saved).graph.inputs] == [4, 4]
+    design = check_in_order(saved, seeds=[1], ii=ii, layers=FOLDED)
+    assert not any(stage["layer"] == "state" for stage in design["stages"])
+
+
 def test_a_history_costs_no_cycle(quantized):
     design = check_in_order(quantized("strided", 4), ii=4)
     assert design["ii_cycles"] == 4
@@ -273,6 +288,11 @@ def test_a_board_keeps_the_state_until_a_reset(quantized, tmp_path):
             runner.reset()
             found += runner.run([codes[:1]])
         assert np.concatenate(found).ravel().tolist() == expected[[0, 1, 2, 3, 0]].ravel().tolist()
+
+
+def test_a_board_takes_any_interval_that_is_looser_than_one_that_works(quantized, tmp_path):
+    design = hwexport.verilog(quantized("leaky"), tmp_path / "out", board="ulx3s-85f", ii=2)
+    assert design["ii_cycles"] == 1
 
 
 @pytest.mark.parametrize("seed", [0, 1, 9])

@@ -17,6 +17,7 @@ from hwexport.targets.hdl.explore.designer import Design
 from hwexport.targets.hdl.port_planning import plan_with_ports
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import Unrolled
+from hwexport.targets.hdl.unrolled.size import MAX_OPERATIONS, operations
 
 _MAX_DMA_PORTS = 16
 """One SmartConnect has so many interfaces."""
@@ -99,6 +100,17 @@ def plan_for_board(
     of the time, so the core is the fastest in a share of the LUTs, which keeps its build short.
     """
     _check_ports(graph, request, board)
+    try:
+        return _plan_in_room(graph, request, board)
+    except TargetError:
+        is_looser = (request.interval or 0) > 1 and operations(graph) <= MAX_OPERATIONS
+        if request.baud and is_looser:  # only --ii 1 unrolls behind a serial link
+            with suppress(InputError, TargetError):
+                return _plan_in_room(graph, replace(request, ii=1, fps=None), board)
+        raise
+
+
+def _plan_in_room(graph: Graph, request: Request, board: Board) -> Design | Unrolled | SharedDesign:
     room = _room(graph, request, board)
     request = replace(request, part=room)
     if request.baud and request.dram and request.interval is None and request.latency is None:

@@ -67,7 +67,7 @@ def _is_late(design: Unrolled, request: Request) -> bool:
 def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
     """The unrolled design meets every interval and latency, so it is a candidate for them all."""
     _check(graph, request)
-    if request.interval != 1:  # an unrolled design alone needs no block RAM and seldom a DSP
+    if request.interval is None:  # else an unrolled design may do, as it needs no block RAM
         check_request(graph, request)
     budget = Budget(request.fabric.family, request.part)
     is_default = not (request.interval or request.part or request.latency)

@@ -128,6 +128,11 @@ def test_a_looser_request_never_fails():
     assert all(planned(graph, ii=ii, part="tight", parts=own).interval <= ii for ii in range(1, 8))
 
 
+def test_a_clock_too_fast_for_block_rams_fails_no_looser_request():
+    graph = layers((3,), (2, 1, 1), **NARROW)
+    assert [planned(graph, ii=ii, part="ice40up5k", clock=400).interval for ii in (1, 2)] == [1, 1]
+
+
 def test_a_short_latency_is_met_by_unrolling():
     unrolled = planned(MLP, ii=1)
     design = planned(MLP, ii=40, latency=unrolled.latency)
