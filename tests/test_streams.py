@@ -256,6 +256,22 @@ def test_other_states_return_through_a_fifo(case, quantized):
     check_in_order(quantized(*case), seeds=[1])
 
 
+def test_a_state_can_return_in_wider_beats_than_it_is_read_in(tmp_path):
+    g = Net()
+    x = g.input(4, 2)
+    g.op("Mul", x, x, out="next_h")
+    g.op("Max", g.input(4, 2, name="h"), x, out="y")
+    saved = tmp_path / "model.hwx"
+    hwexport.quantize(g.save(["y", "next_h"], tmp_path), saved, state="h=next_h", bits=4)
+    check_in_order(saved, seeds=[1], ii=8, layers={"Mul_0": {"ii": 2}})
+
+
+def test_a_continuous_axis_along_which_nothing_is_kept_draws_a_warning(tmp_path):
+    g, y = signal_model("tcn", 4)
+    found = hwexport.inspect(g.save(y, tmp_path), continuous="x:0")
+    assert any("--continuous keeps no history" in text for text in found["warnings"])
+
+
 def test_a_recurrence_sets_the_interval(quantized, tmp_path):
     folded = {"layers": {"*": {"multipliers": "dsp"}}}
     with pytest.raises(hwexport.TargetError, match="cycles to go round") as caught:

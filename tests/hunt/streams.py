@@ -13,6 +13,7 @@ import pytest
 import hwexport
 from hwexport.bundle.folder import read_hwx
 from tests.support.builder import Net, oracle, sqnr
+from tests.support.long_axes import FOLDED
 from tests.support.stateful import check_in_order
 
 EVERY = 10
@@ -134,6 +135,9 @@ def check(seed, folder):
     options = {"ii": r.choice([None, 1, rows, 2 * rows, 7 * rows])}
     options |= {} if options["ii"] else {"port_bits": r.choice([None, 16])}
     options["clock"] = r.choice([None, 250])
+    if options["ii"] and r.random() < 0.5:
+        options |= {"ii": max(rows // r.choice([2, 3, 5]), 2), "layers": FOLDED}
+        options["interface"] = r.choice(["axis", "plain"])
     try:
         design = check_in_order(saved, **options)
     except hwexport.TargetError as error:

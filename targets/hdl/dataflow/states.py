@@ -112,3 +112,4 @@ def close_states(network: Network, initials: Sequence[int], fabric: Fabric, inte
             stage.label = preset.label
         network.states[preset] = store
         network.stages = [store, preset, *network.stages, *back.network.stages]
+        network.views |= back.network.views
