@@ -237,7 +237,7 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     analysis = analyze(lowered, samples, reference.outputs, reference.name)
 
     warnings = (*samples.warnings, *reference.warnings, *analysis.warnings)
-    warnings += tuple(padding_notes(imported))
+    warnings += (*padding_notes(imported), *stream.warnings)
     model = replace(lowered.model, warnings=warnings, error_report=analysis.report)
     if stream.model.state_ports:
         model = stream.closed(model, lowered, samples, reference.name == "onnxruntime")

@@ -28,6 +28,10 @@ from hwexport.quantizer.lowering.states import with_inner_states
 from hwexport.reference import Reference
 
 _CHECKED_FRAMES = 4
+_NO_HISTORY = (
+    "--continuous keeps no history, since no layer reads earlier positions along its axis. Check "
+    "that this is the time axis: axes count from 0, and include the batch axis."
+)
 
 
 def _averages_without_padding(source: Source) -> Iterator[str]:
@@ -47,6 +51,7 @@ class Stream:
     input_axes: Mapping[str, int]
     """The time axes of `--continuous`."""
     lost_axis: bool = False
+    warnings: tuple[str, ...] = ()
 
     @staticmethod
     def of(source: Source, imported: Model, options: ModelOptions) -> "Stream":
@@ -59,8 +64,9 @@ class Stream:
         if not options.continuous:
             return Stream(source, model, {})
         averages = set(_averages_without_padding(source))
-        model, lost_axis = made_continuous(model, options.continuous, averages)
-        return Stream(source, model, options.continuous, lost_axis)
+        endless, lost_axis = made_continuous(model, options.continuous, averages)
+        warnings = () if endless.state_ports != model.state_ports else (_NO_HISTORY,)
+        return Stream(source, endless, options.continuous, lost_axis, warnings)
 
     def _frames(self, samples: SampleSet, count: int) -> dict[str, Array]:
         """The first samples of the ports, repeated if they are fewer. A dropped input is zero."""
