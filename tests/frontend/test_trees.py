@@ -247,7 +247,8 @@ def test_a_forest_too_wide_for_one_beat_names_a_speed_that_works(tmp_path):
     trees = [("LT", 0, [n], None, None) for n in range(2100)]
     model = quantized(net.save(regressor(net, net.input(2), trees), tmp_path))
     with pytest.raises(hwexport.TargetError, match=r"65,535 bits.*--ii 2100"):
-        hwexport.verilog(model, tmp_path / "verilog", ii=100)
+        # A choice for the layers rules out the unrolled design, which has no such beat.
+        hwexport.verilog(model, tmp_path / "verilog", ii=100, layers={"*": {"multipliers": "dsp"}})
 
 
 def test_scores_that_no_sample_reaches_do_not_saturate(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from hwexport.ir.ops.reductions import Conv
 from hwexport.kernels.codegen import primitives
 from hwexport.kernels.profiles import PROFILES
-from hwexport.kernels.stages import tiles
+from hwexport.kernels.stages import tiled as tiled_stage
 from hwexport.targets.hdl.dataflow.stages import accumulator, rescale
 from hwexport.targets.spirv.vulkan import context, runtime
 from tests.hunt.cases import Case
@@ -96,6 +96,6 @@ def test_fault(name, tmp_path, monkeypatch):
 def test_no_barrier_in_a_workgroup(monkeypatch):
     (schedules,) = schedules_of(layer_graph("primes"), PROFILES["gpu"]).values()
     tiled = [schedule for schedule in schedules if schedule.spread == "tiled"][:1]
-    plant(monkeypatch, tiles.Tiles.multiply, 'self.builder.barrier("shared")', "pass")
+    plant(monkeypatch, tiled_stage.TiledStage.emit, 'builder.barrier("shared")', "pass")
     with pytest.raises(AssertionError, match="Mismatched"):
         check_schedules("primes", PROFILES["gpu"], tiled)
