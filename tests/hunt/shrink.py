@@ -46,6 +46,7 @@ def shrink(case, failure, folder):
         "quantize",
         "grad",
         "repeats",
+        "reloadable",
         failure.stage,
         *["stalls"] * (failure.stage == "verilog"),
     }

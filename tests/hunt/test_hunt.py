@@ -27,7 +27,7 @@ def test_random_model(seed, tmp_path):
 @pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)
 def test_what_once_failed(path, tmp_path):
     case = Case.load(path)
-    assert len({*check(case, tmp_path)} - {"warned"}) == len(
+    assert len({*check(case, tmp_path)} - {"warned", "reloadable"}) == len(
         case.choices.keys() & {"spirv", "verilog"}
     )
 

@@ -45,7 +45,8 @@ from hwexport.quantizer.settings import WIDE
 RULES = Rules[Callable[[ReloadableContext, Node], Form]]("Reloadable lowering", {Map: lower_map})
 
 _ADDEND_EXTRA_BITS = 4
-_MAX_LOGIT = 1 << 16
+_MAX_LOGIT = 1 << 15
+"""Masks saturate here. Whether a softmax has one depends on the weights, so all get this range."""
 
 
 @RULES.rule(Forest, Suppress)
@@ -222,7 +223,7 @@ def _softmax(context: ReloadableContext, node: Node) -> Form:
     op = node.op
     assert isinstance(op, Softmax)
     step = context.settings.softmax_step
-    end = (_MAX_LOGIT // 2 if op.masked else _MAX_LOGIT) / step
+    end = _MAX_LOGIT / step
     if not op.masked and context.calibration.from_user:
         peaks = context.chooser.statistics(node.inputs[0]).hi
         if peaks.max() > _MAX_LOGIT:
