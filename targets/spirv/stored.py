@@ -1,6 +1,7 @@
 """Reads an export's dispatch plan back, and checks that it belongs to that export."""
 
 from pydantic import ValidationError
+from pydantic_core import from_json, to_json
 
 from hwexport.bundle.folder import Export
 from hwexport.bundle.manifest import digest
@@ -13,10 +14,10 @@ SpirvExport = Export[SpirvFigures]
 _BINDING_ALIGNMENT = 256
 
 
-def _is_unchanged(plan: Plan, export: SpirvExport) -> bool:
+def _is_unchanged(export: SpirvExport) -> bool:
     """Only its spacing may differ, as it does after an editor or git has touched it."""
-    tidy = plan.model_dump_json(indent=1, exclude_unset=True, exclude_none=True).encode() + b"\n"
     stored = export.read(PLAN_FILE).replace(b"\r\n", b"\n")
+    tidy = to_json(from_json(stored), indent=1) + b"\n"  # a `Plan` would add the newer fields
     return export.manifest.files.get(PLAN_FILE) in (digest(stored), digest(tidy))
 
 
@@ -42,6 +43,6 @@ def read_plan(export: SpirvExport) -> Plan:
         plan = Plan.model_validate_json(export.read(PLAN_FILE))
     except ValidationError:
         raise InputError(f"{path} is damaged. Export again.") from None
-    if not (_is_unchanged(plan, export) and _suits(plan, export)):
+    if not (_is_unchanged(export) and _suits(plan, export)):
         raise InputError(f"{path} does not belong to this export. Export again.")
     return plan

@@ -78,7 +78,8 @@ def test_a_short_scan_is_unrolled(small_rnn):
 
 def test_a_loop_that_is_too_slow_names_an_interval_that_works(small_rnn):
     with pytest.raises(TargetError, match=r"'RNN_0' takes 3 steps of \d+ cycles") as caught:
-        hwexport.verilog(small_rnn, small_rnn.with_name("out"), ii=6)
+        folded = {"*": {"multipliers": "dsp"}}  # or the loop would be unrolled
+        hwexport.verilog(small_rnn, small_rnn.with_name("out"), ii=6, layers=folded)
     nearest = int(re.findall(r"--ii (\d+)", str(caught.value))[-1])
     assert plan(read_hwx(small_rnn).graph, Request(ii=nearest)).interval <= nearest
 
