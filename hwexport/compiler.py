@@ -27,7 +27,6 @@ from hwexport.ir.model import Model
 from hwexport.ir.noise import drawn_noise, noise_codes
 from hwexport.ir.ops.floating import Rounding
 from hwexport.passes import BEFORE_GRADIENTS, BEFORE_SAMPLES, PASSES, RELOADABLE_PASSES, optimize
-from hwexport.passes.delay_lines import cut_delay_lines
 from hwexport.passes.masks import flag_inputs, policy_masks
 from hwexport.progress import working
 from hwexport.quantizer.analysis.report import analyze
@@ -68,16 +67,17 @@ class Compiled:
     """The same widths as the text of a TOML config file."""
 
 
-def _per_input(table: Mapping[str, _T], model: Model, option: str) -> dict[str, _T]:
+def _per_input(
+    table: Mapping[str, _T], model: Model, option: str, only_by_name: Collection[str] = ()
+) -> dict[str, _T]:
     """Expand an option's table to one entry for each input that it covers, but no noise port.
 
-    A state gets a format only by its name.
+    The entry for every input does not cover those in `only_by_name`.
     """
     names = [port.name for port in model.inputs if not port.noise]
     for name in table.keys() - {*names, EVERY_INPUT}:
         raise InputError(f"{flag(option)} names {name!r}, but the inputs are {names}.")
-    states = {x.input for x in model.state_ports} if option == "input_format" else ()
-    ports = [name for name in names if name not in states]
+    ports = [name for name in names if name not in only_by_name]
     defaults = dict.fromkeys(ports, table[EVERY_INPUT]) if EVERY_INPUT in table else {}
     return defaults | {name: table[name] for name in names if name in table}
 
@@ -161,10 +161,7 @@ def _optimize(
         ours = evaluate(imported, checked)
         reference = reference_for(stream.source, imported, feeds, ours)
         imported = stream.model
-        if stream.input_axes:  # the file's result has an edge in each frame
-            stream.check_lost_axis(samples)
-            ours = evaluate(imported, checked)
-            reference = replace(reference, outputs=evaluate(imported, feeds))
+        ours, reference = stream.expected(samples, feeds, checked, ours, reference)
         if options.grad:
             prepared = optimize_checked(imported, BEFORE_GRADIENTS, checked, ours)
             imported = with_gradients(prepared, options.grad)
@@ -216,15 +213,14 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     source, imported = _import(path, options)
     stream = Stream.of(source, imported, options)
     interface = optimize(stream.model, {}, BEFORE_SAMPLES)  # samples may lack inputs that it drops
-    texts = _per_input(options.input_format, interface, "input_format")
+    texts = _per_input(options.input_format, interface, "input_format", stream.state_inputs)
     input_formats = {name: parse_format(text) for name, text in texts.items()}
     samples = _samples(interface, options, input_formats)
     masks = policy_masks(interface.graph)
     factors = _flag_names(interface, masks & flag_inputs(interface.graph), samples)
     input_formats = dict.fromkeys(factors, parse_format("uint1")) | input_formats
     float_model, reference = _optimize(stream, imported, samples, options)
-    if float_model.state_ports:
-        float_model = cut_delay_lines(float_model, input_formats)
+    float_model = stream.with_cut_delay_lines(float_model, input_formats)
 
     settings = _settings(float_model, options, input_formats)
     if choice := _choose_widths(float_model, samples, settings, options):
@@ -239,8 +235,7 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     warnings = (*samples.warnings, *reference.warnings, *analysis.warnings)
     warnings += (*padding_notes(imported), *stream.warnings)
     model = replace(lowered.model, warnings=warnings, error_report=analysis.report)
-    if stream.model.state_ports:
-        model = stream.closed(model, lowered, samples, reference.name == "onnxruntime")
+    model = stream.closed(model, lowered, samples, reference.name == "onnxruntime")
     return Compiled(model, choice, _config(options, choice) if choice else "")
 
 

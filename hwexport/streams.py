@@ -4,7 +4,7 @@ Through the passes and the quantizer, a state is a pair of ordinary ports, with 
 Only the finished integer model has its states inside.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -17,9 +17,11 @@ from hwexport.frontend.onnxruntime import CannotRun
 from hwexport.frontend.source import Source
 from hwexport.frontend.states import evaluate_fed_back, with_states
 from hwexport.ir.graph import Array
+from hwexport.ir.interpreter import evaluate
 from hwexport.ir.model import Model
 from hwexport.ir.ops.movement import resized
 from hwexport.passes.continuous import made_continuous
+from hwexport.passes.delay_lines import cut_delay_lines
 from hwexport.progress import working
 from hwexport.quantizer.analysis.streams import stream_length, with_stream_accuracy
 from hwexport.quantizer.calibration.samples import SampleSet
@@ -68,14 +70,17 @@ class Stream:
         warnings = () if endless.state_ports != model.state_ports else (_NO_HISTORY,)
         return Stream(source, endless, options.continuous, lost_axis, warnings)
 
+    @property
+    def state_inputs(self) -> set[str]:
+        return {x.input for x in self.model.state_ports}
+
     def _frames(self, samples: SampleSet, count: int) -> dict[str, Array]:
         """The first samples of the ports, repeated if they are fewer. A dropped input is zero."""
-        states = {x.input for x in self.model.state_ports}
         arrays = samples.subset(np.arange(count) % len(samples))
         return {
             port.name: arrays.get(port.name, np.zeros((count, *port.shape))).astype(port.dtype)
             for port in self.model.inputs
-            if port.name not in states
+            if port.name not in self.state_inputs
         }
 
     def _run_file(self, frames: Mapping[str, Array]) -> dict[str, Array]:
@@ -98,7 +103,7 @@ class Stream:
             outputs[name] = np.stack(np.split(y, count, axes[0]))
         return outputs
 
-    def check_lost_axis(self, samples: SampleSet) -> None:
+    def _check_lost_axis(self, samples: SampleSet) -> None:
         """Where the time axis was lost, a layer may have missed its history. A few frames tell."""
         if not self.lost_axis:
             return
@@ -116,6 +121,30 @@ class Stream:
                     "frame has one position on the way. Give longer frames with --shape or --dim."
                 )
 
+    def expected(
+        self,
+        samples: SampleSet,
+        feeds: Mapping[str, Array],
+        checked: Mapping[str, Array],
+        outputs: dict[str, Array],
+        reference: Reference,
+    ) -> tuple[dict[str, Array], Reference]:
+        """The outputs for `checked` and the reference for `feeds`, given those of the file.
+
+        They differ for `--continuous`, where the file's result has an edge in each frame.
+        """
+        if not self.input_axes:
+            return outputs, reference
+        self._check_lost_axis(samples)
+        reference = replace(reference, outputs=evaluate(self.model, feeds))
+        return evaluate(self.model, checked), reference
+
+    @staticmethod
+    def with_cut_delay_lines(float_model: Model, input_formats: Collection[str]) -> Model:
+        return (
+            cut_delay_lines(float_model, input_formats) if float_model.state_ports else float_model
+        )
+
     def _reference(self, samples: SampleSet, count: int, trusted: bool) -> Reference:
         """The outputs for the first samples in order. `trusted` is onnxruntime, for one sample."""
         frames = self._frames(samples, count)
@@ -128,6 +157,8 @@ class Stream:
         self, model: Model, lowered: LoweredModel, samples: SampleSet, trusted: bool
     ) -> Model:
         """The integer model with its states inside, and its accuracy on the samples in order."""
+        if not self.model.state_ports:
+            return model
         model = with_inner_states(model, lowered.float_model.state_ports)
         ranges = model.error_report.input_ranges
         ranges = {port.name: ranges[port.name] for port in model.inputs if port.name in ranges}
