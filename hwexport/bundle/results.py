@@ -123,6 +123,8 @@ class LadderStep(BaseModel):
 
     ii: int
     ii_cycles: int | None = None
+    clock_mhz: float | None = None
+    """A step that needs a board's SDRAM has that clock, which can be lower than the others'."""
     fps: float | None = None
     latency_cycles: int | None = None
     estimate: Resources | None = None

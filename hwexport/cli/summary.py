@@ -247,6 +247,9 @@ def ladder(result: LadderResult) -> Iterator[str]:
     yield f"Estimates for {result.part or 'the Xilinx 7 series'} at {result.clock_mhz:g} MHz"
     yield ""
     yield from table(header, rows, 0)
+    for step in result.steps:
+        if step.clock_mhz not in (None, result.clock_mhz):
+            yield f"--ii {step.ii:,} needs the board's DRAM, and runs at {step.clock_mhz:g} MHz."
     yield from (step.refusal for step in result.steps if step.refusal)
     if result.plot:
         yield f"Plot: {result.plot}"

@@ -1,9 +1,10 @@
-"""Puts together the files of an export folder: the target's own, and those that all have."""
+"""Puts together and writes an export folder: the target's own files, and those that all have."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from hwexport.bundle.folder import MODEL, README, REPORT, Files
+from hwexport.bundle.folder import MODEL, README, REPORT, Files, write_folder
 from hwexport.bundle.manifest import (
     MANIFEST,
     JsonObject,
@@ -14,8 +15,11 @@ from hwexport.bundle.manifest import (
 )
 from hwexport.bundle.readme import readme
 from hwexport.bundle.results import RecordedResults
+from hwexport.commands.description import ModelDescription
+from hwexport.commands.loading import add_manifest
 from hwexport.ir import hwx
 from hwexport.ir.model import Model
+from hwexport.progress import working
 from hwexport.report.page import render
 from hwexport.targets.base import Exported
 from hwexport.targets.table import AnyTarget
@@ -59,3 +63,22 @@ def assemble(
     files[REPORT] = report_page(target, manifest, model, files.__getitem__, RecordedResults())
     files[MANIFEST] = manifest.dumps()
     return manifest, files
+
+
+def write_export(
+    description: ModelDescription,
+    target: AnyTarget,
+    manifest: Manifest[Any],
+    path: Path,
+    files: Files,
+    notes: Sequence[str] = (),
+) -> None:
+    """Write the folder, and make the model's description that of the export."""
+    with working("Writing the export"):
+        all_notes = [*write_folder(path, files), *notes]
+    add_manifest(description, target, manifest)
+    description.output = str(path)
+    if manifest.top is not None:
+        description.top = manifest.top
+    if all_notes:
+        description.notes = all_notes

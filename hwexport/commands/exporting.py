@@ -2,17 +2,16 @@
 
 from pathlib import Path
 
-from hwexport.bundle.folder import earlier_files, write_folder
-from hwexport.commands.assembly import assemble
+from hwexport.bundle.folder import earlier_files
+from hwexport.commands.assembly import assemble, write_export
 from hwexport.commands.description import ModelDescription
-from hwexport.commands.loading import Given, add_manifest, is_hwx, load
+from hwexport.commands.loading import Given, is_hwx, load
 from hwexport.commands.verification import verify
 from hwexport.config.gathering import recorded
 from hwexport.config.options import ModelOptions
 from hwexport.errors import InputError
 from hwexport.io.swap import write_file
 from hwexport.ir import hwx
-from hwexport.progress import working
 from hwexport.targets.table import TARGETS, gather_options
 
 _WIDTHS = "widths.toml"
@@ -45,14 +44,7 @@ def export(target_name: str, source: Path, output: Path | None, given: Given) ->
     configs = {_WIDTHS: widths.encode()} if widths else {}
     exported = target.export(model, resolved)
     manifest, files = assemble(target, model, exported, recorded(options), configs)
-    with working("Writing the export"):
-        notes = write_folder(path, files)
-    add_manifest(description, target, manifest)
-    description.output = str(path)
-    if manifest.top is not None:
-        description.top = manifest.top
-    if notes:
-        description.notes = notes
+    write_export(description, target, manifest, path, files)
     if widths:
         description.config = str(path / _WIDTHS)
     if options.verify:

@@ -4,17 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hwexport.bundle.folder import REPORT, Export, Files, built_files, earlier_files, write_folder
+from hwexport.bundle.folder import REPORT, Export, Files, built_files, earlier_files
 from hwexport.bundle.manifest import JsonObject, digest
 from hwexport.bundle.results import RecordedResults, stored_in
-from hwexport.commands.assembly import assemble, report_page
+from hwexport.commands.assembly import assemble, report_page, write_export
 from hwexport.commands.description import ModelDescription
-from hwexport.commands.loading import Given, add_manifest, is_hwx, load
+from hwexport.commands.loading import Given, is_hwx, load
 from hwexport.config.gathering import recorded
 from hwexport.config.options import ModelOptions
 from hwexport.errors import InputError
 from hwexport.ir.structure import first_difference, with_names_of
-from hwexport.progress import working
 from hwexport.targets.table import AnyTarget, gather_options, open_export
 
 
@@ -81,17 +80,8 @@ def weights(path: Path, source: Path, output: Path, given: Given) -> ModelDescri
     if built:  # the bitstream holds no weights, so it serves the new export too
         results = RecordedResults(bitstream=stored_in(export.read(REPORT)).bitstream)
         files[REPORT] = report_page(target, manifest, model, files.__getitem__, results)
-    with working("Writing the export"):
-        notes = write_folder(output, files | built)
-    notes += (
-        f"{path / name} has your edits, which {output} lacks"
-        for name in (export.changed_files() if output.resolve() != path.resolve() else ())
-        if target.is_code(name)
-    )
-    add_manifest(description, target, manifest)
-    description.output = str(output)
-    if manifest.top is not None:
-        description.top = manifest.top
-    if notes:
-        description.notes = notes
+    edited = export.changed_files() if output.resolve() != path.resolve() else ()
+    code = filter(target.is_code, edited)
+    notes = [f"{path / name} has your edits, which {output} lacks" for name in code]
+    write_export(description, target, manifest, output, files | built, notes)
     return description

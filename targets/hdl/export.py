@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hwexport.bundle.folder import Files
-from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
 from hwexport.progress import working
 from hwexport.sim.loading import IMAGE_FILE, Loads
 from hwexport.sim.ports import WAKING_CYCLES, StreamPort
 from hwexport.targets.base import Exported
-from hwexport.targets.hdl.boards.catalog import Board, SerialBoard, ZynqBoard, find_board
-from hwexport.targets.hdl.boards.planning import check_memory_size, plan_for_board, with_dma_width
+from hwexport.targets.hdl.boards.catalog import SerialBoard, find_board
 from hwexport.targets.hdl.boards.serial_design import link_figures, serial_files, serial_guide
 from hwexport.targets.hdl.boards.zynq_design import zynq_files, zynq_guide
 from hwexport.targets.hdl.dataflow.stage import StreamType
@@ -33,7 +31,7 @@ from hwexport.targets.hdl.integration.guide import guide, module_header, reload_
 from hwexport.targets.hdl.integration.hosts import host_files
 from hwexport.targets.hdl.integration.scripts import script_files
 from hwexport.targets.hdl.options import VerilogOptions
-from hwexport.targets.hdl.port_planning import outweighs, plan_with_ports
+from hwexport.targets.hdl.planning import plan_as_asked
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.toolchain.verilog import FOLDER, write_verilog
 from hwexport.targets.hdl.unrolled.design import Unrolled
@@ -61,11 +59,8 @@ def _ports(
 
 
 def _core(
-    model: Model, request: Request, top: str, board: Board | None
+    model: Model, design: Design | Unrolled | SharedDesign, request: Request, top: str
 ) -> tuple[ExportedCore, Files]:
-    graph = model.graph
-    with working("Planning"):
-        design = plan_for_board(graph, request, board) if board else plan_with_ports(graph, request)
     inputs, outputs = _ports(model, design, request)
     if isinstance(design, Unrolled):
         figures = unrolled_figures(model, design, request)
@@ -96,22 +91,14 @@ def _core(
     return replace(core, sources=sources), files
 
 
-def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]:
-    if model.states and request.resync:
-        raise InputError(
-            f"--resync pads and cuts broken frames, which would corrupt the state "
-            f"{model.states[0].name!r} for all later ones. Leave it out, and reset the core after "
-            "a broken frame."
-        )
-    request = replace(request, states=tuple(state.initial for state in model.states))
+def export(model: Model, options: VerilogOptions) -> Exported[VerilogFigures]:
+    with working("Planning"):
+        design, request = plan_as_asked(model, options)
+    top = str(options.top)
     board = find_board(request.board) if request.board else None
-    if isinstance(board, ZynqBoard):
-        request = with_dma_width(model.graph, request, board)
-    core, rtl = _core(model, request, top, board)
+    core, rtl = _core(model, design, request, top)
     if dram := core.figures.dram:
         core = replace(core, image=rtl[dram.image])
-        if board:
-            check_memory_size(dram.size_bytes, board)
     texts = bench_files(core) | script_files(core) | host_files(core)
     files = rtl | {name: text.encode() for name, text in texts.items()}
     figures = core.figures
@@ -133,23 +120,3 @@ def export(model: Model, request: Request, top: str) -> Exported[VerilogFigures]
         usage = zynq_guide(core, board) + usage
     packings = [port.packing for port in (*core.inputs, *core.outputs)]
     return Exported(files, figures, packings, usage, top)
-
-
-def export_as_asked(model: Model, options: VerilogOptions) -> Exported[VerilogFigures]:
-    """A board implies its DRAM if the model needs it. That can change the clock and the link."""
-    request = options.request()
-    top = str(options.top)
-    memory = find_board(request.board).memory if request.board and not request.dram else None
-    if not (memory and request.part) or model.states or model.graph.has_parameters:
-        return export(model, request, top)
-    implied = options.model_copy(update={"dram": memory.bytes_per_cycle})
-    if outweighs(model.graph, request.part):
-        return export(model, implied.request(), top)
-    try:
-        return export(model, request, top)
-    except TargetError as on_chip:
-        try:
-            return export(model, implied.request(), top)
-        except (InputError, TargetError) as error:
-            cause = "" if str(error) == str(on_chip) else f"\nWith the board's DRAM: {error}"
-            raise TargetError(f"{on_chip}{cause}") from None

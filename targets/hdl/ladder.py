@@ -1,23 +1,19 @@
 """Plans a design for each interval of a ladder, exactly as an export with that `--ii` would."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from hwexport.bundle.results import LadderResult, LadderStep
 from hwexport.errors import TargetError
-from hwexport.ir.graph import Graph
 from hwexport.ir.model import Model
 from hwexport.progress import working
-from hwexport.targets.hdl.boards.catalog import ZynqBoard, find_board
-from hwexport.targets.hdl.boards.planning import plan_for_board, with_dma_width
 from hwexport.targets.hdl.dataflow.stages.tiled import AdderGraphStage, TileStage
 from hwexport.targets.hdl.dram.design import SharedDesign
 from hwexport.targets.hdl.explore.budget import Budget
 from hwexport.targets.hdl.explore.designer import Design
 from hwexport.targets.hdl.explore.search import IntervalSearch
 from hwexport.targets.hdl.figures import resources
-from hwexport.targets.hdl.port_planning import plan_with_ports
-from hwexport.targets.hdl.request import Request
+from hwexport.targets.hdl.options import VerilogOptions
+from hwexport.targets.hdl.planning import Plan, plan_as_asked
 from hwexport.targets.hdl.unrolled.design import Unrolled
 
 _MAX_STEPS = 12
@@ -27,13 +23,8 @@ _FLAT = 0.95
 """A ladder ends when two steps together leave this much of the cost."""
 
 
-def _plan(graph: Graph, request: Request) -> Design | Unrolled | SharedDesign:
-    if not request.board:
-        return plan_with_ports(graph, request)
-    board = find_board(request.board)
-    if isinstance(board, ZynqBoard):
-        request = with_dma_width(graph, request, board)
-    return plan_for_board(graph, request, board)
+def _plan(model: Model, options: VerilogOptions, ii: int | None) -> Plan:
+    return plan_as_asked(model, options.model_copy(update={"ii": ii}))
 
 
 def _styles(design: Design | Unrolled | SharedDesign) -> list[str]:
@@ -52,15 +43,16 @@ def _styles(design: Design | Unrolled | SharedDesign) -> list[str]:
     return [name for name, is_used in found.items() if is_used]
 
 
-def _step(graph: Graph, request: Request, ii: int) -> LadderStep:
+def _step(model: Model, options: VerilogOptions, ii: int) -> LadderStep:
     try:
-        design = _plan(graph, replace(request, ii=ii))
+        design, request = _plan(model, options, ii)
     except TargetError as refusal:
         return LadderStep(ii=ii, refusal=str(refusal))
     family = request.fabric.family
     return LadderStep(
         ii=ii,
         ii_cycles=design.interval,
+        clock_mhz=request.mhz,
         fps=request.mhz * 1e6 / design.interval,
         latency_cycles=design.latency,
         estimate=resources(design.cost, family),
@@ -69,11 +61,12 @@ def _step(graph: Graph, request: Request, ii: int) -> LadderStep:
     )
 
 
-def _default_intervals(graph: Graph, request: Request) -> Iterator[int]:
+def _default_intervals(model: Model, options: VerilogOptions) -> Iterator[int]:
     """The fastest, and then powers of two, up to where every layer has a single lane."""
-    search = IntervalSearch(graph, request)
+    request = options.request().with_states_of(model)
+    search = IntervalSearch(model.graph, request)
     if request.part:
-        first = _plan(graph, request).interval
+        first = _plan(model, options, None).design.interval
     else:
         first = search.lower_bound(max(search.default() // _FASTEST_WITH_NO_PART, 1))
     powers = range(first.bit_length(), (search.slowest - 1).bit_length() + 1)
@@ -82,17 +75,18 @@ def _default_intervals(graph: Graph, request: Request) -> Iterator[int]:
     yield from (1 << power for power in powers[stride - 1 :: stride])
 
 
-def ladder(model: Model, request: Request, intervals: Sequence[int]) -> LadderResult:
-    graph = model.graph
-    request = replace(request, ii=None, fps=None, states=tuple(x.initial for x in model.states))
-    wanted = intervals or list(_default_intervals(graph, request))
+def ladder(model: Model, options: VerilogOptions, intervals: Sequence[int]) -> LadderResult:
+    options = options.model_copy(update={"ii": None, "fps": None})
+    wanted = intervals or list(_default_intervals(model, options))
     steps = []
     with working("Planning", len(wanted)) as advance:
         for ii in wanted:
-            steps.append(_step(graph, request, ii))
+            steps.append(_step(model, options, ii))
             advance(1)
             costs = [step.cost for step in steps if step.cost]
             if not intervals and len(costs) > 2 and costs[-1] > _FLAT * costs[-3]:
                 break
+    request = options.request()
+    clocks = (step.clock_mhz for step in steps if step.clock_mhz)
     part = request.part.name if request.part else None
-    return LadderResult(part=part, clock_mhz=request.mhz, steps=steps)
+    return LadderResult(part=part, clock_mhz=max(clocks, default=request.mhz), steps=steps)

@@ -8,6 +8,7 @@ from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Graph
 from hwexport.ir.ops.reductions import Conv
 from hwexport.sim.ports import PORT_BITS
+from hwexport.targets.hdl.chip_planning import plan_any
 from hwexport.targets.hdl.dataflow.port_widths import port_beats, sample_bits
 from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.dram.design import SharedDesign
@@ -17,7 +18,6 @@ from hwexport.targets.hdl.explore.planner import speed_asked
 from hwexport.targets.hdl.explore.search import IntervalSearch
 from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import Unrolled
-from hwexport.targets.hdl.unrolled.planner import plan_any
 
 
 def outweighs(graph: Graph, part: Part) -> bool:

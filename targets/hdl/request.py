@@ -1,12 +1,13 @@
 """The user's request to the planner: speed, part, clock, latency and choices for layers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from hwexport.ir.graph import Node
+from hwexport.ir.model import Model
 from hwexport.sim.ports import Resync
 from hwexport.targets.hdl.devices.families import XC7, Fabric
 from hwexport.targets.hdl.devices.parts import Part
@@ -68,6 +69,9 @@ class Request:
     @property
     def interval(self) -> int | None:
         return self.ii if self.fps is None else int(min(self.mhz * 1e6 / self.fps, 1e15))
+
+    def with_states_of(self, model: Model) -> Self:
+        return replace(self, states=tuple(state.initial for state in model.states))
 
     def chosen(self, node: Node | None, key: str) -> Any:
         """What the last override that matches the node says, or None."""

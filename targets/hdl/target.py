@@ -47,16 +47,16 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
         return options.model_copy(update={"top": top})
 
     def export(self, model: Model, options: VerilogOptions) -> Exported[VerilogFigures]:
-        from hwexport.targets.hdl.export import export_as_asked
+        from hwexport.targets.hdl.export import export
 
-        return export_as_asked(model, options)
+        return export(model, options)
 
     def ladder(
         self, model: Model, options: VerilogOptions, intervals: Sequence[int]
     ) -> LadderResult:
         from hwexport.targets.hdl.ladder import ladder
 
-        return ladder(model, options.request(), intervals)
+        return ladder(model, options, intervals)
 
     def is_data(self, name: str) -> bool:
         return name.endswith((".hex", ".bin"))

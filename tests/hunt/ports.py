@@ -2,7 +2,7 @@
 
 import random
 
-from hwexport.targets.hdl.port_planning import sample_bits
+from hwexport.targets.hdl.dataflow.port_widths import sample_bits
 
 
 def port_options(seed):

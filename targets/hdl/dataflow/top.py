@@ -158,6 +158,30 @@ class Shell(hdl.Elaboratable):
                 m.d.sync += served.eq(source.valid & ~source.ready & settled[-1])
         m.d.comb += source.ready.eq(hdl.Cat(settled).all() if settled else 1)
 
+    def add_network(
+        self, network: Network, naming: Naming, inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> None:
+        """Build the stages between the streams `inputs` and `outputs`. Each stage's name begins
+        with `naming.stage`."""
+        sources = dict(zip(network.inputs, inputs, strict=True))
+        sinks = defaultdict(list)
+        for stage, label in zip(network.stages, stage_names(network)):
+            own = replace(naming, stage=naming.stage + label)
+            logic = Logic([x.width for x in stage.inputs], stage.output.width, own, stage.layouts)
+            stage.build(logic)
+            self.m.submodules[own.stage] = logic
+            sources[stage.output] = logic.o
+            for stream_type, i in zip(stage.inputs, logic.i):
+                sinks[network.wires(stream_type)].append(i)
+        for stream_type, output in zip(network.outputs, outputs, strict=True):
+            sinks[network.wires(stream_type)].append(output)
+        for stream_type, source in sources.items():
+            self.fork(source, sinks[stream_type])
+        if sharing := [stage for stage in network.stages if isinstance(stage, SharedProducts)]:
+            offered = hdl.Cat(x.valid for x in inputs).any()
+            shared = SharedMultipliers(sharing, offered)
+            self.m.submodules[f"{naming.stage}shared_multipliers"] = shared
+
 
 class Top(Shell):
     def __init__(
@@ -174,37 +198,17 @@ class Top(Shell):
         bus = LoadBus()
         self.image: bytes | None = None
         """What a reloadable core must be sent on `s_weights`."""
-        sources = {
-            stream_type: self.input(port, stream_type)
-            for port, stream_type in zip(inputs, network.inputs)
-        }
+        sources = list(map(self.input, inputs, network.inputs))
         if network.release:  # a sample is taken only in a cycle in which all inputs are valid
-            taken_now = hdl.Cat(x.valid for x in sources.values()).all()
-            sources = {key: self._after(x, taken_now) for key, x in sources.items()}
-        sinks = defaultdict(list)
-        for stage, label in zip(network.stages, stage_names(network)):
-            widths = [x.width for x in stage.inputs]
-            naming = Naming(name, label, self.files, bus)
-            logic = Logic(widths, stage.output.width, naming, stage.layouts)
-            stage.build(logic)
-            self.m.submodules[label] = logic
-            sources[stage.output] = logic.o
-            for stream_type, i in zip(stage.inputs, logic.i):
-                sinks[network.wires(stream_type)].append(i)
+            taken_now = hdl.Cat(x.valid for x in sources).all()
+            sources = [self._after(x, taken_now) for x in sources]
         results = list(map(self.output, outputs, network.outputs))
         if network.release:
             is_due = release_pulse(self.m, network.release, taken_now)
             results = [self._before(x, is_due) for x in results]
-        for result, stream_type in zip(results, network.outputs):
-            sinks[network.wires(stream_type)].append(result)
-        for stream_type, source in sources.items():
-            self.fork(source, sinks[stream_type])
-        if sharing := [stage for stage in network.stages if isinstance(stage, SharedProducts)]:
-            offered = hdl.Cat(sources[stream_type].valid for stream_type in network.inputs).any()
-            self.m.submodules.shared_multipliers = SharedMultipliers(sharing, offered)
+        self.add_network(network, Naming(name, "", self.files, bus), sources, results)
         if is_reloadable:
-            taken = [sources[stream_type] for stream_type in network.inputs]
-            detector = IdleDetector(list(zip(taken, inputs)), list(zip(results, outputs)))
+            detector = IdleDetector(list(zip(sources, inputs)), list(zip(results, outputs)))
             self._add_loader(bus, loading, detector, port_bits)
 
     def _after(self, source: Any, valid: Wire) -> Any:

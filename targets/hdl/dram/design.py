@@ -144,5 +144,10 @@ class SharedDesign:
     def interval(self) -> int:
         return self.timing.cycles
 
+    @property
+    def size_bytes(self) -> int:
+        """The external memory that the weights and the spilled tensors take."""
+        return self.program.memory_words * self.engine.word_bits // 8
+
     def image(self) -> bytes:
         return b"".join(mapping.image() for mapping in self.engine.mappings.values())

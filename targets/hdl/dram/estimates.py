@@ -66,7 +66,7 @@ def dram_figures(model: Model, design: SharedDesign, request: Request, top: str)
     dram = DramFigures.model_validate(
         {
             "image": image_file(top),
-            "size_bytes": program.memory_words * design.engine.word_bits // 8,
+            "size_bytes": design.size_bytes,
             "data_bits": design.data_bits,
             "bytes_per_cycle": design.bytes_per_cycle,
             "read_bytes": program.traffic(Move.WEIGHTS, Move.LOAD),

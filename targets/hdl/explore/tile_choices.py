@@ -81,11 +81,12 @@ class TileChoices:
             return []
         assert isinstance(op, Conv | Pool)
         found = []
+        is_needed = LoopNest(node).rows > ii  # multipliers take a cycle for each input pixel
         for tiling in tilings(Geometry.of(op.window, node.inputs[0].shape), ii):
             cycles = ii // tiling.tiles
             if isinstance(op, Pool) and self.can_be_wide(node):
                 found.append(TileChoice(tiling))
             is_allowed = self.can_be_wide(node) or tiling.pixels == 1
-            if isinstance(op, Conv) and cycles <= _MAX_CYCLES and is_allowed:
+            if isinstance(op, Conv) and (cycles <= _MAX_CYCLES or is_needed) and is_allowed:
                 found += (TileChoice(tiling, layer) for layer in self._layers(node, cycles))
         return found

@@ -11,6 +11,7 @@ from hwexport import InputError
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.ops.pointwise import Pointwise
+from hwexport.targets.hdl.chip_planning import plan_any
 from hwexport.targets.hdl.dataflow.stages.elements import POINTWISE_RULES
 from hwexport.targets.hdl.devices.families import ECP5, FAMILIES, ICE40
 from hwexport.targets.hdl.devices.parts import find_part
@@ -18,7 +19,6 @@ from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.rtl.arithmetic import low_bits
 from hwexport.targets.hdl.toolchain.routing import router
 from hwexport.targets.hdl.toolchain.synthesis import yosys_commands
-from hwexport.targets.hdl.unrolled.planner import plan_any
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,11 +17,14 @@ from hwexport.ir.ops.pointwise import Binary, Constant, Rescale
 from hwexport.ir.ops.reductions import Conv, Reduce
 from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.stimuli import stimuli
+from hwexport.targets.hdl.chip_planning import plan_any
 from hwexport.targets.hdl.dataflow import beats, moves
 from hwexport.targets.hdl.explore.budget import Budget
+from hwexport.targets.hdl.explore.obstacles import obstacle
+from hwexport.targets.hdl.explore.search import IntervalSearch
 from hwexport.targets.hdl.options import VerilogOptions
+from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import Unrolled
-from hwexport.targets.hdl.unrolled.planner import plan_any
 from hwexport.tools import locate
 from tests.hunt.cost import check_cost
 from tests.support.builder import Net
@@ -242,3 +245,13 @@ def test_a_ladder_chooses_its_own_steps(here):
     for wrong in {"ii": [0]}, {"ii": "1,2"}, {"output": "plot.png"}:
         with pytest.raises(hwexport.InputError):
             hwexport.ladder("graph.hwx", **wrong)
+
+
+def test_a_long_stride_needs_no_cycle_for_each_pixel_and_only_a_config_is_blamed(tmp_path):
+    """An output pixel has 50 cycles, which multipliers would need 64 of to read its inputs."""
+    graph = layers((1, 128, 1), (2, 1, 64))
+    assert obstacle(IntervalSearch(graph, Request()), 100) is None
+    path = save_graph(graph, tmp_path)
+    assert check_verilog(path, 100, layers={"layer0": {"ii": 100}})["ii_cycles"] <= 100
+    with pytest.raises(hwexport.TargetError, match="with the config's choices, 'layer0' takes 128"):
+        hwexport.verilog(path, tmp_path / "out", ii=100, layers={"layer0": {"ii": 128}})

@@ -11,7 +11,7 @@ from amaranth.lib import stream
 from hwexport.sim.memory_port import BASE_PIN, ERROR_PIN, PREFIX, memory_pins
 from hwexport.sim.ports import StreamPort
 from hwexport.targets.hdl.dataflow.network import Network
-from hwexport.targets.hdl.dataflow.top import Shell, stage_names
+from hwexport.targets.hdl.dataflow.top import Shell
 from hwexport.targets.hdl.dram.design import SharedDesign
 from hwexport.targets.hdl.dram.gateware import planes
 from hwexport.targets.hdl.dram.gateware.dma import Dma
@@ -149,23 +149,8 @@ class SharedTop(Shell):
 
     def _network(self, network: Network, prefix: str, inputs: Sequence[Any]) -> list[Any]:
         """Add dataflow stages, and return their output streams."""
-        sources = dict(zip(network.inputs, inputs, strict=True))
-        sinks = defaultdict(list)
-        for stage, own in zip(network.stages, stage_names(network)):
-            naming = Naming(self._name, f"{prefix}_{own}", self.files)
-            logic = Logic(
-                [x.width for x in stage.inputs], stage.output.width, naming, stage.layouts
-            )
-            stage.build(logic)
-            self.m.submodules[naming.stage] = logic
-            sources[stage.output] = logic.o
-            for kind, i in zip(stage.inputs, logic.i):
-                sinks[network.wires(kind)].append(i)
         outputs = [stream.Signature(x.width).create(path=(prefix,)) for x in network.outputs]
-        for kind, output in zip(network.outputs, outputs):
-            sinks[network.wires(kind)].append(output)
-        for kind, source in sources.items():
-            self.fork(source, sinks[kind])
+        self.add_network(network, Naming(self._name, f"{prefix}_", self.files), inputs, outputs)
         return outputs
 
     def _unit(self, task: Task, sequencer: Sequencer) -> list[Wire]:

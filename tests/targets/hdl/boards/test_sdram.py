@@ -158,3 +158,8 @@ def test_the_board_uses_its_dram_only_for_a_model_that_needs_it(tmp_path):
         design = hwexport.verilog(model, tmp_path / "out", board="ulx3s-85f")
         assert ("dram" in design, design["clock_mhz"]) == (needs_it, 50 if needs_it else 75)
         assert (tmp_path / "out/board/graph_sdram.v").exists() == needs_it
+        ii = design["ii_cycles"]
+        ladder = hwexport.ladder(model, tmp_path / "plot.svg", ii=[ii], board="ulx3s-85f")
+        (step,) = ladder["steps"]
+        assert (step["styles"] == ["shared engine"]) == needs_it
+        assert ladder["clock_mhz"] == step["clock_mhz"] == design["clock_mhz"]
