@@ -3,7 +3,7 @@ import random
 import pytest
 
 import hwexport
-from hwexport.targets.hdl.unrolled import planner
+from hwexport.targets.hdl import chip_planning
 from tests.support.layers import VAST
 from tests.support.random_graphs import random_graph
 from tests.support.targets import check_verilog, save_graph
@@ -12,7 +12,7 @@ from tests.support.targets import check_verilog, save_graph
 @pytest.fixture(autouse=True)
 def folded(monkeypatch):
     """Graphs this small are often cheapest unrolled, which has tests of its own."""
-    monkeypatch.setattr(planner, "_can_unroll", lambda *_: False)
+    monkeypatch.setattr(chip_planning, "_can_unroll", lambda *_: False)
 
 
 def some_request(graph, seed):
