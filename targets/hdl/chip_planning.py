@@ -70,8 +70,7 @@ def plan_any(graph: Graph, request: Request) -> Design | Unrolled:
     if request.interval is None:  # else an unrolled design may do, as it needs no block RAM
         check_request(graph, request)
     budget = Budget(request.fabric.family, request.part)
-    is_default = not (request.interval or request.part or request.latency)
-    if is_default or not _can_unroll(graph, request):
+    if request.is_default or not _can_unroll(graph, request):
         return plan(graph, request)
     least = least_unrolled_luts(graph) if operations(graph) > _QUICK_OPERATIONS else 0
     if least > _DEAD_LOGIC * budget.limits.lut:

@@ -70,6 +70,11 @@ class Request:
     def interval(self) -> int | None:
         return self.ii if self.fps is None else int(min(self.mhz * 1e6 / self.fps, 1e15))
 
+    @property
+    def is_default(self) -> bool:
+        """Whether it gives no speed, part or latency, so that no search is worth the wait."""
+        return self.interval is None and not (self.part or self.latency)
+
     def with_states_of(self, model: Model) -> Self:
         return replace(self, states=tuple(state.initial for state in model.states))
 

@@ -306,7 +306,7 @@ class Designer:
         unpriced = Cost()
         previous: dict[Node, NodeChoice] | None = None
         for _ in range(_RETRIES):
-            choices, guessed = self._choose(all_intervals, unpriced, solve=True)
+            choices, guessed = self._choose(all_intervals, unpriced, solve=not self.request.is_default)
             if choices == previous:
                 break
             network = self._lowered(all_intervals, choices)
