@@ -1,6 +1,7 @@
 """Checks an integer model on each target."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from hwexport.ir import hwx
 from hwexport.ir.model import Model, Port
 from hwexport.ir.stimuli import stimuli
 from hwexport.targets.base import ReferenceRunner
+from hwexport.targets.hdl.explore import search
 from hwexport.targets.hdl.runner import Simulation
 from hwexport.targets.table import open_export
 
@@ -66,5 +68,8 @@ def check_verilog(path, ii=None, **options):
 
 
 def check_both(path):
-    check_spirv(path, ["cpu"])  # the random graphs cover the other profiles
-    check_verilog(path)
+    """A small model's default design has 16 lanes of every function, which take seconds to write.
+    This one has two. The random graphs and the hunt cover wide beats, and the other profiles."""
+    check_spirv(path, ["cpu"])
+    with patch.object(search, "_DEFAULT_LANES", 2):
+        check_verilog(path)

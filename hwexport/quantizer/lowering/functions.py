@@ -24,6 +24,7 @@ from hwexport.quantizer.lowering.rescale import combine, rescale
 from hwexport.quantizer.lowering.tables import (
     DIRECT_BITS,
     Curve,
+    distinct_codes,
     spread_codes,
     tabulate,
     thresholds,
@@ -110,7 +111,8 @@ def _step_function(context: LoweringContext, node: Node, op: Map, last: Round) -
     places = thresholds(steps, bounds.min, bounds.max, _MAX_THRESHOLDS if bounds.bits > 6 else 1)
     if places is not None:
         # An undefined code takes the next defined one, which must lie before the next threshold.
-        codes = np.unique([*spread_codes(bounds.min, bounds.max), *places, *places - 1])
+        spread = spread_codes(bounds.min, bounds.max)
+        codes = distinct_codes(np.concatenate([spread, places, places - 1]))
         levels = steps(codes)[np.searchsorted(codes, [bounds.min, *places])]
         passed = (combine(builder, [(x.value, 1)], 1 - place, lo=0, hi=1) for place in places)
         terms = (Term.of(bit, rise, exact=True) for bit, rise in zip(passed, np.diff(levels)))

@@ -305,8 +305,9 @@ class Designer:
         all_intervals = self._propagate(intervals)
         unpriced = Cost()
         previous: dict[Node, NodeChoice] | None = None
+        solve = not self.request.is_default
         for _ in range(_RETRIES):
-            choices, guessed = self._choose(all_intervals, unpriced, solve=not self.request.is_default)
+            choices, guessed = self._choose(all_intervals, unpriced, solve)
             if choices == previous:
                 break
             network = self._lowered(all_intervals, choices)
