@@ -63,14 +63,26 @@ class TuneRequest:
 
 
 class Runner(ABC):
-    """A model that is loaded on an engine. Use it in a `with` block."""
+    """A model that is loaded on an engine. Use it in a `with` block.
+
+    It serves any number of calls, from one thread at a time, and keeps the states between them.
+    """
+
+    takes_narrow_codes: ClassVar[bool] = False
+    """Whether `run` takes any integer type and memory order. Otherwise it gets int64."""
 
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """From integer codes to integer codes: an array for each port, with the samples first."""
+        """From integer codes to integer codes: an array for each port, with the samples first.
+
+        The results may have any integer type. They must not change with later calls.
+        """
+
+    def prepare(self) -> None:  # noqa: B027
+        """Many calls will follow, so do now whatever slow work the first one would."""
 
     def reset(self) -> None:  # noqa: B027 (only a target that holds state has work to do)
-        """Return the model's states to their initial values."""
+        """Return the model's states to their initial values, also after a call that failed."""
 
     def close(self) -> None:  # noqa: B027
         """Release the device."""

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from hwexport.frontend.nodes import every_node, value_info
-from hwexport.frontend.onnxruntime import CannotRun, Session
+from hwexport.frontend.onnxruntime import CannotRun, OnnxSession
 from hwexport.ir.graph import Array
 
 _WRONG_IN_REFERENCE = {
@@ -48,10 +48,10 @@ class Evaluator:
         arrays = *examples.values(), *(constants or {}).values()
         self._has_numpy_types = all(x.dtype.isbuiltin == 1 for x in arrays)
         self._opsets = dict(opsets)
-        self._session: Session | None = None
+        self._session: OnnxSession | None = None
         imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
         with suppress(CannotRun):
-            self._session = Session(helper.make_model(self._graph, opset_imports=imports))
+            self._session = OnnxSession(helper.make_model(self._graph, opset_imports=imports))
 
     def run(self, feeds: Mapping[str, Array]) -> list[Any]:
         if not self._graph.output:

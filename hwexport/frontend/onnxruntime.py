@@ -85,7 +85,7 @@ def _load(model: onnx.ModelProto) -> Any:
         raise CannotRun(str(error)) from None
 
 
-class Session:
+class OnnxSession:
     """A loaded model. The model's IR version and accuracy levels are overwritten."""
 
     def __init__(self, model: onnx.ModelProto) -> None:

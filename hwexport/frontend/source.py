@@ -10,7 +10,7 @@ from onnx import helper
 from hwexport.frontend import nodes
 from hwexport.frontend.call import numpy_type
 from hwexport.frontend.importer import import_model, output_names
-from hwexport.frontend.onnxruntime import CannotRun, Session
+from hwexport.frontend.onnxruntime import CannotRun, OnnxSession
 from hwexport.frontend.padding import stack_outputs
 from hwexport.frontend.reader import input_shapes
 from hwexport.frontend.sampling import reading_noise, with_noise_names
@@ -101,7 +101,7 @@ class Source:
             sparse_initializer=[x for x in graph.sparse_initializer if x.values.name in used],
         )
         functions = model.functions
-        session = Session(
+        session = OnnxSession(
             helper.make_model(part, opset_imports=model.opset_import, functions=functions)
         )
         rows: list[Sequence[Array]] = []

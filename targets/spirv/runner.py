@@ -7,6 +7,7 @@ import numpy as np
 
 from hwexport.bundle.results import Measurements
 from hwexport.errors import TargetError, ToolError
+from hwexport.ir.codecs import ModelCodec
 from hwexport.ir.graph import Array
 from hwexport.progress import working
 from hwexport.targets.base import Observation, Runner
@@ -29,9 +30,11 @@ def _run_spirv_val(export: SpirvExport, names: Iterable[str]) -> None:
 
 
 class VulkanRunner(Runner):
+    takes_narrow_codes = True
+
     def __init__(self, export: SpirvExport, device: str | None, validate: bool = False) -> None:
         _run_spirv_val(export, export.changed_files(".spv"))  # a broken module can crash a driver
-        self._model = export.model
+        self._codec = ModelCodec(export.model)
         with working("Loading the kernels"):
             self.runtime = Runtime(export.read, read_plan(export), choose_device(device, validate))
 
@@ -45,10 +48,14 @@ class VulkanRunner(Runner):
         """The last batch is filled up with copies of the last sample."""
         count = len(inputs[0])
         batch = self.runtime.plan.batch
+        if count == batch:
+            return [y.reshape(batch, -1) for y in self.runtime.run(inputs)]
         results = []
         with working("Running", count) as advance:
             for start in range(0, count, batch):
-                chosen = np.arange(start, start + batch).clip(max=count - 1)
+                chosen: slice | Array = slice(start, start + batch)
+                if start + batch > count:
+                    chosen = np.arange(start, start + batch).clip(max=count - 1)
                 outputs = self.runtime.run([x[chosen] for x in inputs])
                 results.append([y.reshape(batch, -1) for y in outputs])
                 advance(batch)
@@ -56,9 +63,7 @@ class VulkanRunner(Runner):
 
     def infer(self, samples: Mapping[str, Array]) -> dict[str, Array]:
         """Exactly one batch, from float arrays to float arrays. This is what `bench` times."""
-        model = self._model
-        inputs = zip(model.inputs, model.arrange(samples), model.graph.inputs)
-        return model.decode(self.runtime.run([port.encode(data, x) for port, data, x in inputs]))
+        return self._codec.decode(self.run(self._codec.encode(samples)))
 
 
 def run_validated(export: SpirvExport, inputs: Sequence[Array], device: str | None) -> Observation:

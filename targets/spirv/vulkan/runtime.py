@@ -13,6 +13,7 @@ from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 from hwexport.kernels.codegen.memory import ARGUMENT_BYTES
 from hwexport.kernels.dispatches import MAX_BINDINGS
+from hwexport.kernels.host_copies import read_codes, write_codes
 from hwexport.targets.spirv.plan import FOLDER, WEIGHTS_FILE, Plan, PortRegion
 from hwexport.targets.spirv.vulkan import doubles, memory
 from hwexport.targets.spirv.vulkan.context import DeviceBuffer, DeviceContext, Submission
@@ -306,16 +307,10 @@ class Runtime:
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """The codes of one batch, in and out. Outputs come as [row, channel]."""
         for cells, codes in zip(self._inputs, inputs):
-            rows, _, lanes = cells.shape
-            codes = codes.reshape(rows, -1)
-            full, rest = divmod(codes.shape[1], lanes)
-            if full:
-                cells[:, :full] = codes[:, : full * lanes].reshape(rows, full, lanes)
-            for lane in range(rest):
-                cells[:, full, lane] = codes[:, full * lanes + lane]
+            write_codes(cells, codes)
         self.submit()
         return [
-            cells.astype(np.int64, order="C").reshape(len(cells), -1)[:, : region.packing.channels]
+            read_codes(cells, region.packing.channels)
             for cells, region in zip(self._outputs, self.plan.outputs)
         ]
 
