@@ -381,21 +381,53 @@ def tune(
 
 class _Action(StrEnum):
     install = "install"
+    download = "download"
 
 
-@app.command(epilog=_examples("tools", "tools install"))
+@app.command(
+    epilog=_examples(
+        "tools", "tools install", "tools download packages", "tools install --from packages"
+    )
+)
 def tools(
     action: Annotated[
-        _Action | None, Argument(metavar="[install]", help="Install them first.")
+        _Action | None,
+        Argument(
+            metavar="[install|download]",
+            help="Install them first, or only download their packages for another machine.",
+        ),
+    ] = None,
+    folder: Annotated[
+        Path | None, Argument(metavar="[FOLDER]", help="Where `download` puts the packages.")
+    ] = None,
+    origin: Annotated[
+        str | None,
+        Option(
+            "--from",
+            metavar="URL|FOLDER",
+            envvar="HWEXPORT_TOOLS_FROM",
+            help="A mirror of conda-forge, or a folder of packages.",
+        ),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """List the tools and Vulkan devices found, or install the tools."""
+    if (folder is None) == (action == _Action.download):
+        raise typer.BadParameter("`download` takes a FOLDER. To install from one, give --from.")
+    if folder is not None:
+        from hwexport.cli import output
+        from hwexport.tools.install import download
+
+        count = download(folder, origin)
+        lines = [f"Wrote {count} packages to {folder}. Take it to the other machine."]
+        following = "tools", "install", "--from", folder
+        output.show({"output": str(folder), "packages": count}, lines, as_json, following)
+        return
     if action:
         from hwexport.tools.install import install
         from hwexport.tools.libraries import load_cxx_runtime
 
-        install()
+        install(origin)
         load_cxx_runtime()
     from hwexport.cli import actions
 

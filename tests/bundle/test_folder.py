@@ -184,7 +184,7 @@ def test_an_interrupted_install_counts_for_nothing_and_is_done_again(tmp_path, m
     swap.write_files(locate.cache_folder(), earlier := {"tools-1/installed": b"earlier"})
 
     def fetching(name, then):
-        async def fetch(downloads):
+        async def fetch(source, downloads):
             swap.write_files(downloads, {"package": b""})
             swap.write_files(locate.tool_folder(), {f"bin/{name}": b""})
             then()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from hwexport.errors import ToolError
+from hwexport.tools.extras import require
 from hwexport.tools.locate import run, tail
 
 _NOTICE = """\
@@ -16,6 +17,7 @@ _WAIVED = "WIDTH", "COMBDLY", "CASEINCOMPLETE", "UNOPTFLAT"
 
 
 def controller_verilog(module: str, chip: str, mhz: float) -> str:
+    require("sdram", "A board's SDRAM", "litedram", "litex", "migen")
     script = Path(__file__).with_name("litedram_core.py")
     done = run([sys.executable, "-P", "-W", "ignore", script, module, chip, str(mhz)])
     if done.returncode:
