@@ -10,10 +10,12 @@ from hwexport.errors import Error, InputError, TargetError, ToolError
 
 if TYPE_CHECKING:
     from hwexport.api import (
+        Session,
         bench,
         bitstream,
         inspect,
         ladder,
+        load,
         quantize,
         run,
         spirv,
@@ -27,12 +29,14 @@ if TYPE_CHECKING:
 __all__ = [
     "Error",
     "InputError",
+    "Session",
     "TargetError",
     "ToolError",
     "bench",
     "bitstream",
     "inspect",
     "ladder",
+    "load",
     "quantize",
     "run",
     "spirv",

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from hwexport.commands import (
     building,
@@ -13,12 +13,24 @@ from hwexport.commands import (
     measuring,
     reloading,
     running,
+    summary,
     verification,
 )
+from hwexport.commands.description import RefusalDescription
+from hwexport.commands.display import Report, report_of
+from hwexport.commands.session import Runnable
+from hwexport.commands.session import Session as Session
+from hwexport.config.gathering import plain
+from hwexport.errors import InputError
+from hwexport.io.protos import model_file
 from hwexport.ir.graph import Array
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 AnyPath = str | os.PathLike[str]
-Report = dict[str, Any]
+AnyModel: TypeAlias = "AnyPath | ModelProto"
+AnyDevice = str | int | None
 
 
 def _path(path: AnyPath | None) -> Path | None:
@@ -29,36 +41,76 @@ def _name(path: AnyPath | None) -> str | None:
     return None if path is None else os.fspath(path)
 
 
-def quantize(model: AnyPath, output: AnyPath, **options: Any) -> Report:
+def _device(device: AnyDevice) -> str | None:
+    return None if device is None else str(device)
+
+
+def _stored(path: AnyPath) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(
+            f"This takes the path of an export, and got a {type(path).__name__}. Export the model "
+            "first, as with hwexport.spirv(model, 'out'), and give that folder."
+        )
+    return Path(path)
+
+
+def _export(target: str, model: AnyModel, output: AnyPath | None, options: Any) -> Report:
+    with model_file(model) as source:
+        return report_of(exporting.export(target, source, _path(output), options), summary.model)
+
+
+def quantize(model: AnyModel, output: AnyPath, **options: Any) -> Report:
     """Save a model's integer graph as an `.hwx` file, which any target can export."""
-    return exporting.quantize(Path(model), Path(output), options).as_dict()
+    with model_file(model) as source:
+        return report_of(exporting.quantize(source, Path(output), options), summary.model)
 
 
-def spirv(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Report:
+def spirv(model: AnyModel, output: AnyPath | None = None, **options: Any) -> Report:
     """Export SPIR-V kernels, their weights, a dispatch plan and a C host to a folder."""
-    return exporting.export("spirv", Path(model), _path(output), options).as_dict()
+    return _export("spirv", model, output, options)
 
 
-def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Report:
+def verilog(model: AnyModel, output: AnyPath | None = None, **options: Any) -> Report:
     """Export a Verilog pipeline to a folder."""
-    return exporting.export("verilog", Path(model), _path(output), options).as_dict()
+    return _export("verilog", model, output, options)
 
 
 def ladder(
-    model: AnyPath, output: AnyPath | None = None, *, ii: Sequence[int] = (), **options: Any
+    model: AnyModel, output: AnyPath | None = None, *, ii: Sequence[int] = (), **options: Any
 ) -> Report:
     """Plan a Verilog design for each interval of `ii`, and plot cost against speed as SVG."""
-    return ladders.ladder(Path(model), _path(output), ii, options).as_dict()
+    with model_file(model) as source:
+        result = ladders.ladder(source, _path(output), ii, options)
+    return report_of(result, summary.ladder, result.plot)
 
 
-def weights(path: AnyPath, model: AnyPath, output: AnyPath, **options: Any) -> Report:
+def weights(path: AnyPath, model: AnyModel, output: AnyPath, **options: Any) -> Report:
     """Put a retrained model into a `reloadable` export. The new folder has the same code."""
-    return reloading.weights(Path(path), Path(model), Path(output), options).as_dict()
+    with model_file(model) as source:
+        result = reloading.weights(_stored(path), source, Path(output), options)
+    return report_of(result, summary.model)
 
 
-def inspect(path: AnyPath, *, ir: bool = False, **options: Any) -> Report:
+def inspect(path: AnyModel, *, ir: bool = False, **options: Any) -> Report:
     """Describe a model or an export. `unsupported` lists the nodes that cannot be compiled."""
-    return inspection.inspect(Path(path), ir, options).as_dict()
+    with model_file(path) as source:
+        result = inspection.inspect(source, ir, options)
+    if isinstance(result, RefusalDescription):
+        return report_of(result, lambda refusal: [refusal.error])
+    return report_of(result, summary.model)
+
+
+def load(
+    path: AnyPath,
+    device: AnyDevice = None,
+    on: str | None = None,
+    *,
+    seed: int = 0,
+    serial: AnyPath | None = None,
+) -> Session:
+    """Open an export or an `.hwx` file once, for any number of runs. The options are `run`'s."""
+    whole = _stored(path).absolute()  # the caller may change its working directory
+    return Session(Runnable(whole, on, _device(device), _name(serial), seed))
 
 
 def run(
@@ -69,7 +121,7 @@ def run(
     on: str | None = None,
     raw: bool = False,
     seed: int = 0,
-    device: str | None = None,
+    device: AnyDevice = None,
     serial: AnyPath | None = None,
 ) -> dict[str, Array]:
     """Run an export or an `.hwx` file, and return the outputs by name.
@@ -77,7 +129,9 @@ def run(
     `input` is a path, a mapping of arrays, or one array. With `raw`, both sides are integer codes.
     A noise port that `input` has no array for is filled from `seed`.
     """
-    return running.run(Path(path), input, _path(output), on, raw, device, seed, _name(serial))
+    return running.run(
+        _stored(path), input, _path(output), on, raw, _device(device), seed, _name(serial)
+    )
 
 
 def verify(
@@ -86,11 +140,14 @@ def verify(
     *,
     samples: int | None = None,
     on: str | None = None,
-    device: str | None = None,
+    device: AnyDevice = None,
     serial: AnyPath | None = None,
 ) -> Report:
     """Compare an export's files with the reference, bit for bit. The verdict is under `passed`."""
-    return verification.verify(Path(path), input, samples, on, device, _name(serial)).as_dict()
+    result = verification.verify(
+        _stored(path), input, plain(samples), on, _device(device), _name(serial)
+    )
+    return report_of(result, summary.verdict)
 
 
 def synth(path: AnyPath, *, part: str | None = None, route: bool = False) -> Report:
@@ -98,7 +155,7 @@ def synth(path: AnyPath, *, part: str | None = None, route: bool = False) -> Rep
 
     `passed` is false if it does not fit, or misses a clock that the export was asked for.
     """
-    return measuring.synth(Path(path), part, route).as_dict()
+    return report_of(measuring.synth(_stored(path), part, route), summary.synthesis)
 
 
 def bitstream(path: AnyPath) -> Report:
@@ -106,19 +163,19 @@ def bitstream(path: AnyPath) -> Report:
 
     `passed` is false, and there is no file, if the design does not fit or misses its clock.
     """
-    return building.bitstream(Path(path)).as_dict()
+    return report_of(building.bitstream(_stored(path)), summary.bitstream)
 
 
-def bench(path: AnyPath, *, device: str | None = None) -> Report:
+def bench(path: AnyPath, *, device: AnyDevice = None) -> Report:
     """Time a SPIR-V export from host array to host array, and kernel by kernel."""
-    return measuring.bench(Path(path), device).as_dict()
+    return report_of(measuring.bench(_stored(path), _device(device)), summary.timing)
 
 
 def tune(
     path: AnyPath,
     *,
     tries: int = 8,
-    device: str | None = None,
+    device: AnyDevice = None,
     seconds: float | None = None,
     keep: AnyPath | None = None,
 ) -> Report:
@@ -126,4 +183,7 @@ def tune(
 
     The search stops after `seconds`. Its results join the file `keep`, for the option `tuning`.
     """
-    return measuring.tune(Path(path), tries, device, seconds, _path(keep)).as_dict()
+    result = measuring.tune(
+        _stored(path), plain(tries), _device(device), plain(seconds), _path(keep)
+    )
+    return report_of(result, summary.tuning)

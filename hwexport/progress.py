@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 _FIRST_LINE = 1.5
 _NEXT_LINE = 20.0
 """In seconds. Quick work stays silent."""
+
+IS_HIDDEN = ContextVar("IS_HIDDEN", default=False)
+"""While it is set, this thread's work shows no progress."""
 
 
 @dataclass(eq=False)
@@ -90,6 +94,9 @@ def _bars() -> "Progress":
 @contextmanager
 def working(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Show progress while the block runs. Yields a function that advances it."""
+    if IS_HIDDEN.get():
+        yield lambda steps: None
+        return
     task = _Activity(label, total)
     bars = _bars() if _has_bars() else None
     with ExitStack() as stack:

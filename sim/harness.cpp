@@ -3,6 +3,8 @@
 // stalls. BASE is for a core with external memory: see axi_memory.h.
 // ports.h, written for each core, defines INPUTS and OUTPUTS as lists of PORT(prefix, beats, bytes).
 // Where its HANDSHAKE is 0, there is no tready or tlast. sim/traffic.py describes a beat's marks.
+// Once the results are written, it prints "done". A number on stdin then runs so many more samples
+// from FOLDER, with no reset, and the end of stdin ends it.
 
 #include <algorithm>
 #include <cstdint>
@@ -58,7 +60,7 @@ static std::vector<char> contents(const std::string& name) {
 
 int main(int, char** argv) {
   folder = argv[1];
-  const size_t samples = std::stoull(argv[2]);
+  size_t samples = std::stoull(argv[2]);
   const uint64_t timeout = std::stoull(argv[3]);
   const uint64_t reset_at = std::stoull(argv[4]), reset_for = std::stoull(argv[5]);
   VerilatedContext context;
@@ -161,7 +163,7 @@ int main(int, char** argv) {
     }
     for (Port& port : outputs) {  // a sink may wait for valid, so valid must not wait for ready
       const bool paused = *pause++ || (reset_at && !port.seen_valid);
-      *port.ready = !HANDSHAKE || !paused;
+      *port.ready = !HANDSHAKE || (!paused && port.count < port.total);
     }
     clock(0);
 
@@ -178,7 +180,8 @@ int main(int, char** argv) {
       if (port.waiting && (!*port.valid || !std::equal(data, data + port.bytes, port.offered.begin())))
         fault(port.name + " changed a beat before it was taken");
       port.seen_valid |= *port.valid;
-      held_back |= port.waiting = *port.valid && !*port.ready;
+      port.waiting = *port.valid && !*port.ready;
+      held_back |= port.waiting && port.count < port.total;
       if (port.waiting) port.offered.assign(data, data + port.bytes);
       if (*port.valid && port.count < port.total) {
         const char* marks = port.marks_of(port.count % port.beats);
@@ -216,19 +219,52 @@ int main(int, char** argv) {
     for (uint64_t n = 0; n < reset_at; n++) step(true);  // leftovers must not pass for results
     idle(reset_for, true);
   }
-  while (step(false)) {
+  auto write_results = [&] {
+    for (Port& port : outputs)
+      std::ofstream(folder + "/" + port.name + ".bin", std::ios::binary).write(port.stream.data(), port.stream.size());
+    for (Port& port : inputs) std::ofstream(folder + "/" + port.name + ".flags") << port.shorts << " " << port.longs;
+#if MEMORY
+    if (core.dram_error) std::ofstream(folder + "/memory_error.txt");
+    std::ofstream moved(folder + "/traffic.txt");
+    for (const auto& bytes : traffic) moved << bytes.first << " " << bytes.second << "\n";
+#endif
+    std::ofstream cycles(folder + "/cycles.txt");
+    cycles << started;
+    for (uint64_t end : finished) cycles << " " << end;
+  };
+  // A result can be out before its sample's last beats are in, so those stay in the queue.
+  auto requeue = [](std::vector<char>& queue, size_t sent, const std::string& name) {
+    const std::vector<char> more = contents(name);
+    queue.erase(queue.begin(), queue.begin() + sent);
+    queue.insert(queue.end(), more.begin(), more.end());
+  };
+  auto read_more_samples = [&] {
+    for (Port& port : inputs) {
+      if (&port == weights) continue;
+      requeue(port.stream, port.count * port.bytes, port.name + ".bin");
+      requeue(port.marks, port.count * (2 + port.keep_bytes()), port.name + ".marks");
+      port.count = 0;
+      port.total = port.stream.size() / port.bytes;
+    }
+    for (Port& port : outputs) {
+      if (&port == checksum) continue;
+      port.stream.clear();
+      port.count = 0;
+      port.total = samples * port.beats;
+    }
+    finished.resize(samples);
+#if MEMORY
+    traffic.resize(samples);
+#endif
+  };
+  for (;;) {
+    while (step(false)) {
+    }
+    write_results();
+    std::puts("\ndone");
+    std::fflush(stdout);
+    if (std::scanf("%zu", &samples) != 1) break;
+    read_more_samples();
   }
   core.final();
-
-  for (Port& port : outputs)
-    std::ofstream(folder + "/" + port.name + ".bin", std::ios::binary).write(port.stream.data(), port.stream.size());
-  for (Port& port : inputs) std::ofstream(folder + "/" + port.name + ".flags") << port.shorts << " " << port.longs;
-#if MEMORY
-  if (core.dram_error) std::ofstream(folder + "/memory_error.txt");
-  std::ofstream moved(folder + "/traffic.txt");
-  for (const auto& bytes : traffic) moved << bytes.first << " " << bytes.second << "\n";
-#endif
-  std::ofstream cycles(folder + "/cycles.txt");
-  cycles << started;
-  for (uint64_t end : finished) cycles << " " << end;
 }

@@ -78,12 +78,18 @@ class Stuck(TargetError):
         self.log = log
 
 
-def write_inputs(work: Path, core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Stalls:
-    images = [np.frombuffer(x, np.uint8) for x in core.loads.images] if core.loads else []
-    for port, codes in zip(core.all_inputs, [*inputs, np.array(images)]):
+def write_streams(
+    work: Path, ports: Sequence[StreamPort], inputs: Sequence[Array], seed: int
+) -> None:
+    for port, codes in zip(ports, inputs):
         traffic = input_traffic(port, codes, seed)
         traffic.data.tofile(work / f"{port.prefix}.bin")
         traffic.marks.tofile(work / f"{port.prefix}.marks")
+
+
+def write_inputs(work: Path, core: SimulatedCore, inputs: Sequence[Array], seed: int) -> Stalls:
+    images = [np.frombuffer(x, np.uint8) for x in core.loads.images] if core.loads else []
+    write_streams(work, core.all_inputs, [*inputs, np.array(images)], seed)
     for port in core.all_outputs:
         sample_marks(port).tofile(work / f"{port.prefix}.marks")
     if core.memory:

@@ -70,6 +70,8 @@ class Runner(ABC):
 
     takes_narrow_codes: ClassVar[bool] = False
     """Whether `run` takes any integer type and memory order. Otherwise it gets int64."""
+    converted_batch = 0
+    """If the engine itself quantizes and dequantizes, the number of samples that `infer` takes."""
 
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -77,6 +79,13 @@ class Runner(ABC):
 
         The results may have any integer type. They must not change with later calls.
         """
+
+    def infer(self, samples: Mapping[str, Array]) -> dict[str, Array]:
+        """From real values to real values, by port name and as [sample, *ONNX shape].
+
+        The samples are valid, and have any real type and memory order. The results are new arrays.
+        """
+        raise NotImplementedError
 
     def prepare(self) -> None:  # noqa: B027
         """Many calls will follow, so do now whatever slow work the first one would."""

@@ -21,7 +21,7 @@ import pytest
 import hwexport
 from hwexport.bundle import folder
 from hwexport.bundle.manifest import digest
-from hwexport.cli import summary
+from hwexport.commands import summary
 from hwexport.commands.inspection import inspect
 from hwexport.config.gathering import restored
 from hwexport.io.samples import load_samples

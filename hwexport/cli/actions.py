@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 from hwexport.bundle.results import Result, VerifyResult
-from hwexport.cli import output, summary
+from hwexport.cli import output
 from hwexport.cli.output import Command
 from hwexport.commands import (
     building,
@@ -19,6 +19,7 @@ from hwexport.commands import (
     measuring,
     reloading,
     running,
+    summary,
     verification,
 )
 from hwexport.commands.description import RefusalDescription

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hwexport.bundle.results import LadderResult
 from hwexport.commands.loading import Given, load
+from hwexport.config.gathering import plain
 from hwexport.errors import InputError
 from hwexport.io.swap import write_file
 from hwexport.report.ladder import plot
@@ -15,6 +16,7 @@ _MAX_INTERVAL = 10**15
 
 
 def _intervals(given: object) -> list[int]:
+    given = plain(given)
     items = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
     counts = [x for x in items if type(x) is int and 0 < x <= _MAX_INTERVAL]
     if len(counts) < len(items) or len(counts) > _MAX_STEPS:

@@ -11,9 +11,9 @@ from hwexport.bundle.folder import MODEL, Export
 from hwexport.bundle.manifest import digest
 from hwexport.bundle.results import Difference, RecordedResults, VerifyResult
 from hwexport.commands.recording import record
-from hwexport.commands.running import choose_engine
+from hwexport.commands.session import choose_engine
 from hwexport.errors import InputError
-from hwexport.io.samples import input_codes
+from hwexport.io.feeding import Feeder
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.ir.stimuli import stimuli
@@ -94,8 +94,9 @@ def verify(
     if data is None:
         inputs = stimuli(model, samples or target.default_samples(export, engine))
     else:
-        _, codes = input_codes(model, data, raw=False)
-        inputs = [array[:samples] for array in codes]
+        feeder = Feeder(model)
+        codes = feeder.encode(feeder.read(data), raw=False)
+        inputs = [array[:samples].astype(np.int64) for array in codes]
     observed = target.observe(export, engine, inputs, serial if engine.takes_serial else device)
     mismatches, first = _compare(model, ReferenceRunner(model).run(inputs), observed.runs)
     altered = _altered_data(target, export)

@@ -21,6 +21,7 @@ OptionsType = TypeVar("OptionsType", bound=ModelOptions)
 
 _MAX_RECORDED = 64
 """A manifest lists a constant's values if there are at most this many."""
+_ARRAY_OPTIONS = "calib", "const"
 _FILE_OPTIONS = {"calib": "a data file", "tuning": "a file from `hwexport tune --keep`"}
 """In a config, their paths start from its folder."""
 
@@ -84,6 +85,15 @@ def _read_config(path: Path, kinds: Sequence[type[ModelOptions]]) -> dict[str, o
     return dict(values)
 
 
+def plain(given: Any) -> Any:
+    """With Python's numbers and lists in place of NumPy's, at any depth."""
+    if isinstance(given, np.generic | np.ndarray):
+        return given.tolist()
+    if isinstance(given, Mapping):
+        return {plain(key): plain(item) for key, item in given.items()}
+    return list(map(plain, given)) if isinstance(given, list | tuple) else given
+
+
 def gather(
     kind: type[OptionsType], given: Mapping[str, Any], others: Sequence[type[ModelOptions]] = ()
 ) -> OptionsType:
@@ -91,7 +101,11 @@ def gather(
 
     One config can serve several commands, so it may hold the options of `others` too.
     """
-    values = {name: item for name, item in given.items() if item is not None}
+    values = {
+        name: item if name in _ARRAY_OPTIONS else plain(item)
+        for name, item in given.items()
+        if item is not None
+    }
     config = values.pop("config", None)
     for name in values.keys() - kind.model_fields.keys():
         if any(name in other.model_fields for other in others):

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import logging
 import math
 import os
 import zipfile
@@ -16,11 +15,10 @@ import numpy as np
 from hwexport.errors import InputError
 from hwexport.io.sheets import read_rows
 from hwexport.ir.graph import Array
-from hwexport.ir.model import Model, Port
-from hwexport.ir.noise import drawn_codes, drawn_noise
+from hwexport.ir.model import Port
 from hwexport.ir.npy import DAMAGE, read_member
 
-_log = logging.getLogger("hwexport")
+_PATHS = str, os.PathLike
 _TEXT_SUFFIXES = ".csv", ".tsv", ".txt"
 
 
@@ -30,6 +28,8 @@ class UserSamples:
     """By input name, as [sample, *shape]."""
     in_batch_axis: bool
     """Whether the samples' axis replaced the model's batch axis of one. Results then do too."""
+    source: str
+    """For the start of a message."""
 
     def __len__(self) -> int:
         return len(next(iter(self.arrays.values())))
@@ -157,7 +157,7 @@ def _shaped(array: Array, port: Port, source: str) -> tuple[Array, bool]:
     )
 
 
-def _check_values(array: Array, port: Port, source: str, whole: tuple[int, int] | None) -> None:
+def check_values(array: Array, port: Port, source: str, whole: tuple[int, int] | None) -> None:
     where = f"{source}: input {port.name!r}"
     if array.dtype.kind not in "fiub":
         raise InputError(f"{where} needs real numbers, and has {array.dtype.name}.")
@@ -186,11 +186,19 @@ def load_samples(
     integers: Mapping[str, tuple[int, int]],
     optional: Sequence[Port] = (),
 ) -> UserSamples:
-    """From a path, a mapping of arrays or one array. `integers` has the range of integer inputs.
+    """As `shaped_samples`, with the values checked. `integers` has the range of integer inputs."""
+    samples = shaped_samples(given, ports, optional)
+    for port in (port for port in (*ports, *optional) if port.name in samples.arrays):
+        check_values(samples.arrays[port.name], port, samples.source, integers.get(port.name))
+    return samples
+
+
+def shaped_samples(given: Any, ports: Sequence[Port], optional: Sequence[Port] = ()) -> UserSamples:
+    """From a path, a mapping of arrays or one array.
 
     The result lacks the noise ports and the `optional` ones that the data has no array for.
     """
-    from_file = isinstance(given, str | os.PathLike)
+    from_file = isinstance(given, _PATHS)
     source = str(given) if from_file else "The data"
     found = _read(Path(given), ports, optional) if from_file else given
     if not isinstance(found, Mapping):
@@ -202,7 +210,9 @@ def load_samples(
         )
     arrays = {}
     forms = []
-    for port in (port for port in (*ports, *optional) if port.name in found):
+    for port in (*ports, *optional):
+        if port.name not in found:
+            continue
         try:
             array = np.asarray(found[port.name])
         except ValueError:
@@ -210,12 +220,11 @@ def load_samples(
         if array.size == 0:
             array = np.empty((0, *port.shape))
         arrays[port.name], in_batch_axis = _shaped(array, port, source)
-        _check_values(arrays[port.name], port, source, integers.get(port.name))
         forms.append(in_batch_axis)
-    if len({len(array) for array in arrays.values()}) > 1:
+    if len(arrays) > 1 and len({len(array) for array in arrays.values()}) > 1:
         counts = ", ".join(f"{name!r} has {len(array)}" for name, array in arrays.items())
         raise InputError(f"{source}: all inputs need the same number of samples, but {counts}.")
-    return UserSamples(arrays, any(forms))
+    return UserSamples(arrays, any(forms), source)
 
 
 def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
@@ -226,32 +235,3 @@ def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
     return buffer.getvalue()
-
-
-def input_codes(
-    model: Model, data: Any, raw: bool, seed: int = 0
-) -> tuple[UserSamples, list[Array]]:
-    """The samples, and the graph's inputs for them. With `raw`, they are codes already.
-
-    Noise that the data lacks is drawn from `seed`.
-    """
-    ports = list(zip(model.inputs, model.graph.inputs))
-    limits = {
-        port.name: (x.bounds.min, x.bounds.max)
-        for port, x in ports
-        if raw or (not port.dtype.startswith("float") and port.scale == 1 and not port.zero_point)
-    }
-    samples = load_samples(data, model.inputs, limits)
-    draw = drawn_codes if raw else drawn_noise
-    arrays = draw(model.inputs, len(samples), seed) | samples.arrays
-    if raw:
-        return samples, [codes.astype(np.int64) for codes in model.arrange(arrays)]
-    for name, (lo, hi) in model.error_report.input_ranges.items():
-        array = arrays[name]
-        if max(lo - float(array.min()), float(array.max()) - hi) > (hi - lo) / 2:
-            _log.warning(
-                f"Input {name!r} runs from {array.min():.4g} to {array.max():.4g}, well outside "
-                f"the range that it was exported for, {lo:.4g} to {hi:.4g}. Values will saturate. "
-                "Check its scaling, or export again for data like it."
-            )
-    return samples, model.encode(arrays)

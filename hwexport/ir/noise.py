@@ -40,14 +40,22 @@ def noise_codes(port: Port, real: Array) -> Array:
     return np.clip(codes, *noise_range(port)).astype(np.int64)
 
 
+class NoiseSource:
+    """An endless series of samples for one noise port. How it is cut into draws does not matter."""
+
+    def __init__(self, port: Port, seed: int) -> None:
+        self._port = port
+        generator = np.random.default_rng([seed, *port.name.encode()])
+        self._draw = generator.random if port.noise == "uniform" else generator.standard_normal
+
+    def draw(self, count: int) -> Array:
+        """The codes of the next samples."""
+        return noise_codes(self._port, self._draw((count, *self._port.shape)))
+
+
 def drawn_codes(ports: Sequence[Port], count: int, seed: int = 0) -> dict[str, Array]:
     """`count` samples of codes for each noise port. A larger count only adds samples."""
-    found = {}
-    for port in (port for port in ports if port.noise):
-        generator = np.random.default_rng([seed, *port.name.encode()])
-        draw = generator.random if port.noise == "uniform" else generator.standard_normal
-        found[port.name] = noise_codes(port, draw((count, *port.shape)))
-    return found
+    return {port.name: NoiseSource(port, seed).draw(count) for port in ports if port.noise}
 
 
 def drawn_noise(ports: Sequence[Port], count: int, seed: int = 0) -> dict[str, Array]:

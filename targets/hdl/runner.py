@@ -25,6 +25,7 @@ from hwexport.sim.stuck import explain
 from hwexport.sim.traffic import BROKEN_FRAMES, due_flags
 from hwexport.targets.base import Observation, Runner
 from hwexport.targets.hdl.figures import VerilogFigures
+from hwexport.tools.extras import require
 
 VerilogExport = Export[VerilogFigures]
 
@@ -32,6 +33,8 @@ VerilogExport = Export[VerilogFigures]
 _TIMED_SAMPLES = {"verilator": 6, "cocotb": 3, "icarus": 3}
 TIMED_WITH_MEMORY = 2
 """With external memory, samples are slow and follow one another through the same engines."""
+_MANY_SAMPLES = 256
+"""A simulation that stays open is optimised as for a run of so many."""
 
 
 def _is_stream_of(x: Value, port: StreamPort) -> bool:
@@ -101,6 +104,49 @@ def core_of(export: VerilogExport) -> SimulatedCore:
     raise InputError(f"The manifest of {export.path} is damaged. Export again.")
 
 
+def check_current(export: VerilogExport) -> None:
+    """A simulator reads the ROM files whenever it starts, so they must still be this export's."""
+    if not export.is_current():
+        raise InputError(f"{export.path} was exported again since it was opened. Open it again.")
+
+
+class LiveVerilator(Runner):
+    """One process serves all calls, and the core keeps its own state between them."""
+
+    def __init__(self, export: VerilogExport) -> None:
+        self._export = export
+        self._core = core_of(export)
+        self._harness: verilator.Harness | None = None
+        self._is_started = False
+
+    def _built(self, samples: int) -> verilator.Harness:
+        self._harness = self._harness or verilator.Harness(self._core, samples)
+        return self._harness
+
+    def prepare(self) -> None:
+        self._built(_MANY_SAMPLES)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        if not self._is_started:
+            check_current(self._export)
+            self._is_started = True
+        with working("Simulating"):
+            try:
+                return self._built(len(inputs[0])).run(inputs).outputs
+            except Stuck:
+                Simulation(self._export, "verilator").simulate(inputs)  # it finds the cause
+                raise
+
+    def reset(self) -> None:
+        self._is_started = False
+        if self._harness:
+            self._harness.stop()
+
+    def close(self) -> None:
+        if self._harness:
+            self._harness.close()
+
+
 class Simulation(Runner):
     """Each call starts the simulator anew, from a reset.
 
@@ -111,6 +157,9 @@ class Simulation(Runner):
         self, export: VerilogExport, engine: str, bench: SimulatedCore | None = None
     ) -> None:
         """`bench` has the core's streams, and runs in its place."""
+        if engine != "verilator":
+            require("cocotb", f"--on {engine}", "cocotb", "cocotbext", "find_libpython")
+        self._export = export
         self._core = bench or core_of(export)
         self._timed = TIMED_WITH_MEMORY if export.manifest.design.dram else _TIMED_SAMPLES[engine]
         self._engine = engine
@@ -124,6 +173,7 @@ class Simulation(Runner):
         self._earlier = []
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
+        check_current(self._export)
         if not self._has_state:
             return self.simulate(inputs).outputs
         whole = [np.concatenate([*self._earlier[n : n + 1], x]) for n, x in enumerate(inputs)]

@@ -16,7 +16,13 @@ from hwexport.targets.base import Engine, Exported, Observation, Runner, Target
 from hwexport.targets.hdl import report
 from hwexport.targets.hdl.figures import VerilogFigures
 from hwexport.targets.hdl.options import VerilogOptions
-from hwexport.targets.hdl.runner import TIMED_WITH_MEMORY, Simulation, VerilogExport, intact_file
+from hwexport.targets.hdl.runner import (
+    TIMED_WITH_MEMORY,
+    LiveVerilator,
+    Simulation,
+    VerilogExport,
+    intact_file,
+)
 
 BOARD = Engine("board", 64, takes_serial=True)
 BOARD_SIM = Engine("board-sim", 8)
@@ -72,6 +78,8 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
         for name in export.manifest.files:
             if name.endswith(".bin"):
                 intact_file(export, name)
+        if engine.name == "verilator":
+            return LiveVerilator(export)
         if engine not in (BOARD, BOARD_SIM):
             return Simulation(export, engine.name)
         from hwexport.targets.hdl.boards.runners import open_board, open_simulated_board

@@ -25,7 +25,7 @@ from hwexport.targets.hdl.boards.image_loading import load_image
 from hwexport.targets.hdl.boards.sdram_benches import whole_design, without_link
 from hwexport.targets.hdl.boards.serial_driver import SerialDriver, open_port
 from hwexport.targets.hdl.boards.stored import FOLDER, board_of, image_of, link_of
-from hwexport.targets.hdl.runner import Simulation, VerilogExport, core_of
+from hwexport.targets.hdl.runner import Simulation, VerilogExport, check_current, core_of
 
 _SIMULATED_DELAY = 1e-4
 
@@ -59,12 +59,18 @@ class SerialRunner(Runner):
     """A board behind a serial link: on the port of this name, or with none, in Verilator."""
 
     def __init__(self, export: VerilogExport, name: str | None) -> None:
-        self._core = core = core_of(export)
+        self._export = export
+        self._core = core_of(export)
+        self._image = image_of(export)
+        self._is_simulated = name is None
+        self._is_running = False
+        self._connect(name)
+
+    def _connect(self, name: str | None) -> None:
+        export = self._export
         link = link_of(export)
         hz = export.manifest.design.clock_mhz * 1e6
-        self._image = image_of(export)
-        patience = (core.timeout + len(self._image or b"")) / hz
-        self._is_simulated = name is None
+        patience = (self._core.timeout + len(self._image or b"")) / hz
         self._port: serial.SerialBase
         if name is None:
             self._port = port = SimulatedSerial(simulated_design(export), hz, link.baud)
@@ -94,6 +100,7 @@ class SerialRunner(Runner):
         core = self._core
         data = [port.pack(codes).tobytes() for port, codes in zip(core.inputs, inputs)]
         sizes = [len(inputs[0]) * port.beats * port.beat_bytes for port in core.outputs]
+        self._is_running = True
         try:
             if self._image is not None or core.loads:
                 self._load(len(data), len(sizes))
@@ -106,10 +113,16 @@ class SerialRunner(Runner):
             if not self._is_simulated:
                 raise
             raise TargetError(f"The design in {core.folder.parent} fails. {error}") from None
+        self._is_running = False
         return [port.unpack(np.frombuffer(x, np.uint8)) for port, x in zip(core.outputs, results)]
 
     def reset(self) -> None:
         self._driver.stop()
+        if self._is_simulated and self._is_running:  # the process may be dead, or in mid-reply
+            check_current(self._export)
+            self._port.close()
+            self._connect(None)
+        self._is_running = False
 
     def close(self) -> None:
         self._port.close()
@@ -119,11 +132,13 @@ class ZynqSimulation(Runner):
     """The PYNQ driver, on models of the DMA channels around the core in Verilator."""
 
     def __init__(self, export: VerilogExport) -> None:
+        self._export = export
         self._core = core_of(export)
         self._image = image_of(export)
         self._start()
 
     def reset(self) -> None:
+        check_current(self._export)
         self._dma.close()
         self._start()
 

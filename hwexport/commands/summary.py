@@ -1,4 +1,4 @@
-"""The commands' results, as text for a terminal."""
+"""The commands' results, as text for a terminal or a notebook."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
