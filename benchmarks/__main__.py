@@ -10,6 +10,8 @@ NAMES = (
     "counts",
     "minilm",
     "memory",
+    "session",
+    "wheels",
     "accuracy",
     "examples",
     "recurrent",
@@ -25,7 +27,7 @@ NAMES = (
     "scale",
     "growth",
 )
-ON_REQUEST = ("calibration", "fastest", "xilinx", "gpu")
+ON_REQUEST = ("calibration", "fastest", "xilinx", "notebook", "gpu")
 
 
 def main(names):

@@ -1,13 +1,14 @@
 """The examples' accuracy. `./dev bench examples` runs them whole, with both targets."""
 
 import importlib
+import json
 from pathlib import Path
 
 import onnx
 import pytest
 
 import hwexport
-from tests.support.builder import quantized, sqnr
+from tests.support.builder import Net, oracle, quantized, sqnr
 
 
 @pytest.fixture
@@ -31,3 +32,23 @@ def test_the_forces_are_within_a_percent(example, tmp_path):
     test = potential.draw(4, 2)
     path = quantized(tmp_path / "model.onnx", calib=potential.draw(64, 1), **options)
     assert sqnr(potential.slopes(model, test), hwexport.run(path, test)["grad_positions"]) > 40
+
+
+def test_the_notebook_runs_with_a_stand_in_for_pytorch(here):
+    """`./dev bench notebook` runs all of it, in Jupyter."""
+    g = Net()
+    image = g.pool("MaxPool", g.input(1, 16, 16, name="image"), 4, 4)
+    model = g.model(g.dense(g.op("Flatten", image), 16, 4, out="scores"))
+    notebook = json.loads((Path(__file__).parents[1] / "examples" / "pytorch.ipynb").read_text())
+    names = {}
+    for cell in (cell for cell in notebook["cells"] if cell["cell_type"] == "code"):
+        assert not cell["outputs"], "outputs go stale, so none are committed"
+        code = compile("".join(cell["source"]), cell["id"], "exec")
+        if "pytorch" in cell["metadata"].get("tags", ()):
+            scores = oracle(model, {"image": names["test_images"][:, None]})["scores"][:, 0]
+            names |= {"model": model, "float_scores": scores}
+        else:
+            exec(code, names)
+    assert sqnr(names["float_scores"], names["fpga_scores"]) > 30
+    for export in "kernels", "core":
+        assert "Bit-exact" in (names["work"] / export / "report.html").read_text()
