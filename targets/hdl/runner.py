@@ -106,8 +106,10 @@ def core_of(export: VerilogExport) -> SimulatedCore:
 
 def check_current(export: VerilogExport) -> None:
     """A simulator reads the ROM files whenever it starts, so they must still be this export's."""
-    if not export.is_current():
-        raise InputError(f"{export.path} was exported again since it was opened. Open it again.")
+    with suppress(ValueError):  # the manifest may be another target's by now
+        if export.is_current():
+            return
+    raise InputError(f"{export.path} was exported again since it was opened. Open it again.")
 
 
 class LiveVerilator(Runner):
