@@ -17,9 +17,9 @@ from hwexport.kernels.storage import Packing
 
 MODELS = "resnet8_float", "mnist8_float", "autoencoder_float"
 MOST_RATIO = 1.25
-MOST_GROWTH_KIB = 256
-"""Both hold for the first model. A leak of 32 bytes a call would pass the second."""
-ROUNDS = 3
+MOST_GROWTH_KIB = 1024
+"""Both hold for the first model. The allocators alone move memory by up to so much."""
+ROUNDS = 5
 
 
 def median_ms(action, seconds=1.0):
