@@ -10,6 +10,7 @@ NAMES = (
     "counts",
     "minilm",
     "memory",
+    "host",
     "accuracy",
     "examples",
     "recurrent",

@@ -1,11 +1,18 @@
 """The integration files of a SPIR-V export: the C host, and the README's part on using it."""
 
 import re
+import struct
+import textwrap
+from functools import cache
 from importlib import resources
 
+from hwexport.kernels import ports
 from hwexport.targets.spirv.plan import Plan
+from hwexport.targets.spirv.renderer import render
+from hwexport.tools.locate import tool_folder
 
-_HOST = "hwexport.h", "hwexport.c", "example.c"
+_HOST = "hwexport.h", "hwexport.c", "example.c", "CMakeLists.txt", "examples/camera.c"
+"""`host/*.c` must stay one program, since users build it so."""
 
 _GUIDE = """\
 ## Running it from C or C++
@@ -13,14 +20,32 @@ _GUIDE = """\
 Profile `{profile}` needs {needs}. A run takes {batch}.
 
 `host/` has a C99 host that needs only Vulkan's loader and headers. `hwexport.h` describes its
-functions, which take and give real values in the ONNX shapes.
+functions, which take and give real values in the ONNX shapes. `example.c` runs files of floats, and
+`examples/camera.c` runs a camera's bytes, with frames that overlap.
+
+If the system has no Vulkan, these lines use the one from `hwexport tools install`:
 
 ```sh
-cc -std=c99 -O2 host/example.c host/hwexport.c -lvulkan -lm -o example
+export VULKAN_SDK="${{VULKAN_SDK:-${{XDG_CACHE_HOME:-$HOME/.cache}}/hwexport/{tools}}}"
+export VK_ADD_DRIVER_FILES="$VULKAN_SDK/share/vulkan/icd.d"
+```
+
+On macOS, that folder is in `~/Library/Caches`. For Homebrew's Vulkan, set `VULKAN_SDK` to
+`$(brew --prefix)`. Then build with the compiler alone. Your program can replace `example.c`:
+
+```sh
+cc -std=c99 -O2 -Ihost -I"$VULKAN_SDK/include" host/example.c host/hwexport.c -o example \\
+    -L"$VULKAN_SDK/lib" -Wl,-rpath,"$VULKAN_SDK/lib" -lvulkan -lm
 ./example .
 ```
 
-With Homebrew's Vulkan on macOS, add `-I$(brew --prefix)/include -L$(brew --prefix)/lib`.
+Or use CMake. The top of `host/CMakeLists.txt` shows how to add it to your own project.
+
+```sh
+cmake -S host -B build -DCMAKE_BUILD_TYPE=Release
+cmake --build build
+./build/example .
+```
 
 ## Writing a host of your own
 
@@ -59,14 +84,39 @@ the last dispatch of a run, copy the bytes of its output to its input.
 """
 
 
+def _words(name: str, code: bytes) -> str:
+    numbers = ", ".join(str(word) for (word,) in struct.iter_unpack("<I", code))
+    lines = textwrap.fill(numbers, 110, initial_indent="    ", subsequent_indent="    ")
+    return f"static const uint32_t {name}[] = {{\n{lines}\n}};\n"
+
+
+@cache
+def _port_kernels() -> str:
+    """The port kernels as SPIR-V in C arrays, with the declarations that must agree with them."""
+    numbers = "WORKGROUP_SIZE", "GRID_WIDTH", "MAX_AXES", "MAX_LEVEL_BITS"
+    constants = ", ".join(f"{name} = {getattr(ports, name)}" for name in numbers)
+    methods = ", ".join(f"{method.name} = {method.value}" for method in ports.ConversionMethod)
+    fields = *ports.PortArguments._fields, "sizes[MAX_AXES]", "strides[MAX_AXES]"
+    members = "".join(f"    uint32_t {field};\n" for field in fields)
+    return (
+        "/* Generated from hwexport/kernels/ports.py, which describes them. */\n"
+        f"enum {{ {constants} }};\nenum {{ {methods} }};\n"
+        f"typedef struct {{\n{members}}} PortArguments;\n"
+        + _words("pack_kernel", render(ports.pack_kernel(), specialized=True).code)
+        + _words("unpack_kernel", render(ports.unpack_kernel(), specialized=True).code)
+    )
+
+
 def _amalgamated(name: str) -> str:
     """The source with its `.inc` parts pasted in, so that users compile a single file."""
+    if name == "port_kernels.inc":
+        return _port_kernels()
     text = (resources.files("hwexport.targets.spirv") / "host" / name).read_text("utf-8")
     return re.sub(r'#include "(\w+\.inc)"\n', lambda found: _amalgamated(found[1]), text)
 
 
 def host_files() -> dict[str, bytes]:
-    return {f"host/{name}": _amalgamated(name).encode() for name in _HOST}
+    return {f"host/{path}": _amalgamated(path.split("/")[-1]).encode() for path in _HOST}
 
 
 def guide(plan: Plan) -> str:
@@ -74,6 +124,7 @@ def guide(plan: Plan) -> str:
     text = _GUIDE + _STATE_GUIDE if plan.states else _GUIDE
     return text.format(
         profile=plan.profile,
+        tools=tool_folder().name,
         needs=f"the Vulkan features {features}" if features else "only Vulkan 1.1",
         batch="one sample" if plan.batch == 1 else f"{plan.batch} samples, one after another",
     )

@@ -23,6 +23,7 @@ class SpvOp(IntEnum):
     TypeFunction = 33
     Constant = 43
     ConstantComposite = 44
+    SpecConstant = 50
     Function = 54
     FunctionEnd = 56
     Variable = 59
@@ -97,6 +98,7 @@ class Storage(IntEnum):
 
 
 class Decoration(IntEnum):
+    SpecId = 1
     Block = 2
     ArrayStride = 6
     BuiltIn = 11

@@ -90,8 +90,9 @@ class Shader:
     capabilities: frozenset[Capability]
 
 
-def render(kernel: Kernel) -> Shader:
-    renderer = _Renderer(kernel)
+def render(kernel: Kernel, specialized: bool = False) -> Shader:
+    """If it is `specialized`, word i of the arguments is the specialization constant i."""
+    renderer = _Renderer(kernel, specialized)
     renderer.write(kernel.body)
     module = renderer.module
     code = module.assemble(kernel.workgroup_size)
@@ -105,8 +106,9 @@ def _bytes(type: Type) -> int:
 
 
 class _Renderer:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, specialized: bool) -> None:
         self.module = Module()
+        self._specialized = specialized
         self._argument_bytes = kernel.argument_bytes
         self._ids: dict[Ref, int] = {}
         self._types: dict[Type, int] = {
@@ -231,6 +233,10 @@ class _Renderer:
         type_id = self._type(instruction.type)
         size = _bytes(instruction.type)
         assert isinstance(instruction.attribute, int)
+        if self._specialized:
+            constant = module.declare(SpvOp.SpecConstant, type_id, 1, tag=instruction.attribute)
+            module.decorate(constant, Decoration.SpecId, instruction.attribute // size)
+            return constant
         array = module.block(type_id, size, self._argument_bytes // size)
         block = module.global_variable(Storage.PushConstant, array)
         pointer = module.pointer(Storage.PushConstant, type_id)

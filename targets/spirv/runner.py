@@ -56,9 +56,7 @@ class VulkanRunner(Runner):
 
     def infer(self, samples: Mapping[str, Array]) -> dict[str, Array]:
         """Exactly one batch, from float arrays to float arrays. This is what `bench` times."""
-        model = self._model
-        inputs = zip(model.inputs, model.arrange(samples), model.graph.inputs)
-        return model.decode(self.runtime.run([port.encode(data, x) for port, data, x in inputs]))
+        return self.runtime.infer(self._model, samples)
 
 
 def run_validated(export: SpirvExport, inputs: Sequence[Array], device: str | None) -> Observation:

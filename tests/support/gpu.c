@@ -19,6 +19,7 @@ enum { MAX_BUFFERS = 4096 };
 static struct { VkCommandBuffer commands; double seconds; } work[MAX_BUFFERS];
 static VkDevice lost;
 static int is_hung;
+static double latest_seconds;
 
 static void *real(const char *name) { return dlsym(dlopen("libvulkan.so.1", RTLD_NOW), name); }
 #define REAL(name) (__extension__(PFN_##name) real(#name))
@@ -117,7 +118,7 @@ void vkCmdCopyBuffer(VkCommandBuffer commands, VkBuffer source, VkBuffer target,
 
 VkResult vkQueueSubmit(VkQueue queue, uint32_t count, const VkSubmitInfo *info, VkFence fence) {
     double seconds = *seconds_of(info->pCommandBuffers[0]);
-    settings.now += seconds;
+    settings.now += latest_seconds = seconds;
     if (seconds > settings.longest) settings.longest = seconds;
     is_hung = ++settings.submissions == settings.lose_at || seconds > settings.watchdog_seconds;
     return REAL(vkQueueSubmit)(queue, count, info, fence);
@@ -125,6 +126,7 @@ VkResult vkQueueSubmit(VkQueue queue, uint32_t count, const VkSubmitInfo *info, 
 
 VkResult vkWaitForFences(VkDevice device, uint32_t count, const VkFence *fences, VkBool32 all,
                          uint64_t timeout) {
+    if (1e-9 * (double)timeout < latest_seconds) return VK_TIMEOUT;
     VkResult result = REAL(vkWaitForFences)(device, count, fences, all, timeout);
     if (is_hung) lost = device;
     return device == lost ? VK_ERROR_DEVICE_LOST : result;

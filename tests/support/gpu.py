@@ -12,7 +12,7 @@ from hwexport.targets.spirv.runner import VulkanRunner
 from hwexport.targets.spirv.vulkan import pacing
 from hwexport.targets.spirv.vulkan.instance import binding
 from hwexport.targets.table import open_export
-from tests.support.host import Host, build
+from tests.support.host import Host, build, write_host
 
 INTEGRATED = 1
 DISCRETE = 2
@@ -47,7 +47,7 @@ class SimulatedGpu:
         keep_loader = "-Wl,--no-as-needed"  # so that its other functions are found through this
         self.path = build(folder / "gpu.so", "-shared", "-fPIC", keep_loader, source)
         self.settings = Settings.in_dll(ctypes.CDLL(str(self.path)), "settings")
-        self.host = Host(SOURCES.parent, folder, "-Dclock_gettime=simulated_clock", self.path)
+        self.host = Host(write_host(folder), folder, "-Dclock_gettime=simulated_clock", self.path)
 
     def attach(self, monkeypatch):
         """Reset it to a sound integrated GPU, and put Python's binding on it."""

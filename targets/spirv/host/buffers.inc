@@ -60,12 +60,20 @@ static hwexport_status create_buffer(const Model *m, Buffer *b, Use use) {
     return HWEXPORT_OK;
 }
 
+/* One that hwexport_destroy frees. Kernels use whole words, so its size is rounded up. */
+static hwexport_status add_buffer(Model *m, size_t bytes, Use use, Buffer **b) {
+    Owned *owned;
+    TRY(own(m, &owned));
+    *b = &owned->buffer;
+    (*b)->size = ((VkDeviceSize)bytes + 3) / 4 * 4;
+    TRY(create_buffer(m, *b, use));
+    if ((*b)->mapped) memset((*b)->mapped, 0, (size_t)(*b)->size);
+    return HWEXPORT_OK;
+}
+
 static hwexport_status fill_buffers(Model *m) {
     Buffer *b = m->buffers, *ports = &b[m->staged ? STAGING : ARENA];
     VkBufferCopy whole = {0, 0, b[WEIGHTS].size};
-    const char *path = joined(m, m->folder, "/", "kernels/weights.bin");
-    FILE *file;
-    int complete;
     TRY(create_buffer(m, &b[ARENA], m->staged ? DEVICE_ONLY : SHARED));
     TRY(create_buffer(m, &b[WEIGHTS], m->staged ? DEVICE_ONLY : UPLOADED));
     if (m->staged) {
@@ -79,16 +87,8 @@ static hwexport_status fill_buffers(Model *m) {
                 b[STAGING].size = s->span.dstOffset + s->span.size;
         TRY(create_buffer(m, &b[STAGING], SHARED));
     }
-    REQUIRE(path, MEMORY);
-    REQUIRE(file = fopen(path, "rb"), FILE);
-    complete = fread(b[m->staged ? STAGING : WEIGHTS].mapped, (size_t)whole.size, 1, file) == 1 &&
-               fgetc(file) == EOF;
-    fclose(file);
-    REQUIRE(complete, FORMAT);
-    if (m->staged) {
-        Job upload = copy_job(STAGING, WEIGHTS, whole);
-        TRY(measure(m, &upload));
-    }
+    TRY(read_weights(m, b[m->staged ? STAGING : WEIGHTS].mapped, (size_t)whole.size));
+    if (m->staged) TRY(copy_now(m, &b[STAGING], &b[WEIGHTS], whole));
     memset(ports->mapped, 0, (size_t)ports->size);
     return HWEXPORT_OK;
 }
@@ -99,11 +99,7 @@ static hwexport_status reset_states(Model *m) {
         unsigned char *bytes = m->buffers[m->staged ? STAGING : ARENA].mapped + span.dstOffset;
         for (VkDeviceSize i = 0; i < span.size; i++)
             bytes[i] = (unsigned char)((uint64_t)s->initial >> 8 * i % (VkDeviceSize)s->bits);
-        if (m->staged) {
-            Job upload = copy_job(STAGING, ARENA, span);
-            discard_recorded(m); /* or a run would be submitted with it */
-            TRY(measure(m, &upload));
-        }
+        if (m->staged) TRY(copy_now(m, &m->buffers[STAGING], &m->buffers[ARENA], span));
     }
     return HWEXPORT_OK;
 }

@@ -48,7 +48,10 @@ static hwexport_status choose_device(Model *m, const char *wanted) {
             (!wanted || is_wanted(wanted, i, p.deviceName)))
             best = score, m->physical = devices[i], m->properties = p;
     }
-    REQUIRE(best, NO_DEVICE);
+    return best ? HWEXPORT_OK : HWEXPORT_ERROR_NO_DEVICE;
+}
+
+static hwexport_status inspect_device(Model *m) {
     /* Old versions of lavapipe silently cut long loops short. */
     REQUIRE(!flag(member(m->plan, "long_loops")) || m->properties.vendorID != VK_VENDOR_ID_MESA ||
                 m->properties.deviceType != VK_PHYSICAL_DEVICE_TYPE_CPU ||
@@ -123,8 +126,6 @@ static hwexport_status create_device(Model *m) {
     uint32_t count;
     INFO(VkDeviceQueueCreateInfo, queue, DEVICE_QUEUE_CREATE_INFO);
     INFO(VkDeviceCreateInfo, info, DEVICE_CREATE_INFO);
-    INFO(VkCommandPoolCreateInfo, pool, COMMAND_POOL_CREATE_INFO);
-    INFO(VkFenceCreateInfo, fence, FENCE_CREATE_INFO);
     void *head = NULL;
 
     info.enabledExtensionCount = (uint32_t)listed(m->extensions, m->extension_count, extensions[0]);
@@ -156,7 +157,54 @@ static hwexport_status create_device(Model *m) {
     info.pEnabledFeatures = &core;
     VK(vkCreateDevice(m->physical, &info, NULL, &m->device));
     vkGetDeviceQueue(m->device, queue.queueFamilyIndex, 0, &m->queue);
-    pool.queueFamilyIndex = queue.queueFamilyIndex;
-    VK(vkCreateCommandPool(m->device, &pool, NULL, &m->command_pool));
-    return translated(vkCreateFence(m->device, &fence, NULL, &m->fence));
+    m->queue_family = queue.queueFamilyIndex;
+    return HWEXPORT_OK;
+}
+
+static hwexport_status open_device(Model *m, const char *wanted) {
+    TRY(create_instance(m));
+    TRY(choose_device(m, wanted));
+    TRY(inspect_device(m));
+    return create_device(m);
+}
+
+static int is_enabled(const hwexport_vulkan *given, const char *feature) {
+    for (const char *const *name = given->features; name && *name; name++)
+        if (!strcmp(*name, feature)) return 1;
+    return 0;
+}
+
+static hwexport_status borrow_device(Model *m, const hwexport_vulkan *given) {
+    VkQueueFamilyProperties *families;
+    uint32_t count;
+    REQUIRE(given->instance && given->physical_device && given->device && given->queue, ARGUMENT);
+    m->is_borrowed = 1;
+    m->instance = given->instance;
+    m->physical = given->physical_device;
+    vkGetPhysicalDeviceProperties(m->physical, &m->properties);
+    REQUIRE(m->properties.apiVersion >= VK_API_VERSION_1_1, NO_DEVICE);
+    vkGetPhysicalDeviceQueueFamilyProperties(m->physical, &count, NULL);
+    REQUIRE(families = allocate(m, count, sizeof *families), MEMORY);
+    vkGetPhysicalDeviceQueueFamilyProperties(m->physical, &count, families);
+    REQUIRE(given->queue_family < count, ARGUMENT);
+    REQUIRE(families[given->queue_family].queueFlags & VK_QUEUE_COMPUTE_BIT, FEATURE);
+    TRY(inspect_device(m));
+    for (const char *listing = first(member(m->plan, "features")); listing; listing = next(listing)) {
+        const char *name = string(m, listing);
+        REQUIRE(name, MEMORY);
+        REQUIRE(is_enabled(given, name), FEATURE);
+    }
+    if (m->addresses)
+        REQUIRE(is_enabled(given, "shaderInt64") && is_enabled(given, "bufferDeviceAddress"), FEATURE);
+    if (needs(m, "cooperativeMatrix")) TRY(check_matrix(m));
+    m->device = given->device;
+    m->queue = given->queue;
+    m->queue_family = given->queue_family;
+    return HWEXPORT_OK;
+}
+
+static hwexport_status create_command_pool(Model *m) {
+    INFO(VkCommandPoolCreateInfo, pool, COMMAND_POOL_CREATE_INFO);
+    pool.queueFamilyIndex = m->queue_family;
+    return translated(vkCreateCommandPool(m->device, &pool, NULL, &m->command_pool));
 }

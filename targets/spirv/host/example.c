@@ -1,6 +1,6 @@
 /* Runs an export on files of raw float32 values, one file for each input and then each output:
  *
- *     cc -std=c99 -O2 host/example.c host/hwexport.c -lvulkan -lm -o example
+ *     cc -std=c99 -O2 -Ihost host/example.c host/hwexport.c -lvulkan -lm -o example
  *     ./example . input.f32 output.f32
  *
  * It goes on, a batch at a time, until an input ends. With no files it lists the ports. */

@@ -22,6 +22,37 @@ static hwexport_status read_file(Model *m, const char *path, char **content, siz
     return status;
 }
 
+/* A file of the export. The copy is aligned, and ends in a zero byte. */
+static hwexport_status read_part(Model *m, const char *name, char **content, size_t *size) {
+    const void *found;
+    REQUIRE(name, MEMORY);
+    if (!m->config->read) return read_file(m, joined(m, m->config->folder, "/", name), content, size);
+    REQUIRE(found = m->config->read(m->config->user, name, size), FILE);
+    REQUIRE(*content = allocate(m, *size, 1), MEMORY);
+    memcpy(*content, found, *size);
+    return HWEXPORT_OK;
+}
+
+/* Straight to their buffer, since they can be large. */
+static hwexport_status read_weights(Model *m, void *target, size_t expected) {
+    const char *name = "kernels/weights.bin", *path;
+    FILE *file;
+    int complete;
+    if (m->config->read) {
+        size_t size = 0;
+        const void *found = m->config->read(m->config->user, name, &size);
+        REQUIRE(found, FILE);
+        REQUIRE(size == expected, FORMAT);
+        memcpy(target, found, size);
+        return HWEXPORT_OK;
+    }
+    REQUIRE(path = joined(m, m->config->folder, "/", name), MEMORY);
+    REQUIRE(file = fopen(path, "rb"), FILE);
+    complete = fread(target, expected, 1, file) == 1 && fgetc(file) == EOF;
+    fclose(file);
+    return complete ? HWEXPORT_OK : HWEXPORT_ERROR_FORMAT;
+}
+
 /* ---- JSON. A value is a pointer to its first character, and null stands for a missing one. ---- */
 
 static const char *space(const char *at) { return at + strspn(at, " \t\r\n"); }
@@ -123,7 +154,7 @@ static char *string(Model *m, const char *value) {
 static hwexport_status read_json(Model *m, const char *name, const char **document) {
     char *text;
     size_t size;
-    TRY(read_file(m, joined(m, m->folder, "/", name), &text, &size));
+    TRY(read_part(m, name, &text, &size));
     *document = space(text);
     REQUIRE(skip(*document, 0) == text + size, FORMAT);
     return HWEXPORT_OK;

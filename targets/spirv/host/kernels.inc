@@ -35,13 +35,11 @@ static void save_cache(Model *m, const char *path) {
 static hwexport_status create_layout(Model *m) {
     VkDescriptorSetLayoutBinding slots[MAX_BINDINGS] = {{0}};
     VkPushConstantRange pushed = {VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof m->pushed};
-    VkDescriptorPoolSize size = {VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 0};
     INFO(VkDescriptorSetLayoutCreateInfo, set, DESCRIPTOR_SET_LAYOUT_CREATE_INFO);
     INFO(VkPipelineLayoutCreateInfo, layout, PIPELINE_LAYOUT_CREATE_INFO);
-    INFO(VkDescriptorPoolCreateInfo, pool, DESCRIPTOR_POOL_CREATE_INFO);
     for (uint32_t i = 0; i < MAX_BINDINGS; i++) {
         slots[i].binding = i;
-        slots[i].descriptorType = size.type;
+        slots[i].descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER;
         slots[i].descriptorCount = 1;
         slots[i].stageFlags = pushed.stageFlags;
     }
@@ -51,12 +49,21 @@ static hwexport_status create_layout(Model *m) {
     layout.setLayoutCount = layout.pushConstantRangeCount = 1;
     layout.pSetLayouts = &m->set_layout;
     layout.pPushConstantRanges = &pushed;
-    VK(vkCreatePipelineLayout(m->device, &layout, NULL, &m->layout));
-    pool.maxSets = (uint32_t)length_of(member(m->plan, "dispatches")) + 1; /* one for check_doubles */
-    size.descriptorCount = MAX_BINDINGS * pool.maxSets;
+    return translated(vkCreatePipelineLayout(m->device, &layout, NULL, &m->layout));
+}
+
+/* For the next `sets` calls of create_set. */
+static hwexport_status create_descriptor_pool(Model *m, size_t sets) {
+    VkDescriptorPoolSize size = {VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, MAX_BINDINGS * (uint32_t)sets};
+    Owned *owned;
+    INFO(VkDescriptorPoolCreateInfo, pool, DESCRIPTOR_POOL_CREATE_INFO);
+    pool.maxSets = (uint32_t)sets;
     pool.poolSizeCount = 1;
     pool.pPoolSizes = &size;
-    return translated(vkCreateDescriptorPool(m->device, &pool, NULL, &m->descriptor_pool));
+    TRY(own(m, &owned));
+    VK(vkCreateDescriptorPool(m->device, &pool, NULL, &owned->pool));
+    m->descriptor_pool = owned->pool;
+    return HWEXPORT_OK;
 }
 
 /* Checks that the device has subgroups of this size. If it has no others, it may not be asked for them. */
@@ -75,10 +82,11 @@ static hwexport_status check_subgroup(Model *m, uint32_t size, int *must_ask) {
     return HWEXPORT_OK;
 }
 
-/* `subgroup` is the subgroup size that the kernel needs, or 0. */
-static hwexport_status create_pipeline(Model *m, const uint32_t *code, size_t bytes,
-                                       uint32_t subgroup, VkPipeline *pipeline) {
+/* `subgroup` is the subgroup size that the kernel needs, or 0. `constants` may be null. */
+static hwexport_status create_pipeline(Model *m, const uint32_t *code, size_t bytes, uint32_t subgroup,
+                                       const VkSpecializationInfo *constants, VkPipeline *pipeline) {
     VkResult result;
+    Owned *owned;
     INFO(VkShaderModuleCreateInfo, module, SHADER_MODULE_CREATE_INFO);
     INFO(VkPipelineShaderStageRequiredSubgroupSizeCreateInfo, size,
          PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO);
@@ -89,15 +97,18 @@ static hwexport_status create_pipeline(Model *m, const uint32_t *code, size_t by
         if (must_ask) info.stage.pNext = &size;
         info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
     }
+    TRY(own(m, &owned));
     module.pCode = code;
     module.codeSize = bytes;
     VK(vkCreateShaderModule(m->device, &module, NULL, &info.stage.module));
     info.stage.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO;
     info.stage.stage = VK_SHADER_STAGE_COMPUTE_BIT;
     info.stage.pName = "main";
+    info.stage.pSpecializationInfo = constants;
     info.flags = VK_PIPELINE_CREATE_DISPATCH_BASE;
     info.layout = m->layout;
-    result = vkCreateComputePipelines(m->device, m->cache, 1, &info, NULL, pipeline);
+    result = vkCreateComputePipelines(m->device, m->cache, 1, &info, NULL, &owned->pipeline);
+    *pipeline = owned->pipeline;
     vkDestroyShaderModule(m->device, info.stage.module, NULL);
     return translated(result);
 }
@@ -110,18 +121,18 @@ static hwexport_status load_pipeline(Model *m, const char *dispatch, Job *job) {
     char *code;
     REQUIRE(name, MEMORY);
     REQUIRE(!m->damaged && !strpbrk(name, "/\\"), FORMAT);
-    for (const Job *earlier = m->jobs; earlier < job; earlier++)
+    for (const Job *earlier = m->kernels; earlier < job; earlier++)
         if (earlier->file && !strcmp(earlier->file, name)) {
             job->pipeline = earlier->pipeline;
             return HWEXPORT_OK;
         }
     job->file = name;
-    TRY(read_file(m, joined(m, m->folder, "/kernels/", name), &code, &bytes));
+    TRY(read_part(m, joined(m, "kernels", "/", name), &code, &bytes));
     /* A whole module starts with the magic number and ends with OpFunctionEnd. */
     REQUIRE(bytes >= 20 && bytes % 4 == 0 && !memcmp(code, "\3\2\43\7", 4) &&
                 !memcmp(code + bytes - 4, "\70\0\1\0", 4),
             FORMAT);
-    return create_pipeline(m, (const uint32_t *)(void *)code, bytes, subgroup, &job->pipeline);
+    return create_pipeline(m, (const uint32_t *)(void *)code, bytes, subgroup, NULL, &job->pipeline);
 }
 
 static hwexport_status create_set(Model *m, const VkDescriptorBufferInfo *spans, size_t count,
@@ -167,17 +178,14 @@ static hwexport_status check_doubles(Model *m) {
     Buffer *verdicts = &m->buffers[VERDICTS];
     VkDescriptorBufferInfo span = {VK_NULL_HANDLE, 0, 4 * INVOCATIONS};
     Job job = {.groups = {1, 1, 1}, .size = 1};
-    hwexport_status status;
     REQUIRE(needs(m, "shaderInt64"), FORMAT);
     verdicts->size = span.range;
     TRY(create_buffer(m, verdicts, SHARED));
     memset(verdicts->mapped, 0, (size_t)verdicts->size);
     span.buffer = verdicts->handle;
     TRY(create_set(m, &span, 1, &job.set));
-    TRY(create_pipeline(m, doubles_kernel, sizeof doubles_kernel, 0, &job.pipeline));
-    status = measure(m, &job);
-    vkDestroyPipeline(m->device, job.pipeline, NULL);
-    TRY(status);
+    TRY(create_pipeline(m, doubles_kernel, sizeof doubles_kernel, 0, NULL, &job.pipeline));
+    TRY(m->failure = measure(m, &m->chores, &job));
     for (int i = 0; i < INVOCATIONS; i++) REQUIRE(verdicts->mapped[4 * i], ROUNDING);
     return HWEXPORT_OK;
 }
@@ -196,7 +204,7 @@ static hwexport_status find_addresses(Model *m) {
 }
 
 static hwexport_status add_dispatch(Model *m, const char *dispatch) {
-    Job *job = &m->jobs[m->job_count++];
+    Job *job = &m->kernels[m->kernel_count++];
     const char *count = first(member(dispatch, "groups"));
     job->size = 1;
     for (int i = 0; i < 3; i++, count = next(count))
@@ -205,22 +213,15 @@ static hwexport_status add_dispatch(Model *m, const char *dispatch) {
     return describe_buffers(m, dispatch, &job->set);
 }
 
-static hwexport_status create_jobs(Model *m) {
+static hwexport_status create_kernels(Model *m) {
     const char *dispatches = member(m->plan, "dispatches");
-    size_t i, most = length_of(dispatches) + m->port_count[INPUTS] + m->port_count[OUTPUTS];
-    REQUIRE(m->jobs = allocate(m, most + m->state_count, sizeof *m->jobs), MEMORY);
-    for (i = 0; m->staged && i < m->port_count[INPUTS]; i++)
-        m->jobs[m->job_count++] = copy_job(STAGING, ARENA, m->ports[INPUTS][i].span);
+    REQUIRE(m->kernels = allocate(m, length_of(dispatches), sizeof *m->kernels), MEMORY);
     for (const char *d = first(dispatches); d;) {
         const char *repeat = member(d, "repeat");
         int64_t left = repeat ? integer(m, member(repeat, "dispatches"), 1, INT32_MAX) : 1;
-        Job *head = &m->jobs[m->job_count];
+        Job *head = &m->kernels[m->kernel_count];
         head->times = repeat ? (uint64_t)integer(m, member(repeat, "times"), 1, 65536) : 1;
         for (; d && left--; d = next(d), head->repeated++) TRY(add_dispatch(m, d));
     }
-    for (i = 0; m->staged && i < m->port_count[OUTPUTS]; i++)
-        m->jobs[m->job_count++] = copy_job(ARENA, STAGING, m->ports[OUTPUTS][i].span);
-    for (i = 0; i < m->state_count; i++)
-        m->jobs[m->job_count++] = copy_job(ARENA, ARENA, m->states[i].span);
     return HWEXPORT_OK;
 }

@@ -1,5 +1,11 @@
 /* ---- Ports ---- */
 
+static const struct { const char *name; size_t bytes; char kind; } types[] = {
+    {"", 0, 0},        {"float16", 2, 'f'}, {"float32", 4, 'f'}, {"float64", 8, 'f'}, {"int8", 1, 'i'},
+    {"int16", 2, 'i'}, {"int32", 4, 'i'},   {"int64", 8, 'i'},   {"uint8", 1, 'u'},   {"uint16", 2, 'u'},
+    {"uint32", 4, 'u'}, {"uint64", 8, 'u'}, {"bool", 1, 'b'},
+};
+
 static int64_t clamp(int64_t x, int64_t lo, int64_t hi) { return x < lo ? lo : x > hi ? hi : x; }
 
 /* Works out where each element of the ONNX array lies in the arena, and which scale it has. */
@@ -11,8 +17,12 @@ static hwexport_status place_port(Model *m, Port *p, const char *entry, const ch
     size_t rows = (size_t)integer(m, member(packing, "rows"), 1, MAX_ELEMENTS);
     size_t channels = (size_t)integer(m, member(packing, "channels"), 1, MAX_ELEMENTS);
     size_t lanes = p->bits < 32 ? 32 / (size_t)p->bits : 1, planes = (channels + lanes - 1) / lanes;
-    size_t rank = p->about.rank, order[MAX_RANK], strides[MAX_RANK] = {0}, stride = 1, i;
-    int interleaved = flag(member(packing, "interleaved"));
+    size_t rank = p->about.rank, *order = p->order, *strides = p->strides, stride = 1, i;
+    p->rows = rows;
+    p->channels = channels;
+    p->is_interleaved = flag(member(packing, "interleaved"));
+    p->scale_count = scale_count ? scale_count : 1;
+    p->channel_scales = &p->about.scale;
     p->span.srcOffset = 4 * (VkDeviceSize)integer(m, member(region, "offset_words"), 0, MAX_BYTES);
     p->span.dstOffset = p->span.srcOffset;
     p->span.size = (VkDeviceSize)rows * planes * lanes * (VkDeviceSize)p->bits / 8;
@@ -26,7 +36,7 @@ static hwexport_status place_port(Model *m, Port *p, const char *entry, const ch
     }
     REQUIRE(p->places = allocate(m, p->about.elements, sizeof *p->places), MEMORY);
     if (scale_count) {
-        REQUIRE(by_channel = allocate(m, scale_count, sizeof *by_channel), MEMORY);
+        REQUIRE(p->channel_scales = by_channel = allocate(m, scale_count, sizeof *by_channel), MEMORY);
         REQUIRE(p->about.scales = scales = allocate(m, p->about.elements, sizeof *scales), MEMORY);
         for (i = 0; listed; listed = next(listed)) by_channel[i++] = real(m, listed);
     }
@@ -35,7 +45,7 @@ static hwexport_status place_port(Model *m, Port *p, const char *entry, const ch
         for (i = rank; i--; rest /= p->shape[i]) at += rest % p->shape[i] * strides[i];
         at += rest * stride;
         row = at / channels, plane = at % channels / lanes;
-        size_t cell = interleaved ? row * planes + plane : plane * rows + row;
+        size_t cell = p->is_interleaved ? row * planes + plane : plane * rows + row;
         p->places[element] = (uint32_t)(cell * lanes + at % channels % lanes);
         if (scales) scales[element] = by_channel[at % scale_count];
     }
@@ -46,6 +56,9 @@ static hwexport_status read_port(Model *m, Port *p, const char *entry, const cha
     hwexport_port *about = &p->about;
     const char *dtype = string(m, member(entry, "dtype")), *packing = member(region, "packing");
     REQUIRE(dtype && (about->name = string(m, member(entry, "name"))), MEMORY);
+    for (int type = HWEXPORT_FLOAT16; type <= HWEXPORT_BOOL; type++)
+        if (!strcmp(dtype, types[type].name)) about->type = (hwexport_type)type;
+    if (!about->type) about->type = HWEXPORT_FLOAT32;
     about->shape = p->shape;
     about->elements = m->batch;
     for (const char *n = first(member(entry, "shape")); n; n = next(n)) {
@@ -125,14 +138,14 @@ static double scale_at(const Port *p, size_t element) {
 }
 
 /* The steps and their precision are those of the reference, so that the codes are too. */
-static int64_t encode(const Port *p, size_t element, float x) {
+static int64_t encode(const Port *p, double scale, double x) {
     const hwexport_port *about = &p->about;
-    double scale = scale_at(p, element), whole = floor(about->zero_point), code;
+    double whole = floor(about->zero_point), code;
     if (p->is_sticky) {
         double half = (x / scale + about->zero_point) / 2;
         code = floor(half) + ceil(half);
     } else if (p->is_single) {
-        float steps = x / (float)scale;
+        float steps = (float)x / (float)scale;
         steps += (float)(about->zero_point - whole);
         code = (float)(rintf(steps) + (float)whole);
     } else {
@@ -142,23 +155,23 @@ static int64_t encode(const Port *p, size_t element, float x) {
     return code > (double)about->min ? (int64_t)code : about->min;
 }
 
-static float decode(const Port *p, size_t element, int64_t code) {
-    double x = ((double)code - p->about.zero_point) * scale_at(p, element);
-    return (float)(p->is_whole ? fmin(fmax(rint(x), p->least), p->greatest) : x);
+static double decode(const Port *p, double scale, int64_t code) {
+    double x = ((double)code - p->about.zero_point) * scale;
+    return p->is_whole ? fmin(fmax(rint(x), p->least), p->greatest) : x;
 }
 
-static unsigned char *code_at(const Model *m, const Port *p, size_t element) {
-    unsigned char *codes = m->buffers[m->staged ? STAGING : ARENA].mapped + p->span.srcOffset;
-    return codes + (size_t)p->places[element] * (size_t)p->bits / 8;
+/* Where the host packs a port's codes for `Model.codes`. */
+static unsigned char *codes_of(const Model *m, const Port *p) {
+    return m->buffers[m->staged ? STAGING : ARENA].mapped + p->span.srcOffset;
 }
 
-static void put(const Model *m, const Port *p, size_t element, int64_t code) {
-    unsigned char *bytes = code_at(m, p, element);
+static void put(unsigned char *codes, const Port *p, size_t element, int64_t code) {
+    unsigned char *bytes = codes + (size_t)p->places[element] * (size_t)(p->bits / 8);
     for (int at = 0; at < p->bits; at += 8) *bytes++ = (unsigned char)((uint64_t)code >> at);
 }
 
-static int64_t get(const Model *m, const Port *p, size_t element) {
-    const unsigned char *bytes = code_at(m, p, element);
+static int64_t get(const unsigned char *codes, const Port *p, size_t element) {
+    const unsigned char *bytes = codes + (size_t)p->places[element] * (size_t)(p->bits / 8);
     uint64_t code = 0, sign = (uint64_t)p->is_signed << (p->bits - 1);
     for (int at = 0; at < p->bits; at += 8) code |= (uint64_t)*bytes++ << at;
     return (int64_t)((code ^ sign) - sign);

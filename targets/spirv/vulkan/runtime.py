@@ -1,7 +1,7 @@
 """Runs an export's kernels. Their commands are recorded once, and submitted for each inference."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,8 +11,10 @@ import numpy as np
 from hwexport.errors import TargetError, ToolError
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
+from hwexport.ir.model import Model
 from hwexport.kernels.codegen.memory import ARGUMENT_BYTES
 from hwexport.kernels.dispatches import MAX_BINDINGS
+from hwexport.targets.spirv.conversions import PortConversion, conversions
 from hwexport.targets.spirv.plan import FOLDER, WEIGHTS_FILE, Plan, PortRegion
 from hwexport.targets.spirv.vulkan import doubles, memory
 from hwexport.targets.spirv.vulkan.context import DeviceBuffer, DeviceContext, Submission
@@ -78,6 +80,28 @@ def _span(region: PortRegion) -> range:
     return range(4 * region.offset_words, 4 * (region.offset_words + region.packing.words))
 
 
+def _write_codes(cells: Array, codes: Array) -> None:
+    rows, _, lanes = cells.shape
+    codes = codes.reshape(rows, -1)
+    full, rest = divmod(codes.shape[1], lanes)
+    if full:
+        cells[:, :full] = codes[:, : full * lanes].reshape(rows, full, lanes)
+    for lane in range(rest):
+        cells[:, full, lane] = codes[:, full * lanes + lane]
+
+
+def _read_codes(cells: Array, region: PortRegion) -> Array:
+    return cells.astype(np.int64, order="C").reshape(len(cells), -1)[:, : region.packing.channels]
+
+
+class _ArrayRun(NamedTuple):
+    """A run from arrays to arrays. A port that a kernel converts has its array in mapped memory."""
+
+    pacer: Pacer
+    inputs: list[Array | None]
+    outputs: list[Array | None]
+
+
 class Runtime:
     """`read` gives a file of the export by its path.
 
@@ -109,6 +133,7 @@ class Runtime:
         )
         self._pacer: Pacer | None = None
         self._reset: Pacer | None = None
+        self._array_runs: dict[tuple[np.dtype[Any], ...], _ArrayRun] = {}
         self._addresses = [0, 0]
         try:
             self._context = DeviceContext(device, plan.needs, self._cleanup)
@@ -131,6 +156,7 @@ class Runtime:
         self._inputs = []
         self._outputs = []
         self._states = []
+        self._array_runs = {}
         self._pacer = None
         self._before_cleanup.close()
         self._cleanup.close()
@@ -217,23 +243,69 @@ class Runtime:
             )
             for bindings in dict.fromkeys(filter(None, map(plan.bindings, plan.dispatches)))
         }
-        self._jobs: list[_Job] = [
+        self._kernels: list[_Job] = [
             _KernelJob(pipeline, sets.get(plan.bindings(dispatch)), dispatch.groups)
             for pipeline, dispatch in zip(pipelines, plan.dispatches)
         ]
-        order = [Step(*step) for step in plan.order()]
-        if self._staging:
-            for region in self._input_regions:
-                order.insert(0, Step(len(self._jobs), None))
-                self._jobs.append(_CopyJob(self._staging, self._arena, _span(region)))
-            for region in self._output_regions:
-                order.append(Step(len(self._jobs), None))
-                self._jobs.append(_CopyJob(self._arena, self._staging, _span(region)))
-        for before, after in self._state_regions:
-            order.append(Step(len(self._jobs), None))
-            shift = _span(before).start - _span(after).start
-            self._jobs.append(_CopyJob(self._arena, self._arena, _span(after), shift))
+        before = [job for x in self._input_regions for job in self._staged(x, is_input=True)]
+        after = [job for y in self._output_regions for job in self._staged(y, is_input=False)]
+        self._jobs, order = self._whole_run(before, after)
         self._pacer = self._pace(self._jobs, order)
+
+    def _staged(self, region: PortRegion, is_input: bool) -> list[_Job]:
+        """The copy that a port's codes need, if any."""
+        if not self._staging:
+            return []
+        source, target = (self._staging, self._arena)[:: 1 if is_input else -1]
+        return [_CopyJob(source, target, _span(region))]
+
+    def _whole_run(self, before: list[_Job], after: list[_Job]) -> tuple[list[_Job], list[Step]]:
+        """The jobs, which start with the plan's dispatches, and their order."""
+        jobs = self._kernels + before + after
+        for state, following in self._state_regions:
+            shift = _span(state).start - _span(following).start
+            jobs.append(_CopyJob(self._arena, self._arena, _span(following), shift))
+        order = [Step(job, None) for job in range(len(self._kernels), len(jobs))]
+        order[len(before) : len(before)] = (Step(*step) for step in self.plan.order())
+        return jobs, order
+
+    def _converted(
+        self, conversion: PortConversion | None, region: PortRegion, is_input: bool
+    ) -> tuple[list[_Job], Array | None]:
+        """A port's jobs, and its array if a kernel converts it."""
+        if conversion is None:
+            return self._staged(region, is_input), None
+        context = self._context
+        size = conversion.array_bytes
+        array = mapped = context.buffer(size, "shared")
+        table = upload = context.buffer(conversion.table.nbytes, "shared")
+        assert mapped.mapped is not None and upload.mapped is not None
+        upload.mapped[:] = conversion.table.view(np.uint8)
+        jobs: list[_Job] = []
+        if self._staging:
+            table = context.buffer(conversion.table.nbytes, "device")
+            copy = _CopyJob(upload, table, range(conversion.table.nbytes))
+            self._pace([copy], [Step(0, None)]).run()
+        if self._staging and is_input:  # scattered reads over a bus are slow
+            array = context.buffer(size, "device")
+            jobs.append(_CopyJob(mapped, array, range(size)))
+        (pipeline,) = create_pipelines(context, self._layout, [(conversion.code, None)], False)
+        codes = self._arena, conversion.codes.start, len(conversion.codes)
+        sets = self._descriptor_sets([(array, 0, size), codes, (table, 0, conversion.table.nbytes)])
+        jobs.append(_KernelJob(pipeline, sets, conversion.grid))
+        return jobs, np.ndarray(conversion.shape, conversion.dtype, mapped.mapped)
+
+    def _array_run(self, model: Model, dtypes: tuple[np.dtype[Any], ...]) -> _ArrayRun:
+        found = conversions(model, self.plan, dtypes, self.device)
+        regions = self._input_regions + self._output_regions
+        count = len(dtypes)
+        with self._context.reporting("preparing the ports"):
+            ports = [self._converted(*x, i < count) for i, x in enumerate(zip(found, regions))]
+        before = [job for jobs, _ in ports[:count] for job in jobs]
+        after = [job for jobs, _ in ports[count:] for job in jobs]
+        pacer = self._pace(*self._whole_run(before, after)) if any(found) else self._open_pacer()
+        arrays = [array for _, array in ports]
+        return _ArrayRun(pacer, arrays[:count], arrays[count:])
 
     def _pace(self, jobs: Sequence[_Job], order: Sequence[Step]) -> Pacer:
         def record(slices: Sequence[Slice]) -> Submission:
@@ -306,18 +378,36 @@ class Runtime:
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """The codes of one batch, in and out. Outputs come as [row, channel]."""
         for cells, codes in zip(self._inputs, inputs):
-            rows, _, lanes = cells.shape
-            codes = codes.reshape(rows, -1)
-            full, rest = divmod(codes.shape[1], lanes)
-            if full:
-                cells[:, :full] = codes[:, : full * lanes].reshape(rows, full, lanes)
-            for lane in range(rest):
-                cells[:, full, lane] = codes[:, full * lanes + lane]
+            _write_codes(cells, codes)
         self.submit()
-        return [
-            cells.astype(np.int64, order="C").reshape(len(cells), -1)[:, : region.packing.channels]
-            for cells, region in zip(self._outputs, self.plan.outputs)
-        ]
+        return list(map(_read_codes, self._outputs, self._output_regions))
+
+    def infer(self, model: Model, samples: Mapping[str, Array]) -> dict[str, Array]:
+        """One batch of the export's `model`, from real values to real values in the ONNX shapes.
+
+        Kernels convert the ports where that is faster, with the bits of `encode` and `decode`.
+        """
+        self._open_pacer()
+        given = [samples[port.name] for port in model.inputs]
+        dtypes = tuple(x.dtype for x in given)
+        run = self._array_runs.get(dtypes)
+        if run is None:
+            run = self._array_runs[dtypes] = self._array_run(model, dtypes)
+        inputs = zip(model.inputs, model.graph.inputs, given, run.inputs, self._inputs)
+        for port, value, data, array, cells in inputs:
+            if array is None:
+                _write_codes(cells, port.encode(port.arrange(data, value), value))
+            else:
+                array[...] = data.reshape(array.shape)
+        run.pacer.run()
+        results = {}
+        outputs = zip(model.outputs, run.outputs, self._outputs, self._output_regions)
+        for port, array, cells, region in outputs:
+            if array is None:
+                results[port.name] = port.restore(port.decode(_read_codes(cells, region)))
+            else:
+                results[port.name] = array.copy()
+        return results
 
     def timer(self) -> Callable[[], Array] | None:
         """A function that runs again and gives each kernel's milliseconds, if the device can."""

@@ -1,5 +1,6 @@
 """Both hosts on a simulated GPU, with a watchdog, real drivers' memory types, and faults."""
 
+import ctypes
 import itertools
 import json
 import math
@@ -13,21 +14,28 @@ import pytest
 import hwexport
 from hwexport.bundle.folder import read_hwx
 from hwexport.ir.interpreter import run
+from hwexport.ir.model import Port
 from hwexport.ir.stimuli import stimuli
 from hwexport.kernels import dispatches
 from hwexport.kernels.profiles import PROFILES
 from hwexport.targets.spirv import compiler
 from hwexport.targets.spirv.plan import Tuning
+from hwexport.targets.spirv.runner import VulkanRunner
 from hwexport.targets.spirv.vulkan import doubles, pacing
 from hwexport.targets.spirv.vulkan.devices import Device
+from hwexport.targets.table import open_export
 from hwexport.tools import libraries, locate
 from tests.support.gpu import CPU, DISCRETE, INTEGRATED, SOURCES, SimulatedGpu
+from tests.support.host import Format
 from tests.support.kernels import check_kernels, layer_graph
 from tests.support.random_scans import random_scan
 from tests.support.targets import save_graph
 
 STORED = Path(__file__).parents[2]
 LIMIT = pacing.LIMIT_SECONDS
+DEVICE_LOST = 8
+BUSY = 11
+TIMEOUT = 12
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +102,50 @@ def test_one_huge_dispatch_and_its_copies_are_split(opened, gpu, large, kind):
         _, second, third = check_runs(host, large, gpu)
     assert gpu.longest < 1.3 * LIMIT
     assert second == third <= workgroups(large) / 3 + (12 if kind == DISCRETE else 0)
+
+
+def test_frames_are_paced_without_waiting_and_time_out(simulated, gpu, large):
+    gpu.kind = DISCRETE
+    gpu.workgroup_seconds = 0.012
+    host = simulated.host
+    (codes,) = stimuli(read_hwx(large / "model.hwx"), 2 * 900)
+    (expected,) = hwexport.run(large, codes, on="reference", raw=True).values()
+    whole = [Format.of("int32")]
+    with host.opened(large) as model:
+        assert host.prepare(model, 2, whole, whole) == 0
+        for frame, part in enumerate(np.split(codes, 2)):
+            host.array(model, "input", frame).view(np.int32)[:] = part.ravel()
+            assert host.submit(model, frame) == 0
+        assert host.wait(model, 0, ctypes.c_uint64(1000)) == TIMEOUT
+        assert host.submit(model, 0) == BUSY
+        for frame, part in enumerate(np.split(expected, 2)):
+            assert host.wait(model, frame) == host.wait(model, frame, ctypes.c_uint64(0)) == 0
+            found = host.array(model, "output", frame).view(np.int32)
+            np.testing.assert_array_equal(found, part.ravel())
+        assert gpu.longest < 1.3 * LIMIT
+        gpu.watchdog_seconds = 0
+        assert host.submit(model, 0) == 0
+        assert host.wait(model, 0) == host.submit(model, 1) == DEVICE_LOST
+
+
+def test_on_a_gpu_kernels_convert_the_floats_of_a_plain_run(simulated, gpu, large, monkeypatch):
+    gpu.kind = DISCRETE
+    _, export = open_export(large)
+    (codes,) = stimuli(export.model, 900)
+    values = np.float32(codes + 0.5)
+    expected = export.model.decode(run(export.model.graph, export.model.encode({"x0": values})))[
+        "y0"
+    ]
+    with simulated.host.opened(large) as model:
+        loaded = gpu.allocation_count
+        simulated.host.run(model, [values], [found := np.empty(expected.shape, np.float32)])
+        assert gpu.allocation_count > loaded  # the arrays and the tables
+    np.testing.assert_array_equal(found, expected)
+    with VulkanRunner(export, None) as runner:
+        np.testing.assert_array_equal(runner.infer({"x0": values})["y0"], expected)
+        for name in "encode", "decode":  # once the tables are there
+            monkeypatch.delattr(Port, name)
+        np.testing.assert_array_equal(runner.infer({"x0": values})["y0"], expected)
 
 
 def test_the_simulated_watchdog_bites_work_that_is_not_split(opened, gpu, large):

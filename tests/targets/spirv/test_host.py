@@ -1,11 +1,13 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import hwexport
@@ -17,12 +19,14 @@ from hwexport.ir.model import Model, Port
 from hwexport.ir.stimuli import stimuli
 from hwexport.kernels.profiles import PROFILES
 from hwexport.tools.locate import tool_folder
+from tests.support.builder import Net
 from tests.support.commands import small_cnn
-from tests.support.host import Host, build
+from tests.support.host import Format, Host, build, build_application, run_validated
 from tests.support.kernels import layer_graph
 from tests.support.random_graphs import random_graph
 from tests.support.targets import save_graph, with_channel_scales
 
+STORED = Path(__file__).parents[2]
 FILE = 2
 FORMAT = 3
 NO_DEVICE = 4
@@ -47,16 +51,8 @@ def example(export):
 
 
 def run_example(example, export, samples, work):
-    """Under the validation layer, which prints what it objects to, leaks included."""
     samples.astype(np.float32).tofile(work / "x.f32")
-    settings = {
-        "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
-        "VK_LAYER_VALIDATE_SYNC": "1",
-        "VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC": "1",
-        "LD_LIBRARY_PATH": str(tool_folder() / "lib"),
-    }
-    command = example, export, work / "x.f32", work / "y.f32"
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
+    done = run_validated(example, export, work / "x.f32", work / "y.f32")
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
     return np.fromfile(work / "y.f32", np.float32)
 
@@ -82,10 +78,85 @@ def test_ports_with_a_scale_for_each_channel(export, example, tmp_path):
 
 
 def test_it_runs_an_export_of_format_version_1(example, tmp_path):
-    stored = Path(__file__).parents[2] / "version1"
+    stored = STORED / "version1"
     data = np.load(stored / "dense.npz")
     found = run_example(example, stored / "spirv", data["x"], tmp_path)
     np.testing.assert_array_equal(found, data["y"].ravel())
+
+
+@pytest.mark.parametrize("header", ["released", "present"])
+def test_a_program_for_the_released_header_still_works(export, host, header, tmp_path):
+    """With the released header, it is a compiled program that gets a newer library."""
+    released = STORED / "version3" / "host"
+    source = shutil.copy(released / "example.c", tmp_path)
+    include = released if header == "released" else export / "host"
+    program = build(tmp_path / "old", "-I", include, source, export.parent / "host.so")
+    data = np.load(STORED / "version1" / "dense.npz")
+    found = run_example(program, STORED / "version1" / "spirv", data["x"], tmp_path)
+    np.testing.assert_array_equal(found, data["y"].ravel())
+
+
+def test_frames_in_flight_carry_the_state_of_a_stored_export(host):
+    folder = STORED / "version3" / "spirv"
+    (port,) = read_hwx(folder / "model.hwx").inputs
+    samples = np.random.default_rng(0).normal(size=(4, *port.shape)).astype(np.float32)
+    (expected,) = hwexport.run(folder, samples, on="reference").values()
+    with host.opened(folder, staged=True) as model:
+        assert host.prepare(model, 3, [Format.of("float32")], [Format.of("float32")]) == 0
+        for frame in range(3):
+            host.array(model, "input", frame).view(np.float32)[:] = samples[frame].ravel()
+            assert host.submit(model, frame) == 0
+        host.run(model, [samples[3]], [last := np.empty(expected[3].size, np.float32)])
+        assert [host.wait(model, frame) for frame in (2, 0, 1)] == [0] * 3
+        found = [host.array(model, "output", frame).view(np.float32) for frame in range(3)]
+        np.testing.assert_array_equal([*found, last], expected.reshape(4, -1))
+
+
+def test_the_readme_builds_as_it_stands_and_the_camera_classifies(tmp_path):
+    g = Net("camera")
+    features = g.op("Flatten", g.relu(g.conv(g.input(3, 6, 9, low=-2.0, high=2.0), 3, 4)))
+    onnx.save(g.model(g.dense(features, 4 * 4 * 7, 5, out="y")), tmp_path / "m.onnx")
+    out = tmp_path / "an export"
+    hwexport.spirv(tmp_path / "m.onnx", out, calib={"x": g.draw(8)["x"][:, 0]})
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", (out / "README.md").read_text().split("from C")[1])
+    bare = {name: x for name, x in os.environ.items() if not name.startswith(("VK_", "VULKAN"))}
+    script = "".join(blocks[:3]).replace("-O2", "-O0").replace("Release", "Debug")  # to be quick
+    done = subprocess.run(["sh", "-ec", script], cwd=out, env=bare, capture_output=True, text=True)
+    assert done.stdout.count("input x: 162 values") == 2, done.stderr
+
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 6, 9, 3), np.uint8)
+    pixels.tofile(tmp_path / "frames")
+    mean, deviation = np.float32([[124, 116, 104], [58, 57, 56]])
+    scores = hwexport.run(out, ((pixels - mean) / deviation).transpose(0, 3, 1, 2), on="reference")
+    with (tmp_path / "frames").open("rb") as frames:
+        done = run_validated(
+            out / "build/camera", out, *map(str, [*mean, *deviation]), stdin=frames
+        )
+    lines = [
+        f"frame {i}: class {y.argmax()}, score {y.max():.9g}" for i, y in enumerate(scores["y"])
+    ]
+    assert (done.returncode, done.stderr, done.stdout.splitlines()) == (0, "", lines)
+
+
+def test_an_application_brings_its_device_and_buffers_and_embeds_the_export(export, tmp_path):
+    out = tmp_path / "out"
+    hwexport.spirv(export / "model.hwx", out, profile="gpu")
+    program = build_application(out, tmp_path)
+    samples = np.load(export.parent / "test.npz")["x"][:5]
+    expected = hwexport.run(out, samples, on="reference")["y"]
+    shutil.rmtree(out)
+    samples.tofile(tmp_path / "x.f32")
+    done = run_validated(program, tmp_path / "x.f32", tmp_path / "y.f32")
+    assert (done.returncode, done.stdout + done.stderr) == (0, "")
+    np.testing.assert_array_equal(np.fromfile(tmp_path / "y.f32", np.float32), expected.ravel())
+
+
+def test_the_header_serves_cxx(export):
+    headers = '"hwexport.h"', "<vulkan/vulkan.h>", '"hwexport.h"'
+    source = "".join(f"#include {name}\n" for name in headers) + "hwexport_buffer buffer;"
+    includes = "-I", export / "host", "-isystem", tool_folder() / "include"
+    command = "c++", "-fsyntax-only", "-Wall", "-Wpedantic", "-Werror", *includes, "-xc++", "-"
+    assert subprocess.run(command, input=source, text=True).returncode == 0
 
 
 @pytest.mark.parametrize("options", [{"profile": "gpu"}, {"profile": "gpu", "device": "0"}])
