@@ -11,6 +11,8 @@ NAMES = (
     "minilm",
     "memory",
     "host",
+    "session",
+    "wheels",
     "accuracy",
     "examples",
     "recurrent",
@@ -26,7 +28,7 @@ NAMES = (
     "scale",
     "growth",
 )
-ON_REQUEST = ("calibration", "fastest", "xilinx", "gpu")
+ON_REQUEST = ("calibration", "fastest", "xilinx", "notebook", "gpu")
 
 
 def main(names):

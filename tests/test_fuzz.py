@@ -21,7 +21,7 @@ import pytest
 import hwexport
 from hwexport.bundle import folder
 from hwexport.bundle.manifest import digest
-from hwexport.cli import summary
+from hwexport.commands import summary
 from hwexport.commands.inspection import inspect
 from hwexport.config.gathering import restored
 from hwexport.io.samples import load_samples
@@ -35,7 +35,7 @@ from hwexport.targets.spirv.compiler import compile_kernels
 from hwexport.targets.spirv.stored import read_plan
 from hwexport.targets.table import gather_options, open_export
 from tests.hunt.cases import draw
-from tests.support.host import build
+from tests.support.host import build, write_host
 from tests.support.mutations import damaged_bytes, damaged_documents, damaged_json
 
 TESTS = Path(__file__).parent
@@ -219,7 +219,7 @@ def test_onnx(r, tmp_path):
 
 
 def test_the_c_loader_under_sanitizers(r, tmp_path):
-    host = TESTS.parent / "targets" / "spirv" / "host"
+    host = write_host(tmp_path) / "host"
     checks = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O0"
     program = build(tmp_path / "loader", *checks, "-I", host, TESTS / "support" / "loader.c")
     out = shutil.copytree(SECOND / "gpu", tmp_path / "out")

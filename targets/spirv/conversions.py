@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from hwexport.kernels.codegen.memory import BINDING_ALIGNMENT
 from hwexport.kernels.ports import ConversionMethod, PortArguments
 from hwexport.targets.spirv.plan import Plan, PortRegion
 from hwexport.targets.spirv.renderer import render
-from hwexport.targets.spirv.vulkan.devices import Device
 
 _MAX_TABLE = 1 << 18
 """In entries. A larger table would take long to fill."""
@@ -30,6 +29,21 @@ _Tabulated = tuple[ConversionMethod, Array]
 _COPIED: _Tabulated = ConversionMethod.COPY, np.zeros((1, 1), np.int32)
 
 
+class ArrayForm(NamedTuple):
+    """How the user's array lies in memory. A copy is fastest to one that lies alike."""
+
+    dtype: np.dtype[Any]
+    order: tuple[int, ...] = ()
+    """Its axes, from the slowest to the fastest, unless it is row-major."""
+
+    @staticmethod
+    def of(array: Array) -> "ArrayForm":
+        if array.flags.c_contiguous:
+            return ArrayForm(array.dtype)
+        order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+        return ArrayForm(array.dtype, tuple(order))
+
+
 @dataclass(frozen=True)
 class PortConversion:
     """A kernel between a port's codes and an array in the ONNX shape, with what it binds."""
@@ -38,10 +52,16 @@ class PortConversion:
     grid: tuple[int, int, int]
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
     array_bytes: int
     codes: range
     """The bytes of the arena to bind."""
     table: Array
+
+    def view(self, memory: Array) -> Array:
+        strides = [stride * self.dtype.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype, memory, strides=strides)
 
 
 def _scale_count(port: Port) -> int:
@@ -95,12 +115,21 @@ def _output_table(port: Port, y: Value, dtype: np.dtype[Any]) -> _Tabulated | No
     return ConversionMethod.LOOK_UP, patterns
 
 
-def _merged_axes(shape: Sequence[int], order: Sequence[int]) -> list[tuple[int, int]]:
-    """The sizes and strides that visit a row-major array in this order of its axes, last first."""
+def _strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """Those of a dense array whose axes lie in this order."""
+    later = (order[order.index(axis) + 1 :] for axis in range(len(shape)))
+    return tuple(math.prod(shape[axis] for axis in axes) for axes in later)
+
+
+def _merged_axes(
+    shape: Sequence[int], written: Sequence[int], read: Sequence[int]
+) -> list[tuple[int, int]]:
+    """The sizes and strides that gather one order of the axes from another, the fastest first."""
+    strides = _strides(shape, read)
     found: list[tuple[int, int]] = []
-    for axis in (axis for axis in reversed(order) if shape[axis] > 1):
+    for axis in (axis for axis in reversed(written) if shape[axis] > 1):
         size = shape[axis]
-        stride = math.prod(shape[axis + 1 :])
+        stride = strides[axis]
         if found and math.prod(found[-1]) == stride:
             inner, stride = found.pop()
             size *= inner
@@ -109,16 +138,16 @@ def _merged_axes(shape: Sequence[int], order: Sequence[int]) -> list[tuple[int, 
 
 
 def _conversion(
-    port: Port, x: Value, region: PortRegion, dtype: np.dtype[Any], is_input: bool, most_bytes: int
+    port: Port, x: Value, region: PortRegion, form: ArrayForm, is_input: bool, most_bytes: int
 ) -> PortConversion | None:
     packing = region.packing
     elements = packing.rows * packing.channels
     shape = elements // x.size, *port.shape
-    order = [0, *(axis + 1 for axis in port.axes)]
-    if is_input:
-        axes = _merged_axes(shape, order)
-    else:
-        axes = _merged_axes([shape[axis] for axis in order], np.argsort(order).tolist())
+    dtype = form.dtype
+    of_codes = 0, *(axis + 1 for axis in port.axes)
+    of_array = form.order or range(len(shape))
+    written, read = (of_codes, of_array) if is_input else (of_array, of_codes)
+    axes = _merged_axes(shape, written, read)
     array_words = ceil_div(elements * dtype.itemsize, 4)
     first_word = region.offset_words % BINDING_ALIGNMENT
     fits = 4 * max(array_words, first_word + packing.words) <= most_bytes
@@ -156,6 +185,7 @@ def _conversion(
         grid=(min(workgroups, ports.GRID_WIDTH), ceil_div(workgroups, ports.GRID_WIDTH), 1),
         dtype=dtype,
         shape=shape,
+        strides=_strides(shape, of_array),
         array_bytes=4 * array_words,
         codes=range(
             4 * (region.offset_words - first_word), 4 * (region.offset_words + packing.words)
@@ -164,19 +194,12 @@ def _conversion(
     )
 
 
-def is_worthwhile(device: Device) -> bool:
-    """A software driver gathers elements more slowly than NumPy does."""
-    return device.kind != "cpu"
-
-
 def conversions(
-    model: Model, plan: Plan, dtypes: Sequence[np.dtype[Any]], device: Device
+    model: Model, plan: Plan, inputs: Sequence[ArrayForm], largest_binding: int
 ) -> list[PortConversion | None]:
-    """For inputs of these types, and then for the outputs. None leaves a port to the host."""
+    """For these inputs, and then for the outputs. None leaves a port to the host."""
     count = len(model.inputs)
     regions = plan.inputs[:count] + plan.outputs[: len(model.outputs)]
-    if not is_worthwhile(device):
-        return [None] * len(regions)
-    types = *dtypes, *(np.dtype(port.dtype) for port in model.outputs)
-    found = zip((*model.inputs, *model.outputs), model.port_values, regions, types)
-    return [_conversion(*x, i < count, device.largest_binding) for i, x in enumerate(found)]
+    forms = *inputs, *(ArrayForm(np.dtype(port.dtype)) for port in model.outputs)
+    found = zip((*model.inputs, *model.outputs), model.port_values, regions, forms)
+    return [_conversion(*x, i < count, largest_binding) for i, x in enumerate(found)]

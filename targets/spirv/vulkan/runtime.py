@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwexport.errors import TargetError, ToolError
+from hwexport.ir.codecs import ModelCodec
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.kernels.codegen.memory import ARGUMENT_BYTES
 from hwexport.kernels.dispatches import MAX_BINDINGS
-from hwexport.targets.spirv.conversions import PortConversion, conversions
+from hwexport.kernels.host_copies import read_codes, write_codes
+from hwexport.targets.spirv.conversions import ArrayForm, PortConversion, conversions
 from hwexport.targets.spirv.plan import FOLDER, WEIGHTS_FILE, Plan, PortRegion
 from hwexport.targets.spirv.vulkan import doubles, memory
 from hwexport.targets.spirv.vulkan.context import DeviceBuffer, DeviceContext, Submission
@@ -80,24 +82,11 @@ def _span(region: PortRegion) -> range:
     return range(4 * region.offset_words, 4 * (region.offset_words + region.packing.words))
 
 
-def _write_codes(cells: Array, codes: Array) -> None:
-    rows, _, lanes = cells.shape
-    codes = codes.reshape(rows, -1)
-    full, rest = divmod(codes.shape[1], lanes)
-    if full:
-        cells[:, :full] = codes[:, : full * lanes].reshape(rows, full, lanes)
-    for lane in range(rest):
-        cells[:, full, lane] = codes[:, full * lanes + lane]
-
-
-def _read_codes(cells: Array, region: PortRegion) -> Array:
-    return cells.astype(np.int64, order="C").reshape(len(cells), -1)[:, : region.packing.channels]
-
-
 class _ArrayRun(NamedTuple):
     """A run from arrays to arrays. A port that a kernel converts has its array in mapped memory."""
 
     pacer: Pacer
+    codec: ModelCodec
     inputs: list[Array | None]
     outputs: list[Array | None]
 
@@ -133,7 +122,7 @@ class Runtime:
         )
         self._pacer: Pacer | None = None
         self._reset: Pacer | None = None
-        self._array_runs: dict[tuple[np.dtype[Any], ...], _ArrayRun] = {}
+        self._array_runs: dict[tuple[ArrayForm, ...], _ArrayRun] = {}
         self._addresses = [0, 0]
         try:
             self._context = DeviceContext(device, plan.needs, self._cleanup)
@@ -293,19 +282,19 @@ class Runtime:
         codes = self._arena, conversion.codes.start, len(conversion.codes)
         sets = self._descriptor_sets([(array, 0, size), codes, (table, 0, conversion.table.nbytes)])
         jobs.append(_KernelJob(pipeline, sets, conversion.grid))
-        return jobs, np.ndarray(conversion.shape, conversion.dtype, mapped.mapped)
+        return jobs, conversion.view(mapped.mapped)
 
-    def _array_run(self, model: Model, dtypes: tuple[np.dtype[Any], ...]) -> _ArrayRun:
-        found = conversions(model, self.plan, dtypes, self.device)
+    def _array_run(self, model: Model, forms: Sequence[ArrayForm]) -> _ArrayRun:
+        found = conversions(model, self.plan, forms, self.device.largest_binding)
         regions = self._input_regions + self._output_regions
-        count = len(dtypes)
+        count = len(forms)
         with self._context.reporting("preparing the ports"):
             ports = [self._converted(*x, i < count) for i, x in enumerate(zip(found, regions))]
         before = [job for jobs, _ in ports[:count] for job in jobs]
         after = [job for jobs, _ in ports[count:] for job in jobs]
         pacer = self._pace(*self._whole_run(before, after)) if any(found) else self._open_pacer()
         arrays = [array for _, array in ports]
-        return _ArrayRun(pacer, arrays[:count], arrays[count:])
+        return _ArrayRun(pacer, ModelCodec(model), arrays[:count], arrays[count:])
 
     def _pace(self, jobs: Sequence[_Job], order: Sequence[Step]) -> Pacer:
         def record(slices: Sequence[Slice]) -> Submission:
@@ -378,35 +367,38 @@ class Runtime:
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """The codes of one batch, in and out. Outputs come as [row, channel]."""
         for cells, codes in zip(self._inputs, inputs):
-            _write_codes(cells, codes)
+            write_codes(cells, codes)
         self.submit()
-        return list(map(_read_codes, self._outputs, self._output_regions))
+        return [
+            read_codes(cells, region.packing.channels)
+            for cells, region in zip(self._outputs, self.plan.outputs)
+        ]
 
     def infer(self, model: Model, samples: Mapping[str, Array]) -> dict[str, Array]:
         """One batch of the export's `model`, from real values to real values in the ONNX shapes.
 
-        Kernels convert the ports where that is faster, with the bits of `encode` and `decode`.
+        Kernels convert the ports that they can, with the bits of `Port.encode` and `Port.decode`.
         """
         self._open_pacer()
-        given = [samples[port.name] for port in model.inputs]
-        dtypes = tuple(x.dtype for x in given)
-        run = self._array_runs.get(dtypes)
+        given = [samples[port.name].reshape(-1, *port.shape) for port in model.inputs]
+        forms = tuple(map(ArrayForm.of, given))
+        run = self._array_runs.get(forms)
         if run is None:
-            run = self._array_runs[dtypes] = self._array_run(model, dtypes)
-        inputs = zip(model.inputs, model.graph.inputs, given, run.inputs, self._inputs)
-        for port, value, data, array, cells in inputs:
+            run = self._array_runs[forms] = self._array_run(model, forms)
+        for encoder, data, array, cells in zip(run.codec.encoders, given, run.inputs, self._inputs):
             if array is None:
-                _write_codes(cells, port.encode(port.arrange(data, value), value))
+                write_codes(cells, encoder.encode(data).codes)
             else:
-                array[...] = data.reshape(array.shape)
+                array[...] = data
         run.pacer.run()
         results = {}
-        outputs = zip(model.outputs, run.outputs, self._outputs, self._output_regions)
-        for port, array, cells, region in outputs:
+        outputs = zip(run.codec.decoders, run.outputs, self._outputs, self._output_regions)
+        for decoder, array, cells, region in outputs:
             if array is None:
-                results[port.name] = port.restore(port.decode(_read_codes(cells, region)))
+                result = decoder.decode(read_codes(cells, region.packing.channels))
             else:
-                results[port.name] = array.copy()
+                result = array.copy()
+            results[decoder.port.name] = result
         return results
 
     def timer(self) -> Callable[[], Array] | None:

@@ -13,14 +13,13 @@ import pytest
 
 import hwexport
 from hwexport.bundle.folder import read_hwx
+from hwexport.ir.codecs import PortDecoder, PortEncoder
 from hwexport.ir.interpreter import run
-from hwexport.ir.model import Port
 from hwexport.ir.stimuli import stimuli
 from hwexport.kernels import dispatches
 from hwexport.kernels.profiles import PROFILES
-from hwexport.targets.spirv import compiler
+from hwexport.targets.spirv import compiler, conversions
 from hwexport.targets.spirv.plan import Tuning
-from hwexport.targets.spirv.runner import VulkanRunner
 from hwexport.targets.spirv.vulkan import doubles, pacing
 from hwexport.targets.spirv.vulkan.devices import Device
 from hwexport.targets.table import open_export
@@ -133,6 +132,7 @@ def test_on_a_gpu_kernels_convert_the_floats_of_a_plain_run(simulated, gpu, larg
     _, export = open_export(large)
     (codes,) = stimuli(export.model, 900)
     values = np.float32(codes + 0.5)
+    whole = hwexport.run(large, codes, on="reference")["y0"]
     expected = export.model.decode(run(export.model.graph, export.model.encode({"x0": values})))[
         "y0"
     ]
@@ -141,11 +141,18 @@ def test_on_a_gpu_kernels_convert_the_floats_of_a_plain_run(simulated, gpu, larg
         simulated.host.run(model, [values], [found := np.empty(expected.shape, np.float32)])
         assert gpu.allocation_count > loaded  # the arrays and the tables
     np.testing.assert_array_equal(found, expected)
-    with VulkanRunner(export, None) as runner:
-        np.testing.assert_array_equal(runner.infer({"x0": values})["y0"], expected)
-        for name in "encode", "decode":  # once the tables are there
-            monkeypatch.delattr(Port, name)
-        np.testing.assert_array_equal(runner.infer({"x0": values})["y0"], expected)
+    monkeypatch.delattr(PortEncoder, "encode")
+    monkeypatch.delattr(PortDecoder, "decode")
+    with hwexport.load(large) as session:
+        np.testing.assert_array_equal(session.run(codes.astype(np.int32))["y0"], whole)
+
+
+def test_on_a_gpu_verify_tries_the_port_kernels(gpu, tmp_path, monkeypatch):
+    out = exported(layer_graph("pool"), tmp_path, profile="portable", batch=2)
+    assert hwexport.verify(out, samples=3)["passed"]
+    monkeypatch.setattr(conversions, "_merged_axes", lambda *_: [])
+    with pytest.raises(hwexport.TargetError, match="kernels that convert the ports"):
+        hwexport.verify(out, samples=3)
 
 
 def test_the_simulated_watchdog_bites_work_that_is_not_split(opened, gpu, large):

@@ -107,31 +107,32 @@ CASES = {
 }
 
 
-def check_both_hosts(host, model, folder, monkeypatch, on_device, staged):
+def check_both_hosts(host, model, folder, on_device, staged):
     values = hard_values(model)
     expected = reference(model, values)
     found, kernels = through_c(host, folder, values, expected.dtype, staged=staged)
     assert_same_bits(found, expected)
     assert kernels == on_device
 
-    monkeypatch.setattr(conversions, "is_worthwhile", lambda _: True)
     _, export = open_export(folder / "out")
     plan = read_plan(export)
     device = choose_device(None)
-    chosen = conversions.conversions(model, plan, [values.dtype], device)
+    chosen = conversions.conversions(model, plan, [conversions.ArrayForm(values.dtype)], 1 << 27)
     assert tuple(map(bool, chosen)) == on_device
     with closing(Runtime(export.read, plan, device, staged)) as runtime, np.errstate(all="ignore"):
         first = runtime.infer(model, {"x": values})["y"]
         runtime.infer(model, {"x": np.zeros_like(values)})  # must leave the first result alone
+        rolled = np.moveaxis(np.moveaxis(values, 2, -1).copy(), -1, 2)  # in another memory order
+        assert_same_bits(runtime.infer(model, {"x": rolled})["y"], expected)
     assert first.shape == expected.shape
-    assert_same_bits(np.ascontiguousarray(first), expected)
+    assert_same_bits(first, expected)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_type_has_the_bits_of_the_reference(host, name, tmp_path, monkeypatch):
+def test_each_type_has_the_bits_of_the_reference(host, name, tmp_path):
     limits, near, far, on_device = CASES[name]
     model = wire(tmp_path, limits, near, far)
-    check_both_hosts(host, model, tmp_path, monkeypatch, on_device, staged=len(name) % 2)
+    check_both_hosts(host, model, tmp_path, on_device, staged=len(name) % 2)
 
 
 @pytest.mark.parametrize(
@@ -142,9 +143,9 @@ def test_each_type_has_the_bits_of_the_reference(host, name, tmp_path, monkeypat
         ((2, 3, 2, 3, 2), (4, 3, 2, 1, 0), (0, 0)),  # with the batch, one axis too many
     ],
 )
-def test_any_layout(host, shape, axes, on_device, tmp_path, monkeypatch):
+def test_any_layout(host, shape, axes, on_device, tmp_path):
     model = wire(tmp_path, BYTE, {"scale": 0.1}, {"dtype": "int8"}, shape, axes)
-    check_both_hosts(host, model, tmp_path, monkeypatch, on_device, staged=False)
+    check_both_hosts(host, model, tmp_path, on_device, staged=False)
 
 
 def test_an_interleaved_port_and_a_grid_of_several_rows(tmp_path, monkeypatch):
@@ -156,7 +157,7 @@ def test_an_interleaved_port_and_a_grid_of_several_rows(tmp_path, monkeypatch):
     assert read_plan(open_export(tmp_path / "out")[1]).inputs[0].packing.interleaved
     monkeypatch.setattr(integration, "_port_kernels", integration._port_kernels.__wrapped__)
     host = Host(write_host(tmp_path), tmp_path, "-O0")
-    check_both_hosts(host, model, tmp_path, monkeypatch, (1, 1), staged=True)
+    check_both_hosts(host, model, tmp_path, (1, 1), staged=True)
 
 
 MEAN = 123.675, 116.28, 103.53
