@@ -10,6 +10,7 @@ NAMES = (
     "counts",
     "minilm",
     "memory",
+    "host",
     "session",
     "wheels",
     "accuracy",

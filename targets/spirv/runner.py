@@ -34,9 +34,12 @@ class VulkanRunner(Runner):
 
     def __init__(self, export: SpirvExport, device: str | None, validate: bool = False) -> None:
         _run_spirv_val(export, export.changed_files(".spv"))  # a broken module can crash a driver
+        self._model = export.model
         self._codec = ModelCodec(export.model)
         with working("Loading the kernels"):
             self.runtime = Runtime(export.read, read_plan(export), choose_device(device, validate))
+        if self.runtime.device.kind != "cpu":  # a software driver gathers more slowly than NumPy
+            self.converted_batch = self.runtime.plan.batch
 
     def reset(self) -> None:
         self.runtime.reset()
@@ -63,7 +66,27 @@ class VulkanRunner(Runner):
 
     def infer(self, samples: Mapping[str, Array]) -> dict[str, Array]:
         """Exactly one batch, from float arrays to float arrays. This is what `bench` times."""
+        if self.converted_batch:
+            return self.runtime.infer(self._model, samples)
+        return self._infer_on_host(samples)
+
+    def _infer_on_host(self, samples: Mapping[str, Array]) -> dict[str, Array]:
         return self._codec.decode(self.run(self._codec.encode(samples)))
+
+    def check_conversions(self, inputs: Sequence[Array]) -> None:
+        """`run` takes codes and so skips the port kernels. This tries them on the first batch."""
+        chosen = np.arange(self.converted_batch) % len(inputs[0])
+        ports = zip(self._model.inputs, inputs)
+        samples = {port.name: port.restore(port.decode(x[chosen])).copy() for port, x in ports}
+        self.reset()
+        expected = self._infer_on_host(samples)
+        self.reset()
+        for name, found in self.infer(samples).items():
+            if not np.array_equal(found, expected[name]):
+                raise TargetError(
+                    f"On {self.runtime.device.name}, the kernels that convert the ports change the "
+                    f"output {name!r}. Please report this. Integer codes (--raw) do without them."
+                )
 
 
 def run_validated(export: SpirvExport, inputs: Sequence[Array], device: str | None) -> Observation:
@@ -80,6 +103,8 @@ def run_validated(export: SpirvExport, inputs: Sequence[Array], device: str | No
     with validation_messages() if validate else nullcontext(list[str]()) as messages:
         with VulkanRunner(export, device, validate) as runner:
             outputs = runner.run(inputs)
+            if runner.converted_batch:
+                runner.check_conversions(inputs)
     if messages:
         raise TargetError(f"The Vulkan validation layer objects to {export.path}:\n{messages[0]}")
     if validate:
