@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         tune,
         verify,
         verilog,
+        webgpu,
         weights,
     )
 
@@ -40,6 +41,7 @@ __all__ = [
     "tune",
     "verify",
     "verilog",
+    "webgpu",
     "weights",
 ]
 

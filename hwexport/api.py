@@ -39,6 +39,11 @@ def spirv(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Repo
     return exporting.export("spirv", Path(model), _path(output), options).as_dict()
 
 
+def webgpu(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Report:
+    """Export WGSL kernels, a JavaScript module and a demo page to a folder."""
+    return exporting.export("webgpu", Path(model), _path(output), options).as_dict()
+
+
 def verilog(model: AnyPath, output: AnyPath | None = None, **options: Any) -> Report:
     """Export a Verilog pipeline to a folder."""
     return exporting.export("verilog", Path(model), _path(output), options).as_dict()
@@ -110,7 +115,7 @@ def bitstream(path: AnyPath) -> Report:
 
 
 def bench(path: AnyPath, *, device: str | None = None) -> Report:
-    """Time a SPIR-V export from host array to host array, and kernel by kernel."""
+    """Time a SPIR-V or WebGPU export from host array to host array, and kernel by kernel."""
     return measuring.bench(Path(path), device).as_dict()
 
 

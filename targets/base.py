@@ -133,6 +133,8 @@ class Target(ABC, Generic[OptionsT, F]):
     """Whether its exports can keep a model's states from one sample to the next."""
     after_verify: ClassVar[str] = ""
     """The command to suggest once an export is verified."""
+    after_bench: ClassVar[str] = ""
+    """The command to suggest once it is timed."""
     alternatives: ClassVar[Mapping[str, str]] = {}
     """For a command that it lacks, what to do instead."""
     options: type[OptionsT]

@@ -11,10 +11,11 @@ from hwexport.errors import InputError
 from hwexport.targets.base import Target
 from hwexport.targets.hdl.target import VERILOG
 from hwexport.targets.spirv.target import SPIRV
+from hwexport.targets.webgpu.target import WEBGPU
 
 AnyTarget = Target[Any, Any]
 
-TARGETS: dict[str, AnyTarget] = {target.name: target for target in (SPIRV, VERILOG)}
+TARGETS: dict[str, AnyTarget] = {target.name: target for target in (SPIRV, VERILOG, WEBGPU)}
 
 
 def target_of(folder: Path) -> AnyTarget:

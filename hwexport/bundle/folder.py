@@ -31,8 +31,10 @@ Files = dict[str, bytes]
 MODEL = "model.hwx"
 README = "README.md"
 _NEW_README = "README.new.md"
-_NOT_MOVED = ".toml", ".bin", ".hwx", ".spv"
+_NOT_MOVED = ".toml", ".bin", ".hwx", ".spv", ".npz"
 """A config stays in place, and a changed binary file is damage, not an edit."""
+_FOR_THE_USER = ".md", ".toml", ".html", ".js", ".ts", ".npz"
+"""An export still opens without these."""
 REPORT = "report.html"
 """Commands add their results to it, so the manifest has no checksum of it."""
 _REPORT_MARK = b'<meta name="generator" content="hwexport">'
@@ -60,7 +62,7 @@ class Export(Generic[F]):
     def open(path: Path, figures: type[F]) -> "Export[F]":
         manifest = read_typed_manifest(path, figures)
         for name in manifest.files:
-            optional = name.endswith((".md", ".toml")) or name.startswith(("tb/", "syn/", "host/"))
+            optional = name.endswith(_FOR_THE_USER) or name.startswith(("tb/", "syn/", "host/"))
             if not optional and not (path / name).is_file():
                 raise InputError(f"{path / name} is missing. Export again.")
         return Export(path, manifest, read_hwx(path / MODEL))

@@ -81,6 +81,7 @@ class BenchResult(Result):
     latency_ms: float
     min_ms: float = 0
     kernels: list[KernelTime]
+    next_command: str = Field(default="", exclude=True)
 
     @property
     def samples_per_second(self) -> float:

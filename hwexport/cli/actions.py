@@ -7,7 +7,7 @@ from pathlib import Path
 
 import typer
 
-from hwexport.bundle.results import Result, VerifyResult
+from hwexport.bundle.results import BenchResult, Result, VerifyResult
 from hwexport.cli import output, summary
 from hwexport.cli.output import Command
 from hwexport.commands import (
@@ -31,7 +31,7 @@ def _show(result: Result, lines: Iterable[str], as_json: bool, following: Comman
         raise typer.Exit(TargetError.exit_code)
 
 
-def _after_verify(path: Path, result: VerifyResult) -> Command:
+def _following(path: Path, result: VerifyResult | BenchResult) -> Command:
     return (result.next_command, path) if result.next_command else ()
 
 
@@ -40,7 +40,7 @@ def export(
 ) -> None:
     result = exporting.export(target, model, folder, options)
     path = Path(str(result.output))
-    following = _after_verify(path, result.verify) if result.verify else ("verify", path)
+    following = _following(path, result.verify) if result.verify else ("verify", path)
     _show(result, summary.model(result), as_json, following)
 
 
@@ -104,7 +104,7 @@ def verify(
     as_json: bool,
 ) -> None:
     result = verification.verify(path, data, samples, on, device, serial)
-    _show(result, summary.verdict(result), as_json, _after_verify(path, result))
+    _show(result, summary.verdict(result), as_json, _following(path, result))
 
 
 def synth(path: Path, part: str | None, route: bool, as_json: bool) -> None:
@@ -123,7 +123,7 @@ def bitstream(path: Path, as_json: bool) -> None:
 
 def bench(path: Path, device: str | None, as_json: bool) -> None:
     result = measuring.bench(path, device)
-    _show(result, summary.timing(result), as_json, ("tune", path))
+    _show(result, summary.timing(result), as_json, _following(path, result))
 
 
 def tune(

@@ -96,6 +96,35 @@ def spirv(
 
 @app.command(
     epilog=_examples(
+        "webgpu model.onnx --calib samples.npz --verify",
+        "webgpu model.hwx --profile gpu --batch 8 -o site",
+    )
+)
+@takes_model_options
+def webgpu(
+    model: ModelArgument,
+    output: OutputOption = None,
+    profile: Annotated[
+        str | None,
+        Option(metavar="NAME", help="mobile (for any GPU, the default), gpu or portable."),
+    ] = None,
+    batch: Annotated[
+        int | None, Option(metavar="N", help="Independent samples in one run (default 1).")
+    ] = None,
+    device: DeviceOption = None,
+    verify: VerifyOption = False,
+    as_json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Export WGSL kernels, a JavaScript module and a demo page."""
+    from hwexport.cli import actions
+
+    options |= {"profile": profile, "batch": batch, "device": device, "verify": verify or None}
+    actions.export("webgpu", model, output, options, as_json)
+
+
+@app.command(
+    epilog=_examples(
         "verilog model.onnx --calib samples.npz --part xc7z020",
         "verilog model.hwx --fps 1000 --clock 150 -o core",
         "verilog small.onnx --ii 1 --interface plain",
@@ -310,7 +339,7 @@ def run(
         str | None,
         Option(
             metavar="ENGINE",
-            help="reference, vulkan, verilator, cocotb, icarus, board or board-sim.",
+            help="reference, vulkan, webgpu, verilator, cocotb, icarus, board or board-sim.",
         ),
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Take and give integer codes.")] = False,
@@ -337,7 +366,9 @@ def verify(
     samples: Annotated[int | None, Option(metavar="N", help="How many samples to run.")] = None,
     on: Annotated[
         str | None,
-        Option(metavar="ENGINE", help="vulkan, verilator, cocotb, icarus, board or board-sim."),
+        Option(
+            metavar="ENGINE", help="vulkan, webgpu, verilator, cocotb, icarus, board or board-sim."
+        ),
     ] = None,
     device: DeviceOption = None,
     serial: SerialOption = None,
@@ -351,7 +382,7 @@ def verify(
 
 @app.command(epilog=_examples("bench kernels --device 0"))
 def bench(path: FolderArgument, device: DeviceOption = None, as_json: JsonOption = False) -> None:
-    """Time a SPIR-V export, in total and per kernel."""
+    """Time a SPIR-V or WebGPU export, in total and per kernel."""
     from hwexport.cli import actions
 
     actions.bench(path, device, as_json)

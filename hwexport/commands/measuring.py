@@ -14,6 +14,7 @@ from hwexport.targets.table import open_export
 def bench(path: Path, device: str | None) -> BenchResult:
     target, export = open_export(path)
     result = target.bench(export, device)
+    result.next_command = target.after_bench
     record(target, export, RecordedResults(bench=result))
     return result
 

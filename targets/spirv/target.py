@@ -13,6 +13,7 @@ from hwexport.ir.batching import batched
 from hwexport.ir.cost import macs
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
+from hwexport.kernels.states import check_batch, kernel_graph
 from hwexport.report.section import TargetSection
 from hwexport.targets.base import DeviceEntry, Engine, Exported, Observation, Target, TuneRequest
 from hwexport.targets.spirv import integration, report
@@ -20,7 +21,6 @@ from hwexport.targets.spirv.figures import SpirvFigures
 from hwexport.targets.spirv.options import SpirvOptions
 from hwexport.targets.spirv.plan import PLAN_FILE, WEIGHTS_FILE, Plan
 from hwexport.targets.spirv.runner import VulkanRunner, run_validated
-from hwexport.targets.spirv.states import check_batch, kernel_graph, with_states
 from hwexport.targets.spirv.stored import SpirvExport, read_plan
 from hwexport.targets.spirv.vulkan.devices import choose_profile, devices
 
@@ -36,7 +36,8 @@ def _untuned_layers(model: Model, plan: Plan) -> int | None:
 
 
 def _exported(model: Model, plan: Plan, files: Files) -> Exported[SpirvFigures]:
-    plan = with_states(plan, model)
+    if model.states:
+        plan = plan.model_copy(update={"states": [state.initial for state in model.states]})
     files = files | {PLAN_FILE: plan.dumps()}
     figures = SpirvFigures(
         profile=plan.profile,
@@ -62,6 +63,7 @@ class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
     engines = (Engine("vulkan", default_samples=64, takes_device=True),)
     holds_state = True
     after_verify = "bench"
+    after_bench = "tune"
     alternatives: ClassVar[Mapping[str, str]] = {"synth": "Make a core with `hwexport verilog`."}
     options = SpirvOptions
     figures = SpirvFigures

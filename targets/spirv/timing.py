@@ -8,11 +8,11 @@ import numpy as np
 from hwexport.bundle.folder import MODEL, Files
 from hwexport.bundle.results import BenchResult, KernelTime, TunedLayer, TuneResult
 from hwexport.errors import InputError
+from hwexport.kernels.states import kernel_graph
 from hwexport.progress import working
 from hwexport.targets.base import TuneRequest
 from hwexport.targets.spirv.plan import FOLDER, Plan
 from hwexport.targets.spirv.runner import VulkanRunner
-from hwexport.targets.spirv.states import kernel_graph
 from hwexport.targets.spirv.stored import SpirvExport, read_plan
 from hwexport.targets.spirv.vulkan.devices import choose_device
 from hwexport.targets.spirv.vulkan.runtime import check_device

@@ -11,7 +11,6 @@ from hwexport.ir.graph import Graph, Node, Value
 from hwexport.ir.model import Model
 from hwexport.ir.ops.pointwise import Rescale
 from hwexport.kernels.groups import view_source
-from hwexport.targets.spirv.plan import Plan
 
 
 def check_batch(model: Model, batch: int) -> None:
@@ -46,9 +45,3 @@ def kernel_graph(model: Model) -> Graph:
     copies = {index: _copy(graph, graph.outputs[index], like) for index, like in likes.items()}
     outputs = (copies[n].output if n in copies else y for n, y in enumerate(graph.outputs))
     return Graph(graph.inputs, (*graph.nodes, *copies.values()), tuple(outputs))
-
-
-def with_states(plan: Plan, model: Model) -> Plan:
-    if not model.states:
-        return plan
-    return plan.model_copy(update={"states": [state.initial for state in model.states]})
