@@ -1,0 +1,61 @@
+// Shows one sample of a tensor. Names and numbers enter the page only as text.
+
+import { imageLayout, picture } from "./images.js";
+
+const MOST_BARS = 10;
+const MOST_VALUES = 24;
+
+export function element(tag, className, ...children) {
+  const node = Object.assign(document.createElement(tag), { className });
+  node.append(...children);
+  return node;
+}
+
+export function formatted(x) {
+  const text = typeof x === "bigint" || Number.isInteger(x) ? x : Number(x.toPrecision(4));
+  return String(text).replace("-", "−");
+}
+
+/** A short vector is shown whole and in order, and a long one by its largest elements. */
+function bars(values) {
+  const ranked = [...values.keys()].sort((a, b) => Number(values[b]) - Number(values[a]));
+  const shown = values.length <= MOST_BARS ? [...values.keys()] : ranked.slice(0, MOST_BARS);
+  const lo = Math.min(0, ...shown.map((index) => Number(values[index])));
+  const span = Math.max(0, Number(values[ranked[0]])) - lo || 1;
+  const rows = shown.map((index) => {
+    const x = Number(values[index]);
+    const bar = element("i", "");
+    bar.style.marginLeft = `${(100 * (Math.min(x, 0) - lo)) / span}%`;
+    bar.style.width = `${(100 * Math.abs(x)) / span}%`;
+    const cells = [String(index), bar, formatted(values[index])].map((c) => element("span", "", c));
+    return element("div", index === ranked[0] ? "largest" : "", ...cells);
+  });
+  const part = shown.length < values.length ? ` The ${shown.length} largest are shown.` : "";
+  return [
+    element("p", "note", "The largest is at index ", element("b", "", ranked[0]), `.${part}`),
+    element("div", "bars", ...rows),
+  ];
+}
+
+function listing(values) {
+  const cells = Array.from(values.slice(0, MOST_VALUES), (x) => element("span", "", formatted(x)));
+  const rest = values.length - cells.length;
+  const more = rest ? [element("p", "note", `And ${rest.toLocaleString("en")} more.`)] : [];
+  return [element("div", "values", ...cells), ...more];
+}
+
+export function heading(port) {
+  const type = element("span", "note", `${port.dtype} ${port.shape.join("×")}`);
+  return element("h3", "", element("bdi", "", port.name), " ", type);
+}
+
+/** With `ranks`, a vector is taken to hold scores. */
+export function tensorView(port, samples, index, { ranks = false, bgr = false } = {}) {
+  const values = samples.slice(index * port.size, (index + 1) * port.size);
+  const layout = imageLayout(port);
+  const isVector = port.shape.filter((length) => length !== 1).length === 1;
+  let parts;
+  if (layout) parts = [picture(values, layout, bgr)];
+  else parts = ranks && isVector ? bars(values) : listing(values);
+  return element("div", "tensor", heading(port), ...parts);
+}
