@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from hwexport.bundle.results import BenchResult, KernelTime
+from hwexport.ir.codecs import ModelCodec
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.progress import working
@@ -27,10 +28,13 @@ class BatchRuntime(Protocol):
 
 
 class BatchRunner(Runner):
+    takes_narrow_codes = True
+
     def __init__(self, model: Model, runtime: BatchRuntime, batch: int) -> None:
         self.model = model
         self.runtime = runtime
         self.batch = batch
+        self._codec = ModelCodec(model)
 
     def reset(self) -> None:
         self.runtime.reset()
@@ -42,10 +46,14 @@ class BatchRunner(Runner):
         """The last batch is filled up with copies of the last sample."""
         count = len(inputs[0])
         batch = self.batch
+        if count == batch:
+            return [y.reshape(batch, -1) for y in self.runtime.run(inputs)]
         results = []
         with working("Running", count) as advance:
             for start in range(0, count, batch):
-                chosen = np.arange(start, start + batch).clip(max=count - 1)
+                chosen: slice | Array = slice(start, start + batch)
+                if start + batch > count:
+                    chosen = np.arange(start, start + batch).clip(max=count - 1)
                 outputs = self.runtime.run([x[chosen] for x in inputs])
                 results.append([y.reshape(batch, -1) for y in outputs])
                 advance(batch)
@@ -53,9 +61,7 @@ class BatchRunner(Runner):
 
     def infer(self, samples: Mapping[str, Array]) -> dict[str, Array]:
         """Exactly one batch, from float arrays to float arrays. This is what `bench` times."""
-        model = self.model
-        inputs = zip(model.inputs, model.arrange(samples), model.graph.inputs)
-        return model.decode(self.runtime.run([port.encode(data, x) for port, data, x in inputs]))
+        return self._codec.decode(self.run(self._codec.encode(samples)))
 
 
 def time_runs(

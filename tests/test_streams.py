@@ -217,7 +217,7 @@ def test_both_vulkan_hosts_keep_the_state_until_a_reset(staged, quantized, tmp_p
 
 
 def test_bench_and_tune(quantized, tmp_path, monkeypatch):
-    monkeypatch.setattr("hwexport.targets.spirv.timing._BENCH_SECONDS", 0)
+    monkeypatch.setattr("hwexport.targets.batches._BENCH_SECONDS", 0)
     monkeypatch.setattr("hwexport.targets.spirv.tuning._winner", lambda times: len(times) - 1)
     hwexport.spirv(quantized("time_rows", 1), tmp_path / "out")
     assert hwexport.tune(tmp_path / "out", tries=1)["changed"]

@@ -132,8 +132,8 @@ class KernelWriter(Generic[C]):
             raise TargetError(
                 f"Node {chain[0].group.label!r} needs more data at once than "
                 f"{MAX_BINDINGS} bindings of {self._binding_words >> 18} MiB hold. "
-                "Use --profile auto on the device that will run it, or a smaller --batch or "
-                "--shape."
+                "Use a smaller --batch or --shape or, for Vulkan, --profile auto on the device "
+                "that will run it."
             )
 
     def shared(self, launches: Sequence[Launch[C]]) -> list[Launch[C]]:

@@ -4,10 +4,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
-from hwexport.ir.graph import Array
 from hwexport.ir.ops.scan import MAX_STEPS
 from hwexport.kernels.codegen.ir import BufferName
 from hwexport.kernels.storage import Packing
@@ -67,19 +65,3 @@ def running_order(repeats: Sequence[Repeat | None]) -> Iterator[tuple[int, int |
         for iteration in range(repeat.times) if repeat else [None]:
             yield from ((index, iteration) for index in run)
         first = run.stop
-
-
-def write_codes(cells: Array, codes: Array) -> None:
-    """Fill a `Packing.view` with codes that come row by row."""
-    rows, _, lanes = cells.shape
-    codes = codes.reshape(rows, -1)
-    full, rest = divmod(codes.shape[1], lanes)
-    if full:
-        cells[:, :full] = codes[:, : full * lanes].reshape(rows, full, lanes)
-    for lane in range(rest):
-        cells[:, full, lane] = codes[:, full * lanes + lane]
-
-
-def read_codes(cells: Array, channels: int) -> Array:
-    """A copy of the codes in a `Packing.view`, as [row, channel]."""
-    return cells.astype(np.int64, order="C").reshape(len(cells), -1)[:, :channels]

@@ -3,56 +3,25 @@
 import math
 import time
 
-import numpy as np
-
 from hwexport.bundle.folder import MODEL, Files
 from hwexport.bundle.results import BenchResult, KernelTime, TunedLayer, TuneResult
 from hwexport.errors import InputError
 from hwexport.kernels.states import kernel_graph
-from hwexport.progress import working
 from hwexport.targets.base import TuneRequest
+from hwexport.targets.batches import time_runs
 from hwexport.targets.spirv.plan import FOLDER, Plan
 from hwexport.targets.spirv.runner import VulkanRunner
 from hwexport.targets.spirv.stored import SpirvExport, read_plan
 from hwexport.targets.spirv.vulkan.devices import choose_device
 from hwexport.targets.spirv.vulkan.runtime import check_device
 
-_BENCH_SECONDS = 1.0
-_FEWEST_RUNS = 10
-_MOST_KERNEL_RUNS = 100
-
 
 def bench(export: SpirvExport, device: str | None) -> BenchResult:
-    model = export.model
-    generator = np.random.default_rng(0)
-    times: list[float] = []
-    with VulkanRunner(export, device) as runner, working("Timing"):
-        plan = runner.runtime.plan
-        timer = runner.runtime.timer()
-        samples = {}
-        for port, x in zip(model.inputs, model.graph.inputs):
-            codes = generator.integers(x.bounds.min, x.bounds.max + 1, (plan.batch, *port.shape))
-            samples[port.name] = port.decode(codes)
-        runner.infer(samples)  # drivers compile at the first dispatch
-        end = time.perf_counter() + _BENCH_SECONDS
-        while (start := time.perf_counter()) < end or len(times) < _FEWEST_RUNS:
-            runner.infer(samples)
-            times.append(1e3 * (time.perf_counter() - start))
-        kernel_ms = [None] * len(plan.dispatches)
-        if timer:
-            kernel_ms = np.median([timer() for _ in times[:_MOST_KERNEL_RUNS]], 0).tolist()
-    return BenchResult(
-        device=runner.runtime.device.name,
-        profile=plan.profile,
-        batch=plan.batch,
-        runs=len(times),
-        latency_ms=float(np.median(times)),
-        min_ms=min(times),
-        kernels=[
-            KernelTime(file=d.file, layers=d.layers, macs=d.macs, ms=ms)
-            for d, ms in zip(plan.dispatches, kernel_ms)
-        ],
-    )
+    with VulkanRunner(export, device) as runner:
+        runtime = runner.runtime
+        plan = runtime.plan
+        kernels = [KernelTime(file=d.file, layers=d.layers, macs=d.macs) for d in plan.dispatches]
+        return time_runs(runner, runtime.timer(), kernels, runtime.device.name, plan.profile)
 
 
 def tune(export: SpirvExport, request: TuneRequest) -> tuple[TuneResult, tuple[Plan, Files] | None]:

@@ -9,14 +9,13 @@ import numpy as np
 
 from hwexport.errors import TargetError, ToolError
 from hwexport.ir.graph import Array
+from hwexport.kernels.host_copies import read_codes, write_codes
 from hwexport.kernels.plans import (
     FOLDER,
     WEIGHTS_FILE,
     Binding,
     PortRegion,
-    read_codes,
     running_order,
-    write_codes,
 )
 from hwexport.targets.webgpu.adapters import Adapter, wgpu
 from hwexport.targets.webgpu.plan import ITERATION_STRIDE, LIMITS, WgslPlan
