@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 
 import hwexport
+from hwexport.io.samples import npz_bytes
 from hwexport.tools import locate
+from tests.support.browser import WEBGPU, browser, served
 from tests.support.builder import Net, assert_close, oracle
 from tests.support.host import Host, build
+from tests.support.web import choose, opened
 
 MARK = "PLANTED"
 NAMES = [
@@ -83,6 +86,22 @@ def test_spirv(model, tmp_path_factory):
     host.run(opened, [x[0] for x in samples.values()], found)
     host.c.hwexport_destroy(opened)
     np.testing.assert_equal(found, [y[0] for y in results.values()])
+    assert_harmless(out, tmp_path_factory)
+
+
+def test_webgpu(model, tmp_path_factory):
+    (path, samples) = model
+    out = tmp_path_factory.mktemp("site")
+    hwexport.webgpu(path, out, calib=samples)
+    for source in (*out.glob("kernels/*.wgsl"), *out.rglob("*.[jt]s"), out / "index.html"):
+        assert MARK not in source.read_text("utf-8"), source
+    (saved := out.with_name("names.npz")).write_bytes(npz_bytes(samples))
+    with browser(WEBGPU) as chromium, served(out) as address:
+        page = opened(chromium, address)
+        assert page.inner_text("#bits strong") == "Bit-exact"
+        choose(page, saved)
+        assert page.locator("bdi").all_text_contents() == PORTS[::2] + PORTS[1::2]
+        assert page.locator("bdi *").count() == 0
     assert_harmless(out, tmp_path_factory)
 
 

@@ -28,6 +28,8 @@ QUANTIZED = {
 UNROLLED = {"matrix8"}
 # Their simulations take a minute each. The FPGA benchmark runs them, or their float twins.
 VULKAN_ONLY = {"vww_mobilenet_float", "resnet8_float", "resnet8_int8_qdq", "dscnn_int8_qdq"}
+# Shaders are slow to compile. The WebGPU benchmark verifies every model.
+ON_WEBGPU = {"mnist12_qoperator", "jet_tagger_qonnx", "matrix16"}
 
 
 def on_both_targets(folder, work, ii=None, **options):
@@ -38,6 +40,9 @@ def on_both_targets(folder, work, ii=None, **options):
     verdict = hwexport.verify(work / "spirv", folder / "test.npz")
     assert verdict["passed"], verdict
     assert verdict["checks"] == ["spirv-val", "validation layer"]
+    if folder.name in ON_WEBGPU:
+        hwexport.webgpu(saved, work / "webgpu")
+        assert hwexport.verify(work / "webgpu", folder / "test.npz", samples=32)["passed"]
     if folder.name not in VULKAN_ONLY:
         design = hwexport.verilog(saved, work / "verilog", ii=ii)
         verdict = hwexport.verify(work / "verilog", folder / "test.npz", samples=4)

@@ -45,6 +45,9 @@ def test_other_weights_give_the_same_code(family, tmp_path):
     assert contents(tmp_path / "a", *code) == contents(tmp_path / "b", *code)
     assert hwexport.verify(tmp_path / "b", samples=8)["passed"]
 
+    hwexport.webgpu(old, tmp_path / "web")  # `weights` refuses if the code would change
+    hwexport.weights(tmp_path / "web", new, tmp_path / "web")
+
     truth = oracle(second, test)["y"]
     found = sqnr(truth, hwexport.run(tmp_path / "b", test, on="reference")["y"])
     fixed = sqnr(truth, hwexport.run(quantized(second, calib=new_calib), test)["y"])

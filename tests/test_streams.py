@@ -26,7 +26,7 @@ from tests.support.stateful import (
     signal_model,
     whole_signal,
 )
-from tests.support.targets import check_spirv
+from tests.support.targets import check_spirv, check_webgpu
 
 
 @pytest.fixture(scope="module")
@@ -190,8 +190,9 @@ def test_options_that_cannot_work(options, message, tmp_path):
 
 
 @pytest.mark.parametrize("case", [("tcn", 1), ("strided", 4), ("lstm",), ("swapped",)], ids=str)
-def test_spirv(case, quantized):
+def test_kernels(case, quantized):
     check_spirv(quantized(*case))
+    check_webgpu(quantized(*case))
 
 
 @pytest.mark.parametrize("staged", [False, True])

@@ -23,6 +23,7 @@ from tests.support.builder import oracle
 from tests.support.dram import some_limits
 from tests.support.kernels import VARIANTS
 
+WEBGPU_EVERY = 4
 RTL_EVERY = 6
 PARTS = "xc7z020", "xc7a12t", "xcku3p", "lfe5u-85f-8", "lfe5u-12f", "ice40up5k", "ice40hx8k"
 
@@ -32,7 +33,7 @@ class Case:
     model: onnx.ModelProto
     samples: dict
     choices: dict
-    """The options of `quantize`, and those of `spirv` and `verilog` if they are to be checked."""
+    """The options of `quantize`, and those of each target that is to be checked."""
 
     def __str__(self):
         return f"{onnx.printer.to_text(self.model.graph)}\n{self.choices}"
@@ -80,6 +81,14 @@ def _quantize_options(r):
     return options
 
 
+def _webgpu_options(r):
+    return {
+        "profile": r.choice(["mobile", "gpu", "portable"]),
+        "batch": r.choice([1, 1, 2, 5]),
+        "schedules": r.choice([0, r.randrange(1, 1000)]),
+    }
+
+
 def _spirv_options(r):
     return {
         "profile": r.choice(VARIANTS),
@@ -122,7 +131,7 @@ def dram_options(r):
 
 
 def draw(seed):
-    """Every sixth case is for the Verilog target too, and is smaller."""
+    """Every sixth case is for Verilog too, and is smaller. Every fourth is for WebGPU."""
     r = random.Random(f"choices {seed}")
     rtl = seed % RTL_EVERY == 0
     m = Draft(seed, r.choice([24, 64, 150] if rtl else [64, 300, 2000]))
@@ -138,6 +147,8 @@ def draw(seed):
     choices |= {"verilog": _verilog_options(r), "stalls": r.randrange(1, 1000)} if rtl else {}
     if rtl and (own := random.Random(f"dram {seed}")).random() > 0.7:
         choices["verilog"] = dram_options(own)
+    if seed % WEBGPU_EVERY == 1:
+        choices["webgpu"] = _webgpu_options(random.Random(f"webgpu {seed}"))
     choices["grad"] = r.random() < 0.1
     choices["repeats"] = r.choice([1] * 9 + [3])
     choices["reloadable"] = r.random() < 0.15

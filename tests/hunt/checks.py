@@ -40,6 +40,7 @@ from tests.support.builder import oracle
 from tests.support.dram import cramped
 from tests.support.kernels import check_kernels, drawn_fusions, profile_named
 from tests.support.targets import simulate
+from tests.support.wgsl import check_wgsl
 
 FLOAT_NOISE = 2.0**-17
 TAIL = 1 / 16
@@ -282,6 +283,10 @@ def check(case, folder, last=None):
         with _stage("spirv"):
             _check_spirv(model, codes, **case.choices["spirv"])
         done.append("vulkan")
+    if last in (None, "webgpu") and "webgpu" in case.choices:
+        with _stage("webgpu"):
+            check_wgsl(model, inputs=codes, **case.choices["webgpu"])
+        done.append("webgpu")
     if last in (None, "verilog") and "verilog" in case.choices:
         with _stage("verilog"):
             stalls = case.choices["stalls"]

@@ -131,6 +131,7 @@ def check(seed, folder):
         assert sqnr(expected, found) > least, f"{sqnr(expected, found):.1f} dB at {bits} bits"
     hwexport.spirv(saved, folder / "stream", profile=r.choice(["cpu", "portable", "gpu"]))
     assert hwexport.verify(folder / "stream", samples=12)["passed"]
+    assert hwexport.webgpu(saved, folder / "web", verify=True)["verify"]["passed"]
     rows = max(x.rows for x in read_hwx(saved).graph.values)
     options = {"ii": r.choice([None, 1, rows, 2 * rows, 7 * rows])}
     options |= {} if options["ii"] else {"port_bits": r.choice([None, 16])}

@@ -14,8 +14,8 @@ from hwexport.targets.hdl.runner import Simulation
 from hwexport.targets.table import open_export
 
 
-def save_graph(graph, folder):
-    """An `.hwx` file whose ports carry plain integers."""
+def plain_model(graph):
+    """A model whose ports carry plain integers."""
 
     def ports(side, values):
         return tuple(
@@ -23,8 +23,12 @@ def save_graph(graph, folder):
             for i, x in enumerate(values)
         )
 
+    return Model(graph, ports("x", graph.inputs), ports("y", graph.outputs))
+
+
+def save_graph(graph, folder):
     path = folder / "graph.hwx"
-    path.write_bytes(hwx.dumps(Model(graph, ports("x", graph.inputs), ports("y", graph.outputs))))
+    path.write_bytes(hwx.dumps(plain_model(graph)))
     return path
 
 
@@ -52,6 +56,12 @@ def check_spirv(path, profiles=("cpu", "portable")):
         report = hwexport.verify(path.parent / profile, samples=12)
         assert report["passed"], report
         assert report["checks"] == ["spirv-val", "validation layer"]
+
+
+def check_webgpu(path, **options):
+    hwexport.webgpu(path, path.parent / "webgpu", **options)
+    report = hwexport.verify(path.parent / "webgpu", samples=7, on="webgpu")
+    assert report["passed"], report
 
 
 def check_verilog(path, ii=None, **options):

@@ -13,7 +13,7 @@ from hwexport.ir.interpreter import run
 from hwexport.kernels.codegen import elements as emitters
 from hwexport.kernels.codegen import primitives
 from hwexport.targets.hdl.dataflow.stages import elements
-from tests.support.targets import check_spirv, check_verilog, save_graph
+from tests.support.targets import check_spirv, check_verilog, check_webgpu, save_graph
 
 PAGE = Path(__file__).parents[2] / "docs" / "extending.md"
 
@@ -36,6 +36,7 @@ def saved(tmp_path, monkeypatch):
 
 def test_in_kernels(saved):
     check_spirv(saved, ["portable"])
+    check_webgpu(saved)
 
 
 @pytest.mark.parametrize("ii", [1, 2])

@@ -66,7 +66,7 @@ async function time(inputs, options) {
   } while (performance.now() < end && times.length < MOST_TIMED_RUNS);
   const median = times.sort((a, b) => a - b)[times.length >> 1];
   const what = model.batch === 1 ? "One sample" : `A batch of ${model.batch}`;
-  const detail = `${what}, from array to array. The median of ${counted(times.length, "run")}.`;
+  const detail = `${what}. The median of ${counted(times.length, "run")}.`;
   setCard("time", "", milliseconds(median), detail);
 }
 
@@ -92,16 +92,16 @@ async function checkBits() {
     total += expected.length;
     wrong += expected.filter((code, at) => BigInt(code) !== BigInt(found[at])).length;
   }
-  const all = `${counted(total, "output value")} of ${counted(samples, "test sample")}`;
+  const all = `${counted(total, "output")} of ${counted(samples, "test")}`;
   if (wrong) setCard("bits", "bad", "Mismatch", `This GPU gets ${wrong} of the ${all} wrong.`);
-  else setCard("bits", "good", "Bit-exact", `This GPU matches the reference in all ${all}.`);
+  else setCard("bits", "good", "Bit-exact", `All ${all} equal the reference.`);
   await time(inputs, { raw: true });
 }
 
 function showSample() {
-  const { inputs, outputs, count } = shown;
-  const index = Math.min(Math.max(Math.round(byId("sample").value) || 1, 1), count) - 1;
-  const bgr = Boolean(bitmap) && byId("bgr").checked;
+  const { inputs, outputs, count, bgr } = shown;
+  const index = byId("sample").value - 1;
+  byId("position").textContent = `Sample ${index + 1} of ${count}`;
   const given = model.inputs.filter((port) => inputs.has(port.name));
   byId("inputs").replaceChildren(
     ...given.map((port) => tensorView(port, inputs.get(port.name), index, { bgr })),
@@ -111,14 +111,14 @@ function showSample() {
   );
 }
 
-async function run(inputs) {
+async function run(inputs, isImage = false) {
   await model.reset();
   const outputs = await model.run(inputs);
   const [{ name, size }] = model.outputs;
   const count = outputs[name].length / size;
-  shown = { inputs, outputs, count };
-  Object.assign(byId("sample"), { value: 1, max: count });
-  byId("count").textContent = count.toLocaleString("en");
+  shown = { inputs, outputs, count, bgr: isImage && byId("bgr").checked };
+  byId("pixels").hidden = !isImage;
+  Object.assign(byId("sample"), { max: count, value: 1 });
   byId("chooser").hidden = count === 1;
   byId("save").hidden = false;
   showSample();
@@ -131,7 +131,7 @@ function runImage() {
     invert: byId("invert").checked,
     bgr: byId("bgr").checked,
   };
-  return run(new Map([[imagePort.name, imageValues(bitmap, imagePort, settings)]]));
+  return run(new Map([[imagePort.name, imageValues(bitmap, imagePort, settings)]]), true);
 }
 
 async function open(file) {
@@ -145,10 +145,30 @@ async function open(file) {
     const reason = cause instanceof RangeError ? "it is damaged" : cause.message.replace(/\.$/, "");
     throw new Error(`${file.name} cannot be used: ${reason}.`, { cause });
   }
-  await (isImage ? runImage() : run(inputs));
-  if (!isImage) bitmap = undefined;
-  byId("pixels").hidden = !isImage;
-  byId("source").textContent = file.name;
+  await present(file.name, isImage ? runImage : () => run(inputs));
+}
+
+/** If the new input is refused, the last one stays on show under its own name. */
+async function present(name, compute) {
+  const label = byId("source");
+  const before = label.textContent;
+  label.textContent = `Running ${name}…`;
+  try {
+    await compute();
+  } catch (error) {
+    label.textContent = before;
+    throw error;
+  }
+  label.textContent = name;
+  byId("result").scrollIntoView({ block: "nearest" }); // on a phone it lies below the input
+}
+
+function randomInputs() {
+  const draw = ({ name, dtype, size, range: [lo, hi] }) => {
+    const round = dtype.startsWith("float") ? Number : Math.round;
+    return [name, Float64Array.from({ length: size }, () => round(lo + Math.random() * (hi - lo)))];
+  };
+  return new Map(model.inputs.filter((port) => !port.noise).map(draw));
 }
 
 function save() {
@@ -176,6 +196,9 @@ function listen() {
     take(event.dataTransfer.files[0]);
   });
   byId("pixels").addEventListener("change", () => enqueue(runImage));
+  byId("random").addEventListener("click", () =>
+    enqueue(() => present("Random values", () => run(randomInputs()))),
+  );
   byId("sample").addEventListener("input", showSample);
   byId("save").addEventListener("click", save);
   byId("retry").addEventListener("click", () => location.reload());
@@ -188,13 +211,13 @@ function describe() {
     byId("scaling").value = likelyScaling(imagePort);
     byId("order").hidden = imageLayout(imagePort).channels === 1;
   }
-  byId("prompt").textContent = `Choose ${imagePort ? "an image or " : ""}a file of samples`;
+  byId("prompt").textContent = `Choose ${imagePort ? "an image or" : "a file of"} samples`;
   byId("forms").textContent =
     needed.length === 1 ? ".npz, .npy or .csv" : ".npz, with an array for each input";
   byId("inputs").replaceChildren(...needed.map(heading));
   byId("outputs").prepend(...model.outputs.map(heading));
-  const dot = `${model.hasDotProduct ? "With" : "Without"} packed dot products.`;
-  setCard("gpu", "", model.gpu || "Ready", `The model is loaded. ${dot}`);
+  const dot = `${model.hasDotProduct ? "with" : "without"} packed dot products`;
+  setCard("gpu", "", model.gpu || "Ready", `Loaded, ${dot}.`);
   byId("controls").disabled = false;
 }
 

@@ -11,9 +11,14 @@ export function element(tag, className, ...children) {
   return node;
 }
 
-export function formatted(x) {
-  const text = typeof x === "bigint" || Number.isInteger(x) ? x : Number(x.toPrecision(4));
-  return String(text).replace("-", "−");
+/** A function that writes any of these values. All get the same decimals, so that they line up. */
+function formatter(values) {
+  const largest = Math.max(...values.map((x) => Math.abs(Number(x))));
+  const decimals = Math.max(4 - Math.ceil(Math.log10(largest)), 0);
+  let write = (x) => x.toFixed(decimals);
+  if (values.every((x) => Number.isInteger(Number(x)))) write = String;
+  else if (decimals > 7) write = (x) => x.toExponential(3);
+  return (x) => write(x).replace("-", "−");
 }
 
 /** A short vector is shown whole and in order, and a long one by its largest elements. */
@@ -22,6 +27,7 @@ function bars(values) {
   const shown = values.length <= MOST_BARS ? [...values.keys()] : ranked.slice(0, MOST_BARS);
   const lo = Math.min(0, ...shown.map((index) => Number(values[index])));
   const span = Math.max(0, Number(values[ranked[0]])) - lo || 1;
+  const formatted = formatter(shown.map((index) => values[index]));
   const rows = shown.map((index) => {
     const x = Number(values[index]);
     const bar = element("i", "");
@@ -38,7 +44,8 @@ function bars(values) {
 }
 
 function listing(values) {
-  const cells = Array.from(values.slice(0, MOST_VALUES), (x) => element("span", "", formatted(x)));
+  const shown = [...values.slice(0, MOST_VALUES)];
+  const cells = shown.map(formatter(shown)).map((text) => element("span", "", text));
   const rest = values.length - cells.length;
   const more = rest ? [element("p", "note", `And ${rest.toLocaleString("en")} more.`)] : [];
   return [element("div", "values", ...cells), ...more];
