@@ -8,6 +8,8 @@ from hwexport.tools.libraries import load_cxx_runtime
 NAMES = (
     "vulkan",
     "counts",
+    "webgpu",
+    "browser",
     "minilm",
     "memory",
     "accuracy",

@@ -13,13 +13,12 @@ from pathlib import Path
 def ours(folder, device, profile):
     import numpy as np
 
-    from hwexport.targets.spirv.runner import VulkanRunner
     from hwexport.targets.table import open_export
 
-    _, export = open_export(folder / profile)
+    target, export = open_export(folder / profile)
     model = export.model
     samples = np.load(folder / "sample.npz").values()
-    with VulkanRunner(export, device) as runner:
+    with target.open(export, target.engines[0], device) as runner:
         feed = {port.name: x for port, x in zip(model.inputs, samples)}
         name = model.outputs[0].name
         serve(lambda: runner.infer(feed)[name])

@@ -41,7 +41,7 @@ class Contestant:
         self.times = []
         self.failure = None
         paths = {"PYTHONPATH": str(peers.PACKAGES), "XDG_CACHE_HOME": str(cache)}
-        if name in OURS:
+        if name.startswith("hwexport"):
             del paths["PYTHONPATH"]
         command = sys.executable, "-m", "benchmarks.runners", name, folder, device.name
         start = time.perf_counter()
@@ -80,8 +80,8 @@ class Contestant:
         self.process.communicate()
 
 
-def prepare(name, folder):
-    """Returns the folder, the float model's output, and the seconds that our export took."""
+def write_models(name, folder):
+    """A sample, `model.hwx` and the peers' ONNX file. Returns the float model's output."""
     folder.mkdir()
     if hasattr(networks, name):
         g = Net(name)
@@ -95,8 +95,14 @@ def prepare(name, folder):
         sample = samples[:1]
     np.savez(folder / "sample.npz", sample)
     expected = peers.write_onnx(source, sample, folder)
-    peers.write_ncnn(folder)
     hwexport.quantize(source, folder / "model.hwx", calib=calib)
+    return expected
+
+
+def prepare(name, folder):
+    """Returns the folder, the float model's output, and the seconds that our export took."""
+    expected = write_models(name, folder)
+    peers.write_ncnn(folder)
     return folder, expected, export(folder)
 
 

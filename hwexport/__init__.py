@@ -1,4 +1,4 @@
-"""Compile ONNX models to bit-exact SPIR-V kernels and Verilog pipelines.
+"""Compile ONNX models to bit-exact SPIR-V and WGSL kernels and Verilog pipelines.
 
 The names below are the whole public API. Every module in the package is internal.
 """

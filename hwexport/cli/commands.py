@@ -53,7 +53,7 @@ def _main(
         bool, Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Compile ONNX models to bit-exact SPIR-V kernels and Verilog pipelines."""
+    """Compile ONNX models to bit-exact SPIR-V and WGSL kernels and Verilog pipelines."""
 
 
 @app.command(

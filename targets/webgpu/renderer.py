@@ -1,5 +1,6 @@
 """Renders the kernel IR as WGSL. Every word is a `u32`, and every instruction a `let`."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -59,6 +60,8 @@ _SHIFTS = Opcode.SHIFT_LEFT, Opcode.SHIFT_RIGHT_SIGNED, Opcode.SHIFT_RIGHT_UNSIG
 _BARRIERS = {"shared": "workgroupBarrier();", "binding": "storageBarrier();"}
 _MAX_LINES = 20_000
 """Drivers are slow to compile a longer function."""
+_MAX_VARIABLES = 2048
+"""WGSL guarantees a function only 8 KiB of variables."""
 
 _MULTIPLY_UNSIGNED = """\
 // The low and the high word of a product, from the products of 16-bit halves.
@@ -114,11 +117,16 @@ class WgslKernel:
 def render(kernel: Kernel) -> WgslKernel:
     writer = _WgslWriter(kernel)
     writer.block(kernel.body)
-    used = {x.opcode for x in writer.definitions.values()}
+    used = Counter(x.opcode for x in writer.definitions.values())
     support = [text for opcode, text in _SUPPORT.items() if opcode in used]
     entry = _ENTRY.format(size=kernel.workgroup_size)
     text = "\n".join([*writer.shared, "", *support, entry, *writer.lines, "}\n"])
-    return WgslKernel(writer.views, text, len(writer.lines) > _MAX_LINES)
+    is_large = len(writer.lines) > _MAX_LINES or used[Opcode.VARIABLE] > _MAX_VARIABLES
+    return WgslKernel(writer.views, text, is_large)
+
+
+def _counter(loop: Loop) -> Ref:
+    return next(x.operands[0] for x, _ in instructions(loop.latch) if x.opcode is Opcode.STORE)
 
 
 class _WgslWriter:
@@ -165,9 +173,11 @@ class _WgslWriter:
         self._line("}")
 
     def block(self, body: Sequence[Statement]) -> None:
+        counters = {_counter(loop) for loop in body if isinstance(loop, Loop)}
         for statement in body:
             if isinstance(statement, Instruction):
-                self._instruction(statement)
+                if statement.result not in counters:  # its loop declares it
+                    self._instruction(statement)
             elif isinstance(statement, If):
                 self._nested(f"if {self._names[statement.condition]}", statement.body)
             else:
@@ -175,9 +185,7 @@ class _WgslWriter:
 
     def _loop(self, loop: Loop) -> None:
         """Browsers guard each loop against running forever, unless it is a plain `for`."""
-        (counter,) = (
-            x.operands[0] for x, _ in instructions(loop.latch) if x.opcode is Opcode.STORE
-        )
+        counter = _counter(loop)
         name = self._names[counter] = f"i{counter}"
         self._nested(f"for (var {name} = 0u; {name} < {loop.trip_count}u; {name}++)", loop.body)
 

@@ -3,9 +3,11 @@
 import base64
 import io
 import json
+import re
 import shutil
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,6 +29,8 @@ from tests.support.stateful import signal_model
 from tests.support.targets import save_graph
 from tests.support.web import assert_module_gives, choose, opened, settled
 
+EXAMPLE = Path(__file__).parents[3] / "examples" / "camera.html"
+FAKE_CAMERA = "--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"
 NO_DOT = "Object.defineProperty(navigator.gpu, 'wgslLanguageFeatures', { value: new Set() })"
 KEEP_DEVICE = """
   const request = GPUAdapter.prototype.requestDevice;
@@ -60,7 +64,7 @@ def address(root):
 
 @pytest.fixture(scope="module")
 def chromium():
-    with browser(WEBGPU) as found:
+    with browser([*WEBGPU, *FAKE_CAMERA]) as found:
         yield found
 
 
@@ -232,6 +236,8 @@ def test_the_page_takes_samples_as_people_save_them(demo, root):
     for cause, data in refused.items():
         assert cause in choose(demo, upload("bad", data))
     assert demo.inner_text("#source") == "c.csv"
+    settled(demo, lambda: demo.click("#random"))
+    assert (demo.inner_text("#source"), len(saved_results(demo))) == ("Random values", 3)
 
 
 def test_the_page_without_dot_products_and_then_without_its_device(chromium, address):
@@ -254,3 +260,11 @@ def test_the_page_notices_wrong_bits(chromium, address, root):
     weights = shutil.copytree(root / "cnn", root / "damaged") / "kernels/weights.bin"
     weights.write_bytes(weights.read_bytes()[::-1])
     assert opened(chromium, f"{address}/damaged").inner_text("#bits strong") == "Mismatch"
+
+
+def test_the_camera_example(chromium, address, root):
+    shutil.copy(EXAMPLE, root / "cnn")
+    with chromium.new_page() as page:
+        page.goto(f"{address}/cnn/camera.html")
+        page.wait_for_selector("output:not(:text('Loading'))")
+        assert re.fullmatch(r"Class [012], in [\d.]+ ms", page.inner_text("output"))
