@@ -27,12 +27,16 @@ from hwexport.targets.webgpu.renderer import WgslKernel, render
 
 _SUBMISSION_WORK = 5000
 """In units of a dispatch's cost, which makes it some tens of milliseconds on the profile's GPU."""
+_TYPICAL_LANES = 512
+"""The ALUs that `mobile` assumes: those of a mid-range phone, or of a laptop's integrated GPU."""
 _CONTENTS: dict[BufferName, str] = {"arena": "activations", "weights": "weights"}
 
 
 def web_profile(name: ProfileName) -> Profile:
     """The visitor's GPU is unknown, so it has only what every browser offers."""
     profile = PROFILES[name]
+    if name == "mobile":
+        profile = replace(profile, concurrent_workgroups=_TYPICAL_LANES // profile.workgroup_size)
     return replace(profile, traits=DeviceTraits(dot=True)) if profile.adapts else profile
 
 

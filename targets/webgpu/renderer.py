@@ -58,8 +58,8 @@ _EXPRESSIONS = {
 }
 _SHIFTS = Opcode.SHIFT_LEFT, Opcode.SHIFT_RIGHT_SIGNED, Opcode.SHIFT_RIGHT_UNSIGNED
 _BARRIERS = {"shared": "workgroupBarrier();", "binding": "storageBarrier();"}
-_MAX_LINES = 20_000
-"""Drivers are slow to compile a longer function."""
+_MAX_LINES = 4000
+"""Every visitor waits for the driver, whose time grows faster than a function's length."""
 _MAX_VARIABLES = 2048
 """WGSL guarantees a function only 8 KiB of variables."""
 

@@ -22,6 +22,8 @@ from hwexport.targets.webgpu.plan import ITERATION_STRIDE, LIMITS, WgslPlan
 
 _TIMESTAMPS = "timestamp-query"
 _MAX_QUERIES = 4096
+_READ = "READ_NOSYNC"
+"""With plain `READ`, wgpu first makes an empty submission, to flush writes that we never leave."""
 _ACCESS = {"arena": "storage", "weights": "read-only-storage"}
 
 _Step = tuple[int, int | None]
@@ -69,6 +71,8 @@ class WgpuRuntime:
         self.adapter = adapter
         self._submissions = submissions(plan)
         self._buffers: list[Any] = []
+        self._ready: list[Any] = []
+        self._mapping: Any = None
         self._device: Any = None
         try:
             with self._reporting("loading the export"):
@@ -96,6 +100,7 @@ class WgpuRuntime:
         return self._device
 
     def close(self) -> None:
+        self._ready = []
         while self._buffers:
             self._buffers.pop().destroy()
         self._pipelines: list[_Pipeline] = []
@@ -196,8 +201,10 @@ class WgpuRuntime:
             commands.dispatch_workgroups(*self.plan.dispatches[index].groups)
         commands.end()
 
-    def _submit(self) -> None:
+    def _encode(self) -> list[Any]:
+        """The command buffer of each submission of a run. WebGPU lets it be used only once."""
         device = self._device
+        commands = []
         states = list(zip(self.plan.states, self._states))
         encoder = device.create_command_encoder()
         for state, buffer in states:
@@ -205,7 +212,7 @@ class WgpuRuntime:
             encoder.copy_buffer_to_buffer(buffer, 0, self._arena, start, buffer.size)
         for steps in self._submissions[:-1]:
             self._record(encoder, steps)
-            device.queue.submit([encoder.finish()])
+            commands.append(encoder.finish())
             encoder = device.create_command_encoder()
         self._record(encoder, self._submissions[-1])
         for state, buffer in states:
@@ -215,19 +222,31 @@ class WgpuRuntime:
             encoder.copy_buffer_to_buffer(
                 self._arena, 4 * offset_words, self._readback, start, size
             )
-        device.queue.submit([encoder.finish()])
+        return [*commands, encoder.finish()]
+
+    def _release_results(self) -> None:
+        """Unmap what the last run has read, or was waiting for when it was interrupted."""
+        mapping, self._mapping = self._mapping, None
+        if mapping:
+            mapping.sync_wait()
+            self._readback.unmap()
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """The codes of one batch, in and out. Outputs come as [row, channel]."""
         queue = self._open_device().queue
         with self._reporting("running"):
+            self._release_results()
             for region, data, codes in zip(self.plan.inputs, self._inputs, inputs):
                 write_codes(region.packing.view(data, 0), codes)
                 queue.write_buffer(self._arena, 4 * region.offset_words, data)
-            self._submit()
-            self._readback.map_sync("READ")
+            ready = self._ready or self._encode()
+            self._ready = []
+            for commands in ready:
+                queue.submit([commands])
+            self._mapping = self._readback.map_async(_READ)
+            self._ready = self._encode()  # the next run's, while the device works
+            self._mapping.sync_wait()
             results = np.frombuffer(self._readback.read_mapped(), np.uint8)
-            self._readback.unmap()
         outputs = []
         for region in self.plan.outputs:
             start, _ = self._results[region.offset_words]
