@@ -12,6 +12,8 @@ NAMES = (
     "browser",
     "minilm",
     "memory",
+    "session",
+    "wheels",
     "accuracy",
     "examples",
     "recurrent",
@@ -27,7 +29,7 @@ NAMES = (
     "scale",
     "growth",
 )
-ON_REQUEST = ("calibration", "fastest", "xilinx", "gpu")
+ON_REQUEST = ("calibration", "fastest", "xilinx", "notebook", "gpu")
 
 
 def main(names):
