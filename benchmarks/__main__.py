@@ -12,6 +12,7 @@ NAMES = (
     "browser",
     "minilm",
     "memory",
+    "host",
     "session",
     "wheels",
     "accuracy",

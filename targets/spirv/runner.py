@@ -1,7 +1,9 @@
 """Runs an export's kernels on a Vulkan device, with the validators if it is for `verify`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
+
+import numpy as np
 
 from hwexport.bundle.results import Measurements
 from hwexport.errors import TargetError, ToolError
@@ -35,6 +37,28 @@ class VulkanRunner(BatchRunner):
         with working("Loading the kernels"):
             runtime = Runtime(export.read, read_plan(export), choose_device(device, validate))
         super().__init__(export.model, runtime, runtime.plan.batch)
+        if runtime.device.kind != "cpu":  # a software driver gathers more slowly than NumPy
+            self.converted_batch = self.batch
+
+    def infer(self, samples: Mapping[str, Array]) -> dict[str, Array]:
+        if self.converted_batch:
+            return self.runtime.infer(self.model, samples)
+        return super().infer(samples)
+
+    def check_conversions(self, inputs: Sequence[Array]) -> None:
+        """`run` takes codes and so skips the port kernels. This tries them on the first batch."""
+        chosen = np.arange(self.converted_batch) % len(inputs[0])
+        ports = zip(self.model.inputs, inputs)
+        samples = {port.name: port.restore(port.decode(x[chosen])).copy() for port, x in ports}
+        self.reset()
+        expected = super().infer(samples)
+        self.reset()
+        for name, found in self.infer(samples).items():
+            if not np.array_equal(found, expected[name]):
+                raise TargetError(
+                    f"On {self.runtime.device.name}, the kernels that convert the ports change the "
+                    f"output {name!r}. Please report this. Integer codes (--raw) do without them."
+                )
 
 
 def run_validated(export: SpirvExport, inputs: Sequence[Array], device: str | None) -> Observation:
@@ -51,6 +75,8 @@ def run_validated(export: SpirvExport, inputs: Sequence[Array], device: str | No
     with validation_messages() if validate else nullcontext(list[str]()) as messages:
         with VulkanRunner(export, device, validate) as runner:
             outputs = runner.run(inputs)
+            if runner.converted_batch:
+                runner.check_conversions(inputs)
     if messages:
         raise TargetError(f"The Vulkan validation layer objects to {export.path}:\n{messages[0]}")
     if validate:
