@@ -12,9 +12,10 @@ from hwexport.kernels.codegen.index import repeat
 from hwexport.kernels.codegen.ir import BasicType, Fragment, Opcode, Pointer
 from hwexport.kernels.codegen.memory import ARGUMENT_BYTES, BoundMemory, Span
 from hwexport.kernels.dispatches import MAX_WORKGROUPS
+from hwexport.kernels.plans import WEIGHTS_FILE, Binding, PortRegion
 from hwexport.kernels.storage import Packing
 from hwexport.targets.spirv.opcodes import FEATURES
-from hwexport.targets.spirv.plan import WEIGHTS_FILE, Binding, Dispatch, Plan, PortRegion
+from hwexport.targets.spirv.plan import Dispatch, Plan
 from hwexport.targets.spirv.renderer import render
 from hwexport.targets.spirv.vulkan.runtime import Runtime
 

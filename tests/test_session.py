@@ -39,6 +39,7 @@ def counter(tmp_path_factory):
     model = g.model(["y", "before", "next"])
     hwexport.quantize(model, folder / "model.hwx", calib=g.draw(32)["x"], state="h=next")
     hwexport.spirv(folder / "model.hwx", folder / "spirv")
+    hwexport.webgpu(folder / "model.hwx", folder / "webgpu")
     hwexport.verilog(folder / "model.hwx", folder / "verilog", ii=40)
     return folder, g.draw(6)["x"]
 
@@ -71,7 +72,13 @@ def test_a_session_gives_what_run_gives(name, cnn):
 
 @pytest.mark.parametrize(
     ("name", "engine"),
-    [("model.hwx", None), ("spirv", None), ("verilog", None), ("verilog", "icarus")],
+    [
+        ("model.hwx", None),
+        ("spirv", None),
+        ("webgpu", None),
+        ("verilog", None),
+        ("verilog", "icarus"),
+    ],
 )
 def test_the_state_lasts_until_a_reset(name, engine, counter):
     folder, x = counter

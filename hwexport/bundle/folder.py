@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
 
+from pydantic_core import from_json, to_json
+
 from hwexport.bundle.manifest import (
     MANIFEST,
     F,
@@ -76,6 +78,12 @@ class Export(Generic[F]):
     def is_current(self) -> bool:
         """False if the folder was exported again since it was opened."""
         return self.manifest.model_validate_json(self.read(MANIFEST)) == self.manifest
+
+    def has_same_json(self, name: str) -> bool:
+        """Whether a file is as exported, but for the spacing that an editor or git may change."""
+        stored = self.read(name).replace(b"\r\n", b"\n")
+        tidy = to_json(from_json(stored), indent=1) + b"\n"  # its class would add newer fields
+        return self.manifest.files.get(name) in (digest(stored), digest(tidy))
 
     def changed_files(self, suffix: str = "") -> list[str]:
         named = (name for name in self.manifest.files if name.endswith(suffix))

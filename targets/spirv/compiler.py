@@ -1,6 +1,5 @@
 """From an integer graph to SPIR-V kernels, their weights and a dispatch plan."""
 
-import itertools
 from collections.abc import Mapping
 
 from hwexport.ir.batching import batched
@@ -8,20 +7,18 @@ from hwexport.ir.graph import Graph
 from hwexport.ir.names import identifier
 from hwexport.kernels.codegen.ir import BufferName
 from hwexport.kernels.dispatches import MAX_ITERATIONS, Launch
-from hwexport.kernels.profiles import Profile
-from hwexport.kernels.program import FusedGraph, build_program
-from hwexport.targets.spirv.opcodes import FEATURES, Capability
-from hwexport.targets.spirv.plan import (
+from hwexport.kernels.plans import (
     FOLDER,
     PLAN_FILE,
     WEIGHTS_FILE,
-    Binding,
-    Dispatch,
-    Plan,
     PortRegion,
-    Repeat,
-    Tuning,
+    bindings_of,
+    repeats_of,
 )
+from hwexport.kernels.profiles import Profile
+from hwexport.kernels.program import FusedGraph, build_program
+from hwexport.targets.spirv.opcodes import FEATURES, Capability
+from hwexport.targets.spirv.plan import Dispatch, Plan, Tuning
 from hwexport.targets.spirv.renderer import Shader, render
 
 Files = dict[str, bytes]
@@ -55,11 +52,8 @@ def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) ->
     for index, launch in enumerate(launches):
         names.setdefault(launch.code.code, f"{index:03}_{identifier(launch.label)}.spv")
     dispatches = [_dispatch(names[x.code.code], x, program.words, profile) for x in launches]
-    pairs = zip(launches, dispatches)
-    for repetition, run in itertools.groupby(pairs, lambda pair: pair[0].repetition):
-        if repetition:
-            members = [dispatch for _, dispatch in run]
-            members[0].repeat = Repeat(dispatches=len(members), times=repetition.count)
+    for dispatch, repeat in zip(dispatches, repeats_of(launches)):
+        dispatch.repeat = repeat
     files = {f"{FOLDER}/{name}": code for code, name in names.items()}
     files[WEIGHTS_FILE] = program.weights
     capabilities = {capability for launch in launches for capability in launch.code.capabilities}
@@ -93,10 +87,7 @@ def _dispatch(
     return Dispatch(
         file=file,
         groups=launch.workgroups,
-        bindings=tuple(
-            Binding(buffer=buffer, offset=4 * start, bytes=4 * (min(stop, words[buffer]) - start))
-            for buffer, start, stop in launch.bindings
-        ),
+        bindings=bindings_of(launch, words),
         subgroup_size=subgroup,
         layers=launch.layers,
         macs=launch.macs,

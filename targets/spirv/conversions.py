@@ -14,8 +14,9 @@ from hwexport.ir.model import Model, Port
 from hwexport.kernels import ports
 from hwexport.kernels.codegen.integers import fits_word
 from hwexport.kernels.codegen.memory import BINDING_ALIGNMENT
+from hwexport.kernels.plans import PortRegion
 from hwexport.kernels.ports import ConversionMethod, PortArguments
-from hwexport.targets.spirv.plan import Plan, PortRegion
+from hwexport.targets.spirv.plan import Plan
 from hwexport.targets.spirv.renderer import render
 
 _MAX_TABLE = 1 << 18

@@ -8,28 +8,10 @@ from dataclasses import replace
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
-from hwexport.ir.ops.scan import MAX_STEPS
 from hwexport.kernels.codegen.ir import BufferName
+from hwexport.kernels.plans import Binding, PortRegion, Repeat, running_order
 from hwexport.kernels.profiles import PROFILES, DeviceTraits, Name, Profile
 from hwexport.kernels.schedules import LayerFusion, ScanChoice, Schedule
-from hwexport.kernels.storage import Packing
-
-FOLDER = "kernels"
-PLAN_FILE = f"{FOLDER}/plan.json"
-WEIGHTS_FILE = f"{FOLDER}/weights.bin"
-
-
-class Binding(BaseModel, frozen=True):
-    buffer: BufferName
-    offset: NonNegativeInt
-    bytes: PositiveInt
-
-
-class Repeat(BaseModel):
-    """This dispatch and the next `dispatches - 1` run `times` times, with the iteration pushed."""
-
-    dispatches: PositiveInt
-    times: int = Field(ge=1, le=MAX_STEPS)
 
 
 class Dispatch(BaseModel):
@@ -40,13 +22,6 @@ class Dispatch(BaseModel):
     repeat: Repeat | None = None
     layers: list[str]
     macs: NonNegativeInt
-
-
-class PortRegion(BaseModel):
-    """Where a port lies in the arena, and its layout."""
-
-    offset_words: NonNegativeInt
-    packing: Packing
 
 
 class Tuning(BaseModel):
@@ -98,13 +73,7 @@ class Plan(BaseModel):
 
     def order(self) -> Iterator[tuple[int, int | None]]:
         """The index of each dispatch to record, with its iteration if it is repeated."""
-        first = 0
-        while first < len(self.dispatches):
-            repeat = self.dispatches[first].repeat
-            run = range(first, len(self.dispatches))[: repeat.dispatches if repeat else 1]
-            for iteration in range(repeat.times) if repeat else [None]:
-                yield from ((index, iteration) for index in run)
-            first = run.stop
+        return running_order([dispatch.repeat for dispatch in self.dispatches])
 
     def size(self, buffer: BufferName) -> int:
         return self.arena_bytes if buffer == "arena" else self.weights_bytes

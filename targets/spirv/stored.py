@@ -1,24 +1,16 @@
 """Reads an export's dispatch plan back, and checks that it belongs to that export."""
 
 from pydantic import ValidationError
-from pydantic_core import from_json, to_json
 
 from hwexport.bundle.folder import Export
-from hwexport.bundle.manifest import digest
 from hwexport.errors import InputError
+from hwexport.kernels.plans import FOLDER, PLAN_FILE
 from hwexport.targets.spirv.figures import SpirvFigures
-from hwexport.targets.spirv.plan import FOLDER, PLAN_FILE, Plan
+from hwexport.targets.spirv.plan import Plan
 
 SpirvExport = Export[SpirvFigures]
 
 _BINDING_ALIGNMENT = 256
-
-
-def _is_unchanged(export: SpirvExport) -> bool:
-    """Only its spacing may differ, as it does after an editor or git has touched it."""
-    stored = export.read(PLAN_FILE).replace(b"\r\n", b"\n")
-    tidy = to_json(from_json(stored), indent=1) + b"\n"  # a `Plan` would add the newer fields
-    return export.manifest.files.get(PLAN_FILE) in (digest(stored), digest(tidy))
 
 
 def _suits(plan: Plan, export: SpirvExport) -> bool:
@@ -43,6 +35,6 @@ def read_plan(export: SpirvExport) -> Plan:
         plan = Plan.model_validate_json(export.read(PLAN_FILE))
     except ValidationError:
         raise InputError(f"{path} is damaged. Export again.") from None
-    if not (_is_unchanged(export) and _suits(plan, export)):
+    if not (export.has_same_json(PLAN_FILE) and _suits(plan, export)):
         raise InputError(f"{path} does not belong to this export. Export again.")
     return plan

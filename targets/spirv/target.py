@@ -13,13 +13,14 @@ from hwexport.ir.batching import batched
 from hwexport.ir.cost import macs
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
+from hwexport.kernels.plans import PLAN_FILE, WEIGHTS_FILE
 from hwexport.kernels.states import check_batch, kernel_graph
 from hwexport.report.section import TargetSection
 from hwexport.targets.base import DeviceEntry, Engine, Exported, Observation, Target, TuneRequest
 from hwexport.targets.spirv import integration, report
 from hwexport.targets.spirv.figures import SpirvFigures
 from hwexport.targets.spirv.options import SpirvOptions
-from hwexport.targets.spirv.plan import PLAN_FILE, WEIGHTS_FILE, Plan
+from hwexport.targets.spirv.plan import Plan
 from hwexport.targets.spirv.runner import VulkanRunner, run_validated
 from hwexport.targets.spirv.stored import SpirvExport, read_plan
 from hwexport.targets.spirv.vulkan.devices import choose_profile, devices

@@ -6,10 +6,11 @@ import time
 from hwexport.bundle.folder import MODEL, Files
 from hwexport.bundle.results import BenchResult, KernelTime, TunedLayer, TuneResult
 from hwexport.errors import InputError
+from hwexport.kernels.plans import FOLDER
 from hwexport.kernels.states import kernel_graph
 from hwexport.targets.base import TuneRequest
 from hwexport.targets.batches import time_runs
-from hwexport.targets.spirv.plan import FOLDER, Plan
+from hwexport.targets.spirv.plan import Plan
 from hwexport.targets.spirv.runner import VulkanRunner
 from hwexport.targets.spirv.stored import SpirvExport, read_plan
 from hwexport.targets.spirv.vulkan.devices import choose_device

@@ -1,4 +1,4 @@
-"""Finds wgpu's adapters, and chooses one."""
+"""Finds wgpu's adapters, chooses one, and gives its device."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,10 +7,12 @@ from typing import Any
 
 from hwexport.errors import InputError, ToolError
 from hwexport.io.environment import variables_set
+from hwexport.targets.webgpu.plan import LIMITS
 from hwexport.tools import libraries
 
 _KINDS = "DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"  # the best first
 _FIRST_GOOD_MESA = 25
+TIMESTAMPS = "timestamp-query"
 
 
 @dataclass(frozen=True)
@@ -69,3 +71,16 @@ def choose_adapter(wanted: str | None) -> Adapter:
         if not found:
             raise ToolError(f"No WebGPU adapter matches {wanted!r}. The adapters are {listing}.")
     return min(found, key=lambda x: (_KINDS.index(x.kind), -x.mesa))
+
+
+@cache
+def device_of(adapter: Adapter) -> Any:
+    """It has only the default limits. wgpu never frees all of a device, so runtimes share one."""
+    features = list(adapter.handle.features & {TIMESTAMPS})
+    return adapter.handle.request_device_sync(required_features=features, required_limits=LIMITS)
+
+
+def tick_ns(device: Any) -> float:
+    """wgpu's timestamps count the GPU's own ticks, and only its C library tells their length."""
+    native = wgpu().backends.wgpu_native.lib
+    return float(native.wgpuQueueGetTimestampPeriod(device.queue._internal))

@@ -1,10 +1,8 @@
 """Opens a WebGPU export on wgpu, and times it."""
 
 from pydantic import ValidationError
-from pydantic_core import from_json, to_json
 
 from hwexport.bundle.folder import Export
-from hwexport.bundle.manifest import digest
 from hwexport.bundle.results import BenchResult, KernelTime
 from hwexport.errors import InputError
 from hwexport.kernels.plans import PLAN_FILE
@@ -19,21 +17,15 @@ WebGpuExport = Export[WebGpuFigures]
 
 
 def read_plan(export: WebGpuExport) -> WgslPlan:
-    """Only its spacing may differ from what was exported, as after an editor has touched it."""
+    """A changed plan is refused, since it would give wrong results without an error."""
     path = export.path / PLAN_FILE
-    stored = export.read(PLAN_FILE)
     try:
-        plan = WgslPlan.model_validate_json(stored)
+        plan = WgslPlan.model_validate_json(export.read(PLAN_FILE))
     except ValidationError:
         raise InputError(f"{path} is damaged. Export again.") from None
-    graph = export.model.graph
-    regions = *plan.inputs, *plan.outputs
-    sizes = [region.packing.rows * region.packing.channels for region in regions]
-    if (
-        export.manifest.files.get(PLAN_FILE) != digest(to_json(from_json(stored), indent=1) + b"\n")
-        or sizes != [plan.batch * x.size for x in export.model.port_values]
-        or len(plan.inputs) + len(plan.states) != len(graph.inputs)
-    ):
+    sizes = [x.packing.rows * x.packing.channels for x in plan.inputs + plan.outputs]
+    suits = sizes == [plan.batch * x.size for x in export.model.port_values]
+    if not (suits and export.has_same_json(PLAN_FILE)):
         raise InputError(f"{path} does not belong to this export. Export again.")
     return plan
 

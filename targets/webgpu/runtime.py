@@ -17,10 +17,9 @@ from hwexport.kernels.plans import (
     PortRegion,
     running_order,
 )
-from hwexport.targets.webgpu.adapters import Adapter, wgpu
-from hwexport.targets.webgpu.plan import ITERATION_STRIDE, LIMITS, WgslPlan
+from hwexport.targets.webgpu.adapters import TIMESTAMPS, Adapter, device_of, tick_ns, wgpu
+from hwexport.targets.webgpu.plan import ITERATION_STRIDE, WgslPlan
 
-_TIMESTAMPS = "timestamp-query"
 _MAX_QUERIES = 4096
 _READ = "READ_NOSYNC"
 """With plain `READ`, wgpu first makes an empty submission, to flush writes that we never leave."""
@@ -53,7 +52,7 @@ def submissions(plan: WgslPlan) -> list[list[_Step]]:
 
 
 class WgpuRuntime:
-    """`read` gives a file of the export by its path. The device has only the default limits."""
+    """`read` gives a file of the export by its path."""
 
     def __init__(self, read: Callable[[str], bytes], plan: WgslPlan, adapter: Adapter) -> None:
         if plan.long_loops and adapter.is_old_software:
@@ -76,10 +75,7 @@ class WgpuRuntime:
         self._device: Any = None
         try:
             with self._reporting("loading the export"):
-                self._device = adapter.handle.request_device_sync(
-                    required_features=list(adapter.handle.features & {_TIMESTAMPS}),
-                    required_limits=LIMITS,
-                )
+                self._device = device_of(adapter)
                 self._create_buffers(weights)
                 self._create_pipelines(read)
             self.reset()
@@ -92,6 +88,7 @@ class WgpuRuntime:
         try:
             yield
         except (wgpu().GPUError, RuntimeError) as error:
+            device_of.cache_clear()  # it may be lost
             raise ToolError(f"{self.adapter.name} failed while {activity}:\n{error}") from None
 
     def _open_device(self) -> Any:
@@ -105,9 +102,7 @@ class WgpuRuntime:
             self._buffers.pop().destroy()
         self._pipelines: list[_Pipeline] = []
         self._iterations = None
-        if self._device is not None:
-            self._device.destroy()
-            self._device = None
+        self._device = None
 
     def _buffer(self, size: int, usage: str) -> Any:
         self._buffers.append(self._device.create_buffer(size=size, usage=usage))
@@ -257,7 +252,7 @@ class WgpuRuntime:
     def timer(self) -> Callable[[], Array] | None:
         """A function that runs again and gives each kernel's milliseconds, if the device can."""
         device = self._open_device()
-        if _TIMESTAMPS not in device.features:
+        if TIMESTAMPS not in device.features:
             return None
         most = _MAX_QUERIES // 2
         parts = [x[i : i + most] for x in self._submissions for i in range(0, len(x), most)]
@@ -282,6 +277,7 @@ class WgpuRuntime:
 
         def measure() -> Array:
             with self._reporting("timing"):
-                return np.sum([time(steps) for steps in parts], 0).clip(0) / 1e6
+                ticks = np.sum([time(steps) for steps in parts], 0).clip(0)
+            return np.asarray(ticks * tick_ns(device) / 1e6)
 
         return measure

@@ -30,9 +30,10 @@ from hwexport.ir.stimuli import stimuli
 from hwexport.ir.structure import first_difference, with_names_of
 from hwexport.kernels.choices import problem_of
 from hwexport.kernels.fusion import partition
+from hwexport.kernels.plans import WEIGHTS_FILE
 from hwexport.passes import BEFORE_GRADIENTS, optimize
 from hwexport.targets.spirv.compiler import compile_kernels
-from hwexport.targets.spirv.plan import WEIGHTS_FILE, Tuning
+from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.tuning import shortlist
 from tests.hunt.cost import check_cost
 from tests.hunt.tolerance import spread

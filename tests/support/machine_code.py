@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hwexport.kernels.codegen.memory import ARGUMENT_BYTES
 from hwexport.kernels.dispatches import MAX_BINDINGS
-from hwexport.targets.spirv.plan import FOLDER
+from hwexport.kernels.plans import FOLDER
 from hwexport.targets.spirv.vulkan import features
 from hwexport.targets.spirv.vulkan.instance import binding, instance
 from hwexport.targets.spirv.vulkan.pipelines import shader_stage

@@ -16,8 +16,9 @@ from hwexport.ir.model import Model
 from hwexport.kernels.codegen.memory import ARGUMENT_BYTES
 from hwexport.kernels.dispatches import MAX_BINDINGS
 from hwexport.kernels.host_copies import read_codes, write_codes
+from hwexport.kernels.plans import FOLDER, WEIGHTS_FILE, PortRegion
 from hwexport.targets.spirv.conversions import ArrayForm, PortConversion, conversions
-from hwexport.targets.spirv.plan import FOLDER, WEIGHTS_FILE, Plan, PortRegion
+from hwexport.targets.spirv.plan import Plan
 from hwexport.targets.spirv.vulkan import doubles, memory
 from hwexport.targets.spirv.vulkan.context import DeviceBuffer, DeviceContext, Submission
 from hwexport.targets.spirv.vulkan.devices import Device

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import threading
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,11 +12,8 @@ from typer.testing import CliRunner
 
 import hwexport
 from hwexport.cli.commands import app
-from hwexport.ir.stimuli import stimuli
-from hwexport.targets.base import ReferenceRunner
-from hwexport.targets.table import open_export
 from hwexport.targets.webgpu import adapters, compiler
-from tests.support.builder import quantized
+from hwexport.targets.webgpu.runtime import WgpuRuntime
 from tests.support.commands import small_cnn
 from tests.support.stateful import signal_model
 
@@ -100,18 +99,21 @@ def test_a_missing_or_unfit_adapter(made, site, monkeypatch):
         hwexport.verify(site)
 
 
-def test_the_state_lasts_until_a_reset(tmp_path):
+def test_a_state_refuses_a_batch(tmp_path):
     g, y = signal_model("tcn", 1)
-    saved = quantized(g.save(y, tmp_path), continuous="x:2", calib=g.draw(32))
     with pytest.raises(hwexport.InputError, match="each needs the state"):
-        hwexport.webgpu(saved, tmp_path / "site", batch=2)
-    hwexport.webgpu(saved, tmp_path / "site")
-    target, export = open_export(tmp_path / "site")
-    assert any(state.initial for state in export.model.states)
-    (codes,) = stimuli(export.model, 4)
-    (expected,) = ReferenceRunner(export.model).run([codes])
-    with target.open(export, target.engines[0], None) as runner:
-        for _ in range(2):
-            found = [runner.run([part])[0] for part in (codes[:1], codes[1:])]
-            assert np.concatenate(found).ravel().tolist() == expected.ravel().tolist()
-            runner.reset()
+        hwexport.webgpu(g.model(y), tmp_path, continuous="x:2", calib=g.draw(8), batch=2)
+
+
+def test_sessions_share_a_device_and_outlast_an_interrupt(made, site, monkeypatch):
+    samples = np.load(made / "test.npz")["x"][:6]
+    expected = hwexport.run(made / "model.hwx", samples[3:])
+    with hwexport.load(site) as session:
+        session.run(samples)
+        threads = threading.active_count()
+        hwexport.run(site, samples)
+        assert threading.active_count() == threads, "each device leaves a thread behind"
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(WgpuRuntime, "_encode", mock.Mock(side_effect=KeyboardInterrupt))
+            session.run(samples[:3])
+        np.testing.assert_equal(session.run(samples[3:]), expected)

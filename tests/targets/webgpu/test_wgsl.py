@@ -14,7 +14,7 @@ from hwexport.kernels.codegen.builder import KernelBuilder
 from hwexport.kernels.codegen.ir import Opcode
 from hwexport.kernels.codegen.memory import BoundMemory, Span
 from hwexport.targets.webgpu import compiler, renderer, runtime
-from hwexport.targets.webgpu.adapters import choose_adapter
+from hwexport.targets.webgpu.adapters import choose_adapter, device_of
 from hwexport.targets.webgpu.compiler import compile_wgsl, web_profile
 from tests.support.random_graphs import random_graph
 from tests.support.random_scans import random_scan
@@ -60,7 +60,7 @@ def test_constants_may_overflow_and_shift_too_far():
         builder.compute(opcode, builder.built_in(Opcode.LOCAL_INDEX), builder.constant(37))
     source = renderer.render(builder.finish(0)).source([])
     assert "4294967293u +" not in source and "<< 37u" not in source
-    choose_adapter(None).handle.request_device_sync().create_shader_module(code=source)
+    device_of(choose_adapter(None)).create_shader_module(code=source)
 
 
 @pytest.mark.parametrize(("words", "view"), [(4, "vec4u"), (1, "array<u32, 4>")])
