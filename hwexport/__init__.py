@@ -1,4 +1,4 @@
-"""Compile ONNX models to bit-exact SPIR-V kernels and Verilog pipelines.
+"""Compile ONNX models to bit-exact SPIR-V and WGSL kernels and Verilog pipelines.
 
 The names below are the whole public API. Every module in the package is internal.
 """
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         tune,
         verify,
         verilog,
+        webgpu,
         weights,
     )
 
@@ -44,6 +45,7 @@ __all__ = [
     "tune",
     "verify",
     "verilog",
+    "webgpu",
     "weights",
 ]
 

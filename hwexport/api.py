@@ -70,6 +70,11 @@ def spirv(model: AnyModel, output: AnyPath | None = None, **options: Any) -> Rep
     return _export("spirv", model, output, options)
 
 
+def webgpu(model: AnyModel, output: AnyPath | None = None, **options: Any) -> Report:
+    """Export WGSL kernels, a JavaScript module and a demo page to a folder."""
+    return _export("webgpu", model, output, options)
+
+
 def verilog(model: AnyModel, output: AnyPath | None = None, **options: Any) -> Report:
     """Export a Verilog pipeline to a folder."""
     return _export("verilog", model, output, options)
@@ -167,7 +172,7 @@ def bitstream(path: AnyPath) -> Report:
 
 
 def bench(path: AnyPath, *, device: AnyDevice = None) -> Report:
-    """Time a SPIR-V export from host array to host array, and kernel by kernel."""
+    """Time a SPIR-V or WebGPU export from host array to host array, and kernel by kernel."""
     return report_of(measuring.bench(_stored(path), _device(device)), summary.timing)
 
 

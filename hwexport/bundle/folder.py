@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
 
+from pydantic_core import from_json, to_json
+
 from hwexport.bundle.manifest import (
     MANIFEST,
     F,
@@ -31,8 +33,10 @@ Files = dict[str, bytes]
 MODEL = "model.hwx"
 README = "README.md"
 _NEW_README = "README.new.md"
-_NOT_MOVED = ".toml", ".bin", ".hwx", ".spv"
+_NOT_MOVED = ".toml", ".bin", ".hwx", ".spv", ".npz"
 """A config stays in place, and a changed binary file is damage, not an edit."""
+_FOR_THE_USER = ".md", ".toml", ".html", ".js", ".ts", ".npz"
+"""An export still opens without these."""
 REPORT = "report.html"
 """Commands add their results to it, so the manifest has no checksum of it."""
 _REPORT_MARK = b'<meta name="generator" content="hwexport">'
@@ -60,7 +64,7 @@ class Export(Generic[F]):
     def open(path: Path, figures: type[F]) -> "Export[F]":
         manifest = read_typed_manifest(path, figures)
         for name in manifest.files:
-            optional = name.endswith((".md", ".toml")) or name.startswith(("tb/", "syn/", "host/"))
+            optional = name.endswith(_FOR_THE_USER) or name.startswith(("tb/", "syn/", "host/"))
             if not optional and not (path / name).is_file():
                 raise InputError(f"{path / name} is missing. Export again.")
         return Export(path, manifest, read_hwx(path / MODEL))
@@ -74,6 +78,12 @@ class Export(Generic[F]):
     def is_current(self) -> bool:
         """False if the folder was exported again since it was opened."""
         return self.manifest.model_validate_json(self.read(MANIFEST)) == self.manifest
+
+    def has_same_json(self, name: str) -> bool:
+        """Whether a file is as exported, but for the spacing that an editor or git may change."""
+        stored = self.read(name).replace(b"\r\n", b"\n")
+        tidy = to_json(from_json(stored), indent=1) + b"\n"  # its class would add newer fields
+        return self.manifest.files.get(name) in (digest(stored), digest(tidy))
 
     def changed_files(self, suffix: str = "") -> list[str]:
         named = (name for name in self.manifest.files if name.endswith(suffix))

@@ -30,9 +30,10 @@ from hwexport.ir.stimuli import stimuli
 from hwexport.ir.structure import first_difference, with_names_of
 from hwexport.kernels.choices import problem_of
 from hwexport.kernels.fusion import partition
+from hwexport.kernels.plans import WEIGHTS_FILE
 from hwexport.passes import BEFORE_GRADIENTS, optimize
 from hwexport.targets.spirv.compiler import compile_kernels
-from hwexport.targets.spirv.plan import WEIGHTS_FILE, Tuning
+from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.tuning import shortlist
 from tests.hunt.cost import check_cost
 from tests.hunt.tolerance import spread
@@ -40,6 +41,7 @@ from tests.support.builder import oracle
 from tests.support.dram import cramped
 from tests.support.kernels import check_kernels, drawn_fusions, profile_named
 from tests.support.targets import simulate
+from tests.support.wgsl import check_wgsl
 
 FLOAT_NOISE = 2.0**-17
 TAIL = 1 / 16
@@ -282,6 +284,10 @@ def check(case, folder, last=None):
         with _stage("spirv"):
             _check_spirv(model, codes, **case.choices["spirv"])
         done.append("vulkan")
+    if last in (None, "webgpu") and "webgpu" in case.choices:
+        with _stage("webgpu"):
+            check_wgsl(model, inputs=codes, **case.choices["webgpu"])
+        done.append("webgpu")
     if last in (None, "verilog") and "verilog" in case.choices:
         with _stage("verilog"):
             stalls = case.choices["stalls"]
