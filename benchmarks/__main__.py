@@ -8,8 +8,13 @@ from hwexport.tools.libraries import load_cxx_runtime
 NAMES = (
     "vulkan",
     "counts",
+    "webgpu",
+    "browser",
     "minilm",
     "memory",
+    "host",
+    "session",
+    "wheels",
     "accuracy",
     "examples",
     "recurrent",
@@ -25,7 +30,7 @@ NAMES = (
     "scale",
     "growth",
 )
-ON_REQUEST = ("calibration", "fastest", "xilinx", "gpu")
+ON_REQUEST = ("calibration", "fastest", "xilinx", "notebook", "gpu")
 
 
 def main(names):

@@ -1,4 +1,4 @@
-"""Compile ONNX models to bit-exact SPIR-V kernels and Verilog pipelines.
+"""Compile ONNX models to bit-exact SPIR-V and WGSL kernels and Verilog pipelines.
 
 The names below are the whole public API. Every module in the package is internal.
 """
@@ -10,10 +10,12 @@ from hwexport.errors import Error, InputError, TargetError, ToolError
 
 if TYPE_CHECKING:
     from hwexport.api import (
+        Session,
         bench,
         bitstream,
         inspect,
         ladder,
+        load,
         quantize,
         run,
         spirv,
@@ -21,18 +23,21 @@ if TYPE_CHECKING:
         tune,
         verify,
         verilog,
+        webgpu,
         weights,
     )
 
 __all__ = [
     "Error",
     "InputError",
+    "Session",
     "TargetError",
     "ToolError",
     "bench",
     "bitstream",
     "inspect",
     "ladder",
+    "load",
     "quantize",
     "run",
     "spirv",
@@ -40,6 +45,7 @@ __all__ = [
     "tune",
     "verify",
     "verilog",
+    "webgpu",
     "weights",
 ]
 

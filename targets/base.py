@@ -63,14 +63,35 @@ class TuneRequest:
 
 
 class Runner(ABC):
-    """A model that is loaded on an engine. Use it in a `with` block."""
+    """A model that is loaded on an engine. Use it in a `with` block.
+
+    It serves any number of calls, from one thread at a time, and keeps the states between them.
+    """
+
+    takes_narrow_codes: ClassVar[bool] = False
+    """Whether `run` takes any integer type and memory order. Otherwise it gets int64."""
+    converted_batch = 0
+    """If the engine itself quantizes and dequantizes, the number of samples that `infer` takes."""
 
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """From integer codes to integer codes: an array for each port, with the samples first."""
+        """From integer codes to integer codes: an array for each port, with the samples first.
+
+        The results may have any integer type. They must not change with later calls.
+        """
+
+    def infer(self, samples: Mapping[str, Array]) -> dict[str, Array]:
+        """From real values to real values, by port name and as [sample, *ONNX shape].
+
+        The samples are valid, and have any real type and memory order. The results are new arrays.
+        """
+        raise NotImplementedError
+
+    def prepare(self) -> None:  # noqa: B027
+        """Many calls will follow, so do now whatever slow work the first one would."""
 
     def reset(self) -> None:  # noqa: B027 (only a target that holds state has work to do)
-        """Return the model's states to their initial values."""
+        """Return the model's states to their initial values, also after a call that failed."""
 
     def close(self) -> None:  # noqa: B027
         """Release the device."""
@@ -133,6 +154,8 @@ class Target(ABC, Generic[OptionsT, F]):
     """Whether its exports can keep a model's states from one sample to the next."""
     after_verify: ClassVar[str] = ""
     """The command to suggest once an export is verified."""
+    after_bench: ClassVar[str] = ""
+    """The command to suggest once it is timed."""
     alternatives: ClassVar[Mapping[str, str]] = {}
     """For a command that it lacks, what to do instead."""
     options: type[OptionsT]

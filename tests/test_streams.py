@@ -26,7 +26,7 @@ from tests.support.stateful import (
     signal_model,
     whole_signal,
 )
-from tests.support.targets import check_spirv
+from tests.support.targets import check_spirv, check_webgpu
 
 
 @pytest.fixture(scope="module")
@@ -190,8 +190,9 @@ def test_options_that_cannot_work(options, message, tmp_path):
 
 
 @pytest.mark.parametrize("case", [("tcn", 1), ("strided", 4), ("lstm",), ("swapped",)], ids=str)
-def test_spirv(case, quantized):
+def test_kernels(case, quantized):
     check_spirv(quantized(*case))
+    check_webgpu(quantized(*case))
 
 
 @pytest.mark.parametrize("staged", [False, True])
@@ -217,7 +218,7 @@ def test_both_vulkan_hosts_keep_the_state_until_a_reset(staged, quantized, tmp_p
 
 
 def test_bench_and_tune(quantized, tmp_path, monkeypatch):
-    monkeypatch.setattr("hwexport.targets.spirv.timing._BENCH_SECONDS", 0)
+    monkeypatch.setattr("hwexport.targets.batches._BENCH_SECONDS", 0)
     monkeypatch.setattr("hwexport.targets.spirv.tuning._winner", lambda times: len(times) - 1)
     hwexport.spirv(quantized("time_rows", 1), tmp_path / "out")
     assert hwexport.tune(tmp_path / "out", tries=1)["changed"]

@@ -53,7 +53,7 @@ def _main(
         bool, Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Compile ONNX models to bit-exact SPIR-V kernels and Verilog pipelines."""
+    """Compile ONNX models to bit-exact SPIR-V and WGSL kernels and Verilog pipelines."""
 
 
 @app.command(
@@ -92,6 +92,35 @@ def spirv(
     options |= {"profile": profile, "batch": batch, "tuning": tuning}
     options |= {"device": device, "verify": verify or None}
     actions.export("spirv", model, output, options, as_json)
+
+
+@app.command(
+    epilog=_examples(
+        "webgpu model.onnx --calib samples.npz --verify",
+        "webgpu model.hwx --profile gpu --batch 8 -o site",
+    )
+)
+@takes_model_options
+def webgpu(
+    model: ModelArgument,
+    output: OutputOption = None,
+    profile: Annotated[
+        str | None,
+        Option(metavar="NAME", help="mobile (for any GPU, the default), gpu or portable."),
+    ] = None,
+    batch: Annotated[
+        int | None, Option(metavar="N", help="Independent samples in one run (default 1).")
+    ] = None,
+    device: DeviceOption = None,
+    verify: VerifyOption = False,
+    as_json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Export WGSL kernels, a JavaScript module and a demo page."""
+    from hwexport.cli import actions
+
+    options |= {"profile": profile, "batch": batch, "device": device, "verify": verify or None}
+    actions.export("webgpu", model, output, options, as_json)
 
 
 @app.command(
@@ -310,7 +339,7 @@ def run(
         str | None,
         Option(
             metavar="ENGINE",
-            help="reference, vulkan, verilator, cocotb, icarus, board or board-sim.",
+            help="reference, vulkan, webgpu, verilator, cocotb, icarus, board or board-sim.",
         ),
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Take and give integer codes.")] = False,
@@ -337,7 +366,9 @@ def verify(
     samples: Annotated[int | None, Option(metavar="N", help="How many samples to run.")] = None,
     on: Annotated[
         str | None,
-        Option(metavar="ENGINE", help="vulkan, verilator, cocotb, icarus, board or board-sim."),
+        Option(
+            metavar="ENGINE", help="vulkan, webgpu, verilator, cocotb, icarus, board or board-sim."
+        ),
     ] = None,
     device: DeviceOption = None,
     serial: SerialOption = None,
@@ -351,7 +382,7 @@ def verify(
 
 @app.command(epilog=_examples("bench kernels --device 0"))
 def bench(path: FolderArgument, device: DeviceOption = None, as_json: JsonOption = False) -> None:
-    """Time a SPIR-V export, in total and per kernel."""
+    """Time a SPIR-V or WebGPU export, in total and per kernel."""
     from hwexport.cli import actions
 
     actions.bench(path, device, as_json)
@@ -381,21 +412,53 @@ def tune(
 
 class _Action(StrEnum):
     install = "install"
+    download = "download"
 
 
-@app.command(epilog=_examples("tools", "tools install"))
+@app.command(
+    epilog=_examples(
+        "tools", "tools install", "tools download packages", "tools install --from packages"
+    )
+)
 def tools(
     action: Annotated[
-        _Action | None, Argument(metavar="[install]", help="Install them first.")
+        _Action | None,
+        Argument(
+            metavar="[install|download]",
+            help="Install them first, or only download their packages for another machine.",
+        ),
+    ] = None,
+    folder: Annotated[
+        Path | None, Argument(metavar="[FOLDER]", help="Where `download` puts the packages.")
+    ] = None,
+    origin: Annotated[
+        str | None,
+        Option(
+            "--from",
+            metavar="URL|FOLDER",
+            envvar="HWEXPORT_TOOLS_FROM",
+            help="A mirror of conda-forge, or a folder of packages.",
+        ),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """List the tools and Vulkan devices found, or install the tools."""
+    if (folder is None) == (action == _Action.download):
+        raise typer.BadParameter("`download` takes a FOLDER. To install from one, give --from.")
+    if folder is not None:
+        from hwexport.cli import output
+        from hwexport.tools.install import download
+
+        count = download(folder, origin)
+        lines = [f"Wrote {count} packages to {folder}. Take it to the other machine."]
+        following = "tools", "install", "--from", folder
+        output.show({"output": str(folder), "packages": count}, lines, as_json, following)
+        return
     if action:
         from hwexport.tools.install import install
         from hwexport.tools.libraries import load_cxx_runtime
 
-        install()
+        install(origin)
         load_cxx_runtime()
     from hwexport.cli import actions
 

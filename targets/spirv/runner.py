@@ -9,7 +9,8 @@ from hwexport.bundle.results import Measurements
 from hwexport.errors import TargetError, ToolError
 from hwexport.ir.graph import Array
 from hwexport.progress import working
-from hwexport.targets.base import Observation, Runner
+from hwexport.targets.base import Observation
+from hwexport.targets.batches import BatchRunner
 from hwexport.targets.spirv.stored import SpirvExport, read_plan
 from hwexport.targets.spirv.vulkan.devices import choose_device
 from hwexport.targets.spirv.vulkan.instance import can_validate, validation_messages
@@ -28,37 +29,36 @@ def _run_spirv_val(export: SpirvExport, names: Iterable[str]) -> None:
             advance(1)
 
 
-class VulkanRunner(Runner):
+class VulkanRunner(BatchRunner):
+    runtime: Runtime
+
     def __init__(self, export: SpirvExport, device: str | None, validate: bool = False) -> None:
         _run_spirv_val(export, export.changed_files(".spv"))  # a broken module can crash a driver
-        self._model = export.model
         with working("Loading the kernels"):
-            self.runtime = Runtime(export.read, read_plan(export), choose_device(device, validate))
-
-    def reset(self) -> None:
-        self.runtime.reset()
-
-    def close(self) -> None:
-        self.runtime.close()
-
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """The last batch is filled up with copies of the last sample."""
-        count = len(inputs[0])
-        batch = self.runtime.plan.batch
-        results = []
-        with working("Running", count) as advance:
-            for start in range(0, count, batch):
-                chosen = np.arange(start, start + batch).clip(max=count - 1)
-                outputs = self.runtime.run([x[chosen] for x in inputs])
-                results.append([y.reshape(batch, -1) for y in outputs])
-                advance(batch)
-        return [np.concatenate(column)[:count] for column in zip(*results)]
+            runtime = Runtime(export.read, read_plan(export), choose_device(device, validate))
+        super().__init__(export.model, runtime, runtime.plan.batch)
+        if runtime.device.kind != "cpu":  # a software driver gathers more slowly than NumPy
+            self.converted_batch = self.batch
 
     def infer(self, samples: Mapping[str, Array]) -> dict[str, Array]:
-        """Exactly one batch, from float arrays to float arrays. This is what `bench` times."""
-        model = self._model
-        inputs = zip(model.inputs, model.arrange(samples), model.graph.inputs)
-        return model.decode(self.runtime.run([port.encode(data, x) for port, data, x in inputs]))
+        if self.converted_batch:
+            return self.runtime.infer(self.model, samples)
+        return super().infer(samples)
+
+    def check_conversions(self, inputs: Sequence[Array]) -> None:
+        """`run` takes codes and so skips the port kernels. This tries them on the first batch."""
+        chosen = np.arange(self.converted_batch) % len(inputs[0])
+        ports = zip(self.model.inputs, inputs)
+        samples = {port.name: port.restore(port.decode(x[chosen])).copy() for port, x in ports}
+        self.reset()
+        expected = super().infer(samples)
+        self.reset()
+        for name, found in self.infer(samples).items():
+            if not np.array_equal(found, expected[name]):
+                raise TargetError(
+                    f"On {self.runtime.device.name}, the kernels that convert the ports change the "
+                    f"output {name!r}. Please report this. Integer codes (--raw) do without them."
+                )
 
 
 def run_validated(export: SpirvExport, inputs: Sequence[Array], device: str | None) -> Observation:
@@ -75,6 +75,8 @@ def run_validated(export: SpirvExport, inputs: Sequence[Array], device: str | No
     with validation_messages() if validate else nullcontext(list[str]()) as messages:
         with VulkanRunner(export, device, validate) as runner:
             outputs = runner.run(inputs)
+            if runner.converted_batch:
+                runner.check_conversions(inputs)
     if messages:
         raise TargetError(f"The Vulkan validation layer objects to {export.path}:\n{messages[0]}")
     if validate:
