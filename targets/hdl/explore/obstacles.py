@@ -65,8 +65,8 @@ def obstacle(search: IntervalSearch, interval: int) -> str | None:
                 f"{quoted(stage.label)} takes {stage.trip_count:,} steps of {stage.period:,} "
                 "cycles, since each has to wait for the one before"
             )
-        node = design.network.nodes.get(stage)
-        is_configured = node and any(x.matches(node) for x in request.overrides)
+        slow = design.network.nodes.get(stage)
+        is_configured = slow and any(x.matches(slow) for x in request.overrides)
         blame = "with the config's choices, " if is_configured else ""
         return f"{blame}{quoted(stage.label)} takes {stage.cycles:,} cycles"
     return None if search.fits(design) else shortage(search, design)
