@@ -196,3 +196,11 @@ def test_refusals_name_their_cause(tmp_path):
     ):
         with pytest.raises(hwexport.InputError, match="--reloadable"):
             hwexport.verilog(path, tmp_path / "new", calib=calib, reloadable=True, **options)
+
+
+def test_edits_that_the_new_folder_lacks_are_named(cores, tmp_path):
+    folder = shutil.copytree(cores[0], tmp_path / "edited")
+    with (folder / "rtl/model.v").open("a") as source:
+        source.write("// mine\n")
+    (note,) = hwexport.weights(folder, cores[1] / "model.hwx", tmp_path / "new")["notes"]
+    assert note == f"{folder / 'rtl/model.v'} has your edits, which {tmp_path / 'new'} lacks"
