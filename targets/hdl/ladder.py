@@ -13,7 +13,7 @@ from hwexport.targets.hdl.explore.designer import Design
 from hwexport.targets.hdl.explore.search import IntervalSearch
 from hwexport.targets.hdl.figures import resources
 from hwexport.targets.hdl.options import VerilogOptions
-from hwexport.targets.hdl.planning import Plan, plan_as_asked
+from hwexport.targets.hdl.planning import PlannedDesign, plan_as_asked
 from hwexport.targets.hdl.unrolled.design import Unrolled
 
 _MAX_STEPS = 12
@@ -23,7 +23,7 @@ _FLAT = 0.95
 """A ladder ends when two steps together leave this much of the cost."""
 
 
-def _plan(model: Model, options: VerilogOptions, ii: int | None) -> Plan:
+def _plan(model: Model, options: VerilogOptions, ii: int | None) -> PlannedDesign:
     return plan_as_asked(model, options.model_copy(update={"ii": ii}))
 
 

@@ -14,27 +14,27 @@ from hwexport.targets.hdl.request import Request
 from hwexport.targets.hdl.unrolled.design import Unrolled
 
 
-class Plan(NamedTuple):
+class PlannedDesign(NamedTuple):
     design: Design | Unrolled | SharedDesign
     request: Request
     """The request with all that the model and the board imply."""
 
 
-def _plan(model: Model, options: VerilogOptions) -> Plan:
+def _plan(model: Model, options: VerilogOptions) -> PlannedDesign:
     graph = model.graph
     request = options.request().with_states_of(model)
     if not request.board:
-        return Plan(plan_with_ports(graph, request), request)
+        return PlannedDesign(plan_with_ports(graph, request), request)
     board = find_board(request.board)
     if isinstance(board, ZynqBoard):
         request = with_dma_width(graph, request, board)
     design = plan_for_board(graph, request, board)
     if isinstance(design, SharedDesign):
         check_memory_size(design.size_bytes, board)
-    return Plan(design, request)
+    return PlannedDesign(design, request)
 
 
-def plan_as_asked(model: Model, options: VerilogOptions) -> Plan:
+def plan_as_asked(model: Model, options: VerilogOptions) -> PlannedDesign:
     """A board implies its DRAM if the model needs it. That can change the clock and the link."""
     if model.states and options.resync:
         raise InputError(
