@@ -197,9 +197,12 @@ class WgpuRuntime:
         commands.end()
 
     def _encode(self) -> list[Any]:
-        """The command buffer of each submission of a run. WebGPU lets it be used only once."""
+        """An encoder for each submission of a run. WebGPU lets it be used only once.
+
+        It is not finished yet, since wgpu leaks a command buffer that is never submitted.
+        """
         device = self._device
-        commands = []
+        earlier = []
         states = list(zip(self.plan.states, self._states))
         encoder = device.create_command_encoder()
         for state, buffer in states:
@@ -207,7 +210,7 @@ class WgpuRuntime:
             encoder.copy_buffer_to_buffer(buffer, 0, self._arena, start, buffer.size)
         for steps in self._submissions[:-1]:
             self._record(encoder, steps)
-            commands.append(encoder.finish())
+            earlier.append(encoder)
             encoder = device.create_command_encoder()
         self._record(encoder, self._submissions[-1])
         for state, buffer in states:
@@ -217,7 +220,7 @@ class WgpuRuntime:
             encoder.copy_buffer_to_buffer(
                 self._arena, 4 * offset_words, self._readback, start, size
             )
-        return [*commands, encoder.finish()]
+        return [*earlier, encoder]
 
     def _release_results(self) -> None:
         """Unmap what the last run has read, or was waiting for when it was interrupted."""
@@ -236,8 +239,8 @@ class WgpuRuntime:
                 queue.write_buffer(self._arena, 4 * region.offset_words, data)
             ready = self._ready or self._encode()
             self._ready = []
-            for commands in ready:
-                queue.submit([commands])
+            for encoder in ready:
+                queue.submit([encoder.finish()])
             self._mapping = self._readback.map_async(_READ)
             self._ready = self._encode()  # the next run's, while the device works
             self._mapping.sync_wait()

@@ -11,7 +11,8 @@ _RUN = """async ([folder, inputs, raw]) => {
   const parse = (texts) => texts.map(raw ? BigInt : Number);
   const outputs = await model.run(new Map(inputs.map(([name, x]) => [name, parse(x)])), { raw });
   model.close();
-  return Object.entries(outputs).map(([name, y]) => [name, Array.from(y, String)]);
+  const text = (x) => (Object.is(x, -0) ? "-0" : String(x));
+  return Object.entries(outputs).map(([name, y]) => [name, Array.from(y, text)]);
 }"""
 
 

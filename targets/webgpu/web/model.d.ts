@@ -1,5 +1,6 @@
 /** Values in row-major order. Samples follow each other. */
-export type InputValues = ArrayLike<number> | ArrayLike<bigint> | ArrayLike<boolean>;
+export type InputValues =
+  OutputValues | Uint8ClampedArray | readonly number[] | readonly bigint[] | readonly boolean[];
 
 /** The array for the ONNX type. float16 comes in a Float32Array, and bool in a Uint8Array. */
 export type OutputValues =

@@ -97,7 +97,7 @@ async function download(folder) {
 function submissionsOf({ dispatches, submission_work: limit }) {
   const submissions = [[]];
   let total = 0;
-  for (let first = 0; first < dispatches.length; ) {
+  for (let first = 0; first < dispatches.length;) {
     const { repeat } = dispatches[first];
     const stop = first + (repeat?.dispatches ?? 1);
     for (let iteration = 0; iteration < (repeat?.times ?? 1); iteration++) {
@@ -319,7 +319,7 @@ class Model {
       if (values === undefined && port.info.noise) return undefined;
       if (values === undefined) port.refuse("is missing. Give an array for each input, by name");
       const samples = values?.length / port.size;
-      if (!Number.isInteger(samples) || samples < 1) {
+      if (!values?.slice || !Number.isInteger(samples) || samples < 1) {
         port.refuse(`needs a flat array of ${port.size} values for each sample`);
       }
       count ??= samples;

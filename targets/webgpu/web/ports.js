@@ -27,19 +27,32 @@ const INTEGER_ARRAYS = {
   uint64: BigUint64Array,
 };
 const LARGEST_HALF = 65504;
-const { fround } = Math;
+/** Doubles near this have no bits after the point, so adding it rounds. */
+const NO_FRACTION = 1.5 * 2 ** 52;
 
 /** The nearest integer. A tie goes to the even one. */
 function rint(x) {
-  const nearest = Math.round(x);
-  return nearest - x === 0.5 && nearest % 2 ? nearest - 1 : nearest;
+  if (Math.abs(x) < 2 ** 51) return x + NO_FRACTION - NO_FRACTION;
+  return Number.isInteger(x) ? x : 2 * Math.round(x / 2); // only halves are left up here
 }
 
 /** The nearest float16. Not every browser has Math.f16round. */
 function roundToHalf(x) {
   const step = 2 ** (Math.max(Math.floor(Math.log2(Math.abs(x))), -14) - 10);
-  const rounded = rint(x / step) * step;
+  const rounded = Math.sign(x) * rint(Math.abs(x) / step) * step;
   return Math.abs(rounded) > LARGEST_HALF ? rounded * Infinity : rounded;
+}
+
+const asNumber = (x) => (["number", "bigint", "boolean"].includes(typeof x) ? Number(x) : NaN);
+
+/** Clamp the codes, and put each in its place. */
+function scatter(numbers, min, max, places, codes) {
+  for (let i = 0; i < numbers.length; i++) {
+    if (numbers[i] < min) numbers[i] = min;
+    if (numbers[i] > max) numbers[i] = max;
+  }
+  const clamped = codes instanceof BigInt64Array ? Array.from(numbers, BigInt) : numbers;
+  for (let i = 0; i < clamped.length; i++) codes[places[i]] = clamped[i];
 }
 
 function drawNoise(kind) {
@@ -75,7 +88,6 @@ export class Packing {
     this.length = rows * this.planes * this.lanes;
     this.bytes = (this.length * bits) / 8;
     this.Codes = CODE_ARRAYS[bits][Number(signed)];
-    this.asCode = bits === 64 ? BigInt : Number;
   }
 
   place(index) {
@@ -87,7 +99,7 @@ export class Packing {
   }
 
   filled(code) {
-    return new this.Codes(this.length).fill(this.asCode(code));
+    return new this.Codes(this.length).fill(this.bits === 64 ? BigInt(code) : code);
   }
 }
 
@@ -96,6 +108,7 @@ export class Port {
   #entry;
   #places;
   #scales;
+  #numbers;
 
   constructor(entry, batch) {
     const indices = arrangedIndices(entry.shape, entry.layout);
@@ -108,7 +121,7 @@ export class Port {
     this.#places = new Int32Array(batch * size).map((_, i) =>
       this.packing.place(i - (i % size) + indices[i % size]),
     );
-    this.#scales = Float64Array.from(indices, (index) => scales[index % scales.length]);
+    this.#scales = new Float64Array(size).map((_, i) => scales[indices[i] % scales.length]);
     const largest = scales.reduce((a, b) => Math.max(a, b));
     const range = [entry.min, entry.max].map((code) => largest * (code - entry.zero_point));
     const { name, dtype, shape, noise } = entry;
@@ -129,48 +142,57 @@ export class Port {
     return Float64Array.from({ length: count * this.size }, () => drawNoise(this.#entry.noise));
   }
 
-  /** A function from a real value and its scale to a code, which is not yet clamped. */
-  #quantizer() {
+  /** A sample as doubles, once it is known to be usable. */
+  #checked(sample, raw) {
+    const { min, max } = this.#entry;
+    const areCodes = raw || this.#isExact;
+    const numbers = (this.#numbers ??= new Float64Array(this.size));
+    const isTyped = ArrayBuffer.isView(sample) && typeof sample[0] === "number";
+    numbers.set(isTyped ? sample : Array.from(sample, asNumber));
+    for (let i = 0; i < numbers.length; i++) {
+      const x = numbers[i];
+      if (!Number.isFinite(x)) this.refuse(`holds ${sample[i]}, which is not a finite number`);
+      if (areCodes && !(Number.isInteger(x) && x >= min && x <= max)) {
+        this.refuse(`holds ${x}, and takes whole numbers from ${min} to ${max}`);
+      }
+    }
+    return numbers;
+  }
+
+  /** Replace real values by their codes, which are not yet clamped. */
+  #quantize(x) {
     const { dtype, rounding, zero_point: zero } = this.#entry;
+    const scales = this.#scales;
     const whole = Math.floor(zero);
     const fraction = zero - whole;
     if (rounding === "sticky") {
-      return (x, scale) => {
-        const half = (x / scale + zero) / 2;
-        return Math.floor(half) + Math.ceil(half);
-      };
+      for (let i = 0; i < x.length; i++) {
+        const half = (x[i] / scales[i] + zero) / 2;
+        x[i] = Math.floor(half) + Math.ceil(half);
+      }
+    } else if (["float16", "float32"].includes(dtype) && this.packing.bits <= 16) {
+      for (let i = 0; i < x.length; i++) {
+        const quotient = Math.fround(Math.fround(x[i]) / Math.fround(scales[i]));
+        const rounded = rint(Math.fround(quotient + Math.fround(fraction)));
+        x[i] = Math.fround(rounded + Math.fround(whole));
+      }
+    } else {
+      for (let i = 0; i < x.length; i++) x[i] = rint(x[i] / scales[i] + fraction) + whole;
     }
-    if (["float16", "float32"].includes(dtype) && this.packing.bits <= 16) {
-      return (x, scale) => {
-        const quotient = fround(fround(x) / fround(scale));
-        return fround(rint(fround(quotient + fround(fraction))) + fround(whole));
-      };
-    }
-    return (x, scale) => rint(x / scale + fraction) + whole;
   }
 
   /** The packed codes of one batch, from the sample `first` on. The last sample fills it up. */
   pack(values, first, raw) {
     const { min, max } = this.#entry;
-    const { Codes, length, asCode } = this.packing;
     const { size } = this;
     const places = this.#places;
-    const scales = this.#scales;
-    const codes = new Codes(length);
-    const quantize = this.#quantizer();
-    const areCodes = raw || this.#isExact;
+    const codes = new this.packing.Codes(this.packing.length);
     for (let slot = 0; slot < places.length; slot += size) {
       const start = Math.min(first * size + slot, values.length - size);
-      for (let i = 0; i < size; i++) {
-        const value = values[start + i];
-        const x = typeof value === "bigint" || typeof value === "boolean" ? Number(value) : value;
-        if (!Number.isFinite(x)) this.refuse(`holds ${value}, which is not a finite number`);
-        if (areCodes && !(Number.isInteger(x) && x >= min && x <= max)) {
-          this.refuse(`holds ${value}, and takes whole numbers from ${min} to ${max}`);
-        }
-        const code = raw ? value : Math.min(Math.max(quantize(x, scales[i]), min), max);
-        codes[places[slot + i]] = asCode(code);
-      }
+      const sample = values.subarray?.(start, start + size) ?? values.slice(start, start + size);
+      const numbers = this.#checked(sample, raw);
+      if (!raw) this.#quantize(numbers);
+      scatter(numbers, min, max, places.subarray(slot), codes);
     }
     return codes;
   }

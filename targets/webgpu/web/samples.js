@@ -77,13 +77,19 @@ export function openNpz(bytes) {
   if (end < 0) throw new Error("it is cut short");
   const arrays = new Map();
   for (let entry = long(end + 16), left = short(end + 10); left; left--) {
-    const name = new TextDecoder().decode(bytes.subarray(entry + 46).subarray(0, short(entry + 28)));
+    const name = new TextDecoder().decode(
+      bytes.subarray(entry + 46).subarray(0, short(entry + 28)),
+    );
     const isDeflated = short(entry + 10) !== 0;
     const size = long(entry + 20);
     const local = long(entry + 42);
     if (size === ZIP64_MARK || local === ZIP64_MARK) throw new Error("it is too large");
-    const data = bytes.subarray(local + 30 + short(local + 26) + short(local + 28)).subarray(0, size);
-    arrays.set(name.replace(/\.npy$/, ""), async () => parseNpy(isDeflated ? await inflate(data) : data));
+    const data = bytes
+      .subarray(local + 30 + short(local + 26) + short(local + 28))
+      .subarray(0, size);
+    arrays.set(name.replace(/\.npy$/, ""), async () =>
+      parseNpy(isDeflated ? await inflate(data) : data),
+    );
     entry += 46 + short(entry + 28) + short(entry + 30) + short(entry + 32);
   }
   return arrays;
@@ -105,12 +111,15 @@ function parseRows(text, size) {
   if (marked.length && marked.every((cell) => /^[-+]?[1-9]\d{0,2},\d{3}$/.test(cell))) {
     throw new Error(`the comma in ${marked[0]} could be a decimal mark or group thousands`);
   }
+  const hasFractions = marked.length > 0 || text.includes(".");
   const values = [];
   rows.forEach((row, index) => {
     const cells = row.map((cell) => cell.replace(",", "."));
     const word = cells.find((cell) => !NUMBER.test(cell));
-    const isHeader = !values.length && !cells.some((cell) => NUMBER.test(cell));
-    if (!cells.length || isHeader) return;
+    // pandas numbers the columns that have no name.
+    const countsColumns = size > 1 && hasFractions && cells.every((cell, i) => cell === String(i));
+    const isHeader = countsColumns || !cells.some((cell) => NUMBER.test(cell));
+    if (!cells.length || (isHeader && !values.length)) return;
     if (word) throw new Error(`row ${index + 1} has "${word.slice(0, 20)}", which is not a number`);
     if (cells.length !== size) {
       throw new Error(`row ${index + 1} has ${cells.length} values, and a sample has ${size}`);
@@ -137,7 +146,8 @@ export async function readSamples(file, ports) {
   const bytes = new Uint8Array(await file.arrayBuffer());
   const needed = ports.filter((port) => !port.noise);
   if (!startsWith(bytes, "PK")) {
-    if (needed.length !== 1) throw new Error("this model needs an .npz with an array for each input");
+    if (needed.length !== 1)
+      throw new Error("this model needs an .npz with an array for each input");
     const [port] = needed;
     const values = startsWith(bytes, "\x93NUMPY")
       ? checkedValues(parseNpy(bytes), port)

@@ -135,6 +135,8 @@ def test_conversions_give_the_reference_s_bits(blank, root, tmp_path):
         (replace(plain, dtype="int64", scale=1.0, zero_point=0), 2**31 - 1, {}),
     ]
     values = tuple(Value((10, 3), Bounds.of(-top, top).per_channel((10, 3))) for _, top, _ in cases)
+    values += (Value((10, 3), Bounds.of(0, 2**32 - 1).per_channel((10, 3))),)  # stored in 64 bits
+    cases.append((replace(plain, dtype="float64"), 2**32, {}))
     inputs = tuple(replace(x, name=f"x{i}") for i, (x, _, _) in enumerate(cases))
     outputs = tuple(replace(x, name=f"y{i}", **y) for i, (x, _, y) in enumerate(cases))
     builder = Builder(integer=True)
@@ -219,9 +221,11 @@ def test_the_page_takes_an_image(demo, root):
 def test_the_page_takes_samples_as_people_save_them(demo, root):
     x = np.random.default_rng(0).integers(0, 65, (2, 3, 8, 10)) / 64
     rows = [";".join(map(str, row)).replace(".", ",") for row in x.reshape(2, -1)]
+    numbered = ",".join(map(str, range(x[0].size)))
     files = {
         "a.npz": written(np.savez_compressed, x=x.astype("f2"), labels=np.array(["cat", "dog"])),
         "b.npy": written(np.save, np.asfortranarray(x.astype(">f4"))),
+        "pandas.csv": written(np.savetxt, x.reshape(2, -1), "%g", ",", "\n", numbered, "", ""),
         "c.csv": "\r\n".join(["red;green", *rows, ""]).encode("utf-16"),
     }
     for name, data in files.items():
