@@ -1,5 +1,6 @@
 """Finds wgpu's adapters, chooses one, and gives its device."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from functools import cache
@@ -55,10 +56,21 @@ def adapters() -> list[Adapter]:
     return found
 
 
+@cache
+def _first_process() -> int:
+    """The process that first asked for an adapter. A forked copy lacks the driver's threads."""
+    return os.getpid()
+
+
 def choose_adapter(wanted: str | None) -> Adapter:
     """The adapter with this index or part of a name, or else the best kind's newest driver."""
     if wanted == "":
         raise InputError("--device needs a name or an index; `hwexport tools` lists them.")
+    if _first_process() != os.getpid():
+        raise ToolError(
+            "This process was forked after its parent opened WebGPU, which cannot go on in a copy. "
+            "Start workers with multiprocessing.get_context('spawn')."
+        )
     found = adapters()
     if not found:
         raise ToolError(f"There is no WebGPU adapter. {libraries.driver_advice()}")

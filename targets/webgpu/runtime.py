@@ -21,6 +21,7 @@ from hwexport.targets.webgpu.adapters import TIMESTAMPS, Adapter, device_of, tic
 from hwexport.targets.webgpu.plan import ITERATION_STRIDE, WgslPlan
 
 _MAX_QUERIES = 4096
+_READBACK = "MAP_READ|COPY_DST"
 _READ = "READ_NOSYNC"
 """With plain `READ`, wgpu first makes an empty submission, to flush writes that we never leave."""
 _ACCESS = {"arena": "storage", "weights": "read-only-storage"}
@@ -29,7 +30,7 @@ _Step = tuple[int, int | None]
 """The index of a dispatch, and its iteration if it is repeated."""
 
 
-class _Pipeline(NamedTuple):
+class _BoundKernel(NamedTuple):
     handle: Any
     bindings: Any
 
@@ -71,7 +72,7 @@ class WgpuRuntime:
         self._submissions = submissions(plan)
         self._buffers: list[Any] = []
         self._ready: list[Any] = []
-        self._mapping: Any = None
+        self._is_running = False
         self._device: Any = None
         try:
             with self._reporting("loading the export"):
@@ -100,7 +101,7 @@ class WgpuRuntime:
         self._ready = []
         while self._buffers:
             self._buffers.pop().destroy()
-        self._pipelines: list[_Pipeline] = []
+        self._pipelines: list[_BoundKernel] = []
         self._iterations = None
         self._device = None
 
@@ -118,7 +119,7 @@ class WgpuRuntime:
         regions = {region.offset_words: _bytes(region) for region in plan.outputs}
         starts = itertools.accumulate(regions.values(), initial=0)
         self._results = dict(zip(regions, zip(starts, regions.values())))
-        self._readback = self._buffer(sum(regions.values()), "MAP_READ|COPY_DST")
+        self._readback = self._buffer(sum(regions.values()), _READBACK)
         # WebGPU cannot copy within a buffer, so each state waits in one of its own.
         self._states = [self._buffer(_bytes(x.input), "COPY_SRC|COPY_DST") for x in plan.states]
 
@@ -144,7 +145,7 @@ class WgpuRuntime:
                     )
                 except (wgpu().GPUValidationError, ValueError) as error:
                     raise TargetError(f"{name} is not a valid kernel:\n{error}") from None
-            self._pipelines.append(_Pipeline(handles[key], group))
+            self._pipelines.append(_BoundKernel(handles[key], group))
 
     def _bind_group(self, bindings: Sequence[Binding]) -> tuple[Any, Any]:
         """Its layout, and the group."""
@@ -222,18 +223,20 @@ class WgpuRuntime:
             )
         return [*earlier, encoder]
 
-    def _release_results(self) -> None:
-        """Unmap what the last run has read, or was waiting for when it was interrupted."""
-        mapping, self._mapping = self._mapping, None
-        if mapping:
-            mapping.sync_wait()
-            self._readback.unmap()
+    def _recover(self) -> None:
+        """After an interrupt the results may be mapped, and wgpu aborts if they are copied to."""
+        self._ready = []
+        old = self._readback
+        self._readback = self._buffer(old.size, _READBACK)
+        old.destroy()
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """The codes of one batch, in and out. Outputs come as [row, channel]."""
         queue = self._open_device().queue
         with self._reporting("running"):
-            self._release_results()
+            if self._is_running:
+                self._recover()
+            self._is_running = True
             for region, data, codes in zip(self.plan.inputs, self._inputs, inputs):
                 write_codes(region.packing.view(data, 0), codes)
                 queue.write_buffer(self._arena, 4 * region.offset_words, data)
@@ -241,10 +244,12 @@ class WgpuRuntime:
             self._ready = []
             for encoder in ready:
                 queue.submit([encoder.finish()])
-            self._mapping = self._readback.map_async(_READ)
+            mapping = self._readback.map_async(_READ)
             self._ready = self._encode()  # the next run's, while the device works
-            self._mapping.sync_wait()
+            mapping.sync_wait()
             results = np.frombuffer(self._readback.read_mapped(), np.uint8)
+            self._readback.unmap()
+            self._is_running = False
         outputs = []
         for region in self.plan.outputs:
             start, _ = self._results[region.offset_words]

@@ -113,7 +113,16 @@ def test_sessions_share_a_device_and_outlast_an_interrupt(made, site, monkeypatc
         threads = threading.active_count()
         hwexport.run(site, samples)
         assert threading.active_count() == threads, "each device leaves a thread behind"
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(WgpuRuntime, "_encode", mock.Mock(side_effect=KeyboardInterrupt))
-            session.run(samples[:3])
-        np.testing.assert_equal(session.run(samples[3:]), expected)
+        buffer = adapters.wgpu().backends.wgpu_native.GPUBuffer
+        for place in (WgpuRuntime, "_encode"), (buffer, "read_mapped"), (buffer, "unmap"):
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(*place, mock.Mock(side_effect=KeyboardInterrupt))
+                session.run(samples[:3])
+            np.testing.assert_equal(session.run(samples[3:]), expected)
+
+
+def test_a_forked_process_is_refused(site, monkeypatch):
+    adapters.choose_adapter(None)
+    monkeypatch.setattr(adapters, "os", mock.Mock(getpid=lambda: -1))
+    with pytest.raises(hwexport.ToolError, match="was forked"):
+        hwexport.load(site)
