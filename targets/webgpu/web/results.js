@@ -56,13 +56,14 @@ export function heading(port) {
   return element("h3", "", element("bdi", "", port.name), " ", type);
 }
 
-/** With `ranks`, a vector is taken to hold scores. */
+/** With `ranks`, a vector is taken to hold scores, unless its type is one for indices. */
 export function tensorView(port, samples, index, { ranks = false, bgr = false } = {}) {
   const values = samples.slice(index * port.size, (index + 1) * port.size);
   const layout = imageLayout(port);
   const isVector = port.shape.filter((length) => length !== 1).length === 1;
+  const holdsIndices = /^(u?int(32|64)|bool)$/.test(port.dtype);
   let parts;
   if (layout) parts = [picture(values, layout, bgr)];
-  else parts = ranks && isVector ? bars(values) : listing(values);
+  else parts = ranks && isVector && !holdsIndices ? bars(values) : listing(values);
   return element("div", "tensor", heading(port), ...parts);
 }

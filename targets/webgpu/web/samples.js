@@ -102,16 +102,20 @@ function decodeText(bytes) {
 
 /** Where semicolons or tabs part the values, a comma is a decimal mark. Headers are skipped. */
 function parseRows(text, size) {
-  const lines = text.split(/\r\n|\r|\n/);
+  const lines = text.split(/\r\n|\r|\n/).map((line) => line.replace(/#.*/, ""));
   const last = lines.findLast((line) => /\d/.test(line)) ?? "";
   const separator = [";", "\t", ","].find((mark) => last.includes(mark)) ?? /\s+/;
   const cellsOf = (line) => line.split(separator).map((x) => x.replaceAll('"', "").trim());
-  const rows = lines.map((line) => cellsOf(line).filter(Boolean));
+  const table = lines.map((line) => cellsOf(typeof separator === "string" ? line : line.trim()));
+  // Empty columns around the table are dropped. An empty cell within it is a missing value.
+  const firsts = table.map((row) => row.findIndex(Boolean)).filter((at) => at >= 0);
+  const margin = firsts.reduce((a, b) => Math.min(a, b), Infinity);
+  const rows = table.map((row) => row.slice(margin, row.findLastIndex(Boolean) + 1));
   const marked = rows.flat().filter((cell) => /^[-+]?\d*,\d+$/.test(cell));
   if (marked.length && marked.every((cell) => /^[-+]?[1-9]\d{0,2},\d{3}$/.test(cell))) {
     throw new Error(`the comma in ${marked[0]} could be a decimal mark or group thousands`);
   }
-  const hasFractions = marked.length > 0 || text.includes(".");
+  const hasFractions = marked.length > 0 || lines.some((line) => line.includes("."));
   const values = [];
   rows.forEach((row, index) => {
     const cells = row.map((cell) => cell.replace(",", "."));
@@ -120,6 +124,7 @@ function parseRows(text, size) {
     const countsColumns = size > 1 && hasFractions && cells.every((cell, i) => cell === String(i));
     const isHeader = countsColumns || !cells.some((cell) => NUMBER.test(cell));
     if (!cells.length || (isHeader && !values.length)) return;
+    if (word === "") throw new Error(`row ${index + 1} has an empty cell`);
     if (word) throw new Error(`row ${index + 1} has "${word.slice(0, 20)}", which is not a number`);
     if (cells.length !== size) {
       throw new Error(`row ${index + 1} has ${cells.length} values, and a sample has ${size}`);

@@ -226,6 +226,7 @@ def test_the_page_takes_samples_as_people_save_them(demo, root):
         "a.npz": written(np.savez_compressed, x=x.astype("f2"), labels=np.array(["cat", "dog"])),
         "b.npy": written(np.save, np.asfortranarray(x.astype(">f4"))),
         "pandas.csv": written(np.savetxt, x.reshape(2, -1), "%g", ",", "\n", numbered, "", ""),
+        "numpy.txt": written(np.savetxt, x.reshape(2, -1), "%9g", header="run 2"),
         "c.csv": "\r\n".join(["red;green", *rows, ""]).encode("utf-16"),
     }
     for name, data in files.items():
@@ -235,6 +236,7 @@ def test_the_page_takes_samples_as_people_save_them(demo, root):
         "array of 2×8×10×3": written(np.save, x.transpose(0, 2, 3, 1)),  # noqa: RUF001
         "cut short": files["a.npz"][:-30],
         "row 2 has 3 values": b"a,b,c\n1,2,3\n",
+        "row 1 has an empty cell": b"1,," + b"1," * 239,
         "holds NaN": written(np.save, x * np.nan),
     }
     for cause, data in refused.items():
