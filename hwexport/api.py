@@ -75,6 +75,11 @@ def webgpu(model: AnyModel, output: AnyPath | None = None, **options: Any) -> Re
     return _export("webgpu", model, output, options)
 
 
+def c(model: AnyModel, output: AnyPath | None = None, **options: Any) -> Report:
+    """Export C source with no runtime, a CMake file, an example and a self-test to a folder."""
+    return _export("c", model, output, options)
+
+
 def verilog(model: AnyModel, output: AnyPath | None = None, **options: Any) -> Report:
     """Export a Verilog pipeline to a folder."""
     return _export("verilog", model, output, options)
@@ -172,7 +177,7 @@ def bitstream(path: AnyPath) -> Report:
 
 
 def bench(path: AnyPath, *, device: AnyDevice = None) -> Report:
-    """Time a SPIR-V or WebGPU export from host array to host array, and kernel by kernel."""
+    """Time a SPIR-V, WebGPU or C export from host array to host array, and kernel by kernel."""
     return report_of(measuring.bench(_stored(path), _device(device)), summary.timing)
 
 

@@ -9,13 +9,14 @@ from hwexport.bundle.manifest import read_manifest
 from hwexport.config.gathering import OptionsType, gather
 from hwexport.errors import InputError
 from hwexport.targets.base import Target
+from hwexport.targets.c.target import C
 from hwexport.targets.hdl.target import VERILOG
 from hwexport.targets.spirv.target import SPIRV
 from hwexport.targets.webgpu.target import WEBGPU
 
 AnyTarget = Target[Any, Any]
 
-TARGETS: dict[str, AnyTarget] = {target.name: target for target in (SPIRV, VERILOG, WEBGPU)}
+TARGETS: dict[str, AnyTarget] = {target.name: target for target in (SPIRV, VERILOG, WEBGPU, C)}
 
 
 def target_of(folder: Path) -> AnyTarget:

@@ -105,7 +105,7 @@ def read_typed_manifest(folder: Path, figures: type[F]) -> Manifest[F]:
     except OSError:
         raise InputError(
             f"{folder} is not an export folder: it has no {MANIFEST}. Make one with "
-            "`hwexport spirv`, `hwexport webgpu` or `hwexport verilog`."
+            "`hwexport spirv`, `hwexport webgpu`, `hwexport c` or `hwexport verilog`."
         ) from None
     except ValidationError:
         raise InputError(

@@ -125,6 +125,43 @@ def webgpu(
 
 @app.command(
     epilog=_examples(
+        "c model.onnx --calib samples.npz --verify",
+        "c model.hwx --cpu cortex-m4 --name wake_word -o firmware/model",
+    )
+)
+@takes_model_options
+def c(
+    model: ModelArgument,
+    output: OutputOption = None,
+    cpu: Annotated[
+        str | None,
+        Option(
+            "--cpu",
+            metavar="CPU",
+            help="native (this machine, the default), portable, avx2, avx512, neon or cortex-m4.",
+        ),
+    ] = None,
+    name: Annotated[
+        str | None,
+        Option(
+            "--name",
+            metavar="NAME",
+            help="The prefix of the C files and functions (default: from the model's file name).",
+        ),
+    ] = None,
+    verify: VerifyOption = False,
+    as_json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Export C source that needs no runtime, for a processor or a microcontroller."""
+    from hwexport.cli import actions
+
+    options |= {"cpu": cpu, "name": name, "verify": verify or None}
+    actions.export("c", model, output, options, as_json)
+
+
+@app.command(
+    epilog=_examples(
         "verilog model.onnx --calib samples.npz --part xc7z020",
         "verilog model.hwx --fps 1000 --clock 150 -o core",
         "verilog small.onnx --ii 1 --interface plain",
@@ -339,7 +376,7 @@ def run(
         str | None,
         Option(
             metavar="ENGINE",
-            help="reference, vulkan, webgpu, verilator, cocotb, icarus, board or board-sim.",
+            help="reference, vulkan, webgpu, c, verilator, cocotb, icarus, board or board-sim.",
         ),
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Take and give integer codes.")] = False,
@@ -367,7 +404,8 @@ def verify(
     on: Annotated[
         str | None,
         Option(
-            metavar="ENGINE", help="vulkan, webgpu, verilator, cocotb, icarus, board or board-sim."
+            metavar="ENGINE",
+            help="vulkan, webgpu, c, verilator, cocotb, icarus, board or board-sim.",
         ),
     ] = None,
     device: DeviceOption = None,
@@ -382,7 +420,7 @@ def verify(
 
 @app.command(epilog=_examples("bench kernels --device 0"))
 def bench(path: FolderArgument, device: DeviceOption = None, as_json: JsonOption = False) -> None:
-    """Time a SPIR-V or WebGPU export, in total and per kernel."""
+    """Time a SPIR-V, WebGPU or C export, in total and per kernel."""
     from hwexport.cli import actions
 
     actions.bench(path, device, as_json)

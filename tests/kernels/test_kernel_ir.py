@@ -11,7 +11,7 @@ from hwexport.ir.ops.pointwise import Pointwise
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.traits import Trait
 from hwexport.kernels.codegen.builder import KernelBuilder
-from hwexport.kernels.codegen.ir import Opcode, varying_values
+from hwexport.kernels.codegen.ir import CPU_ONLY, Opcode, varying_values
 from hwexport.kernels.codegen.primitives import ELEMENT_RULES
 from hwexport.kernels.fusion import partition
 from hwexport.kernels.profiles import PROFILES
@@ -41,7 +41,7 @@ class Rectify(Pointwise):
 
 
 def test_every_opcode_has_a_rule_in_the_spirv_renderer():
-    assert set(renderer.RULES) == set(Opcode)
+    assert set(renderer.RULES) == set(Opcode) - CPU_ONLY
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -81,6 +81,10 @@ class ElementEmitter:
     def from_cell(self, x: Value, words: Sequence[Ref], lane: Index) -> Int:
         return self.unpack(words, self.layout(x).bits, lane, x.bounds)
 
+    def stored(self, x: Value, row: Index, channel: Index) -> Int:
+        plane, lane = divmod(channel, Packing.of(x).lanes)
+        return self.from_cell(x, self.cell(x, row, plane), lane)
+
     def to_cell(self, x: Value, lanes: Sequence[Int]) -> list[Ref]:
         builder = self.builder
         bits = element_bits(x.bounds)
@@ -150,8 +154,7 @@ class ElementEmitter:
                 node = self._producers[x]
                 found = ELEMENT_RULES[node.op](self, node, (row, channel))
             else:
-                plane, lane = divmod(channel, Packing.of(x).lanes)
-                found = self.from_cell(x, self.cell(x, row, plane), lane)
+                found = self.stored(x, row, channel)
             found = found.within(x.bounds.min, x.bounds.max)
             self.provide(x, row, channel, found)
         return found

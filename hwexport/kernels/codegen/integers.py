@@ -229,13 +229,15 @@ class RunningTotal:
     A partial sum may wrap, because the final sum is still right modulo the accumulator's width.
     """
 
-    def __init__(self, builder: KernelBuilder, kind: Combine, lo: int, hi: int) -> None:
+    def __init__(
+        self, builder: KernelBuilder, kind: Combine, lo: int, hi: int, start: Int | None = None
+    ) -> None:
         self.builder = builder
         self.kind = kind
         self.lo = lo
         self.hi = hi
         self.wide = not fits_word(lo, hi)
-        start = Int.of(builder, lo if kind == "max" else 0)
+        start = start or Int.of(builder, lo if kind == "max" else 0)
         words = (start.low, start.high)[: words_for(lo, hi)]
         self._variables = [builder.variable(word) for word in words]
         self._current: Int | None = None
@@ -257,6 +259,12 @@ class RunningTotal:
             term = builder.emit(Opcode.MULTIPLY, x.low, factor.low) if factor else x.low
             word = builder.emit(Opcode.ADD, total.low, term)
             self._current = Int(builder, (word,), self.lo, self.hi)
+
+    def apply(self, intrinsic: str, *words: Ref) -> None:
+        """Replace a total of one word by an `INTRINSIC` of it and the words."""
+        total = self._current or self._read()
+        word = self.builder.emit(Opcode.INTRINSIC, total.low, *words, attribute=intrinsic)
+        self._current = Int(self.builder, (word,), self.lo, self.hi)
 
     def commit(self) -> None:
         """Store the total to its variables. Call this at the end of the loop's body."""

@@ -102,6 +102,20 @@ class BindingSlot(NamedTuple):
     """Whether an invocation loads words that others of its workgroup stored before a barrier."""
 
 
+class Access(NamedTuple):
+    """The element at byte `offset + sum(term * factor)` of a buffer. It need not be aligned."""
+
+    buffer: str
+    kind: str
+    """u8, i8, u16, i16 or i32, or i8x2 for two signed bytes that widen to halves of a word."""
+    factors: tuple[int, ...]
+    offset: int
+    last: int
+    """The greatest byte offset that a lane in use can have."""
+    lanes: int = 1
+    """How many lanes a `WRITE` stores. Those of a `READ` that are not in use get arbitrary data."""
+
+
 class Opcode(Enum):
     """Each opcode is described as `(operands) [attribute] -> type of the result`.
 
@@ -231,10 +245,22 @@ class Opcode(Enum):
     FRAGMENT_MULTIPLY_ADD = auto()
     """(left, right, sum: T) -> T: left @ right + sum. It wraps modulo 2^32."""
 
+    # Only for a CPU, where a workgroup is one SIMD vector. `targets/c/routine.py` emits these.
+
+    READ = auto()
+    """(the terms of an address: WORD, ...) [`Access`] -> WORD. An element, widened to a word."""
+    WRITE = auto()
+    """(WORD, the terms of an address: WORD, ...) [`Access`] -> VOID. Stores its low bytes."""
+    INTRINSIC = auto()
+    """(WORD, ...) [name] -> WORD. A pure function that the instruction set's header defines."""
+    ACROSS_LANES = auto()
+    """(WORD) ["sum" or "max"] -> WORD. The same in all invocations. The maximum is signed."""
+
     __hash__ = object.__hash__  # Enum's own hash is written in Python, and slows down the builder
 
 
 DECLARATIONS = frozenset({Opcode.DECLARE, Opcode.CONSTANT, Opcode.BINDING, Opcode.SHARED})
+CPU_ONLY = frozenset({Opcode.READ, Opcode.WRITE, Opcode.INTRINSIC, Opcode.ACROSS_LANES})
 PER_INVOCATION = frozenset({Opcode.LOCAL_INDEX, Opcode.SUBGROUP_ID, Opcode.SUBGROUP_LANE})
 """The inputs that differ between the invocations of a workgroup."""
 
@@ -312,6 +338,6 @@ def varying_values(kernel: Kernel) -> set[Ref]:
             if x.opcode is Opcode.STORE and x.operands[0] in variables:
                 if not varying.isdisjoint((*x.operands, *conditions)):
                     varying.add(x.operands[0])
-            elif not varying.isdisjoint(x.operands):
+            elif x.opcode is not Opcode.ACROSS_LANES and not varying.isdisjoint(x.operands):
                 varying.add(x.result)
     return varying

@@ -22,7 +22,7 @@ _EXCHANGE_COST = 40
 _MAX_PLANES = 4
 
 
-def _row_invariants(group: FusionGroup) -> list[Value]:
+def row_invariants(group: FusionGroup) -> list[Value]:
     """The one-channel values that a whole row of the result shares, such as a softmax's sum."""
     in_row = {group.result}
     for node in reversed(group.nodes):
@@ -67,7 +67,7 @@ class GeneralStage(KernelStage):
         else:
             self._planes = 1
         self._chunks = y.planes // self._planes
-        self._invariants = _row_invariants(group)
+        self._invariants = row_invariants(group)
         self._loops = [
             node
             for node in group.nodes

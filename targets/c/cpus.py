@@ -1,0 +1,94 @@
+"""The processors that an export can be tuned for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from hwexport.targets.c.emitter import LaneEmitter
+
+
+class DotProduct(NamedTuple):
+    """An intrinsic `function(sum, inputs, weights)`, where each word holds `depth` factors."""
+
+    function: str
+    inputs: np.dtype[np.integer]
+    weights: np.dtype[np.integer]
+    """As they are stored."""
+    weight_kind: str = "i32"
+    """How a word of weights is read."""
+
+    @property
+    def depth(self) -> int:
+        return 4 // self.inputs.itemsize
+
+
+MIXED_BYTES = DotProduct("dot4_mixed", np.dtype("u1"), np.dtype("i1"))
+SIGNED_BYTES = DotProduct("dot4_signed", np.dtype("i1"), np.dtype("i1"))
+HALVES_BY_BYTES = DotProduct("dot2", np.dtype("<i2"), np.dtype("i1"), "i8x2")
+HALVES = DotProduct("dot2", np.dtype("<i2"), np.dtype("<i2"))
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    title: str
+    lanes: int = 1
+    """The words of a vector. With one lane, all code is scalar."""
+    registers: int = 14
+    """How many of them can hold a vector."""
+    header: str | None = None
+    """The file of `include/` with its intrinsics. `include/vectors.h` tells what that defines."""
+    flags: tuple[str, ...] = ()
+    """What gcc and clang need for those."""
+    features: tuple[str, ...] = ()
+    """NumPy's names for what a machine needs in order to run it."""
+    products: tuple[DotProduct, ...] = ()
+    """The fastest comes first."""
+    lane_product: str | None = None
+    """An intrinsic like `dot2`, if that is faster than a multiplication and an addition."""
+    kernel: Callable[[LaneEmitter], bool] | None = None
+    """Writes a fusion group in a way of its own, or returns False and writes nothing."""
+
+
+PORTABLE = Cpu("portable", "any processor")
+AVX2 = Cpu(
+    "avx2",
+    "x86-64 with AVX2",
+    lanes=8,
+    registers=16,
+    header="avx2.h",
+    flags=("-mavx2",),
+    features=("AVX2",),
+    products=(HALVES_BY_BYTES, HALVES),
+    lane_product="dot2",
+)
+AVX512 = Cpu(
+    "avx512",
+    "x86-64 with AVX-512 and VNNI",
+    lanes=16,
+    registers=32,
+    header="avx512.h",
+    flags=("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"),
+    features=("AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VNNI"),
+    products=(MIXED_BYTES, HALVES_BY_BYTES, HALVES),
+    lane_product="dot2",
+)
+
+CPUS = {cpu.name: cpu for cpu in (AVX512, AVX2, PORTABLE)}
+"""`native` is the first that this machine can run."""
+
+
+def runs_here(cpu: Cpu) -> bool:
+    """NumPy has asked both the processor and the operating system."""
+    from numpy._core._multiarray_umath import __cpu_features__ as found
+
+    return all(found.get(feature) for feature in cpu.features)
+
+
+def native_cpu() -> Cpu:
+    return next(filter(runs_here, CPUS.values()))
