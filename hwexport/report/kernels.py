@@ -23,7 +23,7 @@ def memory_card(weights_bytes: int, arena_bytes: int, needs: str) -> Card:
     return Card("Fit", f"{weights + arena:,.0f} KiB", [sizes, f"The device needs {needs}."])
 
 
-def kernel_table(kernels: Sequence[KernelTime]) -> ReportTable:
+def kernel_table(kernels: Sequence[KernelTime], launch: str = "dispatch") -> ReportTable:
     work_chart = "" if any(k.ms for k in kernels) else "Where the work is"
     columns = [
         Column("Kernel", [PurePosixPath(k.file).stem for k in kernels]),
@@ -32,4 +32,4 @@ def kernel_table(kernels: Sequence[KernelTime]) -> ReportTable:
         Column("ms", [k.ms for k in kernels], ".3f", True, "Where the time goes"),
         Column("GMAC/s", [k.gmacs_per_second for k in kernels], ".1f"),
     ]
-    return ReportTable("Kernels", "One dispatch each, in the order in which they run.", columns)
+    return ReportTable("Kernels", f"One {launch} each, in the order in which they run.", columns)

@@ -91,14 +91,18 @@ class BandedInput:
         padding = self._pad_value - self._offset
         before = geometry.x.before * geometry.channels
         if not is_padded((geometry.y, geometry.x)):  # the rows are one run
-            self._copy_run(routine, pixels, image + top * (length * bounds.dtype.itemsize), length * count)
+            self._copy_run(
+                routine, pixels, image + top * (length * bounds.dtype.itemsize), length * count
+            )
             return pixels
         with repeat(builder, count) as i:
             row = top + i
             to = pixels + i * (self._pitch * dtype.itemsize)
             inside = row.inside(geometry.height)
             with builder.when(inside):
-                source = image + row.clamped(0, geometry.height - 1) * (length * bounds.dtype.itemsize)
+                source = image + row.clamped(0, geometry.height - 1) * (
+                    length * bounds.dtype.itemsize
+                )
                 routine.fill(to, before, dtype, padding)
                 self._copy_run(routine, to + before * dtype.itemsize, source, length)
                 after = to + (before + length) * dtype.itemsize

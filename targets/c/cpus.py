@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from hwexport.targets.c.emitter import LaneEmitter
 
 
+OPTIMISATION = "-O3"
+"""Below this, gcc does not vectorize the loops that convert the ports."""
+
+
 class DotProduct(NamedTuple):
     """An intrinsic `function(sum, inputs, weights)`, where each word holds `depth` factors."""
 

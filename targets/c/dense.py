@@ -273,7 +273,9 @@ def _folded(weights: Array, geometry: Geometry, fold: int) -> Array:
     return np.concatenate([np.pad(taps, ((0, 0), (0, 0), pads, (0, 0))) for pads in shifts])
 
 
-def _packed(weights: Array, shape: Multiplication, cpu: Cpu, tile: RegisterTile) -> tuple[Array, Array]:
+def _packed(
+    weights: Array, shape: Multiplication, cpu: Cpu, tile: RegisterTile
+) -> tuple[Array, Array]:
     """The weights in the order in which they are read, and the sum of each packed channel's."""
     depth = shape.factors.depth
     runs = weights.reshape(shape.groups, shape.outputs, math.prod(shape.runs), -1)

@@ -83,7 +83,9 @@ class LaneEmitter(ElementEmitter):
     def _flat(self, x: Value, index: Index) -> Int:
         bounds = x.bounds
         inside = index.clamped(0, x.size - 1)
-        return self.routine.read(self.routine.tensor(x), inside, bounds.dtype, bounds.min, bounds.max)
+        return self.routine.read(
+            self.routine.tensor(x), inside, bounds.dtype, bounds.min, bounds.max
+        )
 
     def stored(self, x: Value, row: Index, channel: Index) -> Int:
         return self._flat(x, row * x.channels + channel)
@@ -92,7 +94,9 @@ class LaneEmitter(ElementEmitter):
         """Compute elements of the group's result, and store them."""
         y = self.group.result
         element = self.at(y, row, channel)
-        self.routine.write(self.routine.tensor(y), row * y.channels + channel, y.bounds.dtype, element)
+        self.routine.write(
+            self.routine.tensor(y), row * y.channels + channel, y.bounds.dtype, element
+        )
 
     def lookup(self, array: Array, index: Index, loaded: LoadedArray | None = None) -> Int:
         bounds = loaded.bounds if loaded else Bounds.of(array.min(), array.max())
@@ -121,7 +125,9 @@ class LaneEmitter(ElementEmitter):
         if array.size == 1:
             return self.lookup(array, self.zero, loaded)
         if array.size == array.shape[-1]:
-            return self.lookup(np.tile(array.ravel(), channel.hi // array.size + 1), channel, loaded)
+            return self.lookup(
+                np.tile(array.ravel(), channel.hi // array.size + 1), channel, loaded
+            )
         return self.lookup(np.broadcast_to(array, y.shape), row * y.channels + channel, loaded)
 
     # Computation

@@ -82,7 +82,9 @@ class MatrixKernel:
         for i in range(count):
             term = self._emitter.at(self._b, *self._position(batch, k + i, column)).low
             field = builder.bitwise(Opcode.AND, term, (1 << bits) - 1)
-            word = builder.compute(Opcode.OR, word, builder.bitwise(Opcode.SHIFT_LEFT, field, i * bits))
+            word = builder.compute(
+                Opcode.OR, word, builder.bitwise(Opcode.SHIFT_LEFT, field, i * bits)
+            )
         return word
 
     def _pack(self, batch: Index) -> None:
@@ -94,7 +96,9 @@ class MatrixKernel:
                 place = first * self._shape.steps + start + routine.lane(lanes)
                 self._pack_columns(batch, first + start, used, place, width)
 
-    def _pack_columns(self, batch: Index, first: Index, used: int, place: Index, width: int) -> None:
+    def _pack_columns(
+        self, batch: Index, first: Index, used: int, place: Index, width: int
+    ) -> None:
         """One vector of columns. Its words lie `width` apart, from `place` on."""
         routine = self._routine
         builder = routine.builder
@@ -114,7 +118,9 @@ class MatrixKernel:
             ones = int(np.ones(dot.depth, dot.inputs).view("<u4")[0])
             total = RunningTotal(builder, "sum", -(1 << 31), (1 << 31) - 1)
             with repeat(builder, self._shape.steps) as step:
-                word = routine.read_word(self._weights + (place + step * width) * size, dot.weight_kind)
+                word = routine.read_word(
+                    self._weights + (place + step * width) * size, dot.weight_kind
+                )
                 total.apply(dot.function, builder.constant(ones), word)
                 total.commit()
             start = builder.bitwise(Opcode.MULTIPLY, total.result().low, factors.offset)

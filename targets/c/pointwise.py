@@ -41,5 +41,7 @@ def write_copy(routine: Routine, to: Value, source: Value, count: int) -> None:
         routine.copy(start, routine.tensor(source), count * dtype.itemsize)
         return
     for i in routine.vectors(count):
-        element = routine.read(routine.tensor(source), i, dtype, source.bounds.min, source.bounds.max)
+        element = routine.read(
+            routine.tensor(source), i, dtype, source.bounds.min, source.bounds.max
+        )
         routine.write(start, i, to.bounds.dtype, element)

@@ -20,7 +20,7 @@ from hwexport.targets.c.cpus import Cpu
 from hwexport.targets.c.dense import write_convolution
 from hwexport.targets.c.emitter import LaneEmitter
 from hwexport.targets.c.matrices import MatrixKernel
-from hwexport.targets.c.memory import ArenaPlan, alignment, overread
+from hwexport.targets.c.memory import ArenaPlan, overread
 from hwexport.targets.c.pointwise import write_copy, write_pointwise
 from hwexport.targets.c.renderer import render
 from hwexport.targets.c.routine import SCRATCH, Routine, tensor_bytes
@@ -134,9 +134,9 @@ class Library:
         calls += (self.copy(to, y, label) for to, y in zip(body.inputs[:count], node.outputs))
         return [*fetches[:count], CallLoop(node.op.steps, calls, label, macs(node))]
 
-    def _constant(self, key: Hashable, data: bytes) -> int:
+    def constant(self, key: Hashable, data: bytes) -> int:
         if key not in self._offsets:
-            self._weights += bytes(-len(self._weights) % min(alignment(self.cpu), 4 * self.cpu.lanes))
+            self._weights += bytes(-len(self._weights) % (4 * self.cpu.lanes))
             self._offsets[key] = len(self._weights)
             self._weights += data
         return self._offsets[key]
@@ -159,7 +159,7 @@ class Library:
         parameters += [f"uint8_t *HW_RESTRICT {SCRATCH}"] * (SCRATCH in used)
         text = f"({', '.join(parameters)})\n{{\n{body.text}\n}}\n"
         name = self._names.setdefault(text, f"hw_kernel_{len(self._names)}")
-        offsets = [self._constant(*constant) for constant in constants.values()]
+        offsets = [self.constant(*constant) for constant in constants.values()]
         scratch_bytes = routine.scratch_bytes * (SCRATCH in used)
         return FunctionCall(name, list(tensors.values()), offsets, scratch_bytes, label)
 

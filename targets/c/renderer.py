@@ -124,7 +124,9 @@ class _Printer:
         varying = [(x, k) for x, k in pairs if x in self._varying]
         steps = [(self._made[x].opcode, k) for x, k in varying]
         if steps in ([], [(Opcode.LOCAL_INDEX, _SIZES[access.kind])]):
-            parts = [f"hw_index({self._texts[x]}) * {k}" for x, k in pairs if x not in self._varying]
+            parts = [
+                f"hw_index({self._texts[x]}) * {k}" for x, k in pairs if x not in self._varying
+            ]
             parts += [str(access.offset)] if access.offset else []
             return f"{access.buffer} + ({' + '.join(parts)})" if parts else access.buffer, None
         total = f"v_splat({access.offset % 2**32}u)"
@@ -149,7 +151,9 @@ class _Printer:
         pointer, distances = self._address(access, terms)
         size = _SIZES[access.kind]
         if distances:
-            return f"v_scatter({pointer}, {distances}, {self._vector(word)}, {size}, {access.lanes})"
+            return (
+                f"v_scatter({pointer}, {distances}, {self._vector(word)}, {size}, {access.lanes})"
+            )
         if x.result in self._varying:
             return f"v_store_{8 * size}({pointer}, {self._vector(word)}, {access.lanes})"
         return f"hw_store_{8 * size}({pointer}, {self._texts[word]})"

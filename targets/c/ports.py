@@ -1,0 +1,133 @@
+"""Writes the C that converts a port between the user's values and the codes in the arena.
+
+`Port.encode` and `Port.decode` define the bits, and `include/floats.h` has their arithmetic.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from hwexport.ir.graph import Value
+from hwexport.ir.model import Port
+
+_MOST_QUICK_ZERO_POINT = 1 << 17
+_INTEGER_TYPES = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+
+
+class ConstantStore(Protocol):
+    def constant(self, key: Hashable, data: bytes) -> int: ...
+
+
+def value_type(port: Port) -> str:
+    """The C type of the user's values."""
+    if port.dtype in _INTEGER_TYPES:
+        return "int64_t" if port.dtype == "uint64" else f"{port.dtype}_t"
+    return {"bool": "uint8_t", "float64": "double"}.get(port.dtype, "float")
+
+
+@dataclass(frozen=True)
+class PortCode:
+    port: Port
+    value: Value
+    identifier: str
+    offset: int
+    """Of its codes in the arena, in bytes."""
+    numbers: int | None
+    """Where the weights have its zero point and scales as doubles, unless the code has them."""
+
+    @staticmethod
+    def numbers_of(port: Port, reloadable: bool, store: ConstantStore, key: Hashable) -> int | None:
+        if not (reloadable or port.is_per_channel):
+            return None
+        whole = math.floor(port.zero_point)
+        numbers = np.hstack([port.zero_point, whole, port.zero_point - whole, port.scale])
+        return store.constant(key, numbers.astype("<f8").tobytes())
+
+    @property
+    def code_type(self) -> str:
+        return f"{self.value.bounds.dtype.name}_t"
+
+    @property
+    def value_type(self) -> str:
+        return value_type(self.port)
+
+    def _number(self, name: str) -> str:
+        """The zero point, its `whole` part, its `fraction`, or the scale of element `n`."""
+        port = self.port
+        whole = math.floor(port.zero_point)
+        numbers = {"zero": port.zero_point, "whole": whole, "fraction": port.zero_point - whole}
+        if self.numbers is None:
+            return float(numbers.get(name, np.ravel(port.scale)[0])).hex()
+        start = self.numbers + 8 * [*numbers, "scale"].index(name)
+        each = f" + 8 * (n % {np.size(port.scale)})" * (name == "scale" and port.is_per_channel)
+        return f"hw_load_double(weights + {start}{each})"
+
+    def _loops(self, body: list[str]) -> list[str]:
+        """Over all elements: `n` counts them in the graph's order, and `at` in ONNX's."""
+        shape = self.port.shape
+        runs: list[tuple[int, int]] = []
+        for axis in (axis for axis in self.port.axes if shape[axis] > 1):
+            stride = math.prod(shape[axis + 1 :])
+            is_adjacent = runs and runs[-1][1] == stride * shape[axis]
+            runs.append((shape[axis] * (runs.pop()[0] if is_adjacent else 1), stride))
+        lengths = [length for length, _ in runs]
+        n = " + ".join(f"i{k} * {math.prod(lengths[k + 1 :])}" for k in range(len(runs)))
+        at = " + ".join(f"i{k} * {stride}" for k, (_, stride) in enumerate(runs))
+        lines = [f"const size_t n = {n or 0};", f"const size_t at = {at or 0};", *body]
+        for k, length in reversed(list(enumerate(lengths))):
+            header = f"for (size_t i{k} = 0; i{k} < {length}; i{k}++) {{"
+            lines = [header, *(f"    {line}" for line in lines), "}"]
+        return lines
+
+    def _code(self) -> str:
+        port = self.port
+        bounds = self.value.bounds
+        limits = f"INT64_C({bounds.min}), INT64_C({bounds.max})"
+        scale, zero, whole, fraction = map(self._number, ("scale", "zero", "whole", "fraction"))
+        if port.rounding == "sticky":
+            return f"hw_encode_sticky((double)values[at] / {scale} + {zero}, {limits})"
+        if port.divides_in_float32(bounds):
+            quotient = f"values[at] / (float){scale}"
+            if self.numbers is not None or abs(port.zero_point) > _MOST_QUICK_ZERO_POINT:
+                return f"hw_encode_float({quotient}, (float){fraction}, (float){whole}, {limits})"
+            numbers = f"{math.floor(port.zero_point)}, {bounds.min}, {bounds.max}"
+            return f"hw_encode_quickly({quotient}, (float){fraction}, {numbers})"
+        general = f"hw_encode_double((double)values[at] / {scale}, {fraction}, {whole}, {limits})"
+        if port.dtype.endswith("int64"):  # a double cannot hold them all
+            return f"hw_is_identity({scale}, {zero}) ? hw_clamp(values[at], {limits}) : {general}"
+        return general
+
+    @property
+    def encoder(self) -> list[str]:
+        size = self.value.bounds.dtype.itemsize
+        return self._loops(
+            [
+                f"const {self.code_type} code = ({self.code_type})({self._code()});",
+                f"HW_COPY(codes + n * {size}, &code, {size});",
+            ]
+        )
+
+    @property
+    def decoder(self) -> list[str]:
+        size = self.value.bounds.dtype.itemsize
+        scale = self._number("scale")
+        zero = self._number("zero")
+        value = f"((double)code - {zero}) * {scale}"
+        if self.value_type not in ("float", "double"):
+            value = f"hw_decode_integer((int64_t)code, {scale}, {zero})"
+            if self.port.dtype == "bool":
+                value += " != 0"
+            elif self.port.dtype != "int64":
+                limits = np.iinfo(self.port.dtype)
+                most = min(limits.max, np.iinfo(np.int64).max)
+                value = f"hw_clamp({value}, INT64_C({limits.min}), INT64_C({most}))"
+        return self._loops(
+            [
+                f"{self.code_type} code;",
+                f"HW_COPY(&code, codes + n * {size}, {size});",
+                f"values[at] = ({self.value_type})({value});",
+            ]
+        )

@@ -1,0 +1,115 @@
+"""The C target. It imports its compiler and its runner late, so that other commands start quickly."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from hwexport.bundle.folder import Export
+from hwexport.bundle.manifest import Manifest
+from hwexport.bundle.results import BenchResult, Measurements, RecordedResults
+from hwexport.errors import InputError
+from hwexport.ir.graph import Array
+from hwexport.ir.model import Model
+from hwexport.ir.names import identifier
+from hwexport.report.kernels import kernel_table, speed_card
+from hwexport.report.section import Card, TargetSection
+from hwexport.targets.base import Engine, Exported, Observation, Runner, Target
+from hwexport.targets.c.cpus import CPUS, native_cpu
+from hwexport.targets.c.figures import WEIGHTS_FILE, CFigures, stem, step_table
+from hwexport.targets.c.options import COptions
+from hwexport.wording import counted
+
+
+def _title(figures: CFigures) -> str:
+    return CPUS[figures.cpu].title if figures.cpu in CPUS else figures.cpu
+
+
+class CTarget(Target[COptions, CFigures]):
+    name = "c"
+    noun = "a C export"
+    engines = (Engine("c", default_samples=64),)
+    holds_state = True
+    after_verify = "bench"
+    alternatives: ClassVar[Mapping[str, str]] = {
+        "synth": "Make a core with `hwexport verilog`.",
+        "tune": "Its tiles follow from --cpu, and need no tuning.",
+    }
+    options = COptions
+    figures = CFigures
+
+    def resolve(self, options: COptions, source: Path) -> COptions:
+        name = identifier(source.stem)
+        name = options.name or (f"model_{name}" if name[0].isdigit() else name)
+        cpu = native_cpu().name if options.cpu == "native" else options.cpu
+        return options.model_copy(update={"name": name, "cpu": cpu})
+
+    def export(self, model: Model, options: COptions) -> Exported[CFigures]:
+        from hwexport.targets.c.export import export_c
+
+        assert options.name
+        return export_c(model, CPUS[options.cpu], options.name)
+
+    def reload(self, export: Export[CFigures], model: Model) -> Exported[CFigures]:
+        """The name came from a file's, and the processor may have been that of another machine."""
+        from hwexport.targets.c.export import export_c
+        from hwexport.targets.c.runner import cpu_of
+
+        return export_c(model, cpu_of(export), export.manifest.design.name)
+
+    def is_data(self, name: str) -> bool:
+        return name == WEIGHTS_FILE or name.endswith("_weights.c")
+
+    def is_code(self, name: str) -> bool:
+        return name.startswith("src/")
+
+    def open(self, export: Export[CFigures], engine: Engine, device: str | None) -> Runner:
+        from hwexport.targets.c.runner import NativeRunner
+
+        return NativeRunner(export)
+
+    def observe(
+        self, export: Export[CFigures], engine: Engine, inputs: Sequence[Array], device: str | None
+    ) -> Observation:
+        from hwexport.targets.c.builds import compiler, version
+
+        with self.open(export, engine, device) as runner:
+            outputs = runner.run(inputs)
+        built = f"{_title(export.manifest.design)}, by {version(compiler())}"
+        return Observation({engine.name: outputs}, Measurements(device=built))
+
+    def bench(self, export: Export[CFigures], device: str | None) -> BenchResult:
+        from hwexport.targets.c.runner import bench
+
+        if device is not None:
+            raise InputError("This runs on c, which has no --device to choose. Leave it out.")
+        return bench(export)
+
+    def title(self, manifest: Manifest[CFigures]) -> str:
+        return f"C for {_title(manifest.design)}"
+
+    def summary(self, manifest: Manifest[CFigures], brief: bool) -> Iterator[str]:
+        figures = manifest.design
+        yield f"C for {_title(figures)} (--cpu {figures.cpu}): {counted(len(figures.steps), 'step')}"
+        yield (
+            f"Flash: {figures.weights_bytes:,} bytes of constants, and the code. "
+            f"RAM: an arena of {figures.arena_bytes:,} bytes, with the ports"
+        )
+        yield f"Header: src/{stem(figures.name)}.h"
+
+    def report(
+        self, manifest: Manifest[CFigures], read: Callable[[str], bytes], results: RecordedResults
+    ) -> TargetSection:
+        figures = manifest.design
+        notes = [
+            "That is the arena, which also holds the ports.",
+            f"Flash: {figures.weights_bytes / 1024:,.1f} KiB of constants, and the code.",
+        ]
+        cards = [
+            speed_card(figures.macs, len(figures.steps), results.bench),
+            Card("Fit", f"{figures.arena_bytes / 1024:,.1f} KiB of RAM", notes),
+        ]
+        kernels = results.bench.kernels if results.bench else step_table(figures)
+        return TargetSection(self.title(manifest), cards, [kernel_table(kernels, "call")])
+
+
+C = CTarget()

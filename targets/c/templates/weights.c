@@ -1,0 +1,16 @@
+/* The packed weights and tables of {{ name }}, as little-endian words. Made by hwexport. */
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" const uint64_t {{ name }}_weights[{{ weights_bytes // 8 }}];
+#else
+extern const uint64_t {{ name }}_weights[{{ weights_bytes // 8 }}];
+#endif
+
+#ifdef __GNUC__
+__attribute__((aligned({{ alignment }})))
+#endif
+const uint64_t {{ name }}_weights[{{ weights_bytes // 8 }}] = {
+{{ words }}
+};
