@@ -1,12 +1,12 @@
 """Adds gradient outputs to a float model by a backward pass that reuses the forward values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 
-from hwexport.autodiff.adjoints import RULES, Backward, Gradients
+from hwexport.autodiff.adjoints import RULES, Backward, GradientRule, Gradients
 from hwexport.errors import InputError
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.bounds import IRError
@@ -22,7 +22,7 @@ def _tensor(builder: Builder, x: Value) -> Tensor:
     return Tensor(builder, x if data is None else np.broadcast_to(data, x.shape), np.dtype(float))
 
 
-def _builder_from(graph: Graph) -> Builder:
+def builder_from(graph: Graph) -> Builder:
     """A builder that holds the nodes of `graph` already."""
     builder = Builder()
     builder.producers.update(graph.producers)
@@ -32,9 +32,9 @@ def _builder_from(graph: Graph) -> Builder:
 @RULES.rule(Map)
 def _map(op: Map, p: Backward) -> Gradients:
     """The derivative of a scalar function is a scalar function too, and so becomes one table."""
-    builder = _builder_from(op.body)
+    builder = builder_from(op.body)
     (x,) = op.body.inputs
-    slope = _gradients(builder, op.body, op.body.outputs[0], [x]).get(x)
+    slope = gradients(builder, op.body, op.body.outputs[0], [x]).get(x)
     if slope is None or slope.is_constant:
         return [slope and p.g * slope.array]
     return [p.g * p.x.apply(Map(builder.finish([x], [slope.value])))]
@@ -82,12 +82,20 @@ def _why_zero(graph: Graph, y: Value, x: Value) -> str:
     return "the output does not depend on that input"
 
 
-def _gradients(
-    builder: Builder, graph: Graph, y: Value, inputs: Sequence[Value]
+def gradients(
+    builder: Builder,
+    graph: Graph,
+    y: Value,
+    inputs: Sequence[Value],
+    seed: Tensor | None = None,
+    own_rules: Mapping[type[Op], GradientRule] | None = None,
 ) -> dict[Value, Tensor]:
-    """The gradient of the sum of `y` with respect to each value between `inputs` and `y`."""
+    """The gradient of the sum of `seed * y` for each value between `inputs` and `y`.
+
+    `own_rules` take the place of those in `RULES`.
+    """
     varying = _differentiable_from(graph, inputs)
-    found = {y: Tensor(builder, np.ones(y.shape), np.dtype(float))}
+    found = {y: seed or Tensor(builder, np.ones(y.shape), np.dtype(float))}
     for node in reversed(graph.nodes):
         reached = [result for result in node.outputs if result in found and result in varying]
         if not reached:
@@ -96,7 +104,8 @@ def _gradients(
         operands = [_tensor(builder, x) for x in node.inputs]
         with _naming_node(node):
             step = Backward(operands, _tensor(builder, reached[0]), found[reached[0]])
-            partials = RULES[node.op](node.op, step)
+            rule = (own_rules or {}).get(type(node.op)) or RULES[node.op]
+            partials = rule(node.op, step)
             for x, partial in zip(node.inputs, partials):
                 if partial and x in varying:
                     unit_axes = [axis for axis, n in enumerate(x.shape) if n == 1]
@@ -130,11 +139,11 @@ def with_gradients(model: Model, requests: Sequence[str]) -> Model:
     """Add the output `grad_INPUT` for each `OUTPUT:INPUT`. Ports must have their ONNX layout."""
     graph = model.graph
     pairs = [_parse_request(model, request) for request in dict.fromkeys(requests)]
-    builder = _builder_from(graph)
+    builder = builder_from(graph)
     results = list(graph.outputs)
     ports = list(model.outputs)
     found = {
-        y: _gradients(
+        y: gradients(
             builder, graph, graph.outputs[y], [graph.inputs[x] for of, x in pairs if of == y]
         )
         for y in dict(pairs)

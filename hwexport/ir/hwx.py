@@ -1,5 +1,6 @@
 """Reads and writes `.hwx` files: a ZIP of `model.json` and `.npy` arrays. See docs/formats.md."""
 
+import hashlib
 import io
 import itertools
 import json
@@ -25,6 +26,7 @@ from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import Scan
 from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.parameters import Parameter
+from hwexport.ir.training import Loss, Phase, TrainedTensor, Training, Variable, verify_training
 from hwexport.ir.verifier import is_input_range, verify_interface
 
 VERSION = 3
@@ -54,6 +56,7 @@ PRIMITIVES: dict[str, type[Op]] = {
 _STORED_NAMES = {"pad_value": "fill"}
 _FIELD_NAMES = {stored: field for field, stored in _STORED_NAMES.items()}
 
+_SOURCE = "source.onnx"
 _MAX_BYTES = 1 << 32
 _PARAMETERS = TypeAdapter(tuple[Parameter, ...])
 _hints = cache(get_type_hints)
@@ -73,6 +76,8 @@ def dumps(model: Model) -> bytes:
     }
     if model.states:
         document["states"] = [asdict(state) for state in model.states]
+    if model.training:
+        document["training"] = _encode_training(model.training, members)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in {"model.json": json.dumps(document).encode(), **members}.items():
@@ -80,6 +85,15 @@ def dumps(model: Model) -> bytes:
             entry.create_system = 3
             archive.writestr(entry, data)
     return buffer.getvalue()
+
+
+def identity(model: Model) -> bytes:
+    """A SHA-256 of a trainable model's phases and ONNX file. Training does not change it."""
+    assert model.training
+    members: dict[str, bytes] = {}
+    phases = [_encode_phase(phase, members) for phase in model.training.phases.values()]
+    parts = json.dumps(phases).encode(), *members.values(), model.training.source
+    return hashlib.sha256(b"".join(parts)).digest()
 
 
 def load(path: Path) -> Model:
@@ -107,12 +121,70 @@ def load(path: Path) -> Model:
                 TypeAdapter(ErrorReport).validate_python(document["account"]),
                 TypeAdapter(tuple[State, ...]).validate_python(document.get("states", ())),
             )
+            if "training" in document:
+                model = replace(model, training=_decode_training(document["training"], archive))
         verify_interface(model, integer=True)  # the builder has checked each node
     except IRError:
         raise
     except (*DAMAGE, AttributeError) as error:
         raise IRError(f"it is damaged, or not an .hwx file ({error})") from None
     return model
+
+
+def _encode_phase(phase: Phase, members: dict[str, bytes]) -> dict[str, Any]:
+    return {
+        "inputs": [port.as_dict() for port in phase.model.inputs],
+        "outputs": [port.as_dict() for port in phase.model.outputs],
+        "graph": _encode_graph(phase.model.graph, members),
+        "reads": phase.reads,
+        "writes": phase.writes,
+    }
+
+
+def _decode_phase(entry: dict[str, Any], archive: zipfile.ZipFile) -> Phase:
+    model = Model(
+        _decode_graph(entry["graph"], archive),
+        tuple(map(_decode_port, entry["inputs"])),
+        tuple(map(_decode_port, entry["outputs"])),
+    )
+    verify_interface(model, integer=True)
+    return Phase(model, tuple(map(str, entry["reads"])), tuple(map(str, entry["writes"])))
+
+
+def _encode_training(training: Training, members: dict[str, bytes]) -> dict[str, Any]:
+    members[_SOURCE] = training.source
+    return {
+        **{name: _encode_phase(phase, members) for name, phase in training.phases.items()},
+        "variables": [
+            {"name": x.name, "lo": x.lo, "hi": x.hi, "codes": _encode(x.codes, members)}
+            for x in training.variables
+        ],
+        "weights": [{"port": x.port.as_dict(), "variable": x.variable} for x in training.weights],
+        "loss": training.loss,
+        "classes": training.classes,
+        "rate": training.rate,
+    }
+
+
+def _decode_training(entry: dict[str, Any], archive: zipfile.ZipFile) -> Training:
+    training = Training(
+        _decode_phase(entry["infer"], archive),
+        _decode_phase(entry["step"], archive),
+        _decode_phase(entry["update"], archive),
+        tuple(
+            Variable(
+                str(x["name"]), index(x["lo"]), index(x["hi"]), _decode(x["codes"], Array, archive)
+            )
+            for x in entry["variables"]
+        ),
+        tuple(TrainedTensor(_decode_port(x["port"]), str(x["variable"])) for x in entry["weights"]),
+        _decode(entry["loss"], Loss, archive),
+        index(entry["classes"]),
+        float(entry["rate"]),
+        archive.read(_SOURCE),
+    )
+    verify_training(training)
+    return training
 
 
 def _result_attributes(values: Sequence[Value]) -> list[dict[str, Any]]:

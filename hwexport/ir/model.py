@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.error_report import ErrorReport
 from hwexport.ir.graph import Array, Graph, Shape, Value
+
+if TYPE_CHECKING:
+    from hwexport.ir.training import Training
 
 Distribution = Literal["uniform", "normal"]
 
@@ -134,6 +137,7 @@ class Model:
     padded_axes: Mapping[str, int] = field(default_factory=dict)
     """In an imported model, the outputs whose length depends on the data, with that ONNX axis."""
     state_ports: tuple[StatePorts, ...] = ()
+    training: Training | None = None
 
     def input(self, name: str) -> tuple[Port, Value]:
         return next(x for x in zip(self.inputs, self.graph.inputs) if x[0].name == name)
@@ -155,7 +159,8 @@ class Model:
     def format_version(self) -> int:
         """The version of this model's `.hwx` file and manifest: 2, unless it needs version 3."""
         per_channel = any(port.is_per_channel for port in (*self.inputs, *self.outputs))
-        return 3 if per_channel or self.graph.has_parameters or self.states else 2
+        is_newer = per_channel or self.graph.has_parameters or self.states or self.training
+        return 3 if is_newer else 2
 
     def arrange(self, samples: Mapping[str, Array]) -> list[Array]:
         """The graph's inputs, from arrays keyed by ONNX name."""
