@@ -8,6 +8,7 @@ from hwexport.tools.libraries import load_cxx_runtime
 NAMES = (
     "vulkan",
     "counts",
+    "native",
     "webgpu",
     "browser",
     "minilm",

@@ -27,6 +27,10 @@ from hwexport.progress import working
 from hwexport.report.section import TargetSection
 
 OptionsT = TypeVar("OptionsT", bound=ExportOptions)
+ValueLimits = Sequence[tuple[float, float]]
+"""The least and the greatest value for each input."""
+Shortcut = Callable[[object], dict[str, Array] | None]
+"""From a call's data to its results. It gives None, and does nothing, for data of another form."""
 
 
 class Engine(NamedTuple):
@@ -86,6 +90,16 @@ class Runner(ABC):
         The samples are valid, and have any real type and memory order. The results are new arrays.
         """
         raise NotImplementedError
+
+    def shortcut(
+        self, given: object, results: Mapping[str, Array], limits: Callable[[], ValueLimits | None]
+    ) -> Shortcut | None:
+        """A faster way through calls like this one, which turned `given` into `results`.
+
+        It is for an engine that takes less time than the checks of a call. `limits` gives the
+        values that need neither a warning nor a refusal, unless every call needs its checks.
+        """
+        return None
 
     def prepare(self) -> None:  # noqa: B027
         """Many calls will follow, so do now whatever slow work the first one would."""

@@ -16,7 +16,7 @@ from hwexport.io.feeding import Feeder
 from hwexport.ir.codecs import PortDecoder
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
-from hwexport.targets.base import REFERENCE, Engine, ReferenceRunner, Runner
+from hwexport.targets.base import REFERENCE, Engine, ReferenceRunner, Runner, Shortcut
 from hwexport.targets.table import open_export
 from hwexport.wording import format_shape
 
@@ -89,6 +89,7 @@ class Session:
         self._release = weakref.finalize(self, runner.close)
         self._lock = threading.Lock()
         self._was_cut_short = False
+        self._shortcut: Shortcut | None = None
         self._name = f"{runnable.path} on {runnable.engine.name}"
         try:
             runner.prepare()
@@ -104,6 +105,12 @@ class Session:
     def run(self, input: Any, *, raw: bool = False) -> dict[str, Array]:
         """The outputs by name, as `hwexport.run` gives them. States go on from the last call."""
         with self._lock:
+            if self._shortcut and not (raw or self._was_cut_short):
+                self._was_cut_short = True
+                found = self._shortcut(input)
+                self._was_cut_short = False
+                if found is not None:
+                    return found
             runnable, runner = self._parts()
             if self._was_cut_short:
                 self._recover(runnable, runner)
@@ -124,7 +131,10 @@ class Session:
             finally:
                 progress.IS_HIDDEN.reset(token)
             self._was_cut_short = False
-            return {name: samples.like(y) for name, y in results.items()}
+            results = {name: samples.like(y) for name, y in results.items()}
+            if not raw:
+                self._shortcut = runner.shortcut(input, results, runnable.feeder.quiet_limits)
+            return results
 
     def _recover(self, runnable: Runnable, runner: Runner) -> None:
         if runnable.model.states:
@@ -148,6 +158,7 @@ class Session:
         """Free the device's memory, the simulator or the serial port. A second call is harmless."""
         with self._lock:
             self._open = None
+            self._shortcut = None
             self._release()
 
     def __enter__(self) -> Self:

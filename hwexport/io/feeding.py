@@ -59,6 +59,20 @@ class Feeder:
             given[x.port.name] = x.narrowed(self._noise[x.port.name].draw(len(samples)))
         return [given[port.name] for port in self._ports]
 
+    def quiet_limits(self) -> list[tuple[float, float]] | None:
+        """For each input, the real values that pass all checks silently. None if there is noise."""
+        if self._noise:
+            return None
+        limits = []
+        for port in self._ports:
+            least, greatest = self._integers.get(port.name) or _FINITE
+            if port.name in self._unwarned:
+                lo, hi = self._unwarned[port.name]
+                least = max(least, lo - (hi - lo) / 2)
+                greatest = min(greatest, hi + (hi - lo) / 2)
+            limits.append((least, greatest))
+        return limits
+
     def _encode_port(self, samples: UserSamples, encoder: PortEncoder, raw: bool) -> Array:
         port = encoder.port
         array = self._numbers(samples, port, raw)

@@ -21,11 +21,16 @@ class ConstantStore(Protocol):
     def constant(self, key: Hashable, data: bytes) -> int: ...
 
 
-def value_type(port: Port) -> str:
-    """The C type of the user's values."""
+def value_dtype(port: Port) -> str:
+    """The type in which C has the user's values."""
     if port.dtype in _INTEGER_TYPES:
-        return "int64_t" if port.dtype == "uint64" else f"{port.dtype}_t"
-    return {"bool": "uint8_t", "float64": "double"}.get(port.dtype, "float")
+        return "int64" if port.dtype == "uint64" else port.dtype
+    return {"bool": "uint8", "float64": "float64"}.get(port.dtype, "float32")
+
+
+def value_type(port: Port) -> str:
+    dtype = value_dtype(port)
+    return {"float32": "float", "float64": "double"}.get(dtype, f"{dtype}_t")
 
 
 @dataclass(frozen=True)

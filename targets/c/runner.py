@@ -1,7 +1,9 @@
 """Runs a C export in this process, as a shared library."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from math import inf, prod
 from typing import Any
 
 import cffi
@@ -10,15 +12,18 @@ import numpy as np
 from hwexport.bundle.folder import Export
 from hwexport.bundle.results import BenchResult
 from hwexport.errors import InputError, ToolError
-from hwexport.ir.graph import Array
+from hwexport.ir.graph import Array, Shape
+from hwexport.targets.base import Shortcut, ValueLimits
 from hwexport.targets.batches import BatchRunner, time_runs
 from hwexport.targets.c.builds import shared_library
 from hwexport.targets.c.cpus import CPUS, OPTIMISATION, Cpu, runs_here
 from hwexport.targets.c.figures import WEIGHTS_FILE, CFigures, source_files, step_table
-from hwexport.targets.c.ports import value_type
+from hwexport.targets.c.ports import value_dtype, value_type
 from hwexport.targets.c.templating import filled
 
 CExport = Export[CFigures]
+_Form = tuple[str, Shape, np.dtype[Any]]
+"""A port's name, and the shape and the type of its array."""
 
 _ALIGNMENT = 64
 _DECLARATIONS = """
@@ -109,6 +114,33 @@ class NativeRuntime:
         self.library.hwexport_run(self.arena)
         return [view.copy() for view in self._outputs]
 
+    def caller(
+        self, inputs: Sequence[_Form], outputs: Sequence[_Form], ends: list[float], is_bare: bool
+    ) -> Shortcut:
+        """A call takes a few microseconds, so this looks up all that it needs beforehand."""
+        infer = self.library.hwexport_infer
+        start = self.arena, self.ffi.new("double[]", ends)
+        pointer = partial(self.ffi.from_buffer, self.ffi.typeof("char[]"))
+        array_type = np.ndarray
+        empty = np.empty
+
+        def call(given: Any) -> dict[str, Array] | None:
+            if not is_bare and type(given) is not dict:
+                return None
+            pointers = [*start]
+            for name, shape, dtype in inputs:
+                x = given if is_bare else given.get(name)
+                if type(x) is not array_type or x.shape != shape or x.dtype != dtype:
+                    return None
+                pointers.append(pointer(x if x.flags.c_contiguous and x.flags.aligned else x.copy()))
+            results = {}
+            for name, shape, dtype in outputs:
+                results[name] = y = empty(shape, dtype)
+                pointers.append(pointer(y))
+            return None if infer(*pointers) else results
+
+        return call
+
     def step_times(self) -> Array:
         """In milliseconds. Codes of any range are safe, though the results then mean nothing."""
         times = np.zeros(self._steps + 1)
@@ -127,6 +159,38 @@ class NativeRunner(BatchRunner):
 
     def __init__(self, export: CExport) -> None:
         super().__init__(export.model, NativeRuntime(export), 1)
+        ports = (*self.model.inputs, *self.model.outputs)
+        self._has_own_types = all(value_dtype(port) == port.dtype for port in ports)
+        self._timed: Shortcut | None = None
+
+    def shortcut(
+        self, given: object, results: Mapping[str, Array], limits: Callable[[], ValueLimits | None]
+    ) -> Shortcut | None:
+        """For one sample of the ports' own types, which the C checks and converts itself."""
+        ports = self.model.inputs
+        is_bare = type(given) is np.ndarray
+        arrays = {ports[0].name: given} if is_bare else given
+        if not (self._has_own_types and isinstance(arrays, dict)):
+            return None
+        inputs = []
+        for port in ports:
+            x = arrays.get(port.name)
+            if type(x) is not np.ndarray or x.dtype != port.dtype or x.size != prod(port.shape):
+                return None
+            inputs.append((port.name, x.shape, x.dtype))
+        if (quiet := limits()) is None:
+            return None
+        largest = [np.finfo(np.float32 if p.dtype == "float32" else float).max for p in ports]
+        ends = np.hstack([np.clip(pair, -x, x, dtype=float) for pair, x in zip(quiet, largest)])
+        outputs = [(p.name, results[p.name].shape, np.dtype(p.dtype)) for p in self.model.outputs]
+        return self.runtime.caller(inputs, outputs, ends.tolist(), is_bare)
+
+    def infer(self, samples: Mapping[str, Array]) -> dict[str, Array]:
+        if self._timed and (results := self._timed(samples)) is not None:
+            return results
+        results = super().infer(samples)
+        self._timed = self.shortcut(samples, results, lambda: [(-inf, inf)] * len(samples))
+        return results
 
 
 def bench(export: CExport) -> BenchResult:

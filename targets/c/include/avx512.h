@@ -45,7 +45,7 @@ HW_INLINE void v_store_32(uint8_t *p, vec a, int count)
     else if (count == 8) _mm256_storeu_si256((__m256i *)(void *)p, _mm512_castsi512_si256(a));
     else if (count == 1 || count == 2 || count == 4) {
         const __m128i low = _mm512_castsi512_si128(a);
-        HW_COPY(p, &low, 4 * (size_t)count);
+        HW_COPY(p, &low, count < 4 ? 4 * (size_t)count : 16);
     } else _mm512_mask_storeu_epi32(p, hw_first(count), a);
 }
 
