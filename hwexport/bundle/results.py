@@ -45,6 +45,10 @@ class Measurements(BaseModel):
     dram_read_bytes: int | None = None
     dram_written_bytes: int | None = None
     """The traffic of one sample in external memory."""
+    instructions: int | None = None
+    stack_bytes: int | None = None
+    flash_bytes: int | None = None
+    """In an emulator: the work of one sample, the deepest stack, and the code with its constants."""
 
 
 class VerifyResult(Result, Measurements):

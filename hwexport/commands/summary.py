@@ -126,6 +126,11 @@ def verdict(found: VerifyResult) -> Iterator[str]:
         stalls = "" if found.ii_cycles is None else ", at full rate and under stalls"
         yield f"Bit-exact: {count} samples equal the reference on {where}{stalls}"
     yield from (f"First difference in {note}" for note in found.altered)
+    if found.instructions is not None:
+        yield (
+            f"Measured: {found.instructions:,} instructions a sample, {found.flash_bytes:,} bytes "
+            f"of flash, {found.stack_bytes:,} bytes of stack"
+        )
     if found.ii_cycles is not None:
         yield f"Measured: interval {found.ii_cycles:,} cycles, latency {found.latency_cycles:,}"
     if found.dram_read_bytes is not None:

@@ -1,16 +1,9 @@
 """The processors that an export can be tuned for."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from hwexport.targets.c.emitter import LaneEmitter
-
 
 OPTIMISATION = "-O3"
 """Below this, gcc does not vectorize the loops that convert the ports."""
@@ -55,8 +48,11 @@ class Cpu:
     """The fastest comes first."""
     lane_product: str | None = None
     """An intrinsic like `dot2`, if that is faster than a multiplication and an addition."""
-    kernel: Callable[[LaneEmitter], bool] | None = None
-    """Writes a fusion group in a way of its own, or returns False and writes nothing."""
+    optimisation: str = OPTIMISATION
+    small_memory: bool = False
+    """Whether `strips/` writes the layers that it can."""
+    extensions: tuple[tuple[str, str], ...] = ()
+    """Features that the code uses if it may, each with the flag that allows it."""
 
 
 PORTABLE = Cpu("portable", "any processor")
@@ -82,16 +78,44 @@ AVX512 = Cpu(
     products=(MIXED_BYTES, HALVES_BY_BYTES, HALVES),
     lane_product="dot2",
 )
+NEON = Cpu(
+    "neon",
+    "Arm with NEON",
+    lanes=4,
+    registers=28,
+    header="neon.h",
+    features=("ASIMD",),
+    products=(SIGNED_BYTES, HALVES_BY_BYTES, HALVES),
+    extensions=(("ASIMDDP", "-march=armv8.2-a+dotprod"),),
+)
+CORTEX_M4 = Cpu(
+    "cortex-m4",
+    "the Cortex-M4",
+    header="cortex_m4.h",
+    features=("M-profile",),  # which no machine with Python has
+    products=(DotProduct("mla_both", np.dtype("<i2"), np.dtype("<i2")),),
+    optimisation="-O2",  # -O3 unrolls loops, for more flash and no gain
+    small_memory=True,
+)
 
-CPUS = {cpu.name: cpu for cpu in (AVX512, AVX2, PORTABLE)}
+CPUS = {cpu.name: cpu for cpu in (AVX512, AVX2, NEON, PORTABLE, CORTEX_M4)}
 """`native` is the first that this machine can run."""
 
 
-def runs_here(cpu: Cpu) -> bool:
+def _has(feature: str) -> bool:
     """NumPy has asked both the processor and the operating system."""
     from numpy._core._multiarray_umath import __cpu_features__ as found
 
-    return all(found.get(feature) for feature in cpu.features)
+    return bool(found.get(feature))
+
+
+def runs_here(cpu: Cpu) -> bool:
+    return all(map(_has, cpu.features))
+
+
+def flags_here(cpu: Cpu) -> list[str]:
+    """For a build that runs on this machine."""
+    return [*cpu.flags, *(flag for feature, flag in cpu.extensions if _has(feature))]
 
 
 def native_cpu() -> Cpu:

@@ -15,7 +15,7 @@ from hwexport.ir.names import distinct_identifiers, identifier
 from hwexport.ir.stimuli import stimuli
 from hwexport.kernels.states import kernel_graph
 from hwexport.targets.base import Exported, ReferenceRunner
-from hwexport.targets.c.cpus import OPTIMISATION, Cpu
+from hwexport.targets.c.cpus import Cpu
 from hwexport.targets.c.figures import WEIGHTS_FILE, CFigures, StepFigures, source_files, stem
 from hwexport.targets.c.memory import alignment, plan_arena
 from hwexport.targets.c.ports import PortCode
@@ -95,7 +95,7 @@ def export_c(model: Model, cpu: Cpu, name: str) -> Exported[CFigures]:
         "NAME": name.upper(),
         "stem": stem(name),
         "cpu": cpu,
-        "optimisation": OPTIMISATION,
+        "optimisation": cpu.optimisation,
         "sources": sources,
         "reloadable": reloadable,
         "mark": list(mark),

@@ -1,5 +1,10 @@
-"""Places tensors and scratch memory in the arena: first fit, from the largest down."""
+"""Places tensors and scratch memory in the arena: first fit, in the best of a few orders.
 
+Buffers share memory if their lives do not meet. A step's result can also overwrite an operand that
+dies there, if it keeps the step's lead.
+"""
+
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,11 +12,13 @@ from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Value
 from hwexport.targets.c.cpus import Cpu
 from hwexport.targets.c.routine import tensor_bytes
-from hwexport.targets.c.steps import RunStep
+from hwexport.targets.c.steps import FunctionCall, RunStep
+
+Allocated = Value | RunStep
 
 
 class ArenaPlan(NamedTuple):
-    offsets: Mapping[Value | RunStep, int]
+    offsets: Mapping[Allocated, int]
     """In bytes. A step stands for its scratch memory."""
     size: int
 
@@ -37,7 +44,7 @@ def plan_arena(
 
     The first `start` bytes stay free.
     """
-    lives: dict[Value | RunStep, tuple[int, int]] = dict.fromkeys(inputs, (-1, -1))
+    lives: dict[Allocated, tuple[int, int]] = dict.fromkeys(inputs, (-1, -1))
     for index, step in enumerate(steps):
         for x in step.values:
             lives[x] = lives.get(x, (index,))[0], index
@@ -47,16 +54,41 @@ def plan_arena(
     lives |= dict.fromkeys(lasting, (-1, len(steps)))
     unit = alignment(cpu)
     sizes = {x: tensor_bytes(x) if isinstance(x, Value) else x.scratch_bytes for x in lives}
+    sizes = {x: ceil_div(size, unit) * unit for x, size in sizes.items()}
     start = ceil_div(start, unit) * unit
-    placed: list[tuple[int, int, int, int]] = []
-    offsets = {}
-    for x in sorted(lives, key=lambda x: -sizes[x]):
-        first, last = lives[x]
-        size = ceil_div(sizes[x], unit) * unit
-        offset = start
-        for begin, end, _, _ in sorted(p for p in placed if p[2] <= last and first <= p[3]):
-            if begin < offset + size:
-                offset = max(offset, end)
-        placed.append((offset, offset + size, first, last))
-        offsets[x] = offset
-    return ArenaPlan(offsets, max(end for _, end, _, _ in placed) + overread(cpu))
+    leads: dict[tuple[Allocated, Allocated], int] = {}
+    for index, step in enumerate(steps):
+        if isinstance(step, FunctionCall):
+            results = (x.value for x in step.tensors if x.is_written)
+            for y, x in itertools.product(results, step.leads):
+                if x in step.values and lives[y][0] == index == lives[x][1]:
+                    leads[y, x] = ceil_div(step.leads[x], unit) * unit
+
+    def first_fit(order: Sequence[Allocated]) -> ArenaPlan:
+        offsets: dict[Allocated, int] = {}
+        for x in order:
+            first, last = lives[x]
+            # For each neighbour, the offsets strictly between these two are taken.
+            taken = [
+                (
+                    at - min(sizes[x], leads.get((x, other), sizes[x])),
+                    at + min(sizes[other], leads.get((other, x), sizes[other])),
+                )
+                for other, at in offsets.items()
+                if lives[other][0] <= last and first <= lives[other][1]
+            ]
+            offset = start
+            for begin, end in sorted(taken):
+                if begin < offset:
+                    offset = max(offset, end)
+            offsets[x] = offset
+        return ArenaPlan(offsets, max(at + sizes[x] for x, at in offsets.items()) + overread(cpu))
+
+    orders = [sorted(lives, key=lambda x: -sizes[x])]
+    if leads:  # a result must lie below its operand, so it helps to place the later one first
+        largest = max(sizes.values())
+        orders += (
+            sorted(lives, key=lambda x: (sizes[x] * share < largest, -lives[x][0], -sizes[x]))
+            for share in (1, 2, 3, 4, 8, 16, largest)
+        )
+    return min(map(first_fit, orders), key=lambda plan: plan.size)

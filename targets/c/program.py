@@ -25,6 +25,9 @@ from hwexport.targets.c.pointwise import write_copy, write_pointwise
 from hwexport.targets.c.renderer import render
 from hwexport.targets.c.routine import SCRATCH, Routine, tensor_bytes
 from hwexport.targets.c.steps import CallLoop, FunctionCall, RunStep, TensorArgument
+from hwexport.targets.c.strips.lines import LineLayer
+from hwexport.targets.c.strips.planning import Strip, choose_strips
+from hwexport.targets.c.strips.writer import working_bytes, write_strip
 
 MAX_BYTES = (1 << 31) - 1
 _FEWEST_DENSE_OUTPUTS = 4
@@ -49,9 +52,6 @@ def check_size(what: str, size: int) -> None:
 
 def _write_group(emitter: LaneEmitter) -> None:
     group = emitter.group
-    own = emitter.routine.cpu.kernel
-    if own and own(emitter):
-        return
     op = group.window.op if group.window else None
     if group.matmul:
         MatrixKernel(emitter).write()
@@ -87,10 +87,11 @@ class Library:
     def compile(self, graph: Graph) -> CompiledGraph:
         outputs = [view_source(graph, y) for y in graph.outputs]
         groups = partition(graph)
+        parts = choose_strips(groups, outputs, working_bytes) if self.cpu.small_memory else groups
         steps: list[RunStep] = []
-        with working("Writing kernels", len(groups)) as advance:
-            for group in groups:
-                steps += self._steps(group, outputs)
+        with working("Writing kernels", len(parts)) as advance:
+            for part in parts:
+                steps += [self._strip(part)] if isinstance(part, Strip) else self._steps(part, outputs)
                 advance(1)
         check_size("weights", len(self._weights))
         return CompiledGraph(steps, graph.inputs, outputs)
@@ -111,9 +112,24 @@ class Library:
             (source,) = group.reads
             self._aliases[group.result] = self._aliases.get(source, source)
             return []
+        layer = LineLayer.of(group) if self.cpu.small_memory else None
+        if layer and working_bytes(layer) is not None:
+            return [self._strip(Strip([layer]))]
         routine = Routine(self.cpu)
         _write_group(LaneEmitter(group, routine))
         return [replace(self._call(routine, group.label), macs=sum(map(macs, group.nodes)))]
+
+    def _strip(self, strip: Strip) -> FunctionCall:
+        routine = Routine(self.cpu)
+        write_strip(routine, strip)
+        groups = [layer.group for layer in strip.layers]
+        label = " to ".join(dict.fromkeys((groups[0].label, groups[-1].label)))
+        leads: dict[Value, int] = {}
+        for x in strip.operands:  # several can be views of one tensor
+            stored = self._aliases.get(x, x)
+            leads[stored] = max(leads.get(stored, 0), strip.leads.get(x, MAX_BYTES))
+        work = sum(macs(node) for group in groups for node in group.nodes)
+        return replace(self._call(routine, label), macs=work, leads=leads)
 
     def _scan(self, group: FusionGroup) -> list[RunStep]:
         """Next states pass through the scan's results, since one can be another's old value."""

@@ -81,7 +81,7 @@ def _live(kernel: Kernel) -> set[Ref]:
         needs[x.result] = [] if x.result in counters else [*x.operands, *conditions]
         if x.opcode is Opcode.STORE:
             needs[x.operands[0]].append(x.result)
-        elif x.opcode is Opcode.WRITE:
+        elif x.opcode in (Opcode.WRITE, Opcode.CALL):
             pending.append(x.result)
     live = set()
     while pending:
@@ -158,6 +158,15 @@ class _Printer:
             return f"v_store_{8 * size}({pointer}, {self._vector(word)}, {access.lanes})"
         return f"hw_store_{8 * size}({pointer}, {self._texts[word]})"
 
+    def _procedure(self, x: Instruction) -> str:
+        assert isinstance(x.attribute, tuple)
+        name, accesses = x.attribute
+        self.written.add(accesses[0].buffer)
+        self.read.update(access.buffer for access in accesses)
+        operands = iter(x.operands)
+        pointers = [self._address(at, [next(operands) for _ in at.factors])[0] for at in accesses]
+        return f"hw_{name}({', '.join([*pointers, *(self._texts[word] for word in operands)])})"
+
     def _expression(self, x: Instruction) -> str:
         is_vector = x.result in self._varying
         if x.opcode in _OPERATORS:
@@ -186,6 +195,8 @@ class _Printer:
             self._texts[x.result] = "v_lane()"
         elif x.opcode is Opcode.WRITE:
             return f"{self._write(x)};"
+        elif x.opcode is Opcode.CALL:
+            return f"{self._procedure(x)};"
         elif x.opcode is Opcode.STORE:
             variable, word = x.operands
             value = self._vector(word) if variable in self._varying else self._texts[word]

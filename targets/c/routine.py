@@ -3,7 +3,8 @@
 A workgroup of the kernel IR is one SIMD vector, and a function is one workgroup with its own loops.
 """
 
-from collections.abc import Hashable, Iterator
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,6 +117,12 @@ class Routine:
     def intrinsic(self, name: str, *words: Ref) -> Ref:
         """Calls `v_NAME` if an operand is a vector, and `hw_NAME` otherwise."""
         return self.builder.compute(Opcode.INTRINSIC, *words, attribute=name)
+
+    def call(self, name: str, pointers: Sequence[Buffer], numbers: Sequence[int]) -> None:
+        """Calls `hw_NAME`, which may write through the first pointer."""
+        terms, accesses = zip(*(self._access(at, "u8") for at in pointers))
+        words = *itertools.chain(*terms), *map(self.builder.constant, numbers)
+        self.builder.emit(Opcode.CALL, *words, type=BasicType.VOID, attribute=(name, accesses))
 
     # Loops
 

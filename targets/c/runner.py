@@ -13,7 +13,7 @@ from hwexport.errors import InputError, ToolError
 from hwexport.ir.graph import Array
 from hwexport.targets.batches import BatchRunner, time_runs
 from hwexport.targets.c.builds import shared_library
-from hwexport.targets.c.cpus import CPUS, OPTIMISATION, Cpu, runs_here
+from hwexport.targets.c.cpus import CPUS, OPTIMISATION, Cpu, flags_here, runs_here
 from hwexport.targets.c.figures import WEIGHTS_FILE, CFigures, source_files, step_table
 from hwexport.targets.c.ports import value_type
 from hwexport.targets.c.templating import filled
@@ -70,7 +70,7 @@ def _library_path(export: CExport, cpu: Cpu) -> str:
         outputs=list(model.outputs),
     )
     files["engine.c"] = engine.encode()
-    flags = "-std=c11", OPTIMISATION, "-fno-trapping-math", *cpu.flags
+    flags = "-std=c11", OPTIMISATION, "-fno-trapping-math", *flags_here(cpu)
     return str(shared_library(files, ["engine.c", *others], flags, export.path))
 
 

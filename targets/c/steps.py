@@ -1,7 +1,7 @@
 """What a compiled graph does when it runs: calls of C functions, and loops of calls."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hwexport.ir.graph import Value
@@ -25,6 +25,8 @@ class FunctionCall:
     scratch_bytes: int
     label: str
     macs: int = 0
+    leads: Mapping[Value, int] = field(default_factory=dict)
+    """The result may overwrite these operands, if it starts at least so many bytes before them."""
 
     @property
     def values(self) -> list[Value]:

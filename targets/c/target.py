@@ -7,17 +7,22 @@ from typing import ClassVar
 from hwexport.bundle.folder import Export
 from hwexport.bundle.manifest import Manifest
 from hwexport.bundle.results import BenchResult, Measurements, RecordedResults
-from hwexport.errors import InputError
+from hwexport.errors import InputError, ToolError
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.ir.names import identifier
 from hwexport.report.kernels import kernel_table, speed_card
 from hwexport.report.section import Card, TargetSection
 from hwexport.targets.base import Engine, Exported, Observation, Runner, Target
+from hwexport.targets.batches import BatchRunner
+from hwexport.targets.c.arm.cores import emulated_cores
 from hwexport.targets.c.cpus import CPUS, native_cpu
 from hwexport.targets.c.figures import WEIGHTS_FILE, CFigures, stem, step_table
 from hwexport.targets.c.options import COptions
 from hwexport.wording import counted
+
+_EMULATED_MACS = 100_000_000
+"""`verify` runs about so many in an emulator, which takes a few seconds."""
 
 
 def _title(figures: CFigures) -> str:
@@ -65,13 +70,30 @@ class CTarget(Target[COptions, CFigures]):
     def open(self, export: Export[CFigures], engine: Engine, device: str | None) -> Runner:
         from hwexport.targets.c.runner import NativeRunner
 
+        if cores := emulated_cores(export.manifest.design.cpu):
+            from hwexport.targets.c.arm.runner import EmulatedRuntime
+
+            return BatchRunner(export.model, EmulatedRuntime(export, cores[0]), 1)
         return NativeRunner(export)
+
+    def default_samples(self, export: Export[CFigures], engine: Engine) -> int:
+        figures = export.manifest.design
+        if not emulated_cores(figures.cpu):
+            return engine.default_samples
+        return min(max(_EMULATED_MACS // (figures.macs + 1), 2), engine.default_samples)
+
+    def command_after_verify(self, export: Export[CFigures], engine: Engine) -> str:
+        return "" if emulated_cores(export.manifest.design.cpu) else self.after_verify
 
     def observe(
         self, export: Export[CFigures], engine: Engine, inputs: Sequence[Array], device: str | None
     ) -> Observation:
         from hwexport.targets.c.builds import compiler, version
 
+        if cores := emulated_cores(export.manifest.design.cpu):
+            from hwexport.targets.c.arm.runner import observe
+
+            return observe(export, cores, inputs)
         with self.open(export, engine, device) as runner:
             outputs = runner.run(inputs)
         built = f"{_title(export.manifest.design)}, by {version(compiler())}"
@@ -82,6 +104,11 @@ class CTarget(Target[COptions, CFigures]):
 
         if device is not None:
             raise InputError("This runs on c, which has no --device to choose. Leave it out.")
+        if emulated_cores(export.manifest.design.cpu):
+            raise ToolError(
+                f"{export.path} is for {_title(export.manifest.design)}, and an emulator's time "
+                "would say nothing about that. `hwexport verify` counts its instructions."
+            )
         return bench(export)
 
     def title(self, manifest: Manifest[CFigures]) -> str:
@@ -104,6 +131,11 @@ class CTarget(Target[COptions, CFigures]):
             "That is the arena, which also holds the ports.",
             f"Flash: {figures.weights_bytes / 1024:,.1f} KiB of constants, and the code.",
         ]
+        if (found := results.verify) and found.flash_bytes and found.stack_bytes is not None:
+            notes[1] = (
+                f"In the emulator's build: {found.flash_bytes / 1024:,.1f} KiB of flash, "
+                f"{found.stack_bytes:,} bytes of stack, {found.instructions:,} instructions a sample."
+            )
         cards = [
             speed_card(figures.macs, len(figures.steps), results.bench),
             Card("Fit", f"{figures.arena_bytes / 1024:,.1f} KiB of RAM", notes),

@@ -253,6 +253,9 @@ class Opcode(Enum):
     """(WORD, the terms of an address: WORD, ...) [`Access`] -> VOID. Stores its low bytes."""
     INTRINSIC = auto()
     """(WORD, ...) [name] -> WORD. A pure function that the instruction set's header defines."""
+    CALL = auto()
+    """(the terms of each address, then WORD, ...) [name, an `Access` for each pointer] -> VOID. A
+    function of that header, which may write through its first pointer."""
     ACROSS_LANES = auto()
     """(WORD) ["sum" or "max"] -> WORD. The same in all invocations. The maximum is signed."""
 
@@ -260,7 +263,7 @@ class Opcode(Enum):
 
 
 DECLARATIONS = frozenset({Opcode.DECLARE, Opcode.CONSTANT, Opcode.BINDING, Opcode.SHARED})
-CPU_ONLY = frozenset({Opcode.READ, Opcode.WRITE, Opcode.INTRINSIC, Opcode.ACROSS_LANES})
+CPU_ONLY = frozenset({Opcode.READ, Opcode.WRITE, Opcode.INTRINSIC, Opcode.CALL, Opcode.ACROSS_LANES})
 PER_INVOCATION = frozenset({Opcode.LOCAL_INDEX, Opcode.SUBGROUP_ID, Opcode.SUBGROUP_LANE})
 """The inputs that differ between the invocations of a workgroup."""
 

@@ -12,7 +12,7 @@ from elftools.elf.elffile import ELFFile
 from unicorn import Uc, UcError, arm64_const, arm_const, unicorn_const
 
 from hwexport.errors import TargetError
-from hwexport.targets.c.arm.toolchain import ArmCore
+from hwexport.targets.c.arm.cores import ArmCore
 
 _PAGE = 4096
 _RETURN = 0x1000

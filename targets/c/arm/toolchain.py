@@ -4,20 +4,18 @@ import hashlib
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 from hwexport.errors import TargetError
 from hwexport.progress import working
-from hwexport.tools.extras import require
+from hwexport.targets.c.arm.cores import ArmCore
 from hwexport.tools.locate import cache_folder, run, tail
 
 _BARE = Path(__file__).with_name("bare")
 _KEPT = 64
 _FLAGS = (
     "-std=c99",
-    "-O2",
     "-g",  # or zig strips the symbols
     "-gline-tables-only",
     "-nostdlib",
@@ -30,30 +28,10 @@ _FLAGS = (
 )
 
 
-@dataclass(frozen=True)
-class ArmCore:
-    name: str
-    triple: str
-    features: str
-    """As zig's `-mcpu` spells them."""
-
-    @property
-    def is_thumb(self) -> bool:
-        return self.triple.startswith("thumb")
-
-
-CORTEX_M4 = ArmCore("Cortex-M4", "thumb-freestanding-eabi", "cortex_m4")
-CORTEX_A53 = ArmCore("Cortex-A53", "aarch64-freestanding-none", "cortex_a53")
-"""It has NEON without dot products."""
-CORTEX_A76 = ArmCore("Cortex-A76", "aarch64-freestanding-none", "cortex_a76")
-"""It has NEON with dot products."""
-
-
 def cross_compile(
     files: Mapping[str, bytes], core: ArmCore, entries: Sequence[str], flags: Sequence[str] = ()
 ) -> bytes:
     """An ELF program with the functions `entries`, from C files and the headers that they need."""
-    require("arm", "Running Arm code on this machine", "ziglang", "unicorn", "elftools")
     command = ["cc", "-target", core.triple, f"-mcpu={core.features}", *_FLAGS, *flags]
     command += [f"-Wl,--entry={entries[0]}", *(f"-Wl,-u,{name}" for name in entries)]
     sources = {**files, **{f"bare/{x.name}": x.read_bytes() for x in _BARE.glob("string.*")}}

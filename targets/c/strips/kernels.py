@@ -171,7 +171,9 @@ class DepthwiseLine(WindowLine):
         is_depthwise = op.groups == channels == sums.channels and channels % 4 == 0
         is_narrow = _fits(16, *op.weight_range) and _fits(15, self.padded.min, self.padded.max)
         is_small = self.dtype.itemsize == 1 and self.geometry.taps <= _MOST_UNROLLED_TAPS
-        return is_depthwise and is_narrow and is_small and fits_word(sums.bounds.min, sums.bounds.max)
+        return (
+            is_depthwise and is_narrow and is_small and fits_word(sums.bounds.min, sums.bounds.max)
+        )
 
     def write(self, emitter: RingEmitter, line: Index, working: Buffer) -> None:
         builder = emitter.builder
@@ -186,7 +188,9 @@ class DepthwiseLine(WindowLine):
         addend = builder.constant(_both_halves(-offset))
         rows = [self.source_line(emitter, line, emitter.zero + n) for n in range(geometry.y.kernel)]
         with repeat(builder, self.layer.width) as column:
-            columns = [self.source_column(column, kx) for kx in _each(builder, geometry.x.kernel, True)]
+            columns = [
+                self.source_column(column, kx) for kx in _each(builder, geometry.x.kernel, True)
+            ]
             conditions = [x.inside(geometry.width) for x in columns]
             with repeat(builder, geometry.channels // 4) as quad:
                 channels = [quad * 4 + n for n in range(4)]
@@ -197,7 +201,9 @@ class DepthwiseLine(WindowLine):
                         for kx, (x, inside) in enumerate(zip(columns, conditions)):
                             tap = quad * geometry.taps + (ky * geometry.x.kernel + kx)
                             with builder.when(inside):
-                                word = routine.read_word(row.start + x * geometry.channels + quad * 4)
+                                word = routine.read_word(
+                                    row.start + x * geometry.channels + quad * 4
+                                )
                                 self._multiply(emitter, totals, word, addend, weights + tap * 8)
                 for channel, total in zip(channels, totals):
                     self.finish(emitter, line * self.layer.width + column, channel, total.result())
@@ -268,7 +274,9 @@ class PatchLine(WindowLine):
             with builder.scope(), repeat(builder, self._op.groups) as group:
                 with builder.scope(), repeat(builder, self.geometry.y.kernel) as ky:
                     source = self.source_line(emitter, line, ky)
-                    source = source._replace(start=source.start + group * (self._inputs * self.dtype.itemsize))
+                    source = source._replace(
+                        start=source.start + group * (self._inputs * self.dtype.itemsize)
+                    )
                     with repeat(builder, pixels) as pixel:
                         patch = working + (ky * (self._row_steps * pixels) + pixel) * 4
                         self._gather(emitter, source, first + pixel, patch, 4 * pixels)
@@ -279,7 +287,11 @@ class PatchLine(WindowLine):
                     correction = self.correction(emitter, self._offset, channel)
                     for n in range(pixels):
                         word = routine.read_word(sums + (output * pixels + n) * 4)
-                        word = builder.compute(Opcode.ADD, word, correction.low) if self._offset else word
+                        word = (
+                            builder.compute(Opcode.ADD, word, correction.low)
+                            if self._offset
+                            else word
+                        )
                         total = Int(builder, (word,), bounds.min, bounds.max)
                         self.finish(emitter, line * self.layer.width + first + n, channel, total)
 

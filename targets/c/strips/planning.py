@@ -33,9 +33,7 @@ class Strip:
     def _advance(self, number: int, stop: int) -> None:
         layer = self.layers[number]
         y = layer.group.result
-        readers = [
-            (n, x) for n, other in enumerate(self.layers) for x in other.windows.get(y, ())
-        ]
+        readers = [(n, x) for n, other in enumerate(self.layers) for x in other.windows.get(y, ())]
         for line in range(self._done[number], stop):
             for x, windows in layer.windows.items():
                 if x in self.rings:
@@ -121,7 +119,11 @@ def choose_strips(
             size = tensor_bytes(result)
             shared = (min(size - strip.leads.get(x, size), tensor_bytes(x)) for x in dying)
             tensors = size + sum(map(tensor_bytes, dying)) - max([0, *shared])
-            yield first, strip, others + tensors + strip.ring_bytes + max(map(working.__getitem__, run))
+            yield (
+                first,
+                strip,
+                others + tensors + strip.ring_bytes + max(map(working.__getitem__, run)),
+            )
 
     endings = [list(options(last)) for last in range(len(groups))]
     peaks = [0]

@@ -27,6 +27,12 @@ PLAIN void *memset(void *to, int byte, size_t bytes) {
     return to;
 }
 
+PLAIN int memcmp(const void *a, const void *b, size_t bytes) {
+    for (const uint8_t *x = a, *y = b; bytes--; x++, y++)
+        if (*x != *y) return *x - *y;
+    return 0;
+}
+
 #ifdef __ARM_EABI__
 /* The compiler calls these names on 32-bit Arm. The suffix is the alignment that it knows. */
 #define HELPERS(n)                                                                               \
