@@ -45,10 +45,12 @@ from hwexport.quantizer.settings import WIDE, LayerRule, Settings
 from hwexport.quantizer.widening import quantize_widened
 from hwexport.reference import Reference, optimize_checked, reference_for
 from hwexport.streams import Stream
+from hwexport.training.flow import quantize_trainable
 
 _CHECK_MACS = 1e10
 """The checks of the float graph run on as many samples as fit in this many MACs."""
 _MAX_CHECKED_SAMPLES = 64
+_NOT_WITH_TRAINING = "reloadable", "grad", "state", "continuous", "min_sqnr", "power_of_two"
 _T = TypeVar("_T")
 _ROUNDINGS: dict[str | None, Rounding] = {
     "half-up": "up",
@@ -207,7 +209,22 @@ def _check_reloadable(options: ModelOptions) -> None:
         )
 
 
+def _check_training(options: ModelOptions) -> None:
+    if not options.train:
+        raise InputError("--loss needs --train, with the layers to train. '*' names them all.")
+    if not options.loss:
+        raise InputError("--train needs --loss: cross-entropy for classes, or mse for values.")
+    for name in _NOT_WITH_TRAINING:
+        if getattr(options, name) not in (None, False, [], {}):
+            raise InputError(
+                f"--train cannot go with {flag(name)}. Train without it, and give it when you "
+                "export the trained ONNX file."
+            )
+
+
 def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
+    if options.train or options.loss:
+        _check_training(options)
     if options.reloadable:
         _check_reloadable(options)
     source, imported = _import(path, options)
@@ -226,14 +243,19 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     if choice := _choose_widths(float_model, samples, settings, options):
         settings = with_widths(settings, choice.rules)
     flags = _flag_names(interface, masks, samples)
-    calibrating = float_model.arrange(with_varied_flags(samples.subset(samples.calibrating), flags))
-    calibration = Calibration(float_model.graph, calibrating, samples.from_user)
-    quantizer = quantize_reloadable if options.reloadable else quantize_widened
-    lowered = quantizer(float_model, calibration, settings)
+    arrays = with_varied_flags(samples.subset(samples.calibrating), flags)
+    if options.loss:
+        lowered = quantize_trainable(
+            source, imported, options.train, options.loss, arrays, samples.from_user, settings
+        )
+    else:
+        calibration = Calibration(float_model.graph, float_model.arrange(arrays), samples.from_user)
+        quantizer = quantize_reloadable if options.reloadable else quantize_widened
+        lowered = quantizer(float_model, calibration, settings)
     analysis = analyze(lowered, samples, reference.outputs, reference.name)
 
     warnings = (*samples.warnings, *reference.warnings, *analysis.warnings)
-    warnings += (*padding_notes(imported), *stream.warnings)
+    warnings += (*padding_notes(imported), *stream.warnings, *lowered.model.warnings)
     model = replace(lowered.model, warnings=warnings, error_report=analysis.report)
     model = stream.closed(model, lowered, samples, reference.name == "onnxruntime")
     return Compiled(model, choice, _config(options, choice) if choice else "")

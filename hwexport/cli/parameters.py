@@ -83,6 +83,8 @@ _MODEL_OPTIONS = [
     _model_option(
         list[str], "grad", "OUTPUT:INPUT", "Add grad_INPUT, the gradient of the sum of OUTPUT."
     ),
+    _model_option(list[str], "train", "PATTERN", "Let the target train the matching layers."),
+    _model_option(str, "loss", "cross-entropy|mse", "The loss that --train lowers."),
 ]
 
 

@@ -122,6 +122,8 @@ class ModelOptions(StrictOptions):
     ] = {}
     outputs: Annotated[list[str], BeforeValidator(_names)] = []
     grad: Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = []
+    train: Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = []
+    loss: Literal["cross-entropy", "mse"] | None = None
     layers: dict[str, LayerOptions] = {}
 
 

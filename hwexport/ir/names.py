@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _LONGEST = 40
 
@@ -24,3 +24,10 @@ def distinct_identifiers(names: Iterable[str]) -> list[str]:
             choice = f"{name}_{count}"
         taken[choice.lower()] = choice
     return list(taken.values())
+
+
+def distinct_name(name: str, taken: Collection[str]) -> str:
+    """`name`, with as many underscores after it as it takes to differ from those `taken`."""
+    while name in taken:
+        name += "_"
+    return name

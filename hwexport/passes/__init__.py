@@ -113,6 +113,13 @@ BEFORE_SAMPLES = tuple(step for step in PASSES if step.also == "before samples")
 BEFORE_GRADIENTS = tuple(step for step in PASSES if step.also == "before gradients")
 """These keep the ports as they are. A fused operator has a simpler gradient than its parts."""
 
+AFTER_GRADIENTS = tuple(
+    map(
+        on_graph, (forward_slices, eliminate_weightless_subexpressions, fold_affine, fuse_functions)
+    )
+)
+"""For a backward pass that is added after `PASSES`. These keep the ports as they are."""
+
 
 def optimize(model: Model, samples: Samples, passes: Sequence[Pass] = PASSES) -> Model:
     """Run the passes in order, and verify the model after each. A failure names the pass."""

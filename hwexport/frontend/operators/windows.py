@@ -1,12 +1,14 @@
 """Convolutions and pools. ONNX has the channels first, and the IR has them last."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from hwexport.frontend.call import Call, lowers
+from hwexport.frontend.patches import TRAINED, patch_product
 from hwexport.frontend.products import transposed_convolution, weighted_sum
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.factors import ceil_div
@@ -55,9 +57,14 @@ def _constant_weights(w: Tensor) -> Array:
 
 
 def convolve(call: Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    weights = np.moveaxis(_constant_weights(w), 1, -1).reshape(w.shape[0], -1, w.shape[1])
-    window = _window(call, x, w.shape[2:])
-    y = weighted_sum(x.move_axis(1, -1), w, weights, window, call.attribute("group", 1))
+    groups = call.attribute("group", 1)
+    if call.attribute(TRAINED, 0):
+        taps = [axis.taps(n) for axis, n in zip(_window(call, x, w.shape[2:]), x.shape[2:])]
+        kernels = w.move_axis(1, -1).merged(1, w.rank - 1)
+        y = patch_product(x.move_axis(1, -1), kernels, taps, groups)
+    else:
+        weights = np.moveaxis(_constant_weights(w), 1, -1).reshape(w.shape[0], -1, w.shape[1])
+        y = weighted_sum(x.move_axis(1, -1), w, weights, _window(call, x, w.shape[2:]), groups)
     return (y if bias is None else y + bias).move_axis(-1, 1)
 
 
@@ -89,6 +96,12 @@ def _cropping(call: Call, x: Tensor, window: Window) -> list[range]:
     return ranges
 
 
+def _transposed_taps(axis: WindowAxis, crop: range) -> Array:
+    """The input index of each [position, tap], or -1 where a tap falls between two inputs."""
+    offsets = np.array(crop)[:, None] - np.arange(axis.kernel) * axis.dilation
+    return np.where(offsets % axis.stride, -1, offsets // axis.stride)
+
+
 @lowers("ConvTranspose")
 def conv_transpose(call: Call) -> Tensor:
     """Up to 3-D, with constant weights."""
@@ -97,6 +110,12 @@ def conv_transpose(call: Call) -> Tensor:
     groups = call.attribute("group", 1)
     declared = _declared_window(call, x, w.shape[2:])
     crops = _cropping(call, x, declared)
+    if call.attribute(TRAINED, 0):
+        taps = list(map(_transposed_taps, declared, crops))
+        grouped = w.reshape((groups, w.shape[0] // groups, w.shape[1], math.prod(w.shape[2:])))
+        y = patch_product(x.move_axis(1, -1), grouped.move_axis(1, 3).merged(0, 2), taps, groups)
+        bias = call.optional(2)
+        return (y if bias is None else y + bias).move_axis(-1, 1)
     weights = _constant_weights(w)
     y = transposed_convolution(
         x.move_axis(1, -1), w, weights, declared, crops, groups, call.optional(2)

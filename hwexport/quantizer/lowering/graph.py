@@ -28,7 +28,7 @@ def with_format(port: Port, term: Term) -> Port:
     return replace(port, scale=scale, zero_point=int(zero) if zero.is_integer() else zero)
 
 
-def _lower_input(
+def lower_input(
     context: LoweringContext, port: Port, x: Value, chosen: InputFormat, samples: Array
 ) -> tuple[Port, Value]:
     to = chosen.format
@@ -70,7 +70,7 @@ def _integer_model(context: LoweringContext, plan: FormatPlan) -> Model:
     graph = float_model.graph
     ports = zip(float_model.inputs, graph.inputs, plan.inputs, context.calibration.samples)
     lines = float_model.delay_lines
-    lowered = {port[1]: _lower_input(context, *port) for port in ports if port[1] not in lines}
+    lowered = {port[1]: lower_input(context, *port) for port in ports if port[1] not in lines}
     with working("Quantizing", len(graph.nodes)) as advance:
         for node in graph.nodes:
             if node.op.has(Trait.LOOP):

@@ -1,0 +1,247 @@
+"""The float graph of a training step: the model, its loss, and the gradients of the weights."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hwexport.autodiff.adjoints import RULES, Backward, GradientRule, Gradients, scatter
+from hwexport.autodiff.gradient import builder_from, gradients
+from hwexport.errors import InputError
+from hwexport.frontend.products import product
+from hwexport.frontend.tensor import Tensor, concat
+from hwexport.ir.graph import Array, Graph, Op, Value
+from hwexport.ir.model import Model, Port
+from hwexport.ir.names import distinct_name
+from hwexport.ir.ops.floating import Function, Map, Softmax
+from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose, resized
+from hwexport.ir.ops.pointwise import constant_of
+from hwexport.ir.ops.reductions import MatMul
+from hwexport.ir.training import Loss
+from hwexport.passes import AFTER_GRADIENTS, BEFORE_GRADIENTS, RELOADABLE_PASSES, optimize
+
+
+@dataclass(frozen=True)
+class WeightGradient:
+    value: Value
+    moves: tuple[Op, ...]
+    """These bring it to the weights' layout. They run once in a batch, not for each sample."""
+
+
+@dataclass(frozen=True)
+class StepGraph:
+    """The backward pass is linear, so it starts from an input, `seed`: the error at any scale."""
+
+    model: Model
+    """Its inputs are the model's, the weights, the labels and the seed. Its outputs are the
+    model's, the scores, the loss, the error and the gradients."""
+    weights: tuple[str, ...]
+    gradients: tuple[WeightGradient, ...]
+    classes: int
+    gain: float
+    """The loss's gradient is the error times this."""
+
+    @property
+    def input_count(self) -> int:
+        return len(self.model.inputs) - len(self.weights) - 2
+
+    @property
+    def output_count(self) -> int:
+        return len(self.model.outputs) - len(self.weights) - 3
+
+    @property
+    def weight_values(self) -> tuple[Value, ...]:
+        return self.model.graph.inputs[self.input_count : -2]
+
+    @property
+    def labels(self) -> Value:
+        return self.model.graph.inputs[-2]
+
+    @property
+    def seed(self) -> Value:
+        return self.model.graph.inputs[-1]
+
+    @property
+    def scores(self) -> Value:
+        """What the loss compares with the labels: the logits, or the output."""
+        return self.model.graph.outputs[self.output_count]
+
+    @property
+    def loss(self) -> Value:
+        return self.model.graph.outputs[self.output_count + 1]
+
+    @property
+    def error(self) -> Value:
+        return self.model.graph.outputs[self.output_count + 2]
+
+    def part(self, outputs: Sequence[Value], inputs: int) -> Graph:
+        """The graph from the first `inputs` inputs to `outputs`."""
+        graph = self.model.graph
+        return builder_from(graph).finish(graph.inputs[:inputs], outputs)
+
+    @property
+    def forward(self) -> Model:
+        """The model, with its weights as its last inputs."""
+        model = self.model
+        count = self.output_count
+        graph = self.part(model.graph.outputs[:count], len(model.inputs) - 2)
+        return Model(graph, model.inputs[:-2], model.outputs[:count])
+
+
+def loss_output(model: Model) -> Port:
+    floats = [port for port in model.outputs if port.dtype.startswith("float")]
+    if len(floats) != 1:
+        raise InputError(
+            f"--train needs one float output for its loss, and the model has "
+            f"{[port.name for port in floats] or 'none'}. Choose a tensor with --outputs."
+        )
+    return floats[0]
+
+
+def _is_sigmoid(op: Op) -> bool:
+    x = np.array([-20, -3, -0.5, 0, 1, 7, 30])
+    return isinstance(op, Function | Map) and np.allclose(op.evaluate(x), 1 / (1 + np.exp(-x)))
+
+
+def _logits(graph: Graph, y: Value) -> tuple[Value, int]:
+    """The operand and the axis of a last softmax, or else `y` and its likely class axis."""
+    x = y
+    while (node := graph.producers.get(x)) and isinstance(node.op, Reshape | Transpose):
+        x = node.inputs[0]
+    if node and isinstance(node.op, Softmax):
+        return node.inputs[0], node.op.axis
+    if node and x.shape == y.shape and _is_sigmoid(node.op):
+        y = node.inputs[0]
+    if len(y.shape) > 3:
+        return y, 1
+    return y, len(y.shape) - 1
+
+
+def _with_scores(model: Model, loss: Loss) -> tuple[Model, int]:
+    """The model with one more output, to which the loss applies, and its class axis."""
+    graph = model.graph
+    port, y = model.output(loss_output(model).name)
+    y, axis = _logits(graph, y) if loss == "cross-entropy" else (y, 0)
+    name = distinct_name("scores", [x.name for x in model.outputs])
+    port = Port(name, port.dtype, y.shape, tuple(range(len(y.shape))))
+    graph = Graph(graph.inputs, graph.nodes, (*graph.outputs, y))
+    return replace(model, graph=graph, outputs=(*model.outputs, port)), axis
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The loss and the error. A single logit is that of class 1, against zero for class 0."""
+    is_binary = logits.shape[axis] == 1
+    if is_binary:
+        logits = concat([logits.like(np.zeros(logits.shape)), logits], axis)
+    wanted = labels.one_hot(logits.shape[axis], axis)
+    losses = wanted.select(-logits.apply(Softmax(axis, log=True)), logits.like(0.0))
+    error = logits.apply(Softmax(axis)) - wanted
+    total = losses.reduce("sum", range(logits.rank)) * (1 / math.prod(labels.shape))
+    return total, error.take(axis, [1]) if is_binary else error
+
+
+def _swapped(x: Tensor) -> Tensor:
+    if 1 in x.shape[-2:]:
+        return x.reshape((*x.shape[:-2], x.shape[-1], x.shape[-2]))
+    return x.move_axis(-1, -2)
+
+
+def _matmul(op: MatMul, p: Backward) -> Gradients:
+    """For the second gradient, the smaller factor is transposed, and the larger fills the lanes."""
+    a, b = p.operands
+    if a.is_constant or b.is_constant or p.g.is_constant:
+        return RULES[op](op, p)
+    first = p.g.apply(MatMul(not op.transposed), b)
+    is_flipped = a.shape[-1] > p.g.shape[-1]
+    if a.shape[-2] == 1 and p.g.shape[-1] >= 16:
+        is_flipped = op.transposed
+    second = product(_swapped(p.g), a) if is_flipped else product(_swapped(a), p.g)
+    return first, second if is_flipped == op.transposed else _swapped(second)
+
+
+def _take(op: Take, p: Backward) -> Gradients:
+    """Padding is one constant entry that many taps read. Its gradient is not summed."""
+    producers = p.g.builder.producers
+    length = used = p.x.shape[op.axis]
+    node = producers.get(p.x.value)
+    if node and isinstance(node.op, Concat) and node.op.axis == op.axis:
+        if constant_of(producers.get(node.inputs[-1])) is not None:
+            used -= node.inputs[-1].shape[op.axis]
+    rest = p.g.like(np.zeros(resized(p.x.shape, op.axis, length - used)))
+    return [concat([scatter(p.g, op.axis, op.indices, used), rest], op.axis)]
+
+
+_OWN_RULES: dict[type[Op], GradientRule] = {MatMul: _matmul, Take: _take}
+
+
+def _peeled(graph: Graph, y: Value) -> WeightGradient:
+    moves: list[Op] = []
+    while (node := graph.producers.get(y)) and isinstance(node.op, Reshape | Transpose):
+        moves.insert(0, node.op)
+        y = node.inputs[0]
+    return WeightGradient(y, tuple(moves))
+
+
+def _weights_last(model: Model, weights: Collection[str]) -> Model:
+    pairs = sorted(zip(model.inputs, model.graph.inputs), key=lambda x: x[0].name in weights)
+    graph = replace(model.graph, inputs=tuple(x for _, x in pairs))
+    return replace(model, graph=graph, inputs=tuple(port for port, _ in pairs))
+
+
+def step_graph(
+    imported: Model, weights: Collection[str], loss: Loss, samples: Mapping[str, Array]
+) -> StepGraph:
+    """`imported` has the `weights` among its inputs, and `samples` has a few values for all."""
+    model, axis = _with_scores(optimize(imported, samples, BEFORE_GRADIENTS), loss)
+    model = _weights_last(optimize(model, samples, RELOADABLE_PASSES), weights)
+    graph = model.graph
+    builder = builder_from(graph)
+    builder.origin = ("loss",)
+    port = model.outputs[-1]
+    y = graph.outputs[-1]
+    scores = Tensor(builder, y, np.dtype(float)).reshape([port.shape[n] for n in port.axes] or [1])
+    name = distinct_name("labels", [x.name for x in model.inputs])
+    if loss == "mse":
+        classes = 0
+        labels = Value(scores.shape)
+        label_port = Port(name, "float32", port.shape, port.axes)
+        error = scores - replace(scores, data=labels)
+        total = (error * error).mean(range(error.rank))
+        gain = 2 / y.size
+    else:
+        place = port.axes.index(axis) if port.shape else 0
+        classes = max(scores.shape[place], 2)
+        labels = Value(resized(scores.shape, place, 1))
+        axes = tuple(n - (n > axis) for n in port.axes if n != axis)
+        label_port = Port(name, "int64", port.shape[:axis] + port.shape[axis + 1 :], axes)
+        total, error = _cross_entropy(scores, replace(scores, data=labels), place)
+        gain = 1 / labels.size
+    results = [total.reshape([1]).value, error.reshape(y.shape).value]
+    seed = Value(y.shape)
+    trained = {p.name: x for p, x in zip(model.inputs, graph.inputs) if p.name in weights}
+    start = replace(scores, data=seed)
+    found = gradients(builder, graph, y, list(trained.values()), start, _OWN_RULES)
+    for name, x in trained.items():
+        if x not in found or found[x].is_constant:
+            raise InputError(
+                f"--train cannot train {name!r}, since no gradient reaches it from the output. "
+                "Name fewer layers, or an earlier tensor with --outputs."
+            )
+        results.append(found[x].value)
+    graph = builder.finish((*graph.inputs, labels, seed), (*graph.outputs, *results))
+    whole = Model(
+        graph,
+        (*model.inputs, label_port, _inner_port(seed, "seed", model.inputs)),
+        (*model.outputs, *(_inner_port(x, str(n), model.outputs) for n, x in enumerate(results))),
+    )
+    whole = optimize(whole, {}, AFTER_GRADIENTS)
+    graph = whole.graph
+    peeled = tuple(_peeled(graph, x) for x in graph.outputs[-len(trained) :])
+    outputs = (*graph.outputs[: -len(trained)], *(x.value for x in peeled))
+    whole = replace(whole, graph=builder_from(graph).finish(graph.inputs, outputs))
+    return StepGraph(whole, tuple(trained), peeled, classes, gain)
+
+
+def _inner_port(x: Value, name: str, others: Sequence[Port]) -> Port:
+    return Port(distinct_name(name, [port.name for port in others]), "float64", (x.size,), (0,))
