@@ -1,7 +1,7 @@
 """The vector-Jacobian product of each float operator, in the table `RULES`.
 
 A rule takes the gradient of a node's result, and returns the gradient of each operand. The rule for
-`Map` is recursive, so gradient.py adds it.
+`Map` is recursive, so backward.py adds it. A scan has several results, and scans.py serves it.
 """
 
 import functools
@@ -13,7 +13,7 @@ import numpy as np
 
 from hwexport.frontend.products import product, transposed_convolution
 from hwexport.frontend.tensor import Tensor, Unsupported, concat
-from hwexport.ir.graph import Array, Op
+from hwexport.ir.graph import Array, Builder, Op, Value
 from hwexport.ir.ops.floating import (
     Affine,
     ArgMax,
@@ -28,9 +28,8 @@ from hwexport.ir.ops.floating import (
 )
 from hwexport.ir.ops.forest import Forest
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose, resized
-from hwexport.ir.ops.pointwise import Constant, Lookup, Select
+from hwexport.ir.ops.pointwise import Constant, Lookup, Select, constant_of
 from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
-from hwexport.ir.ops.scan import Scan
 from hwexport.ir.ops.suppression import Suppress
 from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.rules import Rules
@@ -60,6 +59,11 @@ Gradients = Sequence[Tensor | None]
 GradientRule = Callable[[Any, Backward], Gradients]
 
 
+def tensor_of(builder: Builder, x: Value) -> Tensor:
+    data = constant_of(builder.producers.get(x))
+    return Tensor(builder, x if data is None else np.broadcast_to(data, x.shape), np.dtype(float))
+
+
 def _zeros(x: Tensor, axis: int, length: int) -> Tensor:
     return x.like(np.zeros(resized(x.shape, axis, length)))
 
@@ -87,6 +91,8 @@ def scatter(g: Tensor, axis: int, indices: Array, length: int) -> Tensor:
 
 def _clip(op: Clip, p: Backward) -> Gradients:
     """The limits are tested on the result, which is kept anyway, and not on the operand."""
+    if op.slope is not None:
+        return [p.g * op.slope]
     tests = [
         (p.y * sign - np.where(np.isfinite(end), end * sign, 0)).positive().maximum(np.isinf(end))
         for end, sign in ((op.lo, 1), (op.hi, -1))
@@ -96,7 +102,14 @@ def _clip(op: Clip, p: Backward) -> Gradients:
 
 
 def _round(op: Round, p: Backward) -> Gradients:
-    raise Unsupported("it rounds, as a quantized model does, and so has no gradient")
+    """The straight-through estimator. A rounding with one more code at each end shows a clamp."""
+    if not op.through:
+        raise Unsupported("it has uneven steps or a single one, and so no gradient")
+    lo = op.through.lo - 1
+    hi = op.through.hi + 1
+    codes = p.x.round(op.mode, op.step, op.zero, lo, hi)
+    (g,) = _clip(Clip(np.array(lo), np.array(hi)), Backward(p.operands, codes, p.g))
+    return [g and g * (op.through.slope / op.step)]
 
 
 def _function(op: Function, p: Backward) -> Gradients:
@@ -203,7 +216,6 @@ RULES = Rules[GradientRule](
         Constant: lambda op, p: [],
         Forest: _no_gradient("a tree"),
         Lookup: _no_gradient("a lookup"),
-        Scan: _no_gradient("a recurrent layer or loop"),
         Suppress: _no_gradient("a non-maximum suppression"),
         Affine: lambda op, p: [p.g * op.scale],
         Arithmetic: _arithmetic,

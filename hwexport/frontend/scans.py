@@ -8,15 +8,16 @@ import numpy as np
 
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.graph import Builder, Shape, Value
+from hwexport.ir.ops.floating import StraightThrough
 from hwexport.ir.ops.scan import Scan
 
 
 def _marked_integer(x: Tensor) -> Tensor:
     """Add a no-op rounding, which tells the quantizer to keep an integer state exact."""
     if x.dtype.kind == "b":
-        return x.round(lo=0, hi=1)
+        return x.round(lo=0, hi=1, through=StraightThrough(slope=0))
     limits = np.iinfo(x.dtype.name.replace("64", "32"))
-    return x.round(lo=limits.min, hi=limits.max)
+    return x.round(lo=limits.min, hi=limits.max, through=StraightThrough())
 
 
 def scan(

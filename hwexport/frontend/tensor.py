@@ -141,10 +141,12 @@ class Tensor:
         b = floats(offset)
         return self.expand(broadcast(a.shape, b.shape)).apply(floating.Affine(a, b))
 
-    def clip(self, lo: ArrayLike = -np.inf, hi: ArrayLike = np.inf) -> Tensor:
+    def clip(
+        self, lo: ArrayLike = -np.inf, hi: ArrayLike = np.inf, slope: float | None = None
+    ) -> Tensor:
         top = floats(hi)
         bottom = floats(np.minimum(floats(lo), top))
-        return self.expand(bottom.shape).apply(floating.Clip(bottom, top))
+        return self.expand(bottom.shape).apply(floating.Clip(bottom, top, slope))
 
     def round(
         self,
@@ -153,11 +155,12 @@ class Tensor:
         zero: ArrayLike = 0,
         lo: float = -np.inf,
         hi: float = np.inf,
+        through: floating.StraightThrough | None = None,
     ) -> Tensor:
         if not np.all(np.isfinite(floats(step)) & (floats(step) != 0)):
             raise Unsupported("its scale is zero or not finite")
         x = self.expand(broadcast(np.shape(step), np.shape(zero)))
-        return x.apply(floating.Round(floats(step), floats(zero), lo, hi, mode))
+        return x.apply(floating.Round(floats(step), floats(zero), lo, hi, mode, through))
 
     def truncate(self) -> Tensor:
         return self.round("floor", lo=0) + self.round("ceil", hi=0)

@@ -17,9 +17,9 @@ from tests.support.builder import Net, quantized, sqnr
 from tests.support.targets import check_both
 
 
-def differentiated(model, request, samples):
+def differentiated(model, request, samples, *others):
     prepared = optimize(import_model(model), samples, BEFORE_GRADIENTS)
-    return evaluate(optimize(with_gradients(prepared, [request]), samples), samples)
+    return evaluate(optimize(with_gradients(prepared, [request, *others]), samples), samples)
 
 
 def spelled_norm(g, x):
@@ -123,7 +123,7 @@ def test_every_rule_is_tested():
         model = g.model(build(g, g.input(4, 5, 6)))
         used.update(type(node.op) for node in import_model(model).graph.nodes)
     # These have no operand or no gradient, or only the passes make them.
-    others = {"ArgMax", "Constant", "Forest", "Lookup", "Map", "Scan", "Suppress"}
+    others = {"ArgMax", "Constant", "Forest", "Lookup", "Map", "Suppress"}
     others.add("FourierConv")  # tests/frontend/test_signals.py checks its gradient
     assert {kind.__name__ for kind in adjoints.RULES.rows.keys() - used} == others
 
@@ -205,7 +205,6 @@ def test_mnist_matches_an_independent_implementation(models, tmp_path):
         ("y:z", ["OUTPUT:INPUT", "'x'"]),
         ("y", ["OUTPUT:INPUT"]),
         ("stairs:x", ["'Floor_2'", "--outputs"]),
-        ("rounded:x", ["'QuantizeLinear_3'", "no gradient", "--outputs"]),
         ("found:x", ["does not depend"]),
     ],
 )
@@ -215,8 +214,7 @@ def test_what_has_no_gradient_is_refused(request_, words, tmp_path):
     ids = g.input(name="ids", dtype=np.int64)
     y = g.op("Mul", x, found := g.op("Gather", g.weights(5, 4), ids, out="found"), out="y")
     stairs = g.op("Floor", x, out="stairs")
-    rounded = g.op("DequantizeLinear", g.op("QuantizeLinear", x, 0.1), 0.1, out="rounded")
-    path = g.save([y, stairs, rounded, found], tmp_path)
+    path = g.save([y, stairs, found], tmp_path)
     with pytest.raises(hwexport.InputError) as refusal:
         quantized(path, grad=request_)
     assert all(word in str(refusal.value) for word in words), refusal.value

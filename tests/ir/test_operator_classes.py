@@ -7,7 +7,7 @@ import pkgutil
 import numpy as np
 import pytest
 
-from hwexport.autodiff import gradient
+from hwexport.autodiff import backward
 from hwexport.ir import hwx, ops
 from hwexport.ir.batching import batched
 from hwexport.ir.bounds import Bounds
@@ -190,7 +190,7 @@ TABLES = [
     (LAYOUT_RULES, FLOAT),
     (TIME_RULES, FLOAT),
     (NOISE_RULES, FLOAT),
-    (gradient.RULES, FLOAT),
+    (backward.RULES, FLOAT - {Scan}),
     (OPERAND_RULES, FLOAT - {floating.Function, floating.Round}),
     (SENSITIVITY_RULES, FLOAT - {Scan}),
     (LOWERINGS, FLOAT - {floating.Function, floating.Round, Scan}),

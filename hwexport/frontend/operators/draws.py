@@ -13,7 +13,7 @@ from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Node, Shape, Value, checked_shape
 from hwexport.ir.model import Distribution
 from hwexport.ir.noise import NOISE_BITS, noise_port
-from hwexport.ir.ops.floating import Function, Softmax
+from hwexport.ir.ops.floating import Function, Softmax, StraightThrough
 from hwexport.ir.ops.movement import Reshape
 
 _FEW_CLASSES = 64
@@ -79,7 +79,9 @@ def _class_weights(logits: Tensor) -> Tensor:
     step = 2.0**-WEIGHT_BITS
 
     def in_steps(shares: Tensor) -> Tensor:
-        return shares.round("floor", step, lo=0, hi=1 << WEIGHT_BITS)
+        return shares.round(
+            "floor", step, lo=0, hi=1 << WEIGHT_BITS, through=StraightThrough(slope=0)
+        )
 
     log = None if logits.is_constant else _source_of_rows(logits, logits.value)
     if not (log and isinstance(log.op, Function) and log.op.title == "Log"):

@@ -14,7 +14,7 @@ from hwexport.frontend.operators.transformers import allow_inputs, embed, self_a
 from hwexport.frontend.products import product, weighted_sum
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.graph import Array
-from hwexport.ir.ops.floating import Arithmetic
+from hwexport.ir.ops.floating import Arithmetic, StraightThrough
 
 _TOP = 255
 _LEAST_SPAN = 1e-30
@@ -24,10 +24,11 @@ _LEAST_SPAN = 1e-30
 def _quantized(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The uint8 codes of `x`, and the scale and zero point that span it and zero."""
     below, above = (side.reduce("max", range(x.rank)).clip(lo=0) for side in (-x, x))
-    scale = (below + above).clip(lo=_LEAST_SPAN) / _TOP
+    scale = (below + above).clip(lo=_LEAST_SPAN, slope=0) / _TOP
     divide = Arithmetic("divide", single=True)
-    zero = below.apply(divide, scale).round(lo=0, hi=_TOP)
-    codes = (x.apply(divide, scale).round(lo=-_TOP, hi=_TOP) + zero).clip(0, _TOP)
+    zero = below.apply(divide, scale).round(lo=0, hi=_TOP, through=StraightThrough(slope=0))
+    steps = x.apply(divide, scale).round(lo=-_TOP, hi=_TOP, through=StraightThrough())
+    codes = (steps + zero).clip(0, _TOP, slope=1)
     return codes.typed(np.uint8), scale.reshape(()), zero.reshape(()).typed(np.uint8)
 
 

@@ -9,6 +9,7 @@ from hwexport.frontend.operators.windows import conv, max_pool
 from hwexport.frontend.products import product
 from hwexport.frontend.tensor import Tensor, Unsupported, concat
 from hwexport.ir.graph import checked_shape
+from hwexport.ir.ops.floating import StraightThrough
 from hwexport.ir.ops.reductions import Pool
 from hwexport.ir.ops.window import WindowAxis
 
@@ -70,7 +71,8 @@ def quant_average_pool(call: Call) -> Tensor:
     total = _image(call).move_axis(axis, 3).apply(Pool("sum", window))
     greatest = ((1 << call.choice("ibits", 1, range(1, 33))) - 1) * kernel**2
     shift = max(greatest.bit_length() - call.choice("obits", 1, range(1, 33)), 0)
-    return total.round("even").round("floor", 2.0**shift).move_axis(3, axis)
+    whole = total.round("even", through=StraightThrough())
+    return whole.round("floor", 2.0**shift, through=StraightThrough()).move_axis(3, axis)
 
 
 def _for_each(call: Call, name: str, default: int, count: int) -> list[int]:

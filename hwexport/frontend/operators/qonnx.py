@@ -6,6 +6,7 @@ from hwexport.frontend.call import Call, lowers
 from hwexport.frontend.operators.quantized import dequantize, rounded
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
 from hwexport.ir.graph import Array
+from hwexport.ir.ops.floating import StraightThrough
 
 QONNX = "qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas"
 
@@ -26,11 +27,11 @@ def _qonnx_round(call: Call, default: str, x: Tensor, scale: Array, lo: float, h
     if mode not in symmetric:
         raise Unsupported(f"rounding_mode={mode} is not supported")
     direction, offset = symmetric[mode]
-    above, below = (
-        rounded(side + offset * scale, direction, scale, 0, 0, limit)
-        for side, limit in ((x, hi), (-x, -lo))
-    )
-    return (above - below).clip(lo, hi)
+    # The first half carries the gradient of both. Below zero it rounds the other way.
+    lowest = lo if offset else lo + (1 if direction == "ceil" else -1)
+    above = rounded(x + offset * scale, direction, scale, 0, 0, hi, StraightThrough(lowest, hi))
+    below = rounded(offset * scale - x, direction, scale, 0, 0, -lo, StraightThrough(slope=0))
+    return above - below
 
 
 def _bit_width(call: Call, at: int) -> int:
@@ -48,7 +49,8 @@ def _code_range(call: Call, bits: int) -> tuple[int, int]:
 
 
 def _bipolar(x: Tensor) -> Tensor:
-    return x.round("floor", zero=1, lo=0, hi=1) * 2 - 1
+    """The sign. Its gradient is one from -1 to 1, as in binarized networks."""
+    return x.round("floor", zero=1, lo=0, hi=1, through=StraightThrough(0, 1, 0.5)) * 2 - 1
 
 
 @lowers("Quant", "IntQuant", domains=QONNX, folds=True)
@@ -73,7 +75,7 @@ def bipolar_quant(call: Call) -> Tensor:
 def trunc(call: Call) -> Tensor:
     scale = floats(call.constant(1, "scale"))
     zero = floats(call.constant(2, "zeropoint"))
-    codes = (call[0] + zero * scale).round("even", scale)
+    codes = (call[0] + zero * scale).round("even", scale, through=StraightThrough())
     bits = _bit_width(call, 3)
     if len(call.operands) == 5:  # the first version drops low bits and keeps the scale
         step = floats(2.0 ** (bits - _bit_width(call, 4)))

@@ -15,6 +15,7 @@ from hwexport.frontend.operators.windows import average, convolve
 from hwexport.frontend.products import product
 from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
 from hwexport.ir.graph import Array
+from hwexport.ir.ops.floating import StraightThrough
 
 
 def _broadcastable(parameter: Any, x: Tensor, axis: int, block: int = 0) -> Array:
@@ -84,12 +85,21 @@ def _quantized(
     return rounded(x, "even", scale, zero, *integer_range(dtype)).typed(dtype)
 
 
-def rounded(x: Tensor, mode: Any, scale: Array, zero: Any, lo: float, hi: float) -> Tensor:
+def rounded(
+    x: Tensor,
+    mode: Any,
+    scale: Array,
+    zero: Any,
+    lo: float,
+    hi: float,
+    through: StraightThrough | None = None,
+) -> Tensor:
+    """A quantizer. By default its gradient passes wherever it does not clamp."""
     if x.is_constant and np.all(scale) and x.dtype == np.float32:
         # Divide in float32, as runtimes do, so that near ties round the same way.
         x = x.like(x.array.astype(np.float32) / scale.astype(np.float32))
         scale = floats(1)
-    return x.round(mode, scale, zero, lo, hi)
+    return x.round(mode, scale, zero, lo, hi, through or StraightThrough(lo, hi))
 
 
 @lowers("QuantizeLinear", domains=("", *MICROSOFT), folds=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hwexport.frontend.call import Call, lowers
-from hwexport.frontend.operators.activations import FUNCTIONS
+from hwexport.frontend.operators.activations import FUNCTIONS, named_function
 from hwexport.frontend.products import weighted_sum
 from hwexport.frontend.scans import in_step_order, scan
 from hwexport.frontend.tensor import Tensor, Unsupported, concat, floats
@@ -29,7 +29,7 @@ _TABLE_ACTIVATIONS = "Elu", "HardSigmoid", "LeakyRelu", "Sigmoid", "Softplus", "
 _COMPOSED_ACTIVATIONS: dict[str, Any] = {
     "Affine": lambda x, alpha=1.0, beta=0.0: x.affine(alpha, beta),
     "Relu": lambda x: x.clip(lo=0),
-    "ScaledTanh": lambda x, alpha=1.0, beta=1.0: (x * beta).map("Tanh", np.tanh) * alpha,
+    "ScaledTanh": lambda x, alpha=1.0, beta=1.0: named_function(x * beta, "Tanh") * alpha,
     "ThresholdedRelu": lambda x, alpha=1.0: (x - alpha).positive() * x,
 }
 
@@ -52,8 +52,10 @@ def _activations(call: Call, directions: int) -> list[Activation]:
             raise Unsupported(f"its activation {spelled} is none of {sorted(known.values())}")
         function = _COMPOSED_ACTIVATIONS.get(name) or FUNCTIONS[name]
         _, *parameters = inspect.signature(function).parameters.values()
-        bound = partial(function, **{p.name: next(given[p.name], p.default) for p in parameters})
-        return bound if name in _COMPOSED_ACTIVATIONS else lambda x: x.map(name, bound)
+        settings = {p.name: next(given[p.name], p.default) for p in parameters}
+        if name in _COMPOSED_ACTIVATIONS:
+            return partial(function, **settings)
+        return partial(named_function, name=name, **settings)
 
     return list(map(activation, names))
 

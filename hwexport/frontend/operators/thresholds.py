@@ -6,6 +6,7 @@ from hwexport.frontend.call import Call, lowers
 from hwexport.frontend.operators.finn import FINN
 from hwexport.frontend.tensor import Tensor, Unsupported, floats
 from hwexport.ir.graph import Array
+from hwexport.ir.ops.floating import StraightThrough
 from hwexport.ir.ops.pointwise import Lookup
 
 _MAX_COMPARED = 15
@@ -51,7 +52,7 @@ def _by_rounding(x: Tensor, thresholds: Array) -> Tensor | None:
     if np.any(thresholds[~is_exact] % _ROUND_NUMBER == 0):
         return None
     origin: Array = origins.min(1) - np.where(is_exact, 0, noise)
-    return (x - origin).round("floor", step, 0, 0, count)
+    return (x - origin).round("floor", step, 0, 0, count, StraightThrough(0, count))
 
 
 def _by_search(x: Tensor, thresholds: Array) -> Tensor | None:

@@ -86,10 +86,21 @@ class Clip(Elementwise):
 
     lo: Array
     hi: Array
+    slope: float | None = None
+    """If set, the gradient everywhere: one in a part of a quantizer, and zero in its scale."""
 
     def evaluate(self, *arrays: Array) -> Array:
         (x,) = arrays
         return np.asarray(np.clip(x, _like(x, self.lo), _like(x, self.hi)))
+
+
+@dataclass(frozen=True)
+class StraightThrough:
+    """The gradient of a quantizer: `slope / step` where the code before its clamp is in lo..hi."""
+
+    lo: float = -np.inf
+    hi: float = np.inf
+    slope: float = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +112,8 @@ class Round(Elementwise):
     lo: float = -np.inf
     hi: float = np.inf
     mode: Rounding = "even"
+    through: StraightThrough | None = None
+    """Set if the rounding is a quantizer of the model, or a part of one."""
 
     @property
     def compares(self) -> bool:
