@@ -1,9 +1,13 @@
-"""The cocotb bench. It runs in the simulator's process, on the job folder in HWEXPORT_JOB."""
+"""The cocotb bench. It runs in the simulator's process, on the job folder in HWEXPORT_JOB.
+
+`sim/bench_process.py` describes how it is given more samples.
+"""
 
 import json
 import logging
 import os
 import random
+import sys
 from asyncio import CancelledError
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,12 +45,7 @@ class _BenchPort:
         self.carries_samples = "_axis_" in prefix  # the others load the weights, once
         self.beats = beats
         self.beat_bytes = beat_bytes
-        marks = (work / f"{prefix}.marks").read_bytes()
-        size = 2 + (beat_bytes + 7) // 8
-        self.marks = [
-            _Marks(marks[at], marks[at + 1], int.from_bytes(marks[at + 2 : at + size], "little"))
-            for at in range(0, len(marks), size)
-        ]
+        self.read_marks(work)
         names = f"{prefix}_short", f"{prefix}_long"
         self.flags = [getattr(dut, name) for name in names if hasattr(dut, name)]
         self.bus = AxiStreamBus.from_prefix(dut, prefix, case_insensitive=False)
@@ -54,8 +53,16 @@ class _BenchPort:
         self.handshake = hasattr(self.bus, "tready")
         self.restart()
 
+    def read_marks(self, work: Path) -> None:
+        marks = (work / f"{self.name}.marks").read_bytes()
+        size = 2 + (self.beat_bytes + 7) // 8
+        self.marks = [
+            _Marks(marks[at], marks[at + 1], int.from_bytes(marks[at + 2 : at + size], "little"))
+            for at in range(0, len(marks), size)
+        ]
+
     def restart(self) -> None:
-        self.count = 0
+        self.count = 0  # of this run's beats. A result can come before its run, and an input after
         self.flagged = [0] * len(self.flags)
         self.seen_valid = False
         self.offered = ""
@@ -115,10 +122,24 @@ class _Bench:
         self.dut.aresetn.value = 1
 
     def send(self, last_first: bool) -> None:
-        """Queue all samples. A packet ends wherever the marks have `tlast`."""
         for port in (*self.inputs, *self.outputs):
             port.restart()
-        for port in self.inputs:
+        self.queue(self.inputs, last_first)
+
+    def send_more(self, samples: int) -> None:
+        inputs = [port for port in self.inputs if port.carries_samples]
+        for port in inputs:
+            port.count -= len(port.marks)
+            port.read_marks(self.work)
+        for port in (port for port in self.outputs if port.carries_samples):
+            port.count -= self.samples * port.beats
+        self.samples = samples
+        self.finished = [self.cycle] * samples
+        self.queue(inputs, last_first=False)
+
+    def queue(self, ports: list[_BenchPort], last_first: bool) -> None:
+        """Queue all samples. A packet ends wherever the marks have `tlast`."""
+        for port in ports:
             data = (self.work / f"{port.name}.bin").read_bytes()
             size = port.beat_bytes
             total = len(port.marks)
@@ -153,10 +174,13 @@ class _Bench:
         if port.offered and beat != port.offered:
             self.fault(f"{port.name} changed a beat before it was taken")
         port.offered = beat if port.handshake and port.bus.tready.value != 1 else ""
-        if not beat or port.offered or port.count == self.frames(port) * port.beats:
-            return False, bool(port.offered)
+        is_due = self.is_due(port)
+        if not beat or port.offered:
+            return False, is_due and bool(port.offered)
         marks = port.marks[port.count % port.beats]
         port.count += 1
+        if not is_due:
+            return False, False
         if int(last) != marks.last:
             self.fault(f"{port.name} has tlast wrong")
         if hasattr(port.bus, "tkeep") and int(self.read(port, "tkeep"), 2) != marks.keep:
@@ -172,6 +196,7 @@ class _Bench:
             port.end.pause = bool(pause)
         for port in self.outputs:  # a sink may wait for valid, so valid must not wait for ready
             port.end.pause |= bool(self.job["reset_at"]) and not port.seen_valid
+            port.end.pause |= not self.is_due(port)
         if not self.job["reset_at"] and any(not x.carries_samples for x in self.unfinished()):
             self.first_turn = self.cycle + 8  # cycles are counted in a core that is loaded and idle
         for port in self.inputs:
@@ -188,8 +213,11 @@ class _Bench:
         if self.quiet > self.job["timeout"] and self.unfinished():
             self.fault(f"it stopped before all results of {self.unfinished()[0].name} were out")
 
+    def is_due(self, port: _BenchPort) -> bool:
+        return port.count < self.frames(port) * port.beats
+
     def unfinished(self) -> list[_BenchPort]:
-        return [port for port in self.outputs if port.count < self.frames(port) * port.beats]
+        return list(filter(self.is_due, self.outputs))
 
     def frames(self, port: _BenchPort) -> int:
         return int(self.samples) if port.carries_samples else 1
@@ -230,9 +258,16 @@ async def _stream(dut: Any, bench: _Bench) -> None:
             await bench.step()
         await bench.idle(bench.job["reset_for"], reset=True)
     bench.send(last_first=False)
+    await _finish(bench, bench.outputs)
+    while line := sys.stdin.readline():  # simulated time stands still meanwhile
+        bench.send_more(int(line))
+        await _finish(bench, [port for port in bench.outputs if port.carries_samples])
+
+
+async def _finish(bench: _Bench, outputs: list[_BenchPort]) -> None:
     while bench.unfinished():
         await bench.step()
-    for port in bench.outputs:
+    for port in outputs:
         frames = [await port.end.recv(compact=False) for _ in range(bench.frames(port))]
         (bench.work / f"{port.name}.bin").write_bytes(b"".join(frame.tdata for frame in frames))
     for port in bench.inputs:
@@ -240,3 +275,4 @@ async def _stream(dut: Any, bench: _Bench) -> None:
     (bench.work / "cycles.txt").write_text(
         " ".join(map(str, [bench.started, *bench.finished])), "utf-8"
     )
+    print("\ndone", flush=True)

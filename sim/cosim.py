@@ -4,18 +4,20 @@ import json
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
+from contextlib import closing
 from importlib import resources
 from pathlib import Path
 
 from hwexport.errors import TargetError, ToolError
 from hwexport.ir.graph import Array
+from hwexport.sim.bench_process import BenchProcess, Launch
 from hwexport.sim.builds import verilate
-from hwexport.sim.job import Outcome, SimulatedCore, read_outcome, write_inputs
+from hwexport.sim.job import Outcome, SimulatedCore
 from hwexport.sim.memory_port import SIMULATED_BASE
 from hwexport.sim.ports import StreamPort
-from hwexport.tools.locate import find, run, tail
+from hwexport.sim.stalls import Stalls
+from hwexport.tools.locate import environment, find, run, tail
 
 
 def _on_verilator(core: SimulatedCore, samples: int) -> list[str | Path]:
@@ -66,24 +68,31 @@ def _environment(core: SimulatedCore, work: Path) -> dict[str, str]:
     }
 
 
-def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int, icarus: bool) -> Outcome:
-    """With a nonzero seed, the ports stall at random and the core is reset once in mid-run."""
+def _described(ports: Sequence[StreamPort]) -> list[tuple[str, int, int]]:
+    return [(port.prefix, port.beats, port.beat_bytes) for port in ports]
 
-    def described(ports: Sequence[StreamPort]) -> list[tuple[str, int, int]]:
-        return [(port.prefix, port.beats, port.beat_bytes) for port in ports]
 
-    with tempfile.TemporaryDirectory(prefix="hwexport-") as scratch:
-        work = Path(scratch)
-        command = _on_icarus(core, work) if icarus else _on_verilator(core, len(inputs[0]))
+class Cosimulation(BenchProcess):
+    def __init__(self, core: SimulatedCore, icarus: bool, seed: int = 0) -> None:
+        super().__init__(core, seed)
+        self._is_icarus = icarus
+
+    def _launch(self, samples: int, stalls: Stalls) -> Launch:
+        core = self._core
+        work = self._work
+        command = _on_icarus(core, work) if self._is_icarus else _on_verilator(core, samples)
         # As a module of its own, the bench starts without importing the whole compiler.
         bench = resources.files(__package__) / "bench.py"
         (work / "hwexport_bench.py").write_bytes(bench.read_bytes())
-        stalls = write_inputs(work, core, inputs, seed)
-        job = {"inputs": described(core.all_inputs), "outputs": described(core.all_outputs)}
-        settings = {"samples": len(inputs[0]), "timeout": core.timeout}
+        job = {"inputs": _described(core.all_inputs), "outputs": _described(core.all_outputs)}
+        settings = {"samples": samples, "timeout": core.timeout}
         settings |= {"reset_at": stalls.reset_at, "reset_for": stalls.reset_for}
         if core.memory:
             settings |= {"memory_base": SIMULATED_BASE, "memory_bytes": core.memory.size_bytes}
         (work / "job.json").write_text(json.dumps({**job, **settings}), "utf-8")
-        done = run(command, cwd=core.folder, env=_environment(core, work))
-        return read_outcome(work, core, done.stdout)
+        return command, environment() | _environment(core, work)
+
+
+def simulate(core: SimulatedCore, inputs: Sequence[Array], seed: int, icarus: bool) -> Outcome:
+    with closing(Cosimulation(core, icarus, seed)) as bench:
+        return bench.run(inputs)

@@ -42,6 +42,7 @@ class LiveSimulation:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
+            start_new_session=True,  # Ctrl-C between two requests must not end it
         )
 
     def ask(self, numbers: tuple[int, ...], data: bytes) -> tuple[int, bytes]:

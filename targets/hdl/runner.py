@@ -17,6 +17,7 @@ from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Array, Value
 from hwexport.progress import working
 from hwexport.sim import cosim, verilator
+from hwexport.sim.bench_process import BenchProcess
 from hwexport.sim.job import MemoryFailed, Outcome, SimulatedCore, Stuck
 from hwexport.sim.loading import IMAGE_FILE, Loads
 from hwexport.sim.memory_port import ERROR_PIN, MemoryPort
@@ -112,21 +113,26 @@ def check_current(export: VerilogExport) -> None:
     raise InputError(f"{export.path} was exported again since it was opened. Open it again.")
 
 
-class LiveVerilator(Runner):
+class SimulatorRunner(Runner):
     """One process serves all calls, and the core keeps its own state between them."""
 
-    def __init__(self, export: VerilogExport) -> None:
+    def __init__(self, export: VerilogExport, engine: str) -> None:
         self._export = export
+        self._engine = engine
         self._core = core_of(export)
-        self._harness: verilator.Harness | None = None
+        self._afresh = Simulation(export, engine, self._core)
+        self._process: BenchProcess | None = None
         self._is_started = False
 
-    def _built(self, samples: int) -> verilator.Harness:
-        self._harness = self._harness or verilator.Harness(self._core, samples)
-        return self._harness
+    def _built(self, samples: int) -> BenchProcess:
+        if self._process is None and self._engine == "verilator":
+            self._process = verilator.Harness(self._core, samples)
+        elif self._process is None:
+            self._process = cosim.Cosimulation(self._core, self._engine == "icarus")
+        return self._process
 
     def prepare(self) -> None:
-        self._built(_MANY_SAMPLES)
+        self._built(_MANY_SAMPLES).is_detached = True
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         if not self._is_started:
@@ -136,24 +142,21 @@ class LiveVerilator(Runner):
             try:
                 return self._built(len(inputs[0])).run(inputs).outputs
             except Stuck:
-                Simulation(self._export, "verilator").simulate(inputs)  # it finds the cause
+                self._afresh.simulate(inputs)  # it finds the cause
                 raise
 
     def reset(self) -> None:
         self._is_started = False
-        if self._harness:
-            self._harness.stop()
+        if self._process:
+            self._process.stop()
 
     def close(self) -> None:
-        if self._harness:
-            self._harness.close()
+        if self._process:
+            self._process.close()
 
 
-class Simulation(Runner):
-    """Each call starts the simulator anew, from a reset.
-
-    To get a state back, it runs all samples since the last `reset` again.
-    """
+class Simulation:
+    """Each run starts the simulator anew, from a reset."""
 
     def __init__(
         self, export: VerilogExport, engine: str, bench: SimulatedCore | None = None
@@ -161,27 +164,12 @@ class Simulation(Runner):
         """`bench` has the core's streams, and runs in its place."""
         if engine != "verilator":
             require("cocotb", f"--on {engine}", "cocotb", "cocotbext", "find_libpython")
-        self._export = export
         self._core = bench or core_of(export)
         self._timed = TIMED_WITH_MEMORY if export.manifest.design.dram else _TIMED_SAMPLES[engine]
         self._engine = engine
         dram = export.manifest.design.dram
         self._spare = int(bool(dram and dram.overlaps))
         """The last sample overlaps with no other, so it is too quick to be timed."""
-        self._has_state = bool(export.model.states)
-        self._earlier: list[Array] = []
-
-    def reset(self) -> None:
-        self._earlier = []
-
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        check_current(self._export)
-        if not self._has_state:
-            return self.simulate(inputs).outputs
-        whole = [np.concatenate([*self._earlier[n : n + 1], x]) for n, x in enumerate(inputs)]
-        outputs = self.simulate(whole).outputs
-        self._earlier = whole
-        return [codes[len(whole[0]) - len(inputs[0]) :] for codes in outputs]
 
     def simulate(self, inputs: Sequence[Array], seed: int = 0) -> Outcome:
         """With a seed other than zero, the ports stall at random and a reset comes on the way.

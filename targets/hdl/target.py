@@ -18,8 +18,8 @@ from hwexport.targets.hdl.figures import VerilogFigures
 from hwexport.targets.hdl.options import VerilogOptions
 from hwexport.targets.hdl.runner import (
     TIMED_WITH_MEMORY,
-    LiveVerilator,
     Simulation,
+    SimulatorRunner,
     VerilogExport,
     intact_file,
 )
@@ -78,10 +78,8 @@ class VerilogTarget(Target[VerilogOptions, VerilogFigures]):
         for name in export.manifest.files:
             if name.endswith(".bin"):
                 intact_file(export, name)
-        if engine.name == "verilator":
-            return LiveVerilator(export)
         if engine not in (BOARD, BOARD_SIM):
-            return Simulation(export, engine.name)
+            return SimulatorRunner(export, engine.name)
         from hwexport.targets.hdl.boards.runners import open_board, open_simulated_board
 
         return open_board(export, device) if engine is BOARD else open_simulated_board(export)

@@ -136,7 +136,7 @@ def test_the_chip_refuses_a_controller_for_a_slower_clock(export):
         core, simulated_board(core, export.path / "board"), BOARDS["ulx3s-85f"], 100
     )
     with pytest.raises(TargetError, match="The SDRAM got "):
-        Simulation(export, "verilator", bench).run(stimuli(export.model, 1))
+        Simulation(export, "verilator", bench).simulate(stimuli(export.model, 1))
 
 
 @pytest.mark.parametrize(
