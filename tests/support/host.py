@@ -12,6 +12,7 @@ from hwexport.targets.spirv.integration import host_files
 from hwexport.tools.libraries import load_vulkan_loader, vulkan_variables
 from hwexport.tools.locate import tool_folder
 
+APPLICATION = Path(__file__).with_name("application.c")
 STRICT = "-std=c99", "-O1", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror"
 
 
@@ -33,13 +34,14 @@ def build(output, *arguments):
     return output
 
 
-def build_application(export, folder):
-    """`application.c`, as a CMake project that embeds the export."""
+def build_application(export, folder, source=APPLICATION):
+    """A CMake project that embeds the export, and has only the language of `source`."""
     _find_drivers()
+    language = "C" if source.suffix == ".c" else "CXX"
     (folder / "CMakeLists.txt").write_text(
-        "cmake_minimum_required(VERSION 3.16)\nproject(application C)\n"
+        f"cmake_minimum_required(VERSION 3.16)\nproject(application {language})\n"
         f'add_subdirectory("{export}/host" hwexport)\n'
-        f'add_executable(application "{Path(__file__).with_name("application.c")}")\n'
+        f'add_executable(application "{source}")\n'
         "target_link_libraries(application PRIVATE hwexport::host)\n"
         f'hwexport_embed(application "{export}" read_model)\n'
     )

@@ -20,7 +20,12 @@ endif()
 function(hwexport_embed target folder reader)
     get_filename_component(folder "${folder}" ABSOLUTE)
     file(GLOB kernels RELATIVE "${folder}" "${folder}/kernels/*")
-    set(source "${CMAKE_CURRENT_BINARY_DIR}/${reader}.c")
+    set(source "${CMAKE_CURRENT_BINARY_DIR}/${target}_${reader}.c")
+    set(linkage "")
+    if(NOT CMAKE_C_COMPILER_LOADED) # the caller's project has only C++
+        string(APPEND source "pp")
+        set(linkage "extern \"C\" ")
+    endif()
     set(cases "")
     set(number 0)
     file(WRITE "${source}.new" "#include <string.h>\n")
@@ -33,8 +38,9 @@ function(hwexport_embed target folder reader)
         string(APPEND cases
                "    if (!strcmp(name, \"${name}\")) return *size = sizeof f${number}, f${number};\n")
     endforeach()
-    file(APPEND "${source}.new" "const void *${reader}(void *user, const char *name, size_t *size) {\n"
-                                "    (void)user;\n${cases}    return NULL;\n}\n")
+    file(APPEND "${source}.new"
+         "${linkage}const void *${reader}(void *user, const char *name, size_t *size) {\n"
+         "    (void)user;\n${cases}    return NULL;\n}\n")
     configure_file("${source}.new" "${source}" COPYONLY) # keeps the date if nothing changed
     # The manifest has the checksum of every other file.
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${folder}/manifest.json")

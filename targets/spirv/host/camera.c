@@ -9,6 +9,10 @@
  * out if the model takes pixels from 0 to 255. */
 #include <stdio.h>
 #include <stdlib.h>
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 #include "hwexport.h"
 
@@ -60,6 +64,9 @@ int main(int argc, char **argv) {
     float numbers[2 * MAX_CHANNELS];
     size_t channels, count, got;
     if (argc < 2) fail("usage: camera FOLDER [MEAN ... DEVIATION ...] < FRAMES", 2);
+#ifdef _WIN32
+    _setmode(_fileno(stdin), _O_BINARY); /* or some bytes would count as line ends */
+#endif
     require(hwexport_create(argv[1], NULL, &model));
     if (hwexport_input(model, 1) || hwexport_output(model, 1) || hwexport_batch(model) > 1)
         fail("This example needs an export with one input, one output and no --batch.", 2);

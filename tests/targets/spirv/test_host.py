@@ -151,6 +151,15 @@ def test_an_application_brings_its_device_and_buffers_and_embeds_the_export(expo
     np.testing.assert_array_equal(np.fromfile(tmp_path / "y.f32", np.float32), expected.ravel())
 
 
+def test_a_project_with_only_cxx_embeds_the_export(export, tmp_path):
+    (tmp_path / "main.cpp").write_text(
+        '#include "hwexport.h"\nextern "C" hwexport_reader read_model;\n'
+        'int main() { size_t size; return !read_model(0, "kernels/plan.json", &size); }\n'
+    )
+    program = build_application(export, tmp_path, tmp_path / "main.cpp")
+    assert subprocess.run([program]).returncode == 0
+
+
 def test_the_header_serves_cxx(export):
     headers = '"hwexport.h"', "<vulkan/vulkan.h>", '"hwexport.h"'
     source = "".join(f"#include {name}\n" for name in headers) + "hwexport_buffer buffer;"
