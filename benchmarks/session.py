@@ -1,5 +1,7 @@
 """What a call of `Session.run` costs beside `hwexport bench`, and whether memory stays flat."""
 
+import ctypes
+import gc
 import sys
 import time
 
@@ -7,7 +9,7 @@ import numpy as np
 
 import hwexport
 from benchmarks.common import model_folder, table
-from benchmarks.memory import INFERENCES, growth
+from benchmarks.memory import INFERENCES, resident_kib
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.codecs import PortEncoder
 from hwexport.ir.graph import Value
@@ -18,8 +20,31 @@ from hwexport.kernels.storage import Packing
 MODELS = "resnet8_float", "mnist8_float", "autoencoder_float"
 MOST_RATIO = 1.25
 MOST_GROWTH_KIB = 1024
-"""Both hold for the first model. The allocators alone move memory by up to so much."""
+"""Of resident memory, which the allocators alone move by up to so much."""
+MOST_LEAKED = 1 << 16
+"""In bytes that are in use. One allocation lost in each call would come to 160,000 or more."""
 ROUNDS = 5
+_SMALLEST_OBJECT = 16
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def bytes_in_use():
+    """What glibc's malloc has given out, and at least what Python's own allocator has."""
+    gc.collect()
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = _Mallinfo
+    _, _, _, _, mapped, _, _, in_arenas, _, _ = mallinfo2().counts
+    return mapped + in_arenas + _SMALLEST_OBJECT * sys.getallocatedblocks()
+
+
+def leaked_bytes(action, count):
+    before = bytes_in_use()
+    for _ in range(count):
+        action()
+    return bytes_in_use() - before
 
 
 def median_ms(action, seconds=1.0):
@@ -43,8 +68,10 @@ def measured(name, work):
             (hwexport.bench(work / name)["latency_ms"], median_ms(lambda: session.run(sample)))
             for _ in range(ROUNDS)
         ]
-        grown = growth(lambda: session.run(sample), INFERENCES)
-    return once, *np.median(rounds, 0), grown
+        resident = resident_kib()
+        leaked = leaked_bytes(lambda: session.run(sample), INFERENCES)
+        grown = resident_kib() - resident
+    return once, *np.median(rounds, 0), grown, leaked
 
 
 def image_row(batch, side):
@@ -63,17 +90,19 @@ def image_row(batch, side):
 def main(work):
     found = {name: measured(name, work) for name in MODELS}
     header = "Model", "hwexport.run", "hwexport bench", "Session.run", "Ratio"
-    print("Milliseconds for one sample\n")
+    print(f"Milliseconds for one sample, and the growth of memory over {INFERENCES:,} calls\n")
     table(
-        (*header, f"Growth over {INFERENCES:,} calls, KiB"),
+        (*header, "Resident, KiB", "In use, bytes"),
         (
-            (name, f"{once:.0f}", f"{bench:.3f}", f"{call:.3f}", f"{call / bench:.2f}", grown)
-            for name, (once, bench, call, grown) in found.items()
+            (name, f"{once:.0f}", f"{bench:.3f}", f"{call:.3f}", f"{call / bench:.2f}", *grown)
+            for name, (once, bench, call, *grown) in found.items()
         ),
     )
     print("Milliseconds to check, quantize, transpose and pack float images on the host\n")
     sizes = (1, 32), (1, 224), (32, 32), (32, 224)
     table(("Input", "Plain NumPy", "A session"), (image_row(*size) for size in sizes))
-    _, bench, call, grown = found[MODELS[0]]
+    _, bench, call, grown, _ = found[MODELS[0]]
     if call > MOST_RATIO * bench or grown > MOST_GROWTH_KIB:
         sys.exit(f"A session of {MODELS[0]} is too slow, or it grows.")
+    if leaking := [name for name, (*_, leaked) in found.items() if leaked > MOST_LEAKED]:
+        sys.exit(f"A session of {leaking[0]} leaks memory.")

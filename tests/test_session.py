@@ -1,9 +1,12 @@
 """`hwexport.load`, and what else the API takes and gives."""
 
-import copy
 import gc
 import json
+import os
 import shutil
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,8 +14,12 @@ import numpy as np
 import onnx
 import psutil
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 
 import hwexport
+from benchmarks.session import MOST_LEAKED, leaked_bytes
+from hwexport.io.environment import variables_set
 from hwexport.targets.base import ReferenceRunner
 from tests.support.builder import Net
 from tests.support.commands import small_cnn
@@ -92,6 +99,17 @@ def test_the_state_lasts_until_a_reset(name, engine, counter):
         assert_same(session.run(x), expected)
 
 
+def test_one_cocotb_bench_serves_all_calls(counter):
+    folder, x = counter
+    before = set(psutil.Process().children())
+    with hwexport.load(folder / "verilog", on="icarus") as session:
+        session.run(x[0])
+        (simulator,) = set(psutil.Process().children()) - before
+        session.run(x[1])
+        assert simulator.is_running()
+    assert not simulator.is_running()
+
+
 def test_one_simulator_serves_all_calls_and_ends_with_the_session(counter, here):
     folder, x = counter
     shutil.copytree(folder / "verilog", "core")
@@ -102,6 +120,7 @@ def test_one_simulator_serves_all_calls_and_ends_with_the_session(counter, here)
     scratch = Path(simulator.cmdline()[1])
     session.run(x)
     assert simulator.is_running()
+    assert os.getpgid(simulator.pid) != os.getpgrp()  # or Ctrl-C at a prompt would end it
     simulator.kill()
     with pytest.raises(hwexport.TargetError, match="failed"):
         session.run(x)
@@ -124,6 +143,69 @@ def test_threads_may_share_a_session(cnn):
     with hwexport.load(cnn / "out") as session, ThreadPoolExecutor(4) as pool:
         parts = list(pool.map(session.run, [x[n : n + 2] for n in range(0, len(x), 2)] * 8))
     assert_same(joined(parts), hwexport.run(cnn / "model.hwx", np.concatenate([x] * 8)))
+
+
+def test_threads_leave_the_environment_as_it_was():
+    """The second thread tries to come in while the first is inside, and to leave after it."""
+    entered = threading.Event()
+    left = threading.Event()
+
+    def second():
+        with variables_set({"HWEXPORT_PROBE": "2"}):
+            entered.set()
+            left.wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        with variables_set({"HWEXPORT_PROBE": "1"}):
+            pool.submit(second)
+            entered.wait(0.1)
+        left.set()
+    assert os.environ.pop("HWEXPORT_PROBE", None) is None
+
+
+def test_closing_from_within_a_call_waits_for_its_end(cnn, monkeypatch):
+    """A signal handler would do so."""
+    closed = []
+    run = ReferenceRunner.run
+
+    def interrupted(runner, codes):
+        session.close()
+        assert not closed
+        return run(runner, codes)
+
+    monkeypatch.setattr(ReferenceRunner, "run", interrupted)
+    monkeypatch.setattr(ReferenceRunner, "close", lambda _: closed.append(True))
+    session = hwexport.load(cnn / "model.hwx")
+    assert session.run(cnn / "test.npz") and closed == [True]
+
+
+FORKING = """
+import os, signal, threading, numpy as np, hwexport
+x = np.load("test.npz")["x"]
+session = hwexport.load("out")
+expected = session.run(x)["y"]
+if not os.fork():
+    signal.alarm(60)
+    try:
+        session.run(x)
+    except hwexport.InputError as error:
+        print("forked" in str(error), flush=True)
+    session = hwexport.load("out")
+    print((session.run(x)["y"] == expected).all(), flush=True)
+    os._exit(0)
+os.wait()
+print((session.run(x)["y"] == expected).all())
+def serve():
+    while True:
+        session.run(x)
+threading.Thread(target=serve, daemon=True).start()
+"""
+
+
+def test_a_forked_process_loads_its_own_and_a_daemon_thread_ends_quietly(cnn):
+    command = sys.executable, "-Wignore", "-c", FORKING
+    done = subprocess.run(command, cwd=cnn, capture_output=True, text=True)
+    assert (done.returncode, done.stderr, done.stdout.split()) == (0, "", ["True"] * 3)
 
 
 def test_bad_values_are_refused_and_saturation_warns_once(cnn, caplog):
@@ -200,14 +282,30 @@ def test_what_is_no_usable_model_is_refused_by_its_kind(cnn, here):
         hwexport.inspect(onnx.load("big.onnx", load_external_data=False))
 
 
-def test_a_notebook_shows_the_summary_with_names_as_text(here):
+@pytest.fixture
+def notebook(monkeypatch, tmp_path):
+    """A function that gives the HTML that Jupyter would show for a value, if any."""
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # the shell replaces it
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+    yield lambda value: shell.display_formatter.format(value)[0].get("text/html")
+    InteractiveShell.clear_instance()
+
+
+def test_results_are_plain_and_a_notebook_shows_the_summary_with_names_as_text(notebook, here):
     g = Net()
     model = g.model(g.dense(g.input(2, name="<b>x"), 2, 2))
     found = hwexport.inspect(model)
-    page = found._repr_html_()
+    ladder = hwexport.ladder(model, ii=np.array([2, 4]))
+    assert type(found) is dict and notebook({"a": 1}) is None
+    page = notebook(found)
     assert "4 MACs a sample" in page and "WARNING" in page
     assert "&lt;b&gt;x" in page and "<b>" not in page
-    assert type(copy.deepcopy(found)) is dict and copy.deepcopy(found) == found
-    ladder = hwexport.ladder(model, ii=np.array([2, 4]))
     assert [step["ii"] for step in ladder["steps"]] == [2, 4]
-    assert "data:image/svg+xml" in ladder._repr_html_()
+    assert "data:image/svg+xml" in notebook(ladder)
+
+
+def test_the_benchmark_sees_a_leak_of_one_number_a_call():
+    kept = []
+    assert leaked_bytes(lambda: kept.append(0.5 + len(kept)), 10_000) > MOST_LEAKED
+    assert leaked_bytes(lambda: np.ones(1000).tolist(), 1000) <= MOST_LEAKED

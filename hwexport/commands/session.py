@@ -1,10 +1,11 @@
 """`load`: an export or an `.hwx` file that stays open on an engine, for any number of calls."""
 
+import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,12 @@ from hwexport.ir.model import Model
 from hwexport.targets.base import REFERENCE, Engine, ReferenceRunner, Runner
 from hwexport.targets.table import open_export
 from hwexport.wording import format_shape
+
+_T = TypeVar("_T")
+_EXIT_SECONDS = 2
+
+_inherited: list[Runner] = []
+"""In a forked process, what is the parent's. Freeing it would hang, or end the parent's work."""
 
 
 def choose_engine(
@@ -76,6 +83,17 @@ class Runnable:
         }
 
 
+def _abandon(runner: Runner, lock: "threading.RLock", process: int) -> None:
+    """Close a session that was dropped, or is still open when Python exits.
+
+    A daemon thread may be calling it then. The lock is kept, so that it makes no further call.
+    """
+    if os.getpid() != process:
+        _inherited.append(runner)
+    elif lock.acquire(timeout=_EXIT_SECONDS):
+        runner.close()
+
+
 class Session:
     """A model that stays loaded on its engine. `hwexport.load` makes one.
 
@@ -86,8 +104,10 @@ class Session:
     def __init__(self, runnable: Runnable) -> None:
         runner = runnable.open()
         self._open: tuple[Runnable, Runner] | None = runnable, runner
-        self._release = weakref.finalize(self, runner.close)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may close it during a call
+        self._process = os.getpid()
+        self._finalizer = weakref.finalize(self, _abandon, runner, self._lock, self._process)
+        self._is_calling = False
         self._was_cut_short = False
         self._name = f"{runnable.path} on {runnable.engine.name}"
         try:
@@ -96,35 +116,50 @@ class Session:
             self.close()
             raise
 
-    def _parts(self) -> tuple[Runnable, Runner]:
-        if self._open is None:
-            raise InputError(f"The session of {self._name} is closed. Load it again.")
-        return self._open
+    def _in_turn(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        if os.getpid() != self._process:
+            raise InputError(
+                f"The session of {self._name} belongs to the process that this one was forked "
+                "from. Load it again here."
+            )
+        with self._lock:
+            if (parts := self._open) is None:
+                raise InputError(f"The session of {self._name} is closed. Load it again.")
+            if self._is_calling:
+                raise InputError(f"The session of {self._name} was called from within a call.")
+            try:
+                self._is_calling = True
+                return work(*parts, *arguments)
+            finally:
+                self._is_calling = False
+                if self._open is None:
+                    self._release(parts[1])
 
     def run(self, input: Any, *, raw: bool = False) -> dict[str, Array]:
         """The outputs by name, as `hwexport.run` gives them. States go on from the last call."""
-        with self._lock:
-            runnable, runner = self._parts()
-            if self._was_cut_short:
-                self._recover(runnable, runner)
-            samples = runnable.feeder.read(input)
-            is_whole = len(samples.arrays) == len(runnable.model.inputs)
-            codes = None
-            if is_whole and not raw and len(samples) == runner.converted_batch:
-                runnable.feeder.check(samples)
+        return self._in_turn(self._run, input, raw)
+
+    def _run(self, runnable: Runnable, runner: Runner, data: Any, raw: bool) -> dict[str, Array]:
+        if self._was_cut_short:
+            self._recover(runnable, runner)
+        samples = runnable.feeder.read(data)
+        is_whole = len(samples.arrays) == len(runnable.model.inputs)
+        codes = None
+        if is_whole and not raw and len(samples) == runner.converted_batch:
+            runnable.feeder.check(samples)
+        else:
+            codes = runnable.feeder.encode(samples, raw)
+        self._was_cut_short = True
+        token = progress.IS_HIDDEN.set(True)  # a bar takes longer than most calls do
+        try:
+            if codes is None:
+                results = runner.infer(samples.arrays)
             else:
-                codes = runnable.feeder.encode(samples, raw)
-            self._was_cut_short = True
-            token = progress.IS_HIDDEN.set(True)  # a bar takes longer than most calls do
-            try:
-                if codes is None:
-                    results = runner.infer(samples.arrays)
-                else:
-                    results = runnable.results(runner, codes, raw)
-            finally:
-                progress.IS_HIDDEN.reset(token)
-            self._was_cut_short = False
-            return {name: samples.like(y) for name, y in results.items()}
+                results = runnable.results(runner, codes, raw)
+        finally:
+            progress.IS_HIDDEN.reset(token)
+        self._was_cut_short = False
+        return {name: samples.like(y) for name, y in results.items()}
 
     def _recover(self, runnable: Runnable, runner: Runner) -> None:
         if runnable.model.states:
@@ -137,18 +172,26 @@ class Session:
 
     def reset(self) -> None:
         """Start afresh: states get their initial values, and noise restarts from the seed."""
-        with self._lock:
-            runnable, runner = self._parts()
-            self._was_cut_short = True
-            runner.reset()
-            runnable.feeder.restart_noise()
-            self._was_cut_short = False
+        self._in_turn(self._reset)
+
+    def _reset(self, runnable: Runnable, runner: Runner) -> None:
+        self._was_cut_short = True
+        runner.reset()
+        runnable.feeder.restart_noise()
+        self._was_cut_short = False
 
     def close(self) -> None:
         """Free the device's memory, the simulator or the serial port. A second call is harmless."""
+        if os.getpid() != self._process:
+            return
         with self._lock:
-            self._open = None
-            self._release()
+            parts, self._open = self._open, None
+            if parts and not self._is_calling:
+                self._release(parts[1])
+
+    def _release(self, runner: Runner) -> None:
+        if self._finalizer.detach():
+            runner.close()
 
     def __enter__(self) -> Self:
         return self

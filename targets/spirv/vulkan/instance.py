@@ -65,6 +65,10 @@ def instance(validate: bool) -> Any:
         return _create_instance(validate)
 
 
+if hasattr(os, "register_at_fork"):  # a driver's threads are not copied, so its devices would hang
+    os.register_at_fork(after_in_child=instance.cache_clear)
+
+
 def _collect(severity: int, kind: int, data: Any, messages: Any) -> int:
     ffi = binding().ffi
     ffi.from_handle(messages).append(ffi.string(data.pMessage).decode(errors="replace"))
