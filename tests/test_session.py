@@ -273,6 +273,8 @@ def test_what_is_no_usable_model_is_refused_by_its_kind(cnn, here):
     model = onnx.load(cnn / "model.onnx")
     with pytest.raises(hwexport.InputError, match="Export the model first"):
         hwexport.load(model)
+    with pytest.raises(hwexport.InputError, match=r"from hwexport\.load"):
+        hwexport.Session(cnn / "out")
     with pytest.raises(hwexport.InputError, match="this is a GraphProto"):
         hwexport.inspect(model.graph)
     with pytest.raises(hwexport.InputError, match=r"^The ModelProto is not an ONNX model"):

@@ -102,6 +102,8 @@ class Session:
     """
 
     def __init__(self, runnable: Runnable) -> None:
+        if not isinstance(runnable, Runnable):
+            raise InputError("A Session comes from hwexport.load(path).")
         runner = runnable.open()
         self._open: tuple[Runnable, Runner] | None = runnable, runner
         self._lock = threading.RLock()  # a signal handler may close it during a call

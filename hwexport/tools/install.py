@@ -115,6 +115,13 @@ def _alternative() -> str:
     ).format(**oldest) + _WAYS.get(platform.system(), _WAYS["Linux"])
 
 
+async def _record_of(path: Path) -> rattler.RepoDataRecord:
+    try:
+        return await rattler.RepoDataRecord.from_package_archive(path)
+    except Exception as error:
+        raise ToolError(f"{path} is damaged, so copy it again: {error}") from None
+
+
 async def _solve(source: str | Path, scratch: Path) -> list[rattler.RepoDataRecord]:
     """A folder with no index is taken as loose packages."""
     channels = [source.as_uri() if isinstance(source, Path) else source]
@@ -122,7 +129,8 @@ async def _solve(source: str | Path, scratch: Path) -> list[rattler.RepoDataReco
     if isinstance(source, Path) and not (source / "noarch" / "repodata.json").exists():
         channels = []
         paths = sorted(path for path in source.rglob("*") if path.name.endswith(_ARCHIVES))
-        loose = [await rattler.RepoDataRecord.from_package_archive(path) for path in paths]
+        # macOS puts a file of attributes beside each file on a USB stick.
+        loose = [await _record_of(path) for path in paths if not path.name.startswith("._")]
     with working("Resolving packages"):
         return await rattler.solve(
             channels,

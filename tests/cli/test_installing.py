@@ -96,7 +96,11 @@ def test_from_loose_packages(packages):
     (packages / "noarch" / "library-1-0.tar.bz2").unlink()
     with pytest.raises(hwexport.ToolError, match=r"(?s)do not make up the tools.*library"):
         install.install("my packages")
+    (packages / "library-1-0.tar.bz2").write_text("cut short")
+    with pytest.raises(hwexport.ToolError, match=r"library-1-0\.tar\.bz2 is damaged"):
+        install.install("my packages")
     write_package(packages, "library")
+    (packages / "._library-1-0.tar.bz2").write_text("a Mac's attributes")
     install.install("my packages")
     assert installed() == ["library", "tool"]
 
