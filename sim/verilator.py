@@ -50,7 +50,7 @@ class Harness(BenchProcess):
             settings.append(SIMULATED_BASE)
         if not self._program.exists():  # other builds have pushed it out of the cache
             self._program = build(core, samples)
-        command = self._program, self._work, *map(str, settings)
+        command = list(map(str, [self._program, self._work, *settings]))
         return command, os.environ | failure_setting(core.memory)
 
 

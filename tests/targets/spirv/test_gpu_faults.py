@@ -147,6 +147,18 @@ def test_on_a_gpu_kernels_convert_the_floats_of_a_plain_run(simulated, gpu, larg
         np.testing.assert_array_equal(session.run(codes.astype(np.int32))["y0"], whole)
 
 
+def test_on_a_gpu_a_session_converts_with_kernels_as_bench_does(gpu, tmp_path, monkeypatch):
+    path = save_graph(layer_graph("primes"), tmp_path)
+    hwexport.spirv(path, tmp_path / "out", profile="portable")
+    model = read_hwx(path)
+    samples = {x.name: x.restore(x.decode(y[:1])) for x, y in zip(model.inputs, stimuli(model, 4))}
+    expected = hwexport.run(path, samples)
+    monkeypatch.delattr(PortEncoder, "encode")
+    monkeypatch.delattr(PortDecoder, "decode")
+    with hwexport.load(tmp_path / "out") as session:
+        np.testing.assert_equal(session.run(samples), expected)
+
+
 def test_on_a_gpu_verify_tries_the_port_kernels(gpu, tmp_path, monkeypatch):
     out = exported(layer_graph("pool"), tmp_path, profile="portable", batch=2)
     assert hwexport.verify(out, samples=3)["passed"]
