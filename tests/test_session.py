@@ -21,6 +21,7 @@ import hwexport
 from benchmarks.session import MOST_LEAKED, leaked_bytes
 from hwexport.io.environment import variables_set
 from hwexport.targets.base import ReferenceRunner
+from hwexport.targets.spirv.vulkan.instance import binding
 from tests.support.builder import Net
 from tests.support.commands import small_cnn
 
@@ -143,6 +144,36 @@ def test_threads_may_share_a_session(cnn):
     with hwexport.load(cnn / "out") as session, ThreadPoolExecutor(4) as pool:
         parts = list(pool.map(session.run, [x[n : n + 2] for n in range(0, len(x), 2)] * 8))
     assert_same(joined(parts), hwexport.run(cnn / "model.hwx", np.concatenate([x] * 8)))
+
+
+def test_ctrl_c_while_waiting_for_the_gpu_leaves_no_stale_result(cnn, monkeypatch):
+    """Python raises it once the wait has returned. A fence that stays set would end every wait."""
+    x = np.load(cnn / "test.npz")["x"]
+    raw = binding().lib
+    interrupts = []
+
+    class Driver:
+        def __getattr__(self, name):
+            return getattr(raw, name)
+
+        def vkQueueSubmit(self, queue, count, info, fence):
+            assert not devices or raw.vkGetFenceStatus(devices[0], fence) == binding().VK_NOT_READY
+            return raw.vkQueueSubmit(queue, count, info, fence)
+
+        def vkWaitForFences(self, device, *more):
+            status = raw.vkWaitForFences(device, *more)
+            if interrupts:
+                devices.append(device)
+                raise interrupts.pop()
+            return status
+
+    devices = []
+    monkeypatch.setattr(binding(), "lib", Driver())
+    with hwexport.load(cnn / "out") as session:
+        interrupts.append(KeyboardInterrupt)
+        with pytest.raises(KeyboardInterrupt):
+            session.run(x[:2])
+        assert_same(session.run(x[2:4]), hwexport.run(cnn / "model.hwx", x[2:4]))
 
 
 def test_threads_leave_the_environment_as_it_was():

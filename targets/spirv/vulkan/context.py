@@ -81,8 +81,9 @@ class DeviceContext:
             self.vk.vkDestroyDevice(_idle.pop(0)[1], None)
 
     def wait(self) -> None:
-        """Let a submission end that Ctrl-C or an error left running."""
+        """Let a submission end that Ctrl-C or an error left running, or with its fence set."""
         self.vk.lib.vkDeviceWaitIdle(self.handle)
+        self.vk.lib.vkResetFences(self.handle, 1, self._fences)
 
     @contextmanager
     def reporting(self, activity: str) -> Iterator[None]:

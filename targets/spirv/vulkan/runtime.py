@@ -354,6 +354,7 @@ class Runtime:
     def reset(self) -> None:
         """Give each state its initial code."""
         self._open_pacer()
+        self._context.wait()
         for cells, initial in zip(self._states, self.plan.states or ()):
             cells[:] = initial
         if self._staging and self._states:
