@@ -17,6 +17,8 @@ const READERS = {
   f8: "getFloat64",
 };
 const NUMBER = /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i;
+/** A spreadsheet's #N/A or #DIV/0! is no comment. */
+const COMMENT = /#(?!N\/A|[A-Z/0]+[!?]).*/;
 
 const product = (numbers) => numbers.reduce((a, b) => a * b, 1);
 const startsWith = (bytes, text) => [...text].every((c, i) => bytes[i] === c.charCodeAt(0));
@@ -102,7 +104,7 @@ function decodeText(bytes) {
 
 /** Where semicolons or tabs part the values, a comma is a decimal mark. Headers are skipped. */
 function parseRows(text, size) {
-  const lines = text.split(/\r\n|\r|\n/).map((line) => line.replace(/#.*/, ""));
+  const lines = text.split(/\r\n|\r|\n/).map((line) => line.replace(COMMENT, ""));
   const last = lines.findLast((line) => /\d/.test(line)) ?? "";
   const separator = [";", "\t", ","].find((mark) => last.includes(mark)) ?? /\s+/;
   const cellsOf = (line) => line.split(separator).map((x) => x.replaceAll('"', "").trim());

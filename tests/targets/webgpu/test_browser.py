@@ -237,6 +237,7 @@ def test_the_page_takes_samples_as_people_save_them(demo, root):
         "cut short": files["a.npz"][:-30],
         "row 2 has 3 values": b"a,b,c\n1,2,3\n",
         "row 1 has an empty cell": b"1,," + b"1," * 239,
+        'row 2 has "#N/A"': b"1," * 240 + b"\n#N/A," + b"1," * 239,
         "holds NaN": written(np.save, x * np.nan),
     }
     for cause, data in refused.items():
