@@ -6,14 +6,17 @@ from functools import partial
 
 import numpy as np
 
-from hwexport.autodiff.adjoints import RULES, Backward, Gradients, tensor_of
+from hwexport.autodiff.adjoints import RULES, Backward, GradientRule, Gradients, tensor_of
 from hwexport.autodiff.dependence import differentiable_from
 from hwexport.autodiff.scans import scan_gradients
 from hwexport.frontend.tensor import Tensor, Unsupported
 from hwexport.ir.bounds import IRError
-from hwexport.ir.graph import Builder, Graph, Node, Value
+from hwexport.ir.graph import Builder, Graph, Node, Op, Value
 from hwexport.ir.ops.floating import Map
 from hwexport.ir.ops.scan import Scan
+
+OwnRules = Mapping[type[Op], GradientRule] | None
+"""Rules that take the place of those in `RULES`."""
 
 
 class NoGradient(Exception):
@@ -58,19 +61,28 @@ def _naming_node(node: Node) -> Iterator[None]:
 
 
 def _partials(
-    builder: Builder, node: Node, reached: Mapping[Value, Tensor], varying: Collection[Value]
+    builder: Builder,
+    node: Node,
+    reached: Mapping[Value, Tensor],
+    varying: Collection[Value],
+    own_rules: OwnRules,
 ) -> Gradients:
     if isinstance(node.op, Scan):
         inner = builder_from(node.op.body)
-        through_body = partial(backpropagate, inner, node.op.body)
+        through_body = partial(backpropagate, inner, node.op.body, own_rules=own_rules)
         return scan_gradients(builder, node, reached, varying, inner, through_body)
     operands = [tensor_of(builder, x) for x in node.inputs]
     step = Backward(operands, tensor_of(builder, node.output), reached[node.output])
-    return RULES[node.op](node.op, step)
+    rule = (own_rules or {}).get(type(node.op)) or RULES[node.op]
+    return rule(node.op, step)
 
 
 def backpropagate(
-    builder: Builder, graph: Graph, seeds: Mapping[Value, Tensor], sources: Collection[Value]
+    builder: Builder,
+    graph: Graph,
+    seeds: Mapping[Value, Tensor],
+    sources: Collection[Value],
+    own_rules: OwnRules = None,
 ) -> dict[Value, Tensor]:
     """The gradient with respect to each value between `sources` and `seeds`.
 
@@ -84,7 +96,7 @@ def backpropagate(
             continue
         builder.origin = tuple(f"grad/{name}" for name in node.origin)
         with _naming_node(node):
-            for x, part in zip(node.inputs, _partials(builder, node, reached, varying)):
+            for x, part in zip(node.inputs, _partials(builder, node, reached, varying, own_rules)):
                 if part and x in varying:
                     unit_axes = [axis for axis, n in enumerate(x.shape) if n == 1]
                     part = part.ranked(len(x.shape)).reduce("sum", unit_axes).expand(x.shape)

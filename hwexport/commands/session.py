@@ -17,7 +17,7 @@ from hwexport.io.feeding import Feeder
 from hwexport.ir.codecs import PortDecoder
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
-from hwexport.targets.base import REFERENCE, Engine, ReferenceRunner, Runner
+from hwexport.targets.base import REFERENCE, Engine, ReferenceRunner, Runner, Shortcut
 from hwexport.targets.table import open_export
 from hwexport.wording import format_shape
 
@@ -111,6 +111,7 @@ class Session:
         self._finalizer = weakref.finalize(self, _abandon, runner, self._lock, self._process)
         self._is_calling = False
         self._was_cut_short = False
+        self._shortcut: Shortcut | None = None
         self._name = f"{runnable.path} on {runnable.engine.name}"
         try:
             runner.prepare()
@@ -144,6 +145,12 @@ class Session:
     def _run(self, runnable: Runnable, runner: Runner, data: Any, raw: bool) -> dict[str, Array]:
         if self._was_cut_short:
             self._recover(runnable, runner)
+        elif self._shortcut and not raw:
+            self._was_cut_short = True
+            found = self._shortcut(data)
+            self._was_cut_short = False
+            if found is not None:
+                return found
         samples = runnable.feeder.read(data)
         is_whole = len(samples.arrays) == len(runnable.model.inputs)
         codes = None
@@ -161,7 +168,10 @@ class Session:
         finally:
             progress.IS_HIDDEN.reset(token)
         self._was_cut_short = False
-        return {name: samples.like(y) for name, y in results.items()}
+        results = {name: samples.like(y) for name, y in results.items()}
+        if not raw:
+            self._shortcut = runner.shortcut(data, results, runnable.feeder.quiet_limits)
+        return results
 
     def _recover(self, runnable: Runnable, runner: Runner) -> None:
         if runnable.model.states:
@@ -192,6 +202,7 @@ class Session:
                 self._release(parts[1])
 
     def _release(self, runner: Runner) -> None:
+        self._shortcut = None
         if self._finalizer.detach():
             runner.close()
 
