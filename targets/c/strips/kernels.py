@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hwexport.ir.bounds import Bounds
-from hwexport.ir.factors import ceil_div
+from hwexport.ir.factors import ceil_div, divisors
 from hwexport.ir.graph import Array
 from hwexport.ir.ops.reductions import Conv, Pool
+from hwexport.ir.ops.window import is_padded
 from hwexport.kernels.codegen.builder import KernelBuilder
 from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.codegen.integers import WORD_RANGE, Int, RunningTotal, fits_word, select
@@ -27,6 +28,7 @@ _UNROLLED_STEPS = 4
 """As in `hw_multiply_N`."""
 _MOST_UNROLLED_TAPS = 25
 _MOST_UNROLLED_COPIES = 16
+_UNROLLED_CELLS = 4
 _BY_HALVES = [0, 2, 1, 3]
 """The order in which `hw_even_*` and `hw_odd_*` leave four bytes."""
 
@@ -35,12 +37,11 @@ def _fits(bits: int, lo: int, hi: int) -> bool:
     return -(1 << bits - 1) <= lo and hi < 1 << bits - 1
 
 
-def _each(builder: KernelBuilder, count: int, unrolled: bool) -> Iterator[Index]:
-    if unrolled:
-        yield from (Index(builder, offset=n) for n in range(count))
-    else:
-        with repeat(builder, count) as n:
-            yield n
+def _each(builder: KernelBuilder, count: int, unrolled: int) -> Iterator[Index]:
+    """A loop, with up to `unrolled` iterations written out in its body."""
+    size = max(n for n in divisors(count) if n <= unrolled)
+    with repeat(builder, count // size) as block:
+        yield from (block * size + n for n in range(size))
 
 
 def _both_halves(number: int) -> int:
@@ -182,14 +183,15 @@ class DepthwiseLine(WindowLine):
         op = self.node.op
         assert isinstance(op, Conv)
         bounds = self.node.output.bounds
-        offset = self.pad_value if self.padded.min <= self.pad_value <= self.padded.max else 0
+        offset = self.pad_value * is_padded(op.window)
         packed = op.weights.reshape(-1, 4, geometry.taps)[:, _BY_HALVES].swapaxes(1, 2)
         weights = self.parameter(emitter, packed.astype(_HALF), "weights")
         addend = builder.constant(_both_halves(-offset))
         rows = [self.source_line(emitter, line, emitter.zero + n) for n in range(geometry.y.kernel)]
+        taps = [emitter.zero + n for n in range(geometry.x.kernel)]
         with repeat(builder, self.layer.width) as column:
             columns = [
-                self.source_column(column, kx) for kx in _each(builder, geometry.x.kernel, True)
+                self.source_column(column, kx) for kx in taps
             ]
             conditions = [x.inside(geometry.width) for x in columns]
             with repeat(builder, geometry.channels // 4) as quad:
@@ -311,18 +313,19 @@ class PatchLine(WindowLine):
             return [patch + (step + n) * pitch + half * 2 for n in range(ceil_div(self._cell, 2))]
 
         is_short = self._cell == 1 and geometry.x.kernel * cells <= _MOST_UNROLLED_COPIES
-        for kx in _each(builder, geometry.x.kernel, is_short):
+        unrolled = cells if is_short else _UNROLLED_CELLS
+        for kx in _each(builder, geometry.x.kernel, _MOST_UNROLLED_COPIES if is_short else 1):
             x = self.source_column(column, kx)
             inside = builder.both(source.inside, x.inside(geometry.width))
             with builder.when(inside):
-                for cell in _each(builder, cells, is_short):
+                for cell in _each(builder, cells, unrolled):
                     index = x * geometry.channels + cell * self._cell
                     words = self._widened(emitter, source.start + index * self.dtype.itemsize)
                     for at, word in zip(places(kx * self._inputs + cell * self._cell), words):
                         routine.write_word(at, word, kind)
             if inside:
                 with _unless(builder, inside):
-                    for cell in _each(builder, cells, is_short):
+                    for cell in _each(builder, cells, unrolled):
                         for at in places(kx * self._inputs + cell * self._cell):
                             routine.write_word(at, padding, kind)
 
