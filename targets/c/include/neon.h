@@ -7,12 +7,11 @@ typedef int32x4_t vec;
 
 HW_INLINE uint32x4_t hw_unsigned_lanes(vec a) { return vreinterpretq_u32_s32(a); }
 HW_INLINE vec hw_signed_lanes(uint32x4_t a) { return vreinterpretq_s32_u32(a); }
-HW_INLINE uint8x8_t hw_four_bytes(const uint8_t *p) { return vcreate_u8(hw_load_i32(p)); }
 
 HW_INLINE vec v_splat(uint32_t a) { return vdupq_n_s32(hw_signed(a)); }
 HW_INLINE vec v_lane(void) { return vmovl_s16(vcreate_s16(0x0003000200010000u)); }
-HW_INLINE vec v_load_u8(const uint8_t *p) { return hw_signed_lanes(vmovl_u16(vget_low_u16(vmovl_u8(hw_four_bytes(p))))); }
-HW_INLINE vec v_load_i8(const uint8_t *p) { return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(hw_four_bytes(p))))); }
+HW_INLINE vec v_load_u8(const uint8_t *p) { return hw_signed_lanes(vmovl_u16(vget_low_u16(vmovl_u8(vld1_u8(p))))); }
+HW_INLINE vec v_load_i8(const uint8_t *p) { return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(vld1_u8(p))))); }
 HW_INLINE vec v_load_u16(const uint8_t *p) { return hw_signed_lanes(vmovl_u16(vreinterpret_u16_u8(vld1_u8(p)))); }
 HW_INLINE vec v_load_i16(const uint8_t *p) { return vmovl_s16(vreinterpret_s16_u8(vld1_u8(p))); }
 HW_INLINE vec v_load_i32(const uint8_t *p) { return vreinterpretq_s32_u8(vld1q_u8(p)); }
