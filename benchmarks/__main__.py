@@ -11,6 +11,7 @@ NAMES = (
     "native",
     "webgpu",
     "browser",
+    "microcontroller",
     "minilm",
     "memory",
     "host",

@@ -1,18 +1,22 @@
 """Cross-compiles C for a bare Arm core with zig's clang, and caches the program."""
 
 import hashlib
+import os
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from hwexport.errors import TargetError
+from hwexport.errors import TargetError, ToolError
+from hwexport.io.swap import write_files
 from hwexport.progress import working
 from hwexport.targets.c.arm.cores import ArmCore
 from hwexport.tools.locate import cache_folder, run, tail
 
-_BARE = Path(__file__).with_name("bare")
+BARE = Path(__file__).with_name("bare")
+"""What an export needs of a C library."""
 _KEPT = 64
 _FLAGS = (
     "-std=c99",
@@ -28,30 +32,41 @@ _FLAGS = (
 )
 
 
+def _compile(command: Sequence[str], sources: Mapping[str, bytes], work: Path) -> Path:
+    write_files(work, sources)
+    units = (name for name in sources if name.endswith(".c"))
+    line = [sys.executable, "-m", "ziglang", *command, "-Ibare", *units, "-o", "program"]
+    caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(work))
+    done = run(line, work, caches)
+    if done.returncode:
+        raise TargetError(f"The C does not compile for Arm:\n{tail(done.stdout)}")
+    return work / "program"
+
+
 def cross_compile(
     files: Mapping[str, bytes], core: ArmCore, entries: Sequence[str], flags: Sequence[str] = ()
 ) -> bytes:
     """An ELF program with the functions `entries`, from C files and the headers that they need."""
     command = ["cc", "-target", core.triple, f"-mcpu={core.features}", *_FLAGS, *flags]
     command += [f"-Wl,--entry={entries[0]}", *(f"-Wl,-u,{name}" for name in entries)]
-    sources = {**files, **{f"bare/{x.name}": x.read_bytes() for x in _BARE.glob("string.*")}}
-    key = repr((version("ziglang"), command, sorted(sources.items())))
+    sources = {**files, **{f"bare/{x.name}": x.read_bytes() for x in sorted(BARE.glob("string.*"))}}
+    key = hashlib.sha256(repr((version("ziglang"), command)).encode())
+    for name in sorted(sources):
+        key.update(name.encode() + hashlib.sha256(sources[name]).digest())
     store = cache_folder() / "arm"
-    program = store / hashlib.sha256(key.encode()).hexdigest()[:32]
-    if program.exists():
+    program = store / f"{key.hexdigest()[:32]}.elf"
+    with suppress(FileNotFoundError):
+        os.utime(program)
         return program.read_bytes()
-
-    store.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=store) as scratch, working(f"Compiling for a {core.name}"):
-        work = Path(scratch)
-        for name, data in sources.items():
-            (work / name).parent.mkdir(parents=True, exist_ok=True)
-            (work / name).write_bytes(data)
-        command += ["-Ibare", "-I.", *(x for x in sources if x.endswith(".c")), "-o", "program"]
-        caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
-        done = run([sys.executable, "-m", "ziglang", *command], work, caches)
-        if done.returncode:
-            raise TargetError(f"The C does not compile for a {core.name}:\n{tail(done.stdout)}")
-        data = (work / "program").read_bytes()
-        (work / "program").replace(program)
-    return data
+    try:
+        store.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=store) as work, working(f"Compiling for {core.name}"):
+            _compile(command, sources, Path(work)).replace(program)
+    except OSError as error:
+        raise ToolError(
+            f"{store} cannot be written ({error.strerror}). Set XDG_CACHE_HOME."
+        ) from None
+    with suppress(FileNotFoundError):  # another process is evicting too
+        for old in sorted(store.glob("*.elf"), key=os.path.getmtime)[:-_KEPT]:
+            old.unlink()
+    return program.read_bytes()

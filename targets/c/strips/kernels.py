@@ -190,9 +190,7 @@ class DepthwiseLine(WindowLine):
         rows = [self.source_line(emitter, line, emitter.zero + n) for n in range(geometry.y.kernel)]
         taps = [emitter.zero + n for n in range(geometry.x.kernel)]
         with repeat(builder, self.layer.width) as column:
-            columns = [
-                self.source_column(column, kx) for kx in taps
-            ]
+            columns = [self.source_column(column, kx) for kx in taps]
             conditions = [x.inside(geometry.width) for x in columns]
             with repeat(builder, geometry.channels // 4) as quad:
                 channels = [quad * 4 + n for n in range(4)]
