@@ -16,6 +16,7 @@ from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.ir.ops.window import WindowAxis, is_padded
 
 _ACTIVATIONS = {
+    (-np.inf, np.inf): schema.ActivationFunctionType.NONE,
     (0, np.inf): schema.ActivationFunctionType.RELU,
     (0, 6): schema.ActivationFunctionType.RELU6,
 }
@@ -76,8 +77,12 @@ class _Writer:
         return (node.op, node.output) if node and isinstance(node.op, kind) else (None, y)
 
     def activation(self, y):
+        limits = -np.inf, np.inf
         clip, y = self.following(y, Clip)
-        code = _ACTIVATIONS[clip.lo.item(), clip.hi.item()] if clip else 0
+        while clip:
+            limits = max(limits[0], clip.lo.item()), min(limits[1], clip.hi.item())
+            clip, y = self.following(y, Clip)
+        code = _ACTIVATIONS[limits]
         return {"fusedActivationFunction": code}, y
 
     def window(self, node):
@@ -96,8 +101,13 @@ class _Writer:
 
     def convolution(self, node):
         op = node.op
+        scale = 1
+        offset = 0
         affine, y = self.following(node.output, Affine)
-        scale, offset = (affine.scale, affine.offset) if affine else (1, 0)
+        while affine:
+            scale = scale * affine.scale
+            offset = offset * affine.scale + affine.offset
+            affine, y = self.following(y, Affine)
         weights = op.weights * np.reshape(scale, (-1, 1, 1))
         bias = self.constant(np.broadcast_to(np.ravel(offset), len(weights)))
         settings, y = self.activation(y)

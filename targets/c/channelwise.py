@@ -40,7 +40,7 @@ class ChannelwiseKernel:
         self._inputs = x.channels // groups
         self._outputs = y.channels // groups
         keeps_order = self._inputs == self._outputs == geometry.x.stride == 1
-        self._fold = emitter.fold(geometry.out_width) if keeps_order else 1
+        self._fold = emitter.fold(geometry.out_width, routine.cpu.lanes) if keeps_order else 1
         self._intrinsic = None
         if isinstance(op, Conv):
             self._weight_bounds = Bounds.of(*op.weight_range)

@@ -23,6 +23,10 @@ class DotProduct(NamedTuple):
     def depth(self) -> int:
         return 4 // self.inputs.itemsize
 
+    @property
+    def widens(self) -> bool:
+        return self.weights.itemsize < self.inputs.itemsize
+
 
 MIXED_BYTES = DotProduct("dot4_mixed", np.dtype("u1"), np.dtype("i1"))
 SIGNED_BYTES = DotProduct("dot4_signed", np.dtype("i1"), np.dtype("i1"))
@@ -48,6 +52,10 @@ class Cpu:
     """The fastest comes first."""
     lane_product: str | None = None
     """An intrinsic like `dot2`, if that is faster than a multiplication and an addition."""
+    narrows: bool = False
+    """Whether its header has `v_narrow_*` and `v_quarter_*`."""
+    interleaves: bool = False
+    """Whether its header has `v_interleave_*`."""
     optimisation: str = OPTIMISATION
     small_memory: bool = False
     """Whether `strips/` writes the layers that it can."""
@@ -66,6 +74,7 @@ AVX2 = Cpu(
     features=("AVX2",),
     products=(HALVES_BY_BYTES, HALVES),
     lane_product="dot2",
+    narrows=True,
 )
 AVX512 = Cpu(
     "avx512",
@@ -77,6 +86,8 @@ AVX512 = Cpu(
     features=("AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VNNI"),
     products=(MIXED_BYTES, HALVES_BY_BYTES, HALVES),
     lane_product="dot2",
+    narrows=True,
+    interleaves=True,
 )
 NEON = Cpu(
     "neon",

@@ -31,6 +31,7 @@ _CACHED_WEIGHT_BYTES = 16 << 10
 _MOST_PIXELS = 14
 _MOST_VECTORS = 8
 _MOST_UNROLLED_PRODUCTS = 100
+_FEWEST_WIDE_ROWS = 16
 _LATENCY = 6
 """A step with fewer independent products than this waits for its accumulators."""
 _EPILOGUE_COST = 3
@@ -52,8 +53,10 @@ class Factors:
     """This is taken from the inputs, so that they suit the dot product."""
 
     @staticmethod
-    def choose(cpu: Cpu, inputs: Bounds, weights: Bounds, sums: Bounds) -> "Factors":
-        for dot in cpu.products if fits_word(sums.min, sums.max) else ():
+    def choose(cpu: Cpu, inputs: Bounds, weights: Bounds, sums: Value) -> "Factors":
+        """Weights that many pixels use are widened beforehand. Others are as small as can be."""
+        products = cpu.products if fits_word(sums.bounds.min, sums.bounds.max) else ()
+        for dot in (x for x in products if not x.widens or sums.rows < _FEWEST_WIDE_ROWS):
             is_plain = _holds(dot.inputs, inputs.min, inputs.max)
             offset = 0 if is_plain else inputs.min - int(np.iinfo(dot.inputs).min)
             fits = _holds(dot.inputs, inputs.min - offset, inputs.max - offset)
@@ -217,10 +220,10 @@ class DenseKernel:
         pixels = [(corner[0] + y, (corner[1] + x) * shape.fold) for y, x in places]
         packed = group * shape.padded_outputs(routine.cpu) + first
         columns = [routine.lane(lanes) + n * lanes for n in vectors]
-        totals = {(p, n): self._total(packed + columns[n]) for n in vectors for p in pixels}
+        totals = {(p, n): self._total(packed + columns[n]) for p in pixels for n in vectors}
         order = list(totals)
-        if len(pixels) > len(vectors):  # the more numerous operands are loaded as they are needed
-            order = [(p, n) for p in pixels for n in vectors]
+        if len(pixels) < len(vectors):  # the more numerous operands are loaded as they are needed
+            order = [(p, n) for n in vectors for p in pixels]
         inputs = geometry.channels // shape.groups
         for steps in self._steps(len(totals)):
             for ky, kx, k in steps:
@@ -299,7 +302,7 @@ def write_convolution(emitter: LaneEmitter) -> None:
     sums = node.output
     geometry = window_geometry(Geometry.of(op.window, node.inputs[0].shape))
     bounds = padded_bounds(x, geometry, int(op.pad_value))
-    factors = Factors.choose(cpu, bounds, Bounds.of(*op.weight_range), sums.bounds)
+    factors = Factors.choose(cpu, bounds, Bounds.of(*op.weight_range), sums)
     source = BandedInput(x, geometry, int(op.pad_value), factors.input_type, factors.offset)
     height = source.height(routine, _BAND_BYTES)
     plain = Multiplication(geometry, height, op.groups, sums.channels // op.groups, factors)

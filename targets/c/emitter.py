@@ -61,10 +61,9 @@ class LaneEmitter(ElementEmitter):
                 seen.update(node.inputs)
         return True
 
-    def fold(self, rows: int) -> int:
+    def fold(self, rows: int, lanes: int) -> int:
         """Treat a divisor of this many rows as one row: the least that fills the lanes well."""
         channels = self.group.result.channels
-        lanes = self.routine.cpu.lanes
         if not self.can_fold:
             return 1
 

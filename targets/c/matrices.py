@@ -28,7 +28,7 @@ class MatrixKernel:
         self._sums = sums = node.output
         self._rows, self._terms = self._a.shape[-2:]
         bounds = self._a.bounds.overall, self._b.bounds.overall
-        factors = Factors.choose(routine.cpu, *bounds, sums.bounds)
+        factors = Factors.choose(routine.cpu, *bounds, sums)
         geometry = Geometry(1, self._rows, 1, self._terms, WindowAxis(), WindowAxis())
         self._shape = shape = Multiplication(geometry, self._rows, 1, sums.channels, factors)
         self._tile = shape.best_tile(routine.cpu, sums.bounds)

@@ -13,7 +13,7 @@ def write_pointwise(emitter: LaneEmitter) -> None:
     """Pointwise nodes, movements and `Reduce`."""
     group = emitter.group
     y = group.result
-    fold = emitter.fold(y.rows)
+    fold = emitter.fold(y.rows, emitter.routine.cpu.lanes)
     moves = any(not (x.op.has(Trait.POINTWISE) or is_view(x)) for x in group.nodes)
     # With a loop for each axis, a movement finds its coordinates without a division.
     shape = y.shape[:-1] if moves else (y.rows // fold,)

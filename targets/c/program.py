@@ -18,9 +18,11 @@ from hwexport.progress import working
 from hwexport.targets.c.channelwise import ChannelwiseKernel
 from hwexport.targets.c.cpus import Cpu
 from hwexport.targets.c.dense import write_convolution
+from hwexport.targets.c.depthwise import DepthwiseKernel
 from hwexport.targets.c.emitter import LaneEmitter
 from hwexport.targets.c.matrices import MatrixKernel
 from hwexport.targets.c.memory import ArenaPlan, overread
+from hwexport.targets.c.narrowing import narrowed
 from hwexport.targets.c.pointwise import write_copy, write_pointwise
 from hwexport.targets.c.renderer import render
 from hwexport.targets.c.routine import SCRATCH, Routine, tensor_bytes
@@ -62,7 +64,7 @@ def _write_group(emitter: LaneEmitter) -> None:
     ):
         write_convolution(emitter)
     else:
-        ChannelwiseKernel(emitter).write()
+        (DepthwiseKernel.of(emitter) or ChannelwiseKernel(emitter)).write()
 
 
 class Library:
@@ -160,7 +162,8 @@ class Library:
     def _call(
         self, routine: Routine, label: str, strides: Mapping[Value, int] | None = None
     ) -> FunctionCall:
-        body = render(routine.builder.finish(0))
+        kernel = routine.builder.finish(0)
+        body = render(narrowed(kernel) if self.cpu.narrows else kernel)
         used = body.read | body.written
         tensors = {
             name: TensorArgument(

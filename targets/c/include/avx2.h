@@ -34,6 +34,7 @@ HW_INLINE void v_store_16(uint8_t *p, vec a, int count)
 HW_INLINE void v_store_32(uint8_t *p, vec a, int count)
 {
     if (count == 8) _mm256_storeu_si256((__m256i *)(void *)p, a);
+    else if (count == 2) _mm_storel_epi64((__m128i *)(void *)p, _mm256_castsi256_si128(a));
     else HW_COPY(p, &a, 4 * (size_t)count);
 }
 
@@ -74,6 +75,20 @@ HW_INLINE vec v_dot2(vec sum, vec a, vec b)
     return v_add(sum, products);
 #endif
 }
+
+HW_INLINE vec hw_transposed(vec a) { return _mm256_permutevar8x32_epi32(a, _mm256_set_epi32(7, 3, 6, 2, 5, 1, 4, 0)); }
+HW_INLINE vec v_narrow_u8(vec a, vec b, vec c, vec d)
+{
+    return hw_transposed(_mm256_packus_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d)));
+}
+HW_INLINE vec v_narrow_i8(vec a, vec b, vec c, vec d)
+{
+    return hw_transposed(_mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d)));
+}
+HW_INLINE vec v_quarter_0(vec a) { return a; }
+HW_INLINE vec v_quarter_1(vec a) { return _mm256_unpackhi_epi64(a, a); }
+HW_INLINE vec v_quarter_2(vec a) { return _mm256_permute4x64_epi64(a, 2); }
+HW_INLINE vec v_quarter_3(vec a) { return _mm256_permute4x64_epi64(a, 3); }
 
 HW_INLINE vec v_gather_i32(const uint8_t *p, vec distances)
 {

@@ -12,6 +12,10 @@
 #include <immintrin.h>
 #endif
 
+#if defined(__GNUC__) && !defined(__clang__) && !defined(__OPTIMIZE__)
+#pragma GCC diagnostic ignored "-Wsign-conversion" /* of its own macros */
+#endif
+
 typedef __m512i vec;
 
 HW_INLINE __m128i hw_load_128(const uint8_t *p) { __m128i a; HW_COPY(&a, p, 16); return a; }
@@ -91,7 +95,32 @@ HW_INLINE vec v_dot2(vec sum, vec a, vec b) { return _mm512_dpwssd_epi32(sum, a,
 HW_INLINE vec v_dot4_mixed(vec sum, vec a, vec b) { return _mm512_dpbusd_epi32(sum, a, b); }
 #endif
 
-HW_INLINE vec v_gather_i32(const uint8_t *p, vec distances) { return _mm512_i32gather_epi32(distances, p, 1); }
+/* Packing and unpacking stay within blocks of four words, so the words are transposed. */
+HW_INLINE vec hw_transposed(vec a)
+{
+    return _mm512_permutexvar_epi32(_mm512_set_epi32(15, 11, 7, 3, 14, 10, 6, 2, 13, 9, 5, 1, 12, 8, 4, 0), a);
+}
+HW_INLINE vec v_narrow_u8(vec a, vec b, vec c, vec d)
+{
+    return hw_transposed(_mm512_packus_epi16(_mm512_packs_epi32(a, b), _mm512_packs_epi32(c, d)));
+}
+HW_INLINE vec v_narrow_i8(vec a, vec b, vec c, vec d)
+{
+    return hw_transposed(_mm512_packs_epi16(_mm512_packs_epi32(a, b), _mm512_packs_epi32(c, d)));
+}
+#define HW_PART(n, bytes, halves) \
+    HW_INLINE vec v_quarter_##n(vec a) { return _mm512_castsi128_si512(_mm512_extracti32x4_epi32(a, n)); } \
+    HW_INLINE vec v_interleave_##n(vec a, vec b, vec c, vec d) \
+    { \
+        return _mm512_unpack##halves##_epi16(_mm512_unpack##bytes##_epi8(hw_transposed(a), hw_transposed(b)), \
+                                             _mm512_unpack##bytes##_epi8(hw_transposed(c), hw_transposed(d))); \
+    }
+HW_PART(0, lo, lo) HW_PART(1, lo, hi) HW_PART(2, hi, lo) HW_PART(3, hi, hi)
+
+HW_INLINE vec v_gather_i32(const uint8_t *p, vec distances)
+{
+    return _mm512_mask_i32gather_epi32(v_splat(0), 0xFFFF, distances, p, 1);
+}
 
 /* Each step combines the lanes that differ in one bit of their number. */
 #define HW_ACROSS(combine, a) \

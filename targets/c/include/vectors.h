@@ -1,8 +1,9 @@
 /* Vectors of HW_LANES words. A condition has all bits of a lane set, or none.
  *
  * An instruction set's header comes before this one. If the compiler has its instructions, it
- * defines HW_HAS_VECTORS, `vec` and the functions of the first part below, though only the dot
- * products that it uses. With HW_HAS_GATHER it also has v_gather_i32, v_sum_across and v_max_across.
+ * defines HW_HAS_VECTORS, `vec` and the functions of the first part below, though of those after
+ * v_select only the ones that it uses.
+ * With HW_HAS_GATHER it also has v_gather_i32, v_sum_across and v_max_across.
  * Otherwise these functions in plain C give the same bits from the same weights. */
 
 #define HW_EACH for (int i = 0; i < HW_LANES; i++)
@@ -52,6 +53,28 @@ HW_BINARY(v_min_u, hw_min_u(a.w[i], b.w[i]))
 HW_BINARY(v_equal, 0u - hw_equal(a.w[i], b.w[i]))
 HW_BINARY(v_less, 0u - hw_less(a.w[i], b.w[i]))
 HW_LANEWISE(v_select(vec c, vec a, vec b), c.w[i] ? a.w[i] : b.w[i])
+
+/* The lanes of four vectors, in order, saturated to bytes. v_quarter_N starts with part N of those. */
+#define HW_NARROW(name, lo, hi) \
+    HW_HELPER vec name(vec a, vec b, vec c, vec d) \
+    { \
+        const vec parts[4] = {a, b, c, d}; \
+        uint8_t bytes[4 * HW_LANES]; \
+        for (int i = 0; i < 4 * HW_LANES; i++) \
+            bytes[i] = (uint8_t)hw_min(hw_max(parts[i / HW_LANES].w[i % HW_LANES], lo), hi); \
+        return v_load_i32(bytes); \
+    }
+HW_NARROW(v_narrow_u8, 0u, 255u)
+HW_NARROW(v_narrow_i8, 0xFFFFFF80u, 127u)
+
+/* In v_interleave_N, lane i has byte N * HW_LANES + i of each operand. */
+HW_INLINE uint32_t hw_byte(const vec *a, int n) { return a->w[n / 4] >> (n % 4 * 8) & 0xFFu; }
+#define HW_PART(n) \
+    HW_LANEWISE(v_quarter_##n(vec a), a.w[(n * HW_LANES / 4 + i) % HW_LANES]) \
+    HW_LANEWISE(v_interleave_##n(vec a, vec b, vec c, vec d), \
+                hw_byte(&a, n * HW_LANES + i) | hw_byte(&b, n * HW_LANES + i) << 8 | \
+                hw_byte(&c, n * HW_LANES + i) << 16 | hw_byte(&d, n * HW_LANES + i) << 24)
+HW_PART(0) HW_PART(1) HW_PART(2) HW_PART(3)
 
 /* The sum, plus the products of the bytes of a with the signed bytes of b. */
 HW_INLINE uint32_t hw_dot4(uint32_t sum, uint32_t a, uint32_t b, int is_signed)
