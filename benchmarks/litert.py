@@ -91,7 +91,9 @@ class _Writer:
         _, *lengths, channels = node.inputs[0].shape
         window = (WindowAxis(), *node.op.window)[-2:]
         pads = [(axis.before, axis.after) for axis in window]
-        totals = [max((-(-n // a.stride) - 1) * a.stride + a.span - n, 0) for a, n in zip(window, lengths)]
+        totals = [
+            max((-(-n // a.stride) - 1) * a.stride + a.span - n, 0) for a, n in zip(window, lengths)
+        ]
         is_same = pads == [(total // 2, total - total // 2) for total in totals]
         if is_padded(window) and not is_same:
             shape = 1, *(n + sum(pair) for n, pair in zip(lengths, pads)), channels

@@ -48,7 +48,7 @@ class Measurements(BaseModel):
     instructions: int | None = None
     stack_bytes: int | None = None
     flash_bytes: int | None = None
-    """In an emulator: the work of one sample, the deepest stack, and the code with its constants."""
+    """In an emulator: the work of a sample, the deepest stack, and the code with its constants."""
 
 
 class VerifyResult(Result, Measurements):

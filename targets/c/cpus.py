@@ -97,6 +97,8 @@ NEON = Cpu(
     header="neon.h",
     features=("ASIMD",),
     products=(SIGNED_BYTES, HALVES_BY_BYTES, HALVES),
+    narrows=True,
+    interleaves=True,
     extensions=(("ASIMDDP", "-march=armv8.2-a+dotprod"),),
 )
 CORTEX_M4 = Cpu(

@@ -69,7 +69,9 @@ class DepthwiseKernel:
         is_depthwise = op.groups == geometry.channels == node.output.channels
         is_worthwhile = run >= 2 * cpu.lanes and geometry.x.kernel > 1
         if is_depthwise and is_worthwhile and factors.depth == _DEPTH:
-            return DepthwiseKernel(emitter, geometry, factors) if geometry.taps <= _MOST_TAPS else None
+            return (
+                DepthwiseKernel(emitter, geometry, factors) if geometry.taps <= _MOST_TAPS else None
+            )
         return None
 
     def write(self) -> None:
@@ -91,7 +93,9 @@ class DepthwiseKernel:
     def _taps(self, band: Band, row: Index, column: Index, word: int, first: Index) -> list[Ref]:
         """A tap past the window's end has a weight of zero, so it repeats the last."""
         x = self._geometry.x
-        start = band.pixels + row * band.pitch + first + self._routine.lane(self._routine.cpu.lanes) * 4
+        start = (
+            band.pixels + row * band.pitch + first + self._routine.lane(self._routine.cpu.lanes) * 4
+        )
         taps = (min(word * _DEPTH + n, x.kernel - 1) for n in range(_DEPTH))
         columns = (column * x.stride + kx * x.dilation for kx in taps)
         return [self._routine.read_word(start + at * self._geometry.channels) for at in columns]
@@ -111,9 +115,13 @@ class DepthwiseKernel:
             steps = itertools.product(range(geometry.y.kernel), range(self._words))
             for step, (ky, word) in enumerate(steps):
                 source = y * geometry.y.stride + ky * geometry.y.dilation
-                inputs = routine.intrinsic(f"interleave_{n}", *self._taps(band, source, x, word, first))
+                inputs = routine.intrinsic(
+                    f"interleave_{n}", *self._taps(band, source, x, word, first)
+                )
                 at = channel + step * geometry.channels * self._fold
-                total = routine.intrinsic(self._dot, total, inputs, routine.read_word(self._weights + at * 4))
+                total = routine.intrinsic(
+                    self._dot, total, inputs, routine.read_word(self._weights + at * 4)
+                )
             sums = Int(routine.builder, (total,), bounds.min, bounds.max)
             self._emitter.provide(self._sums, row, channel, sums)
             self._emitter.store_result(row, channel)

@@ -93,7 +93,9 @@ class Library:
         steps: list[RunStep] = []
         with working("Writing kernels", len(parts)) as advance:
             for part in parts:
-                steps += [self._strip(part)] if isinstance(part, Strip) else self._steps(part, outputs)
+                steps += (
+                    [self._strip(part)] if isinstance(part, Strip) else self._steps(part, outputs)
+                )
                 advance(1)
         check_size("weights", len(self._weights))
         return CompiledGraph(steps, graph.inputs, outputs)

@@ -132,7 +132,9 @@ class NativeRuntime:
                 x = given if is_bare else given.get(name)
                 if type(x) is not array_type or x.shape != shape or x.dtype != dtype:
                     return None
-                pointers.append(pointer(x if x.flags.c_contiguous and x.flags.aligned else x.copy()))
+                pointers.append(
+                    pointer(x if x.flags.c_contiguous and x.flags.aligned else x.copy())
+                )
             results = {}
             for name, shape, dtype in outputs:
                 results[name] = y = empty(shape, dtype)

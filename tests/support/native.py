@@ -137,7 +137,9 @@ def check_c(model, cpu, inputs=None, tuned=True, level="-O0"):
     with tempfile.TemporaryDirectory() as work:
         units = ["driver.c", *source_files("net", bool(weights))]
         whole = "".join(f'#include "{unit}"\n' for unit in units)  # one unit compiles faster
-        write_files(Path(work), exported.files | {"driver.c": driver.encode(), "all.c": whole.encode()})
+        write_files(
+            Path(work), exported.files | {"driver.c": driver.encode(), "all.c": whole.encode()}
+        )
         flags = "-std=c99", level, *WARNINGS, *SANITIZED, *CPUS[cpu].flags * tuned
         built = subprocess.run(["cc", *flags, "all.c"], cwd=work, capture_output=True, text=True)
         assert built.returncode == 0, built.stderr[:3000]

@@ -263,7 +263,9 @@ class Opcode(Enum):
 
 
 DECLARATIONS = frozenset({Opcode.DECLARE, Opcode.CONSTANT, Opcode.BINDING, Opcode.SHARED})
-CPU_ONLY = frozenset({Opcode.READ, Opcode.WRITE, Opcode.INTRINSIC, Opcode.CALL, Opcode.ACROSS_LANES})
+CPU_ONLY = frozenset(
+    {Opcode.READ, Opcode.WRITE, Opcode.INTRINSIC, Opcode.CALL, Opcode.ACROSS_LANES}
+)
 PER_INVOCATION = frozenset({Opcode.LOCAL_INDEX, Opcode.SUBGROUP_ID, Opcode.SUBGROUP_LANE})
 """The inputs that differ between the invocations of a workgroup."""
 

@@ -58,6 +58,28 @@ HW_INLINE vec v_mulhi_u(vec a, vec b)
     return vuzpq_s32(vreinterpretq_s32_u64(low), vreinterpretq_s32_u64(high)).val[1];
 }
 
+HW_INLINE int16x8_t hw_narrow(vec a, vec b) { return vcombine_s16(vqmovn_s32(a), vqmovn_s32(b)); }
+HW_INLINE vec v_narrow_u8(vec a, vec b, vec c, vec d)
+{
+    return vreinterpretq_s32_u8(vcombine_u8(vqmovun_s16(hw_narrow(a, b)), vqmovun_s16(hw_narrow(c, d))));
+}
+HW_INLINE vec v_narrow_i8(vec a, vec b, vec c, vec d)
+{
+    return vreinterpretq_s32_s8(vcombine_s8(vqmovn_s16(hw_narrow(a, b)), vqmovn_s16(hw_narrow(c, d))));
+}
+
+HW_INLINE int16x8_t hw_zip(vec a, vec b, int half)
+{
+    return vreinterpretq_s16_s8(vzipq_s8(vreinterpretq_s8_s32(a), vreinterpretq_s8_s32(b)).val[half]);
+}
+#define HW_PART(n) \
+    HW_INLINE vec v_quarter_##n(vec a) { return vextq_s32(a, a, n); } \
+    HW_INLINE vec v_interleave_##n(vec a, vec b, vec c, vec d) \
+    { \
+        return vreinterpretq_s32_s16(vzipq_s16(hw_zip(a, b, n / 2), hw_zip(c, d, n / 2)).val[n % 2]); \
+    }
+HW_PART(0) HW_PART(1) HW_PART(2) HW_PART(3)
+
 /* An operand takes part in several products of a tile, and the compiler splits it only once. */
 HW_INLINE vec v_dot2(vec sum, vec a, vec b)
 {

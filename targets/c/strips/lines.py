@@ -72,9 +72,11 @@ class LineLayer:
         # How each value is read, from the result backwards. None stands for any other way.
         ways: dict[Value, dict[Geometry | None, None]] = {group.result: {in_place: None}}
         for user in reversed(group.nodes):
-            passed = ways[user.output] if _keeps_pixels(user) else {None: None}
+            passed: dict[Geometry | None, None] = {geometry if user is node else None: None}
+            if _keeps_pixels(user):
+                passed = ways[user.output]
             for x in user.inputs:
-                ways.setdefault(x, {}).update({geometry: None} if user is node else passed)
+                ways.setdefault(x, {}).update(passed)
         windows = {x: tuple(filter(None, ways[x])) for x in group.reads if None not in ways[x]}
         return LineLayer(group, geometry, windows)
 
