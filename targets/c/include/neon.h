@@ -7,12 +7,11 @@ typedef int32x4_t vec;
 
 HW_INLINE uint32x4_t hw_unsigned_lanes(vec a) { return vreinterpretq_u32_s32(a); }
 HW_INLINE vec hw_signed_lanes(uint32x4_t a) { return vreinterpretq_s32_u32(a); }
-HW_INLINE uint8x8_t hw_four_bytes(const uint8_t *p) { return vcreate_u8(hw_load_i32(p)); }
 
 HW_INLINE vec v_splat(uint32_t a) { return vdupq_n_s32(hw_signed(a)); }
 HW_INLINE vec v_lane(void) { return vmovl_s16(vcreate_s16(0x0003000200010000u)); }
-HW_INLINE vec v_load_u8(const uint8_t *p) { return hw_signed_lanes(vmovl_u16(vget_low_u16(vmovl_u8(hw_four_bytes(p))))); }
-HW_INLINE vec v_load_i8(const uint8_t *p) { return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(hw_four_bytes(p))))); }
+HW_INLINE vec v_load_u8(const uint8_t *p) { return hw_signed_lanes(vmovl_u16(vget_low_u16(vmovl_u8(vld1_u8(p))))); }
+HW_INLINE vec v_load_i8(const uint8_t *p) { return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(vld1_u8(p))))); }
 HW_INLINE vec v_load_u16(const uint8_t *p) { return hw_signed_lanes(vmovl_u16(vreinterpret_u16_u8(vld1_u8(p)))); }
 HW_INLINE vec v_load_i16(const uint8_t *p) { return vmovl_s16(vreinterpret_s16_u8(vld1_u8(p))); }
 HW_INLINE vec v_load_i32(const uint8_t *p) { return vreinterpretq_s32_u8(vld1q_u8(p)); }
@@ -58,6 +57,28 @@ HW_INLINE vec v_mulhi_u(vec a, vec b)
     const uint64x2_t high = vmull_u32(vget_high_u32(hw_unsigned_lanes(a)), vget_high_u32(hw_unsigned_lanes(b)));
     return vuzpq_s32(vreinterpretq_s32_u64(low), vreinterpretq_s32_u64(high)).val[1];
 }
+
+HW_INLINE int16x8_t hw_narrow(vec a, vec b) { return vcombine_s16(vqmovn_s32(a), vqmovn_s32(b)); }
+HW_INLINE vec v_narrow_u8(vec a, vec b, vec c, vec d)
+{
+    return vreinterpretq_s32_u8(vcombine_u8(vqmovun_s16(hw_narrow(a, b)), vqmovun_s16(hw_narrow(c, d))));
+}
+HW_INLINE vec v_narrow_i8(vec a, vec b, vec c, vec d)
+{
+    return vreinterpretq_s32_s8(vcombine_s8(vqmovn_s16(hw_narrow(a, b)), vqmovn_s16(hw_narrow(c, d))));
+}
+
+HW_INLINE int16x8_t hw_zip(vec a, vec b, int half)
+{
+    return vreinterpretq_s16_s8(vzipq_s8(vreinterpretq_s8_s32(a), vreinterpretq_s8_s32(b)).val[half]);
+}
+#define HW_PART(n) \
+    HW_INLINE vec v_quarter_##n(vec a) { return vextq_s32(a, a, n); } \
+    HW_INLINE vec v_interleave_##n(vec a, vec b, vec c, vec d) \
+    { \
+        return vreinterpretq_s32_s16(vzipq_s16(hw_zip(a, b, n / 2), hw_zip(c, d, n / 2)).val[n % 2]); \
+    }
+HW_PART(0) HW_PART(1) HW_PART(2) HW_PART(3)
 
 /* An operand takes part in several products of a tile, and the compiler splits it only once. */
 HW_INLINE vec v_dot2(vec sum, vec a, vec b)
