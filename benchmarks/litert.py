@@ -16,6 +16,7 @@ from hwexport.ir.ops.reductions import Conv, Pool
 from hwexport.ir.ops.window import WindowAxis, is_padded
 
 _ACTIVATIONS = {
+    (-np.inf, np.inf): schema.ActivationFunctionType.NONE,
     (0, np.inf): schema.ActivationFunctionType.RELU,
     (0, 6): schema.ActivationFunctionType.RELU6,
 }
@@ -76,8 +77,12 @@ class _Writer:
         return (node.op, node.output) if node and isinstance(node.op, kind) else (None, y)
 
     def activation(self, y):
+        limits = -np.inf, np.inf
         clip, y = self.following(y, Clip)
-        code = _ACTIVATIONS[clip.lo.item(), clip.hi.item()] if clip else 0
+        while clip:
+            limits = max(limits[0], clip.lo.item()), min(limits[1], clip.hi.item())
+            clip, y = self.following(y, Clip)
+        code = _ACTIVATIONS[limits]
         return {"fusedActivationFunction": code}, y
 
     def window(self, node):
@@ -86,7 +91,9 @@ class _Writer:
         _, *lengths, channels = node.inputs[0].shape
         window = (WindowAxis(), *node.op.window)[-2:]
         pads = [(axis.before, axis.after) for axis in window]
-        totals = [max((-(-n // a.stride) - 1) * a.stride + a.span - n, 0) for a, n in zip(window, lengths)]
+        totals = [
+            max((-(-n // a.stride) - 1) * a.stride + a.span - n, 0) for a, n in zip(window, lengths)
+        ]
         is_same = pads == [(total // 2, total - total // 2) for total in totals]
         if is_padded(window) and not is_same:
             shape = 1, *(n + sum(pair) for n, pair in zip(lengths, pads)), channels
@@ -96,8 +103,13 @@ class _Writer:
 
     def convolution(self, node):
         op = node.op
+        scale = 1
+        offset = 0
         affine, y = self.following(node.output, Affine)
-        scale, offset = (affine.scale, affine.offset) if affine else (1, 0)
+        while affine:
+            scale = scale * affine.scale
+            offset = offset * affine.scale + affine.offset
+            affine, y = self.following(y, Affine)
         weights = op.weights * np.reshape(scale, (-1, 1, 1))
         bias = self.constant(np.broadcast_to(np.ravel(offset), len(weights)))
         settings, y = self.activation(y)
