@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hwexport.autodiff.adjoints import RULES, Backward, GradientRule, Gradients, scatter
-from hwexport.autodiff.gradient import builder_from, gradients
+from hwexport.autodiff.backward import NoGradient, backpropagate, builder_from
 from hwexport.errors import InputError
 from hwexport.frontend.products import product
 from hwexport.frontend.tensor import Tensor, concat
@@ -221,7 +221,12 @@ def step_graph(
     seed = Value(y.shape)
     trained = {p.name: x for p, x in zip(model.inputs, graph.inputs) if p.name in weights}
     start = replace(scores, data=seed)
-    found = gradients(builder, graph, y, list(trained.values()), start, _OWN_RULES)
+    try:
+        found = backpropagate(builder, graph, {y: start}, list(trained.values()), _OWN_RULES)
+    except NoGradient as cause:
+        raise InputError(
+            f"--train cannot pass node {cause.node.label!r}: {cause}. Train only layers after it."
+        ) from None
     for name, x in trained.items():
         if x not in found or found[x].is_constant:
             raise InputError(
