@@ -145,7 +145,7 @@ class Session:
     def _run(self, runnable: Runnable, runner: Runner, data: Any, raw: bool) -> dict[str, Array]:
         if self._was_cut_short:
             self._recover(runnable, runner)
-        elif self._shortcut and not raw:
+        if self._shortcut and not raw:
             self._was_cut_short = True
             found = self._shortcut(data)
             self._was_cut_short = False

@@ -30,7 +30,7 @@ _CACHED_WEIGHT_BYTES = 16 << 10
 """More weights than this are not kept in the first cache while the pixels pass."""
 _MOST_PIXELS = 14
 _MOST_VECTORS = 8
-_MOST_UNROLLED_PRODUCTS = 100
+_MOST_UNROLLED_PRODUCTS = 72
 _FEWEST_WIDE_ROWS = 16
 _LATENCY = 6
 """A step with fewer independent products than this waits for its accumulators."""
@@ -146,7 +146,7 @@ class Multiplication:
             if pixels > _MOST_PIXELS or pixels * count + min(pixels, count) + 2 > registers:
                 continue
             blocks = [count] * (vectors // count) + [vectors % count] * (vectors % count > 0)
-            steps = (max(pixels * n, pixels + n, _LATENCY) + (pixels + n) / 4 for n in blocks)
+            steps = (max(pixels * n, pixels + n, _LATENCY) + (pixels + 1.2 * n) / 4 for n in blocks)
             cost = self.steps * sum(steps) + _TILE_COST * len(blocks)
             cost += _EPILOGUE_COST * pixels * vectors
             cost *= ceil_div(self.height, height) * ceil_div(self.columns, width)
@@ -196,17 +196,10 @@ class DenseKernel:
                     for first, count in routine.spans(shape.outputs, block):
                         self._write_tile(band, group, corner, first, count)
 
-    def _steps(self, products: int) -> Iterator[list[tuple[Index, Index, Index]]]:
-        """A run's row and column, and the step in it. Short inner loops are unrolled."""
-        builder = self._routine.builder
-        counts = *self._shape.runs, self._shape.run_steps
-        most = max(_MOST_UNROLLED_PRODUCTS // products, 1) if self._shape.factors.dot else 1
-        rolled = next(n for n in range(4) if math.prod(counts[n:]) <= most)
-        trips = (*counts[:rolled], 1, 1, 1)
-        with repeat(builder, trips[0]) as a, repeat(builder, trips[1]) as b:
-            with repeat(builder, trips[2]) as c:
-                steps = itertools.product(*map(range, (*(1,) * rolled, *counts[rolled:])))
-                yield [(a + i, b + j, c + k) for i, j, k in steps]
+    def _steps(self, products: int) -> Iterator[list[tuple[Index, ...]]]:
+        """A run's row and column, and the step in it."""
+        most = _MOST_UNROLLED_PRODUCTS // products if self._shape.factors.dot else 1
+        return self._routine.nest((*self._shape.runs, self._shape.run_steps), most)
 
     def _write_tile(
         self, band: Band, group: Index, corner: tuple[Index, Index], first: Index, count: int

@@ -4,13 +4,15 @@ A workgroup of the kernel IR is one SIMD vector, and a function is one workgroup
 """
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hwexport.ir.factors import ceil_div
+from hwexport.ir.factors import ceil_div, divisors
 from hwexport.ir.graph import Array, Value
 from hwexport.kernels.codegen.builder import KernelBuilder
 from hwexport.kernels.codegen.index import Index, repeat
@@ -149,6 +151,21 @@ class Routine:
         """A loop over the starts of tiles of one size. The last can overlap the one before."""
         with self.builder.scope(), repeat(self.builder, ceil_div(count, size)) as number:
             yield (number * size).clamped(0, count - size)
+
+    def nest(self, counts: Sequence[int], most: int) -> Iterator[list[tuple[Index, ...]]]:
+        """Nested loops, unrolled from the innermost on. Yields up to `most` of their iterations."""
+        unrolled = [1] * len(counts)
+        for axis in reversed(range(len(counts))):
+            room = max(most // math.prod(unrolled), 1)
+            unrolled[axis] = max(n for n in divisors(counts[axis]) if n <= room)
+            if unrolled[axis] < counts[axis]:
+                break
+        with ExitStack() as loops:
+            axes = []
+            for count, size in zip(counts, unrolled):
+                start = loops.enter_context(repeat(self.builder, count // size)) * size
+                axes.append([start + n for n in range(size)])
+            yield list(itertools.product(*axes))
 
     def copy(self, to: Buffer, source: Buffer, size: int) -> None:
         for i in self.vectors(size // 4):
