@@ -67,6 +67,8 @@ class TrainedTensor:
 
     port: Port
     variable: str
+    rate_factor: float
+    """It learns at this share of the rate."""
 
 
 @dataclass(frozen=True, eq=False)

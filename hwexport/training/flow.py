@@ -89,7 +89,7 @@ def quantize_trainable(
         rehearsal = rehearse(step, inputs, choice.tensors)
     calibration = Calibration(step.model.graph, rehearsal.samples, from_user)
     lowered = lower_step(step, step_chooser(step, calibration, settings), rehearsal.error_size)
-    training = training_of(step, lowered, choice, loss, rehearsal.rate)
+    training = training_of(step, lowered, choice, loss, rehearsal)
     infer = training.infer
     model = Model(
         training.inference_graph(), infer.inputs, infer.outputs, choice.warnings, training=training

@@ -18,6 +18,7 @@ from hwexport.quantizer.lowering.rescale import combine, integers
 from hwexport.training.backward import StepGraph
 from hwexport.training.counting import saturation_count
 from hwexport.training.lowering import MAX_SUM, LoweredStep, ranged
+from hwexport.training.rehearsal import Rehearsal
 from hwexport.training.selection import TrainedChoice
 from hwexport.training.update import (
     MAX_COUNT,
@@ -112,7 +113,7 @@ def _zeros(builder: Builder, x: Value) -> Value:
 
 
 def training_of(
-    step: StepGraph, lowered: LoweredStep, choice: TrainedChoice, loss: Loss, rate: float
+    step: StepGraph, lowered: LoweredStep, choice: TrainedChoice, loss: Loss, rehearsal: Rehearsal
 ) -> Training:
     inputs = lowered.inputs[: step.input_count]
     weights = lowered.inputs[step.input_count : -1]
@@ -125,7 +126,7 @@ def training_of(
     )
     new = hoisted.new
 
-    update = UpdateBuilder(rate)
+    update = UpdateBuilder(rehearsal.rate)
     builder = update.builder
     held = {"count": update.count}
     start: dict[str, Array] = {}
@@ -133,7 +134,7 @@ def training_of(
     summed = {}
     limits = [(update.count, MAX_COUNT)]
     trained = []
-    for (port, w), gradient, total in zip(weights, step.gradients, sums):
+    for (port, w), gradient, total, factor in zip(weights, step.gradients, sums, rehearsal.factors):
         name = port.name
         builder.origin = (name,)
         to = MasterFormat(float(np.max(port.scale)), w.bounds.max)
@@ -142,7 +143,7 @@ def training_of(
         held[f"sum/{name}"] = total.before
         summed[f"sum/{name}"] = new[total.after]
         velocity = update.velocity(velocity, _moved(builder, total.before, gradient.moves))
-        master = update.master(master, velocity, to, total.scale)
+        master = update.master(master, velocity, to, total.scale * factor)
         updated |= {f"master/{name}": master, f"velocity/{name}": velocity}
         updated[f"sum/{name}"] = _zeros(builder, total.before)
         limits += (total.before, MAX_SUM), (velocity, MAX_VELOCITY), (master, to.limit)
@@ -156,7 +157,7 @@ def training_of(
             updated[key] = _moved(builder, working, moves)
             part = between(builder.producers, [master], [updated[key]])
             start[key] = run(part, [codes])[0][0]
-        trained.append(TrainedTensor(replace(port, scale=to.step), f"master/{name}"))
+        trained.append(TrainedTensor(replace(port, scale=to.step), f"master/{name}", factor))
     saturated = saturation_count(builder, limits)
 
     hoisted.builder.origin = ("loss",)
@@ -174,7 +175,7 @@ def training_of(
         tuple(trained),
         loss,
         step.classes,
-        rate,
+        rehearsal.rate,
         choice.source.model.SerializeToString(deterministic=True),
     )
     verify_training(training)

@@ -23,10 +23,11 @@ _WEIGHT_ELEMENTS = 1 << 23
 _MIN_SAMPLES = 12
 _MAX_SAMPLES = 512
 _RATE_SAMPLES = 16
-_CROSS_ENTROPY_STEP = 4.0
+_CROSS_ENTROPY_STEP = 16.0
 _MSE_STEP = 0.25
 """The default rate, times the squared norm of the gradient for an error of norm one."""
-_MAX_CROSS_ENTROPY_RATE = 0.1
+_USUAL_RATES = 0.01, 0.1
+_TOLERANCE = 1.2
 _TRAVEL = 20
 """A weight is expected to move by this many times the rate times its RMS gradient."""
 
@@ -36,6 +37,8 @@ class Rehearsal:
     samples: list[Array]
     """One array for each input of the step."""
     rate: float
+    factors: list[float]
+    """Each tensor learns at this share of the rate."""
     error_size: float
     """The typical largest error of a sample whose label is wrong."""
 
@@ -91,6 +94,19 @@ def _two_digits(x: float) -> float:
     return float(f"{x:.2g}")
 
 
+def _rates(norms: Array, budget: float) -> tuple[float, list[float]]:
+    """A rate, and factors on it, for which the tensors' rates times `norms` sum to `budget`.
+
+    One rate serves all if it can be a usual one. Otherwise the stiffest tensors are slowed, and
+    share what the others leave: a layer that reads raw pixels must not set the pace for all.
+    """
+    rate = _two_digits(np.clip(budget / norms.sum(), *_USUAL_RATES))
+    loads = np.sort(rate * norms)
+    shares = (budget - (np.cumsum(loads) - loads)) / np.arange(len(loads), 0, -1)
+    level = next((x for x, load in zip(shares, loads) if _TOLERANCE * x < load), math.inf)
+    return rate, [_two_digits(level / x) if x > level else 1.0 for x in rate * norms]
+
+
 def rehearse(
     step: StepGraph, inputs: Sequence[Array], tensors: Mapping[str, ChosenTensor]
 ) -> Rehearsal:
@@ -109,21 +125,18 @@ def rehearse(
     part = step.part([x.value for x in step.gradients], len(probes))
     found = map(arranged, step.gradients, run(part, probes, precision=np.float32))
     powers = [np.square(np.nan_to_num(g), dtype=float).mean(0) for g in found]
-    norm = sum(x.sum() for x in powers) / np.square(probes[-1]).sum() * len(few[0])
-    if not 0 < norm < math.inf:
+    norms = np.array([x.sum() for x in powers]) / np.square(probes[-1]).sum() * len(few[0])
+    if not 0 < norms.sum() < math.inf:
         raise InputError(
             "--train found no finite gradient other than zero on the calibration samples. Give "
             "typical samples with --calib, or train later layers."
         )
-    if step.classes:
-        rate = min(_CROSS_ENTROPY_STEP / norm, _MAX_CROSS_ENTROPY_RATE)
-    else:
-        rate = _MSE_STEP / norm
+    rate, factors = _rates(norms, _CROSS_ENTROPY_STEP if step.classes else _MSE_STEP)
     shares = np.linspace(0, 1, len(inputs[0]), dtype=np.float32)
     moved = []
-    for w, power in zip(weights, powers):
-        travel = (_TRAVEL * rate * step.gain * size * np.sqrt(power)).astype(np.float32)
+    for w, power, factor in zip(weights, powers, factors):
+        travel = (_TRAVEL * rate * factor * step.gain * size * np.sqrt(power)).astype(np.float32)
         noise = random.standard_normal((len(shares), *travel.shape), np.float32)
         moved.append(w.astype(np.float32) + np.multiply.outer(shares, travel) * noise)
     samples, _ = _with_labels(step, [*inputs, *moved])
-    return Rehearsal(samples, _two_digits(rate), size)
+    return Rehearsal(samples, rate, factors, size)
