@@ -7,10 +7,12 @@ import numpy as np
 
 from hwexport.frontend.tensor import Tensor, concat
 from hwexport.ir.graph import Array
+from hwexport.ir.ops.movement import resized
 from hwexport.ir.ops.reductions import MatMul
 
 TRAINED = "hwexport_trained"
 """The attribute with which `--train` marks a convolution whose weights it has made an input."""
+_FEW_CHANNELS = 16
 
 
 def _pixels(taps: Sequence[Array], lengths: Sequence[int]) -> Array:
@@ -25,11 +27,24 @@ def _pixels(taps: Sequence[Array], lengths: Sequence[int]) -> Array:
     return np.where(inside, index, math.prod(lengths))
 
 
+def _padded(x: Tensor, taps: Sequence[Array]) -> tuple[Tensor, list[Array]]:
+    """`x` with its padding around it, so that each row of a patch is one run of memory."""
+    moved = []
+    for axis, table in enumerate(taps, 1):
+        lengths = max(-table.min(), 0), max(table.max() + 1 - x.shape[axis], 0)
+        before, after = (x.like(np.zeros(resized(x.shape, axis, n))) for n in lengths)
+        x = concat([before, x, after], axis)
+        moved.append(table + lengths[0])
+    return x, moved
+
+
 def patch_product(x: Tensor, weights: Tensor, taps: Sequence[Array], groups: int) -> Tensor:
     """`x` is [batch, ..., channel], and `weights` is [output, tap, input of the group].
 
     For each spatial axis, `taps` has the index that each [position, tap] reads.
     """
+    if groups == 1 and x.shape[-1] < _FEW_CHANNELS:
+        x, taps = _padded(x, taps)
     batch, *lengths, channels = x.shape
     outputs, count, inputs = weights.shape
     pixels = _pixels(taps, lengths)

@@ -26,10 +26,18 @@ from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.ops.scan import Scan
 from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.parameters import Parameter
-from hwexport.ir.training import Loss, Phase, TrainedTensor, Training, Variable, verify_training
+from hwexport.ir.training import (
+    Loss,
+    Phase,
+    Prediction,
+    TrainedTensor,
+    Training,
+    Variable,
+    verify_training,
+)
 from hwexport.ir.verifier import is_input_range, verify_interface
 
-VERSION = 3
+VERSION = 4
 """The newest version of `.hwx` files and manifests that this release reads."""
 
 # These names, and the operators' field names, are part of the format.
@@ -159,9 +167,13 @@ def _encode_training(training: Training, members: dict[str, bytes]) -> dict[str,
             {"name": x.name, "lo": x.lo, "hi": x.hi, "codes": _encode(x.codes, members)}
             for x in training.variables
         ],
-        "weights": [{"port": x.port.as_dict(), "variable": x.variable, "rate_factor": x.rate_factor} for x in training.weights],
+        "weights": [
+            {"port": x.port.as_dict(), "variable": x.variable, "rate_factor": x.rate_factor}
+            for x in training.weights
+        ],
         "loss": training.loss,
         "classes": training.classes,
+        "prediction": asdict(training.prediction),
         "rate": training.rate,
     }
 
@@ -177,9 +189,13 @@ def _decode_training(entry: dict[str, Any], archive: zipfile.ZipFile) -> Trainin
             )
             for x in entry["variables"]
         ),
-        tuple(TrainedTensor(_decode_port(x["port"]), str(x["variable"]), float(x["rate_factor"])) for x in entry["weights"]),
+        tuple(
+            TrainedTensor(_decode_port(x["port"]), str(x["variable"]), float(x["rate_factor"]))
+            for x in entry["weights"]
+        ),
         _decode(entry["loss"], Loss, archive),
         index(entry["classes"]),
+        TypeAdapter(Prediction).validate_python(entry["prediction"]),
         float(entry["rate"]),
         archive.read(_SOURCE),
     )

@@ -157,10 +157,11 @@ class Model:
 
     @property
     def format_version(self) -> int:
-        """The version of this model's `.hwx` file and manifest: 2, unless it needs version 3."""
+        """The version of this model's `.hwx` file and manifest: the least that can hold it."""
+        if self.training:
+            return 4
         per_channel = any(port.is_per_channel for port in (*self.inputs, *self.outputs))
-        is_newer = per_channel or self.graph.has_parameters or self.states or self.training
-        return 3 if is_newer else 2
+        return 3 if per_channel or self.graph.has_parameters or self.states else 2
 
     def arrange(self, samples: Mapping[str, Array]) -> list[Array]:
         """The graph's inputs, from arrays keyed by ONNX name."""

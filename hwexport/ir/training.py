@@ -71,6 +71,22 @@ class TrainedTensor:
     """It learns at this share of the rate."""
 
 
+@dataclass(frozen=True)
+class Prediction:
+    """The output that the loss reads, and for cross-entropy the ONNX axis of its classes."""
+
+    output: str
+    axis: int = 0
+    threshold: float = 0
+    """If that axis has one element, the class is 1 above this value, and otherwise 0."""
+
+    def classes(self, samples: Array) -> Array:
+        """The classes in samples of the output, as [sample, position]."""
+        rows = np.moveaxis(samples.reshape(*samples.shape, 1), self.axis + 1, -1)
+        rows = rows.reshape(len(samples), -1, rows.shape[-1])
+        return rows.argmax(2) if rows.shape[2] > 1 else (rows[..., 0] > self.threshold).astype(int)
+
+
 @dataclass(frozen=True, eq=False)
 class Training:
     infer: Phase
@@ -84,6 +100,7 @@ class Training:
     loss: Loss
     classes: int
     """Zero for `mse`."""
+    prediction: Prediction
     rate: float
     """The default learning rate."""
     source: bytes

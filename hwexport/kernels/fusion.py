@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from hwexport.ir.graph import Graph, Node, Value
+from hwexport.ir.ops.movement import Take
 from hwexport.ir.traits import Trait
 from hwexport.kernels.groups import (
     FUSION_KINDS,
@@ -26,6 +27,7 @@ _MAX_RECOMPUTED_COST = 8
 _MAX_EPILOGUE_NODES = 8
 _SHORT_ROW = 256
 _MANY_ROWS = 64
+_FEWEST_PATCH_ROWS = 16
 
 
 def partition(graph: Graph) -> list[FusionGroup]:
@@ -95,6 +97,18 @@ def _must_be_stored(graph: Graph) -> Iterator[Value]:
                     yield (strided_view(graph, x) or StridedView.plain(x)).source
             case FusionKind.SCAN:
                 yield from (*node.inputs, *node.outputs)
+        if _gathers_patches(node):
+            yield node.inputs[0]
+
+
+def _gathers_patches(node: Node) -> bool:
+    """Whether it reads each of many rows several times, so that inline work would be repeated."""
+    op = node.op
+    if not isinstance(op, Take) or op.axis == len(node.output.shape) - 1:
+        return False
+    rows = node.inputs[0].shape[op.axis]
+    overlaps = bool((op.indices[1:] < op.indices[:-1]).any())
+    return overlaps and rows >= _FEWEST_PATCH_ROWS and len(op.indices) >= 2 * rows
 
 
 def _epilogues(graph: Graph, stored: set[Value]) -> tuple[set[Value], set[Node]]:

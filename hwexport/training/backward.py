@@ -18,7 +18,7 @@ from hwexport.ir.ops.floating import Function, Map, Softmax
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose, resized
 from hwexport.ir.ops.pointwise import constant_of
 from hwexport.ir.ops.reductions import MatMul
-from hwexport.ir.training import Loss
+from hwexport.ir.training import Loss, Prediction
 from hwexport.passes import AFTER_GRADIENTS, BEFORE_GRADIENTS, RELOADABLE_PASSES, optimize
 
 
@@ -39,6 +39,7 @@ class StepGraph:
     weights: tuple[str, ...]
     gradients: tuple[WeightGradient, ...]
     classes: int
+    prediction: Prediction
     gain: float
     """The loss's gradient is the error times this."""
 
@@ -104,29 +105,35 @@ def _is_sigmoid(op: Op) -> bool:
     return isinstance(op, Function | Map) and np.allclose(op.evaluate(x), 1 / (1 + np.exp(-x)))
 
 
-def _logits(graph: Graph, y: Value) -> tuple[Value, int]:
-    """The operand and the axis of a last softmax, or else `y` and its likely class axis."""
+def _logits(graph: Graph, port: Port, y: Value) -> tuple[Value, int, Prediction]:
+    """The operand and the axis of a last softmax or sigmoid, or else `y` and its class axis."""
     x = y
     while (node := graph.producers.get(x)) and isinstance(node.op, Reshape | Transpose):
         x = node.inputs[0]
     if node and isinstance(node.op, Softmax):
-        return node.inputs[0], node.op.axis
-    if node and x.shape == y.shape and _is_sigmoid(node.op):
-        y = node.inputs[0]
-    if len(y.shape) > 3:
-        return y, 1
-    return y, len(y.shape) - 1
+        axis = node.op.axis
+        alike = [n for n, length in enumerate(y.shape) if length == x.shape[axis]]
+        own = axis if x.shape == y.shape else max(alike, default=0)
+        return node.inputs[0], axis, Prediction(port.name, own)
+    is_image = len(y.shape) > 3 and not (y.shape[1] == 1 < y.shape[-1] == y.size)
+    axis = 1 if is_image else max(len(y.shape) - 1, 0)
+    if node and _is_sigmoid(node.op) and x.shape == y.shape:
+        return node.inputs[0], axis, Prediction(port.name, axis, 0.5)
+    return y, axis, Prediction(port.name, axis)
 
 
-def _with_scores(model: Model, loss: Loss) -> tuple[Model, int]:
+def _with_scores(model: Model, loss: Loss) -> tuple[Model, int, Prediction]:
     """The model with one more output, to which the loss applies, and its class axis."""
     graph = model.graph
     port, y = model.output(loss_output(model).name)
-    y, axis = _logits(graph, y) if loss == "cross-entropy" else (y, 0)
+    axis = 0
+    prediction = Prediction(port.name)
+    if loss == "cross-entropy":
+        y, axis, prediction = _logits(graph, port, y)
     name = distinct_name("scores", [x.name for x in model.outputs])
     port = Port(name, port.dtype, y.shape, tuple(range(len(y.shape))))
     graph = Graph(graph.inputs, graph.nodes, (*graph.outputs, y))
-    return replace(model, graph=graph, outputs=(*model.outputs, port)), axis
+    return replace(model, graph=graph, outputs=(*model.outputs, port)), axis, prediction
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -193,7 +200,7 @@ def step_graph(
     imported: Model, weights: Collection[str], loss: Loss, samples: Mapping[str, Array]
 ) -> StepGraph:
     """`imported` has the `weights` among its inputs, and `samples` has a few values for all."""
-    model, axis = _with_scores(optimize(imported, samples, BEFORE_GRADIENTS), loss)
+    model, axis, prediction = _with_scores(optimize(imported, samples, BEFORE_GRADIENTS), loss)
     model = _weights_last(optimize(model, samples, RELOADABLE_PASSES), weights)
     graph = model.graph
     builder = builder_from(graph)
@@ -245,7 +252,7 @@ def step_graph(
     peeled = tuple(_peeled(graph, x) for x in graph.outputs[-len(trained) :])
     outputs = (*graph.outputs[: -len(trained)], *(x.value for x in peeled))
     whole = replace(whole, graph=builder_from(graph).finish(graph.inputs, outputs))
-    return StepGraph(whole, tuple(trained), peeled, classes, gain)
+    return StepGraph(whole, tuple(trained), peeled, classes, prediction, gain)
 
 
 def _inner_port(x: Value, name: str, others: Sequence[Port]) -> Port:

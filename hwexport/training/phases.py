@@ -175,6 +175,7 @@ def training_of(
         tuple(trained),
         loss,
         step.classes,
+        step.prediction,
         rehearsal.rate,
         choice.source.model.SerializeToString(deterministic=True),
     )

@@ -5,14 +5,14 @@ loss, and so the rate. The samples that calibrate the step then get weights that
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from hwexport.errors import InputError
 from hwexport.ir.cost import run_cost
-from hwexport.ir.graph import Array, Graph, between
+from hwexport.ir.graph import Array, between
 from hwexport.ir.interpreter import run
 from hwexport.training.backward import StepGraph, WeightGradient
 from hwexport.training.selection import ChosenTensor
@@ -22,12 +22,17 @@ _WEIGHT_ELEMENTS = 1 << 23
 """These limit the calibration samples, each of which has weights of its own."""
 _MIN_SAMPLES = 12
 _MAX_SAMPLES = 512
-_RATE_SAMPLES = 16
-_CROSS_ENTROPY_STEP = 16.0
-_MSE_STEP = 0.25
-"""The default rate, times the squared norm of the gradient for an error of norm one."""
-_USUAL_RATES = 0.01, 0.1
+_RATE_SAMPLES = 32
+_GROUP = 4
+_USUAL_BATCH = 16
+_USUAL_RATES = 0.01, 0.05
+_CROSS_ENTROPY_BUDGET = 11.0
+_MSE_BUDGET = 0.25
+"""These scale the limit on the rate times the curvature. They were found by trial."""
+_FEW_LAYERS = 3
 _TOLERANCE = 1.2
+_BIAS_SHARE = 0.15
+"""A bias has few directions to learn in, so it gets less of the budget than weights do."""
 _TRAVEL = 20
 """A weight is expected to move by this many times the rate times its RMS gradient."""
 
@@ -84,27 +89,78 @@ def _sample_count(step: StepGraph) -> int:
     for node in graph.nodes:
         if frozen.issuperset(node.inputs):
             frozen.update(node.outputs)
-    trained: Graph = between(graph.producers, [*frozen, *graph.inputs], graph.outputs)
+    trained = between(graph.producers, [*frozen, *graph.inputs], graph.outputs)
     weights = sum(x.size for x in step.weight_values)
-    count = min(int(_CALIBRATION_MACS / run_cost(trained)), _WEIGHT_ELEMENTS // weights)
-    return min(max(count, _MIN_SAMPLES), _MAX_SAMPLES)
+    return min(
+        int(_CALIBRATION_MACS / run_cost(trained)), _WEIGHT_ELEMENTS // weights, _MAX_SAMPLES
+    )
 
 
 def _two_digits(x: float) -> float:
     return float(f"{x:.2g}")
 
 
-def _rates(norms: Array, budget: float) -> tuple[float, list[float]]:
-    """A rate, and factors on it, for which the tensors' rates times `norms` sum to `budget`.
+def _curvature(gradients: Array) -> float:
+    """That of the loss in one tensor, from groups of samples whose seeds are equal and of norm one.
 
-    One rate serves all if it can be a usual one. Otherwise the stiffest tensors are slowed, and
-    share what the others leave: a layer that reads raw pixels must not set the pace for all.
+    What the samples of a group have in common adds up over a batch, and the rest averages out.
     """
-    rate = _two_digits(np.clip(budget / norms.sum(), *_USUAL_RATES))
-    loads = np.sort(rate * norms)
-    shares = (budget - (np.cumsum(loads) - loads)) / np.arange(len(loads), 0, -1)
-    level = next((x for x, load in zip(shares, loads) if _TOLERANCE * x < load), math.inf)
-    return rate, [_two_digits(level / x) if x > level else 1.0 for x in rate * norms]
+    groups = gradients.reshape(-1, _GROUP, gradients[0].size)
+    each = np.square(groups).sum(2).mean()
+    common = (np.square(groups.sum(1)).sum(1).mean() / _GROUP - each) / (_GROUP - 1)
+    return float(max(common, 0) + each / _USUAL_BATCH)
+
+
+def _rates(curvatures: Array, shares: Array, budget: float) -> tuple[float, list[float]]:
+    """A rate, and factors on it, for which the tensors' rates times `curvatures` sum to `budget`.
+
+    One rate serves all if it can be a usual one. Otherwise the stiffest tensors are slowed, and get
+    `shares` of what the others leave: a layer that reads raw pixels must not set the pace for all.
+    """
+    rate = _two_digits(np.clip(budget / curvatures.sum(), *_USUAL_RATES))
+    loads = rate * curvatures
+    if loads.sum() <= _TOLERANCE * budget:
+        return rate, [1.0] * len(loads)
+    is_slowed = np.ones(len(loads), bool)
+    for _ in loads:
+        allowed = shares * (budget - loads[~is_slowed].sum()) / shares[is_slowed].sum()
+        is_slowed &= loads > allowed
+    return rate, [
+        _two_digits(x / y) if slow else 1.0 for x, y, slow in zip(allowed, loads, is_slowed)
+    ]
+
+
+def _budget(step: StepGraph, tensors: Collection[ChosenTensor]) -> float:
+    """Many layers get less, as their changes compound. Each of many outputs has its own share."""
+    if not step.classes:
+        return _MSE_BUDGET * math.sqrt(step.scores.size)
+    layers = sum(x.role == "weights" for x in tensors)
+    return _CROSS_ENTROPY_BUDGET / math.sqrt(max(layers, _FEW_LAYERS))
+
+
+def _probe(
+    step: StepGraph, inputs: Sequence[Array], weights: Sequence[Array]
+) -> tuple[Array, list[Array], float]:
+    """Each tensor's curvature and the RMS of its gradients, and the typical size of the errors."""
+    count = min(len(inputs[0]), _RATE_SAMPLES) // _GROUP * _GROUP
+    fixed = (np.broadcast_to(w, (count, *w.shape[1:])) for w in weights)
+    probes, size = _with_labels(step, [*(x[:count] for x in inputs), *fixed])
+    seeds = probes.pop()[np.arange(count) // _GROUP]
+    norms = np.sqrt(np.square(seeds).sum(tuple(range(1, seeds.ndim)), keepdims=True))
+    probes.append(seeds / np.maximum(norms, 1e-300))
+    part = step.part([x.value for x in step.gradients], len(probes))
+    curvatures = []
+    sizes = []
+    for gradient, found in zip(step.gradients, run(part, probes, precision=np.float32)):
+        found = np.nan_to_num(arranged(gradient, found).astype(float))
+        curvatures.append(_curvature(found))
+        sizes.append(np.sqrt(np.square(found).mean(0)) * norms.mean() * size * step.gain)
+    if not 0 < sum(curvatures) < math.inf:
+        raise InputError(
+            "--train found no finite gradient other than zero on the calibration samples. Give "
+            "typical samples with --calib, or train later layers."
+        )
+    return np.array(curvatures), sizes, size
 
 
 def rehearse(
@@ -117,26 +173,16 @@ def rehearse(
         port, x = step.model.input(name)
         array = port.arrange(tensors[name].array.astype(float), x)
         weights.append(_awake(tensors[name], array, random))
-    count = _sample_count(step)
-    inputs = [x[np.arange(max(min(len(x), count), _MIN_SAMPLES)) % len(x)] for x in inputs]
-    few = [x[:_RATE_SAMPLES] for x in inputs]
-    fixed = (np.broadcast_to(w, (len(few[0]), *w.shape[1:])) for w in weights)
-    probes, size = _with_labels(step, [*few, *fixed])
-    part = step.part([x.value for x in step.gradients], len(probes))
-    found = map(arranged, step.gradients, run(part, probes, precision=np.float32))
-    powers = [np.square(np.nan_to_num(g), dtype=float).mean(0) for g in found]
-    norms = np.array([x.sum() for x in powers]) / np.square(probes[-1]).sum() * len(few[0])
-    if not 0 < norms.sum() < math.inf:
-        raise InputError(
-            "--train found no finite gradient other than zero on the calibration samples. Give "
-            "typical samples with --calib, or train later layers."
-        )
-    rate, factors = _rates(norms, _CROSS_ENTROPY_STEP if step.classes else _MSE_STEP)
-    shares = np.linspace(0, 1, len(inputs[0]), dtype=np.float32)
+    count = max(min(len(inputs[0]), _sample_count(step)), _MIN_SAMPLES)
+    inputs = [x[np.arange(count) % len(x)] for x in inputs]
+    curvatures, gradients, error_size = _probe(step, inputs, weights)
+    shares = np.array([_BIAS_SHARE if tensors[x].role == "bias" else 1 for x in step.weights])
+    rate, factors = _rates(curvatures, shares, _budget(step, tensors.values()))
+    progress = np.linspace(0, 1, count, dtype=np.float32)
     moved = []
-    for w, power, factor in zip(weights, powers, factors):
-        travel = (_TRAVEL * rate * factor * step.gain * size * np.sqrt(power)).astype(np.float32)
-        noise = random.standard_normal((len(shares), *travel.shape), np.float32)
-        moved.append(w.astype(np.float32) + np.multiply.outer(shares, travel) * noise)
+    for w, gradient, factor in zip(weights, gradients, factors):
+        travel = (_TRAVEL * rate * factor * gradient).astype(np.float32)
+        noise = random.standard_normal((count, *travel.shape), np.float32)
+        moved.append(w.astype(np.float32) + np.multiply.outer(progress, travel) * noise)
     samples, _ = _with_labels(step, [*inputs, *moved])
-    return Rehearsal(samples, rate, factors, size)
+    return Rehearsal(samples, rate, factors, error_size)
