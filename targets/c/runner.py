@@ -137,7 +137,7 @@ class NativeRuntime:
                 return None
             for name, shape, dtype, array in sources:
                 x = given if is_bare else given.get(name)
-                if type(x) is not array_type or x.shape != shape or x.dtype != dtype:
+                if type(x) is not array_type or x.shape != shape or x.dtype is not dtype:
                     return None
                 array[...] = x
             if infer(table):

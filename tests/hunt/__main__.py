@@ -1,4 +1,7 @@
-"""./dev hunt [FIRST [COUNT]]: checks the cases of these seeds, and shrinks those that fail."""
+"""./dev hunt [FIRST [COUNT [c]]]: checks the cases of these seeds, and shrinks those that fail.
+
+With `c`, only the C target is checked.
+"""
 
 import logging
 import signal
@@ -17,7 +20,7 @@ def _give_up(*_):
     raise TimeoutError(f"no end after {_CPU_SECONDS} s")
 
 
-def main(first=0, count=2100):
+def main(first=0, count=2100, only=None):
     load_cxx_runtime()  # before NumPy, or the validation layer cannot load
     from hwexport.frontend.call import LOWERINGS
     from tests.hunt import streams
@@ -37,7 +40,7 @@ def main(first=0, count=2100):
             note = ""
             unseen -= {node.op_type for node in case.model.graph.node}
             try:
-                outcome = check(case, Path(work))
+                outcome = check(case, Path(work), only)
             except Failure as failure:
                 small, cause = shrink(case, failure, Path(work))
                 small.save(path := FOUND / f"seed{seed}.npz")
@@ -45,7 +48,7 @@ def main(first=0, count=2100):
                 note = f"{cause}\n{small}\nIt is now the test case {path}."
             if seed % streams.EVERY == 1:
                 try:
-                    outcome += streams.check(seed // streams.EVERY, Path(work))
+                    outcome += streams.check(seed // streams.EVERY, Path(work), only)
                 except Exception as error:
                     outcome.append("failed")
                     note += f"\nstreams.check({seed // streams.EVERY}, ...) raised {error!r}"
@@ -57,4 +60,4 @@ def main(first=0, count=2100):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:3]), *sys.argv[3:]))

@@ -32,6 +32,8 @@ from hwexport.kernels.choices import problem_of
 from hwexport.kernels.fusion import partition
 from hwexport.kernels.plans import WEIGHTS_FILE
 from hwexport.passes import BEFORE_GRADIENTS, optimize
+from hwexport.targets.c.cpus import CPUS
+from hwexport.targets.c.export import export_c
 from hwexport.targets.spirv.compiler import compile_kernels
 from hwexport.targets.spirv.plan import Tuning
 from hwexport.targets.spirv.tuning import shortlist
@@ -40,6 +42,7 @@ from tests.hunt.tolerance import spread
 from tests.support.builder import oracle
 from tests.support.dram import cramped
 from tests.support.kernels import check_kernels, drawn_fusions, profile_named
+from tests.support.native import check_c
 from tests.support.targets import simulate
 from tests.support.wgsl import check_wgsl
 
@@ -209,6 +212,17 @@ def _check_spirv(model, codes, profile, batch, schedules, dispatch_cost, staged)
     check_kernels(model.graph, profile, batch, tuning, staged, inputs)
 
 
+def _check_c(model, codes, cpus, folder):
+    for cpu in cpus:
+        ours = check_c(model, cpu, codes).files
+        if model.graph.has_parameters:
+            other = read_hwx(folder / "retrained.hwx")
+            other = replace(other, graph=with_names_of(other.graph, model.graph))
+            theirs = export_c(other, CPUS[cpu], "net").files
+            sources = (name for name in ours if name.startswith("src/"))
+            assert all(ours[x] == theirs[x] for x in sources), "the C depends on the weights"
+
+
 def _design(path, graph, pace=None, **options):
     """A request that cannot be met is eased, so that every case is simulated."""
     if pace:
@@ -247,7 +261,7 @@ def _check_verilog(path, model, codes, stalls, options):
 
 
 def check(case, folder, last=None):
-    """Returns what was checked. It stops after the stage named `last`.
+    """Returns what was checked. It stops after the stage named `last`, and skips other targets.
 
     Raises `Failure`.
     """
@@ -259,16 +273,18 @@ def check(case, folder, last=None):
     with _stage("real"):
         float_model = import_model(case.model)
         samples = samples | drawn_noise(float_model.inputs, len(next(iter(samples.values()))))
-        _check_real(float_model, samples, expected)
+        if last != "c":
+            _check_real(float_model, samples, expected)
     if last == "real":
         return done
     with _stage("integer"):
         float_model, grad = (
             _differentiated(float_model, samples) if case.choices.get("grad") else (float_model, [])
         )
-        for chosen in {str(o): o for o in ({"bits": 16}, options)}.values():
+        widths = [options] if last == "c" else [{"bits": 16}, options]
+        for chosen in {str(o): o for o in widths}.values():
             model = compiled(path, replace(case, samples=samples), {"grad": grad, **chosen})
-            if _check_accuracy(float_model, model, samples, chosen):
+            if last != "c" and _check_accuracy(float_model, model, samples, chosen):
                 done = ["warned"]
         if case.choices.get("reloadable") and (loaded := _reloadable(path, case, samples, grad)):
             model = loaded
@@ -288,6 +304,10 @@ def check(case, folder, last=None):
         with _stage("webgpu"):
             check_wgsl(model, inputs=codes, **case.choices["webgpu"])
         done.append("webgpu")
+    if last in (None, "c") and "c" in case.choices:
+        with _stage("c"):
+            _check_c(model, codes, case.choices["c"], folder)
+        done.append("c")
     if last in (None, "verilog") and "verilog" in case.choices:
         with _stage("verilog"):
             stalls = case.choices["stalls"]

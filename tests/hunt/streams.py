@@ -14,6 +14,7 @@ import hwexport
 from hwexport.bundle.folder import read_hwx
 from tests.support.builder import Net, oracle, sqnr
 from tests.support.long_axes import FOLDED
+from tests.support.native import PATHS, check_c
 from tests.support.stateful import check_in_order
 
 EVERY = 10
@@ -111,8 +112,8 @@ class _Chain:
         self.culprit = self.g.nodes[-1].name
 
 
-def check(seed, folder):
-    """Returns what was checked."""
+def check(seed, folder, only=None):
+    """Returns what was checked. `only` can be "c"."""
     r = random.Random(f"stream choices {seed}")
     chain = _Chain(seed, 1)
     path = chain.g.save("y", folder)
@@ -129,6 +130,9 @@ def check(seed, folder):
         hwexport.quantize(path, saved, bits=bits, **options)
         found = np.concatenate(list(hwexport.run(saved, frames)["y"]), chain.axis)
         assert sqnr(expected, found) > least, f"{sqnr(expected, found):.1f} dB at {bits} bits"
+    check_c(read_hwx(saved), PATHS[seed % len(PATHS)])
+    if only:
+        return ["c stream"]
     hwexport.spirv(saved, folder / "stream", profile=r.choice(["cpu", "portable", "gpu"]))
     assert hwexport.verify(folder / "stream", samples=12)["passed"]
     assert hwexport.webgpu(saved, folder / "web", verify=True)["verify"]["passed"]

@@ -28,7 +28,7 @@ def test_random_model(seed, tmp_path):
 def test_what_once_failed(path, tmp_path):
     case = Case.load(path)
     assert len({*check(case, tmp_path)} - {"warned", "reloadable"}) == len(
-        case.choices.keys() & {"spirv", "webgpu", "verilog"}
+        case.choices.keys() & {"spirv", "webgpu", "c", "verilog"}
     )
 
 

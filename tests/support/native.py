@@ -3,9 +3,11 @@
 `python -m tests.support.native FIRST COUNT` checks that many random graphs on every path.
 """
 
+import atexit
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -62,8 +64,14 @@ int main(void) {{
 """
 
 
-def runnable_paths():
-    return [name for name in PATHS if runs_here(CPUS[name])]
+@cache
+def _precompiled(flags):
+    """immintrin.h takes longer to parse than a small model takes to compile."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    (header := Path(folder.name, "intrinsics.h")).write_text("#include <immintrin.h>\n")
+    subprocess.run(["cc", *flags, header], check=True)
+    return "-include", header
 
 
 def _value_dtype(port):
@@ -102,11 +110,12 @@ def _decoded(port, codes):
     return np.ascontiguousarray(port.restore(real.astype(_value_dtype(port))))
 
 
-def check_c(model, cpu, inputs=None, tuned=True, level="-O0"):
+def check_c(model, cpu, inputs=None, tuned=True):
     """The codes of `net_run` and the values of `net_infer` must be the reference's.
 
-    Without `tuned` the compiler is not given the instructions, so the fallback runs.
+    Without `tuned`, or on a machine that lacks the instructions, the fallback runs.
     """
+    tuned = tuned and runs_here(CPUS[cpu])
     inputs = stimuli(model, 7) if inputs is None else inputs
     exported = export_c(model, CPUS[cpu], "net")
     count = len(model.inputs)
@@ -140,7 +149,8 @@ def check_c(model, cpu, inputs=None, tuned=True, level="-O0"):
         write_files(
             Path(work), exported.files | {"driver.c": driver.encode(), "all.c": whole.encode()}
         )
-        flags = "-std=c99", level, *WARNINGS, *SANITIZED, *CPUS[cpu].flags * tuned
+        flags = "-std=c99", *WARNINGS, *SANITIZED, *CPUS[cpu].flags * tuned
+        flags += _precompiled(flags) if tuned and cpu.startswith("avx") else ()
         built = subprocess.run(["cc", *flags, "all.c"], cwd=work, capture_output=True, text=True)
         assert built.returncode == 0, built.stderr[:3000]
         given = weights + _by_sample(codes[:count]) + _by_sample(values.values())
@@ -155,7 +165,7 @@ def check_c(model, cpu, inputs=None, tuned=True, level="-O0"):
 def main(first, count):
     for seed in range(first, first + count):
         graph = random_scan(seed) if seed % 5 == 0 else random_graph(seed)
-        for cpu in runnable_paths():
+        for cpu in PATHS:
             print(seed, cpu, flush=True)
             check_c(plain_model(graph), cpu)
 
