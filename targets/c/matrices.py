@@ -4,17 +4,69 @@ import math
 
 import numpy as np
 
+from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Value
 from hwexport.ir.ops.reductions import MatMul
 from hwexport.ir.ops.window import Geometry, WindowAxis
 from hwexport.kernels.codegen.index import Index, repeat
-from hwexport.kernels.codegen.integers import RunningTotal
+from hwexport.kernels.codegen.integers import WORD_RANGE, Int, RunningTotal, fits_word, select
 from hwexport.kernels.codegen.ir import Opcode, Ref
 from hwexport.kernels.groups import view_source
 from hwexport.targets.c.bands import Band
-from hwexport.targets.c.dense import DenseKernel, Factors, Multiplication
+from hwexport.targets.c.dense import DenseKernel, Multiplication
 from hwexport.targets.c.emitter import LaneEmitter
+from hwexport.targets.c.factors import Factors
 from hwexport.targets.c.routine import Buffer
+
+
+_MOST_UNPACKED_ROWS = 3
+_COLUMNS = 4
+
+
+def write_matmul(emitter: LaneEmitter) -> None:
+    node = emitter.group.matmul
+    assert node and isinstance(node.op, MatMul)
+    rows, terms = node.inputs[0].shape[-2:]
+    lanes = emitter.routine.cpu.lanes
+    is_thin = node.op.transposed and rows <= _MOST_UNPACKED_ROWS and terms >= lanes
+    is_narrow = all(fits_word(x.bounds.min, x.bounds.max) for x in (*node.inputs, node.output))
+    if is_thin and is_narrow:
+        _write_row_products(emitter)
+    else:
+        MatrixKernel(emitter).write()
+
+
+def _write_row_products(emitter: LaneEmitter) -> None:
+    """Few rows would not repay the packing, so the lanes run along the rows of both operands."""
+    node = emitter.group.matmul
+    assert node
+    routine = emitter.routine
+    builder = routine.builder
+    lanes = routine.cpu.lanes
+    a, b = node.inputs
+    y = node.output
+    sums = routine.scratch(4 * y.channels)
+    with repeat(builder, y.rows // y.shape[-2]) as batch, repeat(builder, y.shape[-2]) as m:
+        row = batch * y.shape[-2] + m
+        for first, count in routine.spans(y.channels, _COLUMNS):
+            totals = [RunningTotal(builder, "sum", *WORD_RANGE) for _ in range(count)]
+            for start, used in routine.spans(a.channels, lanes):
+                k = start + routine.lane(used)
+                left = emitter.at(a, row, k)
+                if used < lanes:
+                    left = select(routine.lane(lanes).value().less(used), left, Int.of(builder, 0))
+                for n, total in enumerate(totals):
+                    total.accumulate(left, emitter.at(b, batch * y.channels + first + n, k))
+                    total.commit()
+            for n, total in enumerate(totals):
+                word = total.result().low
+                if lanes > 1:
+                    word = builder.emit(Opcode.ACROSS_LANES, word, attribute="sum")
+                routine.write_word(sums + (first + n) * 4, word)
+        for channel in routine.vectors(y.channels):
+            element = routine.read(sums, channel, np.dtype("<i4"), y.bounds.min, y.bounds.max)
+            emitter.provide(y, row, channel, element)
+            emitter.store_result(row, channel)
 
 
 class MatrixKernel:
@@ -28,7 +80,7 @@ class MatrixKernel:
         self._sums = sums = node.output
         self._rows, self._terms = self._a.shape[-2:]
         bounds = self._a.bounds.overall, self._b.bounds.overall
-        factors = Factors.choose(routine.cpu, *bounds, sums)
+        factors = Factors.choose(routine.cpu, *bounds, sums, offsets_wide_sums=False)
         geometry = Geometry(1, self._rows, 1, self._terms, WindowAxis(), WindowAxis())
         self._shape = shape = Multiplication(geometry, self._rows, 1, sums.channels, factors)
         self._tile = shape.best_tile(routine.cpu, sums.bounds)
@@ -91,7 +143,7 @@ class MatrixKernel:
         routine = self._routine
         lanes = routine.cpu.lanes
         for first, count in routine.spans(self._shape.outputs, self._tile.vectors * lanes):
-            width = -(-count // lanes) * lanes
+            width = ceil_div(count, lanes) * lanes
             for start, used in routine.spans(count, lanes):
                 place = first * self._shape.steps + start + routine.lane(lanes)
                 self._pack_columns(batch, first + start, used, place, width)
@@ -116,7 +168,7 @@ class MatrixKernel:
             routine.write_word(at, self._word(batch, k, count, column), f"i{8 * size}")
         if self._starts:
             ones = int(np.ones(dot.depth, dot.inputs).view("<u4")[0])
-            total = RunningTotal(builder, "sum", -(1 << 31), (1 << 31) - 1)
+            total = RunningTotal(builder, "sum", *WORD_RANGE)
             with repeat(builder, self._shape.steps) as step:
                 word = routine.read_word(
                     self._weights + (place + step * width) * size, dot.weight_kind

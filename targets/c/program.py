@@ -20,7 +20,7 @@ from hwexport.targets.c.cpus import Cpu
 from hwexport.targets.c.dense import write_convolution
 from hwexport.targets.c.depthwise import DepthwiseKernel
 from hwexport.targets.c.emitter import LaneEmitter
-from hwexport.targets.c.matrices import MatrixKernel
+from hwexport.targets.c.matrices import write_matmul
 from hwexport.targets.c.memory import ArenaPlan, overread
 from hwexport.targets.c.narrowing import narrowed
 from hwexport.targets.c.pointwise import write_copy, write_pointwise
@@ -56,7 +56,7 @@ def _write_group(emitter: LaneEmitter) -> None:
     group = emitter.group
     op = group.window.op if group.window else None
     if group.matmul:
-        MatrixKernel(emitter).write()
+        write_matmul(emitter)
     elif op is None:
         write_pointwise(emitter)
     elif isinstance(op, Conv) and (

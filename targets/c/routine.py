@@ -46,6 +46,17 @@ def tensor_bytes(x: Value) -> int:
     return x.size * x.bounds.dtype.itemsize
 
 
+def inner_sizes(counts: Sequence[int], most: int) -> list[int]:
+    """A divisor of each loop's count, as large as can be from the innermost on: `most` in all."""
+    sizes = [1] * len(counts)
+    for axis in reversed(range(len(counts))):
+        room = max(most // math.prod(sizes), 1)
+        sizes[axis] = max(n for n in divisors(counts[axis]) if n <= room)
+        if sizes[axis] < counts[axis]:
+            break
+    return sizes
+
+
 class Routine:
     """A `read` may pass the end of its buffer by less than a vector of words."""
 
@@ -154,15 +165,9 @@ class Routine:
 
     def nest(self, counts: Sequence[int], most: int) -> Iterator[list[tuple[Index, ...]]]:
         """Nested loops, unrolled from the innermost on. Yields up to `most` of their iterations."""
-        unrolled = [1] * len(counts)
-        for axis in reversed(range(len(counts))):
-            room = max(most // math.prod(unrolled), 1)
-            unrolled[axis] = max(n for n in divisors(counts[axis]) if n <= room)
-            if unrolled[axis] < counts[axis]:
-                break
         with ExitStack() as loops:
             axes = []
-            for count, size in zip(counts, unrolled):
+            for count, size in zip(counts, inner_sizes(counts, most)):
                 start = loops.enter_context(repeat(self.builder, count // size)) * size
                 axes.append([start + n for n in range(size)])
             yield list(itertools.product(*axes))
