@@ -1,4 +1,4 @@
-"""Pools, and convolutions with few outputs in a group. Each lane has inputs of its own."""
+"""Pools and depthwise convolutions, in which each lane has inputs of its own."""
 
 import numpy as np
 
@@ -32,10 +32,7 @@ class ChannelwiseKernel:
         self._geometry = geometry = window_geometry(geometry)
         self._bounds = padded_bounds(x, geometry, int(op.pad_value))
         self._input = BandedInput(x, geometry, int(op.pad_value), self._bounds.dtype)
-        groups = op.groups if isinstance(op, Conv) else y.channels
-        self._inputs = x.channels // groups
-        self._outputs = y.channels // groups
-        keeps_order = self._inputs == self._outputs == geometry.x.stride == 1
+        keeps_order = geometry.x.stride == 1
         self._fold = emitter.fold(geometry.out_width, routine.cpu.lanes) if keeps_order else 1
         self._intrinsic = None
         if isinstance(op, Conv):
@@ -75,15 +72,14 @@ class ChannelwiseKernel:
         kind = self._op.kind if isinstance(self._op, Pool) else "sum"
         totals = [RunningTotal(builder, kind, sums.bounds.min, sums.bounds.max) for _ in xs]
         bounds = self._bounds
-        first_input = divmod(channel, self._outputs)[0] * self._inputs
-        counts = geometry.y.kernel, geometry.x.kernel, self._inputs
+        counts = geometry.y.kernel, geometry.x.kernel
         for taps in routine.nest(counts, _MOST_UNROLLED):
-            for ky, kx, i in taps:
-                weight = self._weight((ky * geometry.x.kernel + kx) * self._inputs + i, channel)
+            for ky, kx in taps:
+                weight = self._weight(ky * geometry.x.kernel + kx, channel)
                 row = (y * geometry.y.stride + ky * geometry.y.dilation) * band.pitch
                 for x, total in zip(xs, totals):
                     column = x * geometry.x.stride + kx * geometry.x.dilation
-                    at = row + column * geometry.channels + first_input + i
+                    at = row + column * geometry.channels + channel
                     element = routine.read(band.pixels, at, bounds.dtype, bounds.min, bounds.max)
                     if weight and self._intrinsic:
                         total.apply(self._intrinsic, element.low, weight.low)

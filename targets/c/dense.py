@@ -112,7 +112,7 @@ class Multiplication:
             steps = (max(pixels * n, pixels + n, _LATENCY) + (pixels + 1.2 * n) / 4 for n in blocks)
             cost = self.steps * sum(steps) + _TILE_COST * len(blocks)
             cost += _EPILOGUE_COST * pixels * vectors
-            cost *= ceil_div(self.height, height) * ceil_div(self.columns, width)
+            cost *= self.groups * ceil_div(self.height, height) * ceil_div(self.columns, width)
             tiles.append(RegisterTile(height, width, count, cost))
         return min(tiles, key=lambda tile: tile.cost)
 
@@ -265,6 +265,13 @@ class DenseKernel:
         )
 
 
+def _merged(weights: Array, groups: int, count: int) -> Array:
+    """The weights if each `count` small groups are one, so as to fill a vector: block diagonal."""
+    outputs, taps, _ = weights.shape
+    is_own = np.eye(count, dtype=bool)[np.arange(outputs) // (outputs // groups) % count]
+    return (weights[:, :, None, :] * is_own[:, None, :, None]).reshape(outputs, taps, -1)
+
+
 def _folded(weights: Array, geometry: Geometry, fold: int) -> Array:
     """The weights of a wider window, which gives the results of adjacent pixels as channels."""
     outputs, _, inputs = weights.shape
@@ -308,10 +315,13 @@ def write_convolution(emitter: LaneEmitter) -> None:
     if plain.joins_taps and sums.channels % cpu.lanes and emitter.can_fold:
         folds = (n for n in divisors(geometry.out_width) if 1 < n <= cpu.lanes)
         shapes += (replace(plain, outputs=n * sums.channels, fold=n) for n in folds)
+    merges = (n for n in divisors(op.groups)[1:] if n * plain.outputs <= cpu.lanes)
+    shapes += (replace(plain, groups=op.groups // n, outputs=n * plain.outputs) for n in merges)
     tiles = [(shape.best_tile(cpu, sums.bounds), shape) for shape in shapes]
     tile, shape = min(tiles, key=lambda pair: pair[0].cost)
     emitter.is_folded = shape.fold > 1
-    packed, totals = _packed(_folded(op.weights, geometry, shape.fold), shape, cpu, tile)
+    merged = _merged(op.weights, op.groups, op.groups // shape.groups)
+    packed, totals = _packed(_folded(merged, geometry, shape.fold), shape, cpu, tile)
     weights = routine.constant(packed, (node, "weights") if op.parameters else None)
     starts = None
     if factors.offset:

@@ -66,9 +66,8 @@ class DepthwiseKernel:
         factors = Factors.choose(cpu, bounds, Bounds.of(*op.weight_range), node.output)
         can_fold = geometry.x.stride == 1 and emitter.can_fold
         run = geometry.channels * (geometry.out_width if can_fold else 1)
-        is_depthwise = op.groups == geometry.channels == node.output.channels
         is_worthwhile = run >= 2 * cpu.lanes and geometry.x.kernel > 1
-        if is_depthwise and is_worthwhile and factors.depth == _DEPTH and not factors.safe_steps:
+        if is_worthwhile and factors.depth == _DEPTH and not factors.safe_steps:
             return (
                 DepthwiseKernel(emitter, geometry, factors) if geometry.taps <= _MOST_TAPS else None
             )

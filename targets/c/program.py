@@ -32,8 +32,6 @@ from hwexport.targets.c.strips.planning import Strip, choose_strips
 from hwexport.targets.c.strips.writer import working_bytes, write_strip
 
 MAX_BYTES = (1 << 31) - 1
-_FEWEST_DENSE_OUTPUTS = 4
-"""A group of a convolution with fewer outputs would leave most lanes idle."""
 
 
 @dataclass(frozen=True)
@@ -59,9 +57,7 @@ def _write_group(emitter: LaneEmitter) -> None:
         write_matmul(emitter)
     elif op is None:
         write_pointwise(emitter)
-    elif isinstance(op, Conv) and (
-        op.groups == 1 or len(op.weights) >= _FEWEST_DENSE_OUTPUTS * op.groups
-    ):
+    elif isinstance(op, Conv) and not 1 < op.groups == len(op.weights) == group.source.channels:
         write_convolution(emitter)
     else:
         (DepthwiseKernel.of(emitter) or ChannelwiseKernel(emitter)).write()

@@ -37,15 +37,15 @@ def _sums(b, r, generator, kind):
         return inputs, b.add(MatMul(transposed), *inputs)
     window = tuple(_axis(r) for _ in range(r.choice([1, 2, 2, 2])))
     limits = r.choice(_RANGES)
-    groups = {"dense": 1, "grouped": r.choice([2, 3])}.get(kind, channels)
-    each = channels if kind in ("dense", "grouped") else 1
+    groups = {"dense": 1, "grouped": r.choice([2, 3, 8])}.get(kind, channels)
+    each = {"dense": channels, "grouped": r.choice([1, 3, 16])}.get(kind, 1)
     x = _tensor(
         (r.choice([1, 1, 2]), r.choice([3, 8, 21]), r.choice([4, 7, 12, 30]), groups * each), limits
     )
     pad_value = r.choice([0, limits[0], 3])
     if kind == "pool":
         return [x], b.add(Pool(r.choice(["sum", "max"]), window, pad_value), x)
-    outputs = groups * (1 if kind == "depthwise" else r.choice(_CHANNELS))
+    outputs = groups * (1 if kind == "depthwise" else r.choice([2, 4, *_CHANNELS]))
     most = r.choice([128, 128, 128, 32768])
     weights = generator.integers(-most, most, (outputs, math.prod(a.kernel for a in window), each))
     weights[0] = -most  # with the extreme stimuli, the largest sum that can occur
