@@ -20,7 +20,7 @@ from hwexport.targets.c.cpus import Cpu
 from hwexport.targets.c.dense import write_convolution
 from hwexport.targets.c.depthwise import DepthwiseKernel
 from hwexport.targets.c.emitter import LaneEmitter
-from hwexport.targets.c.matrices import MatrixKernel
+from hwexport.targets.c.matrices import write_matmul
 from hwexport.targets.c.memory import ArenaPlan, overread
 from hwexport.targets.c.narrowing import narrowed
 from hwexport.targets.c.pointwise import write_copy, write_pointwise
@@ -32,8 +32,6 @@ from hwexport.targets.c.strips.planning import Strip, choose_strips
 from hwexport.targets.c.strips.writer import working_bytes, write_strip
 
 MAX_BYTES = (1 << 31) - 1
-_FEWEST_DENSE_OUTPUTS = 4
-"""A group of a convolution with fewer outputs would leave most lanes idle."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +54,10 @@ def _write_group(emitter: LaneEmitter) -> None:
     group = emitter.group
     op = group.window.op if group.window else None
     if group.matmul:
-        MatrixKernel(emitter).write()
+        write_matmul(emitter)
     elif op is None:
         write_pointwise(emitter)
-    elif isinstance(op, Conv) and (
-        op.groups == 1 or len(op.weights) >= _FEWEST_DENSE_OUTPUTS * op.groups
-    ):
+    elif isinstance(op, Conv) and not 1 < op.groups == len(op.weights) == group.source.channels:
         write_convolution(emitter)
     else:
         (DepthwiseKernel.of(emitter) or ChannelwiseKernel(emitter)).write()
