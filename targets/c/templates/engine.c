@@ -37,18 +37,20 @@ void hwexport_profile(void *arena, double *times)
     hw_clock = 0;
 }
 
-/* Does nothing, and returns 1, if a value of input n is not from limits[2n] to limits[2n + 1]. */
-int hwexport_infer(void *arena, const double *limits{% for _ in inputs + outputs %}, void *p{{ loop.index0 }}{% endfor %})
+/* The pointers are the arena, the limits, and the values of each port. Does nothing, and returns 1,
+ * if a value of input n is not from limits[2n] to limits[2n + 1]. */
+int hwexport_infer(void **pointers)
 {
+    const double *limits = pointers[1];
     int outside = 0;
 {% for type, count in inputs %}
 {% set wide = "float" if type == "float" else "double" %}
     for (size_t n = 0; n < {{ count }}; n++) {
-        const {{ wide }} x = ((const {{ type }} *)p{{ loop.index0 }})[n];
+        const {{ wide }} x = ((const {{ type }} *)pointers[{{ loop.index + 1 }}])[n];
         outside |= !(x >= ({{ wide }})limits[{{ 2 * loop.index0 }}]) | !(x <= ({{ wide }})limits[{{ 2 * loop.index0 + 1 }}]);
     }
 {% endfor %}
     if (outside) return 1;
-    {{ name }}_infer(arena{% for _ in inputs + outputs %}, p{{ loop.index0 }}{% endfor %});
+    {{ name }}_infer(pointers[0]{% for _ in inputs + outputs %}, pointers[{{ loop.index + 1 }}]{% endfor %});
     return 0;
 }
