@@ -25,6 +25,7 @@ from hwexport.ir.interpreter import initial_states, run_in_order
 from hwexport.ir.model import Model
 from hwexport.progress import working
 from hwexport.report.section import TargetSection
+from hwexport.targets.training.trainer import ReferenceTrainer, Trainer
 
 OptionsT = TypeVar("OptionsT", bound=ExportOptions)
 ValueLimits = Sequence[tuple[float, float]]
@@ -76,6 +77,8 @@ class Runner(ABC):
     """Whether `run` takes any integer type and memory order. Otherwise it gets int64."""
     converted_batch = 0
     """If the engine itself quantizes and dequantizes, the number of samples that `infer` takes."""
+    trainer: Trainer | None = None
+    """Set if the model can be trained. `reset` leaves the weights as they are."""
 
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -120,8 +123,11 @@ class Runner(ABC):
 class ReferenceRunner(Runner):
     """The NumPy interpreter. Every other runner must return the same bits."""
 
+    trainer: ReferenceTrainer | None
+
     def __init__(self, model: Model) -> None:
         self._model = model
+        self.trainer = ReferenceTrainer(model.training) if model.training else None
         self.reset()
 
     def reset(self) -> None:
@@ -129,6 +135,8 @@ class ReferenceRunner(Runner):
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         with working("Running the reference"):
+            if self.trainer:
+                return self.trainer.infer(inputs)
             outputs, self._states = run_in_order(self._model, inputs, self._states)
         return outputs
 
@@ -166,6 +174,8 @@ class Target(ABC, Generic[OptionsT, F]):
     """The default comes first."""
     holds_state: ClassVar[bool] = False
     """Whether its exports can keep a model's states from one sample to the next."""
+    trains: ClassVar[bool] = False
+    """Whether it exports the phases of training. Its runners then have a `trainer`."""
     after_verify: ClassVar[str] = ""
     """The command to suggest once an export is verified."""
     after_bench: ClassVar[str] = ""

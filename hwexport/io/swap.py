@@ -101,11 +101,16 @@ def scratch_beside(target: Path) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def write_file(path: Path, data: bytes) -> None:
+def write_file(path: Path, data: bytes, durable: bool = False) -> None:
+    """With `durable`, the data is on the disk before the old file goes, in case of a power cut."""
     target = path.resolve()
     with writing(path), scratch_beside(target) as scratch:
         if target.exists() and not target.is_file():  # such as /dev/null, which must stay
             target.write_bytes(data)
         else:
-            (scratch / "new").write_bytes(data)
+            with (scratch / "new").open("wb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             (scratch / "new").replace(target)

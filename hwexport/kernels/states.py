@@ -22,7 +22,7 @@ def check_batch(model: Model, batch: int) -> None:
         )
 
 
-def _copy(graph: Graph, y: Value, like: Value) -> Node:
+def copy_as(graph: Graph, y: Value, like: Value) -> Node:
     one, zero, lo, hi = (np.array(n, np.int64) for n in (1, 0, like.bounds.min, like.bounds.max))
     maker = graph.producers.get(y)
     origin = maker.origin if maker else ("state",)
@@ -42,6 +42,6 @@ def kernel_graph(model: Model) -> Graph:
     ports = enumerate(graph.outputs[:count])
     likes = {index: y for index, y in ports if view_source(graph, y) in states}
     likes |= enumerate(states, count)
-    copies = {index: _copy(graph, graph.outputs[index], like) for index, like in likes.items()}
+    copies = {index: copy_as(graph, graph.outputs[index], like) for index, like in likes.items()}
     outputs = (copies[n].output if n in copies else y for n, y in enumerate(graph.outputs))
     return Graph(graph.inputs, (*graph.nodes, *copies.values()), tuple(outputs))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from hwexport.targets.c.ports import PortCode
 from hwexport.targets.c.program import Library, check_size, statements
 from hwexport.targets.c.steps import FunctionCall, RunStep
 from hwexport.targets.c.templating import filled
+from hwexport.targets.c.training import PlacedGraph, TrainingCode
 
 _MARK_BYTES = 8
 """Reloadable weights begin with a hash of the code, and their arena with a pointer to them."""
@@ -55,18 +57,30 @@ def _step_figures(steps: Iterable[RunStep]) -> list[StepFigures]:
     ]
 
 
-def export_c(model: Model, cpu: Cpu, name: str) -> Exported[CFigures]:
-    reloadable = model.graph.has_parameters
-    reserved = _MARK_BYTES * reloadable
-    library = Library(cpu, reserved)
+def _place_graph(model: Model, library: Library, reserved: int) -> PlacedGraph:
     graph = library.compile(kernel_graph(model))
     inputs = graph.inputs[: len(model.inputs)]
     outputs = graph.outputs[: len(model.outputs)]
     states = graph.inputs[len(inputs) :]
     updates = zip(states, graph.outputs[len(outputs) :], model.states)
     steps = [*graph.steps, *(library.copy(to, y, state.name) for to, y, state in updates)]
-    plan = plan_arena(steps, inputs, outputs, states, cpu, reserved)
-    arena_bytes = ceil_div(plan.size, alignment(cpu)) * alignment(cpu)
+    plan = plan_arena(steps, inputs, outputs, states, library.cpu, reserved)
+    return PlacedGraph(replace(graph, steps=steps), plan)
+
+
+def export_c(model: Model, cpu: Cpu, name: str) -> Exported[CFigures]:
+    reloadable = model.graph.has_parameters
+    reserved = _MARK_BYTES * reloadable
+    library = Library(cpu, reserved)
+    training = TrainingCode(model, library) if model.training else None
+    placed = training.infer if training else _place_graph(model, library, reserved)
+    plan = placed.plan
+    steps = placed.graph.steps
+    inputs = placed.graph.inputs[: len(model.inputs)]
+    outputs = placed.graph.outputs[: len(model.outputs)]
+    states = placed.graph.inputs[len(inputs) :]
+    size = training.arena_bytes if training else plan.size
+    arena_bytes = ceil_div(size, alignment(cpu)) * alignment(cpu)
     check_size("activations", arena_bytes)
 
     names = [
@@ -82,6 +96,7 @@ def export_c(model: Model, cpu: Cpu, name: str) -> Exported[CFigures]:
             zip((*model.inputs, *model.outputs), model.port_values, (*inputs, *outputs), names)
         )
     ]
+    training_values = training and training.template_values(names[: len(inputs)])
     weights = library.weights
     sides = ("input", ports[: len(inputs)]), ("output", ports[len(inputs) :])
     parameters = [f"const {x.value_type} *in_{x.identifier}" for x in sides[0][1]]
@@ -105,6 +120,7 @@ def export_c(model: Model, cpu: Cpu, name: str) -> Exported[CFigures]:
         "functions": library.functions,
         "steps": [(identifier(step.label), lines) for step, lines in zip(steps, calls)],
         "sides": sides,
+        "training": training_values,
         "inputs": sides[0][1],
         "outputs": sides[1][1],
         "infer_parameters": ", ".join(["void *arena", *parameters]),
@@ -148,6 +164,7 @@ def export_c(model: Model, cpu: Cpu, name: str) -> Exported[CFigures]:
         weights_bytes=len(weights),
         arena_bytes=arena_bytes,
         steps=_step_figures(steps),
+        training=training.figures if training else None,
     )
     packings: list[JsonObject] = [{"offset_bytes": x.offset, "type": x.code_type} for x in ports]
     return Exported(files, figures, packings, filled("guide.md", **values))

@@ -17,6 +17,13 @@ class StepFigures(BaseModel):
     macs: Figure
 
 
+class CTrainingFigures(BaseModel):
+    variables: list[Figure]
+    step_ports: list[Figure]
+    """Both are offsets in the arena."""
+    checkpoint_bytes: Figure
+
+
 class CFigures(Figures):
     cpu: str
     name: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
@@ -25,6 +32,7 @@ class CFigures(Figures):
     weights_bytes: Figure
     arena_bytes: Figure
     steps: list[StepFigures]
+    training: CTrainingFigures | None = None
 
 
 def step_table(figures: CFigures) -> list[KernelTime]:

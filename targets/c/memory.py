@@ -39,10 +39,11 @@ def plan_arena(
     lasting: Sequence[Value],
     cpu: Cpu,
     start: int = 0,
+    pinned: Mapping[Value, int] | None = None,
 ) -> ArenaPlan:
     """Inputs live until their last use, outputs from their first, and `lasting` ones for ever.
 
-    The first `start` bytes stay free.
+    The first `start` bytes stay free, but for the tensors that are `pinned` there.
     """
     lives: dict[Allocated, tuple[int, int]] = dict.fromkeys(inputs, (-1, -1))
     for index, step in enumerate(steps):
@@ -52,6 +53,8 @@ def plan_arena(
             lives[step] = index, index
     lives |= {y: (lives[y][0], len(steps)) for y in outputs}
     lives |= dict.fromkeys(lasting, (-1, len(steps)))
+    pinned = pinned or {}
+    lives = {x: life for x, life in lives.items() if x not in pinned}
     unit = alignment(cpu)
     sizes = {x: tensor_bytes(x) if isinstance(x, Value) else x.scratch_bytes for x in lives}
     sizes = {x: ceil_div(size, unit) * unit for x, size in sizes.items()}
@@ -61,7 +64,7 @@ def plan_arena(
         if isinstance(step, FunctionCall):
             results = (x.value for x in step.tensors if x.is_written)
             for y, x in itertools.product(results, step.leads):
-                if x in step.values and lives[y][0] == index == lives[x][1]:
+                if {x, y} <= lives.keys() and x in step.values and lives[y][0] == index == lives[x][1]:
                     leads[y, x] = ceil_div(step.leads[x], unit) * unit
 
     def first_fit(order: Sequence[Allocated]) -> ArenaPlan:
@@ -91,4 +94,5 @@ def plan_arena(
             sorted(lives, key=lambda x: (sizes[x] * share < largest, -lives[x][0], -sizes[x]))
             for share in (1, 2, 3, 4, 8, 16, largest)
         )
-    return min(map(first_fit, orders), key=lambda plan: plan.size)
+    best = min(map(first_fit, orders), key=lambda plan: plan.size)
+    return ArenaPlan(dict([*best.offsets.items(), *pinned.items()]), best.size)

@@ -14,6 +14,7 @@ from hwexport.errors import InputError, ToolError
 from hwexport.ir.graph import Array, Shape
 from hwexport.targets.base import Shortcut, ValueLimits
 from hwexport.targets.batches import BatchRunner, time_runs
+from hwexport.targets.c import trainer
 from hwexport.targets.c.builds import shared_library
 from hwexport.targets.c.cpus import CPUS, OPTIMISATION, Cpu, flags_here, runs_here
 from hwexport.targets.c.figures import WEIGHTS_FILE, CFigures, source_files, step_table
@@ -76,6 +77,7 @@ def _library_path(export: CExport, cpu: Cpu) -> str:
         reloadable=figures.reloadable,
         inputs=[(value_type(port), x.size) for port, x in zip(model.inputs, model.graph.inputs)],
         outputs=list(model.outputs),
+        samples=trainer.sample_spans(export),
     )
     files["engine.c"] = engine.encode()
     flags = "-std=c11", OPTIMISATION, "-fno-trapping-math", *flags_here(cpu)
@@ -94,7 +96,7 @@ class NativeRuntime:
             )
         model = export.model
         self.ffi = cffi.FFI()
-        self.ffi.cdef(_DECLARATIONS)
+        self.ffi.cdef(_DECLARATIONS + trainer.DECLARATIONS)
         try:
             self.library: Any = self.ffi.dlopen(_library_path(export, cpu))
         except OSError as error:
@@ -167,6 +169,8 @@ class NativeRunner(BatchRunner):
 
     def __init__(self, export: CExport) -> None:
         super().__init__(export.model, NativeRuntime(export), 1)
+        if export.model.training:
+            self.trainer = trainer.NativeTrainer(export, self.runtime)
         ports = (*self.model.inputs, *self.model.outputs)
         self._has_own_types = all(value_dtype(port) == port.dtype for port in ports)
         self._timed: Shortcut | None = None

@@ -14,7 +14,6 @@ from hwexport.ir.names import identifier
 from hwexport.report.kernels import kernel_table, speed_card
 from hwexport.report.section import Card, TargetSection
 from hwexport.targets.base import Engine, Exported, Observation, Runner, Target
-from hwexport.targets.batches import BatchRunner
 from hwexport.targets.c.arm.cores import emulated_cores
 from hwexport.targets.c.cpus import CPUS, native_cpu
 from hwexport.targets.c.figures import WEIGHTS_FILE, CFigures, stem, step_table
@@ -34,6 +33,7 @@ class CTarget(Target[COptions, CFigures]):
     noun = "a C export"
     engines = (Engine("c", default_samples=64),)
     holds_state = True
+    trains = True
     after_verify = "bench"
     alternatives: ClassVar[Mapping[str, str]] = {
         "synth": "Make a core with `hwexport verilog`.",
@@ -71,9 +71,9 @@ class CTarget(Target[COptions, CFigures]):
         from hwexport.targets.c.runner import NativeRunner
 
         if cores := emulated_cores(export.manifest.design.cpu):
-            from hwexport.targets.c.arm.runner import EmulatedRuntime
+            from hwexport.targets.c.arm.runner import emulated_runner
 
-            return BatchRunner(export.model, EmulatedRuntime(export, cores[0]), 1)
+            return emulated_runner(export, cores[0])
         return NativeRunner(export)
 
     def default_samples(self, export: Export[CFigures], engine: Engine) -> int:
@@ -121,6 +121,8 @@ class CTarget(Target[COptions, CFigures]):
             f"Flash: {figures.weights_bytes:,} bytes of constants, and the code. "
             f"RAM: an arena of {figures.arena_bytes:,} bytes, with the ports"
         )
+        if figures.training:
+            yield f"The arena serves training too. A checkpoint takes {figures.training.checkpoint_bytes:,} bytes"
         yield f"Header: src/{stem(figures.name)}.h"
 
     def report(

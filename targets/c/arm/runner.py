@@ -14,6 +14,7 @@ from hwexport.targets.c.arm.cores import ArmCore, require_emulator
 from hwexport.targets.c.arm.toolchain import cross_compile
 from hwexport.targets.c.figures import WEIGHTS_FILE
 from hwexport.targets.c.runner import CExport, cpu_of, port_views
+from hwexport.targets.c.trainer import ENTRIES, EmulatedTrainer
 
 
 class EmulatedRuntime:
@@ -75,6 +76,14 @@ class EmulatedRuntime:
 
     def close(self) -> None:
         """The emulator ends with its last reference."""
+
+
+def emulated_runner(export: CExport, core: ArmCore) -> BatchRunner:
+    runtime = EmulatedRuntime(export, core, ENTRIES if export.model.training else ())
+    runner = BatchRunner(export.model, runtime, 1)
+    if export.model.training:
+        runner.trainer = EmulatedTrainer(export, runtime)
+    return runner
 
 
 def observe(export: CExport, cores: Sequence[ArmCore], inputs: Sequence[Array]) -> Observation:

@@ -54,3 +54,18 @@ int hwexport_infer(void **pointers)
     {{ name }}_infer(pointers[0]{% for _ in inputs + outputs %}, pointers[{{ loop.index + 1 }}]{% endfor %});
     return 0;
 }
+{% if samples %}
+
+int hwexport_update(void *arena, int32_t rate) { return {{ name }}_update_codes(arena, rate); }
+
+/* `codes` has those of each input, and then the labels, for `count` samples. */
+void hwexport_accumulate(void *arena, size_t count, int64_t *losses, void **codes)
+{
+    for (size_t n = 0; n < count; n++) {
+{% for offset, size in samples %}
+        memcpy((char *)arena + {{ offset }}, (char *)codes[{{ loop.index0 }}] + n * {{ size }}, {{ size }});
+{% endfor %}
+        losses[n] = {{ name }}_accumulate_codes(arena);
+    }
+}
+{% endif %}

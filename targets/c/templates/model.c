@@ -46,6 +46,9 @@ HW_INLINE const uint8_t *hw_weights(const uint8_t *arena)
 void {{ name }}_init(void *arena)
 {
     memset(arena, 0, {{ NAME }}_ARENA_BYTES);
+{% for x, offset, initial in (training.variables if training else ()) if initial is not none %}
+    memcpy((uint8_t *)arena + {{ offset }}, hw_weights(NULL) + {{ initial }}, {{ x.nbytes }});
+{% endfor %}
     {{ name }}_reset(arena);
 }
 {% endif %}
@@ -116,3 +119,6 @@ void {{ name }}_infer({{ infer_parameters }})
 }
 
 #endif
+{% if training %}
+{% include "training.c" %}
+{% endif %}

@@ -59,6 +59,9 @@ void {{ name }}_run(void *arena);
 void {{ name }}_infer({{ infer_parameters }});
 
 #endif
+{% if training %}
+{% include "training.h" %}
+{% endif %}
 
 #ifdef __cplusplus
 }
