@@ -1,7 +1,7 @@
 """From fusion groups to a program: kernels in running order, their weights and a memory plan."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic
 
 from hwexport.errors import TargetError
@@ -30,6 +30,9 @@ class FusedGraph:
     groups: Sequence[FusionGroup]
     inputs: Sequence[Value]
     outputs: Sequence[Value]
+    pinned: Mapping[Value, int] = field(default_factory=dict)
+    """Inputs whose offsets are given. They lie in the first `reserved_words`, and nothing else does."""
+    reserved_words: int = 0
 
     @staticmethod
     def of(graph: Graph) -> "FusedGraph":
@@ -69,11 +72,13 @@ def build_program(
     dispatch_cost: float | None = None,
     scans: Mapping[int, ScanChoice] | None = None,
     fusions: Mapping[int, LayerFusion] | None = None,
+    pool: ConstantPool | None = None,
 ) -> Program[C]:
     """The entry point for a target, whose `render` translates each kernel.
 
     The other arguments override the profile's cost model. Their keys index the fusion groups.
     `fusions` has the first group of each run of fused layers, so an empty one fuses none.
+    The weights are added to `pool`, if other programs share them.
     """
     if dispatch_cost is None:
         dispatch_cost = profile.dispatch_cost
@@ -92,14 +97,14 @@ def build_program(
         for index, x in enumerate(fused.groups)
         if x not in inner
     }
-    arena = Arena(list(stored.values()), ports, profile)
+    arena = Arena(list(stored.values()), ports, profile, fused.pinned, fused.reserved_words)
     _check_size("activations", arena.words)
 
     chosen = dict(schedules or {})
     if profile.wide_loads:
         apart = {index: group for index, group in stored.items() if index not in runs}
         chosen = chain_schedules(apart, profile, dispatch_cost) | chosen
-    pool = ConstantPool()
+    pool = pool or ConstantPool()
     stages: list[KernelStage] = []
     for index, group in stored.items():
         if group.scan:

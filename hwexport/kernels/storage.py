@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
@@ -203,7 +203,12 @@ class Arena:
     """
 
     def __init__(
-        self, groups: Sequence[FusionGroup], ports: Sequence[Value], profile: Profile
+        self,
+        groups: Sequence[FusionGroup],
+        ports: Sequence[Value],
+        profile: Profile,
+        pinned: Mapping[Value, int] | None = None,
+        reserved_words: int = 0,
     ) -> None:
         self._profile = profile
         last_read = {x: index for index, group in enumerate(groups) for x in group.reads}
@@ -215,10 +220,13 @@ class Arena:
         self._layouts = {
             x: self._chosen_layout(x, x in multiplied) for x in live_ranges.keys() - set(ports)
         }
-        margin = _aligned(max(map(self._overhang, groups), default=0))
+        margin = _aligned(max([reserved_words, *map(self._overhang, groups)]))
         allocations: list[_Allocation] = []
-        self.offsets: dict[Value, int] = {}
-        for x in sorted(live_ranges, key=lambda x: -self.layout(x).words):
+        self.offsets = dict(pinned or {})
+        for group in (group for group in groups if group.window and group.source in self.offsets):
+            assert self._overhang(group) <= self.offsets[group.source]
+        free = [x for x in live_ranges if x not in self.offsets]
+        for x in sorted(free, key=lambda x: -self.layout(x).words):
             first, last = live_ranges[x]
             size = _aligned(self.layout(x).words)
             start = margin

@@ -17,6 +17,7 @@ from hwexport.kernels.plans import (
 )
 from hwexport.kernels.profiles import Profile
 from hwexport.kernels.program import FusedGraph, build_program
+from hwexport.kernels.storage import ConstantPool
 from hwexport.targets.spirv.opcodes import FEATURES, Capability
 from hwexport.targets.spirv.plan import Dispatch, Plan, Tuning
 from hwexport.targets.spirv.renderer import Shader, render
@@ -35,8 +36,17 @@ def compile_kernels(
     return plan, files
 
 
-def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) -> tuple[Plan, Files]:
-    """Like `compile_kernels`, for a graph that is fused already. The files lack `plan.json`."""
+def compile_fused(
+    fused: FusedGraph,
+    profile: Profile,
+    tuning: Tuning | None,
+    pool: ConstantPool | None = None,
+    prefix: str = "",
+) -> tuple[Plan, Files]:
+    """Like `compile_kernels`, for a graph that is fused already. The files lack `plan.json`.
+
+    Graphs of one export share a `pool` of weights, and each has a `prefix` for its kernels' files.
+    """
     choices = tuning or Tuning()
     program = build_program(
         fused,
@@ -46,11 +56,12 @@ def compile_fused(fused: FusedGraph, profile: Profile, tuning: Tuning | None) ->
         choices.dispatch_cost,
         choices.scans,
         choices.fusions,
+        pool,
     )
     launches = program.launches
     names: dict[bytes, str] = {}  # a kernel that several dispatches share is named after the first
     for index, launch in enumerate(launches):
-        names.setdefault(launch.code.code, f"{index:03}_{identifier(launch.label)}.spv")
+        names.setdefault(launch.code.code, f"{prefix}{index:03}_{identifier(launch.label)}.spv")
     dispatches = [_dispatch(names[x.code.code], x, program.words, profile) for x in launches]
     for dispatch, repeat in zip(dispatches, repeats_of(launches)):
         dispatch.repeat = repeat

@@ -9,6 +9,7 @@ from importlib import resources
 from hwexport.kernels import ports
 from hwexport.targets.spirv.plan import Plan
 from hwexport.targets.spirv.renderer import render
+from hwexport.targets.training import c_source
 from hwexport.tools.locate import tool_folder
 
 _HOST = "hwexport.h", "hwexport.c", "example.c", "CMakeLists.txt", "examples/camera.c"
@@ -83,6 +84,22 @@ For a host of your own: the plan's `states` has an initial code for each state, 
 the last dispatch of a run, copy the bytes of its output to its input.
 """
 
+_TRAINING_GUIDE = """
+## Training
+
+The weights stay on the device, and `hwexport_run` uses them as they are now.
+
+```c
+hwexport_restore_file(model, "model.ckpt");  /* if there is one */
+if (!hwexport_train(model, count, inputs, labels, hwexport_training_of(model)->rate, &loss))
+    hwexport_save_file(model, "model.ckpt");
+```
+
+For a host of your own: `kernels/variables.bin` is a checkpoint, whose codes go to the regions in the
+plan's `training.variables`. `training.step` adds one sample to the batch, and `training.update` ends
+it. Each has its own ports and dispatches, and then `copies` of words within the arena.
+"""
+
 
 def _words(name: str, code: bytes) -> str:
     numbers = ", ".join(str(word) for (word,) in struct.iter_unpack("<I", code))
@@ -111,6 +128,8 @@ def _amalgamated(name: str) -> str:
     """The source with its `.inc` parts pasted in, so that users compile a single file."""
     if name == "port_kernels.inc":
         return _port_kernels()
+    if name in ("storage.inc", "checkpoint.inc"):
+        return c_source(name)
     text = (resources.files("hwexport.targets.spirv") / "host" / name).read_text("utf-8")
     return re.sub(r'#include "(\w+\.inc)"\n', lambda found: _amalgamated(found[1]), text)
 
@@ -122,6 +141,7 @@ def host_files() -> dict[str, bytes]:
 def guide(plan: Plan) -> str:
     features = ", ".join(f"`{name}`" for name in sorted(plan.needs))
     text = _GUIDE + _STATE_GUIDE if plan.states else _GUIDE
+    text += _TRAINING_GUIDE if plan.training else ""
     return text.format(
         profile=plan.profile,
         tools=tool_folder().name,

@@ -8,10 +8,15 @@ from dataclasses import replace
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
+from hwexport.bundle.manifest import PortFormat
 from hwexport.kernels.codegen.ir import BufferName
-from hwexport.kernels.plans import Binding, PortRegion, Repeat, running_order
+from hwexport.kernels.plans import FOLDER, Binding, PortRegion, Repeat, running_order
 from hwexport.kernels.profiles import PROFILES, DeviceTraits, Name, Profile
 from hwexport.kernels.schedules import LayerFusion, ScanChoice, Schedule
+from hwexport.kernels.storage import Packing
+
+VARIABLES_FILE = f"{FOLDER}/variables.bin"
+"""A checkpoint with the variables that a trainable export starts from."""
 
 
 class Dispatch(BaseModel):
@@ -36,6 +41,40 @@ class Tuning(BaseModel):
     """If given, just these layers are fused. A key is the index of the first group of a run."""
 
 
+class PlacedPort(PortFormat):
+    offset_words: NonNegativeInt
+    packing: Packing
+
+    @property
+    def region(self) -> PortRegion:
+        return PortRegion(offset_words=self.offset_words, packing=self.packing)
+
+
+class ArenaCopy(BaseModel):
+    """All three count words."""
+
+    source: NonNegativeInt
+    target: NonNegativeInt
+    words: PositiveInt
+
+
+class PhasePlan(BaseModel):
+    inputs: list[PlacedPort]
+    outputs: list[PlacedPort]
+    dispatches: list[Dispatch]
+    copies: list[ArenaCopy]
+    """They follow the dispatches, and give the variables their new values."""
+
+
+class TrainingPlan(BaseModel):
+    identity: list[int]
+    classes: NonNegativeInt
+    rate: float
+    variables: list[PlacedPort]
+    step: PhasePlan
+    update: PhasePlan
+
+
 class Plan(BaseModel):
     profile: Name
     traits: DeviceTraits = DeviceTraits()
@@ -52,9 +91,16 @@ class Plan(BaseModel):
     """The initial code of each state. Their regions end `inputs` and `outputs`, in this order."""
     dispatches: list[Dispatch]
     tuning: Tuning | None = None
+    training: TrainingPlan | None = None
 
     def dumps(self) -> bytes:
         return self.model_dump_json(indent=1, exclude_none=True).encode() + b"\n"
+
+    @property
+    def all_dispatches(self) -> list[Dispatch]:
+        """Those of inference, and then those of training."""
+        phases = (self.training.step, self.training.update) if self.training else ()
+        return [*self.dispatches, *(x for phase in phases for x in phase.dispatches)]
 
     @property
     def made_for(self) -> Profile:

@@ -12,6 +12,7 @@ from hwexport.progress import working
 from hwexport.targets.base import Observation
 from hwexport.targets.batches import BatchRunner
 from hwexport.targets.spirv.stored import SpirvExport, read_plan
+from hwexport.targets.spirv.trainer import VulkanTrainer
 from hwexport.targets.spirv.vulkan.devices import choose_device
 from hwexport.targets.spirv.vulkan.instance import can_validate, validation_messages
 from hwexport.targets.spirv.vulkan.runtime import Runtime
@@ -37,6 +38,11 @@ class VulkanRunner(BatchRunner):
         with working("Loading the kernels"):
             runtime = Runtime(export.read, read_plan(export), choose_device(device, validate))
         super().__init__(export.model, runtime, runtime.plan.batch)
+        try:
+            self.trainer = VulkanTrainer(export, runtime) if runtime.plan.training else None
+        except BaseException:
+            self.close()
+            raise
         if runtime.device.kind != "cpu":  # a software driver gathers more slowly than NumPy
             self.converted_batch = self.batch
 

@@ -17,12 +17,13 @@ def _suits(plan: Plan, export: SpirvExport) -> bool:
     graph = export.model.graph
     regions = plan.inputs + plan.outputs
     sizes = [region.packing.rows * region.packing.channels for region in regions]
-    bindings = [binding for dispatch in plan.dispatches for binding in plan.bindings(dispatch)]
+    bindings = [binding for dispatch in plan.all_dispatches for binding in plan.bindings(dispatch)]
     return (
         sizes == [plan.batch * x.size for x in (*graph.inputs, *graph.outputs)]
         and (plan.states or []) == [state.initial for state in export.model.states]
+        and bool(plan.training) == bool(export.model.training)
         and all(4 * (r.offset_words + r.packing.words) <= plan.arena_bytes for r in regions)
-        and all(f"{FOLDER}/{d.file}" in export.manifest.files for d in plan.dispatches)
+        and all(f"{FOLDER}/{d.file}" in export.manifest.files for d in plan.all_dispatches)
         and all(b.offset % _BINDING_ALIGNMENT == 0 for b in bindings)
         and all(b.offset + b.bytes <= plan.size(b.buffer) for b in bindings)
     )

@@ -14,13 +14,14 @@ from hwexport.ir.cost import macs
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.kernels.plans import PLAN_FILE, WEIGHTS_FILE
+from hwexport.kernels.profiles import Profile
 from hwexport.kernels.states import check_batch, kernel_graph
 from hwexport.report.section import TargetSection
 from hwexport.targets.base import DeviceEntry, Engine, Exported, Observation, Target, TuneRequest
 from hwexport.targets.spirv import integration, report
 from hwexport.targets.spirv.figures import SpirvFigures
 from hwexport.targets.spirv.options import SpirvOptions
-from hwexport.targets.spirv.plan import Plan
+from hwexport.targets.spirv.plan import VARIABLES_FILE, Plan
 from hwexport.targets.spirv.runner import VulkanRunner, run_validated
 from hwexport.targets.spirv.stored import SpirvExport, read_plan
 from hwexport.targets.spirv.vulkan.devices import choose_profile, devices
@@ -58,11 +59,18 @@ def _exported(model: Model, plan: Plan, files: Files) -> Exported[SpirvFigures]:
     return Exported(files | integration.host_files(), figures, packings, integration.guide(plan))
 
 
+def _trainable(model: Model, profile: Profile) -> Exported[SpirvFigures]:
+    from hwexport.targets.spirv.training import compile_trainable
+
+    return _exported(model, *compile_trainable(model, profile))
+
+
 class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
     name = "spirv"
     noun = "a SPIR-V export"
     engines = (Engine("vulkan", default_samples=64, takes_device=True),)
     holds_state = True
+    trains = True
     after_verify = "bench"
     after_bench = "tune"
     alternatives: ClassVar[Mapping[str, str]] = {"synth": "Make a core with `hwexport verilog`."}
@@ -86,6 +94,13 @@ class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
         from hwexport.targets.spirv.compiler import compile_kernels
 
         check_batch(model, options.batch)
+        if model.training:
+            if options.batch > 1 or options.tuning:
+                raise InputError(
+                    "--train cannot go with --batch or --tuning. Leave them out: a step takes any "
+                    "number of samples, and trained.onnx can be exported with them later."
+                )
+            return _trainable(model, choose_profile(options.profile, options.device))
         if options.tuning is None:
             profile = choose_profile(options.profile, options.device)
             return _exported(model, *compile_kernels(kernel_graph(model), profile, options.batch))
@@ -99,7 +114,7 @@ class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
         )
 
     def is_data(self, name: str) -> bool:
-        return name == WEIGHTS_FILE
+        return name in (WEIGHTS_FILE, VARIABLES_FILE)
 
     def is_code(self, name: str) -> bool:
         return name == PLAN_FILE or name.endswith(".spv")
@@ -109,6 +124,8 @@ class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
         from hwexport.targets.spirv.compiler import compile_kernels
 
         plan = read_plan(export)
+        if model.training:
+            return _trainable(model, plan.made_for)
         compiled = compile_kernels(kernel_graph(model), plan.made_for, plan.batch, plan.tuning)
         return _exported(model, *compiled)
 
@@ -136,6 +153,11 @@ class SpirvTarget(Target[SpirvOptions, SpirvFigures]):
     ) -> tuple[TuneResult, Exported[SpirvFigures] | None]:
         from hwexport.targets.spirv import timing
 
+        if export.model.training:
+            raise InputError(
+                f"{export.path} was exported with --train, and cannot be tuned. Export the trained "
+                "ONNX file without it, and tune that."
+            )
         result, faster = timing.tune(export, request)
         return result, _exported(export.model, *faster) if faster else None
 

@@ -85,6 +85,7 @@ static hwexport_status fill_buffers(Model *m) {
         for (const State *s = m->states; s < m->states + m->state_count; s++)
             if (b[STAGING].size < s->span.dstOffset + s->span.size)
                 b[STAGING].size = s->span.dstOffset + s->span.size;
+        if (member(m->plan, "training") && b[STAGING].size < b[ARENA].size) b[STAGING].size = b[ARENA].size;
         TRY(create_buffer(m, &b[STAGING], SHARED));
     }
     TRY(read_weights(m, b[m->staged ? STAGING : WEIGHTS].mapped, (size_t)whole.size));

@@ -1,5 +1,5 @@
 /* See hwexport.h. The parts, in order: JSON, ports, the device, pacing, buffers, kernels, arrays,
- * conversions, frames, the API. */
+ * conversions, frames, checkpoints, training, the API. */
 #if !defined _WIN32 && !defined _POSIX_C_SOURCE
 #define _POSIX_C_SOURCE 200809L /* for a clock, which C99 lacks */
 #endif
@@ -18,7 +18,7 @@
 #error "The Vulkan headers must be those of version 1.3 or later. The device may be older."
 #endif
 
-enum { FORMAT_VERSION = 3, MAX_BINDINGS = 4, MAX_DEPTH = 32, MAX_RANK = 64, MAX_DEVICES = 64 };
+enum { FORMAT_VERSION = 4, MAX_BINDINGS = 4, MAX_DEPTH = 32, MAX_RANK = 64, MAX_DEVICES = 64 };
 enum { MAX_FRAMES = 64 };
 enum { ARENA, WEIGHTS, STAGING, VERDICTS, BUFFERS };
 enum { INPUTS, OUTPUTS };
@@ -136,6 +136,7 @@ struct hwexport_model {
     VkPipelineLayout layout;
     VkPipelineCache cache;
     Job *kernels;
+    struct Trainer *trainer; /* null unless the export can be trained */
     Frame chores, codes; /* for uploads, and for a run whose codes the host packs in place */
     Ring floats, stream; /* for hwexport_run on a GPU, and from hwexport_prepare */
     uint64_t pushed[3];  /* the addresses of the weights and the arena, and a repeat's iteration */
@@ -190,6 +191,10 @@ static hwexport_status own(Model *m, Owned **owned) {
 
 #include "frames.inc"
 
+#include "checkpoint.inc"
+
+#include "training.inc"
+
 /* ---- The API ---- */
 
 static hwexport_status load(Model *m) {
@@ -201,12 +206,13 @@ static hwexport_status load(Model *m) {
     TRY(create_command_pool(m));
     TRY(create_frame(m, &m->chores));
     TRY(create_layout(m));
-    TRY(create_descriptor_pool(m, length_of(member(m->plan, "dispatches")) + 1)); /* for check_doubles */
+    TRY(create_descriptor_pool(m, 1)); /* for check_doubles */
     TRY(open_cache(m, options->pipeline_cache));
     if (needs(m, "shaderFloat64")) TRY(check_doubles(m));
     TRY(fill_buffers(m));
     if (m->addresses) TRY(find_addresses(m));
-    TRY(create_kernels(m));
+    if (member(m->plan, "training")) TRY(create_trainer(m, member(m->plan, "training")));
+    TRY(create_kernels(m, m->plan));
     TRY(create_run(m, &m->codes, NULL, 0));
     save_cache(m, options->pipeline_cache);
     return reset_states(m);
@@ -413,6 +419,8 @@ const char *hwexport_status_text(hwexport_status status) {
                "output has none of those, and a port that the host converts has no buffers.";
     case HWEXPORT_ERROR_BUSY: return "The frame was submitted already. Wait for it first.";
     case HWEXPORT_TIMEOUT: return "The frame is still running.";
+    case HWEXPORT_ERROR_NOT_TRAINABLE: return "The export cannot be trained. Export again with --train.";
+    case HWEXPORT_ERROR_LABEL: return "A label is out of range, so nothing was trained.";
     }
     return "Unknown status.";
 }

@@ -29,7 +29,9 @@ typedef enum hwexport_status {
     HWEXPORT_ERROR_ROUNDING = 9,    /* the device's doubles are not exact enough for the kernels */
     HWEXPORT_ERROR_PORT = 10,       /* a port cannot have this hwexport_format */
     HWEXPORT_ERROR_BUSY = 11,       /* the frame was submitted, and has not been waited for */
-    HWEXPORT_TIMEOUT = 12           /* the frame is still running; wait again */
+    HWEXPORT_TIMEOUT = 12,          /* the frame is still running; wait again */
+    HWEXPORT_ERROR_NOT_TRAINABLE = 13, /* the export was made without --train */
+    HWEXPORT_ERROR_LABEL = 14          /* a label is out of range */
 } hwexport_status;
 
 /* The type of an array's elements, in the machine's byte order. A bool takes one byte. */
@@ -151,6 +153,42 @@ hwexport_status hwexport_wait(hwexport_model *model, size_t frame, uint64_t nano
 /* An export that was made with --state or --continuous keeps a state from each run to the next.
  * This returns it to its start, as after hwexport_create. For any other export it does nothing. */
 hwexport_status hwexport_reset(hwexport_model *model);
+
+/* An export that was made with --train keeps its weights on the device, and runs with them as they
+ * are now. hwexport_reset leaves them alone. */
+typedef struct hwexport_training {
+    const hwexport_port *labels; /* of one sample */
+    size_t classes;              /* labels are int32_t from 0 to classes - 1 or, if this is 0, float */
+    float rate;                  /* the default learning rate */
+    size_t checkpoint_bytes;
+    uint64_t saturated; /* how many numbers have hit their limit in training so far */
+} hwexport_training;
+
+/* Null if the export cannot be trained. It lasts as long as the model. */
+const hwexport_training *hwexport_training_of(const hwexport_model *model);
+
+/* One step of SGD with momentum on a batch of `count` samples, which follow each other in each array.
+ * `loss` gets their mean loss before the step, and may be null. If a label or the rate is out of
+ * range, nothing changes. */
+hwexport_status hwexport_train(hwexport_model *model, size_t count, const float *const *inputs,
+                               const void *labels, float rate, float *loss);
+
+/* Its two halves, for a batch that is not in memory all at once: add samples to it, and end it. */
+hwexport_status hwexport_accumulate(hwexport_model *model, size_t count, const float *const *inputs,
+                                    const void *labels, float *loss);
+hwexport_status hwexport_update(hwexport_model *model, float rate);
+
+#include "storage.inc"
+
+/* A checkpoint has all that training changes. Restoring takes the newest whole one, or changes nothing. */
+hwexport_checkpoint_status hwexport_save(hwexport_model *model, const hwexport_storage *storage);
+hwexport_checkpoint_status hwexport_restore(hwexport_model *model, const hwexport_storage *storage);
+
+#ifdef HWEXPORT_HAS_FILES
+/* The file is replaced only once PATH.new is whole and on the disk. */
+hwexport_checkpoint_status hwexport_save_file(hwexport_model *model, const char *path);
+hwexport_checkpoint_status hwexport_restore_file(hwexport_model *model, const char *path);
+#endif
 
 /* Lets submitted frames finish, and frees everything. `model` may be null. */
 void hwexport_destroy(hwexport_model *model);

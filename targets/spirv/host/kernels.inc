@@ -213,8 +213,10 @@ static hwexport_status add_dispatch(Model *m, const char *dispatch) {
     return describe_buffers(m, dispatch, &job->set);
 }
 
-static hwexport_status create_kernels(Model *m) {
-    const char *dispatches = member(m->plan, "dispatches");
+static hwexport_status create_kernels(Model *m, const char *plan) {
+    const char *dispatches = member(plan, "dispatches");
+    TRY(create_descriptor_pool(m, length_of(dispatches) + 1));
+    m->kernel_count = 0;
     REQUIRE(m->kernels = allocate(m, length_of(dispatches), sizeof *m->kernels), MEMORY);
     for (const char *d = first(dispatches); d;) {
         const char *repeat = member(d, "repeat");

@@ -16,9 +16,9 @@ from hwexport.ir.model import Model
 from hwexport.kernels.codegen.memory import ARGUMENT_BYTES
 from hwexport.kernels.dispatches import MAX_BINDINGS
 from hwexport.kernels.host_copies import read_codes, write_codes
-from hwexport.kernels.plans import FOLDER, WEIGHTS_FILE, PortRegion
+from hwexport.kernels.plans import FOLDER, WEIGHTS_FILE, PortRegion, running_order
 from hwexport.targets.spirv.conversions import ArrayForm, PortConversion, conversions
-from hwexport.targets.spirv.plan import Plan
+from hwexport.targets.spirv.plan import ArenaCopy, Dispatch, Plan
 from hwexport.targets.spirv.vulkan import doubles, memory
 from hwexport.targets.spirv.vulkan.context import DeviceBuffer, DeviceContext, Submission
 from hwexport.targets.spirv.vulkan.devices import Device
@@ -27,6 +27,8 @@ from hwexport.targets.spirv.vulkan.pacing import Pacer, Slice, Step, boxes
 from hwexport.targets.spirv.vulkan.pipelines import create_pipelines
 
 _COPY_BLOCK = 1 << 16
+PreparedRun = Callable[[Sequence[Array]], list[Array]]
+"""From the codes of the inputs to those of the outputs, as [row, channel]."""
 
 
 def check_device(plan: Plan, device: Device) -> None:
@@ -40,9 +42,9 @@ def check_device(plan: Plan, device: Device) -> None:
     if "cooperativeMatrix" in plan.needs & device.features and matrix not in device.matrices:
         lacking.append("the cooperative matrices of the device that it was made for")
     offered = {None, *device.subgroup_sizes}
-    if sizes := {dispatch.subgroup_size for dispatch in plan.dispatches} - offered:
+    if sizes := {dispatch.subgroup_size for dispatch in plan.all_dispatches} - offered:
         lacking.append(f"subgroups of {sizes.pop()} invocations")
-    longest = max((b.bytes for d in plan.dispatches for b in plan.bindings(d)), default=0)
+    longest = max((b.bytes for d in plan.all_dispatches for b in plan.bindings(d)), default=0)
     if longest > device.largest_binding:
         lacking.append(f"storage buffers of {longest >> 20} MiB")
     if lacking:
@@ -125,6 +127,8 @@ class Runtime:
         self._reset: Pacer | None = None
         self._array_runs: dict[tuple[ArrayForm, ...], _ArrayRun] = {}
         self._addresses = [0, 0]
+        self._ports: Array | None = None
+        self._cached = cached
         try:
             self._context = DeviceContext(device, plan.needs, self._cleanup)
             self._before_cleanup.callback(self._context.wait)
@@ -135,7 +139,7 @@ class Runtime:
                 if staged is None:
                     staged = device.kind == "discrete" or not memory.is_unified(device.memory_types)
                 self._fill_buffers(read(WEIGHTS_FILE), staged)
-                self._prepare_inference(read, cached)
+                self._prepare_inference(read)
             self.reset()
         except BaseException:
             self.close()
@@ -147,6 +151,7 @@ class Runtime:
         self._outputs = []
         self._states = []
         self._array_runs = {}
+        self._ports = None
         self._pacer = None
         self._before_cleanup.close()
         self._cleanup.close()
@@ -208,6 +213,7 @@ class Runtime:
         self._arena = context.buffer(plan.arena_bytes, "device" if staged else "shared")
         self._weights = context.buffer(plan.weights_bytes, "device" if staged else "upload")
         size = max([plan.weights_bytes, *(_span(x).stop for x in plan.inputs + plan.outputs)])
+        size = max(size, plan.arena_bytes) if plan.training else size
         self._staging = context.buffer(size, "shared") if staged else None
         upload, ports = ((self._staging or b).mapped for b in (self._weights, self._arena))
         assert upload is not None and ports is not None
@@ -216,27 +222,70 @@ class Runtime:
             copy = _CopyJob(self._staging, self._weights, range(len(weights)))
             self._pace([copy], [Step(0, None)]).run()
         ports[:] = 0
+        self._ports = ports
         self._inputs = [r.packing.view(ports, r.offset_words) for r in self._input_regions]
         self._outputs = [r.packing.view(ports, r.offset_words) for r in self._output_regions]
         self._states = [r.packing.view(ports, r.offset_words) for r, _ in self._state_regions]
         if plan.device_addresses:
             self._addresses = [context.address(self._weights), context.address(self._arena)]
 
-    def _prepare_inference(self, read: Callable[[str], bytes], cached: bool) -> None:
+    def _kernel_jobs(
+        self, read: Callable[[str], bytes], dispatches: Sequence[Dispatch]
+    ) -> list[_Job]:
         plan = self.plan
-        kernels = [(read(f"{FOLDER}/{d.file}"), d.subgroup_size) for d in plan.dispatches]
-        pipelines = create_pipelines(self._context, self._layout, kernels, cached)
+        kernels = [(read(f"{FOLDER}/{d.file}"), d.subgroup_size) for d in dispatches]
+        pipelines = create_pipelines(self._context, self._layout, kernels, self._cached)
         buffers = {"arena": self._arena, "weights": self._weights}
         sets = {
             bindings: self._descriptor_sets(
                 [(buffers[b.buffer], b.offset, b.bytes) for b in bindings]
             )
-            for bindings in dict.fromkeys(filter(None, map(plan.bindings, plan.dispatches)))
+            for bindings in dict.fromkeys(filter(None, map(plan.bindings, dispatches)))
         }
-        self._kernels: list[_Job] = [
+        return [
             _KernelJob(pipeline, sets.get(plan.bindings(dispatch)), dispatch.groups)
-            for pipeline, dispatch in zip(pipelines, plan.dispatches)
+            for pipeline, dispatch in zip(pipelines, dispatches)
         ]
+
+    def prepare(
+        self,
+        read: Callable[[str], bytes],
+        dispatches: Sequence[Dispatch],
+        inputs: Sequence[PortRegion],
+        outputs: Sequence[PortRegion],
+        copies: Sequence[ArenaCopy] = (),
+    ) -> PreparedRun:
+        """Another run on the same buffers, such as a phase of training."""
+        with self._context.reporting("loading the export"):
+            kernels = self._kernel_jobs(read, dispatches) if dispatches else []
+        before = [job for x in inputs for job in self._staged(x, is_input=True)]
+        after = [job for y in outputs for job in self._staged(y, is_input=False)]
+        for x in copies:
+            span = range(4 * x.source, 4 * (x.source + x.words))
+            after.append(_CopyJob(self._arena, self._arena, span, 4 * (x.target - x.source)))
+        jobs = kernels + before + after
+        order = [Step(job, None) for job in range(len(kernels), len(jobs))]
+        repeats = [x.repeat for x in dispatches]
+        order[len(before) : len(before)] = (Step(*step) for step in running_order(repeats))
+        pacer = self._pace(jobs, order) if jobs else None
+
+        def run(codes: Sequence[Array]) -> list[Array]:
+            if self._ports is None:
+                raise ValueError("the runtime is closed")
+            self._context.wait()
+            for x, array in zip(inputs, codes):
+                write_codes(x.packing.view(self._ports, x.offset_words), array)
+            if pacer:
+                pacer.run()
+            return [
+                read_codes(y.packing.view(self._ports, y.offset_words), y.packing.channels)
+                for y in outputs
+            ]
+
+        return run
+
+    def _prepare_inference(self, read: Callable[[str], bytes]) -> None:
+        self._kernels = self._kernel_jobs(read, self.plan.dispatches)
         before = [job for x in self._input_regions for job in self._staged(x, is_input=True)]
         after = [job for y in self._output_regions for job in self._staged(y, is_input=False)]
         self._jobs, order = self._whole_run(before, after)
