@@ -14,6 +14,7 @@ from hwexport.commands import (
     reloading,
     running,
     summary,
+    training,
     verification,
 )
 from hwexport.commands.description import RefusalDescription
@@ -99,6 +100,45 @@ def weights(path: AnyPath, model: AnyModel, output: AnyPath, **options: Any) -> 
     with model_file(model) as source:
         result = reloading.weights(_stored(path), source, Path(output), options)
     return report_of(result, summary.model)
+
+
+def train(
+    path: AnyPath,
+    input: Any,
+    labels: Any,
+    output: AnyPath,
+    *,
+    epochs: int = 10,
+    batch: int = 16,
+    rate: float | None = None,
+    held_out: float = 0.1,
+    held_out_input: Any = None,
+    held_out_labels: Any = None,
+    seed: int = 0,
+    checkpoint: AnyPath | None = None,
+    on: str | None = None,
+    device: AnyDevice = None,
+) -> Report:
+    """Train an export that was made with `train`, on its own target. `output` gets the new weights.
+
+    The share `held_out` of the samples is only scored, unless other samples are given for that.
+    With a `checkpoint` to start from, `input` and `labels` may be None.
+    """
+    request = training.TrainRequest(
+        data=input,
+        labels=labels,
+        epochs=plain(epochs),
+        batch=plain(batch),
+        rate=rate,
+        held_out=plain(held_out),
+        held_out_data=held_out_input,
+        held_out_labels=held_out_labels,
+        seed=seed,
+        checkpoint=_path(checkpoint),
+        on=on,
+        device=_device(device),
+    )
+    return report_of(training.train(_stored(path), Path(output), request), summary.trained)
 
 
 def inspect(path: AnyModel, *, ir: bool = False, **options: Any) -> Report:

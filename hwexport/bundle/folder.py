@@ -32,10 +32,12 @@ Files = dict[str, bytes]
 
 MODEL = "model.hwx"
 README = "README.md"
+TRAINED_ONNX = "trained.onnx"
+TRAINED_CHECKPOINT = "trained.ckpt"
 _NEW_README = "README.new.md"
 _NOT_MOVED = ".toml", ".bin", ".hwx", ".spv", ".npz"
 """A config stays in place, and a changed binary file is damage, not an edit."""
-_FOR_THE_USER = ".md", ".toml", ".html", ".js", ".ts", ".npz"
+_FOR_THE_USER = ".md", ".toml", ".html", ".js", ".ts", ".npz", ".onnx", ".ckpt"
 """An export still opens without these."""
 REPORT = "report.html"
 """Commands add their results to it, so the manifest has no checksum of it."""

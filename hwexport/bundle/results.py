@@ -59,6 +59,9 @@ class VerifyResult(Result, Measurements):
     altered: list[str]
     """A note on each data file that is not as it was exported."""
     passed: bool
+    training_steps: int | None = None
+    """How many steps of training were compared too."""
+    training_difference: str | None = None
     next_command: str = Field(default="", exclude=True)
 
     @property
@@ -203,7 +206,34 @@ class BitstreamResult(Result):
         return not self.passed
 
 
+class EpochScore(BaseModel):
+    """Epoch 0 is the model before training."""
+
+    epoch: int
+    loss: float | None
+    held_out_loss: float | None
+    held_out_accuracy: float | None
+
+
+class TrainResult(Result):
+    output: str
+    engine: str
+    loss: str
+    samples: int
+    held_out_samples: int
+    batch: int
+    rate: float
+    steps: int
+    epochs: list[EpochScore]
+    curve: list[float]
+    """The mean loss in each of up to 200 equal parts of the run."""
+    saturated: int
+    warnings: list[str]
+    notes: list[str] = []
+
+
 class RecordedResults(BaseModel):
+    train: TrainResult | None = Field(default=None, exclude_if=lambda result: result is None)
     verify: VerifyResult | None = None
     bench: BenchResult | None = None
     synth: SynthResult | None = None

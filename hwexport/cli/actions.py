@@ -7,7 +7,7 @@ from pathlib import Path
 
 import typer
 
-from hwexport.bundle.results import BenchResult, Result, VerifyResult
+from hwexport.bundle.results import BenchResult, EpochScore, Result, VerifyResult
 from hwexport.cli import output
 from hwexport.cli.output import Command
 from hwexport.commands import (
@@ -20,6 +20,7 @@ from hwexport.commands import (
     reloading,
     running,
     summary,
+    training,
     verification,
 )
 from hwexport.commands.description import RefusalDescription
@@ -64,6 +65,15 @@ def weights(
 ) -> None:
     result = reloading.weights(path, model, folder, options)
     _show(result, summary.model(result), as_json, ("verify", folder))
+
+
+def train(path: Path, folder: Path, request: training.TrainRequest, as_json: bool) -> None:
+    def show_epoch(score: EpochScore) -> None:
+        if line := summary.epoch(score):
+            print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    result = training.train(path, folder, request, show_epoch)
+    _show(result, summary.trained(result, with_epochs=False), as_json, ("verify", folder))
 
 
 def inspect(path: Path, ir: bool, options: Mapping[str, object], as_json: bool) -> None:

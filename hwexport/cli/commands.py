@@ -299,6 +299,63 @@ def weights(
     actions.weights(path, model, output, options, as_json)
 
 
+@app.command(
+    epilog=_examples(
+        "train device --input samples.npz --labels labels.npy --epochs 20 -o adapted",
+        "train device --checkpoint from_the_field.ckpt -o adapted",
+    )
+)
+def train(
+    path: FolderArgument,
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="NEW_DIR", help="The export with the new weights.")
+    ],
+    data: Annotated[Path | None, Option("--input", metavar="DATA", help="The samples.")] = None,
+    labels: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Class numbers, or arrays in the output's shape."),
+    ] = None,
+    epochs: Annotated[int, Option(metavar="N", help="Passes over the samples.")] = 10,
+    batch: Annotated[int, Option(metavar="N", help="Samples in a step.")] = 16,
+    rate: Annotated[
+        float | None, Option(metavar="X", help="The learning rate (default: the export's own).")
+    ] = None,
+    held_out: Annotated[
+        float, Option(metavar="SHARE", help="The share of the samples that is only scored.")
+    ] = 0.1,
+    held_out_input: Annotated[
+        Path | None, Option(metavar="DATA", help="Score these samples, and train on all others.")
+    ] = None,
+    held_out_labels: Annotated[Path | None, Option(metavar="FILE", help="Their labels.")] = None,
+    seed: Annotated[int, Option(metavar="N", help="Seeds the order of the samples.")] = 0,
+    checkpoint: Annotated[
+        Path | None, Option(metavar="FILE", help="Start from this checkpoint.")
+    ] = None,
+    on: Annotated[str | None, Option(metavar="ENGINE", help="c, vulkan or reference.")] = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Train a --train export on its own target."""
+    from hwexport.cli import actions
+    from hwexport.commands.training import TrainRequest
+
+    request = TrainRequest(
+        data=data,
+        labels=labels,
+        epochs=epochs,
+        batch=batch,
+        rate=rate,
+        held_out=held_out,
+        held_out_data=held_out_input,
+        held_out_labels=held_out_labels,
+        seed=seed,
+        checkpoint=checkpoint,
+        on=on,
+        device=device,
+    )
+    actions.train(path, output, request, as_json)
+
+
 @app.command(epilog=_examples("synth core", "synth core --part lfe5u-85f-8 --route"))
 def synth(
     path: FolderArgument,

@@ -1,8 +1,9 @@
 """`quantize`, and the export command of each target."""
 
 from pathlib import Path
+from typing import NoReturn
 
-from hwexport.bundle.folder import earlier_files
+from hwexport.bundle.folder import TRAINED_ONNX, earlier_files
 from hwexport.commands.assembly import assemble, write_export
 from hwexport.commands.description import ModelDescription
 from hwexport.commands.loading import Given, is_hwx, load
@@ -12,7 +13,7 @@ from hwexport.config.options import ModelOptions
 from hwexport.errors import InputError
 from hwexport.io.swap import write_file
 from hwexport.ir import hwx
-from hwexport.targets.table import TARGETS, gather_options
+from hwexport.targets.table import TARGETS, AnyTarget, gather_options
 
 _WIDTHS = "widths.toml"
 
@@ -29,13 +30,25 @@ def quantize(source: Path, path: Path, given: Given) -> ModelDescription:
     return description
 
 
+def _refuse_training(target: AnyTarget) -> NoReturn:
+    able = " or ".join(f"`hwexport {x.name}`" for x in TARGETS.values() if x.trains)
+    raise InputError(
+        f"--train does not serve {target.noun}. Export with {able}, run `hwexport train`, and "
+        f"export the {TRAINED_ONNX} that it writes, without --train."
+    )
+
+
 def export(target_name: str, source: Path, output: Path | None, given: Given) -> ModelDescription:
     target = TARGETS[target_name]
     path = Path(f"{source.stem}_{target.name}") if output is None else output
     options = gather_options(target.options, given)
     resolved = target.resolve(options, source)
     earlier_files(path)  # refuses a folder that is not ours, before the slow work
+    if options.train and not target.trains:
+        _refuse_training(target)
     model, description, widths = load(source, options, given)
+    if model.training and not target.trains:
+        _refuse_training(target)
     if model.states and not target.holds_state:
         raise InputError(
             f"{source} keeps the state {model.states[0].name!r} from sample to sample, which "

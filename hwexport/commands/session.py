@@ -10,7 +10,9 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from hwexport import progress
+from hwexport.bundle.checkpoint import read_checkpoint, write_checkpoint
 from hwexport.bundle.folder import read_hwx
+from hwexport.commands.learning import Learner, labelled_codes, rate_code, training_in
 from hwexport.commands.loading import is_hwx
 from hwexport.errors import InputError
 from hwexport.io.feeding import Feeder
@@ -112,6 +114,7 @@ class Session:
         self._is_calling = False
         self._was_cut_short = False
         self._shortcut: Shortcut | None = None
+        self._learner: Learner | None = None
         self._name = f"{runnable.path} on {runnable.engine.name}"
         try:
             runner.prepare()
@@ -172,6 +175,50 @@ class Session:
         if not raw:
             self._shortcut = runner.shortcut(data, results, runnable.feeder.quiet_limits)
         return results
+
+    def step(self, input: Any, labels: Any, *, rate: float | None = None) -> float:
+        """One step of training on a batch. Returns its mean loss, from before the step."""
+        return self._in_turn(self._step, input, labels, rate)
+
+    def _learning(self, runnable: Runnable, runner: Runner) -> Learner:
+        if not self._learner:
+            training = training_in(runnable.model, runnable.path)
+            assert runner.trainer
+            self._learner = Learner(training, runner.trainer)
+        if self._was_cut_short:
+            self._recover(runnable, runner)
+        return self._learner
+
+    def _step(
+        self, runnable: Runnable, runner: Runner, data: Any, labels: Any, rate: float | None
+    ) -> float:
+        learner = self._learning(runnable, runner)
+        code = rate_code(learner.training, rate)
+        batch = labelled_codes(runnable.model, runnable.feeder, data, labels)
+        self._was_cut_short = True
+        loss = learner.step(batch, code)
+        self._was_cut_short = False
+        return loss
+
+    @property
+    def saturated(self) -> int:
+        """How many numbers have hit their limit in this session's training."""
+        return self._learner.saturated if self._learner else 0
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint of all that training changes. The C functions read it too."""
+        self._in_turn(self._save, Path(path))
+
+    def _save(self, runnable: Runnable, runner: Runner, path: Path) -> None:
+        codes = self._learning(runnable, runner).trainer.variables()
+        write_checkpoint(runnable.model, codes, path)
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Go on from a checkpoint. A damaged or foreign one is refused, and changes nothing."""
+        self._in_turn(self._restore, Path(path))
+
+    def _restore(self, runnable: Runnable, runner: Runner, path: Path) -> None:
+        self._learning(runnable, runner).trainer.restore(read_checkpoint(runnable.model, path))
 
     def _recover(self, runnable: Runnable, runner: Runner) -> None:
         if runnable.model.states:

@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from hwexport.bundle.folder import REPORT
+from hwexport.bundle.folder import REPORT, TRAINED_CHECKPOINT, TRAINED_ONNX
 from hwexport.bundle.results import (
     BenchResult,
     BitstreamResult,
+    EpochScore,
     LadderResult,
     PathSegment,
     SynthResult,
+    TrainResult,
     TuneResult,
     VerifyResult,
 )
@@ -19,7 +21,7 @@ from hwexport.commands.listing import ToolListing
 from hwexport.ir.graph import Array
 from hwexport.report.terminal import cell, layer_table, table
 from hwexport.targets.table import TARGETS
-from hwexport.wording import against, format_scale, format_shape, resource_names, shortened
+from hwexport.wording import against, counted, format_scale, format_shape, resource_names, shortened
 
 _BAR = 20
 
@@ -120,11 +122,15 @@ def verdict(found: VerifyResult) -> Iterator[str]:
             f"First difference: sample {first.sample}, output {first.output!r} at {first.index}: "
             f"expected code {first.expected}, found {first.found} ({first.run})"
         )
+    elif found.training_difference:
+        yield f"MISMATCH: training on {where} differs from the reference in {found.training_difference}"
     elif found.altered:
         yield f"MISMATCH: the data files were changed, though {count} samples did not show it"
     else:
         stalls = "" if found.ii_cycles is None else ", at full rate and under stalls"
         yield f"Bit-exact: {count} samples equal the reference on {where}{stalls}"
+        if found.training_steps:
+            yield f"So do the losses and the weights of {counted(found.training_steps, 'training step')}"
     yield from (f"First difference in {note}" for note in found.altered)
     if found.instructions is not None:
         yield (
@@ -138,6 +144,31 @@ def verdict(found: VerifyResult) -> Iterator[str]:
         yield f"External memory: {moved} for each sample"
     if found.checks:
         yield f"No complaint from: {', '.join(found.checks)}"
+
+
+def epoch(found: EpochScore) -> str:
+    figures = {
+        "loss": cell(found.loss, ".4g"),
+        "held-out loss": cell(found.held_out_loss, ".4g"),
+        "held-out accuracy": cell(found.held_out_accuracy, ".1%"),
+    }
+    title = f"Epoch {found.epoch}" if found.epoch else "At first"
+    cells = (f"{name} {text:9}" for name, text in figures.items() if text)
+    return f"{title:10} {' '.join(cells)}".rstrip() if any(figures.values()) else ""
+
+
+def trained(found: TrainResult, with_epochs: bool = True) -> Iterator[str]:
+    if with_epochs:
+        yield from filter(None, map(epoch, found.epochs))
+    if found.steps:
+        yield (
+            f"{counted(found.steps, 'step')} on {found.engine}: {counted(found.samples, 'sample')}, "
+            f"{found.held_out_samples:,} more held out, batches of {found.batch}, rate {found.rate:g}"
+        )
+        yield f"{counted(found.saturated, 'number')} saturated"
+    yield f"Wrote {found.output}, with {TRAINED_ONNX} and {TRAINED_CHECKPOINT}"
+    yield from found.notes
+    yield f"Report: {Path(found.output, REPORT)}"
 
 
 def outputs(arrays: Mapping[str, Array], path: Path) -> Iterator[str]:

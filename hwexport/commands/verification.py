@@ -1,7 +1,8 @@
 """`verify`: compares what an export's files compute with the reference, bit for bit."""
 
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
+from dataclasses import replace
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from hwexport.bundle.folder import MODEL, Export
 from hwexport.bundle.manifest import digest
 from hwexport.bundle.results import Difference, RecordedResults, VerifyResult
+from hwexport.commands.learning import rate_code
 from hwexport.commands.recording import record
 from hwexport.commands.session import choose_engine
 from hwexport.errors import InputError
@@ -17,8 +19,14 @@ from hwexport.io.feeding import Feeder
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.ir.stimuli import stimuli
+from hwexport.ir.training import Training
+from hwexport.progress import working
 from hwexport.targets.base import REFERENCE, ReferenceRunner
 from hwexport.targets.table import AnyTarget, open_export
+from hwexport.targets.training.trainer import ReferenceTrainer, Trainer
+
+_BATCHES = 2, 3
+"""The samples in each step of training that is verified."""
 
 
 def _compare(
@@ -45,6 +53,26 @@ def _compare(
                 )
                 differences.append(difference)
     return int(wrong.sum()), min(differences, key=lambda x: x.sample, default=None)
+
+
+def _training_difference(training: Training, trainer: Trainer) -> str | None:
+    """Takes the same steps on the engine and on the reference, and names what differs first."""
+    reference = ReferenceTrainer(training)
+    inputs = stimuli(replace(training.step.model, inputs=training.step.inputs), sum(_BATCHES))
+    starts = np.cumsum([0, *_BATCHES])
+    for start, stop in pairwise(starts):
+        batch = [x[start:stop] for x in inputs[: len(training.step.inputs)]]
+        found, expected = (
+            {
+                **dict(zip(("the loss", "the count of saturations"), x.accumulate(batch))),
+                "the update's count of saturations": x.update(rate_code(training, None)),
+                **{f"the variable {name!r}": codes for name, codes in x.variables().items()},
+            }
+            for x in (trainer, reference)
+        )
+        for name in (name for name in expected if not np.array_equal(found[name], expected[name])):
+            return name
+    return None
 
 
 def _first_change(name: str, expected: bytes, found: bytes) -> str | None:
@@ -110,5 +138,11 @@ def verify(
         next_command=target.command_after_verify(export, engine),
         **observed.measurements.model_dump(exclude_unset=True),
     )
+    if model.training:
+        with target.open(export, engine, device) as runner, working("Verifying training"):
+            assert runner.trainer
+            result.training_difference = _training_difference(model.training, runner.trainer)
+        result.training_steps = len(_BATCHES)
+        result.passed &= not result.training_difference
     record(target, export, RecordedResults(verify=result))
     return result

@@ -19,7 +19,7 @@ from hwexport.ir.model import Port
 from hwexport.ir.npy import DAMAGE, read_member
 
 _PATHS = str, os.PathLike
-_TEXT_SUFFIXES = ".csv", ".tsv", ".txt"
+TEXT_SUFFIXES = ".csv", ".tsv", ".txt"
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _read(path: Path, ports: Sequence[Port], optional: Sequence[Port]) -> Array 
     try:
         if path.is_dir():
             return _read_test_sets(path, ports)
-        if path.suffix.lower() in _TEXT_SUFFIXES:
+        if path.suffix.lower() in TEXT_SUFFIXES:
             return _read_table(path, _only(ports, str(path)))
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):

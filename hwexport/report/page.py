@@ -11,6 +11,7 @@ from hwexport.bundle.manifest import F, Manifest
 from hwexport.bundle.results import RecordedResults
 from hwexport.ir.model import Model
 from hwexport.report import dataflow, tables
+from hwexport.report.curve import loss_curve, training_card
 from hwexport.report.section import LayerCosts, TargetSection
 from hwexport.report.verdict import accuracy_card, bits_card
 from hwexport.wording import shortened
@@ -55,11 +56,17 @@ def render(
     boxes = dataflow.boxes_of(model)
     every = [*section.tables, tables.errors(model.error_report), tables.ports(manifest)]
     links, room = dataflow.links_of(boxes)
+    cards = [accuracy_card(model.error_report), *section.cards, bits_card(results.verify)]
+    if results.train:
+        cards.insert(0, training_card(results.train))
+        warnings = [*results.train.warnings, *warnings]
     text = template("page.html").render(
         title=section.title,
         version=version("hwexport"),
         options=manifest.options,
-        cards=[accuracy_card(model.error_report), *section.cards, bits_card(results.verify)],
+        cards=cards,
+        trained=results.train,
+        curve=loss_curve(results.train),
         warnings=warnings,
         boxes=boxes,
         links=links,

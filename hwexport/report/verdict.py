@@ -16,6 +16,8 @@ def bits_card(found: VerifyResult | None) -> Card:
         note = f"{counted(found.samples, 'sample')} matched the reference on {where}."
         return Card("Bits", "Bit-exact", [note], "good")
     wrong = f"{found.mismatches:,} of {counted(found.samples, 'sample')} were wrong on {where}."
+    if found.training_difference:
+        wrong += f" Training differs in {found.training_difference}."
     return Card("Bits", "Mismatch", [wrong, *found.altered], "bad")
 
 

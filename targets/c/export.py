@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hwexport.bundle.checkpoint import checkpoint_bytes
 from hwexport.bundle.manifest import JsonObject
 from hwexport.ir.cost import macs
 from hwexport.ir.factors import ceil_div
@@ -164,7 +165,8 @@ def export_c(model: Model, cpu: Cpu, name: str) -> Exported[CFigures]:
         weights_bytes=len(weights),
         arena_bytes=arena_bytes,
         steps=_step_figures(steps),
-        training=training.figures if training else None,
+        training_offsets=training.offsets if training else None,
+        checkpoint_bytes=checkpoint_bytes(model.training) if model.training else None,
     )
     packings: list[JsonObject] = [{"offset_bytes": x.offset, "type": x.code_type} for x in ports]
     return Exported(files, figures, packings, filled("guide.md", **values))

@@ -17,11 +17,11 @@ class StepFigures(BaseModel):
     macs: Figure
 
 
-class CTrainingFigures(BaseModel):
+class TrainingOffsets(BaseModel):
+    """In bytes, from the start of the arena."""
+
     variables: list[Figure]
     step_ports: list[Figure]
-    """Both are offsets in the arena."""
-    checkpoint_bytes: Figure
 
 
 class CFigures(Figures):
@@ -32,7 +32,8 @@ class CFigures(Figures):
     weights_bytes: Figure
     arena_bytes: Figure
     steps: list[StepFigures]
-    training: CTrainingFigures | None = None
+    training_offsets: TrainingOffsets | None = None
+    checkpoint_bytes: Figure | None = None
 
 
 def step_table(figures: CFigures) -> list[KernelTime]:

@@ -121,8 +121,8 @@ class CTarget(Target[COptions, CFigures]):
             f"Flash: {figures.weights_bytes:,} bytes of constants, and the code. "
             f"RAM: an arena of {figures.arena_bytes:,} bytes, with the ports"
         )
-        if figures.training:
-            yield f"The arena serves training too. A checkpoint takes {figures.training.checkpoint_bytes:,} bytes"
+        if figures.checkpoint_bytes:
+            yield f"The arena serves training too. A checkpoint takes {figures.checkpoint_bytes:,} bytes"
         yield f"Header: src/{stem(figures.name)}.h"
 
     def report(

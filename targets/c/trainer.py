@@ -33,7 +33,7 @@ def _size(place: _Place) -> int:
 def _places(export: Export[CFigures]) -> tuple[list[_Place], dict[str, _Place]]:
     """Those of the step's ports, and those of the variables."""
     training = export.model.training
-    figures = export.manifest.design.training
+    figures = export.manifest.design.training_offsets
     assert training
     step = training.step
     graph = step.model.graph

@@ -14,7 +14,7 @@ from hwexport.ir.model import Model
 from hwexport.ir.names import identifier
 from hwexport.ir.training import Phase, Training
 from hwexport.kernels.phases import PhaseGraph
-from hwexport.targets.c.figures import CTrainingFigures
+from hwexport.targets.c.figures import TrainingOffsets
 from hwexport.targets.c.memory import ArenaPlan, alignment, plan_arena
 from hwexport.targets.c.ports import PortCode
 from hwexport.targets.c.program import CompiledGraph, Library, statements
@@ -132,10 +132,9 @@ class TrainingCode:
         return [(identifier(x.label), statements(x, placed.plan)) for x in placed.graph.steps]
 
     @property
-    def figures(self) -> CTrainingFigures:
+    def offsets(self) -> TrainingOffsets:
         step = self._step
-        return CTrainingFigures(
+        return TrainingOffsets(
             variables=list(self._offsets.values()),
             step_ports=[step.plan.offsets[x] for x in (*step.graph.inputs, *step.graph.outputs)],
-            checkpoint_bytes=checkpoint_bytes(self._training),
         )

@@ -1,0 +1,220 @@
+"""`train`: runs epochs on an export's own target, and writes the export with the new weights."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hwexport.bundle.checkpoint import dump_checkpoint, read_checkpoint
+from hwexport.bundle.folder import REPORT, TRAINED_CHECKPOINT, TRAINED_ONNX, earlier_files, write_folder
+from hwexport.bundle.results import EpochScore, RecordedResults, TrainResult
+from hwexport.commands.assembly import assemble, report_page
+from hwexport.commands.learning import (
+    Learner,
+    chance_loss,
+    gentler_rate,
+    labelled_codes,
+    loss_port,
+    rate_code,
+    training_in,
+)
+from hwexport.commands.loading import is_hwx, log_warnings
+from hwexport.commands.session import Runnable
+from hwexport.errors import InputError, TargetError
+from hwexport.ir.graph import Array
+from hwexport.ir.model import Model
+from hwexport.ir.training import with_variables
+from hwexport.progress import working
+from hwexport.targets.base import Runner
+from hwexport.targets.table import open_export
+
+_CURVE_POINTS = 200
+_START_SAMPLES = 256
+"""The loss before training is measured on so many of the training samples."""
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    """The options of `train`."""
+
+    data: Any
+    labels: Any
+    epochs: int
+    batch: int
+    rate: float | None
+    held_out: float
+    held_out_data: Any
+    held_out_labels: Any
+    seed: int
+    checkpoint: Path | None
+    on: str | None
+    device: str | None
+
+
+def _check(path: Path, output: Path, request: TrainRequest) -> None:
+    if is_hwx(path) and not path.is_dir():
+        raise InputError(f"{path} is no export. Make one with `hwexport c` or `hwexport spirv`.")
+    if output.resolve().is_relative_to(path.resolve()):
+        raise InputError(f"Training never changes {path}, so -o must name a folder outside it.")
+    for name, number, least in ("epochs", request.epochs, 0), ("batch", request.batch, 1):
+        if type(number) is not int or number < least:
+            raise InputError(
+                f"--{name} cannot be {number!r}: it must be a whole number from {least} on."
+            )
+    if not (isinstance(request.held_out, int | float) and 0 <= request.held_out < 1):
+        raise InputError(
+            f"--held-out cannot be {request.held_out!r}: it is a share of the samples, such as 0.1."
+        )
+    if (request.held_out_data is None) != (request.held_out_labels is None):
+        raise InputError("--held-out-input and --held-out-labels go together. Give both.")
+    missing = (request.data is None) + (request.labels is None)
+    if missing == 1 or (missing and not request.checkpoint):
+        raise InputError("Training needs --input and --labels. Give both.")
+
+
+def _pick(samples: Sequence[Array], indices: Array | slice) -> list[Array]:
+    return [x[indices] for x in samples]
+
+
+def _split(runnable: Runnable, request: TrainRequest) -> tuple[list[Array], list[Array]]:
+    """The samples to train on, and those to score. Either list may be empty."""
+
+    def read(data: Any, labels: Any) -> list[Array]:
+        if data is None:
+            return []
+        return labelled_codes(runnable.model, runnable.feeder, data, labels)
+
+    samples = read(request.data, request.labels)
+    held = read(request.held_out_data, request.held_out_labels)
+    count = int(len(samples[0]) * request.held_out) if samples else 0
+    if held or not count:
+        return samples, held
+    order = np.random.default_rng(0).permutation(len(samples[0]))
+    return _pick(samples, np.sort(order[count:])), _pick(samples, order[:count])
+
+
+def _accuracy(model: Model, scores: Array, codes: Array) -> float | None:
+    """The share of right classes, if the output's shape tells which axis has the classes."""
+    assert model.training
+    classes = model.training.classes
+    labels = model.training.step.inputs[-1].restore(codes)
+    if classes == 2 and scores.size == labels.size:
+        port, y = model.output(loss_port(model).name)
+        is_probability = port.real(np.array([y.bounds.min])).min() >= 0
+        return float(np.mean((scores.ravel() > 0.5 * is_probability) == labels.ravel()))
+    if labels.size == len(labels):
+        scores = scores.reshape(*labels.shape, -1)
+    shape = scores.shape
+    axes = [n for n in range(1, len(shape)) if shape[n] == classes]
+    axes = [n for n in axes if shape[:n] + shape[n + 1 :] == labels.shape]
+    return float(np.mean(scores.argmax(axes[0]) == labels)) if len(axes) == 1 else None
+
+
+class _TrainingRun:
+    def __init__(self, runnable: Runnable, runner: Runner, held: Sequence[Array]) -> None:
+        assert runnable.model.training and runner.trainer
+        self._runnable = runnable
+        self._runner = runner
+        self._held = held
+        self.learner = Learner(runnable.model.training, runner.trainer)
+        self.losses: list[float] = []
+        """That of each step."""
+
+    def score(self, epoch: int, loss: float | None) -> EpochScore:
+        found = EpochScore(epoch=epoch, loss=loss, held_out_loss=None, held_out_accuracy=None)
+        if not self._held:
+            return found
+        model = self._runnable.model
+        with working("Scoring"):
+            found.held_out_loss = self.learner.loss(self._held)
+            if self.learner.training.classes:
+                *inputs, labels = self._held
+                outputs = self._runnable.results(self._runner, inputs, raw=False)
+                found.held_out_accuracy = _accuracy(model, outputs[loss_port(model).name], labels)
+        return found
+
+    def epoch(self, title: str, samples: Sequence[Array], order: Array, batch: int, rate: int) -> float:
+        total = 0.0
+        with working(title, len(order)) as advance:
+            for start in range(0, len(order), batch):
+                chosen = order[start : start + batch]
+                self.losses.append(self.learner.step(_pick(samples, chosen), rate))
+                total += self.losses[-1] * len(chosen)
+                advance(len(chosen))
+        return total / len(order)
+
+
+def _curve(losses: Sequence[float]) -> list[float]:
+    parts = np.array_split(losses, min(len(losses), _CURVE_POINTS)) if losses else []
+    return [float(f"{part.mean():.4g}") for part in parts]
+
+
+def _write(path: Path, output: Path, model: Model, result: TrainResult) -> None:
+    from hwexport.training.onnx_file import trained_onnx  # it brings in onnx, which is slow to load
+
+    assert model.training
+    target, export = open_export(path)
+    trained = {
+        TRAINED_ONNX: trained_onnx(model).SerializeToString(),
+        TRAINED_CHECKPOINT: dump_checkpoint(model, model.training.codes),
+    }
+    exported = target.reload(export, model)
+    manifest, files = assemble(target, model, exported, export.manifest.options, trained)
+    results = RecordedResults(train=result.model_copy(update={"output": ""}))
+    files[REPORT] = report_page(target, manifest, model, files.__getitem__, results)
+    edited = filter(target.is_code, export.changed_files())
+    with working("Writing the export"):
+        result.notes = write_folder(output, files)
+    result.notes += (f"{path / name} has your edits, which {output} lacks" for name in edited)
+
+
+def train(
+    path: Path,
+    output: Path,
+    request: TrainRequest,
+    on_epoch: Callable[[EpochScore], None] = lambda score: None,
+) -> TrainResult:
+    _check(path, output, request)
+    runnable = Runnable(path, request.on, request.device, None, request.seed)
+    training = training_in(runnable.model, path)
+    code = rate_code(training, request.rate)
+    rate = training.rate if request.rate is None else float(request.rate)
+    earlier_files(output)  # refuses a folder that is not ours, before the slow work
+    start = read_checkpoint(runnable.model, request.checkpoint) if request.checkpoint else None
+    samples, held = _split(runnable, request)
+    count = len(samples[0]) if samples else 0
+    random = np.random.default_rng(request.seed)
+    with runnable.open() as runner:
+        run = _TrainingRun(runnable, runner, held)
+        learner = run.learner
+        if start:
+            learner.trainer.restore(start)
+        few = _pick(samples, slice(None, None, math.ceil(count / _START_SAMPLES) or 1))
+        scores = [run.score(0, learner.loss(few) if few else None)]
+        on_epoch(scores[0])
+        for epoch in range(1, request.epochs + 1) if samples else ():
+            title = f"Epoch {epoch} of {request.epochs}"
+            loss = run.epoch(title, samples, random.permutation(count), request.batch, code)
+            scores.append(run.score(epoch, loss))
+            on_epoch(scores[-1])
+        codes = learner.trainer.variables()
+    result = TrainResult(
+        output=str(output),
+        engine=runnable.engine.name,
+        loss=training.loss,
+        samples=count,
+        held_out_samples=len(held[0]) if held else 0,
+        batch=request.batch,
+        rate=rate,
+        steps=len(run.losses),
+        epochs=scores,
+        curve=_curve(run.losses),
+        saturated=learner.saturated,
+        warnings=[],
+    )
+    log_warnings(result.warnings)
+    _write(path, output, with_variables(runnable.model, codes), result)
+    return result

@@ -1,0 +1,114 @@
+"""Reads the labels for training, and checks them against the samples and the loss."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hwexport.errors import InputError
+from hwexport.io.samples import TEXT_SUFFIXES
+from hwexport.io.sheets import read_rows
+from hwexport.ir.graph import Array, Value
+from hwexport.ir.model import Port
+from hwexport.ir.npy import DAMAGE
+from hwexport.ir.training import Training
+from hwexport.wording import counted
+
+_USUAL_NAMES = "labels", "label", "y", "targets", "target"
+
+
+def _chosen(arrays: Mapping[str, Any], names: list[str], source: str) -> Any:
+    only = list(arrays) if len(arrays) == 1 else []
+    for name in (name for name in (*names, *only) if name in arrays):
+        return arrays[name]
+    raise InputError(f"{source} needs an array named {names[0]!r}, and has {list(arrays)}.")
+
+
+def _read(path: Path, port: Port, names: list[str]) -> Any:
+    if path.suffix.lower() in TEXT_SUFFIXES:
+        rows = read_rows(path, port.name, math.prod(port.shape))
+        return np.array(rows, np.float64).reshape(-1, *port.shape)
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            return _chosen(loaded, names, str(path))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+    except DAMAGE:
+        raise InputError(
+            f"{path} is damaged, or holds no array of numbers. Give an .npy, .npz or .csv file."
+        ) from None
+
+
+def _shaped(array: Array, port: Port, classes: int, count: int, source: str) -> Array:
+    """Axes of length one do not matter."""
+
+    def long_axes(shape: tuple[int, ...]) -> list[int]:
+        return [n for n in shape if n != 1]
+
+    sample = long_axes(port.shape)
+    fits = long_axes(array.shape[1:]) == sample
+    if (fits and array.shape[:1] == (count,)) or (count == 1 and long_axes(array.shape) == sample):
+        return array.reshape(count, *port.shape)
+    if classes and array.size == count * classes * math.prod(sample) and classes in array.shape[not fits :]:
+        if not fits or count == 1:
+            raise InputError(
+                f"{source} has shape {array.shape}, which looks one-hot. Give class numbers, as "
+                "numpy.argmax makes them."
+            )
+    if fits:
+        raise InputError(
+            f"{source} has labels for {counted(len(np.atleast_1d(array)), 'sample')}, and the input "
+            f"has {count:,}. Give them for each sample, in the same order."
+        )
+    wanted = ", ".join(["samples", *map(str, sample)])
+    raise InputError(f"{source} needs shape ({wanted}), and has {array.shape}.")
+
+
+def _check_range(array: Array, port: Port, x: Value, classes: int, source: str) -> None:
+    ends = np.array([x.bounds.min, x.bounds.max])
+    lo, hi = port.real(ends + np.array([-0.5, 0.5]))
+    is_valid = (lo < array) & (array < hi)
+    if classes:
+        is_valid &= array == np.rint(array)
+    if is_valid.all():
+        return
+    at = tuple(np.argwhere(~is_valid)[0])
+    found = f"sample {at[0]} has {array[at]:g}"
+    if classes:
+        hint = " Classes count from 0." * bool(array.min() == 1 and array.max() == classes)
+        raise InputError(f"{source} needs class numbers from 0 to {classes - 1}, and {found}.{hint}")
+    lo, hi = port.real(ends)
+    raise InputError(
+        f"{source} needs values from {lo:.4g} to {hi:.4g}, which is what the model's output can "
+        f"reach, and {found}. Scale the labels like that output."
+    )
+
+
+def label_codes(given: Any, training: Training, output: str, count: int) -> Array:
+    """The codes for `count` samples, from a path, an array or a mapping that holds one."""
+    port, x = training.step.model.input(training.step.inputs[-1].name)
+    names = [port.name, output, *_USUAL_NAMES]
+    source = "The array of labels"
+    if isinstance(given, str | os.PathLike):
+        source = str(given)
+        given = _read(Path(given), port, names)
+    elif isinstance(given, Mapping):
+        given = _chosen(given, names, "The mapping of labels")
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise InputError(f"{source} has rows that differ in shape.") from None
+    if array.dtype.kind not in "fiub":
+        raise InputError(f"{source} needs numbers, and has {array.dtype.name}.")
+    array = _shaped(array, port, training.classes, count, source).astype(np.float64)
+    if not training.classes:  # as C has them
+        with np.errstate(over="ignore"):
+            array = array.astype(np.float32).astype(np.float64)
+    _check_range(array, port, x, training.classes, source)
+    return port.encode(port.arrange(array, x), x).astype(x.bounds.dtype)
