@@ -117,6 +117,15 @@ def working(label: str, total: int | None = None) -> Iterator[Callable[[int], No
 
 
 @contextmanager
+def hidden() -> Iterator[None]:
+    token = IS_HIDDEN.set(True)
+    try:
+        yield
+    finally:
+        IS_HIDDEN.reset(token)
+
+
+@contextmanager
 def phases(tool: str) -> Iterator[Callable[[str], None]]:
     """For a tool that runs for minutes. Yields a function that prints a line for a phase."""
     with working(tool):

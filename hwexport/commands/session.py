@@ -13,7 +13,7 @@ from hwexport import progress
 from hwexport.bundle.checkpoint import read_checkpoint, write_checkpoint
 from hwexport.bundle.folder import read_hwx
 from hwexport.commands.learning import Learner, labelled_codes, rate_code, training_in
-from hwexport.commands.loading import is_hwx
+from hwexport.commands.loading import is_hwx, log_warnings
 from hwexport.errors import InputError
 from hwexport.io.feeding import Feeder
 from hwexport.ir.codecs import PortDecoder
@@ -182,9 +182,7 @@ class Session:
 
     def _learning(self, runnable: Runnable, runner: Runner) -> Learner:
         if not self._learner:
-            training = training_in(runnable.model, runnable.path)
-            assert runner.trainer
-            self._learner = Learner(training, runner.trainer)
+            self._learner = Learner(training_in(runnable.model, runnable.path), runner)
         if self._was_cut_short:
             self._recover(runnable, runner)
         return self._learner
@@ -196,8 +194,14 @@ class Session:
         code = rate_code(learner.training, rate)
         batch = labelled_codes(runnable.model, runnable.feeder, data, labels)
         self._was_cut_short = True
+        had_diverged = learner.watch.is_certain
+        had_saturated = learner.saturated
         loss = learner.step(batch, code)
         self._was_cut_short = False
+        if learner.saturated and not had_saturated:
+            log_warnings([learner.saturation()])
+        if learner.watch.is_certain and not had_diverged:
+            log_warnings([learner.divergence(rate)])
         return loss
 
     @property
@@ -218,7 +222,7 @@ class Session:
         self._in_turn(self._restore, Path(path))
 
     def _restore(self, runnable: Runnable, runner: Runner, path: Path) -> None:
-        self._learning(runnable, runner).trainer.restore(read_checkpoint(runnable.model, path))
+        self._learning(runnable, runner).restore(read_checkpoint(runnable.model, path))
 
     def _recover(self, runnable: Runnable, runner: Runner) -> None:
         if runnable.model.states:

@@ -1,7 +1,7 @@
 """`train`: runs epochs on an export's own target, and writes the export with the new weights."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,18 @@ from typing import Any
 import numpy as np
 
 from hwexport.bundle.checkpoint import dump_checkpoint, read_checkpoint
-from hwexport.bundle.folder import REPORT, TRAINED_CHECKPOINT, TRAINED_ONNX, earlier_files, write_folder
+from hwexport.bundle.folder import (
+    REPORT,
+    TRAINED_CHECKPOINT,
+    TRAINED_ONNX,
+    earlier_files,
+    write_folder,
+)
 from hwexport.bundle.results import EpochScore, RecordedResults, TrainResult
 from hwexport.commands.assembly import assemble, report_page
+from hwexport.commands.divergence import WINDOW, gentler_rate
 from hwexport.commands.learning import (
     Learner,
-    chance_loss,
-    gentler_rate,
     labelled_codes,
     loss_port,
     rate_code,
@@ -32,6 +37,8 @@ from hwexport.targets.base import Runner
 from hwexport.targets.table import open_export
 
 _CURVE_POINTS = 200
+_WORSE = 1.25
+_LEAST_WINDOW = 32
 _START_SAMPLES = 256
 """The loss before training is measured on so many of the training samples."""
 
@@ -114,12 +121,14 @@ def _accuracy(model: Model, scores: Array, codes: Array) -> float | None:
 
 
 class _TrainingRun:
-    def __init__(self, runnable: Runnable, runner: Runner, held: Sequence[Array]) -> None:
-        assert runnable.model.training and runner.trainer
+    def __init__(
+        self, runnable: Runnable, runner: Runner, held: Sequence[Array], window: int
+    ) -> None:
+        assert runnable.model.training
         self._runnable = runnable
         self._runner = runner
         self._held = held
-        self.learner = Learner(runnable.model.training, runner.trainer)
+        self.learner = Learner(runnable.model.training, runner, window)
         self.losses: list[float] = []
         """That of each step."""
 
@@ -136,15 +145,31 @@ class _TrainingRun:
                 found.held_out_accuracy = _accuracy(model, outputs[loss_port(model).name], labels)
         return found
 
-    def epoch(self, title: str, samples: Sequence[Array], order: Array, batch: int, rate: int) -> float:
-        total = 0.0
-        with working(title, len(order)) as advance:
-            for start in range(0, len(order), batch):
-                chosen = order[start : start + batch]
-                self.losses.append(self.learner.step(_pick(samples, chosen), rate))
-                total += self.losses[-1] * len(chosen)
-                advance(len(chosen))
-        return total / len(order)
+    def epoch(
+        self, title: str, batches: Sequence[Array], samples: Sequence[Array], rate: float
+    ) -> float:
+        """`batches` has the indices of each batch's samples. Returns their mean loss."""
+        learner = self.learner
+        code = rate_code(learner.training, rate)
+        with working(title, len(batches)) as advance:
+            for chosen in batches:
+                self.losses.append(learner.step(_pick(samples, chosen), code))
+                if learner.watch.is_certain:
+                    raise TargetError(learner.divergence(rate))
+                advance(1)
+        return float(np.average(self.losses[-len(batches) :], weights=list(map(len, batches))))
+
+
+def _warnings(learner: Learner, scores: Sequence[EpochScore], rate: float) -> Iterator[str]:
+    if learner.saturated:
+        yield learner.saturation()
+    first = scores[0].held_out_loss
+    last = scores[-1].held_out_loss
+    if first is not None and last is not None and last > _WORSE * first:
+        yield (
+            f"The held-out loss rose from {first:.3g} to {last:.3g}. Try fewer --epochs, or "
+            f"--rate {gentler_rate(learner.training, rate):g}."
+        )
 
 
 def _curve(losses: Sequence[float]) -> list[float]:
@@ -180,7 +205,7 @@ def train(
     _check(path, output, request)
     runnable = Runnable(path, request.on, request.device, None, request.seed)
     training = training_in(runnable.model, path)
-    code = rate_code(training, request.rate)
+    rate_code(training, request.rate)  # refuses one that is out of range
     rate = training.rate if request.rate is None else float(request.rate)
     earlier_files(output)  # refuses a folder that is not ours, before the slow work
     start = read_checkpoint(runnable.model, request.checkpoint) if request.checkpoint else None
@@ -188,18 +213,24 @@ def train(
     count = len(samples[0]) if samples else 0
     random = np.random.default_rng(request.seed)
     with runnable.open() as runner:
-        run = _TrainingRun(runnable, runner, held)
+        run = _TrainingRun(runnable, runner, held, min(WINDOW, max(count, _LEAST_WINDOW)))
         learner = run.learner
         if start:
-            learner.trainer.restore(start)
+            learner.restore(start)
         few = _pick(samples, slice(None, None, math.ceil(count / _START_SAMPLES) or 1))
         scores = [run.score(0, learner.loss(few) if few else None)]
+        if few:
+            learner.watch.start(few, scores[0].loss)
         on_epoch(scores[0])
         for epoch in range(1, request.epochs + 1) if samples else ():
-            title = f"Epoch {epoch} of {request.epochs}"
-            loss = run.epoch(title, samples, random.permutation(count), request.batch, code)
+            batches = np.split(
+                random.permutation(count), range(request.batch, count, request.batch)
+            )
+            loss = run.epoch(f"Epoch {epoch} of {request.epochs}", batches, samples, rate)
             scores.append(run.score(epoch, loss))
             on_epoch(scores[-1])
+        if learner.watch.symptom:
+            raise TargetError(learner.divergence(rate))
         codes = learner.trainer.variables()
     result = TrainResult(
         output=str(output),
@@ -213,7 +244,7 @@ def train(
         epochs=scores,
         curve=_curve(run.losses),
         saturated=learner.saturated,
-        warnings=[],
+        warnings=list(_warnings(learner, scores, rate)),
     )
     log_warnings(result.warnings)
     _write(path, output, with_variables(runnable.model, codes), result)

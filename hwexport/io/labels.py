@@ -55,7 +55,11 @@ def _shaped(array: Array, port: Port, classes: int, count: int, source: str) -> 
     fits = long_axes(array.shape[1:]) == sample
     if (fits and array.shape[:1] == (count,)) or (count == 1 and long_axes(array.shape) == sample):
         return array.reshape(count, *port.shape)
-    if classes and array.size == count * classes * math.prod(sample) and classes in array.shape[not fits :]:
+    if (
+        classes
+        and array.size == count * classes * math.prod(sample)
+        and classes in array.shape[not fits :]
+    ):
         if not fits or count == 1:
             raise InputError(
                 f"{source} has shape {array.shape}, which looks one-hot. Give class numbers, as "
@@ -82,7 +86,9 @@ def _check_range(array: Array, port: Port, x: Value, classes: int, source: str) 
     found = f"sample {at[0]} has {array[at]:g}"
     if classes:
         hint = " Classes count from 0." * bool(array.min() == 1 and array.max() == classes)
-        raise InputError(f"{source} needs class numbers from 0 to {classes - 1}, and {found}.{hint}")
+        raise InputError(
+            f"{source} needs class numbers from 0 to {classes - 1}, and {found}.{hint}"
+        )
     lo, hi = port.real(ends)
     raise InputError(
         f"{source} needs values from {lo:.4g} to {hi:.4g}, which is what the model's output can "

@@ -159,7 +159,10 @@ def _encode_training(training: Training, members: dict[str, bytes]) -> dict[str,
             {"name": x.name, "lo": x.lo, "hi": x.hi, "codes": _encode(x.codes, members)}
             for x in training.variables
         ],
-        "weights": [{"port": x.port.as_dict(), "variable": x.variable, "rate_factor": x.rate_factor} for x in training.weights],
+        "weights": [
+            {"port": x.port.as_dict(), "variable": x.variable, "rate_factor": x.rate_factor}
+            for x in training.weights
+        ],
         "loss": training.loss,
         "classes": training.classes,
         "rate": training.rate,
@@ -177,7 +180,10 @@ def _decode_training(entry: dict[str, Any], archive: zipfile.ZipFile) -> Trainin
             )
             for x in entry["variables"]
         ),
-        tuple(TrainedTensor(_decode_port(x["port"]), str(x["variable"]), float(x["rate_factor"])) for x in entry["weights"]),
+        tuple(
+            TrainedTensor(_decode_port(x["port"]), str(x["variable"]), float(x["rate_factor"]))
+            for x in entry["weights"]
+        ),
         _decode(entry["loss"], Loss, archive),
         index(entry["classes"]),
         float(entry["rate"]),

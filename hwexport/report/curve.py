@@ -48,7 +48,9 @@ def loss_curve(result: TrainResult | None) -> LossCurve | None:
         points.append((across(x.epoch / last), up.place(max(loss, floor)), tooltip))
     steps = (lead * 10**power for power in range(19) for lead in (1, 2, 5))
     step = next(n for n in steps if last <= n * _MAX_TICKS)
-    return LossCurve(up, training, points, [(across(n / last), n) for n in range(0, last + 1, step)])
+    return LossCurve(
+        up, training, points, [(across(n / last), n) for n in range(0, last + 1, step)]
+    )
 
 
 def training_card(result: TrainResult) -> Card:

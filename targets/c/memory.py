@@ -64,7 +64,11 @@ def plan_arena(
         if isinstance(step, FunctionCall):
             results = (x.value for x in step.tensors if x.is_written)
             for y, x in itertools.product(results, step.leads):
-                if {x, y} <= lives.keys() and x in step.values and lives[y][0] == index == lives[x][1]:
+                if (
+                    {x, y} <= lives.keys()
+                    and x in step.values
+                    and lives[y][0] == index == lives[x][1]
+                ):
                     leads[y, x] = ceil_div(step.leads[x], unit) * unit
 
     def first_fit(order: Sequence[Allocated]) -> ArenaPlan:
