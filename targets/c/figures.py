@@ -17,6 +17,13 @@ class StepFigures(BaseModel):
     macs: Figure
 
 
+class TrainingOffsets(BaseModel):
+    """In bytes, from the start of the arena."""
+
+    variables: list[Figure]
+    step_ports: list[Figure]
+
+
 class CFigures(Figures):
     cpu: str
     name: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
@@ -25,6 +32,8 @@ class CFigures(Figures):
     weights_bytes: Figure
     arena_bytes: Figure
     steps: list[StepFigures]
+    training_offsets: TrainingOffsets | None = None
+    checkpoint_bytes: Figure | None = None
 
 
 def step_table(figures: CFigures) -> list[KernelTime]:
