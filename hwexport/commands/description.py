@@ -1,5 +1,6 @@
 """What `inspect`, `quantize` and the export commands say about a model, as typed data."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Self
@@ -15,6 +16,8 @@ from hwexport.ir.graph import Node, Value
 from hwexport.ir.model import Model, Port
 from hwexport.ir.ops.movement import Reshape
 from hwexport.ir.ops.scan import Scan
+from hwexport.ir.training import Training
+from hwexport.kernels.training_costs import activation_bytes, products
 
 
 class PortDescription(PortFormat):
@@ -36,6 +39,45 @@ class StateDescription(BaseModel):
     format: str
 
 
+class TrainedDescription(BaseModel):
+    name: str
+    shape: list[int]
+    rate_factor: float
+
+
+class TrainingDescription(BaseModel):
+    """A step takes one sample. Memory is for any target, with each code in 1, 2, 4 or 8 bytes."""
+
+    loss: str
+    rate: float
+    tensors: list[TrainedDescription]
+    weights: int
+    step_macs: int
+    variable_bytes: int
+    """The weights, their master copies and velocities, and the sums of their gradients."""
+    step_activation_bytes: int
+    inference_activation_bytes: int
+
+    @classmethod
+    def of(cls, training: Training) -> Self:
+        tensors = [
+            TrainedDescription(
+                name=x.port.name, shape=list(x.port.shape), rate_factor=x.rate_factor
+            )
+            for x in training.weights
+        ]
+        return cls(
+            loss=training.loss,
+            rate=training.rate,
+            tensors=tensors,
+            weights=sum(math.prod(x.shape) for x in tensors),
+            step_macs=products(training.step),
+            variable_bytes=sum(x.nbytes for x in training.variables),
+            step_activation_bytes=activation_bytes(training.step),
+            inference_activation_bytes=activation_bytes(training.infer),
+        )
+
+
 def _ports(ports: Sequence[Port], values: Sequence[Value]) -> list[PortDescription]:
     return [PortDescription.of(port, x, format=str(x.bounds)) for port, x in zip(ports, values)]
 
@@ -49,6 +91,7 @@ class ModelDescription(Result):
     inputs: list[PortDescription]
     outputs: list[PortDescription]
     states: list[StateDescription] | None = None
+    training: TrainingDescription | None = None
     macs: int
     weights: int
     bit_operations: int
@@ -75,6 +118,10 @@ class ModelDescription(Result):
             error_report=model.error_report,
             warnings=list(model.warnings),
         )
+        if model.training:
+            found.training = TrainingDescription.of(model.training)
+            found.macs = products(model.training.infer)
+            found.weights += found.training.weights
         if model.states:
             found.states = [
                 StateDescription(name=state.name, elements=x.size, format=str(x.bounds))

@@ -16,7 +16,7 @@ from hwexport.bundle.results import (
     TuneResult,
     VerifyResult,
 )
-from hwexport.commands.description import ModelDescription
+from hwexport.commands.description import ModelDescription, TrainingDescription
 from hwexport.commands.listing import ToolListing
 from hwexport.ir.graph import Array
 from hwexport.report.terminal import cell, layer_table, table
@@ -90,6 +90,22 @@ def _accuracy(found: ModelDescription, brief: bool) -> Iterator[str]:
         yield f"The chosen widths reach {level:.1f} dB, cross-validated on all samples"
 
 
+def _training(found: TrainingDescription, inference_macs: int) -> Iterator[str]:
+    slowed = sum(x.rate_factor < 1 for x in found.tensors)
+    yield (
+        f"Trains {found.weights:,} weights in {len(found.tensors)} tensor(s) for {found.loss}, at "
+        f"a default rate of {found.rate:g}" + f" ({slowed} at a share of it)" * bool(slowed)
+    )
+    rows = [
+        [name, f"{work:,}", f"{size:,}", f"{found.variable_bytes:,}" if is_step else ""]
+        for name, work, size, is_step in (
+            ("inference", inference_macs, found.inference_activation_bytes, False),
+            ("training step", found.step_macs, found.step_activation_bytes, True),
+        )
+    ]
+    yield from table(["one sample", "MACs", "activation bytes", "trained state bytes"], rows, 1)
+
+
 def model(found: ModelDescription) -> Iterator[str]:
     """`inspect` shows every layer, and the other commands only those that matter most."""
     brief = found.nodes is None
@@ -103,6 +119,8 @@ def model(found: ModelDescription) -> Iterator[str]:
         yield ""
     yield from _accuracy(found, brief)
     yield f"{found.macs:,} MACs a sample, {found.weights:,} weights"
+    if found.training:
+        yield from _training(found.training, found.macs)
     if found.manifest:
         yield from TARGETS[found.manifest.target].summary(found.manifest, brief)
     yield from (f"Wrote {path}" for path in (found.config, found.output) if path)

@@ -104,7 +104,7 @@ def _must_be_stored(graph: Graph) -> Iterator[Value]:
 def _gathers_patches(node: Node) -> bool:
     """Whether it reads each of many rows several times, so that inline work would be repeated."""
     op = node.op
-    if not isinstance(op, Take) or op.axis == len(node.output.shape) - 1:
+    if not isinstance(op, Take):
         return False
     rows = node.inputs[0].shape[op.axis]
     overlaps = bool((op.indices[1:] < op.indices[:-1]).any())

@@ -173,8 +173,8 @@ def _take(op: Take, p: Backward) -> Gradients:
     length = used = p.x.shape[op.axis]
     node = producers.get(p.x.value)
     if node and isinstance(node.op, Concat) and node.op.axis == op.axis:
-        if constant_of(producers.get(node.inputs[-1])) is not None:
-            used -= node.inputs[-1].shape[op.axis]
+        last = node.inputs[-1]
+        used -= 0 if constant_of(producers.get(last)) is None else last.shape[op.axis]
     rest = p.g.like(np.zeros(resized(p.x.shape, op.axis, length - used)))
     return [concat([scatter(p.g, op.axis, op.indices, used), rest], op.axis)]
 

@@ -18,7 +18,7 @@ from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration.statistics import Calibration, Statistics
 from hwexport.quantizer.formats.chooser import FormatChooser
-from hwexport.quantizer.formats.layers import find_layers, is_add
+from hwexport.quantizer.formats.layers import find_layers, is_add, mask_entries
 from hwexport.quantizer.formats.need import Need
 from hwexport.quantizer.formats.outputs import OutputRequirements
 from hwexport.quantizer.number_format import Format
@@ -57,11 +57,22 @@ class HeadroomChooser(FormatChooser):
         lo = float(stats.lo.min())
         hi = float(stats.hi.max())
         room = self.headroom(x)
+        if x in self.layers.masked and mask_entries(stats.rows).any():  # a mask does not grow
+            ordinary = np.abs(stats.rows[~mask_entries(stats.rows)]).max()
+            return replace(stats, hi=np.full_like(stats.hi, max(room * ordinary, hi)))
         peak = max(room * max(-lo, hi), self.least_ranges.get(x, 0)) or 1
         least, greatest = _limits(self.graph, x)
         lo = max(-peak if lo < 0 else lo / room**2, least)
         hi = min(peak, greatest)
         return replace(stats, lo=np.full_like(stats.lo, lo), hi=np.full_like(stats.hi, hi))
+
+    def for_body(self, scan: Node) -> FormatChooser:
+        """The tensors in a loop that moves have 16 bits, with the headroom of that width."""
+        if scan.outputs[0] not in self.moving:
+            return super().for_body(scan)
+        weight_bits = self.settings.weight_bits or self.settings.bits
+        wide = replace(self.settings, bits=WIDE, weight_bits=weight_bits)
+        return FormatChooser.for_body(replace(self, settings=wide), scan)
 
     def nominal_bits(self, x: Value, need: Need | None = None) -> int:
         return self.widths.get(x) or super().nominal_bits(x, need)
@@ -161,7 +172,7 @@ def step_chooser(step: StepGraph, calibration: Calibration, settings: Settings) 
     if step.classes:
         ranges[step.scores] = _LOGIT_RANGE
     else:
-        widths |= dict.fromkeys((step.scores, step.labels), _SCORE_BITS)
+        widths |= dict.fromkeys((step.scores, step.labels, step.error), _SCORE_BITS)
     own = Calibration(forward.graph, calibration.samples[:-2], calibration.from_user)
     return HeadroomChooser(
         calibration,

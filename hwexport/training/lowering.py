@@ -5,12 +5,13 @@ backward pass, and its gradients are shifted back as they are summed: dynamic lo
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hwexport.ir.bounds import Bounds, IRError
-from hwexport.ir.graph import Builder, Value
+from hwexport.ir.graph import Builder, Node, Value
 from hwexport.ir.model import Port
 from hwexport.ir.ops.floating import Clip
 from hwexport.ir.ops.movement import expand, reshape, resized
@@ -37,7 +38,7 @@ from hwexport.training.formats import HeadroomChooser
 MAX_SUM = 1 << 29
 """The limit of a batch's summed gradient. A sample's gradient can be added to it in one word."""
 _PEAK_BITS = 17
-"""The bits that a sample's largest calibrated gradient has in that sum. The rest is for the batch."""
+"""The bits of a sample's largest calibrated gradient in that sum. The rest is for the batch."""
 _ERROR_BITS = 24
 _PORT_BITS = 32
 
@@ -162,6 +163,20 @@ class _StepLowering:
         }
         return list(found.items())
 
+    def _lower_nodes(self, nodes: Sequence[Node]) -> None:
+        context = self.context
+        with working("Quantizing", len(nodes)) as advance:
+            for node in nodes:
+                if node.op.has(Trait.LOOP):
+                    lower_scan(context, self.scans, node)
+                else:
+                    lower_node(context, node)
+                y = node.outputs[0]
+                is_clamp = isinstance(node.op, Clip) and y in self.chooser.moving
+                if is_clamp and not context.forms[y].exact:  # its gradient then reads no wide sums
+                    context.forms[y] = context.term(y, context.needs.finest[y]).linear()
+                advance(1)
+
     def run(self) -> LoweredStep:
         context = self.context
         step = self.step
@@ -175,21 +190,10 @@ class _StepLowering:
         ]
         forward = step.part(graph.outputs[: -len(step.weights)], len(inputs)).nodes
         known = set(forward)
-        backward = [node for node in graph.nodes if node not in known]
-        with working("Quantizing", len(graph.nodes)) as advance:
-            for node in (*forward, None, *backward):
-                if node is None:
-                    exponent = self._lower_seed()
-                    continue
-                y = node.outputs[0]
-                if node.op.has(Trait.LOOP):
-                    lower_scan(context, self.scans, node)
-                else:
-                    lower_node(context, node)
-                if isinstance(node.op, Clip) and y in self.chooser.moving:
-                    if not context.forms[y].exact:  # its gradient reads the codes, not wide sums
-                        context.forms[y] = context.term(y, context.needs.finest[y]).linear()
-                advance(1)
+        self._lower_nodes(forward)
+        exponent = self._lower_seed()
+        context.fits_weights = False  # the calibration's seeds have other scales and other labels
+        self._lower_nodes([node for node in graph.nodes if node not in known])
         count = step.output_count
         outputs = list(map(self._output, model.outputs[:count], graph.outputs))
         loss = self._output(Port("loss", "float32", (1,), (0,)), step.loss)

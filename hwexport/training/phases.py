@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hwexport.ir.graph import Array, Builder, Graph, Op, Value, between
+from hwexport.ir.graph import Array, Builder, Graph, Node, Op, Value, between
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model, Port
 from hwexport.ir.names import distinct_name
@@ -31,6 +31,8 @@ from hwexport.training.update import (
 _Ports = Sequence[tuple[Port, Value]]
 _Layout = tuple[Value, tuple[Op, ...]]
 """A tensor of weights, and the movements that are applied to it."""
+_FEW_ROWS = 3
+_LONG_SUM = 16
 _SATURATED = Port("saturated", "int64", (1,), (0,))
 
 
@@ -60,11 +62,17 @@ def _phase(
     return Phase(model, tuple(reads), tuple(writes))
 
 
+def _is_thin(product: Node) -> bool:
+    """Whether it has so few rows that vectors should run along its sums, not across its results."""
+    rows, terms = product.inputs[0].shape[-2:]
+    return rows <= _FEW_ROWS and terms >= _LONG_SUM
+
+
 class _HoistedWeights:
     """Rebuilds a graph so that it reads each layout of its weights from a variable.
 
-    The update then transposes them once for a batch. A product gets them with the channels of its
-    result last, which is what targets read fastest.
+    The update then transposes them once for a batch. A product gets them in the order that
+    targets read fastest.
     """
 
     def __init__(self, graph: Graph, weights: Sequence[Value]) -> None:
@@ -80,10 +88,10 @@ class _HoistedWeights:
             if isinstance(op, Reshape | Transpose) and own[0]:
                 layouts[node.output] = own[0][0], (*own[0][1], op)
                 continue
-            if isinstance(op, MatMul) and op.transposed and own[1]:
+            if isinstance(op, MatMul) and own[1] and op.transposed != _is_thin(node):
                 *batch, rows, columns = range(len(node.output.shape))
                 own[1] = own[1][0], (*own[1][1], Transpose((*batch, columns, rows)))
-                op = MatMul()
+                op = MatMul(not op.transposed)
             operands = [self._read(y) if y else self.new[x] for x, y in zip(node.inputs, own)]
             self.new |= zip(node.outputs, builder.add_all(op, *operands))
 

@@ -168,9 +168,8 @@ def _candidates(index: _WeightIndex, order: Sequence[onnx.NodeProto]) -> Iterato
                     names += layers[other]
         elif node.op_type in _CARRIERS and node.input[0] in layers:
             layers[node.output[0]] = layers[node.input[0]]
-        elif node.op_type == "Div" and index.root(node.input[1]) in index.producers:
-            if arrays[1] is None:  # the end of a normalisation that is written out
-                layers[node.output[0]] = ()
+        elif node.op_type == "Div" and arrays[1] is None:  # a normalisation that is written out
+            layers[node.output[0]] = ()
         for slot, role in roles.items():
             array = arrays[slot] if slot < len(arrays) else None
             if array is None or (node.op_type == "Mul" and array.size == 1):

@@ -20,6 +20,7 @@ from hwexport.targets.c.cpus import Cpu
 from hwexport.targets.c.dense import write_convolution
 from hwexport.targets.c.depthwise import DepthwiseKernel
 from hwexport.targets.c.emitter import LaneEmitter
+from hwexport.targets.c.gathers import write_runs
 from hwexport.targets.c.matrices import write_matmul
 from hwexport.targets.c.memory import ArenaPlan, overread
 from hwexport.targets.c.narrowing import narrowed
@@ -56,7 +57,8 @@ def _write_group(emitter: LaneEmitter) -> None:
     if group.matmul:
         write_matmul(emitter)
     elif op is None:
-        write_pointwise(emitter)
+        if not write_runs(emitter):
+            write_pointwise(emitter)
     elif isinstance(op, Conv) and not 1 < op.groups == len(op.weights) == group.source.channels:
         write_convolution(emitter)
     else:

@@ -23,7 +23,7 @@ def _give_up(*_):
 def main(first=0, count=2100, only=None):
     load_cxx_runtime()  # before NumPy, or the validation layer cannot load
     from hwexport.frontend.call import LOWERINGS
-    from tests.hunt import streams
+    from tests.hunt import streams, training
     from tests.hunt.cases import draw
     from tests.hunt.checks import Failure, check
     from tests.hunt.shrink import shrink
@@ -52,6 +52,12 @@ def main(first=0, count=2100, only=None):
                 except Exception as error:
                     outcome.append("failed")
                     note += f"\nstreams.check({seed // streams.EVERY}, ...) raised {error!r}"
+            if seed % training.EVERY == 2:
+                try:
+                    outcome += training.check(seed // training.EVERY, Path(work), only)
+                except Exception as error:
+                    outcome.append("failed")
+                    note += f"\ntraining.check({seed // training.EVERY}, ...) raised {error!r}"
         tally.update(outcome)
         print(*outcome, note)
     print(", ".join(f"{number} {name}" for name, number in tally.items()))

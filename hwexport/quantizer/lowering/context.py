@@ -33,6 +33,8 @@ EXACT_PRECISION = 24
 class LoweringContext:
     snaps_weight_steps = True
     """Whether weights get steps for which the rescale after them needs a short multiplier."""
+    fits_weights = True
+    """Whether rounded weights may be fitted to the user's samples."""
 
     def __init__(
         self,

@@ -92,7 +92,7 @@ def _float_weights(
     energy = np.ones(w.shape)
     unit = None
     can_fit = calibration.from_user and not isinstance(op, ExactConv)  # its inputs were not kept
-    if can_fit and not _small_values_matter(context, end):
+    if can_fit and context.fits_weights and not _small_values_matter(context, end):
         widest = max(bits, x.value.bounds.bits)
         used = calibration.using(node.output, calibration.fit_count)
         codes = patches(op, context.trace(x.value)[used], float(x.zero.flat[0]), widest)

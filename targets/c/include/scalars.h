@@ -36,6 +36,7 @@ HW_INLINE uint32_t hw_load_i32(const uint8_t *p) { uint32_t a; HW_COPY(&a, p, 4)
 HW_INLINE void hw_store_8(uint8_t *p, uint32_t a) { *p = (uint8_t)a; }
 HW_INLINE void hw_store_16(uint8_t *p, uint32_t a) { uint16_t b = (uint16_t)a; HW_COPY(p, &b, 2); }
 HW_INLINE void hw_store_32(uint8_t *p, uint32_t a) { HW_COPY(p, &a, 4); }
+HW_INLINE void hw_copy(uint8_t *to, const uint8_t *from, uint32_t n) { HW_COPY(to, from, n); }
 
 HW_INLINE uint32_t hw_mul(uint32_t a, uint32_t b) { return a * b; }
 HW_INLINE uint32_t hw_mulhi_u(uint32_t a, uint32_t b) { return (uint32_t)((uint64_t)a * b >> 32); }
