@@ -24,8 +24,10 @@ from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array, Value
 from hwexport.ir.interpreter import evaluate
 from hwexport.ir.model import Model
+from hwexport.ir.names import distinct_name
 from hwexport.ir.noise import drawn_noise, noise_codes
 from hwexport.ir.ops.floating import Rounding
+from hwexport.ir.training import LABELS
 from hwexport.passes import BEFORE_GRADIENTS, BEFORE_SAMPLES, PASSES, RELOADABLE_PASSES, optimize
 from hwexport.passes.masks import flag_inputs, policy_masks
 from hwexport.progress import working
@@ -45,7 +47,7 @@ from hwexport.quantizer.settings import WIDE, LayerRule, Settings
 from hwexport.quantizer.widening import quantize_widened
 from hwexport.reference import Reference, optimize_checked, reference_for
 from hwexport.streams import Stream
-from hwexport.training.flow import quantize_trainable
+from hwexport.training.flow import TrainingRequest, quantize_trainable
 
 _CHECK_MACS = 1e10
 """The checks of the float graph run on as many samples as fit in this many MACs."""
@@ -222,12 +224,26 @@ def _check_training(options: ModelOptions) -> None:
             )
 
 
+def _training_request(
+    imported: Model, options: ModelOptions
+) -> tuple[TrainingRequest | None, ModelOptions]:
+    """For `mse`, `--input-range` may name the labels. The options that are returned do not."""
+    if not options.loss:
+        return None, options
+    ranges = dict(options.input_range)
+    name = distinct_name(LABELS, [port.name for port in imported.inputs])
+    labels = ranges.pop(name, None) if options.loss == "mse" else None
+    request = TrainingRequest(options.train, options.loss, labels)
+    return request, options.model_copy(update={"input_range": ranges})
+
+
 def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     if options.train or options.loss:
         _check_training(options)
     if options.reloadable:
         _check_reloadable(options)
     source, imported = _import(path, options)
+    request, options = _training_request(imported, options)
     stream = Stream.of(source, imported, options)
     interface = optimize(stream.model, {}, BEFORE_SAMPLES)  # samples may lack inputs that it drops
     texts = _per_input(options.input_format, interface, "input_format", stream.state_inputs)
@@ -244,10 +260,8 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
         settings = with_widths(settings, choice.rules)
     flags = _flag_names(interface, masks, samples)
     arrays = with_varied_flags(samples.subset(samples.calibrating), flags)
-    if options.loss:
-        lowered = quantize_trainable(
-            source, imported, options.train, options.loss, arrays, samples.from_user, settings
-        )
+    if request:
+        lowered = quantize_trainable(source, imported, request, arrays, samples.from_user, settings)
     else:
         calibration = Calibration(float_model.graph, float_model.arrange(arrays), samples.from_user)
         quantizer = quantize_reloadable if options.reloadable else quantize_widened

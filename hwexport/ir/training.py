@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -13,9 +14,11 @@ from hwexport.ir.graph import Array, Builder, Graph, Value
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model, Port
 from hwexport.ir.ops.pointwise import Constant
-from hwexport.ir.verifier import is_input_range
+from hwexport.ir.verifier import is_input_range, verify_port
 
 Loss = Literal["cross-entropy", "mse"]
+LABELS = "labels"
+"""The name of the labels' port, with underscores after it if an input has that name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +150,15 @@ def verify_training(training: Training) -> None:
     for x in training.variables:
         if not (is_input_range(x.lo, x.hi) and x.lo <= x.codes.min() and x.codes.max() <= x.hi):
             raise IRError(f"variable {x.name!r} lies outside the range that it is proved for")
+    if not 0 < training.rate < math.inf:
+        raise IRError("its learning rate is not a positive number")
+    if training.prediction.output not in (port.name for port in training.infer.outputs):
+        raise IRError("its loss reads none of its outputs")
+    for tensor in training.weights:
+        verify_port(tensor.port, Value(variables[tensor.variable].codes.shape))
+    counts = [(len(x.inputs), len(x.outputs)) for x in (training.step, training.update)]
+    if counts != [(len(training.infer.inputs) + 1, 2), (1, 1)] or training.infer.writes:
+        raise IRError("a phase of its training has the wrong ports")
     for phase in training.phases.values():
         for name, value in phase.read_values.items():
             x = variables[name]

@@ -64,7 +64,7 @@ def _verify_state(state: State, before: Value, after: Value, integer: bool) -> N
         raise IRError(f"state {state.name!r} can leave the range that it is proved for")
 
 
-def _verify_port(port: Port, value: Value) -> None:
+def verify_port(port: Port, value: Value) -> None:
     permutes = sorted(port.axes) == list(range(len(port.shape)))
     if not permutes or math.prod(port.shape) != value.size:
         raise IRError(f"port {port.name!r} does not match its tensor")
@@ -95,7 +95,7 @@ def verify_interface(model: Model, integer: bool) -> None:
         if not ports or not len({port.name for port in ports}) == len(ports) == count:
             raise IRError("every input and output needs one port, with a name of its own")
         for port, value in zip(ports, values):
-            _verify_port(port, value)
+            verify_port(port, value)
     if len({state.name for state in model.states}) != len(model.states):
         raise IRError("every state needs a name of its own")
     before = graph.inputs[len(model.inputs) :]

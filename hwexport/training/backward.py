@@ -18,8 +18,16 @@ from hwexport.ir.ops.floating import Function, Map, Softmax
 from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose, resized
 from hwexport.ir.ops.pointwise import constant_of
 from hwexport.ir.ops.reductions import MatMul
-from hwexport.ir.training import Loss, Prediction
+from hwexport.ir.training import LABELS, Loss, Prediction
 from hwexport.passes import AFTER_GRADIENTS, BEFORE_GRADIENTS, RELOADABLE_PASSES, optimize
+
+
+class UnreachedWeights(Exception):
+    """No gradient reaches the tensors with these names."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(names)
+        self.names = names
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,8 @@ class StepGraph:
     prediction: Prediction
     gain: float
     """The loss's gradient is the error times this."""
+    label_range: tuple[float, float] | None = None
+    """For `mse`, where the user says that the labels lie."""
 
     @property
     def input_count(self) -> int:
@@ -208,7 +218,7 @@ def step_graph(
     port = model.outputs[-1]
     y = graph.outputs[-1]
     scores = Tensor(builder, y, np.dtype(float)).reshape([port.shape[n] for n in port.axes] or [1])
-    name = distinct_name("labels", [x.name for x in model.inputs])
+    name = distinct_name(LABELS, [x.name for x in model.inputs])
     if loss == "mse":
         classes = 0
         labels = Value(scores.shape)
@@ -234,13 +244,9 @@ def step_graph(
         raise InputError(
             f"--train cannot pass node {cause.node.label!r}: {cause}. Train only layers after it."
         ) from None
-    for name, x in trained.items():
-        if x not in found or found[x].is_constant:
-            raise InputError(
-                f"--train cannot train {name!r}, since no gradient reaches it from the output. "
-                "Name fewer layers, or an earlier tensor with --outputs."
-            )
-        results.append(found[x].value)
+    if unreached := [k for k, x in trained.items() if x not in found or found[x].is_constant]:
+        raise UnreachedWeights(unreached)
+    results += (found[x].value for x in trained.values())
     graph = builder.finish((*graph.inputs, labels, seed), (*graph.outputs, *results))
     whole = Model(
         graph,

@@ -1,7 +1,7 @@
 """The steps that `--train` takes in place of the ordinary quantizer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from hwexport.quantizer.formats.outputs import OutputRequirements
 from hwexport.quantizer.lowering.graph import lowered_model
 from hwexport.quantizer.lowering.result import LoweredModel
 from hwexport.quantizer.settings import Settings
-from hwexport.training.backward import StepGraph, loss_output, step_graph
+from hwexport.training.backward import StepGraph, UnreachedWeights, loss_output, step_graph
 from hwexport.training.formats import step_chooser
 from hwexport.training.lowering import LoweredStep, lower_step
 from hwexport.training.phases import training_of
@@ -24,6 +24,13 @@ from hwexport.training.rehearsal import rehearse
 from hwexport.training.selection import TrainedChoice, choose_tensors
 
 _PASS_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class TrainingRequest:
+    patterns: Sequence[str]
+    loss: Loss
+    label_range: tuple[float, float] | None = None
 
 
 def _with_constants(graph: Graph, count: int, arrays: Mapping[Value, Array]) -> Graph:
@@ -66,30 +73,41 @@ def _as_inference(
     )
 
 
+def _differentiated(
+    choice: TrainedChoice, loss: Loss, samples: Mapping[str, Array]
+) -> tuple[TrainedChoice, StepGraph]:
+    opened = choice.with_weight_inputs().imported()
+    count = min(len(next(iter(samples.values()))), _PASS_SAMPLES)
+    few = {port.name: np.zeros((count, *port.shape)) for port in opened.inputs}
+    few |= {name: x[:count] for name, x in samples.items()}
+    few |= {name: np.stack([x.array] * count) for name, x in choice.tensors.items()}
+    try:
+        if unused := choice.tensors.keys() - {port.name for port in opened.inputs}:
+            raise UnreachedWeights(sorted(unused))
+        return choice, step_graph(opened, choice.tensors, loss, few)
+    except UnreachedWeights as unreached:
+        return _differentiated(choice.without(unreached.names), loss, samples)
+
+
 def quantize_trainable(
     source: Source,
     imported: Model,
-    patterns: Sequence[str],
-    loss: Loss,
+    request: TrainingRequest,
     samples: Mapping[str, Array],
     from_user: bool,
     settings: Settings,
 ) -> LoweredModel:
     """`imported` is the float model of `source`, and `samples` are by input name."""
     with working("Differentiating"):
-        choice = choose_tensors(source, patterns, loss_output(imported).name)
-        opened = choice.with_weight_inputs().imported()
-        count = min(len(next(iter(samples.values()))), _PASS_SAMPLES)
-        few = {port.name: np.zeros((count, *port.shape)) for port in opened.inputs}
-        few |= {name: x[:count] for name, x in samples.items()}
-        few |= {name: np.stack([x.array] * count) for name, x in choice.tensors.items()}
-        step = step_graph(opened, choice.tensors, loss, few)
+        choice = choose_tensors(source, request.patterns, loss_output(imported).name)
+        choice, step = _differentiated(choice, request.loss, samples)
+        step = replace(step, label_range=request.label_range)
         ports = zip(step.model.inputs[: step.input_count], step.model.graph.inputs)
         inputs = [port.arrange(samples[port.name], x) for port, x in ports]
         rehearsal = rehearse(step, inputs, choice.tensors)
     calibration = Calibration(step.model.graph, rehearsal.samples, from_user)
     lowered = lower_step(step, step_chooser(step, calibration, settings), rehearsal.error_size)
-    training = training_of(step, lowered, choice, loss, rehearsal)
+    training = training_of(step, lowered, choice, request.loss, rehearsal)
     infer = training.infer
     model = Model(
         training.inference_graph(), infer.inputs, infer.outputs, choice.warnings, training=training

@@ -29,8 +29,9 @@ _MAX_SUM = 0.9 * 2**31
 """The rest of a word is for a bias, and for rounding."""
 _MIN_FACTOR_BITS = 10
 """A sum that is too long for factors of this width gets more than 32 bits."""
-_SCORE_BITS = 22
+_SCORE_BITS = 24
 """An error can be far smaller than the two numbers whose difference it is."""
+_LABEL_HEADROOM = 12
 _LOGIT_RANGE = 64.0
 _LOSS_BITS = 31
 
@@ -157,6 +158,11 @@ def _bias_ranges(step: StepGraph, calibration: Calibration) -> dict[Value, float
     return ranges
 
 
+def _reshaped_from(graph: Graph, x: Value) -> list[Value]:
+    node = graph.producers[x]
+    return [x, *_reshaped_from(graph, node.inputs[0])] if isinstance(node.op, Reshape) else [x]
+
+
 def step_chooser(step: StepGraph, calibration: Calibration, settings: Settings) -> HeadroomChooser:
     graph = step.model.graph
     moving = set(graph.inputs[step.input_count :])
@@ -170,9 +176,14 @@ def step_chooser(step: StepGraph, calibration: Calibration, settings: Settings) 
     widths[step.loss] = _LOSS_BITS
     ranges = _bias_ranges(step, calibration)
     if step.classes:
-        ranges[step.scores] = _LOGIT_RANGE
+        ranges |= {step.scores: _LOGIT_RANGE, step.loss: 4 * _LOGIT_RANGE}
     else:
-        widths |= dict.fromkeys((step.scores, step.labels, step.error), _SCORE_BITS)
+        errors = _reshaped_from(graph, step.error)
+        widths |= dict.fromkeys((step.scores, step.labels, *errors), _SCORE_BITS)
+        peak = float(np.abs(calibration.samples[-2]).max())
+        ranges |= dict.fromkeys((step.scores, step.labels), _LABEL_HEADROOM * peak)
+        ranges[step.loss] = (4 * peak) ** 2
+        ranges |= dict.fromkeys(errors, 4 * _LABEL_HEADROOM * peak)
     own = Calibration(forward.graph, calibration.samples[:-2], calibration.from_user)
     return HeadroomChooser(
         calibration,

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hwexport.ir.bounds import Bounds, IRError
-from hwexport.ir.graph import Builder, Node, Value
+from hwexport.ir.bounds import IRError
+from hwexport.ir.graph import Node, Value
 from hwexport.ir.model import Port
 from hwexport.ir.ops.floating import Clip
-from hwexport.ir.ops.movement import expand, reshape, resized
+from hwexport.ir.ops.movement import reshape
 from hwexport.ir.ops.pointwise import MAX_SHIFT, Binary, BitLength
 from hwexport.ir.ops.reductions import Reduce
 from hwexport.ir.traits import Trait
@@ -34,6 +34,7 @@ from hwexport.quantizer.number_format import Format
 from hwexport.training.backward import StepGraph
 from hwexport.training.counting import saturation_count
 from hwexport.training.formats import HeadroomChooser
+from hwexport.training.scalars import ranged, shifted
 
 MAX_SUM = 1 << 29
 """The limit of a batch's summed gradient. A sample's gradient can be added to it in one word."""
@@ -59,21 +60,6 @@ class LoweredStep:
     loss: tuple[Port, Value]
     saturated: Value
     sums: list[GradientSum]
-
-
-def ranged(shape: tuple[int, ...], lo: int, hi: int) -> Value:
-    """A new input of an integer graph."""
-    return Value(shape, Bounds.of(lo, hi).per_channel(shape))
-
-
-def shifted(builder: Builder, x: Value, amount: Value) -> Value:
-    """`x >> amount`, where `amount` is one number."""
-    rows = expand(
-        builder,
-        reshape(builder, amount, (1,) * len(x.shape)),
-        resized(x.shape, len(x.shape) - 1, 1),
-    )
-    return builder.add(Binary("shift"), x, rows)
 
 
 class _StepLowering:

@@ -17,8 +17,9 @@ from hwexport.ir.verifier import verify
 from hwexport.quantizer.lowering.rescale import combine, integers
 from hwexport.training.backward import StepGraph
 from hwexport.training.counting import saturation_count
-from hwexport.training.lowering import MAX_SUM, LoweredStep, ranged
+from hwexport.training.lowering import MAX_SUM, LoweredStep
 from hwexport.training.rehearsal import Rehearsal
+from hwexport.training.scalars import ranged
 from hwexport.training.selection import TrainedChoice
 from hwexport.training.update import (
     MAX_COUNT,

@@ -54,17 +54,24 @@ def arranged(gradient: WeightGradient, samples: Array) -> Array:
     return samples
 
 
+def _spread(y: Array) -> float:
+    """A likely size of errors: that of the output's changes, unless it hardly changes."""
+    sizes = np.sqrt(y.var(0).mean()), y.std() / 4, np.abs(y).mean() / 64
+    return float(max(sizes)) or 1
+
+
 def _with_labels(step: StepGraph, inputs: Sequence[Array]) -> tuple[list[Array], float]:
     """The inputs with random labels and their seeds, and the typical size of the errors."""
     random = np.random.default_rng(0)
     shape = len(inputs[0]), *step.labels.shape
     if step.classes:
         labels = random.integers(0, step.classes, shape).astype(float)
+    elif step.label_range:
+        labels = random.uniform(*step.label_range, shape)
     else:
         y = run(step.part([step.scores], len(inputs)), inputs)[0].reshape(shape)
-        spread = math.sqrt(y.var(0).mean()) or float(np.abs(y).max()) or 1
         offsets = random.normal(size=(len(y), *(1,) * (y.ndim - 1)))
-        labels = np.roll(y, 1, 0) + spread * (offsets + random.normal(size=shape)) / 2
+        labels = np.roll(y, 1, 0) + _spread(y) * (offsets + random.normal(size=shape)) / 2
     (errors,) = run(step.part([step.error], len(inputs) + 1), [*inputs, labels])
     if not np.isfinite(errors).all():
         raise InputError("--train needs a finite loss, and an output is NaN or infinite.")

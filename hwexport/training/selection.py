@@ -50,6 +50,17 @@ class TrainedChoice:
     tensors: dict[str, ChosenTensor]
     warnings: tuple[str, ...]
 
+    def without(self, unreached: Sequence[str]) -> "TrainedChoice":
+        tensors = {name: x for name, x in self.tensors.items() if name not in unreached}
+        cause = f"no gradient reaches {list(unreached)} from the output"
+        if not tensors:
+            raise InputError(
+                f"--train has nothing to train: {cause}. Name later layers, or an earlier tensor "
+                "with --outputs."
+            )
+        warning = f"--train leaves some weights as they are, since {cause}."
+        return replace(self, tensors=tensors, warnings=(*self.warnings, warning))
+
     def with_weight_inputs(self) -> Source:
         model = deepcopy(self.source.model)
         graph = model.graph

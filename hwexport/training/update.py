@@ -13,15 +13,14 @@ import numpy as np
 
 from hwexport.ir.graph import Array, Builder, Value
 from hwexport.ir.model import Port
-from hwexport.ir.ops.movement import expand, reshape, resized
 from hwexport.ir.ops.pointwise import MAX_SHIFT, Binary, BitLength, Table
 from hwexport.quantizer.lowering.rescale import combine, integers
-from hwexport.training.lowering import MAX_SUM, ranged, shifted
+from hwexport.training.scalars import multiplied, ranged, shifted
 
 MAX_COUNT = 1 << 24
 """The most samples in a batch."""
 MAX_VELOCITY = (1 << 31) - 1
-MOMENTUM = 0.9
+_MOMENTUM = 0.9
 _MASTER_BITS = 31
 _VELOCITY_FRACTION = 4
 """The velocity has this many more bits below the point than a sum of gradients."""
@@ -54,12 +53,6 @@ class MasterFormat:
         return np.clip(np.rint(real / self.step), -self.limit, self.limit).astype(np.int64)
 
 
-def _times(builder: Builder, x: Value, number: Value) -> Value:
-    unit = reshape(builder, number, (1,) * len(x.shape))
-    rows = expand(builder, unit, resized(x.shape, len(x.shape) - 1, 1))
-    return builder.add(Binary("multiply"), x, rows)
-
-
 def _rounded(builder: Builder, x: Value, shift: int, limit: int) -> Value:
     return combine(builder, [(x, 1)], 1 << shift >> 1, shift, -limit, limit)
 
@@ -80,7 +73,7 @@ class UpdateBuilder:
         self._inverse = self._reciprocal(self.count)
         is_filled = combine(builder, [(self.count, 1)], hi=1)
         one = 1 << _PRECISION
-        self._decay = combine(builder, [(is_filled, round(MOMENTUM * one) - one)], one)
+        self._decay = combine(builder, [(is_filled, round(_MOMENTUM * one) - one)], one)
         self._rate = builder.add(Binary("multiply"), self.rate, is_filled)
 
     def _reciprocal(self, count: Value) -> Value:
@@ -96,17 +89,10 @@ class UpdateBuilder:
     def velocity(self, velocity: Value, gradients: Value) -> Value:
         """The next velocity, given the sum of the batch's gradients."""
         builder = self.builder
-        assert gradients.bounds.max <= MAX_SUM
         shift = 30 - _VELOCITY_FRACTION
-        terms = [
-            (
-                _times(
-                    builder, velocity, combine(builder, [(self._decay, 1 << shift - _PRECISION)])
-                ),
-                1,
-            ),
-            (_times(builder, gradients, self._inverse), 1),
-        ]
+        decay = combine(builder, [(self._decay, 1 << shift - _PRECISION)])
+        kept = multiplied(builder, velocity, decay)
+        terms = (kept, 1), (multiplied(builder, gradients, self._inverse), 1)
         return combine(builder, terms, 1 << shift - 1, shift, -MAX_VELOCITY, MAX_VELOCITY)
 
     def master(self, master: Value, velocity: Value, to: MasterFormat, sum_scale: float) -> Value:
@@ -118,5 +104,5 @@ class UpdateBuilder:
         factor = combine(
             builder, [(self._rate, multiplier)], 1 << _PRECISION - 1, _PRECISION, hi=1 << 30
         )
-        change = _rounded(builder, _times(builder, velocity, factor), shift, to.limit)
+        change = _rounded(builder, multiplied(builder, velocity, factor), shift, to.limit)
         return combine(builder, [(master, 1), (change, -1)], lo=-to.limit, hi=to.limit)

@@ -10,6 +10,7 @@ import pytest
 import hwexport
 from hwexport.frontend.operators.activations import FUNCTIONS
 from hwexport.ir import hwx
+from tests.hunt import training
 from tests.hunt.cases import Case, cut, draw
 from tests.hunt.checks import Failure, check, compiled
 from tests.hunt.draft import Draft
@@ -22,6 +23,11 @@ FOUND = sorted(Path(__file__).with_name("found").glob("*.npz"))
 @pytest.mark.parametrize("seed", range(1, 18))
 def test_random_model(seed, tmp_path):
     assert "vulkan" in check(draw(seed), tmp_path)
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_random_training(number, tmp_path):
+    assert "trained" in training.check(number, tmp_path)
 
 
 @pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)

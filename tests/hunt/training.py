@@ -9,8 +9,9 @@ import hwexport
 from hwexport.bundle.folder import read_hwx
 from hwexport.errors import InputError, Refusal
 from hwexport.frontend.importer import import_model
+from hwexport.frontend.source import Source
 from hwexport.ir import hwx
-from hwexport.ir.interpreter import run
+from hwexport.ir.interpreter import evaluate, run
 from hwexport.ir.ops.floating import Map, Round
 from hwexport.ir.stimuli import stimuli
 from tests.hunt.cases import draw
@@ -24,19 +25,24 @@ from tests.support.training import (
 )
 
 EVERY = 10
-_LAYERS = "Conv", "ConvTranspose", "Gemm", "MatMul"
+_LAYERS = "Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "LayerNormalization"
 _FAIR_REFUSALS = "--train", "--input-format"
 _SAMPLES = 4
+
+
+def _is_layer(node):
+    return node.op_type in _LAYERS
 
 
 def _case(number):
     """The first case in this number's block of seeds that has a layer before a float output."""
     for seed in itertools.count(10**6 + 100 * number):
         case = draw(seed)
-        if any(x.op_type in _LAYERS or "Norm" in x.op_type for x in case.model.graph.node):
-            outputs = oracle(case.model, case.samples)
-            if names := [k for k, y in outputs.items() if y.dtype.kind == "f" and y.std() > 0]:
-                return case, names[0]
+        if any(map(_is_layer, case.model.graph.node)):
+            for name, y in oracle(case.model, case.samples).items():
+                before = Source(case.model, outputs=[name]).needed_nodes()
+                if y.dtype.kind == "f" and y.std() > 0 and any(map(_is_layer, before)):
+                    return case, name
 
 
 def _rounds(graph):
@@ -53,6 +59,11 @@ def _check_ranges(phase):
     run(phase.model.graph, stimuli(phase.model, 5), within)
 
 
+def _in_doubles(proto, samples):
+    """In float32, a small change of a weight can be lost beside a large offset."""
+    return evaluate(import_model(proto), samples)
+
+
 def _check_gradients(model, samples, expected):
     """Where the inference is good and the loss is smooth, the gradients must be good too."""
     rng = np.random.default_rng(0)
@@ -61,7 +72,8 @@ def _check_gradients(model, samples, expected):
     if not np.abs(predicted(model, samples) - expected).max() < spread / 16:
         return False
     coarse, fine = (
-        gradient_errors(model, samples, labels, squared_error, step=step) for step in (1e-2, 2e-3)
+        gradient_errors(model, samples, labels, squared_error, 1, step, _in_doubles)
+        for step in (1e-2, 2e-3)
     )
     ours, true = np.hstack(list(fine.values()))
     size = np.linalg.norm(true)
