@@ -12,7 +12,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from hwexport.ir.ops.floating import Affine, Arithmetic, Clip, Softmax
 from hwexport.ir.ops.movement import Reshape
-from hwexport.ir.ops.reductions import Conv, Pool
+from hwexport.ir.ops.reductions import Conv, Pool, Reduce
 from hwexport.ir.ops.window import WindowAxis, is_padded
 
 _ACTIVATIONS = {
@@ -150,6 +150,10 @@ class _Writer:
                 return self.convolution(node)
             case Pool():
                 return self.pool(node)
+            case Reduce(kind="sum"):  # the division follows
+                inputs.append(self.constant([node.op.axis], "i4"))
+                y = self.following(y, Affine)[1]
+                return y, self.add("MEAN", inputs, y.shape, "ReducerOptions", keepDims=True)
             case Reshape():
                 return y, self.reshaped(inputs[0], y.shape)
             case Softmax():

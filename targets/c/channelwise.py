@@ -1,9 +1,5 @@
 """Pools, and convolutions with few outputs in a group. Each lane has inputs of its own."""
 
-import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 
 from hwexport.ir.bounds import Bounds
@@ -71,18 +67,6 @@ class ChannelwiseKernel:
                         xs = [(left + i) * self._fold for i in range(width)]
                         self._tile(band, y, xs, channel)
 
-    @contextmanager
-    def _taps(self) -> Iterator[list[tuple[Index, ...]]]:
-        """Kernel rows, kernel columns and inputs. The inner ones are unrolled if they are few."""
-        builder = self._routine.builder
-        counts = self._geometry.y.kernel, self._geometry.x.kernel, self._inputs
-        rolled = next(n for n in range(4) if np.prod(counts[n:]) <= _MOST_UNROLLED)
-        trips = (*counts[:rolled], 1, 1, 1)
-        with repeat(builder, trips[0]) as a, repeat(builder, trips[1]) as b:
-            with repeat(builder, trips[2]) as c:
-                steps = itertools.product(*map(range, (*(1,) * rolled, *counts[rolled:])))
-                yield [(a + i, b + j, c + k) for i, j, k in steps]
-
     def _tile(self, band: Band, y: Index, xs: list[Index], channel: Index) -> None:
         routine = self._routine
         builder = routine.builder
@@ -92,7 +76,8 @@ class ChannelwiseKernel:
         totals = [RunningTotal(builder, kind, sums.bounds.min, sums.bounds.max) for _ in xs]
         bounds = self._bounds
         first_input = divmod(channel, self._outputs)[0] * self._inputs
-        with self._taps() as taps:
+        counts = geometry.y.kernel, geometry.x.kernel, self._inputs
+        for taps in routine.nest(counts, _MOST_UNROLLED):
             for ky, kx, i in taps:
                 weight = self._weight((ky * geometry.x.kernel + kx) * self._inputs + i, channel)
                 row = (y * geometry.y.stride + ky * geometry.y.dilation) * band.pitch

@@ -2,7 +2,6 @@
 
 import platform
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from math import inf, prod
 from typing import Any
 
@@ -32,7 +31,7 @@ int hwexport_init(void *arena, const void *weights, size_t bytes);
 void hwexport_reset(void *arena);
 void hwexport_run(void *arena);
 void hwexport_profile(void *arena, double *times);
-int hwexport_infer(void *arena, const double *limits{pointers});
+int hwexport_infer(void **pointers);
 """
 
 
@@ -46,6 +45,10 @@ def cpu_of(export: CExport) -> Cpu:
 def _aligned_bytes(size: int) -> Array:
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+
+
+def _aligned_array(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    return _aligned_bytes(prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
 def port_views(export: CExport, arena: Array) -> list[Array]:
@@ -91,7 +94,7 @@ class NativeRuntime:
             )
         model = export.model
         self.ffi = cffi.FFI()
-        self.ffi.cdef(_DECLARATIONS.format(pointers=", void *" * len(model.port_values)))
+        self.ffi.cdef(_DECLARATIONS)
         try:
             self.library: Any = self.ffi.dlopen(_library_path(export, cpu))
         except OSError as error:
@@ -117,29 +120,32 @@ class NativeRuntime:
     def caller(
         self, inputs: Sequence[_Form], outputs: Sequence[_Form], ends: list[float], is_bare: bool
     ) -> Shortcut:
-        """A call takes a few microseconds, so this looks up all that it needs beforehand."""
+        """A call takes microseconds. Copying a small array is faster than getting its address."""
+        sources, results = (
+            [(name, shape, dtype, _aligned_array(shape, dtype)) for name, shape, dtype in side]
+            for side in (inputs, outputs)
+        )
+        pointers = [self.arena, self.ffi.new("double[]", ends)]
+        pointers += (self.ffi.from_buffer(x[-1]) for x in sources + results)
+        table = self.ffi.new("void *[]", pointers)
         infer = self.library.hwexport_infer
-        start = self.arena, self.ffi.new("double[]", ends)
-        pointer = partial(self.ffi.from_buffer, self.ffi.typeof("char[]"))
+        pointers += self.library, self._weights
         array_type = np.ndarray
-        empty = np.empty
 
-        def call(given: Any) -> dict[str, Array] | None:
+        def call(given: Any, _kept_alive: object = pointers) -> dict[str, Array] | None:
             if not is_bare and type(given) is not dict:
                 return None
-            pointers = [*start]
-            for name, shape, dtype in inputs:
+            for name, shape, dtype, array in sources:
                 x = given if is_bare else given.get(name)
-                if type(x) is not array_type or x.shape != shape or x.dtype != dtype:
+                if type(x) is not array_type or x.shape != shape or x.dtype is not dtype:
                     return None
-                pointers.append(
-                    pointer(x if x.flags.c_contiguous and x.flags.aligned else x.copy())
-                )
-            results = {}
-            for name, shape, dtype in outputs:
-                results[name] = y = empty(shape, dtype)
-                pointers.append(pointer(y))
-            return None if infer(*pointers) else results
+                array[...] = x
+            if infer(table):
+                return None
+            found = {}
+            for name, _, _, array in results:
+                found[name] = array.copy()
+            return found
 
         return call
 
