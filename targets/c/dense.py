@@ -7,7 +7,7 @@ inputs under one row of the window are adjacent in memory, so no patch is ever c
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -20,10 +20,12 @@ from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.ops.window import Geometry
 from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.codegen.integers import WORD_RANGE, Int, RunningTotal, fits_word
+from hwexport.kernels.codegen.ir import Opcode, Ref
 from hwexport.targets.c.bands import Band, BandedInput, padded_bounds, window_geometry
-from hwexport.targets.c.cpus import Cpu, DotProduct
+from hwexport.targets.c.cpus import Cpu
 from hwexport.targets.c.emitter import LaneEmitter
-from hwexport.targets.c.routine import Buffer, DType
+from hwexport.targets.c.factors import Factors
+from hwexport.targets.c.routine import Buffer, inner_sizes
 
 _BAND_BYTES = 64 << 10
 _CACHED_WEIGHT_BYTES = 16 << 10
@@ -31,51 +33,10 @@ _CACHED_WEIGHT_BYTES = 16 << 10
 _MOST_PIXELS = 14
 _MOST_VECTORS = 8
 _MOST_UNROLLED_PRODUCTS = 72
-_FEWEST_WIDE_ROWS = 16
 _LATENCY = 6
 """A step with fewer independent products than this waits for its accumulators."""
 _EPILOGUE_COST = 3
 _TILE_COST = 12
-
-
-def _holds(dtype: DType, lo: int, hi: int) -> bool:
-    return bool(np.iinfo(dtype).min <= lo and hi <= np.iinfo(dtype).max)
-
-
-@dataclass(frozen=True)
-class Factors:
-    """How inputs and weights are stored and multiplied."""
-
-    inputs: Bounds
-    weights: Bounds
-    dot: DotProduct | None = None
-    offset: int = 0
-    """This is taken from the inputs, so that they suit the dot product."""
-
-    @staticmethod
-    def choose(cpu: Cpu, inputs: Bounds, weights: Bounds, sums: Value) -> "Factors":
-        """Weights that many pixels use are widened beforehand. Others are as small as can be."""
-        products = cpu.products if fits_word(sums.bounds.min, sums.bounds.max) else ()
-        for dot in (x for x in products if not x.widens or sums.rows < _FEWEST_WIDE_ROWS):
-            is_plain = _holds(dot.inputs, inputs.min, inputs.max)
-            offset = 0 if is_plain else inputs.min - int(np.iinfo(dot.inputs).min)
-            fits = _holds(dot.inputs, inputs.min - offset, inputs.max - offset)
-            if fits and _holds(dot.weights, weights.min, weights.max) and fits_word(offset, offset):
-                return Factors(inputs, weights, dot, offset)
-        return Factors(inputs, weights)
-
-    @property
-    def depth(self) -> int:
-        """The inputs of one step."""
-        return self.dot.depth if self.dot else 1
-
-    @property
-    def input_type(self) -> DType:
-        return self.dot.inputs if self.dot else self.inputs.dtype
-
-    @property
-    def weight_type(self) -> DType:
-        return self.dot.weights if self.dot else self.weights.dtype
 
 
 class RegisterTile(NamedTuple):
@@ -135,7 +96,9 @@ class Multiplication:
     def best_tile(self, cpu: Cpu, sums: Bounds) -> RegisterTile:
         """The cost counts products, or the loads where those take longer."""
         vectors = ceil_div(self.outputs, cpu.lanes)
-        registers = cpu.registers if fits_word(sums.min, sums.max) else cpu.registers // 3
+        registers = cpu.registers
+        if self.factors.splits_weights or not (self.factors.dot or fits_word(sums.min, sums.max)):
+            registers //= 2
         tiles = []
         for height, width, count in itertools.product(
             range(1, min(self.height, _MOST_PIXELS) + 1),
@@ -196,11 +159,6 @@ class DenseKernel:
                     for first, count in routine.spans(shape.outputs, block):
                         self._write_tile(band, group, corner, first, count)
 
-    def _steps(self, products: int) -> Iterator[list[tuple[Index, ...]]]:
-        """A run's row and column, and the step in it."""
-        most = _MOST_UNROLLED_PRODUCTS // products if self._shape.factors.dot else 1
-        return self._routine.nest((*self._shape.runs, self._shape.run_steps), most)
-
     def _write_tile(
         self, band: Band, group: Index, corner: tuple[Index, Index], first: Index, count: int
     ) -> None:
@@ -218,18 +176,18 @@ class DenseKernel:
         if len(pixels) < len(vectors):  # the more numerous operands are loaded as they are needed
             order = [(p, n) for n in vectors for p in pixels]
         inputs = geometry.channels // shape.groups
-        for steps in self._steps(len(totals)):
+        for sums, steps in self._steps([totals[place] for place in order]):
             for ky, kx, k in steps:
                 step = (ky * shape.runs[1] + kx) * shape.run_steps + k
                 weights = packed * shape.steps + step * (len(vectors) * lanes)
-                for (y, x), n in order:
+                for ((y, x), n), parts in zip(order, sums):
                     row = y * geometry.y.stride + ky * geometry.y.dilation
                     column = x * geometry.x.stride + kx * geometry.x.dilation
                     at = row * band.pitch + column * geometry.channels + group * inputs
                     at += k * shape.factors.depth
-                    self._multiply(totals[(y, x), n], band.pixels, at, weights + columns[n])
-            for total in totals.values():
-                total.commit()
+                    self._multiply(parts, band.pixels, at, weights + columns[n])
+            for part in itertools.chain(*sums):
+                part.commit()
         for ((y, x), n), total in totals.items():
             row = band.first_row + y * geometry.out_width + x
             used = min(count - n * lanes, lanes)
@@ -237,24 +195,71 @@ class DenseKernel:
             self._emitter.provide(self._sums, row, channel, total.result())
             self._emitter.store_result(row, channel)
 
+    def _steps(
+        self, totals: Sequence[RunningTotal]
+    ) -> Iterator[tuple[list[list[RunningTotal]], list[tuple[Index, ...]]]]:
+        """The sums that stand for each total, and steps: a run's row and column, and a place in it."""
+        routine = self._routine
+        factors = self._shape.factors
+        counts = *self._shape.runs, self._shape.run_steps
+        scales = [1, 256][: 1 + factors.splits_weights]
+        most = _MOST_UNROLLED_PRODUCTS // (len(totals) * len(scales)) if factors.dot else 1
+        if not factors.safe_steps:
+            for steps in routine.nest(counts, most):
+                yield [[total] for total in totals], steps
+            return
+        sizes = inner_sizes(counts, factors.safe_steps)
+        for (outer,) in routine.nest([n // size for n, size in zip(counts, sizes)], 1):
+            sums = [
+                [RunningTotal(routine.builder, "sum", *WORD_RANGE) for _ in scales] for _ in totals
+            ]
+            for steps in routine.nest(sizes, most):
+                yield sums, [tuple(a * n + b for a, n, b in zip(outer, sizes, x)) for x in steps]
+            for total, parts in zip(totals, sums):
+                for part, scale in zip(parts, scales):
+                    total.accumulate(part.result() * scale)
+                total.commit()
+
     def _total(self, column: Index) -> RunningTotal:
         start: Int | None = None
         if self._starts:
-            start = self._routine.read(self._starts, column, np.dtype("<i4"), *WORD_RANGE)
+            dtype = self._shape.factors.start_type
+            start = self._routine.read(
+                self._starts, column, dtype, np.iinfo(dtype).min, np.iinfo(dtype).max
+            )
         bounds = self._sums.bounds
         return RunningTotal(self._routine.builder, "sum", bounds.min, bounds.max, start)
 
-    def _multiply(self, total: RunningTotal, pixels: Buffer, at: Index, column: Index) -> None:
+    def _bytes_of(self, halves: Ref) -> list[Ref]:
+        """The unsigned low byte and the signed high byte of each half, as halves."""
+        builder = self._routine.builder
+        upper = builder.bitwise(Opcode.SHIFT_RIGHT_SIGNED, halves, 8)
+        lower = builder.bitwise(Opcode.SHIFT_LEFT, halves, 16)
+        lower = builder.bitwise(Opcode.SHIFT_RIGHT_SIGNED, lower, 8)
+        upper = builder.bitwise(Opcode.AND, upper, 0xFFFF0000)
+        lower = builder.bitwise(Opcode.SHIFT_RIGHT_UNSIGNED, lower, 16)
+        return [
+            builder.bitwise(Opcode.AND, halves, 0x00FF00FF),
+            builder.compute(Opcode.OR, upper, lower),
+        ]
+
+    def _multiply(
+        self, sums: Sequence[RunningTotal], pixels: Buffer, at: Index, column: Index
+    ) -> None:
         routine = self._routine
         factors = self._shape.factors
         if dot := factors.dot:
             inputs = routine.read_word(pixels + at * dot.inputs.itemsize)
             weights = self._weights + column * (dot.depth * dot.weights.itemsize)
-            total.apply(dot.function, inputs, routine.read_word(weights, dot.weight_kind))
+            word = routine.read_word(weights, dot.weight_kind)
+            for total, part in zip(
+                sums, self._bytes_of(word) if factors.splits_weights else [word]
+            ):
+                total.apply(dot.function, inputs, part)
             return
         x = factors.inputs
         w = factors.weights
-        total.accumulate(
+        sums[0].accumulate(
             routine.read(pixels, at, x.dtype, x.min, x.max),
             routine.read(self._weights, column, w.dtype, w.min, w.max),
         )
@@ -310,7 +315,7 @@ def write_convolution(emitter: LaneEmitter) -> None:
     weights = routine.constant(packed, (node, "weights") if op.parameters else None)
     starts = None
     if factors.offset:
-        words = (totals * factors.offset).astype("<i4")
+        words = (totals * factors.offset).astype(factors.start_type)
         starts = routine.constant(words, (node, "starts") if op.parameters else None)
     kernel = DenseKernel(emitter, sums, shape, tile, weights, starts)
     for band in source.bands(routine, height):

@@ -17,8 +17,8 @@ from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.codegen.integers import Int
 from hwexport.kernels.codegen.ir import Ref
 from hwexport.targets.c.bands import Band, BandedInput, padded_bounds
-from hwexport.targets.c.dense import Factors
 from hwexport.targets.c.emitter import LaneEmitter
+from hwexport.targets.c.factors import Factors
 
 _DEPTH = 4
 _BAND_BYTES = 24 << 10
@@ -68,7 +68,7 @@ class DepthwiseKernel:
         run = geometry.channels * (geometry.out_width if can_fold else 1)
         is_depthwise = op.groups == geometry.channels == node.output.channels
         is_worthwhile = run >= 2 * cpu.lanes and geometry.x.kernel > 1
-        if is_depthwise and is_worthwhile and factors.depth == _DEPTH:
+        if is_depthwise and is_worthwhile and factors.depth == _DEPTH and not factors.safe_steps:
             return (
                 DepthwiseKernel(emitter, geometry, factors) if geometry.taps <= _MOST_TAPS else None
             )
