@@ -150,6 +150,7 @@ def draw(seed):
     if seed % WEBGPU_EVERY == 1:
         choices["webgpu"] = _webgpu_options(random.Random(f"webgpu {seed}"))
     choices["c"] = ["portable", random.Random(f"c {seed}").choice(["avx2", "avx512"])]
+    choices["c"] += ["cortex-m4"] * (seed % 4 == 3)  # its kernels and memory plan, as plain C
     choices["grad"] = r.random() < 0.1
     choices["repeats"] = r.choice([1] * 9 + [3])
     choices["reloadable"] = r.random() < 0.15

@@ -123,7 +123,9 @@ def _drawn(kind, seed, folder):
         from tests.hunt.cases import draw
         from tests.hunt.checks import check
 
-        check(draw(seed), folder, last="integer")
+        case = draw(seed)
+        case.choices["c"] = ["cortex-m4"]
+        check(case, folder, last="c")
         return folder / "model.hwx"
     if kind == "networks":
         return save_graph(random_network(seed), folder)
@@ -141,7 +143,8 @@ def main(kind, first, count, *cpus):
             try:
                 path = _drawn(kind, seed, Path(work))
                 check_arm(path, cpus or ARM)
-                check_c(read_hwx(path), "cortex-m4")
+                if kind != "hunt":  # which has done so
+                    check_c(read_hwx(path), "cortex-m4")
             except Exception as error:
                 print(repr(error)[:1500])
                 failed.append(seed)
