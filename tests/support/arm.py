@@ -3,6 +3,7 @@
 `python -m tests.support.arm KIND FIRST COUNT` checks many seeds of `networks`, `graphs` or `hunt`.
 """
 
+import logging
 import random
 import sys
 import tempfile
@@ -136,6 +137,7 @@ def main(kind, first, count, *cpus):
     """The Cortex-M4's kernels also run as plain C, under the sanitizers."""
     from tests.support.native import check_c
 
+    logging.getLogger("hwexport").addHandler(logging.NullHandler())
     failed = []
     for seed in range(int(first), int(first) + int(count)):
         print(seed, end=" ", flush=True)

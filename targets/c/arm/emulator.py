@@ -12,7 +12,7 @@ from elftools.elf.elffile import ELFFile
 from unicorn import Uc, UcError, arm64_const, arm_const, unicorn_const
 
 from hwexport.errors import TargetError
-from hwexport.targets.c.arm.cores import ArmCore
+from hwexport.targets.c.arm.cores import A53, ArmCore
 
 _PAGE = 4096
 _RETURN = 0x1000
@@ -33,7 +33,7 @@ class Emulator:
 
     def __init__(self, program: bytes, core: ArmCore) -> None:
         self._core = core
-        self._machine = _thumb_machine() if core.is_thumb else _aarch64_machine()
+        self._machine = _thumb_machine() if core.is_thumb else _aarch64_machine(core)
         self._machine.mem_map(_RETURN, _PAGE)
         self._machine.mem_map(_STACK_TOP - _STACK_BYTES, _STACK_BYTES)
         self.write(_STACK_TOP - _STACK_BYTES, _PAINT * _STACK_BYTES)
@@ -145,8 +145,9 @@ def _thumb_machine() -> Uc:
     return Uc(unicorn_const.UC_ARCH_ARM, mode, arm_const.UC_CPU_ARM_CORTEX_M4)
 
 
-def _aarch64_machine() -> Uc:
-    mode = unicorn_const.UC_MODE_ARM
-    machine = Uc(unicorn_const.UC_ARCH_ARM64, mode, arm64_const.UC_CPU_ARM64_MAX)
+def _aarch64_machine(core: ArmCore) -> Uc:
+    """Unicorn has no Cortex-A76, but a core with every extension that it knows."""
+    model = arm64_const.UC_CPU_ARM64_A53 if core == A53 else arm64_const.UC_CPU_ARM64_MAX
+    machine = Uc(unicorn_const.UC_ARCH_ARM64, unicorn_const.UC_MODE_ARM, model)
     machine.reg_write(arm64_const.UC_ARM64_REG_CPACR_EL1, 3 << 20)  # enables NEON
     return machine
