@@ -3,6 +3,7 @@
 `python -m tests.support.arm KIND FIRST COUNT` checks many seeds of `networks`, `graphs` or `hunt`.
 """
 
+import logging
 import random
 import sys
 import tempfile
@@ -123,7 +124,9 @@ def _drawn(kind, seed, folder):
         from tests.hunt.cases import draw
         from tests.hunt.checks import check
 
-        check(draw(seed), folder, last="integer")
+        case = draw(seed)
+        case.choices["c"] = ["cortex-m4"]
+        check(case, folder, last="c")
         return folder / "model.hwx"
     if kind == "networks":
         return save_graph(random_network(seed), folder)
@@ -134,6 +137,7 @@ def main(kind, first, count, *cpus):
     """The Cortex-M4's kernels also run as plain C, under the sanitizers."""
     from tests.support.native import check_c
 
+    logging.getLogger("hwexport").addHandler(logging.NullHandler())
     failed = []
     for seed in range(int(first), int(first) + int(count)):
         print(seed, end=" ", flush=True)
@@ -141,7 +145,8 @@ def main(kind, first, count, *cpus):
             try:
                 path = _drawn(kind, seed, Path(work))
                 check_arm(path, cpus or ARM)
-                check_c(read_hwx(path), "cortex-m4")
+                if kind != "hunt":  # which has done so
+                    check_c(read_hwx(path), "cortex-m4")
             except Exception as error:
                 print(repr(error)[:1500])
                 failed.append(seed)
