@@ -12,6 +12,7 @@ NAMES = (
     "webgpu",
     "browser",
     "microcontroller",
+    "training",
     "minilm",
     "memory",
     "host",

@@ -13,7 +13,7 @@ from hwexport.errors import InputError
 from hwexport.io.feeding import Feeder
 from hwexport.io.labels import label_codes
 from hwexport.ir.graph import Array
-from hwexport.ir.model import Model, Port
+from hwexport.ir.model import Model
 from hwexport.ir.training import Training
 from hwexport.progress import hidden
 from hwexport.targets.base import Runner
@@ -33,17 +33,12 @@ def training_in(model: Model, path: Path) -> Training:
     return model.training
 
 
-def loss_port(model: Model) -> Port:
-    """The output that the loss reads."""
-    return next(port for port in model.outputs if port.dtype.startswith("float"))
-
-
 def labelled_codes(model: Model, feeder: Feeder, data: Any, labels: Any) -> list[Array]:
     """The inputs of the phase `step`. Bad samples and labels are refused."""
     assert model.training
     samples = feeder.read(data)
     inputs = feeder.encode(samples, raw=False)
-    return [*inputs, label_codes(labels, model.training, loss_port(model).name, len(samples))]
+    return [*inputs, label_codes(labels, model.training, len(samples))]
 
 
 def rate_code(training: Training, rate: object) -> int:

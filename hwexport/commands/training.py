@@ -1,7 +1,7 @@
 """`train`: runs epochs on an export's own target, and writes the export with the new weights."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,6 @@ from hwexport.commands.divergence import WINDOW, gentler_rate
 from hwexport.commands.learning import (
     Learner,
     labelled_codes,
-    loss_port,
     rate_code,
     training_in,
 )
@@ -31,7 +30,7 @@ from hwexport.commands.session import Runnable
 from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
-from hwexport.ir.training import with_variables
+from hwexport.ir.training import Training, with_variables
 from hwexport.progress import working
 from hwexport.targets.base import Runner
 from hwexport.targets.table import open_export
@@ -103,21 +102,9 @@ def _split(runnable: Runnable, request: TrainRequest) -> tuple[list[Array], list
     return _pick(samples, np.sort(order[count:])), _pick(samples, order[:count])
 
 
-def _accuracy(model: Model, scores: Array, codes: Array) -> float | None:
-    """The share of right classes, if the output's shape tells which axis has the classes."""
-    assert model.training
-    classes = model.training.classes
-    labels = model.training.step.inputs[-1].restore(codes)
-    if classes == 2 and scores.size == labels.size:
-        port, y = model.output(loss_port(model).name)
-        is_probability = port.real(np.array([y.bounds.min])).min() >= 0
-        return float(np.mean((scores.ravel() > 0.5 * is_probability) == labels.ravel()))
-    if labels.size == len(labels):
-        scores = scores.reshape(*labels.shape, -1)
-    shape = scores.shape
-    axes = [n for n in range(1, len(shape)) if shape[n] == classes]
-    axes = [n for n in axes if shape[:n] + shape[n + 1 :] == labels.shape]
-    return float(np.mean(scores.argmax(axes[0]) == labels)) if len(axes) == 1 else None
+def _accuracy(training: Training, outputs: Mapping[str, Array], codes: Array) -> float:
+    found = training.prediction.classes(outputs[training.prediction.output])
+    return float(np.mean(found == training.step.inputs[-1].restore(codes).reshape(found.shape)))
 
 
 class _TrainingRun:
@@ -136,13 +123,12 @@ class _TrainingRun:
         found = EpochScore(epoch=epoch, loss=loss, held_out_loss=None, held_out_accuracy=None)
         if not self._held:
             return found
-        model = self._runnable.model
         with working("Scoring"):
             found.held_out_loss = self.learner.loss(self._held)
             if self.learner.training.classes:
                 *inputs, labels = self._held
                 outputs = self._runnable.results(self._runner, inputs, raw=False)
-                found.held_out_accuracy = _accuracy(model, outputs[loss_port(model).name], labels)
+                found.held_out_accuracy = _accuracy(self.learner.training, outputs, labels)
         return found
 
     def epoch(

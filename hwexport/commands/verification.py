@@ -55,23 +55,24 @@ def _compare(
     return int(wrong.sum()), min(differences, key=lambda x: x.sample, default=None)
 
 
+def _after_step(trainer: Trainer, batch: Sequence[Array], rate: int) -> dict[str, Array]:
+    losses, saturated = trainer.accumulate(batch)
+    counts = np.array([saturated, trainer.update(rate)])
+    variables = {f"the variable {name!r}": x for name, x in trainer.variables().items()}
+    return {"the loss": losses, "the count of saturations": counts, **variables}
+
+
 def _training_difference(training: Training, trainer: Trainer) -> str | None:
     """Takes the same steps on the engine and on the reference, and names what differs first."""
     reference = ReferenceTrainer(training)
     inputs = stimuli(replace(training.step.model, inputs=training.step.inputs), sum(_BATCHES))
-    starts = np.cumsum([0, *_BATCHES])
-    for start, stop in pairwise(starts):
-        batch = [x[start:stop] for x in inputs[: len(training.step.inputs)]]
-        found, expected = (
-            {
-                **dict(zip(("the loss", "the count of saturations"), x.accumulate(batch))),
-                "the update's count of saturations": x.update(rate_code(training, None)),
-                **{f"the variable {name!r}": codes for name, codes in x.variables().items()},
-            }
-            for x in (trainer, reference)
-        )
-        for name in (name for name in expected if not np.array_equal(found[name], expected[name])):
-            return name
+    rate = rate_code(training, None)
+    for start, stop in pairwise(np.cumsum([0, *_BATCHES])):
+        batch = [x[start:stop] for x in inputs]
+        found = _after_step(trainer, batch, rate)
+        for name, expected in _after_step(reference, batch, rate).items():
+            if not np.array_equal(found[name], expected):
+                return name
     return None
 
 

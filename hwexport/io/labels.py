@@ -96,10 +96,10 @@ def _check_range(array: Array, port: Port, x: Value, classes: int, source: str) 
     )
 
 
-def label_codes(given: Any, training: Training, output: str, count: int) -> Array:
+def label_codes(given: Any, training: Training, count: int) -> Array:
     """The codes for `count` samples, from a path, an array or a mapping that holds one."""
     port, x = training.step.model.input(training.step.inputs[-1].name)
-    names = [port.name, output, *_USUAL_NAMES]
+    names = [port.name, training.prediction.output, *_USUAL_NAMES]
     source = "The array of labels"
     if isinstance(given, str | os.PathLike):
         source = str(given)

@@ -21,8 +21,8 @@ class VulkanTrainer(Trainer):
         regions = [x.region for x in plan.variables]
 
         def prepared(phase: PhasePlan) -> PreparedRun:
-            sides = ([x.region for x in side] for side in (phase.inputs, phase.outputs))
-            return runtime.prepare(export.read, phase.dispatches, *sides, copies=phase.copies)
+            inputs, outputs = ([x.region for x in side] for side in (phase.inputs, phase.outputs))
+            return runtime.prepare(export.read, phase.dispatches, inputs, outputs, phase.copies)
 
         self._step = prepared(plan.step)
         self._update = prepared(plan.update)
