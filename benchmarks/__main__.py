@@ -9,6 +9,7 @@ NAMES = (
     "vulkan",
     "counts",
     "native",
+    "sanitized",
     "webgpu",
     "browser",
     "microcontroller",

@@ -13,6 +13,7 @@ from hwexport.tools import locate
 from tests.support.browser import WEBGPU, browser, served
 from tests.support.builder import Net, assert_close, oracle
 from tests.support.host import Host, build
+from tests.support.native import WARNINGS
 from tests.support.web import choose, opened
 
 MARK = "PLANTED"
@@ -86,6 +87,16 @@ def test_spirv(model, tmp_path_factory):
     host.run(opened, [x[0] for x in samples.values()], found)
     host.c.hwexport_destroy(opened)
     np.testing.assert_equal(found, [y[0] for y in results.values()])
+    assert_harmless(out, tmp_path_factory)
+
+
+def test_c(model, tmp_path_factory):
+    (path, samples) = model
+    out = tmp_path_factory.mktemp("c") / f'"$(touch {MARK})" ;'
+    assert hwexport.c(path, out, calib=samples, cpu="portable", verify=True)["verify"]["passed"]
+    for program in "example", "self_test":
+        line = ["cc", "-fsyntax-only", *WARNINGS, "-Isrc", f"host/{program}.c"]
+        assert locate.run(line, cwd=out).stdout == ""
     assert_harmless(out, tmp_path_factory)
 
 

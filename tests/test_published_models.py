@@ -30,6 +30,8 @@ UNROLLED = {"matrix8"}
 VULKAN_ONLY = {"vww_mobilenet_float", "resnet8_float", "resnet8_int8_qdq", "dscnn_int8_qdq"}
 # Shaders are slow to compile. The WebGPU benchmark verifies every model.
 ON_WEBGPU = {"mnist12_qoperator", "jet_tagger_qonnx", "matrix16"}
+# `./dev bench sanitized` runs every model as C.
+AS_C = {"dscnn_float", "mnist12_qoperator", "tfc_2w2a_qonnx"}
 
 
 def on_both_targets(folder, work, ii=None, **options):
@@ -43,6 +45,9 @@ def on_both_targets(folder, work, ii=None, **options):
     if folder.name in ON_WEBGPU:
         hwexport.webgpu(saved, work / "webgpu")
         assert hwexport.verify(work / "webgpu", folder / "test.npz", samples=32)["passed"]
+    if folder.name in AS_C:
+        hwexport.c(saved, work / "c")
+        assert hwexport.verify(work / "c", folder / "test.npz", samples=32)["passed"]
     if folder.name not in VULKAN_ONLY:
         design = hwexport.verilog(saved, work / "verilog", ii=ii)
         verdict = hwexport.verify(work / "verilog", folder / "test.npz", samples=4)

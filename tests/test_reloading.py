@@ -47,6 +47,9 @@ def test_other_weights_give_the_same_code(family, tmp_path):
 
     hwexport.webgpu(old, tmp_path / "web")  # `weights` refuses if the code would change
     hwexport.weights(tmp_path / "web", new, tmp_path / "web")
+    for cpu in "portable", "avx2", "avx512":
+        hwexport.c(old, tmp_path / cpu, cpu=cpu)
+        hwexport.weights(tmp_path / cpu, new, tmp_path / cpu)
 
     truth = oracle(second, test)["y"]
     found = sqnr(truth, hwexport.run(tmp_path / "b", test, on="reference")["y"])

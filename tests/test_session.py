@@ -48,6 +48,7 @@ def counter(tmp_path_factory):
     hwexport.quantize(model, folder / "model.hwx", calib=g.draw(32)["x"], state="h=next")
     hwexport.spirv(folder / "model.hwx", folder / "spirv")
     hwexport.webgpu(folder / "model.hwx", folder / "webgpu")
+    hwexport.c(folder / "model.hwx", folder / "c", cpu="portable")
     hwexport.verilog(folder / "model.hwx", folder / "verilog", ii=40)
     return folder, g.draw(6)["x"]
 
@@ -84,6 +85,7 @@ def test_a_session_gives_what_run_gives(name, cnn):
         ("model.hwx", None),
         ("spirv", None),
         ("webgpu", None),
+        ("c", None),
         ("verilog", None),
         ("verilog", "icarus"),
     ],

@@ -18,6 +18,7 @@ from tests.support.builder import Net, oracle, sqnr
 from tests.support.commands import report
 from tests.support.host import Host
 from tests.support.long_axes import FOLDED
+from tests.support.native import check_c
 from tests.support.stateful import (
     MACHINES,
     SIGNALS,
@@ -193,6 +194,7 @@ def test_options_that_cannot_work(options, message, tmp_path):
 def test_kernels(case, quantized):
     check_spirv(quantized(*case))
     check_webgpu(quantized(*case))
+    check_c(read_hwx(quantized(*case)), "avx2")
 
 
 @pytest.mark.parametrize("staged", [False, True])

@@ -196,10 +196,12 @@ def synthesis(found: SynthResult) -> Iterator[str]:
 
 
 def timing(found: BenchResult) -> Iterator[str]:
-    rows = [[k.file, cell(k.ms, ".3f"), cell(k.gmacs_per_second, ".1f")] for k in found.kernels]
+    style = ".3f" if found.latency_ms >= 0.1 else ".4f"
+    rows = [[k.file, cell(k.ms, style), cell(k.gmacs_per_second, ".1f")] for k in found.kernels]
     yield from table(["kernel", "ms", "GMAC/s"], rows, 1)
     yield f"{found.device}, profile {found.profile}"
-    yield f"Median {found.latency_ms:.3f} ms, minimum {found.min_ms:.3f} ms over {found.runs} runs"
+    times = f"Median {found.latency_ms:{style}} ms, minimum {found.min_ms:{style}} ms"
+    yield f"{times} over {found.runs} runs"
     if found.batch > 1:
         yield f"That is for {found.batch} samples: {found.samples_per_second:,.0f} a second"
 

@@ -48,10 +48,12 @@ def _compare(
 
 
 def _first_change(name: str, expected: bytes, found: bytes) -> str | None:
-    """A `.hex` file is compared by lines, and may differ in case and spacing."""
-    is_text = name.endswith(".hex")
+    """A `.hex` file is compared by lines, and may differ in case and spacing. So may a `.c` file."""
+    is_text = name.endswith((".hex", ".c"))
 
     def units(data: bytes) -> Sequence[str | int]:
+        if name.endswith(".c"):
+            return ["".join(x.split()) for x in data.lower().decode(errors="replace").splitlines()]
         return data.lower().decode(errors="replace").split() if is_text else data
 
     pairs = zip_longest(units(expected), units(found), fillvalue="the end")

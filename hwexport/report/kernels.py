@@ -25,11 +25,12 @@ def memory_card(weights_bytes: int, arena_bytes: int, needs: str) -> Card:
 
 def kernel_table(kernels: Sequence[KernelTime], launch: str = "dispatch") -> ReportTable:
     work_chart = "" if any(k.ms for k in kernels) else "Where the work is"
+    style = ".3f" if sum(k.ms or 0 for k in kernels) >= 0.1 else ".4f"
     columns = [
         Column("Kernel", [PurePosixPath(k.file).stem for k in kernels]),
         Column("Layers", [", ".join(k.layers) for k in kernels]),
         Column("MACs", [k.macs or None for k in kernels], ",", True, work_chart),
-        Column("ms", [k.ms for k in kernels], ".3f", True, "Where the time goes"),
+        Column("ms", [k.ms for k in kernels], style, True, "Where the time goes"),
         Column("GMAC/s", [k.gmacs_per_second for k in kernels], ".1f"),
     ]
     return ReportTable("Kernels", f"One {launch} each, in the order in which they run.", columns)

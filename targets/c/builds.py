@@ -48,7 +48,7 @@ def _compile(
     """The compiler's complaint, if it fails."""
     write_files(work, files)
     done = run([*command, "-shared", "-fPIC", "-o", "library.so", *units], cwd=work)
-    return tail(done.stdout) if done.returncode else None
+    return tail(done.stdout) or "It fails, and gives no reason." if done.returncode else None
 
 
 def shared_library(

@@ -198,7 +198,7 @@ class DenseKernel:
     def _steps(
         self, totals: Sequence[RunningTotal]
     ) -> Iterator[tuple[list[list[RunningTotal]], list[tuple[Index, ...]]]]:
-        """The sums that stand for each total, and steps: a run's row and column, and a place in it."""
+        """The sums that stand for each total, and steps: a run's row, its column, and a place."""
         routine = self._routine
         factors = self._shape.factors
         counts = *self._shape.runs, self._shape.run_steps
@@ -269,7 +269,7 @@ def _merged(weights: Array, groups: int, count: int) -> Array:
     """The weights if each `count` small groups are one, so as to fill a vector: block diagonal."""
     outputs, taps, _ = weights.shape
     is_own = np.eye(count, dtype=bool)[np.arange(outputs) // (outputs // groups) % count]
-    return (weights[:, :, None, :] * is_own[:, None, :, None]).reshape(outputs, taps, -1)
+    return np.where(is_own[:, None, :, None], weights[:, :, None], 0).reshape(outputs, taps, -1)
 
 
 def _folded(weights: Array, geometry: Geometry, fold: int) -> Array:

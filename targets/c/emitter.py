@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -158,9 +159,9 @@ class LaneEmitter(ElementEmitter):
         hi = node.output.bounds.max
         is_uniform = self.builder.lane_dependent.isdisjoint(term.low for term, _ in row.terms)
         has_vectors = self.routine.cpu.lanes > 1 and x.channels > 2
-        if is_row_reduction(node) and is_uniform and has_vectors:
-            if fits_word(lo, hi) and fits_word(x.bounds.min, x.bounds.max):
-                return self._across_lanes(op, x, row, lo, hi)
+        is_narrow = fits_word(min(lo, x.bounds.min), max(hi, x.bounds.max))
+        if is_row_reduction(node) and is_uniform and has_vectors and is_narrow:
+            return self._across_lanes(op, x, row, lo, hi)
         total = RunningTotal(self.builder, op.kind, lo, hi)
         parts = self.coordinates(node.output, (row, channel))
         with repeat(self.builder, x.shape[op.axis]) as i:
@@ -197,10 +198,9 @@ class LaneEmitter(ElementEmitter):
         cuts = {0, count}
         for node in self.group.nodes:
             y = node.output
-            if isinstance(node.op, Concat) and node.op.axis == len(y.shape) - 1:
-                if y.channels == count:
-                    cuts.update(np.cumsum([x.channels for x in node.inputs]).tolist())
-        ends = sorted(cuts)
-        for start, stop in zip(ends, ends[1:]):
+            joins_channels = isinstance(node.op, Concat) and node.op.axis == len(y.shape) - 1
+            if joins_channels and y.channels == count:
+                cuts.update(np.cumsum([x.channels for x in node.inputs]).tolist())
+        for start, stop in pairwise(sorted(cuts)):
             for channel in self.routine.vectors(stop - start):
                 yield channel + start

@@ -76,7 +76,11 @@ def export_c(model: Model, cpu: Cpu, name: str) -> Exported[CFigures]:
     ]
     ports = [
         PortCode(
-            port, x, label, plan.offsets[place], PortCode.numbers_of(port, reloadable, library, n)
+            port,
+            x,
+            label,
+            plan.offsets[place],
+            PortCode.numbers_of(port, x, reloadable, library, n),
         )
         for n, (port, x, place, label) in enumerate(
             zip((*model.inputs, *model.outputs), model.port_values, (*inputs, *outputs), names)

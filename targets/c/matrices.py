@@ -18,7 +18,6 @@ from hwexport.targets.c.emitter import LaneEmitter
 from hwexport.targets.c.factors import Factors
 from hwexport.targets.c.routine import Buffer
 
-
 _MOST_UNPACKED_ROWS = 3
 _COLUMNS = 4
 

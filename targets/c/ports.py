@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,6 +15,12 @@ from hwexport.ir.model import Port
 
 _MOST_QUICK_ZERO_POINT = 1 << 17
 _INTEGER_TYPES = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_NUMBERS = "zero", "whole", "fraction", "is_per_channel", "scale"
+"""`whole` and `fraction` are the parts of the zero point. The other channels' scales follow."""
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 class ConstantStore(Protocol):
@@ -41,15 +47,19 @@ class PortCode:
     offset: int
     """Of its codes in the arena, in bytes."""
     numbers: int | None
-    """Where the weights have its zero point and scales as doubles, unless the code has them."""
+    """Where the weights have `_NUMBERS` as doubles, unless they are in the code."""
 
     @staticmethod
-    def numbers_of(port: Port, reloadable: bool, store: ConstantStore, key: Hashable) -> int | None:
+    def numbers_of(
+        port: Port, x: Value, reloadable: bool, store: ConstantStore, key: Hashable
+    ) -> int | None:
+        """Other weights may come with a scale for each channel, so there is always room for them."""
         if not (reloadable or port.is_per_channel):
             return None
         whole = math.floor(port.zero_point)
-        numbers = np.hstack([port.zero_point, whole, port.zero_point - whole, port.scale])
-        return store.constant(key, numbers.astype("<f8").tobytes())
+        numbers = port.zero_point, whole, port.zero_point - whole, port.is_per_channel
+        scales = np.resize(port.scale, x.channels)
+        return store.constant(key, np.hstack([*numbers, scales]).astype("<f8").tobytes())
 
     @property
     def code_type(self) -> str:
@@ -60,15 +70,23 @@ class PortCode:
         return value_type(self.port)
 
     def _number(self, name: str) -> str:
-        """The zero point, its `whole` part, its `fraction`, or the scale of element `n`."""
+        if self.numbers is not None:
+            return f"hw_load_double(weights + {self.numbers + 8 * _NUMBERS.index(name)})"
         port = self.port
         whole = math.floor(port.zero_point)
         numbers = {"zero": port.zero_point, "whole": whole, "fraction": port.zero_point - whole}
-        if self.numbers is None:
-            return float(numbers.get(name, np.ravel(port.scale)[0])).hex()
-        start = self.numbers + 8 * [*numbers, "scale"].index(name)
-        each = f" + 8 * (n % {np.size(port.scale)})" * (name == "scale" and port.is_per_channel)
-        return f"hw_load_double(weights + {start}{each})"
+        return float(numbers.get(name, np.ravel(port.scale)[0])).hex()
+
+    def _with_scale(self, body: Callable[[str], list[str]]) -> list[str]:
+        """One scale for the whole tensor has a loop of its own, which compilers can vectorize."""
+        plain = self._loops(body(self._number("scale")))
+        channels = self.value.channels
+        if self.numbers is None or channels == 1:
+            return plain
+        start = self.numbers + 8 * _NUMBERS.index("scale")
+        each = self._loops(body(f"hw_load_double(weights + {start} + n % {channels} * 8)"))
+        condition = f"if ({self._number('is_per_channel')} > 0) {{"
+        return [condition, *_indented(each), "} else {", *_indented(plain), "}"]
 
     def _loops(self, body: list[str]) -> list[str]:
         """Over all elements: `n` counts them in the graph's order, and `at` in ONNX's."""
@@ -84,14 +102,14 @@ class PortCode:
         lines = [f"const size_t n = {n or 0};", f"const size_t at = {at or 0};", *body]
         for k, length in reversed(list(enumerate(lengths))):
             header = f"for (size_t i{k} = 0; i{k} < {length}; i{k}++) {{"
-            lines = [header, *(f"    {line}" for line in lines), "}"]
+            lines = [header, *_indented(lines), "}"]
         return lines
 
-    def _code(self) -> str:
+    def _code(self, scale: str) -> str:
         port = self.port
         bounds = self.value.bounds
         limits = f"INT64_C({bounds.min}), INT64_C({bounds.max})"
-        scale, zero, whole, fraction = map(self._number, ("scale", "zero", "whole", "fraction"))
+        zero, whole, fraction = map(self._number, ("zero", "whole", "fraction"))
         if port.rounding == "sticky":
             return f"hw_encode_sticky((double)values[at] / {scale} + {zero}, {limits})"
         if port.divides_in_float32(bounds):
@@ -105,34 +123,32 @@ class PortCode:
             return f"hw_is_identity({scale}, {zero}) ? hw_clamp(values[at], {limits}) : {general}"
         return general
 
+    def _value(self, scale: str) -> str:
+        zero = self._number("zero")
+        if self.value_type in ("float", "double"):
+            return f"((double)code - {zero}) * {scale}"
+        value = f"hw_decode_integer((int64_t)code, {scale}, {zero})"
+        if self.port.dtype in ("bool", "int64"):
+            return value + " != 0" * (self.port.dtype == "bool")
+        limits = np.iinfo(self.port.dtype)
+        most = min(limits.max, np.iinfo(np.int64).max)
+        return f"hw_clamp({value}, INT64_C({limits.min}), INT64_C({most}))"
+
     @property
     def encoder(self) -> list[str]:
-        size = self.value.bounds.dtype.itemsize
-        return self._loops(
-            [
-                f"const {self.code_type} code = ({self.code_type})({self._code()});",
-                f"HW_COPY(codes + n * {size}, &code, {size});",
+        return self._with_scale(
+            lambda scale: [
+                f"const {self.code_type} code = ({self.code_type})({self._code(scale)});",
+                "HW_COPY(codes + n * sizeof code, &code, sizeof code);",
             ]
         )
 
     @property
     def decoder(self) -> list[str]:
-        size = self.value.bounds.dtype.itemsize
-        scale = self._number("scale")
-        zero = self._number("zero")
-        value = f"((double)code - {zero}) * {scale}"
-        if self.value_type not in ("float", "double"):
-            value = f"hw_decode_integer((int64_t)code, {scale}, {zero})"
-            if self.port.dtype == "bool":
-                value += " != 0"
-            elif self.port.dtype != "int64":
-                limits = np.iinfo(self.port.dtype)
-                most = min(limits.max, np.iinfo(np.int64).max)
-                value = f"hw_clamp({value}, INT64_C({limits.min}), INT64_C({most}))"
-        return self._loops(
-            [
+        return self._with_scale(
+            lambda scale: [
                 f"{self.code_type} code;",
-                f"HW_COPY(&code, codes + n * {size}, {size});",
-                f"values[at] = ({self.value_type})({value});",
+                "HW_COPY(&code, codes + n * sizeof code, sizeof code);",
+                f"values[at] = ({self.value_type})({self._value(scale)});",
             ]
         )

@@ -1,4 +1,4 @@
-"""The C target. It imports its compiler and its runner late, so that other commands start quickly."""
+"""The C target. It imports its compiler and its runner late, so that commands start quickly."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -116,7 +116,8 @@ class CTarget(Target[COptions, CFigures]):
 
     def summary(self, manifest: Manifest[CFigures], brief: bool) -> Iterator[str]:
         figures = manifest.design
-        yield f"C for {_title(figures)} (--cpu {figures.cpu}): {counted(len(figures.steps), 'step')}"
+        steps = counted(len(figures.steps), "step")
+        yield f"C for {_title(figures)} (--cpu {figures.cpu}): {steps}"
         yield (
             f"Flash: {figures.weights_bytes:,} bytes of constants, and the code. "
             f"RAM: an arena of {figures.arena_bytes:,} bytes, with the ports"
@@ -134,7 +135,8 @@ class CTarget(Target[COptions, CFigures]):
         if (found := results.verify) and found.flash_bytes and found.stack_bytes is not None:
             notes[1] = (
                 f"In the emulator's build: {found.flash_bytes / 1024:,.1f} KiB of flash, "
-                f"{found.stack_bytes:,} bytes of stack, {found.instructions:,} instructions a sample."
+                f"{found.stack_bytes:,} bytes of stack, "
+                f"{found.instructions:,} instructions a sample."
             )
         cards = [
             speed_card(figures.macs, len(figures.steps), results.bench),

@@ -38,7 +38,8 @@ static void *take(size_t size) {{
     return p;
 }}
 int main(void) {{
-    const size_t sizes[] = {{{sizes}}}, offsets[] = {{{offsets}}}, value_sizes[] = {{{value_sizes}}};
+    const size_t sizes[] = {{{sizes}}}, offsets[] = {{{offsets}}};
+    const size_t value_sizes[] = {{{value_sizes}}};
     void *p[{ports}];
     char *arena = malloc(NET_ARENA_BYTES);
     void *weights = take({weights});

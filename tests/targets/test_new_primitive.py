@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hwexport.bundle.folder import read_hwx
 from hwexport.ir import hwx
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
@@ -13,6 +14,7 @@ from hwexport.ir.interpreter import run
 from hwexport.kernels.codegen import elements as emitters
 from hwexport.kernels.codegen import primitives
 from hwexport.targets.hdl.dataflow.stages import elements
+from tests.support.native import check_c
 from tests.support.targets import check_spirv, check_verilog, check_webgpu, save_graph
 
 PAGE = Path(__file__).parents[2] / "docs" / "extending.md"
@@ -37,6 +39,7 @@ def saved(tmp_path, monkeypatch):
 def test_in_kernels(saved):
     check_spirv(saved, ["portable"])
     check_webgpu(saved)
+    check_c(read_hwx(saved), "avx2")
 
 
 @pytest.mark.parametrize("ii", [1, 2])

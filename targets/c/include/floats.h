@@ -4,6 +4,12 @@
 #error "-ffast-math changes how inputs are rounded. Compile this file without it."
 #endif
 
+#if defined(__FLT_EVAL_METHOD__) && __FLT_EVAL_METHOD__ == 2
+#define HW_ROUNDED volatile /* the x87 keeps more bits, until it stores a number */
+#else
+#define HW_ROUNDED const
+#endif
+
 HW_INLINE double hw_load_double(const uint8_t *p) { double a; HW_COPY(&a, p, 8); return a; }
 HW_INLINE int64_t hw_clamp(int64_t a, int64_t lo, int64_t hi) { return a < lo ? lo : a > hi ? hi : a; }
 HW_INLINE int hw_is_identity(double scale, double zero) { return scale >= 1 && scale <= 1 && zero >= 0 && zero <= 0; }
@@ -12,7 +18,7 @@ HW_INLINE int hw_is_identity(double scale, double zero) { return scale >= 1 && s
 HW_INLINE double hw_round(double a)
 {
     const double large = a < 0 ? -0x1p52 : 0x1p52;
-    const double sum = a + large;
+    HW_ROUNDED double sum = a + large;
     return a > -0x1p52 && a < 0x1p52 ? sum - large : a;
 }
 
@@ -36,22 +42,25 @@ HW_INLINE int64_t hw_encode_sticky(double code, int64_t lo, int64_t hi)
 
 HW_INLINE int32_t hw_encode_float(float steps, float fraction, float whole, int32_t lo, int32_t hi)
 {
-    const float moved = steps + fraction;
+    HW_ROUNDED float quotient = steps;
+    HW_ROUNDED float moved = quotient + fraction;
     const float large = moved < 0 ? -0x1p23f : 0x1p23f;
-    const float sum = moved + large;
+    HW_ROUNDED float sum = moved + large;
     const float rounded = moved > -0x1p23f && moved < 0x1p23f ? sum - large : moved;
-    const float code = rounded + whole;
+    HW_ROUNDED float code = rounded + whole;
     return (int32_t)(code > (float)lo ? code < (float)hi ? code : (float)hi : (float)lo);
 }
 
 /* The sum has the rounded number in its low bits, and floats compare as their bits do. */
 HW_INLINE int32_t hw_encode_quickly(float steps, float fraction, int32_t whole, int32_t lo, int32_t hi)
 {
-    const float moved = fraction > 0 ? steps + fraction : steps;
-    const float sum = moved + 0x1.8p23f;
+    HW_ROUNDED float quotient = steps;
+    HW_ROUNDED float moved = fraction > 0 ? quotient + fraction : quotient;
+    HW_ROUNDED float sum = moved + 0x1.8p23f;
     const int32_t origin = 0x4B400000 - whole;
+    const float stored = sum;
     int32_t bits;
-    HW_COPY(&bits, &sum, 4);
+    HW_COPY(&bits, &stored, 4);
     bits = bits < origin + lo ? origin + lo : bits;
     bits = bits > origin + hi ? origin + hi : bits;
     return bits - origin;
