@@ -80,7 +80,7 @@ class Prediction:
 
     output: str
     axis: int = 0
-    threshold: float = 0
+    threshold: float = 0.0
     """If that axis has one element, the class is 1 above this value, and otherwise 0."""
 
     def classes(self, samples: Array) -> Array:

@@ -39,6 +39,8 @@ class LaneEmitter(ElementEmitter):
         self.team = None
         self.is_folded = False
         """Whether a channel index may run on into the next rows, so as to fill the lanes."""
+        self._block: list[Index] = []
+        """The vectors of channels whose reductions over rows share one loop."""
         self._producers = {value: node for node in group.nodes for value in node.outputs}
 
     # Folding
@@ -162,19 +164,25 @@ class LaneEmitter(ElementEmitter):
         is_narrow = fits_word(min(lo, x.bounds.min), max(hi, x.bounds.max))
         if is_row_reduction(node) and is_uniform and has_vectors and is_narrow:
             return self._across_lanes(op, x, row, lo, hi)
-        total = RunningTotal(self.builder, op.kind, lo, hi)
-        parts = self.coordinates(node.output, (row, channel))
+        together = (
+            self._block if channel in self._block and not is_row_reduction(node) else [channel]
+        )
+        totals = [RunningTotal(self.builder, op.kind, lo, hi) for _ in together]
+        places = [self.coordinates(node.output, (row, own)) for own in together]
         with repeat(self.builder, x.shape[op.axis]) as i:
-            parts[op.axis] = i
-            if is_row_reduction(node):
-                total.accumulate(self.at(x, row, i))
-            else:
-                total.accumulate(self.at_coordinates(x, parts))
-            total.commit()
-        result = total.result()
-        if not self.builder.lane_dependent.isdisjoint(t.low for t, _ in row.terms + channel.terms):
-            self.builder.lane_dependent.update(result.words)  # it does not follow variables
-        return result
+            for total, parts in zip(totals, places):
+                parts[op.axis] = i
+                if is_row_reduction(node):
+                    total.accumulate(self.at(x, row, i))
+                else:
+                    total.accumulate(self.at_coordinates(x, parts))
+                total.commit()
+        results = [total.result() for total in totals]
+        for own, result in zip(together, results):
+            if not self.builder.lane_dependent.isdisjoint(t.low for t, _ in row.terms + own.terms):
+                self.builder.lane_dependent.update(result.words)  # it does not follow variables
+            self.provide(node.output, row, own, result)
+        return results[together.index(channel)]
 
     def _across_lanes(self, op: Reduce, x: Value, row: Index, lo: int, hi: int) -> Int:
         """Each lane reduces its own channels first."""
