@@ -26,6 +26,8 @@ class Band(NamedTuple):
     """The elements from one row of it to the next."""
     first_row: Index
     """The first result, as a row of the result's tensor."""
+    step: int | None = None
+    """The elements from one step of a run to the next, unless they are adjacent."""
 
 
 def window_geometry(geometry: Geometry) -> Geometry:

@@ -56,6 +56,8 @@ class Cpu:
     """Whether its header has `v_narrow_*` and `v_quarter_*`."""
     interleaves: bool = False
     """Whether its header has `v_interleave_*`."""
+    permutes: bool = False
+    """Whether its header has `v_permute`."""
     optimisation: str = OPTIMISATION
     small_memory: bool = False
     """Whether `strips/` writes the layers that it can."""
@@ -88,6 +90,7 @@ AVX512 = Cpu(
     lane_product="dot2",
     narrows=True,
     interleaves=True,
+    permutes=True,
 )
 NEON = Cpu(
     "neon",

@@ -184,7 +184,7 @@ class DenseKernel:
                     row = y * geometry.y.stride + ky * geometry.y.dilation
                     column = x * geometry.x.stride + kx * geometry.x.dilation
                     at = row * band.pitch + column * geometry.channels + group * inputs
-                    at += k * shape.factors.depth
+                    at += k * (band.step or shape.factors.depth)
                     self._multiply(parts, band.pixels, at, weights + columns[n])
             for part in itertools.chain(*sums):
                 part.commit()

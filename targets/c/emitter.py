@@ -22,6 +22,7 @@ from hwexport.kernels.codegen.primitives import ELEMENT_RULES
 from hwexport.kernels.groups import FusionGroup, is_row_reduction, is_view
 from hwexport.kernels.storage import LoadedArray
 from hwexport.targets.c.routine import Routine
+from hwexport.targets.c.tables import is_permutable, permuted
 
 _MOST_WIDENED = 4096
 """Up to this many constants are stored as words, which a vector loads fastest."""
@@ -104,7 +105,12 @@ class LaneEmitter(ElementEmitter):
         if not (index.terms or loaded) or bounds.min == bounds.max:
             return Int.of(self.builder, int(array.flat[0 if index.terms else index.offset]))
         dtype = bounds.dtype
-        if self.routine.cpu.lanes > 1 and dtype.itemsize < 4 and array.size <= _MOST_WIDENED:
+        if self.routine.is_scattered(index) and fits_word(bounds.min, bounds.max):
+            entries = array.astype(dtype)
+            if is_permutable(self.routine, entries):
+                word = permuted(self.routine, entries, index, loaded)
+                return Int(self.builder, (word,), bounds.min, bounds.max)
+        elif self.routine.cpu.lanes > 1 and dtype.itemsize < 4 and array.size <= _MOST_WIDENED:
             dtype = np.dtype("<i4")
         buffer = self.routine.constant(array.astype(dtype), loaded and loaded.key)
         return self.routine.read(buffer, index, dtype, bounds.min, bounds.max)

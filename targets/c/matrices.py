@@ -1,11 +1,13 @@
 """The product of two run-time matrices: the second is packed as a convolution's weights are."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from hwexport.ir.factors import ceil_div
 from hwexport.ir.graph import Value
+from hwexport.ir.ops.movement import Transpose
 from hwexport.ir.ops.reductions import MatMul
 from hwexport.ir.ops.window import Geometry, WindowAxis
 from hwexport.kernels.codegen.index import Index, repeat
@@ -93,13 +95,44 @@ class MatrixKernel:
         )
         with repeat(self._routine.builder, math.prod(self._sums.shape[:-2])) as batch:
             self._pack(batch)
-            kernel.write(Band(self._left(batch), self._terms, batch * self._rows))
+            kernel.write(
+                self._turned(batch) or Band(self._left(batch), self._terms, batch * self._rows)
+            )
 
     def _stored(self, x: Value, itemsize: int) -> Buffer | None:
         """The tensor, if it lies in memory as it is, with elements of this size."""
         source = view_source(self._emitter.group.graph, x)
         is_stored = source in self._emitter.group.reads and x.bounds.dtype.itemsize == itemsize
         return self._routine.tensor(source) if is_stored else None
+
+    def _turned(self, batch: Index) -> Band | None:
+        """A first operand that is a transpose is packed as the second is, which needs no gather."""
+        routine = self._routine
+        factors = self._shape.factors
+        node = self._emitter.group.graph.producers.get(self._a)
+        *outer, rows, terms = range(len(self._a.shape))
+        is_turned = (
+            node and isinstance(node.op, Transpose) and node.op.axes == (*outer, terms, rows)
+        )
+        if not (node and is_turned and factors.dot):
+            return None
+        words = routine.scratch(4 * self._shape.steps * self._rows)
+        for k, count in routine.spans(self._terms, factors.depth):
+            for row in routine.vectors(self._rows):
+                first = batch * self._terms + k
+                elements = (self._emitter.at(node.inputs[0], first + i, row) for i in range(count))
+                word = self._joined([x + -factors.offset for x in elements], 32 // factors.depth)
+                routine.write_word(words + k * (4 // factors.depth * self._rows) + row * 4, word)
+        return Band(words, factors.depth, batch * self._rows, factors.depth * self._rows)
+
+    def _joined(self, terms: Sequence[Int], bits: int) -> Ref:
+        builder = self._routine.builder
+        word = builder.constant(0)
+        for i, term in enumerate(terms):
+            field = builder.bitwise(Opcode.AND, term.low, (1 << bits) - 1)
+            moved = builder.bitwise(Opcode.SHIFT_LEFT, field, i * bits)
+            word = builder.compute(Opcode.OR, word, moved)
+        return word
 
     def _left(self, batch: Index) -> Buffer:
         routine = self._routine
@@ -129,14 +162,8 @@ class MatrixKernel:
             row, _ = self._position(batch, k, column)
             word = self._routine.read_word(stored + (row * self._terms + k) * size)
             return builder.bitwise(Opcode.AND, word, (1 << count * bits) - 1)
-        word = builder.constant(0)
-        for i in range(count):
-            term = self._emitter.at(self._b, *self._position(batch, k + i, column)).low
-            field = builder.bitwise(Opcode.AND, term, (1 << bits) - 1)
-            word = builder.compute(
-                Opcode.OR, word, builder.bitwise(Opcode.SHIFT_LEFT, field, i * bits)
-            )
-        return word
+        positions = (self._position(batch, k + i, column) for i in range(count))
+        return self._joined([self._emitter.at(self._b, *at) for at in positions], bits)
 
     def _pack(self, batch: Index) -> None:
         routine = self._routine

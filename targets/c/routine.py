@@ -143,6 +143,11 @@ class Routine:
         """The lane's number, where only the first `count` are in use."""
         return Index.of(Int(self.builder, (self._lane,), 0, count - 1))
 
+    def is_scattered(self, index: Index) -> bool:
+        """Whether the lanes' indices are known to be neither equal nor consecutive."""
+        steps = [(x.low, k) for x, k in index.terms if x.low in self.builder.lane_dependent]
+        return steps not in ([], [(self._lane, 1)])
+
     def spans(self, count: int, size: int) -> Iterator[tuple[Index, int]]:
         """Starts and lengths that cover `count`: a loop over whole spans, and then the rest."""
         whole, rest = divmod(count, size)

@@ -117,6 +117,8 @@ HW_INLINE vec v_narrow_i8(vec a, vec b, vec c, vec d)
     }
 HW_PART(0, lo, lo) HW_PART(1, lo, hi) HW_PART(2, hi, lo) HW_PART(3, hi, hi)
 
+HW_INLINE vec v_permute(vec a, vec b, vec n) { return _mm512_permutex2var_epi32(a, n, b); }
+
 HW_INLINE vec v_gather_i32(const uint8_t *p, vec distances)
 {
     return _mm512_mask_i32gather_epi32(v_splat(0), 0xFFFF, distances, p, 1);

@@ -54,6 +54,8 @@ HW_BINARY(v_equal, 0u - hw_equal(a.w[i], b.w[i]))
 HW_BINARY(v_less, 0u - hw_less(a.w[i], b.w[i]))
 HW_LANEWISE(v_select(vec c, vec a, vec b), c.w[i] ? a.w[i] : b.w[i])
 
+HW_LANEWISE(v_permute(vec a, vec b, vec n), (n.w[i] & HW_LANES ? b.w : a.w)[n.w[i] % HW_LANES])
+
 /* The lanes of four vectors, in order, saturated to bytes. v_quarter_N starts with part N of those. */
 #define HW_NARROW(name, lo, hi) \
     HW_HELPER vec name(vec a, vec b, vec c, vec d) \

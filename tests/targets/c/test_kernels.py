@@ -9,7 +9,8 @@ import pytest
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.model import Model, Port
-from hwexport.ir.ops.pointwise import Rescale
+from hwexport.ir.ops.movement import Transpose
+from hwexport.ir.ops.pointwise import Rescale, Table
 from hwexport.ir.ops.reductions import Conv, MatMul, Reduce
 from hwexport.ir.ops.window import WindowAxis
 from hwexport.targets.c import memory
@@ -74,6 +75,25 @@ def test_the_largest_sums_overflow_no_partial_sum(cpu):
     layers = [b.add(Conv(np.full((3, 1, 1024), w)), x) for w in (-128, -32768, 32767)]
     model = plain_model(b.finish([x, other], [*layers, b.add(MatMul(), x, other)]))
     assert "v_dot2" in check_c(model, cpu).files["src/hwx_net.c"].decode()
+
+
+@pytest.mark.parametrize("tuned", [True, False], ids=["tuned", "fallback"])
+def test_tables_in_registers(tuned):
+    b = Builder(integer=True)
+    x = tensor((9, 37), 0, 1100)
+    generator = np.random.default_rng(0)
+    kinds = (500, 0, 256), (300, -128, 128), (200, -999, 999), (90, 0, 1 << 20), (1100, 0, 256)
+    tables = [b.add(Table(generator.integers(lo, hi, count)), x) for count, lo, hi in kinds]
+    model = plain_model(b.finish([x], tables))
+    assert b"v_permute" in check_c(model, "avx512", tuned=tuned).files["src/hwx_net.c"]
+
+
+@pytest.mark.parametrize("cpu", ["avx2", "avx512"])
+def test_a_transposed_first_operand_needs_no_gather(cpu):
+    b = Builder(integer=True)
+    inputs = [tensor((2, 23, 19), -128, 127), tensor((2, 23, 21), -100, 100)]
+    y = b.add(MatMul(), b.add(Transpose((0, 2, 1)), inputs[0]), inputs[1])
+    assert b"gather" not in check_c(plain_model(b.finish(inputs, [y])), cpu).files["src/hwx_net.c"]
 
 
 @pytest.mark.parametrize(
