@@ -48,7 +48,7 @@ def _compare(
 
 
 def _first_change(name: str, expected: bytes, found: bytes) -> str | None:
-    """A `.hex` file is compared by lines, and may differ in case and spacing. So may a `.c` file."""
+    """A `.hex` or `.c` file is compared by lines, and may differ in case and spacing."""
     is_text = name.endswith((".hex", ".c"))
 
     def units(data: bytes) -> Sequence[str | int]:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hwexport.kernels.codegen.ir import (
-    Access,
     BasicType,
     Instruction,
     Kernel,
+    MemoryPlace,
     Opcode,
     Ref,
     Statement,
@@ -22,8 +22,8 @@ _LIMITS = {"u8": (0, 255), "i8": (-128 % 2**32, 127)}
 _GROUP = 4
 
 
-def _access(x: Instruction) -> Access:
-    assert isinstance(x.attribute, Access)
+def _access(x: Instruction) -> MemoryPlace:
+    assert isinstance(x.attribute, MemoryPlace)
     return x.attribute
 
 
@@ -85,10 +85,10 @@ class _Narrower:
             access = x.attribute if isinstance(x, Instruction) else None
             if waiting:
                 first = _access(waiting[0])
-                if self._is_candidate(x) and isinstance(access, Access):
+                if self._is_candidate(x) and isinstance(access, MemoryPlace):
                     ends_group = (access.buffer, access.kind) != (first.buffer, first.kind)
                 else:
-                    is_same = isinstance(access, Access) and access.buffer == first.buffer
+                    is_same = isinstance(access, MemoryPlace) and access.buffer == first.buffer
                     ends_group = is_same or not isinstance(x, Instruction)
                 if ends_group:
                     found += waiting

@@ -53,7 +53,7 @@ class PortCode:
     def numbers_of(
         port: Port, x: Value, reloadable: bool, store: ConstantStore, key: Hashable
     ) -> int | None:
-        """Other weights may come with a scale for each channel, so there is always room for them."""
+        """Other weights may come with a scale for each channel, so there is room for them."""
         if not (reloadable or port.is_per_channel):
             return None
         whole = math.floor(port.zero_point)

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hwexport.kernels.codegen.ir import (
-    Access,
     BasicType,
     If,
     Instruction,
     Kernel,
     Loop,
+    MemoryPlace,
     Opcode,
     Ref,
     Statement,
@@ -118,7 +118,7 @@ class _Printer:
             return f"hw_{name}({', '.join(self._texts[x] for x in operands)})"
         return f"v_{name}({', '.join(map(self._vector, operands))})"
 
-    def _address(self, access: Access, terms: Sequence[Ref]) -> tuple[str, str | None]:
+    def _address(self, access: MemoryPlace, terms: Sequence[Ref]) -> tuple[str, str | None]:
         """A pointer, and each lane's distance from it unless their elements are adjacent."""
         pairs = list(zip(terms, access.factors))
         varying = [(x, k) for x, k in pairs if x in self._varying]
@@ -136,7 +136,7 @@ class _Printer:
 
     def _read(self, x: Instruction) -> str:
         access = x.attribute
-        assert isinstance(access, Access)
+        assert isinstance(access, MemoryPlace)
         self.read.add(access.buffer)
         pointer, distances = self._address(access, x.operands)
         if distances:
@@ -145,7 +145,7 @@ class _Printer:
 
     def _write(self, x: Instruction) -> str:
         access = x.attribute
-        assert isinstance(access, Access)
+        assert isinstance(access, MemoryPlace)
         self.written.add(access.buffer)
         word, *terms = x.operands
         pointer, distances = self._address(access, terms)

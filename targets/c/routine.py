@@ -17,7 +17,7 @@ from hwexport.ir.graph import Array, Value
 from hwexport.kernels.codegen.builder import KernelBuilder
 from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.codegen.integers import WORD_RANGE, Int
-from hwexport.kernels.codegen.ir import Access, BasicType, Opcode, Ref
+from hwexport.kernels.codegen.ir import BasicType, MemoryPlace, Opcode, Ref
 from hwexport.targets.c.cpus import Cpu
 
 DType = np.dtype[Any]
@@ -95,10 +95,10 @@ class Routine:
 
     # Loads and stores
 
-    def _access(self, at: Buffer, kind: str, lanes: int = 1) -> tuple[list[Ref], Access]:
+    def _access(self, at: Buffer, kind: str, lanes: int = 1) -> tuple[list[Ref], MemoryPlace]:
         terms = at.start.terms
         factors = tuple(factor for _, factor in terms)
-        access = Access(at.name, kind, factors, at.start.offset, at.start.hi, lanes)
+        access = MemoryPlace(at.name, kind, factors, at.start.offset, at.start.hi, lanes)
         return [x.low for x, _ in terms], access
 
     def read_word(self, at: Buffer, kind: str = "i32") -> Ref:
