@@ -77,7 +77,7 @@ def _training_difference(training: Training, trainer: Trainer) -> str | None:
 
 
 def _first_change(name: str, expected: bytes, found: bytes) -> str | None:
-    """A `.hex` file is compared by lines, and may differ in case and spacing. So may a `.c` file."""
+    """A `.hex` or `.c` file is compared by lines, and may differ in case and spacing."""
     is_text = name.endswith((".hex", ".c"))
 
     def units(data: bytes) -> Sequence[str | int]:

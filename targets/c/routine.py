@@ -17,7 +17,7 @@ from hwexport.ir.graph import Array, Value
 from hwexport.kernels.codegen.builder import KernelBuilder
 from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.codegen.integers import WORD_RANGE, Int
-from hwexport.kernels.codegen.ir import Access, BasicType, Opcode, Ref
+from hwexport.kernels.codegen.ir import BasicType, MemoryPlace, Opcode, Ref
 from hwexport.targets.c.cpus import Cpu
 
 DType = np.dtype[Any]
@@ -95,10 +95,10 @@ class Routine:
 
     # Loads and stores
 
-    def _access(self, at: Buffer, kind: str, lanes: int = 1) -> tuple[list[Ref], Access]:
+    def _access(self, at: Buffer, kind: str, lanes: int = 1) -> tuple[list[Ref], MemoryPlace]:
         terms = at.start.terms
         factors = tuple(factor for _, factor in terms)
-        access = Access(at.name, kind, factors, at.start.offset, at.start.hi, lanes)
+        access = MemoryPlace(at.name, kind, factors, at.start.offset, at.start.hi, lanes)
         return [x.low for x, _ in terms], access
 
     def read_word(self, at: Buffer, kind: str = "i32") -> Ref:
@@ -142,6 +142,11 @@ class Routine:
     def lane(self, count: int) -> Index:
         """The lane's number, where only the first `count` are in use."""
         return Index.of(Int(self.builder, (self._lane,), 0, count - 1))
+
+    def is_scattered(self, index: Index) -> bool:
+        """Whether the lanes' indices are known to be neither equal nor consecutive."""
+        steps = [(x.low, k) for x, k in index.terms if x.low in self.builder.lane_dependent]
+        return steps not in ([], [(self._lane, 1)])
 
     def spans(self, count: int, size: int) -> Iterator[tuple[Index, int]]:
         """Starts and lengths that cover `count`: a loop over whole spans, and then the rest."""
