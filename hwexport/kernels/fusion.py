@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from hwexport.ir.graph import Graph, Node, Value
-from hwexport.ir.ops.movement import Take
+from hwexport.ir.ops.movement import Concat, Take
 from hwexport.ir.traits import Trait
 from hwexport.kernels.groups import (
     FUSION_KINDS,
@@ -99,6 +99,9 @@ def _must_be_stored(graph: Graph) -> Iterator[Value]:
                 yield from (*node.inputs, *node.outputs)
         if _gathers_patches(node):
             yield node.inputs[0]
+            source = graph.producers.get(view_source(graph, node.inputs[0]))
+            if source and isinstance(source.op, Concat):  # what it pads may have other readers
+                yield from (x for x in source.inputs if graph.uses(view_source(graph, x)) > 1)
 
 
 def _gathers_patches(node: Node) -> bool:

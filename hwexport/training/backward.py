@@ -6,20 +6,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hwexport.autodiff.adjoints import RULES, Backward, GradientRule, Gradients, scatter
 from hwexport.autodiff.backward import NoGradient, backpropagate, builder_from
 from hwexport.errors import InputError
-from hwexport.frontend.products import product
 from hwexport.frontend.tensor import Tensor, concat
 from hwexport.ir.graph import Array, Graph, Op, Value
 from hwexport.ir.model import Model, Port
 from hwexport.ir.names import distinct_name
 from hwexport.ir.ops.floating import Function, Map, Softmax
-from hwexport.ir.ops.movement import Concat, Reshape, Take, Transpose, resized
-from hwexport.ir.ops.pointwise import constant_of
-from hwexport.ir.ops.reductions import MatMul
+from hwexport.ir.ops.movement import Reshape, Transpose, resized
 from hwexport.ir.training import LABELS, Loss, Prediction
 from hwexport.passes import AFTER_GRADIENTS, BEFORE_GRADIENTS, RELOADABLE_PASSES, optimize
+from hwexport.training.adjoints import PRODUCT_RULES
 
 
 class UnreachedWeights(Exception):
@@ -158,40 +155,6 @@ def _cross_entropy(logits: Tensor, labels: Tensor, axis: int) -> tuple[Tensor, T
     return total, error.take(axis, [1]) if is_binary else error
 
 
-def _swapped(x: Tensor) -> Tensor:
-    if 1 in x.shape[-2:]:
-        return x.reshape((*x.shape[:-2], x.shape[-1], x.shape[-2]))
-    return x.move_axis(-1, -2)
-
-
-def _matmul(op: MatMul, p: Backward) -> Gradients:
-    """For the second gradient, the smaller factor is transposed, and the larger fills the lanes."""
-    a, b = p.operands
-    if a.is_constant or b.is_constant or p.g.is_constant:
-        return RULES[op](op, p)
-    first = p.g.apply(MatMul(not op.transposed), b)
-    is_flipped = a.shape[-1] > p.g.shape[-1]
-    if a.shape[-2] == 1 and p.g.shape[-1] >= 16:
-        is_flipped = op.transposed
-    second = product(_swapped(p.g), a) if is_flipped else product(_swapped(a), p.g)
-    return first, second if is_flipped == op.transposed else _swapped(second)
-
-
-def _take(op: Take, p: Backward) -> Gradients:
-    """Padding is one constant entry that many taps read. Its gradient is not summed."""
-    producers = p.g.builder.producers
-    length = used = p.x.shape[op.axis]
-    node = producers.get(p.x.value)
-    if node and isinstance(node.op, Concat) and node.op.axis == op.axis:
-        last = node.inputs[-1]
-        used -= 0 if constant_of(producers.get(last)) is None else last.shape[op.axis]
-    rest = p.g.like(np.zeros(resized(p.x.shape, op.axis, length - used)))
-    return [concat([scatter(p.g, op.axis, op.indices, used), rest], op.axis)]
-
-
-_OWN_RULES: dict[type[Op], GradientRule] = {MatMul: _matmul, Take: _take}
-
-
 def _peeled(graph: Graph, y: Value) -> WeightGradient:
     moves: list[Op] = []
     while (node := graph.producers.get(y)) and isinstance(node.op, Reshape | Transpose):
@@ -239,7 +202,7 @@ def step_graph(
     trained = {p.name: x for p, x in zip(model.inputs, graph.inputs) if p.name in weights}
     start = replace(scores, data=seed)
     try:
-        found = backpropagate(builder, graph, {y: start}, list(trained.values()), _OWN_RULES)
+        found = backpropagate(builder, graph, {y: start}, list(trained.values()), PRODUCT_RULES)
     except NoGradient as cause:
         raise InputError(
             f"--train cannot pass node {cause.node.label!r}: {cause}. Train only layers after it."

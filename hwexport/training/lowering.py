@@ -13,12 +13,13 @@ import numpy as np
 from hwexport.ir.bounds import IRError
 from hwexport.ir.graph import Node, Value
 from hwexport.ir.model import Port
-from hwexport.ir.ops.floating import Clip
-from hwexport.ir.ops.movement import reshape
+from hwexport.ir.ops.floating import Affine, Clip
+from hwexport.ir.ops.movement import Reshape, reshape
 from hwexport.ir.ops.pointwise import MAX_SHIFT, Binary, BitLength
 from hwexport.ir.ops.reductions import Reduce
 from hwexport.ir.traits import Trait
 from hwexport.progress import working
+from hwexport.quantizer.formats.layers import is_add
 from hwexport.quantizer.formats.need import OUTPUT
 from hwexport.quantizer.formats.ports import InputFormat, given_format, input_format, own_format
 from hwexport.quantizer.formats.propagation import propagate_needs
@@ -26,7 +27,7 @@ from hwexport.quantizer.formats.refusal import refusal
 from hwexport.quantizer.formats.scans import scan_formats
 from hwexport.quantizer.lowering.context import LoweringContext
 from hwexport.quantizer.lowering.graph import lower_input, with_format
-from hwexport.quantizer.lowering.linear import Term
+from hwexport.quantizer.lowering.linear import Linear, Term
 from hwexport.quantizer.lowering.operators import lower_node
 from hwexport.quantizer.lowering.rescale import combine
 from hwexport.quantizer.lowering.scans import lower_scan
@@ -149,12 +150,33 @@ class _StepLowering:
         }
         return list(found.items())
 
+    def _reshaped(self, node: Node) -> Linear | None:
+        """A layer's sums need no rounding for a reshape on the way to their bias and clamp."""
+        graph = self.chooser.graph
+        y = node.outputs[0]
+        if not (isinstance(node.op, Reshape) and y in self.chooser.moving):
+            return None
+        (x,) = node.inputs
+        form = self.context.forms[x]
+        user = graph.sole_consumer(y)
+        is_pointwise = user and (isinstance(user.op, Affine | Clip) or is_add(user))
+        arrays = form.offset, form.lo, form.hi, *(a for t in form.terms for a in (t.scale, t.zero))
+        is_whole = all(t.value.shape == x.shape for t in form.terms)
+        keeps_channels = x.channels == y.channels and all(a.ndim <= 1 for a in arrays)
+        if not (is_pointwise and graph.uses(x) == 1 and is_whole and keeps_channels):
+            return None
+        self.builder.origin = node.origin
+        terms = (t.with_value(reshape(self.builder, t.value, y.shape)) for t in form.terms)
+        return replace(form, shape=y.shape, terms=tuple(terms))
+
     def _lower_nodes(self, nodes: Sequence[Node]) -> None:
         context = self.context
         with working("Quantizing", len(nodes)) as advance:
             for node in nodes:
                 if node.op.has(Trait.LOOP):
                     lower_scan(context, self.scans, node)
+                elif form := self._reshaped(node):
+                    context.forms[node.output] = form
                 else:
                     lower_node(context, node)
                 y = node.outputs[0]

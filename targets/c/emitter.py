@@ -27,6 +27,7 @@ from hwexport.targets.c.tables import is_permutable, permuted
 _MOST_WIDENED = 4096
 """Up to this many constants are stored as words, which a vector loads fastest."""
 _LONGEST_FOLDED_ROW = 1024
+_REDUCED_VECTORS = 4
 
 
 class LaneEmitter(ElementEmitter):
@@ -215,6 +216,14 @@ class LaneEmitter(ElementEmitter):
             joins_channels = isinstance(node.op, Concat) and node.op.axis == len(y.shape) - 1
             if joins_channels and y.channels == count:
                 cuts.update(np.cumsum([x.channels for x in node.inputs]).tolist())
+        lanes = self.routine.cpu.lanes
+        reduces = any(
+            isinstance(x.op, Reduce) and not is_row_reduction(x) for x in self.group.nodes
+        )
+        size = lanes * (_REDUCED_VECTORS if reduces and lanes > 1 else 1)
         for start, stop in pairwise(sorted(cuts)):
-            for channel in self.routine.vectors(stop - start):
-                yield channel + start
+            for first, length in self.routine.spans(stop - start, size):
+                used = ((n, min(length - n, lanes)) for n in range(0, length, lanes))
+                self._block = [first + (start + n) + self.routine.lane(k) for n, k in used]
+                yield from self._block
+        self._block = []
