@@ -1,4 +1,6 @@
-"""Gradient rules for the products of `frontend/patches.py`, in the forms that run fastest."""
+"""Gradient rules for the products of `frontend/patches.py` and for pools, in the forms that run fastest."""
+
+import math
 
 import numpy as np
 
@@ -6,10 +8,11 @@ from hwexport.autodiff.adjoints import RULES, Backward, GradientRule, Gradients,
 from hwexport.frontend.products import product
 from hwexport.frontend.tensor import Tensor, concat
 from hwexport.ir.graph import Array, Builder, Node, Op, Value
-from hwexport.ir.ops.floating import Arithmetic
+from hwexport.ir.ops.floating import ArgMax, Arithmetic
 from hwexport.ir.ops.movement import Concat, Reshape, Take, resized
 from hwexport.ir.ops.pointwise import constant_of
-from hwexport.ir.ops.reductions import MatMul
+from hwexport.ir.ops.reductions import MatMul, Pool
+from hwexport.ir.ops.window import WindowAxis
 
 _FULL_ROW = 16
 """A row of this many elements fills a vector."""
@@ -76,17 +79,50 @@ def _depthwise(g: Tensor, indices: Array, length: int) -> Tensor | None:
     return sums.reshape((batch, length, channels))
 
 
+def _is_padding(builder: Builder, x: Value) -> Array:
+    """True for the elements of `x` that a concatenation took from a constant."""
+    node = builder.producers.get(x)
+    if node and isinstance(node.op, Concat | Reshape):
+        parts = (_is_padding(builder, part)[None] for part in node.inputs)
+        return np.asarray(node.op.evaluate(*parts)[0])
+    return np.full(x.shape, constant_of(node) is not None)
+
+
 def _take(op: Take, p: Backward) -> Gradients:
-    """Padding is one constant entry that many taps read. Its gradient is not summed."""
-    producers = p.g.builder.producers
-    length = used = p.x.shape[op.axis]
-    node = producers.get(p.x.value)
-    if node and isinstance(node.op, Concat) and node.op.axis == op.axis:
-        last = node.inputs[-1]
-        used -= 0 if constant_of(producers.get(last)) is None else last.shape[op.axis]
-    found = _depthwise(p.g, op.indices, used) if op.axis == 1 and not p.g.is_constant else None
-    rest = p.g.like(np.zeros(resized(p.x.shape, op.axis, length - used)))
-    return [concat([found or scatter(p.g, op.axis, op.indices, used), rest], op.axis)]
+    """Many taps read the padding, and nothing needs its gradient. So that is not summed."""
+    if p.g.is_constant:
+        return RULES[op](op, p)
+    others = tuple(axis for axis in range(p.x.rank) if axis != op.axis)
+    is_used = ~_is_padding(p.g.builder, p.x.value).all(others)
+    count = int(is_used.sum())
+    places = np.maximum(np.cumsum(is_used) - 1, 0)
+    indices = np.where(is_used, places, count)[op.indices]
+    found = _depthwise(p.g, indices, count) if op.axis == 1 else None
+    found = found or scatter(p.g, op.axis, indices, count)
+    if not is_used[:count].all():
+        return [found.take(op.axis, places)]  # the padding gets a neighbour's, and drops it
+    rest = p.g.like(np.zeros(resized(p.x.shape, op.axis, len(is_used) - count)))
+    return [concat([found, rest], op.axis)]
 
 
-PRODUCT_RULES: dict[type[Op], GradientRule] = {MatMul: _matmul, Take: _take}
+def _pool(op: Pool, p: Backward) -> Gradients:
+    """Where the windows of a 2-D max pool tile the image, each pixel looks up its own winner."""
+    tiles = all(x == WindowAxis(x.kernel, x.kernel) for x in op.window)
+    if not (op.kind == "max" and len(op.window) == 2 and tiles) or p.g.is_constant:
+        return RULES[op](op, p)
+    *batch, rows, columns, channels = p.y.shape
+    height, width = (axis.kernel for axis in op.window)
+    covered = p.x.take(-3, range(rows * height)).take(-2, range(columns * width))
+    windows = covered.reshape((math.prod(batch) * rows, height, columns, width, channels))
+    winners = windows.move_axis(1, 2).merged(2, 4).apply(ArgMax(2))
+    shape = windows.shape[0], 1, columns, 1, channels
+    taps = np.arange(height * width).reshape(height, 1, width, 1)
+    distances = winners.reshape(shape).expand(windows.shape) - taps
+    g = abs(distances).clip(0, 1).select(p.g.like(0.0), p.g.reshape(shape)).reshape(covered.shape)
+    for axis in g.rank - 3, g.rank - 2:
+        rest = resized(g.shape, axis, p.x.shape[axis] - g.shape[axis])
+        g = concat([g, g.like(np.zeros(rest))], axis)
+    return [g]
+
+
+STEP_RULES: dict[type[Op], GradientRule] = {MatMul: _matmul, Pool: _pool, Take: _take}

@@ -16,7 +16,7 @@ from hwexport.ir.ops.floating import Function, Map, Softmax
 from hwexport.ir.ops.movement import Reshape, Transpose, resized
 from hwexport.ir.training import LABELS, Loss, Prediction
 from hwexport.passes import AFTER_GRADIENTS, BEFORE_GRADIENTS, RELOADABLE_PASSES, optimize
-from hwexport.training.adjoints import PRODUCT_RULES
+from hwexport.training.adjoints import STEP_RULES
 
 
 class UnreachedWeights(Exception):
@@ -202,7 +202,7 @@ def step_graph(
     trained = {p.name: x for p, x in zip(model.inputs, graph.inputs) if p.name in weights}
     start = replace(scores, data=seed)
     try:
-        found = backpropagate(builder, graph, {y: start}, list(trained.values()), PRODUCT_RULES)
+        found = backpropagate(builder, graph, {y: start}, list(trained.values()), STEP_RULES)
     except NoGradient as cause:
         raise InputError(
             f"--train cannot pass node {cause.node.label!r}: {cause}. Train only layers after it."

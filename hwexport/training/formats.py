@@ -47,8 +47,8 @@ class HeadroomChooser(FormatChooser):
     least_ranges: Mapping[Value, float] = field(default_factory=dict)
 
     def headroom(self, x: Value) -> float:
-        """3 at 11 bits and 12 at 16. Rounding the scale up adds a factor of 1 to 2."""
-        return 2 ** ((min(self.widths[x], WIDE) - 7) / 2.5) if x in self.moving else 1.25
+        """2.5 at 11 bits and 8 at 16. Rounding the scale up adds a factor of 1 to 2."""
+        return 2 ** ((min(self.widths[x], WIDE) - 7) / 3) if x in self.moving else 1.25
 
     def statistics(self, x: Value) -> Statistics:
         """Those of a tensor that moves are widened, so tables get the headroom too."""
