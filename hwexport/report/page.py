@@ -58,6 +58,7 @@ def render(
     links, room = dataflow.links_of(boxes)
     cards = [accuracy_card(model.error_report), *section.cards, bits_card(results.verify)]
     if results.train:
+        cards[0].notes.append("This is the quantization's error, from before training.")
         cards.insert(0, training_card(results.train))
         warnings = [*results.train.warnings, *warnings]
     text = template("page.html").render(

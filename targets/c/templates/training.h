@@ -8,6 +8,9 @@
 {% if t.classes %}
 #define {{ NAME }}_CLASSES {{ t.classes }}
 {% endif %}
+{% if t.inputs | length == 1 %}
+#define {{ NAME }}_SAMPLE_COUNT {{ t.inputs[0].value.size }} /* the values of the only input */
+{% endif %}
 #define {{ NAME }}_LABELS_COUNT {{ t.labels.value.size }} /* for each sample, in the shape {{ t.labels.port.shape | list }} */
 #define {{ NAME }}_RATE {{ t.default_rate | float }}f /* the default learning rate */
 #define {{ NAME }}_CHECKPOINT_BYTES {{ t.checkpoint_bytes }}
