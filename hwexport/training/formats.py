@@ -18,7 +18,7 @@ from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration.statistics import Calibration, Statistics
 from hwexport.quantizer.formats.chooser import FormatChooser
-from hwexport.quantizer.formats.layers import find_layers, is_add
+from hwexport.quantizer.formats.layers import find_layers, is_add, mask_entries
 from hwexport.quantizer.formats.need import Need
 from hwexport.quantizer.formats.outputs import OutputRequirements
 from hwexport.quantizer.number_format import Format
@@ -29,8 +29,9 @@ _MAX_SUM = 0.9 * 2**31
 """The rest of a word is for a bias, and for rounding."""
 _MIN_FACTOR_BITS = 10
 """A sum that is too long for factors of this width gets more than 32 bits."""
-_SCORE_BITS = 22
+_SCORE_BITS = 24
 """An error can be far smaller than the two numbers whose difference it is."""
+_LABEL_HEADROOM = 12
 _LOGIT_RANGE = 64.0
 _LOSS_BITS = 31
 
@@ -57,11 +58,22 @@ class HeadroomChooser(FormatChooser):
         lo = float(stats.lo.min())
         hi = float(stats.hi.max())
         room = self.headroom(x)
+        if x in self.layers.masked and mask_entries(stats.rows).any():  # a mask does not grow
+            ordinary = np.abs(stats.rows[~mask_entries(stats.rows)]).max()
+            return replace(stats, hi=np.full_like(stats.hi, max(room * ordinary, hi)))
         peak = max(room * max(-lo, hi), self.least_ranges.get(x, 0)) or 1
         least, greatest = _limits(self.graph, x)
         lo = max(-peak if lo < 0 else lo / room**2, least)
         hi = min(peak, greatest)
         return replace(stats, lo=np.full_like(stats.lo, lo), hi=np.full_like(stats.hi, hi))
+
+    def for_body(self, scan: Node) -> FormatChooser:
+        """The tensors in a loop that moves have 16 bits, with the headroom of that width."""
+        if scan.outputs[0] not in self.moving:
+            return super().for_body(scan)
+        weight_bits = self.settings.weight_bits or self.settings.bits
+        wide = replace(self.settings, bits=WIDE, weight_bits=weight_bits)
+        return FormatChooser.for_body(replace(self, settings=wide), scan)
 
     def nominal_bits(self, x: Value, need: Need | None = None) -> int:
         return self.widths.get(x) or super().nominal_bits(x, need)
@@ -146,6 +158,11 @@ def _bias_ranges(step: StepGraph, calibration: Calibration) -> dict[Value, float
     return ranges
 
 
+def _reshaped_from(graph: Graph, x: Value) -> list[Value]:
+    node = graph.producers[x]
+    return [x, *_reshaped_from(graph, node.inputs[0])] if isinstance(node.op, Reshape) else [x]
+
+
 def step_chooser(step: StepGraph, calibration: Calibration, settings: Settings) -> HeadroomChooser:
     graph = step.model.graph
     moving = set(graph.inputs[step.input_count :])
@@ -159,9 +176,14 @@ def step_chooser(step: StepGraph, calibration: Calibration, settings: Settings) 
     widths[step.loss] = _LOSS_BITS
     ranges = _bias_ranges(step, calibration)
     if step.classes:
-        ranges[step.scores] = _LOGIT_RANGE
+        ranges |= {step.scores: _LOGIT_RANGE, step.loss: 4 * _LOGIT_RANGE}
     else:
-        widths |= dict.fromkeys((step.scores, step.labels), _SCORE_BITS)
+        errors = _reshaped_from(graph, step.error)
+        widths |= dict.fromkeys((step.scores, step.labels, *errors), _SCORE_BITS)
+        peak = float(np.abs(calibration.samples[-2]).max())
+        ranges |= dict.fromkeys((step.scores, step.labels), _LABEL_HEADROOM * peak)
+        ranges[step.loss] = (4 * peak) ** 2
+        ranges |= dict.fromkeys(errors, 4 * _LABEL_HEADROOM * peak)
     own = Calibration(forward.graph, calibration.samples[:-2], calibration.from_user)
     return HeadroomChooser(
         calibration,

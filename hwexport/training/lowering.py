@@ -5,15 +5,16 @@ backward pass, and its gradients are shifted back as they are summed: dynamic lo
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hwexport.ir.bounds import Bounds, IRError
-from hwexport.ir.graph import Builder, Value
+from hwexport.ir.bounds import IRError
+from hwexport.ir.graph import Node, Value
 from hwexport.ir.model import Port
 from hwexport.ir.ops.floating import Clip
-from hwexport.ir.ops.movement import expand, reshape, resized
+from hwexport.ir.ops.movement import reshape
 from hwexport.ir.ops.pointwise import MAX_SHIFT, Binary, BitLength
 from hwexport.ir.ops.reductions import Reduce
 from hwexport.ir.traits import Trait
@@ -33,11 +34,12 @@ from hwexport.quantizer.number_format import Format
 from hwexport.training.backward import StepGraph
 from hwexport.training.counting import saturation_count
 from hwexport.training.formats import HeadroomChooser
+from hwexport.training.scalars import ranged, shifted
 
 MAX_SUM = 1 << 29
 """The limit of a batch's summed gradient. A sample's gradient can be added to it in one word."""
 _PEAK_BITS = 17
-"""The bits that a sample's largest calibrated gradient has in that sum. The rest is for the batch."""
+"""The bits of a sample's largest calibrated gradient in that sum. The rest is for the batch."""
 _ERROR_BITS = 24
 _PORT_BITS = 32
 
@@ -58,21 +60,6 @@ class LoweredStep:
     loss: tuple[Port, Value]
     saturated: Value
     sums: list[GradientSum]
-
-
-def ranged(shape: tuple[int, ...], lo: int, hi: int) -> Value:
-    """A new input of an integer graph."""
-    return Value(shape, Bounds.of(lo, hi).per_channel(shape))
-
-
-def shifted(builder: Builder, x: Value, amount: Value) -> Value:
-    """`x >> amount`, where `amount` is one number."""
-    rows = expand(
-        builder,
-        reshape(builder, amount, (1,) * len(x.shape)),
-        resized(x.shape, len(x.shape) - 1, 1),
-    )
-    return builder.add(Binary("shift"), x, rows)
 
 
 class _StepLowering:
@@ -162,6 +149,20 @@ class _StepLowering:
         }
         return list(found.items())
 
+    def _lower_nodes(self, nodes: Sequence[Node]) -> None:
+        context = self.context
+        with working("Quantizing", len(nodes)) as advance:
+            for node in nodes:
+                if node.op.has(Trait.LOOP):
+                    lower_scan(context, self.scans, node)
+                else:
+                    lower_node(context, node)
+                y = node.outputs[0]
+                is_clamp = isinstance(node.op, Clip) and y in self.chooser.moving
+                if is_clamp and not context.forms[y].exact:  # its gradient then reads no wide sums
+                    context.forms[y] = context.term(y, context.needs.finest[y]).linear()
+                advance(1)
+
     def run(self) -> LoweredStep:
         context = self.context
         step = self.step
@@ -175,21 +176,10 @@ class _StepLowering:
         ]
         forward = step.part(graph.outputs[: -len(step.weights)], len(inputs)).nodes
         known = set(forward)
-        backward = [node for node in graph.nodes if node not in known]
-        with working("Quantizing", len(graph.nodes)) as advance:
-            for node in (*forward, None, *backward):
-                if node is None:
-                    exponent = self._lower_seed()
-                    continue
-                y = node.outputs[0]
-                if node.op.has(Trait.LOOP):
-                    lower_scan(context, self.scans, node)
-                else:
-                    lower_node(context, node)
-                if isinstance(node.op, Clip) and y in self.chooser.moving:
-                    if not context.forms[y].exact:  # its gradient reads the codes, not wide sums
-                        context.forms[y] = context.term(y, context.needs.finest[y]).linear()
-                advance(1)
+        self._lower_nodes(forward)
+        exponent = self._lower_seed()
+        context.fits_weights = False  # the calibration's seeds have other scales and other labels
+        self._lower_nodes([node for node in graph.nodes if node not in known])
         count = step.output_count
         outputs = list(map(self._output, model.outputs[:count], graph.outputs))
         loss = self._output(Port("loss", "float32", (1,), (0,)), step.loss)

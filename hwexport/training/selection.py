@@ -50,6 +50,17 @@ class TrainedChoice:
     tensors: dict[str, ChosenTensor]
     warnings: tuple[str, ...]
 
+    def without(self, unreached: Sequence[str]) -> "TrainedChoice":
+        tensors = {name: x for name, x in self.tensors.items() if name not in unreached}
+        cause = f"no gradient reaches {list(unreached)} from the output"
+        if not tensors:
+            raise InputError(
+                f"--train has nothing to train: {cause}. Name later layers, or an earlier tensor "
+                "with --outputs."
+            )
+        warning = f"--train leaves some weights as they are, since {cause}."
+        return replace(self, tensors=tensors, warnings=(*self.warnings, warning))
+
     def with_weight_inputs(self) -> Source:
         model = deepcopy(self.source.model)
         graph = model.graph
@@ -168,9 +179,8 @@ def _candidates(index: _WeightIndex, order: Sequence[onnx.NodeProto]) -> Iterato
                     names += layers[other]
         elif node.op_type in _CARRIERS and node.input[0] in layers:
             layers[node.output[0]] = layers[node.input[0]]
-        elif node.op_type == "Div" and index.root(node.input[1]) in index.producers:
-            if arrays[1] is None:  # the end of a normalisation that is written out
-                layers[node.output[0]] = ()
+        elif node.op_type == "Div" and arrays[1] is None:  # a normalisation that is written out
+            layers[node.output[0]] = ()
         for slot, role in roles.items():
             array = arrays[slot] if slot < len(arrays) else None
             if array is None or (node.op_type == "Mul" and array.size == 1):
