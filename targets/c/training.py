@@ -91,7 +91,7 @@ class TrainingCode:
         places = *placed.graph.inputs, *placed.graph.outputs
         found = []
         for port, x, place, name in zip(ports, values, places, names, strict=True):
-            numbers = PortCode.numbers_of(port, False, self._library, port)
+            numbers = PortCode.numbers_of(port, x, False, self._library, port)
             found.append(PortCode(port, x, name, placed.plan.offsets[place], numbers))
         return found
 
