@@ -55,16 +55,11 @@ def _shaped(array: Array, port: Port, classes: int, count: int, source: str) -> 
     fits = long_axes(array.shape[1:]) == sample
     if (fits and array.shape[:1] == (count,)) or (count == 1 and long_axes(array.shape) == sample):
         return array.reshape(count, *port.shape)
-    if (
-        classes
-        and array.size == count * classes * math.prod(sample)
-        and classes in array.shape[not fits :]
-    ):
-        if not fits or count == 1:
-            raise InputError(
-                f"{source} has shape {array.shape}, which looks one-hot. Give class numbers, as "
-                "numpy.argmax makes them."
-            )
+    if classes in array.shape[1:] and array.size == count * classes * math.prod(sample) > 0:
+        raise InputError(
+            f"{source} has shape {array.shape}, which looks one-hot. Give class numbers, as "
+            "numpy.argmax makes them."
+        )
     if fits:
         raise InputError(
             f"{source} has labels for {counted(len(np.atleast_1d(array)), 'sample')}, and the input "
@@ -91,8 +86,8 @@ def _check_range(array: Array, port: Port, x: Value, classes: int, source: str) 
         )
     lo, hi = port.real(ends)
     raise InputError(
-        f"{source} needs values from {lo:.4g} to {hi:.4g}, which is what the model's output can "
-        f"reach, and {found}. Scale the labels like that output."
+        f"{source} needs values from {lo:.4g} to {hi:.4g}, and {found}. Scale the labels like the "
+        f"model's output, or export again with --input-range {port.name}=LO:HI."
     )
 
 

@@ -130,7 +130,8 @@ def load(path: Path) -> Model:
                 TypeAdapter(tuple[State, ...]).validate_python(document.get("states", ())),
             )
             if "training" in document:
-                model = replace(model, training=_decode_training(document["training"], archive))
+                training = _decode_training(document["training"], archive)
+                model = replace(model, graph=training.inference_graph(), training=training)
         verify_interface(model, integer=True)  # the builder has checked each node
     except IRError:
         raise

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from hwexport.ir.bounds import Bounds, IRError
-from hwexport.ir.graph import Array, Builder, Graph, Value
+from hwexport.ir.graph import Array, Graph, Node, Value
 from hwexport.ir.interpreter import run
 from hwexport.ir.model import Model, Port
 from hwexport.ir.ops.pointwise import Constant
@@ -126,20 +126,19 @@ class Training:
         }
 
     def inference_graph(self) -> Graph:
-        """The graph of `infer`, with the variables as constants."""
+        """The graph of `infer`, with the variables as constants.
+
+        Its values keep the ranges that hold for any weights, since the ports' types follow from them.
+        """
         graph = self.infer.model.graph
-        builder = Builder(integer=True)
-        inputs = graph.inputs[: len(self.infer.inputs)]
-        new = {x: x for x in inputs}
         codes = self.codes
-        variables = {x: codes[name] for name, x in self.infer.read_values.items()}
-        for node in graph.nodes:
-            builder.origin = node.origin
-            for x in node.inputs:
-                if x not in new:
-                    new[x] = builder.add(Constant(variables[x], x.shape))
-            new |= zip(node.outputs, builder.add_all(node.op, *(new[x] for x in node.inputs)))
-        return builder.finish(inputs, (new[y] for y in graph.outputs))
+        constants = (
+            Node(Constant(codes[name], x.shape), (), (x,), graph.consumers[x][0].origin)
+            for name, x in self.infer.read_values.items()
+            if graph.consumers[x]
+        )
+        inputs = graph.inputs[: len(self.infer.inputs)]
+        return Graph(inputs, (*constants, *graph.nodes), graph.outputs)
 
 
 def verify_training(training: Training) -> None:
