@@ -1,4 +1,4 @@
-"""What a trainable model holds besides its inference graph. See docs/training.md."""
+"""What a trainable model holds besides its inference graph. See docs/backpropagation.md."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ class Training:
         """The trained initializers, by name and in their ONNX shapes."""
         codes = self.codes
         return {
-            x.port.name: x.port.restore(x.port.real(codes[x.variable][None]))[0]
+            x.port.name: x.port.restore(x.port.real(codes[x.variable][None]))[0, ...]
             for x in self.weights
         }
 
@@ -191,5 +191,5 @@ def run_phase(
     count = len(inputs[0])
     held = (np.broadcast_to(variables[x], (count, *variables[x].shape)) for x in phase.reads)
     results = run(phase.model.graph, [*inputs, *held])
-    variables.update(zip(phase.writes, (y[0] for y in results[len(phase.outputs) :])))
+    variables.update(zip(phase.writes, (y[0, ...] for y in results[len(phase.outputs) :])))
     return results[: len(phase.outputs)]

@@ -93,7 +93,7 @@ def _take(op: Take, p: Backward) -> Gradients:
     if p.g.is_constant:
         return RULES[op](op, p)
     others = tuple(axis for axis in range(p.x.rank) if axis != op.axis)
-    is_used = ~_is_padding(p.g.builder, p.x.value).all(others)
+    is_used = np.asarray(~_is_padding(p.g.builder, p.x.value).all(others))
     count = int(is_used.sum())
     places = np.maximum(np.cumsum(is_used) - 1, 0)
     indices = np.where(is_used, places, count)[op.indices]

@@ -157,7 +157,7 @@ def training_of(
         updated[f"sum/{name}"] = _zeros(builder, total.before)
         limits += (total.before, MAX_SUM), (velocity, MAX_VELOCITY), (master, to.limit)
         codes = to.codes(port.arrange(choice.tensors[name].array.astype(float), w))
-        start[f"master/{name}"] = codes[0]
+        start[f"master/{name}"] = codes[0, ...]
         working = working_copy(builder, master, to)
         own = [(moves, copy) for (source, moves), copy in hoisted.copies if source is w]
         for number, (moves, copy) in enumerate(own):
@@ -165,7 +165,7 @@ def training_of(
             held[key] = copy
             updated[key] = _moved(builder, working, moves)
             part = between(builder.producers, [master], [updated[key]])
-            start[key] = run(part, [codes])[0][0]
+            start[key] = run(part, [codes])[0][0, ...]
         trained.append(TrainedTensor(replace(port, scale=to.step), f"master/{name}", factor))
     saturated = saturation_count(builder, limits)
 

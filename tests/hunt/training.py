@@ -1,4 +1,4 @@
-"""Trains random models. The step must follow the file's loss, and every target must get its bits."""
+"""Trains random models. The step must follow the file's loss, and each target get its bits."""
 
 import itertools
 import random

@@ -128,6 +128,6 @@ def test_a_range_for_the_labels_lets_a_model_grow_into_it(tmp_path):
     labels = 500 + 100 * samples["x"][..., :1]
     assert np.abs(oracle(path, samples)["t0"]).max() < 3
     model = trainable(path, samples, input_range={"labels": (300, 700)})
-    after, _, saturated = trained(model, samples, labels, 2, 4)
+    after, _, saturated = trained(model, samples, labels, 2, 8)
     assert np.abs(predicted(after, samples) - labels).max() < 15
     assert not saturated

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from hwexport.ir import hwx
 from tests.support.builder import Net, oracle, sqnr
 from tests.support.training import (
     cross_entropy,
@@ -54,6 +55,7 @@ def residual(g, x):
 GRAPHS = {  # each takes [1, 4, 5, 6], and has this many trained tensors
     "dense": (lambda g, x: g.dense(g.op("Tanh", g.dense(g.op("Flatten", x), 120, 20)), 20, 3), 4),
     "bias node": (lambda g, x: g.op("Add", g.op("MatMul", x, g.weights(6, 3)), g.bias(3)), 2),
+    "scalar bias": (lambda g, x: g.op("Gemm", g.op("Flatten", x), g.weights(120, 1) / 9, 0.5), 2),
     "weights first": (lambda g, x: g.op("MatMul", g.weights(3, 5), x), 1),
     "batched weights": (lambda g, x: g.op("MatMul", x, g.weights(4, 6, 3)), 1),
     "scaled gemm": (
@@ -123,7 +125,8 @@ def test_each_kind_of_layer(name, tmp_path):
     g = Net(name)
     build, count = GRAPHS[name]
     path = g.save(build(g, g.input(4, 5, 6)), tmp_path)
-    model = trainable(path, g.draw(12))
+    (stored := tmp_path / "model.hwx").write_bytes(hwx.dumps(trainable(path, g.draw(12))))
+    model = hwx.load(stored)
     assert len(model.training.weights) == count
     samples = g.draw(3)
     (y,) = oracle(path, samples).values()
