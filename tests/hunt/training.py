@@ -59,20 +59,19 @@ def _check_ranges(phase):
     run(phase.model.graph, stimuli(phase.model, 5), within)
 
 
-def _in_doubles(proto, samples):
-    """In float32, a small change of a weight can be lost beside a large offset."""
-    return evaluate(import_model(proto), samples)
-
-
 def _check_gradients(model, samples, expected):
     """Where the inference is good and the loss is smooth, the gradients must be good too."""
+
+    def in_doubles(proto, samples):  # in float32, a small change is lost beside a large offset
+        return evaluate(import_model(proto, outputs=[model.training.prediction.output]), samples)
+
     rng = np.random.default_rng(0)
     spread = expected.std()
     labels = expected + spread * rng.normal(0.3, 0.5, expected.shape)
     if not np.abs(predicted(model, samples) - expected).max() < spread / 16:
         return False
     coarse, fine = (
-        gradient_errors(model, samples, labels, squared_error, 1, step, _in_doubles)
+        gradient_errors(model, samples, labels, squared_error, 1, step, in_doubles)
         for step in (1e-2, 2e-3)
     )
     ours, true = np.hstack(list(fine.values()))
