@@ -9,7 +9,7 @@ import hwexport
 from benchmarks import pytorch_twin
 from benchmarks.common import model_folder, table
 from benchmarks.native import race
-from hwexport.commands.learning import labelled_codes, rate_code
+from hwexport.commands.learning import StepFeeder
 from hwexport.io.feeding import Feeder
 from hwexport.targets.c.arm.cores import M4
 from hwexport.targets.c.arm.runner import emulated_runner
@@ -115,11 +115,11 @@ def microcontroller(path, work):
     _, export = open_export(folder)
     runner = emulated_runner(export, M4)
     emulator = runner.runtime.emulator
+    feeder = StepFeeder(export.model.training, Feeder(export.model))
     with emulator.counting() as sample:
-        codes = labelled_codes(export.model, Feeder(export.model), samples[:1], labels[:1])
-        runner.trainer.accumulate(codes)
+        runner.trainer.accumulate(feeder.batch(samples[:1], labels[:1]))
     with emulator.counting() as update:
-        runner.trainer.update(rate_code(export.model.training, None))
+        runner.trainer.update(feeder.rate())
     figures = ram, emulator.stack_bytes, emulator.flash_bytes, sample.total(), update.total()
     table(
         ("On a Cortex-M4", "Arena", "Stack", "Flash", "Instructions a sample", "An update"),

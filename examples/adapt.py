@@ -21,4 +21,6 @@ images, labels = shapes.draw(1000, seed=7)
 np.rot90(images, axes=(-2, -1)).astype(np.float32).tofile(work / "samples.f32")
 labels.astype(np.int32).tofile(work / "labels.i32")
 for _ in range(2):  # the second run goes on from the first one's checkpoint
-    subprocess.run(["./adapt", "samples.f32", "labels.i32", "model.ckpt", "3"], cwd=work, check=True)
+    subprocess.run(
+        ["./adapt", "samples.f32", "labels.i32", "model.ckpt", "3"], cwd=work, check=True
+    )

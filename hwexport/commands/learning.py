@@ -11,7 +11,7 @@ import numpy as np
 from hwexport.commands.divergence import WINDOW, DivergenceWatch, gentler_rate
 from hwexport.errors import InputError
 from hwexport.io.feeding import Feeder
-from hwexport.io.labels import label_codes
+from hwexport.io.labels import LabelReader
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.ir.training import Training
@@ -33,31 +33,34 @@ def training_in(model: Model, path: Path) -> Training:
     return model.training
 
 
-def labelled_codes(model: Model, feeder: Feeder, data: Any, labels: Any) -> list[Array]:
-    """The inputs of the phase `step`. Bad samples and labels are refused."""
-    assert model.training
-    samples = feeder.read(data)
-    inputs = feeder.encode(samples, raw=False)
-    return [*inputs, label_codes(labels, model.training, len(samples))]
+class StepFeeder:
+    """Gives the inputs of the phases `step` and `update`. Bad samples, labels and rates are refused."""
 
+    def __init__(self, training: Training, feeder: Feeder) -> None:
+        self._default = training.rate
+        self._feeder = feeder
+        self._labels = LabelReader(training)
+        self._port, self._value = training.update.model.input(training.update.inputs[0].name)
+        self._limits = self._port.real(np.array([_LEAST_RATE_CODE, self._value.bounds.max]))
+        self._last = 0.0, 0
 
-def rate_code(training: Training, rate: object) -> int:
-    """The rate is rounded to float32 first, as C has it."""
-    rate = training.rate if rate is None else rate
-    port, x = training.update.model.input(training.update.inputs[0].name)
-    least, most = port.real(np.array([_LEAST_RATE_CODE, x.bounds.max])).tolist()
-    number = float(rate) if isinstance(rate, numbers.Real) else math.nan
-    if not (number == 0 or least <= number <= most):
-        raise InputError(
-            f"--rate cannot be {rate!r}: this export takes {least:.2g} to {most:.4g}. Its default "
-            f"is {training.rate:g}."
-        )
-    return int(port.encode(np.array([number], np.float32), x)[0])
+    def batch(self, data: Any, labels: Any) -> list[Array]:
+        samples = self._feeder.read(data)
+        return [*self._feeder.encode(samples, raw=False), self._labels.codes(labels, len(samples))]
 
-
-def mean_loss(training: Training, codes: Array) -> float:
-    port = training.step.outputs[0]
-    return float(port.real(codes.mean(keepdims=True))[0])
+    def rate(self, given: object = None) -> int:
+        """The rate's code. It is rounded to float32 first, as C has it."""
+        given = self._default if given is None else given
+        rate = float(given) if isinstance(given, numbers.Real) else math.nan
+        if rate != self._last[0]:
+            least, most = self._limits
+            if not (rate == 0 or least <= rate <= most):
+                raise InputError(
+                    f"--rate cannot be {given!r}: this export takes {least:.2g} to {most:.4g}. Its "
+                    f"default is {self._default:g}."
+                )
+            self._last = rate, int(self._port.encode(np.array([rate], np.float32), self._value)[0])
+        return self._last[1]
 
 
 class Learner:
@@ -70,6 +73,13 @@ class Learner:
         self.watch = DivergenceWatch(training, self._infer, window)
         self.saturated = 0
         self._runner = runner
+        self._loss = training.step.outputs[0]
+        self._loss_scale = float(np.max(self._loss.scale))
+
+    def _mean(self, losses: Array) -> float:
+        return float(
+            (sum(losses.tolist()) / len(losses) - self._loss.zero_point) * self._loss_scale
+        )
 
     def _infer(self, inputs: Sequence[Array]) -> list[Array]:
         with hidden():
@@ -81,7 +91,7 @@ class Learner:
             self.watch.start(batch, self.loss(batch) if len(batch[0]) >= _FEWEST_JUDGED else None)
         losses, saturated = self.trainer.accumulate(batch)
         self.saturated += saturated + self.trainer.update(rate)
-        loss = mean_loss(self.training, losses)
+        loss = self._mean(losses)
         self.watch.add(batch, loss)
         return loss
 
@@ -94,7 +104,7 @@ class Learner:
         before = self.trainer.variables()
         losses, _ = self.trainer.accumulate(samples)
         self.trainer.restore(before)
-        return mean_loss(self.training, losses)
+        return self._mean(losses)
 
     def divergence(self, rate: float | None) -> str:
         rate = self.training.rate if rate is None else rate

@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -12,7 +13,7 @@ import numpy as np
 from hwexport import progress
 from hwexport.bundle.checkpoint import read_checkpoint, write_checkpoint
 from hwexport.bundle.folder import read_hwx
-from hwexport.commands.learning import Learner, labelled_codes, rate_code, training_in
+from hwexport.commands.learning import Learner, StepFeeder, training_in
 from hwexport.commands.loading import is_hwx, log_warnings
 from hwexport.errors import InputError
 from hwexport.io.feeding import Feeder
@@ -70,6 +71,10 @@ class Runnable:
         self._device = serial if self.engine.takes_serial else device
         self.feeder = Feeder(self.model, seed)
         self._decoders = list(map(PortDecoder, self.model.outputs, self.model.graph.outputs))
+
+    @cached_property
+    def step_feeder(self) -> StepFeeder:
+        return StepFeeder(training_in(self.model, self.path), self.feeder)
 
     def open(self) -> Runner:
         if self.engine is REFERENCE:
@@ -191,8 +196,8 @@ class Session:
         self, runnable: Runnable, runner: Runner, data: Any, labels: Any, rate: float | None
     ) -> float:
         learner = self._learning(runnable, runner)
-        code = rate_code(learner.training, rate)
-        batch = labelled_codes(runnable.model, runnable.feeder, data, labels)
+        code = runnable.step_feeder.rate(rate)
+        batch = runnable.step_feeder.batch(data, labels)
         self._was_cut_short = True
         had_diverged = learner.watch.is_certain
         had_saturated = learner.saturated

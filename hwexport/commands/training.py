@@ -19,12 +19,7 @@ from hwexport.bundle.folder import (
 from hwexport.bundle.results import EpochScore, RecordedResults, TrainResult
 from hwexport.commands.assembly import assemble, report_page
 from hwexport.commands.divergence import WINDOW, gentler_rate
-from hwexport.commands.learning import (
-    Learner,
-    labelled_codes,
-    rate_code,
-    training_in,
-)
+from hwexport.commands.learning import Learner, training_in
 from hwexport.commands.loading import is_hwx, log_warnings
 from hwexport.commands.session import Runnable
 from hwexport.errors import InputError, TargetError
@@ -89,9 +84,7 @@ def _split(runnable: Runnable, request: TrainRequest) -> tuple[list[Array], list
     """The samples to train on, and those to score. Either list may be empty."""
 
     def read(data: Any, labels: Any) -> list[Array]:
-        if data is None:
-            return []
-        return labelled_codes(runnable.model, runnable.feeder, data, labels)
+        return [] if data is None else runnable.step_feeder.batch(data, labels)
 
     samples = read(request.data, request.labels)
     held = read(request.held_out_data, request.held_out_labels)
@@ -136,7 +129,7 @@ class _TrainingRun:
     ) -> float:
         """`batches` has the indices of each batch's samples. Returns their mean loss."""
         learner = self.learner
-        code = rate_code(learner.training, rate)
+        code = self._runnable.step_feeder.rate(rate)
         with working(title, len(batches)) as advance:
             for chosen in batches:
                 self.losses.append(learner.step(_pick(samples, chosen), code))
@@ -191,7 +184,7 @@ def train(
     _check(path, output, request)
     runnable = Runnable(path, request.on, request.device, None, request.seed)
     training = training_in(runnable.model, path)
-    rate_code(training, request.rate)  # refuses one that is out of range
+    runnable.step_feeder.rate(request.rate)  # refuses one that is out of range
     rate = training.rate if request.rate is None else float(request.rate)
     earlier_files(output)  # refuses a folder that is not ours, before the slow work
     start = read_checkpoint(runnable.model, request.checkpoint) if request.checkpoint else None

@@ -11,7 +11,7 @@ import numpy as np
 from hwexport.bundle.folder import MODEL, Export
 from hwexport.bundle.manifest import digest
 from hwexport.bundle.results import Difference, RecordedResults, VerifyResult
-from hwexport.commands.learning import rate_code
+from hwexport.commands.learning import StepFeeder
 from hwexport.commands.recording import record
 from hwexport.commands.session import choose_engine
 from hwexport.errors import InputError
@@ -62,11 +62,10 @@ def _after_step(trainer: Trainer, batch: Sequence[Array], rate: int) -> dict[str
     return {"the loss": losses, "the count of saturations": counts, **variables}
 
 
-def _training_difference(training: Training, trainer: Trainer) -> str | None:
+def _training_difference(training: Training, trainer: Trainer, rate: int) -> str | None:
     """Takes the same steps on the engine and on the reference, and names what differs first."""
     reference = ReferenceTrainer(training)
     inputs = stimuli(replace(training.step.model, inputs=training.step.inputs), sum(_BATCHES))
-    rate = rate_code(training, None)
     for start, stop in pairwise(np.cumsum([0, *_BATCHES])):
         batch = [x[start:stop] for x in inputs]
         found = _after_step(trainer, batch, rate)
@@ -144,7 +143,8 @@ def verify(
     if model.training:
         with target.open(export, engine, device) as runner, working("Verifying training"):
             assert runner.trainer
-            result.training_difference = _training_difference(model.training, runner.trainer)
+            rate = StepFeeder(model.training, Feeder(model)).rate()
+            result.training_difference = _training_difference(model.training, runner.trainer, rate)
         result.training_steps = len(_BATCHES)
         result.passed &= not result.training_difference
     record(target, export, RecordedResults(verify=result))

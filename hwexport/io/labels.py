@@ -11,7 +11,7 @@ import numpy as np
 from hwexport.errors import InputError
 from hwexport.io.samples import TEXT_SUFFIXES
 from hwexport.io.sheets import read_rows
-from hwexport.ir.graph import Array, Value
+from hwexport.ir.graph import Array
 from hwexport.ir.model import Port
 from hwexport.ir.npy import DAMAGE
 from hwexport.ir.training import Training
@@ -69,47 +69,57 @@ def _shaped(array: Array, port: Port, classes: int, count: int, source: str) -> 
     raise InputError(f"{source} needs shape ({wanted}), and has {array.shape}.")
 
 
-def _check_range(array: Array, port: Port, x: Value, classes: int, source: str) -> None:
-    ends = np.array([x.bounds.min, x.bounds.max])
-    lo, hi = port.real(ends + np.array([-0.5, 0.5]))
-    is_valid = (lo < array) & (array < hi)
-    if classes:
-        is_valid &= array == np.rint(array)
-    if is_valid.all():
-        return
-    at = tuple(np.argwhere(~is_valid)[0])
-    found = f"sample {at[0]} has {array[at]:g}"
-    if classes:
-        hint = " Classes count from 0." * bool(array.min() == 1 and array.max() == classes)
-        raise InputError(
-            f"{source} needs class numbers from 0 to {classes - 1}, and {found}.{hint}"
-        )
-    lo, hi = port.real(ends)
-    raise InputError(
-        f"{source} needs values from {lo:.4g} to {hi:.4g}, and {found}. Scale the labels like the "
-        f"model's output, or export again with --input-range {port.name}=LO:HI."
-    )
+class LabelReader:
+    """Turns the user's labels into codes, with every check, for one call or for many."""
 
+    def __init__(self, training: Training) -> None:
+        self._port, self._value = training.step.model.input(training.step.inputs[-1].name)
+        self._classes = training.classes
+        self._names = [self._port.name, training.prediction.output, *_USUAL_NAMES]
+        self._dtype = self._value.bounds.dtype
+        self._ends = np.array([self._value.bounds.min, self._value.bounds.max])
+        self._limits = self._port.real(self._ends + np.array([-0.5, 0.5])).tolist()
 
-def label_codes(given: Any, training: Training, count: int) -> Array:
-    """The codes for `count` samples, from a path, an array or a mapping that holds one."""
-    port, x = training.step.model.input(training.step.inputs[-1].name)
-    names = [port.name, training.prediction.output, *_USUAL_NAMES]
-    source = "The array of labels"
-    if isinstance(given, str | os.PathLike):
-        source = str(given)
-        given = _read(Path(given), port, names)
-    elif isinstance(given, Mapping):
-        given = _chosen(given, names, "The mapping of labels")
-    try:
-        array = np.asarray(given)
-    except ValueError:
-        raise InputError(f"{source} has rows that differ in shape.") from None
-    if array.dtype.kind not in "fiub":
-        raise InputError(f"{source} needs numbers, and has {array.dtype.name}.")
-    array = _shaped(array, port, training.classes, count, source).astype(np.float64)
-    if not training.classes:  # as C has them
+    def codes(self, given: Any, count: int) -> Array:
+        """For `count` samples, from a path, an array or a mapping that holds one."""
+        port = self._port
+        source = "The array of labels"
+        if isinstance(given, str | os.PathLike):
+            source = str(given)
+            given = _read(Path(given), port, self._names)
+        elif isinstance(given, Mapping):
+            given = _chosen(given, self._names, "The mapping of labels")
+        try:
+            array = np.asarray(given)
+        except ValueError:
+            raise InputError(f"{source} has rows that differ in shape.") from None
+        if array.dtype.kind not in "fiub":
+            raise InputError(f"{source} needs numbers, and has {array.dtype.name}.")
+        array = _shaped(array, port, self._classes, count, source)
+        if self._classes:
+            self._check_range(array, source)
+            return port.arrange(array, self._value).astype(self._dtype)
         with np.errstate(over="ignore"):
-            array = array.astype(np.float32).astype(np.float64)
-    _check_range(array, port, x, training.classes, source)
-    return port.encode(port.arrange(array, x), x).astype(x.bounds.dtype)
+            array = array.astype(np.float32).astype(np.float64)  # as C has them
+        self._check_range(array, source)
+        return port.encode(port.arrange(array, self._value), self._value).astype(self._dtype)
+
+    def _check_range(self, array: Array, source: str) -> None:
+        classes = self._classes
+        is_valid = (self._limits[0] < array) & (array < self._limits[1])
+        if classes and array.dtype.kind == "f":
+            is_valid &= array == np.rint(array)
+        if is_valid.all():
+            return
+        at = tuple(np.argwhere(~is_valid)[0])
+        found = f"sample {at[0]} has {array[at]:g}"
+        if classes:
+            hint = " Classes count from 0." * bool(array.min() == 1 and array.max() == classes)
+            raise InputError(
+                f"{source} needs class numbers from 0 to {classes - 1}, and {found}.{hint}"
+            )
+        lo, hi = self._port.real(self._ends)
+        raise InputError(
+            f"{source} needs values from {lo:.4g} to {hi:.4g}, and {found}. Scale the labels like "
+            f"the model's output, or export again with --input-range {self._port.name}=LO:HI."
+        )

@@ -102,6 +102,7 @@ class NativeTrainer(ArenaTrainer):
         super().__init__(export)
         self._runtime = runtime
         self._arena = runtime.ffi.buffer(runtime.arena)
+        self._losses_type = runtime.ffi.typeof("int64_t[]")
 
     def _bytes(self, offset: int, size: int) -> bytes:
         return bytes(self._arena[offset : offset + size])
@@ -121,7 +122,7 @@ class NativeTrainer(ArenaTrainer):
         pointers = list(map(ffi.from_buffer, arrays))
         before = self._saturated()
         runtime.library.hwexport_accumulate(
-            runtime.arena, len(losses), ffi.from_buffer("int64_t[]", losses), pointers
+            runtime.arena, len(losses), ffi.from_buffer(self._losses_type, losses), pointers
         )
         return losses, self._saturated() - before
 

@@ -27,7 +27,10 @@ def after_steps(path, task, steps, checkpoint, on=None):
 
 def test_a_hundred_steps_give_the_same_bits_everywhere(classifier, tmp_path):
     hwexport.spirv(classifier.folder / "model.hwx", tmp_path / "portable", profile="portable")
-    paths = *(classifier.folder / name for name in ("model.hwx", "c", "spirv")), tmp_path / "portable"
+    paths = (
+        *(classifier.folder / name for name in ("model.hwx", "c", "spirv")),
+        tmp_path / "portable",
+    )
     expected, *others = (after_steps(path, classifier, 100, tmp_path / "ckpt") for path in paths)
     assert others == [expected] * 3
     assert np.mean(expected[0][-20:]) < np.mean(expected[0][:20]) / 2
@@ -43,7 +46,9 @@ def test_the_cortex_m4_trains_in_the_emulator(classifier, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["c", "spirv"])
-@pytest.mark.parametrize(("name", "other"), [("classifier", "regressor"), ("regressor", "classifier")])
+@pytest.mark.parametrize(
+    ("name", "other"), [("classifier", "regressor"), ("regressor", "classifier")]
+)
 def test_a_c_program_trains_and_survives_power_cuts(name, other, target, request, here):
     task, foreign = map(request.getfixturevalue, (name, other))
     steps = 6
@@ -82,7 +87,10 @@ def test_a_c_program_trains_and_survives_power_cuts(name, other, target, request
 
 def test_a_checkpoint_moves_between_targets(classifier, tmp_path):
     x, y = classifier.x, classifier.y
-    with hwexport.load(classifier.folder / "c") as first, hwexport.load(classifier.folder / "spirv") as second:
+    with (
+        hwexport.load(classifier.folder / "c") as first,
+        hwexport.load(classifier.folder / "spirv") as second,
+    ):
         before = first.run(x[:4])["y"]
         first.step(x[:50], y[:50])
         first.reset()

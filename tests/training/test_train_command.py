@@ -35,7 +35,9 @@ def test_the_command_trains_and_leaves_its_source_alone(classifier, here):
     assert len(re.search(r'class="curve" points="([^"]*)', page)[1].split()) == 69
     scores = hwexport.run("new", classifier.x)["y"]
     assert np.mean(scores.argmax(1) == classifier.y) > 0.85
-    assert sqnr(oracle(here / "new" / "trained.onnx", {"x": classifier.x[:, None]})["y"], scores) > 25
+    assert (
+        sqnr(oracle(here / "new" / "trained.onnx", {"x": classifier.x[:, None]})["y"], scores) > 25
+    )
 
 
 def test_a_run_goes_on_from_an_export_or_from_its_checkpoint(regressor, here):
