@@ -1,4 +1,4 @@
-"""Builds adapt.c for the model of shapes.py, and teaches it a camera that is mounted on its side."""
+"""Builds adapt.c for the CNN of shapes.py, and adapts that to a camera that lies on its side."""
 
 import subprocess
 import sys

@@ -34,7 +34,7 @@ def training_in(model: Model, path: Path) -> Training:
 
 
 class StepFeeder:
-    """Gives the inputs of the phases `step` and `update`. Bad samples, labels and rates are refused."""
+    """Gives the inputs of the phases `step` and `update`, and refuses bad ones."""
 
     def __init__(self, training: Training, feeder: Feeder) -> None:
         self._default = training.rate
@@ -64,7 +64,7 @@ class StepFeeder:
 
 
 class Learner:
-    """A runner that is being trained. The watch for divergence judges `window` samples at a time."""
+    """A runner that is being trained. Its watch judges `window` samples at a time."""
 
     def __init__(self, training: Training, runner: Runner, window: int = WINDOW) -> None:
         assert runner.trainer
@@ -115,7 +115,6 @@ class Learner:
 
     def saturation(self) -> str:
         return (
-            f"{counted(self.saturated, 'number')} saturated in training, so the weights moved "
-            "otherwise than in floating point. If the result is poor, lower --rate, or export again "
-            "with --calib on samples like these."
+            f"{counted(self.saturated, 'number')} saturated in training. If the result is poor, "
+            "lower --rate, or export again with --calib on samples like these."
         )

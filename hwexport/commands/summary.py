@@ -141,14 +141,14 @@ def verdict(found: VerifyResult) -> Iterator[str]:
             f"expected code {first.expected}, found {first.found} ({first.run})"
         )
     elif found.training_difference:
-        yield f"MISMATCH: training on {where} differs from the reference in {found.training_difference}"
+        yield f"MISMATCH: training on {where} differs in {found.training_difference}"
     elif found.altered:
         yield f"MISMATCH: the data files were changed, though {count} samples did not show it"
     else:
         stalls = "" if found.ii_cycles is None else ", at full rate and under stalls"
         yield f"Bit-exact: {count} samples equal the reference on {where}{stalls}"
         if found.training_steps:
-            yield f"So do the losses and the weights of {counted(found.training_steps, 'training step')}"
+            yield f"So do the losses and the weights of {found.training_steps} training steps"
     yield from (f"First difference in {note}" for note in found.altered)
     if found.instructions is not None:
         yield (
@@ -180,8 +180,9 @@ def trained(found: TrainResult, with_epochs: bool = True) -> Iterator[str]:
         yield from filter(None, map(epoch, found.epochs))
     if found.steps:
         yield (
-            f"{counted(found.steps, 'step')} on {found.engine}: {counted(found.samples, 'sample')}, "
-            f"{found.held_out_samples:,} more held out, batches of {found.batch}, rate {found.rate:g}"
+            f"{counted(found.steps, 'step')} on {found.engine}, at a rate of {found.rate:g}: "
+            f"{counted(found.samples, 'sample')} in batches of {found.batch}, and "
+            f"{found.held_out_samples:,} held out"
         )
         yield f"{counted(found.saturated, 'number')} saturated"
     yield f"Wrote {found.output}, with {TRAINED_ONNX} and {TRAINED_CHECKPOINT}"

@@ -62,8 +62,8 @@ def _shaped(array: Array, port: Port, classes: int, count: int, source: str) -> 
         )
     if fits:
         raise InputError(
-            f"{source} has labels for {counted(len(np.atleast_1d(array)), 'sample')}, and the input "
-            f"has {count:,}. Give them for each sample, in the same order."
+            f"{source} has labels for {counted(len(np.atleast_1d(array)), 'sample')}, and the "
+            f"input has {count:,}. Give them for each sample, in the same order."
         )
     wanted = ", ".join(["samples", *map(str, sample)])
     raise InputError(f"{source} needs shape ({wanted}), and has {array.shape}.")

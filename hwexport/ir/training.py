@@ -128,7 +128,7 @@ class Training:
     def inference_graph(self) -> Graph:
         """The graph of `infer`, with the variables as constants.
 
-        Its values keep the ranges that hold for any weights, since the ports' types follow from them.
+        Its values keep the ranges that hold for any weights, as the ports' types must.
         """
         graph = self.infer.model.graph
         codes = self.codes

@@ -31,7 +31,7 @@ class FusedGraph:
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     pinned: Mapping[Value, int] = field(default_factory=dict)
-    """Inputs whose offsets are given. They lie in the first `reserved_words`, and nothing else does."""
+    """Inputs whose offsets are given. Only they lie in the first `reserved_words`."""
     reserved_words: int = 0
 
     @staticmethod

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hwexport.bundle.results import TrainResult
-from hwexport.report.section import Card
 from hwexport.report.scales import LogScale, log_scale
+from hwexport.report.section import Card
 from hwexport.wording import counted
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 990, 10, 250

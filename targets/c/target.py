@@ -123,7 +123,7 @@ class CTarget(Target[COptions, CFigures]):
             f"RAM: an arena of {figures.arena_bytes:,} bytes, with the ports"
         )
         if figures.checkpoint_bytes:
-            yield f"The arena serves training too. A checkpoint takes {figures.checkpoint_bytes:,} bytes"
+            yield f"The arena serves training too. Checkpoint: {figures.checkpoint_bytes:,} bytes"
         yield f"Header: src/{stem(figures.name)}.h"
 
     def report(

@@ -1,4 +1,4 @@
-"""Compiles the phases of a trainable model. They share an arena, which starts with the variables."""
+"""Compiles the phases of a trainable model. Their one arena starts with the variables."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -100,6 +100,7 @@ class TrainingCode:
         training = self._training
         names = *input_names, "labels", "loss", "saturated"
         *inputs, labels, loss, saturated = self._ports(training.step, self._step, names)
+        assert 0 <= loss.port.zero_point <= loss.value.bounds.min, "-1 must stand for a refusal"
         if training.classes:
             labels = replace(labels, port=replace(labels.port, dtype="int32"))
         rate, saturated_update = self._ports(training.update, self._update, ("rate", "saturated"))

@@ -95,9 +95,9 @@ if (!hwexport_train(model, count, inputs, labels, hwexport_training_of(model)->r
     hwexport_save_file(model, "model.ckpt");
 ```
 
-For a host of your own: `kernels/variables.bin` is a checkpoint, whose codes go to the regions in the
-plan's `training.variables`. `training.step` adds one sample to the batch, and `training.update` ends
-it. Each has its own ports and dispatches, and then `copies` of words within the arena.
+For a host of your own: `kernels/variables.bin` is a checkpoint, whose codes go to the regions in
+the plan's `training.variables`. `training.step` adds one sample to the batch, and `training.update`
+ends it. Each has its own ports and dispatches, and then `copies` of words within the arena.
 """
 
 

@@ -1,4 +1,4 @@
-"""Compiles the phases of a trainable model. They share an arena, which starts with the variables."""
+"""Compiles the phases of a trainable model. Their one arena starts with the variables."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

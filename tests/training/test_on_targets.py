@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hwexport
+from hwexport.targets.spirv.vulkan import memory
 from tests.support import host
 from tests.support.native import SANITIZED, WARNINGS
 
@@ -85,7 +86,8 @@ def test_a_c_program_trains_and_survives_power_cuts(name, other, target, request
     assert not Path("out.new").exists()
 
 
-def test_a_checkpoint_moves_between_targets(classifier, tmp_path):
+def test_a_checkpoint_moves_between_targets(classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "is_unified", lambda types: False)  # as on a discrete GPU
     x, y = classifier.x, classifier.y
     with (
         hwexport.load(classifier.folder / "c") as first,
