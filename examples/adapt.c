@@ -36,8 +36,8 @@ static int classify(const float *sample)
     return best;
 }
 
-/* Scores every fifth sample, and learns from the others if `learns`. Returns -1 for bad files. */
-static int epoch(FILE *samples, FILE *labels, int learns)
+/* Scores every fifth sample or, if `learns`, learns from the others. Returns -1 for bad files. */
+static int pass(FILE *samples, FILE *labels, int learns)
 {
     static float sample[MODEL_SAMPLE_COUNT];
     int32_t label;
@@ -48,16 +48,16 @@ static int epoch(FILE *samples, FILE *labels, int learns)
     while (fread(&label, sizeof label, 1, labels)) {
         if (!fread(sample, sizeof sample, 1, samples) || label < 0 || label >= MODEL_CLASSES) return -1;
         if (++seen % HELD_OUT_EVERY == 0) {
-            right += classify(sample) == label;
+            right += !learns && classify(sample) == label;
         } else if (learns) {
             total += (double)model_accumulate(arena, 1, sample, &label);
             if (++learnt % BATCH == 0) model_update(arena, MODEL_RATE);
         }
     }
     if (fgetc(samples) != EOF) return -1;
-    model_update(arena, MODEL_RATE); /* the last batch may be short, or empty */
+    if (learnt % BATCH) model_update(arena, MODEL_RATE);
     if (learnt) printf("loss %.4f, ", total / (double)learnt);
-    printf("%ld of %ld held-out samples right\n", right, seen / HELD_OUT_EVERY);
+    if (!learns) printf("%ld of %ld held-out samples right\n", right, seen / HELD_OUT_EVERY);
     return 0;
 }
 
@@ -80,7 +80,8 @@ int main(int argc, char **argv)
 
     for (int n = 0; n <= atoi(argv[4]); n++) {
         if (n) printf("Epoch %d: ", n);
-        if (epoch(samples, labels, n > 0)) return fail(argv[2], "needs one class number for each sample.");
+        if ((n && pass(samples, labels, 1)) || pass(samples, labels, 0))
+            return fail(argv[2], "needs one class number for each sample.");
         if (n && model_save_file(arena, checkpoint)) return fail(checkpoint, "cannot be written.");
     }
     printf("%llu numbers saturated\n", (unsigned long long)model_saturated(arena));

@@ -31,7 +31,8 @@ int {{ name }}_update(void *arena, float rate);
 #endif
 
 /* The same in integers only, for one sample at a time. Its inputs have the codes of those above.
- * {{ name }}_accumulate_codes returns the code of the loss. Both return -1 for a code out of range. */
+ * {{ name }}_accumulate_codes returns the code of the loss. Both return -1 for a label or a rate
+ * that is out of range. */
 {% for x in t.inputs %}
 {{ x.code_type }} *{{ name }}_sample_{{ x.identifier }}(void *arena);
 {% endfor %}
