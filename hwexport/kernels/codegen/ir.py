@@ -248,13 +248,13 @@ class Opcode(Enum):
     # Only for a CPU, where a workgroup is one SIMD vector. `targets/c/routine.py` emits these.
 
     READ = auto()
-    """(the terms of an address: WORD, ...) [`MemoryPlace`] -> WORD. An element, widened to a word."""
+    """(the terms of an address: WORD, ...) [`MemoryPlace`] -> WORD. An element, widened."""
     WRITE = auto()
     """(WORD, the terms of an address: WORD, ...) [`MemoryPlace`] -> VOID. Stores its low bytes."""
     INTRINSIC = auto()
     """(WORD, ...) [name] -> WORD. A pure function that the instruction set's header defines."""
     CALL = auto()
-    """(the terms of each address, then WORD, ...) [name, an `MemoryPlace` for each pointer] -> VOID. A
+    """(the terms of each address, then WORD, ...) [name, a `MemoryPlace` for each] -> VOID. A
     function of that header, which may write through its first pointer."""
     ACROSS_LANES = auto()
     """(WORD) ["sum" or "max"] -> WORD. The same in all invocations. The maximum is signed."""
