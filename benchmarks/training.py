@@ -1,5 +1,6 @@
 """Training: a step beside PyTorch's on one thread, accuracy, equal bits, and a microcontroller."""
 
+import ctypes
 import sys
 from functools import partial
 
@@ -13,6 +14,9 @@ from hwexport.commands.learning import StepFeeder
 from hwexport.io.feeding import Feeder
 from hwexport.targets.c.arm.cores import M4
 from hwexport.targets.c.arm.runner import emulated_runner
+from hwexport.targets.c.builds import shared_library
+from hwexport.targets.c.cpus import native_cpu
+from hwexport.targets.c.figures import source_files
 from hwexport.targets.table import open_export
 
 CASES = {
@@ -49,14 +53,34 @@ def twin(case):
     return pytorch_twin.twin(model_folder(name) / "model.onnx", pattern)
 
 
+def from_c(folder):
+    """The export's own `model_train`, on an arena of its own."""
+    _, export = open_export(folder)
+    files = {x: export.read(x) for x in export.manifest.files if x.startswith("src/")}
+    cpu = native_cpu()
+    flags = cpu.optimisation, *cpu.flags
+    library = ctypes.CDLL(shared_library(files, source_files("model", False), flags, folder))
+    library.model_train.restype = ctypes.c_float
+    memory = np.empty(export.manifest.design.arena_bytes + 64, np.uint8)
+    arena = memory[-memory.ctypes.data % 64 :].ctypes
+    library.model_init(arena)
+
+    def step(samples, labels):
+        arrays = samples.ctypes, labels.astype(np.int32).ctypes
+        return library.model_train(arena, ctypes.c_size_t(len(labels)), *arrays, ctypes.c_float(0))
+
+    return step
+
+
 def speed(case, path):
     """A rate of zero does the same work, and leaves both with the weights that they start from."""
     samples, labels = (x[:BATCH] for x in data(case))
     folder = path.with_suffix("")
-    hwexport.c(path, folder)
+    hwexport.c(path, folder, name="model")
     with hwexport.load(folder) as session:
         steps = {
-            "ours": partial(session.step, rate=0),
+            "C": from_c(folder),
+            "session": partial(session.step, rate=0),
             "planar": pytorch_twin.stepper(twin(case), 0),
             "channels last": pytorch_twin.stepper(twin(case), 0, channels_last=True),
         }
@@ -64,8 +88,10 @@ def speed(case, path):
         losses = [call() for call in calls.values()]
         if not np.allclose(losses, losses[0], rtol=0.1, atol=0.02):
             sys.exit(f"The losses of {case} differ: {losses}.")
-        ours, *theirs = race(calls).values()
-    return case, f"{ours:,.0f}", f"{min(theirs):,.0f}", f"{min(theirs) / ours:.2f}"
+        c, python, *layouts = race(calls).values()
+    theirs = min(layouts)
+    times = (f"{x:,.0f}" for x in (c, python, theirs))
+    return case, *times, f"{theirs / c:.2f}", f"{theirs / python:.2f}"
 
 
 def accuracy(path, work):
@@ -132,7 +158,8 @@ def microcontroller(path, work):
 def main(work):
     paths = {case: quantize(case, work) for case in CASES}
     print(f"Microseconds for a step on {BATCH} samples\n")
-    table(("Model", "hwexport", "PyTorch", "Lead"), (speed(*item) for item in paths.items()))
+    header = "Model", "From C", "`Session.step`", "PyTorch", "Lead from C", "Lead in Python"
+    table(header, (speed(*item) for item in paths.items()))
     table(("Transposed digits", "Before", "After"), accuracy(paths["MNIST"], work))
     same_bits(work)
     microcontroller(paths["DS-CNN, last layer"], work)
