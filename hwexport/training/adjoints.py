@@ -1,4 +1,4 @@
-"""Gradient rules for the products of `frontend/patches.py` and for pools, in the forms that run fastest."""
+"""Gradient rules for trained layers and for pools, in the forms that run fastest."""
 
 import math
 

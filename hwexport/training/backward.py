@@ -15,8 +15,9 @@ from hwexport.ir.names import distinct_name
 from hwexport.ir.ops.floating import Function, Map, Softmax
 from hwexport.ir.ops.movement import Reshape, Transpose, resized
 from hwexport.ir.training import LABELS, Loss, Prediction
-from hwexport.passes import AFTER_GRADIENTS, BEFORE_GRADIENTS, RELOADABLE_PASSES, optimize
+from hwexport.passes import AFTER_GRADIENTS, BEFORE_GRADIENTS, RELOADABLE_PASSES, on_graph, optimize
 from hwexport.training.adjoints import STEP_RULES
+from hwexport.training.cropping import crop_before_pools
 
 
 class UnreachedWeights(Exception):
@@ -174,7 +175,8 @@ def step_graph(
 ) -> StepGraph:
     """`imported` has the `weights` among its inputs, and `samples` has a few values for all."""
     model, axis, prediction = _with_scores(optimize(imported, samples, BEFORE_GRADIENTS), loss)
-    model = _weights_last(optimize(model, samples, RELOADABLE_PASSES), weights)
+    passes = *RELOADABLE_PASSES, on_graph(crop_before_pools)
+    model = _weights_last(optimize(model, samples, passes), weights)
     graph = model.graph
     builder = builder_from(graph)
     builder.origin = ("loss",)
@@ -197,7 +199,7 @@ def step_graph(
         label_port = Port(name, "int64", port.shape[:axis] + port.shape[axis + 1 :], axes)
         total, error = _cross_entropy(scores, replace(scores, data=labels), place)
         gain = 1 / labels.size
-    results = [total.reshape([1]).value, error.reshape(y.shape).value]
+    results = [total.reshape([1]).clip(lo=0).value, error.reshape(y.shape).value]
     seed = Value(y.shape)
     trained = {p.name: x for p, x in zip(model.inputs, graph.inputs) if p.name in weights}
     start = replace(scores, data=seed)

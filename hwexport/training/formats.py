@@ -33,7 +33,9 @@ _SCORE_BITS = 24
 """An error can be far smaller than the two numbers whose difference it is."""
 _LABEL_HEADROOM = 12
 _LOGIT_RANGE = 64.0
-_LOSS_BITS = 31
+_LOSS_BITS = 32
+_LOSS_HEADROOM = 128
+"""These hold for the tensors that only the reported loss reads."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,16 +175,20 @@ def step_chooser(step: StepGraph, calibration: Calibration, settings: Settings) 
     factors = _factor_widths(graph, moving, settings)
     backward = set(graph.values).difference(forward.graph.values)
     widths = dict.fromkeys(moving | backward, WIDE) | factors
-    widths[step.loss] = _LOSS_BITS
     ranges = _bias_ranges(step, calibration)
+    count = len(graph.inputs) - 1
+    for x in set(step.part([step.loss], count).values) - {*step.part([step.error], count).values}:
+        if x in moving and x not in graph.inputs:
+            stats = calibration[x]
+            ranges[x] = _LOSS_HEADROOM * float(max(-stats.lo.min(), stats.hi.max()))
+            widths[x] = _LOSS_BITS
     if step.classes:
-        ranges |= {step.scores: _LOGIT_RANGE, step.loss: 4 * _LOGIT_RANGE}
+        ranges[step.scores] = _LOGIT_RANGE
     else:
         errors = _reshaped_from(graph, step.error)
         widths |= dict.fromkeys((step.scores, step.labels, *errors), _SCORE_BITS)
         peak = float(np.abs(calibration.samples[-2]).max())
         ranges |= dict.fromkeys((step.scores, step.labels), _LABEL_HEADROOM * peak)
-        ranges[step.loss] = (4 * peak) ** 2
         ranges |= dict.fromkeys(errors, 4 * _LABEL_HEADROOM * peak)
     own = Calibration(forward.graph, calibration.samples[:-2], calibration.from_user)
     return HeadroomChooser(

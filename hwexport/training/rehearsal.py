@@ -33,6 +33,7 @@ _FEW_LAYERS = 3
 _TOLERANCE = 1.2
 _BIAS_SHARE = 0.15
 """A bias has few directions to learn in, so it gets less of the budget than weights do."""
+_LOGIT_CHANGE = 8
 _TRAVEL = 20
 """A weight is expected to move by this many times the rate times its RMS gradient."""
 
@@ -145,10 +146,16 @@ def _budget(step: StepGraph, tensors: Collection[ChosenTensor]) -> float:
     return _CROSS_ENTROPY_BUDGET / math.sqrt(max(layers, _FEW_LAYERS))
 
 
-def _probe(
-    step: StepGraph, inputs: Sequence[Array], weights: Sequence[Array]
-) -> tuple[Array, list[Array], float]:
-    """Each tensor's curvature and the RMS of its gradients, and the typical size of the errors."""
+@dataclass(frozen=True)
+class _Probe:
+    curvatures: Array
+    slopes: list[Array]
+    """The RMS gradient of each weight, for an error of norm one."""
+    error_size: float
+    error_norm: float
+
+
+def _probe(step: StepGraph, inputs: Sequence[Array], weights: Sequence[Array]) -> _Probe:
     count = min(len(inputs[0]), _RATE_SAMPLES) // _GROUP * _GROUP
     fixed = (np.broadcast_to(w, (count, *w.shape[1:])) for w in weights)
     probes, size = _with_labels(step, [*(x[:count] for x in inputs), *fixed])
@@ -157,17 +164,26 @@ def _probe(
     probes.append(seeds / np.maximum(norms, 1e-300))
     part = step.part([x.value for x in step.gradients], len(probes))
     curvatures = []
-    sizes = []
+    slopes = []
     for gradient, found in zip(step.gradients, run(part, probes, precision=np.float32)):
-        found = np.nan_to_num(arranged(gradient, found).astype(float))
+        found = np.nan_to_num(arranged(gradient, found).astype(float), posinf=0, neginf=0)
         curvatures.append(_curvature(found))
-        sizes.append(np.sqrt(np.square(found).mean(0)) * norms.mean() * size * step.gain)
+        slopes.append(np.sqrt(np.square(found).mean(0)))
     if not 0 < sum(curvatures) < math.inf:
         raise InputError(
             "--train found no finite gradient other than zero on the calibration samples. Give "
             "typical samples with --calib, or train later layers."
         )
-    return np.array(curvatures), sizes, size
+    return _Probe(np.array(curvatures), slopes, size, float(norms.mean()) * size)
+
+
+def _travels(step: StepGraph, probe: _Probe, rates: Sequence[float]) -> list[Array]:
+    """How far each weight may move. Together they change a score by no more than labels ask."""
+    gain = _TRAVEL * step.gain * probe.error_norm
+    travels = [gain * rate * slope for rate, slope in zip(rates, probe.slopes)]
+    change = math.sqrt(sum(np.square(x * slope).sum() for x, slope in zip(travels, probe.slopes)))
+    limit = _LOGIT_CHANGE if step.classes else probe.error_size
+    return [np.asarray(x * limit / max(change, limit), np.float32) for x in travels]
 
 
 def rehearse(
@@ -182,14 +198,13 @@ def rehearse(
         weights.append(_awake(tensors[name], array, random))
     count = max(min(len(inputs[0]), _sample_count(step)), _MIN_SAMPLES)
     inputs = [x[np.arange(count) % len(x)] for x in inputs]
-    curvatures, gradients, error_size = _probe(step, inputs, weights)
+    probe = _probe(step, inputs, weights)
     shares = np.array([_BIAS_SHARE if tensors[x].role == "bias" else 1 for x in step.weights])
-    rate, factors = _rates(curvatures, shares, _budget(step, tensors.values()))
+    rate, factors = _rates(probe.curvatures, shares, _budget(step, tensors.values()))
     progress = np.linspace(0, 1, count, dtype=np.float32)
     moved = []
-    for w, gradient, factor in zip(weights, gradients, factors):
-        travel = (_TRAVEL * rate * factor * gradient).astype(np.float32)
+    for w, travel in zip(weights, _travels(step, probe, [rate * x for x in factors])):
         noise = random.standard_normal((count, *travel.shape), np.float32)
         moved.append(w.astype(np.float32) + np.multiply.outer(progress, travel) * noise)
     samples, _ = _with_labels(step, [*inputs, *moved])
-    return Rehearsal(samples, rate, factors, error_size)
+    return Rehearsal(samples, rate, factors, probe.error_size)

@@ -70,13 +70,14 @@ def _check_gradients(model, samples, expected):
     labels = expected + spread * rng.normal(0.3, 0.5, expected.shape)
     if not np.abs(predicted(model, samples) - expected).max() < spread / 16:
         return False
-    coarse, fine = (
-        gradient_errors(model, samples, labels, squared_error, 1, step, in_doubles)
-        for step in (1e-2, 2e-3)
+    sides = (
+        gradient_errors(model, samples, labels, squared_error, 1, (0, step), in_doubles)
+        for step in (2e-3, -2e-3)
     )
-    ours, true = np.hstack(list(fine.values()))
+    (ours, after), (_, before) = (np.hstack(list(side.values())) for side in sides)
+    true = (after + before) / 2
     size = np.linalg.norm(true)
-    if not np.linalg.norm(np.hstack(list(coarse.values()))[1] - true) < size / 20:
+    if not np.linalg.norm(after - before) < size / 10:
         return False
     error = np.linalg.norm(ours - true) / size
     assert error < 0.3, f"the gradients err by {error:.2g} of their size"

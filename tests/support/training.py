@@ -69,24 +69,24 @@ def cross_entropy(y, labels, axis=-1):
     return (np.logaddexp.reduce(logits, 1) - own).mean()
 
 
-def slopes(model, samples, loss, directions, step, runtime):
+def slopes(model, samples, loss, directions, steps, runtime):
     """The slope of `loss(output)` along each (name, direction), as `runtime` runs the file."""
     proto = trained_onnx(model)
     tensors = {tensor.name: tensor for tensor in proto.graph.initializer}
     found = []
     for name, direction in directions:
         array = numpy_helper.to_array(tensors[name])
-        size = step * max(np.abs(array).max(), 0.1)
+        sizes = np.multiply(steps, max(np.abs(array).max(), 0.1))
         ends = []
-        for moved in array + size * direction, array - size * direction, array:
+        for moved in *(array + size * direction for size in sizes), array:
             tensors[name].CopyFrom(numpy_helper.from_array(moved.astype(array.dtype), name))
             if len(ends) < 2:
                 ends.append(loss(runtime(proto, samples)[model.training.prediction.output]))
-        found.append((ends[0] - ends[1]) / (2 * size))
+        found.append((ends[0] - ends[1]) / (sizes[0] - sizes[1]))
     return np.array(found)
 
 
-def gradient_errors(model, samples, labels, loss, probes=2, step=1e-2, runtime=oracle):
+def gradient_errors(model, samples, labels, loss, probes=2, steps=(1e-2, -1e-2), runtime=oracle):
     """For each tensor, the step's slopes and the true ones: along its gradient, and at random.
 
     All directions have norm one, and a random one is scaled to give a slope of the gradient's size.
@@ -99,7 +99,7 @@ def gradient_errors(model, samples, labels, loss, probes=2, step=1e-2, runtime=o
         directions = [d / np.linalg.norm(d) for d in directions]
         ours = np.array([(g * d).sum() for d in directions])
         named = [(name, d) for d in directions]
-        true = slopes(model, samples, lambda y: loss(y, labels), named, step, runtime)
+        true = slopes(model, samples, lambda y: loss(y, labels), named, steps, runtime)
         scale = np.array([1] + [np.sqrt(g.size / probes)] * probes)
         found[name] = ours * scale, true * scale
     return found

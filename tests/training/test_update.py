@@ -82,6 +82,12 @@ def test_saturated_activations_are_counted(tmp_path):
         assert run_phase(step, codes, model.training.codes)[1].item() == expected
 
 
+def test_a_small_loss_is_resolved(linear):
+    model, samples, _ = linear
+    labels = predicted(model, samples) + 0.01
+    assert trained(model, samples, labels)[1] == pytest.approx(1e-4, rel=0.05)
+
+
 def test_no_value_leaves_its_proved_range(linear):
     def within(x, array):
         assert ((x.bounds.lo <= array) & (array <= x.bounds.hi)).all()

@@ -88,6 +88,10 @@ GRAPHS = {  # each takes [1, 4, 5, 6], and has this many trained tensors
         4,
     ),
     "max pool": (lambda g, x: g.pool("MaxPool", g.conv(x, 4, 3, pads=[1] * 4), 2, 2), 2),
+    "cropped pool": (
+        lambda g, x: g.pool("MaxPool", g.relu(g.conv(g.conv(x, 4, 2, (1, 1)), 2, 3, (1, 2))), 3, 3),
+        4,
+    ),
     "overlapping pool": (lambda g, x: g.pool("MaxPool", g.conv(x, 4, 3, (1, 1)), 3, 2, [1] * 4), 2),
     "batch norm": (
         lambda g, x: norm(g, "BatchNormalization", g.conv(x, 4, 3), 3, g.bias(3), [0.5, 2, 9]),
