@@ -155,7 +155,7 @@ class _WeightIndex:
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class _WeightUse:
     reader: str
     slot: int
     role: Role
@@ -163,7 +163,7 @@ class _Candidate:
     """Those of its node, of the nodes before it in its layer, and last of the initializer."""
 
 
-def _candidates(index: _WeightIndex, order: Sequence[onnx.NodeProto]) -> Iterator[_Candidate]:
+def _candidates(index: _WeightIndex, order: Sequence[onnx.NodeProto]) -> Iterator[_WeightUse]:
     layers: dict[str, tuple[str, ...]] = {}  # the tensors that a gain or a bias may follow
     for node in order:
         arrays = [index.array(index.root(name)) for name in node.input]
@@ -186,7 +186,7 @@ def _candidates(index: _WeightIndex, order: Sequence[onnx.NodeProto]) -> Iterato
             if array is None or (node.op_type == "Mul" and array.size == 1):
                 continue
             layers[node.output[0]] = names
-            yield _Candidate(node.output[0], slot, role, (*names, index.root(node.input[slot])))
+            yield _WeightUse(node.output[0], slot, role, (*names, index.root(node.input[slot])))
 
 
 def _is_vector(array: Array, layer: Collection[str]) -> bool:
