@@ -64,6 +64,15 @@ class DivergenceWatch:
         if loss is not None:
             self._history.append(loss)
 
+    def confirm(self, batch: Sequence[Array], loss: float) -> bool:
+        """Check a symptom on the samples of `start`, since one outlier can spoil a window."""
+        chance = _chance_loss(self._training, batch[-1])
+        has_grown = loss > _GROWTH * min(self._history[0], 2 * chance)
+        if not (has_grown or self._is_constant([x[:_PROBES] for x in batch[:-1]])):
+            self.symptom = ""
+            self._strikes = 0
+        return bool(self.symptom)
+
     def _is_constant(self, inputs: Sequence[Array]) -> bool:
         """Whether the outputs are the same for different inputs, as they once were not."""
         if all(np.all(x == x[:1]) for x in inputs):

@@ -111,6 +111,20 @@ class _TrainingRun:
         self.learner = Learner(runnable.model.training, runner, window)
         self.losses: list[float] = []
         """That of each step."""
+        self._few: list[Array] = []
+
+    def start(self, samples: Sequence[Array]) -> float:
+        """The loss before training."""
+        stride = math.ceil(len(samples[0]) / _START_SAMPLES)
+        self._few = _pick(samples, slice(None, None, stride))
+        loss = self.learner.loss(self._few)
+        self.learner.watch.start(self._few, loss)
+        return loss
+
+    def check(self, rate: float) -> None:
+        learner = self.learner
+        if learner.watch.symptom and learner.watch.confirm(self._few, learner.loss(self._few)):
+            raise TargetError(learner.divergence(rate))
 
     def score(self, epoch: int, loss: float | None) -> EpochScore:
         found = EpochScore(epoch=epoch, loss=loss, held_out_loss=None, held_out_accuracy=None)
@@ -134,7 +148,7 @@ class _TrainingRun:
             for chosen in batches:
                 self.losses.append(learner.step(_pick(samples, chosen), code))
                 if learner.watch.is_certain:
-                    raise TargetError(learner.divergence(rate))
+                    self.check(rate)
                 advance(1)
         return float(np.average(self.losses[-len(batches) :], weights=list(map(len, batches))))
 
@@ -196,10 +210,7 @@ def train(
         learner = run.learner
         if start:
             learner.restore(start)
-        few = _pick(samples, slice(None, None, math.ceil(count / _START_SAMPLES) or 1))
-        scores = [run.score(0, learner.loss(few) if few else None)]
-        if few:
-            learner.watch.start(few, scores[0].loss)
+        scores = [run.score(0, run.start(samples) if samples else None)]
         on_epoch(scores[0])
         for epoch in range(1, request.epochs + 1) if samples else ():
             batches = np.split(
@@ -208,8 +219,7 @@ def train(
             loss = run.epoch(f"Epoch {epoch} of {request.epochs}", batches, samples, rate)
             scores.append(run.score(epoch, loss))
             on_epoch(scores[-1])
-        if learner.watch.symptom:
-            raise TargetError(learner.divergence(rate))
+        run.check(rate)
         codes = learner.trainer.variables()
     result = TrainResult(
         output=str(output),

@@ -69,6 +69,17 @@ def test_a_run_that_diverges_names_a_rate_that_works(name, request, tmp_path):
     assert not hwexport.train(*arguments, rate=rate, epochs=2)["warnings"]
 
 
+def test_an_outlier_is_no_divergence(regressor, tmp_path):
+    """The last two windows each have one, and so the loss of a model that ignores its input."""
+    x = np.tile(regressor.x, (2, 1, 1, 1))[:768]
+    y = np.zeros(x.shape)
+    random = np.random.default_rng(0)
+    order = [random.permutation(len(x)) for _ in range(2)][-1]
+    y[order[[-300, -1]]] = 3
+    found = hwexport.train(regressor.folder / "c", x, y, tmp_path / "new", epochs=2, held_out=0)
+    assert max(found["curve"][-4:]) > 10 * min(found["curve"])
+
+
 def test_a_session_warns_of_divergence_and_of_saturation(regressor, caplog):
     with hwexport.load(regressor.folder / "c") as session:
         session.step(regressor.x[:16], regressor.y[:16])
