@@ -12,12 +12,16 @@ from hwexport.frontend.tensor import Tensor, concat
 from hwexport.ir.graph import Array, Graph, Op, Value
 from hwexport.ir.model import Model, Port
 from hwexport.ir.names import distinct_name
-from hwexport.ir.ops.floating import Function, Map, Softmax
+from hwexport.ir.ops.floating import Elementwise, Function, Map, Softmax
 from hwexport.ir.ops.movement import Reshape, Transpose, resized
 from hwexport.ir.training import LABELS, Loss, Prediction
 from hwexport.passes import AFTER_GRADIENTS, BEFORE_GRADIENTS, RELOADABLE_PASSES, on_graph, optimize
 from hwexport.training.adjoints import STEP_RULES
 from hwexport.training.cropping import crop_before_pools
+
+
+_AFTER_SOFTMAX = Elementwise, Reshape, Transpose
+"""Such as a quantizer or a logarithm."""
 
 
 class UnreachedWeights(Exception):
@@ -99,6 +103,9 @@ class StepGraph:
 
 
 def loss_output(model: Model) -> Port:
+    """A classifier's class numbers can stand beside it. A lone output may be quantized."""
+    if len(model.outputs) == 1:
+        return model.outputs[0]
     floats = [port for port in model.outputs if port.dtype.startswith("float")]
     if len(floats) != 1:
         raise InputError(
@@ -110,14 +117,18 @@ def loss_output(model: Model) -> Port:
 
 def _is_sigmoid(op: Op) -> bool:
     x = np.array([-20, -3, -0.5, 0, 1, 7, 30])
-    return isinstance(op, Function | Map) and np.allclose(op.evaluate(x), 1 / (1 + np.exp(-x)))
+    return isinstance(op, Function | Map) and np.allclose(
+        op.evaluate(x), 1 / (1 + np.exp(-x)), atol=0.01
+    )
 
 
 def _logits(graph: Graph, port: Port, y: Value) -> tuple[Value, int, Prediction]:
     """The operand and the axis of a last softmax or sigmoid, or else `y` and its class axis."""
     x = y
-    while (node := graph.producers.get(x)) and isinstance(node.op, Reshape | Transpose):
+    while (node := graph.producers.get(x)) and isinstance(node.op, _AFTER_SOFTMAX):
         x = node.inputs[0]
+        if _is_sigmoid(node.op):
+            break
     if node and isinstance(node.op, Softmax):
         axis = node.op.axis
         alike = [n for n, length in enumerate(y.shape) if length == x.shape[axis]]

@@ -62,7 +62,10 @@ def _as_inference(
             w: Node(Constant(array, w.shape), (), (w,), ()),
             **context.builder.producers,
         }
-    shown = set(forward.graph.values).difference(reals)
+    shown = set(graph.inputs)
+    for node in graph.nodes:
+        if shown.intersection(node.inputs):
+            shown.update(node.outputs)
     context.rounded = {x: found for x, found in context.rounded.items() if x in shown}
     calibration = Calibration(graph, inputs, context.calibration.from_user)
     return replace(

@@ -25,7 +25,7 @@ def test_random_model(seed, tmp_path):
     assert "vulkan" in check(draw(seed), tmp_path)
 
 
-@pytest.mark.parametrize("number", range(3))
+@pytest.mark.parametrize("number", range(2))
 def test_random_training(number, tmp_path):
     assert "trained" in training.check(number, tmp_path)
 

@@ -14,7 +14,7 @@ from hwexport.ir import hwx
 from hwexport.ir.bounds import IRError
 from hwexport.training.onnx_file import trained_onnx
 from tests.support.builder import Net, oracle, sqnr
-from tests.support.training import predicted, saved, trainable, trained
+from tests.support.training import cross_entropy, predicted, saved, trainable, trained
 
 
 def small(g):
@@ -137,6 +137,23 @@ def test_weights_that_no_gradient_reaches_stay_with_a_warning(tmp_path):
     model = trainable(path, g.draw(16))
     assert names(model) == {"c2", "c3"}
     assert any("no gradient reaches ['c0', 'c1']" in text for text in model.warnings)
+
+
+def test_the_loss_reads_the_logits_behind_a_quantized_softmax(tmp_path):
+    g = Net()
+    logits = g.dense(g.input(4), 4, 3)
+    y = g.op("QuantizeLinear", g.op("Softmax", logits), 1 / 256, g.const(-128, np.int8))
+    samples = g.draw(16)
+    labels = g.rng.randint(0, 3, (16, 1))
+    model = trainable(g.save(y, tmp_path), samples, loss="cross-entropy")
+    expected = cross_entropy(oracle(g.model(logits), samples)[logits], labels)
+    assert trained(model, samples, labels)[1] == pytest.approx(expected, rel=0.01)
+
+
+def test_it_needs_no_calibration_samples(net):
+    path, samples, labels = net
+    _, losses, _ = trained(trainable(path, None, loss="cross-entropy"), samples, labels, 4, 3)
+    assert losses[-1] < 0.7 * losses[0]
 
 
 def test_a_model_trains_through_its_own_quantizers(tmp_path):
