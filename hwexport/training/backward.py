@@ -19,7 +19,6 @@ from hwexport.passes import AFTER_GRADIENTS, BEFORE_GRADIENTS, RELOADABLE_PASSES
 from hwexport.training.adjoints import STEP_RULES
 from hwexport.training.cropping import crop_before_pools
 
-
 _AFTER_SOFTMAX = Elementwise, Reshape, Transpose
 """Such as a quantizer or a logarithm."""
 
