@@ -18,7 +18,7 @@ from hwexport.ir.ops.reductions import Conv, MatMul, Pool, Reduce
 from hwexport.ir.traits import Trait
 from hwexport.quantizer.calibration.statistics import Calibration, Statistics
 from hwexport.quantizer.formats.chooser import FormatChooser
-from hwexport.quantizer.formats.layers import find_layers, is_add, mask_entries
+from hwexport.quantizer.formats.layers import LayerStructure, find_layers, is_add, mask_entries
 from hwexport.quantizer.formats.need import Need
 from hwexport.quantizer.formats.outputs import OutputRequirements
 from hwexport.quantizer.number_format import Format
@@ -165,6 +165,16 @@ def _reshaped_from(graph: Graph, x: Value) -> list[Value]:
     return [x, *_reshaped_from(graph, node.inputs[0])] if isinstance(node.op, Reshape) else [x]
 
 
+def _layers(step: StepGraph, calibration: Calibration) -> LayerStructure:
+    """Weights are inputs here, but a layer is not named after its bias."""
+    layers = find_layers(step.model, calibration.samples)
+    names = {
+        x: tuple(name for name in own if name not in step.weights) or own
+        for x, own in layers.names.items()
+    }
+    return replace(layers, names=names)
+
+
 def step_chooser(step: StepGraph, calibration: Calibration, settings: Settings) -> HeadroomChooser:
     graph = step.model.graph
     moving = set(graph.inputs[step.input_count :])
@@ -194,7 +204,7 @@ def step_chooser(step: StepGraph, calibration: Calibration, settings: Settings) 
     return HeadroomChooser(
         calibration,
         settings,
-        find_layers(step.model, calibration.samples),
+        _layers(step, calibration),
         OutputRequirements(forward, own),
         widths=widths,
         moving=frozenset(moving),

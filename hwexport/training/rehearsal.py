@@ -18,7 +18,7 @@ from hwexport.training.backward import StepGraph, WeightGradient
 from hwexport.training.selection import ChosenTensor
 
 _CALIBRATION_MACS = 4e9
-_WEIGHT_ELEMENTS = 1 << 23
+_WEIGHT_ELEMENTS = 1 << 26
 """These limit the calibration samples, each of which has weights of its own."""
 _MIN_SAMPLES = 12
 _MAX_SAMPLES = 512
@@ -91,17 +91,18 @@ def _awake(tensor: ChosenTensor, array: Array, random: np.random.Generator) -> A
     return random.normal(0, math.sqrt(outputs / array.size), array.shape)
 
 
-def _sample_count(step: StepGraph) -> int:
+def _sample_count(step: StepGraph, given: int) -> int:
+    """The trained part may take as long as the layers before it take on all `given` samples."""
     graph = step.model.graph
     frozen = set(graph.inputs[: step.input_count])
     for node in graph.nodes:
         if frozen.issuperset(node.inputs):
             frozen.update(node.outputs)
-    trained = between(graph.producers, [*frozen, *graph.inputs], graph.outputs)
+    trained = run_cost(between(graph.producers, {*frozen, *graph.inputs}, graph.outputs))
+    affordable = max(_CALIBRATION_MACS, given * (run_cost(graph) - trained)) // trained
     weights = sum(x.size for x in step.weight_values)
-    return min(
-        int(_CALIBRATION_MACS / run_cost(trained)), _WEIGHT_ELEMENTS // weights, _MAX_SAMPLES
-    )
+    count = min(given, int(affordable), _WEIGHT_ELEMENTS // weights, _MAX_SAMPLES)
+    return max(count, _MIN_SAMPLES)
 
 
 def _two_digits(x: float) -> float:
@@ -196,7 +197,7 @@ def rehearse(
         port, x = step.model.input(name)
         array = port.arrange(tensors[name].array.astype(float), x)
         weights.append(_awake(tensors[name], array, random))
-    count = max(min(len(inputs[0]), _sample_count(step)), _MIN_SAMPLES)
+    count = _sample_count(step, len(inputs[0]))
     inputs = [x[np.arange(count) % len(x)] for x in inputs]
     probe = _probe(step, inputs, weights)
     shares = np.array([_BIAS_SHARE if tensors[x].role == "bias" else 1 for x in step.weights])
