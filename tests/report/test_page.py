@@ -53,7 +53,9 @@ def test_results_join_the_page_until_the_next_export(show, here):
     timed = hwexport.bench("out")
     found = answers(page := show(here / "out"))
     assert (found["Speed"], found["Bits"]) == (f"{timed['latency_ms']:.3f} ms", "Bit-exact")
-    assert column(page, "Kernels", 4) == [f"{k['ms']:.3f}" for k in timed["kernels"]]
+    times = [k["ms"] for k in timed["kernels"]]
+    digits = 3 if sum(times) >= 0.1 else 4
+    assert column(page, "Kernels", 4) == [f"{ms:.{digits}f}" for ms in times]
 
     weights = here / "out/kernels/weights.bin"
     weights.write_bytes(bytes(weights.stat().st_size))
