@@ -180,7 +180,12 @@ def _reloadable(path, case, samples, grad):
         return None
     onnx.save(_retrained(case.model), other := path.with_name("retrained.onnx"))
     fewer = {name: x[len(x) // 2 :] for name, x in samples.items()}
-    retrained = compiled(other, replace(case, samples=fewer), options)
+    try:
+        retrained = compiled(other, replace(case, samples=fewer), options)
+    except Refusal as refusal:
+        if "logits must stay under" not in str(refusal):  # the one limit that weights can pass
+            raise
+        return None
     assert not (difference := first_difference(retrained, model)), difference
     path.with_name("retrained.hwx").write_bytes(hwx.dumps(retrained))
     profile = profile_named(case.choices.get("spirv", {}).get("profile", "cpu"))
