@@ -65,7 +65,7 @@ class Cpu:
     """Features that the code uses if it may, each with the flag that allows it."""
 
 
-PORTABLE = Cpu("portable", "any processor")
+PORTABLE = Cpu("portable", "any processor", header="portable.h", small_memory=True)
 AVX2 = Cpu(
     "avx2",
     "x86-64 with AVX2",

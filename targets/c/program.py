@@ -5,6 +5,7 @@ One `Library` can hold several graphs, which then share equal functions and cons
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from hwexport.errors import TargetError
 from hwexport.ir.cost import macs
@@ -85,7 +86,8 @@ class Library:
     def compile(self, graph: Graph) -> CompiledGraph:
         outputs = [view_source(graph, y) for y in graph.outputs]
         groups = partition(graph)
-        parts = choose_strips(groups, outputs, working_bytes) if self.cpu.small_memory else groups
+        scratch = partial(working_bytes, self.cpu)
+        parts = choose_strips(groups, outputs, scratch) if self.cpu.small_memory else groups
         steps: list[RunStep] = []
         with working("Writing kernels", len(parts)) as advance:
             for part in parts:
@@ -113,7 +115,7 @@ class Library:
             self._aliases[group.result] = self._aliases.get(source, source)
             return []
         layer = LineLayer.of(group) if self.cpu.small_memory else None
-        if layer and working_bytes(layer) is not None:
+        if layer and working_bytes(self.cpu, layer) is not None:
             return [self._strip(Strip([layer]))]
         routine = Routine(self.cpu)
         _write_group(LaneEmitter(group, routine))

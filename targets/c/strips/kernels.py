@@ -1,4 +1,4 @@
-"""Kernels that compute one line of a layer. `include/cortex_m4.h` has their instructions."""
+"""Kernels that compute one line of a layer. `include/cortex_m4.h` and `portable.h` serve them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -18,7 +18,8 @@ from hwexport.kernels.codegen.integers import WORD_RANGE, Int, RunningTotal, fit
 from hwexport.kernels.codegen.ir import Opcode, Ref
 from hwexport.kernels.stages.general import row_invariants
 from hwexport.targets.c.bands import padded_bounds
-from hwexport.targets.c.routine import Buffer, kind_of
+from hwexport.targets.c.cpus import Cpu
+from hwexport.targets.c.routine import Buffer, Routine, kind_of
 from hwexport.targets.c.strips.lines import MOST_PIXELS, LineLayer
 from hwexport.targets.c.strips.rings import RingEmitter
 
@@ -78,9 +79,11 @@ class SourceLine(NamedTuple):
 
 
 class WindowLine(LineKernel):
-    def __init__(self, layer: LineLayer) -> None:
+    def __init__(self, layer: LineLayer, cpu: Cpu) -> None:
         super().__init__(layer)
         assert layer.group.window
+        self.by_halves = bool(cpu.products)
+        """Whether an instruction works on both halves of a word."""
         self.node = layer.group.window
         assert isinstance(self.node.op, Conv | Pool)
         self.geometry = layer.geometry
@@ -186,7 +189,7 @@ class DepthwiseLine(WindowLine):
         offset = self.pad_value * is_padded(op.window)
         packed = op.weights.reshape(-1, 4, geometry.taps)[:, _BY_HALVES].swapaxes(1, 2)
         weights = self.parameter(emitter, packed.astype(_HALF), "weights")
-        addend = builder.constant(_both_halves(-offset))
+        multiply = self._multiply_halves if self.by_halves else self._multiply_each
         rows = [self.source_line(emitter, line, emitter.zero + n) for n in range(geometry.y.kernel)]
         taps = [emitter.zero + n for n in range(geometry.x.kernel)]
         with repeat(builder, self.layer.width) as column:
@@ -201,24 +204,31 @@ class DepthwiseLine(WindowLine):
                         for kx, (x, inside) in enumerate(zip(columns, conditions)):
                             tap = quad * geometry.taps + (ky * geometry.x.kernel + kx)
                             with builder.when(inside):
-                                word = routine.read_word(
-                                    row.start + x * geometry.channels + quad * 4
-                                )
-                                self._multiply(emitter, totals, word, addend, weights + tap * 8)
+                                inputs = row.start + x * geometry.channels + quad * 4
+                                multiply(routine, totals, inputs, offset, weights + tap * 8)
+                                for total in totals:
+                                    total.commit()
                 for channel, total in zip(channels, totals):
                     self.finish(emitter, line * self.layer.width + column, channel, total.result())
 
-    def _multiply(
-        self, emitter: RingEmitter, totals: list[RunningTotal], word: Ref, addend: Ref, at: Buffer
+    def _multiply_halves(
+        self, routine: Routine, totals: list[RunningTotal], x: Buffer, offset: int, w: Buffer
     ) -> None:
-        routine = emitter.routine
+        word = routine.read_word(x)
+        addend = routine.builder.constant(_both_halves(-offset))
         for n, part in enumerate(("even", "odd")):
             inputs = routine.intrinsic(f"{part}_{kind_of(self.dtype)}", addend, word)
-            factors = routine.read_word(at + 4 * n)
+            factors = routine.read_word(w + 4 * n)
             totals[n].apply("mla_low", inputs, factors)
             totals[n + 2].apply("mla_high", inputs, factors)
-        for total in totals:
-            total.commit()
+
+    def _multiply_each(
+        self, routine: Routine, totals: list[RunningTotal], x: Buffer, offset: int, w: Buffer
+    ) -> None:
+        for n, total in enumerate(totals):
+            word = routine.read_word(x + n, kind_of(self.dtype))
+            factor = routine.read_word(w + 2 * _BY_HALVES[n], "i16")
+            total.apply("mla", routine.builder.bitwise(Opcode.ADD, word, -offset), factor)
 
 
 class PatchLine(WindowLine):
@@ -228,15 +238,15 @@ class PatchLine(WindowLine):
     those with all weights, and the epilogue reads its sums.
     """
 
-    def __init__(self, layer: LineLayer, op: Conv) -> None:
-        super().__init__(layer)
+    def __init__(self, layer: LineLayer, cpu: Cpu, op: Conv) -> None:
+        super().__init__(layer, cpu)
         self._op = op
         self._outputs = len(op.weights) // op.groups
         self._inputs = op.weights.shape[2]
         is_plain = _fits(16, self.padded.min, self.padded.max)
         self._offset = 0 if is_plain else self.padded.min + (1 << 15)
         per_word = 4 // self.dtype.itemsize
-        by_words = is_plain and per_word > 1 and self._inputs % per_word == 0
+        by_words = self.by_halves and is_plain and per_word > 1 and self._inputs % per_word == 0
         self._cell = per_word if by_words else 1
         """The inputs that one load brings."""
         self._row_steps = ceil_div(self.geometry.x.kernel * self._inputs, 2)
@@ -253,7 +263,7 @@ class PatchLine(WindowLine):
         return is_narrow and fits_word(sums.min, sums.max) and self.dtype.itemsize <= 4
 
     def _packed(self) -> Array:
-        """As [group, pair of channels, step, input of the step, channel of the pair]."""
+        """In the order that `hw_multiply_N` states, for each group."""
         groups = self._op.groups
         weights = self._op.weights.astype(np.int8)
         if self._cell == 4:
@@ -262,7 +272,7 @@ class PatchLine(WindowLine):
         rows = np.pad(rows, ((0, 0), (0, self._outputs % 2), (0, 0), (0, rows.shape[3] % 2)))
         flat = rows.reshape(groups, self._pairs, 2, -1)
         flat = np.pad(flat, ((0, 0), (0, 0), (0, 0), (0, 2 * self._steps - flat.shape[3])))
-        return flat.swapaxes(2, 3)
+        return flat.swapaxes(2, 3) if self.by_halves else flat
 
     def write(self, emitter: RingEmitter, line: Index, working: Buffer) -> None:
         builder = emitter.builder
@@ -278,8 +288,10 @@ class PatchLine(WindowLine):
                         start=source.start + group * (self._inputs * self.dtype.itemsize)
                     )
                     with repeat(builder, pixels) as pixel:
-                        patch = working + (ky * (self._row_steps * pixels) + pixel) * 4
-                        self._gather(emitter, source, first + pixel, patch, 4 * pixels)
+                        pitch = 4 * pixels if self.by_halves else 4
+                        patch = working + pixel * (4 if self.by_halves else 4 * self._steps)
+                        patch += ky * (self._row_steps * pitch)
+                        self._gather(emitter, source, first + pixel, patch, pitch)
                 own = weights + group * (4 * self._pairs * self._steps)
                 routine.call(f"multiply_{pixels}", (sums, working, own), (self._steps, self._pairs))
                 with repeat(builder, self._outputs) as output:
@@ -307,6 +319,8 @@ class PatchLine(WindowLine):
         kind = "i32" if self._cell > 1 else "i16"
 
         def places(first: Index) -> list[Buffer]:
+            if not self.by_halves:
+                return [patch + first * 2]
             step, half = divmod(first, 2)
             return [patch + (step + n) * pitch + half * 2 for n in range(ceil_div(self._cell, 2))]
 
@@ -347,16 +361,17 @@ def _unless(builder: KernelBuilder, condition: Ref) -> Iterator[None]:
         yield
 
 
-def line_kernel(layer: LineLayer) -> LineKernel | None:
-    """None for a convolution of wide numbers, which the general kernels compute."""
+def line_kernel(layer: LineLayer, cpu: Cpu) -> LineKernel | None:
+    """None for a convolution that the general kernels compute, as one of wide numbers."""
     if not layer.group.window:
         return PointwiseLine(layer)
     op = layer.group.window.op
     if not isinstance(op, Conv):
-        return ChannelLine(layer)
-    if (depthwise := DepthwiseLine(layer)).serves(op):
+        return ChannelLine(layer, cpu)
+    if (depthwise := DepthwiseLine(layer, cpu)).serves(op):
         return depthwise
     if op.weights.shape[2] == 1 and len(op.weights) < 4 * op.groups:
-        return ChannelLine(layer)
-    patches = PatchLine(layer, op)
-    return patches if patches.serves() else None
+        return ChannelLine(layer, cpu)
+    patches = PatchLine(layer, cpu, op)
+    is_worthwhile = patches.by_halves or layer.lines * layer.width > 1
+    return patches if is_worthwhile and patches.serves() else None

@@ -4,6 +4,7 @@ import numpy as np
 
 from hwexport.kernels.codegen.index import Index, repeat
 from hwexport.kernels.codegen.ir import Opcode
+from hwexport.targets.c.cpus import Cpu
 from hwexport.targets.c.routine import Routine
 from hwexport.targets.c.strips.kernels import line_kernel
 from hwexport.targets.c.strips.lines import LineLayer
@@ -13,14 +14,14 @@ from hwexport.targets.c.strips.rings import LineRing, RingEmitter
 _TURN = np.dtype("<u2")
 
 
-def working_bytes(layer: LineLayer) -> int | None:
-    kernel = line_kernel(layer)
+def working_bytes(cpu: Cpu, layer: LineLayer) -> int | None:
+    kernel = line_kernel(layer, cpu)
     return kernel.working_bytes if kernel else None
 
 
 def write_strip(routine: Routine, strip: Strip) -> None:
     builder = routine.builder
-    kernels = [kernel for kernel in map(line_kernel, strip.layers) if kernel]
+    kernels = [kernel for x in strip.layers if (kernel := line_kernel(x, routine.cpu))]
     working = routine.scratch(max(kernel.working_bytes for kernel in kernels))
     rings = {}
     for layer in strip.layers[:-1]:

@@ -22,7 +22,7 @@ int {{ name }}_init(void *arena, const void *weights, size_t bytes)
 {
     static const uint8_t mark[] = { {{- mark | join(", ") -}} };
     if (bytes != {{ NAME }}_WEIGHTS_BYTES || memcmp(weights, mark, sizeof mark)) return -1;
-{% if cpu.small_memory %}
+{% if cpu.name == "cortex-m4" %}
     if ((uintptr_t)weights % 4) return -1;
 {% endif %}
     memset(arena, 0, {{ NAME }}_ARENA_BYTES);
