@@ -44,6 +44,11 @@ def _test_vectors(model: Model) -> list[Array]:
     return [*inputs, *ReferenceRunner(model).run(inputs)]
 
 
+def _code_bytes(functions: Iterable[str]) -> int:
+    """A line through the sizes of clang's builds. `./dev bench microcontroller` shows its error."""
+    return 2048 + 8 * sum(function.count(";") for function in functions)
+
+
 def _step_figures(steps: Iterable[RunStep]) -> list[StepFigures]:
     return [
         StepFigures(
@@ -150,6 +155,7 @@ def export_c(model: Model, cpu: Cpu, name: str) -> Exported[CFigures]:
         reloadable=reloadable,
         macs=sum(map(macs, model.graph.nodes)),
         weights_bytes=len(weights),
+        code_bytes=_code_bytes(library.functions) if cpu.small_memory else None,
         arena_bytes=arena_bytes,
         steps=_step_figures(steps),
     )

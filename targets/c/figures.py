@@ -23,6 +23,8 @@ class CFigures(Figures):
     reloadable: bool
     macs: Figure
     weights_bytes: Figure
+    code_bytes: Figure | None = None
+    """An estimate for a Cortex-M, if the export suits a microcontroller."""
     arena_bytes: Figure
     steps: list[StepFigures]
 

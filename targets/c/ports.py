@@ -23,6 +23,11 @@ def _indented(lines: list[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
+def _double(x: float) -> str:
+    """Decimal, for C++ before 17. The suffix keeps -fsingle-precision-constant from rounding it."""
+    return f"(double){x:#.17g}L"
+
+
 class ConstantStore(Protocol):
     def constant(self, key: Hashable, data: bytes) -> int: ...
 
@@ -75,7 +80,7 @@ class PortCode:
         port = self.port
         whole = math.floor(port.zero_point)
         numbers = {"zero": port.zero_point, "whole": whole, "fraction": port.zero_point - whole}
-        return float(numbers.get(name, np.ravel(port.scale)[0])).hex()
+        return _double(float(numbers.get(name, np.ravel(port.scale)[0])))
 
     def _with_scale(self, body: Callable[[str], list[str]]) -> list[str]:
         """One scale for the whole tensor has a loop of its own, which compilers can vectorize."""

@@ -78,7 +78,7 @@ def _library_path(export: CExport, cpu: Cpu) -> str:
         outputs=list(model.outputs),
     )
     files["engine.c"] = engine.encode()
-    flags = "-std=c11", OPTIMISATION, "-fno-trapping-math", *flags_here(cpu)
+    flags = "-std=c11", OPTIMISATION, "-fno-trapping-math", "-fvisibility=hidden", *flags_here(cpu)
     return str(shared_library(files, ["engine.c", *others], flags, export.path))
 
 

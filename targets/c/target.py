@@ -18,7 +18,7 @@ from hwexport.targets.batches import BatchRunner
 from hwexport.targets.c.arm.cores import emulated_cores
 from hwexport.targets.c.cpus import CPUS, native_cpu
 from hwexport.targets.c.figures import WEIGHTS_FILE, CFigures, stem, step_table
-from hwexport.targets.c.options import COptions
+from hwexport.targets.c.options import TAKEN_NAMES, COptions
 from hwexport.wording import counted
 
 _EMULATED_MACS = 100_000_000
@@ -27,6 +27,14 @@ _EMULATED_MACS = 100_000_000
 
 def _title(figures: CFigures) -> str:
     return CPUS[figures.cpu].title if figures.cpu in CPUS else figures.cpu
+
+
+def _flash(figures: CFigures) -> str:
+    constants = f"{figures.weights_bytes:,} bytes of constants"
+    if figures.code_bytes is None:
+        return f"Flash: {constants}, and the code"
+    total = (figures.weights_bytes + figures.code_bytes) / 1024
+    return f"Flash: about {total:,.0f} KiB, for {constants} and an estimate of the code"
 
 
 class CTarget(Target[COptions, CFigures]):
@@ -44,7 +52,9 @@ class CTarget(Target[COptions, CFigures]):
 
     def resolve(self, options: COptions, source: Path) -> COptions:
         name = identifier(source.stem)
-        name = options.name or (f"model_{name}" if name[0].isdigit() else name)
+        if name[0].isdigit() or name in TAKEN_NAMES:
+            name = f"model_{name[-34:].lstrip('_')}"
+        name = options.name or name
         cpu = native_cpu().name if options.cpu == "native" else options.cpu
         return options.model_copy(update={"name": name, "cpu": cpu})
 
@@ -118,20 +128,15 @@ class CTarget(Target[COptions, CFigures]):
         figures = manifest.design
         steps = counted(len(figures.steps), "step")
         yield f"C for {_title(figures)} (--cpu {figures.cpu}): {steps}"
-        yield (
-            f"Flash: {figures.weights_bytes:,} bytes of constants, and the code. "
-            f"RAM: an arena of {figures.arena_bytes:,} bytes, with the ports"
-        )
+        yield _flash(figures)
+        yield f"RAM: an arena of {figures.arena_bytes:,} bytes, with the ports, and the stack"
         yield f"Header: src/{stem(figures.name)}.h"
 
     def report(
         self, manifest: Manifest[CFigures], read: Callable[[str], bytes], results: RecordedResults
     ) -> TargetSection:
         figures = manifest.design
-        notes = [
-            "That is the arena, which also holds the ports.",
-            f"Flash: {figures.weights_bytes / 1024:,.1f} KiB of constants, and the code.",
-        ]
+        notes = ["That is the arena, which also holds the ports.", f"{_flash(figures)}."]
         if (found := results.verify) and found.flash_bytes and found.stack_bytes is not None:
             notes[1] = (
                 f"In the emulator's build: {found.flash_bytes / 1024:,.1f} KiB of flash, "

@@ -134,7 +134,7 @@ def _drawn(kind, seed, folder):
 
 
 def main(kind, first, count, *cpus):
-    """The Cortex-M4's kernels also run as plain C, under the sanitizers."""
+    """The strips also run as plain C, under the sanitizers."""
     from tests.support.native import check_c
 
     logging.getLogger("hwexport").addHandler(logging.NullHandler())
@@ -147,6 +147,7 @@ def main(kind, first, count, *cpus):
                 check_arm(path, cpus or ARM)
                 if kind != "hunt":  # which has done so
                     check_c(read_hwx(path), "cortex-m4")
+                    check_c(read_hwx(path), "portable")
             except Exception as error:
                 print(repr(error)[:1500])
                 failed.append(seed)

@@ -10,6 +10,10 @@
 #define HW_ROUNDED const
 #endif
 
+/* From 2^23 and 2^52 on, there are no fractions. */
+#define HW_WHOLE_FLOAT 8388608.0f
+#define HW_WHOLE_DOUBLE 4503599627370496.0
+
 HW_INLINE double hw_load_double(const uint8_t *p) { double a; HW_COPY(&a, p, 8); return a; }
 HW_INLINE int64_t hw_clamp(int64_t a, int64_t lo, int64_t hi) { return a < lo ? lo : a > hi ? hi : a; }
 HW_INLINE int hw_is_identity(double scale, double zero) { return scale >= 1 && scale <= 1 && zero >= 0 && zero <= 0; }
@@ -17,9 +21,9 @@ HW_INLINE int hw_is_identity(double scale, double zero) { return scale >= 1 && s
 /* To the nearest integer, a tie to the even one: a sum this large has no fraction. */
 HW_INLINE double hw_round(double a)
 {
-    const double large = a < 0 ? -0x1p52 : 0x1p52;
+    const double large = a < 0 ? -HW_WHOLE_DOUBLE : HW_WHOLE_DOUBLE;
     HW_ROUNDED double sum = a + large;
-    return a > -0x1p52 && a < 0x1p52 ? sum - large : a;
+    return a > -HW_WHOLE_DOUBLE && a < HW_WHOLE_DOUBLE ? sum - large : a;
 }
 
 /* NaN gives lo. */
@@ -44,9 +48,9 @@ HW_INLINE int32_t hw_encode_float(float steps, float fraction, float whole, int3
 {
     HW_ROUNDED float quotient = steps;
     HW_ROUNDED float moved = quotient + fraction;
-    const float large = moved < 0 ? -0x1p23f : 0x1p23f;
+    const float large = moved < 0 ? -HW_WHOLE_FLOAT : HW_WHOLE_FLOAT;
     HW_ROUNDED float sum = moved + large;
-    const float rounded = moved > -0x1p23f && moved < 0x1p23f ? sum - large : moved;
+    const float rounded = moved > -HW_WHOLE_FLOAT && moved < HW_WHOLE_FLOAT ? sum - large : moved;
     HW_ROUNDED float code = rounded + whole;
     return (int32_t)(code > (float)lo ? code < (float)hi ? code : (float)hi : (float)lo);
 }
@@ -56,7 +60,7 @@ HW_INLINE int32_t hw_encode_quickly(float steps, float fraction, int32_t whole, 
 {
     HW_ROUNDED float quotient = steps;
     HW_ROUNDED float moved = fraction > 0 ? quotient + fraction : quotient;
-    HW_ROUNDED float sum = moved + 0x1.8p23f;
+    HW_ROUNDED float sum = moved + 1.5f * HW_WHOLE_FLOAT;
     const int32_t origin = 0x4B400000 - whole;
     const float stored = sum;
     int32_t bits;

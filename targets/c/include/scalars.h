@@ -1,4 +1,4 @@
-/* Words are unsigned, so that arithmetic wraps. Memory is reached only through memcpy, so that
+/* Words are unsigned, so that arithmetic wraps. Memory is reached as through memcpy, so that
  * neither its alignment nor its declared type matters. */
 
 #if defined(__BYTE_ORDER__) && defined(__ORDER_BIG_ENDIAN__)
@@ -28,14 +28,22 @@ HW_INLINE int64_t hw_index(uint32_t a) { return hw_signed(a); }
 HW_INLINE int32_t hw_index(uint32_t a) { return hw_signed(a); }
 #endif
 
+#if defined(__GNUC__) /* where loads must be aligned, as on the Cortex-M0, gcc would call memcpy */
+#define HW_LOAD(type, p) typedef type __attribute__((aligned(1), may_alias)) any; return (uint32_t)*(const any *)p
+#define HW_STORE(type, p, a) typedef type __attribute__((aligned(1), may_alias)) any; *(any *)p = (type)a
+#else
+#define HW_LOAD(type, p) type a; HW_COPY(&a, p, sizeof a); return (uint32_t)a
+#define HW_STORE(type, p, a) const type b = (type)a; HW_COPY(p, &b, sizeof b)
+#endif
+
 HW_INLINE uint32_t hw_load_u8(const uint8_t *p) { return *p; }
-HW_INLINE uint32_t hw_load_i8(const uint8_t *p) { int8_t a; HW_COPY(&a, p, 1); return (uint32_t)a; }
-HW_INLINE uint32_t hw_load_u16(const uint8_t *p) { uint16_t a; HW_COPY(&a, p, 2); return a; }
-HW_INLINE uint32_t hw_load_i16(const uint8_t *p) { int16_t a; HW_COPY(&a, p, 2); return (uint32_t)a; }
-HW_INLINE uint32_t hw_load_i32(const uint8_t *p) { uint32_t a; HW_COPY(&a, p, 4); return a; }
+HW_INLINE uint32_t hw_load_i8(const uint8_t *p) { HW_LOAD(int8_t, p); }
+HW_INLINE uint32_t hw_load_u16(const uint8_t *p) { HW_LOAD(uint16_t, p); }
+HW_INLINE uint32_t hw_load_i16(const uint8_t *p) { HW_LOAD(int16_t, p); }
+HW_INLINE uint32_t hw_load_i32(const uint8_t *p) { HW_LOAD(uint32_t, p); }
 HW_INLINE void hw_store_8(uint8_t *p, uint32_t a) { *p = (uint8_t)a; }
-HW_INLINE void hw_store_16(uint8_t *p, uint32_t a) { uint16_t b = (uint16_t)a; HW_COPY(p, &b, 2); }
-HW_INLINE void hw_store_32(uint8_t *p, uint32_t a) { HW_COPY(p, &a, 4); }
+HW_INLINE void hw_store_16(uint8_t *p, uint32_t a) { HW_STORE(uint16_t, p, a); }
+HW_INLINE void hw_store_32(uint8_t *p, uint32_t a) { HW_STORE(uint32_t, p, a); }
 
 HW_INLINE uint32_t hw_mul(uint32_t a, uint32_t b) { return a * b; }
 HW_INLINE uint32_t hw_mulhi_u(uint32_t a, uint32_t b) { return (uint32_t)((uint64_t)a * b >> 32); }

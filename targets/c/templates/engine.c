@@ -14,6 +14,9 @@ static void hw_mark(int number)
 #define HW_AFTER_STEP(number) if (hw_clock) hw_mark(number + 1)
 #include "{{ source }}"
 
+/* The rest is hidden, so that no function of the process can take the place of the export's. */
+#pragma GCC visibility push(default)
+
 size_t hwexport_arena_bytes(void) { return {{ name.upper() }}_ARENA_BYTES; }
 void hwexport_reset(void *arena) { {{ name }}_reset(arena); }
 void hwexport_run(void *arena) { {{ name }}_run(arena); }

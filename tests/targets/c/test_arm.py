@@ -47,15 +47,16 @@ def plain_layers(height=32):
     return n.finish(n.scaled(n.conv(x, 8, same(3))))
 
 
-def arena(graph):
-    return export_c(plain_model(graph), cpus.CORTEX_M4, "net").figures.arena_bytes
+def arena(graph, cpu):
+    return export_c(plain_model(graph), cpu, "net").figures.arena_bytes
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_network_on_the_cortex_m4(seed, tmp_path):
+def test_random_network_in_strips(seed, tmp_path):
     path = save_graph(random_network(seed), tmp_path)
     check_arm(path, M4_ONLY, samples=6)
     check_c(read_hwx(path), "cortex-m4")  # as plain C
+    check_c(read_hwx(path), "portable")
 
 
 @pytest.mark.parametrize("graph", [bottleneck(4), random_graph(3)], ids=["bytes", "any width"])
@@ -87,11 +88,12 @@ def test_other_builds_have_no_warning(cpu, core, flags, tmp_path):
     assert done.returncode == 0, done.stderr[:3000]
 
 
-def test_inner_tensors_shrink_to_rings_and_results_overwrite_operands():
+@pytest.mark.parametrize("cpu", [cpus.CORTEX_M4, cpus.PORTABLE], ids=lambda cpu: cpu.name)
+def test_inner_tensors_shrink_to_rings_and_results_overwrite_operands(cpu):
     """A taller image then costs little more than the new lines of the input."""
-    assert arena(bottleneck(64)) - arena(bottleneck(32)) <= 32 * 10 * 4
-    assert arena(bottleneck(32)) < 32 * 10 * 24 / 2
-    assert arena(plain_layers(64)) < 1.25 * 64 * 11 * 8
+    assert arena(bottleneck(64), cpu) - arena(bottleneck(32), cpu) <= 32 * 10 * 4
+    assert arena(bottleneck(32), cpu) < 32 * 10 * 24 / 2
+    assert arena(plain_layers(64), cpu) < 1.25 * 64 * 11 * 8
 
 
 def test_layers_stay_apart_where_a_strip_saves_nothing():
@@ -155,10 +157,13 @@ def test_other_weights_load_into_the_same_code(tmp_path):
 
 
 def test_an_arm_export_never_runs_natively(tmp_path, monkeypatch):
-    hwexport.c(save_graph(bottleneck(4), tmp_path), out := tmp_path / "out", cpu="cortex-m4")
+    out = tmp_path / "out"
+    design = hwexport.c(save_graph(bottleneck(4), tmp_path), out, cpu="cortex-m4")
+    assert "Flash: about" in (out / "report.html").read_text()
     with pytest.raises(hwexport.ToolError, match="counts its instructions"):
         hwexport.bench(out)
     verdict = hwexport.verify(out, samples=2)
+    assert 0.5 < (design["weights_bytes"] + design["code_bytes"]) / verdict["flash_bytes"] < 2
     assert f"{verdict['stack_bytes']:,} bytes of stack" in (out / "report.html").read_text()
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
     with pytest.raises(hwexport.ToolError, match=r"hwexport\[arm\]"):

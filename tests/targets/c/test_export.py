@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hwexport
-from hwexport.targets.c import builds, cpus, runner
+from hwexport.targets.c import builds, cache, cpus, runner
 from tests.support.commands import command, report, small_cnn
 from tests.support.native import WARNINGS
 from tests.support.retraining import residual, trained
@@ -54,7 +54,9 @@ def test_the_commands(cnn, here):
     assert all(text in page for text in ("Bit-exact", "KiB of RAM", "Where the time goes"))
 
 
-@pytest.mark.parametrize("options", [{"cpu": "z80"}, {"name": "9lives"}, {"name": "a b"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"cpu": "z80"}, {"name": "9lives"}, {"name": "a b"}, {"name": "hw"}], ids=str
+)
 def test_bad_options_are_refused(options, cnn, tmp_path):
     with pytest.raises(hwexport.InputError, match=f"--{min(options)} cannot be"):
         hwexport.c(cnn / "net.hwx", tmp_path / "out", **options)
@@ -115,10 +117,34 @@ def test_verify_runs_the_files_on_disk(copied):
 
 
 def test_a_build_is_cached(copied, tmp_path, monkeypatch):
-    monkeypatch.setattr(builds, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path / "cache")
     assert hwexport.verify(copied)["passed"]
     monkeypatch.setattr(builds, "_compile", None)
     assert hwexport.verify(shutil.move(copied, tmp_path / "moved"))["passed"]
+
+
+def test_a_damaged_build_is_made_again_and_old_ones_go(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(cache, "_KEPT", 2)
+
+    def built(text):
+        return cache.cached_build({"a.c": text}, "flags", ".so", lambda work: work / "a.c")
+
+    built(b"whole").write_bytes(b"who")
+    assert built(b"whole").read_bytes() == b"whole"
+    assert [built(text).read_bytes() for text in (b"1", b"2", b"3")] == [b"1", b"2", b"3"]
+    assert len(list(tmp_path.rglob("*.so"))) == 2
+
+
+def test_a_model_may_be_named_as_other_c_is(cnn, tmp_path):
+    """The export has a `hw_weights` of its own, and the C library a `pthread_mutex_init`."""
+    for stem, name in ("hw", "model_hw"), ("pthread_mutex", "pthread_mutex"):
+        path = shutil.copy(cnn / "net.hwx", tmp_path / f"{stem}.hwx")
+        assert hwexport.c(path, tmp_path / stem, cpu="portable")["name"] == name
+    with hwexport.load(tmp_path / name) as session:
+        library = session._runner.runtime.library
+        session._runner.runtime.ffi.cdef("void pthread_mutex_run(void *);")
+        assert not hasattr(library, "pthread_mutex_run")
 
 
 @pytest.mark.parametrize("variables", [{"PATH": "", "CC": ""}, {"CC": "nowhere"}, {"CC": "false"}])
@@ -171,12 +197,13 @@ def test_two_exports_link_into_one_program_with_no_library(cnn, copied, tmp_path
 @pytest.mark.parametrize(
     ("cpu", "compiler"),
     [
-        ("avx512", ("g++", "-O2", *cpus.AVX512.flags)),
+        ("portable", ("g++", "-std=c++11", "-O3")),
+        ("avx512", ("g++", "-std=c++11", "-O2", *cpus.AVX512.flags)),
         ("avx2", ("gcc", "-std=c99", "-O3", "-mavx2")),
         ("avx512", (*CLANG, "-std=c99", "-O2", "-target", "x86_64-linux-gnu", "-mcpu=znver4")),
         ("avx2", (*CLANG, "-x", "c++", "-target", "x86_64-linux-gnu", "-mcpu=haswell")),
     ],
-    ids=["g++", "gcc", "clang", "clang++"],
+    ids=["portable", "g++", "gcc", "clang", "clang++"],
 )
 def test_no_compiler_warns(cpu, compiler, cnn, tmp_path):
     hwexport.c(cnn / "net.hwx", tmp_path / "out", cpu=cpu)
