@@ -129,7 +129,7 @@ class CTarget(Target[COptions, CFigures]):
         steps = counted(len(figures.steps), "step")
         yield f"C for {_title(figures)} (--cpu {figures.cpu}): {steps}"
         yield _flash(figures)
-        yield f"RAM: an arena of {figures.arena_bytes:,} bytes, with the ports, and the stack"
+        yield f"RAM: an arena of {figures.arena_bytes:,} bytes, with the ports. The stack is extra"
         yield f"Header: src/{stem(figures.name)}.h"
 
     def report(

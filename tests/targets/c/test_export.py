@@ -1,5 +1,6 @@
 """A C export as its user meets it: the commands, the files, and other people's compilers."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 
 import hwexport
 from hwexport.targets.c import builds, cache, cpus, runner
+from hwexport.targets.table import open_export
 from tests.support.commands import command, report, small_cnn
 from tests.support.native import WARNINGS
 from tests.support.retraining import residual, trained
@@ -141,10 +143,8 @@ def test_a_model_may_be_named_as_other_c_is(cnn, tmp_path):
     for stem, name in ("hw", "model_hw"), ("pthread_mutex", "pthread_mutex"):
         path = shutil.copy(cnn / "net.hwx", tmp_path / f"{stem}.hwx")
         assert hwexport.c(path, tmp_path / stem, cpu="portable")["name"] == name
-    with hwexport.load(tmp_path / name) as session:
-        library = session._runner.runtime.library
-        session._runner.runtime.ffi.cdef("void pthread_mutex_run(void *);")
-        assert not hasattr(library, "pthread_mutex_run")
+    library = ctypes.CDLL(runner._library_path(open_export(tmp_path / name)[1], cpus.PORTABLE))
+    assert hasattr(library, "hwexport_run") and not hasattr(library, "pthread_mutex_run")
 
 
 @pytest.mark.parametrize("variables", [{"PATH": "", "CC": ""}, {"CC": "nowhere"}, {"CC": "false"}])
