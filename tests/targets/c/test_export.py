@@ -212,6 +212,13 @@ def test_no_compiler_warns(cpu, compiler, cnn, tmp_path):
     assert execute(*compiler, *WARNINGS, "-Iout/src", "-c", "all.c", cwd=tmp_path) == ""
 
 
+def test_the_weights_are_as_aligned_as_another_file_assumes(copied):
+    """clang loads them with instructions that fault otherwise."""
+    check = '#include "src/hwx_net_weights.c"\n_Static_assert(__alignof__(net_weights) >= 16, "");'
+    (copied / "check.c").write_text(check)
+    execute(*CLANG, "-c", "check.c", cwd=copied)
+
+
 def test_a_program_takes_new_weights_and_refuses_foreign_ones(tmp_path):
     first, calib, _ = trained(residual, tmp_path / "first")
     second, new_calib, test = trained(residual, tmp_path / "second", gain=3)
