@@ -4,22 +4,24 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from hwexport.bundle.folder import REPORT
+from hwexport.bundle.folder import REPORT, TRAINED_CHECKPOINT, TRAINED_ONNX
 from hwexport.bundle.results import (
     BenchResult,
     BitstreamResult,
+    EpochScore,
     LadderResult,
     PathSegment,
     SynthResult,
+    TrainResult,
     TuneResult,
     VerifyResult,
 )
-from hwexport.commands.description import ModelDescription
+from hwexport.commands.description import ModelDescription, TrainingDescription
 from hwexport.commands.listing import ToolListing
 from hwexport.ir.graph import Array
 from hwexport.report.terminal import cell, layer_table, table
 from hwexport.targets.table import TARGETS
-from hwexport.wording import against, format_scale, format_shape, resource_names, shortened
+from hwexport.wording import against, counted, format_scale, format_shape, resource_names, shortened
 
 _BAR = 20
 
@@ -88,6 +90,22 @@ def _accuracy(found: ModelDescription, brief: bool) -> Iterator[str]:
         yield f"The chosen widths reach {level:.1f} dB, cross-validated on all samples"
 
 
+def _training(found: TrainingDescription, inference_macs: int) -> Iterator[str]:
+    slowed = sum(x.rate_factor < 1 for x in found.tensors)
+    yield (
+        f"Trains {found.weights:,} weights in {len(found.tensors)} tensor(s) for {found.loss}, at "
+        f"a default rate of {found.rate:g}" + f" ({slowed} at a share of it)" * bool(slowed)
+    )
+    rows = [
+        [name, f"{work:,}", f"{size:,}", f"{found.variable_bytes:,}" if is_step else ""]
+        for name, work, size, is_step in (
+            ("inference", inference_macs, found.inference_activation_bytes, False),
+            ("training step", found.step_macs, found.step_activation_bytes, True),
+        )
+    ]
+    yield from table(["one sample", "MACs", "activation bytes", "trained state bytes"], rows, 1)
+
+
 def model(found: ModelDescription) -> Iterator[str]:
     """`inspect` shows every layer, and the other commands only those that matter most."""
     brief = found.nodes is None
@@ -101,6 +119,8 @@ def model(found: ModelDescription) -> Iterator[str]:
         yield ""
     yield from _accuracy(found, brief)
     yield f"{found.macs:,} MACs a sample, {found.weights:,} weights"
+    if found.training:
+        yield from _training(found.training, found.macs)
     if found.manifest:
         yield from TARGETS[found.manifest.target].summary(found.manifest, brief)
     yield from (f"Wrote {path}" for path in (found.config, found.output) if path)
@@ -120,11 +140,15 @@ def verdict(found: VerifyResult) -> Iterator[str]:
             f"First difference: sample {first.sample}, output {first.output!r} at {first.index}: "
             f"expected code {first.expected}, found {first.found} ({first.run})"
         )
+    elif found.training_difference:
+        yield f"MISMATCH: training on {where} differs in {found.training_difference}"
     elif found.altered:
         yield f"MISMATCH: the data files were changed, though {count} samples did not show it"
     else:
         stalls = "" if found.ii_cycles is None else ", at full rate and under stalls"
         yield f"Bit-exact: {count} samples equal the reference on {where}{stalls}"
+        if found.training_steps:
+            yield f"So do the losses and the weights of {found.training_steps} training steps"
     yield from (f"First difference in {note}" for note in found.altered)
     if found.instructions is not None:
         yield (
@@ -138,6 +162,32 @@ def verdict(found: VerifyResult) -> Iterator[str]:
         yield f"External memory: {moved} for each sample"
     if found.checks:
         yield f"No complaint from: {', '.join(found.checks)}"
+
+
+def epoch(found: EpochScore) -> str:
+    figures = {
+        "loss": cell(found.loss, ".4g"),
+        "held-out loss": cell(found.held_out_loss, ".4g"),
+        "held-out accuracy": cell(found.held_out_accuracy, ".1%"),
+    }
+    title = f"Epoch {found.epoch}" if found.epoch else "At first"
+    cells = (f"{name} {text:9}" for name, text in figures.items() if text)
+    return f"{title:10} {' '.join(cells)}".rstrip() if any(figures.values()) else ""
+
+
+def trained(found: TrainResult, with_epochs: bool = True) -> Iterator[str]:
+    if with_epochs:
+        yield from filter(None, map(epoch, found.epochs))
+    if found.steps:
+        yield (
+            f"{counted(found.steps, 'step')} on {found.engine}, at a rate of {found.rate:g}: "
+            f"{counted(found.samples, 'sample')} in batches of {found.batch}, and "
+            f"{found.held_out_samples:,} held out"
+        )
+        yield f"{counted(found.saturated, 'number')} saturated"
+    yield f"Wrote {found.output}, with {TRAINED_ONNX} and {TRAINED_CHECKPOINT}"
+    yield from found.notes
+    yield f"Report: {Path(found.output, REPORT)}"
 
 
 def outputs(arrays: Mapping[str, Array], path: Path) -> Iterator[str]:

@@ -27,6 +27,7 @@ from hwexport.targets.c.tables import is_permutable, permuted
 _MOST_WIDENED = 4096
 """Up to this many constants are stored as words, which a vector loads fastest."""
 _LONGEST_FOLDED_ROW = 1024
+_REDUCED_VECTORS = 4
 
 
 class LaneEmitter(ElementEmitter):
@@ -40,6 +41,8 @@ class LaneEmitter(ElementEmitter):
         self.team = None
         self.is_folded = False
         """Whether a channel index may run on into the next rows, so as to fill the lanes."""
+        self._block: list[Index] = []
+        """The vectors of channels whose reductions over rows share one loop."""
         self._producers = {value: node for node in group.nodes for value in node.outputs}
 
     # Folding
@@ -168,19 +171,25 @@ class LaneEmitter(ElementEmitter):
         is_narrow = fits_word(min(lo, x.bounds.min), max(hi, x.bounds.max))
         if is_row_reduction(node) and is_uniform and has_vectors and is_narrow:
             return self._across_lanes(op, x, row, lo, hi)
-        total = RunningTotal(self.builder, op.kind, lo, hi)
-        parts = self.coordinates(node.output, (row, channel))
+        together = (
+            self._block if channel in self._block and not is_row_reduction(node) else [channel]
+        )
+        totals = [RunningTotal(self.builder, op.kind, lo, hi) for _ in together]
+        places = [self.coordinates(node.output, (row, own)) for own in together]
         with repeat(self.builder, x.shape[op.axis]) as i:
-            parts[op.axis] = i
-            if is_row_reduction(node):
-                total.accumulate(self.at(x, row, i))
-            else:
-                total.accumulate(self.at_coordinates(x, parts))
-            total.commit()
-        result = total.result()
-        if not self.builder.lane_dependent.isdisjoint(t.low for t, _ in row.terms + channel.terms):
-            self.builder.lane_dependent.update(result.words)  # it does not follow variables
-        return result
+            for total, parts in zip(totals, places):
+                parts[op.axis] = i
+                if is_row_reduction(node):
+                    total.accumulate(self.at(x, row, i))
+                else:
+                    total.accumulate(self.at_coordinates(x, parts))
+                total.commit()
+        results = [total.result() for total in totals]
+        for own, result in zip(together, results):
+            if not self.builder.lane_dependent.isdisjoint(t.low for t, _ in row.terms + own.terms):
+                self.builder.lane_dependent.update(result.words)  # it does not follow variables
+            self.provide(node.output, row, own, result)
+        return results[together.index(channel)]
 
     def _across_lanes(self, op: Reduce, x: Value, row: Index, lo: int, hi: int) -> Int:
         """Each lane reduces its own channels first."""
@@ -207,6 +216,14 @@ class LaneEmitter(ElementEmitter):
             joins_channels = isinstance(node.op, Concat) and node.op.axis == len(y.shape) - 1
             if joins_channels and y.channels == count:
                 cuts.update(np.cumsum([x.channels for x in node.inputs]).tolist())
+        lanes = self.routine.cpu.lanes
+        reduces = any(
+            isinstance(x.op, Reduce) and not is_row_reduction(x) for x in self.group.nodes
+        )
+        size = lanes * (_REDUCED_VECTORS if reduces and lanes > 1 else 1)
         for start, stop in pairwise(sorted(cuts)):
-            for channel in self.routine.vectors(stop - start):
-                yield channel + start
+            for first, length in self.routine.spans(stop - start, size):
+                used = ((n, min(length - n, lanes)) for n in range(0, length, lanes))
+                self._block = [first + (start + n) + self.routine.lane(k) for n, k in used]
+                yield from self._block
+        self._block = []
