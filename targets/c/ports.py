@@ -23,7 +23,7 @@ def _indented(lines: list[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def _double(x: float) -> str:
+def double_literal(x: float) -> str:
     """Decimal, for C++ before 17. The suffix keeps -fsingle-precision-constant from rounding it."""
     return f"(double){x:#.17g}L"
 
@@ -80,7 +80,7 @@ class PortCode:
         port = self.port
         whole = math.floor(port.zero_point)
         numbers = {"zero": port.zero_point, "whole": whole, "fraction": port.zero_point - whole}
-        return _double(float(numbers.get(name, np.ravel(port.scale)[0])))
+        return double_literal(float(numbers.get(name, np.ravel(port.scale)[0])))
 
     def _with_scale(self, body: Callable[[str], list[str]]) -> list[str]:
         """One scale for the whole tensor has a loop of its own, which compilers can vectorize."""

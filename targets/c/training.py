@@ -16,7 +16,7 @@ from hwexport.ir.training import Phase, Training
 from hwexport.kernels.phases import PhaseGraph
 from hwexport.targets.c.figures import TrainingOffsets
 from hwexport.targets.c.memory import ArenaPlan, alignment, plan_arena
-from hwexport.targets.c.ports import PortCode
+from hwexport.targets.c.ports import PortCode, double_literal
 from hwexport.targets.c.program import CompiledGraph, Library, statements
 from hwexport.targets.c.steps import RunStep
 from hwexport.targets.training import c_source
@@ -113,7 +113,7 @@ class TrainingCode:
         return {
             "inputs": inputs,
             "labels": labels,
-            "label_limits": [x.hex() for x in labels.port.real(ends).tolist()],
+            "label_limits": list(map(double_literal, labels.port.real(ends).tolist())),
             "classes": training.classes,
             "loss": loss,
             "rate": rate,

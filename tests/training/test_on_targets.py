@@ -37,10 +37,11 @@ def test_a_hundred_steps_give_the_same_bits_everywhere(classifier, tmp_path):
     assert np.mean(expected[0][-20:]) < np.mean(expected[0][:20]) / 2
 
 
-def test_the_cortex_m4_trains_in_the_emulator(classifier, tmp_path):
-    hwexport.c(classifier.folder / "model.hwx", tmp_path / "m4", cpu="cortex-m4")
+@pytest.mark.parametrize("cpu", ["cortex-m4", "portable"])
+def test_a_microcontroller_trains_in_strips(cpu, classifier, tmp_path):
+    hwexport.c(classifier.folder / "model.hwx", tmp_path / "c", cpu=cpu)
     found, expected = (
-        after_steps(tmp_path / "m4", classifier, 5, tmp_path / "ckpt", on)
+        after_steps(tmp_path / "c", classifier, 5, tmp_path / "ckpt", on)
         for on in ("c", "reference")
     )
     assert found == expected
