@@ -13,6 +13,7 @@ NAMES = (
     "webgpu",
     "browser",
     "microcontroller",
+    "training",
     "minilm",
     "memory",
     "host",

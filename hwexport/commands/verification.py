@@ -1,7 +1,8 @@
 """`verify`: compares what an export's files compute with the reference, bit for bit."""
 
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
+from dataclasses import replace
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from hwexport.bundle.folder import MODEL, Export
 from hwexport.bundle.manifest import digest
 from hwexport.bundle.results import Difference, RecordedResults, VerifyResult
+from hwexport.commands.learning import StepFeeder
 from hwexport.commands.recording import record
 from hwexport.commands.session import choose_engine
 from hwexport.errors import InputError
@@ -17,8 +19,14 @@ from hwexport.io.feeding import Feeder
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
 from hwexport.ir.stimuli import stimuli
+from hwexport.ir.training import Training
+from hwexport.progress import working
 from hwexport.targets.base import REFERENCE, ReferenceRunner
 from hwexport.targets.table import AnyTarget, open_export
+from hwexport.targets.training.trainer import ReferenceTrainer, Trainer
+
+_BATCHES = 2, 3
+"""The samples in each step of training that is verified."""
 
 
 def _compare(
@@ -45,6 +53,26 @@ def _compare(
                 )
                 differences.append(difference)
     return int(wrong.sum()), min(differences, key=lambda x: x.sample, default=None)
+
+
+def _after_step(trainer: Trainer, batch: Sequence[Array], rate: int) -> dict[str, Array]:
+    losses, saturated = trainer.accumulate(batch)
+    counts = np.array([saturated, trainer.update(rate)])
+    variables = {f"the variable {name!r}": x for name, x in trainer.variables().items()}
+    return {"the loss": losses, "the count of saturations": counts, **variables}
+
+
+def _training_difference(training: Training, trainer: Trainer, rate: int) -> str | None:
+    """Takes the same steps on the engine and on the reference, and names what differs first."""
+    reference = ReferenceTrainer(training)
+    inputs = stimuli(replace(training.step.model, inputs=training.step.inputs), sum(_BATCHES))
+    for start, stop in pairwise(np.cumsum([0, *_BATCHES])):
+        batch = [x[start:stop] for x in inputs]
+        found = _after_step(trainer, batch, rate)
+        for name, expected in _after_step(reference, batch, rate).items():
+            if not np.array_equal(found[name], expected):
+                return name
+    return None
 
 
 def _first_change(name: str, expected: bytes, found: bytes) -> str | None:
@@ -112,5 +140,12 @@ def verify(
         next_command=target.command_after_verify(export, engine),
         **observed.measurements.model_dump(exclude_unset=True),
     )
+    if model.training:
+        with target.open(export, engine, device) as runner, working("Verifying training"):
+            assert runner.trainer
+            rate = StepFeeder(model.training, Feeder(model)).rate()
+            result.training_difference = _training_difference(model.training, runner.trainer, rate)
+        result.training_steps = len(_BATCHES)
+        result.passed &= not result.training_difference
     record(target, export, RecordedResults(verify=result))
     return result

@@ -128,7 +128,7 @@ class _Word:
         return self.apply(Opcode.SHIFT_RIGHT_SIGNED, 31)
 
 
-class _Variable:
+class _WordVariable:
     def __init__(self, initial: _Word) -> None:
         self._builder = initial.builder
         self._pointer = self._builder.variable(initial.ref)
@@ -194,7 +194,7 @@ class _PortKernel:
         return code_index // given["table_stride"] % given["tables"] * given["levels"]
 
     @contextmanager
-    def word(self, first: _Word) -> Iterator[tuple[_Word, _Variable]]:
+    def word(self, first: _Word) -> Iterator[tuple[_Word, _WordVariable]]:
         """Yields the invocation's index, and the word that it stores at `first + index`."""
         builder = self.builder
         workgroup = builder.built_in(Opcode.WORKGROUP_ID, BasicType.WORD_TRIPLE)
@@ -202,11 +202,11 @@ class _PortKernel:
         index = (y * GRID_WIDTH + x) * WORKGROUP_SIZE
         index += _Word(builder, builder.built_in(Opcode.LOCAL_INDEX))
         with builder.when(index < self.given["words"]):
-            result = _Variable(self.constant(0))
+            result = _WordVariable(self.constant(0))
             yield index, result
             builder.store(self._pointer(self._written, first + index), result.get().ref)
 
-    def insert(self, result: _Variable, value: _Word, lane: int, bits: _Word) -> None:
+    def insert(self, result: _WordVariable, value: _Word, lane: int, bits: _Word) -> None:
         mask = self.constant(-1) >> self.constant(32) - bits
         result.set(result.get() + (value.apply(Opcode.AND, mask) << bits * lane))
 
@@ -218,7 +218,7 @@ def _saturated(k: _PortKernel, element: _Word, index: _Word) -> _Word:
     """The code of an integer whose low word is `element`."""
     given = k.given
     is_unsigned = given["element_signed"].equals(0)
-    upper = _Variable(element.sign.unless(is_unsigned, 0))
+    upper = _WordVariable(element.sign.unless(is_unsigned, 0))
     with k.builder.when(given["element_bits"].equals(64)):
         upper.set(k.load(_ARRAY, index * 2 + 1))
     high = upper.get()
@@ -233,7 +233,7 @@ def _searched(k: _PortKernel, element: _Word, table: _Word) -> _Word:
     builder = k.builder
     is_nan = k.constant(0x7F800000) < element.apply(Opcode.AND, _LOWEST - 1)
     key = element.apply(Opcode.XOR, element.sign >> 1).unless(is_nan, _LOWEST)
-    level = _Variable(k.constant(0))
+    level = _WordVariable(k.constant(0))
     for bit in reversed(range(MAX_LEVEL_BITS)):
         with builder.when(k.constant(1 << bit) < k.given["levels"]):
             known = level.get()
@@ -250,7 +250,7 @@ def _code(k: _PortKernel, code_index: _Word) -> _Word:
     word = k.load(_ARRAY, (index // lanes).unless(bits.equals(64), index * 2))
     signed = k.given["element_signed"].unless(k.uses(ConversionMethod.LOOK_UP), 0)
     element = k.field(word, index % lanes, bits.apply(Opcode.MIN_UNSIGNED, 32), signed)
-    code = _Variable(element)
+    code = _WordVariable(element)
     with k.builder.when(k.uses(ConversionMethod.COPY)):
         code.set(_saturated(k, element, index))
     with k.builder.when(k.uses(ConversionMethod.LOOK_UP)):
@@ -292,7 +292,7 @@ def _element(k: _PortKernel, index: _Word, half: _Word, halves: _Word) -> _Word:
     )
     word = k.load(_CODES, given["first_word"] + cell)
     code = k.field(word, channel % k.code_lanes, given["code_bits"], given["code_signed"])
-    element = _Variable(code.sign.unless(half.equals(0), code))
+    element = _WordVariable(code.sign.unless(half.equals(0), code))
     with k.builder.when(k.uses(ConversionMethod.LOOK_UP)):
         level = (code - given["least"]).apply(Opcode.MIN_UNSIGNED, given["levels"] + -1)
         element.set(k.load(_TABLE, (k.table(code_index) + level) * halves + half))

@@ -17,6 +17,13 @@ class StepFigures(BaseModel):
     macs: Figure
 
 
+class TrainingOffsets(BaseModel):
+    """In bytes, from the start of the arena."""
+
+    variables: list[Figure]
+    step_ports: list[Figure]
+
+
 class CFigures(Figures):
     cpu: str
     name: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
@@ -27,6 +34,8 @@ class CFigures(Figures):
     """An estimate for a Cortex-M, if the export suits a microcontroller."""
     arena_bytes: Figure
     steps: list[StepFigures]
+    training_offsets: TrainingOffsets | None = None
+    checkpoint_bytes: Figure | None = None
 
 
 def step_table(figures: CFigures) -> list[KernelTime]:

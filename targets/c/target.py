@@ -14,7 +14,6 @@ from hwexport.ir.names import identifier
 from hwexport.report.kernels import kernel_table, speed_card
 from hwexport.report.section import Card, TargetSection
 from hwexport.targets.base import Engine, Exported, Observation, Runner, Target
-from hwexport.targets.batches import BatchRunner
 from hwexport.targets.c.arm.cores import emulated_cores
 from hwexport.targets.c.cpus import CPUS, native_cpu
 from hwexport.targets.c.figures import WEIGHTS_FILE, CFigures, stem, step_table
@@ -42,6 +41,7 @@ class CTarget(Target[COptions, CFigures]):
     noun = "a C export"
     engines = (Engine("c", default_samples=64),)
     holds_state = True
+    trains = True
     after_verify = "bench"
     alternatives: ClassVar[Mapping[str, str]] = {
         "synth": "Make a core with `hwexport verilog`.",
@@ -81,9 +81,9 @@ class CTarget(Target[COptions, CFigures]):
         from hwexport.targets.c.runner import NativeRunner
 
         if cores := emulated_cores(export.manifest.design.cpu):
-            from hwexport.targets.c.arm.runner import EmulatedRuntime
+            from hwexport.targets.c.arm.runner import emulated_runner
 
-            return BatchRunner(export.model, EmulatedRuntime(export, cores[0]), 1)
+            return emulated_runner(export, cores[0])
         return NativeRunner(export)
 
     def default_samples(self, export: Export[CFigures], engine: Engine) -> int:
@@ -130,6 +130,8 @@ class CTarget(Target[COptions, CFigures]):
         yield f"C for {_title(figures)} (--cpu {figures.cpu}): {steps}"
         yield _flash(figures)
         yield f"RAM: an arena of {figures.arena_bytes:,} bytes, with the ports. The stack is extra"
+        if figures.checkpoint_bytes:
+            yield f"The arena serves training too. Checkpoint: {figures.checkpoint_bytes:,} bytes"
         yield f"Header: src/{stem(figures.name)}.h"
 
     def report(

@@ -92,3 +92,12 @@ def test_its_config_still_means_the_same():
     report = hwexport.inspect(STORED / "dense.onnx", config=STORED / "config.toml")
     assert [(x["format"], x["weight_bits"]) for x in report["layers"]] == [("UQ2.5", 4)]
     assert report["inputs"][0]["scale"] == 2**-6
+
+
+def test_a_checkpoint_of_version_4_goes_on_with_the_same_bits():
+    folder = STORED.with_name("version4")
+    stored = np.load(folder / "model.npz")
+    with hwexport.load(folder / "model.hwx") as session:
+        session.restore(folder / "trained.ckpt")
+        assert session.step(stored["x"], stored["labels"]) == stored["loss"]
+        np.testing.assert_array_equal(session.run(stored["x"])["y"], stored["y"])
