@@ -394,7 +394,7 @@ def quantize(
     as_json: JsonOption = False,
     **options: Any,
 ) -> None:
-    """Save the integer graph, to export one model to both targets."""
+    """Save the integer graph, to export one model to several targets."""
     from hwexport.cli import actions
 
     actions.quantize(model, output, options, as_json)

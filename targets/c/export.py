@@ -1,6 +1,7 @@
 """Writes the files of a C export."""
 
 import hashlib
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -50,6 +51,12 @@ def _test_vectors(model: Model) -> list[Array]:
 def _code_bytes(functions: Iterable[str]) -> int:
     """A line through the sizes of clang's builds. `./dev bench microcontroller` shows its error."""
     return 2048 + 8 * sum(function.count(";") for function in functions)
+
+
+def _weights_file(mark: bytes, weights: bytes) -> bytes:
+    """It ends in a checksum, since a damaged shift or index could make a run leave the arena."""
+    content = mark + weights[len(mark) :]
+    return content + zlib.crc32(content).to_bytes(4, "little")
 
 
 def _step_figures(steps: Iterable[RunStep]) -> list[StepFigures]:
@@ -107,13 +114,13 @@ def export_c(model: Model, cpu: Cpu, name: str) -> Exported[CFigures]:
         )
     ]
     training_values = training and training.template_values(names[: len(inputs)])
-    weights = library.weights
     sides = ("input", ports[: len(inputs)]), ("output", ports[len(inputs) :])
     parameters = [f"const {x.value_type} *in_{x.identifier}" for x in sides[0][1]]
     parameters += (f"{x.value_type} *out_{x.identifier}" for x in sides[1][1])
     calls = [statements(step, plan) for step in steps]
     code = repr((library.functions, calls, [x.numbers for x in ports]))
     mark = hashlib.sha256(code.encode()).digest()[:reserved]
+    weights = _weights_file(mark, library.weights) if reloadable else library.weights
     sources = source_files(name, reloadable)
     values: dict[str, Any] = {
         "name": name,
@@ -165,7 +172,7 @@ def export_c(model: Model, cpu: Cpu, name: str) -> Exported[CFigures]:
         texts[sources[1]] = filled("weights.c", words=_listed(words, 5), **values)
     files = {path: text.encode() for path, text in texts.items()}
     if reloadable:
-        files[WEIGHTS_FILE] = mark + weights[reserved:]
+        files[WEIGHTS_FILE] = weights
     figures = CFigures(
         cpu=cpu.name,
         name=name,

@@ -111,7 +111,9 @@ class NativeRuntime:
         self._weights = _aligned_bytes(len(data))
         self._weights[:] = np.frombuffer(data, np.uint8)
         if self.library.hwexport_init(self.arena, self.ffi.from_buffer(self._weights), len(data)):
-            raise InputError(f"{export.path / WEIGHTS_FILE} is not for this export. Export again.")
+            raise InputError(
+                f"{export.path / WEIGHTS_FILE} is damaged, or not for this export. Export again."
+            )
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         for view, codes in zip(self._inputs, inputs):

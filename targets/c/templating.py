@@ -4,6 +4,8 @@ from importlib import resources
 
 import jinja2
 
+from hwexport.targets.training import c_source
+
 
 def _included(name: str) -> str:
     return (resources.files("hwexport.targets.c") / "include" / name).read_text("utf-8")
@@ -16,6 +18,7 @@ _ENVIRONMENT = jinja2.Environment(
     keep_trailing_newline=True,
 )
 _ENVIRONMENT.globals["include"] = _included
+_ENVIRONMENT.globals["shared"] = c_source
 
 
 def filled(template: str, **values: object) -> str:

@@ -19,7 +19,6 @@ from hwexport.targets.c.memory import ArenaPlan, alignment, plan_arena
 from hwexport.targets.c.ports import PortCode, double_literal
 from hwexport.targets.c.program import CompiledGraph, Library, statements
 from hwexport.targets.c.steps import RunStep
-from hwexport.targets.training import c_source
 
 _COUNTER_BYTES = 8
 """The arena begins with the count of saturations."""
@@ -125,7 +124,6 @@ class TrainingCode:
             "variables": variables,
             "identity": list(hwx.identity(self._model)),
             "checkpoint_bytes": checkpoint_bytes(training),
-            "shared": c_source,
         }
 
     @staticmethod

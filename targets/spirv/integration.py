@@ -128,7 +128,7 @@ def _amalgamated(name: str) -> str:
     """The source with its `.inc` parts pasted in, so that users compile a single file."""
     if name == "port_kernels.inc":
         return _port_kernels()
-    if name in ("storage.inc", "checkpoint.inc"):
+    if name in ("storage.inc", "crc32.inc", "checkpoint.inc"):
         return c_source(name)
     text = (resources.files("hwexport.targets.spirv") / "host" / name).read_text("utf-8")
     return re.sub(r'#include "(\w+\.inc)"\n', lambda found: _amalgamated(found[1]), text)

@@ -4,5 +4,5 @@ from importlib import resources
 
 
 def c_source(name: str) -> str:
-    """A part that both C hosts hold: `storage.inc` or `checkpoint.inc`."""
+    """A part that both C hosts hold: `storage.inc`, `crc32.inc` or `checkpoint.inc`."""
     return (resources.files(__name__) / name).read_text("utf-8")

@@ -29,21 +29,6 @@ typedef union {
 
 typedef enum { HW_CHECK, HW_LOAD, HW_SAVE } hw_action;
 
-/* As zlib's, four bits at a time. */
-static uint32_t hw_crc32(uint32_t crc, const uint8_t *bytes, size_t count)
-{
-    static const uint32_t table[16] = {
-        0x00000000, 0x1DB71064, 0x3B6E20C8, 0x26D930AC, 0x76DC4190, 0x6B6B51F4, 0x4DB26158, 0x5005713C,
-        0xEDB88320, 0xF00F9344, 0xD6D6A3E8, 0xCB61B38C, 0x9B64C2B0, 0x86D3D2D4, 0xA00AE278, 0xBDBDF21C};
-    crc = ~crc;
-    while (count--) {
-        crc ^= *bytes++;
-        crc = crc >> 4 ^ table[crc & 15];
-        crc = crc >> 4 ^ table[crc & 15];
-    }
-    return ~crc;
-}
-
 static int64_t hw_code_at(const hw_variable *v, const uint8_t *bytes)
 {
     const int64_t sign = v->lo < 0 ? (int64_t)1 << (8 * v->width - 1) : 0;

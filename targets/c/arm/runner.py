@@ -47,7 +47,9 @@ class EmulatedRuntime:
         self.emulator.write(weights, data)
         self.flash_bytes += len(data)
         if self.call("init", weights, len(data)):
-            raise InputError(f"{export.path / WEIGHTS_FILE} is not for this export. Export again.")
+            raise InputError(
+                f"{export.path / WEIGHTS_FILE} is damaged, or not for this export. Export again."
+            )
 
     def call(self, entry: str, *arguments: int) -> int:
         """The arena is the first argument."""

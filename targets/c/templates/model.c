@@ -18,10 +18,15 @@ HW_INLINE const uint8_t *hw_weights(const uint8_t *arena)
     return weights;
 }
 
+{{ shared("crc32.inc") }}
 int {{ name }}_init(void *arena, const void *weights, size_t bytes)
 {
     static const uint8_t mark[] = { {{- mark | join(", ") -}} };
     if (bytes != {{ NAME }}_WEIGHTS_BYTES || memcmp(weights, mark, sizeof mark)) return -1;
+    uint32_t crc;
+    const size_t checked = bytes - sizeof crc;
+    HW_COPY(&crc, (const uint8_t *)weights + checked, sizeof crc);
+    if (crc != hw_crc32(0, (const uint8_t *)weights, checked)) return -1;
 {% if cpu.name == "cortex-m4" %}
     if ((uintptr_t)weights % 4) return -1;
 {% endif %}

@@ -19,7 +19,7 @@ extern "C" {
 
 {% if reloadable %}
 /* Prepares an arena. `weights` holds a weights.bin, and must last while the arena is used.
- * Returns 0, or -1 if the file was made for other code. Call it again to change the weights. */
+ * Returns 0, or -1 if the file is damaged or for other code. Call it again to change the weights. */
 {% if cpu.name == "cortex-m4" %}
 /* It also returns -1 unless the address of the weights is a multiple of 4. */
 {% endif %}

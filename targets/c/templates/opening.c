@@ -8,7 +8,7 @@
     const size_t bytes = fread(weights, 1, {{ NAME }}_WEIGHTS_BYTES + 1, file);
     fclose(file);
     if ({{ name }}_init(arena, weights, bytes)) {
-        fprintf(stderr, "%s holds no weights for this code.\n", argv[1]);
+        fprintf(stderr, "%s is damaged, or holds no weights for this code.\n", argv[1]);
         exit(2);
     }
 {% else %}

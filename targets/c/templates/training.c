@@ -114,7 +114,8 @@ float {{ name }}_train({{ samples }}, float rate)
 
 #endif
 
-{{ t.shared("checkpoint.inc") }}
+{{ shared("crc32.inc") }}
+{{ shared("checkpoint.inc") }}
 static hw_trained hw_trained_in(void *arena)
 {
     static const uint8_t identity[] = { {{- t.identity | join(", ") -}} };

@@ -51,7 +51,7 @@ int {{ name }}_update_codes(void *arena, int32_t rate);
 /* How many numbers have hit their limit in training, since {{ name }}_init. */
 uint64_t {{ name }}_saturated(const void *arena);
 
-{{ t.shared("storage.inc") }}
+{{ shared("storage.inc") }}
 /* A checkpoint has all that training changes. Restoring takes the newest whole one. It changes nothing
  * if there is none, but after HWEXPORT_CHECKPOINT_FAILED the weights can be a mixture of old and new. */
 hwexport_checkpoint_status {{ name }}_save(void *arena, const hwexport_storage *storage);

@@ -191,6 +191,8 @@ static hwexport_status own(Model *m, Owned **owned) {
 
 #include "frames.inc"
 
+#include "crc32.inc"
+
 #include "checkpoint.inc"
 
 #include "training.inc"

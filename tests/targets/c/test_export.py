@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -237,8 +238,11 @@ def test_a_program_takes_new_weights_and_refuses_foreign_ones(tmp_path):
     assert np.array_equal(np.float32(printed), expected)
 
     data = (tmp_path / "b/weights.bin").read_bytes()
-    for foreign in data[:-1], bytes(8) + data[8:]:
+    flipped = bytearray(data)
+    flipped[len(data) // 2] ^= 1
+    other = bytes(8) + data[8:-4]
+    for foreign in data[:-1], other + zlib.crc32(other).to_bytes(4, "little"), flipped:
         (tmp_path / "b/weights.bin").write_bytes(foreign)
         assert "no weights for" in execute("./self_test", "b/weights.bin", cwd=tmp_path, code=2)
-    with pytest.raises(hwexport.InputError, match="is not for this export"):
+    with pytest.raises(hwexport.InputError, match="is damaged, or not for this export"):
         hwexport.load(tmp_path / "b")
