@@ -260,8 +260,11 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
         settings = with_widths(settings, choice.rules)
     flags = _flag_names(interface, masks, samples)
     arrays = with_varied_flags(samples.subset(samples.calibrating), flags)
+    used = len(samples.calibrating)
     if request:
-        lowered = quantize_trainable(source, imported, request, arrays, samples.from_user, settings)
+        lowered, used = quantize_trainable(
+            source, imported, request, arrays, samples.from_user, settings
+        )
     else:
         calibration = Calibration(float_model.graph, float_model.arrange(arrays), samples.from_user)
         quantizer = quantize_reloadable if options.reloadable else quantize_widened
@@ -270,7 +273,8 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
 
     warnings = (*samples.warnings, *reference.warnings, *analysis.warnings)
     warnings += (*padding_notes(imported), *stream.warnings, *lowered.model.warnings)
-    model = replace(lowered.model, warnings=warnings, error_report=analysis.report)
+    report = replace(analysis.report, calibration_samples=used if samples.from_user else 0)
+    model = replace(lowered.model, warnings=warnings, error_report=report)
     model = stream.closed(model, lowered, samples, reference.name == "onnxruntime")
     return Compiled(model, choice, _config(options, choice) if choice else "")
 

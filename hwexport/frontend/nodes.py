@@ -23,7 +23,7 @@ def label_of(node: onnx.NodeProto) -> str:
     return str(node.name or next(filter(None, node.output), node.op_type))
 
 
-def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+def bodies_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
@@ -31,7 +31,7 @@ def every_node(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """The nodes, and those of their bodies and branches, recursively."""
     for node in nodes:
         yield node
-        for body in _bodies(node):
+        for body in bodies_of(node):
             yield from every_node(body.node)
 
 
@@ -43,7 +43,7 @@ def value_info(name: str, example: Array) -> onnx.ValueInfoProto:
 def reads(node: onnx.NodeProto) -> list[str]:
     """The names of the tensors that a node reads, including those that its bodies capture."""
     names = list(node.input)
-    for body in _bodies(node):
+    for body in bodies_of(node):
         own = {item.name for item in (*body.input, *body.initializer)}
         own.update(name for inner in body.node for name in inner.output)
         used = [name for inner in body.node for name in reads(inner)]
@@ -120,7 +120,7 @@ def bound_body(function: onnx.FunctionProto, call: onnx.NodeProto) -> list[onnx.
 
     def bind(node: onnx.NodeProto) -> None:
         node.input[:] = ["" if name in absent else name for name in node.input]
-        for body in _bodies(node):
+        for body in bodies_of(node):
             for inner in body.node:
                 bind(inner)
         for attribute in [item for item in node.attribute if item.ref_attr_name]:

@@ -19,6 +19,8 @@ from hwexport.ir.verifier import is_input_range, verify_port
 Loss = Literal["cross-entropy", "mse"]
 LABELS = "labels"
 """The name of the labels' port, with underscores after it if an input has that name."""
+USUAL_BATCH = 16
+"""The default rate is chosen for batches of so many samples."""
 
 
 @dataclass(frozen=True, eq=False)

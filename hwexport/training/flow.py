@@ -99,8 +99,11 @@ def quantize_trainable(
     samples: Mapping[str, Array],
     from_user: bool,
     settings: Settings,
-) -> LoweredModel:
-    """`imported` is the float model of `source`, and `samples` are by input name."""
+) -> tuple[LoweredModel, int]:
+    """The model, and how many of the `samples` calibrated it.
+
+    `imported` is the float model of `source`, and `samples` are by input name.
+    """
     with working("Differentiating"):
         choice = choose_tensors(source, request.patterns, loss_output(imported).name)
         choice, step = _differentiated(choice, request.loss, samples)
@@ -115,4 +118,4 @@ def quantize_trainable(
     model = Model(
         training.inference_graph(), infer.inputs, infer.outputs, choice.warnings, training=training
     )
-    return _as_inference(step, lowered, choice, model, inputs)
+    return _as_inference(step, lowered, choice, model, inputs), rehearsal.used

@@ -206,8 +206,9 @@ class _StepLowering:
         outputs = list(map(self._output, model.outputs[:count], graph.outputs))
         loss = self._output(Port("loss", "float32", (1,), (0,)), step.loss)
         sums = [self._summed(x.value, *exponent) for x in step.gradients]
-        live = self.builder.finish((), [loss[1], *(x.after for x in sums)]).producers
-        saturated = saturation_count(self.builder, self._clamped(set(live)))
+        live = self.builder.finish((), [loss[1], *(x.after for x in sums)])
+        scans = [node for node in live.nodes if node.op.has(Trait.LOOP)]
+        saturated = saturation_count(self.builder, self._clamped(set(live.producers)), scans)
         return LoweredStep(context, inputs, outputs, loss, saturated, sums)
 
 

@@ -5,7 +5,7 @@ loss, and so the rate. The samples that calibrate the step then get weights that
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ from hwexport.errors import InputError
 from hwexport.ir.cost import run_cost
 from hwexport.ir.graph import Array, between
 from hwexport.ir.interpreter import run
+from hwexport.ir.training import USUAL_BATCH
 from hwexport.training.backward import StepGraph, WeightGradient
 from hwexport.training.selection import ChosenTensor
 
@@ -24,8 +25,10 @@ _MIN_SAMPLES = 12
 _MAX_SAMPLES = 512
 _RATE_SAMPLES = 32
 _GROUP = 4
-_USUAL_BATCH = 16
-_USUAL_RATES = 0.01, 0.05
+_LEAST_RATE = 0.01
+_GREATEST_RATE = 0.05
+_GREATEST_DEEP_MSE_RATE = 0.02
+"""Layers that multiply each other grow stiffer as they learn, and `mse` has no bound on its error."""
 _CROSS_ENTROPY_BUDGET = 11.0
 _MSE_BUDGET = 0.25
 """These scale the limit on the rate times the curvature. They were found by trial."""
@@ -42,6 +45,8 @@ _TRAVEL = 20
 class Rehearsal:
     samples: list[Array]
     """One array for each input of the step."""
+    used: int
+    """How many of the given samples they come from."""
     rate: float
     factors: list[float]
     """Each tensor learns at this share of the rate."""
@@ -105,6 +110,15 @@ def _sample_count(step: StepGraph, given: int) -> int:
     return max(count, _MIN_SAMPLES)
 
 
+def _chosen_samples(inputs: Sequence[Array], count: int) -> Array:
+    """The first `count`, and those that hold a value beyond theirs and so might saturate."""
+    first = np.arange(count) % len(inputs[0])
+    rows = [x.reshape(len(x), -1) for x in inputs]
+    peaks = [peak for x in rows for peak in (-x.min(1), x.max(1))]
+    extremes = {int(peak.argmax()) for peak in peaks if peak.max() > peak[first].max()}
+    return np.array([*first, *sorted(extremes)])
+
+
 def _two_digits(x: float) -> float:
     return float(f"{x:.2g}")
 
@@ -117,16 +131,18 @@ def _curvature(gradients: Array) -> float:
     groups = gradients.reshape(-1, _GROUP, gradients[0].size)
     each = np.square(groups).sum(2).mean()
     common = (np.square(groups.sum(1)).sum(1).mean() / _GROUP - each) / (_GROUP - 1)
-    return float(max(common, 0) + each / _USUAL_BATCH)
+    return float(max(common, 0) + each / USUAL_BATCH)
 
 
-def _rates(curvatures: Array, shares: Array, budget: float) -> tuple[float, list[float]]:
+def _rates(
+    curvatures: Array, shares: Array, budget: float, greatest: float
+) -> tuple[float, list[float]]:
     """A rate, and factors on it, for which the tensors' rates times `curvatures` sum to `budget`.
 
     One rate serves all if it can be a usual one. Otherwise the stiffest tensors are slowed, and get
     `shares` of what the others leave: a layer that reads raw pixels must not set the pace for all.
     """
-    rate = _two_digits(np.clip(budget / curvatures.sum(), *_USUAL_RATES))
+    rate = _two_digits(np.clip(budget / curvatures.sum(), _LEAST_RATE, greatest))
     loads = rate * curvatures
     if loads.sum() <= _TOLERANCE * budget:
         return rate, [1.0] * len(loads)
@@ -139,11 +155,10 @@ def _rates(curvatures: Array, shares: Array, budget: float) -> tuple[float, list
     ]
 
 
-def _budget(step: StepGraph, tensors: Collection[ChosenTensor]) -> float:
+def _budget(step: StepGraph, layers: int) -> float:
     """Many layers get less, as their changes compound. Each of many outputs has its own share."""
     if not step.classes:
         return _MSE_BUDGET * math.sqrt(step.scores.size)
-    layers = sum(x.role == "weights" for x in tensors)
     return _CROSS_ENTROPY_BUDGET / math.sqrt(max(layers, _FEW_LAYERS))
 
 
@@ -197,15 +212,18 @@ def rehearse(
         port, x = step.model.input(name)
         array = port.arrange(tensors[name].array.astype(float), x)
         weights.append(_awake(tensors[name], array, random))
-    count = _sample_count(step, len(inputs[0]))
-    inputs = [x[np.arange(count) % len(x)] for x in inputs]
+    chosen = _chosen_samples(inputs, _sample_count(step, len(inputs[0])))
+    count = len(chosen)
+    inputs = [x[chosen] for x in inputs]
     probe = _probe(step, inputs, weights)
     shares = np.array([_BIAS_SHARE if tensors[x].role == "bias" else 1 for x in step.weights])
-    rate, factors = _rates(probe.curvatures, shares, _budget(step, tensors.values()))
+    layers = sum(x.role == "weights" for x in tensors.values())
+    greatest = _GREATEST_RATE if step.classes or layers < 2 else _GREATEST_DEEP_MSE_RATE
+    rate, factors = _rates(probe.curvatures, shares, _budget(step, layers), greatest)
     progress = np.linspace(0, 1, count, dtype=np.float32)
     moved = []
     for w, travel in zip(weights, _travels(step, probe, [rate * x for x in factors])):
         noise = random.standard_normal((count, *travel.shape), np.float32)
         moved.append(w.astype(np.float32) + np.multiply.outer(progress, travel) * noise)
     samples, _ = _with_labels(step, [*inputs, *moved])
-    return Rehearsal(samples, rate, factors, probe.error_size)
+    return Rehearsal(samples, len(set(chosen)), rate, factors, probe.error_size)

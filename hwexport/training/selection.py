@@ -9,13 +9,16 @@ from typing import Literal
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from hwexport.errors import InputError
 from hwexport.frontend import nodes
 from hwexport.frontend.patches import TRAINED
 from hwexport.frontend.source import Source
 from hwexport.ir.graph import Array
+from hwexport.training.frozen import frozen_layers, frozen_notes
+from hwexport.training.initializers import CARRIERS, WeightIndex
+from hwexport.training.qoperators import QOPERATORS, expand_qoperators
 
 Role = Literal["weights", "gain", "bias"]
 
@@ -29,12 +32,6 @@ _LAYERS: dict[str, dict[int, Role]] = {
 }
 _AFTER_LAYERS: dict[str, Role] = {"Add": "bias", "Mul": "gain"}
 """Exporters write a layer's bias, and the gain of a normalisation, as nodes of their own."""
-_QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear", "Quant", "IntQuant", "BipolarQuant"})
-_CARRIERS = _QUANTIZERS | {
-    *("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-}
-"""These can stand between an initializer and its layer."""
-_RECURRENT = "GRU", "LSTM", "RNN"
 
 
 @dataclass(frozen=True)
@@ -68,90 +65,11 @@ class TrainedChoice:
             for item in [x for x in field if x.name in self.tensors]:
                 field.remove(item)
         graph.input.extend(nodes.value_info(name, x.array) for name, x in self.tensors.items())
-        index = _WeightIndex(graph)
+        index = WeightIndex(graph)
         for node in graph.node:
             if node.op_type in _CONVOLUTIONS and index.root(node.input[1]) in self.tensors:
                 node.attribute.append(helper.make_attribute(TRAINED, 1))
         return replace(self.source, model=model)
-
-
-class _WeightIndex:
-    """Follows operands back to the constants that they come from, and can separate those."""
-
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self.graph = graph
-        self.producers = {name: node for node in graph.node for name in node.output}
-        self.constants = {tensor.name: tensor for tensor in graph.initializer}
-        for node in graph.node:
-            if node.op_type == "Constant" and node.attribute[0].name == "value":
-                self.constants[node.output[0]] = node.attribute[0].t
-
-    def _is_stored_quantized(self, node: onnx.NodeProto) -> bool:
-        is_blocked = any(x.name == "block_size" and x.i for x in node.attribute)
-        is_constant = all(name in self.constants for name in node.input if name)
-        return node.op_type == "DequantizeLinear" and is_constant and not is_blocked
-
-    def chain(self, name: str) -> list[onnx.NodeProto]:
-        """The nodes that carry a tensor to `name`, the last one first."""
-        found = []
-        while (node := self.producers.get(name)) and node.op_type in _CARRIERS:
-            if self._is_stored_quantized(node):
-                break
-            found.append(node)
-            name = node.input[0]
-        return found
-
-    def root(self, name: str) -> str:
-        return str(chain[-1].input[0]) if (chain := self.chain(name)) else name
-
-    def array(self, root: str) -> Array | None:
-        """The floats of a constant. Integers that the file dequantizes count as those floats."""
-        if root in self.constants:
-            array = numpy_helper.to_array(self.constants[root])
-            return array if array.dtype.kind == "f" and array.size else None
-        node = self.producers.get(root)
-        if not (node and self._is_stored_quantized(node)):
-            return None
-        codes, scale, *zero = (numpy_helper.to_array(self.constants[x]) for x in node.input if x)
-        shape = [1] * codes.ndim
-        if scale.size > 1:
-            shape[next((x.i for x in node.attribute if x.name == "axis"), 1)] = -1
-        centered = codes.astype(float) - sum(x.astype(float).reshape(shape) for x in zero)
-        return np.asarray(centered * scale.reshape(shape), scale.dtype)
-
-    def uses(self, name: str) -> Iterator[tuple[str, int]]:
-        """The nodes, by their first result, and the operands in which a constant ends."""
-        for node in self.graph.node:
-            if name not in node.input:
-                yield from [(node.output[0], -1)] * (name in nodes.reads(node))
-            for slot in (slot for slot, x in enumerate(node.input) if x == name):
-                if node.op_type in _CARRIERS and slot == 0:
-                    yield from self.uses(node.output[0])
-                else:
-                    yield node.output[0], slot
-
-    def _new_name(self, name: str) -> str:
-        taken = {*self.producers, *self.constants, *(x.name for x in self.graph.input)}
-        return next(x for n in range(1, len(taken) + 1) if (x := f"{name}_{n}") not in taken)
-
-    def separate(self, reader: str, slot: int, array: Array) -> str:
-        """Give one operand a copy of its constant, and of the nodes that carry it."""
-        graph = self.graph
-        operand = self.producers[reader].input[slot]
-        own = name = self._new_name(self.root(operand))
-        graph.initializer.append(numpy_helper.from_array(array, own))
-        for node in map(deepcopy, reversed(self.chain(operand))):
-            node.input[0] = name
-            node.name = node.output[0] = name = self._new_name(node.output[0])
-            position = next(n for n, x in enumerate(graph.node) if reader in x.output)
-            graph.node.insert(position, node)
-        self.producers[reader].input[slot] = name
-        return own
-
-    def make_initializer(self, root: str, array: Array) -> None:
-        if node := self.producers.get(root):
-            self.graph.node.remove(node)
-            self.graph.initializer.append(numpy_helper.from_array(array, root))
 
 
 @dataclass(frozen=True)
@@ -163,7 +81,7 @@ class _WeightUse:
     """Those of its node, of the nodes before it in its layer, and last of the initializer."""
 
 
-def _candidates(index: _WeightIndex, order: Sequence[onnx.NodeProto]) -> Iterator[_WeightUse]:
+def _candidates(index: WeightIndex, order: Sequence[onnx.NodeProto]) -> Iterator[_WeightUse]:
     layers: dict[str, tuple[str, ...]] = {}  # the tensors that a gain or a bias may follow
     for node in order:
         arrays = [index.array(index.root(name)) for name in node.input]
@@ -177,7 +95,7 @@ def _candidates(index: _WeightIndex, order: Sequence[onnx.NodeProto]) -> Iterato
                 if array is not None and other in layers and _is_vector(array, layers[other]):
                     roles = {slot: _AFTER_LAYERS[node.op_type]}
                     names += layers[other]
-        elif node.op_type in _CARRIERS and node.input[0] in layers:
+        elif node.op_type in CARRIERS and node.input[0] in layers:
             layers[node.output[0]] = layers[node.input[0]]
         elif node.op_type == "Div" and arrays[1] is None:  # a normalisation that is written out
             layers[node.output[0]] = ()
@@ -206,17 +124,24 @@ def choose_tensors(source: Source, patterns: Sequence[str], output: str) -> Trai
     """
     source = replace(source, model=deepcopy(source.model))
     graph = source.model.graph
-    order = replace(source, outputs=[output]).needed_nodes()
-    found = list(_candidates(_WeightIndex(graph), order))
-    recurrent = [nodes.label_of(node) for node in order if node.op_type in _RECURRENT]
+    part = replace(source, outputs=[output])
+
+    def is_named(node: onnx.NodeProto) -> bool:
+        return any(_matches(pattern, [nodes.label_of(node)]) for pattern in patterns)
+
+    expand_qoperators(graph, filter(is_named, part.needed_nodes()))
+    order = part.needed_nodes()
+    found = list(_candidates(WeightIndex(graph), order))
+    frozen = frozen_layers(source.model, order, {(x.reader, x.slot) for x in found})
     for pattern in patterns:
         if not any(_matches(pattern, x.names) for x in found):
-            raise _no_match(pattern, list(dict.fromkeys(x.names[-2] for x in found)))
+            named = [x for x in frozen if _matches(pattern, x.names)]
+            raise _no_match(pattern, _layer_names(found, order), frozen_notes(named))
     chosen = [x for x in found if any(_matches(pattern, x.names) for pattern in patterns)]
     slots = {(x.reader, x.slot) for x in chosen}
     tensors = {}
     for x in chosen:
-        index = _WeightIndex(graph)
+        index = WeightIndex(graph)
         name = index.root(index.producers[x.reader].input[x.slot])
         array = index.array(name)
         assert array is not None
@@ -228,16 +153,29 @@ def choose_tensors(source: Source, patterns: Sequence[str], output: str) -> Trai
         else:
             index.make_initializer(name, array)
         tensors[name] = ChosenTensor(array, x.role)
-    warnings = (
-        f"--train leaves the weights of the recurrent layer {name!r} as they are."
-        for name in recurrent
-        if any(_matches(pattern, [name]) for pattern in patterns)
+    named = [x for x in frozen if any(_matches(pattern, x.names) for pattern in patterns)]
+    return TrainedChoice(source, tensors, frozen_notes(named))
+
+
+def _layer_names(found: Sequence[_WeightUse], order: Sequence[onnx.NodeProto]) -> list[str]:
+    own = {x.names[-2] for x in found}
+    labels = (
+        nodes.label_of(x) for x in order if x.op_type in QOPERATORS or nodes.label_of(x) in own
     )
-    return TrainedChoice(source, tensors, tuple(warnings))
+    return list(labels)
 
 
-def _no_match(pattern: str, layers: Sequence[str]) -> InputError:
-    kinds = "convolution, dense layer or normalisation with float or dequantized weights"
+def _no_match(pattern: str, layers: Sequence[str], frozen: Sequence[str]) -> InputError:
+    if frozen:
+        others = (
+            f"Name another layer, such as {layers[-1]!r}."
+            if layers
+            else "Export a model with a dense layer or a convolution."
+        )
+        return InputError(
+            f"--train {pattern!r} matches nothing that it can train. {' '.join(frozen)} {others}"
+        )
+    kinds = "convolution, dense layer or normalisation with weights of its own"
     if not layers:
         return InputError(f"--train has nothing to train: the model has no {kinds}.")
     near = get_close_matches(pattern, layers, cutoff=0.5)

@@ -169,3 +169,75 @@ def test_a_model_trains_through_its_own_quantizers(tmp_path):
     after, losses, _ = trained(trainable(g.save(y, tmp_path), samples), samples, labels, 4, 4)
     assert losses[-1] < losses[0] / 2
     assert sqnr(oracle(trained_onnx(after), samples)[y], predicted(after, samples)) > 20
+
+
+def frozen_kinds(g):
+    x = g.op("Gather", g.weights(9, 4), g.input(3, dtype=np.int64, low=0, high=9), out="embedded")
+    x = g.op("PRelu", g.op("MatMul", x, g.weights(4, 4), out="first"), g.bias(4), out="leaky")
+    x = g.op("RNN", x, g.weights(1, 4, 4), g.weights(1, 4, 4), hidden_size=4, out="cell")
+    return g.op("MatMul", x, g.op("Mul", g.weights(4, 2), 2.0), out="scaled")
+
+
+def test_weights_that_stay_are_named(tmp_path):
+    g = Net()
+    path = g.save(frozen_kinds(g), tmp_path)
+    samples = g.draw(16)
+    notes = [text for text in trainable(path, samples).warnings if "leaves the weights" in text]
+    for text, cause in zip(
+        notes, ["embedding", "PRelu", "recurrent", "computes them"], strict=True
+    ):
+        assert cause in text
+    assert not any("leaves" in text for text in trainable(path, samples, "MatMul_1").warnings)
+    with pytest.raises(hwexport.InputError, match="'RNN_3' as they are.*such as 'MatMul_1'"):
+        trainable(path, samples, ["MatMul_1", "RNN*"])
+
+
+def test_a_dense_layer_in_a_loop_is_named(tmp_path):
+    step = [onnx.helper.make_node("MatMul", ["row", "w"], ["product"], "inner")]
+    ends = ([onnx.helper.make_tensor_value_info(x, 1, [3, 4])] for x in ("row", "product"))
+    g = Net()
+    g.const(g.weights(4, 4), name="w")
+    y = g.op("MatMul", g.input(3, 4), g.weights(4, 4))
+    y = g.op("Scan", y, body=onnx.helper.make_graph(step, "body", *ends), num_scan_inputs=1)
+    with pytest.raises(hwexport.InputError, match="inside loops"):
+        trainable(g.save(y, tmp_path), g.draw(16), "inner")
+
+
+def qoperators(g):
+    def codes(*shape):
+        steps = g.rng.uniform(0.003, 0.005, shape[-1] if len(shape) == 2 else shape[0])
+        return g.const(g.rng.randint(-99, 99, shape), np.int8), steps, g.const(0 * steps, np.int8)
+
+    def biases(count):
+        return g.const(g.rng.randint(-999, 999, count), np.int32)
+
+    to = 0.03, g.const(128, np.uint8)
+    y = g.op("QuantizeLinear", g.input(2, 3, 3), *to)
+    y = g.op("QLinearConv", y, *to, *codes(3, 2, 2, 2), *to, biases(3), pads=[1, 0, 0, 0])
+    y = g.op("QLinearMatMul", g.op("Flatten", y), *to, *codes(18, 4), *to)
+    return g.op(
+        "QGemm", y, *to, *codes(4, 4), biases(4), transB=1, alpha=0.5, domain="com.microsoft"
+    )
+
+
+def test_qoperator_layers_are_trained(tmp_path):
+    g = Net()
+    path = g.save(y := qoperators(g), tmp_path)
+    samples = g.draw(32)
+    model = trainable(path, samples)
+    assert len(names(model)) == 5
+    assert sqnr(oracle(path, samples)[y], oracle(trained_onnx(model), samples)[y]) > 40
+    after, losses, _ = trained(model, samples, samples["x"][:, :, 0, 0, [0, 1, 2, 0]] / 9 + 0.5, 4, 3)
+    assert losses[-1] < 0.7 * losses[0]
+    assert sqnr(oracle(trained_onnx(after), samples)[y], predicted(after, samples)) > 20
+
+
+def test_few_calibration_samples_are_reported_and_hold_the_extremes(monkeypatch, tmp_path):
+    monkeypatch.setattr("hwexport.training.rehearsal._MAX_SAMPLES", 12)
+    g = Net()
+    path = g.save(g.dense(g.input(4), 4, 2), tmp_path)
+    samples = {"x": (g.draw(200)["x"] * g.rng.uniform(0, 1, (200, 1, 1)) ** 4).astype(np.float32)}
+    samples["x"][[50, 60], 0, 0] = -3, 3
+    model = trainable(path, samples)
+    assert 12 < model.error_report.calibration_samples <= 14
+    assert model.inputs[0].real(model.graph.inputs[0].bounds.max) >= 3

@@ -82,6 +82,22 @@ def test_saturated_activations_are_counted(tmp_path):
         assert run_phase(step, codes, model.training.codes)[1].item() == expected
 
 
+def test_saturated_states_of_a_loop_are_counted(tmp_path):
+    """The state sums the steps. Those of the calibration cancel, so its range is small."""
+    g = Net()
+    steps = g.op("Reshape", g.op("MatMul", g.input(64, 1), np.ones((1, 1))), g.ints(64, 1, 1))
+    one = np.ones((1, 1, 1))
+    _, y = g.op("RNN", steps, one, one, hidden_size=1, activations=["Relu"], results=2)
+    calm = g.rng.uniform(0.99, 1, (16, 1, 64, 1)) * np.resize([1, -1], (64, 1))
+    model = trainable(g.save(g.op("Tanh", y), tmp_path), {"x": calm.astype(np.float32)})
+    counts = []
+    for x in calm[:1], np.abs(calm[:1]):
+        codes = step_codes(model, {"x": x}, np.zeros((1, 1, 1, 1)))
+        counts.append(run_phase(model.training.step, codes, model.training.codes)[1].item())
+    assert counts[0] == 0
+    assert 32 < counts[1] < 64
+
+
 def test_a_small_loss_is_resolved(linear):
     model, samples, _ = linear
     labels = predicted(model, samples) + 0.01
