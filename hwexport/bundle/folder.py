@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -178,8 +178,18 @@ def _around_edits(path: Path, files: Mapping[str, bytes]) -> tuple[dict[str, byt
     return placed, notes
 
 
+def _earlier_training(path: Path, old: Sequence[str], files: Mapping[str, bytes]) -> dict[str, str]:
+    """New names for what `hwexport train` wrote, unless it is trained again. No export remakes it."""
+    lost = [x for x in (TRAINED_ONNX, TRAINED_CHECKPOINT) if x in old and x not in files]
+    choices = (
+        {x: f"earlier{n or ''}.{x}" for x in lost if (path / x).is_file()}
+        for n in itertools.count()
+    )
+    return next(x for x in choices if not any(os.path.lexists(path / name) for name in x.values()))
+
+
 def write_folder(path: Path, files: Mapping[str, bytes]) -> list[str]:
-    """Gives a note on each file that the user had edited.
+    """Gives a note on each file that the user had edited or trained.
 
     The old manifest is removed first and the new one written last, so that no host can open a
     mixture of two exports.
@@ -191,6 +201,9 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> list[str]:
         with swap.locked(target):
             old = [name for name in _earlier_files(path) if not _keeps_config(target, name, files)]
             placed, notes = _around_edits(path, files)
+            for name, kept in _earlier_training(path, old, files).items():
+                placed[kept] = (path / name).read_bytes()
+                notes.append(f"{path / name} came from training, and is now {kept}")
             if _NEW_README in placed:
                 old[old.index(README)] = _NEW_README
             for name in placed.keys() - old:

@@ -318,7 +318,11 @@ def train(
     epochs: Annotated[int, Option(metavar="N", help="Passes over the samples.")] = 10,
     batch: Annotated[int, Option(metavar="N", help="Samples in a step.")] = 16,
     rate: Annotated[
-        float | None, Option(metavar="X", help="The learning rate (default: the export's own).")
+        float | None,
+        Option(
+            metavar="X",
+            help="The learning rate (default: the export's own, less for a batch under 16).",
+        ),
     ] = None,
     held_out: Annotated[
         float, Option(metavar="SHARE", help="The share of the samples that is only scored.")

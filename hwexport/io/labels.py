@@ -10,14 +10,14 @@ import numpy as np
 
 from hwexport.errors import InputError
 from hwexport.io.samples import TEXT_SUFFIXES
-from hwexport.io.sheets import read_rows
+from hwexport.io.sheets import read_labels
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Port
 from hwexport.ir.npy import DAMAGE
 from hwexport.ir.training import Training
 from hwexport.wording import counted
 
-_USUAL_NAMES = "labels", "label", "y", "targets", "target"
+_USUAL_NAMES = "labels", "label", "y", "Y", "y_train", "targets", "target", "class"
 
 
 def _chosen(arrays: Mapping[str, Any], names: list[str], source: str) -> Any:
@@ -27,10 +27,11 @@ def _chosen(arrays: Mapping[str, Any], names: list[str], source: str) -> Any:
     raise InputError(f"{source} needs an array named {names[0]!r}, and has {list(arrays)}.")
 
 
-def _read(path: Path, port: Port, names: list[str]) -> Any:
+def _read(path: Path, port: Port, names: list[str], classes: int) -> Any:
     if path.suffix.lower() in TEXT_SUFFIXES:
-        rows = read_rows(path, port.name, math.prod(port.shape))
-        return np.array(rows, np.float64).reshape(-1, *port.shape)
+        size = math.prod(port.shape)
+        rows = np.array(read_labels(path, names, size, classes), np.float64)
+        return rows.reshape(-1, *port.shape) if rows.shape[1:] == (size,) else rows
     try:
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
@@ -46,18 +47,24 @@ def _read(path: Path, port: Port, names: list[str]) -> Any:
 
 
 def _shaped(array: Array, port: Port, classes: int, count: int, source: str) -> Array:
-    """Axes of length one do not matter."""
+    """Axes of length one do not matter. The class of a whole sample may be one-hot."""
 
     def long_axes(shape: tuple[int, ...]) -> list[int]:
         return [n for n in shape if n != 1]
 
     sample = long_axes(port.shape)
     fits = long_axes(array.shape[1:]) == sample
-    if (fits and array.shape[:1] == (count,)) or (count == 1 and long_axes(array.shape) == sample):
+    if (fits and array.shape[:1] == (count,)) or long_axes(array.shape) == long_axes(
+        (count, *sample)
+    ):
         return array.reshape(count, *port.shape)
+    if not sample and array.shape[:1] == (count,) and long_axes(array.shape[1:]) == [classes]:
+        rows = array.reshape(count, classes)
+        if np.array_equal(rows, rows.argmax(1)[:, None] == np.arange(classes)):
+            return rows.argmax(1).reshape(count, *port.shape)
     if classes in array.shape[1:] and array.size == count * classes * math.prod(sample) > 0:
         raise InputError(
-            f"{source} has shape {array.shape}, which looks one-hot. Give class numbers, as "
+            f"{source} has shape {array.shape}, which looks like a score for each class. Give class numbers, as "
             "numpy.argmax makes them."
         )
     if fits:
@@ -86,7 +93,7 @@ class LabelReader:
         source = "The array of labels"
         if isinstance(given, str | os.PathLike):
             source = str(given)
-            given = _read(Path(given), port, self._names)
+            given = _read(Path(given), port, self._names, self._classes)
         elif isinstance(given, Mapping):
             given = _chosen(given, self._names, "The mapping of labels")
         try:
@@ -94,7 +101,8 @@ class LabelReader:
         except ValueError:
             raise InputError(f"{source} has rows that differ in shape.") from None
         if array.dtype.kind not in "fiub":
-            raise InputError(f"{source} needs numbers, and has {array.dtype.name}.")
+            kind = "text" if array.dtype.kind in "SU" else array.dtype.name
+            raise InputError(f"{source} needs numbers, and has {kind}.")
         array = _shaped(array, port, self._classes, count, source)
         if self._classes:
             self._check_range(array, source)

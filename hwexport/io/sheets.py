@@ -80,8 +80,8 @@ def _has_decimal_commas(path: Path, rows: Sequence[_Row], delimiter: str) -> boo
     return not dotted
 
 
-def read_rows(path: Path, name: str, size: int) -> list[list[float]]:
-    """The samples of input `name`, which has `size` elements."""
+def _read_cells(path: Path, size: int) -> tuple[list[_Row], str]:
+    """The rows that hold anything, and the delimiter."""
     numbered = enumerate(read_text(path).split("\n"), 1)
     lines = [(n, x.strip()) for n, x in numbered if x.strip(' \t,;"') and not _REMARK.match(x)]
     delimiter = _delimiter(lines[-1][1] if lines else "", size)
@@ -92,6 +92,39 @@ def read_rows(path: Path, name: str, size: int) -> list[list[float]]:
         except csv.Error as error:
             raise InputError(f"{path}, line {n}: {error}. Save it as plain CSV.") from None
         rows.append(_Row(n, [cell.strip() for cell in cells]))
+    return rows, delimiter
+
+
+def read_rows(path: Path, name: str, size: int) -> list[list[float]]:
+    """The samples of input `name`, which has `size` elements."""
+    rows, delimiter = _read_cells(path, size)
+    return _samples(path, rows, delimiter, name, size)
+
+
+def read_labels(path: Path, names: Sequence[str], size: int, classes: int) -> list[list[float]]:
+    """As `read_rows`, but from the column with one of the `names`, or without pandas' index.
+
+    A row of class numbers can have any length, since it may be one-hot or hold them all.
+    """
+    rows, delimiter = _read_cells(path, size)
+    heading = [cell.lower() for cell in rows[0].cells] if rows else []
+    named = [heading.index(x) for x in map(str.lower, names) if x in heading]
+    if named and size == 1 and len(heading) > 1:
+        rows = [_Row(n, cells[named[0] : named[0] + 1]) for n, cells in rows[1:]]
+    elif heading[:1] == [""] and all(row.cells[0] for row in rows[1:]):
+        rows = [_Row(n, cells[1:]) for n, cells in rows[1:]]
+    last = list(filter(None, rows[-1].cells)) if rows else []
+    if classes and (word := next((x for x in last if _number(x) is None), None)):
+        raise InputError(
+            f"{path}, line {rows[-1].line}: {word!r} is no class number. Give numbers from 0 to "
+            f"{classes - 1}, alone or in a column named {names[0]!r}."
+        )
+    return _samples(path, rows, delimiter, names[0], len(last) if classes else size)
+
+
+def _samples(
+    path: Path, rows: Sequence[_Row], delimiter: str, name: str, size: int
+) -> list[list[float]]:
     rows = rows[_headings(rows, size) :]
     used = {column for row in rows for column, cell in enumerate(row.cells) if cell}
     decimal_comma = _has_decimal_commas(path, rows, delimiter)

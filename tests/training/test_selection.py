@@ -227,7 +227,9 @@ def test_qoperator_layers_are_trained(tmp_path):
     model = trainable(path, samples)
     assert len(names(model)) == 5
     assert sqnr(oracle(path, samples)[y], oracle(trained_onnx(model), samples)[y]) > 40
-    after, losses, _ = trained(model, samples, samples["x"][:, :, 0, 0, [0, 1, 2, 0]] / 9 + 0.5, 4, 3)
+    after, losses, _ = trained(
+        model, samples, samples["x"][:, :, 0, 0, [0, 1, 2, 0]] / 9 + 0.5, 4, 3
+    )
     assert losses[-1] < 0.7 * losses[0]
     assert sqnr(oracle(trained_onnx(after), samples)[y], predicted(after, samples)) > 20
 

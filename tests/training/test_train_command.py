@@ -69,6 +69,22 @@ def test_a_run_that_diverges_names_a_rate_that_works(name, request, tmp_path):
     assert not hwexport.train(*arguments, rate=rate, epochs=2)["warnings"]
 
 
+def test_a_small_batch_gets_a_smaller_rate(regressor, tmp_path):
+    arguments = regressor.folder / "c", regressor.x, regressor.y, tmp_path / "new"
+    rates = [hwexport.train(*arguments, epochs=0, batch=n)["rate"] for n in (2, 16, 64)]
+    assert rates == [rates[1] / 8, rates[1], rates[1]]
+
+
+def test_a_new_export_keeps_the_trained_files(regressor, here):
+    for number in "", "1":
+        hwexport.train(regressor.folder / "c", regressor.x, regressor.y, "new", epochs=1)
+        files = {x: (here / "new" / x).read_bytes() for x in ("trained.onnx", "trained.ckpt")}
+        printed = command("c", regressor.folder / "model.hwx", "-o", "new").stdout
+        for name, data in files.items():
+            assert (here / "new" / f"earlier{number}.{name}").read_bytes() == data
+            assert f"earlier{number}.{name}" in printed
+
+
 def test_an_outlier_is_no_divergence(regressor, tmp_path):
     """The last two windows each have one, and so the loss of a model that ignores its input."""
     x = np.tile(regressor.x, (2, 1, 1, 1))[:768]
@@ -101,7 +117,7 @@ def test_a_session_warns_of_divergence_and_of_saturation(regressor, caplog):
         ([0, 1, 2], "3 samples, and the input has 4"),
         ([0] * 12, "12 samples, and the input has 4"),
         ([], "0 samples"),
-        (np.eye(4, 3), "one-hot"),
+        (np.eye(4, 3), "a score for each class"),
         (np.zeros((4, 2)), r"needs shape \(samples\)"),
         (list("abca"), "needs numbers"),
         ({"a": [0] * 4, "b": [0] * 4}, "named 'labels'"),
@@ -119,8 +135,16 @@ def test_labels_as_people_save_them_give_the_same_step(classifier, here):
     np.save("column.npy", y[:, None].astype(">f4"))
     np.savez("only.npz", y.astype(np.uint8))
     (here / "sheet.csv").write_text("\ufeffclass\r\n" + "".join(f"{n}\r\n" for n in y), "utf-8")
+    np.savetxt("one_hot.csv", np.eye(3)[y], delimiter=",")
+    np.savetxt("row.txt", y[None])
+    (here / "pandas.csv").write_text(",0\n" + "".join(f"{9 - i},{n}\n" for i, n in enumerate(y)))
+    (here / "table.csv").write_text("file;Label;note\n" + "".join(f"a.png;{n};ok\n" for n in y))
+    (here / "names.csv").write_text("cat\ndog\ncat\nowl\n")
     with hwexport.load(classifier.folder / "c") as session:
+        with pytest.raises(hwexport.InputError, match="'owl' is no class number"):
+            session.step(classifier.x[:4], "names.csv")
         forms = y, y.tolist(), "column.npy", "only.npz", here / "sheet.csv", {"y": y}
+        forms += np.eye(3, dtype=bool)[y], "one_hot.csv", "row.txt", "pandas.csv", "table.csv"
         assert len({session.step(classifier.x[:4], labels, rate=0) for labels in forms}) == 1
 
 
