@@ -33,6 +33,8 @@ from hwexport.targets.table import open_export
 _CURVE_POINTS = 200
 _WORSE = 1.25
 _LEAST_WINDOW = 32
+_COMPARED_SAMPLES = 16
+_LEAST_SQNR = 15
 _START_SAMPLES = 256
 """The loss before training is measured on so many of the training samples."""
 
@@ -165,6 +167,21 @@ def _warnings(learner: Learner, scores: Sequence[EpochScore], rate: float) -> It
         )
 
 
+def _file_warnings(model: Model, samples: Sequence[Array]) -> Iterator[str]:
+    """Weights can learn to rely on saturated activations, which the float file does not clamp."""
+    from hwexport.training.onnx_file import trained_sqnr  # onnx is slow to load
+
+    stride = math.ceil(len(samples[0]) / _COMPARED_SAMPLES)
+    reals = {p.name: p.restore(p.real(x[::stride])) for p, x in zip(model.inputs, samples)}
+    level = trained_sqnr(model, reals)
+    if level is not None and level < _LEAST_SQNR:
+        yield (
+            f"{TRAINED_ONNX} differs from the trained export (an SQNR of {level:.1f} dB), and the "
+            "scores are the export's. Export that file with --train, which gives it new ranges, "
+            "and train some more."
+        )
+
+
 def _curve(losses: Sequence[float]) -> list[float]:
     parts = np.array_split(losses, min(len(losses), _CURVE_POINTS)) if losses else []
     return [float(f"{part.mean():.4g}") for part in parts]
@@ -222,6 +239,10 @@ def train(
             on_epoch(scores[-1])
         run.check(rate)
         codes = learner.trainer.variables()
+    model = with_variables(runnable.model, codes)
+    warnings = list(_warnings(learner, scores, rate))
+    if learner.saturated:
+        warnings += _file_warnings(model, samples)
     result = TrainResult(
         output=str(output),
         engine=runnable.engine.name,
@@ -234,8 +255,8 @@ def train(
         epochs=scores,
         curve=_curve(run.losses),
         saturated=learner.saturated,
-        warnings=list(_warnings(learner, scores, rate)),
+        warnings=warnings,
     )
     log_warnings(result.warnings)
-    _write(path, output, with_variables(runnable.model, codes), result)
+    _write(path, output, model, result)
     return result

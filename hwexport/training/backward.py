@@ -101,6 +101,15 @@ class StepGraph:
         return Model(graph, model.inputs[:-2], model.outputs[:count])
 
 
+def dependents(graph: Graph, sources: Collection[Value]) -> set[Value]:
+    """`sources`, and the values that depend on them."""
+    found = set(sources)
+    for node in graph.nodes:
+        if found.intersection(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
 def loss_output(model: Model) -> Port:
     """A classifier's class numbers can stand beside it. A lone output may be quantized."""
     if len(model.outputs) == 1:

@@ -16,7 +16,13 @@ from hwexport.quantizer.formats.outputs import OutputRequirements
 from hwexport.quantizer.lowering.graph import lowered_model
 from hwexport.quantizer.lowering.result import LoweredModel
 from hwexport.quantizer.settings import Settings
-from hwexport.training.backward import StepGraph, UnreachedWeights, loss_output, step_graph
+from hwexport.training.backward import (
+    StepGraph,
+    UnreachedWeights,
+    dependents,
+    loss_output,
+    step_graph,
+)
 from hwexport.training.formats import step_chooser
 from hwexport.training.lowering import LoweredStep, lower_step
 from hwexport.training.phases import training_of
@@ -62,10 +68,7 @@ def _as_inference(
             w: Node(Constant(array, w.shape), (), (w,), ()),
             **context.builder.producers,
         }
-    shown = set(graph.inputs)
-    for node in graph.nodes:
-        if shown.intersection(node.inputs):
-            shown.update(node.outputs)
+    shown = dependents(graph, graph.inputs)
     context.rounded = {x: found for x, found in context.rounded.items() if x in shown}
     calibration = Calibration(graph, inputs, context.calibration.from_user)
     return replace(
@@ -112,7 +115,8 @@ def quantize_trainable(
         inputs = [port.arrange(samples[port.name], x) for port, x in ports]
         rehearsal = rehearse(step, inputs, choice.tensors)
     calibration = Calibration(step.model.graph, rehearsal.samples, from_user)
-    lowered = lower_step(step, step_chooser(step, calibration, settings), rehearsal.error_size)
+    chooser = step_chooser(step, calibration, settings, rehearsal.growth)
+    lowered = lower_step(step, chooser, rehearsal.error_size)
     training = training_of(step, lowered, choice, request.loss, rehearsal)
     infer = training.infer
     model = Model(

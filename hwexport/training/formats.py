@@ -23,7 +23,7 @@ from hwexport.quantizer.formats.need import Need
 from hwexport.quantizer.formats.outputs import OutputRequirements
 from hwexport.quantizer.number_format import Format
 from hwexport.quantizer.settings import WIDE, Settings
-from hwexport.training.backward import StepGraph
+from hwexport.training.backward import StepGraph, dependents
 
 _MAX_SUM = 0.9 * 2**31
 """The rest of a word is for a bias, and for rounding."""
@@ -33,6 +33,9 @@ _SCORE_BITS = 24
 """An error can be far smaller than the two numbers whose difference it is."""
 _LABEL_HEADROOM = 12
 _LOGIT_RANGE = 64.0
+_GROWN_RANGE = 48.0
+"""Training seldom takes a small activation further."""
+_LEAST_GROWTH = 4
 _LOSS_BITS = 32
 _LOSS_HEADROOM = 128
 """These hold for the tensors that only the reported loss reads."""
@@ -160,6 +163,26 @@ def _bias_ranges(step: StepGraph, calibration: Calibration) -> dict[Value, float
     return ranges
 
 
+def _grown_ranges(
+    step: StepGraph, calibration: Calibration, widths: Mapping[Value, int], growth: float
+) -> dict[Value, float]:
+    """The activations of an untrained classifier fade from layer to layer, and then grow back.
+
+    Each gets room for its share of the logits' `growth`, while its changes still span two codes.
+    """
+    if growth < _LEAST_GROWTH:
+        return {}
+    graph = step.forward.graph
+    from_data = dependents(graph, graph.inputs[: step.input_count])
+    ranges = {}
+    for x in from_data & dependents(graph, step.weight_values):
+        stats = calibration[x]
+        grown = 4 * math.sqrt(growth) * max(-stats.lo.min(), stats.hi.max())
+        resolved = stats.rows.std(0).mean() * 2.0 ** (widths[x] - 2)
+        ranges[x] = float(min(grown, resolved, _GROWN_RANGE))
+    return ranges
+
+
 def _reshaped_from(graph: Graph, x: Value) -> list[Value]:
     node = graph.producers[x]
     return [x, *_reshaped_from(graph, node.inputs[0])] if isinstance(node.op, Reshape) else [x]
@@ -175,17 +198,16 @@ def _layers(step: StepGraph, calibration: Calibration) -> LayerStructure:
     return replace(layers, names=names)
 
 
-def step_chooser(step: StepGraph, calibration: Calibration, settings: Settings) -> HeadroomChooser:
+def step_chooser(
+    step: StepGraph, calibration: Calibration, settings: Settings, growth: float
+) -> HeadroomChooser:
     graph = step.model.graph
-    moving = set(graph.inputs[step.input_count :])
-    for node in graph.nodes:
-        if moving.intersection(node.inputs):
-            moving.update(node.outputs)
+    moving = dependents(graph, graph.inputs[step.input_count :])
     forward = step.forward
     factors = _factor_widths(graph, moving, settings)
     backward = set(graph.values).difference(forward.graph.values)
     widths = dict.fromkeys(moving | backward, WIDE) | factors
-    ranges = _bias_ranges(step, calibration)
+    ranges = _grown_ranges(step, calibration, widths, growth) | _bias_ranges(step, calibration)
     count = len(graph.inputs) - 1
     for x in set(step.part([step.loss], count).values) - {*step.part([step.error], count).values}:
         if x in moving and x not in graph.inputs:

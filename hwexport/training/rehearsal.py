@@ -37,6 +37,8 @@ _TOLERANCE = 1.2
 _BIAS_SHARE = 0.15
 """A bias has few directions to learn in, so it gets less of the budget than weights do."""
 _LOGIT_CHANGE = 8
+_LOGIT_SPREAD = 2
+"""About the least standard deviation of a trained classifier's logits."""
 _TRAVEL = 20
 """A weight is expected to move by this many times the rate times its RMS gradient."""
 
@@ -52,6 +54,8 @@ class Rehearsal:
     """Each tensor learns at this share of the rate."""
     error_size: float
     """The typical largest error of a sample whose label is wrong."""
+    growth: float
+    """The factor by which a classifier's logits have yet to spread. It is large if it is untrained."""
 
 
 def arranged(gradient: WeightGradient, samples: Array) -> Array:
@@ -202,6 +206,16 @@ def _travels(step: StepGraph, probe: _Probe, rates: Sequence[float]) -> list[Arr
     return [np.asarray(x * limit / max(change, limit), np.float32) for x in travels]
 
 
+def _growth(step: StepGraph, inputs: Sequence[Array], weights: Sequence[Array]) -> float:
+    if not step.classes:
+        return 1
+    few = [x[:_RATE_SAMPLES] for x in inputs]
+    few += [np.broadcast_to(w, (len(few[0]), *w.shape[1:])) for w in weights]
+    (scores,) = run(step.part([step.scores], len(few)), few, precision=np.float32)
+    spread = float(scores.std(0).mean())
+    return _LOGIT_SPREAD / spread if spread > 0 else 1
+
+
 def rehearse(
     step: StepGraph, inputs: Sequence[Array], tensors: Mapping[str, ChosenTensor]
 ) -> Rehearsal:
@@ -226,4 +240,6 @@ def rehearse(
         noise = random.standard_normal((count, *travel.shape), np.float32)
         moved.append(w.astype(np.float32) + np.multiply.outer(progress, travel) * noise)
     samples, _ = _with_labels(step, [*inputs, *moved])
-    return Rehearsal(samples, len(set(chosen)), rate, factors, probe.error_size)
+    return Rehearsal(
+        samples, len(set(chosen)), rate, factors, probe.error_size, _growth(step, inputs, weights)
+    )

@@ -34,6 +34,17 @@ _AFTER_LAYERS: dict[str, Role] = {"Add": "bias", "Mul": "gain"}
 """Exporters write a layer's bias, and the gain of a normalisation, as nodes of their own."""
 
 
+def _read_names(graph: onnx.GraphProto) -> set[str]:
+    return {*(x.name for x in graph.output), *(x for node in graph.node for x in nodes.reads(node))}
+
+
+def _remove_constants(graph: onnx.GraphProto, names: Collection[str]) -> None:
+    """Older files list their initializers among the inputs too."""
+    for field in (graph.initializer, graph.input):
+        for item in [x for x in field if x.name in names]:
+            field.remove(item)
+
+
 @dataclass(frozen=True)
 class ChosenTensor:
     array: Array
@@ -61,9 +72,7 @@ class TrainedChoice:
     def with_weight_inputs(self) -> Source:
         model = deepcopy(self.source.model)
         graph = model.graph
-        for field in (graph.initializer, graph.input):
-            for item in [x for x in field if x.name in self.tensors]:
-                field.remove(item)
+        _remove_constants(graph, self.tensors)
         graph.input.extend(nodes.value_info(name, x.array) for name, x in self.tensors.items())
         index = WeightIndex(graph)
         for node in graph.node:
@@ -125,6 +134,7 @@ def choose_tensors(source: Source, patterns: Sequence[str], output: str) -> Trai
     source = replace(source, model=deepcopy(source.model))
     graph = source.model.graph
     part = replace(source, outputs=[output])
+    read_before = _read_names(graph)
 
     def is_named(node: onnx.NodeProto) -> bool:
         return any(_matches(pattern, [nodes.label_of(node)]) for pattern in patterns)
@@ -153,6 +163,8 @@ def choose_tensors(source: Source, patterns: Sequence[str], output: str) -> Trai
         else:
             index.make_initializer(name, array)
         tensors[name] = ChosenTensor(array, x.role)
+    replaced = read_before - _read_names(graph)  # such as the integers of dequantized weights
+    _remove_constants(graph, replaced & {x.name for x in graph.initializer})
     named = [x for x in frozen if any(_matches(pattern, x.names) for pattern in patterns)]
     return TrainedChoice(source, tensors, frozen_notes(named))
 

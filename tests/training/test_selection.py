@@ -226,6 +226,8 @@ def test_qoperator_layers_are_trained(tmp_path):
     samples = g.draw(32)
     model = trainable(path, samples)
     assert len(names(model)) == 5
+    graph = trained_onnx(model).graph
+    assert {x.name for x in graph.initializer} <= {x for node in graph.node for x in node.input}
     assert sqnr(oracle(path, samples)[y], oracle(trained_onnx(model), samples)[y]) > 40
     after, losses, _ = trained(
         model, samples, samples["x"][:, :, 0, 0, [0, 1, 2, 0]] / 9 + 0.5, 4, 3

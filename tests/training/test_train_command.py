@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hwexport
-from tests.support.builder import oracle, sqnr
+from tests.support.builder import Net, oracle, sqnr
 from tests.support.commands import command, report
 
 
@@ -83,6 +83,19 @@ def test_a_new_export_keeps_the_trained_files(regressor, here):
         for name, data in files.items():
             assert (here / "new" / f"earlier{number}.{name}").read_bytes() == data
             assert f"earlier{number}.{name}" in printed
+
+
+def test_a_trained_file_that_differs_from_the_export_is_reported(here):
+    """The hidden units cancel on the calibration samples, and saturate on the others."""
+    g = Net()
+    hidden = g.relu(g.op("MatMul", g.input(2), [[1, -1], [-1, 1]]))
+    path = g.save(g.dense(hidden, 2, 3), here)
+    x = g.draw(64)["x"]
+    hwexport.c(
+        path, "old", calib=x[..., :1] + x / 999, train="*", loss="cross-entropy", cpu="portable"
+    )
+    found = hwexport.train("old", x, x[:, 0].argmax(1), "new", epochs=1)
+    assert any("trained.onnx differs" in text for text in found["warnings"])
 
 
 def test_an_outlier_is_no_divergence(regressor, tmp_path):

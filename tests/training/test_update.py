@@ -6,6 +6,7 @@ import pytest
 from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
 from hwexport.ir.training import run_phase
+from hwexport.quantizer.number_format import parse_format
 from tests.support.builder import Net, oracle, sqnr
 from tests.support.training import encoded, predicted, step_codes, trainable, trained
 
@@ -96,6 +97,18 @@ def test_saturated_states_of_a_loop_are_counted(tmp_path):
         counts.append(run_phase(model.training.step, codes, model.training.codes)[1].item())
     assert counts[0] == 0
     assert 32 < counts[1] < 64
+
+
+def test_an_untrained_classifier_has_room_to_grow(tmp_path):
+    def hidden_range(gain):
+        g = Net()
+        y = g.relu(g.op("MatMul", g.input(8), g.weights(8, 8) / 9))
+        y = g.op("MatMul", y, g.weights(8, 3) * gain)
+        model = trainable(g.save(y, tmp_path), g.draw(32), loss="cross-entropy")
+        (layer,) = (x for x in model.error_report.layers if x.name.startswith("Relu"))
+        return parse_format(layer.format).real(parse_format(layer.format).hi)
+
+    assert hidden_range(0.05) >= 8 * hidden_range(50)
 
 
 def test_a_small_loss_is_resolved(linear):
