@@ -179,7 +179,7 @@ def _around_edits(path: Path, files: Mapping[str, bytes]) -> tuple[dict[str, byt
 
 
 def _earlier_training(path: Path, old: Sequence[str], files: Mapping[str, bytes]) -> dict[str, str]:
-    """New names for what `hwexport train` wrote, unless it is trained again. No export remakes it."""
+    """New names for the results of training, which a new export could not make again."""
     lost = [x for x in (TRAINED_ONNX, TRAINED_CHECKPOINT) if x in old and x not in files]
     choices = (
         {x: f"earlier{n or ''}.{x}" for x in lost if (path / x).is_file()}

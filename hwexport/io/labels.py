@@ -61,11 +61,11 @@ def _shaped(array: Array, port: Port, classes: int, count: int, source: str) -> 
     if not sample and array.shape[:1] == (count,) and long_axes(array.shape[1:]) == [classes]:
         rows = array.reshape(count, classes)
         if np.array_equal(rows, rows.argmax(1)[:, None] == np.arange(classes)):
-            return rows.argmax(1).reshape(count, *port.shape)
+            return np.reshape(rows.argmax(1), (count, *port.shape))
     if classes in array.shape[1:] and array.size == count * classes * math.prod(sample) > 0:
         raise InputError(
-            f"{source} has shape {array.shape}, which looks like a score for each class. Give class numbers, as "
-            "numpy.argmax makes them."
+            f"{source} has shape {array.shape}, which looks like a score for each class. Give "
+            "class numbers, as numpy.argmax makes them."
         )
     if fits:
         raise InputError(

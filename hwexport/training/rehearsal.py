@@ -28,7 +28,7 @@ _GROUP = 4
 _LEAST_RATE = 0.01
 _GREATEST_RATE = 0.05
 _GREATEST_DEEP_MSE_RATE = 0.02
-"""Layers that multiply each other grow stiffer as they learn, and `mse` has no bound on its error."""
+"""Stacked layers grow stiffer as they learn, and `mse` has no bound on its error."""
 _CROSS_ENTROPY_BUDGET = 11.0
 _MSE_BUDGET = 0.25
 """These scale the limit on the rate times the curvature. They were found by trial."""
@@ -55,7 +55,7 @@ class Rehearsal:
     error_size: float
     """The typical largest error of a sample whose label is wrong."""
     growth: float
-    """The factor by which a classifier's logits have yet to spread. It is large if it is untrained."""
+    """The factor by which a classifier's logits have yet to spread: large if it is untrained."""
 
 
 def arranged(gradient: WeightGradient, samples: Array) -> Array:

@@ -188,7 +188,7 @@ def test_weights_that_stay_are_named(tmp_path):
     ):
         assert cause in text
     assert not any("leaves" in text for text in trainable(path, samples, "MatMul_1").warnings)
-    with pytest.raises(hwexport.InputError, match="'RNN_3' as they are.*such as 'MatMul_1'"):
+    with pytest.raises(hwexport.InputError, match=r"'RNN_3' as they are.*such as 'MatMul_1'"):
         trainable(path, samples, ["MatMul_1", "RNN*"])
 
 

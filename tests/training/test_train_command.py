@@ -86,15 +86,13 @@ def test_a_new_export_keeps_the_trained_files(regressor, here):
 
 
 def test_a_trained_file_that_differs_from_the_export_is_reported(here):
-    """The hidden units cancel on the calibration samples, and saturate on the others."""
+    """The input's format holds samples that are far too large for the hidden units."""
     g = Net()
-    hidden = g.relu(g.op("MatMul", g.input(2), [[1, -1], [-1, 1]]))
-    path = g.save(g.dense(hidden, 2, 3), here)
-    x = g.draw(64)["x"]
-    hwexport.c(
-        path, "old", calib=x[..., :1] + x / 999, train="*", loss="cross-entropy", cpu="portable"
-    )
-    found = hwexport.train("old", x, x[:, 0].argmax(1), "new", epochs=1)
+    path = g.save(g.dense(g.relu(g.dense(g.input(2), 2, 4)), 4, 3), here)
+    x = g.draw(32)["x"]
+    options = {"train": "*", "loss": "cross-entropy", "input_format": {"x": "Q11.5"}}
+    hwexport.c(path, "old", calib=x, cpu="portable", **options)
+    found = hwexport.train("old", 999 * x, x[:, 0].argmax(1), "new", epochs=1, rate=0)
     assert any("trained.onnx differs" in text for text in found["warnings"])
 
 
