@@ -118,7 +118,7 @@ def _chosen_samples(inputs: Sequence[Array], count: int) -> Array:
     """The first `count`, and those that hold a value beyond theirs and so might saturate."""
     first = np.arange(count) % len(inputs[0])
     rows = [x.reshape(len(x), -1) for x in inputs]
-    peaks = [peak for x in rows for peak in (-x.min(1), x.max(1))]
+    peaks = [peak for x in rows for peak in (-x.min(1).astype(float), x.max(1))]
     extremes = {int(peak.argmax()) for peak in peaks if peak.max() > peak[first].max()}
     return np.array([*first, *sorted(extremes)])
 

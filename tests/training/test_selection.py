@@ -245,3 +245,9 @@ def test_few_calibration_samples_are_reported_and_hold_the_extremes(monkeypatch,
     model = trainable(path, samples)
     assert 12 < model.error_report.calibration_samples <= 14
     assert model.inputs[0].real(model.graph.inputs[0].bounds.max) >= 3
+
+
+def test_an_input_may_be_boolean(tmp_path):
+    g = Net()
+    y = g.dense(g.op("Cast", g.input(4, low=0, high=1, dtype=bool), to=1), 4, 2)
+    assert names(trainable(g.save(y, tmp_path), g.draw(16))) == {"c0", "c1"}

@@ -76,9 +76,9 @@ def test_saturated_activations_are_counted(tmp_path):
     hidden = g.relu(g.op("MatMul", g.input(4, low=0), np.eye(4) - np.eye(4, k=1) - np.eye(4, k=-3)))
     path = g.save(g.dense(hidden, 4, 3), tmp_path)
     calm = {"x": g.rng.uniform(0.99, 1, (16, 1, 4)).astype(np.float32)}
-    model = trainable(path, calm, "MatMul_0", "cross-entropy", input_format={"x": "uint16*0.001"})
+    model = trainable(path, calm, "MatMul_0", "cross-entropy", input_format={"x": "uint16*0.004"})
     step = model.training.step
-    for x, expected in ([1, 1, 1, 1], 0), ([60, 0, 60, 0], 2):
+    for x, expected in ([1, 1, 1, 1], 0), ([200, 0, 200, 0], 2):
         codes = step_codes(model, {"x": np.array([x], float)}, [0])
         assert run_phase(step, codes, model.training.codes)[1].item() == expected
 
