@@ -6,6 +6,7 @@ import pytest
 from hwexport.ir.interpreter import run
 from hwexport.ir.stimuli import stimuli
 from hwexport.ir.training import run_phase
+from hwexport.quantizer.number_format import parse_format
 from tests.support.builder import Net, oracle, sqnr
 from tests.support.training import encoded, predicted, step_codes, trainable, trained
 
@@ -75,11 +76,39 @@ def test_saturated_activations_are_counted(tmp_path):
     hidden = g.relu(g.op("MatMul", g.input(4, low=0), np.eye(4) - np.eye(4, k=1) - np.eye(4, k=-3)))
     path = g.save(g.dense(hidden, 4, 3), tmp_path)
     calm = {"x": g.rng.uniform(0.99, 1, (16, 1, 4)).astype(np.float32)}
-    model = trainable(path, calm, "MatMul_0", "cross-entropy", input_format={"x": "uint16*0.001"})
+    model = trainable(path, calm, "MatMul_0", "cross-entropy", input_format={"x": "uint16*0.004"})
     step = model.training.step
-    for x, expected in ([1, 1, 1, 1], 0), ([60, 0, 60, 0], 2):
+    for x, expected in ([1, 1, 1, 1], 0), ([200, 0, 200, 0], 2):
         codes = step_codes(model, {"x": np.array([x], float)}, [0])
         assert run_phase(step, codes, model.training.codes)[1].item() == expected
+
+
+def test_saturated_states_of_a_loop_are_counted(tmp_path):
+    """The state sums the steps. Those of the calibration cancel, so its range is small."""
+    g = Net()
+    steps = g.op("Reshape", g.op("MatMul", g.input(64, 1), np.ones((1, 1))), g.ints(64, 1, 1))
+    one = np.ones((1, 1, 1))
+    _, y = g.op("RNN", steps, one, one, hidden_size=1, activations=["Relu"], results=2)
+    calm = g.rng.uniform(0.99, 1, (16, 1, 64, 1)) * np.resize([1, -1], (64, 1))
+    model = trainable(g.save(g.op("Tanh", y), tmp_path), {"x": calm.astype(np.float32)})
+    counts = []
+    for x in calm[:1], np.abs(calm[:1]):
+        codes = step_codes(model, {"x": x}, np.zeros((1, 1, 1, 1)))
+        counts.append(run_phase(model.training.step, codes, model.training.codes)[1].item())
+    assert counts[0] == 0
+    assert 32 < counts[1] < 64
+
+
+def test_an_untrained_classifier_has_room_to_grow(tmp_path):
+    def hidden_range(gain):
+        g = Net()
+        y = g.relu(g.op("MatMul", g.input(8), g.weights(8, 8) / 9))
+        y = g.op("MatMul", y, g.weights(8, 3) * gain)
+        model = trainable(g.save(y, tmp_path), g.draw(32), loss="cross-entropy")
+        (layer,) = (x for x in model.error_report.layers if x.name.startswith("Relu"))
+        return parse_format(layer.format).real(parse_format(layer.format).hi)
+
+    assert hidden_range(0.05) >= 8 * hidden_range(50)
 
 
 def test_a_small_loss_is_resolved(linear):
