@@ -2,7 +2,7 @@ from contextlib import contextmanager
 
 import hwexport
 from hwexport import progress
-from hwexport.sim import verilator
+from hwexport.sim import bench_process
 from tests.support.layers import layers
 from tests.support.targets import save_graph
 
@@ -27,7 +27,7 @@ def test_a_simulation_reports_its_cycles(tmp_path, monkeypatch):
         yield steps.append
         shares[label] = sum(steps) / total
 
-    monkeypatch.setattr(verilator, "working", working)
+    monkeypatch.setattr(bench_process, "working", working)
     path = save_graph(layers((12, 12, 4), (4, 3, 1)), tmp_path)
     assert hwexport.verilog(path, tmp_path / "out", ii=6000, verify=True)["verify"]["passed"]
     assert list(shares) == ["Running at full rate", "Running with stalls"]
