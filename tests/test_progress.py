@@ -30,5 +30,5 @@ def test_a_simulation_reports_its_cycles(tmp_path, monkeypatch):
     monkeypatch.setattr(bench_process, "working", working)
     path = save_graph(layers((12, 12, 4), (4, 3, 1)), tmp_path)
     assert hwexport.verilog(path, tmp_path / "out", ii=6000, verify=True)["verify"]["passed"]
-    assert list(shares) == ["Running at full rate", "Running with stalls"]
+    assert set(shares) == {"Running at full rate", "Running with stalls"}  # they run at once
     assert all(0.6 < share < 1 for share in shares.values()), shares
