@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from hwexport.bundle.folder import Files
 from hwexport.ir.batching import batched
 from hwexport.ir.graph import Graph
 from hwexport.ir.names import identifier
@@ -21,9 +22,6 @@ from hwexport.kernels.storage import ConstantPool
 from hwexport.targets.spirv.opcodes import FEATURES, Capability
 from hwexport.targets.spirv.plan import Dispatch, Plan, Tuning
 from hwexport.targets.spirv.renderer import Shader, render
-
-Files = dict[str, bytes]
-"""The contents of files, by their paths in the export folder."""
 
 
 def compile_kernels(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hwexport.bundle.checkpoint import dump_checkpoint
+from hwexport.bundle.folder import Files
 from hwexport.ir import hwx
 from hwexport.ir.graph import Value
 from hwexport.ir.model import Model, Port
@@ -13,7 +14,7 @@ from hwexport.kernels.plans import WEIGHTS_FILE, PortRegion
 from hwexport.kernels.profiles import Profile
 from hwexport.kernels.program import FusedGraph
 from hwexport.kernels.storage import Arena, ConstantPool
-from hwexport.targets.spirv.compiler import Files, compile_fused
+from hwexport.targets.spirv.compiler import compile_fused
 from hwexport.targets.spirv.plan import (
     VARIABLES_FILE,
     ArenaCopy,

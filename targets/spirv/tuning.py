@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from filelock import FileLock
 
+from hwexport.bundle.folder import Files
 from hwexport.errors import TargetError
 from hwexport.ir.batching import batched
 from hwexport.ir.cost import macs
@@ -28,7 +29,7 @@ from hwexport.kernels.program import FusedGraph
 from hwexport.kernels.schedules import ScanChoice, Schedule
 from hwexport.kernels.stages.matrices import MatrixProblem
 from hwexport.progress import working
-from hwexport.targets.spirv.compiler import Files, compile_fused, compile_kernels
+from hwexport.targets.spirv.compiler import compile_fused, compile_kernels
 from hwexport.targets.spirv.plan import Plan, Tuning
 from hwexport.targets.spirv.tuning_file import (
     Choice,
