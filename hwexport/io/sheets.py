@@ -98,7 +98,25 @@ def _read_cells(path: Path, size: int) -> tuple[list[_Row], str]:
 def read_rows(path: Path, name: str, size: int) -> list[list[float]]:
     """The samples of input `name`, which has `size` elements."""
     rows, delimiter = _read_cells(path, size)
-    return _samples(path, rows, delimiter, name, size)
+    return _samples(path, rows[_headings(rows, size) :], delimiter, name, size)
+
+
+def _named_column(path: Path, rows: Sequence[_Row], names: Sequence[str]) -> list[_Row] | None:
+    """The rows below a header with one of the `names`. Their other cells are emptied."""
+    for index, (_, cells) in enumerate(rows):
+        header = [cell.lower() for cell in cells]
+        named = [header.index(x) for x in map(str.lower, names) if x in header]
+        if not named or len(header) == 1:
+            continue
+        below = rows[index + 1 :]
+        if long := next((row for row in below if any(row.cells[len(header) :])), None):
+            raise InputError(
+                f"{path}, line {long.line} has more cells than the header. Save it with decimal "
+                "points, and with quotes around text."
+            )
+        column = named[0]
+        return [_Row(n, [""] * column + row[column : column + 1]) for n, row in below]
+    return None
 
 
 def read_labels(path: Path, names: Sequence[str], size: int, classes: int) -> list[list[float]]:
@@ -107,11 +125,9 @@ def read_labels(path: Path, names: Sequence[str], size: int, classes: int) -> li
     A row of class numbers can have any length, since it may be one-hot or hold them all.
     """
     rows, delimiter = _read_cells(path, size)
-    heading = [cell.lower() for cell in rows[0].cells] if rows else []
-    named = [heading.index(x) for x in map(str.lower, names) if x in heading]
-    if named and size == 1 and len(heading) > 1:
-        rows = [_Row(n, cells[named[0] : named[0] + 1]) for n, cells in rows[1:]]
-    elif heading[:1] == [""] and all(row.cells[0] for row in rows[1:]):
+    if size == 1 and (column := _named_column(path, rows, names)) is not None:
+        return _samples(path, column, delimiter, names[0], size)
+    if rows and not rows[0].cells[0] and all(row.cells[0] for row in rows[1:]):
         rows = [_Row(n, cells[1:]) for n, cells in rows[1:]]
     last = list(filter(None, rows[-1].cells)) if rows else []
     if classes and (word := next((x for x in last if _number(x) is None), None)):
@@ -119,13 +135,13 @@ def read_labels(path: Path, names: Sequence[str], size: int, classes: int) -> li
             f"{path}, line {rows[-1].line}: {word!r} is no class number. Give numbers from 0 to "
             f"{classes - 1}, alone or in a column named {names[0]!r}."
         )
-    return _samples(path, rows, delimiter, names[0], len(last) if classes else size)
+    size = len(last) if classes else size
+    return _samples(path, rows[_headings(rows, size) :], delimiter, names[0], size)
 
 
 def _samples(
     path: Path, rows: Sequence[_Row], delimiter: str, name: str, size: int
 ) -> list[list[float]]:
-    rows = rows[_headings(rows, size) :]
     used = {column for row in rows for column, cell in enumerate(row.cells) if cell}
     decimal_comma = _has_decimal_commas(path, rows, delimiter)
     samples = []

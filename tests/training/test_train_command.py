@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hwexport
+from hwexport.io.sheets import read_labels
 from tests.support.builder import Net, oracle, sqnr
 from tests.support.commands import command, report
 
@@ -150,13 +151,29 @@ def test_labels_as_people_save_them_give_the_same_step(classifier, here):
     np.savetxt("row.txt", y[None])
     (here / "pandas.csv").write_text(",0\n" + "".join(f"{9 - i},{n}\n" for i, n in enumerate(y)))
     (here / "table.csv").write_text("file;Label;note\n" + "".join(f"a.png;{n};ok\n" for n in y))
+    (here / "titled.csv").write_text("Monday,\nfile,label\n" + "".join(f"a.png,{n}\n" for n in y))
     (here / "names.csv").write_text("cat\ndog\ncat\nowl\n")
     with hwexport.load(classifier.folder / "c") as session:
         with pytest.raises(hwexport.InputError, match="'owl' is no class number"):
             session.step(classifier.x[:4], "names.csv")
         forms = y, y.tolist(), "column.npy", "only.npz", here / "sheet.csv", {"y": y}
         forms += np.eye(3, dtype=bool)[y], "one_hot.csv", "row.txt", "pandas.csv", "table.csv"
+        forms += ("titled.csv",)
         assert len({session.step(classifier.x[:4], labels, rate=0) for labels in forms}) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("id,y\n1,0,5\n2,1,25\n", "line 2 has more cells than the header"),
+        ("id,y\n1,about 2\n2,1\n", "line 2, column 2: 'about 2' is not a number"),
+        ("id,y\n1,2\n2,\n", "line 3, column 2: '' is not a number"),
+    ],
+)
+def test_a_bad_cell_among_named_labels_is_located(tmp_path, text, cause):
+    (path := tmp_path / "labels.csv").write_text(text)
+    with pytest.raises(hwexport.InputError, match=cause):
+        read_labels(path, ["y"], 1, 0)
 
 
 def test_targets_beyond_the_output_are_refused(regressor):
