@@ -145,7 +145,7 @@ def microcontroller(path, work):
     with emulator.counting() as sample:
         runner.trainer.accumulate(feeder.batch(samples[:1], labels[:1]))
     with emulator.counting() as update:
-        runner.trainer.update(feeder.rate())
+        runner.trainer.update(feeder.rate(export.model.training.rate))
     figures = ram, emulator.stack_bytes, emulator.flash_bytes, sample.total(), update.total()
     table(
         ("On a Cortex-M4", "Arena", "Stack", "Flash", "Instructions a sample", "An update"),

@@ -55,7 +55,8 @@ static int pass(FILE *samples, FILE *labels, int learns)
         }
     }
     if (fgetc(samples) != EOF) return -1;
-    if (learnt % BATCH) model_update(arena, MODEL_RATE);
+    /* A smaller batch takes a smaller step. */
+    if (learnt % BATCH) model_update(arena, MODEL_RATE * (float)(learnt % BATCH) / BATCH);
     if (learnt) printf("loss %.4f, ", total / (double)learnt);
     if (!learns) printf("%ld of %ld held-out samples right\n", right, seen / HELD_OUT_EVERY);
     return 0;

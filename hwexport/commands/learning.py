@@ -48,9 +48,8 @@ class StepFeeder:
         samples = self._feeder.read(data)
         return [*self._feeder.encode(samples, raw=False), self._labels.codes(labels, len(samples))]
 
-    def rate(self, given: object = None) -> int:
+    def rate(self, given: object) -> int:
         """The rate's code. It is rounded to float32 first, as C has it."""
-        given = self._default if given is None else given
         rate = float(given) if isinstance(given, numbers.Real) else math.nan
         if rate != self._last[0]:
             least, most = self._limits
@@ -106,8 +105,7 @@ class Learner:
         self.trainer.restore(before)
         return self._mean(losses)
 
-    def divergence(self, rate: float | None) -> str:
-        rate = self.training.rate if rate is None else rate
+    def divergence(self, rate: float) -> str:
         return (
             f"Training diverged at a rate of {rate:g}: {self.watch.symptom}. Start again with "
             f"--rate {gentler_rate(self.training, rate):g}."

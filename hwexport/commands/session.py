@@ -196,8 +196,9 @@ class Session:
         self, runnable: Runnable, runner: Runner, data: Any, labels: Any, rate: float | None
     ) -> float:
         learner = self._learning(runnable, runner)
-        code = runnable.step_feeder.rate(rate)
         batch = runnable.step_feeder.batch(data, labels)
+        rate = learner.training.default_rate(len(batch[0])) if rate is None else rate
+        code = runnable.step_feeder.rate(rate)
         self._was_cut_short = True
         had_diverged = learner.watch.is_certain
         had_saturated = learner.saturated

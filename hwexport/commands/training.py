@@ -25,7 +25,7 @@ from hwexport.commands.session import Runnable
 from hwexport.errors import InputError, TargetError
 from hwexport.ir.graph import Array
 from hwexport.ir.model import Model
-from hwexport.ir.training import USUAL_BATCH, Training, with_variables
+from hwexport.ir.training import Training, with_variables
 from hwexport.progress import working
 from hwexport.targets.base import Runner
 from hwexport.targets.table import open_export
@@ -215,9 +215,9 @@ def train(
     _check(path, output, request)
     runnable = Runnable(path, request.on, request.device, None, request.seed)
     training = training_in(runnable.model, path)
-    runnable.step_feeder.rate(request.rate)  # refuses one that is out of range
-    usual = training.rate * min(request.batch / USUAL_BATCH, 1)
-    rate = usual if request.rate is None else float(request.rate)
+    rate = training.default_rate(request.batch) if request.rate is None else request.rate
+    runnable.step_feeder.rate(rate)  # refuses one that is out of range
+    rate = float(rate)
     earlier_files(output)  # refuses a folder that is not ours, before the slow work
     start = read_checkpoint(runnable.model, request.checkpoint) if request.checkpoint else None
     samples, held = _split(runnable, request)

@@ -143,7 +143,7 @@ def verify(
     if model.training:
         with target.open(export, engine, device) as runner, working("Verifying training"):
             assert runner.trainer
-            rate = StepFeeder(model.training, Feeder(model)).rate()
+            rate = StepFeeder(model.training, Feeder(model)).rate(model.training.rate)
             result.training_difference = _training_difference(model.training, runner.trainer, rate)
         result.training_steps = len(_BATCHES)
         result.passed &= not result.training_difference

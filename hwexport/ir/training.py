@@ -107,7 +107,7 @@ class Training:
     """Zero for `mse`."""
     prediction: Prediction
     rate: float
-    """The default learning rate."""
+    """The default learning rate, for a batch of `USUAL_BATCH` or more."""
     source: bytes
     """The ONNX file, with the weights that it had before any training."""
 
@@ -118,6 +118,10 @@ class Training:
     @property
     def codes(self) -> dict[str, Array]:
         return {x.name: x.codes for x in self.variables}
+
+    def default_rate(self, batch: int) -> float:
+        """A small batch has a noisier gradient. At the whole rate, one sample can ruin a model."""
+        return self.rate * min(batch / USUAL_BATCH, 1)
 
     def arrays(self) -> dict[str, Array]:
         """The trained initializers, by name and in their ONNX shapes."""

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hwexport
+from hwexport.bundle.folder import read_hwx
 from hwexport.bundle.results import stored_in
 from hwexport.ir import hwx
 
@@ -99,5 +100,6 @@ def test_a_checkpoint_of_version_4_goes_on_with_the_same_bits():
     stored = np.load(folder / "model.npz")
     with hwexport.load(folder / "model.hwx") as session:
         session.restore(folder / "trained.ckpt")
-        assert session.step(stored["x"], stored["labels"]) == stored["loss"]
+        rate = read_hwx(folder / "model.hwx").training.rate
+        assert session.step(stored["x"], stored["labels"], rate=rate) == stored["loss"]
         np.testing.assert_array_equal(session.run(stored["x"])["y"], stored["y"])

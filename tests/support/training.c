@@ -14,7 +14,7 @@
 #include "hwexport.h"
 static hwexport_model *model;
 #define CALL(name, argument) hwexport_##name(model, argument)
-#define RATE hwexport_training_of(model)->rate
+#define RATE (hwexport_training_of(model)->rate * BATCH / 16)
 #define BYTES hwexport_training_of(model)->checkpoint_bytes
 static float train(size_t count, const float *x, const LABEL *y, float rate) {
     float loss = -1;
@@ -25,7 +25,7 @@ static void infer(const float *x, float *y) { hwexport_run(model, &x, &y); }
 #include "hwx_model.h"
 static void *arena;
 #define CALL(name, argument) model_##name(arena, argument)
-#define RATE MODEL_RATE
+#define RATE (MODEL_RATE * BATCH / 16)
 #define BYTES MODEL_CHECKPOINT_BYTES
 static float train(size_t count, const float *x, const LABEL *y, float rate) {
     return model_train(arena, count, x, y, rate);

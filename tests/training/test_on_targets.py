@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hwexport
+from hwexport.bundle.folder import read_hwx
 from hwexport.targets.spirv.vulkan import memory
 from tests.support import host
 from tests.support.native import SANITIZED, WARNINGS
@@ -17,11 +18,11 @@ DRIVER = Path(host.__file__).with_name("training.c")
 BATCH = 3
 
 
-def after_steps(path, task, steps, checkpoint, on=None):
+def after_steps(path, task, steps, checkpoint, on=None, rate=None):
     """The losses, the checkpoint's bytes, and the outputs for the first sample."""
     with hwexport.load(path, on=on) as session:
         batches = np.arange(steps * BATCH).reshape(steps, BATCH)
-        losses = [session.step(task.x[batch], task.y[batch]) for batch in batches]
+        losses = [session.step(task.x[batch], task.y[batch], rate=rate) for batch in batches]
         session.save(checkpoint)
         return losses, checkpoint.read_bytes(), session.run(task.x[:1])["y"].ravel().tolist()
 
@@ -32,9 +33,23 @@ def test_a_hundred_steps_give_the_same_bits_everywhere(classifier, tmp_path):
         *(classifier.folder / name for name in ("model.hwx", "c", "spirv")),
         tmp_path / "portable",
     )
-    expected, *others = (after_steps(path, classifier, 100, tmp_path / "ckpt") for path in paths)
+    rate = read_hwx(paths[0]).training.rate
+    runs = (after_steps(path, classifier, 100, tmp_path / "ckpt", rate=rate) for path in paths)
+    expected, *others = runs
     assert others == [expected] * 3
     assert np.mean(expected[0][-20:]) < np.mean(expected[0][:20]) / 2
+
+
+@pytest.mark.parametrize(("count", "share"), [(1, 1 / 16), (16, 1), (40, 1)])
+def test_a_small_batch_takes_its_share_of_the_default_rate(count, share, classifier, tmp_path):
+    def checkpoint(rate):
+        with hwexport.load(classifier.folder / "c") as session:
+            session.step(classifier.x[:count], classifier.y[:count], rate=rate)
+            session.save(tmp_path / "ckpt")
+        return (tmp_path / "ckpt").read_bytes()
+
+    rate = share * read_hwx(classifier.folder / "model.hwx").training.rate
+    assert checkpoint(None) == checkpoint(rate) != checkpoint(2 * rate)
 
 
 @pytest.mark.parametrize("cpu", ["cortex-m4", "portable"])

@@ -12,7 +12,8 @@
 #define {{ NAME }}_SAMPLE_COUNT {{ t.inputs[0].value.size }} /* the values of the only input */
 {% endif %}
 #define {{ NAME }}_LABELS_COUNT {{ t.labels.value.size }} /* for each sample, in the shape {{ t.labels.port.shape | list }} */
-#define {{ NAME }}_RATE {{ t.default_rate | float }}f /* the default learning rate */
+/* The default learning rate. For a batch of fewer than 16 samples, multiply it by count / 16. */
+#define {{ NAME }}_RATE {{ t.default_rate | float }}f
 #define {{ NAME }}_CHECKPOINT_BYTES {{ t.checkpoint_bytes }}
 
 #ifndef HWX_NO_FLOAT

@@ -159,7 +159,7 @@ hwexport_status hwexport_reset(hwexport_model *model);
 typedef struct hwexport_training {
     const hwexport_port *labels; /* of one sample */
     size_t classes;              /* labels are int32_t from 0 to classes - 1 or, if this is 0, float */
-    float rate;                  /* the default learning rate */
+    float rate;                  /* the default; for fewer than 16 samples, use rate * count / 16 */
     size_t checkpoint_bytes;
     uint64_t saturated; /* how many numbers have hit their limit in training so far */
 } hwexport_training;
