@@ -43,6 +43,15 @@ class _StreamTimes:
         return np.asarray(np.maximum(self.made, free))
 
 
+def _vacating_steps(stage: Stage, frees: Array) -> Array:
+    """For each input beat, the step that frees its slot in the buffer. It is negative if none must.
+
+    A window that starts in the padding holds slots from the reset on, as if for an earlier sample.
+    """
+    samples, beats = np.divmod(np.arange(len(frees)) - stage.depth, len(frees))
+    return np.asarray(frees[beats] + samples * stage.step_count)
+
+
 class _StageTimes:
     """The timing of one stage. The events that its steps wait for are sorted once, up front."""
 
@@ -55,9 +64,10 @@ class _StageTimes:
         self.order = np.argsort(self.waiting, kind="stable")
         self.offers = stage.offers
         ordered = self.waiting[self.order]
+        frees = [_vacating_steps(stage, x) for x in steps.frees] if stage.depth else steps.frees
         self.emits, *self.frees = (
             (wanted, np.searchsorted(ordered, wanted, "right") - 1)
-            for wanted in (steps.emits, *steps.frees)
+            for wanted in (steps.emits, *frees)
         )
 
     def update(self) -> None:
@@ -78,9 +88,7 @@ class _StageTimes:
         for n, (x, (steps, places)) in enumerate(zip(self.inputs, self.frees)):
             taken = in_cycles(steps + stalls[places])
             if stage.depth:
-                freed = taken[: max(len(taken) - stage.depth, 0)] + 1
-                taken = offered[n].copy()
-                taken[stage.depth :] = np.maximum(taken[stage.depth :], freed)
+                taken = np.where(steps < 0, offered[n], np.maximum(offered[n], taken + 1))
             x.taken[stage, n] = _serialized(taken)
 
 
