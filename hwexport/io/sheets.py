@@ -101,6 +101,10 @@ def read_rows(path: Path, name: str, size: int) -> list[list[float]]:
     return _samples(path, rows[_headings(rows, size) :], delimiter, name, size)
 
 
+def _is_units(cells: Sequence[str]) -> bool:
+    return all(_number(cell) is None and not _NO_VALUE.fullmatch(cell) for cell in cells)
+
+
 def _named_column(path: Path, rows: Sequence[_Row], names: Sequence[str]) -> list[_Row] | None:
     """The rows below a header with one of the `names`. Their other cells are emptied."""
     for index, (_, cells) in enumerate(rows):
@@ -108,13 +112,15 @@ def _named_column(path: Path, rows: Sequence[_Row], names: Sequence[str]) -> lis
         named = [header.index(x) for x in map(str.lower, names) if x in header]
         if not named or len(header) == 1:
             continue
-        below = rows[index + 1 :]
+        below = list(rows[index + 1 :])
         if long := next((row for row in below if any(row.cells[len(header) :])), None):
             raise InputError(
                 f"{path}, line {long.line} has more cells than the header. Save it with decimal "
                 "points, and with quotes around text."
             )
         column = named[0]
+        if len(below) > 1 and _is_units(below[0].cells) and not _is_units(below[1].cells):
+            del below[0]
         return [_Row(n, [""] * column + row[column : column + 1]) for n, row in below]
     return None
 

@@ -167,6 +167,8 @@ def test_labels_as_people_save_them_give_the_same_step(classifier, here):
     [
         ("id,y\n1,0,5\n2,1,25\n", "line 2 has more cells than the header"),
         ("id,y\n1,about 2\n2,1\n", "line 2, column 2: 'about 2' is not a number"),
+        ("file,y\na.png,#N/A\nb.png,1\n", "line 2, column 2: '#N/A' is not a number"),
+        ("file,y\na.png,cat\nb.png,dog\n", "line 2, column 2: 'cat' is not a number"),
         ("id,y\n1,2\n2,\n", "line 3, column 2: '' is not a number"),
     ],
 )
@@ -174,6 +176,11 @@ def test_a_bad_cell_among_named_labels_is_located(tmp_path, text, cause):
     (path := tmp_path / "labels.csv").write_text(text)
     with pytest.raises(hwexport.InputError, match=cause):
         read_labels(path, ["y"], 1, 0)
+
+
+def test_a_row_of_units_below_named_labels_is_skipped(tmp_path):
+    (path := tmp_path / "labels.csv").write_text("time;y\ns;m/s2\n0;1,5\n1;-2\n")
+    assert read_labels(path, ["y"], 1, 0) == [[1.5], [-2]]
 
 
 def test_targets_beyond_the_output_are_refused(regressor):
