@@ -14,6 +14,7 @@ from amaranth.hdl import _nir
 
 from hwexport.targets.hdl.toolchain.expressions import Expressions, literal
 from hwexport.targets.hdl.toolchain.netlist import ModuleScope, Nets, Run, runs
+from hwexport.targets.hdl.toolchain.tables import SharedTables
 
 _COLUMNS = 100
 # For Vivado and for Quartus. Only products that are meant for a DSP are written with `*`.
@@ -50,8 +51,9 @@ def _wrapped(line: str, continuation: str = "    ") -> list[str]:
 
 
 class _ModuleWriter:
-    def __init__(self, scope: ModuleScope) -> None:
+    def __init__(self, scope: ModuleScope, tables: SharedTables) -> None:
         self._scope = scope
+        self._tables = tables
         self._expressions = Expressions(scope)
         self._text = self._expressions.text
         self._declarations: list[tuple[int, str]] = []
@@ -158,11 +160,20 @@ class _ModuleWriter:
                     self._blocks[self._event(port), self._text(port.en[:1])].append([write])
         return self._memories[index]
 
+    def _look_up(self, cell: Any, run: Run, name: str, module: str) -> None:
+        table = self._scope.unique(self._scope.cells[cell.memory].name)
+        pins = f".address({self._text(cell.addr)}), .data({name})"
+        self._declarations.append((run.cell, f"wire {_range(run.stop)}{name};"))
+        self._assignments.append((run.cell, f"{module} {table} ({pins});"))
+
     def _drive(self, run: Run) -> None:
         cell = self._scope.cells[run.cell]
         name = self._expressions.places[run.nets[0]].name
         if isinstance(cell, _nir.FlipFlop):
             self._register(cell, run, name)
+            return
+        if module := self._tables.module_for(run.cell):
+            self._look_up(cell, run, name, module)
             return
         if isinstance(cell, _nir.AsyncReadPort | _nir.SyncReadPort):
             value = f"{self._memory(cell.memory)}[{self._text(cell.addr)}]"
@@ -221,6 +232,8 @@ class _ModuleWriter:
 
 def module_texts(scope: ModuleScope) -> Iterator[str]:
     """The Verilog of a module, and then of all the modules inside it."""
-    yield "\n".join(_ModuleWriter(scope).lines())
+    tables = SharedTables(scope)
+    yield "\n".join(_ModuleWriter(scope, tables).lines())
+    yield from tables.texts()
     for child in scope.children:
         yield from module_texts(child)

@@ -12,20 +12,18 @@ from hwexport.targets.hdl.devices.families import XC7
 from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.toolchain.modules import module_texts
 from hwexport.targets.hdl.toolchain.netlist import ModuleScope, keywords
+from hwexport.targets.hdl.toolchain.tables import IN_LOGIC
 
 FOLDER = "rtl"
 
 # Lint waivers. Products and shifts rely on Verilog's implicit extension.
 _WAIVED = "WIDTH", "UNSIGNED", "CMPCONST", "UNOPTFLAT"
 
-# Yosys obeys the first attribute that it finds of rom_block, ram_style and rom_style. Vivado reads
-# the last two, and Quartus ramstyle and romstyle. Quartus has no word for any block RAM, so M10K
-# stands for that of the family in its script.
-_IN_LOGIC = 'rom_block = "logic", rom_style = "distributed", romstyle = "logic"'
+# Quartus has no word for any block RAM, so M10K stands for that of the family in its script.
 _ROM_ATTRIBUTES = {
     "block_rom": 'rom_style = "block", romstyle = "M10K"',
-    "lut_rom": _IN_LOGIC,
-    "deep_rom": _IN_LOGIC,
+    "lut_rom": IN_LOGIC,
+    "deep_rom": IN_LOGIC,
 }
 _RAM_ATTRIBUTES = 'no_rw_check, ram_style = "{}", ramstyle = "{}, no_rw_check"'
 

@@ -9,7 +9,7 @@ from hwexport.bundle.folder import read_hwx
 from hwexport.ir.bounds import Bounds
 from hwexport.ir.graph import Builder, Value
 from hwexport.ir.interpreter import run
-from hwexport.ir.ops.pointwise import Binary, Rescale
+from hwexport.ir.ops.pointwise import Binary, Rescale, Table
 from hwexport.ir.ops.reductions import Conv
 from hwexport.ir.ops.window import WindowAxis
 from hwexport.ir.stimuli import stimuli
@@ -137,6 +137,16 @@ def test_neurons_of_few_bits_are_tables(tmp_path):
     x = source(3, lo=-2, hi=1)
     y = dense(b, x, [[11, -90], [37, 5], [-61, 77]], 5, 0, 3)
     assert simulated(save_graph(b.finish([x], [y]), tmp_path), ii=1)["adders"] == 0
+
+
+def test_a_table_that_every_element_needs_is_written_once(tmp_path):
+    b = Builder(integer=True)
+    x = source(3, lo=0, hi=511)
+    y = b.add(Table(np.random.default_rng(0).integers(-90, 90, 512)), x)
+    design = simulated(save_graph(b.finish([x], [y]), tmp_path), ii=1, part="lfe5u-85f")
+    assert hwexport.synth(tmp_path / "out")["bram_kbit"] == design["estimate"]["bram_kbit"] == 0
+    (text,) = (path.read_text() for path in (tmp_path / "out" / "rtl").glob("*.v"))
+    assert (text.count("[511] = "), text.count(".address(")) == (1, 3)
 
 
 def test_a_faster_clock_takes_more_stages_or_gets_a_warning(here):
