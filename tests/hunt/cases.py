@@ -153,7 +153,8 @@ def draw(seed):
     choices["c"] += ["cortex-m4"] * (seed % 4 == 3)  # its kernels and memory plan, as plain C
     choices["grad"] = r.random() < 0.1
     choices["repeats"] = r.choice([1] * 9 + [3])
-    choices["reloadable"] = r.random() < 0.15
+    has_dram = "dram" in choices.get("verilog", ())  # it refuses a reloadable model
+    choices["reloadable"] = r.random() < 0.15 and not has_dram
     case = cut(m.model(outputs), {k: x.data for k, x in m.tensors.items()}, outputs, choices)
     try:
         oracle(case.model, case.samples)

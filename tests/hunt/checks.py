@@ -232,12 +232,13 @@ def _design(path, graph, pace=None, **options):
     """A request that cannot be met is eased, so that every case is simulated."""
     if pace:
         options["ii"] = math.ceil(pace * max(x.rows for x in graph.values))
-    for dropped in (), ("latency", "clock"), ("layers", "part"), ("ii", "interface"):
+    easings = (), ("latency", "clock"), ("layers", "part"), ("ii", "interface")
+    for dropped in easings:
         options = {key: item for key, item in options.items() if key not in dropped}
         try:
             return hwexport.verilog(path, path.parent / "verilog", **options), options
         except (hwexport.TargetError, hwexport.InputError):
-            if not options:
+            if not options or dropped is easings[-1]:
                 raise
 
 
