@@ -186,7 +186,7 @@ class _WgslWriter:
     def _loop(self, loop: Loop) -> None:
         """Browsers guard each loop against running forever, unless it is a plain `for`."""
         counter = _counter(loop)
-        name = self._names[counter] = f"i{counter}"
+        name = self._names[counter] = f"n{counter}"  # `i32` would hide the type
         self._nested(f"for (var {name} = 0u; {name} < {loop.trip_count}u; {name}++)", loop.body)
 
     def _bind(self, x: Instruction, expression: str, keyword: str = "let") -> None:

@@ -1,5 +1,6 @@
 """WGSL kernels give the reference's bits on wgpu, within WebGPU's default limits."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -61,6 +62,19 @@ def test_constants_may_overflow_and_shift_too_far():
     source = renderer.render(builder.finish(0)).source([])
     assert "4294967293u +" not in source and "<< 37u" not in source
     device_of(choose_adapter(None)).create_shader_module(code=source)
+
+
+def test_no_numbered_name_hides_a_type():
+    """Names end in the number of their value, and `i32` and `u32` look the same."""
+    for before in range(20, 33):
+        builder = KernelBuilder(1)
+        for number in range(before):
+            builder.constant(1000 + number)
+        with builder.loop(3, unroll=False) as index:
+            builder.compute(Opcode.MIN_SIGNED, index, builder.constant(1))
+        source = renderer.render(builder.finish(0)).source([])
+        device_of(choose_adapter(None)).create_shader_module(code=source)
+        assert not re.search(r"(let|var) [fiu]\d", source)
 
 
 @pytest.mark.parametrize(("words", "view"), [(4, "vec4u"), (1, "array<u32, 4>")])
