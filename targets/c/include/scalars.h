@@ -7,10 +7,21 @@
 #endif
 #endif
 
+/* gcc 12 can mistake an address that it has optimised for a null pointer. It then finds that the
+ * function has no effect, and drops the call. noipa keeps such findings from the caller. */
+#if defined(__has_attribute)
+#if __has_attribute(noipa)
+#define HW_CALLED noipa
+#endif
+#endif
+#ifndef HW_CALLED
+#define HW_CALLED noinline
+#endif
+
 #if defined(__GNUC__)
 #define HW_INLINE static inline __attribute__((always_inline, unused))
-#define HW_HELPER static __attribute__((noinline, unused))
-#define HW_KERNEL static __attribute__((noinline))
+#define HW_HELPER static __attribute__((HW_CALLED, unused))
+#define HW_KERNEL static __attribute__((HW_CALLED))
 #define HW_RESTRICT __restrict
 #define HW_COPY __builtin_memcpy /* inlined even with -ffreestanding */
 #else

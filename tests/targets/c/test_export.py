@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -211,6 +212,15 @@ def test_no_compiler_warns(cpu, compiler, cnn, tmp_path):
     units = "src/hwx_net.c", "src/hwx_net_weights.c", "host/example.c"
     (tmp_path / "all.c").write_text("".join(f'#include "out/{x}"\n' for x in units))
     assert execute(*compiler, *WARNINGS, "-Iout/src", "-c", "all.c", cwd=tmp_path) == ""
+
+
+def test_gcc_assumes_nothing_about_a_kernel_that_it_calls(cnn, tmp_path):
+    """Its analysis can drop a call. `./dev bench cross` has a model for which gcc 12 did."""
+    hwexport.c(cnn / "net.hwx", tmp_path, cpu="portable")
+    execute("gcc", "-O3", "-S", "src/hwx_net.c", cwd=tmp_path)
+    kernels = re.findall(r"^(hw_kernel_.*):", (tmp_path / "hwx_net.s").read_text(), re.MULTILINE)
+    assert kernels
+    assert [name for name in kernels if "." in name] == []  # such as hw_kernel_0.constprop.0
 
 
 def test_the_weights_are_as_aligned_as_another_file_assumes(copied):
