@@ -34,7 +34,7 @@ NAMES = (
     "scale",
     "growth",
 )
-ON_REQUEST = ("calibration", "fastest", "xilinx", "notebook", "gpu")
+ON_REQUEST = ("calibration", "fastest", "xilinx", "cross", "notebook", "gpu")
 
 
 def main(names):

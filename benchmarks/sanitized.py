@@ -33,20 +33,21 @@ def sources():
         yield path.stem, path, OPTIONS.get(path.stem, {})
 
 
-def row(name, saved):
+def quantized(work):
+    """The name and the integer model of each of the sources."""
+    for name, path, options in sources():
+        logging.disable(logging.WARNING)  # the wild models have no samples
+        hwexport.quantize(path, work / "model.hwx", **options)
+        logging.disable(logging.NOTSET)
+        yield name, read_hwx(work / "model.hwx")
+
+
+def row(name, model):
     """A wrong bit, a warning or a sanitizer's report raises an error."""
-    model = read_hwx(saved)
     for cpu in PATHS:
         check_c(model, cpu, stimuli(model, SAMPLES))
     return name, *("exact" if runs_here(CPUS[cpu]) else "exact as plain C" for cpu in PATHS)
 
 
 def main(work):
-    def rows():
-        for name, path, options in sources():
-            logging.disable(logging.WARNING)  # the wild models have no samples
-            hwexport.quantize(path, work / "model.hwx", **options)
-            logging.disable(logging.NOTSET)
-            yield row(name, work / "model.hwx")
-
-    table(("Model", *PATHS), rows())
+    table(("Model", *PATHS), (row(*named) for named in quantized(work)))

@@ -24,6 +24,7 @@ from tests.support.random_scans import random_scan
 from tests.support.targets import plain_model
 
 WARNINGS = "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror"
+STRICT = "-std=c99", *WARNINGS
 SANITIZED = "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"
 PATHS = "portable", "avx2", "avx512"
 
@@ -75,6 +76,12 @@ def _precompiled(flags):
     return "-include", header
 
 
+def _sanitizing_compiler(cpu, tuned):
+    flags = *SANITIZED, *CPUS[cpu].flags * tuned
+    header = _precompiled((*STRICT, *flags)) if tuned and cpu.startswith("avx") else ()
+    return "cc", *flags, *header
+
+
 def _value_dtype(port):
     return np.dtype(value_dtype(port))
 
@@ -111,10 +118,11 @@ def _decoded(port, codes):
     return np.ascontiguousarray(port.restore(real.astype(_value_dtype(port))))
 
 
-def check_c(model, cpu, inputs=None, tuned=True):
+def check_c(model, cpu, inputs=None, tuned=True, compiler=None, emulator=()):
     """The codes of `net_run` and the values of `net_infer` must be the reference's.
 
-    Without `tuned`, or on a machine that lacks the instructions, the fallback runs.
+    Without `tuned`, or on a machine that lacks the instructions, the fallback runs. A `compiler`
+    for another processor is a command with its flags, and its program runs in the `emulator`.
     """
     tuned = tuned and runs_here(CPUS[cpu])
     inputs = stimuli(model, 7) if inputs is None else inputs
@@ -150,12 +158,11 @@ def check_c(model, cpu, inputs=None, tuned=True):
         write_files(
             Path(work), exported.files | {"driver.c": driver.encode(), "all.c": whole.encode()}
         )
-        flags = "-std=c99", *WARNINGS, *SANITIZED, *CPUS[cpu].flags * tuned
-        flags += _precompiled(flags) if tuned and cpu.startswith("avx") else ()
-        built = subprocess.run(["cc", *flags, "all.c"], cwd=work, capture_output=True, text=True)
+        command = *(compiler or _sanitizing_compiler(cpu, tuned)), *STRICT, "all.c"
+        built = subprocess.run(command, cwd=work, capture_output=True, text=True)
         assert built.returncode == 0, built.stderr[:3000]
         given = weights + _by_sample(codes[:count]) + _by_sample(values.values())
-        done = subprocess.run([Path(work, "a.out")], input=given, capture_output=True)
+        done = subprocess.run([*emulator, Path(work, "a.out")], input=given, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[:3000]
     expected = _by_sample(codes[count:])
     assert done.stdout[: len(expected)] == expected, f"{cpu} gives other codes"
