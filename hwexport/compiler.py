@@ -259,7 +259,7 @@ def compile_onnx(path: Path, options: ModelOptions) -> Compiled:
     if choice := _choose_widths(float_model, samples, settings, options):
         settings = with_widths(settings, choice.rules)
     flags = _flag_names(interface, masks, samples)
-    arrays = with_varied_flags(samples.subset(samples.calibrating), flags)
+    arrays = with_varied_flags(samples.for_calibration(), flags)
     used = len(samples.calibrating)
     if request:
         lowered, used = quantize_trainable(

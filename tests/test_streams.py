@@ -314,7 +314,7 @@ def test_a_board_takes_any_interval_that_is_looser_than_one_that_works(quantized
     assert design["ii_cycles"] == 1
 
 
-@pytest.mark.parametrize("seed", [0, 1, 9])
+@pytest.mark.parametrize("seed", [0, 1, 9, 136])  # the last frame of 136 has its peak
 def test_random_signal(seed, tmp_path):
     assert streams.check(seed, tmp_path)
 

@@ -1,7 +1,7 @@
 """Prepares the samples that calibrate a model: the user's data, or else seeded noise."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -42,12 +42,20 @@ class SampleSet:
     from_user: bool
     """False for seeded noise."""
     warnings: tuple[str, ...] = ()
+    in_order: Mapping[str, Array] = field(default_factory=dict)
+    """Copies of calibrating samples, with the states that the user's own stream gives them."""
 
     def __len__(self) -> int:
         return len(next(iter(self.arrays.values())))
 
     def subset(self, indices: Array) -> dict[str, Array]:
         return {name: array[indices] for name, array in self.arrays.items()}
+
+    def for_calibration(self) -> dict[str, Array]:
+        arrays = self.subset(self.calibrating)
+        for name, copies in self.in_order.items():
+            arrays[name] = np.concatenate([arrays[name], copies])
+        return arrays
 
 
 def _by_name(model: Model, samples: Sequence[Array]) -> dict[str, Array]:
@@ -79,8 +87,18 @@ def user_samples(model: Model, samples: Sequence[Array]) -> SampleSet:
         )
         samples = pick(samples, np.flatnonzero(~is_outlier))
     calibrating, held_out = _split([samples[i] for i in compared])
-    arrays = _by_name(model, with_streamed_states(model, samples, from_user=True))
-    return SampleSet(arrays, calibrating, held_out, from_user=True, warnings=tuple(warnings))
+    streamed, first = with_streamed_states(model, samples, from_user=True)
+    # Without these, the very signal that calibrated a model could saturate it.
+    states = [(a, b) for a, b in zip(streamed, first) if a is not b]
+    others = [n for n in calibrating if any(np.any(a[n] != b[n]) for a, b in states)]
+    return SampleSet(
+        _by_name(model, streamed),
+        calibrating,
+        held_out,
+        from_user=True,
+        warnings=tuple(warnings),
+        in_order=_by_name(model, pick(first, np.array(others))) if others else {},
+    )
 
 
 def noise_samples(
@@ -115,8 +133,8 @@ def noise_samples(
             samples.append(fixed.real(generator.integers(first, last + 1, (count, *x.shape))))
         else:
             samples.append(generator.uniform(lo, hi, (count, *x.shape)))
-    arrays = _by_name(model, with_streamed_states(model, samples, from_user=False))
-    return SampleSet(arrays, np.arange(count), np.arange(0), from_user=False)
+    streamed, _ = with_streamed_states(model, samples, from_user=False)
+    return SampleSet(_by_name(model, streamed), np.arange(count), np.arange(0), from_user=False)
 
 
 def with_varied_flags(samples: Mapping[str, Array], names: Collection[str]) -> Mapping[str, Array]:

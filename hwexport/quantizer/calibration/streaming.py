@@ -95,11 +95,14 @@ def _frame_steps(graph: Graph, states: Collection[int]) -> int:
     )
 
 
-def with_streamed_states(model: Model, samples: Sequence[Array], from_user: bool) -> list[Array]:
+def with_streamed_states(
+    model: Model, samples: Sequence[Array], from_user: bool
+) -> tuple[list[Array], list[Array]]:
     """Replace state inputs that are noise, or the same in all samples, by realistic states.
 
     The samples are run in order as the frames of a stream, repeatedly if they are few. A state that
-    builds up slowly would otherwise overflow its format.
+    builds up slowly would otherwise overflow its format. The first result has states from all
+    rounds. In the second, each sample has the state that it met in the first round.
     """
     pairs = {
         index: output
@@ -107,10 +110,10 @@ def with_streamed_states(model: Model, samples: Sequence[Array], from_user: bool
         if not from_user or np.all(samples[index] == samples[index][0])
     }
     if len(pairs) in (0, len(samples)):  # with no other input there are no frames
-        return list(samples)
+        return list(samples), list(samples)
     graph = model.graph
     count = len(samples[0])
-    found = list(samples)
+    found, first = list(samples), list(samples)
     ends = [graph.outputs[output] for output in pairs.values()]
     update = replace(between(graph.producers, graph.inputs, ends), inputs=graph.inputs)
     scans = [node.op for node in update.nodes if isinstance(node.op, Scan)]
@@ -127,13 +130,16 @@ def with_streamed_states(model: Model, samples: Sequence[Array], from_user: bool
         states = {index: np.zeros_like(state) for index, state in states.items()}
     for index in pairs:
         found[index] = samples[index].astype(np.float64)
+        first[index] = found[index].copy()
     for repeat, offset in np.ndindex(repeats, segment):
         frames = (starts + offset) % count
         taken = (frames % repeats == repeat) & (frames % _GIVEN_EVERY > 0)
         for index, state in states.items():
             found[index][frames[taken]] = state[taken]
+            if repeat == 0:
+                first[index][frames] = state
         inputs = [states.get(i, array[frames]) for i, array in enumerate(samples)]
         for (index, output), y in zip(pairs.items(), run(update, inputs)):
             state = model.outputs[output].restore(np.nan_to_num(y))
             states[index] = model.inputs[index].arrange(state, graph.inputs[index])
-    return found
+    return found, first
