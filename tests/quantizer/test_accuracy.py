@@ -160,6 +160,15 @@ def test_a_comparison_of_a_function_that_the_least_code_leaves_undefined(functio
     np.testing.assert_array_equal(found[y], oracle(path, samples)[y])
 
 
+def test_a_flat_function_that_the_least_code_leaves_undefined(tmp_path):
+    g = Net()
+    x = g.relu(g.input(6, low=0.0))
+    path = g.save(y := g.op("Div", x, g.op("Sqrt", g.op("Mul", x, x))), tmp_path)
+    samples = g.draw(64)
+    found = hwexport.run(quantized(path, calib=samples), samples)
+    np.testing.assert_allclose(found[y], 1, atol=1e-3)
+
+
 @pytest.mark.parametrize("axis", [1, 2])
 def test_an_argmax_ranks_faint_candidates_beside_loud_ones(axis, tmp_path):
     g = Net()

@@ -42,6 +42,11 @@ def recurrent(g, x):
     return g.op("GRU", steps, g.weights(1, 9, 30), g.weights(1, 9, 3), hidden_size=3)
 
 
+def lengths(g, x, size):
+    """Many of the vectors are zero, where a length has no slope."""
+    return g.op("ReduceL2", g.relu(g.op("MatMul", x, g.weights(6, size))), axes=[3])
+
+
 def wide(g, x):
     y = g.op("Tanh", g.conv(x, 4, 16, (1, 1)))
     return g.conv(g.conv(y, 16, 16, pads=[1, 0, 1, 2], group=16), 16, 3, pads=[1] * 4)
@@ -103,6 +108,12 @@ GRAPHS = {  # each takes [1, 4, 5, 6], and has this many trained tensors
         3,
     ),
     "spelled norm": (spelled_norm, 2),
+    "lengths of one": (lambda g, x: lengths(g, x, 1), 1),
+    "lengths of two": (lambda g, x: lengths(g, x, 2), 1),
+    "pooled lengths": (
+        lambda g, x: g.op("LpPool", g.relu(g.conv(x, 4, 3, (1, 1))), kernel_shape=[1, 2]),
+        2,
+    ),
     "tied": (tied, 1),
     "attention": (attention, 3),
     "recurrent": (recurrent, 1),

@@ -45,16 +45,25 @@ def on_codes(function: Callable[[Array], Array], x: Term, domain: tuple[float, f
     takes the next defined one.
     """
 
-    def curve(codes: Array) -> Array:
+    def evaluate(codes: Array) -> Array:
         values = function(np.clip(x.scale * (codes - x.zero), *domain))
         if not x.exact and np.isinf(values).any():
             values = np.where(np.isinf(values), function(x.scale * (codes + 0.25 - x.zero)), values)
+        return values
+
+    def curve(codes: Array) -> Array:
+        points = codes
+        values = evaluate(points)
+        if not np.isnan(values).any():
+            return values
+        if np.isnan(values).all():  # as for the one entry of a flat function, such as x / x
+            points = spread_codes(x.value.bounds.min, x.value.bounds.max)
+            values = evaluate(points)
         known = np.flatnonzero(~np.isnan(values))
         if not known.size:
-            return np.zeros_like(values)
-        return np.asarray(
-            values[known[np.minimum(np.searchsorted(known, range(len(values))), len(known) - 1)]]
-        )
+            return np.zeros(codes.shape)
+        following = np.searchsorted(points[known], codes)
+        return np.asarray(values[known[np.minimum(following, len(known) - 1)]])
 
     return curve
 
