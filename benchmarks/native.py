@@ -80,6 +80,7 @@ def prepare(name, folder):
         _Reader(calib.transpose(0, 1, 4, 2, 3) if is_moved else calib),
         activation_type=quantization.QuantType.QUInt8,  # its fastest form on x86
         per_channel=True,
+        reduce_range=native_cpu() is AVX2,  # without VNNI, its sums of 8-bit weights saturate
     )
     logging.disable(logging.NOTSET)
     imported = import_model(onnx.load(source))
