@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from hwexport.bundle.results import SynthResult
@@ -21,6 +22,8 @@ def synthesise(export: VerilogExport, request: Request, route: bool) -> SynthRes
     top = core.top
     unflattened = []
     routed = None
+    # Missing the default clock is no failure, since the user did not ask for it.
+    needs_clock = bool(request.clock or request.fps)
     with tempfile.TemporaryDirectory(prefix="hwexport-") as scratch:
         work = Path(scratch)
         synthesis.copy_sources(core.folder, core.sources, work)
@@ -41,10 +44,10 @@ def synthesise(export: VerilogExport, request: Request, route: bool) -> SynthRes
         if part and route and not short:
             layers = {stage.name: stage.label for stage in figures.stages}
             with phases("nextpnr") as say:
-                routed = routing.route(work, part, request.mhz, layers, say)
+                attempt = partial(routing.route, work, part, request.mhz, layers, say, ())
+                routed = routing.best_of_seeds(attempt, request.mhz) if needs_clock else attempt()
             short = [] if routed else ["placement"]
-    # Missing the default clock is no failure, since the user did not ask for it.
-    is_late = routed and routed.fmax_mhz < request.mhz and (request.clock or request.fps)
+    is_late = routed and routed.fmax_mhz < request.mhz and needs_clock
     result = SynthResult(
         **resources(mapped.cost, family).model_dump(),
         part=part.name if part else None,

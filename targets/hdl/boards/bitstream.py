@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from hwexport.bundle.folder import Files
@@ -18,7 +19,6 @@ from hwexport.targets.hdl.runner import VerilogExport, core_of
 from hwexport.targets.hdl.toolchain import routing, synthesis
 from hwexport.tools.locate import environment, follow, run, tail
 
-_SEEDS = 1, 2, 3
 _VIVADO_PHASES = {"^hwexport: block design": "the block design", "^hwexport: impl": "building"}
 
 
@@ -48,14 +48,12 @@ def _with_nextpnr(
     result.capacity = resources(part.capacity, part.family)
     layers = {stage.name: stage.label for stage in export.manifest.design.stages}
     options = [option.format(**names) for option in flow.nextpnr_options]
-    for seed in _SEEDS:
-        with phases("nextpnr") as say:
-            routed = routing.route(work, part, result.clock_mhz, layers, say, options, seed)
-        if routed and routed.fmax_mhz > (result.fmax_mhz or 0):
-            result.fmax_mhz = routed.fmax_mhz
-            result.critical_path = routed.critical_path
-        if not routed or not routing.NEAR_MISS <= routed.fmax_mhz / result.clock_mhz < 1:
-            break
+    with phases("nextpnr") as say:
+        attempt = partial(routing.route, work, part, result.clock_mhz, layers, say, options)
+        routed = routing.best_of_seeds(attempt, result.clock_mhz)
+    if routed:
+        result.fmax_mhz = routed.fmax_mhz
+        result.critical_path = routed.critical_path
     if (result.fmax_mhz or 0) < result.clock_mhz:
         return {}
     with working("Packing the bitstream"):

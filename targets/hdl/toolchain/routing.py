@@ -16,8 +16,9 @@ from hwexport.targets.hdl.devices.parts import Part
 from hwexport.targets.hdl.toolchain.synthesis import NETLIST
 from hwexport.tools.locate import find, follow, run
 
-NEAR_MISS = 0.85
+_NEAR_MISS = 0.85
 """Below this share of the clock, another placer may help. Above it, another seed may."""
+_SEEDS = 1, 2, 3
 
 _PHASES = {
     "Packing ": "packing",
@@ -169,8 +170,19 @@ def route(
         )
         if not status:
             results.append(_timing(work / "report.json", layers))
-            if results[-1].fmax_mhz >= NEAR_MISS * mhz:
+            if results[-1].fmax_mhz >= _NEAR_MISS * mhz:
                 break
     if not results and not re.search(_NO_ROOM, log):
         raise TargetError(f"nextpnr could not route the design on {part.name}:\n{log}")
+    return max(results, key=lambda routed: routed.fmax_mhz, default=None)
+
+
+def best_of_seeds(attempt: Callable[[int], Routed | None], mhz: float) -> Routed | None:
+    """A near miss is often one long wire, so `attempt` gets other seeds until the clock is met."""
+    results = []
+    for seed in _SEEDS:
+        if routed := attempt(seed):
+            results.append(routed)
+        if not routed or not _NEAR_MISS <= routed.fmax_mhz / mhz < 1:
+            break
     return max(results, key=lambda routed: routed.fmax_mhz, default=None)

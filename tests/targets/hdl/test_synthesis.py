@@ -5,7 +5,7 @@ from benchmarks import calibration
 from hwexport import InputError, ToolError
 from hwexport.targets.hdl.devices.cost import Cost
 from hwexport.targets.hdl.devices.families import FAMILIES
-from hwexport.targets.hdl.toolchain import synthesis
+from hwexport.targets.hdl.toolchain import routing, synthesis
 from hwexport.targets.hdl.toolchain.synthesis import Mapped
 from tests.support.commands import command, report
 from tests.support.layers import layers
@@ -101,3 +101,24 @@ def test_the_benchmark_that_fits_the_prices_runs(tmp_path, monkeypatch):
     planned, found = (sum(stage[n].lut for stage in stages) for n in (2, 3))
     assert 0.6 * found < planned < 1.5 * found
     assert calibration.fitted("ice40", stages).keys() == FAMILIES["ice40"].luts.keys()
+
+
+@pytest.mark.parametrize(
+    ("reached", "best", "tried"),
+    [
+        ([101, 120, 120], 101, [1]),
+        ([96, 116, 120], 116, [1, 2]),
+        ([96, 99, 90], 99, [1, 2, 3]),
+        ([96, None, 120], 96, [1, 2]),
+        ([70, 120, 120], 70, [1]),
+    ],
+)
+def test_only_a_near_miss_is_routed_again(reached, best, tried):
+    seeds = []
+
+    def attempt(seed):
+        seeds.append(seed)
+        return reached[seed - 1] and routing.Routed(reached[seed - 1], [])
+
+    assert routing.best_of_seeds(attempt, 100).fmax_mhz == best
+    assert seeds == tried
