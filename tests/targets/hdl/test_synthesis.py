@@ -64,7 +64,14 @@ echo '"critical_paths": [{{"from": "clock", "to": "clock", "path": ['$hop']}}]}}
 
 @pytest.mark.parametrize(
     ("static", "heap", "best", "runs"),
-    [(180, 250, 180, 1), (120, 250, 250, 2), (120, 110, 120, 2), (120, 0, 120, 2), (0, 90, 90, 2)],
+    [
+        (210, 250, 210, 1),
+        (180, 250, 180, 3),  # a near miss gets other seeds, and not the other placer
+        (120, 250, 250, 2),
+        (120, 110, 120, 2),
+        (120, 0, 120, 2),
+        (0, 90, 90, 2),
+    ],
 )
 def test_a_7_series_route_takes_the_better_placer(static, heap, best, runs, here, monkeypatch):
     """The router is a stand-in, which fails at 0 MHz. `./dev bench xilinx` runs the real one."""
