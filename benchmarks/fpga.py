@@ -57,13 +57,13 @@ def measure(name, options, limits, work):
     interval = verdict["ii_cycles"]
     latency = verdict["latency_cycles"]
     multipliers = design["multipliers"]  # adder graphs have none
-    busy = design["macs"] / (multipliers * interval) if multipliers else None
+    busy = design["macs"] / (multipliers * interval) if multipliers else 0
     targets = {
         "bit-exact": verdict["passed"],
         "interval": design["ii_cycles"] == interval <= options["ii"],
         "predicted latency": abs(design["latency_cycles"] - latency) <= 0.02 * latency,
         "latency": latency <= options.get("latency", latency),
-        "busy multipliers": busy is None or busy >= 0.8 or not name.endswith("float"),
+        "busy multipliers": busy >= 0.8 or not name.endswith("float"),
         "export time": seconds < 60,
         "lint": lints_clean(out, design["top"]),
         "named registers": numbered_share(out, design["top"]) <= 0.1,
@@ -75,7 +75,7 @@ def measure(name, options, limits, work):
         **{key: cells[key] <= limit for key, limit in limits.items()},
     }
     cycles = (f"{verdict[key]:,} ({design[key]:,})" for key in ("ii_cycles", "latency_cycles"))
-    share = "" if busy is None else f"{busy:.3f}"
+    share = f"{busy:.3f}" if multipliers else ""
     speed = f"{options['ii']:,}", *cycles, multipliers, share, f"{seconds:.0f}"
     size = *(f"{cells[key]:,} ({estimate[key]:,})" for key in estimate), cells.get("fmax_mhz", "")
     missed = [f"{name}: {target}" for target, met in targets.items() if not met]
