@@ -11,9 +11,9 @@ import numpy as np
 from hwexport.targets.spirv.integration import host_files
 from hwexport.tools.libraries import load_vulkan_loader, vulkan_variables
 from hwexport.tools.locate import tool_folder
+from tests.support.native import STRICT
 
 APPLICATION = Path(__file__).with_name("application.c")
-STRICT = "-std=c99", "-O1", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror"
 
 
 def _find_drivers():
@@ -28,7 +28,7 @@ def build(output, *arguments):
     include = tool_folder() / "include"
     lib = tool_folder() / "lib"
     link = f"-L{lib}", f"-Wl,-rpath,{lib}", "-lvulkan", "-lm"
-    command = os.environ.get("CC", "cc"), *STRICT, "-isystem", include, *arguments, *link
+    command = os.environ.get("CC", "cc"), *STRICT, "-O1", "-isystem", include, *arguments, *link
     done = subprocess.run([*command, "-o", output], capture_output=True, text=True)
     assert not done.returncode, done.stderr
     return output
